@@ -1,0 +1,1 @@
+"""Find, explain and requeue the background jobs that a deploy stranded."""

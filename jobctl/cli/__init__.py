@@ -1,0 +1,1 @@
+"""Parses the command line, calls an operation and renders its answer."""

@@ -1,0 +1,1 @@
+"""What an application says about its payloads, and verdicts from that."""

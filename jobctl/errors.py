@@ -1,0 +1,29 @@
+"""The errors that a user can act on. Each message says what is wrong and what to do next."""
+
+
+class JobctlError(Exception):
+    """jobctl cannot tell, or cannot go on."""
+
+    exit_code = 3
+
+
+class UsageError(JobctlError):
+    """A wrong flag, setting or input file."""
+
+    exit_code = 2
+
+
+class StoreError(JobctlError):
+    """The store answered, and refused or failed."""
+
+
+class StoreDown(StoreError):
+    """The store cannot be reached, refused the login or did not answer in time."""
+
+
+class NoQueueFound(JobctlError):
+    """The store holds no queue that jobctl knows."""
+
+
+class RegistryError(JobctlError):
+    """A registry cannot be loaded, is inconsistent, or its decoder broke down."""

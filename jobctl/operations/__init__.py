@@ -1,0 +1,1 @@
+"""The rules of each command, written once for every queue system."""

@@ -1,0 +1,75 @@
+"""Collections that grow on disk, so that memory does not grow with the queue."""
+
+import pickle
+import sqlite3
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Generic, TypeVar
+
+import orjson
+
+T = TypeVar("T")
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    source = iter(items)
+    while batch := list(islice(source, size)):
+        yield batch
+
+
+class Spool(Generic[T]):
+    """Items written once and read back in order, through an unnamed private file."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(max_size=1 << 20)  # noqa: SIM115
+        self._offsets: list[int] = []
+
+    def append(self, item: T) -> None:
+        self._offsets.append(self._file.seek(0, 2))
+        self._file.write(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))
+
+    def __iter__(self) -> Iterator[T]:
+        for offset in self._offsets:
+            self._file.seek(offset)
+            # Only what `append` wrote is unpickled: bytes from a store stay bytes inside it.
+            yield pickle.load(self._file)
+
+    def __del__(self) -> None:
+        self._file.close()
+
+
+class IdTally:
+    """How often each id has been added."""
+
+    def __init__(self) -> None:
+        # The empty name is a private database, which SQLite moves to disk as it grows.
+        self._db = sqlite3.connect("", check_same_thread=False)
+        self._db.execute("PRAGMA journal_mode = OFF")
+        self._db.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, n INTEGER) WITHOUT ROWID")
+        self._empty = True
+
+    def add(self, ids: Sequence[str]) -> None:
+        self._empty = self._empty and not ids
+        self._db.execute(
+            "INSERT INTO ids SELECT value, 1 FROM json_each(?) WHERE true"
+            " ON CONFLICT DO UPDATE SET n = n + 1",
+            (orjson.dumps(ids).decode(),),
+        )
+
+    def counts(self, ids: Sequence[str]) -> dict[str, int]:
+        """The count of each of `ids` that has been added."""
+        if self._empty:
+            return {}
+        query = "SELECT ids.id, n FROM json_each(?) AS asked JOIN ids ON ids.id = asked.value"
+        return dict(self._db.execute(query, (orjson.dumps(ids).decode(),)))
+
+    def fresh(self, ids: Sequence[str]) -> list[str]:
+        """Add `ids`, and return those not added before, once each and in order."""
+        seen = self.counts(ids)
+        unseen = [each for each in dict.fromkeys(ids) if each not in seen]
+        self.add(unseen)
+        return unseen
+
+    def __del__(self) -> None:
+        self._db.close()

@@ -1,0 +1,106 @@
+"""Store URLs as people have them, and the same without secrets."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+from urllib.parse import quote, unquote
+
+from jobctl import redaction
+from jobctl.errors import UsageError
+
+Engine = Literal["postgres", "sqlite", "redis"]
+
+_ENGINES: dict[str, Engine] = {
+    "postgres": "postgres",
+    "postgresql": "postgres",
+    "sqlite": "sqlite",
+    **dict.fromkeys(("redis", "rediss", "unix", "valkey", "valkeys", "sentinel"), "redis"),
+}
+_URL = re.compile(r"([A-Za-z][\w+.-]*)://(.*)", re.DOTALL)
+_HOST = re.compile(r"(\[[^\]]*\]|[^:]*)(:\d*)?")
+_QUERY_START = re.compile(r"\?\w+=")
+_SECRET_KEY = re.compile(r"pass(?!file)|pwd|secret|token", re.I)
+_LIBPQ_PAIR = re.compile(r"\s*(\w+)\s*=\s*('(?:[^'\\]|\\.)*'|(?:[^\s\\]|\\.)*)")
+_LIBPQ_PUBLIC = {"host", "hostaddr", "port", "dbname", "user", "service"}
+
+
+@dataclass(frozen=True)
+class Address:
+    engine: Engine
+    # For the driver: a URL with its password escaped, a libpq string, or SQLite's file path.
+    target: str = field(repr=False)
+    public: str
+    # From --password-file. It replaces any password in `target`.
+    password: str | None = field(default=None, repr=False)
+
+
+def parse_address(text: str, *, folder: Path = Path(), password: str | None = None) -> Address:
+    """Read a URL or a libpq string. A relative SQLite path is taken from `folder`."""
+    for secret in (password, os.environ.get("PGPASSWORD")):
+        redaction.remember(secret or "")
+    text = text.strip()
+    if url := _URL.fullmatch(text):
+        scheme, rest = url[1].lower(), url[2]
+        engine = _ENGINES.get(scheme.partition("+")[0])
+        if engine == "sqlite":
+            path = (folder / unquote(rest.partition("?")[0]).removeprefix("/")).resolve()
+            return Address(engine, str(path), f"sqlite:///{path}")
+        if engine:
+            scheme = "postgresql" if engine == "postgres" else scheme
+            return Address(engine, *_split_secrets(scheme, rest), password)
+    elif text and not _LIBPQ_PAIR.sub("", text):
+        return Address("postgres", text, _public_libpq(text), password)
+    # The text is not repeated, since there is no telling which part of it is the password.
+    raise UsageError(
+        "The store's URL is not one that jobctl knows. It starts with postgresql://, redis://, "
+        "rediss://, unix:// or sqlite:///, or is a libpq string such as 'host=db dbname=app'."
+    )
+
+
+def _split_secrets(scheme: str, rest: str) -> tuple[str, str]:
+    # People paste passwords with a raw @, / or #, so the login runs to the last @ before the query.
+    query_at = next(
+        (
+            found.start()
+            for found in _QUERY_START.finditer(rest)
+            if _ends_login(rest, found.start())
+        ),
+        len(rest),
+    )
+    login, at, place = rest[:query_at].rpartition("@")
+    user, colon, password = login.partition(":")
+    escaped = quote(unquote(password), safe="")
+    for form in (password, unquote(password), escaped):
+        redaction.remember(form)
+    query = rest[query_at:]
+    for key, _, value in (pair.partition("=") for pair in query[1:].split("&")):
+        if _SECRET_KEY.search(key):
+            redaction.remember(value)
+            redaction.remember(unquote(value))
+    user = quote(unquote(user), safe="")
+    if not all(map(_HOST.fullmatch, re.split("[,;]", place.partition("/")[0]))):
+        raise UsageError("The store's URL has a port that is not a number, or a password but no @.")
+    shown_query = "&".join(
+        pair for pair in query[1:].split("&") if pair.partition("=")[0] in {*_LIBPQ_PUBLIC, "db"}
+    )
+    return (
+        f"{scheme}://{user}{colon}{escaped}{at}{place}{query}",
+        f"{scheme}://{user}{at if user else ''}{place}{'?' if shown_query else ''}{shown_query}",
+    )
+
+
+def _ends_login(rest: str, position: int) -> bool:
+    """Whether a `?key=` starts the query, and is not the middle of a password."""
+    before = rest[:position]
+    return "@" in before or not re.match(r"[^/\[]*:(?!\d+([/,;]|$))", before)
+
+
+def _public_libpq(text: str) -> str:
+    pairs = _LIBPQ_PAIR.findall(text)
+    for key, value in pairs:
+        if _SECRET_KEY.search(key):
+            redaction.remember(value.strip("'"))
+            redaction.remember(re.sub(r"\\(.)", r"\1", value.strip("'")))
+    return " ".join(f"{key}={value}" for key, value in pairs if key in _LIBPQ_PUBLIC)

@@ -1,0 +1,1 @@
+"""Connections that adapters share: one for SQL databases, one for Redis."""

@@ -1,0 +1,77 @@
+"""Durations, times and settings tables, as people type them."""
+
+import difflib
+import math
+import re
+from collections.abc import Collection, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from jobctl.errors import UsageError
+
+_LONGEST = timedelta(days=36500)
+
+
+def duration(value: object, name: str) -> timedelta:
+    """`90`, `90s`, `1h30m` or `2 days`. A bare number is seconds."""
+    if (span := _span(value)) is None:
+        raise UsageError(f"{name}: '{value}' is not a duration. Write it like 30s, 5m, 2h or 3d.")
+    return span
+
+
+def _span(value: object) -> timedelta | None:
+    import pytimeparse2
+
+    # 1:30 could be minutes or hours, and a time of day.
+    if ":" in str(value) or isinstance(value, bool):
+        return None
+    seconds = pytimeparse2.parse(str(value).strip().lower())
+    if seconds is None or not math.isfinite(seconds):
+        return None
+    return timedelta(seconds=seconds) if 0 <= seconds <= _LONGEST.total_seconds() else None
+
+
+def moment(value: str, name: str) -> datetime:
+    """A duration ago, a date or a timestamp. One with no offset is in local time."""
+    from dateutil import parser
+
+    text = value.strip()
+    if not re.fullmatch(r"[\d.]+", text) and (span := _span(text.lower().removesuffix(" ago"))):
+        return datetime.now(UTC) - span
+    year_first = bool(re.match(r"\d{4}", text))
+    try:
+        if re.fullmatch(r"\d{1,7}|\d{9,}", text):
+            raise ValueError(text)
+        readings = {
+            parser.parse(text, dayfirst=day_first and not year_first, tzinfos=_zone).astimezone()
+            for day_first in (False, True)
+        }
+    except (ValueError, OverflowError):
+        raise UsageError(
+            f"{name}: '{value}' is not a time. Write it like 2h, 3d, 2026-01-31 or "
+            "2026-01-31T09:30:00+01:00."
+        ) from None
+    if len(readings) > 1:
+        raise UsageError(f"{name}: '{value}' could be day or month first. Write it as YYYY-MM-DD.")
+    return readings.pop()
+
+
+def _zone(abbreviation: str | None, offset: int | None) -> int | None:
+    # CST is three different zones.
+    if abbreviation and offset is None:
+        raise ValueError(abbreviation)
+    return offset
+
+
+def known_keys(table: object, known: Collection[str], where: str) -> Mapping[str, Any]:
+    """`table`, once it is known to be a settings table with no key outside `known`."""
+    if not isinstance(table, Mapping):
+        raise UsageError(f"{where} must be a table of settings.")
+    for key in table:
+        if key not in known:
+            close = difflib.get_close_matches(key.lower(), known, n=1)
+            hint = (
+                f"Did you mean '{close[0]}'?" if close else f"Known: {', '.join(known) or 'none'}."
+            )
+            raise UsageError(f"Unknown key '{key}' in {where}. {hint}")
+    return table
