@@ -41,7 +41,7 @@ def sqlite_url(tmp_path):
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
-    """Each test gets an empty working folder, a journal of its own and none of the user's settings."""
+    """An empty working folder, a journal of its own and none of the user's settings."""
     for name in list(os.environ):
         if name.startswith(("JOBCTL_", "PG")):
             monkeypatch.delenv(name)

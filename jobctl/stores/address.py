@@ -94,6 +94,8 @@ def _split_secrets(scheme: str, rest: str) -> tuple[str, str]:
 def _ends_login(rest: str, position: int) -> bool:
     """Whether a `?key=` starts the query, and is not the middle of a password."""
     before = rest[:position]
+    if re.search(r"@[\w.-]+(:\d+|/)", rest[position:]) and re.match(r"[^/\[@]*:\D", before):
+        return False
     return "@" in before or not re.match(r"[^/\[]*:(?!\d+([/,;]|$))", before)
 
 
