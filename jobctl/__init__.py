@@ -1,1 +1,18 @@
 """Find, explain and requeue the background jobs that a deploy stranded."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jobctl.contracts.registry import FutureVersion, NoHandler, Registry, Undecodable
+else:
+
+    def __getattr__(name):
+        # The registry needs pydantic, which `jobctl --help` should not wait for.
+        if name not in __all__:
+            raise AttributeError(f"module 'jobctl' has no attribute '{name}'")
+        from jobctl.contracts import registry
+
+        return getattr(registry, name)
+
+
+__all__ = ["FutureVersion", "NoHandler", "Registry", "Undecodable"]

@@ -1,0 +1,23 @@
+"""BackWave's `jobs.manifest` as a registry: a line `wire name => payload type` for each handler."""
+
+from pathlib import Path
+
+from jobctl.contracts.apps.base import App, Handler
+from jobctl.errors import RegistryError
+
+
+def read_names(text: str, path: Path) -> App:
+    handlers = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        name, arrow, _ = line.rpartition(" => ")
+        if not (arrow and name.strip()):
+            raise RegistryError(
+                f"{path}, line {number}: expected 'wire-name => Payload.Type'. "
+                "Give a list of names in that form, or a file made by `jobctl manifest write`."
+            )
+        handlers.append(Handler(name.strip(), hidden="the registry lists only names"))
+    if not handlers:
+        raise RegistryError(f"{path} lists no wire names. Check that it is the right file.")
+    return App(handlers, caveats=[f"{path.name} lists only names, so it checks no payload."])

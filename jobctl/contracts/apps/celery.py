@@ -1,0 +1,94 @@
+"""A Celery app as a registry."""
+
+import inspect
+import typing
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from jobctl.contracts.apps.base import App, Handler
+from jobctl.contracts.failures import Undecodable
+from jobctl.contracts.models import Model
+from jobctl.contracts.signatures import Signature
+from jobctl.formats.payload import VERSION_HEADER, version_of
+from jobctl.records import Call, Schedule
+from jobctl.redaction import remember
+
+_TRANSPORT = ("global_keyprefix", "priority_steps", "sep", "unacked_key", "unacked_index_key")
+
+
+def read(app: Any) -> App:
+    # What a worker does as it starts: `imports`, `include` and autodiscovery.
+    app.loader.import_default_modules()
+    app.finalize()
+    handlers = [
+        Handler(name, partial(_signature, task), built_in=name.startswith("celery."))
+        for name, task in app.tasks.items()
+    ]
+    schedules = [_schedule(*each) for each in (app.conf.beat_schedule or {}).items()]
+    return App(handlers, schedules, {"celery": _options(app.conf)})
+
+
+def _options(conf: Any) -> dict[str, Any]:
+    transport = conf.broker_transport_options or {}
+    options = {key: transport[key] for key in _TRANSPORT if key in transport}
+    if "priority_steps" in options:
+        options["priority_steps"] = list(options["priority_steps"])
+    backend = conf.result_backend
+    if isinstance(backend, str) and backend.startswith(("redis://", "rediss://")):
+        remember(backend.rpartition("@")[0].partition("://")[2].partition(":")[2])
+        options["result_backend"] = backend
+    return options
+
+
+def _schedule(key: str, entry: Mapping[str, Any]) -> Schedule:
+    options = entry.get("options") or {}
+    call = Call(tuple(entry.get("args") or ()), dict(entry.get("kwargs") or {}))
+    return Schedule(
+        # An unnamed entry's key is its call, values and all.
+        id=entry["task"] if key.startswith(f"{entry['task']}(") else key,
+        wire_name=entry["task"],
+        version=version_of(call, header=(options.get("headers") or {}).get(VERSION_HEADER)),
+        queue=options.get("queue"),
+        spec=str(entry.get("schedule")),
+        body=call,
+    )
+
+
+def _signature(task: Any) -> Signature | None:
+    run = getattr(task, "_orig_run", task.run)  # behind autoretry_for
+    function = getattr(run, "__func__", run)
+    code = getattr(function, "__code__", None)
+    if not (code and code.co_qualname.startswith("pydantic_wrapper.")):
+        return Signature.of(run)
+    signature = Signature.of(function.__wrapped__, supplied=int(inspect.ismethod(run)))
+    if signature:
+        # pydantic_strict and pydantic_context are kept nowhere but in the wrapper's closure.
+        settings = dict(inspect.getclosurevars(function).nonlocals)
+        if inner := settings.get("validate_argument"):
+            settings |= inspect.getclosurevars(inner).nonlocals
+        context = {**settings["context"], "celery_app": task.app, "celery_task_name": task.name}
+        signature.enforced = {
+            name: partial(_validate, name, Model(hint), settings["strict"], context)
+            for name, hint in signature.hints.items()
+            if _is_model(hint)
+        }
+    return signature
+
+
+def _is_model(hint: Any) -> bool:
+    """Celery validates only a model, or an optional one."""
+    members = typing.get_args(hint)
+    if len(members) == 2 and type(None) in members:
+        [hint] = set(members) - {type(None)}
+    return isinstance(hint, type) and issubclass(hint, BaseModel)
+
+
+def _validate(name: str, model: Model, strict: bool, context: Any, value: Any) -> str | None:
+    try:
+        model.validator.validate_python(value, strict=strict, context=context)
+    except ValidationError as error:
+        raise Undecodable(model.explain(error.errors(), name)) from error
+    return model.find_loss(value, name) if model.find_loss else None

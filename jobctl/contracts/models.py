@@ -1,0 +1,181 @@
+"""Validates a payload against a type, and says what is wrong without quoting it."""
+
+import re
+import sys
+import typing
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+import typing_extensions
+from pydantic import TypeAdapter
+from pydantic_core import ErrorDetails, PydanticSerializationError, ValidationError, to_json
+
+from jobctl.contracts import schemas
+from jobctl.contracts.failures import Undecodable, label, listed
+from jobctl.contracts.loss import Finder, loss_finder
+from jobctl.contracts.schemas import Schema
+from jobctl.formats.payload import VERSION_KEY
+
+# Behind a "before" validator, strict pydantic no longer knows that its input was JSON, and asks
+# for instances of these types.
+_JSON_FORMS = re.compile(
+    r"(date|datetime|time|time_delta|uuid|decimal|bytes|tuple|set|frozen_set|dataclass_exact)_type"
+    r"|is_instance_of"
+)
+_UNION_MEMBER = re.compile(r"str|int|float|bool|none|date|datetime|uuid|decimal|[\w-]+\[.*\]")
+_BOUNDS = ("gt", "ge", "lt", "le", "min_length", "max_length", "multiple_of")
+
+
+class Model:
+    """A type that payloads are read as."""
+
+    def __init__(self, annotation: Any, retired: Collection[str] = ()) -> None:
+        self.annotation = annotation
+        self.retired = frozenset(retired)
+        self.adapter: TypeAdapter[Any] = TypeAdapter(_portable(annotation))
+
+    @cached_property
+    def _described(self) -> tuple[Schema, set[str]]:
+        self.adapter.rebuild()
+        return schemas.schema_of(self.adapter)
+
+    @property
+    def schema(self) -> Schema:
+        return self._described[0]
+
+    @cached_property
+    def validator(self) -> Any:
+        self.adapter.rebuild()
+        return self.adapter.validator
+
+    @cached_property
+    def fields(self) -> dict[str, Schema]:
+        return schemas.fields(self.schema)
+
+    @cached_property
+    def find_loss(self) -> Finder | None:
+        return loss_finder(self.schema, self.retired | self._described[1] | {VERSION_KEY})
+
+    @cached_property
+    def field_names(self) -> set[str]:
+        """At any depth."""
+        return {key for node in schemas.walk(self.schema) for key in schemas.fields(node)}
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether what passes here also passes in the worker."""
+        return True
+
+    def validate(self, payload: Any, *, awaited: Collection[str] = ()) -> Any:
+        """The decoded payload. Fields in `awaited` may be missing, and the result is then None."""
+        if self.retired and isinstance(payload, dict):
+            kept = self.fields.keys() | (payload.keys() - self.retired)
+            payload = {key: value for key, value in payload.items() if key in kept}
+        try:
+            return self._validate(payload)
+        except ValidationError as error:
+            problems = [
+                each
+                for each in error.errors(include_url=False)
+                if each["type"] != "missing"
+                or len(each["loc"]) > 1
+                or each["loc"][0] not in awaited
+            ]
+            if problems:
+                raise Undecodable(self.explain(problems)) from error
+            return None
+        except (KeyError, TypeError) as error:
+            raise Undecodable(f"a validator raised {type(error).__name__}") from error
+
+    def plain(self, decoded: Any) -> dict[str, Any]:
+        """A decoded payload as JSON values."""
+        options: Any = {"mode": "json", "by_alias": True, "round_trip": True, "warnings": False}
+        if decoded is None:
+            return dict.fromkeys(self.schema.get("properties", ()))
+        return dict(self.adapter.dump_python(decoded, **options))
+
+    def _validate(self, payload: Any) -> Any:
+        try:
+            text = to_json(payload)
+        except PydanticSerializationError:
+            # Binary data, or one of the application's own objects.
+            validate, given = self.validator.validate_python, payload
+        else:
+            validate, given = self.validator.validate_json, text
+        try:
+            return validate(given, strict=True)
+        except ValidationError as error:
+            if all(_is_json_form(each) for each in error.errors(include_url=False)):
+                return validate(given, strict=False)
+            raise
+
+    def explain(self, problems: list[ErrorDetails], path: str = "") -> str:
+        return listed((self._explain(each, path) for each in problems), "; ")
+
+    def _explain(self, problem: ErrorDetails, path: str) -> str:
+        kind, node = problem["type"], self.schema
+        for step in problem["loc"]:
+            members = [each for each in schemas.branches(node) if each.get("type") != "null"]
+            known = {key: field for each in members for key, field in schemas.fields(each).items()}
+            is_map = [each for each in members if each.get("additionalProperties")]
+            if isinstance(step, str) and step in known:
+                path, node = schemas.join(path, step), known[step]
+            elif len(members) > 1 and (not is_map or _UNION_MEMBER.fullmatch(str(step))):
+                if isinstance(step, int):
+                    path, node = path + "[]", {}
+            elif isinstance(step, int) and not is_map:
+                path, node = path + "[]", schemas.item(members[0], step) if members else {}
+            elif is_map:
+                path = schemas.join(path, "*")
+                node = schemas.part(is_map[0], "additionalProperties")
+            elif step != "[key]":
+                is_field = kind in ("extra_forbidden", "unexpected_keyword_argument")
+                shown = is_field or step in self.field_names
+                path, node = schemas.join(path, label(step) if shown else "*"), {}
+        subject = f"field '{path}'" if path else "payload"
+        wanted = schemas.type_name(node) if node else None
+        if kind in ("missing", "missing_argument"):
+            return f"{subject} is missing" + (f" ({wanted})" if wanted else "")
+        if kind in ("enum", "literal_error", "union_tag_invalid"):
+            return f"{subject} is not one of the allowed values"
+        if kind in ("extra_forbidden", "unexpected_keyword_argument"):
+            return f"{subject} is not allowed"
+        if kind in ("value_error", "assertion_error"):
+            return f"{subject} is refused by a validator"
+        if kind.endswith("_type"):
+            found = schemas.json_type(type(problem["input"]))
+            return f"{subject} should be {wanted or kind.removesuffix('_type')}, found {found}"
+        context = problem.get("ctx", {})
+        bound = "".join(f" {context[key]}" for key in _BOUNDS if key in context)
+        return f"{subject} fails the check {label(kind)}{bound}"
+
+
+def _is_json_form(problem: ErrorDetails) -> bool:
+    is_form = _JSON_FORMS.fullmatch(problem["type"])
+    takes_number = problem["type"] == "is_instance_of"  # an enum or a decimal
+    return bool(is_form) and (takes_number or isinstance(problem["input"], str | list | dict))
+
+
+def _portable(annotation: Any) -> Any:
+    """pydantic refuses `typing.TypedDict` before Python 3.12, so it gets an equal one."""
+    if sys.version_info >= (3, 12):
+        return annotation
+    if typing.is_typeddict(annotation):
+        required = annotation.__required_keys__
+        hints = {
+            key: _portable(hint)
+            if typing.get_origin(hint) in (typing.Required, typing.NotRequired)
+            else (typing.Required if key in required else typing.NotRequired)[_portable(hint)]
+            for key, hint in typing.get_type_hints(annotation, include_extras=True).items()
+        }
+        return typing.cast(Any, typing_extensions.TypedDict)(annotation.__name__, hints)
+    arguments = typing.get_args(annotation)
+    changed = tuple(_portable(each) for each in arguments)
+    if changed == arguments:
+        return annotation
+    origin = typing.get_origin(annotation)
+    generic = (
+        origin if hasattr(origin, "__class_getitem__") or not isinstance(origin, type) else None
+    )
+    return (generic or typing.Union)[changed if len(changed) > 1 else changed[0]]

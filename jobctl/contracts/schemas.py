@@ -1,0 +1,260 @@
+"""JSON Schemas: the one description of a payload that verdicts, manifests and fixtures share.
+
+In memory a schema is a graph, with each `$ref` replaced by its target and with nothing that a
+renamed class or a new docstring would change. Three keywords are added:
+
+    x-validator   code that a schema cannot express runs "before" or "after" the type's own check
+    x-names       other keys that a field is read from
+    x-limits      bounds on a date or a decimal
+"""
+
+from collections.abc import Callable, Iterator
+from functools import reduce
+from typing import Any, TypeAlias
+
+from pydantic import AliasChoices, AliasPath, TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+
+from jobctl.contracts.failures import literals
+
+Schema: TypeAlias = dict[str, Any]
+
+LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
+UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
+EXACT_RULES = ("format", "pattern", "multipleOf", "uniqueItems", "x-limits")
+_PLAIN = {"type", "enum", "required", "x-validator", "x-names"}.union(
+    LOWER_BOUNDS, UPPER_BOUNDS, EXACT_RULES
+)
+_ONE = ("items", "additionalProperties", "propertyNames")
+_MANY = ("anyOf", "prefixItems")
+_LIMITS = ("gt", "ge", "lt", "le", "now_op", "tz_constraint", "max_digits", "decimal_places")
+_JSON_TYPES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    tuple: "array",
+    dict: "object",
+}
+
+
+class _Generator(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "skipped-discriminator", "non-serializable-default"}  # noqa: RUF012
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.read_by_validators: set[str] = set()
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def default_schema(self, schema: Any) -> Schema:
+        # A default can be a secret, or differ from run to run.
+        return self.generate_inner(schema["schema"])
+
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> Schema:
+        return {"x-validator": "before"}
+
+    def function_before_schema(self, schema: Any) -> Schema:
+        self.read_by_validators |= literals(schema["function"]["function"])
+        return {**self.generate_inner(schema["schema"]), "x-validator": "before"}
+
+    function_wrap_schema = function_before_schema
+
+    def function_after_schema(self, schema: Any) -> Schema:
+        return {"x-validator": "after", **self.generate_inner(schema["schema"])}
+
+    def dataclass_schema(self, schema: Any) -> Schema:
+        return _after(schema.get("post_init")) | super().dataclass_schema(schema)
+
+    def model_schema(self, schema: Any) -> Schema:
+        made = _after(schema.get("post_init") or schema.get("custom_init"))
+        made |= super().model_schema(schema)
+        config = schema["cls"].model_config
+        for name, field in schema["cls"].model_fields.items():
+            alias = field.validation_alias or name
+            choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
+            keys = [each.path[0] if isinstance(each, AliasPath) else each for each in choices]
+            if config.get("validate_by_name") or config.get("populate_by_name"):
+                keys.append(name)
+            main = next((key for key in [*keys, name] if key in made.get("properties", ())), None)
+            if main and (others := sorted(set(keys) - {main})):
+                made.setdefault("x-names", {})[main] = others
+            if any(isinstance(each, AliasPath) for each in choices):
+                made["x-validator"] = "before"
+        return made
+
+    def date_schema(self, schema: Any) -> Schema:
+        return super().date_schema(schema) | _limits(schema)
+
+    def datetime_schema(self, schema: Any) -> Schema:
+        return super().datetime_schema(schema) | _limits(schema)
+
+    def decimal_schema(self, schema: Any) -> Schema:
+        forms = [{"type": "number"}, {"type": "string", "format": "decimal"}]
+        return {"anyOf": [form | _limits(schema) for form in forms]}
+
+
+def _after(runs: object) -> Schema:
+    return {"x-validator": "after"} if runs else {}
+
+
+def _limits(schema: Any) -> Schema:
+    limits = {key: str(schema[key]) for key in _LIMITS if schema.get(key) is not None}
+    return {"x-limits": limits} if limits else {}
+
+
+def schema_of(adapter: TypeAdapter[Any]) -> tuple[Schema, set[str]]:
+    """A type's schema, and the keys that its own validators may read beside its fields."""
+    generator = _Generator()
+    return resolve(generator.generate(adapter.core_schema)), generator.read_by_validators
+
+
+def _rebuilt(node: Schema, convert: Callable[[Schema, str], Schema]) -> Schema:
+    made = {key: value for key, value in node.items() if key in _PLAIN}
+    for key in _ONE:
+        if key in node:
+            made[key] = node[key] if isinstance(node[key], bool) else convert(node[key], key)
+    for key in _MANY:
+        if key in node:
+            made[key] = [convert(each, f"{key}/{n}") for n, each in enumerate(node[key])]
+    if "properties" in node:
+        made["properties"] = {
+            name: convert(each, "properties/" + name.replace("~", "~0").replace("/", "~1"))
+            for name, each in node["properties"].items()
+        }
+    return made
+
+
+def resolve(document: Schema) -> Schema:
+    """The graph of a JSON Schema document."""
+    made: dict[int, Schema] = {}
+    links: dict[int, tuple[Schema, Schema]] = {}
+
+    def step(place: Any, part: str) -> Any:
+        key = part.replace("~1", "/").replace("~0", "~")
+        return place[int(key) if isinstance(place, list) else key]
+
+    def visit(raw: Schema, _: str = "") -> Schema:
+        if id(raw) in made:
+            return made[id(raw)]
+        target = reduce(step, raw["$ref"].split("/")[1:], document) if "$ref" in raw else None
+        if target is not None and _PLAIN.isdisjoint(raw):
+            return visit(target)
+        node = made[id(raw)] = {}
+        node.update(_rebuilt(_one_spelling(raw), visit))
+        if target is not None:
+            links[id(node)] = (node, visit(target))
+        return node
+
+    def link(key: int) -> None:
+        if key in links:
+            node, target = links.pop(key)
+            link(id(target))
+            node.update(target | node)
+
+    root = visit(document)
+    for key in list(links):
+        link(key)
+    return root
+
+
+def _one_spelling(raw: Schema) -> Schema:
+    node = dict(raw)
+    if "oneOf" in node:
+        node["anyOf"] = node["oneOf"]
+    if "const" in node:
+        node["enum"] = [node["const"]]
+    for pattern, values in node.get("patternProperties", {}).items():
+        node |= {"additionalProperties": values, "x-limits": {"keys": pattern}}
+    return node | {key: sorted(node[key], key=repr) for key in ("enum", "required") if key in node}
+
+
+def freeze(node: Schema, pointer: str = "#", above: dict[int, str] | None = None) -> Schema:
+    """A graph as a document. Only a type that contains itself needs a `$ref`."""
+    if above and id(node) in above:
+        return {"$ref": above[id(node)]}
+    above = {**(above or {}), id(node): pointer}
+    return _rebuilt(node, lambda child, step: freeze(child, f"{pointer}/{step}", above))
+
+
+def walk(root: Schema) -> Iterator[Schema]:
+    """Each node once."""
+    seen, pending = set(), [root]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict) and id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            pending += [node.get(key, {}) for key in _ONE if key in node]
+            pending += [each for key in _MANY for each in node.get(key, ())]
+            pending += node.get("properties", {}).values()
+
+
+def branches(node: Schema) -> list[Schema]:
+    """The members of a union, or the node alone."""
+    return (
+        [leaf for each in node["anyOf"] for leaf in branches(each)] if "anyOf" in node else [node]
+    )
+
+
+def fields(node: Schema) -> dict[str, Schema]:
+    """An object's fields, under every key that they are read from."""
+    own = node.get("properties", {})
+    others = {key: own[name] for name, keys in node.get("x-names", {}).items() for key in keys}
+    return {**others, **own}
+
+
+def spellings(node: Schema, name: str) -> list[str]:
+    return [name, *node.get("x-names", {}).get(name, ())]
+
+
+def part(node: Schema, key: str) -> Schema:
+    """The schema under `items` or the like, where `true` and none mean anything."""
+    return child if isinstance(child := node.get(key), dict) else {}
+
+
+def item(node: Schema, index: int) -> Schema:
+    leading: list[Schema] = node.get("prefixItems", [])
+    return leading[index] if index < len(leading) else part(node, "items")
+
+
+def json_type(kind: type) -> str:
+    return _JSON_TYPES.get(kind) or kind.__name__
+
+
+def admits(node: Schema, kind: str) -> bool:
+    """Whether a node that is no union takes some values of a JSON type."""
+    wanted = node.get("type", kind)
+    return bool(wanted == kind or (wanted, kind) == ("number", "integer"))
+
+
+def fits(node: Schema, value: object) -> bool:
+    """Whether `value` is plainly meant for this member of a union."""
+    if not admits(node, json_type(type(value))) or value not in node.get("enum", [value]):
+        return False
+    if not isinstance(value, dict):
+        return True
+    return all(
+        any(key in value for key in spellings(node, name)) for name in node.get("required", ())
+    ) and all(
+        value[name] in field["enum"]
+        for name, field in node.get("properties", {}).items()
+        if name in value and "enum" in field
+    )
+
+
+def type_name(node: Schema) -> str:
+    names = (each.get("format") or each.get("type", "any") for each in branches(node))
+    return " or ".join(dict.fromkeys(map(str, names)))
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def is_retired(retired: frozenset[str], path: str, key: str) -> bool:
+    """`retired` holds bare keys, which count at any depth, and dotted paths."""
+    return key in retired or join(path.replace("[]", "").replace(".*", ""), key) in retired
