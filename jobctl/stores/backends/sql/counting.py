@@ -1,0 +1,82 @@
+"""Counts by wire name, version and state, in one statement and so in one snapshot."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Any
+
+from jobctl.records import Count, State
+from jobctl.stores.backends.sql.database import Database, Row
+from jobctl.stores.backends.sql.layout import STATES, Layout
+from jobctl.stores.backends.sql.stamps import read_stamp, stamp_sql
+from jobctl.stores.backends.sql.times import from_unix
+
+
+class UnknownState(Exception):
+    """A row is in none of the layout's states."""
+
+
+def count_jobs(
+    db: Database,
+    layout: Layout,
+    where: str,
+    parameters: Mapping[str, Any],
+    *,
+    timed: bool,
+    joins: str = "",
+) -> list[Count]:
+    stamp = stamp_sql(db, layout, parse=True)
+    keys = f"{layout.wire_name} AS name, {stamp} AS stamp, {layout.state} AS state, count(*) AS n"
+    source = f"FROM {layout.table} j {joins} WHERE {where} GROUP BY 1, 2, 3"
+    query = _timed(db, layout, keys, source) if timed else f"SELECT {keys} {source}"
+    return merged(map(_count, db.rows(query, **parameters)))
+
+
+def _timed(db: Database, layout: Layout, keys: str, source: str) -> str:
+    due = f"CAST({layout.due_at} AS timestamptz)" if db.is_postgres else layout.due_at
+    measure = layout.key if layout.enqueued_in_order else layout.enqueued_at
+    times = ["g.first_due", "g.last_due", "g.oldest", "g.newest"]
+    if layout.enqueued_in_order:
+        lookup = f"SELECT {layout.enqueued_at} FROM {layout.table} j {layout.joins}"
+        times[2:] = [f"({lookup} WHERE {layout.key} = {end})" for end in times[2:]]
+    return f"""
+        SELECT g.name, g.stamp, g.state, g.n, g.stalled, {", ".join(map(db.unix, times))}
+        FROM (
+            SELECT {keys}, count(*) FILTER (WHERE {layout.stalled}) AS stalled,
+                   min({due}) AS first_due, max({due}) AS last_due,
+                   min({measure}) FILTER (WHERE {due} IS NULL) AS oldest, max({measure}) AS newest
+            {source}
+        ) g"""
+
+
+def _count(row: Row) -> Count:
+    name, stamp, state, number, *timed = row
+    if state is None:
+        raise UnknownState
+    count = Count(name, read_stamp(stamp), STATES[state], number)
+    if timed:
+        count.stalled = timed[0]
+        first_due, count.last_due_at, oldest, count.last_enqueued_at = map(from_unix, timed[1:])
+        count.waiting_since = min(_known(first_due, oldest), default=None)
+    return count
+
+
+def merged(counts: Iterable[Count]) -> list[Count]:
+    """One count for each wire name, version and state. Many stamps mean "cannot be read"."""
+    totals: dict[tuple[str | None, int | None, State], Count] = {}
+    for count in counts:
+        total = totals.setdefault((count.wire_name, count.version, count.state), count)
+        if total is not count:
+            total.count += count.count
+            total.stalled += count.stalled
+            for name, pick in (
+                ("waiting_since", min),
+                ("last_due_at", max),
+                ("last_enqueued_at", max),
+            ):
+                both = _known(getattr(total, name), getattr(count, name))
+                setattr(total, name, pick(both, default=None))
+    return list(totals.values())
+
+
+def _known(*times: datetime | None) -> list[datetime]:
+    return [time for time in times if time]

@@ -1,0 +1,46 @@
+"""Reading a table in key order, a short transaction for each page."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
+from typing import Any, TypeVar
+
+from jobctl.stores.backends.sql.database import Database, Row
+
+T = TypeVar("T")
+
+_FIRST_ROWS = 32
+_MOST_ROWS = 4000
+_MOST_BYTES = 4 << 20
+
+
+def pages(
+    db: Database, select: str, key: str, parameters: Mapping[str, Any]
+) -> Iterator[list[Row]]:
+    """The rows of `select`, which ends in a WHERE clause and starts with `key` and a payload."""
+    size, seen = _FIRST_ROWS, 0
+    after: dict[str, Any] = {}
+    while True:
+        beyond = f"AND {key} > :after" if after else ""
+        with db.reading():
+            if seen > _MOST_ROWS:
+                # A planner that expects few rows would scan and sort the rest for every page.
+                db.set_local(enable_sort="off", max_parallel_workers_per_gather="0")
+            rows = db.rows(f"{select} {beyond} ORDER BY {key} LIMIT {size}", **parameters, **after)
+        if rows:
+            yield rows
+        if len(rows) < size:
+            return
+        seen += size
+        after = {"after": rows[-1][0]}
+        weight = sum(map(len, map(itemgetter(1), rows))) + 1
+        size = max(1, min(_MOST_ROWS, size * 16, size * _MOST_BYTES // weight))
+
+
+def read_ahead(items: Iterator[T]) -> Iterator[T]:
+    """`items`, with the server working on the next while the caller works on the last."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item

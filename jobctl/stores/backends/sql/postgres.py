@@ -1,0 +1,82 @@
+"""Connecting to Postgres. Nothing here outlives a transaction, so a pooler can sit in between."""
+
+import math
+import os
+import socket
+from contextlib import suppress
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from jobctl.errors import UsageError
+from jobctl.redaction import redact
+from jobctl.stores.address import Address
+
+URL = "postgresql+psycopg://"
+ENGINE_OPTIONS = {"use_native_hstore": False}
+Error = psycopg.Error
+
+_LONGEST_LOCK_WAIT = 5.0
+_SSL_MODES = {"true": "require", "1": "require", "false": "disable", "0": "disable"}
+# Options of asyncpg, SQLAlchemy and Prisma that tune a client, and do not say where to connect.
+_OTHER_CLIENTS = {
+    *("async_fallback", "command_timeout", "connection_limit", "pgbouncer", "pool_timeout"),
+    *("prepared_statement_cache_size", "statement_cache_size", "schema", "timeout"),
+}
+
+
+def connect(address: Address, timeout: float, *, write: bool) -> "psycopg.Connection[Any]":
+    try:
+        settings: dict[str, Any] = conninfo_to_dict(_for_libpq(address.target))
+    except psycopg.ProgrammingError as error:
+        # libpq quotes the part that it stopped at, which only in these cases is not a secret.
+        is_safe = str(error).startswith(("invalid URI query parameter", "invalid connection opt"))
+        said = f": {redact(str(error).strip())}" if is_safe else ""
+        raise UsageError(f"Postgres cannot read the store's URL{said}. Check it.") from None
+    if address.password is not None:
+        settings["password"] = address.password
+    settings |= {
+        "connect_timeout": math.ceil(timeout),
+        "client_encoding": "UTF8",
+        "fallback_application_name": "jobctl",
+    }
+    return psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
+
+
+def _for_libpq(target: str) -> str:
+    place, _, query = target.partition("?")
+    if not target.startswith("postgresql://") or not query:
+        return target
+    pairs = []
+    for key, _, value in (pair.partition("=") for pair in query.split("&") if pair):
+        if key == "sslmode":
+            pairs.append(f"sslmode={value.lower()}")
+        elif key == "ssl":
+            # First, so that an sslmode beside it decides.
+            pairs.insert(0, f"sslmode={_SSL_MODES.get(value.lower(), value.lower())}")
+        elif key not in _OTHER_CLIENTS:
+            pairs.append(f"{key}={value}")
+    return f"{place}?{'&'.join(pairs)}"
+
+
+def begin(timeout: float, *, write: bool) -> str:
+    # The server gives up a little sooner than the client, so that no statement is left running.
+    limit = min(math.ceil(timeout * 900), 2**31 - 1)
+    settings = {
+        "statement_timeout": limit,
+        "idle_in_transaction_session_timeout": max(limit, 10_000),
+        "lock_timeout": min(limit, int(_LONGEST_LOCK_WAIT * 1000)),
+        # Fail, where a policy would leave rows out in silence.
+        "row_security": "off",
+        "jit": "off",
+    }
+    mode = "READ COMMITTED" if write else "REPEATABLE READ READ ONLY"
+    local = "".join(f"; SET LOCAL {name} = {value}" for name, value in settings.items())
+    return f"BEGIN ISOLATION LEVEL {mode}{local}"
+
+
+def interrupt(connection: "psycopg.Connection[Any]") -> None:
+    """End a wait from another thread. A server that hangs would not answer a cancel request."""
+    with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(connection.fileno())) as end:
+        end.shutdown(socket.SHUT_RDWR)
