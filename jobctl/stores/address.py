@@ -24,6 +24,7 @@ _QUERY_START = re.compile(r"\?\w+=")
 _SECRET_KEY = re.compile(r"pass(?!file)|pwd|secret|token", re.I)
 _LIBPQ_PAIR = re.compile(r"\s*(\w+)\s*=\s*('(?:[^'\\]|\\.)*'|(?:[^\s\\]|\\.)*)")
 _LIBPQ_PUBLIC = {"host", "hostaddr", "port", "dbname", "user", "service"}
+_QUERY_PUBLIC = {*_LIBPQ_PUBLIC, "db", "virtual_host", "master_name"}
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ def parse_address(text: str, *, folder: Path = Path(), password: str | None = No
         if engine == "sqlite":
             path = (folder / unquote(rest.partition("?")[0]).removeprefix("/")).resolve()
             return Address(engine, str(path), f"sqlite:///{path}")
+        if scheme == "sentinel":
+            rest = _join_sentinels(rest)
         if engine:
             scheme = "postgresql" if engine == "postgres" else scheme
             return Address(engine, *_split_secrets(scheme, rest), password)
@@ -57,6 +60,20 @@ def parse_address(text: str, *, folder: Path = Path(), password: str | None = No
         "The store's URL is not one that jobctl knows. It starts with postgresql://, redis://, "
         "rediss://, unix:// or sqlite:///, or is a libpq string such as 'host=db dbname=app'."
     )
+
+
+def _join_sentinels(rest: str) -> str:
+    """Celery's `a;sentinel://b`, which repeats the login and the database, as `a,b`."""
+    logins, hosts, paths, queries = [], [], [], []
+    for each in re.split(r";\s*sentinel://", rest.rstrip(";"), flags=re.I):
+        url, _, query = _split_secrets("sentinel", each)[0].partition("://")[2].partition("?")
+        login, at, place = url.rpartition("@")
+        host, slash, path = place.partition("/")
+        logins.append(login + at)
+        hosts.append(host)
+        paths.append(slash + path)
+        queries += [query] if query else []
+    return f"{max(logins)}{','.join(hosts)}{max(paths)}{'?' if queries else ''}{'&'.join(queries)}"
 
 
 def _split_secrets(scheme: str, rest: str) -> tuple[str, str]:
@@ -83,7 +100,7 @@ def _split_secrets(scheme: str, rest: str) -> tuple[str, str]:
     if not all(map(_HOST.fullmatch, re.split("[,;]", place.partition("/")[0]))):
         raise UsageError("The store's URL has a port that is not a number, or a password but no @.")
     shown_query = "&".join(
-        pair for pair in query[1:].split("&") if pair.partition("=")[0] in {*_LIBPQ_PUBLIC, "db"}
+        pair for pair in query[1:].split("&") if pair.partition("=")[0] in _QUERY_PUBLIC
     )
     return (
         f"{scheme}://{user}{colon}{escaped}{at}{place}{query}",

@@ -1,0 +1,137 @@
+"""Whole Redis keys as plain JSON values, and the way back."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import orjson
+
+from jobctl.records import Skip
+from jobctl.stores.backends.redis import Command, RedisServer, Word
+from jobctl.stores.base import Record
+
+_READS: dict[bytes, Command] = {
+    b"string": ("GET",),
+    b"hash": ("HGETALL",),
+    b"list": ("LRANGE", 0, -1),
+    b"set": ("SMEMBERS",),
+    b"zset": ("ZRANGE", 0, -1, "WITHSCORES"),
+    b"stream": ("XRANGE", "-", "+"),
+}
+_ADDS = {"string": "SET", "hash": "HSET", "list": "RPUSH", "set": "SADD", "zset": "ZADD"}
+_WORDS_PER_COMMAND = 1000  # Lua unpacks only so many
+
+# ARGV: per job, the JSON list of its commands' lengths and then their words. The first command is
+# the guard. Returns per job: 0 written, 1 present, 2 a key has another type.
+_WRITE_UNLESS_PRESENT = """
+local kinds = {HSET = 'hash', RPUSH = 'list', LPUSH = 'list', SADD = 'set', ZADD = 'zset'}
+local jobs, at = {}, 1
+while at <= #ARGV do
+  local commands, lengths = {}, cjson.decode(ARGV[at])
+  at = at + 1
+  for i, length in ipairs(lengths) do
+    commands[i] = {unpack(ARGV, at, at + length - 1)}
+    permit(unpack(commands[i]))
+    at = at + length
+  end
+  jobs[#jobs + 1] = commands
+end
+local results = {}
+for j, commands in ipairs(jobs) do
+  local found = redis.call(unpack(commands[1]))
+  local result, replaced = (found and found ~= 0) and 1 or 0, {}
+  for i = 2, #commands do
+    local name, key = commands[i][1], commands[i][2]
+    if name == 'DEL' then replaced[key] = true end
+    if result == 0 and kinds[name] and not replaced[key] and not holds(key, kinds[name]) then
+      result = 2
+    end
+  end
+  if result == 0 then
+    for i = 2, #commands do redis.call(unpack(commands[i])) end
+  end
+  results[j] = result
+end
+return results
+"""
+
+
+class Rewrite(NamedTuple):
+    """The commands that put one job back, unless `present` gives something other than nil or 0."""
+
+    present: Command
+    commands: Sequence[Command]
+
+
+def to_plain(value: Any) -> Any:
+    """A reply as JSON values: text where it is UTF-8, and else {"base64": ...}."""
+    if isinstance(value, list):
+        return [to_plain(each) for each in value]
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(value).decode()}
+
+
+def from_plain(value: Any) -> bytes:
+    return value.encode() if isinstance(value, str) else base64.b64decode(value["base64"])
+
+
+def dump_keys(server: RedisServer, keys: Sequence[bytes]) -> dict[bytes, Record]:
+    """Those of `keys` that exist. Each is read in one call, so none may be a queue-sized index."""
+    kinds = {
+        k: kind for k, kind in zip(keys, server.each("TYPE", keys), strict=True) if kind in _READS
+    }
+    expiries = server.ask_expiries(list(kinds))
+    values = server.pipeline(
+        [(_READS[kind][0], key, *_READS[kind][1:]) for key, kind in kinds.items()]
+    )
+    return {
+        key: {"type": kind.decode(), "value": to_plain(value), "expires_ms": at if at > 0 else None}
+        for (key, kind), value, at in zip(kinds.items(), values, expiries(), strict=True)
+        if value not in (None, [])
+    }
+
+
+def key_commands(key: bytes, record: Record) -> list[Command]:
+    """What makes `key` as `dump_keys` saw it.
+
+    A damaged record raises ValueError, TypeError or KeyError here, not halfway through a script.
+    """
+    kind, value = record["type"], record["value"]
+    commands: list[Command] = [("DEL", key)]
+    if kind == "stream":
+        newest = [0, 0]
+        for entry_id, fields in value:
+            earlier, newest = newest, [int(part) for part in str(entry_id).split("-")]
+            if len(newest) != 2 or newest <= earlier or not fields or len(fields) % 2:
+                raise ValueError(entry_id)
+            commands.append(("XADD", key, entry_id, *map(from_plain, fields)))
+    else:
+        words: list[Any] = [from_plain(each) for each in ([value] if kind == "string" else value)]
+        if kind in ("hash", "zset") and len(words) % 2:
+            raise ValueError(kind)
+        if kind == "zset":
+            words[::2], words[1::2] = map(float, words[1::2]), words[::2]
+        for start in range(0, len(words), _WORDS_PER_COMMAND):
+            commands.append((_ADDS[kind], key, *words[start : start + _WORDS_PER_COMMAND]))
+    if record["expires_ms"] is not None:
+        commands.append(("PEXPIREAT", key, int(record["expires_ms"])))
+    return commands
+
+
+def write_unless_present(
+    server: RedisServer, key: bytes, rewrites: Mapping[str, Rewrite]
+) -> dict[str, Skip]:
+    """Apply each job's Rewrite atomically, and return the skips. `key` picks the node."""
+    rows: list[list[Word]] = []
+    for present, commands in rewrites.values():
+        lengths = orjson.dumps([len(command) for command in (present, *commands)])
+        rows.append([lengths, *present, *(word for command in commands for word in command)])
+    # A job takes many more commands to write than to move.
+    results = server.run(_WRITE_UNLESS_PRESENT, key, (), rows, per_call=50)
+    return {
+        job_id: Skip.PRESENT if result == 1 else Skip.CORRUPT
+        for job_id, result in zip(rewrites, results, strict=True)
+        if result
+    }

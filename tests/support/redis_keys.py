@@ -1,0 +1,23 @@
+"""Everything in a Redis database, for comparing before and after."""
+
+READS = {
+    b"string": lambda pipe, key: pipe.get(key),
+    b"hash": lambda pipe, key: pipe.hgetall(key),
+    b"list": lambda pipe, key: pipe.lrange(key, 0, -1),
+    b"set": lambda pipe, key: pipe.smembers(key),
+    b"zset": lambda pipe, key: pipe.zrange(key, 0, -1, withscores=True),
+    b"stream": lambda pipe, key: pipe.xrange(key),
+}
+
+
+def snapshot(client):
+    """{key: (value, expiry in Unix milliseconds or -1)}"""
+    keys = sorted(set(client.scan_iter(count=1000)))
+    pipe = client.pipeline(transaction=False)
+    for key in keys:
+        pipe.type(key)
+    for key, kind in zip(keys, pipe.execute(), strict=True):
+        READS[kind](pipe, key)
+        pipe.pexpiretime(key)
+    replies = pipe.execute()
+    return dict(zip(keys, zip(replies[::2], replies[1::2], strict=True), strict=True))
