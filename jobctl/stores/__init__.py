@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from jobctl.stores.base import Options, Store
 
 SYSTEMS: dict[str, set[str]] = {
+    "rq": {"redis"},
+    "procrastinate": {"postgres"},
     "table": {"postgres", "sqlite"},
 }
 

@@ -1,0 +1,64 @@
+"""The recurring jobs of `rq cron`, which live in code and show in Redis only as a copy."""
+
+from typing import Any
+
+from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
+from jobctl.records import Body, Call, Schedule, Unreadable, Verdict
+from jobctl.stores.backends.redis import RedisServer, text
+from jobctl.stores.rq.keys import Keys, read_time
+from jobctl.stores.rq.payloads import read_call
+
+_NOT_PUBLISHED = Unreadable(Verdict.UNCHECKED, "rq cron publishes only arguments that are JSON")
+
+
+def read_schedules(server: RedisServer, keys: Keys) -> list[Schedule]:
+    published: list[Schedule] = []
+    for page in server.items("ZSCAN", keys.of(b"cron_schedulers")):
+        hashes = [keys.of(b"cron_scheduler", name) for name in page]
+        for stored in server.each("HGET", hashes, "cron_jobs"):
+            definitions = load_json(stored or b"[]")
+            for definition in definitions if isinstance(definitions, list) else ():
+                if isinstance(definition, dict) and definition.get("func_name"):
+                    published.append(_published(definition))
+    # Several schedulers may run the same configuration.
+    schedules = list({(s.id, s.queue, s.spec, repr(s.body)): s for s in published}.values())
+    known = {each.id for each in schedules}
+    for page in server.items("ZSCAN", keys.of(b"cron_jobs")):
+        schedules += [_inferred(server, keys, name) for name in page if text(name) not in known]
+    return schedules
+
+
+def _clean(value: object) -> str:
+    return str(value).encode(errors="backslashreplace").decode()
+
+
+def _nested(definition: dict[str, Any], field: str, default: Any) -> Any:
+    value = definition.get(field)
+    return load_json(value) if isinstance(value, str) else value or default
+
+
+def _published(definition: dict[str, Any]) -> Schedule:
+    args, kwargs = _nested(definition, "args", []), _nested(definition, "kwargs", {})
+    meta = _nested(definition, "meta", {})
+    is_whole = isinstance(args, list) and isinstance(kwargs, dict)
+    body: Body = Call(args, kwargs) if is_whole else _NOT_PUBLISHED
+    return Schedule(
+        id=_clean(definition.get("name") or definition["func_name"]),
+        wire_name=_clean(definition["func_name"]),
+        version=version_of(body, header=meta.get(VERSION_HEADER)) if type(meta) is dict else None,
+        queue=_clean(definition.get("queue_name") or "default"),
+        spec=_clean(definition.get("cron") or f"every {definition.get('interval')}s"),
+        next_at=read_time(_clean(definition.get("next_enqueue_time")).encode()),
+        body=body,
+    )
+
+
+def _inferred(server: RedisServer, keys: Keys, name: bytes) -> Schedule:
+    """A definition that has fired, and that no running scheduler lists.
+
+    Its name is the function's path unless it was given another, which its last job tells.
+    """
+    wire_name = None
+    for job_id in server.call("ZRANGE", keys.of(b"cron_job", name, b"jobs"), -1, -1) or ():
+        wire_name = read_call(server.call("HGET", keys.job + job_id, "data"), None)[0]
+    return Schedule(text(name), wire_name or text(name), None, inferred=True)

@@ -1,0 +1,48 @@
+"""RQ's key names, and what its hash fields hold."""
+
+from datetime import UTC, datetime
+from os import fsencode
+
+from jobctl.stores.backends.redis import text
+
+PARKED_STATUSES = (b"failed", b"stopped")
+
+
+class Keys:
+    def __init__(self, namespace: str) -> None:
+        self.prefix = fsencode(namespace) + b":"
+        self.queues = self.prefix + b"queues"
+        self.job = self.prefix + b"job:"
+        self.results = self.prefix + b"results:"
+        self.queue = self.prefix + b"queue:"
+
+    def of(self, *parts: bytes) -> bytes:
+        return self.prefix + b":".join(parts)
+
+    def owned_by(self, job_id: bytes) -> dict[str, bytes]:
+        """The keys that go when RQ deletes a job."""
+        return {
+            "job": self.job + job_id,
+            "results": self.results + job_id,
+            "dependents": self.job + job_id + b":dependents",
+            "dependencies": self.job + b":" + job_id + b":dependencies",
+        }
+
+
+def read_time(stamp: bytes | None) -> datetime | None:
+    try:
+        moment = datetime.fromisoformat(text(stamp)) if stamp else None
+    except ValueError:
+        return None
+    return moment if moment is None or moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def write_time(moment: datetime) -> str:
+    return moment.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def from_seconds(seconds: bytes | float | None) -> datetime | None:
+    try:
+        return datetime.fromtimestamp(float(seconds or ""), UTC)
+    except (ValueError, OverflowError, OSError):
+        return None

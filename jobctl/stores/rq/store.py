@@ -1,0 +1,152 @@
+"""RQ behind the Store protocol."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from jobctl.records import Count, Job, Schedule, Selection, Skip, State
+from jobctl.stores.backends.redis import RedisServer, glob_escape, pairs, text
+from jobctl.stores.backends.redis_doctor import examine_server
+from jobctl.stores.base import BlindSpot, Finding, Preview, Record, Store, Traits, tally
+from jobctl.stores.rq import failures, moves
+from jobctl.stores.rq.cron import read_schedules
+from jobctl.stores.rq.keys import Keys, from_seconds
+from jobctl.stores.rq.reading import Reading, host_id, queue_names
+
+_SHOWN_FIELDS = (
+    *("created_at", "started_at", "worker_name", "timeout", "ttl", "failure_ttl", "retries_left"),
+    *("repeats_left", "dependency_ids", "group_id", "success_callback_name"),
+    *("failure_callback_name", "stopped_callback_name"),
+)
+# A rate limit's key is often made of a payload value, such as a customer's id.
+_PRIVATE_FIELDS = ("description", "rate_limit_key")
+
+
+class RqStore(Store):
+    def __init__(self, server: RedisServer, namespace: str) -> None:
+        self._server, self._keys = server, Keys(namespace)
+        self._last_read: Reading | None = None
+        self._noted_queues: set[str] = set()
+        self.traits = Traits(
+            system="rq",
+            namespace=namespace,
+            runs_after_requeue="one run, plus any retries that it had left",
+            refuses_writes=server.refuses_writes(namespace, runs_on_cluster=False),
+        )
+
+    def now(self) -> datetime:
+        return self._server.now()
+
+    def _read(self, selection: Selection) -> Reading:
+        self._last_read = Reading(self._server, self._keys, selection)
+        return self._last_read
+
+    def jobs(self, selection: Selection) -> Iterator[Job]:
+        return self._read(selection).jobs()
+
+    def counts(self, selection: Selection, *, timed: bool = False) -> list[Count]:
+        self._server.catch_up()
+        return tally(self.jobs(selection)) if timed else self._read(selection).counts()
+
+    def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
+        return Reading(self._server, self._keys, Selection()).states([job.id for job in jobs])
+
+    def schedules(self) -> list[Schedule]:
+        return read_schedules(self._server, self._keys)
+
+    def blind_spots(self) -> list[BlindSpot]:
+        unseen = ["An `rq cron` definition that has not yet fired, while its scheduler is stopped."]
+        if self._last_read and self._last_read.saw_repeats:
+            unseen.append("The last run of a repeating job: its due time is that of its next run.")
+        return [*self._server.blind_spots(), *(BlindSpot("other", what) for what in unseen)]
+
+    def describe(self, job: Job) -> dict[str, Any]:
+        names = (*_SHOWN_FIELDS, *_PRIVATE_FIELDS)
+        reply = self._server.call("HMGET", self._keys.job + host_id(job), *names) or ()
+        details: dict[str, Any] = {n: text(v) for n, v in zip(names, reply, strict=False) if v}
+        details["private"] = {n: details.pop(n) for n in _PRIVATE_FIELDS if n in details}
+        details["history"] = []
+        results = self._server.call("XRANGE", self._keys.results + host_id(job), "-", "+")
+        for entry_id, flat in results or ():
+            entry = pairs(flat)
+            stored = failures.stored_traceback(entry.get(b"exc_string"))
+            details["history"].append(
+                {
+                    "at": from_seconds(int(entry_id.partition(b"-")[0]) / 1000),
+                    "event": failures.RESULT_TYPES.get(entry.get(b"type", b""), "unknown"),
+                    "worker": text(entry.get(b"worker_name", b"")) or None,
+                    "error": failures.from_traceback(stored).error,
+                }
+            )
+            if stored:
+                details["traceback"] = stored
+        return details
+
+    def examine(self) -> list[Finding]:
+        server, keys = self._server, self._keys
+        findings = examine_server(
+            server, keys.queues, moves.REQUEUE_COMMANDS, self.traits.refuses_writes
+        )
+        workers = [key for page in server.members(keys.of(b"workers")) for key in page]
+        versions = sorted({text(each) for each in server.each("HGET", workers, "version") if each})
+        running = f"Workers run RQ {', '.join(versions)}." if versions else "No worker is running."
+        findings.append(Finding("rq", "ok" if versions else "note", running))
+        if server.call("EXISTS", keys.of(b"suspended")):
+            findings.append(Finding("workers", "problem", "Workers are suspended.", "rq resume"))
+        queued = self._queued_by_origin()
+        for name in sorted({*queue_names(server, keys), *queued}):
+            findings += self._examine_queue(name, queued[name])
+        return findings
+
+    def _queued_by_origin(self) -> Counter[bytes]:
+        pages = self._server.scan(glob_escape(self._keys.job) + b"*")
+        batches = self._server.stream("HMGET", pages, "status", "origin")
+        rows = (row for _, rows in batches for row in rows if row)
+        return Counter(origin for status, origin in rows if status == b"queued" and origin)
+
+    def _examine_queue(self, name: bytes, queued: int) -> Iterator[Finding]:
+        call, keys, queue = self._server.call, self._keys, text(name)
+        listed = sum(call("LLEN", keys.queue + name + end) or 0 for end in (b"", b":intermediate"))
+        is_served = self._is_served(name)
+        if listed and not is_served:
+            what = f"No worker serves the queue '{queue}', whose length is {listed}."
+            yield Finding("queues", "problem", what, "Start an rq worker on that queue.")
+        # Beside a worker, the two numbers are of different moments.
+        if queued > listed and not is_served:
+            what = f"The queue '{queue}' lists {listed} of its {queued} queued jobs."
+            fix = "A worker died as it took the others. Enqueue them again with Queue.enqueue_job."
+            yield Finding("queues", "problem", what, fix)
+        if call("ZCARD", keys.of(b"scheduled", name)) and not call(
+            "EXISTS", keys.of(b"scheduler-lock", name)
+        ):
+            what = f"No scheduler serves the queue '{queue}', so its scheduled jobs stay put."
+            yield Finding("queues", "problem", what, "Start a worker with --with-scheduler.")
+
+    def _is_served(self, queue: bytes) -> bool:
+        pages = self._server.members(self._keys.of(b"workers", queue))
+        return any(len(self._server.absent(page)) < len(page) for page in pages)
+
+    def preview(self, jobs: Sequence[Job]) -> Preview:
+        notes = []
+        for queue in sorted({job.queue or "" for job in jobs} - self._noted_queues):
+            self._noted_queues.add(queue)
+            if not self._is_served(queue.encode()):
+                notes.append(f"No worker serves the queue '{queue}' now, so its jobs will wait.")
+        if any(job.reason == "success-callback" for job in jobs):
+            notes.append(
+                "Jobs whose success callback failed have done their work, and will repeat it."
+            )
+        return Preview({}, notes)
+
+    def requeue(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
+        return moves.requeue(self._server, self._keys, jobs)
+
+    def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
+        return moves.dump(self._server, self._keys, jobs)
+
+    def discard(self, jobs: Sequence[Job]) -> Mapping[str, Skip]:
+        return moves.discard(self._server, self._keys, jobs)
+
+    def restore(self, records: Mapping[str, Record]) -> Mapping[str, Skip]:
+        return moves.restore(self._server, self._keys, records)
