@@ -22,11 +22,12 @@ def count_jobs(
     parameters: Mapping[str, Any],
     *,
     timed: bool,
-    joins: str = "",
+    source: str | None = None,
 ) -> list[Count]:
+    """`source` is a subquery that stands in for the layout's table."""
     stamp = stamp_sql(db, layout, parse=True)
     keys = f"{layout.wire_name} AS name, {stamp} AS stamp, {layout.state} AS state, count(*) AS n"
-    source = f"FROM {layout.table} j {joins} WHERE {where} GROUP BY 1, 2, 3"
+    source = f"FROM {source or layout.table} j WHERE {where} GROUP BY 1, 2, 3"
     query = _timed(db, layout, keys, source) if timed else f"SELECT {keys} {source}"
     return merged(map(_count, db.rows(query, **parameters)))
 

@@ -88,13 +88,16 @@ class SqlStore(Store):
     def counts(self, selection: Selection, *, timed: bool = False) -> list[Count]:
         where, parameters = self.where(selection)
         try:
-            return count_jobs(self.db, self.layout, where, parameters, timed=timed)
+            return self.count(where, parameters, timed=timed)
         except UnknownState:
             raise self._unknown_state() from None
         except BadValue:
             # Some payload is not JSON, so each has to be read here.
             with self.db.reading():
                 return tally(self._jobs(where, parameters))
+
+    def count(self, where: str, parameters: Mapping[str, Any], *, timed: bool) -> list[Count]:
+        return count_jobs(self.db, self.layout, where, parameters, timed=timed)
 
     def jobs(self, selection: Selection) -> Iterator[Job]:
         return self._jobs(*self.where(selection))
