@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 SYSTEMS: dict[str, set[str]] = {
     "rq": {"redis"},
+    "backwave": {"postgres", "sqlite"},
     "procrastinate": {"postgres"},
     "table": {"postgres", "sqlite"},
 }
