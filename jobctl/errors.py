@@ -13,6 +13,12 @@ class UsageError(JobctlError):
     exit_code = 2
 
 
+class NotFound(JobctlError):
+    """The job that was asked for is not there."""
+
+    exit_code = 1
+
+
 class StoreError(JobctlError):
     """The store answered, and refused or failed."""
 

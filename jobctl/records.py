@@ -124,6 +124,9 @@ class Job:
     bundle: str | None = None
     # For a name inside another job (a chain step, a callback): the state of that job.
     host_state: State | None = None
+    # Filled by operations, not by adapters: `error` with its values masked, and the id of that.
+    masked_error: str | None = None
+    cause: str | None = None
 
     def entry(self) -> Entry:
         # A step inside a parked job runs no sooner than its host, so it is judged as parked.
@@ -188,9 +191,10 @@ class Selection:
     until: datetime | None = None
 
     def admits(self, wire_name: str | None, version: int | None, state: State) -> bool:
-        """A job whose version cannot be read counts against every version."""
-        return (
-            state in self.states
-            and (not self.names or wire_name in self.names)
-            and (not self.versions or version is None or version in self.versions)
+        return state in self.states and self.admits_payload(wire_name, version)
+
+    def admits_payload(self, wire_name: str | None, version: int | None) -> bool:
+        """A version that cannot be read counts against every version."""
+        return (not self.names or wire_name in self.names) and (
+            not self.versions or version is None or version in self.versions
         )

@@ -1,13 +1,15 @@
-"""Durations, times and settings tables, as people type them."""
+"""Durations, times, words and settings tables, as people type and read them."""
 
 import difflib
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from jobctl.errors import UsageError
+
+Word = TypeVar("Word", bound=str)
 
 _LONGEST = timedelta(days=36500)
 
@@ -75,3 +77,34 @@ def known_keys(table: object, known: Collection[str], where: str) -> Mapping[str
             )
             raise UsageError(f"Unknown key '{key}' in {where}. {hint}")
     return table
+
+
+def choice(value: object, known: Collection[Word], name: str) -> Word:
+    """The word of `known` that was typed, in any letter case and with `_` for `-`."""
+    typed = str(value).strip().lower().replace("_", "-")
+    for word in known:
+        if word == typed:
+            return word
+    raise UsageError(f"{name}: '{value}' is not one of {', '.join(known)}.")
+
+
+def choices(values: Iterable[str] | None, known: Collection[Word], name: str) -> frozenset[Word]:
+    """The words of a repeatable option, which may also be joined by commas."""
+    return frozenset(
+        choice(word, known, name) for value in values or () for word in value.split(",")
+    )
+
+
+def spoken(span: timedelta) -> str:
+    """The two largest units of a span: `3d 4h`, `12m`, `0s`."""
+    rest = round(abs(span).total_seconds())
+    parts: list[str] = []
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
+        amount, rest = divmod(rest, size)
+        if amount or parts:
+            parts.append(f"{amount}{unit}" if amount else "")
+    return " ".join(parts[:2]).strip() or "0s"
+
+
+def counted(number: int, noun: str = "job") -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

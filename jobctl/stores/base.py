@@ -151,6 +151,10 @@ class Store(Protocol):
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
         """Jobs of any state, whole. One that is gone is left out."""
 
+    def protected(self, jobs: Sequence[Job]) -> Mapping[str, str]:
+        """The parked jobs that the system's own rules forbid deleting, each with the reason."""
+        return {}
+
     def discard(self, jobs: Sequence[Job]) -> Mapping[str, Skip]:
         """Delete each parked job in one atomic step, if its `token` still holds."""
 

@@ -27,6 +27,10 @@ class Harness:
     # What a job that never reached its handler, and one that ran out of attempts, look like.
     stranded = State.QUARANTINED
     exhausted = State.DEAD
+    # Whether the store still shows when a job was enqueued once `work` has finished it.
+    remembers_enqueues = True
+    # Whether a dry run can tell a unique conflict. An application's own constraints are unknown.
+    foresees_conflicts = True
     # Flags without which a drain of this system cannot be told.
     drain_flags: tuple[str, ...] = ()
 
@@ -42,7 +46,8 @@ class Harness:
 
         `error` is a message, kept where the system keeps one; a quarantined job gets the system's
         own for a missing handler. A job that is due later defaults to an hour from now, and a
-        running one is not stalled. `blocked` may add a job named "parent" in any state.
+        running one is not stalled. A ready job with a `due_at` has waited since then.
+        `blocked` may add a job named "parent" in any state.
         It must be quick for thousands.
         """
         raise NotImplementedError

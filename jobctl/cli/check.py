@@ -1,0 +1,159 @@
+"""`jobctl check`, which speaks as a Nagios plug-in does."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from jobctl.cli import output
+from jobctl.cli.command import as_jobctl_error
+from jobctl.cli.options import Text, Texts, flag
+from jobctl.cli.session import Session
+from jobctl.errors import JobctlError, StoreDown
+from jobctl.operations import check as checking
+from jobctl.operations.check import OLDEST_READY, Health, Level, Policy, Problem
+from jobctl.records import Selection
+from jobctl.redaction import redact
+
+_STATUS_PROBLEMS = 3
+
+
+def check(
+    session: Session,
+    selection: Selection,
+    warn: Annotated[Texts, flag("--warn", "METRIC=LIMIT", "WARNING above this.")] = None,
+    crit: Annotated[Texts, flag("--crit", "METRIC=LIMIT", "CRITICAL above this.")] = None,
+    quiet: Annotated[bool, flag("--quiet -q", None, "Print nothing when all is well.")] = False,
+    prometheus: Annotated[
+        Text, flag("--prometheus", "FILE", "Write metrics for the textfile collector.")
+    ] = None,
+) -> int:
+    """Exits 0 OK, 1 WARNING, 2 CRITICAL or 3 UNKNOWN, and ends within --timeout. A metric is a
+    state, in-flight, stalled, oldest-ready, recently-failed, expiring, will-fail, lossy or
+    unchecked. A limit of `off` silences one.
+
+    \b
+    Example: jobctl check --quiet --warn dead=100 --crit oldest-ready=15m
+    """
+    policy = Policy({}, {})
+    stdout = sys.stdout
+
+    def report(health: Health) -> int:
+        # A registry that hangs while it loads has standard output pointed elsewhere.
+        sys.stdout = stdout
+        if prometheus:
+            _write_metrics(Path(prometheus), health)
+        if health.level is not Level.OK or not quiet:
+            (_print_json if session.wants_json else _print_status)(session, health, policy)
+        return health.level
+
+    try:
+        flags = {"warn": warn or (), "crit": crit or ()}
+        policy = checking.read_policy(session.settings.tables["check"], flags)
+        with _deadline(session.settings.timeout, report):
+            health = checking.check(session.store, session.judge, selection, policy)
+    except Exception as error:
+        health = _failure(as_jobctl_error(error))
+    return report(health)
+
+
+def _on_failure(error: JobctlError) -> int:
+    health = _failure(error)
+    print(f"JOBCTL {health.level.name} - {_one_line(health.problems[0].text)}")
+    return health.level
+
+
+check.on_failure = _on_failure  # type: ignore[attr-defined]
+
+
+def _failure(error: JobctlError) -> Health:
+    level = Level.CRITICAL if isinstance(error, StoreDown) else Level.UNKNOWN
+    return Health([Problem(level, " ".join(redact(str(error)).split()))])
+
+
+@contextmanager
+def _deadline(timeout: float, report: Callable[[Health], int]) -> Iterator[None]:
+    """Report and end the process in time, whatever the main thread is stuck in."""
+    one_report = threading.Lock()
+
+    def give_up() -> None:
+        if one_report.acquire(blocking=False):
+            try:
+                text = f"No answer within --timeout ({timeout:g}s): the store is down or slow."
+                report(_failure(StoreDown(text)))
+                sys.stdout.flush()
+            finally:
+                os._exit(Level.CRITICAL)
+
+    # The margin is for start-up and for the report.
+    timer = threading.Timer(timeout - min(1.0, timeout / 4), give_up)
+    timer.start()
+    try:
+        yield
+    finally:
+        one_report.acquire()
+        timer.cancel()
+
+
+def _write_metrics(path: Path, health: Health) -> None:
+    from jobctl.operations.prometheus import write_textfile
+
+    try:
+        # The label must not depend on reaching the store, or a failure would start a new series.
+        write_textfile(path, health, path.stem)
+    except OSError as error:
+        health.problems.append(Problem(Level.UNKNOWN, f"Cannot write {path}: {error.strerror}."))
+
+
+def _print_json(session: Session, health: Health, _: Policy) -> None:
+    session.print_json(
+        {
+            "status": health.level.name,
+            "problems": [{**vars(each), "level": each.level.name} for each in health.problems],
+            "metrics": {name: checking.overall(name, each) for name, each in health.values.items()},
+        }
+    )
+
+
+def _print_status(session: Session, health: Health, policy: Policy) -> None:
+    totals = {name: checking.overall(name, each) for name, each in health.values.items()}
+    problems = health.problems
+    summary = "; ".join(each.text for each in problems[:_STATUS_PROBLEMS])
+    summary = summary or f"{totals['in-flight']} in flight, none stranded"
+    performance = []
+    for metric, value in totals.items():
+        limits = (policy.overall.get((metric, level)) for level in (Level.WARNING, Level.CRITICAL))
+        bounds = ";".join("" if limit is None else f"{limit:.0f}" for limit in limits)
+        performance.append(f"{metric}={value}{'s' * (metric == OLDEST_READY)};{bounds};0")
+    data = f" | {' '.join(performance)}" if performance else ""
+    print(f"JOBCTL {health.level.name} - {_one_line(summary)}{data}")
+    if not health.as_of:
+        return
+    for each in problems:
+        print(f"{each.level.name}: {_one_line(each.text)}")
+    if not session.judge:
+        print("No registry is set, so payloads were not checked.")
+    elif totals["unchecked"]:
+        print(f"{totals['unchecked']} {checking.METRICS['unchecked']}.")
+    if worst := next((each.metric for each in problems if each.metric), None):
+        session.print_next(*_NEXT_STEP.get(worst, ("list", "--state", worst)))
+
+
+_NEXT_STEP = {
+    "quarantined": ("quarantine", "list"),
+    "dead": ("dead", "list"),
+    "recently-failed": ("list", "--state", "failed", "--since", "1d"),
+    "expiring": ("list", "--state", "quarantined,dead,failed"),
+    "stalled": ("list", "--state", "running"),
+    "in-flight": ("status",),
+    OLDEST_READY: ("doctor",),
+    **dict.fromkeys(checking.NEED_A_REGISTRY, ("decode",)),
+}
+
+
+def _one_line(text: str) -> str:
+    # To Nagios, a bar starts the performance data.
+    return output.plain(text).replace("|", "\\x7c")

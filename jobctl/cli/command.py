@@ -1,0 +1,157 @@
+"""Turns a function into a command.
+
+The function takes a `session`, a `selection` if it wants the filters, and flags of its own. It
+returns the exit code. Its docstring is the help that follows the summary.
+"""
+
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import typer
+from typer.core import TyperCommand
+
+from jobctl.cli import options
+from jobctl.cli.output import plain
+from jobctl.cli.session import Session
+from jobctl.errors import JobctlError, UsageError
+from jobctl.records import UNFINISHED, Selection, State
+from jobctl.redaction import redact
+from jobctl.values import choices, moment
+
+Failure = Callable[[JobctlError], int]
+
+_SHARED = {
+    group.__doc__: inspect.signature(group).parameters
+    for group in (options.filters, options.settings)
+}
+
+
+def build_command(name: str, summary: str, function: Callable[..., int]) -> TyperCommand:
+    """`function.on_failure`, if set, reports errors in the command's own way."""
+    fail: Failure = getattr(function, "on_failure", report_failure)
+    own = dict(inspect.signature(function).parameters)
+    del own["session"]
+    selects = own.pop("selection", None) is not None
+    shared = [*(_SHARED["Filters"].values() if selects else ()), *_SHARED["Settings"].values()]
+
+    def call(**flags: Any) -> None:
+        arguments = {key: flags[key] for key in own}
+        spellings = {
+            each.name: each.opts[0] if each.param_type_name == "option" else None
+            for each in command.params
+            if each.name
+        }
+        try:
+            with Session(flags, name, spellings) as session:
+                if selects:
+                    arguments["selection"] = _selection(flags)
+                code = function(session, **arguments)
+                sys.stdout.flush()
+        except BrokenPipeError:
+            code = 141
+        except typer.Abort:
+            raise
+        except Exception as error:
+            code = fail(as_jobctl_error(error))
+        raise typer.Exit(code)
+
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own.values(), *shared)]
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {each.name: each.annotation for each in parameters}
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app.command(name, cls=_Command, help=f"{summary}\n\n{inspect.getdoc(function)}")(call)
+    command = typer.main.get_command(app)
+    assert isinstance(command, _Command)
+    command.fail = fail
+    command.sections = {
+        each.name: title for title, group in _SHARED.items() for each in group.values()
+    }
+    for key in own:
+        command.sections.pop(key, None)
+    return command
+
+
+def report_failure(error: JobctlError) -> int:
+    lines = redact(str(error)).splitlines()
+    print("jobctl: " + "\n".join(map(plain, lines)), file=sys.stderr)
+    return error.exit_code
+
+
+def as_jobctl_error(error: Exception) -> JobctlError:
+    if isinstance(error, JobctlError):
+        return error
+    if isinstance(error, OSError) and error.strerror:
+        return JobctlError(f"{error.strerror}{f': {error.filename}' if error.filename else ''}.")
+    # A crash's own message can quote a payload, so it is shown only when asked for.
+    if os.environ.get("JOBCTL_DEBUG"):
+        return JobctlError("".join(traceback.format_exception(error)))
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return JobctlError(
+        f"Unexpected {type(error).__name__} at {os.path.basename(place.filename)}:{place.lineno}. "
+        "This is a bug. JOBCTL_DEBUG=1 shows the traceback, which may hold payload values."
+    )
+
+
+class _Command(TyperCommand):
+    fail: Failure
+    sections: dict[str, str | None]
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except typer.TyperException as error:
+            message = f"{error.format_message().rstrip('.')}. See: {ctx.command_path} --help"
+            raise typer.Exit(self.fail(UsageError(message.replace("?.", "?")))) from None
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        rows: dict[str | None, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if row := parameter.get_help_record(ctx):
+                is_argument = parameter.param_type_name == "argument"
+                title = self.sections.get(parameter.name or "", "Options")
+                meaning = getattr(parameter, "help", None) or row[1]
+                rows.setdefault("Arguments" if is_argument else title, []).append((row[0], meaning))
+        for title in ("Arguments", "Options", *_SHARED):
+            if title in rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows[title])
+
+
+def wire_name(text: str) -> str:
+    if "://" in text:
+        raise UsageError(
+            "An argument looks like a URL, not a wire name. Give the store with --url."
+        )
+    if not text.strip():
+        raise UsageError("A wire name is empty. Is a shell variable unset?")
+    return text
+
+
+def _selection(flags: Mapping[str, Any]) -> Selection:
+    ids = {each.strip() for each in flags["ids"] or ()}
+    if "-" in ids:
+        lines = sys.stdin.read().removeprefix("\ufeff").splitlines()
+        ids = (ids - {"-"}) | {line.strip() for line in lines if line.strip()}
+        if not ids:
+            # With no ids, the filter would be open and take every job.
+            raise UsageError("--id -: standard input held no ids.")
+    since, until = (
+        None if flags[key] is None else moment(flags[key], f"--{key}") for key in ("since", "until")
+    )
+    if since and until and since > until:
+        raise UsageError("--since is later than --until, so no job could match. Swap them.")
+    states = [state for state in State if state in UNFINISHED]
+    return Selection(
+        names=frozenset(map(wire_name, flags["names"] or ())),
+        versions=frozenset(flags["versions"] or ()),
+        queues=frozenset(flags["queues"] or ()),
+        states=choices(flags["states"], states, "--state") or UNFINISHED,
+        ids=frozenset(ids),
+        causes=frozenset(cause.strip().lower() for cause in flags["causes"] or ()),
+        since=since,
+        until=until,
+    )

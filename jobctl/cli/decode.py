@@ -1,0 +1,105 @@
+"""`jobctl decode`."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any
+
+from jobctl.cli import output
+from jobctl.cli.options import Texts, flag
+from jobctl.cli.session import Session
+from jobctl.operations.decode import Finding, Report
+from jobctl.operations.decode import decode as decode_store
+from jobctl.operations.select import hidden
+from jobctl.records import Selection, Verdict
+from jobctl.values import choices, counted
+
+_SHOWN = 50
+
+
+def decode(
+    session: Session,
+    selection: Selection,
+    allow: Annotated[Texts, flag("--allow", "VERDICT", "Accept this verdict.")] = None,
+    rollback: Annotated[
+        Texts, flag("--rollback", "SOURCE", "Also check the previous release's registry.")
+    ] = None,
+) -> int:
+    """Every job and schedule is checked, and nothing is changed. Parked jobs are reported, but
+    count only when --state names them. Exits 0 if all decode, 1 on a finding, and 3 if some jobs
+    cannot be judged.
+
+    \b
+    Example: jobctl decode --registry app.jobs:registry
+    """
+    allowed = choices(allow, list(Verdict), "--allow")
+    judges = [session.required_judge()]
+    if rollback:
+        judges.append(session.load_judge(rollback, Path.cwd()))
+    with output.progress("Decoding") as progress:
+        reports = decode_store(session.store, judges, selection, progress)
+    standing = [
+        each.standing(with_parked=session.states_named, allowed=allowed) for each in reports
+    ]
+    verdicts = {finding.verdict for findings in standing for finding in findings}
+    doubts = [f"{spot.what} {spot.remedy}" for spot in hidden(session.store, "recent")]
+    code = 1 if verdicts - {Verdict.UNCHECKED} else 3 if verdicts or doubts else 0
+    if session.wants_json:
+        document = _document(reports[0]) | {"caveats": [*judges[0].caveats, *doubts]}
+        session.print_json(document | ({"rollback": _document(reports[1])} if rollback else {}))
+        return code
+    session.print_heading()
+    for title, report, findings in zip(
+        ("this code", "the rollback"), reports, standing, strict=False
+    ):
+        _print_report(title, report, findings)
+    session.print_caveats()
+    for doubt in doubts:
+        output.note(doubt)
+    first = next((each for findings in standing for each in findings if not each.schedule), None)
+    session.print_next(*(("show", first.sample_ids[0]) if first else ("status",)))
+    return code
+
+
+def _document(report: Report) -> dict[str, Any]:
+    return {
+        "checked": report.verdicts.total(),
+        "schedules_checked": report.schedules_checked,
+        "verdicts": {verdict: report.verdicts[verdict] for verdict in Verdict},
+        "findings": report.findings,
+        "notes": report.notes,
+    }
+
+
+def _print_report(title: str, report: Report, standing: Collection[Finding]) -> None:
+    output.say()
+    checked = counted(report.verdicts.total())
+    if report.schedules_checked:
+        checked += f" and {counted(report.schedules_checked, 'schedule')}"
+    tallies = ", ".join(f"{report.verdicts[v]:,} {v}" for v in Verdict if report.verdicts[v])
+    output.say(f"Checked {checked} against {title}{': ' if tallies else ''}{tallies}.")
+    findings = [*standing, *(each for each in report.findings if each not in standing)]
+    if findings or report.notes:
+        output.say()
+    for each in [*findings, *report.notes][:_SHOWN]:
+        amount = counted(each.count, "schedule" if each.schedule else "job")
+        if each.parked:
+            amount += f" ({'all' if each.parked == each.count else f'{each.parked:,}'} parked)"
+        label = "note" if each.verdict is Verdict.OK else each.verdict
+        subject = f"{output.name_of(each.wire_name)} {output.version_of(each.version)}"
+        output.say(f"{label:16}{subject}, {amount}", "red" * (each in standing), indent=16)
+        if each.detail:
+            output.say(f"{'':16}{each.detail}", "dim")
+    if len(findings) > _SHOWN:
+        output.say(f"... and {len(findings) - _SHOWN:,} more findings. --json has them all.")
+    output.say()
+    failing = sum(each.verdict is not Verdict.UNCHECKED for each in standing)
+    if failing:
+        output.say(f"Not safe: {counted(failing, 'finding')} to fix or --allow.", "bold red")
+    elif standing:
+        output.say(
+            "Cannot tell: some jobs are unchecked. --allow unchecked accepts that.", "yellow"
+        )
+    elif findings:
+        output.say("Safe: each finding is allowed, or is of parked jobs only.", "bold green")
+    else:
+        output.say("Safe: everything decodes.", "bold green")

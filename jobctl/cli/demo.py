@@ -1,0 +1,61 @@
+"""`jobctl demo`."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from jobctl.cli import output
+from jobctl.cli.session import Session
+from jobctl.demo import make_demo
+from jobctl.errors import JobctlError
+
+_TOUR = (
+    ("What is there?", "status"),
+    ("Which jobs never reached their handler, and why?", "quarantine list"),
+    ("Will the stored jobs work with this code?", "decode"),
+    ("Can the upcaster for version 1 go?", "drain-status email:welcome --version 1"),
+    ("The send-email handler is back. What would a requeue do?", "requeue send-email --dry-run"),
+)
+
+
+def demo(
+    session: Session,
+    folder: Annotated[
+        str, Argument(metavar="[DIR]", help="Where to make it (jobctl-demo).", show_default=False)
+    ] = "jobctl-demo",
+) -> int:
+    """Makes a SQLite queue, a registry and a jobctl.toml, and runs the main commands on them.
+    Running it again resets the queue.
+
+    \b
+    Example: jobctl demo
+    """
+    path = Path(folder).expanduser()
+    make_demo(path)
+    if session.wants_json:
+        session.print_json({"folder": str(path.absolute())})
+        return 0
+    # The user's own settings may name production, and outrank the demo's file.
+    theirs = sorted(name for name in os.environ if name.startswith("JOBCTL_"))
+    environment = {name: value for name, value in os.environ.items() if name not in theirs}
+    output.say(f"Made a sample queue in {path}. A deploy has stranded some of its jobs.")
+    for question, words in _TOUR:
+        output.say()
+        output.say(f"# {question}", "cyan")
+        output.say(f"$ jobctl {words}", "bold cyan")
+        sys.stdout.flush()
+        command = [sys.executable, "-P", "-m", "jobctl", *words.split()]
+        if subprocess.run(command, cwd=path, env=environment, check=False).returncode > 1:
+            raise JobctlError(f"The demo stopped. Delete {path} and run it again.")
+    output.say()
+    output.say("Your turn:", "bold")
+    unset = [f"unset {' '.join(theirs)}"] if theirs else []
+    steps = ("jobctl requeue send-email", "jobctl history", "jobctl check")
+    for line in (*unset, f"cd {shlex.quote(str(path))}", *steps):
+        output.say(f"  {line}", wrap=False)
+    return 0

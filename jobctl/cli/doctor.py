@@ -1,0 +1,80 @@
+"""`jobctl doctor`."""
+
+import os
+from collections.abc import Iterator
+
+from jobctl.cli import output
+from jobctl.cli.session import Session
+from jobctl.errors import JobctlError, RegistryError, UsageError
+from jobctl.redaction import redact
+from jobctl.stores.base import Finding
+
+_STYLES = {"ok": "", "note": "yellow", "problem": "red"}
+
+
+def doctor(session: Session) -> int:
+    """Looks at the connection, the queue system, privileges, the registry, the journal and blind
+    spots. It changes nothing. Exits 1 on a problem, and 3 if the store cannot be read.
+
+    \b
+    Example: jobctl doctor --url postgresql://db.internal/shop
+    """
+    file = session.settings.file
+    findings = [
+        Finding("settings", "ok", f"From {file}." if file else "No settings file is in use."),
+        *_registry(session),
+        _journal(session),
+    ]
+    try:
+        findings.extend(_store(session))
+        code = int(any(each.level == "problem" for each in findings))
+    except UsageError:
+        raise
+    except JobctlError as error:
+        findings.append(Finding("store", "problem", " ".join(str(error).split())))
+        code = error.exit_code
+    findings = [each._replace(text=redact(each.text)) for each in findings]
+    if session.wants_json:
+        session.print_json({"findings": [each._asdict() for each in findings]})
+        return code
+    indent = 9 + max(len(each.topic) for each in findings) + 2
+    for each in findings:
+        label = f"{each.level:9}{each.topic}"
+        output.say(f"{label:{indent}}{each.text}", _STYLES[each.level], indent=indent)
+        if each.fix:
+            output.say(f"{'':{indent}}Fix: {each.fix}", indent=indent)
+    session.print_next("doctor" if code else "status")
+    return code
+
+
+def _registry(session: Session) -> Iterator[Finding]:
+    try:
+        judge = session.judge
+    except RegistryError as error:
+        session.judge = None  # the store can still be examined
+        yield Finding("registry", "problem", " ".join(str(error).split()))
+        return
+    if judge:
+        yield Finding("registry", "ok", f"Loaded {', '.join(session.settings.registry)}.")
+        yield from (Finding("registry", "note", caveat) for caveat in judge.caveats)
+    else:
+        fix = "Give --registry, or set registry in jobctl.toml."
+        yield Finding("registry", "note", "None: decode cannot run and requeue needs --force.", fix)
+
+
+def _journal(session: Session) -> Finding:
+    path = session.settings.journal
+    nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
+    if os.access(nearest, os.W_OK) and nearest.is_dir() == (nearest != path):
+        return Finding("journal", "ok", str(path))
+    text = f"{path} cannot be written, so nothing can be requeued."
+    return Finding("journal", "problem", text, "Give --journal a file on a lasting disk.")
+
+
+def _store(session: Session) -> Iterator[Finding]:
+    store, source = session.store, session.source
+    yield Finding("connection", "ok", source["url"])
+    yield Finding("system", "ok", f"{source['system']}, in the namespace '{source['namespace']}'.")
+    yield from store.examine()
+    for spot in store.blind_spots():
+        yield Finding("blind spot", "note", spot.what, spot.remedy)

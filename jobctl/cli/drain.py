@@ -1,0 +1,121 @@
+"""`jobctl drain-status`."""
+
+from typing import Annotated
+
+from jobctl.cli import output
+from jobctl.cli.command import wire_name
+from jobctl.cli.options import Text, Texts, Versions, flag, wire_name_argument
+from jobctl.cli.session import Session
+from jobctl.cli.status import count_table, print_schedules
+from jobctl.operations import drain as draining
+from jobctl.operations.documents import count_document, schedule_document
+from jobctl.operations.drain import IGNORABLE, Drain, Question, read_window
+from jobctl.values import choices, duration
+
+_ANSWERS = {
+    True: ("Drained", "bold green", 0),
+    False: ("Not drained", "bold red", 1),
+    None: ("Cannot tell", "bold yellow", 3),
+}
+
+
+def drain_status(
+    session: Session,
+    name: Annotated[str, wire_name_argument("NAME", "The wire name.")],
+    versions: Versions = None,
+    wait: Annotated[Text, flag("--wait", "SPAN", "Wait this long for the drain.")] = None,
+    quiet_for: Annotated[
+        str, flag("--quiet-for", "SPAN", "How long ago the last enqueue must be (5m; 0 for any).")
+    ] = "5m",
+    ignore: Annotated[
+        Texts, flag("--ignore", "STATE", "Leave out a state, schedules or unreadable.")
+    ] = None,
+    exact: Annotated[bool, flag("--exact", None, "Do not suspect a mistyped name.")] = False,
+    ask_workers: Annotated[
+        bool, flag("--ask-workers", None, "Ask workers for running jobs that the store hides.")
+    ] = False,
+) -> int:
+    """Drained means that no job in flight, no parked job and no schedule has the name, and that
+    producers have gone quiet. Exits 0 if so, 1 if not, and 3 if it cannot tell.
+
+    \b
+    Example: jobctl drain-status email:welcome --version 1 --wait 10m
+    """
+    question = Question(
+        name=wire_name(name),
+        versions=frozenset(versions or ()),
+        ignore=choices(ignore, IGNORABLE, "--ignore"),
+        quiet_for=duration(quiet_for, "--quiet-for"),
+        window=read_window(session.settings.tables["window"]),
+        exact=exact,
+    )
+    session.ask_workers = ask_workers
+    if wait is None:
+        drain = draining.drain_status(session.store, session.judge, question)
+    else:
+        limit = duration(wait, "--wait")
+        if limit < question.quiet_for:
+            output.note("--wait is shorter than --quiet-for, so it cannot end in a drain.")
+        with output.waiting() as show:
+            drain = draining.wait_for_drain(
+                session.store,
+                session.judge,
+                question,
+                limit,
+                lambda so_far: show(f"Waiting. {(so_far.reasons or so_far.doubts)[0]}"),
+            )
+    if session.wants_json:
+        _print_json(session, drain)
+    else:
+        _print_answer(session, question, drain)
+    return _ANSWERS[drain.drained][2]
+
+
+def _print_json(session: Session, drain: Drain) -> None:
+    fields = (
+        *("drained", "names", "in_flight", "parked", "last_due_at", "last_enqueued_at"),
+        *("remove_after", "decided_by", "reasons", "doubts", "lookalikes", "cannot_see"),
+    )
+    session.print_json(
+        {name: getattr(drain, name) for name in fields}
+        | {
+            "counts": list(map(count_document, drain.counts)),
+            "schedules": list(map(schedule_document, drain.schedules)),
+        }
+    )
+
+
+def _print_answer(session: Session, question: Question, drain: Drain) -> None:
+    answer, style, _ = _ANSWERS[drain.drained]
+    subject = " ".join([question.name, *map(output.version_of, sorted(question.versions))])
+    if aliases := [name for name in drain.names if name != question.name]:
+        subject += f" (with {', '.join(aliases)})"
+    session.print_heading()
+    output.say()
+    output.say(f"{answer}: {subject}", style)
+    for text in (*drain.reasons, *drain.doubts):
+        output.say(f"- {text}")
+    if drain.counts:
+        output.say()
+        output.print_table(*count_table(drain.counts))
+    print_schedules(drain.schedules)
+    if not drain.drained and drain.remove_after:
+        output.say()
+        if drain.last_due_at and drain.last_due_at != drain.remove_after:
+            output.say(f"Last job due: {output.when(drain.last_due_at)}.")
+        output.say(f"Not before {output.when(drain.remove_after)}, by the {drain.decided_by}.")
+    output.say()
+    output.say("Not seen by this answer:", "dim")
+    for text in drain.cannot_see:
+        output.say(f"- {text}", "dim")
+    versions = [word for each in sorted(question.versions) for word in ("--version", each)]
+    if drain.lookalikes:
+        session.print_next("drain-status", drain.lookalikes[0], *versions)
+    elif drain.counts:
+        session.print_next("list", *drain.names, *versions)
+    elif drain.drained is False and not drain.schedules and not question.window:
+        quiet = int(question.quiet_for.total_seconds())
+        spans = ("--quiet-for", f"{quiet}s", "--wait", f"{quiet * 3}s")
+        session.print_next("drain-status", question.name, *versions, *spans)
+    else:
+        session.print_next("decode" if drain.drained and session.judge else "status")

@@ -1,0 +1,56 @@
+"""`jobctl history`."""
+
+from collections import deque
+from typing import Annotated
+
+from jobctl.cli import output
+from jobctl.cli.options import flag
+from jobctl.cli.session import Session
+from jobctl.operations.history import UNKNOWN, changes, runs
+from jobctl.records import Selection
+
+_ROWS = 50
+
+
+def history(
+    session: Session,
+    selection: Selection,
+    limit: Annotated[
+        int | None, flag("--limit", "N", "Show the last N runs (50; with --json, all).", min=1)
+    ] = None,
+) -> int:
+    """Reads the journal, and needs no store. Here --since and --until go by the time of the change.
+
+    \b
+    Example: jobctl history --id 1042
+    """
+    path = session.settings.journal
+    found = runs(path, selection)
+    shown = found[-(limit or (len(found) if session.wants_json else _ROWS)) :]
+    run_ids = {run.run for run in shown}
+    jobs = (each for each in changes(path, selection) if each["run"] in run_ids)
+    if session.wants_json:
+        session.print_json({"journal": str(path), "runs": shown, "jobs": jobs})
+        return 0
+    output.say(f"Journal: {path}", "dim", wrap=False)
+    output.say()
+    if not found:
+        output.say("No changes are recorded.")
+    if len(found) > len(shown):
+        output.say(f"... {len(found) - len(shown):,} earlier runs. Use --limit N, or --json.")
+    for run in shown:
+        output.say(f"{output.when(run.at)}  {run.action} by {run.who}", "bold", indent=2)
+        outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in run.outcomes.items())
+        output.say(f"  {outcomes}: {', '.join(map(output.name_of, run.wire_names))}")
+        output.say(f"  {run.store['system']} at {run.store['url']}", "dim", wrap=False)
+        if run.archive:
+            output.say(f"  archive: {run.archive}", "dim", wrap=False)
+        if UNKNOWN in run.outcomes:
+            output.say("  It was cut off, or is still running. Running it again is safe.", "yellow")
+    if found and (selection.ids or selection.causes):
+        output.say()
+        keys = ("id", "at", "outcome", "cause", "error")
+        rows = deque(([job[key] for key in keys] for job in jobs), maxlen=_ROWS)
+        output.print_table([key.upper() for key in keys], rows)
+    session.print_next("status")
+    return 0

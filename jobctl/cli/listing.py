@@ -1,0 +1,153 @@
+"""`jobctl list`, `quarantine list` and `dead list`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+from jobctl.cli import output
+from jobctl.cli.options import flag
+from jobctl.cli.session import Session
+from jobctl.errors import JobctlError, UsageError
+from jobctl.operations.listing import Group, Listing, list_jobs
+from jobctl.operations.select import hidden
+from jobctl.records import Selection, State, Verdict
+from jobctl.values import counted
+
+_ROWS = 50
+_GROUPS = 20
+
+Rows = Annotated[
+    int | None, flag("--limit", "N", "Show the newest N jobs (50; with --json, all).", min=0)
+]
+
+
+def list_all(session: Session, selection: Selection, limit: Rows = None) -> int:
+    """With a registry, each job also gets its verdict as of today.
+
+    \b
+    Example: jobctl list send-email --state scheduled
+    """
+    return _list(session, selection, limit, None)
+
+
+def list_quarantined(session: Session, selection: Selection, limit: Rows = None) -> int:
+    """Jobs that are parked with no recorded cause are shown apart.
+
+    \b
+    Example: jobctl quarantine list --since 2h
+    """
+    return _list(session, selection, limit, State.QUARANTINED)
+
+
+def list_dead(session: Session, selection: Selection, limit: Rows = None) -> int:
+    """Jobs that are parked with no recorded cause are shown apart.
+
+    \b
+    Example: jobctl dead list send-email
+    """
+    return _list(session, selection, limit, State.DEAD)
+
+
+def _list(session: Session, selection: Selection, limit: int | None, only: State | None) -> int:
+    if only:
+        if only not in selection.states:
+            raise UsageError(f"This lists {only} jobs. For other states: jobctl list --state STATE")
+        selection = replace(selection, states=frozenset({only}))
+        for spot in hidden(session.store, "parked"):
+            raise JobctlError(f"{spot.what} {spot.remedy}")
+    with output.progress("Reading") as progress:
+        listing = list_jobs(
+            session.store,
+            session.judge,
+            selection,
+            limit=_ROWS if limit is None and not session.wants_json else limit,
+            with_unexplained=only is not None,
+            progress=progress,
+        )
+    remedy = " ".join(f"{spot.what} {spot.remedy}" for spot in hidden(session.store, "causes"))
+    if session.wants_json:
+        document: dict[str, Any] = {"total": listing.listed.total, "groups": listing.listed.groups}
+        if only:
+            apart = listing.unexplained
+            document["unexplained"] = {"total": apart.total, "groups": apart.groups}
+            document["unexplained"]["remedy"] = remedy if apart.total and remedy else None
+        document["expiry_assumed"] = session.store.traits.expiry_assumed
+        session.print_json(document | {"jobs": iter(listing.jobs)})
+        return 0
+    jobs = list(listing.jobs)
+    session.print_heading()
+    output.say()
+    output.say(f"{counted(listing.listed.total, f'{only} job' if only else 'job')}.", "bold")
+    print_groups(listing.listed.groups, with_state=not only)
+    _print_jobs(jobs, listing.listed.total, with_state=not only)
+    if expiries := [job["expires_at"] for job in jobs if job["expires_at"]]:
+        assumed = ", assuming the default retention" * session.store.traits.expiry_assumed
+        output.say(
+            f"The store purges the first of these {output.relative(min(expiries))}{assumed}."
+        )
+    if listing.unexplained.total:
+        output.say()
+        failed = counted(listing.unexplained.total, "failed job")
+        output.say(f"Unexplained: {failed}, parked with no recorded cause.", "bold")
+        print_groups(listing.unexplained.groups)
+        output.say(remedy)
+    session.print_caveats()
+    _print_next(session, selection, listing, jobs)
+    return 0
+
+
+def print_groups(groups: Sequence[Group], *, with_state: bool = False) -> None:
+    if groups:
+        output.say()
+    for group in groups[:_GROUPS]:
+        labels = [group.state if with_state or not group.reason else None, group.reason]
+        heading = [group.cause or "-" * 8, counted(group.count), output.name_of(group.wire_name)]
+        output.say("  ".join([*heading, ": ".join(filter(None, labels))]), wrap=False)
+        if group.error:
+            output.say(f"{'':10}{group.error}", "dim")
+        if group.verdicts:
+            today = ", ".join(f"{count:,} {verdict}" for verdict, count in group.verdicts.items())
+            output.say(f"{'':10}today: {today}")
+    if len(groups) > _GROUPS:
+        output.say(f"... and {len(groups) - _GROUPS:,} more causes. --json has them all.")
+
+
+def _print_jobs(jobs: Sequence[Mapping[str, Any]], total: int, *, with_state: bool) -> None:
+    if not jobs:
+        return
+    columns: dict[str, list[object]] = {
+        "ID": [job["id"] for job in jobs],
+        "WIRE NAME": [output.name_of(job["wire_name"]) for job in jobs],
+        "V": [str(job["version"] or "?") for job in jobs],
+        "STATE": ["stalled" if job["stalled"] else job["state"] for job in jobs if with_state],
+        "QUEUE": [job["queue"] for job in jobs],
+        "CAUSE": [job["cause"] for job in jobs],
+        "WHEN": [job["failed_at"] or job["due_at"] or job["enqueued_at"] for job in jobs],
+        "VERDICT": [job.get("verdict") for job in jobs],
+    }
+    columns = {header: cells for header, cells in columns.items() if any(cells)}
+    # An id that wraps cannot be copied, so a narrow screen loses other columns first.
+    for spare in ("QUEUE", "WHEN", "CAUSE", "V"):
+        if not output.fits(list(columns), list(zip(*columns.values(), strict=True))):
+            columns.pop(spare, None)
+    output.say()
+    output.print_table(list(columns), zip(*columns.values(), strict=True))
+    if total > len(jobs):
+        output.say(f"... and {total - len(jobs):,} more. Use --limit N, or --json for all.")
+
+
+def _print_next(
+    session: Session, selection: Selection, listing: Listing, jobs: Sequence[Mapping[str, Any]]
+) -> None:
+    groups = listing.listed.groups + listing.unexplained.groups
+    movable = {group.state for group in groups if group.verdicts.get(Verdict.OK)}
+    if movable:
+        state = min(movable, key=list(State).index)
+        flags = () if state is State.QUARANTINED and not selection.ids else ("--state", state)
+        session.print_next("requeue", *flags, "--dry-run", filters=selection)
+    elif jobs:
+        session.print_next("show", jobs[0]["id"])
+    elif listing.unexplained.total:
+        session.print_next("list", "--state", State.FAILED, filters=selection)
+    else:
+        session.print_next("status")

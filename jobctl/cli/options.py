@@ -1,0 +1,85 @@
+"""The flags that commands share. Each function's signature is the definition of its flags."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Context, Option
+
+SETTINGS_WITH_A_VALUE = (
+    *("--url", "--system", "--namespace", "--registry", "--journal"),
+    *("--config", "--profile", "--timeout", "--password-file"),
+)
+
+
+def _wire_names(ctx: Context, incomplete: str) -> list[str]:
+    from jobctl.cli.completion import wire_names
+
+    return wire_names(ctx.params, incomplete)
+
+
+def _states() -> list[str]:
+    from jobctl.records import UNFINISHED
+
+    return sorted(UNFINISHED)
+
+
+def _systems() -> list[str]:
+    from jobctl.stores import SYSTEMS
+
+    return list(SYSTEMS)
+
+
+def flag(name: str, metavar: str | None, meaning: str, **more: Any) -> Any:
+    """An option called `name`, or by several names with spaces between them."""
+    return Option(*name.split(), metavar=metavar, help=meaning, show_default=False, **more)
+
+
+def wire_name_argument(metavar: str, meaning: str) -> Any:
+    return Argument(metavar=metavar, help=meaning, show_default=False, autocompletion=_wire_names)
+
+
+Text = str | None
+Texts = list[str] | None
+Versions = Annotated[list[int] | None, flag("--version", "N", "Only this payload version.", min=1)]
+Limit = Annotated[int | None, flag("--limit", "N", "Take at most this many jobs.", min=1)]
+DryRun = Annotated[bool, flag("--dry-run", None, "Show the plan and change nothing.")]
+Yes = Annotated[bool, flag("--yes -y", None, "Do not ask. Needed where there is no terminal.")]
+
+
+def filters(
+    names: Annotated[Texts, wire_name_argument("[NAME]...", "Only these wire names.")] = None,
+    versions: Versions = None,
+    queues: Annotated[Texts, flag("--queue", "NAME", "Only this queue.")] = None,
+    states: Annotated[
+        Texts, flag("--state", "STATE", "Only this state.", autocompletion=_states)
+    ] = None,
+    ids: Annotated[Texts, flag("--id", "ID", "Only this job; - reads ids from stdin.")] = None,
+    causes: Annotated[Texts, flag("--cause", "CAUSE", "Only jobs parked for this cause.")] = None,
+    since: Annotated[
+        Text, flag("--since", "WHEN", "Parked, or else enqueued, since: 2h, 3d or a date.")
+    ] = None,
+    until: Annotated[Text, flag("--until", "WHEN", "The same, up to then.")] = None,
+) -> None:
+    """Filters"""
+
+
+def settings(
+    url: Annotated[Text, flag("--url", "URL", "The store: postgresql://, redis://, ...")] = None,
+    system: Annotated[
+        Text, flag("--system", "NAME", "The queue system. Detected.", autocompletion=_systems)
+    ] = None,
+    namespace: Annotated[
+        Text, flag("--namespace", "NAME", "Schema, table prefix or key prefix. Detected.")
+    ] = None,
+    registry: Annotated[
+        Texts, flag("--registry", "SOURCE", "module:object, module, manifest or exec:COMMAND.")
+    ] = None,
+    journal: Annotated[Text, flag("--journal", "FILE", "Where changes are recorded.")] = None,
+    config: Annotated[Text, flag("--config", "FILE", "The settings file.")] = None,
+    profile: Annotated[Text, flag("--profile", "NAME", "A profile of the settings file.")] = None,
+    timeout: Annotated[Text, flag("--timeout", "SPAN", "Wait this long for a reply (30s).")] = None,
+    password_file: Annotated[
+        Text, flag("--password-file", "FILE", "Read the store's password from a file.")
+    ] = None,
+    json: Annotated[bool, flag("--json", None, "Print JSON.")] = False,
+) -> None:
+    """Settings"""

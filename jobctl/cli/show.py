@@ -1,0 +1,81 @@
+"""`jobctl show`."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Annotated, Any
+
+import orjson
+from typer import Argument
+
+from jobctl.cli import output
+from jobctl.cli.command import wire_name
+from jobctl.cli.options import flag
+from jobctl.cli.session import Session
+from jobctl.errors import NotFound
+from jobctl.operations.documents import whole_job_document
+from jobctl.operations.listing import find_job
+from jobctl.records import PARKED, Verdict
+
+
+def show(
+    session: Session,
+    job_id: Annotated[str, Argument(metavar="ID", help="The job's id.", show_default=False)],
+    payload: Annotated[bool, flag("--payload", None, "Show the payload's values too.")] = False,
+) -> int:
+    """The error is shown whole, and may quote values.
+
+    \b
+    Example: jobctl show 1042 --payload
+    """
+    found = find_job(session.store, session.judge, wire_name(job_id.strip()))
+    if not found:
+        raise NotFound(f"No unfinished job has the id {job_id}. `jobctl list` shows the ids.")
+    job, ruling = found
+    document = whole_job_document(job, ruling, session.store.describe(job), payload=payload)
+    if job.expires_at:
+        document["expiry_assumed"] = session.store.traits.expiry_assumed
+    if session.wants_json:
+        session.print_json({"job": document})
+        return 0
+    session.print_heading()
+    output.say()
+    _print_job(document)
+    session.print_caveats()
+    if job.state in PARKED and ruling and ruling.verdict is Verdict.OK:
+        session.print_next("requeue", "--id", job.id, "--dry-run")
+    elif job.cause:
+        session.print_next("list", "--cause", job.cause)
+    else:
+        session.print_next(*(("drain-status", job.wire_name) if job.wire_name else ("status",)))
+    return 0
+
+
+def _print_job(document: Mapping[str, Any]) -> None:
+    fields = {
+        key: value
+        for key, value in document.items()
+        if key == "payload" or not (value is None or value is False or value in ([], {}, ""))
+    }
+    blocks = {
+        key: value
+        for key, value in fields.items()
+        if key == "payload" or isinstance(value, list | dict) or "\n" in str(value)
+    }
+    width = max(map(len, fields)) + 2
+    for key, value in fields.items():
+        if key not in blocks:
+            shown = output.when(value) if isinstance(value, datetime) else value
+            output.say(f"{key:{width}}{shown}", indent=width)
+    for key, value in blocks.items():
+        output.say()
+        output.say(key, "bold")
+        if key == "history":
+            headers = list(dict.fromkeys(name for event in value for name in event))
+            rows = ([event.get(name) for name in headers] for event in value)
+            output.print_table([name.upper() for name in headers], rows)
+            continue
+        is_text = isinstance(value, str) and key != "payload"
+        for line in (value if is_text else output.json_text(value, orjson.OPT_INDENT_2)).split(
+            "\n"
+        ):
+            output.say(f"  {line}", wrap=False)

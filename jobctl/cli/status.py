@@ -1,0 +1,180 @@
+"""`jobctl status`."""
+
+import sys
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+from jobctl.cli import output
+from jobctl.cli.options import flag
+from jobctl.cli.session import Session
+from jobctl.operations.documents import count_document, schedule_document
+from jobctl.operations.select import hidden, select_counts, select_schedules
+from jobctl.records import IN_FLIGHT, PARKED, Count, Schedule, Selection, State, Traffic
+from jobctl.values import counted, duration
+
+_BARS = "▁▂▃▄▅▆▇█"
+_TREND_LENGTH = 8
+
+Key = tuple[str | None, int | None]
+
+
+def status(
+    session: Session,
+    selection: Selection,
+    watch: Annotated[bool, flag("--watch", None, "Keep counting, and show each trend.")] = False,
+    interval: Annotated[str, flag("--interval", "SPAN", "Time between counts (2s).")] = "2s",
+) -> int:
+    """\b
+    Example: jobctl status --url redis://localhost:6379/0
+    """
+    if watch:
+        return _watch(session, selection, duration(interval, "--interval").total_seconds())
+    store = session.store
+    counts = select_counts(store, selection)
+    schedules = select_schedules(store, session.judge, selection)
+    traffic = [
+        each for each in store.traffic() if selection.admits_payload(each.wire_name, each.version)
+    ]
+    unseen = [f"{spot.what} {spot.remedy}" for spot in hidden(store, "running", "recent", "parked")]
+    if session.wants_json:
+        session.print_json(
+            {
+                "counts": list(map(count_document, counts)),
+                "schedules": list(map(schedule_document, schedules)),
+                "traffic": traffic,
+                "cannot_see": unseen,
+            }
+        )
+        return 0
+    session.print_heading()
+    output.say()
+    if counts:
+        output.print_table(*count_table(counts))
+        output.say()
+    output.say(_totals(counts))
+    print_schedules(schedules)
+    _print_traffic(traffic)
+    for text in unseen:
+        output.note(text)
+    session.print_next(*_next_step(session, counts))
+    return 0
+
+
+def count_table(
+    counts: Sequence[Count], trends: Mapping[Key, str] | None = None
+) -> tuple[list[str], list[list[object]]]:
+    """A row per wire name and version, with a column for each state that has jobs."""
+    rows: dict[Key, Counter[State]] = {key: Counter() for key in trends or ()}
+    for each in counts:
+        rows.setdefault((each.wire_name, each.version), Counter())[each.state] += each.count
+    states = [state for state in State if any(row[state] for row in rows.values())]
+    headers = ["WIRE NAME", "V", *(state.upper() for state in states)]
+    cells: list[list[object]] = [
+        [output.name_of(name), str(version or "?"), *(row[state] or None for state in states)]
+        for (name, version), row in rows.items()
+    ]
+    if trends:
+        headers.append("TREND")
+        cells = [[*row, trends[key]] for row, key in zip(cells, rows, strict=True)]
+    elif not output.fits(headers, cells):
+        # Too many states for the screen: say them in words, which can wrap.
+        headers = ["WIRE NAME", "V", "JOBS"]
+        for cell, row in zip(cells, rows.values(), strict=True):
+            cell[2:] = [", ".join(f"{row[state]:,} {state}" for state in states if row[state])]
+    return headers, cells
+
+
+def print_schedules(schedules: Sequence[Schedule]) -> None:
+    if schedules:
+        output.say()
+        output.print_table(
+            ("SCHEDULE", "WIRE NAME", "V", "RECURS", "NEXT"),
+            (
+                (
+                    *(each.id, each.wire_name, str(each.version or "?")),
+                    "has recurred; defined in code" if each.inferred else each.spec,
+                    each.next_at,
+                )
+                for each in schedules
+            ),
+        )
+
+
+def _print_traffic(traffic: Sequence[Traffic]) -> None:
+    if traffic:
+        output.say()
+        output.print_table(
+            ("SEEN BY THE GUARD", "V", "ENQUEUED", "LAST", "DEQUEUED", "LAST"),
+            (
+                (
+                    *(each.wire_name, str(each.version or "?")),
+                    *(each.enqueued, each.last_enqueued_at, each.dequeued, each.last_dequeued_at),
+                )
+                for each in traffic
+            ),
+        )
+
+
+def _totals(counts: Sequence[Count]) -> str:
+    in_flight = sum(each.count for each in counts if each.state in IN_FLIGHT)
+    parked = sum(each.count for each in counts if each.state in PARKED)
+    return f"{counted(in_flight)} in flight, {parked:,} parked."
+
+
+def _next_step(session: Session, counts: Sequence[Count]) -> tuple[str, ...]:
+    states = {each.state for each in counts}
+    if State.QUARANTINED in states:
+        return ("quarantine", "list")
+    if states & PARKED:
+        return ("dead", "list")
+    return ("doctor",) if not states else ("decode",) if session.judge else ("list",)
+
+
+def _watch(session: Session, selection: Selection, interval: float) -> int:
+    from rich.console import Group
+    from rich.live import Live
+    from rich.text import Text
+
+    store = session.store
+    history: dict[Key, deque[int]] = defaultdict(lambda: deque(maxlen=_TREND_LENGTH))
+    on_screen = sys.stdout.isatty() and not session.wants_json
+    if not session.wants_json:
+        session.print_heading()
+    live = Live(console=output.console(), auto_refresh=False)
+    if on_screen:
+        session.enter_context(live)
+    try:
+        while True:
+            began = time.monotonic()
+            counts = select_counts(store, selection)
+            sizes: Counter[Key] = Counter()
+            for each in counts:
+                sizes[each.wire_name, each.version] += each.count
+            for key in (*history, *(key for key in sizes if key not in history)):
+                history[key].append(sizes[key])
+            layout = count_table(counts, {key: _trend(seen) for key, seen in history.items()})
+            footer = f"{time.strftime('%X')}  {_totals(counts)} Ctrl-C ends."
+            if session.wants_json:
+                document: dict[str, Any] = {"counts": list(map(count_document, counts))}
+                schedules = select_schedules(store, session.judge, selection)
+                session.print_json(
+                    document | {"schedules": list(map(schedule_document, schedules))}
+                )
+            elif on_screen:
+                live.update(Group(output.table(*layout), Text(footer, "dim")), refresh=True)
+            else:
+                output.print_table(*layout)
+                output.say(footer)
+            sys.stdout.flush()
+            # Rest at least as long as the count took, to leave a struggling store half its time.
+            time.sleep(max(interval, time.monotonic() - began))
+    except KeyboardInterrupt:
+        return 0
+
+
+def _trend(sizes: Sequence[int]) -> str:
+    low, high = min(sizes), max(sizes)
+    bars = "".join(_BARS[(size - low) * (len(_BARS) - 1) // max(1, high - low)] for size in sizes)
+    return f"{bars} {sizes[-1] - sizes[0]:+,}"

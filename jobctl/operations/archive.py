@@ -1,0 +1,89 @@
+"""Files of whole jobs: exports, and the archives that discard writes. See docs/formats.md."""
+
+import codecs
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from jobctl.errors import UsageError
+from jobctl.operations.documents import job_document, payload_document
+from jobctl.operations.select import Progress, select_jobs, unwatched
+from jobctl.records import Job, Selection
+from jobctl.spill import batched
+from jobctl.stores.base import BATCH, Record, Store
+
+FORMAT = 1
+EXPORT = "export"
+SAVED = "saved"  # a job that discard was about to delete
+KEPT = "kept"  # ids that it then did not delete
+RESTORED = "restored"
+
+
+def export(
+    store: Store, source: Mapping[str, str], selection: Selection, progress: Progress = unwatched
+) -> Iterator[tuple[int, bytes]]:
+    """Batches of JSON lines, each with how many jobs it holds."""
+    # A name inside another job is saved with that job.
+    whole = (job for job in select_jobs(store, selection) if job.host_state is None)
+    for jobs in batched(whole, BATCH):
+        payloads = {job.id: payload_document(job.body) for job in jobs}
+        records = store.dump(jobs)
+        lines = [
+            job_line(EXPORT, source, job, records[job.id], payload=payloads[job.id])
+            for job in jobs
+            if job.id in records
+        ]
+        yield len(lines), b"".join(lines)
+        progress(len(jobs))
+
+
+def job_line(
+    kind: str, source: Mapping[str, str], job: Job, record: Record, **more: object
+) -> bytes:
+    fields = job_document(job) | {"error": job.error, "masked_error": job.masked_error}
+    return _line(kind, {"store": source, **fields, **more, "record": record})
+
+
+def mark_line(kind: str, ids: Sequence[str]) -> bytes:
+    return _line(kind, {"ids": ids})
+
+
+def _line(kind: str, content: Mapping[str, object]) -> bytes:
+    line = {"format": FORMAT, "kind": kind, "at": datetime.now(UTC), **content}
+    return orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def read_archive(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
+    """Each line with its number, or None for one that is damaged or was cut short."""
+    try:
+        with path.open("rb") as file:
+            for number, text in enumerate(file, 1):
+                if text := text.removeprefix(codecs.BOM_UTF8).strip():
+                    yield number, _parsed(text, path)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _parsed(text: bytes, path: Path) -> dict[str, Any] | None:
+    try:
+        line = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return None
+    kind = line.get("kind") if isinstance(line, dict) else None
+    if kind == EXPORT:
+        raise UsageError(
+            f"{path} is an export. Its jobs stayed in the store and may have run since, so it "
+            "cannot be restored. Give an archive that `jobctl discard` wrote."
+        )
+    if kind not in (SAVED, KEPT, RESTORED) or line.get("format") != FORMAT:
+        raise UsageError(
+            f"{path} is not an archive of format {FORMAT}. Give one that `jobctl discard` wrote, "
+            "or upgrade jobctl."
+        )
+    shape = (
+        {"id": str, "at": str, "store": dict, "record": dict} if kind == SAVED else {"ids": list}
+    )
+    return line if all(isinstance(line.get(key), of) for key, of in shape.items()) else None

@@ -1,0 +1,203 @@
+"""Is all well? Measurements, and the limits that turn them into problems."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from enum import IntEnum
+from typing import TypeAlias
+
+from jobctl.contracts.judge import Judge
+from jobctl.errors import UsageError
+from jobctl.operations.decode import decode
+from jobctl.operations.select import hidden, select_counts, select_jobs
+from jobctl.records import IN_FLIGHT, PARKED, Count, Selection, State, Traffic, Verdict
+from jobctl.stores.base import Store
+from jobctl.values import choice, duration, known_keys, spoken
+
+OLDEST_READY = "oldest-ready"
+METRICS = {
+    **{state.value: state.value for state in State if state is not State.FINISHED},
+    "in-flight": "in flight",
+    "stalled": "stalled",
+    OLDEST_READY: "ready and waiting",
+    "recently-failed": "failed in the last day",
+    "expiring": "parked and due to be purged within 48 hours",
+    "will-fail": "in flight or scheduled that will not decode",
+    "lossy": "in flight or scheduled that will lose data",
+    "unchecked": "in flight or scheduled that the registry cannot judge",
+}
+NEED_A_REGISTRY = ("will-fail", "lossy", "unchecked")
+_RECENT = timedelta(days=1)
+_SOON = timedelta(hours=48)
+
+
+class Level(IntEnum):
+    """Nagios's words and exit codes."""
+
+    OK = 0
+    WARNING = 1
+    CRITICAL = 2
+    UNKNOWN = 3
+
+
+_WORST_FIRST = (Level.CRITICAL, Level.UNKNOWN, Level.WARNING)
+_KEYS = {"warn": Level.WARNING, "crit": Level.CRITICAL}
+
+# The value above which a metric alerts, or None for never.
+Limits: TypeAlias = dict[tuple[str, Level], float | None]
+
+_DEFAULTS: Limits = {
+    ("quarantined", Level.CRITICAL): 0,
+    ("will-fail", Level.CRITICAL): 0,
+    ("lossy", Level.WARNING): 0,
+    ("stalled", Level.WARNING): 0,
+    (OLDEST_READY, Level.WARNING): 3600,
+    ("recently-failed", Level.WARNING): 0,
+    ("expiring", Level.WARNING): 0,
+}
+
+
+@dataclass(frozen=True)
+class Policy:
+    overall: Limits
+    by_name: Mapping[str, Limits]
+
+
+@dataclass(frozen=True)
+class Problem:
+    level: Level
+    text: str
+    metric: str | None = None
+    wire_names: tuple[str | None, ...] = ()
+    value: float | None = None
+    limit: float | None = None
+
+
+@dataclass
+class Health:
+    problems: list[Problem] = field(default_factory=list)
+    # Each metric that could be measured, by wire name.
+    values: dict[str, Counter[str | None]] = field(default_factory=dict)
+    counts: list[Count] = field(default_factory=list)
+    traffic: list[Traffic] = field(default_factory=list)
+    verdicts: Counter[Verdict] = field(default_factory=Counter)
+    as_of: datetime | None = None  # None where the store was not read to the end
+
+    @property
+    def level(self) -> Level:
+        levels = {problem.level for problem in self.problems}
+        return next((level for level in _WORST_FIRST if level in levels), Level.OK)
+
+
+def read_policy(table: object, flags: Mapping[str, Iterable[str]]) -> Policy:
+    """The `[check]` settings under the --warn and --crit flags."""
+    settings = known_keys(table, (*_KEYS, "names"), "[check]")
+    given: dict[str, dict[str, str]] = defaultdict(dict)
+    for key, texts in flags.items():
+        for text in texts:
+            metric, equals, limit = text.partition("=")
+            if not equals:
+                raise UsageError(f"--{key} takes METRIC=LIMIT, such as dead=100, not '{text}'.")
+            given[key][metric] = limit
+    overall = _limits(settings, "[check] ") | _limits(given, "--")
+    # Whoever asks for a warning about a metric does not want the default CRITICAL before it.
+    defaults = {key: at for key, at in _DEFAULTS.items() if (key[0], Level.WARNING) not in overall}
+    names = settings.get("names", {})
+    by_name = {}
+    for name, own in known_keys(names, names, "[check.names]").items():
+        where = f'[check.names."{name}"]'
+        by_name[name] = _limits(known_keys(own, _KEYS, where), f"{where} ")
+    return Policy(defaults | overall, by_name)
+
+
+def _limits(table: Mapping[str, object], where: str) -> Limits:
+    limits: Limits = {}
+    for key, level in _KEYS.items():
+        written = table.get(key, {})
+        if not isinstance(written, Mapping):
+            raise UsageError(f"{where}{key} must be a table, such as {{ dead = 100 }}.")
+        for name, limit in written.items():
+            metric = choice(name, METRICS, where + key)
+            limits[metric, level] = _limit(metric, str(limit).strip(), f"{where}{key} {metric}")
+    return limits
+
+
+def _limit(metric: str, text: str, name: str) -> float | None:
+    if text.lower() == "off":
+        return None
+    if metric == OLDEST_READY:
+        return duration(text, name).total_seconds()
+    if not text.isdecimal():
+        raise UsageError(f"{name}: '{text}' is not a count. Give a whole number, or off.")
+    return int(text)
+
+
+def check(store: Store, judge: Judge | None, selection: Selection, policy: Policy) -> Health:
+    health = _measure(store, judge, selection)
+    for metric, values in health.values.items():
+        own = {
+            name: limits
+            for name, limits in policy.by_name.items()
+            if any(each == metric for each, _ in limits)
+        }
+        rest = Counter({name: value for name, value in values.items() if name not in own})
+        health.problems += _breach(metric, rest, policy.overall)
+        for name, limits in own.items():
+            health.problems += _breach(metric, Counter({name: values[name]}), limits)
+    blind = ("recent",) if judge else ("recent", "parked", "unrouted")
+    for spot in hidden(store, *blind):
+        health.problems.append(Problem(Level.UNKNOWN, f"{spot.what} {spot.remedy}".strip()))
+    health.problems.sort(key=lambda problem: _WORST_FIRST.index(problem.level))
+    return health
+
+
+def overall(metric: str, values: Counter[str | None]) -> int:
+    return max(values.values(), default=0) if metric == OLDEST_READY else values.total()
+
+
+def _measure(store: Store, judge: Judge | None, selection: Selection) -> Health:
+    now = store.now()
+    values: dict[str, Counter[str | None]] = {
+        metric: Counter() for metric in METRICS if judge or metric not in NEED_A_REGISTRY
+    }
+    health = Health(values=values, counts=select_counts(store, selection, timed=True), as_of=now)
+    health.traffic = store.traffic()
+    for each in health.counts:
+        values[each.state][each.wire_name] += each.count
+        values["stalled"][each.wire_name] += each.stalled
+        if each.state in IN_FLIGHT:
+            values["in-flight"][each.wire_name] += each.count
+        if each.state is State.READY and each.waiting_since:
+            age = int((now - each.waiting_since).total_seconds())
+            values[OLDEST_READY][each.wire_name] = max(age, values[OLDEST_READY][each.wire_name])
+    if parked := PARKED & {each.state for each in health.counts}:
+        for job in select_jobs(store, replace(selection, states=parked)):
+            # A failure with no time on it cannot be shown to be old.
+            if job.state is State.FAILED and now - (job.failed_at or now) < _RECENT:
+                values["recently-failed"][job.wire_name] += 1
+            if job.expires_at and job.expires_at - now < _SOON:
+                values["expiring"][job.wire_name] += 1
+    if judge:
+        [report] = decode(store, [judge], selection)
+        health.verdicts = report.verdicts
+        for finding in report.findings:
+            metric = finding.verdict if finding.verdict in NEED_A_REGISTRY else "will-fail"
+            values[metric][finding.wire_name] += finding.count - finding.parked
+    return health
+
+
+def _breach(metric: str, values: Counter[str | None], limits: Limits) -> list[Problem]:
+    value = overall(metric, values)
+    for level in (Level.CRITICAL, Level.WARNING):
+        limit = limits.get((metric, level))
+        if limit is not None and value > limit:
+            floor = limit if metric == OLDEST_READY else 0
+            names = tuple(name for name, each in values.most_common() if each > floor)
+            shown = ", ".join(name or "unreadable" for name in names[:3]) + ", …" * (len(names) > 3)
+            if metric == OLDEST_READY:
+                text = f"a job {METRICS[metric]} for {spoken(timedelta(seconds=value))}"
+            else:
+                text = f"{value} {METRICS[metric]}"
+            return [Problem(level, f"{text} ({shown})", metric, names, value, limit)]
+    return []

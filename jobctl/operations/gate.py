@@ -1,0 +1,108 @@
+"""Decides which parked jobs a requeue will move."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from jobctl.contracts.judge import Judge
+from jobctl.operations.causes import explain
+from jobctl.operations.journal import Journal
+from jobctl.operations.plan import Plan, candidates
+from jobctl.operations.select import Progress, rule, unwatched
+from jobctl.records import OK, Job, Selection, Verdict
+from jobctl.spill import IdTally, batched
+from jobctl.stores.base import BATCH, Store
+from jobctl.values import counted
+
+TRIES_A_DAY = 3
+KEEPS_FAILING = "keeps-failing"
+HELD_BACK = "bundle-held-back"
+
+
+@dataclass(frozen=True)
+class Gate:
+    judge: Judge | None  # None lets every verdict pass
+    allowed: Collection[Verdict] = ()
+    tries_a_day: int = TRIES_A_DAY
+    limit: int | None = None
+
+
+def plan_requeue(
+    store: Store, selection: Selection, gate: Gate, journal: Journal, progress: Progress = unwatched
+) -> Plan:
+    planner = _Planner(store, gate, journal)
+    for batch in batched(candidates(store, selection, planner.plan), BATCH):
+        planner.consider([job for job in batch if job.bundle is None])
+        for bundle in planner.bundles.fresh([job.bundle for job in batch if job.bundle]):
+            planner.consider_bundle(bundle)
+        progress(len(batch))
+        if planner.room == 0:
+            break
+    return planner.plan
+
+
+class _Planner:
+    def __init__(self, store: Store, gate: Gate, journal: Journal) -> None:
+        self.store = store
+        self.gate = gate
+        self.plan = Plan()
+        self.bundles = IdTally()
+        self.tries = journal.changes_since(datetime.now(UTC) - timedelta(days=1), ["requeue"])
+
+    @property
+    def room(self) -> int | None:
+        return None if self.gate.limit is None else self.gate.limit - self.plan.size
+
+    def consider(self, jobs: Sequence[Job]) -> None:
+        # Under a limit, no more jobs are looked at than could still be taken.
+        while jobs and self.room != 0:
+            size = self.room or len(jobs)
+            self.plan.take(self._passing(jobs[:size]))
+            jobs = jobs[size:]
+
+    def consider_bundle(self, bundle: str) -> None:
+        """A bundle moves whole or not at all, including jobs that the filters did not name."""
+        if self.room == 0:
+            return
+        jobs = list(self.store.bundle(bundle))
+        for job in jobs:
+            explain(job)
+        passing = self._passing(jobs)
+        if len(passing) < len(jobs):
+            detail = "it moves only together with a job that was skipped"
+        elif len(jobs) > (self.room or len(jobs)):
+            detail = "it moves only together with more jobs than --limit leaves room for"
+        else:
+            self.plan.take(jobs)
+            if len(jobs) > 1:
+                ids = ", ".join(job.id for job in jobs)
+                self.plan.note(f"These {counted(len(jobs))} can only move together: {ids}.")
+            return
+        for job in passing:
+            self.plan.skip(job.id, job.wire_name, HELD_BACK, detail)
+
+    def _passing(self, jobs: Sequence[Job]) -> list[Job]:
+        judge, skip = self.gate.judge, self.plan.skip
+        rulings = rule(self.store, judge, [j.entry() for j in jobs]) if judge else [OK] * len(jobs)
+        tries = self.tries.counts([job.id for job in jobs])
+        passing = []
+        for job, ruling in zip(jobs, rulings, strict=True):
+            job.body = None
+            if job.obstacle:
+                skip(job.id, job.wire_name, job.obstacle)
+            elif ruling.verdict is not Verdict.OK and ruling.verdict not in self.gate.allowed:
+                skip(job.id, job.wire_name, ruling.verdict, ruling.detail)
+            elif tries.get(job.id, 0) >= self.gate.tries_a_day:
+                detail = f"requeued {counted(tries[job.id], 'time')} in a day; --tries allows more"
+                skip(job.id, job.wire_name, KEEPS_FAILING, detail)
+            else:
+                passing.append(job)
+        if not passing:
+            return passing
+        preview = self.store.preview(passing)
+        for note in preview.notes:
+            self.plan.note(note)
+        for job in passing:
+            if job.id in preview.skips:
+                skip(job.id, job.wire_name, preview.skips[job.id])
+        return [job for job in passing if job.id not in preview.skips]

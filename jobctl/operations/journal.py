@@ -1,0 +1,130 @@
+"""The record of what jobctl changed. docs/formats.md describes its lines."""
+
+import getpass
+import os
+import re
+import socket
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from jobctl.errors import JobctlError
+from jobctl.operations.lines import DurableLines
+from jobctl.records import Job
+from jobctl.redaction import redact
+from jobctl.spill import IdTally
+
+FORMAT = 1
+_HEAD = re.compile(rb'\{"format":1,"at":"([^"]+)","event":"(\w+)"')
+_redacted = lru_cache(maxsize=256)(redact)
+
+
+class Journal:
+    """One run's lines: an intent before each batch, and its outcome after."""
+
+    def __init__(self, path: Path, store: Mapping[str, str], action: str) -> None:
+        self.path = path
+        self.store = store
+        self.action = action
+        self.run = os.urandom(4).hex()
+        self._lines: DurableLines | None = None
+        self._batch = 0
+        self._at = datetime.now(UTC)
+
+    def intend(self, jobs: Sequence[Job], **more: object) -> None:
+        self._batch += 1
+        self._at = datetime.now(UTC)
+        self._write("intent", {**more, "jobs": [_job_line(job) for job in jobs]}, sync=True)
+
+    def conclude(self, changed: Sequence[str], skipped: Mapping[str, str]) -> None:
+        # The next intent syncs this too. Lost in a power cut, it reads as "outcome unknown".
+        self._write("outcome", {"changed": changed, "skipped": dict(skipped)}, sync=False)
+
+    def close(self) -> None:
+        if self._lines:
+            self._lines.close()
+
+    def changes_since(self, since: datetime, actions: Collection[str]) -> IdTally:
+        """How often each job of this store has been changed."""
+        tally = IdTally()
+        for line in read_journal(self.path, since=since, event="outcome"):
+            if line["action"] in actions and line["store"] == self.store:
+                tally.add(line["changed"])
+        return tally
+
+    def _write(self, event: str, content: Mapping[str, object], *, sync: bool) -> None:
+        self._lines = self._lines or DurableLines(self.path)
+        line = {
+            "format": FORMAT,
+            "at": self._at,
+            "event": event,
+            "run": self.run,
+            "batch": self._batch,
+            "action": self.action,
+            "who": _who(),
+            "store": self.store,
+            **content,
+        }
+        self._lines.append(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE), sync=sync)
+
+
+def read_journal(
+    path: Path, *, since: datetime | None = None, event: str | None = None
+) -> Iterator[dict[str, Any]]:
+    """The journal's lines, without any that a crash cut short."""
+    try:
+        with path.open("rb") as file:
+            for text in file:
+                # Lines are long, so the unwanted ones are passed over unparsed.
+                with suppress(ValueError):
+                    head = _HEAD.match(text)
+                    if head and event and head[2].decode() != event:
+                        continue
+                    if head and since and datetime.fromisoformat(head[1].decode()) < since:
+                        continue
+                    line = _checked(orjson.loads(text.removeprefix(b"\xef\xbb\xbf")), path)
+                    if event in (None, line["event"]) and line["at"] >= (since or line["at"]):
+                        yield line
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise JobctlError(f"Cannot read the journal {path}: {error.strerror}.") from None
+
+
+def _checked(line: Any, path: Path) -> dict[str, Any]:
+    needed = {"format", "at", "event", "run", "batch", "action", "who", "store"}
+    if not isinstance(line, dict) or line.get("format") != FORMAT or needed - line.keys():
+        raise JobctlError(
+            f"{path} is not a journal of format {FORMAT}. Upgrade jobctl, or check --journal."
+        )
+    return {**line, "at": datetime.fromisoformat(line["at"])}
+
+
+def _job_line(job: Job) -> dict[str, object]:
+    return {
+        "id": job.id,
+        "wire_name": job.wire_name,
+        "version": job.version,
+        "queue": job.queue,
+        "state": job.state,
+        "attempts": job.attempts,
+        "failed_at": job.failed_at,
+        "reason": job.reason,
+        "cause": job.cause,
+        "masked_error": job.masked_error,
+        "error": job.error and _redacted(job.error),
+    }
+
+
+@lru_cache(maxsize=1)
+def _who() -> str:
+    try:
+        user = os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # a container's uid often has no name
+        user = f"uid-{os.getuid()}"
+    return f"{user}@{socket.gethostname()}"

@@ -1,0 +1,114 @@
+"""Which jobs, and why."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from jobctl.contracts.judge import Judge
+from jobctl.operations.documents import job_document
+from jobctl.operations.select import Progress, rule, select_jobs, unwatched
+from jobctl.records import Job, Ruling, Selection, State, Verdict
+from jobctl.spill import Spool, batched
+from jobctl.stores.base import BATCH, Store
+
+MOST_GROUPS = 1000
+
+
+@dataclass
+class Group:
+    cause: str | None
+    wire_name: str | None
+    state: State
+    reason: str | None
+    error: str | None
+    count: int = 0
+    verdicts: dict[Verdict, int] = field(default_factory=dict)
+
+
+class Causes:
+    """Parked jobs, counted by cause."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._groups: dict[tuple[str | None, State], Group] = {}
+
+    def add(self, job: Job, ruling: Ruling | None = None) -> None:
+        self.total += 1
+        if job.cause is None:
+            return
+        group = self._groups.get((job.cause, job.state))
+        if group is None:
+            group = Group(job.cause, job.wire_name, job.state, job.reason, job.masked_error)
+            if len(self._groups) >= MOST_GROUPS:
+                group = Group(None, None, job.state, None, "other causes")
+            group = self._groups.setdefault((group.cause, job.state), group)
+        group.count += 1
+        if ruling:
+            group.verdicts[ruling.verdict] = group.verdicts.get(ruling.verdict, 0) + 1
+
+    @property
+    def groups(self) -> list[Group]:
+        return sorted(self._groups.values(), key=lambda group: (-group.count, group.cause or ""))
+
+
+@dataclass
+class Listing:
+    listed: Causes
+    unexplained: Causes
+    jobs: Iterable[dict[str, Any]]
+    verdicts: Counter[Verdict]
+
+
+def list_jobs(
+    store: Store,
+    judge: Judge | None,
+    selection: Selection,
+    *,
+    limit: int | None,
+    with_unexplained: bool = False,
+    progress: Progress = unwatched,
+) -> Listing:
+    """One pass over the store. A `limit` keeps the newest jobs; totals still cover them all."""
+    listing = Listing(Causes(), Causes(), [], Counter())
+    apart = {State.FAILED} - selection.states if with_unexplained else set()
+
+    def listed() -> Iterator[tuple[Job, Ruling | None]]:
+        widened = replace(selection, states=selection.states | apart)
+        for batch in batched(select_jobs(store, widened), BATCH):
+            for job, ruling in zip(batch, _rulings(store, judge, batch), strict=True):
+                job.body = None
+                if job.state in apart:
+                    listing.unexplained.add(job, ruling)
+                    continue
+                listing.listed.add(job, ruling)
+                if ruling:
+                    listing.verdicts[ruling.verdict] += 1
+                yield job, ruling
+            progress(len(batch))
+
+    if limit is None:
+        spool: Spool[list[dict[str, Any]]] = Spool()
+        for documents in batched((job_document(*each) for each in listed()), BATCH):
+            spool.append(documents)
+        listing.jobs = (document for documents in spool for document in documents)
+    else:
+        newest = heapq.nlargest(max(limit, 1), listed(), key=lambda each: _age_rank(each[0]))
+        listing.jobs = [job_document(*each) for each in newest[:limit]]
+    return listing
+
+
+def find_job(store: Store, judge: Judge | None, job_id: str) -> tuple[Job, Ruling | None] | None:
+    for job in select_jobs(store, Selection(ids=frozenset({job_id}))):
+        return job, next(iter(_rulings(store, judge, [job])))
+    return None
+
+
+def _rulings(store: Store, judge: Judge | None, jobs: list[Job]) -> Iterable[Ruling | None]:
+    return rule(store, judge, [job.entry() for job in jobs]) if judge else [None] * len(jobs)
+
+
+def _age_rank(job: Job) -> float:
+    at = job.failed_at or job.enqueued_at
+    return at.timestamp() if at else 0.0

@@ -1,0 +1,126 @@
+"""A change is fixed before it starts, so that a job that fails again is not taken twice."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from itertools import starmap
+from operator import attrgetter
+from typing import Any
+
+from jobctl.errors import JobctlError, UsageError
+from jobctl.operations.listing import Causes
+from jobctl.operations.lookalikes import lookalikes
+from jobctl.operations.select import hidden, select_counts, select_jobs
+from jobctl.records import PARKED, Job, Selection, State
+from jobctl.spill import Spool
+from jobctl.stores.base import Store
+
+NOT_PARKED = "not-parked"
+_MOST_SKIPS = 200
+_as_row = attrgetter(*(each.name for each in fields(Job)))
+
+
+class JobSpool:
+    """Batches of jobs without their bodies, kept on disk."""
+
+    def __init__(self) -> None:
+        self._rows: Spool[list[tuple[Any, ...]]] = Spool()
+
+    def append(self, jobs: Sequence[Job]) -> None:
+        if jobs:
+            self._rows.append(list(map(_as_row, jobs)))
+
+    def __iter__(self) -> Iterator[list[Job]]:
+        return (list(starmap(Job, rows)) for rows in self._rows)
+
+
+@dataclass
+class Skipped:
+    why: str
+    wire_name: str | None
+    detail: str | None
+    count: int = 0
+    sample_ids: list[str] = field(default_factory=list)
+
+
+class Plan:
+    def __init__(self) -> None:
+        self.taken = Causes()
+        self.skipped: Counter[str] = Counter()
+        self.notes: list[str] = []
+        # Parked jobs that the filters would take, but for their state: by wire name and state.
+        self.elsewhere: Counter[tuple[str | None, State]] = Counter()
+        self._skips: dict[tuple[str, str | None, str | None], Skipped] = {}
+        self.batches = JobSpool()
+
+    @property
+    def size(self) -> int:
+        return self.taken.total
+
+    @property
+    def skips(self) -> list[Skipped]:
+        return sorted(self._skips.values(), key=lambda each: -each.count)
+
+    def take(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            job.body = None
+            self.taken.add(job)
+        self.batches.append(jobs)
+
+    def skip(self, job_id: str, name: str | None, why: str, detail: str | None = None) -> None:
+        self.skipped[why] += 1
+        key = (why, name, detail)
+        if key not in self._skips and len(self._skips) >= _MOST_SKIPS:
+            key = (why, None, "others")
+        skipped = self._skips.get(key) or self._skips.setdefault(key, Skipped(*key))
+        skipped.count += 1
+        if len(skipped.sample_ids) < 5:
+            skipped.sample_ids.append(job_id)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes and len(self.notes) < _MOST_SKIPS:
+            self.notes.append(text)
+
+
+def parked_selection(selection: Selection, *, states_named: bool) -> Selection:
+    """Quarantined jobs, unless states or ids name others."""
+    if not states_named:
+        return replace(
+            selection, states=PARKED if selection.ids else frozenset({State.QUARANTINED})
+        )
+    if in_flight := selection.states - PARKED:
+        raise UsageError(
+            f"--state {min(in_flight)}: only parked jobs can be changed. "
+            "Give quarantined, dead or failed."
+        )
+    return selection
+
+
+def candidates(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
+    """The selected jobs. Read to its end, it also tells the plan what was asked for in vain."""
+    for spot in hidden(store, "parked"):
+        raise JobctlError(f"{spot.what} {spot.remedy}")
+    missing_ids, missing_names, found = set(selection.ids), set(selection.names), False
+    for job in select_jobs(store, selection):
+        # An unreadable version counts against every version, but is not changed on a guess.
+        if selection.versions and job.version is None:
+            continue
+        found = True
+        missing_ids.discard(job.id)
+        missing_names.discard(job.wire_name or "")
+        yield job
+    for job_id in sorted(missing_ids):
+        plan.skip(job_id, None, NOT_PARKED, "no parked job that the filters take has this id")
+    if missing_names or not (found or selection.ids):
+        _look_elsewhere(store, replace(selection, names=frozenset(missing_names)), plan)
+
+
+def _look_elsewhere(store: Store, selection: Selection, plan: Plan) -> None:
+    parked = select_counts(store, replace(selection, names=frozenset(), states=PARKED))
+    for each in parked:
+        named = not selection.names or each.wire_name in selection.names
+        if named and each.state not in selection.states:
+            plan.elsewhere[each.wire_name, each.state] += each.count
+    for name in sorted(selection.names - {each.wire_name for each in parked}):
+        if alike := lookalikes(name, (each.wire_name for each in parked)):
+            plan.note(f"No parked job is named {name}. Did you mean {' or '.join(alike)}?")

@@ -1,0 +1,88 @@
+"""A check's result as a file for node_exporter's textfile collector."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from prometheus_client import write_to_textfile
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from jobctl.operations.check import OLDEST_READY, Health
+from jobctl.records import Verdict
+
+Labels = TypeVar("Labels", bound=tuple[object, ...])
+
+_PER_NAME = {
+    OLDEST_READY: ("oldest_ready_age_seconds", "How long the oldest ready job has waited."),
+    "stalled": ("stalled_jobs", "Running jobs whose worker has gone silent."),
+    "recently-failed": ("recently_failed_jobs", "Jobs that became failed in the last day."),
+    "expiring": ("expiring_jobs", "Parked jobs that the store will purge within 48 hours."),
+    "will-fail": ("will_fail_jobs", "Jobs in flight and schedules that will not decode."),
+    "lossy": ("lossy_jobs", "Jobs in flight and schedules that decode but lose data."),
+}
+
+
+def write_textfile(path: Path, health: Health, store: str) -> None:
+    """Replace `path` atomically. `store` labels every series, so that files can coexist."""
+    # The exporter runs as another user, and cron's umask may hide the file from it.
+    umask = os.umask(0o022)
+    try:
+        write_to_textfile(str(path), _Metrics(health, store))
+    finally:
+        os.umask(umask)
+
+
+class _Metrics(Collector):
+    def __init__(self, health: Health, store: str) -> None:
+        self._health = health
+        self._store = store
+
+    def collect(self) -> Iterator[Metric]:
+        health = self._health
+        for name, meaning, value in (
+            ("success", "1 if the last check read the store to the end.", bool(health.as_of)),
+            ("status", "0 OK, 1 WARNING, 2 CRITICAL, 3 UNKNOWN.", health.level),
+            ("timestamp_seconds", "When the last check ran.", time.time()),
+        ):
+            yield self._family(f"check_{name}", meaning, (), {(): value})
+        if not health.as_of:
+            return
+        jobs = {(each.wire_name, each.version, each.state): each.count for each in health.counts}
+        yield self._family("jobs", "Unfinished jobs.", ("wire_name", "version", "state"), jobs)
+        if "will-fail" in health.values:
+            verdicts = {(verdict,): health.verdicts[verdict] for verdict in Verdict}
+            yield self._family(
+                "verdict_jobs", "Unfinished jobs by verdict.", ("verdict",), verdicts
+            )
+        for metric, (name, meaning) in _PER_NAME.items():
+            values = {(key,): value for key, value in health.values.get(metric, {}).items()}
+            yield self._family(name, meaning, ("wire_name",), values)
+        if health.traffic:
+            yield from self._traffic()
+
+    def _traffic(self) -> Iterator[Metric]:
+        labels = ("wire_name", "version")
+        rows = {(each.wire_name, each.version): each for each in self._health.traffic}
+        for event in ("enqueued", "dequeued"):
+            totals = {key: getattr(each, event) for key, each in rows.items()}
+            yield self._family(f"{event}_total", f"Jobs {event} under a guard.", labels, totals)
+            times = {key: getattr(each, f"last_{event}_at") for key, each in rows.items()}
+            yield self._family(
+                f"last_{event}_timestamp_seconds",
+                f"When a job was last {event} under a guard.",
+                labels,
+                {key: at.timestamp() for key, at in times.items() if at},
+            )
+
+    def _family(
+        self, name: str, meaning: str, labels: Iterable[str], rows: Mapping[Labels, float]
+    ) -> Metric:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"jobctl_{name}", meaning, labels=["store", *labels])
+        for values, value in rows.items():
+            texts = ("unknown" if each is None else str(each) for each in values)
+            family.add_metric([self._store, *texts], value)
+        return family
