@@ -1,11 +1,12 @@
 """Requeue, discard and restore. Each job changes in one script call, or not at all."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jobctl.records import Job, Skip
-from jobctl.stores.backends.redis import Command, RedisServer, Word
+from jobctl.stores.backends.redis import Command, RedisServer
 from jobctl.stores.backends.redis_records import (
     Rewrite,
     dump_keys,
@@ -20,79 +21,89 @@ from jobctl.stores.rq.reading import host_id
 
 REQUEUE_COMMANDS = ("HSET", "ZREM", "RPUSH", "PERSIST", "EXPIRE", "SADD", "ZADD", "LPUSH")
 
-# ARGV[1] is the key prefix. `check` gives the reason to skip a job, or else nil and its fields.
+# A call is about one queue. ARGV: key prefix, queue, the time as text and in seconds, and then id
+# and token for each job. `check` gives the reason to skip a job, or else nil and its fields.
 # RQ's own requeue first removes the index entry, as its claim, and so the token covers that too.
 _GUARD = """
-local prefix = ARGV[1]
-local function check(id, queue, token)
-  local f = redis.pcall('HMGET', prefix .. 'job:' .. id, 'status', 'origin', 'enqueued_at',
-    'ended_at', 'ttl', 'rate_limit_key', 'rate_limit_concurrency', 'group_id')
-  if f.err then return 'corrupt' end
+local prefix, queue, stamp, now = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
+local failed, ids, results = prefix .. 'failed:' .. queue, {}, {}
+for at = 5, #ARGV, 2 do ids[#ids + 1] = ARGV[at] end
+permit('HMGET', prefix .. 'job:', 'status')
+permit('ZMSCORE', failed, '')
+permit('ZREM', failed, '')
+permit('TYPE', failed)
+local scores = redis.pcall('ZMSCORE', failed, unpack(ids))
+
+local function check(n)
+  local f = redis.pcall('HMGET', prefix .. 'job:' .. ids[n], 'status', 'origin', 'enqueued_at',
+    'ended_at', 'ttl', 'rate_limit_key')
+  if f.err or scores.err then return 'corrupt' end
   if not f[1] then return 'missing-body' end
-  local score = redis.pcall('ZSCORE', prefix .. 'failed:' .. queue, id)
-  if type(score) == 'table' then return 'corrupt' end
-  local parking = (f[3] or '') .. '|' .. (f[4] or '') .. (score and '|1' or '|0')
-  if (f[1] ~= 'failed' and f[1] ~= 'stopped') or (f[2] or '') ~= queue or parking ~= token then
+  local parking = (f[3] or '') .. '|' .. (f[4] or '') .. (scores[n] and '|1' or '|0')
+  if (f[1] ~= 'failed' and f[1] ~= 'stopped') or (f[2] or '') ~= queue
+      or parking ~= ARGV[4 + 2 * n] then
     return 'changed'
   end
   return nil, f
 end
-permit('HMGET', prefix .. 'job:', 'status')
-permit('ZSCORE', prefix .. 'failed:', '')
-permit('ZREM', prefix .. 'failed:', '')
-permit('TYPE', KEYS[1])
+local function related(id)
+  return prefix .. 'job:' .. id .. ':dependents', prefix .. 'job::' .. id .. ':dependencies'
+end
 """
 
 # After FailedJobRegistry.requeue of RQ 3.1, but the failure's expiry does not stay on the job.
-# ARGV: prefix, the time as text and in seconds, then id, queue and token for each job.
 # Returns for each job a Skip, or '' if it moved.
 _REQUEUE = (
     _GUARD
     + r"""
-local stamp, now = ARGV[2], tonumber(ARGV[3])
 local no_error = '\120\156\3\0\0\0\0\1'  -- zlib of nothing
-local results, moves, pushes, limits = {}, {}, {}, {}
-
-for at = 4, #ARGV, 3 do
-  local id, queue = ARGV[at], ARGV[at + 1]
-  local skip, f = check(id, queue, ARGV[at + 2])
-  if not skip and pushes[queue] == nil then
-    permit('RPUSH', prefix .. 'queue:' .. queue, id)
-    permit('ZREM', prefix .. 'failed:' .. queue, id)
-    pushes[queue] = holds(prefix .. 'queue:' .. queue, 'list') and {}
-  end
-  if not skip and not pushes[queue] then skip = 'corrupt' end
-  local ttl = not skip and f[5] and string.match(f[5], '^[1-9]%d*$')
-  if ttl then
-    permit('EXPIRE', prefix .. 'job:' .. id, ttl)
-    if #ttl > 12 then skip = 'corrupt' end
-  end
-  local limit = not skip and f[6] and f[6] ~= '' and (tonumber(f[7]) or 0) > 0 and f[6]
-  if limit then
-    local key = prefix .. 'rl:' .. limit
-    permit('SADD', prefix .. 'rl-keys', limit)
-    permit('ZADD', key .. ':allowed', 0, id)
-    permit('ZRANGE', key .. ':rate_limited', 0, 0)
-    permit('ZCARD', key .. ':allowed')
-    permit('LPUSH', prefix .. 'queue:' .. queue, id)
-    if holds(key, 'hash') and holds(key .. ':allowed', 'zset')
-        and holds(key .. ':rate_limited', 'zset') and holds(prefix .. 'rl-keys', 'set') then
-      limits[limit] = f[7]
-    else
-      skip = 'corrupt'
-    end
-  end
-  results[#results + 1] = skip or ''
-  if not skip then moves[#moves + 1] = {id, queue, ttl, limit} end
-end
+local list = prefix .. 'queue:' .. queue
+permit('RPUSH', list, '')
 permit('HSET', prefix .. 'job:', 'status', '')
 permit('PERSIST', prefix .. 'job:')
 permit('PERSIST', prefix .. 'results:')
+local is_list = holds(list, 'list')
 
-for place, move in ipairs(moves) do
-  local id, queue, ttl, limit = move[1], move[2], move[3], move[4]
-  local job = prefix .. 'job:' .. id
-  local dependents, dependencies = job .. ':dependents', prefix .. 'job::' .. id .. ':dependencies'
+local function can_wait(limit)
+  local key = prefix .. 'rl:' .. limit
+  permit('SADD', prefix .. 'rl-keys', limit)
+  permit('ZADD', key .. ':allowed', 0, '')
+  permit('ZRANGE', key .. ':rate_limited', 0, 0)
+  permit('ZCARD', key .. ':allowed')
+  permit('LPUSH', list, '')
+  return holds(key, 'hash') and holds(key .. ':allowed', 'zset')
+    and holds(key .. ':rate_limited', 'zset') and holds(prefix .. 'rl-keys', 'set')
+end
+
+local moving, ttls, limit_of, limits, relatives = {}, {}, {}, {}, {}
+for n, id in ipairs(ids) do
+  local skip, f = check(n)
+  if not skip and not is_list then skip = 'corrupt' end
+  if not skip and f[5] then
+    permit('EXPIRE', prefix .. 'job:' .. id, 1)
+    ttls[id] = string.match(f[5], '^[1-9]%d*$')
+    if #f[5] > 12 then skip = 'corrupt' end
+  end
+  if not skip and f[6] and f[6] ~= '' then
+    local concurrency = redis.call('HMGET', prefix .. 'job:' .. id, 'rate_limit_concurrency')[1]
+    if not can_wait(f[6]) then
+      skip = 'corrupt'
+    elseif (tonumber(concurrency) or 0) > 0 then
+      limit_of[id], limits[f[6]] = f[6], concurrency
+    end
+  end
+  results[n] = skip or ''
+  if not skip then
+    moving[#moving + 1] = id
+    relatives[2 * #moving - 1], relatives[2 * #moving] = related(id)
+  end
+end
+if #moving == 0 then return results end
+local has_relatives = redis.call('EXISTS', unpack(relatives)) > 0
+
+local pushes = {}
+for place, id in ipairs(moving) do
+  local job, limit, ttl = prefix .. 'job:' .. id, limit_of[id], ttls[id]
   if limit then
     redis.call('HSET', job, 'status', 'rate_limited', 'enqueue_at_front', '0',
       'started_at', '', 'ended_at', '', 'exc_info', no_error)
@@ -100,30 +111,26 @@ for place, move in ipairs(moves) do
     redis.call('ZREM', prefix .. 'rl:' .. limit .. ':allowed', id)
     redis.call('ZADD', prefix .. 'rl:' .. limit .. ':rate_limited',
       string.format('%.6f', now + place / 1e6), id)
-    redis.call('ZREM', prefix .. 'failed:' .. queue, id)
   else
     redis.call('HSET', job, 'status', 'queued', 'enqueued_at', stamp,
       'started_at', '', 'ended_at', '', 'exc_info', no_error)
-    table.insert(pushes[queue], id)
+    pushes[#pushes + 1] = id
   end
   if ttl then
-    for _, key in ipairs({job, dependents, dependencies}) do redis.call('EXPIRE', key, ttl) end
+    for _, key in ipairs({job, related(id)}) do redis.call('EXPIRE', key, ttl) end
   else
     redis.call('PERSIST', job)
-    redis.call('PERSIST', dependents)
-    redis.call('PERSIST', dependencies)
     redis.call('PERSIST', prefix .. 'results:' .. id)
+    if has_relatives then
+      for _, key in ipairs({related(id)}) do redis.call('PERSIST', key) end
+    end
   end
 end
-for queue, ids in pairs(pushes) do
-  if ids and #ids > 0 then
-    redis.call('RPUSH', prefix .. 'queue:' .. queue, unpack(ids))
-    redis.call('ZREM', prefix .. 'failed:' .. queue, unpack(ids))
-  end
-end
+if #pushes > 0 then redis.call('RPUSH', list, unpack(pushes)) end
+redis.call('ZREM', failed, unpack(moving))
 
 -- The longest waiters take the free slots. RQ's own upkeep admits any that are left.
-local admissions = 2 * #moves
+local admissions = 2 * #moving
 for limit, concurrency in pairs(limits) do
   local key = prefix .. 'rl:' .. limit
   redis.call('SADD', prefix .. 'rl-keys', limit)
@@ -147,28 +154,24 @@ return results
 """
 )
 
-# After Job.delete of RQ 3.1. ARGV: prefix, then id, queue and token for each job. An index entry
-# with no job has an empty token. Returns for each job a Skip, or '' if it was deleted.
+# After Job.delete of RQ 3.1. An index entry with no job has an empty token.
+# Returns for each job a Skip, or '' if it was deleted.
 _DISCARD = (
     _GUARD
     + """
 permit('DEL', prefix .. 'job:', prefix .. 'results:')
 permit('SREM', prefix .. 'group:', '')
-local results = {}
-for at = 2, #ARGV, 3 do
-  local id, failed = ARGV[at], prefix .. 'failed:' .. ARGV[at + 1]
-  local skip, f = check(id, ARGV[at + 1], ARGV[at + 2])
-  if skip == 'missing-body' and ARGV[at + 2] == '' then
-    skip = redis.pcall('ZREM', failed, id) ~= 1 and 'changed'
+for n, id in ipairs(ids) do
+  local job, skip = prefix .. 'job:' .. id, check(n)
+  if skip == 'missing-body' and ARGV[4 + 2 * n] == '' then
+    skip = redis.call('ZREM', failed, id) == 0 and 'changed'
   elseif not skip then
-    local job = prefix .. 'job:' .. id
-    permit('ZREM', failed, id)
-    redis.call('DEL', job, job .. ':dependents', prefix .. 'job::' .. id .. ':dependencies',
-      prefix .. 'results:' .. id)
+    local group = redis.call('HMGET', job, 'group_id')[1]
+    redis.call('DEL', job, prefix .. 'results:' .. id, related(id))
     redis.call('ZREM', failed, id)
-    if f[8] and f[8] ~= '' then redis.pcall('SREM', prefix .. 'group:' .. f[8], id) end
+    if group and group ~= '' then redis.pcall('SREM', prefix .. 'group:' .. group, id) end
   end
-  results[#results + 1] = skip or ''
+  results[n] = skip or ''
 end
 return results
 """
@@ -176,20 +179,24 @@ return results
 
 
 def requeue(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, Skip]:
-    now = server.now()
-    return _run(server, keys, _REQUEUE, jobs, write_time(now), now.timestamp())
+    return _run(server, keys, _REQUEUE, jobs)
 
 
 def discard(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, Skip]:
     return _run(server, keys, _DISCARD, jobs)
 
 
-def _run(
-    server: RedisServer, keys: Keys, script: str, jobs: Sequence[Job], *shared: Word
-) -> dict[str, Skip]:
-    rows = [(job.id, job.queue or "", job.token) for job in jobs]
-    results = server.run(script, keys.queues, (keys.prefix, *shared), rows)
-    return {job.id: Skip(why.decode()) for job, why in zip(jobs, results, strict=True) if why}
+def _run(server: RedisServer, keys: Keys, script: str, jobs: Sequence[Job]) -> dict[str, Skip]:
+    now = server.now()
+    by_queue = defaultdict(list)
+    for job in jobs:
+        by_queue[job.queue or ""].append((job.id, job.token))
+    skips: dict[str, Skip] = {}
+    for queue, rows in by_queue.items():
+        shared = (keys.prefix, queue, write_time(now), now.timestamp())
+        results = zip(rows, server.run(script, keys.queues, shared, rows), strict=True)
+        skips |= {job_id: Skip(why.decode()) for (job_id, _), why in results if why}
+    return skips
 
 
 def dump(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, Record]:

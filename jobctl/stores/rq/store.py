@@ -32,7 +32,7 @@ class RqStore(Store):
             system="rq",
             namespace=namespace,
             runs_after_requeue="one run, plus any retries that it had left",
-            refuses_writes=server.refuses_writes(namespace, runs_on_cluster=False),
+            refuses_writes=server.refuses_writes(namespace, runs_on_cluster=True),
         )
 
     def now(self) -> datetime:

@@ -1,0 +1,280 @@
+"""What is particular to RQ. The contract suite covers what every system shares."""
+
+import json
+import re
+import subprocess
+import time
+import zlib
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from fractions import Fraction
+
+import pytest
+from rq import Callback, Repeat, Retry
+from rq.cron import CronScheduler
+from rq.group import Group
+from rq.job import Job
+from rq.rate_limit import RateLimit
+from rq.serializers import JSONSerializer
+
+from jobctl.records import Selection, Skip, State
+from jobctl.stores import open_store
+from jobctl.stores.address import parse_address
+from jobctl.stores.base import Options, tally
+from tests.harnesses.base import from_now
+from tests.harnesses.rq import RqHarness
+from tests.support.command import jobctl
+from tests.support.rq_app import RQ, deploy, runs, work
+from tests.support.servers import wait_for
+
+EVERYTHING = Selection(states=frozenset(State))
+SEND = "def send(to):\n    record(to)\n"
+
+
+@pytest.fixture
+def rq(redis_url, monkeypatch):
+    monkeypatch.setenv("JOBCTL_URL", redis_url)
+    harness = RqHarness(redis_url)
+    yield harness
+    harness.close()
+
+
+@contextmanager
+def opened(rq):
+    address = parse_address(rq.url)
+    with open_store(
+        address, system="rq", namespace=None, timeout=30, options_for=lambda _: Options()
+    ) as store:
+        yield store
+
+
+def listed():
+    return {job["id"]: job for job in jobctl("list", "--json").json["jobs"]}
+
+
+def requeue(*arguments):
+    return jobctl("requeue", "--force", "--yes", "--json", *arguments)
+
+
+def test_the_quick_count_agrees_with_the_jobs(rq):
+    for state in rq.states:
+        rq.add(state, "a", [{}, {"_v": 3}], queue="mail")
+        rq.add(state, "a", [{}], version=2)
+    rq.add_corrupt(State.READY)
+    rq.add_orphan()
+    rq.queue().enqueue("a", on_success=Callback("b"))
+    rq.client.lmove("rq:queue:mail", "rq:queue:mail:intermediate")
+
+    def plain(counts):
+        return {
+            (each.wire_name, each.version, each.state, each.count, each.orphans) for each in counts
+        }
+
+    with opened(rq) as store:
+        for selection in (EVERYTHING, Selection(queues=frozenset({"mail"}))):
+            assert plain(store.counts(selection)) == plain(tally(store.jobs(selection)))
+
+
+def test_one_queue_holds_both_serializers_and_unzipped_data(rq):
+    meta = {"payload_version": 2}
+    rq.queue().enqueue("a", job_id="pickle", meta=meta)
+    rq.queue(serializer=JSONSerializer).enqueue("a", job_id="json", meta=meta)
+    unzipped = rq.queue().enqueue("a", job_id="unzipped", meta=meta)
+    rq.client.hset(unzipped.key, "data", unzipped.data)
+    assert [(job["wire_name"], job["version"]) for job in listed().values()] == [("a", 2)] * 3
+
+
+def test_what_cannot_be_read_is_unchecked_and_keeps_its_name(rq):
+    deploy(SEND)
+    deep = []
+    for _ in range(250):
+        deep = [deep]
+    rq.queue().enqueue("tasks.send", to=deep)
+    rq.queue(serializer=JSONSerializer).enqueue("tasks.send", to=deep)
+    rq.queue().enqueue(Fraction(1, 3).limit_denominator)
+    foreign = rq.queue().enqueue("tasks.send")
+    rq.client.hset(foreign.key, "data", zlib.compress(b"\x94\xa1a\xc0\x90\x80"))
+    decode = jobctl("decode", "--registry", "tasks", "--json")
+    assert (decode.code, decode.json["verdicts"]["unchecked"]) == (3, 4)
+    assert {job["wire_name"] for job in listed().values()} == {
+        "tasks.send",
+        "limit_denominator",
+        None,
+    }
+
+
+def test_a_callback_blocks_the_drain_of_its_own_name(rq):
+    host = rq.queue().enqueue("tasks.send", on_failure=Callback("tasks.alert"))
+    assert listed()[f"{host.id}#failure"]["state"] == "blocked"
+    assert jobctl("show", f"{host.id}#failure", "--json").json["job"]["wire_name"] == "tasks.alert"
+    assert jobctl("drain-status", "tasks.alert", "--quiet-for", "0").code == 1
+    rq.work()
+    assert jobctl("drain-status", "tasks.alert", "--quiet-for", "0").code == 0
+
+
+def test_jobs_in_no_index_are_counted_and_named_by_doctor(rq):
+    [popped] = rq.add(State.READY, "a", [{}])
+    [parked] = rq.add(State.QUARANTINED, "a", [{}], queue="deleted")
+    [unlisted] = rq.add(State.QUARANTINED, "a", [{}])
+    rq.client.lpop("rq:queue:default")
+    rq.client.srem("rq:queues", "rq:queue:deleted")
+    rq.client.zrem("rq:failed:default", unlisted)
+    states = {job_id: job["state"] for job_id, job in listed().items()}
+    assert states == {popped: "ready", parked: "quarantined", unlisted: "failed"}
+    assert "lists 0 of its 1 queued jobs" in jobctl("doctor").text
+    assert requeue("--id", unlisted).json["requeued"] == 1
+
+
+def test_an_id_without_a_job_is_found_in_a_long_queue(rq):
+    rq.seed(State.READY, "a", {}, 2500)
+    gone = [rq.client.lindex("rq:queue:default", at).decode() for at in (0, 1200, -1)]
+    rq.client.delete(*map(Job.key_for, gone))
+    assert {job_id for job_id, job in listed().items() if not job["wire_name"]} == set(gone)
+
+
+def test_a_lapsed_lease_is_stalled(rq):
+    silent, _ = rq.add(State.RUNNING, "a", [{}, {}])
+    rq.client.zadd("rq:wip:default", {f"{silent}:run": time.time() - 5})
+    with opened(rq) as store:
+        assert [job.id for job in store.jobs(Selection()) if job.stalled] == [silent]
+
+
+def test_cron_definitions_are_listed_and_remembered(rq):
+    scheduler = CronScheduler(rq.connection)
+    definition = scheduler.register(
+        json.dumps, "default", kwargs={"obj": 1}, cron="0 3 * * *", name="nightly"
+    )
+    scheduler.register_birth()
+    [schedule] = jobctl("status", "--json").json["schedules"]
+    assert (schedule["wire_name"], schedule["spec"]) == ("json.dumps", "0 3 * * *")
+    definition.enqueue(rq.connection)
+    rq.work()
+    assert jobctl("drain-status", "json.dumps", "--quiet-for", "0").code == 1
+    scheduler.register_death()
+    assert jobctl("drain-status", "json.dumps", "--quiet-for", "0").code == 3
+
+
+def test_a_job_that_rq_itself_is_requeueing_is_left_to_it(rq):
+    [job_id] = rq.add(State.QUARANTINED, "a", [{}])
+    with opened(rq) as store:
+        jobs = list(store.jobs(Selection()))
+        rq.client.zrem("rq:failed:default", job_id)
+        assert store.requeue(jobs, reset_attempts=False) == {job_id: Skip.CHANGED}
+
+
+def test_a_move_that_would_fail_halfway_leaves_the_job_parked(rq):
+    rq.add(State.QUARANTINED, "a", [{}], queue="broken")
+    rq.client.set("rq:queue:broken", "not a list")
+    before = rq.snapshot()
+    assert requeue().json["skipped"] == {"corrupt": 1}
+    assert rq.snapshot() == before
+
+
+def test_a_job_that_still_holds_its_unique_id_and_its_slot_moves(rq):
+    rq.queue().enqueue("a", job_id="unique", unique=True)
+    rq.queue().enqueue("a", job_id="limited", rate_limit=RateLimit("api", 1))
+    rq.work(fail=True)
+    assert rq.client.zrange("rq:rl:api:allowed", 0, -1) == [b"limited"]
+    assert requeue().json["requeued"] == 2
+    assert sorted(rq.queue().job_ids) == ["limited", "unique"]
+
+
+def test_reset_attempts_is_refused(rq):
+    rq.add(State.QUARANTINED, "a", [{}])
+    before = rq.snapshot()
+    assert requeue("--reset-attempts").code == 2
+    assert rq.snapshot() == before
+
+
+def test_discard_matches_rq_and_restore_undoes_it(rq):
+    group = Group.create(rq.connection)
+    [parent] = group.enqueue_many(rq.queue(), [rq.queue().prepare_data("a", kwargs={"b": b"\xff"})])
+    rq.queue().enqueue("child", depends_on=parent)
+    rq.work(fail=True)
+    before = rq.snapshot()
+    with opened(rq) as store:
+        jobs = list(store.jobs(Selection(ids=frozenset({parent.id}))))
+        records = json.loads(json.dumps(store.dump(jobs)))
+        assert store.discard(jobs) == {}
+        discarded = rq.snapshot()
+        assert store.restore({parent.id: {"keys": {"job": 1}}}) == {parent.id: Skip.CORRUPT}
+        assert store.restore(records) == {}
+    assert rq.snapshot() == before
+    Job.fetch(parent.id, rq.connection).delete()
+    assert rq.snapshot() == discarded
+
+
+def without_times(snapshot):
+    def timeless(key, value):
+        if isinstance(value, dict):
+            return {**value, b"enqueued_at": re.sub(rb"\d", b"0", value.get(b"enqueued_at", b""))}
+        return [member for member, _ in value] if key.startswith(b"rq:rl:") else value
+
+    return {key: timeless(key, value) for key, (value, _) in snapshot.items()}
+
+
+@pytest.mark.slow
+def test_requeue_leaves_what_rq_leaves_but_for_the_expiry(rq):
+    queue, limit = rq.queue(), RateLimit("api", 1)
+    first = queue.enqueue("tasks.send", to=1, job_id="first", failure_ttl=600)
+    queue.enqueue("tasks.send", to=2, job_id="child", depends_on=first)
+    queue.enqueue("tasks.send", to=3, job_id="ttl", ttl=900, meta={"payload_version": 2})
+    queue.enqueue("tasks.send", to=4, job_id="retried", retry=Retry(max=1))
+    queue.enqueue("tasks.send", to=5, job_id="admitted", rate_limit=limit)
+    queue.enqueue("tasks.send", to=6, job_id="waiting", rate_limit=limit)
+    work(rq.url)
+    ids = ["first", "ttl", "retried", "admitted", "waiting"]
+    saved = {key: (rq.client.dump(key), at) for key, (_, at) in rq.snapshot().items()}
+    subprocess.run([RQ, "requeue", "--url", rq.url, "--queue", "default", *ids], check=True)
+    native = rq.snapshot()
+    rq.client.flushall()
+    for key, (value, at) in saved.items():
+        rq.client.restore(key, max(at, 0), value, absttl=True)
+
+    for job_id in ids:
+        assert requeue("--id", job_id).json["requeued"] == 1
+    ours = rq.snapshot()
+    assert without_times(ours) == without_times(native)
+    for key in (b"rq:job:first", b"rq:job:first:dependents", b"rq:results:first"):
+        assert native[key][1] > 0
+        assert ours[key][1] == -1
+    assert 0 < rq.client.ttl("rq:job:ttl") <= 900
+    deploy(SEND)
+    work(rq.url)
+    assert runs() == list("123456")
+
+
+@pytest.mark.slow
+def test_a_job_about_to_be_purged_outlives_its_purge_time_and_runs(rq):
+    job = rq.queue().enqueue("tasks.send", to="kept")
+    work(rq.url)
+    with opened(rq) as store:
+        rq.client.expire(job.key, 3)
+        [parked] = store.jobs(Selection())
+        assert store.requeue([parked], reset_attempts=False) == {}
+    wait_for(lambda: datetime.now(UTC) > parked.expires_at, what="the purge time")
+    deploy(SEND)
+    work(rq.url)
+    assert runs() == ["kept"]
+
+
+@pytest.mark.slow
+def test_retries_and_repeats_under_a_real_worker(rq):
+    deploy(SEND + "def fail(to):\n    record(to)\n    raise OSError('down')\n")
+    queue = rq.queue()
+    queue.enqueue("tasks.fail", to="x", job_id="exhausted", retry=Retry(max=2))
+    queue.enqueue("tasks.fail", to="y", job_id="retrying", retry=Retry(max=1, interval=3600))
+    queue.enqueue("tasks.send", to="z", job_id="repeats", repeat=Repeat(times=2, interval=3600))
+    work(rq.url)
+    jobs = listed()
+    states = {job_id: job["state"] for job_id, job in jobs.items()}
+    assert states == {"exhausted": "dead", "retrying": "retrying", "repeats": "scheduled"}
+    assert datetime.fromisoformat(jobs["retrying"]["due_at"]) > from_now(minutes=50)
+
+    assert requeue("--state", "dead").json["requeued"] == 1
+    work(rq.url)
+    assert runs().count("x") == 3 + 1
+    assert listed()["exhausted"]["state"] == "dead"
+    with opened(rq) as store:
+        [job] = store.jobs(Selection(ids=frozenset({"exhausted"})))
+        assert [entry["error"] for entry in store.describe(job)["history"]] == ["OSError: down"] * 2
