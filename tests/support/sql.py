@@ -1,12 +1,18 @@
 """What the harnesses on Postgres and SQLite share."""
 
+import re
 import sqlite3
 import threading
+import uuid
 from contextlib import contextmanager
 
 import psycopg
 
+from jobctl.stores import open_store
+from jobctl.stores.address import parse_address
+from jobctl.stores.base import Options
 from tests.harnesses.base import Harness
+from tests.support.servers import ROOT
 
 
 def stamped(payload, version):
@@ -117,9 +123,6 @@ class SqlHarness(Harness):
 @contextmanager
 def opened(url, *, system=None, namespace=None, timeout=30, **table):
     """jobctl's own Store for a URL. Other keywords are the system's settings table."""
-    from jobctl.stores import open_store
-    from jobctl.stores.address import parse_address
-    from jobctl.stores.base import Options
 
     with open_store(
         parse_address(url),
@@ -129,3 +132,20 @@ def opened(url, *, system=None, namespace=None, timeout=30, **table):
         options_for=lambda name: Options(table if name == (system or "table") else {}),
     ) as store:
         yield store
+
+
+def new_role(sql, *grants):
+    """The URL of the same database, for a new role with only these privileges."""
+    role = f"role_{uuid.uuid4().hex[:12]}"
+    sql(f"CREATE ROLE {role} LOGIN")
+    for grant in grants:
+        sql(f"GRANT {grant} TO {role}")
+    return sql.url.replace("//postgres@", f"//{role}@")
+
+
+def documented_grants(system):
+    """What a system's page says that a role needs: to read, to requeue and to discard."""
+    page = (ROOT / "docs" / "systems" / f"{system}.md").read_text()
+    [block] = re.findall(r"```sql\n(-- To read.*?)```", page, re.DOTALL)
+    parts = [" ".join(part.split()) for part in block.split("-- ")[1:]]
+    return [re.findall(r"GRANT (.*?) TO jobctl;", part) for part in parts]

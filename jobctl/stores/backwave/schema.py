@@ -64,8 +64,8 @@ class Schema:
         """Why a requeue here might leave less than BackWave's own."""
         if not 1 <= self.version <= NEWEST:
             return (
-                f"BackWave's schema is version {self.version}, and jobctl knows 1 to {NEWEST}: "
-                "upgrade jobctl"
+                f"BackWave's schema is version {self.version}, and jobctl knows 1 to {NEWEST}, "
+                "so it only reads. Upgrade jobctl."
             )
         for name, column, on_postgres, on_sqlite in _PROMISES:
             since = on_postgres if self._db.is_postgres else on_sqlite
@@ -73,7 +73,7 @@ class Schema:
             if since and since <= self.version and not (table and column in table.columns):
                 return (
                     f"BackWave's schema says that it is version {self.version}, but lacks "
-                    f"{name}.{column}: run its migrations"
+                    f"{name}.{column}, so jobctl only reads. Run its migrations."
                 )
         return None
 

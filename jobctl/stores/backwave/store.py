@@ -70,7 +70,7 @@ class BackWaveStore(SqlStore):
     def blind_spots(self) -> list[BlindSpot]:
         spots = super().blind_spots()
         if self._doubt:
-            spots.append(BlindSpot("other", f"{self._doubt}. Until then it only reads."))
+            spots.append(BlindSpot("other", self._doubt))
         any_job = f"SELECT 1 FROM {self._schema.jobs} LIMIT 1"
         if self.db.rows(any_job) and not has_history(self.db, self._schema):
             what = "Job history is off, so the store does not show when waiting jobs were enqueued."

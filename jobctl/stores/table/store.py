@@ -52,7 +52,7 @@ class TableStore(SqlStore):
             failed_at=clock.instant("failed_at"),
             enqueued_at=clock.instant("enqueued_at"),
         )
-        no_ready = "no stored value means `ready`: set it under [table.states]"
+        no_ready = "No stored value means `ready`. Set one under [table.states]."
         traits = Traits(
             "table",
             namespace,
@@ -153,7 +153,7 @@ class TableStore(SqlStore):
 
     def protections(self) -> Mapping[str, str]:
         return {
-            f"deleting it would change rows of {table.name}, through {column}": (
+            f"{table.name}.{column} refers to it": (
                 f"EXISTS (SELECT 1 FROM {table} r WHERE r.{quote(column)} = j.{quote(refers_to)})"
             )
             for table, column, refers_to in self.layout.table.referrers

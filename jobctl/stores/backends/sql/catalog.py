@@ -41,13 +41,12 @@ _POSTGRES_REFERRERS = f"""
     JOIN pg_class c ON c.oid = k.conrelid JOIN pg_namespace n ON n.oid = c.relnamespace
     JOIN pg_attribute theirs ON (theirs.attrelid, theirs.attnum) = (k.conrelid, k.conkey[1])
     JOIN pg_attribute ours ON (ours.attrelid, ours.attnum) = (k.confrelid, k.confkey[1])
-    WHERE k.confrelid = {POSTGRES_OID} AND k.confdeltype IN ('c', 'n', 'd')"""
+    WHERE k.confrelid = {POSTGRES_OID}"""
 _SQLITE_REFERRERS = """
     SELECT :schema, t.name, k."from",
            coalesce(k."to", (SELECT name FROM pragma_table_info(:name) WHERE pk = 1))
     FROM sqlite_master t, pragma_foreign_key_list(t.name) k
-    WHERE t.type = 'table' AND k."table" = :name COLLATE NOCASE AND k.seq = 0
-      AND k.on_delete NOT IN ('NO ACTION', 'RESTRICT')"""
+    WHERE t.type = 'table' AND k."table" = :name COLLATE NOCASE AND k.seq = 0"""
 
 
 def quote(name: str) -> str:
@@ -105,7 +104,7 @@ class Table:
 
     @cached_property
     def referrers(self) -> list[Referrer]:
-        """The foreign keys through which deleting a row here would change other rows."""
+        """The foreign keys that point at this table, each by its first column."""
         query = _POSTGRES_REFERRERS if self._db.is_postgres else _SQLITE_REFERRERS
         rows = self._db.rows(query, schema=self.schema, name=self.name)
         return [Referrer(Table(self._db, schema, name), *link) for schema, name, *link in rows]

@@ -74,9 +74,9 @@ class Database:
     @property
     def refuses_writes(self) -> str | None:
         if self.server.is_standby:
-            return "this server is a read-only replica: connect to the primary"
+            return "This server is a read-only replica. To change jobs, connect to the primary."
         if self.server.is_read_only:
-            return "this role or database is set to read-only: connect with a role that may write"
+            return "This role or database is read-only. To change jobs, use a role that may write."
         return None
 
     def now(self) -> datetime:

@@ -56,7 +56,7 @@ def is_current(db: Database) -> bool:
 def server(db: Database) -> Finding:
     text = f"{'Postgres' if db.is_postgres else 'SQLite'} {db.server.version}"
     if db.refuses_writes:
-        return Finding("server", "note", f"{text}; {db.refuses_writes}")
+        return Finding("server", "note", f"{text}. {db.refuses_writes}")
     return Finding("server", "ok", text)
 
 

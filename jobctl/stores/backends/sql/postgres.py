@@ -1,7 +1,9 @@
 """Connecting to Postgres. Nothing here outlives a transaction, so a pooler can sit in between."""
 
+import difflib
 import math
 import os
+import re
 import socket
 from contextlib import suppress
 from typing import Any
@@ -10,7 +12,6 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from jobctl.errors import UsageError
-from jobctl.redaction import redact
 from jobctl.stores.address import Address
 
 URL = "postgresql+psycopg://"
@@ -30,18 +31,24 @@ def connect(address: Address, timeout: float, *, write: bool) -> "psycopg.Connec
     try:
         settings: dict[str, Any] = conninfo_to_dict(_for_libpq(address.target))
     except psycopg.ProgrammingError as error:
-        # libpq quotes the part that it stopped at, which only in these cases is not a secret.
-        is_safe = str(error).startswith(("invalid URI query parameter", "invalid connection opt"))
-        said = f": {redact(str(error).strip())}" if is_safe else ""
-        raise UsageError(f"Postgres cannot read the store's URL{said}. Check it.") from None
+        raise UsageError(f"Postgres cannot read the store's URL. {_advice(error)}") from None
     if address.password is not None:
         settings["password"] = address.password
-    settings |= {
-        "connect_timeout": math.ceil(timeout),
-        "client_encoding": "UTF8",
-        "fallback_application_name": "jobctl",
-    }
+    settings |= {"connect_timeout": math.ceil(timeout), "client_encoding": "UTF8"}
     return psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
+
+
+def _advice(error: Exception) -> str:
+    # libpq quotes the part that it stopped at, which may be a piece of a password.
+    if not (
+        unknown := re.match('invalid (?:URI query parameter:|connection option) "(.*)"', str(error))
+    ):
+        return "Check its quotes and %-escapes."
+    known = [option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()]
+    close = difflib.get_close_matches(unknown[1].lower(), known, n=1)
+    return "It has an option that libpq does not know" + (
+        f": did you mean {close[0]}?" if close else "."
+    )
 
 
 def _for_libpq(target: str) -> str:
@@ -70,6 +77,8 @@ def begin(timeout: float, *, write: bool) -> str:
         # Fail, where a policy would leave rows out in silence.
         "row_security": "off",
         "jit": "off",
+        # Not at start-up: PgBouncer would leave it on the connection for the next client.
+        "application_name": "jobctl",
     }
     mode = "READ COMMITTED" if write else "REPEATABLE READ READ ONLY"
     local = "".join(f"; SET LOCAL {name} = {value}" for name, value in settings.items())

@@ -116,7 +116,7 @@ class SqlStore(Store):
                 job = Job(
                     job_id,
                     name,
-                    version_of(body) if stamp is None else read_stamp(stamp),
+                    _version(stamp, body),
                     queue,
                     STATES[state],
                     native,
@@ -134,28 +134,28 @@ class SqlStore(Store):
                 yield job
 
     def entries(self, selection: Selection) -> Iterator[list[Entry]]:
-        for page in read_ahead(self._pages([], "", *self.where(selection))):
-            yield [
-                (
-                    job_id,
-                    name,
-                    version_of(body) if stamp is None else read_stamp(stamp),
-                    STATES[state],
-                    body,
-                )
-                for _, body, job_id, name, stamp, state in page
-            ]
+        # While the caller judges one page, Postgres has time to find the versions of the next.
+        parsing = (True, False) if self.db.is_postgres else (False,)
+        for page in read_ahead(self._pages([], "", *self.where(selection), parsing)):
+            _, bodies, ids, names, stamps, states = zip(*page, strict=True)
+            versions = map(_version, stamps, bodies) if None in stamps else map(read_stamp, stamps)
+            yield list(
+                zip(ids, names, versions, map(STATES.__getitem__, states), bodies, strict=True)
+            )
 
     def _pages(
-        self, more: Sequence[str], joins: str, where: str, parameters: Mapping[str, Any]
+        self,
+        more: Sequence[str],
+        joins: str,
+        where: str,
+        parameters: Mapping[str, Any],
+        parsing: Sequence[bool] = (False,),
     ) -> Iterator[list[Row]]:
         db, layout = self.db, self.layout
-        columns = [
-            *(str(layout.key), body_sql(db, layout.payload), self.id_sql, layout.wire_name),
-            *(stamp_sql(db, layout, parse=False), layout.state, *more),
-        ]
-        select = f"SELECT {', '.join(columns)} FROM {layout.table} j {joins} WHERE {where}"
-        for page in pages(db, select, str(layout.key), parameters):
+        head = f"{layout.key}, {body_sql(db, layout.payload)}, {self.id_sql}, {layout.wire_name}"
+        rest = f"{', '.join([layout.state, *more])} FROM {layout.table} j {joins} WHERE {where}"
+        selects = [f"SELECT {head}, {stamp_sql(db, layout, parse=p)}, {rest}" for p in parsing]
+        for page in pages(db, selects, str(layout.key), parameters):
             if None in map(itemgetter(5), page):
                 raise self._unknown_state()
             yield page
@@ -200,7 +200,7 @@ class SqlStore(Store):
         if not items:
             return {}
         if self.traits.refuses_writes:
-            raise StoreError(f"Nothing was changed: {self.traits.refuses_writes}.")
+            raise StoreError(f"Nothing was changed. {self.traits.refuses_writes}")
         try:
             with self.db.writing(self.layout.table.schema):
                 return step(items)
@@ -287,3 +287,7 @@ class SqlStore(Store):
         if any(states.get(job_id) not in _PARKED for job_id in absent):
             raise foreign
         return present
+
+
+def _version(stamp: str | None, body: bytes | str) -> int | None:
+    return version_of(body) if stamp is None else read_stamp(stamp)

@@ -1,0 +1,82 @@
+"""A hot standby, and PgBouncer in transaction mode."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from jobctl.records import State
+from tests.harnesses.procrastinate import Procrastinate
+from tests.support.command import installed, jobctl
+from tests.support.servers import Postgres, wait_for
+from tests.support.sql import Sql, new_role
+from tests.support.sql_servers import PgBouncer, Standby, by_way_of
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_standby_is_read_and_trusted_only_while_it_is_current():
+    with Postgres() as primary, closing(Procrastinate(primary.url())) as queue:
+        queue.add(State.FINISHED, "old", [{}])
+        [failed] = queue.add(State.FAILED, "send-email", [{}])
+        outsider = new_role(queue.sql, "pg_read_all_data")
+        with Standby(primary) as standby, Sql(standby.url()) as replica:
+
+            def drain(url=None):
+                queue.add(State.READY, "traffic", [{}])
+                url = url or standby.url()
+                return jobctl("drain-status", "old", "--quiet-for", "0", "--url", url)
+
+            on_standby = ("--url", standby.url())
+            for command in ("status", "list", f"show {failed}", "doctor", "export"):
+                assert (result := jobctl(*command.split(), *on_standby)).code == 0, result.text
+            requeue = ("requeue", "--id", failed, "--force", "--yes", *on_standby)
+            assert jobctl(*requeue, "--dry-run", "--json").json["requeued"] == 1
+            refused = jobctl(*requeue)
+            assert refused.code == 3
+            assert "primary" in refused.text
+
+            wait_for(lambda: drain().code == 0, what="the standby to catch up")
+            cannot_see_lag = drain(outsider.replace(str(primary.port) + "/", f"{standby.port}/"))
+            assert cannot_see_lag.code == 3
+            assert "pg_read_all_stats" in cannot_see_lag.text
+
+            replica("SELECT pg_wal_replay_pause()")
+            wait_for(lambda: replica("SELECT pg_get_wal_replay_pause_state()") == [("paused",)])
+            queue.add(State.READY, "old", [{}])
+            [(written,)] = queue.sql("SELECT pg_current_wal_flush_lsn()")
+            wait_for(lambda: replica("SELECT pg_last_wal_receive_lsn() >= ?", written)[0][0])
+            assert drain().code == 3
+
+            replica("SELECT pg_wal_replay_resume()")
+            wait_for(lambda: drain().code == 1, what="the job to reach the standby")
+
+
+def test_two_runs_of_twenty_batches_share_one_pooled_connection(postgres, postgres_url):
+    """Field case 20."""
+    with closing(Procrastinate(postgres_url, "queue")) as queue, PgBouncer(postgres) as pooler:
+        url = by_way_of(postgres_url, pooler)
+        for name in ("first", "second"):
+            queue.seed(State.FAILED, name, {}, 20_000)
+        queue.add(State.BLOCKED, "locked", [{}])
+
+        def session():
+            with Sql(url) as pooled:
+                return [
+                    pooled("SELECT pg_backend_pid()"),
+                    pooled("SELECT name, setting FROM pg_settings"),
+                    pooled("SELECT name FROM pg_prepared_statements"),
+                    pooled("SELECT name FROM pg_cursors WHERE name <> ''"),
+                ]
+
+        def requeue(name):
+            flags = ("--state", "failed", "--force", "--yes", "--json", "--url", url)
+            return installed("requeue", name, *flags)
+
+        before = session()
+        with ThreadPoolExecutor() as threads:
+            runs = list(threads.map(requeue, ("first", "second")))
+        assert [(run.code, run.json["requeued"]) for run in runs] == [(0, 20_000)] * 2
+        for command in ("status", "list locked", "export locked", "doctor"):
+            assert jobctl(*command.split(), "--url", url).code == 0
+        assert session() == before
