@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from jobctl.cli import completion
 from jobctl.cli.options import SETTINGS_WITH_A_VALUE
 from jobctl.redaction import redact
 
@@ -37,7 +38,22 @@ COMMANDS: Commands = {
     "restore": ("Undo a discard.", "archives:restore"),
     "history": ("Show what jobctl has changed.", "history:history"),
     "check": ("Say whether all is well, for cron and monitoring.", "check:check"),
+    "manifest": (
+        "Catch a change that breaks stored payloads.",
+        {
+            "write": ("Record each wire name and its schemas.", "contracts:manifest_write"),
+            "check": ("Compare the code with the manifest.", "contracts:manifest_check"),
+        },
+    ),
+    "fixtures": (
+        "Keep samples of real payloads with the tests.",
+        {
+            "capture": ("Save one payload of each shape.", "contracts:fixtures_capture"),
+            "check": ("Decode each saved payload.", "contracts:fixtures_check"),
+        },
+    ),
     "doctor": ("Check the set-up, and say how to fix it.", "doctor:doctor"),
+    "completion": ("Print a shell's completion script.", "shell:completion"),
     "demo": ("Try jobctl on a sample queue, with no server.", "demo:demo"),
 }
 
@@ -78,6 +94,7 @@ class Group(TyperGroup):
 app = typer.Typer(
     cls=Group,
     name="jobctl",
+    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -105,6 +122,9 @@ def _root(
 def run() -> None:
     # Imports and batches make many objects and few cycles, so the default pace only costs time.
     gc.set_threshold(100_000, 20, 20)
+    if line := os.environ.get(completion.LINE_VARIABLE):
+        print("\n".join(completion.candidates(Group(), line)))
+        return
     try:
         app(prog_name="jobctl")
     except SystemExit as done:

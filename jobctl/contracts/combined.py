@@ -17,7 +17,7 @@ from jobctl.contracts.importing import stdout_to_stderr
 from jobctl.contracts.schemas import json_type
 from jobctl.contracts.signatures import Signature, positional_arguments
 from jobctl.errors import RegistryError
-from jobctl.formats.payload import MAX_BYTES, TOO_LARGE, call_payload
+from jobctl.formats.payload import MAX_BYTES, TOO_LARGE, VERSION_KEY, call_payload
 from jobctl.records import OK, Body, Call, Entry, Ruling, Schedule, Unreadable, Verdict
 
 # Judges the bodies of one wire name and version. It may raise, and bytes are for the decoder.
@@ -144,7 +144,9 @@ def _by_handler(handler: Handler, body: Body) -> Ruling:
 def _by_contract(contract: Contract, version: int | None, signature: Signature | None) -> Plan:
     thorough = partial(_thoroughly, contract, version, signature)
     model = contract.model
-    if version != contract.version or not model.is_exact or not _always_binds(contract, signature):
+    if version is None or version not in contract.versions or not model.is_exact:
+        return thorough
+    if not _always_binds(contract, signature):
         return thorough
     validate, find_loss, loads = model.validator.validate_json, model.find_loss, orjson.loads
 
@@ -164,7 +166,21 @@ def _by_contract(contract: Contract, version: int | None, signature: Signature |
             pass
         return thorough(body)
 
-    return quickly
+    def upcasting(body: Any) -> Ruling:
+        """Freshly parsed JSON needs no copy, and no binding."""
+        if not isinstance(body, (str, bytes)):
+            return thorough(body)
+        payload = _keywords(body)
+        payload.pop(VERSION_KEY, None)
+        payload = contract.run_upcasters(payload, version)
+        try:
+            validate(to_json(payload), strict=True)
+        except (ValueError, TypeError, KeyError):
+            model.validate(payload)
+        loss = find_loss and find_loss(payload, "")
+        return Ruling(Verdict.LOSSY, loss) if loss else OK
+
+    return quickly if version == contract.version else upcasting
 
 
 def _always_binds(contract: Contract, signature: Signature | None) -> bool:

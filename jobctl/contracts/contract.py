@@ -50,21 +50,29 @@ class Contract:
             return payload
         if not isinstance(payload, dict):
             raise Undecodable(f"payload should be object, found {json_type(type(payload))}")
-        payload = _copy(payload)
+        return self.run_upcasters(_copy(payload), version)
+
+    def run_upcasters(self, payload: dict[str, Any], version: int) -> dict[str, Any]:
+        """For a payload with no `_v`, of a version that is read. It may be changed in place."""
         while version != self.version:
             to, function = self.upcasters[version]
-            step = f"upcaster from version {version}"
             if function is None:
-                raise PayloadError(f"a manifest cannot run the {step}")
+                raise PayloadError(f"a manifest cannot run the upcaster from version {version}")
             try:
                 payload = function(payload)
             except (KeyError, TypeError, ValueError) as error:
                 key = error.args[0] if isinstance(error, KeyError) and error.args else None
                 if isinstance(key, str) and key in literals(function):
-                    raise Undecodable(f"{step}: field '{key}' is missing") from error
-                raise Undecodable(f"{step} raised {type(error).__name__}") from error
+                    raise Undecodable(
+                        f"upcaster from version {version}: field '{key}' is missing"
+                    ) from error
+                raise Undecodable(
+                    f"upcaster from version {version} raised {type(error).__name__}"
+                ) from error
             if not isinstance(payload, dict):
-                raise Undecodable(f"{step} returned {type(payload).__name__}, not a dict")
+                raise Undecodable(
+                    f"upcaster from version {version} returned {type(payload).__name__}, not a dict"
+                )
             payload.pop(VERSION_KEY, None)
             version = to
         return payload

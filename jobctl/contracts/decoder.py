@@ -62,8 +62,7 @@ class Decoder:
         # Writing and reading take turns, since either pipe can fill up.
         with selectors.DefaultSelector() as selector:
             selector.register(self._output, selectors.EVENT_READ)
-            if selector.select(0):
-                self._read()
+            if selector.select(0) and self._read().strip():
                 self._fail("wrote a line that answers no job")
             selector.register(self._input, selectors.EVENT_WRITE)
             deadline = time.monotonic() + self._timeout
@@ -112,8 +111,8 @@ class Decoder:
     def _fail(self, what: str) -> NoReturn:
         self._stop()
         raise RegistryError(
-            f"{self._name} {what}. For each line that it reads, it must write and flush one such as "
-            '{"verdict": "ok"}, and send all else to standard error.'
+            f"{self._name} {what}. For each line that it reads, it must write and flush one "
+            'such as {"verdict": "ok"}, and send all else to standard error.'
         )
 
     def _stop(self) -> None:

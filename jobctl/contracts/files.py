@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from jobctl.errors import JobctlError
+from jobctl.errors import JobctlError, UsageError
 
 
 def read_text(path: Path, failure: type[JobctlError]) -> str:
@@ -18,3 +18,14 @@ def read_text(path: Path, failure: type[JobctlError]) -> str:
 def as_text(document: object) -> str:
     """Sorted and indented, so that a change makes a small diff."""
     return json.dumps(document, indent=2, sort_keys=True) + "\n"
+
+
+def replace_text(path: Path, text: str) -> None:
+    """In one step, so that a full disk cannot cost the file what it remembers."""
+    target = path.resolve()
+    draft = target.with_name(f".{target.name}.new")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(target)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Check the path.") from error

@@ -10,6 +10,8 @@ from jobctl.contracts.schemas import Schema
 # Given a decoded value and its path, says what is lost.
 Finder: TypeAlias = Callable[[Any, str], str | None]
 
+_SEQUENCES = (list, tuple)
+
 
 def describe_loss(dropped: list[str], defaulted: list[str]) -> str:
     return f"stored key {quoted(dropped)} is dropped while {quoted(defaulted)} takes its default"
@@ -86,11 +88,17 @@ def _object(
 
 def _array(leading: list[Finder | None], rest: Finder | None) -> Finder:
     def find(value: Any, path: str) -> str | None:
+        if not isinstance(value, _SEQUENCES):
+            return None
         path += "[]"
-        for index, each in enumerate(value if isinstance(value, list | tuple) else ()):
-            finder = leading[index] if index < len(leading) else rest
-            if finder and (loss := finder(each, path)):
-                return loss
+        if leading:
+            for finder, each in zip(leading, value, strict=False):
+                if finder and (loss := finder(each, path)):
+                    return loss
+        elif rest:
+            for each in value:
+                if loss := rest(each, path):
+                    return loss
         return None
 
     return find

@@ -126,7 +126,7 @@ def describe(judge: Combined, recorded: Iterable[str] = ()) -> Manifest:
     """What the code says today. `recorded` are the names in the file."""
     jobs: dict[str, Entry] = {}
     with stdout_to_stderr():
-        names = list(recorded)
+        names = [*recorded, *judge.contracts]
         for handler in (each for app in judge.apps for each in app.listing(names)):
             jobs.setdefault(handler.name, _entry(judge.contracts.get(handler.name), handler))
         if not judge.apps:

@@ -62,6 +62,10 @@ class Model:
         """At any depth."""
         return {key for node in schemas.walk(self.schema) for key in schemas.fields(node)}
 
+    @cached_property
+    def has_secrets(self) -> bool:
+        return any(node.get("format") == "password" for node in schemas.walk(self.schema))
+
     @property
     def is_exact(self) -> bool:
         """Whether what passes here also passes in the worker."""

@@ -105,7 +105,7 @@ def _object(node: Schema, refer: Any) -> Any:
         name: core.typed_dict_field(
             refer(each),
             required=name in node.get("required", ()),
-            validation_alias=[[key] for key in schemas.spellings(node, name)],
+            validation_alias=[list[str | int]([key]) for key in schemas.spellings(node, name)],
         )
         for name, each in node["properties"].items()
     }

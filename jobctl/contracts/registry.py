@@ -94,7 +94,11 @@ class Registry:
             payload = model.validate(contract.upcast(dict(payload), contract.version))
         plain = model.plain(payload)
         # A dataclass checks nothing when it is made, and a model can be changed afterwards.
-        model.validate(plain)
+        read_back = model.validate(plain)
+        if loss := model.find_loss and model.find_loss(plain, ""):
+            raise Undecodable(f"{loss}: the type writes a field under a key that it does not read")
+        if model.has_secrets and read_back != payload:
+            raise Undecodable("a secret field is written masked: give it a field_serializer")
         return {**plain, VERSION_KEY: contract.version}
 
     def decode(

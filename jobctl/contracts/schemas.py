@@ -80,6 +80,11 @@ class _Generator(GenerateJsonSchema):
             if config.get("validate_by_name") or config.get("populate_by_name"):
                 keys.append(name)
             main = next((key for key in [*keys, name] if key in made.get("properties", ())), None)
+            if main is None and not schema.get("root_model"):
+                # A field that is hidden from schemas is still a field.
+                made.setdefault("properties", {})[main := keys[0]] = {"x-validator": "before"}
+                if field.is_required():
+                    made.setdefault("required", []).append(main)
             if main and (others := sorted(set(keys) - {main})):
                 made.setdefault("x-names", {})[main] = others
             if any(isinstance(each, AliasPath) for each in choices):

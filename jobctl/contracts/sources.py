@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from functools import reduce
 from pathlib import Path
 from types import ModuleType
 
@@ -99,8 +98,7 @@ def _load(spec: str, folder: Path) -> object:
     if re.search(r"\.py(:|$)", spec):
         dotted = re.sub(r"\.py(?=:|$)", "", spec).removeprefix("./").replace("/", ".")
         raise RegistryError(f"'{spec}' is a source file. Give its import path, such as {dotted}.")
-    named_like_file = spec.endswith((".json", ".manifest")) or os.path.isfile(path)
-    if not _IMPORT_PATH.fullmatch(spec) or (named_like_file and not _is_module(spec, folder)):
+    if _names_a_file(spec, folder):
         text = read_text(path, RegistryError)
         if path.suffix == ".json" or text.lstrip().startswith("{"):
             return manifest.as_registry(manifest.parse(text, path, RegistryError))
@@ -113,7 +111,9 @@ def _load(spec: str, folder: Path) -> object:
     if not attribute:
         return module
     with loading(spec):
-        found = reduce(lambda owner, part: getattr(owner, part, None), attribute.split("."), module)
+        found: object = module
+        for part in attribute.split("."):
+            found = getattr(found, part, None)
         if not (isinstance(found, Registry | ModuleType) or apps.system_of(found)):
             what = "does not exist" if found is None else f"is a {type(found).__name__}"
             hints = _hints(module) or [f"For a module of functions, give --registry {name}."]
@@ -121,6 +121,10 @@ def _load(spec: str, folder: Path) -> object:
     return found
 
 
-def _is_module(spec: str, folder: Path) -> bool:
-    place = folder.joinpath(*spec.split("."))
-    return place.is_dir() or Path(f"{place}.py").is_file()
+def _names_a_file(spec: str, folder: Path) -> bool:
+    """`jobs.manifest` could be an import path too."""
+    if not _IMPORT_PATH.fullmatch(spec) or os.path.isfile(folder / spec):
+        return True
+    module = folder.joinpath(*spec.split("."))
+    is_module = os.path.isdir(module) or os.path.isfile(f"{module}.py")
+    return spec.endswith((".json", ".manifest")) and not is_module

@@ -1,0 +1,246 @@
+"""`jobctl manifest` and `jobctl fixtures`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument
+
+from jobctl.cli import output
+from jobctl.cli.options import Texts, flag
+from jobctl.cli.session import Session
+from jobctl.contracts.capture import FAILING
+from jobctl.contracts.changes import Change, Review, review
+from jobctl.contracts.combined import Combined
+from jobctl.contracts.files import replace_text
+from jobctl.contracts.fixtures import DEFAULT_FOLDER, check_fixtures
+from jobctl.contracts.manifest import DEFAULT_FILE
+from jobctl.errors import UsageError
+from jobctl.operations.contracts import capture, undrained
+from jobctl.operations.drain import IGNORABLE, Drain, Question, read_window
+from jobctl.values import choices, counted, duration
+
+File = Annotated[Path, Argument(metavar="[FILE]", help=f"The manifest ({DEFAULT_FILE}).")]
+Folder = Annotated[Path, Argument(metavar="[DIR]", help=f"The fixtures ({DEFAULT_FOLDER}).")]
+_FILE, _FOLDER = Path(DEFAULT_FILE), Path(DEFAULT_FOLDER)
+
+
+def manifest_check(session: Session, file: File = _FILE) -> int:
+    """Needs no store, and never writes. Exits 1 if the code breaks payloads that the manifest
+    records, or if the manifest is outdated.
+
+    \b
+    Example: jobctl manifest check --registry app.jobs:registry
+    """
+    reviewed = review(_code(session, file), file)
+    if session.wants_json:
+        session.print_json(_document(file, reviewed))
+    elif reviewed.recorded is None:
+        output.say(f"{file} does not exist yet.", "bold yellow")
+        session.print_next("manifest", "write", *_unless_default(file))
+    elif reviewed.changes:
+        _print_changes(reviewed.changes)
+        if reviewed.breaking:
+            output.say(f"Breaking: this code cannot read all that {file} records.", "bold red")
+        else:
+            output.say(f"Nothing breaks, but {file} is outdated.", "bold yellow")
+        command = "check" if reviewed.breaking else "write"
+        session.print_next("manifest", command, *_unless_default(file))
+    else:
+        output.say(f"{file} is up to date: {_size(reviewed)}.", "bold green")
+        session.print_next("fixtures", "check")
+    return int(bool(reviewed.changes))
+
+
+def manifest_write(
+    session: Session,
+    file: File = _FILE,
+    accept: Annotated[
+        Texts, flag("--accept", "NAME", "Record this wire name's breaking changes.")
+    ] = None,
+    quiet_for: Annotated[
+        str, flag("--quiet-for", "SPAN", "As in drain-status, for what is dropped (5m).")
+    ] = "5m",
+    ignore: Annotated[
+        Texts, flag("--ignore", "STATE", "As in drain-status, for what is dropped.")
+    ] = None,
+) -> int:
+    """Commit the file with the code. A breaking change is refused unless --accept names it. Where
+    a store is set, a name or version that is not drained is never dropped.
+
+    \b
+    Example: jobctl manifest write --registry app.jobs:registry
+    """
+    terms = Question(
+        name="",
+        ignore=choices(ignore, IGNORABLE, "--ignore"),
+        quiet_for=duration(quiet_for, "--quiet-for"),
+        window=read_window(session.settings.tables["window"]),
+    )
+    judge = _code(session, file)
+    reviewed = review(judge, file)
+    refused = reviewed.unaccepted(accept or ())
+    drops = any(each.drops for each in reviewed.changes)
+    waiting = []
+    if drops and session.settings.url:
+        waiting = undrained(session.store, judge, reviewed.changes, terms)
+    allowed = not refused and not waiting
+    if written := allowed and bool(reviewed.changes):
+        replace_text(file, reviewed.updated.text())
+    if allowed and drops and not session.settings.url:
+        output.note("No store is set, so whether the dropped jobs have drained was not checked.")
+    if session.wants_json:
+        held = [
+            {"wire_name": c.wire_name, "version": c.version, "reasons": [*d.reasons, *d.doubts]}
+            for c, d in waiting
+        ]
+        outcome = {"written": written, "outdated": not allowed, "not_drained": held}
+        session.print_json(_document(file, reviewed) | outcome)
+    else:
+        _print_written(session, file, reviewed, refused, waiting)
+    only_in_doubt = not refused and all(drain.drained is None for _, drain in waiting)
+    return 0 if allowed else 3 if only_in_doubt else 1
+
+
+def fixtures_capture(
+    session: Session,
+    folder: Folder = _FOLDER,
+    raw: Annotated[bool, flag("--raw", None, "Keep the real values.")] = False,
+) -> int:
+    """Values, and keys that are data, are replaced with stand-ins that still decode. Files that
+    are there already are kept. Exits 1 if a payload that should have a fixture could not get one.
+
+    \b
+    Example: jobctl fixtures capture --registry app.jobs:registry
+    """
+    if not raw:
+        session.required_judge("It says which stand-in values decode. Or add --raw.")
+    with output.progress("Capturing") as progress:
+        judge = _combined(session.judge) if session.judge else None
+        collected = capture(session.store, judge, folder, raw=raw, progress=progress)
+    skipped = sorted(collected.skipped.items(), key=str)
+    if session.wants_json:
+        left_out = [
+            {"wire_name": name, "version": version, "reason": why, "count": count}
+            for (name, version, why), count in skipped
+        ]
+        session.print_json({"written": list(map(str, collected.written)), "skipped": left_out})
+    else:
+        session.print_heading()
+        output.say()
+        for path in collected.written:
+            output.say(path, wrap=False)
+        for (name, version, why), count in skipped:
+            subject = f"{output.name_of(name)} {output.version_of(version)}"
+            output.say(f"Left out {counted(count)} of {subject}: {why}.", "yellow")
+        values = "real" if raw else "stand-in"
+        output.say(f"Saved {counted(len(collected.written), 'new fixture')}, with {values} values.")
+        session.print_next("fixtures", "check", *_unless_default(folder))
+    return int(any(why != FAILING for _, _, why in collected.skipped))
+
+
+def fixtures_check(session: Session, folder: Folder = _FOLDER) -> int:
+    """Needs no store. Exits 1 if a fixture is not ok, or if a version that the registry reads has
+    none, and 3 if some cannot be judged.
+
+    \b
+    Example: jobctl fixtures check --registry app.jobs:registry
+    """
+    outcome = check_fixtures(_combined(session.required_judge()), folder)
+    code = 1 if outcome.breaking else 3 if outcome.problems else 0
+    if session.wants_json:
+        findings = [each._asdict() for each in outcome.problems]
+        summary = {"checked": outcome.checked, "breaking": outcome.breaking}
+        session.print_json(summary | {"findings": findings})
+        return code
+    for each in outcome.problems:
+        subject = each.file or f"{each.wire_name} {output.version_of(each.version)}"
+        output.say(f"{each.verdict:16}{subject}", "red", indent=16)
+        output.say(f"{'':16}{each.detail or ''}", "dim")
+    result = counted(len(outcome.problems), "finding") if code else "all decode"
+    checked = counted(outcome.checked, "fixture")
+    output.say(f"Checked {checked}: {result}.", "bold red" if code else "bold green")
+    session.print_caveats()
+    if any(each.verdict == "missing" for each in outcome.problems):
+        session.print_next("fixtures", "capture", *_unless_default(folder))
+    else:
+        session.print_next("manifest", "check")
+    return code
+
+
+def _combined(judge: object) -> Combined:
+    assert isinstance(judge, Combined)
+    return judge
+
+
+def _code(session: Session, file: Path) -> Combined:
+    """The registries but for the manifest itself, which would always agree with itself."""
+    settings = session.settings
+    folder, itself = settings.registry_folder, os.path.realpath(file)
+    specs = [each for each in settings.registry if os.path.realpath(folder / each) != itself]
+    if len(specs) == len(settings.registry):
+        return _combined(session.required_judge())
+    if not specs:
+        raise UsageError(
+            f"The registry is {file} itself. Give the code to compare it with, "
+            "such as --registry app.jobs:registry."
+        )
+    session.judge = session.load_judge(specs, folder)
+    return _combined(session.judge)
+
+
+def _unless_default(path: Path) -> list[Path]:
+    return [] if path in (_FILE, _FOLDER) else [path]
+
+
+def _size(reviewed: Review) -> str:
+    return counted(len(reviewed.updated.jobs), "wire name")
+
+
+def _document(file: Path, reviewed: Review) -> dict[str, Any]:
+    return {
+        "file": str(file),
+        "breaking": reviewed.breaking,
+        "outdated": bool(reviewed.changes),
+        "readers_first": any(each.readers_first for each in reviewed.changes),
+        "findings": reviewed.changes,
+    }
+
+
+def _print_changes(changes: list[Change]) -> None:
+    for each in changes:
+        label = "breaking" if each.breaking else "safe"
+        output.say(f"{label:10}{each.wire_name}: {each.detail}", "red" * each.breaking, indent=10)
+        if each.fix:
+            output.say(f"{'':10}{each.fix}", "dim")
+    if changes:
+        output.say()
+
+
+def _print_written(
+    session: Session,
+    file: Path,
+    reviewed: Review,
+    refused: list[str],
+    waiting: list[tuple[Change, Drain]],
+) -> None:
+    _print_changes(reviewed.changes if reviewed.recorded else [])
+    for change, drain in waiting:
+        subject = change.wire_name + (f" v{change.version}" if change.version else "")
+        state = "is not drained" if drain.drained is False else "may not be drained"
+        output.say(f"Not written: {subject} {state}.", "bold red")
+        for text in (*drain.reasons, *drain.doubts):
+            output.say(f"- {text}")
+    if waiting:
+        change = waiting[0][0]
+        version = ("--version", change.version) if change.version else ()
+        session.print_next("drain-status", change.wire_name, *version)
+    elif refused:
+        accepts = " ".join(f"--accept {name}" for name in refused)
+        output.say("Not written: the change is breaking.", "bold red")
+        output.say(f"If no stored job is affected, add {accepts}.")
+        session.print_next("decode", *refused)
+    else:
+        done = f"Wrote {file}" if reviewed.changes else f"{file} is up to date"
+        output.say(f"{done}: {_size(reviewed)}.", "bold green")
+        session.print_next("manifest", "check", *_unless_default(file))

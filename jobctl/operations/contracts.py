@@ -1,0 +1,38 @@
+"""The parts of the contract gates that need a store."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from jobctl.contracts.capture import Collector
+from jobctl.contracts.changes import Change
+from jobctl.contracts.combined import Combined
+from jobctl.operations.drain import Drain, Question, drain_status
+from jobctl.operations.select import Progress, select_entries, unwatched
+from jobctl.records import Selection
+from jobctl.stores.base import Store
+
+
+def undrained(
+    store: Store, judge: Combined, changes: Iterable[Change], terms: Question
+) -> list[tuple[Change, Drain]]:
+    """The dropped names and versions that are not known to be drained, on `terms`."""
+    found = []
+    for change in (each for each in changes if each.drops):
+        versions = frozenset([change.version] if change.version else ())
+        # A name from a manifest is not mistyped, however like another it is.
+        question = replace(terms, name=change.wire_name, versions=versions, exact=True)
+        if not (drain := drain_status(store, judge, question)).drained:
+            found.append((change, drain))
+    return found
+
+
+def capture(
+    store: Store, judge: Combined | None, folder: Path, *, raw: bool, progress: Progress = unwatched
+) -> Collector:
+    collector = Collector(judge, folder, raw=raw)
+    internal = store.traits.internal_names
+    for batch in select_entries(store, Selection()):
+        collector.add([entry for entry in batch if not (entry[1] or "").startswith(internal)])
+        progress(len(batch))
+    return collector

@@ -1,0 +1,51 @@
+"""Follows docs/change-a-payload.md from top to bottom."""
+
+import re
+import shlex
+from contextlib import closing
+from pathlib import Path
+
+from jobctl.records import State
+from tests.contracts.helpers import write
+from tests.harnesses.table import TableOnSqlite
+from tests.support.command import jobctl
+
+GUIDE = Path(__file__).parents[2] / "docs/change-a-payload.md"
+
+
+def test_the_guides_commands_give_the_exit_codes_that_it_states():
+    ran = 0
+    with closing(TableOnSqlite(f"sqlite:///{Path.cwd()}/queue.db")) as table:
+
+        def time_passes():
+            table.work()
+            table.sql("UPDATE jobs SET enqueued_at = '2020-01-01T00:00:00+00:00'")
+
+        events = {
+            "producers switch": lambda: table.add(
+                State.READY, "email:welcome", [{"email": "a", "locale": "en"}], version=2
+            ),
+            "the jobs finish": table.work,
+            "the window closes": time_passes,
+        }
+        table.add(State.READY, "email:welcome", [{"address": "a@example.com"}])
+        for language, block in re.findall(r"```(\w+)\n(.*?)```", GUIDE.read_text(), re.S):
+            if language != "sh":
+                name = block.splitlines()[0].removeprefix("# ")
+                write(block, name, header="")
+                if name.startswith("tests/"):
+                    exec(block + "\ntest_contracts()", {})
+                continue
+            for line in block.splitlines():
+                command, _, comment = (part.strip() for part in line.partition("#"))
+                words = shlex.split(command)
+                if not words:
+                    events[comment.removeprefix("... ")]()
+                elif words[0] == "cp":
+                    Path(words[2]).write_bytes(Path(words[1]).read_bytes())
+                else:
+                    stated = re.match(r"exit (\d)", comment)
+                    result = jobctl(*words[1:])
+                    assert result.code == int(stated[1] if stated else 0), (line, result.text)
+                    ran += 1
+    assert ran == len(re.findall(r"^jobctl ", GUIDE.read_text(), re.M)) > 0

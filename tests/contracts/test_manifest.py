@@ -1,0 +1,280 @@
+import enum
+import json
+from datetime import date
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jobctl import Registry
+from jobctl.contracts.sources import combine
+from jobctl.records import State
+from tests.contracts.helpers import WELCOME, changes, judge_of, recorded_judge, rule, write
+from tests.harnesses.table import TableOnSqlite
+from tests.support.command import jobctl
+
+SEND = """
+class Speed(enum.Enum):
+    FAST = "fast"
+    SLOW = "slow"
+class Place(BaseModel):
+    city: str
+    street: str = ""
+    within: "Place | None" = None
+
+@registry.payload("send-email")
+class Send(BaseModel):
+    to: str
+    subject: str = ""
+    speed: Speed
+    places: list[Place]
+"""
+OLD = {"to": "a", "subject": "s", "speed": "fast", "places": [{"city": "c", "street": "s"}]}
+SUBJECT = '    subject: str = ""\n'
+UPCASTER = '@registry.upcaster("send-email", 1)\ndef _(old): return {**old, "cc": ""}\n'
+
+
+def manifest(command, *more, registry="app:registry"):
+    return jobctl("manifest", command, "--registry", registry, "--json", *more)
+
+
+@pytest.mark.parametrize(
+    ("edits", "verdict", "breaking"),
+    [
+        ({SUBJECT: SUBJECT + '    cc: str = ""\n'}, "ok", False),
+        ({SUBJECT: ""}, "ok", False),
+        ({"to: str": "to: str | int"}, "ok", False),
+        ({'SLOW = "slow"': 'SLOW = "slow"\n    MID = "mid"'}, "ok", False),
+        ({"subject": "title"}, "lossy", True),
+        ({"street": "road"}, "lossy", True),
+        ({"subject": "title", 'email")': 'email", retired=["subject"])'}, "ok", False),
+        ({"to: str": "to: int"}, "undecodable", True),
+        ({"city: str": "city: str = Field(min_length=2)"}, "undecodable", True),
+        ({'"fast"': '"quick"'}, "undecodable", True),
+        ({SUBJECT: SUBJECT + "    cc: str\n"}, "undecodable", True),
+        ({SUBJECT: "    model_config = ConfigDict(extra='forbid')\n"}, "undecodable", True),
+        ({"send-email": "Send-Email"}, "no-handler", True),
+        ({'"send-email"': '"Send-Email", aliases=["send-email"]'}, "ok", False),
+        ({'email")': 'email", version=2)'}, "undecodable", True),
+        (
+            {
+                SUBJECT: SUBJECT + "    cc: str\n",
+                'email")': 'email", version=2)',
+                "class Speed": UPCASTER + "class Speed",
+            },
+            "ok",
+            False,
+        ),
+    ],
+)
+def test_each_change(edits, verdict, breaking):
+    write(SEND)
+    assert manifest("write").code == 0
+    before, source = Path("jobs.manifest.json").read_text(), SEND
+    for old, new in edits.items():
+        source = source.replace(old, new)
+    assert rule(judge_of(source), "send-email", OLD).verdict == verdict
+    checked = manifest("check")
+    assert (checked.code, checked.json["breaking"]) == (1, breaking)
+    assert all(each["fix"] for each in checked.json["findings"] if each["breaking"])
+    assert Path("jobs.manifest.json").read_text() == before
+    assert manifest("write").code == breaking
+    assert (Path("jobs.manifest.json").read_text() == before) == breaking
+    assert manifest("write", "--accept", "send-email").code == 0
+    assert manifest("check").code == 0
+
+
+def test_names_docstrings_and_order_change_nothing():
+    write(SEND)
+    manifest("write")
+    path = Path("jobs.manifest.json")
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    source = SEND.replace("Place", "Spot").replace("Speed", "Pace").replace(SUBJECT, "")
+    write(source.replace("class Send(BaseModel):", 'class Mail(BaseModel):\n    "Hi"') + SUBJECT)
+    assert manifest("check").code == 0
+
+
+@pytest.mark.parametrize("field", [SUBJECT, '    street: str = ""\n'])
+def test_a_removed_field_cannot_return_with_another_type(field):
+    for source in (SEND, SEND.replace(field, "")):
+        write(source)
+        assert manifest("write").code == 0
+    write(SEND.replace(field, field.replace('str = ""', "int = 0")))
+    assert "returns with another type" in manifest("check").json["findings"][0]["detail"]
+    write(SEND)
+    assert manifest("write").code == 0
+    assert "removed" not in Path("jobs.manifest.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("new", "breaking", "readers_first"),
+    [
+        ("to: str, title='', cc=None", False, True),
+        ("to: str, title: str = ''", False, False),
+        ("to: str, title='', **rest", False, True),
+        ("to: str", True, False),
+        ("to: int, title=''", True, False),
+        ("title, to: str = ''", True, False),
+        ("to: str, cc=None, title=''", True, True),
+        ("to: str, *, title=''", True, False),
+        ("to: str, subject='', **rest", True, True),
+    ],
+)
+def test_a_handlers_signature_is_a_contract(new, breaking, readers_first):
+    write("def send(to: str, title=''): pass", header="")
+    manifest("write", registry="app")
+    write(f"def send({new}): pass", header="")
+    checked = manifest("check", registry="app")
+    assert (checked.code, checked.json["breaking"]) == (1, breaking)
+    assert checked.json["readers_first"] == readers_first
+
+
+def test_a_moved_function_routes_while_its_old_module_imports_it():
+    write("def send(to): pass", header="")
+    manifest("write", registry="app")
+    write("def send(to): pass", "mail.py", header="")
+    write("from mail import send", header="")
+    assert manifest("check", registry="app").code == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "readers_first"),
+    [
+        (SUBJECT, SUBJECT + '    cc: str = ""\n', False),
+        ("    to: str\n", "", True),
+        ("to: str", "to: str | None", True),
+        ('SLOW = "slow"', 'SLOW = "slow"\n    MID = "mid"', True),
+    ],
+)
+def test_check_says_when_readers_go_first(old, new, readers_first):
+    found = changes(judge_of(SEND), judge_of(SEND.replace(old, new)))
+    assert [(each.breaking, each.readers_first) for each in found] == [(False, readers_first)]
+
+
+def test_what_is_not_drained_is_not_dropped(sqlite_url):
+    table = TableOnSqlite(sqlite_url)
+    table.add(State.READY, "welcome-email", [{"address": "a"}])
+    write(WELCOME)
+    manifest("write")
+    write(WELCOME.replace('@registry.upcaster("email:welcome", 1)', ""))
+    flags = ("--accept", "email:welcome", "--url", sqlite_url)
+    refused = manifest("write", *flags)
+    assert (refused.code, refused.json["not_drained"][0]["version"]) == (1, 1)
+    table.work()
+    assert "quiet period" in jobctl("manifest", "write", "--registry", "app:registry", *flags).text
+    assert manifest("write", *flags, "--quiet-for", "0").json["written"]
+    table.close()
+
+
+def test_a_manifest_judges_without_the_code():
+    judge = recorded_judge(judge_of(WELCOME + SEND))
+    assert rule(judge, "send-email", OLD).verdict == "ok"
+    assert rule(judge, "send-email", OLD | {"speed": "x"}).verdict == "undecodable"
+    assert rule(judge, "send-email", OLD | {"places": [{"city": "", "x": 1}]}).verdict == "lossy"
+    assert rule(judge, "welcome-email", {"address": "a"}).verdict == "unchecked"
+    assert rule(judge, "welcome-email", {}, 4).verdict == "future-version"
+    assert rule(judge, "gone", {}).verdict == "no-handler"
+    for custom in ("AfterValidator(str.strip)", "BeforeValidator(lambda v: v)"):
+        source = SEND.replace("to: str", f"to: Annotated[str, {custom}]")
+        assert rule(recorded_judge(judge_of(source)), "send-email", OLD).verdict == "unchecked"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("<<<<<<< HEAD", "not valid JSON"),
+        ('{"name": "a-package"}', "not a jobctl manifest"),
+        ('{"format": 2}', "Upgrade jobctl"),
+        ('{"format": 1, "jobs": {"a": {"versions": {"1": {"$ref": "#/x"}}}}}', "not a schema"),
+    ],
+)
+def test_a_bad_manifest_is_never_overwritten(text, message):
+    write(SEND)
+    Path("jobs.manifest.json").write_text(text)
+    result = manifest("write")
+    assert result.code == 2 and message in result.text
+    assert Path("jobs.manifest.json").read_text() == text
+
+
+def test_a_missing_manifest_or_one_compared_with_itself_is_no_pass():
+    write(SEND)
+    assert manifest("check").code == 1
+    manifest("write")
+    assert manifest("check", registry="jobs.manifest.json").code == 2
+
+
+Letters = enum.Enum("Letters", {"A": "a", "B": "b"})
+LEAVES = [
+    (int, st.integers(-3, 3)),
+    (Annotated[int, pydantic.Field(ge=0)], st.integers(0, 3)),
+    (Annotated[int, pydantic.Field(gt=0, lt=3)], st.integers(1, 2)),
+    (float, st.sampled_from([-1.5, 2])),
+    (bool, st.booleans()),
+    (str, st.text("abc", max_size=3)),
+    (Annotated[str, pydantic.Field(max_length=1)], st.text("abc", max_size=1)),
+    (date, st.just("2026-01-02")),
+    (Letters, st.sampled_from("ab")),
+    (Literal["a"], st.just("a")),
+    (Literal["a", 1], st.sampled_from(["a", 1])),
+    (Any, st.sampled_from([None, "x", [1], {"a": []}])),
+]
+
+
+def model_of(fields, closed):
+    declared = {
+        name: (kind, ... if needed else None) for name, ((kind, _), needed) in fields.items()
+    }
+    config = {"extra": "forbid" if closed else "ignore"}
+    values = [
+        {n: v for n, ((_, v), needed) in fields.items() if needed == x} for x in (True, False)
+    ]
+    model = pydantic.create_model("Payload", __config__=config, **declared)
+    return model, st.fixed_dictionaries(values[0], optional=values[1])
+
+
+def fields_of(kinds):
+    return st.dictionaries(st.sampled_from("abc"), st.tuples(kinds, st.booleans()), min_size=1)
+
+
+def containers(kinds):
+    return st.one_of(
+        kinds.map(lambda k: (list[k[0]], st.lists(k[1], max_size=2))),
+        kinds.map(lambda k: (tuple[k[0], int], st.tuples(k[1], st.just(1)))),
+        kinds.map(lambda k: (dict[str, k[0]], st.dictionaries(st.sampled_from("ax"), k[1]))),
+        kinds.map(lambda k: (k[0] | None, st.none() | k[1])),
+        st.builds(lambda a, b: (a[0] | b[0], a[1] | b[1]), kinds, kinds),
+        st.builds(model_of, fields_of(kinds), st.booleans()),
+    )
+
+
+KINDS = st.recursive(st.sampled_from(LEAVES), containers, max_leaves=3)
+
+
+def judge_for(model):
+    registry = Registry()
+    registry.payload("a")(model)
+    return combine([registry])
+
+
+@settings(max_examples=300)
+@given(fields_of(KINDS), st.booleans(), st.data())
+def test_a_change_that_is_not_breaking_leaves_old_payloads_decodable(fields, closed, data):
+    name = data.draw(st.sampled_from("abc"))
+    edited = {key: value for key, value in fields.items() if key != name}
+    if data.draw(st.integers(0, 4)):
+        kinds = KINDS | containers(st.just(fields[name][0])) if name in fields else KINDS
+        edited[name] = (data.draw(kinds), data.draw(st.booleans()))
+    model, payloads = model_of(fields, closed)
+    old, new = judge_for(model), judge_for(model_of(edited, data.draw(st.booleans()))[0])
+    assert changes(old, old) == []
+    breaking = any(each.breaking for each in changes(old, new))
+    from_file = recorded_judge(new)
+    for payload in data.draw(st.lists(payloads, min_size=3, max_size=3)):
+        text = json.dumps(payload)
+        assert rule(old, "a", text).verdict != "undecodable"
+        verdict = rule(new, "a", text).verdict
+        assert breaking or verdict != "undecodable"
+        assert rule(from_file, "a", text).verdict == verdict
