@@ -1,0 +1,179 @@
+"""Enqueues and dequeues per wire name and version, buffered without hiding a recent one.
+
+The first event after a lull is written before the caller goes on, and the rest follow within a
+second, from a thread. So however a process ends, the stored time of its last enqueue is at most
+two seconds early. Only the numbers of its last second need it to exit in order.
+"""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jobctl.formats.guard import storable
+from jobctl.guards.gate import log
+
+_FLUSH_EVERY = 1.0
+# The lull, in seconds. A dequeue is only a second witness, for producers that have no guard.
+_ENQUEUE_LULL, _DEQUEUE_LULL = 2.0, 30.0
+_NEVER = float("-inf")
+
+
+class Increment(NamedTuple):
+    """Times are seconds before now, so that the store can use its own clock."""
+
+    name: str
+    version: int  # 0 where it cannot be read
+    enqueued: int
+    dequeued: int
+    enqueued_ago: float | None
+    dequeued_ago: float | None
+
+
+@dataclass(slots=True)
+class _Tally:
+    enqueued: int = 0
+    dequeued: int = 0
+    enqueued_at: float = _NEVER
+    dequeued_at: float = _NEVER
+    # The latest times that a write was started for.
+    told_enqueue: float = _NEVER
+    told_dequeue: float = _NEVER
+
+
+class Counters:
+    """`write` adds increments to the store. It may raise, and is called from any thread."""
+
+    def __init__(self, write: Callable[[Sequence[Increment]], None]) -> None:
+        self._write = write
+        self._reset()
+        _live.add(self)
+
+    def _reset(self) -> None:
+        self._tallies: dict[tuple[str, int | None], _Tally] = {}
+        self._lock, self._writing = threading.Lock(), threading.Lock()
+        self._is_watched = self._is_failing = False
+
+    def enqueued(self, name: str, version: int | None) -> None:
+        if self.note_enqueue(name, version):
+            self.flush()
+
+    def dequeued(self, name: str, version: int | None, enqueued_at: float | None = None) -> None:
+        """`enqueued_at` is the Unix time at which the job was made, where it says so."""
+        if self.note_dequeue(name, version, enqueued_at):
+            self.flush()
+
+    def note_enqueue(self, name: str, version: int | None) -> bool:
+        """Count without writing. True if the caller must now `flush`."""
+        now = time.time()
+        with self._lock:
+            tally = self._tallies.get((name, version)) or self._start(name, version)
+            tally.enqueued += 1
+            tally.enqueued_at = now
+            return not 0 <= now - tally.told_enqueue < _ENQUEUE_LULL or not self._watch()
+
+    def note_dequeue(
+        self, name: str, version: int | None, enqueued_at: float | None = None
+    ) -> bool:
+        now = time.time()
+        with self._lock:
+            tally = self._tallies.get((name, version)) or self._start(name, version)
+            tally.dequeued += 1
+            tally.dequeued_at = now
+            if enqueued_at and enqueued_at > tally.enqueued_at:
+                tally.enqueued_at = enqueued_at if enqueued_at < now else now
+            if not 0 <= now - tally.told_dequeue < _DEQUEUE_LULL:
+                return True
+            return not (self._is_watched or self._watch())
+
+    def _start(self, name: str, version: int | None) -> _Tally:
+        return self._tallies.setdefault((name, version), _Tally())
+
+    def flush(self) -> None:
+        """Write what is buffered. Never raises: after a failure it is kept, and tried again."""
+        # A write that hangs holds up one thread, and not every one that has a job.
+        if not self._writing.acquire(timeout=_FLUSH_EVERY):
+            with self._lock:
+                self._take_note()
+                self._watch()
+            return
+        try:
+            self._flush()
+        finally:
+            self._writing.release()
+
+    def _take_note(self) -> list[tuple[_Tally, Increment]]:
+        now, pending = time.time(), []
+        for (name, version), tally in self._tallies.items():
+            if tally.enqueued:
+                tally.told_enqueue = tally.enqueued_at
+            if tally.dequeued:
+                tally.told_dequeue = tally.dequeued_at
+            if tally.enqueued or tally.dequeued:
+                ages = (
+                    None if at == _NEVER else max(0, now - at)
+                    for at in (tally.enqueued_at, tally.dequeued_at)
+                )
+                numbers = (version or 0, tally.enqueued, tally.dequeued)
+                pending.append((tally, Increment(storable(name), *numbers, *ages)))
+        return pending
+
+    def _flush(self) -> None:
+        with self._lock:
+            pending = self._take_note()
+        if not pending:
+            return
+        try:
+            self._write([increment for _, increment in pending])
+        except Exception as error:
+            if not self._is_failing:
+                log.warning("Job counts were not written (%r), and will be tried again.", error)
+            with self._lock:
+                self._is_failing = True
+                if threading.main_thread().is_alive():
+                    self._watch()
+            return
+        with self._lock:
+            self._is_failing = False
+            for tally, written in pending:
+                tally.enqueued -= written.enqueued
+                tally.dequeued -= written.dequeued
+
+    def _watch(self) -> bool:
+        """Have a thread flush soon. False if there can be none, as when Python is exiting."""
+        if not self._is_watched and threading.main_thread().is_alive():
+            try:
+                threading.Thread(target=self._flush_soon, name="jobctl", daemon=False).start()
+            except RuntimeError:
+                return False
+            self._is_watched = True
+        return self._is_watched
+
+    def _flush_soon(self) -> None:
+        # Python ends the main thread and then waits for this one. Unlike atexit, that also holds
+        # in a child of multiprocessing.
+        threading.main_thread().join(_FLUSH_EVERY)
+        with self._lock:
+            self._is_watched = False
+        self.flush()
+
+
+_live: "weakref.WeakSet[Counters]" = weakref.WeakSet()
+
+
+def flush_all() -> None:
+    """For a process that is about to leave by os._exit."""
+    for counters in list(_live):
+        counters.flush()
+
+
+def _forget_the_parent() -> None:
+    for counters in _live:
+        counters._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_the_parent)

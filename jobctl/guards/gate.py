@@ -1,0 +1,175 @@
+"""What every guard decides about a job, when it is enqueued and when it is delivered."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from pydantic_core import to_json
+
+from jobctl.contracts import calls
+from jobctl.contracts.contract import Contract
+from jobctl.contracts.failures import FutureVersion, PayloadError, Undecodable, ruling_on
+from jobctl.contracts.registry import Registry
+from jobctl.contracts.signatures import Signature
+from jobctl.errors import UsageError
+from jobctl.formats.guard import Parking
+from jobctl.formats.payload import VERSION_KEY, as_version, call_payload, version_of
+from jobctl.records import Call, State, Verdict
+
+log = logging.getLogger("jobctl.guards")
+
+PATIENCE = 3600.0  # seconds for which a job is put off before it is quarantined
+_SHORTEST_DELAY, _LONGEST_DELAY = 1.0, 60.0
+
+
+class Refusal(NamedTuple):
+    """Why a job must not reach its handler now. `error` holds no payload value."""
+
+    reason: Verdict
+    error: str
+    may_pass: bool = False
+
+    def delay(self, waited: float) -> float | None:
+        """Seconds to put the job off, `waited` after it first was. None means quarantine it."""
+        if not self.may_pass or waited >= PATIENCE:
+            return None
+        return min(max(waited / 4, _SHORTEST_DELAY), _LONGEST_DELAY)
+
+    def parking(self, **native: Any) -> Parking:
+        return Parking(State.QUARANTINED, self.reason, self.error, native=native)
+
+
+NO_HANDLER = Refusal(Verdict.NO_HANDLER, "no handler has this name")
+CORRUPT = Refusal(Verdict.UNDECODABLE, "the message cannot be decoded")
+
+
+def signature_of(handler: Callable[..., Any], *, supplied: int = 0) -> Signature | None:
+    """For `Gate`. It is slow, so keep the result."""
+    signature = Signature.of(handler, supplied=supplied)
+    if signature and signature.decorated:
+        # The decorator may supply what seems to be missing.
+        return replace(signature, required=frozenset())
+    return signature
+
+
+def version_in(call: Call, header: object = None) -> int | None:
+    """`version_of`, quick for the usual stamp."""
+    return as_version(header) or version_of(call, header=header)
+
+
+def require_hooks(library: str, owner: object, *names: str) -> None:
+    """Refuse a release of the queue library that lacks something private that a guard uses."""
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        raise UsageError(
+            f"This release of {library} lacks {', '.join(missing)}, which jobctl's guard needs. "
+            "Upgrade jobctl, or use a release that its manual lists as tested."
+        )
+
+
+class Gate:
+    def __init__(self, *registries: Registry | None) -> None:
+        self._registries = [each for each in registries if each is not None]
+        for registry in self._registries:
+            if not isinstance(registry, Registry):
+                raise UsageError(
+                    f"A guard takes a jobctl.Registry or None, not a {type(registry).__name__}."
+                )
+        self._contracts: dict[str, Contract] = {}
+
+    def contract(self, name: str) -> Contract | None:
+        # Misses are not kept: a payload may be registered after the guard is installed.
+        if contract := self._contracts.get(name):
+            return contract
+        for registry in self._registries:
+            if contract := registry.contract(name):
+                return self._contracts.setdefault(name, contract)
+        return None
+
+    def check_registries(self) -> None:
+        """Call when a worker starts, so that an upcaster that leads nowhere stops it there."""
+        for registry in self._registries:
+            registry.contracts()
+
+    def stamp(
+        self, name: str, call: Call, signature: Signature | None, header: object = None
+    ) -> int | None:
+        """Validate a new job, and give the version to store. None where it has no contract.
+
+        Raises Undecodable. A version that the caller states, as `header` or `_v`, is kept.
+        """
+        if not (contract := self.contract(name)):
+            return None
+        try:
+            if header is None and VERSION_KEY not in call_payload(call):
+                return calls.stamp(contract, call, signature)
+            version = version_in(call, header)
+            if version is None:
+                contract.admit(version)
+            if version == contract.version:
+                calls.stamp(contract, call, signature)
+            return version
+        except Undecodable as error:
+            raise Undecodable(f"'{name}' was not enqueued: {error}") from None
+
+    def admit(
+        self, name: str, call: Call, version: int | None, signature: Signature | None
+    ) -> Call | Refusal:
+        """The arguments for the handler, which are `call` itself where nothing changes.
+
+        `call` is never altered, so a retry can store it again, with its stamp.
+        """
+        contract = None
+        try:
+            if not (contract := self.contract(name)):
+                return self._without_contract(call, version, signature)
+            if version == contract.version and _is_complete(contract, call):
+                if signature:
+                    signature.check(call)
+                return call
+            return calls.upcast_call(contract, call, version, signature)
+        except FutureVersion as error:
+            return Refusal(error.verdict, str(error), may_pass=True)
+        except Undecodable as error:
+            return Refusal(error.verdict, str(error))
+        except PayloadError as error:
+            # Arguments that cannot be judged may run, unless they need an upcaster.
+            if contract and version != contract.version:
+                return Refusal(Verdict.UNDECODABLE, f"version {version} cannot be upcast: {error}")
+            return _without_stamp(call)
+        except Exception as error:
+            log.warning("The upcaster or validator of '%s' failed.", name, exc_info=True)
+            return Refusal(Verdict.UNDECODABLE, str(ruling_on(error).detail), may_pass=True)
+
+    def _without_contract(
+        self, call: Call, version: int | None, signature: Signature | None
+    ) -> Call:
+        if version != 1 or VERSION_KEY in call.kwargs:
+            is_named = signature and VERSION_KEY in signature.keywords
+            reads_version = VERSION_KEY in call_payload(call) and (is_named or not call.kwargs)
+            if not reads_version:
+                if self._registries and version and version > 1:
+                    raise FutureVersion(f"version {version} is newer than this code's 1")
+                call = _without_stamp(call)
+        # A decorator may also take arguments of its own.
+        if signature and not signature.decorated:
+            signature.check(call)
+        return call
+
+
+def _without_stamp(call: Call) -> Call:
+    if VERSION_KEY not in call.kwargs:
+        return call
+    return Call(call.args, {key: value for key, value in call.kwargs.items() if key != VERSION_KEY})
+
+
+def _is_complete(contract: Contract, call: Call) -> bool:
+    """The usual job, settled in one step: valid keywords, with none to add or to leave out."""
+    model = contract.model
+    if call.args or call.kwargs.keys() != model.schema.get("properties", {}).keys():
+        return False
+    try:
+        model.validator.validate_json(to_json(call.kwargs), strict=True)
+    except (ValueError, TypeError, KeyError):
+        return False
+    return True
