@@ -45,6 +45,10 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
     """`flags` holds what the command line gave, and None for the rest."""
     given = {key: _from_environment(key) for key in (*_VALUES, "config", "profile")}
     given |= {key: value for key, value in flags.items() if value is not None}
+    for key in ("url", "config", "profile", "journal", "password_file"):
+        # Another store, or another journal, must not silently take this one's place.
+        if given[key] == "":
+            raise UsageError(f"--{key.replace('_', '-')} is empty. Is a shell variable unset?")
     file, saved = _saved_settings(given["config"], given["profile"])
 
     def value(key: str) -> Any:

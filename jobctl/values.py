@@ -98,6 +98,7 @@ def choices(values: Iterable[str] | None, known: Collection[Word], name: str) ->
 def spoken(span: timedelta) -> str:
     """The two largest units of a span: `3d 4h`, `12m`, `0s`."""
     rest = round(abs(span).total_seconds())
+    rest -= rest % 60 if rest >= 600 else 0
     parts: list[str] = []
     for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
         amount, rest = divmod(rest, size)

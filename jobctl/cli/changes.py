@@ -147,7 +147,8 @@ class Procedure:
             session.print_again(without=("dry_run",), selection=self.selection)
         elif plan.elsewhere and not plan.size:
             _, state = plan.elsewhere.most_common(1)[0][0]
-            session.print_again("--state", state, without=("states",), selection=self.selection)
+            words, without = ("--state", state, "--dry-run"), ("states", "yes", "dry_run")
+            session.print_again(*words, without=without, selection=self.selection)
         elif plan.skips and plan.skips[0].wire_name and self.action != "restore":
             session.print_next("show", plan.skips[0].sample_ids[0])
         else:

@@ -3,13 +3,12 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 from jobctl.cli import output
-from jobctl.cli.command import as_jobctl_error
 from jobctl.cli.options import Text, Texts, flag
 from jobctl.cli.session import Session
 from jobctl.errors import JobctlError, StoreDown
@@ -38,52 +37,48 @@ def check(
     \b
     Example: jobctl check --quiet --warn dead=100 --crit oldest-ready=15m
     """
-    policy = Policy({}, {})
-    stdout = sys.stdout
-
-    def report(health: Health) -> int:
-        # A registry that hangs while it loads has standard output pointed elsewhere.
-        sys.stdout = stdout
-        if prometheus:
-            _write_metrics(Path(prometheus), health)
-        if health.level is not Level.OK or not quiet:
-            (_print_json if session.wants_json else _print_status)(session, health, policy)
-        return health.level
-
-    try:
-        flags = {"warn": warn or (), "crit": crit or ()}
-        policy = checking.read_policy(session.settings.tables["check"], flags)
-        with _deadline(session.settings.timeout, report):
-            health = checking.check(session.store, session.judge, selection, policy)
-    except Exception as error:
-        health = _failure(as_jobctl_error(error))
-    return report(health)
+    policy = checking.read_policy(
+        session.settings.tables["check"], {"warn": warn or (), "crit": crit or ()}
+    )
+    with _deadline(session):
+        health = checking.check(session.store, session.judge, selection, policy)
+    return _report(session, health, policy)
 
 
-def _on_failure(error: JobctlError) -> int:
-    health = _failure(error)
-    print(f"JOBCTL {health.level.name} - {_one_line(health.problems[0].text)}")
-    return health.level
+def _on_failure(error: JobctlError, session: Session) -> int:
+    level = Level.CRITICAL if isinstance(error, StoreDown) else Level.UNKNOWN
+    problem = Problem(level, " ".join(redact(str(error)).split()))
+    return _report(session, Health([problem]), Policy({}, {}))
 
 
 check.on_failure = _on_failure  # type: ignore[attr-defined]
 
 
-def _failure(error: JobctlError) -> Health:
-    level = Level.CRITICAL if isinstance(error, StoreDown) else Level.UNKNOWN
-    return Health([Problem(level, " ".join(redact(str(error)).split()))])
+def _report(session: Session, health: Health, policy: Policy) -> int:
+    if path := session.flags.get("prometheus"):
+        _write_metrics(Path(path), health)
+    if health.level is Level.OK and session.flags.get("quiet"):
+        return health.level
+    if session.wants_json:
+        _print_json(session, health)
+    else:
+        _print_status(session, health, policy)
+    return health.level
 
 
 @contextmanager
-def _deadline(timeout: float, report: Callable[[Health], int]) -> Iterator[None]:
+def _deadline(session: Session) -> Iterator[None]:
     """Report and end the process in time, whatever the main thread is stuck in."""
+    timeout, stdout = session.settings.timeout, os.dup(1)
     one_report = threading.Lock()
 
     def give_up() -> None:
         if one_report.acquire(blocking=False):
             try:
                 text = f"No answer within --timeout ({timeout:g}s): the store is down or slow."
-                report(_failure(StoreDown(text)))
+                # A registry that hangs while it loads has standard output pointed elsewhere.
+                sys.stdout = os.fdopen(stdout, "w")
+                _on_failure(StoreDown(text), session)
                 sys.stdout.flush()
             finally:
                 os._exit(Level.CRITICAL)
@@ -96,6 +91,7 @@ def _deadline(timeout: float, report: Callable[[Health], int]) -> Iterator[None]
     finally:
         one_report.acquire()
         timer.cancel()
+        os.close(stdout)
 
 
 def _write_metrics(path: Path, health: Health) -> None:
@@ -108,7 +104,7 @@ def _write_metrics(path: Path, health: Health) -> None:
         health.problems.append(Problem(Level.UNKNOWN, f"Cannot write {path}: {error.strerror}."))
 
 
-def _print_json(session: Session, health: Health, _: Policy) -> None:
+def _print_json(session: Session, health: Health) -> None:
     session.print_json(
         {
             "status": health.level.name,

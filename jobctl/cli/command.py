@@ -22,7 +22,7 @@ from jobctl.records import UNFINISHED, Selection, State
 from jobctl.redaction import redact
 from jobctl.values import choices, moment
 
-Failure = Callable[[JobctlError], int]
+Failure = Callable[[JobctlError, Session], int]
 
 _SHARED = {
     group.__doc__: inspect.signature(group).parameters
@@ -32,7 +32,7 @@ _SHARED = {
 
 def build_command(name: str, summary: str, function: Callable[..., int]) -> TyperCommand:
     """`function.on_failure`, if set, reports errors in the command's own way."""
-    fail: Failure = getattr(function, "on_failure", report_failure)
+    fail: Failure = getattr(function, "on_failure", lambda error, _: report_failure(error))
     own = dict(inspect.signature(function).parameters)
     del own["session"]
     selects = own.pop("selection", None) is not None
@@ -45,8 +45,9 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
             for each in command.params
             if each.name
         }
+        session = Session(flags, name, spellings)
         try:
-            with Session(flags, name, spellings) as session:
+            with session:
                 if selects:
                     arguments["selection"] = _selection(flags)
                 code = function(session, **arguments)
@@ -56,7 +57,7 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
         except typer.Abort:
             raise
         except Exception as error:
-            code = fail(as_jobctl_error(error))
+            code = fail(_as_jobctl_error(error), session)
         raise typer.Exit(code)
 
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own.values(), *shared)]
@@ -81,7 +82,7 @@ def report_failure(error: JobctlError) -> int:
     return error.exit_code
 
 
-def as_jobctl_error(error: Exception) -> JobctlError:
+def _as_jobctl_error(error: Exception) -> JobctlError:
     if isinstance(error, JobctlError):
         return error
     if isinstance(error, OSError) and error.strerror:
@@ -105,7 +106,16 @@ class _Command(TyperCommand):
             return super().parse_args(ctx, args)
         except typer.TyperException as error:
             message = f"{error.format_message().rstrip('.')}. See: {ctx.command_path} --help"
-            raise typer.Exit(self.fail(UsageError(message.replace("?.", "?")))) from None
+            wrong = UsageError(message.replace("?.", "?"))
+            raise typer.Exit(self.fail(wrong, Session(ctx.params))) from None
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = (each for each in self.params if each.param_type_name == "argument")
+        return ["[OPTIONS]", *map(self._placeholder, arguments)]
+
+    @staticmethod
+    def _placeholder(argument: Any) -> str:
+        return str(argument.metavar or argument.name.upper())
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         rows: dict[str | None, list[tuple[str, str]]] = {}
@@ -114,6 +124,7 @@ class _Command(TyperCommand):
                 is_argument = parameter.param_type_name == "argument"
                 title = self.sections.get(parameter.name or "", "Options")
                 meaning = getattr(parameter, "help", None) or row[1]
+                row = (self._placeholder(parameter), meaning) if is_argument else row
                 rows.setdefault("Arguments" if is_argument else title, []).append((row[0], meaning))
         for title in ("Arguments", "Options", *_SHARED):
             if title in rows:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from jobctl.cli import output
 from jobctl.cli.command import wire_name
-from jobctl.cli.options import Text, Texts, Versions, flag, wire_name_argument
+from jobctl.cli.options import Text, Texts, Versions, argument, flag
 from jobctl.cli.session import Session
 from jobctl.cli.status import count_table, print_schedules
 from jobctl.operations import drain as draining
@@ -21,7 +21,7 @@ _ANSWERS = {
 
 def drain_status(
     session: Session,
-    name: Annotated[str, wire_name_argument("NAME", "The wire name.")],
+    name: Annotated[str, argument("NAME", "The wire name.")],
     versions: Versions = None,
     wait: Annotated[Text, flag("--wait", "SPAN", "Wait this long for the drain.")] = None,
     quiet_for: Annotated[

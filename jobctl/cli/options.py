@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 SETTINGS_WITH_A_VALUE = (
     *("--url", "--system", "--namespace", "--registry", "--journal"),
@@ -10,31 +10,13 @@ SETTINGS_WITH_A_VALUE = (
 )
 
 
-def _wire_names(ctx: Context, incomplete: str) -> list[str]:
-    from jobctl.cli.completion import wire_names
-
-    return wire_names(ctx.params, incomplete)
-
-
-def _states() -> list[str]:
-    from jobctl.records import UNFINISHED
-
-    return sorted(UNFINISHED)
-
-
-def _systems() -> list[str]:
-    from jobctl.stores import SYSTEMS
-
-    return list(SYSTEMS)
-
-
 def flag(name: str, metavar: str | None, meaning: str, **more: Any) -> Any:
     """An option called `name`, or by several names with spaces between them."""
     return Option(*name.split(), metavar=metavar, help=meaning, show_default=False, **more)
 
 
-def wire_name_argument(metavar: str, meaning: str) -> Any:
-    return Argument(metavar=metavar, help=meaning, show_default=False, autocompletion=_wire_names)
+def argument(metavar: str, meaning: str) -> Any:
+    return Argument(metavar=metavar, help=meaning, show_default=False)
 
 
 Text = str | None
@@ -46,12 +28,10 @@ Yes = Annotated[bool, flag("--yes -y", None, "Do not ask. Needed where there is 
 
 
 def filters(
-    names: Annotated[Texts, wire_name_argument("[NAME]...", "Only these wire names.")] = None,
+    names: Annotated[Texts, argument("[NAME]...", "Only these wire names.")] = None,
     versions: Versions = None,
     queues: Annotated[Texts, flag("--queue", "NAME", "Only this queue.")] = None,
-    states: Annotated[
-        Texts, flag("--state", "STATE", "Only this state.", autocompletion=_states)
-    ] = None,
+    states: Annotated[Texts, flag("--state", "STATE", "Only this state.")] = None,
     ids: Annotated[Texts, flag("--id", "ID", "Only this job; - reads ids from stdin.")] = None,
     causes: Annotated[Texts, flag("--cause", "CAUSE", "Only jobs parked for this cause.")] = None,
     since: Annotated[
@@ -64,9 +44,7 @@ def filters(
 
 def settings(
     url: Annotated[Text, flag("--url", "URL", "The store: postgresql://, redis://, ...")] = None,
-    system: Annotated[
-        Text, flag("--system", "NAME", "The queue system. Detected.", autocompletion=_systems)
-    ] = None,
+    system: Annotated[Text, flag("--system", "NAME", "The queue system. Detected.")] = None,
     namespace: Annotated[
         Text, flag("--namespace", "NAME", "Schema, table prefix or key prefix. Detected.")
     ] = None,

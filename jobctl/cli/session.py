@@ -38,10 +38,9 @@ class Session(ExitStack):
         # Set before `store` is first used, by a command that may send workers a message.
         self.ask_workers = False
         self._given = {
-            name: flags.get(name[2:].replace("-", "_")) or None for name in SETTINGS_WITH_A_VALUE
+            name: flags.get(name[2:].replace("-", "_")) for name in SETTINGS_WITH_A_VALUE
         }
-        # An unset shell variable must not let another store take this one's place.
-        self._given["--url"], self._given["--namespace"] = flags.get("url"), flags.get("namespace")
+        self._given["--registry"] = self._given["--registry"] or None
 
     @cached_property
     def settings(self) -> Settings:

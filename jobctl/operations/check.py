@@ -62,6 +62,7 @@ _DEFAULTS: Limits = {
 class Policy:
     overall: Limits
     by_name: Mapping[str, Limits]
+    needs_registry: bool = False
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,12 @@ def read_policy(table: object, flags: Mapping[str, Iterable[str]]) -> Policy:
     for name, own in known_keys(names, names, "[check.names]").items():
         where = f'[check.names."{name}"]'
         by_name[name] = _limits(known_keys(own, _KEYS, where), f"{where} ")
-    return Policy(defaults | overall, by_name)
+    needs_registry = any(
+        metric in NEED_A_REGISTRY and limit is not None
+        for limits in (overall, *by_name.values())
+        for (metric, _), limit in limits.items()
+    )
+    return Policy(defaults | overall, by_name, needs_registry)
 
 
 def _limits(table: Mapping[str, object], where: str) -> Limits:
@@ -134,6 +140,8 @@ def _limit(metric: str, text: str, name: str) -> float | None:
 
 
 def check(store: Store, judge: Judge | None, selection: Selection, policy: Policy) -> Health:
+    if not judge and policy.needs_registry:
+        raise UsageError(f"A limit on {', '.join(NEED_A_REGISTRY)} needs --registry.")
     health = _measure(store, judge, selection)
     for metric, values in health.values.items():
         own = {

@@ -25,20 +25,20 @@ _PER_NAME = {
 }
 
 
-def write_textfile(path: Path, health: Health, store: str) -> None:
-    """Replace `path` atomically. `store` labels every series, so that files can coexist."""
+def write_textfile(path: Path, health: Health, check: str) -> None:
+    """Replace `path` atomically. `check` labels every series, so that files can coexist."""
     # The exporter runs as another user, and cron's umask may hide the file from it.
     umask = os.umask(0o022)
     try:
-        write_to_textfile(str(path), _Metrics(health, store))
+        write_to_textfile(str(path), _Metrics(health, check))
     finally:
         os.umask(umask)
 
 
 class _Metrics(Collector):
-    def __init__(self, health: Health, store: str) -> None:
+    def __init__(self, health: Health, check: str) -> None:
         self._health = health
-        self._store = store
+        self._check = check
 
     def collect(self) -> Iterator[Metric]:
         health = self._health
@@ -81,8 +81,8 @@ class _Metrics(Collector):
         self, name: str, meaning: str, labels: Iterable[str], rows: Mapping[Labels, float]
     ) -> Metric:
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-        family = kind(f"jobctl_{name}", meaning, labels=["store", *labels])
+        family = kind(f"jobctl_{name}", meaning, labels=["check", *labels])
         for values, value in rows.items():
             texts = ("unknown" if each is None else str(each) for each in values)
-            family.add_metric([self._store, *texts], value)
+            family.add_metric([self._check, *texts], value)
         return family

@@ -13,6 +13,7 @@ import uuid
 from pathlib import Path
 
 import psycopg
+import pytest
 import redis
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -27,6 +28,9 @@ def program(name):
         "/usr/sbin",
     ]
     found = shutil.which(name, path=os.pathsep.join(folders))
+    # Older distributions have no Valkey package, which must not fail a contributor's run.
+    if not found and name == "valkey-server" and not os.environ.get("CI"):
+        pytest.skip("valkey-server is not installed")
     assert found, f"{name} is not installed: run scripts/test"
     return found
 

@@ -1,0 +1,53 @@
+# For `jobctl check --prometheus FILE`, run every five minutes.
+groups:
+  - name: jobctl
+    rules:
+      - alert: JobsQuarantined
+        expr: sum by (check, wire_name) (jobctl_jobs{state="quarantined"}) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} {{ $labels.wire_name }} jobs never reached their handler"
+          next: jobctl quarantine list
+      - alert: JobsWillFail
+        expr: jobctl_will_fail_jobs > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} waiting {{ $labels.wire_name }} jobs will not decode"
+          next: jobctl decode
+      - alert: JobsWillLoseData
+        expr: jobctl_lossy_jobs > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} waiting {{ $labels.wire_name }} jobs will lose a field"
+          next: jobctl decode
+      - alert: JobsFailed
+        expr: jobctl_recently_failed_jobs > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} {{ $labels.wire_name }} jobs failed in the last day"
+          next: jobctl list --state failed --since 1d
+      - alert: JobsAboutToBePurged
+        expr: jobctl_expiring_jobs > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} parked {{ $labels.wire_name }} jobs will be purged within 48 hours"
+          next: jobctl list --state quarantined,dead,failed
+      - alert: JobsNotMoving
+        expr: jobctl_oldest_ready_age_seconds > 3600 or jobctl_stalled_jobs > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.wire_name }} jobs are stalled, or have waited for an hour"
+          next: jobctl doctor
+      - alert: JobCheckFailing
+        expr: jobctl_check_success == 0 or jobctl_check_status == 3
+        for: 10m
+        labels: { severity: critical }
+        annotations:
+          summary: jobctl cannot read the queue, or cannot see stranded jobs in it
+          next: jobctl doctor
+      - alert: JobCheckNotRunning
+        expr: time() - jobctl_check_timestamp_seconds > 900 or absent(jobctl_check_timestamp_seconds)
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: jobctl check has not run for 15 minutes

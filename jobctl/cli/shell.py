@@ -1,0 +1,21 @@
+"""`jobctl completion`."""
+
+from typing import Annotated
+
+from typer import Argument
+
+from jobctl.cli.completion import SCRIPTS
+from jobctl.cli.session import Session
+from jobctl.values import choice
+
+
+def completion(
+    session: Session, shell: Annotated[str, Argument(metavar="SHELL", help="bash, zsh or fish.")]
+) -> int:
+    """It completes commands and flags, and wire names from the store.
+
+    \b
+    Example: eval "$(jobctl completion bash)"
+    """
+    print(SCRIPTS[choice(shell, SCRIPTS, "SHELL")], end="")
+    return 0

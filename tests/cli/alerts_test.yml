@@ -1,0 +1,23 @@
+rule_files: [../../examples/alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - series: jobctl_jobs{check="shop",wire_name="send-email",version="1",state="quarantined"}
+        values: 3x60
+      - series: jobctl_jobs{check="shop",wire_name="resize",version="1",state="ready"}
+        values: 9x60
+      - series: jobctl_check_success{check="shop"}
+        values: 1x10 0x50
+      - series: jobctl_check_timestamp_seconds{check="shop"}
+        values: 0x60
+    promql_expr_test:
+      - expr: count by (alertname, wire_name) (ALERTS{alertstate="firing"})
+        eval_time: 8m
+        exp_samples:
+          - { labels: '{alertname="JobsQuarantined",wire_name="send-email"}', value: 1 }
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 50m
+        exp_samples:
+          - { labels: '{alertname="JobsQuarantined"}', value: 1 }
+          - { labels: '{alertname="JobCheckFailing"}', value: 1 }
+          - { labels: '{alertname="JobCheckNotRunning"}', value: 1 }

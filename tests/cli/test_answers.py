@@ -1,0 +1,142 @@
+"""Rules of the reading commands that hold whatever the system."""
+
+import json
+import signal
+import subprocess
+import sys
+import threading
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+from jobctl.operations import listing
+from jobctl.records import State
+from tests.contract.shortcuts import emails
+from tests.harnesses.base import from_now
+from tests.support.command import JOBCTL, jobctl
+
+
+def test_a_table_shows_fifty_jobs_and_json_all(queue):
+    queue.add(State.DEAD, "send-email", emails(1060))
+
+    assert "... and 1,010 more" in jobctl("list").out
+    assert len(jobctl("list", "--json").json["jobs"]) == 1060
+    limited = jobctl("list", "--json", "--limit", "0").json
+    assert (limited["total"], limited["jobs"]) == (1060, [])
+
+
+def test_causes_past_the_cap_still_add_up(queue, monkeypatch):
+    monkeypatch.setattr(listing, "MOST_GROUPS", 2)
+    for word in ("red", "green", "blue", "pink"):
+        queue.add(State.DEAD, "send-email", emails(1), error=word)
+
+    assert [group["count"] for group in jobctl("list", "--json").json["groups"]] == [2, 1, 1]
+
+
+@pytest.mark.parametrize("columns", [80, 120])
+def test_output_fits_the_terminal_and_ends_with_the_next_command(columns, monkeypatch):
+    jobctl("demo", "--json")
+    monkeypatch.chdir("jobctl-demo")
+    monkeypatch.setenv("COLUMNS", str(columns))
+
+    for words in (
+        *("status", "list", "quarantine list", "dead list", "show 5 --payload", "decode"),
+        *("drain-status send-email", "requeue --dry-run", "discard --dry-run", "history", "doctor"),
+    ):
+        lines = jobctl(*words.split()).out.splitlines()
+        assert lines[-1].startswith("Next: jobctl "), words
+        assert [line for line in lines if len(line) > columns and "/" not in line] == []
+
+
+def test_unchecked_jobs_alone_are_cannot_tell(queue):
+    Path("jobs.manifest").write_text("send-email => Shop.SendEmail\n")
+    queue.add(State.READY, "send-email", emails(1))
+
+    assert jobctl("decode", "--registry", "jobs.manifest").code == 3
+    assert jobctl("decode", "--registry", "jobs.manifest", "--allow", "Unchecked").code == 0
+
+
+def test_rollback_says_what_the_previous_release_could_not_read(queue, registry):
+    Path("old.manifest").write_text("resize => Shop.Resize\n")
+    queue.add(State.READY, "send-email", emails(2))
+
+    result = jobctl("decode", "--rollback", "old.manifest", "--json")
+
+    assert (result.code, result.json["findings"]) == (1, [])
+    assert result.json["rollback"]["verdicts"]["no-handler"] == 2
+
+
+def test_a_window_holds_the_drain_and_says_what_decides(queue):
+    Path("jobctl.toml").write_text('[window]\nbacklog = "1h"\nrollback = "7d"')
+    queue.add(State.FINISHED, "send-email", emails(1))
+
+    def answer():
+        document = jobctl("drain-status", "send-email", "--quiet-for", "0", "--json").json
+        days = (datetime.fromisoformat(document["remove_after"]) - from_now()) / timedelta(days=1)
+        return document["drained"], document["decided_by"], round(days)
+
+    assert answer() == (False, "window.rollback", 7)
+    queue.add(State.SCHEDULED, "send-email", emails(1), due_at=from_now(days=30))
+    assert answer() == (False, "last due time", 30)
+
+
+def test_wait_blocks_until_the_drain_or_the_limit(queue):
+    queue.add(State.READY, "send-email", emails(1))
+    words = ["drain-status", "send-email", "--quiet-for", "0.3s", "--wait"]
+    assert jobctl(*words, "0.5s").code == 1
+
+    later = threading.Timer(0.5, queue.work)
+    later.start()
+    assert jobctl(*words, "2m").code == 0
+    later.join()
+
+
+def test_wait_must_itself_see_the_quiet_period(queue):
+    queue.add(State.READY, "other", emails(1))
+
+    assert jobctl("drain-status", "send-email").code == 0
+    result = jobctl("drain-status", "send-email", "--wait", "0.3s")
+    assert result.code == 1
+    assert "seen idle" in result.text
+
+
+def test_watch_shows_each_trend_until_ctrl_c(queue):
+    queue.add(State.READY, "send-email", emails(1))
+    words = [JOBCTL, "status", "--watch", "--interval", "0.05s"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as watch:
+        next(line for line in watch.stdout if "+0" in line)
+        queue.add(State.READY, "send-email", emails(2))
+        line = next(line for line in watch.stdout if "+2" in line)
+        watch.send_signal(signal.SIGINT)
+        watch.communicate()
+
+    assert (watch.returncode, line.split()[:3]) == (0, ["send-email", "1", "3"])
+
+
+def test_a_missing_job_is_exit_1(queue):
+    assert jobctl("show", "404").code == 1
+
+
+def test_a_crash_is_cannot_tell_and_quotes_nothing(queue, monkeypatch):
+    def crash(*_):
+        raise RuntimeError("a payload value")
+
+    monkeypatch.setattr("jobctl.operations.drain._look", crash)
+
+    result = jobctl("drain-status", "send-email")
+
+    assert result.code == 3
+    assert "Unexpected RuntimeError" in result.err
+    assert "a payload value" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("module", "heavy"),
+    [("jobctl", ["typer"]), ("jobctl.cli.main", ["pydantic"]), ("jobctl.cli.status", ["pydantic"])],
+)
+def test_drivers_load_on_first_use(module, heavy):
+    script = f"import json, sys, {module}; print(json.dumps(list(sys.modules)))"
+    loaded = json.loads(subprocess.check_output([sys.executable, "-c", script]))
+
+    assert not {*heavy, "rich", "sqlalchemy", "psycopg", "redis"} & set(loaded)

@@ -1,0 +1,190 @@
+"""The question, the pace and the files of requeue, discard and restore."""
+
+import json
+import os
+import pty
+import shlex
+import signal
+import subprocess
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+
+from jobctl.records import State
+from tests.contract.shortcuts import emails, ids, parked_ids, requeue, worker
+from tests.support.command import JOBCTL, jobctl
+from tests.support.servers import wait_for
+
+RELEASED = Path(__file__).with_name("released")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["requeue", "--force"], "--yes"),
+        (["discard"], "--yes"),
+        (["requeue", "--yes"], "--registry"),
+        (["requeue", "--yes", "--force", "--state", "running"], "only parked"),
+        (["requeue", "--yes", "--force", "--id", "-"], "no ids"),
+        (["requeue", "--yes", "--force", ""], "empty"),
+        (["requeue", "--yes", "--force", "--rate", "fast"], "50/s"),
+        (["requeue", "--yes", "--force", "--rate", "0/s"], "50/s"),
+        (["requeue", "--yes", "--force", "--limit", "0"], "--limit"),
+        (["requeue", "--yes", "--allow", "no-handler"], "lossy, unchecked"),
+    ],
+)
+def test_wrong_usage_changes_nothing(queue, words, message):
+    queue.add(State.QUARANTINED, "send-email", emails(1))
+
+    result = jobctl(*words, stdin="\n")
+
+    assert result.code == 2
+    assert message in result.text
+    assert len(parked_ids()) == 1
+
+
+@pytest.mark.parametrize(("answer", "code", "left"), [("y", 0, 0), ("n", 1, 2), ("", 1, 2)])
+def test_on_a_terminal_it_shows_the_plan_and_asks(queue, answer, code, left):
+    queue.add(State.QUARANTINED, "send-email", emails(2))
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, f"{answer}\n".encode())
+
+    words = [JOBCTL, "requeue", "--force", "--json"]
+    done = subprocess.run(words, stdin=terminal, capture_output=True, text=True)
+    os.close(keyboard)
+    os.close(terminal)
+
+    assert done.stderr.index("Plan: requeue 2 jobs") < done.stderr.index("Requeue 2 jobs?")
+    assert (done.returncode, len(parked_ids())) == (code, left)
+    assert json.loads(done.stdout)["requeued"] == 2 - left
+
+
+def test_the_next_command_can_be_pasted(queue, monkeypatch):
+    queue.add(State.DEAD, "it's mail", emails(3))
+    queue.add(State.DEAD, "other", emails(1))
+    monkeypatch.delenv("JOBCTL_URL")
+    words = ["requeue", "it's mail", "--force", "--yes", "--limit", "2", "--url", queue.url]
+
+    def follow(result):
+        return jobctl(*shlex.split(result.out.splitlines()[-1].removeprefix("Next: jobctl ")))
+
+    dry = follow(jobctl(*words))
+    assert "2 jobs would be requeued" in dry.out
+    assert "no terminal" in follow(dry).err
+
+
+def test_ids_on_standard_input_may_have_a_bom_crlf_and_blank_lines(queue):
+    made = queue.add(State.DEAD, "send-email", emails(3))
+
+    lines = f"\ufeff{made[0]}\r\n\r\n {made[1]} \r\n"
+    result = jobctl("requeue", "--id", "-", "--force", "--yes", stdin=lines)
+
+    assert (result.code, parked_ids()) == (0, made[2:])
+
+
+def test_a_limit_counts_jobs_that_move(queue, registry):
+    queue.add(State.QUARANTINED, "gone", emails(2))
+    queue.add(State.QUARANTINED, "send-email", emails(5))
+
+    assert requeue(queue, "--limit", "3").json["requeued"] == 3
+
+
+def test_a_version_filter_changes_no_job_of_an_unreadable_version(queue):
+    queue.add_texts(State.QUARANTINED, "send-email", ['{"_v": "x"}'])
+
+    assert len(ids("--version", "1")) == 1
+    assert jobctl("discard", "--version", "1", "--yes", "--json").json["discarded"] == 0
+
+
+def test_a_rate_is_never_exceeded(queue, journal):
+    queue.add(State.QUARANTINED, "send-email", emails(40))
+
+    requeue(queue, "--force", "--rate", "6000/M")
+
+    intents = [json.loads(line) for line in journal.read_text().splitlines()][::2]
+    first = datetime.fromisoformat(intents[0]["at"])
+    assert [len(line["jobs"]) for line in intents] == [5] * 8
+    for number, line in enumerate(intents):
+        assert (datetime.fromisoformat(line["at"]) - first).total_seconds() > number * 0.05 - 0.04
+
+
+def test_a_long_run_stops_once_most_jobs_come_back(queue):
+    queue.add(State.QUARANTINED, "send-email", emails(2000))
+
+    with worker(queue, fail=True):
+        result = requeue(queue, "--force", "--rate", "100/s")
+
+    assert result.code == 1
+    assert "old worker" in result.json["stopped"]
+    assert result.json["skipped"]["stopped"] + result.json["requeued"] == 2000
+
+
+def test_ctrl_c_stops_between_batches_and_says_what_moved(queue):
+    queue.add(State.QUARANTINED, "send-email", emails(2000))
+    words = [JOBCTL, "requeue", "--force", "--yes", "--json", "--rate", "20/s"]
+    run = subprocess.Popen(words, stdout=subprocess.PIPE)
+    wait_for(lambda: ids("--state", "ready"))
+
+    run.send_signal(signal.SIGINT)
+
+    report = json.loads(run.communicate()[0])
+    assert (run.returncode, report["stopped"]) == (1, "Interrupted.")
+    assert report["requeued"] == len(ids("--state", "ready")) == 2000 - report["skipped"]["stopped"]
+
+
+def test_a_journal_cut_short_by_a_crash_is_still_read_and_written(queue, journal):
+    first, second = queue.add(State.QUARANTINED, "send-email", emails(2))
+    requeue(queue, "--force", "--id", first)
+    journal.write_bytes(journal.read_bytes()[:-20])
+
+    requeue(queue, "--force", "--id", second)
+
+    changes = jobctl("history", "--json").json["jobs"]
+    assert {job["id"]: job["outcome"] for job in changes} == {first: "unknown", second: "requeued"}
+
+
+def test_a_job_that_discard_saved_but_left_is_never_restored(queue):
+    """It was requeued between the plan and the delete, and may have run."""
+    made = queue.add(State.QUARANTINED, "send-email", emails(2))
+    jobctl("discard", "--yes", "--archive", "saved.jsonl")
+    with open("saved.jsonl", "a") as archive:
+        archive.write(json.dumps({"format": 1, "kind": "kept", "ids": made[:1]}) + "\n")
+
+    assert jobctl("restore", "saved.jsonl").code == 0
+    assert ids() == made[1:]
+
+
+def test_an_archive_survives_a_bom_crlf_a_doubling_and_a_damaged_line(queue):
+    made = queue.add(State.QUARANTINED, "send-email", emails(2))
+    jobctl("discard", "--yes", "--archive", "saved.jsonl")
+    lines = Path("saved.jsonl").read_bytes().replace(b"\n", b"\r\n\r\n")
+    Path("saved.jsonl").write_bytes(b"\xef\xbb\xbf" + lines * 2 + lines[:50])
+
+    result = jobctl("restore", "saved.jsonl", "--json")
+
+    assert (result.code, result.json["skipped"], ids()) == (1, {"corrupt": 1}, made)
+
+
+def test_an_archive_of_another_store_or_a_newer_format_is_refused(queue):
+    queue.add(State.QUARANTINED, "send-email", emails(1))
+    jobctl("discard", "--yes", "--archive", "saved.jsonl")
+    text = Path("saved.jsonl").read_text()
+    Path("moved.jsonl").write_text(text.replace("queue.db", "other.db"))
+    Path("newer.jsonl").write_text(text.replace('"format":1', '"format":2'))
+
+    assert "--force" in jobctl("restore", "moved.jsonl").err
+    assert "upgrade jobctl" in jobctl("restore", "newer.jsonl").err
+    assert ids() == []
+    assert jobctl("restore", "moved.jsonl", "--force").code == 0
+
+
+def test_files_of_format_1_open_whole(queue):
+    Path("saved.jsonl").write_bytes((RELEASED / "archive-1.jsonl").read_bytes())
+
+    history = jobctl("history", "--json", "--journal", RELEASED / "journal-1.jsonl").json
+    restored = jobctl("restore", "saved.jsonl", "--force")
+
+    assert [job["outcome"] for job in history["jobs"]] == ["requeued", "discarded"]
+    assert restored.code == 0
+    assert jobctl("show", "2", "--payload", "--json").json["job"]["payload"] == emails(1, 1)[0]

@@ -1,0 +1,89 @@
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jobctl.cli.main import Group
+from jobctl.records import UNFINISHED, Verdict
+from tests.support.command import jobctl
+from tests.support.servers import ROOT
+
+
+def test_the_demo_covers_each_state_and_verdict(monkeypatch):
+    jobctl("demo", "--json")
+    monkeypatch.chdir("jobctl-demo")
+
+    jobs = jobctl("list", "--json").json["jobs"]
+    result = jobctl("requeue", "send-email", "--yes", "--json").json
+
+    assert {job["state"] for job in jobs} == UNFINISHED
+    assert {job["verdict"] for job in jobs} == set(Verdict)
+    assert (result["requeued"], result["skipped"]) == (4, {"undecodable": 2})
+    jobctl("demo", ".", "--json")
+    assert jobctl("quarantine", "list", "--json").json["total"] == 6
+
+
+@pytest.mark.parametrize("name", ["jobctl.toml", "queue.db", "demo_jobs.py"])
+def test_the_demo_overwrites_nothing_that_it_did_not_make(name):
+    Path(name).write_text("mine")
+
+    assert jobctl("demo", ".").code == 2
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {name: "mine"}
+
+
+def test_the_runbook_takes_the_demo_from_stranded_to_recovered(monkeypatch):
+    jobctl("demo", "--json")
+    monkeypatch.chdir("jobctl-demo")
+    steps = re.findall(r"^jobctl (.*?) +# exit (\d)", (ROOT / "docs/runbook.md").read_text(), re.M)
+
+    assert len(steps) == (ROOT / "docs/runbook.md").read_text().count("\njobctl ") > 5
+    for words, code in steps:
+        result = jobctl(*shlex.split(words))
+        assert result.code == int(code), (words, result.text)
+    assert jobctl("quarantine", "list", "--json").json["total"] == 0
+
+
+def test_every_command_in_the_examples_and_docs_parses():
+    paths = [ROOT / "README.md", *ROOT.glob("examples/*"), *ROOT.glob("docs/**/*.md")]
+    text = "\n".join(path.read_text() for path in paths)
+    text = re.sub(r"\[(jobctl, .*)\]", lambda found: found[1].replace(",", ""), text)
+    checked = 0
+
+    for line in re.findall(r"jobctl ([a-z-]+ [^\n`|)]*--[^\n`|)]*)", text):
+        command, words = Group(), line.split("#")[0].split()
+        while isinstance(command, Group) and words[0] in command.table:
+            command = command.load(words.pop(0))
+        if not isinstance(command, Group):
+            known = {"--help", *(name for each in command.params for name in each.opts)}
+            assert set(re.findall(r"(?<!\S)--[a-z-]+", " ".join(words))) <= known, line
+            checked += 1
+
+    assert checked > 30
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_fresh_install_runs_the_demo(source, tmp_path):
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", ROOT], check=True)
+        [package] = tmp_path.glob("*.whl")
+    else:
+        package = f"git+{ROOT.as_uri()}"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "fresh"], check=True)
+    subprocess.run([*pip, "--python", "fresh", "install", "--no-compile", package], check=True)
+    # The demo must keep to its own store, whatever the environment names.
+    environment = {**os.environ, "JOBCTL_URL": "sqlite:///production.db"}
+
+    tour = subprocess.check_output(["fresh/bin/jobctl", "demo"], env=environment, text=True)
+
+    assert "Dry run: 4 jobs would be requeued." in tour
+    assert "unset JOBCTL_JOURNAL JOBCTL_URL" in tour
+    assert list(tmp_path.glob("fresh/lib/*/site-packages/jobctl/py.typed"))
+    drivers = "import jobctl.stores.backends.redis, jobctl.stores.backends.sql, psycopg"
+    subprocess.run(["fresh/bin/python", "-c", drivers], check=True)

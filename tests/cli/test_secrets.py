@@ -1,0 +1,100 @@
+"""Field case 12."""
+
+from pathlib import Path
+
+import pytest
+
+from jobctl import redaction
+from jobctl.records import State
+from jobctl.stores.address import parse_address
+from tests.harnesses.table import HARNESSES
+from tests.support.command import jobctl
+from tests.support.servers import free_port
+
+MARKER = "s3cr3tMARK"
+
+
+@pytest.fixture(autouse=True)
+def nothing_remembered(monkeypatch):
+    monkeypatch.setattr(redaction, "_known", set())
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://me:{0}@127.0.0.1:{1}/db",
+        "postgresql+asyncpg://me:p@{0}/#?x=1@127.0.0.1:{1}/db",
+        "postgres://me@127.0.0.1:{1}/db?password={0}&bogus=1",
+        "postgres://me:{0}",
+        "host=127.0.0.1 port={1} password='a {0}' bogus=1",
+        "host=127.0.0.1 port={1} password=a {0}",
+        "redis://:{0}@127.0.0.1:{1}/0",
+        "redis://:a {0}@127.0.0.1:{1}/zero",
+        "rediss://127.0.0.1:{1}/0?password={0}&bogus=1",
+        "unix://missing.sock?password={0}",
+        "mysql://me:{0}@127.0.0.1/db",
+        "me:{0}@127.0.0.1",
+    ],
+)
+def test_no_failure_shows_the_password(url, monkeypatch):
+    monkeypatch.setenv("JOBCTL_DEBUG", "1")
+    url = url.format(MARKER, free_port())
+
+    for words in (["status"], ["doctor"], ["check", "--json", "--prometheus", "jobs.prom"]):
+        result = jobctl(*words, "--url", url)
+        assert result.code in (2, 3)
+        assert MARKER not in result.text
+    assert MARKER not in Path("jobs.prom").read_text()
+
+
+@pytest.mark.parametrize(
+    "words", [[], ["status"], ["show"], ["drain-status", "a"], ["list", "--limit"], ["restore"]]
+)
+def test_a_url_in_the_wrong_place_is_not_repeated(words):
+    result = jobctl(*words, f"postgres://me:{MARKER}@127.0.0.1/db")
+
+    assert result.code == 2
+    assert MARKER not in result.text
+
+
+@pytest.mark.parametrize(
+    "form", ["postgresql://postgres:{0}@{1}", "postgresql://postgres@{1}?password={0}"]
+)
+def test_no_success_shows_the_password(postgres_url, journal, form):
+    queue = next(each for each in HARNESSES if each.engine == "postgres")(postgres_url)
+    [job_id] = queue.add(State.DEAD, "send-email", [{}], error=f"login with {MARKER} failed")
+    queue.close()
+    url = form.format(MARKER, postgres_url.partition("@")[2])
+
+    for words in (
+        *(["status"], ["list"], ["show", job_id], ["doctor"], ["check", "--warn", "dead=0"]),
+        ["requeue", "--id", job_id, "--force", "--dry-run"],
+        ["history"],
+    ):
+        for style in ([], ["--json"]):
+            result = jobctl(*words, *style, "--url", url)
+            assert result.out
+            assert MARKER not in result.text, words
+    assert jobctl("requeue", "--id", job_id, "--force", "--yes", "--url", url).code == 0
+    assert "login with *** failed" in journal.read_text()
+    assert MARKER not in journal.read_text()
+
+
+@pytest.mark.parametrize(
+    ("url", "target", "public"),
+    [
+        (
+            "postgres://u:p@ss/w#@h:5/db",
+            "postgresql://u:p%40ss%2Fw%23@h:5/db",
+            "postgresql://u@h:5/db",
+        ),
+        (" POSTGRESQL+psycopg2://h/db\r\n", "postgresql://h/db", "postgresql://h/db"),
+        ("postgres://h:5/db?user=me@corp", *["postgresql://h:5/db?user=me@corp"] * 2),
+        ("redis://:p%40ss@h/2", "redis://:p%40ss@h/2", "redis://h/2"),
+        ("host=h password='a b' dbname=x", "host=h password='a b' dbname=x", "host=h dbname=x"),
+    ],
+)
+def test_urls_are_read_as_people_have_them(url, target, public):
+    address = parse_address(url)
+
+    assert (address.target, address.public) == (target, public)
