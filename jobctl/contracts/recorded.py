@@ -48,6 +48,7 @@ class RecordedModel(Model):
             "x-validator" in node
             or "x-limits" in node
             or node.get("format", "date") not in _FORMATS
+            or not _has_text_keys(node)
             for node in schemas.walk(self.schema)
         )
 
@@ -71,6 +72,10 @@ class RecordedModel(Model):
         return super().plain(None)
 
 
+def _has_text_keys(node: Schema) -> bool:
+    return schemas.admits(schemas.part(node, "propertyNames"), "string")
+
+
 def _core_schema(node: Schema, refer: Any) -> Any:
     kind = node.get("type")
     rules = {rule: node[key] for key, rule in _RULES.items() if key in node}
@@ -88,7 +93,7 @@ def _core_schema(node: Schema, refer: Any) -> Any:
         keys, values = (
             schemas.part(node, key) for key in ("propertyNames", "additionalProperties")
         )
-        return core.dict_schema(refer(keys), refer(values), **rules)
+        return core.dict_schema(refer(keys if _has_text_keys(node) else {}), refer(values), **rules)
     if "prefixItems" in node:
         return core.tuple_schema([refer(each) for each in node["prefixItems"]])
     if kind == "array":

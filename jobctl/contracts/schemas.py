@@ -5,7 +5,7 @@ renamed class or a new docstring would change. Three keywords are added:
 
     x-validator   code that a schema cannot express runs "before" or "after" the type's own check
     x-names       other keys that a field is read from
-    x-limits      bounds on a date or a decimal
+    x-limits      bounds on a date or a decimal, or the type of a mapping's keys
 """
 
 from collections.abc import Callable, Iterator
@@ -90,6 +90,19 @@ class _Generator(GenerateJsonSchema):
             if any(isinstance(each, AliasPath) for each in choices):
                 made["x-validator"] = "before"
         return made
+
+    def dict_schema(self, schema: Any) -> Schema:
+        made, keys = super().dict_schema(schema), schema.get("keys_schema", {}).get("type", "any")
+        # JSON's keys are all strings, so pydantic says nothing of those that it reads as numbers.
+        is_described = keys in ("any", "str") or "propertyNames" in made
+        return made if is_described else made | {"x-limits": {"keys": keys}}
+
+    def str_schema(self, schema: Any) -> Schema:
+        strips = schema.get("strip_whitespace") and {"max_length", "pattern"} & schema.keys()
+        return super().str_schema(schema) | ({"x-validator": "before"} if strips else {})
+
+    def json_schema(self, schema: Any) -> Schema:
+        return _after(True) | super().json_schema(schema)
 
     def date_schema(self, schema: Any) -> Schema:
         return super().date_schema(schema) | _limits(schema)

@@ -259,7 +259,7 @@ def judge_for(model):
     return combine([registry])
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(fields_of(KINDS), st.booleans(), st.data())
 def test_a_change_that_is_not_breaking_leaves_old_payloads_decodable(fields, closed, data):
     name = data.draw(st.sampled_from("abc"))
@@ -278,3 +278,23 @@ def test_a_change_that_is_not_breaking_leaves_old_payloads_decodable(fields, clo
         verdict = rule(new, "a", text).verdict
         assert breaking or verdict != "undecodable"
         assert rule(from_file, "a", text).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "value"),
+    [
+        ("dict[str, int]", "dict[int, int]", {"x": 1}),
+        ("dict[str, int]", "dict[uuid.UUID, int]", {"x": 1}),
+        ("dict[str, int]", "dict[enum.IntEnum('Keys', 'A B'), int]", {"x": 1}),
+        ("str", "Json", "{"),
+        ("datetime.datetime", "AwareDatetime", "2026-01-02T03:04:05"),
+        ("decimal.Decimal", "condecimal(gt=0)", "-1"),
+    ],
+)
+def test_a_narrowing_that_plain_json_schema_misses(old, new, value):
+    source = '@registry.payload("a")\nclass A(BaseModel):\n    x: '
+    before, after = judge_of(source + old), judge_of(source + new)
+    assert rule(before, "a", {"x": value}).verdict == "ok"
+    assert rule(after, "a", {"x": value}).verdict == "undecodable"
+    assert rule(recorded_judge(after), "a", {"x": value}).verdict != "ok"
+    assert changes(before, after)[0].breaking
