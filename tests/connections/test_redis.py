@@ -11,7 +11,7 @@ import trustme
 from jobctl.errors import StoreDown
 from jobctl.records import State
 from jobctl.stores.address import parse_address
-from jobctl.stores.backends.redis import RedisServer, glob_escape
+from jobctl.stores.backends.redis import RedisServer, _Recent, glob_escape
 from tests.harnesses.rq import RqHarness
 from tests.support.command import jobctl
 from tests.support.rq_app import deploy, runs, work
@@ -311,17 +311,32 @@ def test_a_connection_dropped_while_idle_is_opened_again(redis_url):
         assert server.call("GET", b"key") == b"value"
 
 
-def test_a_scan_gives_each_key_once_while_the_keyspace_shrinks(redis_url):
-    client = redis.Redis.from_url(redis_url)
-    kept = {b"a[1]*:%d" % n for n in range(6000)}
-    client.mset(dict.fromkeys([*kept, "a1:other"], 1))
+def test_a_prefix_is_not_taken_for_a_glob(redis_url):
+    kept = [b"a[1]*:%d" % n for n in range(3000)]
+    redis.Redis.from_url(redis_url).mset(dict.fromkeys([*kept, "a1:other"], 1))
     with connect(redis_url) as server:
-        found = []
-        for number, page in enumerate(server.scan(glob_escape(b"a[1]*:") + b"*")):
-            found += page
-            filler = [f"filler:{n}" for n in range(80_000)] if number < 2 else ()
-            if number == 0:
-                client.mset(dict.fromkeys(filler, 1))
-            elif number == 1:
-                client.delete(*filler)
-    assert sorted(found) == sorted(kept)
+        pages = server.scan(glob_escape(b"a[1]*:") + b"*")
+        assert sorted(key for page in pages for key in page) == sorted(kept)
+
+
+def test_what_redis_repeats_as_a_table_shrinks_is_given_once(redis_url):
+    client = redis.Redis.from_url(redis_url)
+    kept, filler = [f"kept{n}".encode() for n in range(250)], [f"filler{n}" for n in range(4000)]
+
+    def scan_with_repeats():
+        client.delete("set")
+        client.sadd("set", *kept, *filler)
+        cursor, first = client.sscan("set", 0, count=1000)
+        client.srem("set", *filler)
+        client.smismember("set", kept * 20)  # each look-up moves the shrinking on
+        pages = [first]
+        while cursor:
+            cursor, page = client.sscan("set", cursor, count=50)
+            pages.append(page)
+        given = [member for page in pages for member in page]
+        kept[:] = [member + b"+" for member in kept]  # other buckets for the next try
+        return len(given) > len(set(given)) and (pages, set(given))
+
+    pages, distinct = wait_for(scan_with_repeats, what="a scan that repeats a member")
+    seen = _Recent()
+    assert sorted(member for page in pages for member in seen.fresh(page)) == sorted(distinct)

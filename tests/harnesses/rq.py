@@ -99,7 +99,7 @@ class RqHarness(Harness):
                 pipe.sadd("rq:queues", target.key)
                 for payload in batch:
                     job = target.create_job(name, kwargs=payload, meta=meta, depends_on=parent)
-                    self.store(job, target, pipe, state, error, due_at or from_now(hours=1))
+                    self.store(job, target, pipe, state, error, due_at)
                     ids.append(job.id)
                 pipe.execute()
         return ids
@@ -107,6 +107,9 @@ class RqHarness(Harness):
     def store(self, job, queue, pipe, state, error=None, due_at=None):
         if state is State.READY:
             queue._enqueue_job(job, pipeline=pipe)
+            if due_at:  # RQ enqueues a job at the time that it falls due
+                job.enqueued_at = due_at
+                job.save(pipeline=pipe)
             return
         if state is State.BLOCKED:
             job.set_status(JobStatus.DEFERRED, pipeline=pipe)
@@ -118,7 +121,7 @@ class RqHarness(Harness):
             job.ended_at = None if state is State.RUNNING else now()
         job.save(pipeline=pipe)
         if state in (State.SCHEDULED, State.RETRYING):
-            queue.schedule_job(job, due_at, pipeline=pipe)
+            queue.schedule_job(job, due_at or from_now(hours=1), pipeline=pipe)
         elif state is State.RUNNING:
             job.prepare_for_execution("worker", pipe)
             pipe.zadd(f"rq:wip:{queue.name}", {f"{job.id}:run": from_now(hours=1).timestamp()})

@@ -3,7 +3,13 @@
 import os
 import subprocess
 import sys
+import uuid
+from contextlib import contextmanager
 from pathlib import Path
+
+import redis
+
+from tests.support.servers import wait_for
 
 RQ = str(Path(sys.executable).with_name("rq"))
 
@@ -18,18 +24,32 @@ def deploy(source, module="tasks"):
     Path(f"{module}.py").write_text(PRELUDE + source)
 
 
+@contextmanager
 def worker(url, *arguments, **environment):
-    return subprocess.Popen(
-        [RQ, "worker", "--burst", "--quiet", "--url", url, *arguments],
+    """A worker in burst mode. Leaving the block waits until it has run out of jobs."""
+    name = uuid.uuid4().hex
+    key = f"{environment.get('RQ_KEY_PREFIX', 'rq')}:worker:{name}"
+    process = subprocess.Popen(
+        [RQ, "worker", "--burst", "--quiet", "--url", url, "--name", name, *arguments],
         # A rewrite within the same second must not be hidden by cached bytecode.
         env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1", **environment},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     )
+    try:
+        yield
+        # Having signed off, a worker may wait a minute for its command listener before it exits.
+        with redis.Redis.from_url(url) as client:
+            wait_for(lambda: process.poll() is not None or client.hexists(key, "death"), 120)
+        assert not process.poll()
+    finally:
+        process.kill()
+        process.wait()
 
 
 def work(url, *arguments, **environment):
-    assert worker(url, *arguments, **environment).wait() == 0
+    with worker(url, *arguments, **environment):
+        pass
 
 
 def runs():

@@ -6,7 +6,7 @@ import subprocess
 import time
 import zlib
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import datetime
 from fractions import Fraction
 
 import pytest
@@ -252,7 +252,7 @@ def test_a_job_about_to_be_purged_outlives_its_purge_time_and_runs(rq):
         rq.client.expire(job.key, 3)
         [parked] = store.jobs(Selection())
         assert store.requeue([parked], reset_attempts=False) == {}
-    wait_for(lambda: datetime.now(UTC) > parked.expires_at, what="the purge time")
+    wait_for(lambda: from_now(seconds=-1) > parked.expires_at, what="the purge time")
     deploy(SEND)
     work(rq.url)
     assert runs() == ["kept"]

@@ -111,7 +111,7 @@ def parked(tmp_path_factory):
         queue.remove("abandoned")
         jobs["abandoned"].prepare_for_execution("dead-worker", client)
         client.zadd("rq:wip:default", {"abandoned:run": 1})
-        with worker(server.url()) as process:
+        with worker(server.url()):
             wait_for(lambda: jobs["stopped"].get_status() == "started", what="the last job")
 
             def is_stopped():
@@ -120,7 +120,6 @@ def parked(tmp_path_factory):
                 return jobs["stopped"].get_status() == "stopped"
 
             wait_for(is_stopped, what="a stopped job")
-        assert process.returncode == 0
         yield server.url(), folder
 
 

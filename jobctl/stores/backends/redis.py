@@ -56,7 +56,7 @@ def glob_escape(prefix: bytes) -> bytes:
 
 
 def text(raw: bytes) -> str:
-    return raw.decode(errors="backslashreplace")
+    return raw.decode("utf-8", "backslashreplace")
 
 
 def pairs(flat: Sequence[Any] | None) -> dict[bytes, Any]:
@@ -119,9 +119,14 @@ class RedisServer:
 
     def pipeline(self, commands: Sequence[Command]) -> list[Any]:
         """The replies to a bounded batch of commands, each with its key as second word."""
+        return self.ask_pipeline(commands)()
+
+    def ask_pipeline(self, commands: Sequence[Command]) -> Callable[[], list[Any]]:
+        """The same, sent now and read when the result is called, to work in the meantime."""
         keys: list[Any] = [command[1] for command in commands]
         label = "/".join(sorted({str(command[0]) for command in commands}))
-        return self._send(keys, [pack(command) for command in commands], label)()[0]
+        collect = self._send(keys, [pack(command) for command in commands], label)
+        return lambda: collect()[0]
 
     def each(self, name: str, keys: Sequence[bytes], *arguments: Word) -> list[Any]:
         """The reply to `name KEY arguments` for each of a bounded batch of keys."""
@@ -130,7 +135,6 @@ class RedisServer:
     def ask_each(
         self, name: str, keys: Sequence[bytes], *arguments: Word
     ) -> Callable[[], list[Any]]:
-        """The same, sent now and read when the result is called, to work in the meantime."""
         collect = self._send_each(name, keys, arguments)
         return lambda: collect()[0]
 

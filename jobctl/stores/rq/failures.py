@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jobctl.formats.payload import inflate
 from jobctl.formats.tracebacks import Frame, Raised, read_traceback
 from jobctl.records import State, Verdict
-from jobctl.stores.backends.redis import text
+from jobctl.stores.backends.redis import pairs, text
 
 RESULT_TYPES = {
     b"1": "succeeded",
@@ -49,8 +49,10 @@ def unzipped(data: bytes | None) -> str:
     return text(content) if isinstance(content, bytes) else ""
 
 
-def from_result(kind: bytes | None, exc_string: bytes | None) -> Failure:
+def from_result(fields: list[bytes]) -> Failure:
     """From the newest entry of a job's results."""
+    entry = pairs(fields)
+    kind, exc_string = entry.get(b"type"), entry.get(b"exc_string")
     if kind == b"5":
         return Failure(State.DEAD, "exhausted", f"The handler {RESULT_TYPES[kind]}.")
     if exc_string and len(exc_string) < _CACHED_BYTES:

@@ -3,8 +3,6 @@
 from datetime import UTC, datetime
 from os import fsencode
 
-from jobctl.stores.backends.redis import text
-
 PARKED_STATUSES = (b"failed", b"stopped")
 
 
@@ -31,7 +29,7 @@ class Keys:
 
 def read_time(stamp: bytes | None) -> datetime | None:
     try:
-        moment = datetime.fromisoformat(text(stamp)) if stamp else None
+        moment = datetime.fromisoformat(stamp.decode()) if stamp else None
     except ValueError:
         return None
     return moment if moment is None or moment.tzinfo else moment.replace(tzinfo=UTC)
@@ -46,3 +44,8 @@ def from_seconds(seconds: bytes | float | None) -> datetime | None:
         return datetime.fromtimestamp(float(seconds or ""), UTC)
     except (ValueError, OverflowError, OSError):
         return None
+
+
+def entry_time(entry_id: bytes) -> datetime | None:
+    """When an entry was added to a stream."""
+    return from_seconds(int(entry_id.partition(b"-")[0]) / 1000)

@@ -1,6 +1,6 @@
 """Entries of RQ's lists and registries whose job has expired or was deleted."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from jobctl.records import Job, Skip, State, Unreadable, Verdict
 from jobctl.spill import IdTally
@@ -22,8 +22,13 @@ class Orphans:
     def __init__(self, server: RedisServer, keys: Keys, queue_names: list[bytes]) -> None:
         self._server, self._keys, self._queue_names = server, keys, queue_names
 
-    def everywhere(self, queues: set[bytes], states: set[State]) -> Iterator[Job]:
-        """In the indexes of `states`, and of `queues` unless that is empty."""
+    def everywhere(
+        self, queues: set[bytes], states: set[State], with_hash: Mapping[bytes, int]
+    ) -> Iterator[Job]:
+        """In the indexes of `states`, and of `queues` unless that is empty.
+
+        A registry is passed over if `with_hash` has already accounted for all its entries.
+        """
         seen = IdTally()
         for name in self._queue_names:
             if queues and name not in queues:
@@ -32,11 +37,14 @@ class Orphans:
             found += [
                 self._registry_orphans(name, registry, state)
                 for registry, state in _REGISTRIES.items()
-                if state in states
+                if state in states and self._has_more(self._keys.of(registry, name), with_hash)
             ]
             for jobs in (batch for source in found for batch in source if batch):
                 by_id = {job.id: job for job in jobs}
                 yield from (by_id[each] for each in seen.fresh(list(by_id)))
+
+    def _has_more(self, key: bytes, with_hash: Mapping[bytes, int]) -> bool:
+        return (self._server.call("ZCARD", key) or 0) != with_hash.get(key, 0)
 
     def _without_hash(self, ids: Iterable[bytes]) -> list[bytes]:
         prefix = self._keys.job

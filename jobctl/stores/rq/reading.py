@@ -5,17 +5,17 @@ is missed as it moves, nor one that a dying worker left in no index.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from jobctl.records import PARKED, Count, Job, Selection, Skip, State, Unreadable, Verdict
 from jobctl.spill import batched
-from jobctl.stores.backends.redis import RedisServer, glob_escape, pairs, text
+from jobctl.stores.backends.redis import RedisServer, glob_escape, text
 from jobctl.stores.base import BATCH, tally
 from jobctl.stores.rq import failures
-from jobctl.stores.rq.keys import PARKED_STATUSES, Keys, from_seconds, read_time
+from jobctl.stores.rq.keys import PARKED_STATUSES, Keys, entry_time, from_seconds, read_time
 from jobctl.stores.rq.orphans import Orphans
 from jobctl.stores.rq.payloads import read_call
 
@@ -82,11 +82,13 @@ class Reading:
         self._wanted = {s for s in State if selection.states & _REFINED.get(s, {s})}
         self._now = server.now()
         self.saw_repeats = False
+        # By registry: how many of its entries were seen to have a job.
+        self._with_hash: Counter[bytes] = Counter()
 
     def jobs(self) -> Iterator[Job]:
         if not self._selection.ids:
             yield from self._read(self._scan())
-            yield from self._orphans.everywhere(self._queues, self._wanted)
+            yield from self._orphans.everywhere(self._queues, self._wanted, self._with_hash)
             return
         ids = self._selection.ids
         hosts = sorted({*ids, *(each.partition(_CALLBACK_MARK)[0] for each in ids)})
@@ -104,7 +106,7 @@ class Reading:
         """Untimed. A job that its own hash describes well enough is counted without a Job."""
         plain: Counter[tuple[str | None, int | None, State]] = Counter()
         counts = tally(self._read(self._count_plain(plain)))
-        counts += tally(self._orphans.everywhere(self._queues, self._wanted))
+        counts += tally(self._orphans.everywhere(self._queues, self._wanted, self._with_hash))
         counts += [Count(*key, count) for key, count in plain.items()]
         merged: dict[tuple[str | None, int | None, State], Count] = {}
         for count in counts:
@@ -188,13 +190,13 @@ class Reading:
                     rows[key[start:]] = row
             yield from self._jobs(rows)
 
-    def _jobs(self, rows: dict[bytes, Row]) -> Iterator[Job]:
+    def _jobs(self, rows: dict[bytes, Row]) -> list[Job]:
         server, keys = self._server, self._keys
         parked = [job_id for job_id, row in rows.items() if row.status in PARKED_STATUSES]
         waiting = [job_id for job_id, row in rows.items() if row.status == b"scheduled"]
-        failed_scores = self._scores(b"failed", parked, rows)
-        due_scores = self._scores(b"scheduled", waiting, rows)
         # The server works on these while the payloads are unpacked.
+        failed_scores = self._ask_scores(b"failed", parked, rows)
+        due_scores = self._ask_scores(b"scheduled", waiting, rows)
         expiries = server.ask_expiries([keys.job + job_id for job_id in rows])
         results = server.ask_each(
             "XREVRANGE", [keys.results + job_id for job_id in parked], "+", "-", "COUNT", 1
@@ -202,47 +204,54 @@ class Reading:
         jobs = {job_id: self._job(job_id, row) for job_id, row in rows.items()}
         for job, expiry in zip(jobs.values(), expiries(), strict=True):
             if expiry > 0:
-                job.expires_at = from_seconds(expiry / 1000)
-        for job_id in waiting:
-            jobs[job_id].due_at = from_seconds(due_scores[job_id])
+                job.expires_at = _from_whole_seconds(expiry // 1000)
+        for job_id, score in due_scores().items():
+            jobs[job_id].due_at = from_seconds(score)
+        indexed = failed_scores()
         for job_id, newest in zip(parked, results(), strict=True):
-            self._explain(jobs[job_id], rows[job_id], newest, failed_scores[job_id] is not None)
-        for job, row in zip(jobs.values(), rows.values(), strict=True):
-            yield job
-            if any(row.callbacks) and job.state is not State.FINISHED:
-                yield from _callbacks(job, row)
+            self._explain(jobs[job_id], rows[job_id], newest, job_id in indexed)
+        hosts = [(jobs[job_id], row) for job_id, row in rows.items() if any(row.callbacks)]
+        return [*jobs.values(), *(each for host in hosts for each in _callbacks(*host))]
 
-    def _scores(
+    def _ask_scores(
         self, registry: bytes, ids: list[bytes], rows: dict[bytes, Row]
-    ) -> dict[bytes, bytes | None]:
-        by_queue = defaultdict(list)
+    ) -> Callable[[], dict[bytes, bytes]]:
+        """The scores of those `ids` that their own queue's registry lists."""
+        by_key = defaultdict(list)
+        prefix = self._keys.of(registry, b"")
         for job_id in ids:
-            by_queue[rows[job_id].origin or b""].append(job_id)
-        replies = self._server.pipeline(
-            [("ZMSCORE", self._keys.of(registry, name), *some) for name, some in by_queue.items()]
-        )
-        scores: dict[bytes, bytes | None] = dict.fromkeys(ids)
-        for some, reply in zip(by_queue.values(), replies, strict=True):
-            scores.update(zip(some, reply or (), strict=False))
-        return scores
+            by_key[prefix + (rows[job_id].origin or b"")].append(job_id)
+        asked = self._server.ask_pipeline([("ZMSCORE", key, *some) for key, some in by_key.items()])
+
+        def collect() -> dict[bytes, bytes]:
+            scores: dict[bytes, bytes] = {}
+            for (key, some), reply in zip(by_key.items(), asked(), strict=True):
+                listed = {i: score for i, score in zip(some, reply or (), strict=False) if score}
+                self._with_hash[key] += len(listed)
+                scores |= listed
+            return scores
+
+        return collect
 
     def _job(self, job_id: bytes, row: Row) -> Job:
-        name, version, body = read_call(row.data, row.meta)
-        state = _STATES.get(row.status, State.BLOCKED)
-        queue = text(row.origin) if row.origin else None
-        job = Job(text(job_id), name, version, queue, state, text(row.status or b"created"), body)
-        job.enqueued_at = read_time(row.enqueued_at or row.created_at)
-        if state is State.READY and self._keys.job + job_id in self._claimed:
+        status, data, meta, origin, ended, _, _, _, enqueued, created, heard, repeats = row
+        name, version, body = read_call(data, meta)
+        state = _STATES.get(status, State.BLOCKED)
+        job = Job(
+            text(job_id), name, version, _word(origin), state, _word(status) or "created", body
+        )
+        job.enqueued_at = read_time(enqueued or created)
+        if status == b"queued" and self._keys.job + job_id in self._claimed:
             job.state = State.RUNNING
-        elif state is State.SCHEDULED and row.ended_at and row.repeats_left is None:
+        elif status == b"scheduled" and ended and repeats is None:
             job.state = State.RETRYING
-        elif state is State.RUNNING:
+        elif status == b"started":
             lease = self._leases.get(job_id)
             if lease is not None:
                 job.stalled = lease < self._now.timestamp()
-            elif heard := read_time(row.last_heartbeat):
-                job.stalled = heard < self._now - _SILENCE
-        if row.repeats_left not in (None, b"0") and state is not State.FINISHED:
+            elif heartbeat := read_time(heard):
+                job.stalled = heartbeat < self._now - _SILENCE
+        if repeats and repeats != b"0" and state is not State.FINISHED:
             self.saw_repeats = True
         return job
 
@@ -252,21 +261,26 @@ class Reading:
         if not is_indexed:
             failure = failures.UNRECORDED
         elif newest:
-            entry = pairs(newest[0][1])
-            failure = failures.from_result(entry.get(b"type"), entry.get(b"exc_string"))
+            failure = failures.from_result(newest[0][1])
         else:
             stored = self._server.call("HGET", self._keys.job + job.id.encode(), "exc_info")
             failure = failures.from_traceback(failures.unzipped(stored))
         job.state, job.reason, job.error = failure
-        job.failed_at = read_time(row.ended_at)
-        if newest and not job.failed_at:
-            job.failed_at = from_seconds(int(newest[0][0].partition(b"-")[0]) / 1000)
+        job.failed_at = read_time(row.ended_at) or (entry_time(newest[0][0]) if newest else None)
         # Every way back to a queue rewrites enqueued_at, so this names one parking.
-        job.token = f"{text(row.enqueued_at or b'')}|{text(row.ended_at or b'')}|{is_indexed:d}"
+        job.token = text(b"%b|%b|%d" % (row.enqueued_at or b"", row.ended_at or b"", is_indexed))
         if not row.data:
             job.obstacle = Skip.MISSING
         elif not row.origin or (job.wire_name is None and _is_corrupt(job)):
             job.obstacle = Skip.CORRUPT
+
+
+@lru_cache(256)
+def _word(raw: bytes | None) -> str | None:
+    return text(raw) if raw else None
+
+
+_from_whole_seconds = lru_cache(256)(from_seconds)
 
 
 def _is_corrupt(job: Job) -> bool:
@@ -281,7 +295,7 @@ def _not_a_hash(job_id: str) -> Job:
 
 def _callbacks(host: Job, row: Row) -> Iterator[Job]:
     for kind, name in zip(_CALLBACKS, row.callbacks, strict=True):
-        if name:
+        if name and host.state is not State.FINISHED:
             job_id, native = f"{host.id}{_CALLBACK_MARK}{kind}", f"{kind}_callback"
             job = Job(job_id, text(name), 1, host.queue, State.BLOCKED, native)
             job.enqueued_at, job.host_state = host.enqueued_at, host.state

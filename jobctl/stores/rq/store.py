@@ -11,7 +11,7 @@ from jobctl.stores.backends.redis_doctor import examine_server
 from jobctl.stores.base import BlindSpot, Finding, Preview, Record, Store, Traits, tally
 from jobctl.stores.rq import failures, moves
 from jobctl.stores.rq.cron import read_schedules
-from jobctl.stores.rq.keys import Keys, from_seconds
+from jobctl.stores.rq.keys import Keys, entry_time
 from jobctl.stores.rq.reading import Reading, host_id, queue_names
 
 _SHOWN_FIELDS = (
@@ -73,7 +73,7 @@ class RqStore(Store):
             stored = failures.stored_traceback(entry.get(b"exc_string"))
             details["history"].append(
                 {
-                    "at": from_seconds(int(entry_id.partition(b"-")[0]) / 1000),
+                    "at": entry_time(entry_id),
                     "event": failures.RESULT_TYPES.get(entry.get(b"type", b""), "unknown"),
                     "worker": text(entry.get(b"worker_name", b"")) or None,
                     "error": failures.from_traceback(stored).error,
