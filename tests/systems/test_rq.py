@@ -154,6 +154,15 @@ def test_cron_definitions_are_listed_and_remembered(rq):
     assert jobctl("drain-status", "json.dumps", "--quiet-for", "0").code == 3
 
 
+def test_a_recurring_job_of_rq_scheduler_blocks_the_drain_between_its_runs(rq):
+    job = rq.queue().enqueue("a", meta={"interval": 60})
+    rq.client.zadd("rq:scheduler:scheduled_jobs", {job.id: time.time() + 60})
+    rq.work()
+    assert jobctl("drain-status", "a", "--quiet-for", "0").code == 1
+    rq.client.zrem("rq:scheduler:scheduled_jobs", job.id)
+    assert jobctl("drain-status", "a", "--quiet-for", "0").code == 0
+
+
 def test_a_job_that_rq_itself_is_requeueing_is_left_to_it(rq):
     [job_id] = rq.add(State.QUARANTINED, "a", [{}])
     with opened(rq) as store:

@@ -85,6 +85,7 @@ CASES = {
     "killed": ("tasks.killed", {}, CRASHED, "Work-horse terminated"),
     "asks-again": ("tasks.asks_again", {}, EXHAUSTED, "retry"),
     "abandoned": ("tasks.slow", {}, CRASHED, "AbandonedJobError"),
+    "stuck": ("tasks.slow", {}, ("dead", "stuck"), "stuck in intermediate queue"),
     "stopped": ("tasks.slow", {}, ("dead", "stopped"), "stopped by user"),
 }
 DATA = {
@@ -111,6 +112,9 @@ def parked(tmp_path_factory):
         queue.remove("abandoned")
         jobs["abandoned"].prepare_for_execution("dead-worker", client)
         client.zadd("rq:wip:default", {"abandoned:run": 1})
+        queue.remove("stuck")
+        client.rpush(queue.intermediate_queue_key, "stuck")
+        client.set(queue.intermediate_queue.get_first_seen_key("stuck"), 1)
         with worker(server.url()):
             wait_for(lambda: jobs["stopped"].get_status() == "started", what="the last job")
 

@@ -28,7 +28,7 @@ def read_call(data: bytes | None, meta: bytes | None) -> tuple[str | None, int |
     if isinstance(raw, Unreadable):
         head = zlib.decompressobj().decompress(data, 512) if raw is TOO_LARGE else b""
         return _leading_path(head), None, raw
-    value, has_opaque = _load(raw)
+    value, has_opaque = deserialize(raw)
     try:
         name, instance, args, kwargs = value
     except (TypeError, ValueError):
@@ -48,7 +48,7 @@ def read_call(data: bytes | None, meta: bytes | None) -> tuple[str | None, int |
     return name, version, _METHOD if instance else call
 
 
-def _load(raw: bytes) -> tuple[Any, bool]:
+def deserialize(raw: bytes) -> tuple[Any, bool]:
     """One queue can hold both of RQ's serializers, and nothing says which was used."""
     first = raw[:1]
     if first in (b"\x80", b"("):
@@ -66,7 +66,7 @@ def _leading_path(raw: bytes) -> str | None:
 
 def _header(meta: bytes) -> int | None:
     """The version that `meta` states, if it states one."""
-    value = _load(meta)[0]
+    value = deserialize(meta)[0]
     if isinstance(value, Unreadable):
         return _UNKNOWN_VERSION
     stamp = value.get(VERSION_HEADER) if isinstance(value, dict) else None

@@ -10,9 +10,9 @@ from jobctl.stores.backends.redis import RedisServer, glob_escape, pairs, text
 from jobctl.stores.backends.redis_doctor import examine_server
 from jobctl.stores.base import BlindSpot, Finding, Preview, Record, Store, Traits, tally
 from jobctl.stores.rq import failures, moves
-from jobctl.stores.rq.cron import read_schedules
 from jobctl.stores.rq.keys import Keys, entry_time
 from jobctl.stores.rq.reading import Reading, host_id, queue_names
+from jobctl.stores.rq.schedules import read_schedules
 
 _SHOWN_FIELDS = (
     *("created_at", "started_at", "worker_name", "timeout", "ttl", "failure_ttl", "retries_left"),

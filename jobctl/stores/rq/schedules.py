@@ -1,17 +1,42 @@
-"""The recurring jobs of `rq cron`, which live in code and show in Redis only as a copy."""
+"""The recurring jobs of `rq cron` and of the rq-scheduler package."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
 from jobctl.records import Body, Call, Schedule, Unreadable, Verdict
 from jobctl.stores.backends.redis import RedisServer, text
-from jobctl.stores.rq.keys import Keys, read_time
-from jobctl.stores.rq.payloads import read_call
+from jobctl.stores.rq.keys import Keys, from_seconds, read_time
+from jobctl.stores.rq.payloads import deserialize, read_call
 
 _NOT_PUBLISHED = Unreadable(Verdict.UNCHECKED, "rq cron publishes only arguments that are JSON")
 
 
 def read_schedules(server: RedisServer, keys: Keys) -> list[Schedule]:
+    return [*_of_rq_cron(server, keys), *_of_rq_scheduler(server, keys)]
+
+
+def _of_rq_scheduler(server: RedisServer, keys: Keys) -> Iterator[Schedule]:
+    """It enqueues one job again and again, which between its runs looks finished."""
+    for page in server.items("ZSCAN", keys.of(b"scheduler", b"scheduled_jobs")):
+        metas = server.each("HGET", [keys.job + job_id for job_id in page], "meta")
+        for (job_id, due), meta in zip(page.items(), metas, strict=True):
+            options = deserialize(meta)[0] if meta else None
+            if isinstance(options, dict) and (spec := _spec(options, "cron_string")):
+                data, origin = server.call("HMGET", keys.job + job_id, "data", "origin")
+                name, version, body = read_call(data, meta)
+                if name:
+                    queue, next_at = text(origin or b"default"), from_seconds(due)
+                    yield Schedule(text(job_id), name, version, queue, spec, next_at, body)
+
+
+def _spec(options: dict[str, Any], cron_field: str) -> str | None:
+    cron, interval = options.get(cron_field), options.get("interval")
+    return _clean(cron or f"every {interval}s") if cron or interval else None
+
+
+def _of_rq_cron(server: RedisServer, keys: Keys) -> list[Schedule]:
+    """Its definitions live in code, and a running scheduler publishes a copy."""
     published: list[Schedule] = []
     for page in server.items("ZSCAN", keys.of(b"cron_schedulers")):
         hashes = [keys.of(b"cron_scheduler", name) for name in page]
@@ -47,7 +72,7 @@ def _published(definition: dict[str, Any]) -> Schedule:
         wire_name=_clean(definition["func_name"]),
         version=version_of(body, header=meta.get(VERSION_HEADER)) if type(meta) is dict else None,
         queue=_clean(definition.get("queue_name") or "default"),
-        spec=_clean(definition.get("cron") or f"every {definition.get('interval')}s"),
+        spec=_spec(definition, "cron"),
         next_at=read_time(_clean(definition.get("next_enqueue_time")).encode()),
         body=body,
     )
