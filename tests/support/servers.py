@@ -159,6 +159,11 @@ class Redis(Server):
     def url(self, database=0):
         return f"redis://127.0.0.1:{self.port}/{database}"
 
+    def has_loaded(self):
+        with socket.create_connection(("127.0.0.1", self.port)) as probe:
+            probe.sendall(b"PING\r\n")
+            return probe.recv(5) == b"+PONG"
+
     def new_database(self):
         """The URL of an empty database. It is the same one each time."""
         with redis.Redis.from_url(self.url()) as client:

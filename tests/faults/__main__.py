@@ -1,0 +1,45 @@
+"""The long run: `python -m tests.faults [--rounds N] [--seed N] [LABEL...]`."""
+
+import argparse
+import itertools
+import tempfile
+from collections import Counter
+from contextlib import ExitStack, closing
+
+from tests.faults.cycling import drain_answers
+from tests.faults.rounds import ACTIONS, faults_of, play, servers
+from tests.harnesses import all_harnesses
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("labels", nargs="*")
+parser.add_argument("--rounds", type=int, default=100, help="for each store")
+parser.add_argument("--checks", type=int, default=1000, help="drain checks for each store")
+parser.add_argument("--seed", type=int, default=1)
+asked = parser.parse_args()
+
+with ExitStack() as stack:
+    running = servers(stack, ("postgres", "redis"))
+    played, struck = Counter(), Counter()
+    for harness in all_harnesses():
+        if asked.labels and harness.label not in asked.labels:
+            continue
+        server = running.get(harness.engine)
+        cases = itertools.cycle(itertools.product(faults_of(harness), ACTIONS))
+        for number, (fault, action) in enumerate(itertools.islice(cases, asked.rounds)):
+            try:
+                struck[fault] += play(harness, server, fault, action, f"{asked.seed}-{number}")
+            except BaseException:
+                print(f"Failed: {harness.label}, {fault}, {action}, round {number}")
+                raise
+            played[fault] += 1
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        with closing(
+            harness(server.new_database() if server else f"sqlite:///{folder}/q")
+        ) as queue:
+            answers = drain_answers(queue, asked.checks)
+        assert not answers[True], f"{harness.label} said drained {answers[True]} times"
+        print(
+            f"{harness.label}: {asked.rounds} rounds held; drain checks {dict(answers)}", flush=True
+        )
+    for fault, count in played.items():
+        print(f"{fault}: {count} rounds, of which it struck unfinished work in {struck[fault]}")

@@ -1,0 +1,34 @@
+"""Drain checks while one job goes round and round through every state."""
+
+import threading
+from collections import Counter
+from datetime import timedelta
+
+from jobctl.operations.drain import Question, drain_status
+from jobctl.records import State
+from tests.support.sql import opened
+
+
+def drain_answers(queue, checks):
+    """How often each answer came, with no quiet period to fall back on."""
+    [job_id] = queue.add(State.READY, "send-email", [{}])
+    ignore = frozenset(queue.drain_flags[1::2])
+    question = Question("send-email", ignore=ignore, quiet_for=timedelta(0))
+    stop, laps = threading.Event(), []
+
+    def cycle():
+        while not stop.is_set():
+            queue.cycle(job_id)
+            laps.append(1)
+
+    thread = threading.Thread(target=cycle)
+    thread.start()
+    try:
+        with opened(queue.url) as store:
+            answers = Counter(drain_status(store, None, question).drained for _ in range(checks))
+        assert thread.is_alive()
+    finally:
+        stop.set()
+        thread.join()
+    assert laps
+    return answers

@@ -1,0 +1,42 @@
+"""A brief run of the fault harness. `python -m tests.faults` is the long one."""
+
+from contextlib import ExitStack, closing
+
+import pytest
+
+from jobctl.stores.backends.sql.store import SqlStore
+from tests.faults.cycling import drain_answers
+from tests.faults.rounds import ACTIONS, faults_of, play, servers
+from tests.harnesses import all_harnesses
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
+each_harness = pytest.mark.parametrize("harness", all_harnesses(), ids=lambda each: each.label)
+
+
+@pytest.fixture(scope="module")
+def running():
+    with ExitStack() as stack:
+        yield servers(stack, ("postgres", "redis"))
+
+
+@each_harness
+@pytest.mark.parametrize("action", ACTIONS)
+def test_no_fault_loses_or_doubles_a_job(harness, action, running):
+    struck = [play(harness, running.get(harness.engine), f, action, f) for f in faults_of(harness)]
+
+    assert any(struck)
+
+
+@each_harness
+def test_a_job_that_keeps_moving_is_never_drained(harness, request):
+    with closing(harness(request.getfixturevalue(f"{harness.engine}_url"))) as queue:
+        assert drain_answers(queue, 100)[True] == 0
+
+
+def test_the_harness_notices_a_missing_state_guard(monkeypatch):
+    [harness] = [each for each in all_harnesses() if each.label == "table-sqlite"]
+    monkeypatch.setattr(SqlStore, "_if_unchanged", lambda _, act, jobs: act(list(jobs.values())))
+
+    with pytest.raises(AssertionError, match="doubled"):
+        for seed in range(30):
+            play(harness, None, "two-at-once", "requeue", seed)
