@@ -22,7 +22,10 @@ if TYPE_CHECKING:
     from jobctl.stores.base import Options, Store
 
 SYSTEMS: dict[str, set[str]] = {
+    # First, since it declares its landmarks only once it meets Redis: one search then serves all.
+    "headgate": {"postgres", "redis"},
     "rq": {"redis"},
+    "dramatiq": {"redis"},
     "backwave": {"postgres", "sqlite"},
     "procrastinate": {"postgres"},
     "table": {"postgres", "sqlite"},

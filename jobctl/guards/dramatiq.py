@@ -1,0 +1,306 @@
+"""The guard for Dramatiq on Redis: `install(broker, registry)`, in workers and producers."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import dramatiq
+from dramatiq import Message, MessageProxy
+from dramatiq.brokers.redis import RedisBroker
+from dramatiq.common import q_name
+from dramatiq.errors import ActorNotFound, DecodeError
+from dramatiq.middleware import Middleware, MiddlewareError, SkipMessage
+
+from jobctl.contracts.registry import Registry
+from jobctl.contracts.signatures import Signature
+from jobctl.errors import RegistryError, UsageError
+from jobctl.formats.guard import DRAMATIQ_KEPT, DRAMATIQ_KEY, Parking
+from jobctl.formats.payload import VERSION_HEADER
+from jobctl.guards.gate import (
+    CORRUPT,
+    NO_HANDLER,
+    Gate,
+    Refusal,
+    log,
+    require_hooks,
+    signature_of,
+    version_in,
+)
+from jobctl.guards.ledger import Ledger
+from jobctl.records import Call, State
+
+_REDIS_ID = "redis_message_id"
+_RETRY_EVERY = 1.0  # seconds
+
+# A nack and the record of its cause, in one step. The message leaves the queue last, so an error
+# leaves it claimed. KEYS: the worker's claims, the queue's messages, the records, and the dead
+# letters' index and messages. ARGV: Redis id, record, score.
+_PARK = """
+local id = ARGV[1]
+local message = redis.call('SISMEMBER', KEYS[1], id) == 1 and redis.call('HGET', KEYS[2], id)
+if message then
+  redis.call('ZCARD', KEYS[4])
+  redis.call('HSET', KEYS[3], id, ARGV[2])
+  redis.call('HSET', KEYS[5], id, message)
+  redis.call('ZADD', KEYS[4], ARGV[3], id)
+  redis.call('HDEL', KEYS[2], id)
+end
+redis.call('SREM', KEYS[1], id)
+"""
+
+# KEYS: the worker's claims, the queue's messages, and the delay queue's messages and list.
+# ARGV: Redis id, the delayed copy.
+_PUT_OFF = """
+if redis.call('SISMEMBER', KEYS[1], ARGV[1]) == 1 then
+  redis.call('LLEN', KEYS[4])
+  redis.call('HSET', KEYS[3], ARGV[1], ARGV[2])
+  redis.call('RPUSH', KEYS[4], ARGV[1])
+  redis.call('HDEL', KEYS[2], ARGV[1])
+  redis.call('SREM', KEYS[1], ARGV[1])
+end
+"""
+
+
+def install(broker: dramatiq.Broker, registry: Registry | None = None) -> None:
+    """Guard a RedisBroker. Call it once, before the broker is used."""
+    if not isinstance(broker, RedisBroker):
+        raise UsageError(f"jobctl's guard needs a RedisBroker, not a {type(broker).__name__}.")
+    if any(isinstance(each, _Guard) for each in broker.middleware):
+        raise UsageError("jobctl's guard is already installed on this broker. Install it once.")
+    require_hooks("Dramatiq", broker, "broker_id", "namespace", "client", "consumer_class")
+    require_hooks("Dramatiq", broker.consume("default"), "queued_message_ids", "queue_name")
+    require_hooks("Dramatiq", MessageProxy(Message("", "", (), {}, {})), "_message", "_exception")
+    guard = _Guard(broker, Gate(registry))
+    broker.add_middleware(guard)
+    patched: Any = broker
+    # Middleware can neither refuse a job with an error of its own nor see a corrupt message.
+    patched.enqueue = partial(guard.enqueue, broker.enqueue)
+    patched.consume = partial(_Consumer, guard, broker.consume)
+
+
+class _Guard(Middleware):
+    def __init__(self, broker: Any, gate: Gate) -> None:
+        self.broker, self.gate = broker, gate
+        self.ledger = Ledger(broker.client, f"{broker.namespace}:")
+        self._thread = threading.local()
+        self._signature_of = cache(_signature_of)
+
+    def _signature(self, name: str) -> Signature | None:
+        actor = self.broker.actors.get(name)
+        return self._signature_of(actor) if actor else None
+
+    def enqueue(self, send: Callable[..., Any], message: Any, **options: Any) -> Any:
+        if _REDIS_ID in message.options:  # a retry, or a delay that has ended
+            return send(message, **options)
+        call = Call(message.args, message.kwargs)
+        # A step that a worker passes on was made by another release, and may be an old payload.
+        if not getattr(self._thread, "is_passing_on", False):
+            message = message.copy(options=self._stamps(message.actor_name, call, message.options))
+        sent = send(message, **options)
+        version = version_in(call, message.options.get(VERSION_HEADER))
+        self.ledger.counters.enqueued(message.actor_name, version)
+        return sent
+
+    def _stamps(self, name: str, call: Call, options: dict[str, Any]) -> dict[str, Any]:
+        """The options that stamp a message and those nested in it."""
+        stamps: dict[str, Any] = {}
+        if self.gate.contract(name):
+            header = options.get(VERSION_HEADER)
+            stamps[VERSION_HEADER] = self.gate.stamp(name, call, self._signature(name), header)
+        if step := options.get("pipe_target"):
+            actor = self.broker.actors.get(name)
+            ignores = any(
+                each.get("pipe_ignore") for each in (step["options"], getattr(actor, "options", {}))
+            )
+            stamps["pipe_target"] = self._stamped(step, None if ignores else -1)
+        if group := options.get("group_completion_callbacks"):
+            stamps["group_completion_callbacks"] = [self._stamped(each, None) for each in group]
+        return stamps
+
+    def _stamped(self, fields: dict[str, Any], result_at: int | None) -> dict[str, Any]:
+        call, options = Call(fields["args"], fields["kwargs"], result_at), fields["options"]
+        return {**fields, "options": options | self._stamps(fields["actor_name"], call, options)}
+
+    def before_worker_boot(self, broker: Any, worker: Any) -> None:
+        # Last before the actor, to see arguments that other middleware adds. That also makes it
+        # first after the actor, to put the stored arguments back before a retry is sent.
+        broker.middleware = [*(each for each in broker.middleware if each is not self), self]
+        try:
+            self.gate.check_registries()
+        except RegistryError as error:
+            raise MiddlewareError(str(error)) from error  # any other is only logged
+        self.ledger.announce()
+
+    def before_process_message(self, broker: Any, message: Any) -> None:
+        self._thread.is_passing_on = False
+        stored = message._message
+        name, call = stored.actor_name, Call(message.args, message.kwargs)
+        version = self.count(stored, call)
+        if message.failed:
+            return
+        admitted = self.gate.admit(name, call, version, self._signature(name))
+        if admitted is call:
+            return
+        if isinstance(admitted, Refusal):
+            message.jobctl_refusal = admitted
+            message.fail()
+            raise SkipMessage(admitted.error)
+        # These shadow the stored message's own, which is what a retry copies.
+        message.args, message.kwargs = tuple(admitted.args), admitted.kwargs
+
+    def after_process_message(self, broker: Any, message: Any, **outcome: Any) -> None:
+        self._thread.is_passing_on = True
+
+    def count(self, stored: Any, call: Call) -> int | None:
+        version = version_in(call, stored.options.get(VERSION_HEADER))
+        self.ledger.counters.dequeued(stored.actor_name, version, stored.message_timestamp / 1000)
+        return version
+
+
+def _signature_of(actor: Any) -> Signature | None:
+    if type(actor).__call__ is not dramatiq.Actor.__call__:
+        return None  # it may change the arguments
+    return signature_of(getattr(actor.fn, "perform", actor.fn))
+
+
+class _Consumer(dramatiq.Consumer):
+    """Dramatiq's own consumer, but for the way in which a message is given up."""
+
+    def __init__(
+        self, guard: _Guard, consume: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> None:
+        self._guard, self._broker = guard, guard.broker
+        self._inner = consume(*args, **kwargs)
+        self.ack, self.requeue = self._inner.ack, self._inner.requeue  # type: ignore[method-assign]
+        prefix, consumed = f"{self._broker.namespace}:", self._inner.queue_name
+        queue = q_name(consumed)
+        self._keys = (
+            f"{prefix}__acks__.{self._broker.broker_id}.{consumed}",
+            f"{prefix}{consumed}.msgs",
+            f"{prefix}{DRAMATIQ_KEY}{queue}",
+            f"{prefix}{queue}.XQ",
+            f"{prefix}{queue}.XQ.msgs",
+        )
+        # Parkings that the store has refused so far, by Redis id. Their messages stay claimed.
+        self._unparked: dict[Any, Parking] = {}
+        self._next_try = 0.0
+
+    def __next__(self) -> MessageProxy | None:
+        if self._unparked and time.monotonic() >= self._next_try:
+            self._park_the_rest()
+        try:
+            message: MessageProxy | None = next(self._inner)
+        except DecodeError as error:
+            self._park_corrupt(error.data)
+        except TypeError:  # a message id that is no text
+            if not self._park_corrupt(None):
+                raise
+        else:
+            if message is None or _is_sound(message._message):
+                return message
+            self._inner.queued_message_ids.discard(message.message_id)
+            self._park_corrupt(None)
+        return None
+
+    def _park_corrupt(self, undecoded: object) -> bool:
+        """A corrupt message does not say its Redis id, so look among this worker's claims."""
+        client = self._broker.client
+        claimed = list(client.smembers(self._keys[0]))
+        stored = client.hmget(self._keys[1], claimed) if claimed else []
+        corrupt = [
+            redis_id
+            for redis_id, raw in zip(claimed, stored, strict=True)
+            if raw is not None and (raw == undecoded or not _decodes(raw))
+        ]
+        for redis_id in corrupt:
+            self._park(redis_id, CORRUPT.parking())
+        return bool(corrupt)
+
+    def nack(self, message: Any) -> None:
+        error, refusal = message._exception, vars(message).get("jobctl_refusal")
+        is_unknown = message.actor_name not in self._broker.actors
+        if is_unknown and isinstance(error, ActorNotFound):
+            refusal = NO_HANDLER
+            self._guard.count(message, Call(message.args, message.kwargs))
+        if refusal and (delay := self._guard.ledger.delay(message.message_id, refusal)):
+            self._put_off(message, delay)
+        else:
+            self._park(message.options[_REDIS_ID], refusal.parking() if refusal else _dead(error))
+        self._inner.queued_message_ids.discard(message.message_id)
+        # The job is not over, so the Results middleware must not store a failure for it.
+        message.failed = not refusal
+
+    def _put_off(self, message: Any, delay: float) -> None:
+        """As a delayed copy, in one step with the acknowledgement, so that it never runs twice."""
+        broker, stored = self._broker, message._message
+        redis_id, delayed = stored.options[_REDIS_ID], f"{q_name(stored.queue_name)}.DQ"
+        eta = int((time.time() + delay) * 1000)
+        try:
+            # Middleware may have changed the arguments in memory.
+            if (raw := broker.client.hget(self._keys[1], redis_id)) is not None:
+                copy = Message.decode(raw).copy(queue_name=delayed, options={"eta": eta})
+                queue = f"{broker.namespace}:{delayed}"
+                keys = (*self._keys[:2], f"{queue}.msgs", queue)
+                broker.client.eval(_PUT_OFF, len(keys), *keys, redis_id, copy.encode())
+        except Exception as error:
+            log.error(
+                "Job %s was not put off (%r), and goes back in line.", stored.message_id, error
+            )
+            time.sleep(_RETRY_EVERY)
+            self._inner.requeue([message])
+
+    def _park(self, redis_id: Any, parking: Parking) -> None:
+        score = parking.at + DRAMATIQ_KEPT
+        try:
+            self._broker.client.eval(_PARK, 5, *self._keys, redis_id, parking.dump(), score)
+        except Exception as error:
+            log.error("Message %s stays claimed until it can be parked: %r", redis_id, error)
+            self._unparked[redis_id] = parking
+            self._next_try = time.monotonic() + _RETRY_EVERY
+        else:
+            log.warning("Message %s is %s: %s.", redis_id, parking.state, parking.reason)
+
+    def _park_the_rest(self) -> None:
+        for redis_id in list(self._unparked):
+            now = time.time_ns() // 1_000_000
+            self._park(redis_id, replace(self._unparked.pop(redis_id), at=now))
+            if redis_id in self._unparked:
+                return
+
+    def close(self) -> None:
+        self._park_the_rest()
+        try:
+            while self._unparked:
+                self._broker.do_requeue(self._inner.queue_name, self._unparked.popitem()[0])
+        except Exception as error:
+            log.error("Messages stay claimed until Dramatiq finds this worker gone: %r", error)
+        self._inner.close()
+
+
+def _dead(error: BaseException | None) -> Parking:
+    if error is None:
+        return Parking(State.DEAD, "rejected", "Middleware failed the message.")
+    if isinstance(error, SkipMessage):
+        return Parking.dead(error, "expired" if "age limit" in str(error) else "rejected")
+    return Parking.dead(error)
+
+
+def _is_sound(message: Any) -> bool:
+    """Whether a worker can route a decoded message, and acknowledge it."""
+    return (
+        isinstance(message.options, dict)
+        and isinstance(message.kwargs, dict)
+        and type(message.actor_name) is type(message.queue_name) is type(message.message_id) is str
+        and type(message.message_timestamp) in (int, float)
+        and _REDIS_ID in message.options
+    )
+
+
+def _decodes(raw: bytes) -> bool:
+    try:
+        return _is_sound(Message.decode(raw))
+    except DecodeError:
+        return False

@@ -1,0 +1,111 @@
+"""One stored message as a job, with the jobs that are named inside it."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from jobctl.formats.guard import from_milliseconds, storable
+from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
+from jobctl.formats.pickles import load_pickle
+from jobctl.formats.tracebacks import read_traceback
+from jobctl.records import Call, Job, State, Unreadable, Verdict
+
+NESTED_MARK = "#"
+_CALLBACKS = ("on_success", "on_failure", "on_retry_exhausted")
+NESTING_OPTIONS = frozenset({"pipe_target", "group_completion_callbacks", *_CALLBACKS})
+
+_FOREIGN = "the message is neither JSON nor a pickle"
+_NOT_A_MESSAGE = Unreadable(Verdict.UNDECODABLE, "the message lacks Dramatiq's fields")
+_REQUIRED = {"queue_name", "actor_name", "args", "kwargs", "options"}
+_FIELDS = {*_REQUIRED, "message_id", "message_timestamp"}
+_CACHED_CHARACTERS = 8192
+
+Fields = dict[str, Any]
+
+
+def read_fields(raw: bytes) -> tuple[Fields | Unreadable, bool]:
+    """A message that a worker would take, and whether it holds an Opaque."""
+    value, has_opaque = load_pickle(raw) if raw[:1] == b"\x80" else (load_json(raw), False)
+    if isinstance(value, Unreadable):
+        is_foreign = raw[:1] not in b"{[\x80" and value.verdict is Verdict.UNDECODABLE
+        return Unreadable(Verdict.UNCHECKED, _FOREIGN, raw) if is_foreign else value, False
+    return value if is_message(value) else _NOT_A_MESSAGE, has_opaque
+
+
+def is_message(value: Any) -> bool:
+    return (
+        type(value) is dict
+        and (value.keys() == _FIELDS or _REQUIRED <= value.keys() <= _FIELDS)
+        and type(value["actor_name"]) is str
+        and type(value["args"]) in (list, tuple)
+        and type(value["kwargs"]) is type(value["options"]) is dict
+    )
+
+
+def as_job(fields: Fields, job_id: str, state: State, native: str, call: Call) -> Job:
+    version = version_of(call, header=fields["options"].get(VERSION_HEADER))
+    job = Job(job_id, plain(fields["actor_name"]), version, None, state, native, call)
+    job.enqueued_at = from_milliseconds(fields.get("message_timestamp"))
+    return job
+
+
+def plain(value: str) -> str:
+    return value if value.isascii() else storable(value)
+
+
+def retries(options: Fields) -> int:
+    found = options.get("retries")
+    return found if type(found) is int and 0 < found < 2**31 else 0
+
+
+def explain_unguarded(job: Job, options: Fields) -> None:
+    """Dramatiq parks the bytes last enqueued, so they tell of the last run but one, if any."""
+    stored = options.get("traceback")
+    if type(stored) is str and retries(options):
+        read = _cached_failure if len(stored) < _CACHED_CHARACTERS else _failure
+        job.state, job.reason, job.error = read(stored)
+        job.attempts = retries(options) + 1
+
+
+def _failure(stored: str) -> tuple[State, str, str]:
+    raised = read_traceback(plain(stored))[-1]
+    # A handler may call another actor, so every frame must be Dramatiq's own.
+    in_dramatiq = all("/dramatiq/" in f"/{frame.path}" for frame in raised.frames)
+    at_the_call = raised.frames and raised.frames[-1].function == "__call__"
+    if raised.is_binding_error and in_dramatiq and at_the_call:
+        return State.QUARANTINED, str(Verdict.UNDECODABLE), raised.message
+    return State.DEAD, "exhausted", raised.message
+
+
+_cached_failure = lru_cache(256)(_failure)
+
+
+def nested_jobs(host: Job, fields: Fields, has_opaque: bool) -> Iterator[Job]:
+    """Pipeline steps and callbacks, at any depth, numbered in a fixed order."""
+    pending, number = [fields], 0
+    while pending:
+        options = pending.pop(0)["options"]
+        found: list[Job] = []
+        group = options.get("group_completion_callbacks")
+        for kind, inner in (
+            ("pipe_target", options.get("pipe_target")),
+            *(("group_callback", each) for each in (group if type(group) is list else ())),
+        ):
+            if inner is None:
+                continue
+            if not is_message(inner):
+                found.append(Job("", None, None, host.queue, State.BLOCKED, kind, _NOT_A_MESSAGE))
+                continue
+            gets_result = kind == "pipe_target" and not inner["options"].get("pipe_ignore")
+            call = Call(inner["args"], inner["kwargs"], -1 if gets_result else None, has_opaque)
+            found.append(as_job(inner, "", State.BLOCKED, kind, call))
+            found[-1].queue = plain(str(inner["queue_name"]))
+            pending.append(inner)
+        for kind in _CALLBACKS:
+            if (name := options.get(kind)) and type(name) is str:
+                found.append(Job("", plain(name), 1, host.queue, State.BLOCKED, kind))
+        for job in found:
+            number += 1
+            job.id, job.token = f"{host.id}{NESTED_MARK}{number}", host.token
+            job.enqueued_at, job.host_state = host.enqueued_at, host.state
+            yield job

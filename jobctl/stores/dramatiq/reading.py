@@ -1,0 +1,319 @@
+"""One read of Dramatiq's jobs, from the hashes that hold the messages."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import orjson
+
+from jobctl.formats.guard import DRAMATIQ_KEPT, Parking, from_milliseconds
+from jobctl.formats.payload import MAX_DEPTH, VERSION_HEADER, VERSION_KEY, as_version
+from jobctl.records import PARKED, Call, Count, Job, Selection, Skip, State, Unreadable, Verdict
+from jobctl.spill import IdTally, batched
+from jobctl.stores.backends.redis import Denied, RedisServer, pairs, text
+from jobctl.stores.backends.redis_link import pack
+from jobctl.stores.base import BATCH, tally
+from jobctl.stores.dramatiq import messages
+from jobctl.stores.dramatiq.keys import DEAD, DELAYED, READY, Keys, Survey
+
+# Dramatiq's default heartbeat_timeout.
+_SILENCE_MS = 60_000
+_TWIN_MARK = "~"
+_SURELY_SHALLOW = 2 * MAX_DEPTH  # bytes
+_STATES_IN = {
+    READY: {State.READY, State.RUNNING},
+    DELAYED: {State.SCHEDULED, State.RETRYING},
+    DEAD: set(PARKED),
+}
+_NATIVE = {READY: "queued", DELAYED: "delayed", DEAD: "dead-lettered"}
+_GONE = Unreadable(Verdict.UNDECODABLE, "the dead letter has no message")
+
+# Queue, part, and messages by Redis id. A dead letter's may be None.
+Page = tuple[bytes, bytes, dict[bytes, Any]]
+
+
+class Place(NamedTuple):
+    """Where a message is stored. As JSON it is a job's token."""
+
+    queue: str
+    part: str
+    field: str  # the Redis id
+    score: str = ""  # of a dead letter: it differs for each parking
+    is_delayed: bool = False  # the message names the delay queue as its own
+
+    @classmethod
+    def of(cls, job: Job) -> "Place":
+        return cls(*orjson.loads(job.token))
+
+    @property
+    def raw(self) -> tuple[bytes, bytes, bytes]:
+        queue, part, field = (each.encode("latin-1") for each in self[:3])
+        return queue, part, field
+
+
+@dataclass
+class Source:
+    server: RedisServer
+    keys: Keys
+    survey: Survey
+    dead_message_ttl: timedelta
+
+
+class Reading:
+    def __init__(self, source: Source, selection: Selection) -> None:
+        self._source, self._selection = source, selection
+        self._server, self._keys = source.server, source.keys
+        self._now_ms = source.server.now().timestamp() * 1000
+        self._with_nested = State.BLOCKED in selection.states
+
+    def jobs(self, pages: Iterable[Page] | None = None) -> Iterator[Job]:
+        """Each stored message once. Of two with one message id, the later gets a longer id."""
+        fields, ids = IdTally(), IdTally()
+        for queue, part, stored in self._pages() if pages is None else pages:
+            # A message keeps its Redis id when it is parked or requeued in the midst of the read.
+            spelled = {(queue + b" " + field).decode("latin-1"): field for field in stored}
+            fresh = {spelled[each]: stored[spelled[each]] for each in fields.fresh(list(spelled))}
+            read = list(self.read(queue, part, fresh))
+            first = set(ids.fresh([job.id for job, _, _ in read]))
+            for (job, message, has_opaque), field in zip(read, fresh, strict=True):
+                longer = f"{job.id}{_TWIN_MARK}{text(field)}"
+                if job.id not in first or longer in self._selection.ids:
+                    job.id = longer
+                first.discard(job.id)
+                yield job
+                if message and not messages.NESTING_OPTIONS.isdisjoint(message["options"]):
+                    yield from messages.nested_jobs(job, message, has_opaque)
+
+    def counts(self, *, timed: bool) -> list[Count]:
+        plain: Counter[tuple[str, int, State]] = Counter()
+        pages = self._pages_for_a_drain() if timed else self._count_plain(plain)
+        queues = self._selection.queues
+        counts = tally(job for job in self.jobs(pages) if not queues or job.queue in queues)
+        for count in counts:
+            count.count += plain.pop((count.wire_name or "", count.version or 0, count.state), 0)
+        return counts + [Count(*key, number) for key, number in plain.items()]
+
+    def _count_plain(self, plain: Counter[tuple[str, int, State]]) -> Iterator[Page]:
+        """Count the usual waiting messages without making a Job, and yield the others."""
+        loads, is_message, nesting = orjson.loads, messages.is_message, messages.NESTING_OPTIONS
+        for queue, part, stored in self._pages():
+            if part == DEAD or not self._is_asked(queue):
+                yield queue, part, stored
+                continue
+            first_try = State.READY if part == READY else State.SCHEDULED
+            retried = State.READY if part == READY else State.RETRYING
+            others = {field: stored.pop(field) for field in self.claims.keys() & stored.keys()}
+            found = []
+            for field, raw in stored.items():
+                try:
+                    is_small = len(raw) < _SURELY_SHALLOW or _has_few_brackets(raw)
+                    message = loads(raw) if is_small else None
+                except orjson.JSONDecodeError:
+                    message = None
+                if message and is_message(message) and nesting.isdisjoint(message["options"]):
+                    options = message["options"]
+                    header = options.get(VERSION_HEADER)
+                    version = _STAMP not in raw and 1 if header is None else as_version(header)
+                    if version and (name := message["actor_name"]):
+                        is_retry = "retries" in options and messages.retries(options)
+                        found.append((name, version, retried if is_retry else first_try))
+                        continue
+                others[field] = raw
+            plain.update(found)
+            if others:
+                yield queue, part, others
+
+    def _is_asked(self, queue: bytes) -> bool:
+        return not self._selection.queues or text(queue) in self._selection.queues
+
+    def _hashes(self) -> list[tuple[bytes, bytes]]:
+        """In the order in which a job mostly moves. Any message can name a job of any queue."""
+        self._source.survey.renew(self._server, self._keys)
+        return [
+            (queue, part)
+            for queue in sorted(self._source.survey.queues)
+            for part in (DELAYED, READY, DEAD)
+            if self._with_nested
+            or (self._is_asked(queue) and _STATES_IN[part] & self._selection.states)
+        ]
+
+    def _pages(self, hashes: Iterable[tuple[bytes, bytes]] | None = None) -> Iterator[Page]:
+        for queue, part in self._hashes() if hashes is None else hashes:
+            for stored in self._server.items("HSCAN", self._keys.messages(queue, part)):
+                yield queue, part, stored
+            if part == DEAD:
+                yield from self._orphans(queue)
+
+    def _orphans(self, queue: bytes) -> Iterator[Page]:
+        index, stored = self._keys.index(queue, DEAD), self._keys.messages(queue, DEAD)
+        indexed, held = self._server.pipeline([("ZCARD", index), ("HLEN", stored)])
+        for page in self._server.items("ZSCAN", index) if indexed and indexed != held else ():
+            found = self._server.pipeline([("HEXISTS", stored, field) for field in page])
+            absent = [field for field, is_held in zip(page, found, strict=True) if not is_held]
+            # One that has just been requeued has left the index too.
+            scores = self._server.call("ZMSCORE", index, *absent) if absent else []
+            yield queue, DEAD, {f: None for f, score in zip(absent, scores, strict=True) if score}
+
+    def _pages_for_a_drain(self) -> Iterator[Page]:
+        """A retry moves a job between two hashes, under a new key, so a scan can miss it.
+
+        Small hashes are therefore read in one transaction, which cannot. Where one is large, the
+        delayed and the ready are both read again after it, unless they are the large one.
+        """
+        hashes = self._hashes()
+        keys = [self._keys.messages(*each) for each in hashes]
+        room = BATCH
+        small: list[tuple[bytes, bytes]] = []
+        large: list[tuple[bytes, bytes]] = []
+        sizes = (size for some in batched(keys, BATCH) for size in self._server.each("HLEN", some))
+        for size, each in sorted(zip((size or 0 for size in sizes), hashes, strict=True)):
+            room -= size + 1
+            (small if room >= 0 else large).append(each)
+        yield from self._snapshot(small)
+        if large:
+            yield from self._pages(large)
+            yield from self._snapshot(small)
+        for queue in (queue for queue, part in small if part == DEAD):
+            yield from self._orphans(queue)
+
+    def _snapshot(self, hashes: list[tuple[bytes, bytes]]) -> Iterator[Page]:
+        keys = [self._keys.messages(*each) for each in hashes]
+        replies = None
+        if keys and not self._server.nodes.is_cluster:
+            replies = _in_one_transaction(self._server, keys)
+        # Redis runs commands that arrive together without a pause, though it does not promise to.
+        for (queue, part), reply in zip(
+            hashes, replies or self._server.each("HGETALL", keys), strict=True
+        ):
+            yield queue, part, pairs(reply if isinstance(reply, list) else None)
+
+    @cached_property
+    def claims(self) -> dict[bytes, bool]:
+        """The ids that workers hold, apart from delayed ones, and whether the holder is silent."""
+        return {
+            field: is_silent
+            for key, consumed, is_silent in self.holders()
+            if not consumed.endswith(DELAYED)
+            for page in self._server.members(key)
+            for field in page
+        }
+
+    def holders(self) -> Iterator[tuple[bytes, bytes, bool]]:
+        """Each set of claims: its key, the queue consumed, and whether its worker is silent."""
+        for some in batched(self._source.survey.claims, BATCH):
+            workers = [worker for _, worker, _ in some]
+            beats = self._server.call("ZMSCORE", self._keys.heartbeats, *workers)
+            for (key, _, consumed), beat in zip(some, beats or [0] * len(some), strict=True):
+                yield key, consumed, float(beat or 0) < self._now_ms - _SILENCE_MS
+
+    def read(
+        self, queue: bytes, part: bytes, stored: dict[bytes, Any]
+    ) -> Iterator[tuple[Job, messages.Fields | None, bool]]:
+        """Each job, with its message's fields and whether they hold an Opaque."""
+        scores = records = [None] * len(stored)
+        if part == DEAD and stored:
+            found = self._server.pipeline(
+                [
+                    ("ZMSCORE", self._keys.index(queue, DEAD), *stored),
+                    ("HMGET", self._keys.parkings(queue), *stored),
+                ]
+            )
+            scores, records = (each or scores for each in found)
+        name, native, state = text(queue), _NATIVE[part], _FIRST_GUESS[part]
+        where = queue.decode("latin-1"), part.decode()
+        for (field, raw), score, record in zip(stored.items(), scores, records, strict=True):
+            fields, has_opaque = (_GONE, False) if raw is None else messages.read_fields(raw)
+            message = None if isinstance(fields, Unreadable) else fields
+            if isinstance(fields, Unreadable):
+                job = Job(text(field), None, None, None, state, native, fields)
+            else:
+                known = fields.get("message_id")
+                job_id = messages.plain(known) if known and type(known) is str else text(field)
+                call = Call(fields["args"], fields["kwargs"], None, has_opaque)
+                job = messages.as_job(fields, job_id, state, native, call)
+                job.attempts = messages.retries(fields["options"])
+            job.queue = name
+            if part == DEAD:
+                self._explain(job, message, field, score, record)
+            elif part == DELAYED and message:
+                job.due_at = from_milliseconds(message["options"].get("eta"))
+                job.state = State.RETRYING if job.attempts else state
+            elif part == READY and field in self.claims:
+                job.state, job.native_state = State.RUNNING, "claimed"
+                job.stalled = self.claims[field]
+            is_delayed = message is not None and message["queue_name"] == name + text(DELAYED)
+            place = (*where, field.decode("latin-1"), text(score or b""), is_delayed)
+            job.token = orjson.dumps(place).decode()
+            yield job, message, has_opaque
+
+    def _explain(
+        self,
+        job: Job,
+        message: messages.Fields | None,
+        field: bytes,
+        score: bytes | None,
+        record: bytes | None,
+    ) -> None:
+        job.attempts = None
+        parked_ms = float(score) if score else None
+        if parking := parking_of(score, record):
+            parking.explain(job)
+            if message:
+                has_run = parking.state is State.DEAD and parking.reason == "exhausted"
+                job.attempts = messages.retries(message["options"]) + has_run
+        elif message:
+            messages.explain_unguarded(job, message["options"])
+        if parked_ms and parked_ms >= DRAMATIQ_KEPT:
+            job.failed_at = from_milliseconds(parked_ms - DRAMATIQ_KEPT)
+        elif parked_ms:
+            job.failed_at = from_milliseconds(parked_ms)
+            job.expires_at = job.failed_at and job.failed_at + self._source.dead_message_ttl
+        job.obstacle = self._obstacle(job, message, field)
+
+    def _obstacle(self, job: Job, message: messages.Fields | None, field: bytes) -> Skip | None:
+        if message is None:
+            is_corrupt = isinstance(job.body, Unreadable) and job.body.verdict != Verdict.UNCHECKED
+            return Skip.MISSING if job.body is _GONE else Skip.CORRUPT if is_corrupt else None
+        # A worker acknowledges by the id and the queue that the message itself names.
+        options = message["options"]
+        own_queues = (job.queue, f"{job.queue}{text(DELAYED)}")
+        if (
+            options.get("redis_message_id") != text(field)
+            or message["queue_name"] not in own_queues
+        ):
+            return Skip.CORRUPT
+        limit = options.get("max_age")
+        if limit and type(limit) in (int, float) and job.enqueued_at:
+            return (
+                Skip.EXPIRED if self._now_ms - job.enqueued_at.timestamp() * 1000 >= limit else None
+            )
+        return None
+
+
+_FIRST_GUESS = {READY: State.READY, DELAYED: State.SCHEDULED, DEAD: State.FAILED}
+_STAMP = b'"%b"' % VERSION_KEY.encode()
+
+
+def parking_of(score: bytes | None, record: bytes | None) -> Parking | None:
+    """A guard's record, if it is of this parking and not of an earlier one."""
+    parking = Parking.load(record) if score and record else None
+    return parking if parking and float(score or 0) == parking.at + DRAMATIQ_KEPT else None
+
+
+def _has_few_brackets(raw: bytes) -> bool:
+    return len(raw) < 1 << 20 and raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH
+
+
+def _in_one_transaction(server: RedisServer, keys: list[bytes]) -> list[Any] | None:
+    """HGETALL of each key at one instant. None for a user who is denied MULTI."""
+    link = server.nodes.first
+    try:
+        link.call("MULTI")
+    except Denied:
+        return None
+    commands = [*(pack(("HGETALL", key)) for key in keys), pack(("EXEC",))]
+    replies: list[Any] = link.send(b"".join(commands), len(commands), "HGETALL").result()[-1]
+    return replies
