@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jobctl.contracts.files import read_text
 from jobctl.errors import UsageError
 from jobctl.stores import SYSTEMS
 from jobctl.values import choice, duration, known_keys
@@ -77,15 +78,6 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
         tables={name: saved.get(name, {}) for name in _TABLES},
         file=file,
     )
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def _from_environment(key: str) -> Any:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 from jobctl.cli import output
+from jobctl.cli.drain import Ignore, QuietFor, drain_terms
 from jobctl.cli.options import Texts, flag
 from jobctl.cli.session import Session
 from jobctl.contracts.capture import FAILING
@@ -17,8 +18,8 @@ from jobctl.contracts.fixtures import DEFAULT_FOLDER, check_fixtures
 from jobctl.contracts.manifest import DEFAULT_FILE
 from jobctl.errors import UsageError
 from jobctl.operations.contracts import capture, undrained
-from jobctl.operations.drain import IGNORABLE, Drain, Question, read_window
-from jobctl.values import choices, counted, duration
+from jobctl.operations.drain import Drain
+from jobctl.values import counted
 
 File = Annotated[Path, Argument(metavar="[FILE]", help=f"The manifest ({DEFAULT_FILE}).")]
 Folder = Annotated[Path, Argument(metavar="[DIR]", help=f"The fixtures ({DEFAULT_FOLDER}).")]
@@ -58,12 +59,8 @@ def manifest_write(
     accept: Annotated[
         Texts, flag("--accept", "NAME", "Record this wire name's breaking changes.")
     ] = None,
-    quiet_for: Annotated[
-        str, flag("--quiet-for", "SPAN", "As in drain-status, for what is dropped (5m).")
-    ] = "5m",
-    ignore: Annotated[
-        Texts, flag("--ignore", "STATE", "As in drain-status, for what is dropped.")
-    ] = None,
+    quiet_for: QuietFor = "5m",
+    ignore: Ignore = None,
 ) -> int:
     """Commit the file with the code. A breaking change is refused unless --accept names it. Where
     a store is set, a name or version that is not drained is never dropped.
@@ -71,12 +68,7 @@ def manifest_write(
     \b
     Example: jobctl manifest write --registry app.jobs:registry
     """
-    terms = Question(
-        name="",
-        ignore=choices(ignore, IGNORABLE, "--ignore"),
-        quiet_for=duration(quiet_for, "--quiet-for"),
-        window=read_window(session.settings.tables["window"]),
-    )
+    terms = drain_terms(session, quiet_for, ignore)
     judge = _code(session, file)
     reviewed = review(judge, file)
     refused = reviewed.unaccepted(accept or ())

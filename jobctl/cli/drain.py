@@ -1,5 +1,6 @@
 """`jobctl drain-status`."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from jobctl.cli import output
@@ -18,18 +19,29 @@ _ANSWERS = {
     None: ("Cannot tell", "bold yellow", 3),
 }
 
+QuietFor = Annotated[
+    str, flag("--quiet-for", "SPAN", "How long ago the last enqueue must be (5m; 0 for any).")
+]
+Ignore = Annotated[Texts, flag("--ignore", "STATE", "Leave out a state, schedules or unreadable.")]
+
+
+def drain_terms(session: Session, quiet_for: str, ignore: Texts) -> Question:
+    """What counts as drained, for a name that is still to be filled in."""
+    return Question(
+        name="",
+        ignore=choices(ignore, IGNORABLE, "--ignore"),
+        quiet_for=duration(quiet_for, "--quiet-for"),
+        window=read_window(session.settings.tables["window"]),
+    )
+
 
 def drain_status(
     session: Session,
     name: Annotated[str, argument("NAME", "The wire name.")],
     versions: Versions = None,
     wait: Annotated[Text, flag("--wait", "SPAN", "Wait this long for the drain.")] = None,
-    quiet_for: Annotated[
-        str, flag("--quiet-for", "SPAN", "How long ago the last enqueue must be (5m; 0 for any).")
-    ] = "5m",
-    ignore: Annotated[
-        Texts, flag("--ignore", "STATE", "Leave out a state, schedules or unreadable.")
-    ] = None,
+    quiet_for: QuietFor = "5m",
+    ignore: Ignore = None,
     exact: Annotated[bool, flag("--exact", None, "Do not suspect a mistyped name.")] = False,
     ask_workers: Annotated[
         bool, flag("--ask-workers", None, "Ask workers for running jobs that the store hides.")
@@ -41,14 +53,8 @@ def drain_status(
     \b
     Example: jobctl drain-status email:welcome --version 1 --wait 10m
     """
-    question = Question(
-        name=wire_name(name),
-        versions=frozenset(versions or ()),
-        ignore=choices(ignore, IGNORABLE, "--ignore"),
-        quiet_for=duration(quiet_for, "--quiet-for"),
-        window=read_window(session.settings.tables["window"]),
-        exact=exact,
-    )
+    terms = drain_terms(session, quiet_for, ignore)
+    question = replace(terms, name=wire_name(name), versions=frozenset(versions or ()), exact=exact)
     session.ask_workers = ask_workers
     if wait is None:
         drain = draining.drain_status(session.store, session.judge, question)

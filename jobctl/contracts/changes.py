@@ -12,7 +12,6 @@ from jobctl.contracts.failures import quoted
 from jobctl.contracts.files import read_text
 from jobctl.contracts.manifest import Entry, Manifest, Parameters
 from jobctl.contracts.schemas import Schema
-from jobctl.errors import UsageError
 
 READERS_FIRST = "Deploy this to the workers before any producer relies on it."
 
@@ -49,7 +48,7 @@ class Review(NamedTuple):
 
 def review(judge: Combined, path: Path) -> Review:
     """Compare the code with the file, which need not exist. Nothing is written."""
-    old = manifest.parse(read_text(path, UsageError), path) if path.exists() else None
+    old = manifest.parse(read_text(path), path) if path.exists() else None
     new = manifest.describe(judge, old.owners() if old else ())
     return Review(old, new, compare(old or Manifest(format=manifest.FORMAT, jobs={}), new))
 

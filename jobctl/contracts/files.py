@@ -1,4 +1,4 @@
-"""Manifests and fixtures on disk."""
+"""The text files that users keep: manifests, fixtures and settings."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from jobctl.errors import JobctlError, UsageError
 
 
-def read_text(path: Path, failure: type[JobctlError]) -> str:
+def read_text(path: Path, failure: type[JobctlError] = UsageError) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:

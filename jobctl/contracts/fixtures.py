@@ -99,7 +99,7 @@ def read_fixtures(folder: Path) -> list[Fixture]:
                 f"{path} is not named like a fixture. Move it to {folder}/<wire name>/v<N>.json, "
                 "or v<N>-2.json for a second one."
             )
-        body = body_of(read_text(path, UsageError), path)
+        body = body_of(read_text(path), path)
         fixtures.append(Fixture(path, unquote(parts[0]), int(named[1]), body))
     return fixtures
 

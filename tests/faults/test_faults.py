@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from jobctl.stores.backends.sql.store import SqlStore
+from tests.faults import fuzz
 from tests.faults.cycling import drain_answers
 from tests.faults.rounds import ACTIONS, faults_of, play, servers
 from tests.harnesses import all_harnesses
@@ -40,3 +41,11 @@ def test_the_harness_notices_a_missing_state_guard(monkeypatch):
     with pytest.raises(AssertionError, match="doubled"):
         for seed in range(30):
             play(harness, None, "two-at-once", "requeue", seed)
+
+
+@pytest.mark.parametrize(
+    ("target", "harness"), fuzz.cases(), ids=lambda each: getattr(each, "label", each.__name__)
+)
+def test_damaged_input_gives_an_answer_or_one_clear_error(target, harness, running):
+    for seed in range(2):
+        assert fuzz.survives(target, harness, running.get(harness.engine), seed) is None
