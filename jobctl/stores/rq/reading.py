@@ -99,8 +99,17 @@ class Reading:
             yield from self._orphans.parked(self._server.absent(page))
 
     def states(self, ids: Sequence[str]) -> dict[str, State]:
-        jobs = self._read([[self._keys.job + each.encode() for each in ids]])
-        return {job.id: job.state for job in jobs if job.host_state is None}
+        """Most requeued jobs are ready or finished, which their status alone tells."""
+        job_keys = [self._keys.job + each.encode() for each in ids]
+        statuses = self._server.each("HGET", job_keys, "status")
+        states, others = {}, []
+        for job_id, key, status in zip(ids, job_keys, statuses, strict=True):
+            if status == b"queued" and key not in self._claimed:
+                states[job_id] = State.READY
+            elif status and _STATES.get(status) is not State.FINISHED:
+                others.append(key)
+        jobs = self._read([others])
+        return states | {job.id: job.state for job in jobs if job.host_state is None}
 
     def counts(self) -> list[Count]:
         """Untimed. A job that its own hash describes well enough is counted without a Job."""
