@@ -62,12 +62,12 @@ def test_two_runs_of_twenty_batches_share_one_pooled_connection(postgres, postgr
 
         def session():
             with Sql(url) as pooled:
-                return [
-                    pooled("SELECT pg_backend_pid()"),
-                    pooled("SELECT name, setting FROM pg_settings"),
-                    pooled("SELECT name FROM pg_prepared_statements"),
-                    pooled("SELECT name FROM pg_cursors WHERE name <> ''"),
-                ]
+                return {
+                    *pooled("SELECT pg_backend_pid()"),
+                    *pooled("SELECT name, setting FROM pg_settings WHERE source <> 'default'"),
+                    *pooled("SELECT name FROM pg_prepared_statements"),
+                    *pooled("SELECT name FROM pg_cursors WHERE name <> ''"),
+                }
 
         def requeue(name):
             flags = ("--state", "failed", "--force", "--yes", "--json", "--url", url)

@@ -16,7 +16,7 @@ class Procrastinate(SqlHarness):
     label = system = "procrastinate"
     engine = "postgres"
     states = frozenset(State) - {State.QUARANTINED, State.DEAD}
-    features = frozenset({"unique", "schedule"})
+    features = frozenset({"unique"})
     stranded = exhausted = State.FAILED
 
     def __init__(self, url, namespace=None):
@@ -135,13 +135,6 @@ class Procrastinate(SqlHarness):
         [job_id] = self.add(state, name, [{}])
         self.sql(f"UPDATE procrastinate_jobs SET queueing_lock = ? WHERE id = {job_id}", key)
         return job_id
-
-    def add_schedule(self, name, payload):
-        """What a periodic task leaves behind once it has fired, and its job has been purged."""
-        self.sql(
-            "INSERT INTO procrastinate_periodic_defers (task_name, defer_timestamp) VALUES (?, ?)",
-            *(name, int(from_now().timestamp())),
-        )
 
 
 HARNESSES = [Procrastinate]

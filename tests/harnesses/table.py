@@ -18,6 +18,7 @@ class Table(SqlHarness):
     system = "table"
     states = frozenset(State)
     features = frozenset({"corrupt", "unique"})
+    foresees_conflicts = False
 
     def __init__(self, url, namespace=None):
         super().__init__(url, namespace or "public")

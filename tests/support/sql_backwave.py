@@ -5,12 +5,20 @@ BackWave's licence does not allow copying its migrations, and its worker needs .
 
 TYPES = {
     True: {
-        "id": "uuid", "time": "timestamptz", "bytes": "bytea", "json": "jsonb",
-        "bool": "boolean", "serial": "bigint GENERATED ALWAYS AS IDENTITY",
+        "id": "uuid",
+        "time": "timestamptz",
+        "bytes": "bytea",
+        "json": "jsonb",
+        "bool": "boolean",
+        "serial": "bigint GENERATED ALWAYS AS IDENTITY",
     },
     False: {
-        "id": "text", "time": "integer", "bytes": "blob", "json": "text",
-        "bool": "integer", "serial": "integer PRIMARY KEY AUTOINCREMENT",
+        "id": "text",
+        "time": "integer",
+        "bytes": "blob",
+        "json": "text",
+        "bool": "integer",
+        "serial": "integer PRIMARY KEY AUTOINCREMENT",
     },
 }
 

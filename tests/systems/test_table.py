@@ -183,9 +183,10 @@ def test_a_naive_time_that_the_server_fills_in_is_in_its_zone(postgres_url, monk
     assert "quiet period" in result.text
 
 
-def test_a_time_that_is_none_stops_nothing(sql):
+@pytest.mark.parametrize("text", ["soon", "", "0000-00-00 00:00:00", "2026-02-30T10:00:00Z"])
+def test_text_that_is_not_a_time_stops_nothing(sql, text):
     sql(f"CREATE TABLE jobs ({LEAST}, due_at text, failed_at timestamptz)")
-    sql("INSERT INTO jobs VALUES (1, 'a', '{}', 'dead', 'soon', 'infinity')")
+    sql("INSERT INTO jobs VALUES (1, 'a', '{}', 'dead', ?, 'infinity')", text)
     assert jobctl("list", "--json", "--url", sql.url).json["jobs"][0]["due_at"] is None
 
 

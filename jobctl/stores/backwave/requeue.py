@@ -4,6 +4,7 @@ from typing import Any
 
 from jobctl.errors import StoreError
 from jobctl.stores.backends.sql import Database
+from jobctl.stores.backends.sql.layout import Ids
 from jobctl.stores.backwave.schema import Schema
 
 _KEPT_TRANSITIONS = 64
@@ -11,7 +12,7 @@ _REQUEUE_ACTION = 1
 _ACTOR = "jobctl"
 
 
-def requeue(db: Database, schema: Schema, ids: list[Any]) -> None:
+def requeue(db: Database, schema: Schema, ids: Ids) -> None:
     """In the open transaction, for jobs that are locked and known to be parked."""
     chosen = db.among("j.job_id", "ids")
     values = {"ids": ids, "now": schema.stored_time(db.now())}

@@ -11,7 +11,14 @@ from jobctl.stores.table.settings import TIMES
 _NUMBERS = ("int4", "int8", "numeric", "float4", "float8")
 _TEXTS = ("text", "varchar", "bpchar")
 _LOCAL_NOW = re.compile(r"(now|\w+_timestamp)\(\)|(CURRENT_|LOCAL)TIMESTAMP(\(\d\))?")
-_ISO = "^[0-9]{4}-[0-9]{2}-[0-9]{2}([T ][0-9]{2}:[0-9]{2}[0-9:.]*)?"
+# Postgres cannot try a conversion, so this admits only what it will take.
+_DAY = (
+    "[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
+    "|(0[13578]|1[02])-31)|20([02468][048]|[13579][26])-02-29"
+)
+_ISO = f"^({_DAY})([T ]([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9]([.][0-9]{{1,9}})?)?)?"
+_DIGITS = "^[0-9]{1,20}([.][0-9]{1,20})?$"
+_ZONE = " ?(Z|UTC|[+-](0[0-9]|1[0-4])(:?[0-5][0-9])?)"
 
 
 class Clock:
@@ -45,8 +52,8 @@ class Clock:
             literal = self._db.literal
             return f"""CASE
                 {matches}{literal(_ISO + "$")} THEN {column}::timestamp AT TIME ZONE 'UTC'
-                {matches}{literal(_ISO + " ?(Z|UTC|[+-][0-9:]{2,5})$")} THEN {column}::timestamptz
-                {matches}'^[0-9]+([.][0-9]+)?$' THEN {_from_number(f"{column}::numeric")} END"""
+                {matches}{literal(_ISO + _ZONE + "$")} THEN {column}::timestamptz
+                {matches}'{_DIGITS}' THEN {_from_number(f"{column}::numeric")} END"""
         raise UsageError(
             f"The column '{column.name}' is a {column.type}, which is not a time. "
             f"Set {role} under [table.columns] to a column that holds one."

@@ -29,7 +29,10 @@ def count_jobs(
     keys = f"{layout.wire_name} AS name, {stamp} AS stamp, {layout.state} AS state, count(*) AS n"
     source = f"FROM {source or layout.table} j WHERE {where} GROUP BY 1, 2, 3"
     query = _timed(db, layout, keys, source) if timed else f"SELECT {keys} {source}"
-    return merged(map(_count, db.rows(query, **parameters)))
+    with db.reading():
+        # The planner expects as many versions as payloads, and would sort the table to group it.
+        db.set_local(enable_sort="off")
+        return merged(map(_count, db.rows(query, **parameters)))
 
 
 def _timed(db: Database, layout: Layout, keys: str, source: str) -> str:

@@ -15,6 +15,7 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from jobctl.stores.address import Address
 from jobctl.stores.backends.sql import failures
 from jobctl.stores.backends.sql.catalog import Table, list_tables
+from jobctl.stores.backends.sql.watchdog import Watchdog
 
 Row = tuple[Any, ...]
 
@@ -39,9 +40,11 @@ class Database:
         self._connections: dict[bool, sqlalchemy.Connection] = {}
         self._open: sqlalchemy.Connection | None = None
         self._native: Any = None
+        self._watchdog = Watchdog(self._interrupt)
 
     def close(self) -> None:
         with self._turn:
+            self._watchdog.dismiss()
             while self._connections:
                 with suppress(SQLAlchemyError, self._driver.Error):
                     self._connections.popitem()[1].invalidate()
@@ -189,24 +192,17 @@ class Database:
     @contextmanager
     def _watched(self) -> Iterator[None]:
         """Give up on the server after the time limit, and translate the driver's errors."""
-        overdue, done = threading.Event(), threading.Event()
-
-        def watch() -> None:
-            pause = self.timeout
-            while not done.wait(pause):
-                # While connecting there is nothing to interrupt yet, so look again.
-                pause = 0.1
-                if self._native is not None:
-                    overdue.set()
-                    self._driver.interrupt(self._native)
-
-        threading.Thread(target=watch, daemon=True).start()
+        self._watchdog.arm(self.timeout)
         try:
             yield
         except (DBAPIError, self._driver.Error) as error:
-            if overdue.is_set():
+            if self._watchdog.is_overdue:
                 raise failures.too_slow(self.address.public, self.timeout) from None
             cause: Any = getattr(error, "orig", error)
             raise failures.translate(cause, self.address.public, self.timeout) from None
         finally:
-            done.set()
+            self._watchdog.disarm()
+
+    def _interrupt(self) -> None:
+        if (connection := self._native) is not None:
+            self._driver.interrupt(connection)

@@ -12,6 +12,9 @@ from jobctl.stores.backends.sql.database import Database
 # A state crosses the wire as its place in this list, which is cheaper to group by than a word.
 STATES = list(State)
 
+# A parameter for `Database.among`: a list, or the text of a Postgres array.
+Ids = list[Any] | str
+
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
@@ -61,20 +64,25 @@ def storable(texts: Iterable[str]) -> list[str]:
     return [text for text in texts if not re.search("[\0\ud800-\udfff]", text)]
 
 
-def stored_ids(db: Database, column: Column, ids: Iterable[str]) -> list[Any]:
-    """The values of `column` that `ids` could stand for, as a parameter for `Database.among`."""
+def stored_ids(db: Database, column: Column, ids: Iterable[str]) -> Ids:
+    """The values of `column` that `ids` could stand for."""
     texts = list(ids)
     if db.is_postgres and column.is_integer:
         bound = 2 ** (8 * int(column.type[-1]) - 1)
-        return [text for text in texts if _is_integer(text) and -bound <= int(text) < bound]
+        return _array(text for text in texts if _is_integer(text) and -bound <= int(text) < bound)
     if db.is_postgres and column.type == "uuid":
-        return [text for text in texts if _is_uuid(text)]
+        return _array(filter(_is_uuid, texts))
     if db.is_postgres:
         return storable(texts)
     # A SQLite column holds values of any type, whichever it declares.
     numbers = [int(text) for text in texts if _is_integer(text) and abs(int(text)) < 2**63]
     blobs = [bytes.fromhex(text) for text in texts if re.fullmatch("([0-9a-f]{2}){8,}", text)]
     return [*storable(texts), *numbers, *blobs]
+
+
+def _array(plain: Iterable[str]) -> str:
+    # Several times as fast as the driver, which has to consider quoting each item.
+    return "{" + ",".join(plain) + "}"
 
 
 _is_integer = re.compile("0|-?[1-9][0-9]{0,18}").fullmatch

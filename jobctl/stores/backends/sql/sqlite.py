@@ -3,7 +3,7 @@
 import hashlib
 import sqlite3
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from jobctl.errors import NoQueueFound
@@ -60,4 +60,5 @@ def begin(timeout: float, *, write: bool) -> str:
 
 
 def interrupt(connection: sqlite3.Connection) -> None:
-    connection.interrupt()
+    with suppress(sqlite3.ProgrammingError):  # closed in the meantime
+        connection.interrupt()

@@ -15,7 +15,7 @@ from jobctl.stores.backends.sql.catalog import quote
 from jobctl.stores.backends.sql.counting import UnknownState, count_jobs
 from jobctl.stores.backends.sql.database import Database, Row
 from jobctl.stores.backends.sql.failures import BadValue, Violation
-from jobctl.stores.backends.sql.layout import STATES, Layout, as_text, storable, stored_ids
+from jobctl.stores.backends.sql.layout import STATES, Ids, Layout, as_text, storable, stored_ids
 from jobctl.stores.backends.sql.paging import pages, read_ahead
 from jobctl.stores.backends.sql.rows import dump_rows, insert_rows
 from jobctl.stores.backends.sql.stamps import body_sql, read_stamp, stamp_sql
@@ -62,7 +62,7 @@ class SqlStore(Store):
             f"This {self.traits.system} may be newer than jobctl: upgrade jobctl."
         )
 
-    def ids(self, jobs: Sequence[Job]) -> list[Any]:
+    def ids(self, jobs: Sequence[Job]) -> Ids:
         return stored_ids(self.db, self.layout.id, (job.id for job in jobs))
 
     def now(self) -> datetime:
@@ -137,7 +137,7 @@ class SqlStore(Store):
         # While the caller judges one page, Postgres has time to find the versions of the next.
         parsing = (True, False) if self.db.is_postgres else (False,)
         for page in read_ahead(self._pages([], "", *self.where(selection), parsing)):
-            _, bodies, ids, names, stamps, states = zip(*page, strict=True)
+            bodies, ids, names, stamps, states = ([row[n] for row in page] for n in range(1, 6))
             versions = map(_version, stamps, bodies) if None in stamps else map(read_stamp, stamps)
             yield list(
                 zip(ids, names, versions, map(STATES.__getitem__, states), bodies, strict=True)
@@ -179,7 +179,7 @@ class SqlStore(Store):
         states = {job_id: STATES[state] for job_id, state in found.items()}
         return {job_id: state for job_id, state in states.items() if state is not State.FINISHED}
 
-    def _select(self, values: str, ids: list[Any], joins: str = "", tail: str = "") -> list[Any]:
+    def _select(self, values: str, ids: Ids, joins: str = "", tail: str = "") -> list[Any]:
         """The id and `values` of each of `ids`."""
         source = f"{self.layout.table} j {joins} WHERE {self.chosen} {tail}"
         return self.db.rows(f"SELECT {self.id_sql}, {values} FROM {source}", ids=ids)
@@ -218,7 +218,9 @@ class SqlStore(Store):
         if self.db.is_postgres:
             # Whoever holds a row's lock is changing it. Tokens are read by a second statement,
             # which sees all that was committed before the locks were taken.
-            ids = [row[0] for row in self._select("1", ids, tail="FOR NO KEY UPDATE SKIP LOCKED")]
+            locked = self._select("1", ids, tail="FOR NO KEY UPDATE SKIP LOCKED")
+            if len(locked) < len(jobs):
+                ids = stored_ids(self.db, layout.id, (row[0] for row in locked))
         found = self._select(f"{layout.state}, {layout.token}", ids, layout.joins)
         # An id that several rows share would take them all along.
         rows_of = Counter(row[0] for row in found)

@@ -1,0 +1,208 @@
+"""What is particular to Procrastinate: locks, events, heartbeats and periodic tasks."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from jobctl.errors import StoreError
+from jobctl.records import PARKED, Selection, Skip, State
+from jobctl.stores.base import tally
+from jobctl.stores.procrastinate.schema import STATUSES
+from tests.harnesses.base import from_now
+from tests.harnesses.procrastinate import Procrastinate
+from tests.support.command import jobctl
+from tests.support.sql import opened
+
+
+@pytest.fixture
+def queue(postgres_url):
+    # Not on the search path, which Procrastinate's triggers rely on.
+    with closing(Procrastinate(postgres_url, "tasks")) as harness:
+        yield harness
+
+
+@pytest.fixture
+def store(queue):
+    with opened(queue.url) as opened_store:
+        yield opened_store
+
+
+def parked(store):
+    return list(store.jobs(Selection(states=PARKED)))
+
+
+def requeue(store, jobs=None, reset_attempts=False):
+    return store.requeue(jobs or parked(store), reset_attempts=reset_attempts)
+
+
+def fail(queue, /, **options):
+    ids = queue.defer("send-email", [{"n": 10**30}], **options)
+    queue.start(ids)
+    queue.finish(ids, "failed")
+    return str(ids[0])
+
+
+def test_every_status_is_known(queue):
+    labels = queue.sql.column("SELECT unnest(enum_range(NULL::procrastinate_job_status))")
+    assert set(labels) == set(STATUSES)
+
+
+def test_a_status_from_a_newer_release_is_named(queue):
+    queue.add(State.READY, "send-email", [{}])
+    queue.sql("ALTER TYPE procrastinate_job_status ADD VALUE 'paused'")
+    queue.sql("UPDATE procrastinate_jobs SET status = 'paused'")
+    result = jobctl("drain-status", "send-email", "--url", queue.url)
+    assert result.code == 3
+    assert "'paused'" in result.text
+
+
+def test_a_requeue_leaves_what_the_native_retry_leaves(queue, store):
+    ours, theirs = (fail(queue, queue="mail", priority=5, lock="customer") for _ in range(2))
+    assert requeue(store, parked(store)[:1]) == {}
+    [(due,)] = queue.sql("SELECT scheduled_at FROM procrastinate_jobs WHERE id = ?", ours)
+    queue.app.job_manager.retry_job_by_id(int(theirs), retry_at=due)
+
+    def left(job_id):
+        return queue.sql(
+            "SELECT (to_jsonb(j) - 'id')::text, ARRAY(SELECT type::text FROM procrastinate_events"
+            " WHERE job_id = j.id ORDER BY id) FROM procrastinate_jobs j WHERE id = ?",
+            job_id,
+        )
+
+    assert left(ours) == left(theirs)
+
+
+def test_idle_workers_are_notified_as_of_a_new_job(queue, store):
+    job_id = fail(queue, queue="mail")
+    channels = {"procrastinate_any_queue_v1", "procrastinate_queue_v1#mail"}
+    for channel in channels:
+        queue.sql(f'LISTEN "{channel}"')
+    requeue(store)
+    heard = queue.sql.connection.notifies(timeout=60, stop_after=2)
+    message = {"type": "job_inserted", "job_id": int(job_id)}
+    assert {each.channel: json.loads(each.payload) for each in heard} == dict.fromkeys(
+        channels, message
+    )
+
+
+def test_a_job_that_holds_its_own_locks_moves(queue, store):
+    """Field case 15, first half."""
+    fail(queue, lock="customer", queueing_lock="customer")
+    assert store.preview(parked(store)).skips == requeue(store) == {}
+    assert len(queue.work()) == 1
+
+
+def test_a_move_that_fails_halfway_leaves_the_job_parked(queue, store):
+    """Field case 15, second half: the row has changed by the time its event is refused."""
+    fail(queue, queueing_lock="customer")
+    queue.sql("ALTER TABLE procrastinate_events ADD CHECK (type <> 'retried')")
+    before = queue.snapshot()
+    with pytest.raises(StoreError, match="check constraint"):
+        requeue(store)
+    assert queue.snapshot() == before
+
+
+def test_twins_are_noticed_across_batches_and_the_older_moves(queue, store):
+    _, younger = (fail(queue, queueing_lock="customer") for _ in range(2))
+    jobs = parked(store)
+    for _ in range(2):
+        assert [store.preview([job]).skips for job in jobs] == [{}, {younger: Skip.CONFLICT}]
+    assert requeue(store) == {younger: Skip.CONFLICT}
+
+
+def test_a_job_that_failed_while_being_aborted_moves(queue, store):
+    [job_id] = queue.add(State.RUNNING, "send-email", [{}])
+    queue.app.job_manager.cancel_job_by_id(int(job_id), abort=True)
+    queue.retry([int(job_id)], from_now())
+    assert requeue(store) == {}
+    assert len(queue.work()) == 1
+
+
+def test_a_job_that_failed_again_with_the_same_attempts_is_not_moved(queue, store):
+    job_id = fail(queue)
+    plan = parked(store)
+    requeue(store, plan, reset_attempts=True)
+    queue.work(fail=True)
+    assert parked(store)[0].attempts == plan[0].attempts
+    assert requeue(store, plan) == {job_id: Skip.CHANGED}
+
+
+def test_a_worker_that_leaves_spoils_neither_a_plan_nor_an_archive(queue, store):
+    fail(queue), fail(queue)
+    kept, discarded = parked(store)
+    records = store.dump([discarded])
+    assert store.discard([discarded]) == {}
+    queue.sql("SELECT procrastinate_unregister_worker_v1(?)", queue.worker)
+    assert requeue(store, [kept]) == store.restore(records) == {}
+    assert [job.id for job in parked(store)] == [discarded.id]
+
+
+def test_blocked_jobs_are_those_that_a_worker_would_not_fetch(queue, store):
+    def defer(**options):
+        return str(queue.defer("send-email", [{}], **options)[0])
+
+    first, _ = defer(lock="line"), defer(lock="line")
+    _, urgent = defer(lock="priority"), defer(lock="priority", priority=9)
+    defer(lock="later", scheduled_at=from_now(days=3)), defer(lock="later")
+    fail(queue, lock="failed")
+    ready = {first, urgent, defer(lock="failed"), defer()}
+    queue.add(State.BLOCKED, "send-email", [{}])
+
+    wanted = Selection(names=frozenset({"send-email"}))
+    jobs = list(store.jobs(wanted))
+    assert {job.id for job in jobs if job.state is State.READY} == ready
+    assert sum(job.state is State.BLOCKED for job in jobs) == 4
+    assert [entry for batch in store.entries(wanted) for entry in batch] == [
+        j.entry() for j in jobs
+    ]
+    assert sorted(map(repr, store.counts(wanted, timed=True))) == sorted(map(repr, tally(jobs)))
+    assert {job_id for job_id, _ in queue.work()} == ready
+
+
+def test_a_job_is_stalled_once_its_worker_is_silent_or_gone(queue, store):
+    def stalled():
+        [job], [count] = store.jobs(Selection()), store.counts(Selection(), timed=True)
+        assert count.stalled == job.stalled
+        return job.stalled
+
+    queue.add(State.RUNNING, "send-email", [{}])
+    assert not stalled()
+    queue.sql("UPDATE procrastinate_workers SET last_heartbeat = now() - interval '31 seconds'")
+    assert stalled()
+    queue.sql("DELETE FROM procrastinate_workers")
+    assert stalled()
+
+
+def test_a_schema_from_before_heartbeats_is_read_and_requeued(queue):
+    fail(queue)
+    queue.sql("ALTER TABLE procrastinate_jobs DROP worker_id, DROP abort_requested CASCADE")
+    queue.sql("DROP TABLE procrastinate_workers")
+    with opened(queue.url) as store:
+        assert requeue(store) == {}
+        assert [each.state for each in store.counts(Selection(), timed=True)] == [State.READY]
+
+
+def test_only_the_app_settles_whether_a_name_that_has_recurred_still_will(queue):
+    queue.sql(
+        "SELECT procrastinate_defer_periodic_job_v2('q', NULL, NULL, 'report', 0, '', 60, '{}')"
+    )
+    queue.work()
+    code = (
+        "import procrastinate\n"
+        "app = procrastinate.App(connector=procrastinate.PsycopgConnector())\n"
+        "{}\n@app.task(name='report')\ndef report(timestamp): ...\n"
+    )
+    Path("with_cron.py").write_text(code.format("@app.periodic(cron='0 * * * *')"))
+    Path("without_cron.py").write_text(code.format(""))
+    drain = ("drain-status", "report", "--quiet-for", "0", "--url", queue.url)
+    assert jobctl(*drain).code == 3
+    assert jobctl(*drain, "--registry", "with_cron:app").code == 1
+    assert jobctl(*drain, "--registry", "without_cron:app").code == 0
+
+
+def test_locks_are_shown_only_with_the_payload(queue):
+    show = ("show", fail(queue, lock="marker@example.com"), "--url", queue.url)
+    assert "marker" not in jobctl(*show).text
+    assert "marker@example.com" in jobctl(*show, "--payload").text
