@@ -25,6 +25,7 @@ SYSTEMS: dict[str, set[str]] = {
     # First, since it declares its landmarks only once it meets Redis: one search then serves all.
     "headgate": {"postgres", "redis"},
     "rq": {"redis"},
+    "celery": {"redis"},
     "dramatiq": {"redis"},
     "backwave": {"postgres", "sqlite"},
     "procrastinate": {"postgres"},

@@ -1,0 +1,63 @@
+"""Drives the program in tests/headgate_app, which is built on Headgate's own crates."""
+
+import json
+import shlex
+import subprocess
+import threading
+from contextlib import contextmanager
+
+from tests.support.servers import ROOT
+
+
+def app(profile="debug"):
+    """The program's path. The benchmarks ask for the "release" build."""
+    path = ROOT / ".tools" / "headgate" / profile / "headgate-app"
+    flag = " --release" if profile == "release" else ""
+    assert path.exists(), f"the Headgate program is not built: run scripts/build-headgate-app{flag}"
+    return str(path)
+
+
+def decoder(*flags):
+    """A --registry that decodes as a worker with these flags does."""
+    return f"exec:{shlex.join([app(), 'decode', *flags])}"
+
+
+class Native:
+    """Headgate's store code: `native("retry", id=...)`. src/requests.rs lists the requests."""
+
+    def __init__(self, url, namespace):
+        self.place = [url, namespace]
+        self.turn = threading.Lock()
+        self.process = self.start("serve")
+
+    def start(self, command, *flags):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        return subprocess.Popen([app(), command, *self.place, *flags], text=True, **pipes)
+
+    def __call__(self, op, **request):
+        with self.turn:
+            print(json.dumps({"op": op, **request}), file=self.process.stdin, flush=True)
+            answer = json.loads(self.process.stdout.readline())
+        assert "ok" in answer, answer
+        return answer["ok"]
+
+    def one_at_a_time(self, command, words, profile="debug"):
+        """Headgate's "retry" of each id, or its "release" of each fingerprint."""
+        lines = "".join(f"{word}\n" for word in words)
+        subprocess.run([app(profile), command, *self.place], input=lines, text=True, check=True)
+
+    @contextmanager
+    def worker(self, *flags):
+        """A real worker. Once it has stopped, the list holds each job that it ran."""
+        ran = []
+        with self.start("work", *flags) as process:
+            reader = threading.Thread(target=lambda: ran.extend(map(json.loads, process.stdout)))
+            reader.start()
+            try:
+                yield ran
+            finally:
+                process.stdin.close()
+                reader.join()
+
+    def close(self):
+        self.process.communicate()
