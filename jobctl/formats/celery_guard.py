@@ -1,0 +1,25 @@
+"""What Celery's guard stores. Keys follow the broker's `global_keyprefix`."""
+
+import hashlib
+
+from jobctl.formats.guard import Parking
+
+# A hash: job id to a Parking, a line break and the message as it stood in its list. The Parking's
+# native `list` is that list's key, without the prefix.
+PARKED_KEY = "jobctl:celery:parked"
+# A hash: the id of each requeued job that has not finished, to `ready` or `retrying`. A running
+# task is in no other key, and a canary has to be followed to its end.
+FOLLOWED_KEY = "jobctl:celery:followed"
+
+# Properties of a message, which unlike its headers are not passed on to a retry.
+ENQUEUED_AT = "jobctl_enqueued_at"  # Unix seconds
+REQUEUED_AS = "jobctl_requeued_as"  # its field in FOLLOWED_KEY
+
+
+def parked_record(parking: Parking, message: bytes) -> bytes:
+    return parking.dump() + b"\n" + message
+
+
+def made_up_id(message: bytes) -> str:
+    """For an entry that has no task id."""
+    return f"corrupt-{hashlib.sha256(message).hexdigest()[:16]}"

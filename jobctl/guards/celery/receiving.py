@@ -1,0 +1,239 @@
+"""Judges each message in the worker's main process, while it is still claimed.
+
+Celery's own signals come too late: `task_unknown` fires after the message has been dropped.
+"""
+
+import time
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import redis
+from celery import bootsteps
+from celery.signals import worker_process_shutdown
+from kombu.exceptions import ContentDisallowed
+from kombu.transport import virtual
+
+from jobctl.contracts.failures import Undecodable
+from jobctl.contracts.signatures import Signature
+from jobctl.formats.celery_canvas import SIGNATURE_MARK, linked_steps, passed_steps
+from jobctl.formats.celery_guard import ENQUEUED_AT, made_up_id
+from jobctl.formats.payload import VERSION_HEADER, version_of
+from jobctl.guards.celery.broker import Popped
+from jobctl.guards.celery.guard import STORED_CALL, Guard, stamp_step
+from jobctl.guards.celery.running import TRY_AGAIN_IN, guard_requests, park, tell_running_tasks
+from jobctl.guards.counters import flush_all
+from jobctl.guards.gate import CORRUPT, NO_HANDLER, Refusal, log, require_hooks, version_in
+from jobctl.records import Call, Verdict
+
+_NOT_ACCEPTED = Refusal(Verdict.UNDECODABLE, "accept_content does not allow the content type")
+_INVALID = Refusal(Verdict.UNDECODABLE, "the message has an invalid ETA, expiry or body")
+_SIGNATURE_MARK = SIGNATURE_MARK.encode()
+
+
+def consumer_step(guard: Guard) -> type:
+    class JobctlGuard(bootsteps.Step):  # type: ignore[misc]
+        def __init__(self, consumer: Any, **options: Any) -> None:
+            super().__init__(consumer, **options)
+            guard.gate.check_registries()
+            guard.require_redis()
+            tell_running_tasks()
+            worker_process_shutdown.connect(_flush_counts)
+            create, update = consumer.create_task_handler, consumer.update_strategies
+
+            def update_strategies() -> None:
+                guard_requests(guard, consumer)
+                update()
+
+            consumer.update_strategies = update_strategies
+            # It is called again for each new connection.
+            consumer.create_task_handler = lambda: _Receiver(guard, consumer, create).on_message
+
+    return JobctlGuard
+
+
+def _flush_counts(**_: Any) -> None:
+    flush_all()
+
+
+class _Receiver:
+    def __init__(self, guard: Guard, consumer: Any, create_handler: Callable[[], Any]) -> None:
+        self._guard, self._consumer, self._broker = guard, consumer, guard.broker
+        self._dequeued = self._broker.ledger.counters.dequeued
+        self._popped: Popped | None = None
+        tasks = consumer.task_consumer
+        self._native_decode_error, tasks.on_decode_error = tasks.on_decode_error, self._on_corrupt
+        consumer.on_invalid_task = self._on_invalid
+        self._native = create_handler()
+        self._watch_pops(tasks.channel)
+        self._broker.ledger.announce()
+
+    def _watch_pops(self, channel: Any) -> None:
+        """Keep each entry's bytes and list, and catch one that Kombu cannot make a message of."""
+        require_hooks("Kombu", channel, "handlers")
+        parse, read = channel.client.parse_response, channel.handlers["BRPOP"]
+
+        def parse_response(connection: Any, command: str, **options: Any) -> Any:
+            reply = parse(connection, command, **options)
+            if reply and command == "BRPOP":
+                self._popped = Popped(*reply)
+            return reply
+
+        def read_entry() -> Any:
+            try:
+                return read()
+            except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+                if self._popped is None:
+                    raise
+                return self._park_entry(self._popped)
+            finally:
+                self._popped = None
+
+        channel.client.parse_response, channel.handlers["BRPOP"] = parse_response, read_entry
+
+    def _park_entry(self, popped: Popped) -> None:
+        """Kombu has made no claim on this one, so it is nowhere but here."""
+        try:
+            self._broker.park(popped, CORRUPT.parking(), made_up_id(popped.raw))
+        except redis.RedisError as error:
+            log.error("A corrupt entry could not be parked, and stays in its queue: %r", error)
+            self._broker.put_back(popped)
+            time.sleep(0.1)  # or the worker would spin on it
+        else:
+            log.error("Quarantined an entry of '%s' that is not a message.", popped.key.decode())
+
+    def _take(self, message: Any) -> bool:
+        """False for a broadcast, which came from no list and cannot be put back in one."""
+        message.jobctl_popped, self._popped = self._popped, None
+        return message.jobctl_popped is not None
+
+    def _on_corrupt(self, message: Any, error: Exception) -> None:
+        if self._take(message):
+            self._refuse(message, CORRUPT)
+        else:
+            self._native_decode_error(message, error)
+
+    def _on_invalid(self, body: Any, message: Any, error: Exception) -> None:
+        if message.jobctl_popped:
+            self._refuse(message, _INVALID)
+        else:
+            type(self._consumer).on_invalid_task(self._consumer, body, message, error)
+
+    def on_message(self, message: Any) -> Any:
+        can_refuse = self._take(message)
+        refusal = self._judge(message)
+        if refusal and can_refuse:
+            return self._refuse(message, refusal)
+        return self._native(message)
+
+    def _judge(self, message: Any) -> Refusal | None:
+        headers = fields = message.headers
+        name = call = None
+        try:
+            name, payload = headers.get("task"), None
+            payload = message.payload
+            if isinstance(payload, dict):  # protocol 1
+                fields = {**payload, **headers}
+                payload = (payload.get("args", ()), payload.get("kwargs", {}), payload)
+            name, (args, kwargs, links) = fields["task"], payload
+            if isinstance(args, list | tuple) and isinstance(kwargs, dict) and fields["id"]:
+                call, has_links = Call(args, kwargs), links and any(links.values())
+            problem = CORRUPT
+        except Exception as error:
+            call, problem = None, _NOT_ACCEPTED if isinstance(error, ContentDisallowed) else CORRUPT
+        if not isinstance(name, str):
+            return problem
+        stamp = headers.get(VERSION_HEADER)
+        version = version_in(call, stamp) if call else stamp and version_of(None, header=stamp)
+        # A producer with no guard leaves no time. The delivery then shows that it may be at work.
+        is_counted = ENQUEUED_AT in message.properties or fields.get("retries")
+        self._dequeued(name, version or None, None if is_counted else time.time())
+        if name not in self._consumer.strategies:
+            return NO_HANDLER
+        if call is None:
+            return problem
+        admitted = self._admit(name, call, version)
+        if isinstance(admitted, Refusal):
+            return admitted
+        if admitted is not call:
+            message.headers = {**headers, STORED_CALL: (call, admitted)}
+            message.jobctl_call = admitted
+        has_steps = has_links or message.body.find(_SIGNATURE_MARK) >= 0
+        if has_steps and self._keep_versions(call, links or {}):
+            message.jobctl_call = admitted
+        return None
+
+    def _admit(self, name: str, call: Call, version: int | None) -> Call | Refusal:
+        gate, signature = self._guard.gate, self._guard.signature(name)
+        admitted = gate.admit(name, call, version, signature)
+        if isinstance(admitted, Refusal) or signature is None:
+            return admitted
+        if signature.enforced:  # pydantic=True
+            try:
+                signature.rule(admitted.args, admitted.kwargs)
+            except Undecodable as error:
+                return Refusal(error.verdict, str(error))
+            except Exception:  # a validator's own trouble, for the task's retries to deal with
+                log.warning("A validator of '%s' failed.", name, exc_info=True)
+        contract = admitted is not call and gate.contract(name)
+        if contract and version == contract.version and _only_named(call, admitted, signature):
+            return call
+        return admitted
+
+    def _keep_versions(self, call: Call, links: dict[str, Any]) -> bool:
+        """Write down the version of each step that has none, or sending it would stamp today's."""
+        steps = chain(linked_steps(links), passed_steps([call.args, call.kwargs]))
+        unstamped = list(self._guard.unstamped(steps))
+        for step in unstamped:
+            stamp_step(step, step.version)
+        return bool(unstamped)
+
+    def _refuse(self, message: Any, refusal: Refusal) -> None:
+        job_id = _id_of(message)
+        delay = self._broker.ledger.delay(job_id, refusal)
+        if delay is None and park(self._broker, message, job_id, refusal.parking()):
+            _forget(message)
+        else:
+            self._put_off(message, delay or TRY_AGAIN_IN)
+
+    def _put_off(self, message: Any, delay: float) -> None:
+        """Hold the claim, as Celery does for an ETA, and then go to the back of the queue."""
+        tag, qos, timer = str(message.delivery_tag), self._consumer.qos, self._consumer.timer
+        claimed_at = self._broker.claimed_at(tag)
+
+        def put_back() -> None:
+            if message.channel.closed:  # which has put it back
+                return
+            try:
+                self._broker.put_back(message.jobctl_popped, tag, claimed_at)
+            except redis.RedisError as error:
+                log.warning("A job that was put off is not back in its queue yet: %r", error)
+                timer.call_after(TRY_AGAIN_IN, put_back)
+            else:
+                _forget(message)
+                qos.decrement_eventually()
+
+        qos.increment_eventually()
+        timer.call_after(delay, put_back)
+
+
+def _only_named(call: Call, admitted: Call, signature: Signature) -> bool:
+    """Whether all that changed is that positional arguments became keywords."""
+    named = dict(zip(signature.positional, call.args, strict=False))
+    return not admitted.args and admitted.kwargs == {**named, **call.kwargs}
+
+
+def _id_of(message: Any) -> str:
+    headers = message.headers if isinstance(message.headers, dict) else {}
+    found = headers.get("id") or message.properties.get("correlation_id")
+    return str(found or made_up_id(message.jobctl_popped.raw))
+
+
+def _forget(message: Any) -> None:
+    """Free its prefetch slot. `message.ack()` could remove a claim that is by now another's."""
+    qos = message.channel.qos
+    try:
+        if qos.get(message.delivery_tag) is message:
+            virtual.QoS.ack(qos, message.delivery_tag)  # type: ignore[no-untyped-call]
+    except KeyError:
+        pass

@@ -1,0 +1,126 @@
+"""Changes to what the guard has parked. Celery has no retry command to model them on.
+
+A requeue pushes the message as `Channel._put` of Kombu 5.7 does, which also wakes a worker.
+"""
+
+import json
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+
+from jobctl.formats.celery_guard import ENQUEUED_AT, REQUEUED_AS
+from jobctl.formats.guard import Parking
+from jobctl.formats.payload import load_json
+from jobctl.records import Job, Skip
+from jobctl.stores.backends.redis import Word
+from jobctl.stores.backends.redis_records import Rewrite, from_plain, to_plain, write_unless_present
+from jobctl.stores.base import Record
+from jobctl.stores.celery.layout import Layout
+from jobctl.stores.celery.messages import is_envelope
+from jobctl.stores.celery.reading import IN_CHORD, fingerprint
+
+REQUEUE_COMMANDS = ("HDEL", "LPUSH", "HSET", "EXPIRE")
+_FOLLOWED_FOR = 86400  # seconds after the latest requeue
+_BYTES_PER_CALL = 1 << 20
+_SKIPS = {1: Skip.CHANGED, 2: Skip.CORRUPT}
+
+# KEYS[1]: the parked jobs. ARGV: the followed jobs' key and its life, then for each job its id,
+# its record's fingerprint, its list and its message. Returns per job: 0 moved, 1 changed, 2 a key
+# has another type.
+_REQUEUE = """
+local followed, results = ARGV[1], {}
+permit('HDEL', KEYS[1], 'id')
+permit('HSET', followed, 'id', 'ready')
+permit('EXPIRE', followed, ARGV[2])
+for at = 3, #ARGV, 4 do permit('LPUSH', ARGV[at + 2], 'message') end
+for at = 3, #ARGV, 4 do
+  local id, list = ARGV[at], ARGV[at + 2]
+  local record = redis.call('HGET', KEYS[1], id)
+  local result = 0
+  if not record or redis.sha1hex(record) ~= ARGV[at + 1] then
+    result = 1
+  elseif not (holds(list, 'list') and holds(followed, 'hash')) then
+    result = 2
+  else
+    redis.call('LPUSH', list, ARGV[at + 3])
+    redis.call('HDEL', KEYS[1], id)
+    redis.call('HSET', followed, id, 'ready')
+  end
+  results[#results + 1] = result
+end
+redis.call('EXPIRE', followed, ARGV[2])
+return results
+"""
+
+# KEYS[1]: the parked jobs. ARGV: each job's id and fingerprint. Returns 0 deleted or 1 changed.
+_DISCARD = """
+local results = {}
+for at = 1, #ARGV, 2 do
+  local record = redis.call('HGET', KEYS[1], ARGV[at])
+  local same = record and redis.sha1hex(record) == ARGV[at + 1]
+  if same then redis.call('HDEL', KEYS[1], ARGV[at]) end
+  results[#results + 1] = same and 0 or 1
+end
+return results
+"""
+
+
+def parked_records(layout: Layout, jobs: Sequence[Job]) -> Iterator[tuple[Job, bytes]]:
+    """Those jobs that are still parked as they were seen, each with its record."""
+    stored = layout.server.pipeline([("HGET", layout.parked, job.id) for job in jobs])
+    for job, record in zip(jobs, stored, strict=True):
+        if record and fingerprint(record) == job.token.removesuffix(IN_CHORD):
+            yield job, record
+
+
+def requeue(layout: Layout, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
+    skips = {job.id: Skip.CHANGED for job in jobs}
+    rows: dict[str, list[Word]] = {}
+    largest = 1
+    for job, record in parked_records(layout, jobs):
+        head, _, raw = record.partition(b"\n")
+        parking, envelope = Parking.load(head), load_json(raw)
+        if job.obstacle or not (parking and is_envelope(envelope)):
+            skips[job.id] = job.obstacle or Skip.CORRUPT
+            continue
+        # A new tag, so that a late acknowledgement of the old delivery cannot remove this one.
+        marks = {"delivery_tag": str(uuid.uuid4()), ENQUEUED_AT: time.time(), REQUEUED_AS: job.id}
+        envelope["properties"] |= marks
+        if reset_attempts:
+            # Protocol 1 counts retries in the body, but a worker lets this header overrule it.
+            headers = envelope.get("headers")
+            envelope["headers"] = {**(headers if type(headers) is dict else {}), "retries": 0}
+        target = layout.prefix + parking.native["list"].encode()
+        message = json.dumps(envelope, default=str)
+        rows[job.id] = [job.id, job.token.removesuffix(IN_CHORD), target, message]
+        largest = max(largest, len(record))
+        del skips[job.id]
+    shared = (layout.followed, _FOLLOWED_FOR)
+    per_call = max(1, min(250, _BYTES_PER_CALL // largest))
+    results = layout.server.run(
+        _REQUEUE, layout.parked, shared, [*rows.values()], per_call=per_call
+    )
+    return skips | {id: _SKIPS[result] for id, result in zip(rows, results, strict=True) if result}
+
+
+def discard(layout: Layout, jobs: Sequence[Job]) -> Mapping[str, Skip]:
+    rows = [(job.id, job.token.removesuffix(IN_CHORD)) for job in jobs]
+    results = layout.server.run(_DISCARD, layout.parked, (), rows)
+    return {job.id: Skip.CHANGED for job, result in zip(jobs, results, strict=True) if result}
+
+
+def dump_parked(layout: Layout, jobs: Sequence[Job]) -> dict[str, Record]:
+    return {job.id: {"parked": to_plain(record)} for job, record in parked_records(layout, jobs)}
+
+
+def restore(layout: Layout, records: Mapping[str, Record]) -> Mapping[str, Skip]:
+    rewrites, skips = {}, {}
+    for job_id, record in records.items():
+        try:
+            stored = from_plain(record["parked"])
+        except (ValueError, TypeError, KeyError):
+            skips[job_id] = Skip.CORRUPT
+            continue
+        write = ("HSET", layout.parked, job_id, stored)
+        rewrites[job_id] = Rewrite(("HEXISTS", layout.parked, job_id), [write])
+    return skips | write_unless_present(layout.server, layout.parked, rewrites)

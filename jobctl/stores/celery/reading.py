@@ -1,0 +1,282 @@
+"""One pass over the lists, the claimed messages and the parked ones, in the order that jobs move.
+
+A message is claimed by a pop and then a write, and is in neither place between them. So a pass
+can miss it, and only several in a row prove anything.
+"""
+
+import hashlib
+from binascii import a2b_base64
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from orjson import loads
+
+from jobctl.formats.celery_canvas import SIGNATURE_MARK, mapping
+from jobctl.formats.celery_guard import ENQUEUED_AT, REQUEUED_AS
+from jobctl.formats.guard import Parking, from_milliseconds
+from jobctl.formats.payload import (
+    MAX_DEPTH,
+    MAX_VERSION,
+    VERSION_HEADER,
+    VERSION_KEY,
+    beyond_limits,
+)
+from jobctl.records import PARKED, Call, Count, Job, Selection, Skip, State, Unreadable, Verdict
+from jobctl.spill import IdTally, batched
+from jobctl.stores.backends.redis import _Recent, text
+from jobctl.stores.base import BATCH
+from jobctl.stores.celery.layout import Layout
+from jobctl.stores.celery.messages import BEFORE_TAG, JSON, Message, clean, read_message, read_time
+
+IN_CHORD = "+chord"  # ends the token of a chord's member
+_PAGE_BYTES = 1 << 20
+_NO_LINKS = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
+_HIDDEN_STEPS = Unreadable(Verdict.UNCHECKED, "a message that cannot be opened names other tasks")
+
+Kind = tuple[str | None, int | None, State]
+
+
+class Page(NamedTuple):
+    """Entries of one key."""
+
+    key: bytes
+    entries: list[bytes]
+    # In a hash of claimed messages, the delivery tag of each.
+    tags: Sequence[bytes] = ()
+
+
+class Found(NamedTuple):
+    identity: str
+    job: Job
+    stored: bytes | None = None  # of a job in flight, for an export
+
+
+class Reading:
+    def __init__(self, layout: Layout, selection: Selection, asked: Callable[[], list[Any]]):
+        """`asked` gives what workers say they are running, once the store has been read."""
+        self._layout, self._server, self._selection = layout, layout.server, selection
+        self._asked, self._now = asked, layout.server.now()
+        self._recent: Any = _Recent()
+        self.saw_sealed = False  # a body that could hide other tasks' names
+
+    def found(self) -> Iterator[Found]:
+        seen = IdTally()
+        for batch in batched(filter(self._is_wanted, self._walk(None)), BATCH):
+            fresh = set(seen.fresh([each.identity for each in batch]))
+            for each in batch:
+                if each.identity in fresh:
+                    fresh.remove(each.identity)
+                    yield each
+
+    def counts(self) -> list[Count]:
+        kinds: Counter[Kind] = Counter()
+        for each in filter(self._is_wanted, self._walk(kinds)):
+            kinds[each.job.wire_name, each.job.version, each.job.state] += 1
+        return [Count(*kind, count) for kind, count in kinds.items()]
+
+    def _is_wanted(self, found: Found) -> bool:
+        job, wanted = found.job, self._selection
+        return (
+            job.state in wanted.states
+            and (job.wire_name is None or wanted.admits_payload(job.wire_name, job.version))
+            and (not wanted.queues or job.queue in wanted.queues)
+            and (not wanted.ids or job.id in wanted.ids)
+        )
+
+    def _walk(self, kinds: Counter[Kind] | None) -> Iterator[Found]:
+        """Plain messages are only counted, if there is a counter for them."""
+        states, queues = self._selection.states, self._selection.queues
+        if states - PARKED:
+            for page in self._pages():
+                is_counted = kinds is not None and not queues
+                yield from self._read_page(page, kinds if is_counted else None)
+            yield from self._unseen(self._running())
+        if states & {*PARKED, State.BLOCKED}:
+            for records in self._parked_pages():
+                rows = (row for item in records.items() for row in self._parked(*item))
+                yield from self._unseen(list(rows))
+
+    def _pages(self) -> Iterator[Page]:
+        for key in self._layout.lists():
+            yield from self._list_pages(key)
+        for key in self._layout.unacked:
+            for claimed in self._server.items("HSCAN", key):
+                yield Page(key, list(claimed.values()), list(claimed))
+
+    def _list_pages(self, key: bytes) -> Iterator[Page]:
+        """From the end that is pushed, so that a push repeats an entry and a pop skips none."""
+        start, size = 0, 16
+        reply = self._server.ask_each("LRANGE", [key], 0, size - 1)
+        while len(entries := reply()[0] or []) == size:
+            start += size
+            size = max(1, min(BATCH, size * _PAGE_BYTES // (sum(map(len, entries)) + 1)))
+            reply = self._server.ask_each("LRANGE", [key], start, start + size - 1)
+            yield Page(key, entries)
+        yield Page(key, entries)
+
+    def _parked_pages(self) -> Iterator[dict[bytes, bytes]]:
+        key, wanted = self._layout.parked, self._selection
+        if not wanted.ids or State.BLOCKED in wanted.states:
+            yield from self._server.items("HSCAN", key)
+            return
+        for ids in batched((clean(each).encode() for each in wanted.ids), BATCH):
+            records = self._server.call("HMGET", key, *ids) or ()
+            yield {field: record for field, record in zip(ids, records, strict=False) if record}
+
+    def _unseen(self, rows: list[Found]) -> list[Found]:
+        by_identity = {each.identity: each for each in rows}
+        return [by_identity[each] for each in self._recent.fresh(list(by_identity))]
+
+    def _read_page(self, page: Page, kinds: Counter[Kind] | None) -> Iterator[Found]:
+        positions, seen, others = _glance(page, self._now)
+        fresh, wanted = self._recent.fresh(list(positions)), self._selection
+        if kinds is not None:
+            kinds.update(map(seen.__getitem__, map(positions.__getitem__, fresh)))
+            fresh = []
+        chosen = [
+            positions[identity]
+            for identity in fresh
+            if wanted.admits(*seen[positions[identity]])
+            and (not wanted.ids or identity.partition(BEFORE_TAG)[0] in wanted.ids)
+        ]
+        if not (chosen or others):
+            return
+        claims = page.tags and self._server.call("ZMSCORE", self._layout.unacked_index, *page.tags)
+        for at in chosen:
+            yield from self._live(page, at, claims)
+        yield from self._unseen([row for at in others for row in self._live(page, at, claims)])
+
+    def _live(self, page: Page, at: int, claims: Any) -> Iterator[Found]:
+        raw = page.entries[at]
+        message = read_message(raw, is_claimed=bool(page.tags))
+        if page.tags:
+            job = self._job(message, self._routed_queue(message), State.RUNNING, "unacked")
+            since = from_milliseconds(1000 * float(claims[at])) if claims and claims[at] else None
+            if since and job.state is State.RUNNING:
+                waited = self._now - max(since, job.due_at or since)
+                job.stalled = waited > self._layout.settings.visibility_timeout
+        else:
+            job = self._job(message, self._layout.queue_of(page.key), State.READY, "queued")
+        yield Found(message.identity, job, raw)
+        yield from self._steps(message, job)
+
+    def _running(self) -> list[Found]:
+        rows = []
+        for task in self._asked():
+            if isinstance(raw := task.get("envelope"), str):
+                stored = raw.encode(errors="surrogatepass")
+                message = read_message(stored)
+                job = self._job(message, self._routed_queue(message), State.RUNNING, "active")
+                rows += [Found(message.identity, job, stored), *self._steps(message, job)]
+            elif task.get("acknowledged"):  # or else it is among the claimed messages
+                job_id, name = clean(task.get("id")), clean(task.get("type"))
+                rows.append(Found(job_id, Job(job_id, name, None, None, State.RUNNING, "active")))
+        return rows
+
+    def _parked(self, field: bytes, record: bytes) -> Iterator[Found]:
+        head, _, raw = record.partition(b"\n")
+        message, parking = read_message(raw), Parking.load(head)
+        source = parking.native.get("list") if parking else None
+        layout = self._layout
+        queue = layout.queue_of(layout.prefix + source.encode()) if type(source) is str else None
+        job = self._job(message, queue, State.FAILED, "parked")
+        job.id, job.state, job.token = text(field), State.FAILED, fingerprint(record)
+        if parking:
+            parking.explain(job)
+        if message.links.get("chord"):
+            job.token += IN_CHORD
+        deadline = read_time(message.fields.get("expires"))
+        if queue is None or not message.envelope:
+            job.obstacle = Skip.CORRUPT
+        elif deadline and deadline < self._now:
+            job.obstacle = Skip.EXPIRED
+        job.attempts = message.retries + (job.state is State.DEAD)
+        yield Found(message.identity if job.id == message.id else job.id, job)
+        yield from self._steps(message, job)
+
+    def _routed_queue(self, message: Message) -> str | None:
+        delivery = mapping(message.properties.get("delivery_info"))
+        exchange, key = clean(delivery.get("exchange") or ""), clean(delivery.get("routing_key"))
+        if bound := self._layout.routes.get((exchange, key)):
+            return text(bound)
+        return key if delivery.get("routing_key") and not exchange else None
+
+    def _job(self, message: Message, queue: str | None, state: State, native: str) -> Job:
+        """`state` is that of a message that is due."""
+        job = Job(message.id, message.name, message.version, queue, state, native, message.body)
+        job.attempts, job.token = message.retries, message.identity
+        if type(enqueued := message.properties.get(ENQUEUED_AT)) is float:
+            job.enqueued_at = from_milliseconds(1000 * enqueued)
+        if (eta := message.fields.get("eta")) and (due := read_time(eta)):
+            if due > self._now:
+                job.state = State.RETRYING if job.attempts else State.SCHEDULED
+            if due > self._now or REQUEUED_AS not in message.properties:
+                job.due_at = due
+        return job
+
+    def _steps(self, message: Message, host: Job) -> Iterator[Found]:
+        body = message.body
+        if isinstance(body, Unreadable) and body.verdict is Verdict.UNCHECKED:
+            self.saw_sealed = True
+            if SIGNATURE_MARK.encode() in (body.raw or b""):
+                job = Job(f"{host.id}#", None, None, None, State.BLOCKED, "step", _HIDDEN_STEPS)
+                job.host_state = host.state
+                yield Found(job.id, job)
+        if not (message.has_signatures or any(message.links.values())):
+            return
+        for number, step in enumerate(message.steps(), 1):
+            # Each member of a chord carries its body, which runs once.
+            job_id = clean(step.options.get("task_id") or f"{host.id}#{number}")
+            queue, call = step.options.get("queue"), step.own_call
+            call.has_opaque = isinstance(body, Call) and body.has_opaque
+            job = Job(job_id, clean(step.name), step.version, None, State.BLOCKED, "step")
+            job.queue = clean(queue) if isinstance(queue, str) else None
+            job.body, job.host_state = None if step.gets == "unknown" else call, host.state
+            yield Found(f"{job_id}{BEFORE_TAG}{job.wire_name}", job)
+
+
+def fingerprint(record: bytes) -> str:
+    """As Redis's `sha1hex` gives it."""
+    return hashlib.sha1(record, usedforsecurity=False).hexdigest()
+
+
+def _glance(page: Page, now: datetime) -> tuple[dict[str, int], list[Kind], list[int]]:
+    """Each plain message's position by its identity, its kind by position, and the others.
+
+    Plain is protocol 2 in JSON, naming no other task. It gives what `read_message` would, in a
+    fifth of the time, and leaves every doubt to that.
+    """
+    positions: dict[str, int] = {}
+    kinds: list[Any] = [None] * len(page.entries)
+    others = []
+    is_claimed = bool(page.tags)
+    due = State.RUNNING if is_claimed else State.READY
+    marks = (b'"%b"' % VERSION_KEY.encode(), SIGNATURE_MARK.encode(), b"__type__")
+    stamp_mark, signature_mark, type_mark = marks
+    for at, raw in enumerate(page.entries):
+        try:
+            envelope = loads(raw)[0] if is_claimed else loads(raw)
+            headers, body = envelope["headers"], a2b_base64(envelope["body"])
+            args, kwargs, links = loads(body)
+            name, version = headers["task"], headers.get(VERSION_HEADER, 1)
+            if (
+                links == _NO_LINKS
+                and envelope["content-type"] == JSON
+                and (type(name), type(version), type(args), type(kwargs)) == (str, int, list, dict)
+                and 0 < version <= MAX_VERSION
+                and body.find(stamp_mark) == body.find(signature_mark) == body.find(type_mark)
+                and (len(body) < 2 * MAX_DEPTH or not beyond_limits(body))
+            ):
+                state = due
+                if (eta := headers["eta"]) and datetime.fromisoformat(eta) > now:
+                    state = State.RETRYING if headers["retries"] > 0 else State.SCHEDULED
+                tag = envelope["properties"]["delivery_tag"]
+                positions[headers["id"] + BEFORE_TAG + tag] = at
+                kinds[at] = (name, version, state)
+                continue
+        except (ValueError, TypeError, LookupError, AttributeError):
+            pass
+        others.append(at)
+    return positions, kinds, others

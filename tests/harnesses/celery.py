@@ -1,0 +1,207 @@
+"""Celery on Redis, with the guard. Celery writes the messages, and the guard parks them."""
+
+import base64
+import json
+import time
+import traceback
+import uuid
+from collections import Counter
+
+import celery
+import redis
+
+from jobctl.formats.celery_guard import FOLLOWED_KEY, PARKED_KEY, REQUEUED_AS, made_up_id
+from jobctl.formats.guard import LEDGER_KEY, Parking
+from jobctl.guards.celery.broker import Broker, Popped
+from jobctl.guards.counters import Increment
+from jobctl.guards.gate import CORRUPT, NO_HANDLER
+from jobctl.records import PARKED, UNFINISHED, State
+from jobctl.spill import batched
+from tests.harnesses.base import Harness, from_now
+from tests.support.redis_keys import snapshot
+
+
+class CeleryHarness(Harness):
+    label = system = "celery"
+    engine = "redis"
+    states = UNFINISHED - {State.FAILED}
+    features = frozenset({"corrupt", "deadline", "schedule"})
+    drain_flags = ("--ask-workers",)
+
+    def __init__(self, url, namespace=None):
+        super().__init__(url, namespace)
+        self.prefix = namespace or ""
+        self.client = redis.Redis.from_url(url)
+        self.app = celery.Celery(broker=url, set_as_current=False)
+        self.app.conf.broker_transport_options = {"global_keyprefix": self.prefix}
+        self.app.conf.update(redbeat_redis_url=url, redbeat_redis_options={})
+        self.connection = self.app.connection_for_write()
+        self.producer = self.app.amqp.Producer(self.connection)
+        self.queues = set()
+        self.declare("default")
+        self.broker = Broker(self.app)
+        self.broker.ledger.announce()
+
+    def close(self):
+        self.connection.close()
+        self.app.close()
+        self.client.close()
+
+    def key(self, name):
+        return self.prefix + name
+
+    def declare(self, queue):
+        self.queues = self.queues | {queue}
+        self.app.amqp.queues[queue](self.producer.channel).declare()
+
+    def message(self, name, payload, *, queue="default", **options):
+        """What Celery pushes for a task, caught on its way to the list."""
+        pushed = []
+        self.producer.channel._put = lambda queue, message, **_: pushed.append(message)
+        self.app.send_task(
+            name, kwargs=payload, queue=queue, producer=self.producer, ignore_result=True, **options
+        )
+        return pushed[0]
+
+    def add(self, state, name, payloads, *, version=1, queue="default", error=None, due_at=None):
+        self.declare(queue)
+        options = {"headers": {} if version == 1 else {"payload_version": version}, "queue": queue}
+        if state in (State.SCHEDULED, State.RETRYING):
+            due_at = due_at or from_now(hours=1)
+        ids, pipe = [], self.client.pipeline(transaction=False)
+        for payload in payloads:
+            ids.append(str(uuid.uuid4()))
+            if state is State.BLOCKED:
+                step = self.app.signature(name, kwargs=payload, immutable=True)
+                chain = [dict(step.set(task_id=ids[-1], **options))]
+                message = self.message("parent", {}, eta=from_now(hours=1), chain=chain)
+            else:
+                retries = {State.RETRYING: 1, State.DEAD: 3}.get(state, 0)
+                message = self.message(
+                    name, payload, task_id=ids[-1], eta=due_at, retries=retries, **options
+                )
+            self.store(message, state, pipe, error)
+        pipe.execute()
+        self.broker.ledger._add([Increment(name, version, len(ids), 0, 0, None)])
+        return ids
+
+    def store(self, message, state, pipe, error=None):
+        queue = message["properties"]["delivery_info"]["routing_key"]
+        if state is State.READY:
+            pipe.lpush(self.key(queue), json.dumps(message))
+        elif state is State.QUARANTINED:
+            self.park(message, NO_HANDLER.parking())
+        elif state is State.DEAD:
+            trace = "".join(traceback.format_stack(limit=1))
+            self.park(message, Parking(state, "exhausted", error or "RuntimeError: boom", trace))
+        else:
+            self.claim(message, pipe)
+
+    def claim(self, message, client):
+        properties = message["properties"]
+        tag, queue = properties["delivery_tag"], properties["delivery_info"]["routing_key"]
+        client.zadd(self.key("unacked_index"), {tag: time.time()})
+        client.hset(self.key("unacked"), tag, json.dumps([message, "", queue]))
+
+    def acknowledge(self, message):
+        self.client.zrem(self.key("unacked_index"), message["properties"]["delivery_tag"])
+        self.client.hdel(self.key("unacked"), message["properties"]["delivery_tag"])
+
+    def park(self, message, parking):
+        properties = message["properties"]
+        queue, followed_as = properties["delivery_info"]["routing_key"], properties.get(REQUEUED_AS)
+        popped = Popped(queue.encode(), json.dumps(message).encode())
+        job_id, tag = message["headers"]["id"], properties["delivery_tag"]
+        self.broker.park(popped, parking, job_id, tag, followed_as or "")
+
+    def seed(self, state, name, payload, count, *, version=1):
+        [model] = self.add(state, name, [payload], version=version)
+        if state is State.READY:
+            key, stored = self.key("default"), self.client.lindex(self.key("default"), 0)
+        else:
+            key = self.key(PARKED_KEY if state in PARKED else "unacked")
+            [stored, *_] = (v for _, v in self.client.hscan_iter(key) if model.encode() in v)
+        tag = stored.partition(b'"delivery_tag": "')[2][:36]
+        for numbers in batched(range(count - 1), 5000):
+            copies = {}
+            for _ in numbers:
+                new_id, new_tag = (str(uuid.uuid4()).encode() for _ in range(2))
+                copy = stored.replace(model.encode(), new_id).replace(tag, new_tag)
+                copies[new_id if state in PARKED else new_tag] = copy
+            if state is State.READY:
+                self.client.lpush(key, *copies.values())
+                continue
+            self.client.hset(key, mapping=copies)
+            if state not in PARKED:
+                self.client.zadd(self.key("unacked_index"), dict.fromkeys(copies, time.time()))
+
+    def work(self, *, fail=False):
+        done = []
+        for queue in sorted(self.queues):
+            while raw := self.client.rpop(self.key(queue)):
+                message = json.loads(raw)
+                self.claim(message, self.client)
+                if fail:
+                    self.park(message, NO_HANDLER.parking())
+                else:
+                    self.acknowledge(message)
+                    self.broker.report(message["headers"]["id"], is_retrying=False)
+                _, kwargs, _ = json.loads(base64.b64decode(message["body"]))
+                done.append((message["headers"]["id"], kwargs))
+        return done
+
+    def cycle(self, job_id):
+        """As with acks_late: a task that is acknowledged early is in no key while it runs."""
+        for queue in self.queues:
+            for raw in self.client.lrange(self.key(queue), 0, -1):
+                if job_id.encode() in raw and self.client.lrem(self.key(queue), 1, raw):
+                    message = json.loads(raw)
+                    self.claim(message, self.client)
+                    retry = {**message, "properties": {**message["properties"]}}
+                    retry["properties"]["delivery_tag"] = str(uuid.uuid4())
+                    self.store(retry, State.READY, self.client)
+                    self.acknowledge(message)
+                    return
+
+    def snapshot(self):
+        return snapshot(self.client)
+
+    def verify(self):
+        store = {key.decode(): value for key, (value, _) in self.snapshot().items()}
+        claimed = store.get(self.key("unacked"), {})
+        assert claimed.keys() == dict(store.get(self.key("unacked_index"), ())).keys()
+        messages = [
+            json.loads(raw) for queue in self.queues for raw in store.get(self.key(queue), ())
+        ]
+        messages += [json.loads(raw)[0] for raw in claimed.values()]
+        live = Counter(message["headers"]["id"].encode() for message in messages)
+        places = live + Counter(list(store.get(self.key(PARKED_KEY), ())))
+        assert set(places.values()) <= {1}
+        assert store.get(self.key(FOLLOWED_KEY), {}).keys() <= live.keys()
+        assert self.key(LEDGER_KEY) in store
+
+    def add_corrupt(self, state):
+        truncated = self.message("corrupt", {"to": "a"})
+        truncated["body"] = base64.b64encode(base64.b64decode(truncated["body"])[:-5]).decode()
+        self.store(truncated, state, self.client)
+        if state is State.READY:
+            self.client.lpush(self.key("default"), b"42")
+        else:
+            self.broker.park(Popped(b"default", b"42"), CORRUPT.parking(), made_up_id(b"42"))
+        return [truncated["headers"]["id"], made_up_id(b"42")]
+
+    def add_overdue(self, name):
+        message = self.message(name, {"to": "a"}, expires=from_now(hours=-1))
+        self.store(message, State.QUARANTINED, self.client)
+        return message["headers"]["id"]
+
+    def add_schedule(self, name, payload):
+        from redbeat import RedBeatSchedulerEntry
+
+        every_hour = celery.schedules.schedule(3600, app=self.app)
+        RedBeatSchedulerEntry(
+            f"hourly-{name}", name, every_hour, kwargs=payload, app=self.app
+        ).save()
+
+
+HARNESSES = [CeleryHarness]
