@@ -1,8 +1,9 @@
 """Procrastinate's tables, and what their rows mean."""
 
 from jobctl.errors import StoreError
-from jobctl.records import State
+from jobctl.records import PARKED, State
 from jobctl.stores.backends.sql import Database, Layout, Table, state_case
+from jobctl.stores.procrastinate.guard import Guard
 
 JOBS = "procrastinate_jobs"
 
@@ -10,7 +11,7 @@ STATUSES = {
     "todo": {State.READY, State.SCHEDULED, State.RETRYING, State.BLOCKED},
     "doing": {State.RUNNING},
     "aborting": {State.RUNNING},
-    "failed": {State.FAILED},
+    "failed": set(PARKED),
     "succeeded": {State.FINISHED},
     "cancelled": {State.FINISHED},
     "aborted": {State.FINISHED},
@@ -33,6 +34,7 @@ class Schema:
         self.events = required("procrastinate_events")
         self.defers = required("procrastinate_periodic_defers")
         self.workers = db.table(name, "procrastinate_workers")  # since 3.1
+        self.guard = Guard(db, name, self.events)
 
     def has_status(self, states: set[State]) -> str:
         """SQL for the rows whose status can mean nothing but `states`."""
@@ -42,7 +44,7 @@ class Schema:
 
     def layout(self) -> Layout:
         """A due job with a lock is `blocked` here. Only `locks` can tell whether it really is."""
-        columns = self.jobs.columns
+        columns, guard = self.jobs.columns, self.guard
         stalled = "false"
         if self.workers:
             alive = f"SELECT id FROM {self.workers} WHERE last_heartbeat > now() - {_SILENCE}"
@@ -60,7 +62,9 @@ class Schema:
                 (f"j.status = 'todo' AND {_LATER}", State.SCHEDULED),
                 ("j.status = 'todo' AND j.lock IS NULL", State.READY),
                 ("j.status = 'todo'", State.BLOCKED),
-                (self.has_status({State.FAILED}), State.FAILED),
+                (guard.parked_as(State.QUARANTINED), State.QUARANTINED),
+                (guard.parked_as(State.DEAD), State.DEAD),
+                (self.has_status(set(PARKED)), State.FAILED),
                 (self.has_status({State.RUNNING}), State.RUNNING),
             ),
             native_state="j.status::text",
@@ -77,5 +81,9 @@ class Schema:
                 SELECT max(id) AS latest, min(at) FILTER (WHERE type = 'deferred') AS deferred_at,
                        max(at) FILTER (WHERE type IN ('failed', 'cancelled')) AS failed_at
                 FROM {self.events} WHERE job_id = j.id) e""",
-            dependents={"events": (self.events, "job_id")},
+            extras=(guard.record,),
+            dependents={
+                "events": (self.events, "job_id"),
+                **({"guard": (guard.parked, "job_id")} if guard.parked else {}),
+            },
         )

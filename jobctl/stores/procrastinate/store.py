@@ -3,15 +3,18 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jobctl.records import Count, Entry, Job, Schedule, Selection, Skip, State
+from jobctl.formats.guard import Parking
+from jobctl.records import Count, Entry, Job, Schedule, Selection, Skip, State, Traffic
 from jobctl.spill import IdTally, batched
 from jobctl.stores.backends.sql import Database, SqlStore, health
 from jobctl.stores.backends.sql.counting import merged
 from jobctl.stores.backends.sql.times import from_unix
 from jobctl.stores.base import BlindSpot, Finding, Preview, Record, Traits
+from jobctl.stores.guarded import guard_finding
 from jobctl.stores.procrastinate.locks import Waiting, count_locked
 from jobctl.stores.procrastinate.schema import Schema
 
+_INSTALL = "Call jobctl.guards.procrastinate.install(app) in workers and producers."
 _BLIND_SPOTS = (
     BlindSpot(
         "causes",
@@ -68,6 +71,13 @@ class ProcrastinateStore(SqlStore):
                 entries = [(*e[:3], State.READY, e[4]) if e[0] in free else e for e in entries]
             yield entries
 
+    def complete(self, job: Job, extras: Sequence[Any]) -> None:
+        if extras[0] and (parking := Parking.load(extras[0])):
+            job.reason, job.error = parking.reason, parking.error
+
+    def traffic(self) -> list[Traffic]:
+        return self.schema.guard.traffic()
+
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         # Either way the job is waiting, which is all that is asked, and asked for every batch.
         states = super().states(jobs).items()
@@ -89,8 +99,11 @@ class ProcrastinateStore(SqlStore):
             " WHERE job_id = :id ORDER BY id",
             id=job.id,
         )
-        row = self.dump([job]).get(job.id, {}).get("row", {})
+        record = self.dump([job]).get(job.id, {})
+        row, [guarded] = record.get("row", {}), record.get("guard") or [{}]
+        parking = Parking.load(guarded.get("record")) if job.state is State.DEAD else None
         return {
+            **({"traceback": parking.traceback} if parking else {}),
             "priority": row.get("priority"),
             "runs": sum(event == "started" for event, _ in events),
             "history": [{"at": from_unix(at), "event": event} for event, at in events],
@@ -105,8 +118,11 @@ class ProcrastinateStore(SqlStore):
         return [
             health.server(db),
             Finding("system", "ok", f"Procrastinate in the schema {schema.name}: {release}"),
+            guard_finding(schema.guard.last_worker(), db.now(), _INSTALL),
             *health.privileges(
-                db, read=read, requeue=[(schema.jobs, "UPDATE"), (schema.events, "INSERT")]
+                db,
+                read=[*read, *schema.guard.tables],
+                requeue=[(schema.jobs, "UPDATE"), (schema.events, "INSERT")],
             ),
             *health.missing_index(
                 db, schema.jobs, schema.jobs.columns["task_name"], "a drain check"
@@ -135,7 +151,9 @@ class ProcrastinateStore(SqlStore):
     def move(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
         """As procrastinate_retry_job_v2 (3.10), whose events come from triggers, plus a wake-up."""
         changes = "status = 'todo', scheduled_at = now(), attempts = "
-        changes += "0" if reset_attempts else "attempts + 1"
+        # A job that never reached its handler has no attempt to pay for.
+        spent = f"({self.schema.guard.parked_as(State.QUARANTINED)} IS NOT TRUE)::int"
+        changes += "0" if reset_attempts else f"attempts + {spent}"
         if "abort_requested" in self.schema.jobs.columns:
             # A job that failed while being aborted keeps this flag, which `todo` does not allow.
             changes += ", abort_requested = false"

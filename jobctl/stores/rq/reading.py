@@ -10,6 +10,7 @@ from datetime import timedelta
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from jobctl.formats.guard import Parking
 from jobctl.records import PARKED, Count, Job, Selection, Skip, State, Unreadable, Verdict
 from jobctl.spill import batched
 from jobctl.stores.backends.redis import RedisServer, glob_escape, text
@@ -56,6 +57,7 @@ class Row(NamedTuple):
     created_at: bytes | None
     last_heartbeat: bytes | None
     repeats_left: bytes | None
+    jobctl_parking: bytes | None
 
     @property
     def callbacks(self) -> tuple[bytes | None, ...]:
@@ -243,7 +245,7 @@ class Reading:
         return collect
 
     def _job(self, job_id: bytes, row: Row) -> Job:
-        status, data, meta, origin, ended, _, _, _, enqueued, created, heard, repeats = row
+        status, data, meta, origin, ended, _, _, _, enqueued, created, heard, repeats, _ = row
         name, version, body = read_call(data, meta)
         state = _STATES.get(status, State.BLOCKED)
         job = Job(
@@ -269,6 +271,8 @@ class Reading:
         # recorded may be an earlier run's, and is no evidence about this one.
         if not is_indexed:
             failure = failures.UNRECORDED
+        elif row.jobctl_parking and (guarded := _guard_record(row)):
+            failure = failures.Failure(guarded.state, guarded.reason, guarded.error)
         elif newest:
             failure = failures.from_result(newest[0][1])
         else:
@@ -282,6 +286,13 @@ class Reading:
             job.obstacle = Skip.MISSING
         elif not row.origin or (job.wire_name is None and _is_corrupt(job)):
             job.obstacle = Skip.CORRUPT
+
+
+def _guard_record(row: Row) -> Parking | None:
+    """A guard's record, if it is of this parking and not of an earlier one."""
+    parking = Parking.load(row.jobctl_parking)
+    times = [text(each or b"") for each in (row.enqueued_at, row.ended_at)]
+    return parking if parking and parking.native.get("times") == times else None
 
 
 @lru_cache(256)

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from jobctl.records import Count, Job, Schedule, Selection, Skip, State
+from jobctl.records import Count, Job, Schedule, Selection, Skip, State, Traffic
 from jobctl.stores.backends.redis import RedisServer, glob_escape, pairs, text
 from jobctl.stores.backends.redis_doctor import examine_server
+from jobctl.stores.backends.redis_guard import GuardLedger
 from jobctl.stores.base import BlindSpot, Finding, Preview, Record, Store, Traits, tally
 from jobctl.stores.rq import failures, moves
 from jobctl.stores.rq.keys import Keys, entry_time
@@ -26,6 +27,7 @@ _PRIVATE_FIELDS = ("description", "rate_limit_key")
 class RqStore(Store):
     def __init__(self, server: RedisServer, namespace: str) -> None:
         self._server, self._keys = server, Keys(namespace)
+        self._ledger = GuardLedger(server, self._keys.prefix)
         self._last_read: Reading | None = None
         self._noted_queues: set[str] = set()
         self.traits = Traits(
@@ -54,6 +56,9 @@ class RqStore(Store):
 
     def schedules(self) -> list[Schedule]:
         return read_schedules(self._server, self._keys)
+
+    def traffic(self) -> list[Traffic]:
+        return self._ledger.traffic()
 
     def blind_spots(self) -> list[BlindSpot]:
         unseen = ["An `rq cron` definition that has not yet fired, while its scheduler is stopped."]
@@ -88,6 +93,7 @@ class RqStore(Store):
         findings = examine_server(
             server, keys.queues, moves.REQUEUE_COMMANDS, self.traits.refuses_writes
         )
+        findings.append(self._ledger.examine("rq worker --worker-class jobctl.guards.rq.Worker"))
         workers = [key for page in server.members(keys.of(b"workers")) for key in page]
         versions = sorted({text(each) for each in server.each("HGET", workers, "version") if each})
         running = f"Workers run RQ {', '.join(versions)}." if versions else "No worker is running."

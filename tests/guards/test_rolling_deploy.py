@@ -1,0 +1,15 @@
+from contextlib import closing
+
+import pytest
+
+from tests.guards.rolling_deploy import rolling_deploy
+from tests.guards.sites import DramatiqSite, ProcrastinateSite, RqSite
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind", [DramatiqSite, RqSite, ProcrastinateSite], ids=lambda k: k.__name__
+)
+def test_a_rolling_deploy_loses_no_job_and_runs_none_twice(kind, request, tmp_path):
+    with closing(kind(request.getfixturevalue(f"{kind.engine}_url"), tmp_path)) as site:
+        rolling_deploy(site)
