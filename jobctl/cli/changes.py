@@ -15,8 +15,7 @@ from jobctl.cli.listing import print_groups
 from jobctl.cli.session import Session
 from jobctl.errors import UsageError
 from jobctl.operations.change import Change, Outcome, require_writable
-from jobctl.operations.history import DONE
-from jobctl.operations.journal import Journal
+from jobctl.operations.journal import DONE, Journal
 from jobctl.operations.plan import Plan
 from jobctl.records import Selection
 from jobctl.values import counted

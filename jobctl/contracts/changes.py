@@ -12,6 +12,7 @@ from jobctl.contracts.failures import quoted
 from jobctl.contracts.files import read_text
 from jobctl.contracts.manifest import Entry, Manifest, Parameters
 from jobctl.contracts.schemas import Schema
+from jobctl.errors import UsageError
 
 READERS_FIRST = "Deploy this to the workers before any producer relies on it."
 
@@ -50,7 +51,12 @@ def review(judge: Combined, path: Path) -> Review:
     """Compare the code with the file, which need not exist. Nothing is written."""
     old = manifest.parse(read_text(path), path) if path.exists() else None
     new = manifest.describe(judge, old.owners() if old else ())
-    return Review(old, new, compare(old or Manifest(format=manifest.FORMAT, jobs={}), new))
+    if old is None:
+        return Review(old, new, compare(Manifest(format=manifest.FORMAT, jobs={}), new))
+    try:
+        return Review(old, new, compare(old, new))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} holds a schema that is not valid. {manifest.RESTORE}") from error
 
 
 def compare(old: Manifest, new: Manifest) -> list[Change]:

@@ -20,6 +20,7 @@ from jobctl.contracts.signatures import Signature
 from jobctl.errors import JobctlError, UsageError
 
 FORMAT = 1
+RESTORE = "Restore it from version control, or delete it and run `jobctl manifest write`."
 DEFAULT_FILE = "jobs.manifest.json"
 
 
@@ -104,11 +105,10 @@ class Recorded(NamedTuple):
 
 
 def parse(text: str, path: Path, failure: type[JobctlError] = UsageError) -> Manifest:
-    restore = "Restore it from version control, or delete it and run `jobctl manifest write`."
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise failure(f"{path} is not valid JSON: {error}. {restore}") from None
+        raise failure(f"{path} is not valid JSON: {error}. {RESTORE}") from None
     found = document.get("format") if isinstance(document, dict) else None
     if isinstance(found, int) and found > FORMAT:
         raise failure(f"{path} has format {found}, and this jobctl reads {FORMAT}. Upgrade jobctl.")
@@ -118,7 +118,7 @@ def parse(text: str, path: Path, failure: type[JobctlError] = UsageError) -> Man
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "the top"
         raise failure(
-            f"{path} is not a jobctl manifest (at {place}: {first['msg']}). {restore}"
+            f"{path} is not a jobctl manifest (at {place}: {first['msg']}). {RESTORE}"
         ) from None
 
 

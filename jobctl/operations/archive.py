@@ -10,6 +10,7 @@ import orjson
 
 from jobctl.errors import UsageError
 from jobctl.operations.documents import job_document, payload_document
+from jobctl.operations.lines import JOB, STORE, has_shape
 from jobctl.operations.select import Progress, select_jobs, unwatched
 from jobctl.records import Job, Selection
 from jobctl.spill import batched
@@ -20,6 +21,7 @@ EXPORT = "export"
 SAVED = "saved"  # a job that discard was about to delete
 KEPT = "kept"  # ids that it then did not delete
 RESTORED = "restored"
+_SAVED_LINE = {**JOB, "at": datetime, "store": STORE, "native_state": str, "record": dict}
 
 
 def export(
@@ -83,7 +85,4 @@ def _parsed(text: bytes, path: Path) -> dict[str, Any] | None:
             f"{path} is not an archive of format {FORMAT}. Give one that `jobctl discard` wrote, "
             "or upgrade jobctl."
         )
-    shape = (
-        {"id": str, "at": str, "store": dict, "record": dict} if kind == SAVED else {"ids": list}
-    )
-    return line if all(isinstance(line.get(key), of) for key, of in shape.items()) else None
+    return line if has_shape(line, _SAVED_LINE if kind == SAVED else {"ids": [str]}) else None

@@ -7,10 +7,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from jobctl.operations.journal import read_journal
+from jobctl.operations.journal import DONE, read_journal
 from jobctl.records import Selection, State
 
-DONE = {"requeue": "requeued", "discard": "discarded", "restore": "restored"}
 UNKNOWN = "unknown"
 
 
@@ -36,7 +35,7 @@ def changes(path: Path, selection: Selection) -> Iterator[dict[str, Any]]:
             if _selected(job, selection):
                 result = outcome and outcome["skipped"].get(job["id"], DONE[intent["action"]])
                 job["error"] = job.pop("masked_error")
-                yield {**job, **run, "outcome": result or UNKNOWN}
+                yield {**job, **run, "outcome": str(result or UNKNOWN)}
 
 
 def runs(path: Path, selection: Selection) -> list[Run]:

@@ -14,12 +14,18 @@ from typing import Any
 import orjson
 
 from jobctl.errors import JobctlError
-from jobctl.operations.lines import DurableLines
+from jobctl.operations.lines import JOB, STORE, DurableLines, has_shape
 from jobctl.records import Job
 from jobctl.redaction import redact
 from jobctl.spill import IdTally
 
 FORMAT = 1
+DONE = {"requeue": "requeued", "discard": "discarded", "restore": "restored"}
+_EVENTS = {"intent": {"jobs": [JOB]}, "outcome": {"changed": [str], "skipped": dict}}
+_EVERY_LINE = {
+    "at": datetime, "event": frozenset(_EVENTS), "action": frozenset(DONE),
+    "run": str, "batch": int, "who": str, "store": STORE,
+}
 _HEAD = re.compile(rb'\{"format":1,"at":"([^"]+)","event":"(\w+)"')
 _redacted = lru_cache(maxsize=256)(redact)
 
@@ -76,12 +82,12 @@ class Journal:
 def read_journal(
     path: Path, *, since: datetime | None = None, event: str | None = None
 ) -> Iterator[dict[str, Any]]:
-    """The journal's lines, without any that a crash cut short."""
+    """The journal's lines, without any that is damaged, as when a crash cut it short."""
     try:
         with path.open("rb") as file:
             for text in file:
                 # Lines are long, so the unwanted ones are passed over unparsed.
-                with suppress(ValueError):
+                with suppress(ValueError, TypeError):
                     head = _HEAD.match(text)
                     if head and event and head[2].decode() != event:
                         continue
@@ -97,11 +103,12 @@ def read_journal(
 
 
 def _checked(line: Any, path: Path) -> dict[str, Any]:
-    needed = {"format", "at", "event", "run", "batch", "action", "who", "store"}
-    if not isinstance(line, dict) or line.get("format") != FORMAT or needed - line.keys():
+    if not isinstance(line, dict) or line.get("format") != FORMAT:
         raise JobctlError(
             f"{path} is not a journal of format {FORMAT}. Upgrade jobctl, or check --journal."
         )
+    if not (has_shape(line, _EVERY_LINE) and has_shape(line, _EVENTS[line["event"]])):
+        raise ValueError("a damaged line")
     return {**line, "at": datetime.fromisoformat(line["at"])}
 
 

@@ -12,7 +12,7 @@ from jobctl.errors import UsageError
 from jobctl.operations.archive import KEPT, RESTORED, SAVED, mark_line, read_archive
 from jobctl.operations.change import Change
 from jobctl.operations.journal import Journal
-from jobctl.operations.lines import DurableLines
+from jobctl.operations.lines import JOB, DurableLines
 from jobctl.operations.plan import Plan
 from jobctl.records import Job, Skip, State
 from jobctl.spill import IdTally, Spool, batched
@@ -54,7 +54,7 @@ def plan_restore(path: Path, journal: Journal, *, anywhere: bool) -> Restoration
         taken = []
         for line in lines:
             if line["id"] in back and line["id"] not in kept:
-                plan.skip(line["id"], line.get("wire_name"), ALREADY_RESTORED)
+                plan.skip(line["id"], line["wire_name"], ALREADY_RESTORED)
             elif line["id"] not in kept:
                 taken.append(line)
         if taken:
@@ -81,29 +81,18 @@ def _saved_lines(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _require_same_store(source: dict[str, str], journal: Journal, anywhere: bool) -> None:
-    if source.get("system") != journal.store["system"]:
+    if source["system"] != journal.store["system"]:
         raise UsageError(
-            f"The archive holds {source.get('system')} jobs, and this store is "
+            f"The archive holds {source['system']} jobs, and this store is "
             f"{journal.store['system']}. Check --url."
         )
     if source != journal.store and not anywhere:
         raise UsageError(
-            f"The archive came from {source.get('url')}, namespace '{source.get('namespace')}'. "
+            f"The archive came from {source['url']}, namespace '{source['namespace']}'. "
             "If this is the same queue at another address, add --force."
         )
 
 
 def _job(line: dict[str, Any]) -> Job:
-    plain = ("attempts", "reason", "error", "masked_error", "cause")
-    try:
-        return Job(
-            *(line[key] for key in ("id", "wire_name", "version", "queue")),
-            state=State(line["state"]),  # type: ignore[misc]
-            native_state=line["native_state"],
-            failed_at=line["failed_at"] and datetime.fromisoformat(line["failed_at"]),
-            **{key: line[key] for key in plain},
-        )
-    except (KeyError, TypeError, ValueError):
-        raise UsageError(
-            f"The archive's line for job {line['id']} was edited. Restore an unchanged copy."
-        ) from None
+    fields = {key: line[key] for key in (*JOB, "native_state")}
+    return Job(**fields | {"state": State(line["state"])})

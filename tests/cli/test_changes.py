@@ -188,3 +188,25 @@ def test_files_of_format_1_open_whole(queue):
     assert [job["outcome"] for job in history["jobs"]] == ["requeued", "discarded"]
     assert restored.code == 0
     assert jobctl("show", "2", "--payload", "--json").json["job"]["payload"] == emails(1, 1)[0]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"jobs": 1.5}, {"jobs": [{}]}, {"at": 5}, {"batch": []}, {"store": {}}, {"event": []}],
+)
+def test_a_damaged_journal_line_is_passed_over(journal, damage):
+    first, *rest = (RELEASED / "journal-1.jsonl").read_text().splitlines()
+    journal.write_text("\n".join([json.dumps(json.loads(first) | damage), *rest]))
+
+    assert [run["action"] for run in jobctl("history", "--json").json["runs"]] == ["discard"]
+
+
+@pytest.mark.parametrize("damage", [{"reason": {}}, {"cause": 1.5}, {"state": "x"}, {"at": "x"}])
+def test_a_damaged_archive_line_is_reported(queue, damage):
+    line = (RELEASED / "archive-1.jsonl").read_text()
+    Path("saved.jsonl").write_text(line + json.dumps(json.loads(line) | damage))
+
+    result = jobctl("restore", "saved.jsonl", "--force")
+
+    assert (result.code, ids()) == (1, ["2"])
+    assert "line 2" in result.out

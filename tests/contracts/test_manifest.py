@@ -298,3 +298,15 @@ def test_a_narrowing_that_plain_json_schema_misses(old, new, value):
     assert rule(after, "a", {"x": value}).verdict == "undecodable"
     assert rule(recorded_judge(after), "a", {"x": value}).verdict != "ok"
     assert changes(before, after)[0].breaking
+
+
+def test_a_schema_damaged_by_hand_is_one_clear_error():
+    write("@registry.payload('a')\nclass A(BaseModel):\n    to: str")
+    jobctl("manifest", "write", "--registry", "app:registry")
+    file = Path("jobs.manifest.json")
+    file.write_text(file.read_text().replace('"string"', "[[]]"))
+
+    result = jobctl("manifest", "check", "--registry", "app:registry")
+
+    assert result.code == 2
+    assert "Restore it" in result.err
