@@ -41,7 +41,7 @@ def decode(
         each.standing(with_parked=session.states_named, allowed=allowed) for each in reports
     ]
     verdicts = {finding.verdict for findings in standing for finding in findings}
-    doubts = [f"{spot.what} {spot.remedy}" for spot in hidden(session.store, "recent")]
+    doubts = [f"{spot.what} {spot.remedy}" for spot in hidden(session.store, "lag")]
     code = 1 if verdicts - {Verdict.UNCHECKED} else 3 if verdicts or doubts else 0
     if session.wants_json:
         document = _document(reports[0]) | {"caveats": [*judges[0].caveats, *doubts]}

@@ -37,7 +37,9 @@ def status(
     traffic = [
         each for each in store.traffic() if selection.admits_payload(each.wire_name, each.version)
     ]
-    unseen = [f"{spot.what} {spot.remedy}" for spot in hidden(store, "running", "recent", "parked")]
+    unseen = [
+        f"{spot.what} {spot.remedy}" for spot in hidden(store, "running", "recent", "lag", "parked")
+    ]
     if session.wants_json:
         session.print_json(
             {

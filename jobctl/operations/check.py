@@ -153,7 +153,7 @@ def check(store: Store, judge: Judge | None, selection: Selection, policy: Polic
         health.problems += _breach(metric, rest, policy.overall)
         for name, limits in own.items():
             health.problems += _breach(metric, Counter({name: values[name]}), limits)
-    blind = ("recent",) if judge else ("recent", "parked", "unrouted")
+    blind = ("lag",) if judge else ("lag", "parked", "unrouted")
     for spot in hidden(store, *blind):
         health.problems.append(Problem(Level.UNKNOWN, f"{spot.what} {spot.remedy}".strip()))
     health.problems.sort(key=lambda problem: _WORST_FIRST.index(problem.level))

@@ -189,7 +189,7 @@ def _weigh_blind_spots(drain: Drain, store: Store, question: Question) -> None:
     drain.cannot_see.append("Code that still enqueues this name, but has not done so lately.")
     for spot in store.blind_spots():
         text = f"{spot.what} {spot.remedy}".strip()
-        if spot.hides in ("running", "recent") and spot.hides not in question.ignore:
+        if spot.hides in ("running", "recent", "lag") and spot.hides not in question.ignore:
             drain.doubts.append(text)
         elif spot.hides in ("other", "parked"):
             drain.cannot_see.append(text)

@@ -50,16 +50,29 @@ class BlindSpot(NamedTuple):
     """Something that the store does not show, and how to get to see it.
 
     running    running jobs: a drain cannot be told
-    recent     the latest writes, on a replica that lags: a drain cannot be told
+    recent     perhaps the latest writes, on a replica: a drain cannot be told
+    lag        the latest writes, on a replica that is known to lag: nothing can be vouched for
     parked     the system keeps no parked jobs: they cannot be listed
     unrouted   a job with no handler is never parked: only a registry finds it
     causes     why `failed` jobs failed
     other      anything else that an answer about a drain should name
     """
 
-    hides: Literal["running", "recent", "parked", "unrouted", "causes", "other"]
+    hides: Literal["running", "recent", "lag", "parked", "unrouted", "causes", "other"]
     what: str
     remedy: str = ""
+
+
+LAGGING = BlindSpot(
+    "lag",
+    "This server is a replica that is behind its primary, or cut off from it.",
+    "Point --url at the primary.",
+)
+
+
+def unproven_replica(otherwise: str) -> BlindSpot:
+    what = "This server is a replica, and may lack the latest jobs."
+    return BlindSpot("recent", what, f"Point --url at the primary, or {otherwise}.")
 
 
 class Finding(NamedTuple):

@@ -23,7 +23,6 @@ def test_a_standby_is_read_and_trusted_only_while_it_is_current():
         with Standby(primary) as standby, Sql(standby.url()) as replica:
 
             def drain(url=None):
-                queue.add(State.READY, "traffic", [{}])
                 url = url or standby.url()
                 return jobctl("drain-status", "old", "--quiet-for", "0", "--url", url)
 
@@ -37,7 +36,14 @@ def test_a_standby_is_read_and_trusted_only_while_it_is_current():
             assert "primary" in refused.text
 
             wait_for(lambda: drain().code == 0, what="the standby to catch up")
-            cannot_see_lag = drain(outsider.replace(str(primary.port) + "/", f"{standby.port}/"))
+            silent = (
+                "SELECT last_msg_receipt_time < now() - interval '2.5 s' FROM pg_stat_wal_receiver"
+            )
+            wait_for(lambda: replica(silent)[0][0], what="an idle primary")
+            assert drain().code == 0
+            outsider = outsider.replace(f"{primary.port}/", f"{standby.port}/")
+            assert jobctl("check", "old", "--url", outsider).code == 0
+            cannot_see_lag = drain(outsider)
             assert cannot_see_lag.code == 3
             assert "pg_read_all_stats" in cannot_see_lag.text
 
@@ -47,6 +53,7 @@ def test_a_standby_is_read_and_trusted_only_while_it_is_current():
             [(written,)] = queue.sql("SELECT pg_current_wal_flush_lsn()")
             wait_for(lambda: replica("SELECT pg_last_wal_receive_lsn() >= ?", written)[0][0])
             assert drain().code == 3
+            assert jobctl("check", "old", "--url", outsider).code == 3
 
             replica("SELECT pg_wal_replay_resume()")
             wait_for(lambda: drain().code == 1, what="the job to reach the standby")

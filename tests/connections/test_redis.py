@@ -221,6 +221,7 @@ def test_a_replica_is_read_and_trusted_only_while_it_is_current():
             harness.client.client_kill_filter(_type="replica")
             harness.add(State.READY, "never-used", [{}])
             assert drain(replica.url()) == 3
+            assert jobctl("check", "never-used", "--url", replica.url()).code == 3
 
 
 @pytest.fixture

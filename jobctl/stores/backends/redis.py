@@ -15,7 +15,7 @@ from jobctl.stores.address import Address
 from jobctl.stores.backends.redis_link import Command, Denied, Link, Word, pack
 from jobctl.stores.backends.redis_nodes import Nodes
 from jobctl.stores.backends.redis_url import parse_route
-from jobctl.stores.base import BATCH, BlindSpot
+from jobctl.stores.base import BATCH, LAGGING, BlindSpot
 
 __all__ = ["Command", "Denied", "RedisServer", "Word", "glob_escape", "landmark", "pairs", "text"]
 
@@ -69,7 +69,7 @@ class RedisServer:
         self._route, self._timeout = parse_route(address), timeout
         self._nodes = Nodes(self._route, timeout)
         self._found: dict[re.Pattern[bytes], set[bytes]] = {}
-        self._is_current = False
+        self._missed: list[BlindSpot] | None = None  # by the last count
 
     def close(self) -> None:
         self._nodes.close()
@@ -80,7 +80,7 @@ class RedisServer:
         if not all(link.is_usable() for link in self._nodes.links):
             self._nodes.close()
             self._nodes = Nodes(self._route, self._timeout)
-            self._is_current = False
+            self._missed = [LAGGING] if self.is_replica else []
         return self._nodes
 
     @property
@@ -99,13 +99,12 @@ class RedisServer:
 
     def catch_up(self) -> None:
         """Call before a count that may prove a drain, so that a current replica is trusted."""
-        self._is_current = self.is_replica and self.nodes.replica_catches_up()
+        self._missed = self.nodes.replica_spots() if self.is_replica else []
 
     def blind_spots(self) -> list[BlindSpot]:
-        if not self.is_replica or self._is_current:
-            return []
-        what = "This server is a replica, and may lack the latest jobs."
-        return [BlindSpot("recent", what, "Point --url at the primary.")]
+        if self._missed is None:
+            self.catch_up()
+        return list(self._missed or ())
 
     def now(self) -> datetime:
         try:

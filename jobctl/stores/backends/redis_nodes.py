@@ -8,7 +8,9 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from jobctl.errors import JobctlError, StoreDown, UsageError
 from jobctl.stores.backends.redis_link import Link
 from jobctl.stores.backends.redis_url import Endpoint, Route
+from jobctl.stores.base import LAGGING, BlindSpot, unproven_replica
 
+_UNPROVEN = unproven_replica("grant this user +role there and here")
 _CATCH_UP_SECONDS = 1.0
 
 
@@ -60,26 +62,26 @@ class Nodes:
             self.close()
             raise StoreDown("The Cluster moved keys between nodes during the read. Try again.")
 
-    def replica_catches_up(self) -> bool:
-        """Whether this replica comes to hold all that its primary holds now."""
+    def replica_spots(self) -> list[BlindSpot]:
+        """None, if this replica comes to hold all that its primary holds now."""
         try:
             _, host, port, state, before = self.first.call("ROLE")
             if state != b"connected":
-                return False
+                return [LAGGING]
             endpoint = self.first.endpoint.peer("the primary", host, port)
             with closing(Link(endpoint, min(self._timeout, _CATCH_UP_SECONDS))) as primary:
                 role, written, replicas, *_ = primary.call("ROLE")
             # From here, the address that the replica uses may lead to some other server.
             if role != b"master" or not replicas or written < before:
-                return False
+                return [_UNPROVEN]
             deadline = time.monotonic() + _CATCH_UP_SECONDS
             while self.first.call("ROLE")[-1] < written:
                 if time.monotonic() > deadline:
-                    return False
+                    return [LAGGING]
                 time.sleep(0.02)
         except JobctlError:
-            return False
-        return True
+            return [_UNPROVEN]
+        return []
 
     def close(self) -> None:
         for link in (self.first, *self.links):

@@ -1,23 +1,18 @@
-"""What `doctor` says of a database, and whether a replica can be trusted."""
+"""What `doctor` says of a database."""
 
 import os
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from jobctl.stores.backends.sql.catalog import POSTGRES_OID, Column, Table, printable, quote
 from jobctl.stores.backends.sql.database import Database
-from jobctl.stores.base import BlindSpot, Finding
+from jobctl.stores.base import Finding
 
 # A table with privileges on it, such as "SELECT, UPDATE". INSERT includes its sequences.
 Need = tuple[Table, str]
 
 _LARGE = 100_000
-_CATCH_UP_SECONDS = 1.0
 
-_PRIMARY_POSITION = """
-    SELECT greatest(latest_end_lsn, pg_last_wal_receive_lsn())::text FROM pg_stat_wal_receiver
-    WHERE status = 'streaming' AND last_msg_receipt_time > now() - interval '2 seconds'"""
 _SEQUENCES = f"""
     SELECT s.oid::regclass::text
     FROM pg_attrdef a
@@ -30,27 +25,6 @@ _UNINDEXED_ROWS = f"""
         SELECT FROM pg_index i
         JOIN pg_attribute a ON (a.attrelid, a.attnum) = (i.indrelid, i.indkey[0])
         WHERE i.indrelid = c.oid AND i.indisvalid AND i.indpred IS NULL AND a.attname = :column)"""
-
-LAGGING = BlindSpot(
-    "recent",
-    "This server is a replica, and may not have the latest jobs yet.",
-    "Connect to the primary. A replica will do only while it streams from an active primary, has "
-    "replayed all of it, and the role is in pg_read_all_stats.",
-)
-
-
-def is_current(db: Database) -> bool:
-    """Whether a read that starts now sees what the primary has. It may wait a moment for that."""
-    if not db.server.is_standby:
-        return True
-    if (position := db.value(_PRIMARY_POSITION)) is None:
-        return False
-    deadline = time.monotonic() + min(_CATCH_UP_SECONDS, db.timeout / 10)
-    while not db.value("SELECT pg_last_wal_replay_lsn() >= :position", position=position):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.02)
-    return True
 
 
 def server(db: Database) -> Finding:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from jobctl.errors import UsageError
 from jobctl.stores.address import Address
@@ -36,6 +36,13 @@ def connect(address: Address, timeout: float, *, write: bool) -> "psycopg.Connec
         settings["password"] = address.password
     settings |= {"connect_timeout": math.ceil(timeout), "client_encoding": "UTF8"}
     return psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
+
+
+def at_host(target: str, host: str, port: int) -> str:
+    """The same login and TLS settings, for another server."""
+    return make_conninfo(
+        _for_libpq(target), host=host, port=port, hostaddr="", target_session_attrs="any"
+    )
 
 
 def _advice(error: Exception) -> str:

@@ -10,7 +10,6 @@ from typing import Any, TypeVar, cast
 from jobctl.errors import JobctlError, StoreError, UsageError
 from jobctl.formats.payload import version_of
 from jobctl.records import PARKED, Count, Entry, Job, Selection, Skip, State
-from jobctl.stores.backends.sql import health
 from jobctl.stores.backends.sql.catalog import quote
 from jobctl.stores.backends.sql.counting import UnknownState, count_jobs
 from jobctl.stores.backends.sql.database import Database, Row
@@ -19,6 +18,7 @@ from jobctl.stores.backends.sql.layout import STATES, Ids, Layout, as_text, stor
 from jobctl.stores.backends.sql.paging import pages, read_ahead
 from jobctl.stores.backends.sql.rows import dump_rows, insert_rows
 from jobctl.stores.backends.sql.stamps import body_sql, read_stamp, stamp_sql
+from jobctl.stores.backends.sql.standby import replica_spots
 from jobctl.stores.backends.sql.times import from_unix
 from jobctl.stores.base import BlindSpot, Record, Store, Traits, tally
 
@@ -39,7 +39,7 @@ class SqlStore(Store):
         self.id_sql = as_text(db, layout.id)
         # Whether `j` is one of the jobs in the parameter `ids`, which `self.ids` makes.
         self.chosen = db.among(str(layout.id), "ids")
-        self._was_current: bool | None = None
+        self._missed: list[BlindSpot] | None = None  # by the last read
 
     def holding(self, states: frozenset[State]) -> str:
         """SQL for the rows that may be in one of `states`, or in a state that is not known."""
@@ -70,7 +70,7 @@ class SqlStore(Store):
 
     def where(self, selection: Selection) -> tuple[str, dict[str, Any]]:
         """The condition for a selection, and its parameters. Every read starts here."""
-        self._was_current = health.is_current(self.db)
+        self._missed = replica_spots(self.db)
         among, layout = self.db.among, self.layout
         tests = [self.holding(selection.states)]
         parameters: dict[str, Any] = {}
@@ -169,8 +169,7 @@ class SqlStore(Store):
         return self.unknown_state(["NULL" if value is None else repr(value) for (value,) in rows])
 
     def blind_spots(self) -> list[BlindSpot]:
-        current = health.is_current(self.db) if self._was_current is None else self._was_current
-        return [] if current else [health.LAGGING]
+        return replica_spots(self.db) if self._missed is None else list(self._missed)
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         found = dict(self._select(self.layout.state, self.ids(jobs)))
