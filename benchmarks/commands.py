@@ -1,0 +1,113 @@
+"""Each piece of work as jobctl does it and as its baseline does, with the answer checked."""
+
+from collections import Counter
+
+import redis
+
+from benchmarks.runs import BIN, expect
+from benchmarks.stores import DRAINED_NAME, execute
+from jobctl.records import PARKED, State
+from tests.support import headgate
+
+REGISTRY = ("--registry", "contracts:registry")
+_PARKED_IDS = "SELECT ulid FROM headgate_job WHERE state = 'undecodable' ORDER BY id"
+
+
+class Commands:
+    def __init__(self, runner, stock):
+        self.runner, self.stock = runner, stock
+        self._drained = {key: n for key, n in stock.counts.items() if key[0] == DRAINED_NAME}
+
+    def status(self):
+        run = self.runner.jobctl(self.stock.url, "status")
+        expect(_counts(run), self.stock.counts, "status")
+        return run
+
+    def drain_status(self):
+        run = self.runner.jobctl(self.stock.url, "drain-status", DRAINED_NAME, code=1)
+        expect((run.answer["drained"], _counts(run)), (False, self._drained), "drain-status")
+        return run
+
+    def decode(self):
+        run = self.runner.jobctl(self.stock.url, "decode", *REGISTRY)
+        found = {verdict: count for verdict, count in run.answer["verdicts"].items() if count}
+        expect(found, {"ok": self.stock.size}, "decode")
+        return run
+
+    def list(self):
+        run = self.runner.jobctl(self.stock.url, "list")
+        expect(len({job["id"] for job in run.answer["jobs"]}), self.stock.size, "list")
+        return run._replace(output="")
+
+    def requeue(self):
+        def move(url):
+            words = ("requeue", "--state", self.stock.harness.stranded, "--yes", *REGISTRY)
+            run = self.runner.jobctl(url, *words)
+            expect(run.answer["requeued"], self.stock.size, "requeue")
+            return run
+
+        return self._moving(move)
+
+    def bare_status(self):
+        script = "count_rq" if self.stock.system == "rq" else self._counter
+        return self._counted(script, self.stock.url, self.stock.counts)
+
+    def bare_drain_status(self):
+        return self._counted("count_sql", self.stock.url, self._drained, DRAINED_NAME)
+
+    def bare_decode(self):
+        script = "decode_sql" if self.stock.is_postgres else "decode_redis"
+        run = self.runner.script(script, self.stock.system, self.stock.url)
+        expect(run.answer, {"ok": self.stock.size}, script)
+        return run
+
+    def bare_update(self):
+        return self._moving(lambda url: self.runner.script("update_sql", self.stock.system, url))
+
+    def native_retry(self):
+        def move(url):
+            if self.stock.system == "rq":
+                return self.runner.run(BIN / "rq", "requeue", "--all", "--queue=default", "-u", url)
+            if self.stock.system != "headgate":
+                return self.runner.script(f"retry_{self.stock.system}", url)
+            if self.stock.is_postgres:
+                namespace, ids = "", [job_id for (job_id,) in execute(url, _PARKED_IDS)]
+            else:
+                with redis.Redis.from_url(url) as client:
+                    parked = client.zrange("headgate:idx:default:undecodable", 0, -1)
+                namespace, ids = "headgate", map(bytes.decode, parked)
+            program = headgate.app("release")
+            return self.runner.run(program, "retry", url, namespace, lines="\n".join(ids))
+
+        return self._moving(move)
+
+    @property
+    def _counter(self):
+        return "count_sql" if self.stock.is_postgres else "count_redis"
+
+    def _moving(self, move):
+        ready = {(*key[:2], State.READY): count for key, count in self.stock.counts.items()}
+        with self.stock.disposable() as url:
+            run = move(url)
+            self._counted(self._counter, url, ready)
+        return run
+
+    def _counted(self, script, url, wanted, *more):
+        run = self.runner.script(script, self.stock.system, url, *more)
+        found = {tuple(row[:3]): row[3] for row in run.answer}
+        expect(found, wanted if self.stock.is_postgres else _roughly(wanted), script)
+        return run
+
+
+def _counts(run):
+    rows = run.answer["counts"]
+    return {(each["wire_name"], each["version"], each["state"]): each["count"] for each in rows}
+
+
+def _roughly(counts):
+    """The scripts for Redis do not find out why a job is parked, or why it waits."""
+    rough = Counter()
+    for (name, version, state), count in counts.items():
+        word = "parked" if state in PARKED else "ready" if state is State.READY else "waiting"
+        rough[name, version, word] += count
+    return rough

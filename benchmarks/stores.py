@@ -1,0 +1,113 @@
+"""Real stores, filled with a known mix of jobs."""
+
+from collections import Counter
+from contextlib import closing, contextmanager
+from typing import NamedTuple
+
+import psycopg
+
+from jobctl.records import State
+from tests.harnesses import all_harnesses
+from tests.support.servers import Postgres, Redis
+
+HARNESSES = {
+    harness.label: harness
+    for harness in sorted(all_harnesses(), key=lambda each: each.engine)
+    if harness.engine != "sqlite" and not harness.label.endswith("-guarded")
+}
+
+_PAYLOAD = {
+    "account": "7f3c2a9e-51d4-4b8a-9c6e-2d1f0a8b7c35",
+    "email": "firstname.lastname@example.com",
+    "subject": "Your order has shipped",
+    "order": 48151623,
+    "urgent": False,
+    "tags": ["orders", "shipping"],
+}
+_OLD_EMAIL = {"address" if key == "email" else key: value for key, value in _PAYLOAD.items()}
+
+DRAINED_NAME = "app.sync_account"
+
+
+class Kind(NamedTuple):
+    name: str
+    version: int
+    state: State
+    percent: int
+
+
+def backlog(harness):
+    # Parked jobs come first: to park a job, a harness may have to claim every ready one.
+    return [
+        Kind("app.send_email", 1, harness.stranded, 5),
+        Kind("app.charge_card", 1, harness.exhausted, 5),
+        Kind(DRAINED_NAME, 1, State.RETRYING, 5),
+        Kind("app.send_email", 1, State.SCHEDULED, 10),
+        Kind("app.build_report", 1, State.SCHEDULED, 15),
+        Kind("app.send_email", 2, State.READY, 30),
+        Kind("app.charge_card", 1, State.READY, 20),
+        Kind(DRAINED_NAME, 1, State.READY, 10),
+    ]
+
+
+def stranded(harness):
+    return [
+        Kind("app.send_email", 1, harness.stranded, 20),
+        Kind("app.send_email", 2, harness.stranded, 50),
+        Kind("app.charge_card", 1, harness.stranded, 30),
+    ]
+
+
+def durable_server(engine):
+    """With the durability that each has by default, which the tests turn off."""
+    if engine == "postgres":
+        return Postgres(fsync="on")
+    return Redis("--save", "3600 1 300 100 60 10000")
+
+
+class Stock:
+    """`size` jobs of a mix, in a database of their own. Use it as a context manager."""
+
+    def __init__(self, server, harness, mix, size):
+        self.server, self.harness, self.size = server, harness, size
+        self.system = harness.system
+        self.is_postgres = harness.engine == "postgres"
+        self.counts = Counter({kind[:3]: size * kind.percent // 100 for kind in mix(harness)})
+        self._is_used = False
+
+    def __enter__(self):
+        self.url = self.server.new_database()
+        with closing(self.harness(self.url)) as queue:
+            for (name, version, state), count in self.counts.items():
+                payload = _OLD_EMAIL if (name, version) == ("app.send_email", 1) else _PAYLOAD
+                queue.seed(state, name, payload, count, version=version)
+        if self.is_postgres:
+            execute(self.url, "VACUUM ANALYZE", "CHECKPOINT")
+        return self
+
+    def __exit__(self, *_):
+        self.server.drop_database(self.url)
+
+    @contextmanager
+    def disposable(self):
+        """The URL of the same jobs as they were seeded, for a run that changes them."""
+        if not self.is_postgres:
+            if self._is_used:
+                self.__enter__()
+            self._is_used = True
+            yield self.url
+            return
+        template = self.url.rpartition("/")[2]
+        execute(self.server.url(), f"CREATE DATABASE copy TEMPLATE {template}", "CHECKPOINT")
+        try:
+            yield self.server.url("copy")
+        finally:
+            self.server.drop_database(self.server.url("copy"))
+
+
+def execute(url, *statements):
+    """The rows of the last statement."""
+    with psycopg.connect(url, autocommit=True) as connection:
+        for statement in statements:
+            cursor = connection.execute(statement)
+        return cursor.fetchall() if cursor.description else []

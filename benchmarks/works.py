@@ -1,0 +1,134 @@
+"""What is measured on each store, at which size, and against which target."""
+
+import sys
+from contextlib import contextmanager
+from functools import partial
+
+from benchmarks import guests
+from benchmarks.commands import Commands
+from benchmarks.report import Target
+from benchmarks.runs import BIN, expect, race
+from benchmarks.stores import Stock, backlog, stranded
+
+# A command's first run also compiles its bytecode, so small stores get two rounds.
+_WARM = 2
+READS = ("status", "drain-status", "decode")
+_IMPORTS = Target("importing typer and rich", 1.5)
+_RQ_REQUEUE = "`rq requeue --all`"
+_OWN_RETRY = "its retry, in a loop"
+# By system and number of jobs. Celery and Dramatiq have no retry of their own for a parked job.
+_NATIVE_RETRIES = {
+    ("rq", 100_000): Target(_RQ_REQUEUE, 10, faster=True),
+    ("rq", 20_000): Target(_RQ_REQUEUE, 5, faster=True),
+    ("procrastinate", 100_000): Target(_OWN_RETRY, 7, faster=True),
+    ("backwave", 20_000): Target(_OWN_RETRY, 5, faster=True),
+    ("headgate", 20_000): Target(_OWN_RETRY, 5, faster=True),
+}
+
+
+def start_up(runner, report, rounds):
+    def helping():
+        run = runner.run(BIN / "jobctl", "--help")
+        expect("requeue" in run.output, True, "--help")
+        return run
+
+    def completing():
+        run = runner.run(BIN / "jobctl", _JOBCTL_COMPLETE="jobctl re")
+        offered = [line.split()[0] for line in run.output.splitlines()]
+        expect(offered, ["requeue", "restore"], "completion")
+        return run
+
+    def importing():
+        return runner.run(sys.executable, "-c", "import typer, rich.console")
+
+    *ours, theirs = race(5 * rounds, helping, completing, importing)
+    for work, run in zip(("--help", "completion"), ours, strict=True):
+        report.speed(work, "", 0, run, theirs, _IMPORTS)
+
+
+class Bench:
+    """One queue system on its server."""
+
+    def __init__(self, runner, report, server, harness, *, scale, rounds):
+        self.runner, self.report, self.server, self.harness = runner, report, server, harness
+        self.scale, self.rounds = scale, rounds
+        self.label = harness.label
+        self.is_postgres = harness.engine == "postgres"
+
+    @contextmanager
+    def _seeded(self, mix, size):
+        size = 100 * max(1, round(size * self.scale / 100))
+        with Stock(self.server, self.harness, mix, size) as stock:
+            yield Commands(self.runner, stock)
+
+    def _reads(self, commands, works):
+        """By work: jobctl's way, the baseline's and the target."""
+        counting = Target("`GROUP BY`" if self.is_postgres else "pipelined loop", 1.25)
+        if self.harness.system == "rq":
+            counting = Target("`Job.fetch_many`", 5, faster=True)
+        decoding = Target("streaming loop", 1.5, megabytes=150)
+        reads = {
+            "status": (commands.status, commands.bare_status, counting),
+            "decode": (commands.decode, commands.bare_decode, decoding),
+        }
+        if self.is_postgres:
+            reads["drain-status"] = (commands.drain_status, commands.bare_drain_status, counting)
+        return {work: read for work, read in reads.items() if work in works}
+
+    def reads(self, works):
+        """The reads among `works` and the live worker, which share one backlog."""
+        full = 1_000_000 if self.is_postgres else 200_000
+        has_worker = "worker" in works and self.harness.system in guests.WORKERS
+        if not (has_worker or set(READS) & set(works)):
+            return
+        with self._seeded(backlog, full // 10) as commands:
+            reads = self._reads(commands, works).items()
+            runs = {work: race(_WARM, ours)[0] for work, (ours, _, _) in reads}
+        with self._seeded(backlog, full) as commands:
+            runs = self._compare(commands, works, runs)
+            if has_worker:
+                rates = guests.worker_rates(self.runner, commands.stock, 3 * min(1, self.scale))
+                self.report.worker(self.label, commands.stock.size, *rates)
+        if "ten-million" in works and self.harness.system == "table":
+            with self._seeded(backlog, 10 * full) as commands:
+                self._compare(commands, works, runs)
+
+    def _compare(self, commands, works, at_a_tenth):
+        size, runs = commands.stock.size, {}
+        for work, (ours, theirs, target) in self._reads(commands, works).items():
+            runs[work], baseline = race(self.rounds, ours, theirs)
+            self.report.speed(work, self.label, size, runs[work], baseline, target)
+            self.report.growth(work, self.label, size, at_a_tenth[work], runs[work])
+        return runs
+
+    def requeue(self):
+        for size in (100_000, 20_000):
+            baselines = {}
+            if native := _NATIVE_RETRIES.get((self.harness.system, size)):
+                baselines[Commands.native_retry] = native
+            if self.is_postgres and size == 100_000:
+                baselines[Commands.bare_update] = Target("one `UPDATE`", 3)
+            if not baselines:
+                continue
+            with self._seeded(stranded, size) as commands:
+                theirs = [partial(way, commands) for way in baselines]
+                ours, *runs = race(min(2, self.rounds), commands.requeue, *theirs)
+            for run, target in zip(runs, baselines.values(), strict=True):
+                self.report.speed("requeue", self.label, commands.stock.size, ours, run, target)
+
+    def memory(self):
+        """Each command on 3,000 and on 300,000 parked jobs, and a requeue of 30,000."""
+        with self._seeded(stranded, 3_000) as few:
+            small = race(_WARM, few.list, few.status, few.decode, few.requeue)
+        with self._seeded(stranded, 30_000) as some:
+            tenth = some.requeue()
+        if self.is_postgres:
+            watch, what, limit = guests.write_transactions, "write transaction", 1
+        else:
+            watch, what, limit = guests.redis_calls, "Redis call", 0.05
+        with self._seeded(stranded, 300_000) as many, watch(self.server.url()) as pauses:
+            large = [many.list(), many.status(), many.decode(), many.requeue()]
+        size = many.stock.size
+        self.report.memory(self.label, (few.stock.size, size), small, large)
+        self.report.growth("requeue", self.label, size, tenth, large[-1])
+        self.report.pause(self.label, size, what, max(pauses, default=0), limit)

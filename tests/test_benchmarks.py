@@ -1,0 +1,40 @@
+"""The benchmarks still run, and their answers are right. Their times are not looked at."""
+
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.commands import Commands
+from benchmarks.runs import Runner, WrongAnswer
+from benchmarks.stores import HARNESSES, Stock, backlog
+from tests.support.servers import ROOT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("store", "more"), [("table-postgres", {"drain-status"}), ("rq", {"--help"})]
+)
+def test_the_suite_runs_at_a_tiny_scale(store, more):
+    works = ["status", "decode", "requeue", "start-up" if "--help" in more else "drain-status"]
+    flags = ["--store", store, "--scale", "0.001", "--rounds", "1"]
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks", *works, *flags],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    measured = {row.split("`")[1] for row in done.stdout.splitlines() if row.startswith("| `")}
+    assert measured >= {"status", "decode", "requeue", *more}
+
+
+@pytest.mark.slow
+def test_a_wrong_answer_is_not_timed(redis_server, tmp_path):
+    with Stock(redis_server, HARNESSES["dramatiq"], backlog, 100) as stock:
+        commands = Commands(Runner(tmp_path), stock)
+        commands.bare_status()
+        stock.counts["app.charge_card", 1, "ready"] += 1
+        for count in (commands.status, commands.bare_status):
+            with pytest.raises(WrongAnswer, match="gave"):
+                count()
