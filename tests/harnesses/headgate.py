@@ -98,6 +98,7 @@ class Headgate(Harness):
         return [(job_id, json.loads(payload)) for job_id, payload in taken]
 
     def cycle(self, job_id):
+        self.edit(job_id, attempt=0)  # each lap spends one
         for outcome in ("snooze", "retry"):
             self.take(outcome, [job_id], delay_ms=1)
             self.await_ready(job_id)
@@ -106,7 +107,8 @@ class Headgate(Harness):
             self.native("retry", id=job_id)
 
     def await_ready(self, job_id):
-        while self.field(job_id, "state") != "available":
+        while (state := self.field(job_id, "state")) != "available":
+            assert state in LIVE, state
             self.native("promote")
 
     def add_corrupt(self, state):

@@ -35,11 +35,20 @@ class Native:
         return subprocess.Popen([app(), command, *self.place, *flags], text=True, **pipes)
 
     def __call__(self, op, **request):
+        line = json.dumps({"op": op, **request})
         with self.turn:
-            print(json.dumps({"op": op, **request}), file=self.process.stdin, flush=True)
-            answer = json.loads(self.process.stdout.readline())
+            answer = self._ask(line)
+            if answer.get("error", "").startswith("Unavailable"):
+                # The server was restarted since the last request, and every connection is dead.
+                self.close()
+                self.process = self.start("serve")
+                answer = self._ask(line)
         assert "ok" in answer, answer
         return answer["ok"]
+
+    def _ask(self, line):
+        print(line, file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
 
     def one_at_a_time(self, command, words, profile="debug"):
         """Headgate's "retry" of each id, or its "release" of each fingerprint."""

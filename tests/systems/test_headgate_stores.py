@@ -18,19 +18,23 @@ NAME = "send-email"
 
 
 @pytest.fixture
-def pg(postgres_url, monkeypatch, request):
-    monkeypatch.setenv("JOBCTL_URL", postgres_url)
-    harness = OnPostgres(postgres_url)
-    request.addfinalizer(harness.close)
-    return harness
+def point_at(monkeypatch, request):
+    def point_at(harness):
+        request.addfinalizer(harness.close)
+        monkeypatch.setenv("JOBCTL_URL", harness.url)
+        return harness
+
+    return point_at
 
 
 @pytest.fixture
-def kv(redis_url, monkeypatch, request):
-    monkeypatch.setenv("JOBCTL_URL", redis_url)
-    harness = OnRedis(redis_url)
-    request.addfinalizer(harness.close)
-    return harness
+def pg(postgres_url, point_at):
+    return point_at(OnPostgres(postgres_url))
+
+
+@pytest.fixture
+def kv(redis_url, point_at):
+    return point_at(OnRedis(redis_url))
 
 
 def requeue(*words):
@@ -98,10 +102,8 @@ def test_postgres_only_reads_a_newer_schema(pg):
 
 
 @pytest.mark.parametrize("version", [1, 7])
-def test_postgres_works_on_an_older_schema(postgres_url, monkeypatch, request, version):
-    monkeypatch.setenv("JOBCTL_URL", postgres_url)
-    old = OnPostgres(postgres_url, version=version)
-    request.addfinalizer(old.close)
+def test_postgres_works_on_an_older_schema(postgres_url, point_at, version):
+    old = point_at(OnPostgres(postgres_url, version=version))
     old.sql(
         "INSERT INTO headgate_job (ulid, kind, payload, state, fingerprint, unique_key,"
         " enqueued_at_ms, scheduled_at_ms, finalized_at_ms)"
