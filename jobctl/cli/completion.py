@@ -48,7 +48,8 @@ def candidates(root: Any, line: str) -> list[str]:
     except ValueError:
         return []
     start = start.removesuffix("\0")
-    command, rest = root, []
+    command = root
+    rest: list[str] = []
     for word in words:
         is_value = bool(rest) and rest[-1] in SETTINGS_WITH_A_VALUE
         if word in getattr(command, "table", ()) and not is_value:

@@ -33,8 +33,7 @@ def plan_requeue(
     planner = _Planner(store, gate, journal)
     for batch in batched(candidates(store, selection, planner.plan), BATCH):
         planner.consider([job for job in batch if job.bundle is None])
-        for bundle in planner.bundles.fresh([job.bundle for job in batch if job.bundle]):
-            planner.consider_bundle(bundle)
+        planner.consider_bundles([job.bundle for job in batch if job.bundle])
         progress(len(batch))
         if planner.room == 0:
             break
@@ -46,7 +45,7 @@ class _Planner:
         self.store = store
         self.gate = gate
         self.plan = Plan()
-        self.bundles = IdTally()
+        self._bundles = IdTally()
         self.tries = journal.changes_since(datetime.now(UTC) - timedelta(days=1), ["requeue"])
 
     @property
@@ -60,26 +59,36 @@ class _Planner:
             self.plan.take(self._passing(jobs[:size]))
             jobs = jobs[size:]
 
-    def consider_bundle(self, bundle: str) -> None:
+    def consider_bundles(self, bundles: Sequence[str]) -> None:
         """A bundle moves whole or not at all, including jobs that the filters did not name."""
-        if self.room == 0:
-            return
+        batch: list[Job] = []
+        for bundle in self._bundles.fresh(bundles):
+            room = None if self.room is None else self.room - len(batch)
+            if room == 0:
+                break
+            batch += self._passing_bundle(bundle, room)
+            if len(batch) >= BATCH:
+                self.plan.take(batch)
+                batch = []
+        self.plan.take(batch)
+
+    def _passing_bundle(self, bundle: str, room: int | None) -> list[Job]:
         jobs = list(self.store.bundle(bundle))
         for job in jobs:
             explain(job)
         passing = self._passing(jobs)
         if len(passing) < len(jobs):
             detail = "it moves only together with a job that was skipped"
-        elif len(jobs) > (self.room or len(jobs)):
+        elif room is not None and len(jobs) > room:
             detail = "it moves only together with more jobs than --limit leaves room for"
         else:
-            self.plan.take(jobs)
             if len(jobs) > 1:
                 ids = ", ".join(job.id for job in jobs)
                 self.plan.note(f"These {counted(len(jobs))} can only move together: {ids}.")
-            return
+            return jobs
         for job in passing:
             self.plan.skip(job.id, job.wire_name, HELD_BACK, detail)
+        return []
 
     def _passing(self, jobs: Sequence[Job]) -> list[Job]:
         judge, skip = self.gate.judge, self.plan.skip

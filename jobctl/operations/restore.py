@@ -94,5 +94,6 @@ def _require_same_store(source: dict[str, str], journal: Journal, anywhere: bool
 
 
 def _job(line: dict[str, Any]) -> Job:
-    fields = {key: line[key] for key in (*JOB, "native_state")}
-    return Job(**fields | {"state": State(line["state"])})
+    job = Job(**{key: line[key] for key in (*JOB, "native_state")})
+    job.state = State(job.state)
+    return job

@@ -98,7 +98,7 @@ class Store(Protocol):
     exception: `counts` and `entries` must honour `queues`. They are never given `ids`, `causes`,
     `since` or `until`. Jobs with no wire name are returned whichever names are asked for.
 
-    The methods that take jobs get at most a batch (or one whole bundle) with distinct ids, as
+    The methods that take jobs get about a batch of them, with distinct ids and whole bundles, as
     `jobs` gave them but with no `body`. Those that change them return the ids that they skipped.
     """
 
