@@ -6,13 +6,15 @@ import subprocess
 import threading
 from contextlib import contextmanager
 
-from tests.support.servers import ROOT
+from tests.support.servers import ROOT, skip_outside_ci
 
 
 def app(profile="debug"):
     """The program's path. The benchmarks ask for the "release" build."""
     path = ROOT / ".tools" / "headgate" / profile / "headgate-app"
     flag = " --release" if profile == "release" else ""
+    if not path.exists():
+        skip_outside_ci("the Headgate program is not built")
     assert path.exists(), f"the Headgate program is not built: run scripts/build-headgate-app{flag}"
     return str(path)
 

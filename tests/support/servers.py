@@ -19,6 +19,12 @@ import redis
 ROOT = Path(__file__).resolve().parents[2]
 
 
+def skip_outside_ci(why):
+    """For what older distributions cannot install, which must not fail a contributor's run."""
+    if not os.environ.get("CI"):
+        pytest.skip(why)
+
+
 def program(name):
     """The path of a program that scripts/test installs. A missing one is a failure."""
     folders = [
@@ -28,9 +34,8 @@ def program(name):
         "/usr/sbin",
     ]
     found = shutil.which(name, path=os.pathsep.join(folders))
-    # Older distributions have no Valkey package, which must not fail a contributor's run.
-    if not found and name == "valkey-server" and not os.environ.get("CI"):
-        pytest.skip("valkey-server is not installed")
+    if not found and name == "valkey-server":
+        skip_outside_ci("valkey-server is not installed")
     assert found, f"{name} is not installed: run scripts/test"
     return found
 
