@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from multiprocessing.util import Finalize
 from typing import NamedTuple
 
 from jobctl.formats.guard import storable
@@ -133,8 +134,7 @@ class Counters:
                 log.warning("Job counts were not written (%r), and will be tried again.", error)
             with self._lock:
                 self._is_failing = True
-                if threading.main_thread().is_alive():
-                    self._watch()
+                self._watch()
             return
         with self._lock:
             self._is_failing = False
@@ -144,23 +144,42 @@ class Counters:
 
     def _watch(self) -> bool:
         """Have a thread flush soon. False if there can be none, as when Python is exiting."""
-        if not self._is_watched and threading.main_thread().is_alive():
+        if _exit.has_begun:
+            return False
+        if not self._is_watched:
             try:
-                threading.Thread(target=self._flush_soon, name="jobctl", daemon=False).start()
+                _exit.arrange()
+                threading.Thread(target=self._flush_soon, name="jobctl", daemon=True).start()
             except RuntimeError:
                 return False
             self._is_watched = True
-        return self._is_watched
+        return True
 
     def _flush_soon(self) -> None:
-        # Python ends the main thread and then waits for this one. Unlike atexit, that also holds
-        # in a child of multiprocessing.
-        threading.main_thread().join(_FLUSH_EVERY)
+        time.sleep(_FLUSH_EVERY)
         with self._lock:
             self._is_watched = False
         self.flush()
 
 
+class _Exit:
+    """Flushes when the process exits."""
+
+    has_begun = False
+    _arranged_in = 0
+
+    def arrange(self) -> None:
+        if self._arranged_in != os.getpid():
+            self._arranged_in = os.getpid()
+            # This runs at exit, and also in a child of multiprocessing, which skips atexit.
+            Finalize(None, self._begin, exitpriority=0)
+
+    def _begin(self) -> None:
+        self.has_begun = True
+        flush_all()
+
+
+_exit = _Exit()
 _live: "weakref.WeakSet[Counters]" = weakref.WeakSet()
 
 

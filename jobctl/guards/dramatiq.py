@@ -13,6 +13,7 @@ from dramatiq.brokers.redis import RedisBroker
 from dramatiq.common import q_name
 from dramatiq.errors import ActorNotFound, DecodeError
 from dramatiq.middleware import Middleware, MiddlewareError, SkipMessage
+from redis import RedisError
 
 from jobctl.contracts.registry import Registry
 from jobctl.contracts.signatures import Signature
@@ -186,38 +187,37 @@ class _Consumer(dramatiq.Consumer):
         )
         # Parkings that the store has refused so far, by Redis id. Their messages stay claimed.
         self._unparked: dict[Any, Parking] = {}
+        self._undecoded: list[object] = []  # corrupt messages whose Redis id is still to be found
         self._next_try = 0.0
 
     def __next__(self) -> MessageProxy | None:
-        if self._unparked and time.monotonic() >= self._next_try:
+        if (self._unparked or self._undecoded) and time.monotonic() >= self._next_try:
             self._park_the_rest()
         try:
             message: MessageProxy | None = next(self._inner)
         except DecodeError as error:
-            self._park_corrupt(error.data)
-        except TypeError:  # a message id that is no text
-            if not self._park_corrupt(None):
+            self._undecoded.append(error.data)
+        except TypeError as error:
+            if "unhashable" not in str(error):  # as a message id that is a list is
                 raise
+            self._undecoded.append(None)
         else:
             if message is None or _is_sound(message._message):
                 return message
             self._inner.queued_message_ids.discard(message.message_id)
-            self._park_corrupt(None)
+            self._undecoded.append(None)
+        self._park_the_rest()
         return None
 
-    def _park_corrupt(self, undecoded: object) -> bool:
+    def _find_corrupt(self) -> None:
         """A corrupt message does not say its Redis id, so look among this worker's claims."""
         client = self._broker.client
         claimed = list(client.smembers(self._keys[0]))
         stored = client.hmget(self._keys[1], claimed) if claimed else []
-        corrupt = [
-            redis_id
-            for redis_id, raw in zip(claimed, stored, strict=True)
-            if raw is not None and (raw == undecoded or not _decodes(raw))
-        ]
-        for redis_id in corrupt:
-            self._park(redis_id, CORRUPT.parking())
-        return bool(corrupt)
+        for redis_id, raw in zip(claimed, stored, strict=True):
+            if raw is not None and (raw in self._undecoded or not _decodes(raw)):
+                self._unparked[redis_id] = CORRUPT.parking()
+        self._undecoded.clear()
 
     def nack(self, message: Any) -> None:
         error, refusal = message._exception, vars(message).get("jobctl_refusal")
@@ -264,6 +264,12 @@ class _Consumer(dramatiq.Consumer):
             log.warning("Message %s is %s: %s.", redis_id, parking.state, parking.reason)
 
     def _park_the_rest(self) -> None:
+        try:
+            if self._undecoded:
+                self._find_corrupt()
+        except RedisError as error:
+            log.error("A corrupt message stays claimed until it can be parked: %r", error)
+            self._next_try = time.monotonic() + _RETRY_EVERY
         for redis_id in list(self._unparked):
             now = time.time_ns() // 1_000_000
             self._park(redis_id, replace(self._unparked.pop(redis_id), at=now))

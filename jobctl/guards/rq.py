@@ -109,6 +109,11 @@ class Guard(BaseWorker):
         # A job that is put off comes back only through a scheduler.
         return super().work(*args, **{**kwargs, "with_scheduler": True})
 
+    def teardown(self) -> None:
+        # RQ can take a minute to exit after it signs off, and is often killed meanwhile.
+        flush_all()
+        super().teardown()  # type: ignore[no-untyped-call]
+
     def execute_job(self, job: Job, queue: rq.Queue) -> None:
         job.failure_ttl = _FOREVER
         # Here and not in the work horse, which would have to write each count by itself.

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from jobctl.errors import StoreDown, StoreError
 from jobctl.formats.guard import DRAMATIQ_KEPT, Parking, from_milliseconds
 from jobctl.formats.payload import MAX_DEPTH, VERSION_HEADER, VERSION_KEY, as_version
 from jobctl.records import PARKED, Call, Count, Job, Selection, Skip, State, Unreadable, Verdict
 from jobctl.spill import IdTally, batched
-from jobctl.stores.backends.redis import Denied, RedisServer, pairs, text
+from jobctl.stores.backends.redis import RedisServer, pairs, text
 from jobctl.stores.backends.redis_link import pack
 from jobctl.stores.base import BATCH, tally
 from jobctl.stores.dramatiq import messages
@@ -116,7 +117,12 @@ class Reading:
                 if message and is_message(message) and nesting.isdisjoint(message["options"]):
                     options = message["options"]
                     header = options.get(VERSION_HEADER)
-                    version = _STAMP not in raw and 1 if header is None else as_version(header)
+                    if header is not None:
+                        version = as_version(header)
+                    elif (args := message["args"]) and type(args[0]) is dict:
+                        version = None if message["kwargs"] or VERSION_KEY in args[0] else 1
+                    else:
+                        version = None if VERSION_KEY in message["kwargs"] else 1
                     if version and (name := message["actor_name"]):
                         is_retry = "retries" in options and messages.retries(options)
                         found.append((name, version, retried if is_retry else first_try))
@@ -294,7 +300,6 @@ class Reading:
 
 
 _FIRST_GUESS = {READY: State.READY, DELAYED: State.SCHEDULED, DEAD: State.FAILED}
-_STAMP = b'"%b"' % VERSION_KEY.encode()
 
 
 def parking_of(score: bytes | None, record: bytes | None) -> Parking | None:
@@ -308,12 +313,14 @@ def _has_few_brackets(raw: bytes) -> bool:
 
 
 def _in_one_transaction(server: RedisServer, keys: list[bytes]) -> list[Any] | None:
-    """HGETALL of each key at one instant. None for a user who is denied MULTI."""
+    """HGETALL of each key at one instant. None for a user who is denied MULTI or EXEC."""
     link = server.nodes.first
+    commands = [*(pack(("HGETALL", key)) for key in keys), pack(("EXEC",))]
     try:
         link.call("MULTI")
-    except Denied:
+        replies: list[Any] = link.send(b"".join(commands), len(commands), "EXEC").result()[-1]
+    except StoreDown:
+        raise
+    except StoreError:
         return None
-    commands = [*(pack(("HGETALL", key)) for key in keys), pack(("EXEC",))]
-    replies: list[Any] = link.send(b"".join(commands), len(commands), "HGETALL").result()[-1]
     return replies

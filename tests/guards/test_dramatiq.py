@@ -1,0 +1,210 @@
+import time
+
+import dramatiq
+import pytest
+from dramatiq import Message
+from dramatiq.brokers.redis import RedisBroker
+from dramatiq.brokers.stub import StubBroker
+from dramatiq.middleware import Middleware
+from dramatiq.results import ResultMissing, Results
+from dramatiq.results.backends import RedisBackend
+
+import jobctl as library
+from jobctl.errors import UsageError
+from jobctl.guards import gate
+from jobctl.guards.dramatiq import install
+from tests.contract.shortcuts import listed
+from tests.support.command import jobctl
+from tests.support.dramatiq_app import quick_retries, working
+from tests.support.servers import wait_for
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def bare(redis_url, monkeypatch):
+    """A producer or worker with no guard, which sweeps away every dead letter that it can."""
+    monkeypatch.setenv("JOBCTL_URL", redis_url)
+    return RedisBroker(url=redis_url, middleware=[], dead_message_ttl=0, maintenance_chance=10**6)
+
+
+@pytest.fixture
+def runs():
+    return []
+
+
+@pytest.fixture
+def broker(bare, redis_url, contracts, runs):
+    broker = RedisBroker(url=redis_url)
+    install(broker, contracts)
+    dramatiq.actor(lambda to: runs.append(to), actor_name="mail", broker=broker)
+    return broker
+
+
+def message(name, *args, options=None, **kwargs):
+    return Message("default", name, args, kwargs, options or {})
+
+
+def parked(count):
+    def found():
+        jobs = listed("--state", "quarantined,dead,failed")
+        return len(jobs) == count and {job["id"]: job for job in jobs}
+
+    return wait_for(found, what=f"{count} parked jobs")
+
+
+def test_corrupt_messages_are_parked_whole_and_strand_no_healthy_one(bare, broker, runs):
+    sound = message("mail", options={"redis_message_id": "x"}).encode()
+    corrupt = {
+        "cut": sound[:30],
+        "binary": b"\xff\x00",
+        "list": b"[42]",
+        "options": sound.replace(b'{"redis_message_id":"x"}', b"7"),
+        "id": sound.replace(b'"message_id":', b'"message_id":[],"message_id":[')[:-1] + b"]}",
+        "unhashable": message("mail").copy(message_id=[]).encode(),
+    }
+    for number, (redis_id, raw) in enumerate(corrupt.items()):
+        bare.do_enqueue("default", redis_id, raw)
+        broker.get_actor("mail").send(to=str(number))
+    bare.do_enqueue("default.DQ", "delayed", b"{")
+
+    with working(broker):
+        jobs = parked(7)
+        wait_for(lambda: len(runs) == 6)
+
+    assert {(job["state"], job["reason"]) for job in jobs.values()} == {
+        ("quarantined", "undecodable")
+    }
+    stored = bare.client.hgetall("dramatiq:default.XQ.msgs")
+    assert stored == {key.encode(): raw for key, raw in {**corrupt, "delayed": b"{"}.items()}
+    assert len(listed()) == 7
+
+
+def test_each_parking_has_its_cause_and_outlives_the_sweep(bare, broker):
+    def fail():
+        raise KeyError("last")
+
+    dramatiq.actor(fail, actor_name="once", broker=broker, max_retries=0)
+    dramatiq.actor(fail, actor_name="throws", broker=broker, throws=KeyError)
+    sent = {
+        ("quarantined", "no-handler", 0): message("gone"),
+        ("quarantined", "undecodable", 0): message("once", renamed=1),
+        ("dead", "exhausted", 1): message("throws"),
+        ("dead", "exhausted", 3): message("once", options=quick_retries(2)),
+        ("dead", "expired", 0): message("once", options={"max_age": 1}).copy(message_timestamp=1),
+    }
+    for each in sent.values():
+        bare.enqueue(each)
+
+    with working(broker):
+        parked(len(sent))
+    bare.do_fetch("default", 1)
+
+    jobs = parked(len(sent))
+    for expected, each in sent.items():
+        job = jobs[each.message_id]
+        assert (job["state"], job["reason"], job["attempts"]) == expected
+        assert job["expires_at"] is None
+    shown = jobctl("show", sent["dead", "exhausted", 1].message_id, "--json").json
+    assert "KeyError: 'last'" in shown["job"]["error"]
+    assert "in fail" in str(shown)
+
+
+def test_an_earlier_record_does_not_explain_a_later_parking(bare, broker):
+    sent = bare.enqueue(message("gone"))
+    with working(broker):
+        parked(1)
+    redis_id, client = sent.options["redis_message_id"], bare.client
+
+    # Another tool retries it, and a worker with no guard parks it again.
+    client.zrem("dramatiq:default.XQ", redis_id)
+    bare.do_enqueue("default", redis_id, sent.encode())
+    bare.do_fetch("default", 1)
+    bare.do_nack("default", redis_id)
+
+    assert client.hexists("dramatiq:jobctl:parked:default", redis_id)
+    assert [(job["state"], job["reason"]) for job in listed()] == [("failed", None)]
+
+
+def test_a_future_version_waits_without_a_result_and_is_then_quarantined(bare, broker, monkeypatch):
+    backend = RedisBackend(client=bare.client)
+    broker.add_middleware(Results(backend=backend, store_results=True))
+    sent = bare.enqueue(message("mail", options={"payload_version": 3}, to="a"))
+
+    with working(broker):
+        wait_for(lambda: listed("--state", "scheduled"))
+        monkeypatch.setattr(gate, "PATIENCE", 0)
+        [job] = parked(1).values()
+
+    assert (job["reason"], job["version"], job["attempts"]) == ("future-version", 3, 0)
+    with pytest.raises(ResultMissing):
+        backend.get_result(sent)
+
+
+def test_a_step_keeps_the_version_of_the_release_that_made_it(bare, broker, runs):
+    first = dramatiq.actor(lambda: "result", actor_name="first", broker=broker)
+    old_step = message("mail", options={"pipe_ignore": True}, address="old")
+    bare.enqueue(message("first", options={"pipe_target": old_step.asdict()}))
+    dramatiq.pipeline([first.message(), broker.get_actor("mail").message()], broker=broker).run()
+    assert sorted(job["version"] for job in listed("mail")) == [1, 2]
+    with pytest.raises(library.Undecodable):
+        dramatiq.pipeline([first.message(), old_step], broker=broker).run()
+
+    with working(broker):
+        wait_for(lambda: len(runs) == 2)
+
+    assert sorted(runs) == ["old", "result"]
+
+
+def test_middleware_added_later_may_supply_an_argument(broker, runs):
+    class Inject(Middleware):
+        def before_process_message(self, broker, message):
+            message.kwargs["session"] = "injected"
+
+    broker.add_middleware(Inject())
+    dramatiq.actor(lambda session: runs.append(session), actor_name="needs", broker=broker).send()
+
+    with working(broker):
+        assert wait_for(lambda: runs) == ["injected"]
+
+
+def test_a_job_that_cannot_be_parked_is_back_in_line_after_a_stop(bare, broker, caplog):
+    bare.client.set("dramatiq:jobctl:parked:default", "no hash")
+    bare.enqueue(message("gone"))
+
+    with working(broker):
+        wait_for(lambda: "stays claimed" in caplog.text)
+
+    assert [job["state"] for job in listed()] == ["ready"]
+
+
+def test_a_producer_without_a_guard_still_breaks_the_quiet_period(bare, broker, runs):
+    bare.enqueue(message("mail", address="a").copy(message_timestamp=int(time.time() * 1000)))
+
+    with working(broker):
+        wait_for(lambda: runs and not listed())
+
+    assert jobctl("drain-status", "mail", "--version", "1").code == 1
+    assert jobctl("drain-status", "mail", "--version", "2").code == 0
+
+
+def test_a_newer_format_is_refused(bare, broker):
+    broker.get_actor("mail").send(to="a")
+    bare.client.hset("dramatiq:jobctl:guard", "format", 2)
+    broker.get_actor("mail").send(to="a")
+
+    for command in ("status", "list"):
+        result = jobctl(command)
+        assert (result.code, "Upgrade jobctl" in result.text) == (3, True)
+
+
+def test_install_is_loud_about_what_it_cannot_guard(bare, broker, monkeypatch):
+    with pytest.raises(UsageError, match="needs a RedisBroker"):
+        install(StubBroker())
+    with pytest.raises(UsageError, match="already installed"):
+        install(broker)
+    monkeypatch.setattr(
+        dramatiq.MessageProxy, "__init__", lambda self, m: vars(self).update(_message=m)
+    )
+    with pytest.raises(UsageError, match="lacks _exception"):
+        install(bare)

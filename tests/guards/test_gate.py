@@ -1,0 +1,149 @@
+import functools
+import subprocess
+import sys
+from copy import deepcopy
+
+import pydantic
+import pytest
+
+import jobctl
+from jobctl.errors import StoreError, UsageError
+from jobctl.formats.guard import Parking
+from jobctl.guards.gate import Gate, Refusal, require_hooks, signature_of, version_in
+from jobctl.records import Call, State
+
+registry = jobctl.Registry()
+
+
+@registry.payload("mail", version=2)
+class Mail(pydantic.BaseModel):
+    to: str
+    locale: str = "en"
+
+
+@registry.upcaster("mail", 1)
+def _(old):
+    if old.get("address") == "down@secret":
+        raise ConnectionError("down@secret")
+    return {"to": old.pop("address")}
+
+
+def mail(to, locale):
+    pass
+
+
+def with_session(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, session=1, **kwargs)
+
+    return wrapper
+
+
+def admit(kwargs, header=None, *, args=(), name="mail", handler=mail, gate=None):
+    call = Call(args, kwargs)
+    before = deepcopy(call)
+    admitted = (gate or Gate(registry)).admit(
+        name, call, version_in(call, header), signature_of(handler)
+    )
+    assert call == before
+    return admitted
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "header", "expected"),
+    [
+        ({"to": "a", "locale": "fr"}, 2, {"to": "a", "locale": "fr"}),
+        ({"to": "a", "extra": 1}, "2", {"to": "a", "locale": "en"}),
+        ({"to": "a", "_v": 2}, None, {"to": "a", "locale": "en"}),
+        ({"address": "a"}, None, {"to": "a", "locale": "en"}),
+    ],
+)
+def test_the_handler_gets_the_current_payload(kwargs, header, expected):
+    assert admit(kwargs, header) == Call((), expected)
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "header", "reason", "may_pass"),
+    [
+        ({"to": ["secret"], "locale": "en"}, 2, "undecodable", False),
+        ({"to": "secret"}, 1, "undecodable", False),
+        ({"to": "secret"}, "two", "undecodable", False),
+        ({"to": "secret"}, 3, "future-version", True),
+        ({"address": "down@secret"}, 1, "undecodable", True),
+    ],
+)
+def test_a_refusal_names_no_value(kwargs, header, reason, may_pass):
+    refusal = admit(kwargs, header)
+
+    assert (refusal.reason, refusal.may_pass) == (reason, may_pass)
+    assert "secret" not in refusal.error
+
+
+def test_a_job_is_put_off_for_an_hour_at_most():
+    future, bad = admit({}, 3), admit({}, 2)
+
+    assert [future.delay(waited) for waited in (0, 40, 3599, 3600)] == [1, 10, 60, None]
+    assert bad.delay(0) is None
+
+
+def test_without_a_contract_the_arguments_must_bind():
+    good = {"to": "a", "locale": "b"}
+
+    assert admit(good, name="other") == Call((), good)
+    assert admit({"address": "a"}, name="other").reason == "undecodable"
+    # A newer release has given the name its first contract.
+    assert admit(good, 2, name="other").reason == "future-version"
+    assert admit({**good, "_v": 2}, gate=Gate(None)) == Call((), good)
+
+
+def test_a_handler_that_reads_the_version_itself_keeps_it():
+    assert admit({"_v": 3}, name="other", handler=lambda _v: None) == Call((), {"_v": 3})
+    whole = admit({}, args=({"_v": 3},), name="other", handler=lambda payload: None)
+    assert whole.args == ({"_v": 3},)
+
+
+def test_a_decorator_may_supply_an_argument():
+    handler = with_session(lambda to, locale, session: None)
+
+    assert admit({"address": "a"}, handler=handler) == Call((), {"to": "a", "locale": "en"})
+    assert not isinstance(admit({"to": "a"}, name="other", handler=handler), Refusal)
+
+
+def test_enqueue_validates_and_keeps_a_stated_version():
+    stamp = functools.partial(Gate(registry).stamp, signature=signature_of(mail))
+
+    assert stamp("mail", Call(("a",), {})) == 2
+    assert stamp("mail", Call((), {"address": "a"}), header=1) == 1
+    assert stamp("mail", Call((), {"address": "a", "_v": 1})) == 1
+    assert stamp("other", Call((), {})) is None
+    for header in (None, 2, "two"):
+        with pytest.raises(jobctl.Undecodable, match="'mail' was not enqueued"):
+            stamp("mail", Call((), {"to": 1}), header=header)
+
+
+def test_wrong_set_up_is_loud():
+    with pytest.raises(UsageError, match=r"jobctl\.Registry"):
+        Gate("app:registry")
+    with pytest.raises(UsageError, match="lacks _gone"):
+        require_hooks("RQ", "text", "upper", "_gone")
+
+
+def test_a_record_survives_any_text_and_a_newer_one_is_refused():
+    parking = Parking.load(Parking.dead(ValueError("a\0b\ud800" + "x" * 10**6)).dump())
+
+    assert (parking.state, parking.reason) == (State.DEAD, "exhausted")
+    assert parking.error.startswith("ValueError: a\\x00b\\ud800x")
+    assert len(parking.dump()) < 40_000
+    for damaged in (None, b"{", b"[]", b'{"format": 1}', b'{"format": "1"}'):
+        assert Parking.load(damaged) is None
+    with pytest.raises(StoreError, match="Upgrade jobctl"):
+        Parking.load(b'{"format": 2}')
+
+
+def test_guards_import_nothing_of_the_command():
+    source = (
+        "import sys, jobctl.guards.dramatiq, jobctl.guards.procrastinate, jobctl.guards.rq\n"
+        "print(sorted({'typer', 'rich', 'sqlalchemy', 'jobctl.stores'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", source], text=True).strip() == "[]"
