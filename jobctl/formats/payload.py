@@ -22,6 +22,7 @@ TOO_DEEP = Unreadable(Verdict.UNCHECKED, f"payload is nested over the limit of {
 NOT_JSON = Unreadable(Verdict.UNDECODABLE, "payload is not valid JSON")
 BAD_COMPRESSION = Unreadable(Verdict.UNDECODABLE, "payload does not decompress")
 
+_SURELY_INFLATES = MAX_BYTES // 2048  # zlib shrinks nothing by more than 1,032 times
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _LONG_NUMBER = b"0" * 19
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
@@ -68,8 +69,10 @@ def beyond_limits(data: bytes) -> Unreadable | None:
 
 def inflate(data: bytes) -> bytes | Unreadable:
     """A zlib stream's content, without ever holding more than the limit."""
-    stream = zlib.decompressobj()
     try:
+        if len(data) < _SURELY_INFLATES:
+            return zlib.decompress(data)
+        stream = zlib.decompressobj()
         content = stream.decompress(data, MAX_BYTES + 1)
     except zlib.error:
         return BAD_COMPRESSION

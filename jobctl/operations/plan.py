@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
-from itertools import starmap
+from datetime import datetime
 from operator import attrgetter
 from typing import Any
+
+import orjson
 
 from jobctl.errors import JobctlError, UsageError
 from jobctl.operations.listing import Causes
@@ -18,20 +20,30 @@ from jobctl.stores.base import Store
 NOT_PARKED = "not-parked"
 _MOST_SKIPS = 200
 _as_row = attrgetter(*(each.name for each in fields(Job)))
+_TIMES = [at for at, each in enumerate(fields(Job)) if each.type == datetime | None]
 
 
 class JobSpool:
     """Batches of jobs without their bodies, kept on disk."""
 
     def __init__(self) -> None:
-        self._rows: Spool[list[tuple[Any, ...]]] = Spool()
+        self._batches: Spool[list[Any]] = Spool()
 
     def append(self, jobs: Sequence[Job]) -> None:
-        if jobs:
-            self._rows.append(list(map(_as_row, jobs)))
+        if not jobs:
+            return
+        columns: list[Any] = list(zip(*map(_as_row, jobs), strict=True))
+        # Pickling a job's times would take longer than all the rest of it.
+        for at in _TIMES:
+            columns[at] = orjson.dumps(columns[at])
+        self._batches.append(columns)
 
     def __iter__(self) -> Iterator[list[Job]]:
-        return (list(starmap(Job, rows)) for rows in self._rows)
+        read_time = datetime.fromisoformat
+        for columns in self._batches:
+            for at in _TIMES:
+                columns[at] = [text and read_time(text) for text in orjson.loads(columns[at])]
+            yield list(map(Job, *columns))
 
 
 @dataclass

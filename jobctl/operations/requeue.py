@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from itertools import chain, islice
 
 from jobctl.errors import JobctlError
 from jobctl.operations.change import Change, Stop
-from jobctl.operations.plan import JobSpool, Plan
+from jobctl.operations.plan import Plan
 from jobctl.records import PARKED, Job, State
-from jobctl.spill import batched
+from jobctl.spill import IdTally, batched
 from jobctl.stores.base import BATCH
 from jobctl.values import counted, spoken
 
@@ -31,7 +32,7 @@ class Pace:
 
 def requeue(change: Change, plan: Plan, pace: Pace) -> None:
     store, outcome = change.store, change.outcome
-    watch = _BounceWatch(change)
+    watch = _BounceWatch(change, plan)
     canaries: list[Job] | None = [] if pace.canary else None
     size = min(BATCH, math.ceil(pace.per_second / 20)) if pace.per_second else BATCH
     due = time.monotonic()
@@ -50,7 +51,7 @@ def requeue(change: Change, plan: Plan, pace: Pace) -> None:
                     jobs, partial(store.requeue, jobs, reset_attempts=pace.reset_attempts)
                 )
                 done += len(jobs)
-                watch.add(moved)
+                watch.add(jobs, moved)
                 if canaries is not None:
                     canaries += moved
                     if len(canaries) >= pace.canary or done == plan.size:
@@ -100,16 +101,21 @@ def _await_canaries(change: Change, canaries: list[Job], limit: timedelta) -> No
 class _BounceWatch:
     """Follows the moved jobs: a sample of them during the run, and all at its end."""
 
-    def __init__(self, change: Change) -> None:
+    def __init__(self, change: Change, plan: Plan) -> None:
         self._store = change.store
-        self._moved = JobSpool()
+        # The moved jobs are the first `_tried` of the plan, but for those that were left.
+        self._plan = plan
+        self._tried = 0
+        self._left = IdTally()
         self._sample: list[Job] = []
         self._stride = 1
         self._seen = 0
         self._next_look = time.monotonic() + _WATCH_EVERY
 
-    def add(self, moved: list[Job]) -> None:
-        self._moved.append(moved)
+    def add(self, tried: list[Job], moved: list[Job]) -> None:
+        self._tried += len(tried)
+        if len(moved) < len(tried):
+            self._left.add(list({job.id for job in tried} - {job.id for job in moved}))
         self._sample += moved[-self._seen % self._stride :: self._stride]
         self._seen += len(moved)
         while len(self._sample) > _WATCHED:
@@ -132,5 +138,7 @@ class _BounceWatch:
         self._next_look = now + max(_WATCH_EVERY, 10 * (now - began))
 
     def states_of_all(self) -> Iterator[State]:
-        for jobs in self._moved:
-            yield from self._store.states(jobs).values()
+        for jobs in batched(islice(chain.from_iterable(self._plan.batches), self._tried), BATCH):
+            left = self._left.counts([job.id for job in jobs])
+            if moved := [job for job in jobs if job.id not in left]:
+                yield from self._store.states(moved).values()

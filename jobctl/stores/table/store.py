@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from jobctl.errors import JobctlError, UsageError
@@ -113,9 +114,7 @@ class TableStore(SqlStore):
         if job.state not in PARKED:
             job.reason = None
         elif not job.reason and (start := _REASON.match(job.error or "")):
-            letters = re.sub("[-_ ]", "", start[1].lower())
-            known = _REASONS.get(job.state, ())
-            job.reason = next((word for word in known if word.replace("-", "") == letters), None)
+            job.reason = _reason(job.state, start[1])
 
     def move(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
         columns, db = self._columns, self.db
@@ -183,6 +182,12 @@ class TableStore(SqlStore):
             *health.missing_index(db, table, columns["id"], "each page of jobs"),
             *health.missing_index(db, table, columns["wire_name"], "a drain check"),
         ]
+
+
+@lru_cache(256)
+def _reason(state: State, spelling: str) -> str | None:
+    letters = re.sub("[-_ ]", "", spelling.lower())
+    return next((w for w in _REASONS.get(state, ()) if w.replace("-", "") == letters), None)
 
 
 def _token(db: Database, table: Table) -> str:

@@ -27,6 +27,7 @@ Skips = dict[str, Skip]
 
 _MOST_IDS = 5000  # more than this are not sent as a filter
 _PARKED = {STATES.index(state) for state in PARKED}
+_FINISHED = STATES.index(State.FINISHED)
 
 
 class SqlStore(Store):
@@ -63,7 +64,7 @@ class SqlStore(Store):
         )
 
     def ids(self, jobs: Sequence[Job]) -> Ids:
-        return stored_ids(self.db, self.layout.id, (job.id for job in jobs))
+        return stored_ids(self.db, self.layout.id, [job.id for job in jobs])
 
     def now(self) -> datetime:
         return self.db.now()
@@ -100,16 +101,18 @@ class SqlStore(Store):
         return count_jobs(self.db, self.layout, where, parameters, timed=timed)
 
     def jobs(self, selection: Selection) -> Iterator[Job]:
-        return self._jobs(*self.where(selection))
+        return self._jobs(*self.where(selection), ahead=True)
 
-    def _jobs(self, where: str, parameters: Mapping[str, Any]) -> Iterator[Job]:
+    def _jobs(
+        self, where: str, parameters: Mapping[str, Any], *, ahead: bool = False
+    ) -> Iterator[Job]:
         layout = self.layout
         more = [
             *(layout.queue, layout.native_state, layout.attempts, layout.reason, layout.error),
             *map(self.db.unix, (layout.enqueued_at, layout.due_at, layout.failed_at)),
             *(layout.stalled, layout.token, *layout.extras),
         ]
-        for page in self._pages(more, layout.joins, where, parameters):
+        for page in self._pages(more, layout.joins, where, parameters, ahead=ahead):
             for row in page:
                 _, body, job_id, name, stamp, state, queue, native, attempts, reason = row[:10]
                 error, enqueued_at, due_at, failed_at, stalled, token = row[10:16]
@@ -127,17 +130,16 @@ class SqlStore(Store):
                     from_unix(enqueued_at),
                     from_unix(due_at),
                     from_unix(failed_at),
-                    stalled=bool(stalled),
-                    token=token,
+                    None,
+                    bool(stalled),
+                    token,
                 )
                 self.complete(job, row[16:])
                 yield job
 
     def entries(self, selection: Selection) -> Iterator[list[Entry]]:
-        # While the caller judges one page, Postgres has time to find the versions of the next.
-        parsing = (True, False) if self.db.is_postgres else (False,)
-        for page in read_ahead(self._pages([], "", *self.where(selection), parsing)):
-            bodies, ids, names, stamps, states = ([row[n] for row in page] for n in range(1, 6))
+        for page in self._pages([], "", *self.where(selection), ahead=True):
+            _, bodies, ids, names, stamps, states = zip(*page, strict=True)
             versions = map(_version, stamps, bodies) if None in stamps else map(read_stamp, stamps)
             yield list(
                 zip(ids, names, versions, map(STATES.__getitem__, states), bodies, strict=True)
@@ -149,13 +151,18 @@ class SqlStore(Store):
         joins: str,
         where: str,
         parameters: Mapping[str, Any],
-        parsing: Sequence[bool] = (False,),
+        *,
+        ahead: bool,
     ) -> Iterator[list[Row]]:
+        """Another thread reads `ahead`, so that is not for use inside a transaction."""
         db, layout = self.db, self.layout
+        # While the caller works on one page, Postgres has time to find the versions of the next.
+        parsing = (True, False) if ahead and db.is_postgres else (False,)
         head = f"{layout.key}, {body_sql(db, layout.payload)}, {self.id_sql}, {layout.wire_name}"
         rest = f"{', '.join([layout.state, *more])} FROM {layout.table} j {joins} WHERE {where}"
         selects = [f"SELECT {head}, {stamp_sql(db, layout, parse=p)}, {rest}" for p in parsing]
-        for page in pages(db, selects, str(layout.key), parameters):
+        found = pages(db, selects, str(layout.key), parameters)
+        for page in read_ahead(found) if ahead else found:
             if None in map(itemgetter(5), page):
                 raise self._unknown_state()
             yield page
@@ -175,8 +182,7 @@ class SqlStore(Store):
         found = dict(self._select(self.layout.state, self.ids(jobs)))
         if None in found.values():
             raise self._unknown_state()
-        states = {job_id: STATES[state] for job_id, state in found.items()}
-        return {job_id: state for job_id, state in states.items() if state is not State.FINISHED}
+        return {job_id: STATES[state] for job_id, state in found.items() if state != _FINISHED}
 
     def _select(self, values: str, ids: Ids, joins: str = "", tail: str = "") -> list[Any]:
         """The id and `values` of each of `ids`."""
@@ -222,7 +228,7 @@ class SqlStore(Store):
                 ids = stored_ids(self.db, layout.id, (row[0] for row in locked))
         found = self._select(f"{layout.state}, {layout.token}", ids, layout.joins)
         # An id that several rows share would take them all along.
-        rows_of = Counter(row[0] for row in found)
+        rows_of = Counter(map(itemgetter(0), found))
         held = {
             job_id
             for job_id, state, token in found
