@@ -3,7 +3,6 @@
 from typing import Any
 
 import celery
-from celery.app import trace
 from celery.worker.consumer import Consumer
 from celery.worker.control import Panel
 from celery.worker.request import Request
@@ -22,7 +21,6 @@ HOOKS = (
     ("Celery", Request, ("on_success", "on_failure", "on_timeout", "send_event", "acknowledge")),
     ("Celery", Request, ("_already_revoked", "_already_cancelled")),
     ("Celery", Panel, ("data",)),
-    ("Celery", trace, ("task_has_custom",)),
     ("Kombu", redis.Channel, ("_brpop_read", "client", "pool", "unacked_key", "ack_emulation")),
     ("Kombu", redis.GlobalKeyPrefixMixin, ("parse_response",)),
     ("Kombu", virtual.QoS, ("ack", "get")),

@@ -1,30 +1,33 @@
 """What the sending and the receiving side of one app share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from celery.app.trace import task_has_custom
+from celery import Task
 
 from jobctl.contracts.apps.celery import _signature
 from jobctl.contracts.registry import Registry
 from jobctl.contracts.signatures import Signature, _passes_through
 from jobctl.errors import UsageError
-from jobctl.formats.celery_canvas import Step, mapping
-from jobctl.formats.payload import VERSION_HEADER
+from jobctl.formats.celery_canvas import Step
 from jobctl.guards.celery.broker import Broker
 from jobctl.guards.gate import Gate
 
 # A header that exists only inside a worker. It takes the stored arguments of a job that was upcast
 # to the point where a retry is sent, which is the one way there from every pool.
 STORED_CALL = "jobctl_stored_call"
+# An option of each step that arrives in a message. A worker sends such a step as it was written,
+# and neither validates it nor stamps it with a version of its own.
+ARRIVED = "jobctl_arrived"
 
 
 class Guard:
     def __init__(self, app: Any, registry: Registry | None) -> None:
         self.app, self.registry, self.gate = app, registry, Gate(registry)
         self._signatures: dict[str, Signature | None] = {}
+        self.argument_checks: dict[str, Callable[..., object]] = {}
 
     @cached_property
     def broker(self) -> Broker:
@@ -45,20 +48,25 @@ class Guard:
             self._signatures[name] = _signature_of(task)
         return self._signatures[name]
 
-    def unstamped(self, steps: Iterator[Step]) -> Iterator[Step]:
-        return (step for step in steps if step.stamp is None and self.gate.contract(step.name))
+    def take_over_argument_checks(self) -> None:
+        """Celery checks arguments in `apply_async`, where a step of another version would fail
+        the task before it, which has run. `send_task` checks all but steps instead."""
+        for name, task in self.app.tasks.items():
+            if task.typing and (check := getattr(task, "__header__", None)):
+                self.argument_checks[name], task.typing = check, False
 
 
-def stamp_step(step: Step, version: int | None) -> None:
-    options = step.signature["options"] = dict(step.options)
-    options["headers"] = {**mapping(options.get("headers")), VERSION_HEADER: version}
+def set_option(step: Step, name: str, value: object) -> None:
+    step.signature["options"] = {**step.options, name: value}
 
 
 def _signature_of(task: Any) -> Signature | None:
     signature = _signature(task)
-    own_call = getattr(task.__call__, "__code__", None)
-    may_change_arguments = task_has_custom(task, "before_start") or (
-        task_has_custom(task, "__call__") and not (own_call and _passes_through(own_call))
+    # `__class__` sees through a proxy.
+    kind = task.__class__
+    code = getattr(kind.__call__, "__code__", None)
+    may_change_arguments = kind.before_start is not Task.before_start or not (
+        kind.__call__ is Task.__call__ or (code and _passes_through(code))
     )
     if signature and (signature.decorated or may_change_arguments):
         return replace(signature, required=frozenset(), decorated=True)

@@ -5,7 +5,6 @@ Celery's own signals come too late: `task_unknown` fires after the message has b
 
 import time
 from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 import redis
@@ -20,7 +19,7 @@ from jobctl.formats.celery_canvas import SIGNATURE_MARK, linked_steps, passed_st
 from jobctl.formats.celery_guard import ENQUEUED_AT, made_up_id
 from jobctl.formats.payload import VERSION_HEADER, version_of
 from jobctl.guards.celery.broker import Popped
-from jobctl.guards.celery.guard import STORED_CALL, Guard, stamp_step
+from jobctl.guards.celery.guard import ARRIVED, STORED_CALL, Guard, set_option
 from jobctl.guards.celery.running import TRY_AGAIN_IN, guard_requests, park, tell_running_tasks
 from jobctl.guards.counters import flush_all
 from jobctl.guards.gate import CORRUPT, NO_HANDLER, Refusal, log, require_hooks, version_in
@@ -37,6 +36,7 @@ def consumer_step(guard: Guard) -> type:
             super().__init__(consumer, **options)
             guard.gate.check_registries()
             guard.require_redis()
+            guard.take_over_argument_checks()
             tell_running_tasks()
             worker_process_shutdown.connect(_flush_counts)
             create, update = consumer.create_task_handler, consumer.update_strategies
@@ -158,8 +158,10 @@ class _Receiver:
         if admitted is not call:
             message.headers = {**headers, STORED_CALL: (call, admitted)}
             message.jobctl_call = admitted
-        has_steps = has_links or message.body.find(_SIGNATURE_MARK) >= 0
-        if has_steps and self._keep_versions(call, links or {}):
+        if has_links or message.body.find(_SIGNATURE_MARK) >= 0:
+            passed = passed_steps([admitted.args, admitted.kwargs])
+            for step in [*linked_steps(links or {}), *passed]:
+                set_option(step, ARRIVED, True)
             message.jobctl_call = admitted
         return None
 
@@ -179,14 +181,6 @@ class _Receiver:
         if contract and version == contract.version and _only_named(call, admitted, signature):
             return call
         return admitted
-
-    def _keep_versions(self, call: Call, links: dict[str, Any]) -> bool:
-        """Write down the version of each step that has none, or sending it would stamp today's."""
-        steps = chain(linked_steps(links), passed_steps([call.args, call.kwargs]))
-        unstamped = list(self._guard.unstamped(steps))
-        for step in unstamped:
-            stamp_step(step, step.version)
-        return bool(unstamped)
 
     def _refuse(self, message: Any, refusal: Refusal) -> None:
         job_id = _id_of(message)

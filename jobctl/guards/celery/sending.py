@@ -8,10 +8,10 @@ from functools import wraps
 from itertools import chain
 from typing import Any
 
-from jobctl.formats.celery_canvas import linked_steps, passed_steps
+from jobctl.formats.celery_canvas import Step, linked_steps, mapping, passed_steps
 from jobctl.formats.celery_guard import ENQUEUED_AT
 from jobctl.formats.payload import VERSION_HEADER
-from jobctl.guards.celery.guard import STORED_CALL, Guard, stamp_step
+from jobctl.guards.celery.guard import ARRIVED, STORED_CALL, Guard, set_option
 from jobctl.guards.gate import log, version_in
 from jobctl.records import Call
 
@@ -26,6 +26,9 @@ def guard_sending(guard: Guard) -> None:
         call = Call(args or (), kwargs or {})
         if not (isinstance(call.args, list | tuple) and isinstance(call.kwargs, dict)):
             return native(name, args, kwargs, *more, **options)  # which says what is wrong
+        check = options.get("task_type") and guard.argument_checks.get(name)
+        if check and ARRIVED not in options:
+            check(*call.args, **call.kwargs)
         is_retry = bool(options.get("retries"))
         prepare = _prepare_retry if is_retry else _prepare_new
         call, headers = prepare(guard, name, call, options)
@@ -60,18 +63,22 @@ def _prepare_new(
     if headers.pop(STORED_CALL, None) or (parent and given is parent.request.headers):
         # A handler passes its own headers on, and their version is not this job's.
         headers.pop(VERSION_HEADER, None)
-    if guard.registry is None:
+    if options.pop(ARRIVED, False):
         return call, headers
-    steps = chain(linked_steps(options), passed_steps([call.args, call.kwargs]))
-    for step in guard.unstamped(steps):
-        if step.gets != "unknown":
-            signature = guard.signature(step.name)
-            stamp_step(step, guard.gate.stamp(step.name, step.own_call, signature))
-        elif contract := guard.gate.contract(step.name):
-            stamp_step(step, contract.version)
-    # To refuse a chain's next step would fail a job that has run. It is judged on arrival.
-    is_step = VERSION_HEADER in headers and (parent or options.get("parent_id"))
-    return call, headers if is_step else _stamped(guard, name, call, headers)
+    if guard.registry is not None:
+        for step in chain(linked_steps(options), passed_steps([call.args, call.kwargs])):
+            _stamp_step(guard, step)
+    return call, _stamped(guard, name, call, headers)
+
+
+def _stamp_step(guard: Guard, step: Step) -> None:
+    contract = guard.gate.contract(step.name)
+    if not contract or step.stamp is not None or ARRIVED in step.options:
+        return
+    version: int | None = contract.version
+    if step.gets != "unknown":
+        version = guard.gate.stamp(step.name, step.own_call, guard.signature(step.name))
+    set_option(step, "headers", {**mapping(step.options.get("headers")), VERSION_HEADER: version})
 
 
 def _stamped(guard: Guard, name: str, call: Call, headers: dict[str, Any]) -> dict[str, Any]:

@@ -5,37 +5,35 @@ can miss it, and only several in a row prove anything.
 """
 
 import hashlib
-from binascii import a2b_base64
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from datetime import datetime
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
-
-from orjson import loads
 
 from jobctl.formats.celery_canvas import SIGNATURE_MARK, mapping
 from jobctl.formats.celery_guard import ENQUEUED_AT, REQUEUED_AS
 from jobctl.formats.guard import Parking, from_milliseconds
-from jobctl.formats.payload import (
-    MAX_DEPTH,
-    MAX_VERSION,
-    VERSION_HEADER,
-    VERSION_KEY,
-    beyond_limits,
+from jobctl.records import (
+    PARKED,
+    Call,
+    Count,
+    Entry,
+    Job,
+    Selection,
+    Skip,
+    State,
+    Unreadable,
+    Verdict,
 )
-from jobctl.records import PARKED, Call, Count, Job, Selection, Skip, State, Unreadable, Verdict
 from jobctl.spill import IdTally, batched
 from jobctl.stores.backends.redis import _Recent, text
 from jobctl.stores.base import BATCH
+from jobctl.stores.celery.glance import Glance, Kind, glance
 from jobctl.stores.celery.layout import Layout
-from jobctl.stores.celery.messages import BEFORE_TAG, JSON, Message, clean, read_message, read_time
+from jobctl.stores.celery.messages import BEFORE_TAG, Message, clean, read_message, read_time
 
 IN_CHORD = "+chord"  # ends the token of a chord's member
-_PAGE_BYTES = 1 << 20
-_NO_LINKS = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
+_PAGE_BYTES = 1 << 19
 _HIDDEN_STEPS = Unreadable(Verdict.UNCHECKED, "a message that cannot be opened names other tasks")
-
-Kind = tuple[str | None, int | None, State]
 
 
 class Page(NamedTuple):
@@ -53,6 +51,15 @@ class Found(NamedTuple):
     stored: bytes | None = None  # of a job in flight, for an export
 
 
+class Usual(NamedTuple):
+    """Jobs that a glance has settled, in place of a Found for each."""
+
+    seen: Glance
+    positions: Sequence[int]
+    kinds: Sequence[Kind]
+    ids: Iterable[str]
+
+
 class Reading:
     def __init__(self, layout: Layout, selection: Selection, asked: Callable[[], list[Any]]):
         """`asked` gives what workers say they are running, once the store has been read."""
@@ -63,7 +70,8 @@ class Reading:
 
     def found(self) -> Iterator[Found]:
         seen = IdTally()
-        for batch in batched(filter(self._is_wanted, self._walk(None)), BATCH):
+        found = (each for each in self._walk(in_bulk=False) if isinstance(each, Found))
+        for batch in batched(found, BATCH):
             fresh = set(seen.fresh([each.identity for each in batch]))
             for each in batch:
                 if each.identity in fresh:
@@ -72,9 +80,25 @@ class Reading:
 
     def counts(self) -> list[Count]:
         kinds: Counter[Kind] = Counter()
-        for each in filter(self._is_wanted, self._walk(kinds)):
-            kinds[each.job.wire_name, each.job.version, each.job.state] += 1
+        for each in self._walk(in_bulk=not self._selection.queues):
+            if isinstance(each, Usual):
+                kinds.update(each.kinds)
+            else:
+                kinds[each.job.wire_name, each.job.version, each.job.state] += 1
         return [Count(*kind, count) for kind, count in kinds.items()]
+
+    def entries(self) -> Iterator[list[Entry]]:
+        batch: list[Entry] = []
+        for each in self._walk(in_bulk=not self._selection.queues):
+            if isinstance(each, Usual):
+                rows = zip(each.ids, each.kinds, each.seen.calls(each.positions), strict=True)
+                batch += [(job_id, *kind, call) for job_id, kind, call in rows]
+            else:
+                batch.append(each.job.entry())
+            if len(batch) >= BATCH // 2:
+                yield batch
+                batch = []
+        yield batch
 
     def _is_wanted(self, found: Found) -> bool:
         job, wanted = found.job, self._selection
@@ -85,18 +109,20 @@ class Reading:
             and (not wanted.ids or job.id in wanted.ids)
         )
 
-    def _walk(self, kinds: Counter[Kind] | None) -> Iterator[Found]:
-        """Plain messages are only counted, if there is a counter for them."""
-        states, queues = self._selection.states, self._selection.queues
+    def _walk(self, *, in_bulk: bool) -> Iterator[Found | Usual]:
+        states = self._selection.states
         if states - PARKED:
             for page in self._pages():
-                is_counted = kinds is not None and not queues
-                yield from self._read_page(page, kinds if is_counted else None)
+                yield from self._read_page(page, in_bulk)
             yield from self._unseen(self._running())
         if states & {*PARKED, State.BLOCKED}:
             for records in self._parked_pages():
-                rows = (row for item in records.items() for row in self._parked(*item))
-                yield from self._unseen(list(rows))
+                items = list(records.items())
+                if in_bulk:
+                    usual = self._usual_parked(items)
+                    yield usual
+                    items = [items[at] for at in usual.seen.others]
+                yield from self._unseen(row for item in items for row in self._parked(*item))
 
     def _pages(self) -> Iterator[Page]:
         for key in self._layout.lists():
@@ -125,28 +151,26 @@ class Reading:
             records = self._server.call("HMGET", key, *ids) or ()
             yield {field: record for field, record in zip(ids, records, strict=False) if record}
 
-    def _unseen(self, rows: list[Found]) -> list[Found]:
-        by_identity = {each.identity: each for each in rows}
+    def _unseen(self, rows: Iterable[Found]) -> list[Found]:
+        by_identity = {each.identity: each for each in rows if self._is_wanted(each)}
         return [by_identity[each] for each in self._recent.fresh(list(by_identity))]
 
-    def _read_page(self, page: Page, kinds: Counter[Kind] | None) -> Iterator[Found]:
-        positions, seen, others = _glance(page, self._now)
-        fresh, wanted = self._recent.fresh(list(positions)), self._selection
-        if kinds is not None:
-            kinds.update(map(seen.__getitem__, map(positions.__getitem__, fresh)))
-            fresh = []
-        chosen = [
-            positions[identity]
-            for identity in fresh
-            if wanted.admits(*seen[positions[identity]])
-            and (not wanted.ids or identity.partition(BEFORE_TAG)[0] in wanted.ids)
-        ]
-        if not (chosen or others):
+    def _read_page(self, page: Page, in_bulk: bool) -> Iterator[Found | Usual]:
+        seen = glance(page.entries, self._now, is_claimed=bool(page.tags))
+        fresh, wanted = self._recent.fresh(list(seen.positions)), self._selection
+        if wanted.ids:
+            fresh = [each for each in fresh if each.partition(BEFORE_TAG)[0] in wanted.ids]
+        positions = list(map(seen.positions.__getitem__, fresh))
+        if in_bulk:
+            ids = (each.partition(BEFORE_TAG)[0] for each in fresh)
+            yield Usual(seen, positions, list(map(seen.kinds.__getitem__, positions)), ids)
+        chosen = [] if in_bulk else [at for at in positions if wanted.admits(*seen.kinds[at])]
+        if not (chosen or seen.others):
             return
         claims = page.tags and self._server.call("ZMSCORE", self._layout.unacked_index, *page.tags)
         for at in chosen:
-            yield from self._live(page, at, claims)
-        yield from self._unseen([row for at in others for row in self._live(page, at, claims)])
+            yield from filter(self._is_wanted, self._live(page, at, claims))
+        yield from self._unseen(row for at in seen.others for row in self._live(page, at, claims))
 
     def _live(self, page: Page, at: int, claims: Any) -> Iterator[Found]:
         raw = page.entries[at]
@@ -174,6 +198,17 @@ class Reading:
                 job_id, name = clean(task.get("id")), clean(task.get("type"))
                 rows.append(Found(job_id, Job(job_id, name, None, None, State.RUNNING, "active")))
         return rows
+
+    def _usual_parked(self, items: list[tuple[bytes, bytes]]) -> Usual:
+        parts = [record.partition(b"\n") for _, record in items]
+        seen = glance([raw for _, _, raw in parts], self._now)
+        positions = [seen.positions[each] for each in self._recent.fresh(list(seen.positions))]
+        parkings = (Parking.load(parts[at][0]) for at in positions)
+        kinds = [
+            (*seen.kinds[at][:2], parking.state if parking else State.FAILED)
+            for at, parking in zip(positions, parkings, strict=True)
+        ]
+        return Usual(seen, positions, kinds, (text(items[at][0]) for at in positions))
 
     def _parked(self, field: bytes, record: bytes) -> Iterator[Found]:
         head, _, raw = record.partition(b"\n")
@@ -240,43 +275,3 @@ class Reading:
 def fingerprint(record: bytes) -> str:
     """As Redis's `sha1hex` gives it."""
     return hashlib.sha1(record, usedforsecurity=False).hexdigest()
-
-
-def _glance(page: Page, now: datetime) -> tuple[dict[str, int], list[Kind], list[int]]:
-    """Each plain message's position by its identity, its kind by position, and the others.
-
-    Plain is protocol 2 in JSON, naming no other task. It gives what `read_message` would, in a
-    fifth of the time, and leaves every doubt to that.
-    """
-    positions: dict[str, int] = {}
-    kinds: list[Any] = [None] * len(page.entries)
-    others = []
-    is_claimed = bool(page.tags)
-    due = State.RUNNING if is_claimed else State.READY
-    marks = (b'"%b"' % VERSION_KEY.encode(), SIGNATURE_MARK.encode(), b"__type__")
-    stamp_mark, signature_mark, type_mark = marks
-    for at, raw in enumerate(page.entries):
-        try:
-            envelope = loads(raw)[0] if is_claimed else loads(raw)
-            headers, body = envelope["headers"], a2b_base64(envelope["body"])
-            args, kwargs, links = loads(body)
-            name, version = headers["task"], headers.get(VERSION_HEADER, 1)
-            if (
-                links == _NO_LINKS
-                and envelope["content-type"] == JSON
-                and (type(name), type(version), type(args), type(kwargs)) == (str, int, list, dict)
-                and 0 < version <= MAX_VERSION
-                and body.find(stamp_mark) == body.find(signature_mark) == body.find(type_mark)
-                and (len(body) < 2 * MAX_DEPTH or not beyond_limits(body))
-            ):
-                state = due
-                if (eta := headers["eta"]) and datetime.fromisoformat(eta) > now:
-                    state = State.RETRYING if headers["retries"] > 0 else State.SCHEDULED
-                tag = envelope["properties"]["delivery_tag"]
-                positions[headers["id"] + BEFORE_TAG + tag] = at
-                kinds[at] = (name, version, state)
-                continue
-        except (ValueError, TypeError, LookupError, AttributeError):
-            pass
-        others.append(at)
-    return positions, kinds, others

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from jobctl.formats.guard import Parking
-from jobctl.records import PARKED, Count, Job, Schedule, Selection, Skip, State, Traffic
+from jobctl.records import PARKED, Count, Entry, Job, Schedule, Selection, Skip, State, Traffic
 from jobctl.stores.backends.redis_doctor import examine_server
 from jobctl.stores.backends.redis_guard import GuardLedger
 from jobctl.stores.backends.redis_records import to_plain
@@ -79,6 +79,9 @@ class CeleryStore(Store):
                 count.last_enqueued_at = dropped.last_at.get(name)
                 counts.append(count)
         return counts
+
+    def entries(self, selection: Selection) -> Iterator[list[Entry]]:
+        return self._read(selection).entries()
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         if not (ids := [job.id for job in jobs]):
