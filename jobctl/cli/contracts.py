@@ -1,6 +1,7 @@
 """`jobctl manifest` and `jobctl fixtures`."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -105,11 +106,15 @@ def fixtures_capture(
     \b
     Example: jobctl fixtures capture --registry app.jobs:registry
     """
-    if not raw:
-        session.required_judge("It says which stand-in values decode. Or add --raw.")
     with output.progress("Capturing") as progress:
         judge = _combined(session.judge) if session.judge else None
         collected = capture(session.store, judge, folder, raw=raw, progress=progress)
+    if collected.written and not (raw or judge):
+        output.note(
+            "With no --registry, enum members and nested field names were replaced too, and the "
+            "fixtures were not tried. If one fails `fixtures check`, delete it and capture with "
+            "a registry."
+        )
     skipped = sorted(collected.skipped.items(), key=str)
     if session.wants_json:
         left_out = [
@@ -228,7 +233,7 @@ def _print_written(
         version = ("--version", change.version) if change.version else ()
         session.print_next("drain-status", change.wire_name, *version)
     elif refused:
-        accepts = " ".join(f"--accept {name}" for name in refused)
+        accepts = " ".join(f"--accept {shlex.quote(name)}" for name in refused)
         output.say("Not written: the change is breaking.", "bold red")
         output.say(f"If no stored job is affected, add {accepts}.")
         session.print_next("decode", *refused)

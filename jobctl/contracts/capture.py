@@ -1,7 +1,7 @@
 """Collects one fixture for each shape of payload."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
@@ -11,7 +11,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from jobctl.contracts import fixtures, schemas
 from jobctl.contracts.combined import Combined
-from jobctl.contracts.failures import literals
+from jobctl.contracts.failures import literals, looks_like_field
 from jobctl.contracts.files import as_text
 from jobctl.contracts.importing import stdout_to_stderr
 from jobctl.contracts.schemas import Schema
@@ -24,6 +24,7 @@ from jobctl.records import Body, Call, Entry, Ruling, State, Unreadable, Verdict
 MOST_SHAPES = 100  # per wire name and version
 _MOST_TRIES = 500  # at stand-ins, per wire name and version
 _LONGEST_FOLDER_NAME = 255
+_USABLE = (Verdict.OK, Verdict.UNCHECKED)
 
 FAILING = "it does not decode today"
 NO_STAND_INS = "no stand-in values pass its validators: write this fixture by hand, or use --raw"
@@ -50,10 +51,14 @@ class _Guide:
                 self.words.update(schemas.fields(node), members)
             for upcaster in contract.upcasters.values():
                 self.words |= literals(upcaster.function)
-        # Where the type takes any key, the others are data even at the top.
-        others = self.payload.get("additionalProperties", False)
-        self._keywords = {"properties": self.types, "additionalProperties": others}
         self._masker = Masker(self.words)
+
+    def _keywords(self, stored: Iterable[Any]) -> Schema:
+        """Keys at the top are field names, unless the type takes any key."""
+        if others := self.payload.get("additionalProperties"):
+            return {"properties": self.types, "additionalProperties": others}
+        unknown = (key for key in stored if key not in self.types and looks_like_field(key))
+        return {"properties": {key: {} for key in unknown} | self.types}
 
     def _arguments(self, call: Call) -> list[tuple[Any, Schema]]:
         given = list(enumerate(positional_arguments(call)))
@@ -70,9 +75,9 @@ class _Guide:
     def shape(self, call: Call) -> Hashable:
         shape = self._masker.shape
         if self._is_sole_mapping(call):
-            return "sole", shape(call.args[0], self._keywords)
+            return "sole", shape(call.args[0], self._keywords(call.args[0]))
         args = tuple(shape(*each) for each in self._arguments(call))
-        return args, call.result_at, shape(dict(call.kwargs), self._keywords)
+        return args, call.result_at, shape(dict(call.kwargs), self._keywords(call.kwargs))
 
     def mask(self, call: Call, *, keep_layout: bool) -> Call:
         mask = Masker(self.words, keep_layout=keep_layout).mask
@@ -80,7 +85,7 @@ class _Guide:
         def payload(stored: Any) -> Any:
             stamp = {key: v for key, v in stored.items() if key == VERSION_KEY and type(v) is int}
             rest = {key: value for key, value in stored.items() if key not in stamp}
-            return mask(rest, self._keywords) | stamp
+            return mask(rest, self._keywords(rest)) | stamp
 
         if self._is_sole_mapping(call):
             return Call([payload(call.args[0])], {}, call.result_at)
@@ -99,8 +104,10 @@ class Collector:
         self._shapes: defaultdict[tuple[str, int], set[Hashable]] = defaultdict(set)
         self._tries: Counter[Hashable] = Counter()
         with stdout_to_stderr():
-            for fixture in fixtures.read_fixtures(folder):
-                if (body := self._opened(fixture.body)) is not None:
+            saved = fixtures.read_fixtures(folder)
+            for fixture, ruling in zip(saved, self._rule([f.entry for f in saved]), strict=True):
+                # One that fails, as if captured with no registry, stands for no stored payload.
+                if ruling.verdict in _USABLE and (body := self._opened(fixture.body)) is not None:
                     shape = self._shape(fixture.wire_name, body)
                     self._shapes[fixture.wire_name, fixture.version].add(shape)
 
@@ -130,7 +137,7 @@ class Collector:
 
     def _take(self, name: str | None, version: int | None, stored: Body, verdict: Verdict) -> str:
         """Why the payload is left out, if no fixture stands for it."""
-        if name is None or version is None or verdict not in (Verdict.OK, Verdict.UNCHECKED):
+        if name is None or version is None or verdict not in _USABLE:
             return FAILING
         if (body := self._opened(stored)) is None:
             return UNREADABLE

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from jobctl.contracts import manifest, schemas
 from jobctl.contracts.combined import Combined
-from jobctl.contracts.compatibility import NEW_VERSION, Comparison, Difference
+from jobctl.contracts.compatibility import NEW_VERSION, Comparison, Difference, renamed
 from jobctl.contracts.failures import quoted
 from jobctl.contracts.files import read_text
-from jobctl.contracts.manifest import Entry, Manifest, Parameters
+from jobctl.contracts.manifest import Drift, Entry, Manifest, Parameters
 from jobctl.contracts.schemas import Schema
 from jobctl.errors import UsageError
 
@@ -83,6 +83,7 @@ def _entry_changes(name: str, old: Entry, new: Entry) -> list[Change]:
         if version in new.versions and new.versions[version] is None:
             new.versions[version] = document
     new.removed = old.removed | new.removed
+    new.drift = list(old.drift) if old.version == new.version else []
     if old == new:
         return []
     changes = list(_version_changes(name, old, new))
@@ -90,6 +91,7 @@ def _entry_changes(name: str, old: Entry, new: Entry) -> list[Change]:
     _remember(new, differences)
     # With a new version, it is the upcaster that has to bridge them.
     if old.version == new.version:
+        differences += _split_renames(new, differences)
         backwards = [each for each in _differences(new, old, remembering=False) if each.breaking]
         hard = {each.path for each in backwards}
         for each in differences:
@@ -190,6 +192,41 @@ def _misfits(old: Entry, new: Entry, was: Parameters, now: Parameters) -> Iterat
         what = f"the handler refuses the keyword '{name}'"
         fix = f'Keep taking it. If every worker has a guard, retired=["{name}"] drops it instead.'
         yield Difference(True, name, what, fix)
+
+
+def _split_renames(new: Entry, differences: list[Difference]) -> list[Difference]:
+    """Renames whose halves are in two writes, or at two depths. It updates `new.drift`."""
+    fresh = [
+        Drift(path=each.path, type=_kind(node), added=each.gone is None)
+        for each in differences
+        if not each.breaking and (node := each.came if each.gone is None else each.gone) is not None
+    ]
+    paths, found = [each.path for each in new.drift], []
+    # What came before a removed field cannot be its new name.
+    since = {path: index for index, path in enumerate(paths)}
+    changed = {each.path for each in differences if (each.came, each.gone) != (None, None)}
+    drift = [each for each in new.drift if each.path not in changed] + fresh
+    for gone in [each for each in drift if not each.added]:
+        parent, _, key = gone.path.rpartition(".")
+        if schemas.is_retired(frozenset(new.retired), parent, key):
+            continue
+        heirs = [
+            each
+            for each in drift
+            if each.added and each.type == gone.type and (each in fresh or gone in fresh)
+            if since.get(each.path, len(paths)) > since.get(gone.path, -1)
+            if (place := each.path.rpartition("."))[0] == parent or place[2] == key
+        ]
+        if heirs:
+            found.append(renamed(gone.path, [each.path for each in heirs]))
+            # Once that is accepted, it is not asked again.
+            drift = [each for each in drift if each != gone and each not in heirs]
+    new.drift = drift
+    return found
+
+
+def _kind(node: Schema) -> str:
+    return schemas.type_name(node).removesuffix(" or null")
 
 
 def _remember(new: Entry, differences: list[Difference]) -> None:

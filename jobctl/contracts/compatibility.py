@@ -17,6 +17,17 @@ class Difference(NamedTuple):
     what: str
     fix: str = ""
     gone: Schema | None = None  # the schema of a field that was removed
+    came: Schema | None = None  # or of an optional one that was added
+
+
+def renamed(old: str, new: list[str]) -> Difference:
+    return Difference(
+        True,
+        old,
+        f"field '{old}' looks renamed to {quoted(new)}, so its value would be lost",
+        f"Keep the old name, or {NEW_VERSION}. If the two are unrelated, "
+        f'declare retired=["{old.rpartition(".")[2]}"] or pass --accept.',
+    )
 
 
 class Comparison:
@@ -42,6 +53,9 @@ class Comparison:
         self._under_way.add(pair)
         found = list(_validators(old, new, path)) if "anyOf" in new else []
         for member in schemas.branches(old):
+            if tag := _missing_tag(old, member, new):
+                what = f"field '{join(path, tag)}' is now required, to choose a type"
+                found.append(Difference(True, join(path, tag), what, _KEEP_TAKING))
             found += self._best_match(member, new, path, "anyOf" in old and old)
         self._under_way.remove(pair)
         return found
@@ -114,22 +128,19 @@ class Comparison:
                     True, place, f"{what} required", f"Give it a default, or {NEW_VERSION}."
                 )
             elif not sources:
-                yield Difference(False, place, f"field '{place}' is new and optional")
+                yield Difference(False, place, f"field '{place}' is new and optional", came=field)
             if not sources:
                 added.append(place)
                 yield from self._returning(place, field)
         for key in [key for key in was if key not in now]:
             place = join(path, key)
             retired = schemas.is_retired(self._retired, path, key)
-            if added and not retired:
-                yield Difference(
-                    True,
-                    place,
-                    f"field '{place}' looks renamed to {quoted(added)}, so its value would be lost",
-                    f"Keep the old name, or {NEW_VERSION}. If the two are unrelated, "
-                    f'declare retired=["{key}"] or pass --accept.',
-                    was[key],
-                )
+            if kept := [each for each in _other_keys(old, key) if each in now]:
+                what = f"field '{join(path, kept[0])}' is no longer read from the key '{key}'"
+                fix = "Keep that alias until the jobs that use it have drained."
+                yield Difference(True, place, what, fix)
+            elif added and not retired:
+                yield renamed(place, added)._replace(gone=was[key])
             elif closed and (path or not retired):
                 what = f"field '{place}' is removed, and a job that has it is now refused"
                 fix = "Keep taking it, with a default, until those jobs have drained."
@@ -152,6 +163,18 @@ class Comparison:
 
 def _it(path: str) -> str:
     return f"field '{path}'" if path else "the payload"
+
+
+def _other_keys(node: Schema, key: str) -> list[str]:
+    """All the keys of the field that is read from `key`."""
+    groups = (schemas.spellings(node, name) for name in node.get("x-names", ()))
+    return next((keys for keys in groups if key in keys), [])
+
+
+def _missing_tag(old: Schema, member: Schema, new: Schema) -> str | None:
+    was, now = schemas.tag_of(old), schemas.tag_of(new)
+    is_stored = now == was or now in member.get("required", ())
+    return None if is_stored or not schemas.admits(member, "object") else now
 
 
 def _validators(old: Schema, new: Schema, path: str) -> Iterator[Difference]:
@@ -178,5 +201,6 @@ def _narrowings(old: Schema, new: Schema) -> Iterator[str]:
             if key in new and (before is None or sign * new[key] > sign * before):
                 yield f"is narrowed to {key} {new[key]}"
     for key in schemas.EXACT_RULES:
-        if key in new and new[key] != old.get(key):
+        # A secret takes any string.
+        if key in new and new[key] not in (old.get(key), "password"):
             yield f"is narrowed to {key.removeprefix('x-')} {new[key]}"

@@ -1,7 +1,8 @@
 """Payloads kept with the tests, as `<wire name>/v<N>[-k].json`, and their verdicts.
 
-A file is the payload itself. What a JSON object cannot hold goes in an envelope with a format
-version: `{"_jobctl": 1, "args": [...], "kwargs": {...}}`, or `{"_jobctl": 1, "base64": "..."}`.
+In format 1 a file is the bare payload. Any other states its format under `_jobctl`, as does the
+envelope for what a JSON object cannot hold:
+`{"_jobctl": 1, "args": [...], "kwargs": {...}}`, or `{"_jobctl": 1, "base64": "..."}`.
 """
 
 import base64
@@ -16,7 +17,7 @@ from jobctl.contracts.combined import Combined
 from jobctl.contracts.files import read_text
 from jobctl.errors import UsageError
 from jobctl.formats.payload import load_json
-from jobctl.records import Call, State, Verdict
+from jobctl.records import Call, Entry, State, Verdict
 
 DEFAULT_FOLDER = "tests/payloads"
 FORMAT = 1
@@ -29,6 +30,10 @@ class Fixture(NamedTuple):
     wire_name: str
     version: int
     body: Call | str | bytes
+
+    @property
+    def entry(self) -> Entry:
+        return str(self.path), self.wire_name, self.version, State.READY, self.body
 
 
 class Problem(NamedTuple):
@@ -91,7 +96,8 @@ def read_fixtures(folder: Path) -> list[Fixture]:
     fixtures = []
     for path in sorted(folder.rglob("*")):
         parts = path.relative_to(folder).parts
-        if path.suffix.lower() != ".json" or any(part.startswith(".") for part in parts):
+        is_json = path.suffix.lower() == ".json" and not path.is_dir()
+        if not is_json or any(part.startswith(".") for part in parts):
             continue
         # A file that was passed over in silence would look as if it had been checked.
         if not (named := _FILE_NAME.fullmatch(path.name)) or len(parts) != 2:
@@ -106,7 +112,7 @@ def read_fixtures(folder: Path) -> list[Fixture]:
 
 def check_fixtures(judge: Combined, folder: Path) -> Outcome:
     fixtures = read_fixtures(folder)
-    entries = [(str(f.path), f.wire_name, f.version, State.READY, f.body) for f in fixtures]
+    entries = [each.entry for each in fixtures]
     problems = [
         Problem(
             fixture.wire_name, fixture.version, ruling.verdict, ruling.detail, str(fixture.path)

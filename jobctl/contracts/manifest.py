@@ -64,6 +64,14 @@ def _cannot_validate(_: object) -> None:
     raise PayloadError("a manifest cannot run the validation that this handler asks for")
 
 
+class Drift(_Record):
+    """A field that came or went within one version, and so may be one half of a rename."""
+
+    path: str
+    type: str
+    added: bool = False
+
+
 class Entry(_Record):
     aliases: list[str] = []
     # Each version that is read. Code holds only the newest schema: the file remembers the others.
@@ -72,6 +80,7 @@ class Entry(_Record):
     handler: Parameters | None = None
     # Fields that stored payloads may still hold, by path.
     removed: dict[str, Document] = {}
+    drift: list[Drift] = []  # oldest first
 
     @property
     def version(self) -> int:

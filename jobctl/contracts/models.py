@@ -2,12 +2,13 @@
 
 import re
 import sys
+import threading
 import typing
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-import typing_extensions
 from pydantic import TypeAdapter
 from pydantic_core import ErrorDetails, PydanticSerializationError, ValidationError, to_json
 
@@ -25,6 +26,7 @@ _JSON_FORMS = re.compile(
 )
 _UNION_MEMBER = re.compile(r"str|int|float|bool|none|date|datetime|uuid|decimal|[\w-]+\[.*\]")
 _BOUNDS = ("gt", "ge", "lt", "le", "min_length", "max_length", "multiple_of")
+_BUILDING = threading.RLock()
 
 
 class Model:
@@ -33,12 +35,19 @@ class Model:
     def __init__(self, annotation: Any, retired: Collection[str] = ()) -> None:
         self.annotation = annotation
         self.retired = frozenset(retired)
-        self.adapter: TypeAdapter[Any] = TypeAdapter(_portable(annotation))
+        with _any_typeddict():
+            self.adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+
+    def complete(self) -> TypeAdapter[Any]:
+        """A type may name others that are defined after it."""
+        if not self.adapter.pydantic_complete:
+            with _any_typeddict():
+                self.adapter.rebuild()
+        return self.adapter
 
     @cached_property
     def _described(self) -> tuple[Schema, set[str]]:
-        self.adapter.rebuild()
-        return schemas.schema_of(self.adapter)
+        return schemas.schema_of(self.complete())
 
     @property
     def schema(self) -> Schema:
@@ -46,8 +55,7 @@ class Model:
 
     @cached_property
     def validator(self) -> Any:
-        self.adapter.rebuild()
-        return self.adapter.validator
+        return self.complete().validator
 
     @cached_property
     def fields(self) -> dict[str, Schema]:
@@ -97,7 +105,7 @@ class Model:
         options: Any = {"mode": "json", "by_alias": True, "round_trip": True, "warnings": False}
         if decoded is None:
             return dict.fromkeys(self.schema.get("properties", ()))
-        return dict(self.adapter.dump_python(decoded, **options))
+        return dict(self.complete().dump_python(decoded, **options))
 
     def _validate(self, payload: Any) -> Any:
         try:
@@ -110,9 +118,31 @@ class Model:
         try:
             return validate(given, strict=True)
         except ValidationError as error:
-            if all(_is_json_form(each) for each in error.errors(include_url=False)):
+            if self._only_json_forms(error.errors(include_url=False), payload):
                 return validate(given, strict=False)
             raise
+
+    def _only_json_forms(self, problems: list[ErrorDetails], value: Any, depth: int = 0) -> bool:
+        """Whether nothing else is wrong. Of a union, one member with nothing else is enough."""
+        if not any(map(_is_json_form, problems)):
+            return False
+        below: dict[str | int, list[ErrorDetails]] = {}
+        for each in problems:
+            if len(each["loc"]) > depth:
+                below.setdefault(each["loc"][depth], []).append(each)
+            elif not _is_json_form(each):
+                return False
+        parts = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+        parts = parts if isinstance(parts, dict) else {}
+        if len(below) > 1 and all(
+            isinstance(step, str) and step not in parts and step not in self.field_names
+            for step in below
+        ):
+            return any(self._only_json_forms(each, value, depth + 1) for each in below.values())
+        return all(
+            self._only_json_forms(each, parts.get(step, value), depth + 1)
+            for step, each in below.items()
+        )
 
     def explain(self, problems: list[ErrorDetails], path: str = "") -> str:
         return listed((self._explain(each, path) for each in problems), "; ")
@@ -161,25 +191,25 @@ def _is_json_form(problem: ErrorDetails) -> bool:
     return bool(is_form) and (takes_number or isinstance(problem["input"], str | list | dict))
 
 
-def _portable(annotation: Any) -> Any:
-    """pydantic refuses `typing.TypedDict` before Python 3.12, so it gets an equal one."""
+@contextmanager
+def _any_typeddict() -> Iterator[None]:
+    """Before Python 3.12 pydantic refuses `typing.TypedDict`, and has no setting to allow it.
+
+    All that it cannot see there is pydantic configuration on a TypedDict's base classes.
+    """
     if sys.version_info >= (3, 12):
-        return annotation
-    if typing.is_typeddict(annotation):
-        required = annotation.__required_keys__
-        hints = {
-            key: _portable(hint)
-            if typing.get_origin(hint) in (typing.Required, typing.NotRequired)
-            else (typing.Required if key in required else typing.NotRequired)[_portable(hint)]
-            for key, hint in typing.get_type_hints(annotation, include_extras=True).items()
-        }
-        return typing.cast(Any, typing_extensions.TypedDict)(annotation.__name__, hints)
-    arguments = typing.get_args(annotation)
-    changed = tuple(_portable(each) for each in arguments)
-    if changed == arguments:
-        return annotation
-    origin = typing.get_origin(annotation)
-    generic = (
-        origin if hasattr(origin, "__class_getitem__") or not isinstance(origin, type) else None
-    )
-    return (generic or typing.Union)[changed if len(changed) > 1 else changed[0]]
+        yield
+        return
+    from pydantic._internal import _decorators, _generate_schema
+
+    schema_names, class_names = vars(_generate_schema), vars(_decorators)
+    with _BUILDING:
+        allowed, bases = schema_names.get("_SUPPORTS_TYPEDDICT"), class_names.get("get_bases")
+        schema_names["_SUPPORTS_TYPEDDICT"] = True
+        class_names["get_bases"] = lambda kind: (
+            () if typing.is_typeddict(kind) else typing.cast(Any, bases)(kind)
+        )
+        try:
+            yield
+        finally:
+            schema_names["_SUPPORTS_TYPEDDICT"], class_names["get_bases"] = allowed, bases

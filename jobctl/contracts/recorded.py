@@ -49,6 +49,7 @@ class RecordedModel(Model):
             or "x-limits" in node
             or node.get("format", "date") not in _FORMATS
             or not _has_text_keys(node)
+            or _has_optional_tag(node)
             for node in schemas.walk(self.schema)
         )
 
@@ -76,6 +77,11 @@ def _has_text_keys(node: Schema) -> bool:
     return schemas.admits(schemas.part(node, "propertyNames"), "string")
 
 
+def _has_optional_tag(node: Schema) -> bool:
+    members = schemas.branches(node) if "x-tag" in node else ()
+    return any(node["x-tag"] not in each.get("required", ()) for each in members)
+
+
 def _core_schema(node: Schema, refer: Any) -> Any:
     kind = node.get("type")
     rules = {rule: node[key] for key, rule in _RULES.items() if key in node}
@@ -95,7 +101,10 @@ def _core_schema(node: Schema, refer: Any) -> Any:
         )
         return core.dict_schema(refer(keys if _has_text_keys(node) else {}), refer(values), **rules)
     if "prefixItems" in node:
-        return core.tuple_schema([refer(each) for each in node["prefixItems"]])
+        items = [refer(each) for each in node["prefixItems"]]
+        least = node.get("minItems", len(items))  # a NamedTuple's last fields may have defaults
+        optional = [core.with_default_schema(each, default=None) for each in items[least:]]
+        return core.tuple_schema(items[:least] + optional)
     if kind == "array":
         return core.list_schema(refer(schemas.part(node, "items")), **rules)
     if node.get("format") in _FORMATS:

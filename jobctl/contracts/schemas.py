@@ -1,18 +1,21 @@
 """JSON Schemas: the one description of a payload that verdicts, manifests and fixtures share.
 
 In memory a schema is a graph, with each `$ref` replaced by its target and with nothing that a
-renamed class or a new docstring would change. Three keywords are added:
+renamed class or a new docstring would change. Four keywords are added:
 
     x-validator   code that a schema cannot express runs "before" or "after" the type's own check
     x-names       other keys that a field is read from
-    x-limits      bounds on a date or a decimal, or the type of a mapping's keys
+    x-tag         the key that chooses the member of a union
+    x-limits      rules with no keyword of their own: bounds on a date, a URL's schemes, key types
 """
 
+import inspect
 from collections.abc import Callable, Iterator
+from enum import Enum
 from functools import reduce
 from typing import Any, TypeAlias
 
-from pydantic import AliasChoices, AliasPath, TypeAdapter
+from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from jobctl.contracts.failures import literals
@@ -21,13 +24,16 @@ Schema: TypeAlias = dict[str, Any]
 
 LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
-EXACT_RULES = ("format", "pattern", "multipleOf", "uniqueItems", "x-limits")
-_PLAIN = {"type", "enum", "required", "x-validator", "x-names"}.union(
+EXACT_RULES = ("format", "pattern", "multipleOf", "x-limits")
+_PLAIN = {"type", "enum", "required", "x-validator", "x-names", "x-tag"}.union(
     LOWER_BOUNDS, UPPER_BOUNDS, EXACT_RULES
 )
 _ONE = ("items", "additionalProperties", "propertyNames")
 _MANY = ("anyOf", "prefixItems")
-_LIMITS = ("gt", "ge", "lt", "le", "now_op", "tz_constraint", "max_digits", "decimal_places")
+_LIMITS = (
+    *("gt", "ge", "lt", "le", "multiple_of", "max_digits", "decimal_places"),
+    *("now_op", "tz_constraint", "allowed_schemes", "host_required"),
+)
 _JSON_TYPES = {
     type(None): "null",
     bool: "boolean",
@@ -66,30 +72,33 @@ class _Generator(GenerateJsonSchema):
     def function_after_schema(self, schema: Any) -> Schema:
         return {"x-validator": "after", **self.generate_inner(schema["schema"])}
 
+    def function_plain_schema(self, schema: Any) -> Schema:
+        return {"x-validator": "before"}
+
+    def enum_schema(self, schema: Any) -> Schema:
+        converts = schema["cls"]._missing_.__func__ is not vars(Enum)["_missing_"].__func__
+        return super().enum_schema(schema) | ({"x-validator": "before"} if converts else {})
+
+    def tagged_union_schema(self, schema: Any) -> Schema:
+        made, tag = super().tagged_union_schema(schema), schema["discriminator"]
+        if callable(tag):
+            return made | {"x-validator": "after"}
+        # The tag has to be stored, even where each member has a default for it.
+        return made | {"x-tag": tag if isinstance(tag, str) else tag[-1][0]}
+
     def dataclass_schema(self, schema: Any) -> Schema:
-        return _after(schema.get("post_init")) | super().dataclass_schema(schema)
+        made = _after(schema.get("post_init")) | super().dataclass_schema(schema)
+        return _with_names(made, schema["schema"], schema)
+
+    def typed_dict_schema(self, schema: Any) -> Schema:
+        return _with_names(super().typed_dict_schema(schema), schema, schema)
 
     def model_schema(self, schema: Any) -> Schema:
-        made = _after(schema.get("post_init") or schema.get("custom_init"))
-        made |= super().model_schema(schema)
-        config = schema["cls"].model_config
-        for name, field in schema["cls"].model_fields.items():
-            alias = field.validation_alias or name
-            choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
-            keys = [each.path[0] if isinstance(each, AliasPath) else each for each in choices]
-            if config.get("validate_by_name") or config.get("populate_by_name"):
-                keys.append(name)
-            main = next((key for key in [*keys, name] if key in made.get("properties", ())), None)
-            if main is None and not schema.get("root_model"):
-                # A field that is hidden from schemas is still a field.
-                made.setdefault("properties", {})[main := keys[0]] = {"x-validator": "before"}
-                if field.is_required():
-                    made.setdefault("required", []).append(main)
-            if main and (others := sorted(set(keys) - {main})):
-                made.setdefault("x-names", {})[main] = others
-            if any(isinstance(each, AliasPath) for each in choices):
-                made["x-validator"] = "before"
-        return made
+        # pydantic sets up private attributes through the same hook.
+        hook = schema.get("post_init") and getattr(schema["cls"], schema["post_init"])
+        is_own = hook and not inspect.unwrap(hook).__module__.startswith("pydantic.")
+        made = _after(is_own or schema.get("custom_init")) | super().model_schema(schema)
+        return made if schema.get("root_model") else _with_names(made, schema["schema"], schema)
 
     def dict_schema(self, schema: Any) -> Schema:
         made, keys = super().dict_schema(schema), schema.get("keys_schema", {}).get("type", "any")
@@ -98,8 +107,10 @@ class _Generator(GenerateJsonSchema):
         return made if is_described else made | {"x-limits": {"keys": keys}}
 
     def str_schema(self, schema: Any) -> Schema:
-        strips = schema.get("strip_whitespace") and {"max_length", "pattern"} & schema.keys()
-        return super().str_schema(schema) | ({"x-validator": "before"} if strips else {})
+        made = super().str_schema(schema)
+        strips = schema.get("strip_whitespace", self._config.str_strip_whitespace)
+        measured = {"min_length", "max_length", "pattern"} & schema.keys()
+        return made | {"x-validator": "before"} if strips and measured else made
 
     def json_schema(self, schema: Any) -> Schema:
         return _after(True) | super().json_schema(schema)
@@ -110,9 +121,45 @@ class _Generator(GenerateJsonSchema):
     def datetime_schema(self, schema: Any) -> Schema:
         return super().datetime_schema(schema) | _limits(schema)
 
+    def time_schema(self, schema: Any) -> Schema:
+        return super().time_schema(schema) | _limits(schema)
+
+    def timedelta_schema(self, schema: Any) -> Schema:
+        return super().timedelta_schema(schema) | _limits(schema)
+
+    def url_schema(self, schema: Any) -> Schema:
+        return super().url_schema(schema) | _limits(schema)
+
     def decimal_schema(self, schema: Any) -> Schema:
         forms = [{"type": "number"}, {"type": "string", "format": "decimal"}]
         return {"anyOf": [form | _limits(schema) for form in forms]}
+
+
+def _with_names(made: Schema, inner: Any, owner: Any) -> Schema:
+    """Adds the keys that pydantic reads an object's fields from, but leaves out of its schema."""
+    while "fields" not in inner:
+        inner = inner["schema"]
+    declared = inner["fields"]
+    if isinstance(declared, list):
+        declared = {each["name"]: each for each in declared if each.get("init", True)}
+    for name, field in declared.items():
+        alias = field.get("validation_alias") or name
+        paths = [[alias]] if isinstance(alias, str) else alias
+        paths = paths if isinstance(paths[0], list) else [paths]
+        keys = [path[0] for path in paths]
+        if owner.get("config", {}).get("validate_by_name"):
+            keys.append(name)
+        main = next((key for key in [*keys, name] if key in made.get("properties", ())), None)
+        if main is None:
+            # A field that is hidden from schemas is still a field.
+            made.setdefault("properties", {})[main := keys[0]] = {"x-validator": "before"}
+            if field.get("required", field["schema"]["type"] != "default"):
+                made.setdefault("required", []).append(main)
+        if others := sorted(set(keys) - {main}):
+            made.setdefault("x-names", {})[main] = others
+        if any(len(path) > 1 for path in paths):
+            made["x-validator"] = "before"
+    return made
 
 
 def _after(runs: object) -> Schema:
@@ -216,6 +263,11 @@ def branches(node: Schema) -> list[Schema]:
     return (
         [leaf for each in node["anyOf"] for leaf in branches(each)] if "anyOf" in node else [node]
     )
+
+
+def tag_of(node: Schema) -> str | None:
+    """The key that chooses the member of a union, which may be an optional one."""
+    return next((each["x-tag"] for each in (node, *node.get("anyOf", ())) if "x-tag" in each), None)
 
 
 def fields(node: Schema) -> dict[str, Schema]:

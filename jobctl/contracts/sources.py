@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
+from pydantic import PydanticUndefinedAnnotation, PydanticUserError
+
 from jobctl.contracts import apps, manifest
 from jobctl.contracts.apps.backwave import read_names
 from jobctl.contracts.apps.base import App
@@ -60,9 +62,13 @@ def combine(sources: Sequence[object]) -> Combined:
 
 def _add_contracts(contracts: dict[str, Contract], registry: Registry) -> None:
     for contract in registry.contracts():
-        if not contract.model.adapter.pydantic_complete:
-            with loading(contract.name):
-                contract.model.adapter.rebuild()
+        try:
+            contract.model.complete()
+        except (PydanticUserError, PydanticUndefinedAnnotation) as error:
+            raise RegistryError(
+                f"The payload of '{contract.name}' cannot be validated: {error.message}. Each type "
+                "that it names must be imported when the code runs, not only for a type checker."
+            ) from error
         for name in (contract.name, *contract.aliases):
             if contracts.setdefault(name, contract) is not contract:
                 raise RegistryError(f"'{name}' is in two of the registries. Keep it in one.")

@@ -10,7 +10,6 @@ from typing import Any
 from uuid import UUID
 
 from jobctl.contracts import schemas
-from jobctl.contracts.failures import looks_like_field
 from jobctl.contracts.schemas import Schema
 
 _FEW = 3  # of a list's or a mapping's entries that have one shape
@@ -81,8 +80,7 @@ class Masker:
     def _is_field(self, key: Any, node: Schema) -> bool:
         if key in schemas.fields(node):
             return True
-        if "properties" in node and not node.get("additionalProperties"):
-            return looks_like_field(key)
+        # Even where the code has fields today, an older payload may have had data for keys.
         return key in self._words and not schemas.part(node, "additionalProperties")
 
     def _entry_shape(self, key: Any, value: Any, node: Schema) -> Hashable:
@@ -100,7 +98,8 @@ class Masker:
             name = key
             if not self._is_field(key, node):
                 keys = schemas.part(node, "propertyNames")
-                name = key if "enum" in keys else self._text(str(key), keys, plain="key {n}")
+                if key not in keys.get("enum", ()):
+                    name = self._text(str(key), keys, plain="key {n}")
             masked[name] = self.mask(each, _child(node, key))
         return masked
 

@@ -81,7 +81,6 @@ def test_raw_keeps_values_and_a_name_stays_in_the_folder(table):
     names = ["../../out", "..", "/etc/x", "a%2Fb"]
     for name in [*names, "n" * 300]:
         table.add(State.READY, name, [REAL])
-    assert jobctl("fixtures", "capture").code == 2
     result = jobctl("fixtures", "capture", "--raw", "--json")
     assert (result.code, len(result.json["written"])) == (1, 4)
     for path in map(Path, result.json["written"]):
@@ -171,3 +170,38 @@ def test_keys_at_the_top_can_be_data_too(kind):
     judge = judge_of(f'@registry.payload("a")\nclass {kind}')
     Collector(judge, FOLDER, raw=False).add([("1", "a", 1, State.READY, '{"marguerite": 4817}')])
     assert json.loads((FOLDER / "a/v1.json").read_text()) == {"key 1": 2}
+
+
+def test_capture_needs_no_registry_and_one_given_later_makes_up_for_it(table):
+    table.add(State.READY, "a", [{"to": "marguerite@corp.test", "speed": "slow"}])
+    result = jobctl("fixtures", "capture")
+    assert result.code == 0 and "--registry" in result.err
+    saved = json.loads((FOLDER / "a/v1.json").read_text())
+    assert saved == {"to": "user1@example.com", "speed": "text 2"}
+    write('@registry.payload("a")\nclass A(BaseModel):\n    to: str\n    speed: Literal["slow"]')
+    assert fixtures("capture").json["written"] == [f"{FOLDER}/a/v1-2.json"]
+    assert [each["file"] for each in fixtures("check").json["findings"]] == [f"{FOLDER}/a/v1.json"]
+
+
+@pytest.mark.parametrize("kind", ["Limits", "dict[Literal['total'], int]"])
+def test_keys_that_were_data_in_an_older_version_are_replaced(kind):
+    judge = judge_of(f"""
+        class Limits(BaseModel):
+            total: int
+        @registry.payload("a", version=2)
+        class A(BaseModel):
+            limits: {kind}
+        @registry.upcaster("a", 1)
+        def _(old):
+            return {{"limits": {{"total": sum(old["limits"].values())}}}}
+    """)
+    stored = '{"limits": {"marguerite": 4817}}'
+    Collector(judge, FOLDER, raw=False).add([("1", "a", 1, State.READY, stored)])
+    assert json.loads((FOLDER / "a/v1.json").read_text()) == {"limits": {"key 1": 2}}
+
+
+@pytest.mark.parametrize("text", ['{"n": 1}', '{"_jobctl": 1, "kwargs": {"n": 1}}'])
+def test_a_fixture_may_state_its_format_and_its_name_may_end_in_json(text):
+    judge = judge_of('@registry.payload("export.json")\nclass A(BaseModel):\n    n: int')
+    save("export.json/v1.json", text)
+    assert check_fixtures(judge, FOLDER) == (1, [])

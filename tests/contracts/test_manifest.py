@@ -34,6 +34,19 @@ class Send(BaseModel):
 """
 OLD = {"to": "a", "subject": "s", "speed": "fast", "places": [{"city": "c", "street": "s"}]}
 SUBJECT = '    subject: str = ""\n'
+PARTS = """
+from dataclasses import dataclass
+class Card(BaseModel):
+    kind: Literal["card"] = "card"
+class Bank(BaseModel):
+    kind: Literal["bank"] = "bank"
+class Lenient(enum.Enum):
+    A = "a"
+    _missing_ = classmethod(lambda cls, value: cls.A)
+class Point(NamedTuple):
+    x: int
+    y: int = 0
+"""
 UPCASTER = '@registry.upcaster("send-email", 1)\ndef _(old): return {**old, "cc": ""}\n'
 
 
@@ -289,10 +302,19 @@ def test_a_change_that_is_not_breaking_leaves_old_payloads_decodable(fields, clo
         ("str", "Json", "{"),
         ("datetime.datetime", "AwareDatetime", "2026-01-02T03:04:05"),
         ("decimal.Decimal", "condecimal(gt=0)", "-1"),
+        ("decimal.Decimal", "condecimal(multiple_of=5)", "1"),
+        ("datetime.time", "datetime.time = Field(gt=datetime.time(5))", "01:00"),
+        ("datetime.timedelta", "datetime.timedelta = Field(gt=datetime.timedelta(1))", "PT1S"),
+        ("AnyUrl", "Annotated[AnyUrl, UrlConstraints(allowed_schemes=['https'])]", "ftp://a.test"),
+        ("str", "Annotated[str, PlainValidator(int)]", "x"),
+        ("constr(min_length=1)", "constr(min_length=1, strip_whitespace=True)", " "),
+        ("Card | Bank", "Card | Bank = Field(discriminator='kind')", {}),
+        ("Card | Bank | None", "Card | Bank | None = Field(discriminator='kind')", {}),
+        ("Lenient", "enum.Enum('Strict', {'A': 'a'})", "x"),
     ],
 )
 def test_a_narrowing_that_plain_json_schema_misses(old, new, value):
-    source = '@registry.payload("a")\nclass A(BaseModel):\n    x: '
+    source = PARTS + '@registry.payload("a")\nclass A(BaseModel):\n    x: '
     before, after = judge_of(source + old), judge_of(source + new)
     assert rule(before, "a", {"x": value}).verdict == "ok"
     assert rule(after, "a", {"x": value}).verdict == "undecodable"
@@ -310,3 +332,77 @@ def test_a_schema_damaged_by_hand_is_one_clear_error():
 
     assert result.code == 2
     assert "Restore it" in result.err
+
+
+def payload_of(fields, more="", head="class A(BaseModel)"):
+    return f'{PARTS}@registry.payload("a"{more})\n{head}:\n    ' + fields.replace("; ", "\n    ")
+
+
+@pytest.mark.parametrize(
+    ("head", "old", "new", "stored"),
+    [
+        ("class A(BaseModel)", "x: int", "x: int; _cache: int = 0", {"x": 1}),
+        ("class A(BaseModel)", "x: list[int]", "x: set[int]", {"x": [1, 1]}),
+        ("class A(BaseModel)", "x: str", "x: SecretStr", {"x": "a"}),
+        ("class A(BaseModel)", "x: tuple[int]", "x: Point", {"x": [1]}),
+        *(
+            (head, "x: int = 0", f"y: Annotated[int, Field({alias})] = 0", {"x": 1})
+            for head in ("class A(BaseModel)", "@dataclass\nclass A")
+            for alias in ("alias='x'", "validation_alias=AliasChoices('y', 'x')")
+        ),
+    ],
+)
+def test_a_safe_change_raises_no_alarm(head, old, new, stored):
+    before, after = (judge_of(payload_of(each, head=head)) for each in (old, new))
+    assert not any(each.breaking for each in changes(before, after))
+    assert rule(after, "a", stored).verdict == "ok"
+    assert rule(recorded_judge(after), "a", stored).verdict in ("ok", "unchecked")
+
+
+@pytest.mark.parametrize(
+    ("releases", "more", "breaking"),
+    [
+        (["subject: str = ''", "", "title: str | None = None"], "", True),
+        (["subject: str", "subject: str; title: str = ''", "title: str = ''"], "", True),
+        (["subject: str = ''", "", "title: str = ''"], ", retired=['subject']", False),
+        (["subject: str = ''", "", "urgent: bool = False"], "", False),
+        (["", "cc: str = ''", "cc: str = ''; bcc: str = ''", "cc: str = ''"], "", False),
+        (["subject: str = ''; cc: str = ''", "cc: str = ''"], "", False),
+    ],
+)
+def test_a_rename_is_seen_across_writes(releases, more, breaking):
+    for fields in releases[:-1]:
+        write(payload_of(f"id: int; {fields}"))
+        assert manifest("write").code == 0
+    write(payload_of(f"id: int; {releases[-1]}", more))
+    assert manifest("check").json["breaking"] == breaking
+    assert manifest("write", "--accept", "a").code == 0
+    assert manifest("check").code == 0
+    if breaking:
+        write(payload_of(f"id: int; {releases[-1]}; footer: str = ''"))
+        assert manifest("check").json["breaking"] is False
+
+
+def test_a_field_that_moves_into_a_nested_type_is_a_rename():
+    moved = SEND.replace(SUBJECT, "").replace("    city: str\n", "    city: str\n" + SUBJECT)
+    found = changes(judge_of(SEND), judge_of(moved))[0]
+    assert found.breaking and "'subject' looks renamed to 'places[].subject'" in found.detail
+
+
+def test_the_order_of_a_procrastinate_tasks_parameters_is_free():
+    source = """
+        import procrastinate.testing
+        app = procrastinate.App(connector=procrastinate.testing.InMemoryConnector())
+        @app.task(name="send")
+        def send({}): pass
+    """
+    before, after = (judge_of(source.format(p), "app:app") for p in ("a, b=1", "a, c=1, b=1"))
+    assert [each.breaking for each in changes(before, after)] == [False]
+
+
+@pytest.mark.parametrize(("default", "verdict"), [("", "undecodable"), (" = 0", "lossy")])
+def test_dropping_a_fields_alias_is_breaking(default, verdict):
+    field = "y: Annotated[int, Field(validation_alias=AliasChoices('y', 'x'))]"
+    before, after = (judge_of(payload_of(each + default)) for each in (field, "y: int"))
+    assert rule(after, "a", {"x": 1}).verdict == verdict
+    assert changes(before, after)[0].breaking

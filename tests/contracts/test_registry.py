@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import typing
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from decimal import Decimal
 from uuid import UUID
 
@@ -333,3 +333,45 @@ def test_a_field_hidden_from_schemas_reaches_the_handler():
     registry = jobctl.Registry()
     registry.payload("a")(pydantic.create_model("A", x=hidden))
     assert upcast_call(registry.contract("a"), Call((), {"x": 5}), 1).kwargs == {"x": 5}
+
+
+class Sized(typing.TypedDict):
+    size: int
+
+
+class Tree(Sized):
+    branches: typing.NotRequired[list["Tree"]]
+
+
+def test_a_typeddict_may_contain_itself_and_sit_in_a_dataclass():
+    registry = jobctl.Registry()
+    registry.payload("a")(dataclasses.make_dataclass("Garden", [("tree", Tree)]))
+    tree = {"size": 1, "branches": [{"size": 2}]}
+    assert registry.decode("a", {"tree": tree}).tree == tree
+    with pytest.raises(jobctl.Undecodable, match=r"tree\.branches\[\]\.size"):
+        registry.decode("a", {"tree": {"size": 1, "branches": [{"size": "2"}]}})
+
+
+def test_a_union_behind_a_before_validator_still_reads_json_forms():
+    class Card(pydantic.BaseModel):
+        expires: date
+        number: int
+
+    class Bank(pydantic.BaseModel):
+        iban: str
+
+    class Pay(pydantic.BaseModel):
+        by: list[Card | Bank]
+        _tidy = pydantic.model_validator(mode="before")(lambda stored: stored)
+
+    registry = jobctl.Registry()
+    registry.payload("a")(Pay)
+    card = {"expires": "2030-01-02", "number": 1}
+    assert registry.decode("a", {"by": [card]}).by[0].expires == date(2030, 1, 2)
+    with pytest.raises(jobctl.Undecodable):
+        registry.decode("a", {"by": [card, card | {"number": "1"}]})
+
+
+def test_a_type_that_is_never_defined_is_named():
+    with pytest.raises(RegistryError, match=r"payload of 'a' .* 'Missing' is not defined"):
+        judge_of('@registry.payload("a")\nclass A(BaseModel):\n    x: "Missing"')

@@ -1,5 +1,6 @@
 """A Procrastinate app as a registry."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,9 +25,17 @@ def _handler(task: Any, names: list[str]) -> Handler:
     main = task.name if task.name in names else names[0]
     return Handler(
         main,
-        partial(Signature.of, task.func, supplied=int(task.pass_context)),
+        partial(_signature, task),
         aliases=[name for name in names if name != main],
         built_in=getattr(task.func, "__module__", "").startswith("procrastinate."),
+    )
+
+
+def _signature(task: Any) -> Signature | None:
+    found = Signature.of(task.func, supplied=int(task.pass_context))
+    # Procrastinate stores keywords only, so the order of the parameters is free to change.
+    return found and replace(
+        found, positional=found.positional[: found.positional_only], more_positional=False
     )
 
 
