@@ -119,7 +119,7 @@ class Bench:
     def memory(self):
         """Each command on 3,000 and on 300,000 parked jobs, and a requeue of 30,000."""
         with self._seeded(stranded, 3_000) as few:
-            small = race(_WARM, few.list, few.status, few.decode, few.requeue)
+            small = race(_WARM, few.list, few.status, few.decode) + race(_WARM, few.requeue)
         with self._seeded(stranded, 30_000) as some:
             tenth = some.requeue()
         if self.is_postgres:
