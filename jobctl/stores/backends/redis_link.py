@@ -1,7 +1,8 @@
 """One connection to one Redis server, and the one place where its errors are translated.
 
-redis-py opens the socket. Commands are packed and replies parsed here, with hiredis: that is
-several times as fast as a redis-py pipeline, and nothing is ever sent a second time.
+Commands are packed and replies parsed here, with hiredis: that is several times as fast as a
+redis-py pipeline, and nothing is ever sent a second time. Importing redis-py would add a third to
+jobctl's start-up, so it is loaded only to set up TLS.
 """
 
 import re
@@ -12,7 +13,6 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import hiredis
-import redis
 
 from jobctl.errors import JobctlError, StoreDown, StoreError, UsageError
 from jobctl.redaction import redact
@@ -61,30 +61,48 @@ class Link:
         self._waiting: deque[Batch] = deque()
         self._refused = False
         self._reader = hiredis.Reader(replyError=self._refusal)
-        self._open()
+        try:
+            self._socket = self._open()
+        except (OSError, UnicodeError) as error:
+            raise self._down(error) from None
         try:
             self._greet()
         except BaseException:
             self.close()
             raise
 
-    def _open(self) -> None:
+    def _open(self) -> socket.socket:
         at = self.endpoint
-        options: dict[str, Any] = {
-            "socket_timeout": self._timeout,
-            "socket_connect_timeout": self._timeout,
-            "redis_connect_func": lambda _: None,  # `_greet` does the handshake
-        }
-        kind: Any = redis.Connection if at.tls is None else redis.SSLConnection
-        place = {"host": at.host, "port": at.port, **(at.tls or {})}
         if at.port is None:
-            kind, place = redis.UnixDomainSocketConnection, {"path": at.host}
+            with socket.socket(socket.AF_UNIX) as local:
+                local.settimeout(self._timeout)
+                local.connect(at.host)
+                return local.dup()
+        if at.tls is not None:
+            return self._open_tls(at.port, at.tls)
+        remote = socket.create_connection((at.host, at.port), self._timeout)
+        remote.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        return remote
+
+    def _open_tls(self, port: int, options: dict[str, Any]) -> socket.socket:
+        import redis
+
         try:
-            self._connection = kind(**place, **options)
-            self._connection.connect()
-        except (redis.RedisError, OSError, UnicodeError) as error:
-            raise self._down(error) from None
-        self._socket: socket.socket = self._connection._sock
+            # It is kept, since it closes its socket when it goes.
+            self._tls: Any = cast(Any, redis.SSLConnection)(
+                host=self.endpoint.host,
+                port=port,
+                socket_timeout=self._timeout,
+                socket_connect_timeout=self._timeout,
+                redis_connect_func=lambda _: None,  # `_greet` does the handshake
+                **options,
+            )
+            self._tls.connect()
+        except redis.TimeoutError:
+            raise TimeoutError from None
+        except redis.RedisError as error:
+            raise OSError(str(error)) from None
+        return cast(socket.socket, self._tls._sock)
 
     def _greet(self) -> None:
         at = self.endpoint
@@ -105,7 +123,7 @@ class Link:
             self.call("SELECT", at.database)
 
     def close(self) -> None:
-        self._connection.disconnect()
+        self._socket.close()
 
     def is_usable(self) -> bool:
         """False once either side has hung up, as a server does on an idle client."""
@@ -164,7 +182,7 @@ class Link:
 
     def _down(self, error: BaseException, *, changing: bool = False) -> StoreDown:
         cause = str(error).rstrip(". ")
-        if isinstance(error, TimeoutError | redis.TimeoutError):
+        if isinstance(error, TimeoutError):
             cause = f"no answer within {self._timeout:g} s (--timeout)"
         if changing:
             advice = "The last batch may have been applied. Run the command again to finish."

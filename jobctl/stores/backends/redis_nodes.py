@@ -3,8 +3,6 @@
 import time
 from contextlib import closing
 
-from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
-
 from jobctl.errors import JobctlError, StoreDown, UsageError
 from jobctl.stores.backends.redis_link import Link
 from jobctl.stores.backends.redis_url import Endpoint, Route
@@ -42,6 +40,9 @@ class Nodes:
         return sorted((low, high, node[0] or b"", node[1]) for low, high, node, *_ in ranges)
 
     def _join_cluster(self) -> None:
+        from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
+
+        self._slot_of = key_slot
         self._layout = self._slots()
         self.links = []
         primaries: dict[tuple[bytes, int], Link] = {}
@@ -54,7 +55,7 @@ class Nodes:
             raise StoreDown("Some of the Cluster's slots have no node. Check CLUSTER INFO.")
 
     def owner(self, key: bytes) -> Link:
-        return self._owners[key_slot(key)] if self._owners else self.first
+        return self._owners[self._slot_of(key)] if self._owners else self.first
 
     def confirm_layout(self) -> None:
         """Keys that change nodes during a scan can be missed on both."""
