@@ -23,7 +23,7 @@ from rq.timeouts import BaseTimeoutException
 from rq.utils import now, utcformat
 from rq.worker.base import BaseWorker
 
-from jobctl.contracts.registry import Registry
+from jobctl.contracts.registry import Registry, Undecodable
 from jobctl.contracts.signatures import Signature
 from jobctl.formats.guard import RQ_FIELD
 from jobctl.formats.payload import VERSION_HEADER
@@ -166,7 +166,17 @@ class Guard(BaseWorker):
                 Refusal(Verdict.NO_HANDLER, f"{type(error).__name__}: {error}")
             ) from error
         version = version_in(call, _header(job))
-        admitted = self._gate.admit(name, call, version, _signature(job, handler))
+        admit = partial(self._gate.admit, name, call, version)
+        contract = self._gate.contract(name)
+        # Reading a signature in a new process costs a quarter of a no-op job. Where the arguments
+        # need no change, the call itself shows whether they bind.
+        if version == (contract.version if contract else 1) and admit(None) is call:
+            try:
+                return execute()
+            except TypeError:
+                _require_binding(call, _signature(job, handler))
+                raise
+        admitted = admit(_signature(job, handler))
         if isinstance(admitted, Refusal):
             raise _Refused(admitted)
         # Not through the setters, which would have a retry store these in place of the payload.
@@ -206,6 +216,14 @@ class Guard(BaseWorker):
             self.cleanup_execution(job, pipeline=pipeline, execution=execution)
             pipeline.execute()
         log.warning("Job %s is quarantined: %s.", job.id, error)
+
+
+def _require_binding(call: Call, signature: Signature | None) -> None:
+    try:
+        if signature and not signature.decorated:
+            signature.check(call)
+    except Undecodable as error:
+        raise _Refused(Refusal(error.verdict, str(error))) from None
 
 
 def _prepare_to_stay(job: Job, prepare: Callable[..., None], name: str, pipeline: Any) -> None:

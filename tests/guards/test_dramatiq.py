@@ -2,7 +2,6 @@ import time
 
 import dramatiq
 import pytest
-from dramatiq import Message
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.brokers.stub import StubBroker
 from dramatiq.middleware import Middleware
@@ -15,7 +14,7 @@ from jobctl.guards import gate
 from jobctl.guards.dramatiq import install
 from tests.contract.shortcuts import listed
 from tests.support.command import jobctl
-from tests.support.dramatiq_app import quick_retries, working
+from tests.support.dramatiq_app import message, parked, quick_retries, working
 from tests.support.servers import wait_for
 
 pytestmark = pytest.mark.slow
@@ -39,18 +38,6 @@ def broker(bare, redis_url, contracts, runs):
     install(broker, contracts)
     dramatiq.actor(lambda to: runs.append(to), actor_name="mail", broker=broker)
     return broker
-
-
-def message(name, *args, options=None, **kwargs):
-    return Message("default", name, args, kwargs, options or {})
-
-
-def parked(count):
-    def found():
-        jobs = listed("--state", "quarantined,dead,failed")
-        return len(jobs) == count and {job["id"]: job for job in jobs}
-
-    return wait_for(found, what=f"{count} parked jobs")
 
 
 def test_corrupt_messages_are_parked_whole_and_strand_no_healthy_one(bare, broker, runs):

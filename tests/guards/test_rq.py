@@ -38,6 +38,10 @@ def fail():
     raise KeyError("last")
 
 
+def mistyped():
+    fail(1)
+
+
 def on_failure(*args):
     record("callback")
 
@@ -89,7 +93,7 @@ def test_a_refused_job_has_not_failed(queue, redis_url, kind):
     child = queue.enqueue(
         "handlers.fail", depends_on=Dependency([refused[0][1]], allow_failure=True)
     )
-    dead = queue.enqueue("handlers.fail", failure_ttl=0)
+    dead = queue.enqueue("handlers.mistyped", failure_ttl=0)
     future = queue.enqueue("handlers.mail", to="a", meta={"payload_version": 3}, **options)
     queue.enqueue("handlers.fan_out")
 

@@ -2,7 +2,10 @@
 
 from contextlib import contextmanager
 
-from dramatiq import Worker
+from dramatiq import Message, Worker
+
+from tests.contract.shortcuts import listed
+from tests.support.servers import wait_for
 
 
 @contextmanager
@@ -19,3 +22,15 @@ def working(broker):
 
 def quick_retries(count):
     return {"max_retries": count, "min_backoff": 1, "max_backoff": 2}
+
+
+def message(name, *args, options=None, **kwargs):
+    return Message("default", name, args, kwargs, options or {})
+
+
+def parked(count):
+    def found():
+        jobs = listed("--state", "quarantined,dead,failed")
+        return len(jobs) == count and {job["id"]: job for job in jobs}
+
+    return wait_for(found, what=f"{count} parked jobs")

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import dramatiq
 import pytest
-from dramatiq import Message
 from dramatiq.brokers.redis import RedisBroker
 
 from jobctl.records import Selection, State
@@ -18,7 +17,7 @@ from jobctl.stores.base import Options
 from tests.contract.shortcuts import counts, drain, emails, listed
 from tests.harnesses.dramatiq import Dramatiq
 from tests.support.command import jobctl
-from tests.support.dramatiq_app import quick_retries, working
+from tests.support.dramatiq_app import message, parked, quick_retries, working
 from tests.support.servers import wait_for
 
 
@@ -35,18 +34,6 @@ def store(queue):
     options = {"system": None, "namespace": None, "timeout": 10, "options_for": lambda _: Options()}
     with open_store(parse_address(queue.url), **options) as store:
         yield store
-
-
-def message(name, *args, options=None, **kwargs):
-    return Message("default", name, args, kwargs, options or {})
-
-
-def parked(count):
-    def found():
-        jobs = listed("--state", "quarantined,dead,failed")
-        return len(jobs) == count and {job["id"]: job for job in jobs}
-
-    return wait_for(found, what=f"{count} parked jobs")
 
 
 @pytest.mark.slow

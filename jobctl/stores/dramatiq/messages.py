@@ -2,10 +2,21 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
+import orjson
+
 from jobctl.formats.guard import from_milliseconds, storable
-from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
+from jobctl.formats.payload import (
+    MAX_DEPTH,
+    MAX_VERSION,
+    VERSION_HEADER,
+    VERSION_KEY,
+    beyond_limits,
+    load_json,
+    version_of,
+)
 from jobctl.formats.pickles import load_pickle
 from jobctl.formats.tracebacks import read_traceback
 from jobctl.records import Call, Job, State, Unreadable, Verdict
@@ -18,6 +29,10 @@ _FOREIGN = "the message is neither JSON nor a pickle"
 _NOT_A_MESSAGE = Unreadable(Verdict.UNDECODABLE, "the message lacks Dramatiq's fields")
 _REQUIRED = {"queue_name", "actor_name", "args", "kwargs", "options"}
 _FIELDS = {*_REQUIRED, "message_id", "message_timestamp"}
+_all_fields = itemgetter(
+    "actor_name", "queue_name", "args", "kwargs", "options", "message_id", "message_timestamp"
+)
+_SURELY_SHALLOW = 2 * MAX_DEPTH  # bytes
 _CACHED_CHARACTERS = 8192
 
 Fields = dict[str, Any]
@@ -40,6 +55,38 @@ def is_message(value: Any) -> bool:
         and type(value["args"]) in (list, tuple)
         and type(value["kwargs"]) is type(value["options"]) is dict
     )
+
+
+def skim(stored: dict[bytes, Any]) -> tuple[list[tuple[str, int, bool]], dict[bytes, Any]]:
+    """The name and version of each usual message, in order, and whether it is a retry.
+
+    Any other is returned as it is, for `read_fields`. This loop sets the speed of a count.
+    """
+    found, others = [], {}
+    loads, has_no_nesting = orjson.loads, NESTING_OPTIONS.isdisjoint
+    for field, raw in stored.items():
+        try:
+            if len(raw) < _SURELY_SHALLOW or not beyond_limits(raw):
+                message = loads(raw)
+                name, _, args, kwargs, options, _, _ = _all_fields(message)
+                if (
+                    len(message) == 7
+                    and type(name) is str
+                    and type(args) is list
+                    and type(kwargs) is type(options) is dict
+                    and has_no_nesting(options)
+                ):
+                    version = options.get(VERSION_HEADER)
+                    if version is None:
+                        payload = args[0] if len(args) == 1 and not kwargs else kwargs
+                        version = payload.get(VERSION_KEY, 1) if type(payload) is dict else 1
+                    if type(version) is int and 0 < version <= MAX_VERSION:
+                        found.append((name, version, "retries" in options and retries(options) > 0))
+                        continue
+        except (ValueError, TypeError, KeyError):
+            pass
+        others[field] = raw
+    return found, others
 
 
 def as_job(fields: Fields, job_id: str, state: State, native: str, call: Call) -> Job:

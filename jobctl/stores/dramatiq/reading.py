@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import orjson
 
 from jobctl.errors import StoreDown, StoreError
 from jobctl.formats.guard import DRAMATIQ_KEPT, Parking, from_milliseconds
-from jobctl.formats.payload import MAX_DEPTH, VERSION_HEADER, VERSION_KEY, as_version
 from jobctl.records import PARKED, Call, Count, Job, Selection, Skip, State, Unreadable, Verdict
 from jobctl.spill import IdTally, batched
 from jobctl.stores.backends.redis import RedisServer, pairs, text
@@ -23,12 +23,12 @@ from jobctl.stores.dramatiq.keys import DEAD, DELAYED, READY, Keys, Survey
 # Dramatiq's default heartbeat_timeout.
 _SILENCE_MS = 60_000
 _TWIN_MARK = "~"
-_SURELY_SHALLOW = 2 * MAX_DEPTH  # bytes
 _STATES_IN = {
     READY: {State.READY, State.RUNNING},
     DELAYED: {State.SCHEDULED, State.RETRYING},
     DEAD: set(PARKED),
 }
+_FIRST_GUESS = {READY: State.READY, DELAYED: State.SCHEDULED, DEAD: State.FAILED}
 _NATIVE = {READY: "queued", DELAYED: "delayed", DEAD: "dead-lettered"}
 _GONE = Unreadable(Verdict.UNDECODABLE, "the dead letter has no message")
 
@@ -73,7 +73,7 @@ class Reading:
     def jobs(self, pages: Iterable[Page] | None = None) -> Iterator[Job]:
         """Each stored message once. Of two with one message id, the later gets a longer id."""
         fields, ids = IdTally(), IdTally()
-        for queue, part, stored in self._pages() if pages is None else pages:
+        for queue, part, stored in self._narrowed(self._pages() if pages is None else pages):
             # A message keeps its Redis id when it is parked or requeued in the midst of the read.
             spelled = {(queue + b" " + field).decode("latin-1"): field for field in stored}
             fresh = {spelled[each]: stored[spelled[each]] for each in fields.fresh(list(spelled))}
@@ -94,43 +94,33 @@ class Reading:
         queues = self._selection.queues
         counts = tally(job for job in self.jobs(pages) if not queues or job.queue in queues)
         for count in counts:
-            count.count += plain.pop((count.wire_name or "", count.version or 0, count.state), 0)
+            if count.wire_name is not None and count.version:
+                count.count += plain.pop((count.wire_name, count.version, count.state), 0)
         return counts + [Count(*key, number) for key, number in plain.items()]
 
     def _count_plain(self, plain: Counter[tuple[str, int, State]]) -> Iterator[Page]:
         """Count the usual waiting messages without making a Job, and yield the others."""
-        loads, is_message, nesting = orjson.loads, messages.is_message, messages.NESTING_OPTIONS
         for queue, part, stored in self._pages():
             if part == DEAD or not self._is_asked(queue):
                 yield queue, part, stored
                 continue
-            first_try = State.READY if part == READY else State.SCHEDULED
-            retried = State.READY if part == READY else State.RETRYING
-            others = {field: stored.pop(field) for field in self.claims.keys() & stored.keys()}
-            found = []
-            for field, raw in stored.items():
-                try:
-                    is_small = len(raw) < _SURELY_SHALLOW or _has_few_brackets(raw)
-                    message = loads(raw) if is_small else None
-                except orjson.JSONDecodeError:
-                    message = None
-                if message and is_message(message) and nesting.isdisjoint(message["options"]):
-                    options = message["options"]
-                    header = options.get(VERSION_HEADER)
-                    if header is not None:
-                        version = as_version(header)
-                    elif (args := message["args"]) and type(args[0]) is dict:
-                        version = None if message["kwargs"] or VERSION_KEY in args[0] else 1
-                    else:
-                        version = None if VERSION_KEY in message["kwargs"] else 1
-                    if version and (name := message["actor_name"]):
-                        is_retry = "retries" in options and messages.retries(options)
-                        found.append((name, version, retried if is_retry else first_try))
-                        continue
-                others[field] = raw
-            plain.update(found)
-            if others:
-                yield queue, part, others
+            claimed = {field: stored.pop(field) for field in stored.keys() & self.claims.keys()}
+            found, others = messages.skim(stored)
+            for (name, version, is_retry), number in Counter(found).items():
+                state = State.RETRYING if is_retry and part == DELAYED else _FIRST_GUESS[part]
+                plain[name, version, state] += number
+            yield queue, part, claimed | others
+
+    def _narrowed(self, pages: Iterable[Page]) -> Iterator[Page]:
+        """Without the usual messages of names that were not asked for."""
+        names = self._selection.names
+        for queue, part, stored in pages:
+            if names:
+                found, others = messages.skim(stored)
+                usual = zip(filterfalse(others.__contains__, stored), found, strict=True)
+                stored = others | {field: stored[field] for field, of in usual if of[0] in names}
+            if stored:
+                yield queue, part, stored
 
     def _is_asked(self, queue: bytes) -> bool:
         return not self._selection.queues or text(queue) in self._selection.queues
@@ -299,17 +289,10 @@ class Reading:
         return None
 
 
-_FIRST_GUESS = {READY: State.READY, DELAYED: State.SCHEDULED, DEAD: State.FAILED}
-
-
 def parking_of(score: bytes | None, record: bytes | None) -> Parking | None:
     """A guard's record, if it is of this parking and not of an earlier one."""
     parking = Parking.load(record) if score and record else None
     return parking if parking and float(score or 0) == parking.at + DRAMATIQ_KEPT else None
-
-
-def _has_few_brackets(raw: bytes) -> bool:
-    return len(raw) < 1 << 20 and raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH
 
 
 def _in_one_transaction(server: RedisServer, keys: list[bytes]) -> list[Any] | None:
