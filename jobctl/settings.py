@@ -51,6 +51,14 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
         if given[key] == "":
             raise UsageError(f"--{key.replace('_', '-')} is empty. Is a shell variable unset?")
     file, saved = _saved_settings(given["config"], given["profile"])
+    if given["url"] and saved.get("url", given["url"]) != given["url"]:
+        if flags.get("profile") and not flags.get("url"):
+            raise UsageError(
+                f"--profile {given['profile']} and JOBCTL_URL name different stores. "
+                "Unset JOBCTL_URL, or choose with --url."
+            )
+        # That password is for the file's own server.
+        saved.pop("password_file", None)
 
     def value(key: str) -> Any:
         return saved.get(key) if given[key] is None else given[key]

@@ -38,6 +38,8 @@ def moment(value: str, name: str) -> datetime:
     from dateutil import parser
 
     text = value.strip()
+    if re.fullmatch(r"[\d.]+ ?M( ago)?", text):
+        raise UsageError(f"{name}: '{value}' could be minutes or months. Write it like 3m or 90d.")
     if not re.fullmatch(r"[\d.]+", text) and (span := _span(text.lower().removesuffix(" ago"))):
         return datetime.now(UTC) - span
     year_first = bool(re.match(r"\d{4}", text))

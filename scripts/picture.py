@@ -16,9 +16,10 @@ from jobctl.demo import make_demo
 COMMANDS = ("status", "requeue send-email --dry-run")
 WIDTH = 80
 # Rich's own template loads a font from the web.
-TEMPLATE = """<svg viewBox="0 0 {width} {height}" xmlns="http://www.w3.org/2000/svg">
+TEMPLATE = """<svg viewBox="0 0 {width} {height}" xml:space="preserve" xmlns="http://www.w3.org/2000/svg">
 <style>
 .{unique_id}-matrix {{ font-family: Menlo, Consolas, monospace; font-size: {char_height}px; }}
+text {{ white-space: pre; }}
 .{unique_id}-title {{ font: bold 18px sans-serif; }}
 {styles}
 </style>

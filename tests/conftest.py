@@ -49,6 +49,8 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
+    # Most tests have no worker to wait for.
+    monkeypatch.setattr("jobctl.operations.requeue.SHORTEST_WATCH", 0)
     yield
     # Tests reuse module names such as `app` for the code that they write.
     for name, module in list(sys.modules.items()):

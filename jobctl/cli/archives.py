@@ -89,7 +89,7 @@ def restore(
     file: Annotated[str, Argument(metavar="FILE", help="An archive that discard wrote.")],
     dry_run: DryRun = False,
     force: Annotated[
-        bool, flag("--force", None, "Accept an archive from another address of this queue.")
+        bool, flag("--force", None, "Accept another address, and jobs whose discard was cut off.")
     ] = False,
     yes: Annotated[bool, flag("--yes -y", None, "Accepted: a restore never asks.")] = False,
 ) -> int:
@@ -100,9 +100,7 @@ def restore(
     """
     procedure = Procedure(session, "restore", dry_run, yes=True)
     journal = procedure.begin()
-    restoration = restoring.plan_restore(
-        Path(file).expanduser().absolute(), journal, anywhere=force
-    )
+    restoration = restoring.plan_restore(Path(file).expanduser().absolute(), journal, force=force)
     outcome = procedure.carry_out(
         restoration.plan, journal, lambda change: restoring.restore(change, restoration)
     )

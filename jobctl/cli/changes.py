@@ -36,7 +36,7 @@ class Procedure:
         session = self.session
         store = session.store
         if not self.dry_run:
-            if not self.yes and not sys.stdin.isatty():
+            if not self.yes and not (sys.stdin and sys.stdin.isatty()):
                 raise UsageError(
                     "There is no terminal to ask on. See the plan with --dry-run, then add --yes."
                 )
@@ -80,7 +80,8 @@ class Procedure:
             self._print_outcome(plan, outcome)
         if outcome.error:
             return report_failure(outcome.error)
-        named_in_vain = bool(plan.elsewhere) and bool(self.selection.names or self.selection.causes)
+        named = self.selection.names or self.selection.causes
+        named_in_vain = plan.mistyped or (plan.elsewhere and named)
         return int(bool(outcome.skipped or outcome.bounced or outcome.stopped or named_in_vain))
 
     def _confirmed(self, plan: Plan) -> bool:
@@ -98,7 +99,7 @@ class Procedure:
         }
         try:
             with output.progress(self.action.capitalize(), size) as progress:
-                act(Change(self.session.store, journal, outcome, interrupt, progress))
+                act(Change(self.session.store, journal, outcome, interrupt, progress, output.note))
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
@@ -140,10 +141,14 @@ class Procedure:
             output.say(f"{done.capitalize()} {counted(outcome.changed)}.{left}", "bold")
         if outcome.bounced:
             output.say(f"{counted(outcome.bounced)} came back, parked again.", "red")
+        if outcome.waiting:
+            output.say(f"Workers have yet to finish {counted(outcome.waiting)}.")
         if outcome.stopped:
             output.say(f"Stopped early. {outcome.stopped}", "red")
         if (self.dry_run and plan.size) or outcome.error:
-            session.print_again(without=("dry_run",), selection=self.selection)
+            # An archive is never written twice.
+            spent = ("dry_run", "archive") if outcome.error else ("dry_run",)
+            session.print_again(without=spent, selection=self.selection)
         elif plan.elsewhere and not plan.size:
             _, state = plan.elsewhere.most_common(1)[0][0]
             words, without = ("--state", state, "--dry-run"), ("states", "yes", "dry_run")

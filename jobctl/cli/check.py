@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -59,10 +59,13 @@ def _report(session: Session, health: Health, policy: Policy) -> int:
         _write_metrics(Path(path), health)
     if health.level is Level.OK and session.flags.get("quiet"):
         return health.level
-    if session.wants_json:
-        _print_json(session, health)
-    else:
-        _print_status(session, health, policy)
+    # The exit code is the answer, even where nothing can be printed.
+    with suppress(OSError):
+        if session.wants_json:
+            _print_json(session, health)
+        else:
+            _print_status(session, health, policy)
+        sys.stdout.flush()
     return health.level
 
 
@@ -79,7 +82,6 @@ def _deadline(session: Session) -> Iterator[None]:
                 # A registry that hangs while it loads has standard output pointed elsewhere.
                 sys.stdout = os.fdopen(stdout, "w")
                 _on_failure(StoreDown(text), session)
-                sys.stdout.flush()
             finally:
                 os._exit(Level.CRITICAL)
 

@@ -9,7 +9,7 @@ from jobctl.cli.options import Texts, flag
 from jobctl.cli.session import Session
 from jobctl.operations.decode import Finding, Report
 from jobctl.operations.decode import decode as decode_store
-from jobctl.operations.select import hidden
+from jobctl.operations.select import hidden, mistyped
 from jobctl.records import Selection, Verdict
 from jobctl.values import choices, counted
 
@@ -41,7 +41,10 @@ def decode(
         each.standing(with_parked=session.states_named, allowed=allowed) for each in reports
     ]
     verdicts = {finding.verdict for findings in standing for finding in findings}
-    doubts = [f"{spot.what} {spot.remedy}" for spot in hidden(session.store, "lag")]
+    doubts = [
+        *map(str, hidden(session.store, "lag")),
+        *mistyped(session.store, judges[0], selection),
+    ]
     code = 1 if verdicts - {Verdict.UNCHECKED} else 3 if verdicts or doubts else 0
     if session.wants_json:
         document = _document(reports[0]) | {"caveats": [*judges[0].caveats, *doubts]}
@@ -101,5 +104,7 @@ def _print_report(title: str, report: Report, standing: Collection[Finding]) -> 
         )
     elif findings:
         output.say("Safe: each finding is allowed, or is of parked jobs only.", "bold green")
+    elif not (report.verdicts or report.schedules_checked):
+        output.say("There was nothing to check.", "bold")
     else:
         output.say("Safe: everything decodes.", "bold green")

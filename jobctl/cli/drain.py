@@ -121,7 +121,6 @@ def _print_answer(session: Session, question: Question, drain: Drain) -> None:
         session.print_next("list", *drain.names, *versions)
     elif drain.drained is False and not drain.schedules and not question.window:
         quiet = int(question.quiet_for.total_seconds())
-        spans = ("--quiet-for", f"{quiet}s", "--wait", f"{quiet * 3}s")
-        session.print_next("drain-status", question.name, *versions, *spans)
+        session.print_again("--wait", f"{quiet * 3}s", without=("wait",))
     else:
         session.print_next("decode" if drain.drained and session.judge else "status")

@@ -54,7 +54,7 @@ def _list(session: Session, selection: Selection, limit: int | None, only: State
             raise UsageError(f"This lists {only} jobs. For other states: jobctl list --state STATE")
         selection = replace(selection, states=frozenset({only}))
         for spot in hidden(session.store, "parked"):
-            raise JobctlError(f"{spot.what} {spot.remedy}")
+            raise JobctlError(str(spot))
     with output.progress("Reading") as progress:
         listing = list_jobs(
             session.store,
@@ -64,7 +64,7 @@ def _list(session: Session, selection: Selection, limit: int | None, only: State
             with_unexplained=only is not None,
             progress=progress,
         )
-    remedy = " ".join(f"{spot.what} {spot.remedy}" for spot in hidden(session.store, "causes"))
+    remedy = " ".join(str(spot) for spot in hidden(session.store, "causes"))
     if session.wants_json:
         document: dict[str, Any] = {"total": listing.listed.total, "groups": listing.listed.groups}
         if only:

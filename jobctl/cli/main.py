@@ -125,6 +125,7 @@ def run() -> None:
     if line := os.environ.get(completion.LINE_VARIABLE):
         print("\n".join(completion.candidates(Group(), line)))
         return
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
     try:
         app(prog_name="jobctl")
     except SystemExit as done:

@@ -73,7 +73,7 @@ def requeue(
         plan.notes += judge.caveats if judge else ["Payloads and handlers were not checked."]
         plan.notes += filter(None, [traits.refuses_writes])
     outcome = procedure.carry_out(plan, journal, lambda change: move_jobs(change, plan, pace))
-    return procedure.finish(plan, outcome, {"bounced": outcome.bounced})
+    return procedure.finish(plan, outcome, {"bounced": outcome.bounced, "waiting": outcome.waiting})
 
 
 def _per_second(rate: str) -> float:

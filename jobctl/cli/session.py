@@ -130,9 +130,11 @@ class Session(ExitStack):
         words += tuple(word for name, value in given.items() for word in _repeated(name, value))
         output.say(f"Next: jobctl {shlex.join(map(str, words))}", "bold", wrap=False)
 
-    def print_again(self, *words: object, without: Collection[str], selection: Selection) -> None:
+    def print_again(
+        self, *words: object, without: Collection[str], selection: Selection | None = None
+    ) -> None:
         """End with this same command, `without` some of its flags."""
-        left_out = {*without, *_CARRIED_FILTERS, "names", "ids"}
+        left_out = {*without, *((*_CARRIED_FILTERS, "names", "ids") if selection else ())}
         own = self._typed(
             *(
                 key

@@ -37,9 +37,7 @@ def status(
     traffic = [
         each for each in store.traffic() if selection.admits_payload(each.wire_name, each.version)
     ]
-    unseen = [
-        f"{spot.what} {spot.remedy}" for spot in hidden(store, "running", "recent", "lag", "parked")
-    ]
+    unseen = [str(spot) for spot in hidden(store, "running", "recent", "lag", "parked")]
     if session.wants_json:
         session.print_json(
             {
@@ -60,7 +58,7 @@ def status(
     _print_traffic(traffic)
     for text in unseen:
         output.note(text)
-    session.print_next(*_next_step(session, counts))
+    session.print_next(*_next_step(session, counts), filters=selection if counts else None)
     return 0
 
 

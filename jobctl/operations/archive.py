@@ -19,7 +19,8 @@ from jobctl.stores.base import BATCH, Record, Store
 FORMAT = 1
 EXPORT = "export"
 SAVED = "saved"  # a job that discard was about to delete
-KEPT = "kept"  # ids that it then did not delete
+DELETED = "deleted"  # ids that it then did delete
+KEPT = "kept"  # and those that it did not
 RESTORED = "restored"
 _SAVED_LINE = {**JOB, "at": datetime, "store": STORE, "native_state": str, "record": dict}
 
@@ -80,7 +81,7 @@ def _parsed(text: bytes, path: Path) -> dict[str, Any] | None:
             f"{path} is an export. Its jobs stayed in the store and may have run since, so it "
             "cannot be restored. Give an archive that `jobctl discard` wrote."
         )
-    if kind not in (SAVED, KEPT, RESTORED) or line.get("format") != FORMAT:
+    if kind not in (SAVED, DELETED, KEPT, RESTORED) or line.get("format") != FORMAT:
         raise UsageError(
             f"{path} is not an archive of format {FORMAT}. Give one that `jobctl discard` wrote, "
             "or upgrade jobctl."

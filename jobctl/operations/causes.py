@@ -35,14 +35,17 @@ _MASKS = re.compile(
 
 def explain(job: Job) -> None:
     """Fill in the job's masked error and, if it is parked, its cause. Needs its body."""
-    error = job.error
-    if error:
-        error = error[:_READ]
-        # The system wrote that one, from the name alone.
-        if job.reason != Verdict.NO_HANDLER:
-            error = _without_payload_values(error, job.body, job.wire_name)
-    job.masked_error, cause = _masked(job.wire_name, job.reason, error or None)
+    error = job.error[:_READ] if job.error else None
+    # The system wrote that one, from the name alone.
+    values = list(_strings(job.body)) if error and job.reason != Verdict.NO_HANDLER else []
+    if error and values:
+        error = _without_values(error, values, job.wire_name or "")
+    masked, cause = _masked(job.wire_name, job.reason, error)
     job.cause = cause if job.state in PARKED else None
+    # After the cause, which prose in a payload must not split.
+    job.masked_error = (
+        _without_words(masked, values, job.wire_name) if masked and values else masked
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -65,16 +68,33 @@ def _mask(found: re.Match[str], kept: set[str]) -> str:
     return "<n>" if re.fullmatch(r"-?[\d.,]+", text) else f"<{found.lastgroup}>"
 
 
-def _without_payload_values(error: str, body: Body, wire_name: str | None) -> str:
+def _without_values(error: str, values: list[str], wire_name: str) -> str:
     """No pattern can tell `user alice not found` from prose, but the payload can."""
     quoted = {
         text
-        for text in _strings(body)
-        if len(text) >= _SHORTEST_VALUE and text in error and text not in (wire_name or "")
+        for text in values
+        if len(text) >= _SHORTEST_VALUE and text in error and text not in wire_name
     }
     for text in sorted(quoted, key=len, reverse=True):
         error = _blank_out(text, error)
     return error
+
+
+def _without_words(masked: str, values: list[str], wire_name: str | None) -> str:
+    """An error may also quote a part of a value, or change its case."""
+    payload = " ".join(values).lower()
+    suspects = [word for word in _words(masked, wire_name) if word in payload]
+    for word in suspects:
+        whole = rf"(?<![^\W_]){word}(?![^\W_])"
+        if re.search(whole, payload):
+            masked = re.sub(rf"(?i)(?<!<){whole}", "<value>", masked)
+    return masked
+
+
+@lru_cache(maxsize=1024)
+def _words(masked: str, wire_name: str | None) -> frozenset[str]:
+    words = re.findall(r"(?<![<\w])[^\W_]{4,}|(?<=_)[^\W_]{4,}", masked.lower())
+    return frozenset(word for word in words if word not in (wire_name or "").lower())
 
 
 def _blank_out(text: str, error: str) -> str:
@@ -88,18 +108,20 @@ def _blank_out(text: str, error: str) -> str:
 
 
 def _strings(body: Body) -> Iterator[str]:
+    """The text in a payload, but for the names of its own fields."""
+    payload: object = load_json(body) if isinstance(body, bytes | str) else None
+    pending = list(payload.values()) if isinstance(payload, dict) else [payload]
     if isinstance(body, Call):
-        pending: list[object] = [*body.args, *body.kwargs.values()]
-    else:
-        pending = [load_json(body)] if isinstance(body, bytes | str) else []
+        pending = [*body.args, *body.kwargs.values()]
     for _ in range(_MOST_VALUES):
         if not pending:
             return
         value = pending.pop()
         if isinstance(value, str):
-            # An error may quote only the start of a long value.
-            yield from (value, value[:20]) if len(value) > 20 else (value,)
+            yield value
+        elif isinstance(value, bytes | bytearray):
+            yield value.decode(errors="replace")
         elif isinstance(value, dict):
-            pending.extend(value.values())
+            pending += (*value, *value.values())
         elif isinstance(value, list | tuple | set | frozenset):
             pending.extend(value)

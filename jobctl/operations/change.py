@@ -26,6 +26,7 @@ class Outcome:
     changed: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     bounced: int = 0
+    waiting: int = 0  # requeued, and not yet run
     stopped: str | None = None  # why the rest was left
     error: JobctlError | None = None
 
@@ -39,12 +40,12 @@ class Change:
     outcome: Outcome
     interrupt: threading.Event = field(default_factory=threading.Event)
     progress: Progress = unwatched
+    announce: Callable[[str], None] = lambda _: None
 
     def apply(
         self, jobs: Sequence[Job], act: Callable[[], Mapping[str, str]], **noted: object
     ) -> list[Job]:
         """Do `act` to a batch, with the journal written first. Returns the jobs that changed."""
-        self.pause(0)
         self.journal.intend(jobs, **noted)
         try:
             skipped = act()
@@ -59,7 +60,8 @@ class Change:
         self.progress(len(jobs))
         return changed
 
-    def pause(self, seconds: float) -> None:
+    def pause(self, seconds: float = 0) -> None:
+        """Between two batches: the only place where an interrupt takes effect."""
         if self.interrupt.wait(max(0, seconds)):
             raise Stop("Interrupted.")
 

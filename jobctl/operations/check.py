@@ -10,7 +10,7 @@ from typing import TypeAlias
 from jobctl.contracts.judge import Judge
 from jobctl.errors import UsageError
 from jobctl.operations.decode import decode
-from jobctl.operations.select import hidden, select_counts, select_jobs
+from jobctl.operations.select import hidden, mistyped, select_counts, select_jobs
 from jobctl.records import IN_FLIGHT, PARKED, Count, Selection, State, Traffic, Verdict
 from jobctl.stores.base import Store
 from jobctl.values import choice, duration, known_keys, spoken
@@ -154,8 +154,8 @@ def check(store: Store, judge: Judge | None, selection: Selection, policy: Polic
         for name, limits in own.items():
             health.problems += _breach(metric, Counter({name: values[name]}), limits)
     blind = ("lag",) if judge else ("lag", "parked", "unrouted")
-    for spot in hidden(store, *blind):
-        health.problems.append(Problem(Level.UNKNOWN, f"{spot.what} {spot.remedy}".strip()))
+    doubts = [*map(str, hidden(store, *blind)), *mistyped(store, judge, selection)]
+    health.problems += (Problem(Level.UNKNOWN, doubt) for doubt in doubts)
     health.problems.sort(key=lambda problem: _WORST_FIRST.index(problem.level))
     return health
 

@@ -5,7 +5,7 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
-from jobctl.operations.archive import KEPT, SAVED, job_line, mark_line
+from jobctl.operations.archive import DELETED, KEPT, SAVED, job_line, mark_line
 from jobctl.operations.change import Change
 from jobctl.operations.lines import DurableLines
 from jobctl.operations.plan import Plan, candidates
@@ -32,7 +32,7 @@ def plan_discard(
 def discard(change: Change, plan: Plan, path: Path) -> None:
     with change.accounted(), closing(DurableLines(path, new=True)) as archive:
         for jobs in plan.batches:
-            change.pause(0)
+            change.pause()
             _discard_batch(change, jobs, archive)
 
 
@@ -50,6 +50,6 @@ def _discard_batch(change: Change, jobs: list[Job], archive: DurableLines) -> No
         skipped.update(change.store.discard(saved) if saved else {})
         return skipped
 
-    change.apply(jobs, delete, archive=str(archive.path))
-    if skipped:
-        archive.append(mark_line(KEPT, list(skipped)))
+    deleted = change.apply(jobs, delete, archive=str(archive.path))
+    marks = ((DELETED, [job.id for job in deleted]), (KEPT, list(skipped)))
+    archive.append(b"".join(mark_line(kind, ids) for kind, ids in marks if ids))

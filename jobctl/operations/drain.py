@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from jobctl.contracts.judge import Judge
-from jobctl.operations.lookalikes import lookalikes
-from jobctl.operations.select import select_schedules
+from jobctl.errors import StoreDown
+from jobctl.operations.select import meant_instead, select_schedules
 from jobctl.records import IN_FLIGHT, PARKED, UNFINISHED, Count, Schedule, Selection, State
 from jobctl.stores.base import Store
 from jobctl.values import counted, duration, known_keys, spoken
@@ -92,7 +92,15 @@ def wait_for_drain(
     poll = min(_LONGEST_POLL, max(0.2, (quiet or limit.total_seconds()) / 20))
     while True:
         began = time.monotonic()
-        drain = drain_status(store, judge, question)
+        try:
+            drain = drain_status(store, judge, question)
+        except StoreDown:
+            # A deploy may restart the store, and what happened meanwhile was not seen.
+            if began >= deadline:
+                raise
+            time.sleep(poll)
+            idle_since = time.monotonic()
+            continue
         if drain.counts:
             idle_since = time.monotonic()
         elif drain.drained and began - idle_since < quiet:
@@ -188,7 +196,7 @@ def _weigh_time(drain: Drain, question: Question) -> None:
 def _weigh_blind_spots(drain: Drain, store: Store, question: Question) -> None:
     drain.cannot_see.append("Code that still enqueues this name, but has not done so lately.")
     for spot in store.blind_spots():
-        text = f"{spot.what} {spot.remedy}".strip()
+        text = str(spot)
         if spot.hides in ("running", "recent", "lag") and spot.hides not in question.ignore:
             drain.doubts.append(text)
         elif spot.hides in ("other", "parked"):
@@ -199,16 +207,10 @@ def _weigh_lookalikes(drain: Drain, store: Store, judge: Judge | None, question:
     drain.cannot_see.append("Any trace of this name: the store has none, so check its spelling.")
     if question.exact:
         return
-    others = (each.wire_name for each in store.counts(Selection(states=_EVERY_STATE)))
-    drain.lookalikes = [
-        other
-        for other in lookalikes(question.name, others)
-        # A registered alias is meant to resemble its main name.
-        if not (judge and question.name in judge.names_of(other))
-    ]
+    drain.lookalikes = meant_instead(store, judge, question.name)
     if drain.lookalikes:
         drain.doubts.append(
-            f"The store has no trace of this name, but has jobs of {', '.join(drain.lookalikes)}. "
+            f"The store has no trace of this name, but has of {', '.join(drain.lookalikes)}. "
             "If the name is right, add --exact."
         )
 

@@ -46,7 +46,7 @@ class _Planner:
         self.gate = gate
         self.plan = Plan()
         self._bundles = IdTally()
-        self.tries = journal.changes_since(datetime.now(UTC) - timedelta(days=1), ["requeue"])
+        self.tries = journal.requeues_since(datetime.now(UTC) - timedelta(days=1))
 
     @property
     def room(self) -> int | None:

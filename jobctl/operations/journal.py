@@ -4,7 +4,7 @@ import getpass
 import os
 import re
 import socket
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -18,13 +18,19 @@ from jobctl.operations.lines import JOB, STORE, DurableLines, has_shape
 from jobctl.records import Job
 from jobctl.redaction import redact
 from jobctl.spill import IdTally
+from jobctl.stores.address import place_of
 
 FORMAT = 1
 DONE = {"requeue": "requeued", "discard": "discarded", "restore": "restored"}
 _EVENTS = {"intent": {"jobs": [JOB]}, "outcome": {"changed": [str], "skipped": dict}}
 _EVERY_LINE = {
-    "at": datetime, "event": frozenset(_EVENTS), "action": frozenset(DONE),
-    "run": str, "batch": int, "who": str, "store": STORE,
+    "at": datetime,
+    "event": frozenset(_EVENTS),
+    "action": frozenset(DONE),
+    "run": str,
+    "batch": int,
+    "who": str,
+    "store": STORE,
 }
 _HEAD = re.compile(rb'\{"format":1,"at":"([^"]+)","event":"(\w+)"')
 _redacted = lru_cache(maxsize=256)(redact)
@@ -55,11 +61,15 @@ class Journal:
         if self._lines:
             self._lines.close()
 
-    def changes_since(self, since: datetime, actions: Collection[str]) -> IdTally:
-        """How often each job of this store has been changed."""
+    def is_about(self, store: Mapping[str, str]) -> bool:
+        """Whether a line's `store` is this run's."""
+        return _identity(store) == _identity(self.store)
+
+    def requeues_since(self, since: datetime) -> IdTally:
+        """How often each job of this store has been requeued."""
         tally = IdTally()
         for line in read_journal(self.path, since=since, event="outcome"):
-            if line["action"] in actions and line["store"] == self.store:
+            if line["action"] == "requeue" and self.is_about(line["store"]):
                 tally.add(line["changed"])
         return tally
 
@@ -110,6 +120,10 @@ def _checked(line: Any, path: Path) -> dict[str, Any]:
     if not (has_shape(line, _EVERY_LINE) and has_shape(line, _EVENTS[line["event"]])):
         raise ValueError("a damaged line")
     return {**line, "at": datetime.fromisoformat(line["at"])}
+
+
+def _identity(store: Mapping[str, str]) -> tuple[str, ...]:
+    return store["system"], store["namespace"], place_of(store["url"])
 
 
 def _job_line(job: Job) -> dict[str, object]:

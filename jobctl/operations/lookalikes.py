@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from difflib import SequenceMatcher
+from fnmatch import fnmatchcase
 
 _VERSION_SUFFIX = re.compile(r"(?:[-_.:@/ ][vV]?|(?<=[a-z])V)(\d+)$")
 _ALIKE = 0.8
@@ -13,6 +14,9 @@ def lookalikes(name: str, others: Iterable[str | None]) -> list[str]:
 
 
 def _alike(first: str, second: str) -> bool:
+    # A pattern or a module is no wire name, and would match nothing.
+    if fnmatchcase(second, first) or second.startswith((f"{first}.", f"{first}:")):
+        return _split(second)[0] != first
     (stem, version), (other_stem, other_version) = _split(first), _split(second)
     if version != other_version:
         return False

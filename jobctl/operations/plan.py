@@ -60,6 +60,7 @@ class Plan:
         self.taken = Causes()
         self.skipped: Counter[str] = Counter()
         self.notes: list[str] = []
+        self.mistyped = False  # a filter took nothing, and looks like a slip
         # Parked jobs that the filters would take, but for their state: by wire name and state.
         self.elsewhere: Counter[tuple[str | None, State]] = Counter()
         self._skips: dict[tuple[str, str | None, str | None], Skipped] = {}
@@ -111,7 +112,7 @@ def parked_selection(selection: Selection, *, states_named: bool) -> Selection:
 def candidates(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
     """The selected jobs. Read to its end, it also tells the plan what was asked for in vain."""
     for spot in hidden(store, "parked"):
-        raise JobctlError(f"{spot.what} {spot.remedy}")
+        raise JobctlError(str(spot))
     missing_ids, missing_names, found = set(selection.ids), set(selection.names), False
     for job in select_jobs(store, selection):
         # An unreadable version counts against every version, but is not changed on a guess.
@@ -133,6 +134,14 @@ def _look_elsewhere(store: Store, selection: Selection, plan: Plan) -> None:
         named = not selection.names or each.wire_name in selection.names
         if named and each.state not in selection.states:
             plan.elsewhere[each.wire_name, each.state] += each.count
-    for name in sorted(selection.names - {each.wire_name for each in parked}):
-        if alike := lookalikes(name, (each.wire_name for each in parked)):
+    if selection.causes and not parked:
+        plan.note(f"No parked job has the cause {' or '.join(sorted(selection.causes))}.")
+    others = {each.wire_name for each in parked}
+    unparked = selection.names - others
+    # A name whose jobs have been requeued already is not a slip.
+    known = Selection(names=unparked, states=frozenset(State))
+    traced = {each.wire_name for each in store.counts(known)} if unparked and others else set()
+    for name in sorted(unparked - traced):
+        if alike := lookalikes(name, others):
+            plan.mistyped = True
             plan.note(f"No parked job is named {name}. Did you mean {' or '.join(alike)}?")

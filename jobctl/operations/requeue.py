@@ -11,12 +11,13 @@ from itertools import chain, islice
 from jobctl.errors import JobctlError
 from jobctl.operations.change import Change, Stop
 from jobctl.operations.plan import Plan
-from jobctl.records import PARKED, Job, State
+from jobctl.records import IN_FLIGHT, PARKED, Job, State
 from jobctl.spill import IdTally, batched
 from jobctl.stores.base import BATCH
 from jobctl.values import counted, spoken
 
 _WATCH_EVERY = 0.5  # seconds
+SHORTEST_WATCH = 1.0
 _WATCHED = 400  # moved jobs, evenly spread
 _FEWEST_BOUNCES = 10  # fewer prove nothing about the rest
 _CAME_BACK = PARKED | {State.RETRYING}
@@ -62,7 +63,10 @@ def requeue(change: Change, plan: Plan, pace: Pace) -> None:
                     due = max(due + len(jobs) / pace.per_second, time.monotonic())
     if outcome.error is None:
         try:
-            outcome.bounced = sum(state in PARKED for state in watch.states_of_all())
+            watch.linger()
+            for state in watch.states_of_all():
+                outcome.bounced += state in PARKED
+                outcome.waiting += state in IN_FLIGHT
         except JobctlError as error:
             outcome.error = error
 
@@ -75,6 +79,7 @@ def _cut(jobs: list[Job], size: int) -> tuple[list[Job], list[Job]]:
 
 
 def _await_canaries(change: Change, canaries: list[Job], limit: timedelta) -> None:
+    change.announce(f"Waiting up to {spoken(limit)} for {counted(len(canaries), 'canary job')}.")
     deadline = time.monotonic() + limit.total_seconds()
     # A job can be out of sight for a moment between two states, so gone must be seen to last.
     passes_needed = passes_left = change.store.traits.drain_passes
@@ -110,7 +115,8 @@ class _BounceWatch:
         self._sample: list[Job] = []
         self._stride = 1
         self._seen = 0
-        self._next_look = time.monotonic() + _WATCH_EVERY
+        self._began = time.monotonic()
+        self._next_look = self._began + _WATCH_EVERY
 
     def add(self, tried: list[Job], moved: list[Job]) -> None:
         self._tried += len(tried)
@@ -136,6 +142,13 @@ class _BounceWatch:
             )
         now = time.monotonic()
         self._next_look = now + max(_WATCH_EVERY, 10 * (now - began))
+
+    def linger(self) -> None:
+        """A short run would otherwise end before any worker could send a job back."""
+        while self._sample and time.monotonic() < self._began + SHORTEST_WATCH:
+            if IN_FLIGHT.isdisjoint(self._store.states(self._sample).values()):
+                return
+            time.sleep(0.1)
 
     def states_of_all(self) -> Iterator[State]:
         for jobs in batched(islice(chain.from_iterable(self._plan.batches), self._tried), BATCH):

@@ -23,8 +23,20 @@ _HOST = re.compile(r"(\[[^\]]*\]|[^:]*)(:\d*)?")
 _QUERY_START = re.compile(r"\?\w+=")
 _SECRET_KEY = re.compile(r"pass(?!file)|pwd|secret|token", re.I)
 _LIBPQ_PAIR = re.compile(r"\s*(\w+)\s*=\s*('(?:[^'\\]|\\.)*'|(?:[^\s\\]|\\.)*)")
-_LIBPQ_PUBLIC = {"host", "hostaddr", "port", "dbname", "user", "service"}
-_QUERY_PUBLIC = {*_LIBPQ_PUBLIC, "db", "virtual_host", "master_name"}
+_PUBLIC = {
+    "host",
+    "hostaddr",
+    "port",
+    "dbname",
+    "user",
+    "service",
+    "db",
+    "virtual_host",
+    "master_name",
+}
+_NOT_THE_PLACE = re.compile(
+    r"^\w+(?=://)|(?<=://)[^/@]*@|:(?:5432|6379)\b|/0?(?=\?|$)|[?& ]?\b(?:user|ssl\w*)=[^& ]*"
+)
 
 
 @dataclass(frozen=True)
@@ -60,6 +72,16 @@ def parse_address(text: str, *, folder: Path = Path(), password: str | None = No
         "The store's URL is not one that jobctl knows. It starts with postgresql://, redis://, "
         "rediss://, unix:// or sqlite:///, or is a libpq string such as 'host=db dbname=app'."
     )
+
+
+def place_of(public: str) -> str:
+    """What is the same in two public URLs of one store, whoever logs in and however."""
+    return _NOT_THE_PLACE.sub("", public).replace("localhost", "127.0.0.1")
+
+
+def _is_public(key: str) -> bool:
+    # TLS options stay, so that a pasted command is checked as strictly as the typed one.
+    return key in _PUBLIC or (key.startswith("ssl") and not _SECRET_KEY.search(key))
 
 
 def _join_sentinels(rest: str) -> str:
@@ -100,7 +122,7 @@ def _split_secrets(scheme: str, rest: str) -> tuple[str, str]:
     if not all(map(_HOST.fullmatch, re.split("[,;]", place.partition("/")[0]))):
         raise UsageError("The store's URL has a port that is not a number, or a password but no @.")
     shown_query = "&".join(
-        pair for pair in query[1:].split("&") if pair.partition("=")[0] in _QUERY_PUBLIC
+        pair for pair in query[1:].split("&") if _is_public(pair.partition("=")[0])
     )
     return (
         f"{scheme}://{user}{colon}{escaped}{at}{place}{query}",
@@ -122,4 +144,4 @@ def _public_libpq(text: str) -> str:
         if _SECRET_KEY.search(key):
             redaction.remember(value.strip("'"))
             redaction.remember(re.sub(r"\\(.)", r"\1", value.strip("'")))
-    return " ".join(f"{key}={value}" for key, value in pairs if key in _LIBPQ_PUBLIC)
+    return " ".join(f"{key}={value}" for key, value in pairs if _is_public(key))

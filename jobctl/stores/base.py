@@ -62,6 +62,9 @@ class BlindSpot(NamedTuple):
     what: str
     remedy: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.what} {self.remedy}".strip()
+
 
 LAGGING = BlindSpot(
     "lag",

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.operations import listing
+from jobctl.errors import StoreDown
+from jobctl.operations import drain, listing
 from jobctl.records import State
 from tests.contract.shortcuts import emails
 from tests.harnesses.base import from_now
@@ -140,3 +141,44 @@ def test_drivers_load_on_first_use(module, heavy):
     loaded = json.loads(subprocess.check_output([sys.executable, "-c", script]))
 
     assert not {*heavy, "rich", "sqlalchemy", "psycopg", "redis"} & set(loaded)
+
+
+def test_a_mistyped_name_passes_no_gate(queue, registry):
+    queue.add(State.QUARANTINED, "send-email", emails(1))
+
+    for words, code in ((["decode"], 3), (["check"], 3), (["requeue", "--yes"], 1)):
+        result = jobctl(*words, "send_email")
+        assert result.code == code
+        assert "Did you mean send-email?" in result.text
+    assert "nothing to check" in jobctl("decode", "resize").out
+
+
+def test_a_reason_in_prose_is_masked(queue):
+    queue.add(State.DEAD, "send-email", emails(1))
+    queue.sql("ALTER TABLE jobs ADD reason text DEFAULT 'no mailbox alice@example.com'")
+
+    [job] = jobctl("list", "--json").json["jobs"]
+
+    assert (job["reason"], job["error"]) == (None, "no mailbox <address>")
+
+
+def test_wait_outlasts_a_store_that_is_down_for_a_moment(queue, monkeypatch):
+    look, failures = drain._look, [StoreDown("restarting")]
+
+    def flaky(*arguments):
+        if failures:
+            raise failures.pop()
+        return look(*arguments)
+
+    monkeypatch.setattr(drain, "_look", flaky)
+
+    assert jobctl("drain-status", "gone", "--quiet-for", "0.1s", "--wait", "1m").code == 0
+
+
+@pytest.mark.parametrize("redirection", [">&-", ">/dev/full"])
+def test_check_keeps_its_code_where_it_cannot_print(queue, redirection):
+    queue.add(State.QUARANTINED, "send-email", emails(1))
+
+    done = subprocess.run(f"{JOBCTL} check {redirection}", shell=True, capture_output=True)
+
+    assert (done.returncode, done.stderr) == (2, b"")

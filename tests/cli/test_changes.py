@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from jobctl.records import State
+from jobctl.stores.backends.sql import SqlStore
 from tests.contract.shortcuts import emails, ids, parked_ids, requeue, worker
 from tests.support.command import JOBCTL, jobctl
 from tests.support.servers import wait_for
@@ -144,15 +145,51 @@ def test_a_journal_cut_short_by_a_crash_is_still_read_and_written(queue, journal
     assert {job["id"]: job["outcome"] for job in changes} == {first: "unknown", second: "requeued"}
 
 
-def test_a_job_that_discard_saved_but_left_is_never_restored(queue):
-    """It was requeued between the plan and the delete, and may have run."""
+def test_a_job_that_discard_saved_but_left_is_never_restored(queue, monkeypatch):
+    """It is requeued between being saved and being deleted, runs, and is purged."""
+    first, second = queue.add(State.QUARANTINED, "send-email", emails(2))
+    delete = SqlStore.discard
+
+    def too_late(store, jobs):
+        queue.sql(f"DELETE FROM jobs WHERE id = {first}")
+        return delete(store, jobs)
+
+    monkeypatch.setattr(SqlStore, "discard", too_late)
+    assert jobctl("discard", "--yes", "--archive", "saved.jsonl").code == 1
+
+    assert jobctl("restore", "saved.jsonl", "--force").code == 0
+    assert ids() == [second]
+
+
+def test_a_discard_that_was_cut_off_is_restored_only_by_force(queue):
     made = queue.add(State.QUARANTINED, "send-email", emails(2))
     jobctl("discard", "--yes", "--archive", "saved.jsonl")
-    with open("saved.jsonl", "a") as archive:
-        archive.write(json.dumps({"format": 1, "kind": "kept", "ids": made[:1]}) + "\n")
+    *saved, _ = Path("saved.jsonl").read_text().splitlines(keepends=True)
+    Path("saved.jsonl").write_text("".join(saved))
 
-    assert jobctl("restore", "saved.jsonl").code == 0
-    assert ids() == made[1:]
+    assert jobctl("restore", "saved.jsonl", "--json").json["skipped"] == {"outcome-unknown": 2}
+    assert (jobctl("restore", "saved.jsonl", "--force").code, ids()) == (0, made)
+
+
+def test_a_job_is_restored_after_its_id_has_served_another(queue):
+    [job_id] = queue.add(State.QUARANTINED, "send-email", emails(1))
+    jobctl("discard", "--yes", "--archive", "saved.jsonl")
+    queue.sql("DELETE FROM sqlite_sequence")
+    assert queue.add(State.QUARANTINED, "send-email", emails(1, 1)) == [job_id]
+    requeue(queue, "--force")
+    queue.sql("DELETE FROM jobs")
+
+    assert (jobctl("restore", "saved.jsonl").code, ids()) == (0, [job_id])
+
+
+def test_a_short_run_stays_to_see_its_jobs_come_back(queue, monkeypatch):
+    monkeypatch.setattr("jobctl.operations.requeue.SHORTEST_WATCH", 60)
+    queue.add(State.QUARANTINED, "send-email", emails(3))
+
+    with worker(queue, fail=True):
+        result = requeue(queue, "--force")
+
+    assert (result.code, result.json["bounced"], result.json["waiting"]) == (1, 3, 0)
 
 
 def test_an_archive_survives_a_bom_crlf_a_doubling_and_a_damaged_line(queue):
@@ -203,10 +240,10 @@ def test_a_damaged_journal_line_is_passed_over(journal, damage):
 
 @pytest.mark.parametrize("damage", [{"reason": {}}, {"cause": 1.5}, {"state": "x"}, {"at": "x"}])
 def test_a_damaged_archive_line_is_reported(queue, damage):
-    line = (RELEASED / "archive-1.jsonl").read_text()
-    Path("saved.jsonl").write_text(line + json.dumps(json.loads(line) | damage))
+    text = (RELEASED / "archive-1.jsonl").read_text()
+    Path("saved.jsonl").write_text(text + json.dumps(json.loads(text.split("\n")[0]) | damage))
 
     result = jobctl("restore", "saved.jsonl", "--force")
 
     assert (result.code, ids()) == (1, ["2"])
-    assert "line 2" in result.out
+    assert "line 3" in result.out

@@ -6,7 +6,7 @@ import pytest
 
 from jobctl import redaction
 from jobctl.records import State
-from jobctl.stores.address import parse_address
+from jobctl.stores.address import parse_address, place_of
 from tests.harnesses.table import HARNESSES
 from tests.support.command import jobctl
 from tests.support.servers import free_port
@@ -98,3 +98,18 @@ def test_urls_are_read_as_people_have_them(url, target, public):
     address = parse_address(url)
 
     assert (address.target, address.public) == (target, public)
+
+
+def test_tls_options_stay_in_the_public_url():
+    url = "postgres://me:pw@h/db?sslmode=verify-full&sslpassword=pw&other=pw"
+
+    assert parse_address(url).public == "postgresql://me@h/db?sslmode=verify-full"
+
+
+def test_one_store_is_one_place_however_it_is_written():
+    def places(*urls):
+        return {place_of(parse_address(url).public) for url in urls}
+
+    assert len(places("redis://localhost", "rediss://ops:pw@127.0.0.1:6379/0")) == 1
+    assert len(places("postgres://a@h/db", "postgresql://b@h:5432/db?sslmode=require")) == 1
+    assert len(places("redis://h", "redis://h/1", "redis://h/10", "redis://h:63790")) == 4

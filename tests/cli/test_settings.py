@@ -115,3 +115,19 @@ def test_several_queues_are_listed_and_not_guessed_among(queue):
     assert result.code == 2
     assert "--system table --namespace shop" in result.err
     assert jobctl("status", "--namespace", "shop").code == 0
+
+
+def test_a_typed_profile_never_loses_to_the_environment_in_silence(monkeypatch):
+    Path("jobctl.toml").write_text(FILE)
+    monkeypatch.setenv("JOBCTL_URL", "redis://development")
+
+    with pytest.raises(UsageError, match="different stores"):
+        load_settings({"profile": "staging"})
+
+
+def test_the_files_password_goes_only_to_the_files_server():
+    Path("secret").write_text("hunter2\r\n")
+    Path("jobctl.toml").write_text('url = "redis://production"\npassword_file = "secret"')
+
+    assert load_settings({}).password == "hunter2"
+    assert load_settings({"url": "redis://staging"}).password is None

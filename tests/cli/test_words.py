@@ -7,7 +7,7 @@ import pytest
 from jobctl.errors import UsageError
 from jobctl.operations.causes import explain
 from jobctl.operations.lookalikes import lookalikes
-from jobctl.records import Job, State
+from jobctl.records import Call, Job, State
 from jobctl.values import duration, moment
 
 
@@ -46,6 +46,33 @@ def test_a_payload_value_is_masked_even_where_it_reads_as_prose():
     assert alice.masked_error == "user <value> not found"
     assert alice.cause == bob.cause
     assert alice.cause != explained("user bob not found", b'{"user": "bob"}', "other").cause
+
+
+@pytest.mark.parametrize(
+    ("value", "error", "masked"),
+    [
+        (b"sk_live_abcXYZ", "bad token sk_live_abcXYZ", "bad token <value>"),
+        ({"alice": 5}, "no account for alice", "no account for <value>"),
+        ("Alice Wonder", "ALICE / Wonder is unknown", "<value> / <value> is unknown"),
+        ("Maria tested positive in May", "bad: Maria tested", "bad: <value> <value>"),
+    ],
+)
+def test_a_value_is_masked_in_any_form(value, error, masked):
+    assert explained(error, Call((), {"field": value})).masked_error == masked
+
+
+def test_prose_in_a_payload_does_not_split_a_cause():
+    one, other = (
+        explained("delivery failed", Call((), {"subject": text})) for text in ("It failed", "Hi")
+    )
+
+    assert one.cause == other.cause
+
+
+def test_a_pattern_or_a_module_is_a_lookalike():
+    for typed in ("app.tasks.*", "app.tasks", "*"):
+        assert lookalikes(typed, ["app.tasks.send"]) == ["app.tasks.send"]
+    assert not lookalikes("send", ["send.v2", "send:2"])
 
 
 def test_a_cause_is_the_same_in_every_release():
@@ -100,7 +127,12 @@ def test_a_duration_is_a_time_ago():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("01/02/2026", "day or month"), ("2026-01-02 09:00 CST", "not a time"), ("5", "not a time")],
+    [
+        ("01/02/2026", "day or month"),
+        ("2026-01-02 09:00 CST", "not a time"),
+        ("5", "not a time"),
+        ("3M", "minutes or months"),
+    ],
 )
 def test_an_ambiguous_time_is_refused(text, message):
     with pytest.raises(UsageError, match=message):

@@ -111,6 +111,9 @@ class TableStore(SqlStore):
         )
 
     def complete(self, job: Job, extras: Sequence[Any]) -> None:
+        if job.reason and not re.fullmatch(r"[A-Za-z_-]{1,40}", job.reason):
+            # Prose can quote values, so it is masked as an error is.
+            job.reason, job.error = None, ": ".join(filter(None, (job.reason, job.error)))
         if job.state not in PARKED:
             job.reason = None
         elif not job.reason and (start := _REASON.match(job.error or "")):
