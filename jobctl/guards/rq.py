@@ -170,7 +170,8 @@ class Guard(BaseWorker):
         contract = self._gate.contract(name)
         # Reading a signature in a new process costs a quarter of a no-op job. Where the arguments
         # need no change, the call itself shows whether they bind.
-        if version == (contract.version if contract else 1) and admit(None) is call:
+        is_plain = version == contract.version and not call.args if contract else version == 1
+        if is_plain and admit(None) is call:
             try:
                 return execute()
             except TypeError:

@@ -86,6 +86,7 @@ def test_a_refused_job_has_not_failed(queue, redis_url, kind):
             "undecodable",
             queue.enqueue("handlers.mail", to=1, meta={"payload_version": 2}, **options),
         ),
+        ("undecodable", queue.enqueue("handlers.mail", 1, meta={"payload_version": 2}, **options)),
         ("undecodable", corrupt := queue.enqueue("handlers.mail", **options)),
     ]
     stored = zlib.compress(pickle.dumps(42)[:-1])
