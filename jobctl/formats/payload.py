@@ -35,8 +35,8 @@ def load_json(raw: bytes | str) -> Any:
     data = raw.encode(errors="surrogatepass") if isinstance(raw, str) else raw
     if len(data) > MAX_DEPTH and (refusal := beyond_limits(data)):
         return refusal
-    # orjson turns an integer beyond 64 bits into a float, and refuses the NaN that Python writes.
-    if _LONG_NUMBER not in data.translate(_DIGITS_TO_ZERO):
+    # orjson refuses the NaN that Python writes.
+    if not has_long_number(data):
         try:
             return orjson.loads(data)
         except orjson.JSONDecodeError:
@@ -45,6 +45,11 @@ def load_json(raw: bytes | str) -> Any:
         return json.loads(data.decode(errors="surrogatepass"), parse_int=_exact_integer)
     except ValueError:
         return NOT_JSON
+
+
+def has_long_number(data: bytes) -> bool:
+    """Whether JSON text may hold an integer beyond 64 bits, which orjson turns into a float."""
+    return _LONG_NUMBER in data.translate(_DIGITS_TO_ZERO)
 
 
 def _exact_integer(digits: str) -> int | Decimal:

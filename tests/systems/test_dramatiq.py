@@ -134,6 +134,18 @@ def test_the_quick_count_agrees_with_the_list_on_odd_messages(queue):
     assert counts("--queue", "a.b")["p", 1, "ready"] == 1
 
 
+@pytest.mark.parametrize("number", [7, 2**80])
+def test_the_quick_entries_agree_with_the_jobs(queue, store, number):
+    for state in queue.states:
+        queue.add(state, "a", [{"n": number}], version=2)
+    queue.add_corrupt(State.READY)
+
+    entries = [entry for batch in store.entries(Selection()) for entry in batch]
+
+    # As text, since a float can equal an integer.
+    assert sorted(map(repr, entries)) == sorted(repr(j.entry()) for j in store.jobs(Selection()))
+
+
 def test_a_namespace_inside_another_is_its_own(queue):
     queue.add(State.READY, "outer", [{}])
     Dramatiq(queue.url, "dramatiq:eu").add(State.READY, "inner", [{}])

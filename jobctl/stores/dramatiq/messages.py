@@ -57,10 +57,13 @@ def is_message(value: Any) -> bool:
     )
 
 
-def skim(stored: dict[bytes, Any]) -> tuple[list[tuple[str, int, bool]], dict[bytes, Any]]:
+def skim(
+    stored: dict[bytes, Any], kept: list[Fields] | None = None
+) -> tuple[list[tuple[str, int, bool]], dict[bytes, Any]]:
     """The name and version of each usual message, in order, and whether it is a retry.
 
     Any other is returned as it is, for `read_fields`. This loop sets the speed of a count.
+    `kept` gets the usual messages themselves.
     """
     found, others = [], {}
     loads, has_no_nesting = orjson.loads, NESTING_OPTIONS.isdisjoint
@@ -82,6 +85,8 @@ def skim(stored: dict[bytes, Any]) -> tuple[list[tuple[str, int, bool]], dict[by
                         version = payload.get(VERSION_KEY, 1) if type(payload) is dict else 1
                     if type(version) is int and 0 < version <= MAX_VERSION:
                         found.append((name, version, "retries" in options and retries(options) > 0))
+                        if kept is not None:
+                            kept.append(message)
                         continue
         except (ValueError, TypeError, KeyError):
             pass

@@ -12,7 +12,19 @@ import orjson
 
 from jobctl.errors import StoreDown, StoreError
 from jobctl.formats.guard import DRAMATIQ_KEPT, Parking, from_milliseconds
-from jobctl.records import PARKED, Call, Count, Job, Selection, Skip, State, Unreadable, Verdict
+from jobctl.formats.payload import has_long_number
+from jobctl.records import (
+    PARKED,
+    Call,
+    Count,
+    Entry,
+    Job,
+    Selection,
+    Skip,
+    State,
+    Unreadable,
+    Verdict,
+)
 from jobctl.spill import IdTally, batched
 from jobctl.stores.backends.redis import RedisServer, pairs, text
 from jobctl.stores.backends.redis_link import pack
@@ -29,6 +41,8 @@ _STATES_IN = {
     DEAD: set(PARKED),
 }
 _FIRST_GUESS = {READY: State.READY, DELAYED: State.SCHEDULED, DEAD: State.FAILED}
+# On a first try, and on a retry.
+_WAITING = {READY: (State.READY, State.READY), DELAYED: (State.SCHEDULED, State.RETRYING)}
 _NATIVE = {READY: "queued", DELAYED: "delayed", DEAD: "dead-lettered"}
 _GONE = Unreadable(Verdict.UNDECODABLE, "the dead letter has no message")
 
@@ -72,7 +86,7 @@ class Reading:
 
     def jobs(self, pages: Iterable[Page] | None = None) -> Iterator[Job]:
         """Each stored message once. Of two with one message id, the later gets a longer id."""
-        fields, ids = IdTally(), IdTally()
+        fields, ids = self._seen
         for queue, part, stored in self._narrowed(self._pages() if pages is None else pages):
             # A message keeps its Redis id when it is parked or requeued in the midst of the read.
             spelled = {(queue + b" " + field).decode("latin-1"): field for field in stored}
@@ -88,6 +102,37 @@ class Reading:
                 if message and not messages.NESTING_OPTIONS.isdisjoint(message["options"]):
                     yield from messages.nested_jobs(job, message, has_opaque)
 
+    @cached_property
+    def _seen(self) -> tuple[IdTally, IdTally]:
+        """The Redis ids and the message ids that `jobs` has met."""
+        return IdTally(), IdTally()
+
+    def entries(self) -> Iterator[list[Entry]]:
+        """The usual waiting messages are judged without making a Job."""
+        queues = self._selection.queues
+        for queue, part, stored in self._pages():
+            if self._is_plain(queue, part) and not has_long_number(b" ".join(stored.values())):
+                claimed = self._take_claimed(stored)
+                kept: list[messages.Fields] = []
+                found, others = messages.skim(stored, kept)
+                fields = filterfalse(others.__contains__, stored)
+                yield [
+                    (
+                        _job_id(message, field),
+                        name,
+                        version,
+                        _WAITING[part][is_retry],
+                        Call(message["args"], message["kwargs"]),
+                    )
+                    for field, message, (name, version, is_retry) in zip(
+                        fields, kept, found, strict=True
+                    )
+                ]
+                stored = claimed | others
+            if stored:
+                jobs = self.jobs([(queue, part, stored)])
+                yield [job.entry() for job in jobs if not queues or job.queue in queues]
+
     def counts(self, *, timed: bool) -> list[Count]:
         plain: Counter[tuple[str, int, State]] = Counter()
         pages = self._pages_for_a_drain() if timed else self._count_plain(plain)
@@ -101,15 +146,20 @@ class Reading:
     def _count_plain(self, plain: Counter[tuple[str, int, State]]) -> Iterator[Page]:
         """Count the usual waiting messages without making a Job, and yield the others."""
         for queue, part, stored in self._pages():
-            if part == DEAD or not self._is_asked(queue):
+            if not self._is_plain(queue, part):
                 yield queue, part, stored
                 continue
-            claimed = {field: stored.pop(field) for field in stored.keys() & self.claims.keys()}
+            claimed = self._take_claimed(stored)
             found, others = messages.skim(stored)
             for (name, version, is_retry), number in Counter(found).items():
-                state = State.RETRYING if is_retry and part == DELAYED else _FIRST_GUESS[part]
-                plain[name, version, state] += number
+                plain[name, version, _WAITING[part][is_retry]] += number
             yield queue, part, claimed | others
+
+    def _is_plain(self, queue: bytes, part: bytes) -> bool:
+        return part != DEAD and self._is_asked(queue)
+
+    def _take_claimed(self, stored: dict[bytes, Any]) -> dict[bytes, Any]:
+        return {field: stored.pop(field) for field in stored.keys() & self.claims.keys()}
 
     def _narrowed(self, pages: Iterable[Page]) -> Iterator[Page]:
         """Without the usual messages of names that were not asked for."""
@@ -226,10 +276,8 @@ class Reading:
             if isinstance(fields, Unreadable):
                 job = Job(text(field), None, None, None, state, native, fields)
             else:
-                known = fields.get("message_id")
-                job_id = messages.plain(known) if known and type(known) is str else text(field)
                 call = Call(fields["args"], fields["kwargs"], None, has_opaque)
-                job = messages.as_job(fields, job_id, state, native, call)
+                job = messages.as_job(fields, _job_id(fields, field), state, native, call)
                 job.attempts = messages.retries(fields["options"])
             job.queue = name
             if part == DEAD:
@@ -287,6 +335,11 @@ class Reading:
                 Skip.EXPIRED if self._now_ms - job.enqueued_at.timestamp() * 1000 >= limit else None
             )
         return None
+
+
+def _job_id(message: messages.Fields, field: bytes) -> str:
+    known = message.get("message_id")
+    return messages.plain(known) if known and type(known) is str else text(field)
 
 
 def parking_of(score: bytes | None, record: bytes | None) -> Parking | None:

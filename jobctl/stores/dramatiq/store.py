@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from jobctl.formats.guard import from_milliseconds
-from jobctl.records import Count, Job, Selection, Skip, State, Traffic, Unreadable
+from jobctl.records import Count, Entry, Job, Selection, Skip, State, Traffic, Unreadable
 from jobctl.stores.backends.redis import RedisServer, text
 from jobctl.stores.backends.redis_doctor import examine_server
 from jobctl.stores.backends.redis_guard import GuardLedger
@@ -58,6 +58,9 @@ class DramatiqStore(Store):
     def counts(self, selection: Selection, *, timed: bool = False) -> list[Count]:
         self._server.catch_up()
         return self._read(selection).counts(timed=timed)
+
+    def entries(self, selection: Selection) -> Iterator[list[Entry]]:
+        return self._read(selection).entries()
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         return self._tracker.states(jobs)
