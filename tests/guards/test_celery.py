@@ -150,7 +150,12 @@ for task_id in ("bad-json", "bad-codec", "bad-base64"):
     assert (worker.poll(), len(site.runs()), len(site.jobs())) == (None, 1, 11)
     records = site.client.hvals("jobctl:celery:parked")
     assert set(entries) < {record.partition(b"\n")[2] for record in records}
-    assert site.ask("status").json["counts"]
+    assert sum(each["count"] for each in site.ask("status").json["counts"]) == 11
+
+    site.client.client_kill_filter(_type="normal", skipme=True)
+    site.python("plain.send_task('removed', task_id='later'); note.delay(key='reconnected')")
+    site.await_runs("reconnected")
+    assert parked(site)["later"] == ("quarantined", "no-handler")
 
 
 @pytest.mark.slow

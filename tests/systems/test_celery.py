@@ -28,6 +28,7 @@ from jobctl.stores.celery.messages import read_message
 from tests.contract.shortcuts import counts, drain, emails, listed
 from tests.harnesses.base import from_now
 from tests.harnesses.celery import CeleryHarness
+from tests.harnesses.dramatiq import GuardedDramatiq
 from tests.harnesses.rq import RqHarness
 from tests.support.command import jobctl
 
@@ -115,18 +116,18 @@ def test_other_programs_keys_are_not_taken_for_celery_nor_the_reverse(redis_url,
         events.put({"kind": "click"})
     assert jobctl("status", "--url", redis_url).code == 3
 
-    rq, queue = RqHarness(redis_url), CeleryHarness(redis_url)
-    request.addfinalizer(rq.close)
-    request.addfinalizer(queue.close)
+    *_, queue = queues = [each(redis_url) for each in (RqHarness, GuardedDramatiq, CeleryHarness)]
+    for each in queues:
+        request.addfinalizer(each.close)
+        for state in (State.READY, State.QUARANTINED):
+            each.add(state, f"of-{each.system}", [{}])
     queue.client.delete("events")
-    rq.add(State.READY, "of-rq", [{}])
-    queue.add(State.READY, "of-celery", [{}])
     queue.client.lpush("recent-searches", '{"body": 1}')
     queue.client.zadd("tv:schedule", {"tv:news": 1})
 
-    for system in ("rq", "celery"):
+    for system in ("rq", "dramatiq", "celery"):
         status = jobctl("status", "--json", "--url", redis_url, "--system", system).json
-        assert [each["wire_name"] for each in status["counts"]] == [f"of-{system}"]
+        assert [each["wire_name"] for each in status["counts"]] == [f"of-{system}"] * 2
         assert status["schedules"] == []
 
 
@@ -212,6 +213,7 @@ def test_a_claim_past_the_visibility_timeout_is_stalled(queue):
     queue.client.zadd("unacked_index", dict.fromkeys(queue.client.hkeys("unacked"), 1e9))
 
     assert [job["id"] for job in listed() if job["stalled"]] == [running]
+    assert "leaves out all of them" in drain(queue, "a", "--ignore", "running,scheduled").text
 
 
 def test_an_export_of_many_jobs_in_flight_holds_each_message(queue):
@@ -301,7 +303,7 @@ def test_a_glance_never_disagrees_with_a_full_read(queue):
             assert list(others) == list(range(bool(positions), len(page)))
             if positions:
                 assert (positions, kinds[0]) == ({full.identity: 0}, (name, full.version, state))
-                assert seen.calls([0]) == [full.body]
+                assert seen.contents[0][:2] == [full.body.args, full.body.kwargs]
                 glanced.append(raw)
 
     check()

@@ -27,6 +27,7 @@ from jobctl.records import Call, Verdict
 
 _NOT_ACCEPTED = Refusal(Verdict.UNDECODABLE, "accept_content does not allow the content type")
 _INVALID = Refusal(Verdict.UNDECODABLE, "the message has an invalid ETA, expiry or body")
+_SEQUENCES = (list, tuple)
 _SIGNATURE_MARK = SIGNATURE_MARK.encode()
 
 
@@ -136,7 +137,7 @@ class _Receiver:
                 fields = {**payload, **headers}
                 payload = (payload.get("args", ()), payload.get("kwargs", {}), payload)
             name, (args, kwargs, links) = fields["task"], payload
-            if isinstance(args, list | tuple) and isinstance(kwargs, dict) and fields["id"]:
+            if isinstance(args, _SEQUENCES) and isinstance(kwargs, dict) and fields["id"]:
                 call, has_links = Call(args, kwargs), links and any(links.values())
             problem = CORRUPT
         except Exception as error:

@@ -12,8 +12,16 @@ from typing import Any, NamedTuple
 
 from orjson import loads
 
-from jobctl.formats.payload import MAX_DEPTH, MAX_VERSION, VERSION_HEADER, beyond_limits, load_json
-from jobctl.records import Call, State
+from jobctl.formats.payload import (
+    _DIGITS_TO_ZERO,
+    _LONG_NUMBER,
+    MAX_DEPTH,
+    MAX_VERSION,
+    VERSION_HEADER,
+    beyond_limits,
+    load_json,
+)
+from jobctl.records import State
 from jobctl.stores.celery.messages import BEFORE_TAG, JSON
 
 Kind = tuple[str | None, int | None, State]
@@ -22,43 +30,37 @@ _NO_LINKS = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
 _ENDS_UNLINKED = b'}, {"callbacks": null, "errbacks": null, "chain": null, "chord": null}]'
 # A version in the payload, a task among the arguments, or a value that has to be rebuilt.
 _NEEDS_READING = re.compile(rb'_(?:(?<="_)v"|(?<=subtask_)type"|_type__")').search
-_LONG_NUMBER = re.compile(rb"[0-9]{19}").search
 
 # A message laid out as Celery itself writes one. Gives its body, name, id, ETA, whether it is a
-# retry, its stamp and its delivery tag.
+# retry, its stamp and its delivery tag. Each `.*` jumps to the end, and is followed by a character
+# that is rare on the way back.
 _AS_WRITTEN = (
     r'\{"body": "([^"]*+)", "content-encoding": "utf-8", "content-type": "application/json", '
     r'"headers": \{"lang": "py", "task": "([^"]*+)", "id": "([^"]++)", "shadow": [^,]*+, '
     r'"eta": (?:null|"([^"]*+)"), "expires": [^,]*+, "group": [^,]*+, "group_index": [^,]*+, '
-    r'"retries": (?:0|([1-9]))[^{]*+(?:\{[^{]*+)*?(?<="stamps": )\{\}'
+    r'"retries": (?:0|([1-9])).*\{(?<= "stamps": \{)\}'
     rf'(?:, "{VERSION_HEADER}": ([1-9][0-9]{{0,8}})'
     rf'|, "(?!{VERSION_HEADER}"|compression")[^"]*+": (?:"[^"]*+"|\w++))*'
-    r'\}, "properties": \{.*"body_encoding": "base64", "delivery_tag": "([^"]*+)"[^}]*+\}\}'
+    r'\}, "properties": \{.*y_encoding": "base64", "delivery_tag": "([^"]*+)"[^}]*+\}\}'
 )
-_LISTED = re.compile(rf"\n{_AS_WRITTEN}(?=\n)").findall
-_CLAIMED = re.compile(rf"\n\[{_AS_WRITTEN}, [^\]\n]*+\](?=\n)").findall
+_LISTED = re.compile(_AS_WRITTEN.encode(), re.DOTALL).fullmatch
+_CLAIMED = re.compile(rf"\[{_AS_WRITTEN}, [^\]]*+\]".encode(), re.DOTALL).fullmatch
 
 
 class Glance(NamedTuple):
     positions: dict[str, int]  # of the usual messages, by identity
     kinds: Sequence[Kind]  # by position
     others: Sequence[int]
-    bodies: Sequence[bytes]  # by position, like `contents`
-    contents: Sequence[Any]
-
-    def calls(self, positions: Iterable[int]) -> list[Call]:
-        # orjson makes a float of an integer beyond 64 bits.
-        is_exact = not _LONG_NUMBER(b"".join(self.bodies))
-        contents = (
-            self.contents[at] if is_exact else load_json(self.bodies[at]) for at in positions
-        )
-        return [Call(args, kwargs) for args, kwargs, _ in contents]
+    contents: Sequence[Any]  # each body's arguments, keywords and links, by position
 
 
-def glance(entries: Sequence[bytes], now: datetime, *, is_claimed: bool = False) -> Glance:
+def glance(
+    entries: Sequence[bytes], now: datetime, *, is_claimed: bool = False, parses: bool = True
+) -> Glance:
+    """Unless it `parses`, a body is taken to be whole if it starts and ends as it should."""
     due = State.RUNNING if is_claimed else State.READY
     try:
-        return _all_at_once(entries, now, due) or _one_by_one(entries, now, due)
+        return _all_at_once(entries, now, due, parses) or _one_by_one(entries, now, due)
     except (ValueError, TypeError):
         return _one_by_one(entries, now, due)
 
@@ -69,43 +71,57 @@ def _state(eta: str, is_retry: object, now: datetime, due: State) -> State:
     return State.RETRYING if is_retry else State.SCHEDULED
 
 
-def _all_at_once(entries: Sequence[bytes], now: datetime, due: State) -> Glance | None:
+def _all_at_once(
+    entries: Sequence[bytes], now: datetime, due: State, parses: bool
+) -> Glance | None:
     """For a page that holds nothing else, as most of a backlog's do. No envelope is parsed."""
-    lines = b"\n".join([b"", *entries, b""]).decode("ascii")
-    rows = (_CLAIMED if due is State.RUNNING else _LISTED)(lines)
-    if not rows or len(rows) != len(entries):
+    matches: list[Any] = list(map(_CLAIMED if due is State.RUNNING else _LISTED, entries))
+    if not (matches and all(matches)):
         return None
+    rows = list(map(re.Match.groups, matches))
     encoded, names, ids, etas, retries, stamps, tags = zip(*rows, strict=True)
     bodies = list(map(a2b_base64, encoded))
     joined = b"[%b]" % b",".join(bodies)
     if (
-        "\\" in "".join((*names, *ids, *tags))
-        or _NEEDS_READING(joined)
+        _NEEDS_READING(joined)
         or joined.count(_ENDS_UNLINKED + b",[[") != len(rows) - 1
         or not (joined.startswith(b"[[[") and joined.endswith(_ENDS_UNLINKED + b"]"))
         or (max(map(len, bodies)) > 2 * MAX_DEPTH and any(map(beyond_limits, bodies)))
-        or list(map(len, contents := loads(joined))) != [3] * len(rows)
     ):
         return None
+    contents: list[Any] = []
+    if parses:
+        # orjson makes a float of an integer beyond 64 bits.
+        is_exact = _LONG_NUMBER not in joined.translate(_DIGITS_TO_ZERO)
+        contents = loads(joined) if is_exact else list(map(load_json, bodies))
+        if list(map(len, contents)) != [3] * len(rows):
+            return None
     states = [due] * len(rows)
     if any(etas):
         pairs = zip(etas, retries, strict=True)
-        states = [_state(eta, retry, now, due) if eta else due for eta, retry in pairs]
+        states = [_state(eta.decode(), retry, now, due) if eta else due for eta, retry in pairs]
     versions = [int(each or 1) for each in stamps] if any(stamps) else [1] * len(rows)
-    identities = map(BEFORE_TAG.join, zip(ids, tags, strict=True))
+    identities = _texts(map(BEFORE_TAG.encode().join, zip(ids, tags, strict=True)))
     positions = dict(zip(identities, range(len(rows)), strict=True))
-    return Glance(positions, list(zip(names, versions, states, strict=True)), (), bodies, contents)
+    return Glance(positions, list(zip(_texts(names), versions, states, strict=True)), (), contents)
+
+
+def _texts(words: Iterable[bytes]) -> list[str]:
+    joined = b'"'.join(words).decode()
+    if "\\" in joined:
+        raise ValueError("an escape, which only a parser reads")
+    return joined.split('"')
 
 
 def _one_by_one(entries: Sequence[bytes], now: datetime, due: State) -> Glance:
     positions: dict[str, int] = {}
     kinds: list[Any] = [None] * len(entries)
-    others, bodies, contents = [], [b""] * len(entries), list(kinds)
+    others, contents = [], list(kinds)
     for at, raw in enumerate(entries):
         try:
             envelope = loads(raw)[0] if due is State.RUNNING else loads(raw)
             headers, body = envelope["headers"], a2b_base64(envelope["body"])
-            args, kwargs, links = content = loads(body)
+            args, kwargs, links = content = load_json(body)
             name, version = headers["task"], headers.get(VERSION_HEADER, 1)
             if (
                 links == _NO_LINKS
@@ -113,14 +129,13 @@ def _one_by_one(entries: Sequence[bytes], now: datetime, due: State) -> Glance:
                 and (type(name), type(version), type(args), type(kwargs)) == (str, int, list, dict)
                 and 0 < version <= MAX_VERSION
                 and not _NEEDS_READING(body)
-                and (len(body) <= 2 * MAX_DEPTH or not beyond_limits(body))
             ):
                 eta, tag = headers["eta"], envelope["properties"]["delivery_tag"]
                 state = _state(eta, headers["retries"] > 0, now, due) if eta else due
                 positions[headers["id"] + BEFORE_TAG + tag] = at
-                kinds[at], bodies[at], contents[at] = (name, version, state), body, content
+                kinds[at], contents[at] = (name, version, state), content
                 continue
         except (ValueError, TypeError, LookupError, AttributeError):
             pass
         others.append(at)
-    return Glance(positions, kinds, others, bodies, contents)
+    return Glance(positions, kinds, others, contents)

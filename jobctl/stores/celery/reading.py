@@ -66,6 +66,7 @@ class Reading:
         self._layout, self._server, self._selection = layout, layout.server, selection
         self._asked, self._now = asked, layout.server.now()
         self._recent: Any = _Recent()
+        self._parses = True
         self.saw_sealed = False  # a body that could hide other tasks' names
 
     def found(self) -> Iterator[Found]:
@@ -80,6 +81,7 @@ class Reading:
 
     def counts(self) -> list[Count]:
         kinds: Counter[Kind] = Counter()
+        self._parses = False
         for each in self._walk(in_bulk=not self._selection.queues):
             if isinstance(each, Usual):
                 kinds.update(each.kinds)
@@ -91,8 +93,13 @@ class Reading:
         batch: list[Entry] = []
         for each in self._walk(in_bulk=not self._selection.queues):
             if isinstance(each, Usual):
-                rows = zip(each.ids, each.kinds, each.seen.calls(each.positions), strict=True)
-                batch += [(job_id, *kind, call) for job_id, kind, call in rows]
+                contents = map(each.seen.contents.__getitem__, each.positions)
+                batch += [
+                    (job_id, name, version, state, Call(args, kwargs))
+                    for job_id, (name, version, state), (args, kwargs, _) in zip(
+                        each.ids, each.kinds, contents, strict=True
+                    )
+                ]
             else:
                 batch.append(each.job.entry())
             if len(batch) >= BATCH // 2:
@@ -156,14 +163,17 @@ class Reading:
         return [by_identity[each] for each in self._recent.fresh(list(by_identity))]
 
     def _read_page(self, page: Page, in_bulk: bool) -> Iterator[Found | Usual]:
-        seen = glance(page.entries, self._now, is_claimed=bool(page.tags))
+        seen = glance(page.entries, self._now, is_claimed=bool(page.tags), parses=self._parses)
         fresh, wanted = self._recent.fresh(list(seen.positions)), self._selection
         if wanted.ids:
             fresh = [each for each in fresh if each.partition(BEFORE_TAG)[0] in wanted.ids]
-        positions = list(map(seen.positions.__getitem__, fresh))
+        is_all = len(fresh) == len(page.entries)
+        positions = range(len(fresh)) if is_all else [seen.positions[each] for each in fresh]
         if in_bulk:
             ids = (each.partition(BEFORE_TAG)[0] for each in fresh)
-            yield Usual(seen, positions, list(map(seen.kinds.__getitem__, positions)), ids)
+            yield Usual(
+                seen, positions, seen.kinds if is_all else [seen.kinds[at] for at in positions], ids
+            )
         chosen = [] if in_bulk else [at for at in positions if wanted.admits(*seen.kinds[at])]
         if not (chosen or seen.others):
             return
@@ -201,7 +211,7 @@ class Reading:
 
     def _usual_parked(self, items: list[tuple[bytes, bytes]]) -> Usual:
         parts = [record.partition(b"\n") for _, record in items]
-        seen = glance([raw for _, _, raw in parts], self._now)
+        seen = glance([raw for _, _, raw in parts], self._now, parses=self._parses)
         positions = [seen.positions[each] for each in self._recent.fresh(list(seen.positions))]
         parkings = (Parking.load(parts[at][0]) for at in positions)
         kinds = [

@@ -22,6 +22,11 @@ from jobctl.values import counted, spoken
 
 _INSTALL = "Add jobctl.guards.celery.install(app) to the application."
 _ASK = "Add --ask-workers to drain-status, or --ignore running."
+_BEAT = BlindSpot(
+    "other",
+    "Beat's schedules, unless the app is a --registry, and RedBeat's in another database, unless "
+    "redbeat_redis_url is set under [celery].",
+)
 _RESULTS_FRESH_FOR = 20.0  # seconds
 _SHOWN_FIELDS = ("root_id", "parent_id", "group", "origin", "expires")
 _SHOWN_NAMES = 10
@@ -34,6 +39,7 @@ class CeleryStore(Store):
         self._last_read: Reading | None = None
         self._answers: Answers | None = None
         self._draining: frozenset[str] = frozenset()
+        self._saw_claims = False
         self._results: tuple[float, Dropped] | None = None
         # A message in flight has no key of its own, so the latest are kept for `dump`.
         self._latest: OrderedDict[str, bytes] = OrderedDict()
@@ -74,6 +80,7 @@ class CeleryStore(Store):
         if State.FINISHED in selection.states:
             # A task that was dropped a moment ago shows that producers still send its name.
             self._draining, dropped = selection.names, self._dropped()
+            self._saw_claims = any(each.state is State.RUNNING for each in counts)
             for name in selection.names & dropped.by_name.keys():
                 count = Count(name, None, State.FINISHED, dropped.by_name[name])
                 count.last_enqueued_at = dropped.last_at.get(name)
@@ -125,12 +132,12 @@ class CeleryStore(Store):
                     f"{counted(number, 'task')} named {name} that workers dropped as unregistered"
                 )
                 spots.append(BlindSpot("other", f"{what}{when}.", "They cannot be requeued."))
+        if self._saw_claims:
+            what = "Whether claimed jobs have started: --ignore running leaves out all of them."
+            spots.append(BlindSpot("other", what))
         if self._last_read and self._last_read.saw_sealed:
             spots.append(BlindSpot("other", "The chains of messages that jobctl cannot open."))
-        beat = (
-            "Schedules of celery beat that are neither RedBeat's nor in an app given as --registry."
-        )
-        return [*spots, BlindSpot("other", beat)]
+        return [*spots, _BEAT]
 
     def _running_spots(self) -> Iterator[BlindSpot]:
         if self._answers is None:
