@@ -137,8 +137,10 @@ class _Guard(Middleware):
 
     def before_process_message(self, broker: Any, message: Any) -> None:
         self._thread.is_passing_on = False
-        stored = message._message
-        name, call = stored.actor_name, Call(message.args, message.kwargs)
+        # Going through the proxy is slow. Other middleware may have put arguments on it.
+        stored, own = message._message, vars(message)
+        name = stored.actor_name
+        call = Call(own.get("args", stored.args), own.get("kwargs", stored.kwargs))
         version = self.count(stored, call)
         if message.failed:
             return

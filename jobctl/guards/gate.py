@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pydantic_core import to_json
+import orjson
 
 from jobctl.contracts import calls
 from jobctl.contracts.contract import Contract
@@ -121,7 +121,7 @@ class Gate:
         """
         contract = None
         try:
-            if not (contract := self.contract(name)):
+            if not (contract := self._contracts.get(name) or self.contract(name)):
                 return self._without_contract(call, version, signature)
             if version == contract.version and _is_complete(contract, call):
                 if signature:
@@ -169,7 +169,7 @@ def _is_complete(contract: Contract, call: Call) -> bool:
     if call.args or call.kwargs.keys() != model.schema.get("properties", {}).keys():
         return False
     try:
-        model.validator.validate_json(to_json(call.kwargs), strict=True)
+        model.validator.validate_json(orjson.dumps(call.kwargs), strict=True)
     except (ValueError, TypeError, KeyError):
         return False
     return True
