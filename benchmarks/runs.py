@@ -40,7 +40,7 @@ class Runner:
         self.env = {
             **{name: value for name, value in os.environ.items() if not name.startswith(ignored)},
             "JOBCTL_JOURNAL": str(self.journal),
-            "PYTHONPATH": str(SCRIPTS),
+            "PYTHONPATH": os.pathsep.join(map(str, (SCRIPTS, HERE.parent))),
             # An installed package has its bytecode, which a checkout may lack.
             "PYTHONPYCACHEPREFIX": str(folder / "bytecode"),
         }
@@ -71,10 +71,10 @@ class Runner:
 
 
 def race(rounds, *contenders):
-    """The best run of each contender, in turns. A run of over ten seconds is not repeated."""
+    """The best run of each contender, in turns. A run of over five seconds is not repeated."""
     runs = [[] for _ in contenders]
     for _ in range(rounds):
         for contender, own in zip(contenders, runs, strict=True):
-            if not own or own[0].seconds < 10:
+            if not own or own[0].seconds < 5:
                 own.append(contender())
     return list(map(min, runs))

@@ -6,7 +6,14 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from jobctl.formats.payload import TOO_LARGE, VERSION_HEADER, inflate, load_json, version_of
+from jobctl.formats.payload import (
+    TOO_LARGE,
+    VERSION_HEADER,
+    VERSION_KEY,
+    inflate,
+    load_json,
+    version_of,
+)
 from jobctl.formats.pickles import load_pickle
 from jobctl.records import Body, Call, Unreadable, Verdict
 from jobctl.stores.backends.redis import text
@@ -44,7 +51,10 @@ def read_call(data: bytes | None, meta: bytes | None) -> tuple[str | None, int |
     header = None
     if meta:
         header = _cached_header(meta) if len(meta) < _CACHED_BYTES else _header(meta)
-    version = version_of(call) if header is None else (header or None)
+    if header is not None:
+        version = header or None
+    else:
+        version = version_of(call) if args or VERSION_KEY in kwargs else 1
     return name, version, _METHOD if instance else call
 
 

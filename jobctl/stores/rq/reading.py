@@ -53,10 +53,10 @@ class Row(NamedTuple):
     success_callback_name: bytes | None
     failure_callback_name: bytes | None
     stopped_callback_name: bytes | None
+    repeats_left: bytes | None
     enqueued_at: bytes | None
     created_at: bytes | None
     last_heartbeat: bytes | None
-    repeats_left: bytes | None
     jobctl_parking: bytes | None
 
     @property
@@ -65,6 +65,7 @@ class Row(NamedTuple):
 
 
 _FIELDS_TO_COUNT = Row._fields[: Row._fields.index("enqueued_at")]
+_NONE = (None,) * len(_FIELDS_TO_COUNT)
 
 
 def host_id(job: Job) -> bytes:
@@ -132,18 +133,22 @@ class Reading:
     ) -> Iterator[list[bytes]]:
         """Count the plain jobs, and yield the keys of the others."""
         queues, wanted, claimed = self._queues, self._wanted, self._claimed
+        # Looking up an enum's member is slow enough to show in this loop.
+        blocked, failed, scheduled = State.BLOCKED, State.FAILED, State.SCHEDULED
         for job_keys, rows in self._server.stream("HMGET", self._scan(), *_FIELDS_TO_COUNT):
             found, others = [], []
             for key, row in zip(job_keys, rows, strict=True):
-                status, data, meta, origin, ended, success, failure, stopped = row or (None,) * 8
-                state = _STATES.get(status, State.BLOCKED)
+                status, data, meta, origin, ended, success, failure, stopped, repeats = row or _NONE
+                state = _STATES.get(status, blocked)
                 if not status or success or failure or stopped or key in claimed:
                     others.append(key)
                 elif state not in wanted or (queues and origin not in queues):
                     continue
-                elif state is State.FAILED or (ended and state is State.SCHEDULED):
+                elif state is failed or repeats is not None:
                     others.append(key)
                 else:
+                    if ended and state is scheduled:
+                        state = State.RETRYING
                     name, version, _ = read_call(data, meta)
                     found.append((name, version, state))
             plain.update(found)
@@ -245,7 +250,7 @@ class Reading:
         return collect
 
     def _job(self, job_id: bytes, row: Row) -> Job:
-        status, data, meta, origin, ended, _, _, _, enqueued, created, heard, repeats, _ = row
+        status, data, meta, origin, ended, _, _, _, repeats, enqueued, created, heard, _ = row
         name, version, body = read_call(data, meta)
         state = _STATES.get(status, State.BLOCKED)
         job = Job(
