@@ -121,9 +121,8 @@ class _Receiver:
             type(self._consumer).on_invalid_task(self._consumer, body, message, error)
 
     def on_message(self, message: Any) -> Any:
-        can_refuse = self._take(message)
-        refusal = self._judge(message)
-        if refusal and can_refuse:
+        self._take(message)
+        if (refusal := self._judge(message)) and message.jobctl_popped:
             return self._refuse(message, refusal)
         return self._native(message)
 
@@ -158,12 +157,11 @@ class _Receiver:
             return admitted
         if admitted is not call:
             message.headers = {**headers, STORED_CALL: (call, admitted)}
-            message.jobctl_call = admitted
         if has_links or message.body.find(_SIGNATURE_MARK) >= 0:
             passed = passed_steps([admitted.args, admitted.kwargs])
             for step in [*linked_steps(links or {}), *passed]:
                 set_option(step, ARRIVED, True)
-            message.jobctl_call = admitted
+        message.jobctl_body = (admitted.args, admitted.kwargs, links)
         return None
 
     def _admit(self, name: str, call: Call, version: int | None) -> Call | Refusal:

@@ -55,9 +55,11 @@ class _Guarded:
     _has_ended = False
 
     def __init__(self, message: Any, *args: Any, **options: Any) -> None:
-        if call := getattr(message, "jobctl_call", None):
-            links = (options["body"] if options.get("decoded") else message.payload)[2]
-            options |= {"body": (call.args, call.kwargs, links), "decoded": True}
+        if body := getattr(message, "jobctl_body", None):
+            if options.get("decoded"):  # protocol 1, whose links Celery has picked out
+                body = (*body[:2], options["body"][2])
+            # Also where nothing was upcast: the child is spared a second decoding.
+            options["body"], options["decoded"] = body, True
         super().__init__(message, *args, **options)  # type: ignore[call-arg]
         if REQUEUED_AS in message.properties:
             # Celery subclasses this class for speed, and its `on_success` calls no `super`.
