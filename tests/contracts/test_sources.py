@@ -312,3 +312,16 @@ def test_a_broken_decoder_is_never_ok(source, message):
     timeout = 0.3 if "sleep" in source else 30
     with decoder(source, timeout) as judge, pytest.raises(RegistryError, match=message):
         judge.rule([("1", "a", 1, State.READY, "{}")] * 2)
+
+
+def test_a_celery_app_says_where_redbeat_keeps_its_schedules():
+    source = """
+        import celery
+        app = celery.Celery(set_as_current=False)
+        app.conf.redbeat_redis_url = "redis://127.0.0.1:1/3"
+        app.conf.broker_transport_options = {"visibility_timeout": 60}
+    """
+
+    options = judge_of(source, "app:app").store_options("celery")
+
+    assert options == {"redbeat_redis_url": "redis://127.0.0.1:1/3", "visibility_timeout": 60}

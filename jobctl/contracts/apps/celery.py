@@ -16,7 +16,14 @@ from jobctl.formats.payload import VERSION_HEADER, version_of
 from jobctl.records import Call, Schedule
 from jobctl.redaction import remember
 
-_TRANSPORT = ("global_keyprefix", "priority_steps", "sep", "unacked_key", "unacked_index_key")
+_TRANSPORT = (
+    "global_keyprefix",
+    "priority_steps",
+    "sep",
+    "unacked_key",
+    "unacked_index_key",
+    "visibility_timeout",
+)
 
 
 def read(app: Any) -> App:
@@ -36,10 +43,11 @@ def _options(conf: Any) -> dict[str, Any]:
     options = {key: transport[key] for key in _TRANSPORT if key in transport}
     if "priority_steps" in options:
         options["priority_steps"] = list(options["priority_steps"])
-    backend = conf.result_backend
-    if isinstance(backend, str) and backend.startswith(("redis://", "rediss://")):
-        remember(backend.rpartition("@")[0].partition("://")[2].partition(":")[2])
-        options["result_backend"] = backend
+    for key in ("result_backend", "redbeat_redis_url"):
+        url = conf.get(key)
+        if isinstance(url, str) and url.startswith(("redis://", "rediss://")):
+            remember(url.rpartition("@")[0].partition("://")[2].partition(":")[2])
+            options[key] = url
     return options
 
 
