@@ -102,11 +102,13 @@ class Bench:
         return runs
 
     def requeue(self):
+        # Headgate's trigger rewrites one counter for each row, so a single UPDATE is quadratic.
+        updated = 20_000 if self.harness.system == "headgate" else 100_000
         for size in (100_000, 20_000):
             baselines = {}
             if native := _NATIVE_RETRIES.get((self.harness.system, size)):
                 baselines[Commands.native_retry] = native
-            if self.is_postgres and size == 100_000:
+            if self.is_postgres and size == updated:
                 baselines[Commands.bare_update] = Target("one `UPDATE`", 3)
             if not baselines:
                 continue
