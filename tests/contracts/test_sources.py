@@ -226,6 +226,7 @@ def test_a_celery_app():
     assert rule(recorded_judge(judge), "strict", Call([{"n": 1}], {})).verdict == "unchecked"
     assert [(each.id, each.body) for each in judge.schedules()] == [("night", Call((1,), {}))]
     options = {"global_keyprefix": "shop:", "result_backend": "redis://localhost:1/2"}
+    options["visibility_timeout"] = 5
     assert (judge.store_options("celery"), judge.store_options("rq")) == (options, {})
 
 
