@@ -62,7 +62,8 @@ def durable_server(engine):
     """With the durability that each has by default, which the tests turn off."""
     if engine == "postgres":
         return Postgres(fsync="on")
-    return Redis("--save", "3600 1 300 100 60 10000")
+    # Emptying a large store in the foreground takes longer than a client waits.
+    return Redis("--save", "3600 1 300 100 60 10000", "--lazyfree-lazy-user-flush", "yes")
 
 
 class Stock:
