@@ -1,12 +1,14 @@
 """What is particular to RQ. The contract suite covers what every system shares."""
 
 import json
+import pickle
 import re
 import subprocess
 import time
 import zlib
 from contextlib import contextmanager
 from datetime import datetime
+from decimal import Decimal
 from fractions import Fraction
 
 import pytest
@@ -21,6 +23,7 @@ from jobctl.records import Selection, Skip, State
 from jobctl.stores import open_store
 from jobctl.stores.address import parse_address
 from jobctl.stores.base import Options, tally
+from jobctl.stores.rq.payloads import glance, read_call
 from tests.harnesses.base import from_now
 from tests.harnesses.rq import RqHarness
 from tests.support.command import jobctl
@@ -287,3 +290,18 @@ def test_retries_and_repeats_under_a_real_worker(rq):
     with opened(rq) as store:
         [job] = store.jobs(Selection(ids=frozenset({"exhausted"})))
         assert [entry["error"] for entry in store.describe(job)["history"]] == ["OSError: down"] * 2
+
+
+@pytest.mark.parametrize("meta", [None, {}, {"payload_version": 3}, {"payload_version": "x"}])
+def test_a_glance_at_a_job_tells_what_reading_it_does(meta):
+    stored_meta = meta if meta is None else pickle.dumps(meta)
+    calls = [
+        ("app.send", None, args, kwargs)
+        for args in ((), ({"_v": 4},), (Decimal(1),))
+        for kwargs in ({}, {"_v": 2}, {"_v": "x"}, {"to_v": 5}, {"a": {"_v": 6}})
+    ]
+    for call in (*calls, ("sénd", None, (), {}), ("send", Decimal(1), (), {}), ("a", None)):
+        whole = pickle.dumps(call, 5)
+        for raw in (whole, whole[:-3]):
+            data = zlib.compress(raw)
+            assert glance(data, stored_meta) == read_call(data, stored_meta)[:2], call

@@ -1,6 +1,7 @@
 """What the SQL backend reads is exactly what is stored: versions, and whole rows."""
 
 from collections import Counter
+from pathlib import Path
 
 import orjson
 import pytest
@@ -9,6 +10,7 @@ from jobctl.errors import UsageError
 from jobctl.formats.payload import MAX_DEPTH, version_of
 from jobctl.records import PARKED, Selection
 from jobctl.stores.backends.sql import store as sql_store
+from tests.support.command import jobctl
 from tests.support.sql import Sql, opened
 
 
@@ -21,9 +23,10 @@ VALID = [
     *(f'{{"_v": {stamp}}}' for stamp in (*STAMPS, 2**31 - 1, 2**31)),
     *("{}", "[]", '["_v"]', '"_v"', "7", "null", '{"a": {"_v": 3}}', '{"a": "\\"_v\\": 3"}'),
     *('{"_v": 2, "_v": 3}', '{"\\u005fv": 4}', ' {"_v" :\n 5 }\n', '{"é": 1, "_v": 6}'),
-    *(nested(MAX_DEPTH), nested(MAX_DEPTH + 1), nested(900)),
+    nested(MAX_DEPTH),
     '{"_v": 7, "a": [' + "{}, " * 900 + "{}]}",
 ]
+TOO_DEEP = [nested(MAX_DEPTH + 1), nested(900)]
 # Postgres cannot look inside these, though Python can read some.
 REFUSED = ["", '{"_v": 2', "{'_v': 2}", '\ufeff{"_v": 2}', '{"_v": 2, "a": NaN}', "[" * 100_000]
 ODD_ESCAPES = ['{"_v": 2, "a": "\\u0000"}', '{"_v": 2, "a": "\\ud800"}']
@@ -52,9 +55,25 @@ def assert_versions_agree(url):
 @pytest.mark.parametrize("kind", ["jsonb", "json", "text", "bytea"])
 def test_postgres_counts_versions_by_itself_as_python_would(postgres_url, kind, monkeypatch):
     monkeypatch.delattr(sql_store, "tally")
+    payloads = VALID if kind == "jsonb" else VALID + TOO_DEEP
     with Sql(postgres_url) as sql:
-        store_payloads(sql, kind, VALID)
-    assert len(assert_versions_agree(postgres_url)) == len(VALID)
+        store_payloads(sql, kind, payloads)
+    assert len(assert_versions_agree(postgres_url)) == len(payloads)
+
+
+def test_jsonb_past_the_limits_has_a_version_but_no_verdict(postgres_url):
+    Path("app.py").write_text(
+        "import dataclasses, jobctl\nregistry = jobctl.Registry()\n"
+        "registry.payload('0', version=2, aliases=['1'])(dataclasses.make_dataclass('A', []))"
+    )
+    with Sql(postgres_url) as sql:
+        store_payloads(sql, "jsonb", TOO_DEEP)
+
+    jobs = jobctl("list", "--json", "--url", postgres_url, "--registry", "app:registry").json[
+        "jobs"
+    ]
+
+    assert [(job["version"], job["verdict"]) for job in jobs] == [(2, "unchecked")] * 2
 
 
 @pytest.mark.parametrize(
@@ -72,8 +91,8 @@ def test_no_corrupt_payload_stops_a_count(request, engine, kind, odd):
     url = request.getfixturevalue(f"{engine}_url")
     with Sql(url) as sql:
         for payload in odd:
-            store_payloads(sql, kind, [*VALID, payload])
-            assert len(assert_versions_agree(url)) == len(VALID) + 1
+            store_payloads(sql, kind, [*VALID, *TOO_DEEP, payload])
+            assert len(assert_versions_agree(url)) == len(VALID + TOO_DEEP) + 1
             sql("DROP TABLE jobs")
 
 

@@ -18,7 +18,7 @@ from jobctl.stores.base import BATCH, tally
 from jobctl.stores.rq import failures
 from jobctl.stores.rq.keys import PARKED_STATUSES, Keys, entry_time, from_seconds, read_time
 from jobctl.stores.rq.orphans import Orphans
-from jobctl.stores.rq.payloads import read_call
+from jobctl.stores.rq.payloads import glance, read_call
 
 _CALLBACKS = ("success", "failure", "stopped")
 _CALLBACK_MARK = "#"
@@ -149,7 +149,7 @@ class Reading:
                 else:
                     if ended and state is scheduled:
                         state = State.RETRYING
-                    name, version, _ = read_call(data, meta)
+                    name, version = glance(data, meta)
                     found.append((name, version, state))
             plain.update(found)
             yield others

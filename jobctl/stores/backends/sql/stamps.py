@@ -34,7 +34,8 @@ def stamp_sql(db: Database, layout: Layout, *, parse: bool) -> str:
     """
     payload = layout.payload
     if db.is_postgres and payload.type == "jsonb":
-        inner = _in_jsonb(db, payload)
+        # Already parsed, so its version can be read whatever its size or depth.
+        inner = f"coalesce(({payload} -> '{VERSION_KEY}')::text, '1')"
     elif not parse:
         inner = "NULL"
     elif db.is_postgres:
@@ -45,17 +46,6 @@ def stamp_sql(db: Database, layout: Layout, *, parse: bool) -> str:
         return inner
     text = f"CAST({own} AS text)"
     return f"CASE WHEN {own} IS NULL THEN {inner} WHEN {text} = '0' THEN '1' ELSE {text} END"
-
-
-def _in_jsonb(db: Database, payload: Column) -> str:
-    # Each level takes at least 8 bytes, so most payloads are too small to need a closer look.
-    size = f"pg_column_size({payload})"
-    tells_compression = int(re.split(r"\D", db.server.version)[0]) >= 14
-    compressed = f"pg_column_compression({payload}) IS NOT NULL" if tells_compression else "true"
-    return f"""CASE
-        WHEN ({size} > {8 * MAX_DEPTH} OR {compressed}) AND ({payload} @? {_TOO_DEEP}
-            OR {size} > {MAX_BYTES // 1000} AND octet_length({payload}::text) > {MAX_BYTES})
-        THEN 'null' ELSE coalesce(({payload} -> '{VERSION_KEY}')::text, '1') END"""
 
 
 def _in_text(payload: Column) -> str:
