@@ -86,7 +86,7 @@ class ProcrastinateStore(SqlStore):
     def schedules(self) -> list[Schedule]:
         rows = self.db.rows(f"SELECT DISTINCT task_name, periodic_id FROM {self.schema.defers}")
         return [
-            Schedule(f"{name}:{periodic_id}" if periodic_id else name, name, inferred=True)
+            Schedule(f"{name}:{periodic_id}" if periodic_id else name, name, None, inferred=True)
             for name, periodic_id in sorted(rows)
         ]
 
