@@ -1,8 +1,8 @@
 """The guard for Dramatiq on Redis: `install(broker, registry)`, in workers and producers."""
 
-import threading
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -10,31 +10,27 @@ from typing import Any
 import dramatiq
 from dramatiq import Message, MessageProxy
 from dramatiq.brokers.redis import RedisBroker
+from dramatiq.brokers.stub import StubBroker
 from dramatiq.common import q_name
 from dramatiq.errors import ActorNotFound, DecodeError
 from dramatiq.middleware import Middleware, MiddlewareError, SkipMessage
 from redis import RedisError
 
-from jobctl.contracts.registry import Registry
-from jobctl.contracts.signatures import Signature
+from jobctl.contracts.registry import Registry, Undecodable
 from jobctl.errors import RegistryError, UsageError
 from jobctl.formats.guard import DRAMATIQ_KEPT, DRAMATIQ_KEY, Parking
 from jobctl.formats.payload import VERSION_HEADER
-from jobctl.guards.gate import (
-    CORRUPT,
-    NO_HANDLER,
-    Gate,
-    Refusal,
-    log,
-    require_hooks,
-    signature_of,
-    version_in,
-)
-from jobctl.guards.ledger import Ledger
+from jobctl.guards.arguments import Parameters, signature_of
+from jobctl.guards.gate import CORRUPT, NO_HANDLER, Gate, Refusal, log, require_hooks, version_in
+from jobctl.guards.ledger import Ledger, NoLedger
 from jobctl.records import Call, State
 
 _REDIS_ID = "redis_message_id"
 _RETRY_EVERY = 1.0  # seconds
+
+# The stored message that a worker thread has in hand, and whether its actor is running. An async
+# actor runs in another thread, with a copy of this.
+_in_hand: ContextVar[tuple[Any, bool]] = ContextVar("jobctl_in_hand", default=(None, False))
 
 # A nack and the record of its cause, in one step. The message leaves the queue last, so an error
 # leaves it claimed. KEYS: the worker's claims, the queue's messages, the records, and the dead
@@ -66,43 +62,57 @@ end
 
 
 def install(broker: dramatiq.Broker, registry: Registry | None = None) -> None:
-    """Guard a RedisBroker. Call it once, before the broker is used."""
-    if not isinstance(broker, RedisBroker):
+    """Guard a RedisBroker, or the StubBroker of a test. Call it once, before it is used."""
+    if not isinstance(broker, RedisBroker | StubBroker):
         raise UsageError(f"jobctl's guard needs a RedisBroker, not a {type(broker).__name__}.")
     if any(isinstance(each, _Guard) for each in broker.middleware):
         raise UsageError("jobctl's guard is already installed on this broker. Install it once.")
-    require_hooks("Dramatiq", broker, "broker_id", "namespace", "client", "consumer_class")
-    require_hooks("Dramatiq", broker.consume("default"), "queued_message_ids", "queue_name")
+    if is_redis := isinstance(broker, RedisBroker):
+        require_hooks("Dramatiq", broker, "broker_id", "namespace", "client", "consumer_class")
+        require_hooks("Dramatiq", broker.consume("default"), "queued_message_ids", "queue_name")
     require_hooks("Dramatiq", MessageProxy(Message("", "", (), {}, {})), "_message", "_exception")
     guard = _Guard(broker, Gate(registry))
     broker.add_middleware(guard)
     patched: Any = broker
     # Middleware can neither refuse a job with an error of its own nor see a corrupt message.
     patched.enqueue = partial(guard.enqueue, broker.enqueue)
-    patched.consume = partial(_Consumer, guard, broker.consume)
+    if is_redis:
+        patched.consume = partial(_Consumer, guard, broker.consume)
 
 
 class _Guard(Middleware):
     def __init__(self, broker: Any, gate: Gate) -> None:
         self.broker, self.gate = broker, gate
-        self.ledger = Ledger(broker.client, f"{broker.namespace}:")
-        self._thread = threading.local()
+        is_redis = isinstance(broker, RedisBroker)
+        self.ledger = Ledger(broker.client, f"{broker.namespace}:") if is_redis else NoLedger()
         self._signature_of = cache(_signature_of)
 
-    def _signature(self, name: str) -> Signature | None:
+    def _signature(self, name: str) -> Parameters | None:
         actor = self.broker.actors.get(name)
         return self._signature_of(actor) if actor else None
 
     def enqueue(self, send: Callable[..., Any], message: Any, **options: Any) -> Any:
-        if _REDIS_ID in message.options:  # a retry, or a delay that has ended
-            return send(message, **options)
-        call = Call(message.args, message.kwargs)
-        # A step that a worker passes on was made by another release, and may be an old payload.
-        if not getattr(self._thread, "is_passing_on", False):
-            message = message.copy(options=self._stamps(message.actor_name, call, message.options))
+        current, is_running = _in_hand.get()
+        if current and _comes_from(message, current, is_running):
+            if isinstance(message, MessageProxy) or _call_of(message) == _call_of(current):
+                return send(message, **options)  # a retry
+            # An actor sends a changed copy of its own message, in the shape that it knows.
+            kept = {key: each for key, each in message.options.items() if key != VERSION_HEADER}
+            message = replace(message, options=kept)
+        elif _REDIS_ID in message.options:
+            return send(message, **options)  # it has been stored before
+        name, call = message.actor_name, Call(message.args, message.kwargs)
+        if not _is_passed_on(message.message_id):
+            try:
+                stamps = self._stamps(name, call, message.options)
+            except Undecodable:
+                if is_running or not current or not (contract := self.gate.contract(name)):
+                    raise
+                # Middleware sends it, and an error would only be logged. It is parked on arrival.
+                stamps = {VERSION_HEADER: contract.version}
+            message = message.copy(options=stamps)
         sent = send(message, **options)
-        version = version_in(call, message.options.get(VERSION_HEADER))
-        self.ledger.counters.enqueued(message.actor_name, version)
+        self.ledger.counters.enqueued(name, version_in(call, message.options.get(VERSION_HEADER)))
         return sent
 
     def _stamps(self, name: str, call: Call, options: dict[str, Any]) -> dict[str, Any]:
@@ -122,6 +132,8 @@ class _Guard(Middleware):
         return stamps
 
     def _stamped(self, fields: dict[str, Any], result_at: int | None) -> dict[str, Any]:
+        if _is_passed_on(fields.get("message_id")):
+            return fields
         call, options = Call(fields["args"], fields["kwargs"], result_at), fields["options"]
         return {**fields, "options": options | self._stamps(fields["actor_name"], call, options)}
 
@@ -136,9 +148,9 @@ class _Guard(Middleware):
         self.ledger.announce()
 
     def before_process_message(self, broker: Any, message: Any) -> None:
-        self._thread.is_passing_on = False
         # Going through the proxy is slow. Other middleware may have put arguments on it.
         stored, own = message._message, vars(message)
+        _in_hand.set((stored, True))
         name = stored.actor_name
         call = Call(own.get("args", stored.args), own.get("kwargs", stored.kwargs))
         version = self.count(stored, call)
@@ -155,7 +167,7 @@ class _Guard(Middleware):
         message.args, message.kwargs = tuple(admitted.args), admitted.kwargs
 
     def after_process_message(self, broker: Any, message: Any, **outcome: Any) -> None:
-        self._thread.is_passing_on = True
+        _in_hand.set((message._message, False))
 
     def count(self, stored: Any, call: Call) -> int | None:
         version = version_in(call, stored.options.get(VERSION_HEADER))
@@ -163,7 +175,28 @@ class _Guard(Middleware):
         return version
 
 
-def _signature_of(actor: Any) -> Signature | None:
+def _call_of(message: Any) -> tuple[Any, ...]:
+    return message.actor_name, tuple(message.args), message.kwargs
+
+
+def _comes_from(message: Any, current: Any, is_running: bool) -> bool:
+    """Whether it has the options of the message in hand. A StubBroker sets no id among them."""
+    if redis_id := message.options.get(_REDIS_ID):
+        return bool(redis_id == current.options.get(_REDIS_ID))
+    return isinstance(message, MessageProxy) or (
+        is_running and message.message_id == current.message_id
+    )
+
+
+def _is_passed_on(message_id: object) -> bool:
+    """A step of the message in hand was made by another release, and may be an old payload."""
+    current, _ = _in_hand.get()
+    options = current.options if current else {}
+    steps = [options.get("pipe_target"), *(options.get("group_completion_callbacks") or ())]
+    return any(step and step.get("message_id") == message_id for step in steps)
+
+
+def _signature_of(actor: Any) -> Parameters | None:
     if type(actor).__call__ is not dramatiq.Actor.__call__:
         return None  # it may change the arguments
     return signature_of(getattr(actor.fn, "perform", actor.fn))

@@ -1,8 +1,6 @@
 """What every guard decides about a job, when it is enqueued and when it is delivered."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import orjson
@@ -11,10 +9,11 @@ from jobctl.contracts import calls
 from jobctl.contracts.contract import Contract
 from jobctl.contracts.failures import FutureVersion, PayloadError, Undecodable, ruling_on
 from jobctl.contracts.registry import Registry
-from jobctl.contracts.signatures import Signature
 from jobctl.errors import UsageError
 from jobctl.formats.guard import Parking
 from jobctl.formats.payload import VERSION_KEY, as_version, call_payload, version_of
+from jobctl.guards import arguments
+from jobctl.guards.arguments import Parameters
 from jobctl.records import Call, State, Verdict
 
 log = logging.getLogger("jobctl.guards")
@@ -44,15 +43,6 @@ NO_HANDLER = Refusal(Verdict.NO_HANDLER, "no handler has this name")
 CORRUPT = Refusal(Verdict.UNDECODABLE, "the message cannot be decoded")
 
 
-def signature_of(handler: Callable[..., Any], *, supplied: int = 0) -> Signature | None:
-    """For `Gate`. It is slow, so keep the result."""
-    signature = Signature.of(handler, supplied=supplied)
-    if signature and signature.decorated:
-        # The decorator may supply what seems to be missing.
-        return replace(signature, required=frozenset())
-    return signature
-
-
 def version_in(call: Call, header: object = None) -> int | None:
     """`version_of`, quick for the usual stamp."""
     return as_version(header) or version_of(call, header=header)
@@ -68,7 +58,9 @@ def require_hooks(library: str, owner: object, *names: str) -> None:
 
 
 class Gate:
-    def __init__(self, *registries: Registry | None) -> None:
+    def __init__(self, *registries: Registry | None, kept_types: tuple[type, ...] = ()) -> None:
+        """`kept_types` are those that the queue delivers as they are, beyond JSON's own."""
+        self._kept_types = kept_types
         self._registries = [each for each in registries if each is not None]
         for registry in self._registries:
             if not isinstance(registry, Registry):
@@ -92,7 +84,7 @@ class Gate:
             registry.contracts()
 
     def stamp(
-        self, name: str, call: Call, signature: Signature | None, header: object = None
+        self, name: str, call: Call, signature: Parameters | None, header: object = None
     ) -> int | None:
         """Validate a new job, and give the version to store. None where it has no contract.
 
@@ -100,20 +92,21 @@ class Gate:
         """
         if not (contract := self.contract(name)):
             return None
+        names = arguments.naming(contract, call, signature)
         try:
             if header is None and VERSION_KEY not in call_payload(call):
-                return calls.stamp(contract, call, signature)
+                return calls.stamp(contract, call, names)
             version = version_in(call, header)
             if version is None:
                 contract.admit(version)
             if version == contract.version:
-                calls.stamp(contract, call, signature)
+                calls.stamp(contract, call, names)
             return version
         except Undecodable as error:
             raise Undecodable(f"'{name}' was not enqueued: {error}") from None
 
     def admit(
-        self, name: str, call: Call, version: int | None, signature: Signature | None
+        self, name: str, call: Call, version: int | None, signature: Parameters | None
     ) -> Call | Refusal:
         """The arguments for the handler, which are `call` itself where nothing changes.
 
@@ -123,11 +116,12 @@ class Gate:
         try:
             if not (contract := self._contracts.get(name) or self.contract(name)):
                 return self._without_contract(call, version, signature)
-            if version == contract.version and _is_complete(contract, call):
+            is_usual = version == contract.version and not (signature and signature.reads_version)
+            if is_usual and _is_complete(contract, call):
                 if signature:
-                    signature.check(call)
+                    signature.certain.check(call)
                 return call
-            return calls.upcast_call(contract, call, version, signature)
+            return arguments.upcast(contract, call, version, signature, self._kept_types)
         except FutureVersion as error:
             return Refusal(error.verdict, str(error), may_pass=True)
         except Undecodable as error:
@@ -142,10 +136,10 @@ class Gate:
             return Refusal(Verdict.UNDECODABLE, str(ruling_on(error).detail), may_pass=True)
 
     def _without_contract(
-        self, call: Call, version: int | None, signature: Signature | None
+        self, call: Call, version: int | None, signature: Parameters | None
     ) -> Call:
         if version != 1 or VERSION_KEY in call.kwargs:
-            is_named = signature and VERSION_KEY in signature.keywords
+            is_named = signature and signature.reads_version
             reads_version = VERSION_KEY in call_payload(call) and (is_named or not call.kwargs)
             if not reads_version:
                 if self._registries and version and version > 1:

@@ -87,3 +87,13 @@ class Ledger:
             log.warning("How long job %s has waited is not known: %r", job_id, error)
             waited = 0
         return refusal.delay(waited)
+
+
+class NoLedger(Ledger):
+    """For the in-memory broker of an application's own tests."""
+
+    def __init__(self) -> None:
+        super().__init__(None, "")
+
+    def _add(self, increments: Sequence[Increment]) -> None:
+        pass

@@ -24,12 +24,12 @@ from rq.utils import now, utcformat
 from rq.worker.base import BaseWorker
 
 from jobctl.contracts.registry import Registry, Undecodable
-from jobctl.contracts.signatures import Signature
 from jobctl.formats.guard import RQ_FIELD
 from jobctl.formats.payload import VERSION_HEADER
 from jobctl.formats.pickles import load_pickle
+from jobctl.guards.arguments import RICH_TYPES, Parameters, may_read_version, signature_of
 from jobctl.guards.counters import flush_all
-from jobctl.guards.gate import CORRUPT, Gate, Refusal, log, require_hooks, signature_of, version_in
+from jobctl.guards.gate import CORRUPT, Gate, Refusal, log, require_hooks, version_in
 from jobctl.guards.ledger import Ledger
 from jobctl.records import Call, Verdict
 
@@ -44,7 +44,7 @@ def _gate_of(setting: str) -> Gate:
     """The setting may also name modules, manifests and a decoder, which are for the command."""
     specs = (spec.strip() for spec in setting.partition("exec:")[0].split(","))
     found = (pkgutil.resolve_name(spec) for spec in specs if re.fullmatch(r"[\w.]+:[\w.]+", spec))
-    return Gate(*(each for each in found if isinstance(each, Registry)))
+    return Gate(*(each for each in found if isinstance(each, Registry)), kept_types=RICH_TYPES)
 
 
 def _gate() -> Gate:
@@ -59,7 +59,7 @@ def _ledger(connection: Any) -> Ledger:
     return ledger
 
 
-def _signature(job: Job, handler: Callable[..., Any]) -> Signature | None:
+def _signature(job: Job, handler: Callable[..., Any]) -> Parameters | None:
     if type(job)._execute is not Job._execute:
         return None  # a job class of the application's may change the arguments
     is_function = type(handler) is type(_signature)
@@ -83,7 +83,10 @@ class Queue(rq.Queue):
     def create_job(self, func: Any, *args: Any, **kwargs: Any) -> Job:
         job = super().create_job(func, *args, **kwargs)
         gate, name = self._own_gate or _gate(), str(job.func_name)
-        call = Call(job.args, job.kwargs)
+        call, running = Call(job.args, job.kwargs), rq.get_current_job()
+        if running and _header(job) is not None and _header(job) == _header(running):
+            # A handler passes its own meta on, and that version is not this job's.
+            job.meta = {key: value for key, value in job.meta.items() if key != VERSION_HEADER}
         if gate.contract(name):
             signature = _signature(job, func) if callable(func) else None
             job.meta = {**job.meta, VERSION_HEADER: gate.stamp(name, call, signature, _header(job))}
@@ -171,7 +174,7 @@ class Guard(BaseWorker):
         # Reading a signature in a new process costs a quarter of a no-op job. Where the arguments
         # need no change, the call itself shows whether they bind.
         is_plain = version == contract.version and not call.args if contract else version == 1
-        if is_plain and admit(None) is call:
+        if is_plain and not (contract and may_read_version(handler)) and admit(None) is call:
             try:
                 return execute()
             except TypeError:
@@ -219,7 +222,7 @@ class Guard(BaseWorker):
         log.warning("Job %s is quarantined: %s.", job.id, error)
 
 
-def _require_binding(call: Call, signature: Signature | None) -> None:
+def _require_binding(call: Call, signature: Parameters | None) -> None:
     try:
         if signature and not signature.decorated:
             signature.check(call)

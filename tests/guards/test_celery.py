@@ -332,7 +332,7 @@ def test_install_names_a_hook_that_is_missing(owner, name, monkeypatch):
 
 
 def test_install_refuses_what_it_cannot_guard():
-    app = celery.Celery(broker="memory://", set_as_current=False)
+    app = celery.Celery(broker="filesystem://", set_as_current=False)
     install(app)
     install(app)
 

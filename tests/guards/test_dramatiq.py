@@ -4,7 +4,7 @@ import dramatiq
 import pytest
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.brokers.stub import StubBroker
-from dramatiq.middleware import Middleware
+from dramatiq.middleware import AsyncIO, CurrentMessage, Middleware
 from dramatiq.results import ResultMissing, Results
 from dramatiq.results.backends import RedisBackend
 
@@ -155,6 +155,66 @@ def test_middleware_added_later_may_supply_an_argument(broker, runs):
         assert wait_for(lambda: runs) == ["injected"]
 
 
+@pytest.mark.parametrize("kind", ["plain", "async"])
+def test_a_changed_copy_of_an_old_message_has_the_current_version(bare, broker, runs, kind):
+    broker.add_middleware(CurrentMessage())
+    broker.add_middleware(AsyncIO())
+
+    def mail(to):
+        runs.append(to)
+        own = CurrentMessage.get_current_message()
+        if to == "old":
+            broker.enqueue(own.copy(kwargs={"to": "copy"}))
+            actor.send_with_options(kwargs={"to": "options"}, **own.options)
+        if to == "old" and runs.count("old") == 1:
+            broker.enqueue(own.copy())
+
+    async def mail_async(to):
+        mail(to)
+
+    del broker.actors["mail"]
+    actor = dramatiq.actor(
+        mail if kind == "plain" else mail_async, actor_name="mail", broker=broker
+    )
+    bare.enqueue(message("mail", address="old"))
+
+    with working(broker):
+        wait_for(lambda: len(runs) == 6 or listed("--state", "quarantined"))
+
+    assert sorted(runs) == sorted(["old", "copy", "options"] * 2)
+
+
+def test_a_job_that_middleware_sends_is_stamped(broker, runs):
+    class Notify(Middleware):
+        def after_process_message(self, broker, message, **outcome):
+            if message.actor_name == "first":
+                broker.get_actor("mail").send(to="told")
+                broker.get_actor("mail").send(to=7)
+
+    broker.add_middleware(Notify())
+    dramatiq.actor(lambda: None, actor_name="first", broker=broker).send()
+
+    with working(broker):
+        [job] = parked(1).values()
+        assert wait_for(lambda: runs) == ["told"]
+    assert (job["reason"], job["version"]) == ("undecodable", 2)
+
+
+def test_an_applications_own_tests_need_no_redis(contracts, runs):
+    broker = StubBroker()
+    install(broker, contracts)
+    mail = dramatiq.actor(lambda to: runs.append(to), actor_name="mail", broker=broker)
+    with pytest.raises(library.Undecodable):
+        mail.send(to=1)
+    mail.send_with_options(kwargs={"address": "old"}, payload_version=1, delay=1)
+    mail.send_with_options(kwargs={}, payload_version=3)
+
+    with working(broker):
+        wait_for(lambda: runs and broker.dead_letters)
+
+    assert (runs, len(broker.dead_letters)) == (["old"], 1)
+
+
 def test_a_job_that_cannot_be_parked_is_back_in_line_after_a_stop(bare, broker, caplog):
     bare.client.set("dramatiq:jobctl:parked:default", "no hash")
     bare.enqueue(message("gone"))
@@ -187,7 +247,7 @@ def test_a_newer_format_is_refused(bare, broker):
 
 def test_install_is_loud_about_what_it_cannot_guard(bare, broker, monkeypatch):
     with pytest.raises(UsageError, match="needs a RedisBroker"):
-        install(StubBroker())
+        install(dramatiq.Broker(middleware=[]))
     with pytest.raises(UsageError, match="already installed"):
         install(broker)
     monkeypatch.setattr(

@@ -9,7 +9,8 @@ import pytest
 import jobctl
 from jobctl.errors import StoreError, UsageError
 from jobctl.formats.guard import Parking
-from jobctl.guards.gate import Gate, Refusal, require_hooks, signature_of, version_in
+from jobctl.guards.arguments import signature_of
+from jobctl.guards.gate import Gate, Refusal, require_hooks, version_in
 from jobctl.records import Call, State
 
 registry = jobctl.Registry()

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 import uuid
 
 import procrastinate
@@ -8,10 +9,12 @@ from procrastinate.schema import SchemaManager
 from procrastinate.testing import InMemoryConnector
 from procrastinate.worker import Worker
 
+from jobctl.contracts.apps.procrastinate import read
 from jobctl.errors import StoreError, UsageError
 from jobctl.guards.procrastinate import install
 from tests.contract.shortcuts import counts, listed
 from tests.support.command import jobctl
+from tests.support.servers import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -157,6 +160,27 @@ def test_grants_carry_over_and_a_role_that_cannot_create_is_told(db, new_app, po
 
     [job] = listed("--url", url, "--state", "quarantined")
     assert job["id"] == str(job_id)
+
+
+def test_the_set_up_gives_way_to_an_open_transaction(db, new_app, postgres_url, caplog):
+    worker = threading.Thread(target=work, args=(new_app(),))
+    with psycopg.connect(postgres_url) as slow:
+        job_id = insert(slow, "gone")
+        worker.start()
+        wait_for(lambda: "wait for a transaction" in caplog.text or not worker.is_alive())
+    worker.join()
+
+    assert outcomes() == {job_id: ("quarantined", "no-handler", 0)}
+
+
+def test_a_periodic_task_is_seen_with_the_version_that_it_writes(db, new_app):
+    app = new_app()
+    for name in ("mail", "fail"):
+        app.periodic(cron="0 0 * * *", task_kwargs={"to": "a"})(app.tasks[name])
+
+    assert {each.wire_name: each.version for each in read(app).schedules} == {"mail": 2, "fail": 1}
+    db.execute("INSERT INTO procrastinate_periodic_defers (task_name) VALUES ('mail')")
+    assert [each["version"] for each in jobctl("status", "--json").json["schedules"]] == [None]
 
 
 def test_a_newer_format_is_refused(db, new_app):

@@ -46,6 +46,11 @@ def on_failure(*args):
     record("callback")
 
 
+def forward():
+    job = rq.get_current_job()
+    Queue(connection=job.connection).enqueue(mail, to="forwarded", meta={**job.meta, "more": 1})
+
+
 def fan_out():
     queue = Queue("later", connection=rq.get_current_job().connection)
     for _ in range(3):
@@ -116,6 +121,14 @@ def test_a_refused_job_has_not_failed(queue, redis_url, kind):
     assert runs() == []
     traffic = jobctl("status", "--json").json["traffic"]
     assert {(e["wire_name"], e["version"]): e["enqueued"] for e in traffic}["handlers.mail", 2] == 3
+
+
+def test_a_handler_that_passes_its_meta_on_does_not_pass_its_version(queue, redis_url):
+    queue.enqueue("handlers.forward", meta={"payload_version": 1})
+
+    guarded(redis_url)
+
+    assert (runs(), listed()) == (["forwarded"], [])
 
 
 def test_a_record_goes_with_its_job_and_explains_one_parking(queue, redis_url):

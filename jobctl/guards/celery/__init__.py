@@ -12,7 +12,7 @@ from jobctl.contracts.registry import Registry
 from jobctl.errors import UsageError
 from jobctl.guards.celery.guard import Guard
 from jobctl.guards.celery.receiving import consumer_step
-from jobctl.guards.celery.sending import guard_sending
+from jobctl.guards.celery.sending import guard_sending, stamp_schedules
 from jobctl.guards.gate import require_hooks
 
 # What the guard uses beyond the documented interfaces.
@@ -40,4 +40,5 @@ def install(app: Any, registry: Registry | None = None) -> None:
         return
     app.jobctl_guard = guard = Guard(app, registry)
     guard_sending(guard)
+    stamp_schedules(guard)
     app.steps["consumer"].add(consumer_step(guard))

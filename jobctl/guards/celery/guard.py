@@ -9,11 +9,13 @@ from celery import Task
 
 from jobctl.contracts.apps.celery import _signature
 from jobctl.contracts.registry import Registry
-from jobctl.contracts.signatures import Signature, _passes_through
+from jobctl.contracts.signatures import _passes_through
 from jobctl.errors import UsageError
 from jobctl.formats.celery_canvas import Step
+from jobctl.guards.arguments import RICH_TYPES, Parameters
 from jobctl.guards.celery.broker import Broker
 from jobctl.guards.gate import Gate
+from jobctl.records import Call
 
 # A header that exists only inside a worker. It takes the stored arguments of a job that was upcast
 # to the point where a retry is sent, which is the one way there from every pool.
@@ -21,12 +23,22 @@ STORED_CALL = "jobctl_stored_call"
 # An option of each step that arrives in a message. A worker sends such a step as it was written,
 # and neither validates it nor stamps it with a version of its own.
 ARRIVED = "jobctl_arrived"
+# An attribute of a running task's request, and then of its failure: it has sent its own retry.
+HAS_RETRY = "jobctl_has_retry"
+
+
+class StoredCall(str):
+    """The value of STORED_CALL. It is text to a handler that logs or forwards its headers."""
+
+    stored: Call
+    given: Call  # a copy, since a handler may change its arguments in place before it retries
 
 
 class Guard:
     def __init__(self, app: Any, registry: Registry | None) -> None:
-        self.app, self.registry, self.gate = app, registry, Gate(registry)
-        self._signatures: dict[str, Signature | None] = {}
+        self.app, self.registry = app, registry
+        self.gate = Gate(registry, kept_types=RICH_TYPES)
+        self._signatures: dict[str, Parameters | None] = {}
         self.argument_checks: dict[str, Callable[..., object]] = {}
 
     @cached_property
@@ -35,12 +47,18 @@ class Guard:
         self.require_redis()
         return Broker(self.app)
 
+    @cached_property
+    def is_in_memory(self) -> bool:
+        """As in an application's own tests."""
+        with self.app.connection_for_write() as connection:
+            return bool(connection.transport.driver_type == "memory")
+
     def require_redis(self) -> None:
         with self.app.connection_for_write() as connection:
             if (kind := connection.transport.driver_type) != "redis":
                 raise UsageError(f"jobctl's guard needs a Redis broker, and this app's is {kind}.")
 
-    def signature(self, name: str) -> Signature | None:
+    def signature(self, name: str) -> Parameters | None:
         if name not in self._signatures:
             # `app.tasks` would finalize the app, which sending a task by name must not.
             if (task := self.app._tasks.get(name)) is None:
@@ -60,7 +78,7 @@ def set_option(step: Step, name: str, value: object) -> None:
     step.signature["options"] = {**step.options, name: value}
 
 
-def _signature_of(task: Any) -> Signature | None:
+def _signature_of(task: Any) -> Parameters | None:
     signature = _signature(task)
     # `__class__` sees through a proxy.
     kind = task.__class__
@@ -68,6 +86,6 @@ def _signature_of(task: Any) -> Signature | None:
     may_change_arguments = kind.before_start is not Task.before_start or not (
         kind.__call__ is Task.__call__ or (code and _passes_through(code))
     )
-    if signature and (signature.decorated or may_change_arguments):
-        return replace(signature, required=frozenset(), decorated=True)
-    return signature
+    if signature and may_change_arguments:
+        signature = replace(signature, decorated=True)
+    return Parameters.around(signature, getattr(task, "_orig_run", task.run))

@@ -9,17 +9,24 @@ from typing import Any
 
 import redis
 from celery import bootsteps
-from celery.signals import worker_process_shutdown
+from celery.signals import task_failure, worker_process_shutdown
 from kombu.exceptions import ContentDisallowed
 from kombu.transport import virtual
 
+from jobctl.contracts.contract import _copy
 from jobctl.contracts.failures import Undecodable
-from jobctl.contracts.signatures import Signature
 from jobctl.formats.celery_canvas import SIGNATURE_MARK, linked_steps, passed_steps
 from jobctl.formats.celery_guard import ENQUEUED_AT, made_up_id
 from jobctl.formats.payload import VERSION_HEADER, version_of
 from jobctl.guards.celery.broker import Popped
-from jobctl.guards.celery.guard import ARRIVED, STORED_CALL, Guard, set_option
+from jobctl.guards.celery.guard import (
+    ARRIVED,
+    HAS_RETRY,
+    STORED_CALL,
+    Guard,
+    StoredCall,
+    set_option,
+)
 from jobctl.guards.celery.running import TRY_AGAIN_IN, guard_requests, park, tell_running_tasks
 from jobctl.guards.counters import flush_all
 from jobctl.guards.gate import CORRUPT, NO_HANDLER, Refusal, log, require_hooks, version_in
@@ -36,10 +43,13 @@ def consumer_step(guard: Guard) -> type:
         def __init__(self, consumer: Any, **options: Any) -> None:
             super().__init__(consumer, **options)
             guard.gate.check_registries()
+            if guard.is_in_memory:
+                return
             guard.require_redis()
             guard.take_over_argument_checks()
             tell_running_tasks()
             worker_process_shutdown.connect(_flush_counts)
+            task_failure.connect(_tell_of_retry)
             create, update = consumer.create_task_handler, consumer.update_strategies
 
             def update_strategies() -> None:
@@ -55,6 +65,12 @@ def consumer_step(guard: Guard) -> type:
 
 def _flush_counts(**_: Any) -> None:
     flush_all()
+
+
+def _tell_of_retry(sender: Any, einfo: Any = None, **_: Any) -> None:
+    """After `retry(throw=False)` a task can still fail. `einfo` goes on to the main process."""
+    if einfo is not None and getattr(sender.request, HAS_RETRY, False):
+        setattr(einfo, HAS_RETRY, True)
 
 
 class _Receiver:
@@ -155,12 +171,14 @@ class _Receiver:
         admitted = self._admit(name, call, version)
         if isinstance(admitted, Refusal):
             return admitted
-        if admitted is not call:
-            message.headers = {**headers, STORED_CALL: (call, admitted)}
         if has_links or message.body.find(_SIGNATURE_MARK) >= 0:
             passed = passed_steps([admitted.args, admitted.kwargs])
             for step in [*linked_steps(links or {}), *passed]:
                 set_option(step, ARRIVED, True)
+        if admitted is not call:
+            note = StoredCall(f"version {version}")
+            note.stored, note.given = call, Call(_copy(list(admitted.args)), _copy(admitted.kwargs))
+            message.headers = {**headers, STORED_CALL: note}
         message.jobctl_body = (admitted.args, admitted.kwargs, links)
         return None
 
@@ -176,9 +194,6 @@ class _Receiver:
                 return Refusal(error.verdict, str(error))
             except Exception:  # a validator's own trouble, for the task's retries to deal with
                 log.warning("A validator of '%s' failed.", name, exc_info=True)
-        contract = admitted is not call and gate.contract(name)
-        if contract and version == contract.version and _only_named(call, admitted, signature):
-            return call
         return admitted
 
     def _refuse(self, message: Any, refusal: Refusal) -> None:
@@ -208,12 +223,6 @@ class _Receiver:
 
         qos.increment_eventually()
         timer.call_after(delay, put_back)
-
-
-def _only_named(call: Call, admitted: Call, signature: Signature) -> bool:
-    """Whether all that changed is that positional arguments became keywords."""
-    named = dict(zip(signature.positional, call.args, strict=False))
-    return not admitted.args and admitted.kwargs == {**named, **call.kwargs}
 
 
 def _id_of(message: Any) -> str:

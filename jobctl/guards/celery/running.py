@@ -14,7 +14,7 @@ from celery.worker.control import Panel
 from jobctl.formats.celery_guard import REQUEUED_AS
 from jobctl.formats.guard import Parking
 from jobctl.guards.celery.broker import Broker
-from jobctl.guards.celery.guard import Guard
+from jobctl.guards.celery.guard import HAS_RETRY, Guard
 from jobctl.guards.gate import log
 from jobctl.records import State
 
@@ -78,7 +78,11 @@ class _Guarded:
         native: Any = super()
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
-        self._end(partial(native.on_failure, exc_info, *args, **options), error, exc_info.traceback)
+        fail = partial(native.on_failure, exc_info, *args, **options)
+        if getattr(exc_info, HAS_RETRY, False):
+            self._has_ended = True
+            self._report(is_retrying=True)
+        self._end(fail, error, exc_info.traceback)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         native: Any = super()

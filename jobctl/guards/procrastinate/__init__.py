@@ -34,6 +34,11 @@ def install(app: procrastinate.App, registry: Registry | None = None) -> None:
     patched: Any = app
     connector: Any = app.connector
     close, close_async, with_connector = app.close, connector.close_async, app.with_connector
+    import_tasks = patched.perform_import_paths
+
+    def perform_import_paths() -> None:
+        import_tasks()
+        _stamp_schedules(app, gate)
 
     def worker(**options: Any) -> Worker:
         return GuardedWorker(gate, counting, app=app, **{**app.worker_defaults, **options})
@@ -51,7 +56,17 @@ def install(app: procrastinate.App, registry: Registry | None = None) -> None:
         return copy
 
     patched._worker, patched.with_connector = worker, guarded_copy
+    patched.perform_import_paths = perform_import_paths
     patched.close, connector.close_async = flush_and_close, flush_and_close_async
+
+
+def _stamp_schedules(app: procrastinate.App, gate: Gate) -> None:
+    """They are written in this code, so jobctl must see that they are of its version."""
+    for periodic in app.periodic_registry.periodic_tasks.values():
+        contract, options = gate.contract(periodic.task.name), periodic.configure_kwargs
+        if contract and contract.version > 1:
+            given = options.get("task_kwargs") or {}
+            options["task_kwargs"] = {VERSION_KEY: contract.version, **given}
 
 
 def _guard_defers(app: procrastinate.App, gate: Gate, counting: Counting) -> None:

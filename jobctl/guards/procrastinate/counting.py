@@ -11,10 +11,12 @@ import procrastinate
 from procrastinate.testing import InMemoryConnector
 
 from jobctl.guards.counters import Counters, Increment
+from jobctl.guards.gate import log
 from jobctl.guards.procrastinate import queries
 
 _LONGEST_WAIT = 1.0  # seconds for which a count may hold up a job or an enqueue
 _LONGEST_WRITE = 60.0
+_LOCK_TIMEOUT = "55P03"
 
 
 class Counting:
@@ -35,9 +37,20 @@ class Counting:
         self._loop = asyncio.get_running_loop()
         if self.has_database:
             execute: Any = self._app.connector.execute_query_async
-            await execute(queries.SET_UP)
+            while not await self._try_set_up():
+                log.warning("The guard's tables wait for a transaction on procrastinate_jobs.")
+                await asyncio.sleep(_LONGEST_WAIT)
             await execute(queries.COUNT, is_worker=True, increments="[]")
             self._is_set_up = True
+
+    async def _try_set_up(self) -> bool:
+        try:
+            await self._app.connector.execute_query_async(queries.SET_UP)
+        except procrastinate.exceptions.ConnectorException as error:
+            if getattr(error.__cause__, "sqlstate", None) != _LOCK_TIMEOUT:
+                raise
+            return False
+        return True
 
     def flush(self) -> None:
         with suppress(RuntimeError):  # no thread can be started

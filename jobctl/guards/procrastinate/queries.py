@@ -14,6 +14,8 @@ BEGIN
             set_config('search_path', relnamespace::regnamespace::text, true),
             pg_advisory_xact_lock(hashtext('{GUARD_TABLE}'))
     FROM pg_class WHERE oid = 'procrastinate_jobs'::regclass;
+    -- The foreign key waits for open transactions, and every enqueue and fetch waits behind it.
+    PERFORM set_config('lock_timeout', '100ms', true);
     BEGIN
         CREATE TABLE {GUARD_TABLE} (format integer PRIMARY KEY, worker_at timestamptz);
     EXCEPTION WHEN duplicate_table OR unique_violation THEN

@@ -7,10 +7,10 @@ from typing import Any
 from procrastinate import exceptions, jobs
 from procrastinate.worker import Worker
 
-from jobctl.contracts.signatures import Signature
 from jobctl.errors import StoreError
 from jobctl.formats.guard import Parking
-from jobctl.guards.gate import CORRUPT, NO_HANDLER, Gate, Refusal, log, signature_of, version_in
+from jobctl.guards.arguments import Parameters, signature_of
+from jobctl.guards.gate import CORRUPT, NO_HANDLER, Gate, Refusal, log, version_in
 from jobctl.guards.procrastinate import queries
 from jobctl.guards.procrastinate.counting import Counting
 from jobctl.records import Call, State
@@ -20,7 +20,7 @@ _AFTER_A_FAILED_PARKING = 1.0  # seconds
 
 
 @cache
-def signature_of_task(task: Any) -> Signature | None:
+def signature_of_task(task: Any) -> Parameters | None:
     return signature_of(task.func, supplied=int(task.pass_context))
 
 
