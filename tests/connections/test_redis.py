@@ -11,7 +11,7 @@ import trustme
 from jobctl.errors import StoreDown
 from jobctl.records import State
 from jobctl.stores.address import parse_address
-from jobctl.stores.backends.redis import RedisServer, _Recent, glob_escape
+from jobctl.stores.backends.redis import Recent, RedisServer, glob_escape
 from tests.harnesses.rq import RqHarness
 from tests.support.command import jobctl
 from tests.support.rq_app import deploy, runs, work
@@ -339,5 +339,5 @@ def test_what_redis_repeats_as_a_table_shrinks_is_given_once(redis_url):
         return len(given) > len(set(given)) and (pages, set(given))
 
     pages, distinct = wait_for(scan_with_repeats, what="a scan that repeats a member")
-    seen = _Recent()
+    seen = Recent()
     assert sorted(member for page in pages for member in seen.fresh(page)) == sorted(distinct)

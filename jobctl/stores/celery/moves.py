@@ -13,7 +13,7 @@ from jobctl.formats.guard import Parking
 from jobctl.formats.payload import load_json
 from jobctl.records import Job, Skip
 from jobctl.stores.backends.redis import Word
-from jobctl.stores.backends.redis_records import Rewrite, from_plain, to_plain, write_unless_present
+from jobctl.stores.backends.redis.records import Rewrite, from_plain, to_plain, write_unless_present
 from jobctl.stores.base import Record
 from jobctl.stores.celery.layout import Layout
 from jobctl.stores.celery.messages import is_envelope

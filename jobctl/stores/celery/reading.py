@@ -25,7 +25,7 @@ from jobctl.records import (
     Verdict,
 )
 from jobctl.spill import IdTally, batched
-from jobctl.stores.backends.redis import _Recent, text
+from jobctl.stores.backends.redis import Recent, text
 from jobctl.stores.base import BATCH
 from jobctl.stores.celery.glance import Glance, Kind, glance
 from jobctl.stores.celery.layout import Layout
@@ -65,7 +65,7 @@ class Reading:
         """`asked` gives what workers say they are running, once the store has been read."""
         self._layout, self._server, self._selection = layout, layout.server, selection
         self._asked, self._now = asked, layout.server.now()
-        self._recent: Any = _Recent()
+        self._recent = Recent()
         self._parses = True
         self.saw_sealed = False  # a body that could hide other tasks' names
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from jobctl.formats.guard import Parking
 from jobctl.records import PARKED, Count, Entry, Job, Schedule, Selection, Skip, State, Traffic
-from jobctl.stores.backends.redis_doctor import examine_server
-from jobctl.stores.backends.redis_guard import GuardLedger
-from jobctl.stores.backends.redis_records import to_plain
+from jobctl.stores.backends.redis.doctor import examine_server
+from jobctl.stores.backends.redis.ledger import GuardLedger
+from jobctl.stores.backends.redis.records import to_plain
 from jobctl.stores.base import BATCH, BlindSpot, Finding, Preview, Record, Store, Traits, tally
 from jobctl.stores.celery import moves
 from jobctl.stores.celery.beside import Dropped, find_dropped, read_redbeat

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from jobctl.formats.guard import DRAMATIQ_KEPT
 from jobctl.records import Job, Skip
 from jobctl.stores.backends.redis import Command, Word
-from jobctl.stores.backends.redis_records import (
+from jobctl.stores.backends.redis.records import (
     Rewrite,
     from_plain,
     to_plain,

@@ -27,7 +27,7 @@ from jobctl.records import (
 )
 from jobctl.spill import IdTally, batched
 from jobctl.stores.backends.redis import RedisServer, pairs, text
-from jobctl.stores.backends.redis_link import pack
+from jobctl.stores.backends.redis.link import pack
 from jobctl.stores.base import BATCH, tally
 from jobctl.stores.dramatiq import messages
 from jobctl.stores.dramatiq.keys import DEAD, DELAYED, READY, Keys, Survey

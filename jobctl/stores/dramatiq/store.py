@@ -8,8 +8,8 @@ from typing import Any
 from jobctl.formats.guard import from_milliseconds
 from jobctl.records import Count, Entry, Job, Selection, Skip, State, Traffic, Unreadable
 from jobctl.stores.backends.redis import RedisServer, text
-from jobctl.stores.backends.redis_doctor import examine_server
-from jobctl.stores.backends.redis_guard import GuardLedger
+from jobctl.stores.backends.redis.doctor import examine_server
+from jobctl.stores.backends.redis.ledger import GuardLedger
 from jobctl.stores.base import BlindSpot, Finding, Record, Store, Traits
 from jobctl.stores.dramatiq import messages, moves
 from jobctl.stores.dramatiq.keys import DEAD, DELAYED, READY, Keys, Survey

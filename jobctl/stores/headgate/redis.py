@@ -10,7 +10,7 @@ from typing import Any
 from jobctl.records import Count, Entry, Job, Schedule, Selection, Skip, State
 from jobctl.spill import IdTally, batched
 from jobctl.stores.backends.redis import RedisServer, landmark, pairs, text
-from jobctl.stores.backends.redis_doctor import examine_server
+from jobctl.stores.backends.redis.doctor import examine_server
 from jobctl.stores.base import BATCH, BlindSpot, Finding, Preview, Record, Store, tally
 from jobctl.stores.headgate import jobs as meaning
 from jobctl.stores.headgate import obstacles, redis_moves

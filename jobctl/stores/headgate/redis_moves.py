@@ -8,7 +8,7 @@ from jobctl.formats.payload import load_json
 from jobctl.records import Job, Skip
 from jobctl.spill import batched
 from jobctl.stores.backends.redis import SCRIPT_BATCH, Command, RedisServer, pairs, text
-from jobctl.stores.backends.redis_records import (
+from jobctl.stores.backends.redis.records import (
     Rewrite,
     dump_keys,
     from_plain,

@@ -7,7 +7,7 @@ from typing import Any
 
 from jobctl.records import Job, Skip
 from jobctl.stores.backends.redis import Command, RedisServer
-from jobctl.stores.backends.redis_records import (
+from jobctl.stores.backends.redis.records import (
     Rewrite,
     dump_keys,
     from_plain,

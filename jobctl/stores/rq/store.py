@@ -7,8 +7,8 @@ from typing import Any
 
 from jobctl.records import Count, Job, Schedule, Selection, Skip, State, Traffic
 from jobctl.stores.backends.redis import RedisServer, glob_escape, pairs, text
-from jobctl.stores.backends.redis_doctor import examine_server
-from jobctl.stores.backends.redis_guard import GuardLedger
+from jobctl.stores.backends.redis.doctor import examine_server
+from jobctl.stores.backends.redis.ledger import GuardLedger
 from jobctl.stores.base import BlindSpot, Finding, Preview, Record, Store, Traits, tally
 from jobctl.stores.rq import failures, moves
 from jobctl.stores.rq.keys import Keys, entry_time

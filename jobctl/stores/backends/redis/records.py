@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import orjson
 
 from jobctl.records import Skip
-from jobctl.stores.backends.redis import Command, RedisServer, Word
+from jobctl.stores.backends.redis.link import Command, Word
+from jobctl.stores.backends.redis.server import RedisServer
 from jobctl.stores.base import Record
 
 _READS: dict[bytes, Command] = {

@@ -4,8 +4,8 @@ import time
 from contextlib import closing
 
 from jobctl.errors import JobctlError, StoreDown, UsageError
-from jobctl.stores.backends.redis_link import Link
-from jobctl.stores.backends.redis_url import Endpoint, Route
+from jobctl.stores.backends.redis.link import Link
+from jobctl.stores.backends.redis.url import Endpoint, Route
 from jobctl.stores.base import LAGGING, BlindSpot, unproven_replica
 
 _UNPROVEN = unproven_replica("grant this user +role there and here")

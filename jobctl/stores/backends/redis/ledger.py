@@ -5,7 +5,7 @@ from datetime import datetime
 
 from jobctl.formats.guard import LEDGER_KEY, MEASURES, from_milliseconds, require_known
 from jobctl.records import Traffic
-from jobctl.stores.backends.redis import RedisServer, text
+from jobctl.stores.backends.redis.server import RedisServer, text
 from jobctl.stores.base import Finding
 from jobctl.stores.guarded import guard_finding
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from jobctl.errors import StoreError
-from jobctl.stores.backends.redis import Denied, RedisServer, pairs, text
+from jobctl.stores.backends.redis.link import Denied
+from jobctl.stores.backends.redis.server import RedisServer, pairs, text
 from jobctl.stores.base import Finding
 
 # ARGV: command names. Returns those that the user may not run on KEYS[1]. Runs none of them.

@@ -16,7 +16,7 @@ import hiredis
 
 from jobctl.errors import JobctlError, StoreDown, StoreError, UsageError
 from jobctl.redaction import redact
-from jobctl.stores.backends.redis_url import Endpoint
+from jobctl.stores.backends.redis.url import Endpoint
 
 Word = bytes | str | int | float
 Command = Sequence[Word]

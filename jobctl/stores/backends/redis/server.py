@@ -1,4 +1,4 @@
-"""What the adapters of queues on Redis share: the connection, bulk reads and scripted moves.
+"""One Redis database, on whichever nodes: bulk reads and scripted moves.
 
 Keys and replies are bytes, as RESP2 gives them. A read of a key that has another type gives None.
 Reads need no more than the ACL category @read, plus SELECT or CLUSTER SLOTS where those apply.
@@ -12,18 +12,16 @@ from typing import Any
 
 from jobctl.spill import batched
 from jobctl.stores.address import Address
-from jobctl.stores.backends.redis_link import Command, Denied, Link, Word, pack
-from jobctl.stores.backends.redis_nodes import Nodes
-from jobctl.stores.backends.redis_url import parse_route
+from jobctl.stores.backends.redis.link import Command, Denied, Link, Word, pack
+from jobctl.stores.backends.redis.nodes import Nodes
+from jobctl.stores.backends.redis.scans import Recent, follow_cursor, landmarks
+from jobctl.stores.backends.redis.url import parse_route
 from jobctl.stores.base import BATCH, LAGGING, BlindSpot
-
-__all__ = ["Command", "Denied", "RedisServer", "Word", "glob_escape", "landmark", "pairs", "text"]
 
 # Jobs per script call. Redis serves nobody else meanwhile, and this many take a few milliseconds.
 SCRIPT_BATCH = 250
 _REPLY_BYTES = 4 << 20
 _FIRST_READ = 16
-_REMEMBERED = 20_000
 
 # Redis does not undo a script that fails, so a script calls these before its first write.
 _PRELUDE = """
@@ -38,21 +36,6 @@ local function holds(key, kind)
   return found == kind or found == 'none'
 end
 """
-
-_landmarks: set[re.Pattern[bytes]] = set()
-
-
-def landmark(pattern: bytes) -> re.Pattern[bytes]:
-    """Declare, at import, a regular expression for the few keys that give a system away.
-
-    One pass over the keyspace then serves the `search` of every system.
-    """
-    _landmarks.add(compiled := re.compile(pattern, re.MULTILINE))
-    return compiled
-
-
-def glob_escape(prefix: bytes) -> bytes:
-    return re.sub(rb"[\\*?\[\]]", rb"\\\g<0>", prefix)
 
 
 def text(raw: bytes) -> str:
@@ -206,7 +189,7 @@ class RedisServer:
     def search(self, wanted: re.Pattern[bytes]) -> list[bytes]:
         """The keys, on every node, in which a `landmark` is found."""
         if wanted not in self._found:
-            found: dict[re.Pattern[bytes], set[bytes]] = {each: set() for each in _landmarks}
+            found: dict[re.Pattern[bytes], set[bytes]] = {each: set() for each in landmarks}
             for page in self._pages(b"*"):
                 lines = b"\n".join(page)
                 for pattern, keys in found.items():
@@ -217,7 +200,7 @@ class RedisServer:
 
     def scan(self, pattern: bytes) -> Iterator[list[bytes]]:
         """The keys, on every node, that match a glob: each once, in batches."""
-        seen = _Recent()
+        seen = Recent()
         for page in self._pages(pattern):
             if keys := seen.fresh(page):
                 yield keys
@@ -226,19 +209,19 @@ class RedisServer:
         # A cursor means nothing to another server, so a scan never reconnects.
         nodes = self.nodes
         for link in nodes.links:
-            yield from _follow_cursor(link, ("SCAN",), ("MATCH", pattern))
+            yield from follow_cursor(link, ("SCAN",), ("MATCH", pattern))
         nodes.confirm_layout()
 
     def members(self, key: bytes) -> Iterator[list[bytes]]:
         """The members of a set, each once, in batches."""
-        seen = _Recent()
-        for page in _follow_cursor(self.nodes.owner(key), ("SSCAN", key)):
+        seen = Recent()
+        for page in follow_cursor(self.nodes.owner(key), ("SSCAN", key)):
             yield seen.fresh(page)
 
     def items(self, name: str, key: bytes) -> Iterator[dict[bytes, bytes]]:
         """A hash (HSCAN) or a sorted set (ZSCAN), each field or member once, in batches."""
-        seen = _Recent()
-        for page in _follow_cursor(self.nodes.owner(key), (name, key)):
+        seen = Recent()
+        for page in follow_cursor(self.nodes.owner(key), (name, key)):
             values = pairs(page)
             yield {field: values[field] for field in seen.fresh(list(values))}
 
@@ -278,34 +261,3 @@ class RedisServer:
             link = self.nodes.owner(key)
             results += link.call("EVAL", _PRELUDE + script, 1, key, *shared, *words)
         return results
-
-
-def _follow_cursor(link: Link, before: Command, after: Command = ()) -> Iterator[list[bytes]]:
-    def ask(cursor: bytes) -> Any:
-        return link.send(pack((*before, cursor, *after, "COUNT", BATCH)), 1, str(before[0]))
-
-    asked = ask(b"0")
-    while asked:
-        cursor, page = asked.result()[0] or (b"0", [])
-        asked = cursor != b"0" and ask(cursor)
-        yield page
-
-
-class _Recent:
-    """Drops what a scan repeats, in flat memory and far faster than an IdTally.
-
-    A scan repeats itself only when the table shrinks under it: the cursor's bucket merges with
-    those just before it. So a repeat is among the latest keys, unless the table has shrunk by a
-    factor of more than `_REMEMBERED`.
-    """
-
-    def __init__(self) -> None:
-        self._newer: set[bytes] = set()
-        self._older: set[bytes] = set()
-
-    def fresh(self, page: list[bytes]) -> list[bytes]:
-        if len(self._newer) > _REMEMBERED:
-            self._older, self._newer = self._newer, set()
-        unseen = set(page) - self._newer - self._older
-        self._newer |= unseen
-        return page if len(unseen) == len(page) else list(unseen)
