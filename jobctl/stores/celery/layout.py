@@ -1,7 +1,7 @@
 """Where one Celery application keeps its messages."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -12,7 +12,6 @@ from jobctl.errors import UsageError
 from jobctl.formats.celery_guard import FOLLOWED_KEY, PARKED_KEY
 from jobctl.formats.payload import load_json
 from jobctl.stores.backends.redis import RedisServer, glob_escape, landmark, text
-from jobctl.stores.base import BATCH
 from jobctl.stores.celery.messages import is_envelope, read_message
 from jobctl.values import duration, known_keys
 
@@ -120,7 +119,7 @@ class Layout:
         wrote to without declaring it. Those are told from others' lists by what they hold.
         """
         found = set(self.bound_lists)
-        for page in self._scan_lists():
+        for page in self.server.scan(glob_escape(self.prefix) + b"*", "TYPE", "list"):
             others = [
                 key
                 for key in page
@@ -133,14 +132,6 @@ class Layout:
         keys = sorted(found)
         lengths = dict(zip(keys, self.server.each("LLEN", keys), strict=True))
         return sorted(filter(lengths.get, keys), key=lengths.__getitem__, reverse=True)
-
-    def _scan_lists(self) -> Iterator[list[bytes]]:
-        options = ("MATCH", glob_escape(self.prefix) + b"*", "COUNT", BATCH, "TYPE", "list")
-        for link in self.server.nodes.links:
-            cursor = None
-            while cursor != b"0":
-                cursor, page = link.call("SCAN", cursor or 0, *options)
-                yield page
 
     @cached_property
     def unacked(self) -> list[bytes]:

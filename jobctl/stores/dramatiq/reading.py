@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from jobctl.errors import StoreDown, StoreError
 from jobctl.formats.guard import DRAMATIQ_KEPT, Parking, from_milliseconds
 from jobctl.formats.payload import has_long_number
 from jobctl.records import (
@@ -27,7 +26,6 @@ from jobctl.records import (
 )
 from jobctl.spill import IdTally, batched
 from jobctl.stores.backends.redis import RedisServer, pairs, text
-from jobctl.stores.backends.redis.link import pack
 from jobctl.stores.base import BATCH, tally
 from jobctl.stores.dramatiq import messages
 from jobctl.stores.dramatiq.keys import DEAD, DELAYED, READY, Keys, Survey
@@ -227,13 +225,8 @@ class Reading:
 
     def _snapshot(self, hashes: list[tuple[bytes, bytes]]) -> Iterator[Page]:
         keys = [self._keys.messages(*each) for each in hashes]
-        replies = None
-        if keys and not self._server.nodes.is_cluster:
-            replies = _in_one_transaction(self._server, keys)
-        # Redis runs commands that arrive together without a pause, though it does not promise to.
-        for (queue, part), reply in zip(
-            hashes, replies or self._server.each("HGETALL", keys), strict=True
-        ):
+        replies = self._server.each_at_once("HGETALL", keys)
+        for (queue, part), reply in zip(hashes, replies, strict=True):
             yield queue, part, pairs(reply if isinstance(reply, list) else None)
 
     @cached_property
@@ -346,17 +339,3 @@ def parking_of(score: bytes | None, record: bytes | None) -> Parking | None:
     """A guard's record, if it is of this parking and not of an earlier one."""
     parking = Parking.load(record) if score and record else None
     return parking if parking and float(score or 0) == parking.at + DRAMATIQ_KEPT else None
-
-
-def _in_one_transaction(server: RedisServer, keys: list[bytes]) -> list[Any] | None:
-    """HGETALL of each key at one instant. None for a user who is denied MULTI or EXEC."""
-    link = server.nodes.first
-    commands = [*(pack(("HGETALL", key)) for key in keys), pack(("EXEC",))]
-    try:
-        link.call("MULTI")
-        replies: list[Any] = link.send(b"".join(commands), len(commands), "EXEC").result()[-1]
-    except StoreDown:
-        raise
-    except StoreError:
-        return None
-    return replies

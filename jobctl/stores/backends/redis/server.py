@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from jobctl.errors import StoreDown, StoreError
 from jobctl.spill import batched
 from jobctl.stores.address import Address
 from jobctl.stores.backends.redis.link import Command, Denied, Link, Word, pack
@@ -120,6 +121,22 @@ class RedisServer:
         collect = self._send_each(name, keys, arguments)
         return lambda: collect()[0]
 
+    def each_at_once(self, name: str, keys: Sequence[bytes]) -> list[Any]:
+        """`each` in one transaction, except on a Cluster or for a user who is denied MULTI."""
+        if keys and not self.nodes.is_cluster:
+            link = self.nodes.first
+            commands = [*(pack((name, key)) for key in keys), pack(("EXEC",))]
+            try:
+                link.call("MULTI")
+                if replies := link.send(b"".join(commands), len(commands), "EXEC").result()[-1]:
+                    return list(replies)
+            except StoreDown:
+                raise
+            except StoreError:
+                pass
+        # Redis runs commands that arrive together without a pause, though it does not promise to.
+        return self.each(name, keys)
+
     def stream(
         self, name: str, pages: Iterable[list[bytes]], *arguments: Word
     ) -> Iterator[tuple[list[bytes], list[Any]]]:
@@ -198,18 +215,18 @@ class RedisServer:
             self._found = found
         return sorted(self._found[wanted])
 
-    def scan(self, pattern: bytes) -> Iterator[list[bytes]]:
-        """The keys, on every node, that match a glob: each once, in batches."""
+    def scan(self, pattern: bytes, *options: Word) -> Iterator[list[bytes]]:
+        """The keys, on every node, that match a glob and SCAN's `options`: each once, batched."""
         seen = Recent()
-        for page in self._pages(pattern):
+        for page in self._pages(pattern, *options):
             if keys := seen.fresh(page):
                 yield keys
 
-    def _pages(self, pattern: bytes) -> Iterator[list[bytes]]:
+    def _pages(self, pattern: bytes, *options: Word) -> Iterator[list[bytes]]:
         # A cursor means nothing to another server, so a scan never reconnects.
         nodes = self.nodes
         for link in nodes.links:
-            yield from follow_cursor(link, ("SCAN",), ("MATCH", pattern))
+            yield from follow_cursor(link, ("SCAN",), ("MATCH", pattern, *options))
         nodes.confirm_layout()
 
     def members(self, key: bytes) -> Iterator[list[bytes]]:
