@@ -12,7 +12,7 @@ from jobctl.formats.celery_guard import ENQUEUED_AT, REQUEUED_AS
 from jobctl.formats.guard import Parking
 from jobctl.formats.payload import load_json
 from jobctl.records import Job, Skip
-from jobctl.stores.backends.redis import Word
+from jobctl.stores.backends.redis import SCRIPT_BATCH, Word
 from jobctl.stores.backends.redis.records import Rewrite, from_plain, to_plain, write_unless_present
 from jobctl.stores.base import Record
 from jobctl.stores.celery.layout import Layout
@@ -22,11 +22,10 @@ from jobctl.stores.celery.reading import IN_CHORD, fingerprint
 REQUEUE_COMMANDS = ("HDEL", "LPUSH", "HSET", "EXPIRE")
 _FOLLOWED_FOR = 86400  # seconds after the latest requeue
 _BYTES_PER_CALL = 1 << 20
-_SKIPS = {1: Skip.CHANGED, 2: Skip.CORRUPT}
 
 # KEYS[1]: the parked jobs. ARGV: the followed jobs' key and its life, then for each job its id,
-# its record's fingerprint, its list and its message. Returns per job: 0 moved, 1 changed, 2 a key
-# has another type.
+# its record's fingerprint, its list and its message. Both scripts return for each job a Skip, or
+# '' if it changed.
 _REQUEUE = """
 local followed, results = ARGV[1], {}
 permit('HDEL', KEYS[1], 'id')
@@ -36,11 +35,11 @@ for at = 3, #ARGV, 4 do permit('LPUSH', ARGV[at + 2], 'message') end
 for at = 3, #ARGV, 4 do
   local id, list = ARGV[at], ARGV[at + 2]
   local record = redis.call('HGET', KEYS[1], id)
-  local result = 0
+  local result = ''
   if not record or redis.sha1hex(record) ~= ARGV[at + 1] then
-    result = 1
+    result = 'changed'
   elseif not (holds(list, 'list') and holds(followed, 'hash')) then
-    result = 2
+    result = 'corrupt'
   else
     redis.call('LPUSH', list, ARGV[at + 3])
     redis.call('HDEL', KEYS[1], id)
@@ -52,14 +51,14 @@ redis.call('EXPIRE', followed, ARGV[2])
 return results
 """
 
-# KEYS[1]: the parked jobs. ARGV: each job's id and fingerprint. Returns 0 deleted or 1 changed.
+# KEYS[1]: the parked jobs. ARGV: each job's id and fingerprint.
 _DISCARD = """
 local results = {}
 for at = 1, #ARGV, 2 do
   local record = redis.call('HGET', KEYS[1], ARGV[at])
   local same = record and redis.sha1hex(record) == ARGV[at + 1]
   if same then redis.call('HDEL', KEYS[1], ARGV[at]) end
-  results[#results + 1] = same and 0 or 1
+  results[#results + 1] = same and '' or 'changed'
 end
 return results
 """
@@ -96,17 +95,13 @@ def requeue(layout: Layout, jobs: Sequence[Job], *, reset_attempts: bool) -> Map
         largest = max(largest, len(record))
         del skips[job.id]
     shared = (layout.followed, _FOLLOWED_FOR)
-    per_call = max(1, min(250, _BYTES_PER_CALL // largest))
-    results = layout.server.run(
-        _REQUEUE, layout.parked, shared, [*rows.values()], per_call=per_call
-    )
-    return skips | {id: _SKIPS[result] for id, result in zip(rows, results, strict=True) if result}
+    per_call = max(1, min(SCRIPT_BATCH, _BYTES_PER_CALL // largest))
+    return skips | layout.server.change(_REQUEUE, layout.parked, shared, rows, per_call=per_call)
 
 
 def discard(layout: Layout, jobs: Sequence[Job]) -> Mapping[str, Skip]:
-    rows = [(job.id, job.token.removesuffix(IN_CHORD)) for job in jobs]
-    results = layout.server.run(_DISCARD, layout.parked, (), rows)
-    return {job.id: Skip.CHANGED for job, result in zip(jobs, results, strict=True) if result}
+    rows = {job.id: (job.id, job.token.removesuffix(IN_CHORD)) for job in jobs}
+    return layout.server.change(_DISCARD, layout.parked, (), rows)
 
 
 def dump_parked(layout: Layout, jobs: Sequence[Job]) -> dict[str, Record]:

@@ -106,8 +106,7 @@ def _run(source: Source, script: str, jobs: Sequence[Job]) -> dict[str, Skip]:
             *(keys.index(queue, DEAD), keys.messages(queue, DEAD), keys.parkings(queue)),
             *(keys.index(queue, part), keys.messages(queue, part)),
         )
-        results = source.server.run(script, keys.heartbeats, shared, list(rows.values()))
-        skips |= {each: Skip(why.decode()) for each, why in zip(rows, results, strict=True) if why}
+        skips |= source.server.change(script, keys.heartbeats, shared, rows)
     return skips
 
 

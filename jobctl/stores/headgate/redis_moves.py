@@ -180,15 +180,11 @@ return results
 """
 
 
-def _skips(jobs: Sequence[Job], results: Sequence[bytes]) -> dict[str, Skip]:
-    return {job.id: Skip(text(why)) for job, why in zip(jobs, results, strict=True) if why}
-
-
 def requeue(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, Skip]:
     def move(part: Sequence[Job], fingerprint: str, left: int) -> dict[str, Skip]:
-        rows = [(job.id, job.token) for job in part]
+        rows = {job.id: (job.id, job.token) for job in part}
         shared = (keys.prefix, fingerprint, left)
-        return _skips(part, server.run(_SHARED + _REQUEUE, keys.queues, shared, rows))
+        return server.change(_SHARED + _REQUEUE, keys.queues, shared, rows)
 
     bundles: dict[str | None, list[Job]] = defaultdict(list)
     for job in jobs:
@@ -206,8 +202,8 @@ def requeue(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, S
 
 
 def discard(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, Skip]:
-    rows = [(j.id, j.token, keys.of("idx", j.queue or "", j.native_state)) for j in jobs]
-    return _skips(jobs, server.run(_SHARED + _DISCARD, keys.queues, (keys.prefix,), rows))
+    rows = {j.id: (j.id, j.token, keys.of("idx", j.queue or "", j.native_state)) for j in jobs}
+    return server.change(_SHARED + _DISCARD, keys.queues, (keys.prefix,), rows)
 
 
 def dump(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, Record]:

@@ -188,14 +188,13 @@ def discard(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, S
 
 def _run(server: RedisServer, keys: Keys, script: str, jobs: Sequence[Job]) -> dict[str, Skip]:
     now = server.now()
-    by_queue = defaultdict(list)
+    by_queue: dict[str, dict[str, tuple[str, str]]] = defaultdict(dict)
     for job in jobs:
-        by_queue[job.queue or ""].append((job.id, job.token))
+        by_queue[job.queue or ""][job.id] = job.id, job.token
     skips: dict[str, Skip] = {}
     for queue, rows in by_queue.items():
         shared = (keys.prefix, queue, write_time(now), now.timestamp())
-        results = zip(rows, server.run(script, keys.queues, shared, rows), strict=True)
-        skips |= {job_id: Skip(why.decode()) for (job_id, _), why in results if why}
+        skips |= server.change(script, keys.queues, shared, rows)
     return skips
 
 

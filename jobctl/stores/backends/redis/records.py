@@ -23,7 +23,7 @@ _ADDS = {"string": "SET", "hash": "HSET", "list": "RPUSH", "set": "SADD", "zset"
 _WORDS_PER_COMMAND = 1000  # Lua unpacks only so many
 
 # ARGV: per job, the JSON list of its commands' lengths and then their words. The first command is
-# the guard. Returns per job: 0 written, 1 present, 2 a key has another type.
+# the guard. Returns for each job a Skip, or '' if it was written.
 _WRITE_UNLESS_PRESENT = """
 local kinds = {HSET = 'hash', RPUSH = 'list', LPUSH = 'list', SADD = 'set', ZADD = 'zset'}
 local jobs, at = {}, 1
@@ -40,15 +40,15 @@ end
 local results = {}
 for j, commands in ipairs(jobs) do
   local found = redis.call(unpack(commands[1]))
-  local result, replaced = (found and found ~= 0) and 1 or 0, {}
+  local result, replaced = (found and found ~= 0) and 'already-present' or '', {}
   for i = 2, #commands do
     local name, key = commands[i][1], commands[i][2]
     if name == 'DEL' then replaced[key] = true end
-    if result == 0 and kinds[name] and not replaced[key] and not holds(key, kinds[name]) then
-      result = 2
+    if result == '' and kinds[name] and not replaced[key] and not holds(key, kinds[name]) then
+      result = 'corrupt'
     end
   end
-  if result == 0 then
+  if result == '' then
     for i = 2, #commands do redis.call(unpack(commands[i])) end
   end
   results[j] = result
@@ -125,14 +125,9 @@ def write_unless_present(
     server: RedisServer, key: bytes, rewrites: Mapping[str, Rewrite]
 ) -> dict[str, Skip]:
     """Apply each job's Rewrite atomically, and return the skips. `key` picks the node."""
-    rows: list[list[Word]] = []
-    for present, commands in rewrites.values():
+    rows: dict[str, list[Word]] = {}
+    for job_id, (present, commands) in rewrites.items():
         lengths = orjson.dumps([len(command) for command in (present, *commands)])
-        rows.append([lengths, *present, *(word for command in commands for word in command)])
+        rows[job_id] = [lengths, *present, *(word for command in commands for word in command)]
     # A job takes many more commands to write than to move.
-    results = server.run(_WRITE_UNLESS_PRESENT, key, (), rows, per_call=50)
-    return {
-        job_id: Skip.PRESENT if result == 1 else Skip.CORRUPT
-        for job_id, result in zip(rewrites, results, strict=True)
-        if result
-    }
+    return server.change(_WRITE_UNLESS_PRESENT, key, (), rows, per_call=50)

@@ -6,11 +6,12 @@ Reads need no more than the ACL category @read, plus SELECT or CLUSTER SLOTS whe
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from jobctl.errors import StoreDown, StoreError
+from jobctl.records import Skip
 from jobctl.spill import batched
 from jobctl.stores.address import Address
 from jobctl.stores.backends.redis.link import Command, Denied, Link, Word, pack
@@ -278,3 +279,16 @@ class RedisServer:
             link = self.nodes.owner(key)
             results += link.call("EVAL", _PRELUDE + script, 1, key, *shared, *words)
         return results
+
+    def change(
+        self,
+        script: str,
+        key: bytes,
+        shared: Sequence[Word],
+        rows: Mapping[str, Sequence[Word]],
+        *,
+        per_call: int = SCRIPT_BATCH,
+    ) -> dict[str, Skip]:
+        """`run` with a row for each job id. For each, the script returns a Skip, or '' if done."""
+        results = self.run(script, key, shared, list(rows.values()), per_call=per_call)
+        return {job_id: Skip(text(why)) for job_id, why in zip(rows, results, strict=True) if why}
