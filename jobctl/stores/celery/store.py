@@ -3,15 +3,14 @@
 import time
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime
 from typing import Any
 
 from jobctl.formats.guard import Parking
 from jobctl.records import PARKED, Count, Entry, Job, Schedule, Selection, Skip, State, Traffic
-from jobctl.stores.backends.redis.doctor import examine_server
+from jobctl.stores.backends.redis import RedisStore
 from jobctl.stores.backends.redis.ledger import GuardLedger
 from jobctl.stores.backends.redis.records import to_plain
-from jobctl.stores.base import BATCH, BlindSpot, Finding, Preview, Record, Store, Traits, tally
+from jobctl.stores.base import BATCH, BlindSpot, Finding, Preview, Record, Traits, tally
 from jobctl.stores.celery import moves
 from jobctl.stores.celery.beside import Dropped, find_dropped, read_redbeat
 from jobctl.stores.celery.layout import Layout
@@ -32,9 +31,9 @@ _SHOWN_FIELDS = ("root_id", "parent_id", "group", "origin", "expires")
 _SHOWN_NAMES = 10
 
 
-class CeleryStore(Store):
+class CeleryStore(RedisStore):
     def __init__(self, layout: Layout, namespace: str, *, asks_workers: bool) -> None:
-        self._layout, self._server, self._asks_workers = layout, layout.server, asks_workers
+        self._layout, self._asks_workers = layout, asks_workers
         self._ledger = GuardLedger(layout.server, layout.prefix)
         self._last_read: Reading | None = None
         self._answers: Answers | None = None
@@ -43,7 +42,7 @@ class CeleryStore(Store):
         self._results: tuple[float, Dropped] | None = None
         # A message in flight has no key of its own, so the latest are kept for `dump`.
         self._latest: OrderedDict[str, bytes] = OrderedDict()
-        self.traits = Traits(
+        traits = Traits(
             system="celery",
             namespace=namespace,
             runs_after_requeue="one run, plus any retries that it had left",
@@ -52,9 +51,7 @@ class CeleryStore(Store):
             internal_names=("celery.",),
             refuses_writes=layout.server.refuses_writes(namespace, runs_on_cluster=False),
         )
-
-    def now(self) -> datetime:
-        return self._server.now()
+        super().__init__(layout.server, traits, layout.parked, moves.REQUEUE_COMMANDS)
 
     def _read(self, selection: Selection) -> Reading:
         self._last_read = Reading(self._layout, selection, self._ask)
@@ -72,8 +69,7 @@ class CeleryStore(Store):
                     self._latest.popitem(last=False)
             yield found.job
 
-    def counts(self, selection: Selection, *, timed: bool = False) -> list[Count]:
-        self._server.catch_up()
+    def count(self, selection: Selection, *, timed: bool) -> list[Count]:
         if not timed:
             return self._read(selection).counts()
         counts = tally(each.job for each in self._read(selection).found())
@@ -95,7 +91,7 @@ class CeleryStore(Store):
             return {}
         # A job leaves the followed ones in the step that parks it, so they are read first.
         keys = (self._layout.followed, self._layout.parked)
-        followed, parked = self._server.pipeline([("HMGET", key, *ids) for key in keys])
+        followed, parked = self.server.pipeline([("HMGET", key, *ids) for key in keys])
         states = {
             job_id: State.RETRYING if mark == b"retrying" else State.READY
             for job_id, mark in zip(ids, followed or (), strict=False)
@@ -108,20 +104,20 @@ class CeleryStore(Store):
         return states
 
     def schedules(self) -> list[Schedule]:
-        return read_redbeat(self._server, self._layout.settings.redbeat_redis_url)
+        return read_redbeat(self.server, self._layout.settings.redbeat_redis_url)
 
     def traffic(self) -> list[Traffic]:
         return self._ledger.traffic()
 
     def _dropped(self) -> Dropped:
         if not self._results or time.monotonic() > self._results[0]:
-            dropped = find_dropped(self._server, self._layout.settings.result_backend)
+            dropped = find_dropped(self.server, self._layout.settings.result_backend)
             self._results = time.monotonic() + _RESULTS_FRESH_FOR, dropped
         return self._results[1]
 
     def blind_spots(self) -> list[BlindSpot]:
-        spots = [*self._server.blind_spots(), *self._running_spots()]
-        if not (self._ledger.last_worker() or self._server.call("EXISTS", self._layout.parked)):
+        spots = [*super().blind_spots(), *self._running_spots()]
+        if not (self._ledger.last_worker() or self.server.call("EXISTS", self._layout.parked)):
             keeps_nothing = "Without jobctl's guard, Celery keeps nothing of a task that fails."
             spots.append(BlindSpot("parked", f"{keeps_nothing} {self._losses()}", _INSTALL))
         for name in sorted(self._draining):
@@ -171,7 +167,7 @@ class CeleryStore(Store):
     def describe(self, job: Job) -> dict[str, Any]:
         raw, details = self._latest.get(job.token), {}
         if (
-            record := self._server.call("HGET", self._layout.parked, job.id)
+            record := self.server.call("HGET", self._layout.parked, job.id)
             if job.state in PARKED
             else None
         ):
@@ -189,8 +185,7 @@ class CeleryStore(Store):
         return {**details, "private": {"headers": dict(message.headers)}}
 
     def examine(self) -> list[Finding]:
-        layout, refusal = self._layout, self.traits.refuses_writes
-        findings = examine_server(self._server, layout.parked, moves.REQUEUE_COMMANDS, refusal)
+        layout, findings = self._layout, super().examine()
         queues = {*layout.bound_lists.values(), *map(layout.queue_of, layout.lists())}
         findings.append(Finding("queues", "ok", f"Found {', '.join(sorted(queues)) or 'none'}."))
         return [*findings, self._ledger.examine(_INSTALL)]

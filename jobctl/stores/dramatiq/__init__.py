@@ -2,7 +2,7 @@
 
 from os import fsdecode
 
-from jobctl.stores.backends.redis import RedisServer, landmark
+from jobctl.stores.backends.redis import RedisServer, landmark, spellings
 from jobctl.stores.base import Options, Store
 from jobctl.stores.dramatiq.keys import Keys
 from jobctl.stores.dramatiq.store import DramatiqStore
@@ -14,9 +14,9 @@ _HEARTBEATS = landmark(rb":__heartbeats__$")
 def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
     if namespace is None:
         return [fsdecode(key).rpartition(":")[0] for key in server.search(_HEARTBEATS)]
-    # People also type the namespace with the colon that follows it.
-    spellings = (namespace, namespace.removesuffix(":"))
-    return [each for each in spellings if server.call("ZCARD", Keys(each).heartbeats)][:1]
+    return [each for each in spellings(namespace) if server.call("ZCARD", Keys(each).heartbeats)][
+        :1
+    ]
 
 
 def attach(server: RedisServer, namespace: str, options: Options) -> Store:

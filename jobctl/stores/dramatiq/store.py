@@ -2,15 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import Any
 
 from jobctl.formats.guard import from_milliseconds
 from jobctl.records import Count, Entry, Job, Selection, Skip, State, Traffic, Unreadable
-from jobctl.stores.backends.redis import RedisServer, text
-from jobctl.stores.backends.redis.doctor import examine_server
+from jobctl.stores.backends.redis import RedisServer, RedisStore, text
 from jobctl.stores.backends.redis.ledger import GuardLedger
-from jobctl.stores.base import BlindSpot, Finding, Record, Store, Traits
+from jobctl.stores.base import BlindSpot, Finding, Record, Traits
 from jobctl.stores.dramatiq import messages, moves
 from jobctl.stores.dramatiq.keys import DEAD, DELAYED, READY, Keys, Survey
 from jobctl.stores.dramatiq.reading import Place, Reading, Source, parking_of
@@ -30,13 +29,13 @@ _BLIND_SPOTS = (
 )
 
 
-class DramatiqStore(Store):
+class DramatiqStore(RedisStore):
     def __init__(self, server: RedisServer, namespace: str, ttl: timedelta | None) -> None:
-        self._server, self._keys = server, Keys(namespace)
+        self._keys = Keys(namespace)
         self._source = Source(server, self._keys, Survey(), _DEFAULT_TTL if ttl is None else ttl)
         self._ledger = GuardLedger(server, self._keys.prefix)
         self._tracker = Tracker(self._source)
-        self.traits = Traits(
+        traits = Traits(
             system="dramatiq",
             namespace=namespace,
             runs_after_requeue="one run, plus any retries that it had left",
@@ -44,9 +43,7 @@ class DramatiqStore(Store):
             drain_passes=3,
             refuses_writes=server.refuses_writes(namespace, runs_on_cluster=True),
         )
-
-    def now(self) -> datetime:
-        return self._server.now()
+        super().__init__(server, traits, self._keys.heartbeats, moves.REQUEUE_COMMANDS)
 
     def _read(self, selection: Selection) -> Reading:
         self._ledger.last_worker()  # refuses a newer format
@@ -55,8 +52,7 @@ class DramatiqStore(Store):
     def jobs(self, selection: Selection) -> Iterator[Job]:
         return self._read(selection).jobs()
 
-    def counts(self, selection: Selection, *, timed: bool = False) -> list[Count]:
-        self._server.catch_up()
+    def count(self, selection: Selection, *, timed: bool) -> list[Count]:
         return self._read(selection).counts(timed=timed)
 
     def entries(self, selection: Selection) -> Iterator[list[Entry]]:
@@ -69,12 +65,12 @@ class DramatiqStore(Store):
         return self._ledger.traffic()
 
     def blind_spots(self) -> list[BlindSpot]:
-        return [*self._server.blind_spots(), *_BLIND_SPOTS]
+        return [*super().blind_spots(), *_BLIND_SPOTS]
 
     def describe(self, job: Job) -> dict[str, Any]:
         place, keys = Place.of(job), self._keys
         queue, part, field = place.raw
-        raw, record = self._server.pipeline(
+        raw, record = self.server.pipeline(
             [("HGET", keys.messages(queue, part), field), ("HGET", keys.parkings(queue), field)]
         )
         fields, _ = messages.read_fields(raw or b"")
@@ -94,14 +90,11 @@ class DramatiqStore(Store):
         return details
 
     def examine(self) -> list[Finding]:
-        server, keys = self._server, self._keys
-        self._source.survey.renew(server, keys)
+        self._source.survey.renew(self.server, self._keys)
         ttl = spoken(self._source.dead_message_ttl)
         retention = f"Dead letters that no guard parked are deleted after {ttl}"
         findings = [
-            *examine_server(
-                server, keys.heartbeats, moves.REQUEUE_COMMANDS, self.traits.refuses_writes
-            ),
+            *super().examine(),
             self._ledger.examine(_INSTALL),
             Finding("retention", "ok", f"{retention}."),
         ]
@@ -111,7 +104,7 @@ class DramatiqStore(Store):
         return [*findings, *self._examine_queues()]
 
     def _examine_queues(self) -> Iterator[Finding]:
-        call, keys = self._server.call, self._keys
+        call, keys = self.server.call, self._keys
         stranded: Counter[bytes] = Counter()
         served = set()
         for key, consumed, is_silent in Reading(self._source, Selection()).holders():

@@ -2,16 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
 from os import fsdecode
 from typing import Any
 
 from jobctl.records import Count, Entry, Job, Schedule, Selection, Skip, State
 from jobctl.spill import IdTally, batched
-from jobctl.stores.backends.redis import RedisServer, landmark, pairs, text
-from jobctl.stores.backends.redis.doctor import examine_server
-from jobctl.stores.base import BATCH, BlindSpot, Finding, Preview, Record, Store, tally
+from jobctl.stores.backends.redis import RedisServer, RedisStore, landmark, pairs, spellings, text
+from jobctl.stores.base import BATCH, BlindSpot, Finding, Preview, Record, tally
 from jobctl.stores.headgate import jobs as meaning
 from jobctl.stores.headgate import obstacles, redis_moves
 from jobctl.stores.headgate.jobs import CRASHED, NATIVE_STATES, integer
@@ -25,10 +23,8 @@ _SCHEDULE_FIELDS = ("kind", "queue", "spec", "next_run_ms", "paused", "payload")
 def detect(server: RedisServer, namespace: str | None) -> list[str]:
     if namespace is None:
         return sorted(_search(server))
-    # People also type the prefix with the colon that follows it.
-    spellings = (namespace, namespace.removesuffix(":"))
-    listed = [prefix for prefix in spellings if _lists_queues(server, Keys(prefix))]
-    return (listed or [prefix for prefix in spellings if prefix in _search(server)])[:1]
+    listed = [prefix for prefix in spellings(namespace) if _lists_queues(server, Keys(prefix))]
+    return (listed or [prefix for prefix in spellings(namespace) if prefix in _search(server)])[:1]
 
 
 def _search(server: RedisServer) -> set[str]:
@@ -58,24 +54,21 @@ def _lists_queues(server: RedisServer, keys: Keys) -> bool:
     )
 
 
-class HeadgateStore(Store):
+class HeadgateStore(RedisStore):
     def __init__(self, server: RedisServer, namespace: str) -> None:
-        self._server, self._keys = server, Keys(namespace)
+        self._keys = Keys(namespace)
         self._claimed = IdTally()
         refusal = server.refuses_writes(namespace, runs_on_cluster=True)
-        self.traits = meaning.traits(namespace, refusal)
-
-    def now(self) -> datetime:
-        return self._server.now()
+        traits = meaning.traits(namespace, refusal)
+        super().__init__(server, traits, self._keys.queues, redis_moves.REQUEUE_COMMANDS)
 
     def _read(self, selection: Selection) -> Reading:
-        return Reading(self._server, self._keys, selection)
+        return Reading(self.server, self._keys, selection)
 
     def jobs(self, selection: Selection) -> Iterator[Job]:
         return self._read(selection).jobs()
 
-    def counts(self, selection: Selection, *, timed: bool = False) -> list[Count]:
-        self._server.catch_up()
+    def count(self, selection: Selection, *, timed: bool) -> list[Count]:
         reading = self._read(selection)
         return tally(reading.timed_jobs()) if timed else reading.counts()
 
@@ -86,7 +79,7 @@ class HeadgateStore(Store):
         return self._read(Selection()).states([job.id for job in jobs])
 
     def schedules(self) -> list[Schedule]:
-        server, keys, found = self._server, self._keys, []
+        server, keys, found = self.server, self._keys, []
         for page in server.items("ZSCAN", keys.of("schedules")):
             rows = server.each("HMGET", [keys.of("schedule", s) for s in page], *_SCHEDULE_FIELDS)
             for schedule_id, row in zip(page, rows, strict=True):
@@ -101,25 +94,22 @@ class HeadgateStore(Store):
         return sorted(found, key=lambda each: each.id)
 
     def blind_spots(self) -> list[BlindSpot]:
-        return [*self._server.blind_spots(), *meaning.BLIND_SPOTS]
+        return [*super().blind_spots(), *meaning.BLIND_SPOTS]
 
     def describe(self, job: Job) -> dict[str, Any]:
-        fields = pairs(self._server.call("HGETALL", self._keys.of("job", job.id)))
+        fields = pairs(self.server.call("HGETALL", self._keys.of("job", job.id)))
         return meaning.details({text(name): text(value) for name, value in fields.items()})
 
     def examine(self) -> list[Finding]:
-        server, keys = self._server, self._keys
+        server, keys = self.server, self._keys
         queues = members(server, keys.queues)
         sizes = server.each("ZCARD", [keys.of("idx", queue, "available") for queue in queues])
         waiting = [text(queue) for queue, size in zip(queues, sizes, strict=True) if size]
-        commands, refusal = redis_moves.REQUEUE_COMMANDS, self.traits.refuses_writes
-        return examine_server(server, keys.queues, commands, refusal) + self._queues.findings(
-            waiting
-        )
+        return super().examine() + self._queues.findings(waiting)
 
     @cached_property
     def _queues(self) -> obstacles.Queues:
-        server, keys = self._server, self._keys
+        server, keys = self.server, self._keys
         since = self.now().timestamp() * 1000 - obstacles.SILENT_WORKER_MS
         served = set()
         for page in server.members(keys.of("workers")):
@@ -130,11 +120,11 @@ class HeadgateStore(Store):
         return obstacles.Queues(set(map(text, members(server, keys.of("paused")))), served)
 
     def bundle(self, name: str) -> Iterator[Job]:
-        ids = sorted(map(text, members(self._server, self._keys.of("qjobs", name))))
+        ids = sorted(map(text, members(self.server, self._keys.of("qjobs", name))))
         return (job for job in self._read(Selection()).named(ids) if job.native_state == CRASHED)
 
     def _hindrances(self, jobs: Sequence[Job]) -> dict[str, obstacles.Hindrance]:
-        server, keys, now_ms = self._server, self._keys, self.now().timestamp() * 1000
+        server, keys, now_ms = self.server, self._keys, self.now().timestamp() * 1000
         fields = ("deadline_ms", "fingerprint", "unique_key", "unique_window_ms")
         rows = server.each("HMGET", keys.jobs(job.id for job in jobs), *fields)
         rows = [row or (None,) * len(fields) for row in rows]
@@ -155,18 +145,18 @@ class HeadgateStore(Store):
         for batch in batched(jobs, BATCH):
             skipped |= obstacles.skips(batch, self._hindrances(batch), self._claimed)
         live = [self._keys.of("fpi", name) for name in {job.bundle for job in jobs} if name]
-        samples = self._server.each("SRANDMEMBER", live, obstacles.NAMED_JOBS + 1)
+        samples = self.server.each("SRANDMEMBER", live, obstacles.NAMED_JOBS + 1)
         freed = sorted(text(job_id) for sample in samples for job_id in sample or ())
         return obstacles.preview(jobs, skipped, self._queues, freed)
 
     def requeue(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
-        return redis_moves.requeue(self._server, self._keys, jobs)
+        return redis_moves.requeue(self.server, self._keys, jobs)
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
-        return redis_moves.dump(self._server, self._keys, jobs)
+        return redis_moves.dump(self.server, self._keys, jobs)
 
     def discard(self, jobs: Sequence[Job]) -> Mapping[str, Skip]:
-        return redis_moves.discard(self._server, self._keys, jobs)
+        return redis_moves.discard(self.server, self._keys, jobs)
 
     def restore(self, records: Mapping[str, Record]) -> Mapping[str, Skip]:
-        return redis_moves.restore(self._server, self._keys, records)
+        return redis_moves.restore(self.server, self._keys, records)

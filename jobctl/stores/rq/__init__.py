@@ -2,7 +2,7 @@
 
 from os import fsdecode
 
-from jobctl.stores.backends.redis import RedisServer, landmark
+from jobctl.stores.backends.redis import RedisServer, landmark, spellings
 from jobctl.stores.base import Options, Store
 from jobctl.stores.rq.keys import Keys
 from jobctl.stores.rq.store import RqStore
@@ -15,9 +15,7 @@ def detect(server: RedisServer, namespace: str | None, options: Options) -> list
     if namespace is None:
         prefixes = [fsdecode(key).removesuffix(":queues") for key in server.search(_QUEUE_SETS)]
         return [prefix for prefix in prefixes if _holds_rq(server, Keys(prefix))]
-    # People also type the prefix with the colon that follows it.
-    spellings = (namespace, namespace.removesuffix(":"))
-    return [prefix for prefix in spellings if _holds_rq(server, Keys(prefix))][:1]
+    return [prefix for prefix in spellings(namespace) if _holds_rq(server, Keys(prefix))][:1]
 
 
 def _holds_rq(server: RedisServer, keys: Keys) -> bool:

@@ -2,14 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime
 from typing import Any
 
 from jobctl.records import Count, Job, Schedule, Selection, Skip, State, Traffic
-from jobctl.stores.backends.redis import RedisServer, glob_escape, pairs, text
-from jobctl.stores.backends.redis.doctor import examine_server
+from jobctl.stores.backends.redis import RedisServer, RedisStore, glob_escape, pairs, text
 from jobctl.stores.backends.redis.ledger import GuardLedger
-from jobctl.stores.base import BlindSpot, Finding, Preview, Record, Store, Traits, tally
+from jobctl.stores.base import BlindSpot, Finding, Preview, Record, Traits, tally
 from jobctl.stores.rq import failures, moves
 from jobctl.stores.rq.keys import Keys, entry_time
 from jobctl.stores.rq.reading import Reading, host_id, queue_names
@@ -24,38 +22,35 @@ _SHOWN_FIELDS = (
 _PRIVATE_FIELDS = ("description", "rate_limit_key")
 
 
-class RqStore(Store):
+class RqStore(RedisStore):
     def __init__(self, server: RedisServer, namespace: str) -> None:
-        self._server, self._keys = server, Keys(namespace)
+        self._keys = Keys(namespace)
         self._ledger = GuardLedger(server, self._keys.prefix)
         self._last_read: Reading | None = None
         self._noted_queues: set[str] = set()
-        self.traits = Traits(
+        traits = Traits(
             system="rq",
             namespace=namespace,
             runs_after_requeue="one run, plus any retries that it had left",
             refuses_writes=server.refuses_writes(namespace, runs_on_cluster=True),
         )
-
-    def now(self) -> datetime:
-        return self._server.now()
+        super().__init__(server, traits, self._keys.queues, moves.REQUEUE_COMMANDS)
 
     def _read(self, selection: Selection) -> Reading:
-        self._last_read = Reading(self._server, self._keys, selection)
+        self._last_read = Reading(self.server, self._keys, selection)
         return self._last_read
 
     def jobs(self, selection: Selection) -> Iterator[Job]:
         return self._read(selection).jobs()
 
-    def counts(self, selection: Selection, *, timed: bool = False) -> list[Count]:
-        self._server.catch_up()
+    def count(self, selection: Selection, *, timed: bool) -> list[Count]:
         return tally(self.jobs(selection)) if timed else self._read(selection).counts()
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
-        return Reading(self._server, self._keys, Selection()).states([job.id for job in jobs])
+        return Reading(self.server, self._keys, Selection()).states([job.id for job in jobs])
 
     def schedules(self) -> list[Schedule]:
-        return read_schedules(self._server, self._keys)
+        return read_schedules(self.server, self._keys)
 
     def traffic(self) -> list[Traffic]:
         return self._ledger.traffic()
@@ -64,15 +59,15 @@ class RqStore(Store):
         unseen = ["An `rq cron` definition that has not yet fired, while its scheduler is stopped."]
         if self._last_read and self._last_read.saw_repeats:
             unseen.append("The last run of a repeating job: its due time is that of its next run.")
-        return [*self._server.blind_spots(), *(BlindSpot("other", what) for what in unseen)]
+        return [*super().blind_spots(), *(BlindSpot("other", what) for what in unseen)]
 
     def describe(self, job: Job) -> dict[str, Any]:
         names = (*_SHOWN_FIELDS, *_PRIVATE_FIELDS)
-        reply = self._server.call("HMGET", self._keys.job + host_id(job), *names) or ()
+        reply = self.server.call("HMGET", self._keys.job + host_id(job), *names) or ()
         details: dict[str, Any] = {n: text(v) for n, v in zip(names, reply, strict=False) if v}
         details["private"] = {n: details.pop(n) for n in _PRIVATE_FIELDS if n in details}
         details["history"] = []
-        results = self._server.call("XRANGE", self._keys.results + host_id(job), "-", "+")
+        results = self.server.call("XRANGE", self._keys.results + host_id(job), "-", "+")
         for entry_id, flat in results or ():
             entry = pairs(flat)
             stored = failures.stored_traceback(entry.get(b"exc_string"))
@@ -89,10 +84,8 @@ class RqStore(Store):
         return details
 
     def examine(self) -> list[Finding]:
-        server, keys = self._server, self._keys
-        findings = examine_server(
-            server, keys.queues, moves.REQUEUE_COMMANDS, self.traits.refuses_writes
-        )
+        server, keys = self.server, self._keys
+        findings = super().examine()
         findings.append(self._ledger.examine("rq worker --worker-class jobctl.guards.rq.Worker"))
         workers = [key for page in server.members(keys.of(b"workers")) for key in page]
         versions = sorted({text(each) for each in server.each("HGET", workers, "version") if each})
@@ -106,13 +99,13 @@ class RqStore(Store):
         return findings
 
     def _queued_by_origin(self) -> Counter[bytes]:
-        pages = self._server.scan(glob_escape(self._keys.job) + b"*")
-        batches = self._server.stream("HMGET", pages, "status", "origin")
+        pages = self.server.scan(glob_escape(self._keys.job) + b"*")
+        batches = self.server.stream("HMGET", pages, "status", "origin")
         rows = (row for _, rows in batches for row in rows if row)
         return Counter(origin for status, origin in rows if status == b"queued" and origin)
 
     def _examine_queue(self, name: bytes, queued: int) -> Iterator[Finding]:
-        call, keys, queue = self._server.call, self._keys, text(name)
+        call, keys, queue = self.server.call, self._keys, text(name)
         listed = sum(call("LLEN", keys.queue + name + end) or 0 for end in (b"", b":intermediate"))
         is_served = self._is_served(name)
         if listed and not is_served:
@@ -130,8 +123,8 @@ class RqStore(Store):
             yield Finding("queues", "problem", what, "Start a worker with --with-scheduler.")
 
     def _is_served(self, queue: bytes) -> bool:
-        pages = self._server.members(self._keys.of(b"workers", queue))
-        return any(len(self._server.absent(page)) < len(page) for page in pages)
+        pages = self.server.members(self._keys.of(b"workers", queue))
+        return any(len(self.server.absent(page)) < len(page) for page in pages)
 
     def preview(self, jobs: Sequence[Job]) -> Preview:
         notes = []
@@ -146,13 +139,13 @@ class RqStore(Store):
         return Preview({}, notes)
 
     def requeue(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
-        return moves.requeue(self._server, self._keys, jobs)
+        return moves.requeue(self.server, self._keys, jobs)
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
-        return moves.dump(self._server, self._keys, jobs)
+        return moves.dump(self.server, self._keys, jobs)
 
     def discard(self, jobs: Sequence[Job]) -> Mapping[str, Skip]:
-        return moves.discard(self._server, self._keys, jobs)
+        return moves.discard(self.server, self._keys, jobs)
 
     def restore(self, records: Mapping[str, Record]) -> Mapping[str, Skip]:
-        return moves.restore(self._server, self._keys, records)
+        return moves.restore(self.server, self._keys, records)

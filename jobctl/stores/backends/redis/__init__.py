@@ -1,17 +1,24 @@
-"""What the adapters on Redis share."""
+"""What the adapters on Redis share.
+
+`RedisServer` runs commands and scripts. `RedisStore` is the start of a Store: an adapter reads
+its own keys, and writes a script for each change.
+"""
 
 from jobctl.stores.backends.redis.link import Command, Word
 from jobctl.stores.backends.redis.scans import Recent, glob_escape, landmark
 from jobctl.stores.backends.redis.server import SCRIPT_BATCH, RedisServer, pairs, text
+from jobctl.stores.backends.redis.store import RedisStore, spellings
 
 __all__ = [
     "SCRIPT_BATCH",
     "Command",
     "Recent",
     "RedisServer",
+    "RedisStore",
     "Word",
     "glob_escape",
     "landmark",
     "pairs",
+    "spellings",
     "text",
 ]
