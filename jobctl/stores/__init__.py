@@ -1,6 +1,6 @@
 """The queue systems, and how one is found behind a URL.
 
-Each system is the module `jobctl.stores.<name>`, with two functions:
+Each system's module has two functions:
 
     detect(backend, namespace: str | None, options) -> list[str]   namespaces that hold its queue
     attach(backend, namespace: str, options) -> Store
@@ -21,15 +21,15 @@ if TYPE_CHECKING:
     from jobctl.stores.address import Address
     from jobctl.stores.base import Options, Store
 
-SYSTEMS: dict[str, set[str]] = {
-    # First, since it declares its landmarks only once it meets Redis: one search then serves all.
-    "headgate": {"postgres", "redis"},
-    "rq": {"redis"},
-    "celery": {"redis"},
-    "dramatiq": {"redis"},
-    "backwave": {"postgres", "sqlite"},
-    "procrastinate": {"postgres"},
-    "table": {"postgres", "sqlite"},
+# For each system, the module of this package that serves it on each engine.
+SYSTEMS: dict[str, dict[str, str]] = {
+    "headgate": {"postgres": "headgate.postgres", "redis": "headgate.redis"},
+    "rq": {"redis": "rq"},
+    "celery": {"redis": "celery"},
+    "dramatiq": {"redis": "dramatiq"},
+    "backwave": {"postgres": "backwave", "sqlite": "backwave"},
+    "procrastinate": {"postgres": "procrastinate"},
+    "table": {"postgres": "table", "sqlite": "table"},
 }
 
 
@@ -49,8 +49,10 @@ def open_store(
             f"{system} does not run on {address.engine}. "
             f"Check the URL, or give --system one of: {', '.join(possible)}."
         )
+    # All are imported before any is asked, so that one search of Redis finds every `landmark`.
     adapters = {
-        name: import_module(f"{__name__}.{name}") for name in ([system] if system else possible)
+        name: import_module(f"{__name__}.{SYSTEMS[name][address.engine]}")
+        for name in ([system] if system else possible)
     }
     with closing(_connect(address, timeout)) as backend:
         found = [

@@ -11,10 +11,11 @@ from jobctl.formats.payload import as_version
 from jobctl.records import PARKED, Count, Entry, Job, Schedule, Selection, Skip, State
 from jobctl.spill import IdTally
 from jobctl.stores.backends.sql import Database, Layout, SqlStore, Table, health, state_case
-from jobctl.stores.base import BATCH, BlindSpot, Finding, Preview, Record
+from jobctl.stores.base import BATCH, BlindSpot, Finding, Options, Preview, Record, Store
 from jobctl.stores.headgate import jobs as meaning
 from jobctl.stores.headgate import obstacles
 from jobctl.stores.headgate.jobs import CRASHED, DEFERRED, ENCRYPTED, NATIVE_STATES, body_of
+from jobctl.values import known_keys
 
 NEWEST = 13
 _SIGNATURE = {"ulid", "kind", "schema_version", "fingerprint"}
@@ -31,9 +32,14 @@ _TO_REQUEUE = {
 }
 
 
-def detect(db: Database, namespace: str | None) -> list[str]:
+def detect(db: Database, namespace: str | None, options: Options) -> list[str]:
     tables = db.tables_named("headgate_job", namespace)
     return [table.schema for table in tables if table.columns.keys() >= _SIGNATURE]
+
+
+def attach(db: Database, namespace: str, options: Options) -> Store:
+    known_keys(options.table, (), "[headgate]")
+    return HeadgateStore(db, namespace)
 
 
 def _layout(table: Table) -> Layout:

@@ -9,22 +9,28 @@ from typing import Any
 from jobctl.records import Count, Entry, Job, Schedule, Selection, Skip, State
 from jobctl.spill import IdTally, batched
 from jobctl.stores.backends.redis import RedisServer, RedisStore, landmark, pairs, spellings, text
-from jobctl.stores.base import BATCH, BlindSpot, Finding, Preview, Record, tally
+from jobctl.stores.base import BATCH, BlindSpot, Finding, Options, Preview, Record, Store, tally
 from jobctl.stores.headgate import jobs as meaning
 from jobctl.stores.headgate import obstacles, redis_moves
 from jobctl.stores.headgate.jobs import CRASHED, NATIVE_STATES, integer
 from jobctl.stores.headgate.redis_reading import Keys, Reading, members
+from jobctl.values import known_keys
 
 # Deleting a queue unlists it, so the indexes of its jobs may be all that is left.
 _LANDMARKS = landmark(f":(?:queues|schedules|idx:.*:(?:{'|'.join(NATIVE_STATES)}))$".encode())
 _SCHEDULE_FIELDS = ("kind", "queue", "spec", "next_run_ms", "paused", "payload")
 
 
-def detect(server: RedisServer, namespace: str | None) -> list[str]:
+def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
     if namespace is None:
         return sorted(_search(server))
     listed = [prefix for prefix in spellings(namespace) if _lists_queues(server, Keys(prefix))]
     return (listed or [prefix for prefix in spellings(namespace) if prefix in _search(server)])[:1]
+
+
+def attach(server: RedisServer, namespace: str, options: Options) -> Store:
+    known_keys(options.table, (), "[headgate]")
+    return HeadgateStore(server, namespace)
 
 
 def _search(server: RedisServer) -> set[str]:
