@@ -1,7 +1,7 @@
 """Can this handler or upcaster be deleted, and if not, when?"""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
@@ -10,6 +10,7 @@ from jobctl.errors import StoreDown
 from jobctl.operations.select import meant_instead, select_schedules
 from jobctl.records import IN_FLIGHT, PARKED, UNFINISHED, Count, Schedule, Selection, State
 from jobctl.stores.base import Store
+from jobctl.stores.counting import latest
 from jobctl.values import counted, duration, known_keys, spoken
 
 SCHEDULES = "schedules"
@@ -61,7 +62,7 @@ class Drain:
 
     @property
     def last_due_at(self) -> datetime | None:
-        return _latest(each.last_due_at for each in self.counts if each.state in IN_FLIGHT)
+        return latest(*(each.last_due_at for each in self.counts if each.state in IN_FLIGHT))
 
 
 def read_window(table: object) -> dict[str, timedelta]:
@@ -133,8 +134,8 @@ def _look(store: Store, judge: Judge | None, question: Question) -> Drain:
         as_of=store.now(),
         counts=[each for each in own if each.state in states and each.count],
         schedules=schedules,
-        last_enqueued_at=_latest(
-            [*(each.last_enqueued_at for each in own), *(each.last_enqueued_at for each in written)]
+        last_enqueued_at=latest(
+            *(each.last_enqueued_at for each in own), *(each.last_enqueued_at for each in written)
         ),
     )
     _weigh_contents(drain)
@@ -213,7 +214,3 @@ def _weigh_lookalikes(drain: Drain, store: Store, judge: Judge | None, question:
             f"The store has no trace of this name, but has of {', '.join(drain.lookalikes)}. "
             "If the name is right, add --exact."
         )
-
-
-def _latest(times: Iterable[datetime | None]) -> datetime | None:
-    return max(filter(None, times), default=None)

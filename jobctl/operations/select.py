@@ -8,7 +8,8 @@ from jobctl.operations.causes import explain
 from jobctl.operations.lookalikes import lookalikes
 from jobctl.records import OK, Count, Entry, Job, Ruling, Schedule, Selection, State, Verdict
 from jobctl.spill import batched
-from jobctl.stores.base import BATCH, BlindSpot, Store, tally
+from jobctl.stores.base import BATCH, BlindSpot, Store
+from jobctl.stores.counting import tally
 
 # Told how many more jobs have been dealt with.
 Progress: TypeAlias = Callable[[int], None]

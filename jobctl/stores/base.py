@@ -4,13 +4,14 @@ An adapter translates and moves jobs. Filtering, masking, verdicts, plans and th
 its business. It raises only the errors of `jobctl.errors`, and a read never writes.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, Protocol
 
 from jobctl.records import Count, Entry, Job, Schedule, Selection, Skip, State, Traffic
 from jobctl.spill import batched
+from jobctl.stores.counting import tally
 
 BATCH = 1000
 
@@ -176,21 +177,3 @@ class Store(Protocol):
 
     def restore(self, records: Mapping[str, Record]) -> Mapping[str, Skip]:
         """Park dumped jobs again as they were, each atomically, unless the id is in the store."""
-
-
-def tally(jobs: Iterable[Job]) -> list[Count]:
-    """Timed counts of jobs that have been read."""
-    counts: dict[tuple[str | None, int | None, State], Count] = {}
-    for job in jobs:
-        key = (job.wire_name, job.version, job.state)
-        count = counts.get(key) or counts.setdefault(key, Count(*key))
-        count.count += 1
-        count.orphans += job.obstacle is Skip.MISSING
-        count.stalled += job.stalled
-        if since := job.due_at or job.enqueued_at:
-            count.waiting_since = min(since, count.waiting_since or since)
-        if job.due_at:
-            count.last_due_at = max(job.due_at, count.last_due_at or job.due_at)
-        if job.enqueued_at:
-            count.last_enqueued_at = max(job.enqueued_at, count.last_enqueued_at or job.enqueued_at)
-    return list(counts.values())

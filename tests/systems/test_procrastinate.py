@@ -8,7 +8,7 @@ import pytest
 
 from jobctl.errors import StoreError
 from jobctl.records import PARKED, Selection, Skip, State
-from jobctl.stores.base import tally
+from jobctl.stores.counting import tally
 from jobctl.stores.procrastinate.schema import STATUSES
 from tests.harnesses.base import from_now
 from tests.harnesses.procrastinate import Procrastinate

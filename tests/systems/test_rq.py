@@ -22,7 +22,8 @@ from rq.serializers import JSONSerializer
 from jobctl.records import Selection, Skip, State
 from jobctl.stores import open_store
 from jobctl.stores.address import parse_address
-from jobctl.stores.base import Options, tally
+from jobctl.stores.base import Options
+from jobctl.stores.counting import tally
 from jobctl.stores.rq.payloads import glance, read_call
 from tests.harnesses.base import from_now
 from tests.harnesses.rq import RqHarness

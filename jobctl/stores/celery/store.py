@@ -10,13 +10,14 @@ from jobctl.records import PARKED, Count, Entry, Job, Schedule, Selection, Skip,
 from jobctl.stores.backends.redis import RedisStore
 from jobctl.stores.backends.redis.ledger import GuardLedger
 from jobctl.stores.backends.redis.records import to_plain
-from jobctl.stores.base import BATCH, BlindSpot, Finding, Preview, Record, Traits, tally
+from jobctl.stores.base import BATCH, BlindSpot, Finding, Preview, Record, Traits
 from jobctl.stores.celery import moves
 from jobctl.stores.celery.beside import Dropped, find_dropped, read_redbeat
 from jobctl.stores.celery.layout import Layout
 from jobctl.stores.celery.messages import clean, read_message
 from jobctl.stores.celery.reading import IN_CHORD, Reading
 from jobctl.stores.celery.workers import Answers, ask_workers
+from jobctl.stores.counting import tally
 from jobctl.values import counted, spoken
 
 _INSTALL = "Add jobctl.guards.celery.install(app) to the application."

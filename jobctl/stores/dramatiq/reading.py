@@ -26,7 +26,8 @@ from jobctl.records import (
 )
 from jobctl.spill import IdTally, batched
 from jobctl.stores.backends.redis import RedisServer, pairs, text
-from jobctl.stores.base import BATCH, tally
+from jobctl.stores.base import BATCH
+from jobctl.stores.counting import merged, tally
 from jobctl.stores.dramatiq import messages
 from jobctl.stores.dramatiq.keys import DEAD, DELAYED, READY, Keys, Survey
 
@@ -136,10 +137,7 @@ class Reading:
         pages = self._pages_for_a_drain() if timed else self._count_plain(plain)
         queues = self._selection.queues
         counts = tally(job for job in self.jobs(pages) if not queues or job.queue in queues)
-        for count in counts:
-            if count.wire_name is not None and count.version:
-                count.count += plain.pop((count.wire_name, count.version, count.state), 0)
-        return counts + [Count(*key, number) for key, number in plain.items()]
+        return merged([*counts, *(Count(*key, number) for key, number in plain.items())])
 
     def _count_plain(self, plain: Counter[tuple[str, int, State]]) -> Iterator[Page]:
         """Count the usual waiting messages without making a Job, and yield the others."""

@@ -9,7 +9,8 @@ from typing import Any
 from jobctl.records import Count, Entry, Job, Schedule, Selection, Skip, State
 from jobctl.spill import IdTally, batched
 from jobctl.stores.backends.redis import RedisServer, RedisStore, landmark, pairs, spellings, text
-from jobctl.stores.base import BATCH, BlindSpot, Finding, Options, Preview, Record, Store, tally
+from jobctl.stores.base import BATCH, BlindSpot, Finding, Options, Preview, Record, Store
+from jobctl.stores.counting import tally
 from jobctl.stores.headgate import jobs as meaning
 from jobctl.stores.headgate import obstacles, redis_moves
 from jobctl.stores.headgate.jobs import CRASHED, NATIVE_STATES, integer

@@ -14,7 +14,8 @@ from jobctl.formats.payload import as_version
 from jobctl.records import PARKED, Count, Entry, Job, Selection, Skip, State, Unreadable, Verdict
 from jobctl.spill import batched
 from jobctl.stores.backends.redis import RedisServer, glob_escape, text
-from jobctl.stores.base import BATCH, tally
+from jobctl.stores.base import BATCH
+from jobctl.stores.counting import merged, tally
 from jobctl.stores.headgate import jobs as meaning
 from jobctl.stores.headgate.jobs import NATIVE_PARKED, NATIVE_STATES, body_of, from_ms, integer
 
@@ -118,11 +119,8 @@ class Reading:
                 (native, kind, version, native in _DEFERRED and is_due(native, due_ms))
                 for native, _, kind, version, due_ms in rows
             )
-        counts = {(c.wire_name, c.version, c.state): c for c in tally(self._orphans())}
-        for fields, number in stored.items():
-            key = _describe(*fields)
-            counts.setdefault(key, Count(*key)).count += number
-        return list(counts.values())
+        counts = (Count(*_describe(*fields), number) for fields, number in stored.items())
+        return merged([*tally(self._orphans()), *counts])
 
     def timed_jobs(self) -> Iterator[Job]:
         """With only what a timed count needs."""

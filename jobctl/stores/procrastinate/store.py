@@ -7,9 +7,9 @@ from jobctl.formats.guard import Parking
 from jobctl.records import Count, Entry, Job, Schedule, Selection, Skip, State, Traffic
 from jobctl.spill import IdTally, batched
 from jobctl.stores.backends.sql import Database, SqlStore, health
-from jobctl.stores.backends.sql.counting import merged
 from jobctl.stores.backends.sql.times import from_unix
 from jobctl.stores.base import BlindSpot, Finding, Preview, Record, Traits
+from jobctl.stores.counting import merged
 from jobctl.stores.guarded import guard_finding
 from jobctl.stores.procrastinate.locks import Waiting, count_locked
 from jobctl.stores.procrastinate.schema import Schema

@@ -14,7 +14,8 @@ from jobctl.formats.guard import Parking
 from jobctl.records import PARKED, Count, Job, Selection, Skip, State, Unreadable, Verdict
 from jobctl.spill import batched
 from jobctl.stores.backends.redis import RedisServer, glob_escape, text
-from jobctl.stores.base import BATCH, tally
+from jobctl.stores.base import BATCH
+from jobctl.stores.counting import merged, tally
 from jobctl.stores.rq import failures
 from jobctl.stores.rq.keys import PARKED_STATUSES, Keys, entry_time, from_seconds, read_time
 from jobctl.stores.rq.orphans import Orphans
@@ -119,14 +120,7 @@ class Reading:
         plain: Counter[tuple[str | None, int | None, State]] = Counter()
         counts = tally(self._read(self._count_plain(plain)))
         counts += tally(self._orphans.everywhere(self._queues, self._wanted, self._with_hash))
-        counts += [Count(*key, count) for key, count in plain.items()]
-        merged: dict[tuple[str | None, int | None, State], Count] = {}
-        for count in counts:
-            key = (count.wire_name, count.version, count.state)
-            total = merged.setdefault(key, Count(*key))
-            total.count += count.count
-            total.orphans += count.orphans
-        return list(merged.values())
+        return merged([*counts, *(Count(*key, number) for key, number in plain.items())])
 
     def _count_plain(
         self, plain: Counter[tuple[str | None, int | None, State]]

@@ -7,7 +7,8 @@ from typing import Any
 from jobctl.records import Count, Job, Schedule, Selection, Skip, State, Traffic
 from jobctl.stores.backends.redis import RedisServer, RedisStore, glob_escape, pairs, text
 from jobctl.stores.backends.redis.ledger import GuardLedger
-from jobctl.stores.base import BlindSpot, Finding, Preview, Record, Traits, tally
+from jobctl.stores.base import BlindSpot, Finding, Preview, Record, Traits
+from jobctl.stores.counting import tally
 from jobctl.stores.rq import failures, moves
 from jobctl.stores.rq.keys import Keys, entry_time
 from jobctl.stores.rq.reading import Reading, host_id, queue_names

@@ -1,14 +1,14 @@
 """Counts by wire name, version and state, in one statement and so in one snapshot."""
 
-from collections.abc import Iterable, Mapping
-from datetime import datetime
+from collections.abc import Mapping
 from typing import Any
 
-from jobctl.records import Count, State
+from jobctl.records import Count
 from jobctl.stores.backends.sql.database import Database, Row
 from jobctl.stores.backends.sql.layout import STATES, Layout
 from jobctl.stores.backends.sql.stamps import read_stamp, stamp_sql
 from jobctl.stores.backends.sql.times import from_unix
+from jobctl.stores.counting import earliest, merged
 
 
 class UnknownState(Exception):
@@ -32,6 +32,7 @@ def count_jobs(
     with db.reading():
         # The planner expects as many versions as payloads, and would sort the table to group it.
         db.set_local(enable_sort="off")
+        # Many stamps mean "cannot be read".
         return merged(map(_count, db.rows(query, **parameters)))
 
 
@@ -60,27 +61,5 @@ def _count(row: Row) -> Count:
     if timed:
         count.stalled = timed[0]
         first_due, count.last_due_at, oldest, count.last_enqueued_at = map(from_unix, timed[1:])
-        count.waiting_since = min(_known(first_due, oldest), default=None)
+        count.waiting_since = earliest(first_due, oldest)
     return count
-
-
-def merged(counts: Iterable[Count]) -> list[Count]:
-    """One count for each wire name, version and state. Many stamps mean "cannot be read"."""
-    totals: dict[tuple[str | None, int | None, State], Count] = {}
-    for count in counts:
-        total = totals.setdefault((count.wire_name, count.version, count.state), count)
-        if total is not count:
-            total.count += count.count
-            total.stalled += count.stalled
-            for name, pick in (
-                ("waiting_since", min),
-                ("last_due_at", max),
-                ("last_enqueued_at", max),
-            ):
-                both = _known(getattr(total, name), getattr(count, name))
-                setattr(total, name, pick(both, default=None))
-    return list(totals.values())
-
-
-def _known(*times: datetime | None) -> list[datetime]:
-    return [time for time in times if time]

@@ -20,7 +20,8 @@ from jobctl.stores.backends.sql.rows import dump_rows, insert_rows
 from jobctl.stores.backends.sql.stamps import body_sql, read_stamp, stamp_sql
 from jobctl.stores.backends.sql.standby import replica_spots
 from jobctl.stores.backends.sql.times import from_unix
-from jobctl.stores.base import BlindSpot, Record, Store, Traits, tally
+from jobctl.stores.base import BlindSpot, Record, Store, Traits
+from jobctl.stores.counting import tally
 
 T = TypeVar("T")
 Skips = dict[str, Skip]
