@@ -13,6 +13,7 @@ from jobctl.stores.backends.sql.times import from_unix
 from jobctl.stores.backwave.requeue import has_history, requeue
 from jobctl.stores.backwave.schema import CODES, Schema, state_word
 from jobctl.stores.base import BlindSpot, Finding, Preview, Traits
+from jobctl.stores.wording import paused_finding, paused_note
 
 _DEFAULT_RETENTION = timedelta(days=14)
 _LOST_LEASE = re.compile(r"Lease (expired|relinquished) on attempt \d+ \(attempt ceiling reached")
@@ -109,12 +110,7 @@ class BackWaveStore(SqlStore):
                 read=list(filter(None, map(schema.get, (*read, *read_to_plan)))),
                 requeue=[(t, wanted) for name, wanted in needs.items() if (t := schema.get(name))],
             ),
-            *(
-                Finding(
-                    "queues", "note", f"The queue '{queue}' is paused", "Resume it in BackWave."
-                )
-                for queue in self._paused_queues()
-            ),
+            *(paused_finding(queue, "BackWave") for queue in self._paused_queues()),
             *health.missing_index(
                 db, schema.jobs, schema.jobs.columns["wire_name"], "a drain check"
             ),
@@ -127,11 +123,7 @@ class BackWaveStore(SqlStore):
 
     def preview(self, jobs: Sequence[Job]) -> Preview:
         queues = {job.queue for job in jobs}
-        notes = [
-            f"The queue '{queue}' is paused: its jobs will wait until it is resumed."
-            for queue in self._paused_queues()
-            if queue in queues
-        ]
+        notes = [paused_note(queue) for queue in self._paused_queues() if queue in queues]
         if children := self._cancelled_children(jobs):
             named = ", ".join(f"{job_id} ({name})" for job_id, name, _ in children)
             more = children[0][2] - len(children)

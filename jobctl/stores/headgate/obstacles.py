@@ -7,6 +7,7 @@ from jobctl.records import Job, Skip
 from jobctl.spill import IdTally
 from jobctl.stores.base import Finding, Preview
 from jobctl.stores.headgate.jobs import CRASHED
+from jobctl.stores.wording import paused_finding, paused_note, unserved_note
 
 NAMED_JOBS = 10
 SILENT_WORKER_MS = 120_000
@@ -46,7 +47,7 @@ class Queues(NamedTuple):
     def findings(self, waiting: Iterable[str]) -> list[Finding]:
         """For `doctor`. `waiting` are the queues that have ready jobs."""
         return [
-            Finding("queues", "note", f"The queue '{queue}' is paused", "Resume it in Headgate.")
+            paused_finding(queue, "Headgate")
             if queue in self.paused
             else Finding("queues", "problem", f"No worker serves the queue '{queue}'", "Start one.")
             for queue in sorted({*self.paused, *(q for q in waiting if q not in self.served)})
@@ -60,9 +61,9 @@ def preview(
     notes = []
     for queue in sorted({job.queue or "" for job in jobs}):
         if queue in queues.paused:
-            notes.append(f"The queue '{queue}' is paused: its jobs will wait until it is resumed.")
+            notes.append(paused_note(queue))
         elif queue not in queues.served:
-            notes.append(f"No worker serves the queue '{queue}' now, so its jobs will wait.")
+            notes.append(unserved_note(queue))
     if Skip.PROTECTED in skipped.values():
         notes.append(
             "A job that shares its fingerprint with a crashed one cannot run until that is "

@@ -10,9 +10,9 @@ from jobctl.stores.backends.sql import Database, SqlStore, health
 from jobctl.stores.backends.sql.times import from_unix
 from jobctl.stores.base import BlindSpot, Finding, Preview, Record, Traits
 from jobctl.stores.counting import merged
-from jobctl.stores.guarded import guard_finding
 from jobctl.stores.procrastinate.locks import Waiting, count_locked
 from jobctl.stores.procrastinate.schema import Schema
+from jobctl.stores.wording import guard_finding
 
 _INSTALL = "Call jobctl.guards.procrastinate.install(app) in workers and producers."
 _BLIND_SPOTS = (

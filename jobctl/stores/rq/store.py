@@ -13,6 +13,7 @@ from jobctl.stores.rq import failures, moves
 from jobctl.stores.rq.keys import Keys, entry_time
 from jobctl.stores.rq.reading import Reading, host_id, queue_names
 from jobctl.stores.rq.schedules import read_schedules
+from jobctl.stores.wording import unserved_note
 
 _SHOWN_FIELDS = (
     *("created_at", "started_at", "worker_name", "timeout", "ttl", "failure_ttl", "retries_left"),
@@ -132,7 +133,7 @@ class RqStore(RedisStore):
         for queue in sorted({job.queue or "" for job in jobs} - self._noted_queues):
             self._noted_queues.add(queue)
             if not self._is_served(queue.encode()):
-                notes.append(f"No worker serves the queue '{queue}' now, so its jobs will wait.")
+                notes.append(unserved_note(queue))
         if any(job.reason == "success-callback" for job in jobs):
             notes.append(
                 "Jobs whose success callback failed have done their work, and will repeat it."

@@ -7,7 +7,7 @@ from jobctl.formats.guard import LEDGER_KEY, MEASURES, from_milliseconds, requir
 from jobctl.records import Traffic
 from jobctl.stores.backends.redis.server import RedisServer, text
 from jobctl.stores.base import Finding
-from jobctl.stores.guarded import guard_finding
+from jobctl.stores.wording import guard_finding
 
 
 class GuardLedger:
