@@ -9,6 +9,7 @@ from typing import Any
 import orjson
 
 from jobctl.errors import StoreError
+from jobctl.formats.text import valid_unicode
 from jobctl.records import Job, State
 
 FORMAT = 1
@@ -41,7 +42,7 @@ def require_known(found: int) -> None:
 
 def storable(text: str) -> str:
     """Text that both JSON and Postgres take."""
-    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+    return valid_unicode(text).replace("\0", "\\x00")
 
 
 def from_milliseconds(stamp: Any) -> datetime | None:

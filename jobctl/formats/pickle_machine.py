@@ -15,6 +15,7 @@ from typing import Any
 from uuid import UUID
 
 from jobctl.formats.payload import MAX_BYTES, MAX_DEPTH, TOO_DEEP, TOO_LARGE
+from jobctl.formats.text import valid_unicode
 from jobctl.records import Opaque, Unreadable, Verdict
 
 _MAX_STEPS = 1_000_000
@@ -124,7 +125,7 @@ def _apply(name: str, argument: Any, taken: list[Any], stack: list[Any]) -> None
 
 def _named(module: str, attribute: str) -> _Node:
     path = ".".join((_OLD_MODULES.get(module[:200], module[:200]), attribute[:200]))
-    return _Node("name", path.encode(errors="backslashreplace").decode())
+    return _Node("name", valid_unicode(path))
 
 
 def _call(function: _Node, arguments: tuple[Any, ...]) -> _Node:

@@ -11,6 +11,7 @@ from typing import Any
 import orjson
 
 from jobctl.formats.payload import load_json
+from jobctl.formats.text import valid_unicode
 from jobctl.records import Body, Call, Count, Job, Opaque, Ruling, Schedule, Unreadable
 from jobctl.redaction import redact
 
@@ -58,7 +59,7 @@ def _redacted(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_redacted(each) for each in value]
     if isinstance(value, str):
-        return redact(_valid_unicode(value))
+        return redact(valid_unicode(value))
     return value if isinstance(value, datetime) else _plain(value)
 
 
@@ -86,11 +87,11 @@ def payload_document(body: Body) -> Any:
 
 def _plain(value: object) -> Any:
     if isinstance(value, Mapping):
-        return {_valid_unicode(str(key)): _plain(each) for key, each in value.items()}
+        return {valid_unicode(key): _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         return [_plain(each) for each in value]
     if isinstance(value, str):
-        return _valid_unicode(value)
+        return valid_unicode(value)
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, float):
@@ -103,10 +104,6 @@ def _plain(value: object) -> Any:
     if isinstance(value, Opaque):
         return {"opaque": value.type_name}
     return value.isoformat() if isinstance(value, date | time) else str(value)
-
-
-def _valid_unicode(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _base64(raw: bytes | None) -> str | None:

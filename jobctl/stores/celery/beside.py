@@ -10,10 +10,11 @@ from datetime import UTC, datetime
 from jobctl.errors import JobctlError, UsageError
 from jobctl.formats.celery_canvas import Step, mapping
 from jobctl.formats.payload import load_json
+from jobctl.formats.text import valid_unicode
 from jobctl.records import Schedule
 from jobctl.stores.address import parse_address
 from jobctl.stores.backends.redis import RedisServer, landmark, text
-from jobctl.stores.celery.messages import clean, read_time
+from jobctl.stores.celery.messages import read_time
 
 _SCHEDULES = landmark(rb":schedule$")
 _TIMEOUT = 5.0
@@ -69,7 +70,7 @@ def _add_result(dropped: Dropped, stored: bytes) -> None:
     meta = mapping(load_json(stored))
     match meta:
         case {"status": "FAILURE", "result": {"exc_type": "NotRegistered", "exc_message": [name]}}:
-            name = clean(name)
+            name = valid_unicode(name)
             if name not in dropped.by_name and len(dropped.by_name) >= _MOST_NAMES:
                 name = "others"
             dropped.by_name[name] += 1
@@ -101,11 +102,11 @@ def _schedule(name: str, step: Step, score: bytes) -> Schedule:
     queue, due = step.options.get("queue"), float(score)
     return Schedule(
         # An unnamed entry's key is its call, values and all.
-        id=clean(step.name) if name.startswith(f"{step.name}(") else name,
-        wire_name=clean(step.name),
+        id=valid_unicode(step.name) if name.startswith(f"{step.name}(") else name,
+        wire_name=valid_unicode(step.name),
         version=step.version,
-        queue=clean(queue) if queue else None,
-        spec=clean(spec if step.signature.get("enabled", True) else f"{spec} (disabled)"),
+        queue=valid_unicode(queue) if queue else None,
+        spec=valid_unicode(spec if step.signature.get("enabled", True) else f"{spec} (disabled)"),
         next_at=datetime.fromtimestamp(due, UTC) if 0 < due < 2**35 else None,
         body=step.own_call,
     )

@@ -23,6 +23,7 @@ from jobctl.formats.payload import (
     version_of,
 )
 from jobctl.formats.pickles import load_pickle
+from jobctl.formats.text import valid_unicode
 from jobctl.records import Call, Opaque, Unreadable, Verdict
 
 JSON = "application/json"
@@ -65,7 +66,7 @@ class Message:
     @property
     def name(self) -> str | None:
         name = self.fields.get("task")
-        return clean(name) if isinstance(name, str) else None
+        return valid_unicode(name) if isinstance(name, str) else None
 
     @property
     def headers(self) -> Mapping[str, Any]:
@@ -78,7 +79,7 @@ class Message:
     @property
     def identity(self) -> str:
         """One delivery. A retry has the same id, and some clients give every message one tag."""
-        return f"{self.id}{BEFORE_TAG}{clean(self.properties.get('delivery_tag'))}"
+        return f"{self.id}{BEFORE_TAG}{valid_unicode(self.properties.get('delivery_tag'))}"
 
     @property
     def version(self) -> int | None:
@@ -93,10 +94,6 @@ class Message:
         yield from linked_steps(self.links)
         if self.has_signatures and isinstance(self.body, Call):
             yield from passed_steps([self.body.args, self.body.kwargs])
-
-
-def clean(value: object) -> str:
-    return str(value).encode(errors="backslashreplace").decode()
 
 
 def read_time(value: object) -> datetime | None:
@@ -128,7 +125,7 @@ def read_message(raw: bytes, *, is_claimed: bool = False) -> Message:
         fields = {**content, **headers}
         parts = (content.get("args", ()), content.get("kwargs", {}), content)
     task_id = fields.get("id") or envelope["properties"].get("correlation_id")
-    message = Message(clean(task_id or made_up_id(raw)), _NOT_A_CALL, envelope, fields)
+    message = Message(valid_unicode(task_id or made_up_id(raw)), _NOT_A_CALL, envelope, fields)
     message.has_signatures = isinstance(data, bytes) and SIGNATURE_MARK.encode() in data
     match parts:
         case Unreadable():
@@ -197,5 +194,5 @@ def _untagged(value: Any, opaque: list[Opaque]) -> Any:
         return {key: _untagged(each, opaque) for key, each in value.items()}
     if make := _TAGGED.get(value["__type__"]):
         return make(value["__value__"])
-    opaque.append(Opaque(clean(value["__type__"])[:200]))
+    opaque.append(Opaque(valid_unicode(value["__type__"])[:200]))
     return opaque[-1]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from jobctl.formats.celery_canvas import SIGNATURE_MARK, mapping
 from jobctl.formats.celery_guard import ENQUEUED_AT, REQUEUED_AS
 from jobctl.formats.guard import Parking, from_milliseconds
+from jobctl.formats.text import valid_unicode
 from jobctl.records import (
     PARKED,
     Call,
@@ -29,7 +30,7 @@ from jobctl.stores.backends.redis import Recent, text
 from jobctl.stores.base import BATCH
 from jobctl.stores.celery.glance import Glance, Kind, glance
 from jobctl.stores.celery.layout import Layout
-from jobctl.stores.celery.messages import BEFORE_TAG, Message, clean, read_message, read_time
+from jobctl.stores.celery.messages import BEFORE_TAG, Message, read_message, read_time
 
 IN_CHORD = "+chord"  # ends the token of a chord's member
 _PAGE_BYTES = 1 << 19
@@ -154,7 +155,7 @@ class Reading:
         if not wanted.ids or State.BLOCKED in wanted.states:
             yield from self._server.items("HSCAN", key)
             return
-        for ids in batched((clean(each).encode() for each in wanted.ids), BATCH):
+        for ids in batched((valid_unicode(each).encode() for each in wanted.ids), BATCH):
             records = self._server.call("HMGET", key, *ids) or ()
             yield {field: record for field, record in zip(ids, records, strict=False) if record}
 
@@ -205,7 +206,7 @@ class Reading:
                 job = self._job(message, self._routed_queue(message), State.RUNNING, "active")
                 rows += [Found(message.identity, job, stored), *self._steps(message, job)]
             elif task.get("acknowledged"):  # or else it is among the claimed messages
-                job_id, name = clean(task.get("id")), clean(task.get("type"))
+                job_id, name = valid_unicode(task.get("id")), valid_unicode(task.get("type"))
                 rows.append(Found(job_id, Job(job_id, name, None, None, State.RUNNING, "active")))
         return rows
 
@@ -243,7 +244,10 @@ class Reading:
 
     def _routed_queue(self, message: Message) -> str | None:
         delivery = mapping(message.properties.get("delivery_info"))
-        exchange, key = clean(delivery.get("exchange") or ""), clean(delivery.get("routing_key"))
+        exchange, key = (
+            valid_unicode(delivery.get("exchange") or ""),
+            valid_unicode(delivery.get("routing_key")),
+        )
         if bound := self._layout.routes.get((exchange, key)):
             return text(bound)
         return key if delivery.get("routing_key") and not exchange else None
@@ -273,11 +277,11 @@ class Reading:
             return
         for number, step in enumerate(message.steps(), 1):
             # Each member of a chord carries its body, which runs once.
-            job_id = clean(step.options.get("task_id") or f"{host.id}#{number}")
+            job_id = valid_unicode(step.options.get("task_id") or f"{host.id}#{number}")
             queue, call = step.options.get("queue"), step.own_call
             call.has_opaque = isinstance(body, Call) and body.has_opaque
-            job = Job(job_id, clean(step.name), step.version, None, State.BLOCKED, "step")
-            job.queue = clean(queue) if isinstance(queue, str) else None
+            job = Job(job_id, valid_unicode(step.name), step.version, None, State.BLOCKED, "step")
+            job.queue = valid_unicode(queue) if isinstance(queue, str) else None
             job.body, job.host_state = None if step.gets == "unknown" else call, host.state
             yield Found(f"{job_id}{BEFORE_TAG}{job.wire_name}", job)
 

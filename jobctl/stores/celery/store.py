@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jobctl.formats.guard import Parking
+from jobctl.formats.text import valid_unicode
 from jobctl.records import PARKED, Count, Entry, Job, Schedule, Selection, Skip, State, Traffic
 from jobctl.stores.backends.redis import RedisStore
 from jobctl.stores.backends.redis.ledger import GuardLedger
@@ -14,7 +15,7 @@ from jobctl.stores.base import BATCH, BlindSpot, Finding, Preview, Record, Trait
 from jobctl.stores.celery import moves
 from jobctl.stores.celery.beside import Dropped, find_dropped, read_redbeat
 from jobctl.stores.celery.layout import Layout
-from jobctl.stores.celery.messages import clean, read_message
+from jobctl.stores.celery.messages import read_message
 from jobctl.stores.celery.reading import IN_CHORD, Reading
 from jobctl.stores.celery.workers import Answers, ask_workers
 from jobctl.stores.counting import tally
@@ -181,7 +182,9 @@ class CeleryStore(RedisStore):
         shown = {name: message.fields.get(name) for name in _SHOWN_FIELDS}
         shown["priority"] = message.properties.get("priority")
         shown["followed_by"] = ", ".join(step.name for step in message.steps()) or None
-        details |= {name: clean(value) for name, value in shown.items() if value is not None}
+        details |= {
+            name: valid_unicode(value) for name, value in shown.items() if value is not None
+        }
         # argsrepr repeats the payload, and an application's own headers may too.
         return {**details, "private": {"headers": dict(message.headers)}}
 

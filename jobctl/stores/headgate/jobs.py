@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from jobctl.formats.payload import load_json
+from jobctl.formats.text import valid_unicode
 from jobctl.records import PARKED, Body, Job, Schedule, State, Unreadable, Verdict
 from jobctl.stores.base import BlindSpot, Traits
 
@@ -118,7 +119,7 @@ def history(errors: bytes | str | None) -> list[dict[str, Any]]:
 
 def error_of(entry: Mapping[str, Any]) -> str | None:
     error = entry.get("error")
-    return str(error).encode(errors="backslashreplace").decode() if error else None
+    return valid_unicode(error) if error else None
 
 
 def details(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from jobctl.formats.payload import (
     version_of,
 )
 from jobctl.formats.pickles import load_pickle
+from jobctl.formats.text import valid_unicode
 from jobctl.records import Body, Call, Unreadable, Verdict
 from jobctl.stores.backends.redis import text
 
@@ -64,7 +65,7 @@ def read_call(data: bytes | None, meta: bytes | None) -> tuple[str | None, int |
     if type(name) is not str or type(kwargs) is not dict or type(args) not in (tuple, list):
         return None, None, _NOT_A_CALL
     if not name.isascii():
-        name = name.encode(errors="backslashreplace").decode()
+        name = valid_unicode(name)
     call = Call(args, kwargs, None, has_opaque)
     if (header := _stated_version(meta)) is not None:
         version = header or None

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
+from jobctl.formats.text import valid_unicode
 from jobctl.records import Body, Call, Schedule, Unreadable, Verdict
 from jobctl.stores.backends.redis import RedisServer, text
 from jobctl.stores.rq.keys import Keys, from_seconds, read_time
@@ -32,7 +33,7 @@ def _of_rq_scheduler(server: RedisServer, keys: Keys) -> Iterator[Schedule]:
 
 def _spec(options: dict[str, Any], cron_field: str) -> str | None:
     cron, interval = options.get(cron_field), options.get("interval")
-    return _clean(cron or f"every {interval}s") if cron or interval else None
+    return valid_unicode(cron or f"every {interval}s") if cron or interval else None
 
 
 def _of_rq_cron(server: RedisServer, keys: Keys) -> list[Schedule]:
@@ -53,10 +54,6 @@ def _of_rq_cron(server: RedisServer, keys: Keys) -> list[Schedule]:
     return schedules
 
 
-def _clean(value: object) -> str:
-    return str(value).encode(errors="backslashreplace").decode()
-
-
 def _nested(definition: dict[str, Any], field: str, default: Any) -> Any:
     value = definition.get(field)
     return load_json(value) if isinstance(value, str) else value or default
@@ -68,12 +65,12 @@ def _published(definition: dict[str, Any]) -> Schedule:
     is_whole = isinstance(args, list) and isinstance(kwargs, dict)
     body: Body = Call(args, kwargs) if is_whole else _NOT_PUBLISHED
     return Schedule(
-        id=_clean(definition.get("name") or definition["func_name"]),
-        wire_name=_clean(definition["func_name"]),
+        id=valid_unicode(definition.get("name") or definition["func_name"]),
+        wire_name=valid_unicode(definition["func_name"]),
         version=version_of(body, header=meta.get(VERSION_HEADER)) if type(meta) is dict else None,
-        queue=_clean(definition.get("queue_name") or "default"),
+        queue=valid_unicode(definition.get("queue_name") or "default"),
         spec=_spec(definition, "cron"),
-        next_at=read_time(_clean(definition.get("next_enqueue_time")).encode()),
+        next_at=read_time(valid_unicode(definition.get("next_enqueue_time")).encode()),
         body=body,
     )
 
