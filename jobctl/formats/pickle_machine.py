@@ -6,7 +6,7 @@ plain values, within limits that also end a cycle or a structure shared a billio
 
 import pickletools
 import zoneinfo
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
@@ -48,8 +48,8 @@ class _Node:
     state: Any = None
 
 
-def interpret(data: bytes) -> tuple[Any, bool]:
-    copier = _Copier()
+def interpret(data: bytes, mappings: Collection[str]) -> tuple[Any, bool]:
+    copier = _Copier(mappings)
     try:
         return copier.copy(_build_graph(data), 0), copier.opaques > 0
     except _Refused as refusal:
@@ -183,7 +183,8 @@ def _hashable(keys: list[Any]) -> list[Any]:
 
 
 class _Copier:
-    def __init__(self) -> None:
+    def __init__(self, mappings: Collection[str]) -> None:
+        self.mappings = mappings
         self.steps = self.size = self.opaques = 0
 
     def copy(self, value: Any, depth: int) -> Any:
@@ -217,6 +218,8 @@ class _Copier:
                 return UUID(int=int.__index__(self.copy(node.state, depth + 1)["int"]))
             if node.kind == "call" and node.name in _MAKERS:
                 return _MAKERS[node.name](*self.copy(node.arguments, depth + 1))
+            if node.kind == "call" and node.name in self.mappings:
+                return dict(*self.copy(node.arguments, depth + 1))
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError):
             pass  # such as a time in a zone of another library
         self.opaques += 1

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from collections.abc import Collection
 from typing import Any
 
 from jobctl.formats.payload import MAX_BYTES, MAX_DEPTH, TOO_LARGE
@@ -22,8 +23,11 @@ _PLAIN_BYTES = 16 * 1024
 _NOT_CONTAINERS = bytes(set(range(256)) - set(b"()]}\x85\x86\x87"))
 
 
-def load_pickle(data: bytes) -> tuple[Any, bool]:
-    """The value or an Unreadable, and whether it holds an Opaque at any depth. Never raises."""
+def load_pickle(data: bytes, mappings: Collection[str] = ()) -> tuple[Any, bool]:
+    """The value or an Unreadable, and whether it holds an Opaque at any depth. Never raises.
+
+    A call of a name in `mappings` is read as the mapping that it is given.
+    """
     size = len(data)
     is_shallow = size <= MAX_DEPTH or (
         size <= _PLAIN_BYTES and len(data.translate(None, _NOT_CONTAINERS)) <= MAX_DEPTH
@@ -38,6 +42,6 @@ def load_pickle(data: bytes) -> tuple[Any, bool]:
     from jobctl.formats.pickle_machine import interpret
 
     try:
-        return interpret(data)
+        return interpret(data, mappings)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, Warning):
         return NOT_PICKLE, False

@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 from orjson import loads
 
 from jobctl.formats.payload import (
-    _DIGITS_TO_ZERO,
-    _LONG_NUMBER,
     MAX_DEPTH,
     MAX_VERSION,
     VERSION_HEADER,
     beyond_limits,
+    has_long_number,
     load_json,
 )
 from jobctl.records import State
@@ -91,9 +90,7 @@ def _all_at_once(
         return None
     contents: list[Any] = []
     if parses:
-        # orjson makes a float of an integer beyond 64 bits.
-        is_exact = _LONG_NUMBER not in joined.translate(_DIGITS_TO_ZERO)
-        contents = loads(joined) if is_exact else list(map(load_json, bodies))
+        contents = list(map(load_json, bodies)) if has_long_number(joined) else loads(joined)
         if list(map(len, contents)) != [3] * len(rows):
             return None
     states = [due] * len(rows)

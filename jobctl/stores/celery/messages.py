@@ -10,7 +10,6 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from jobctl.formats import pickle_machine
 from jobctl.formats.celery_canvas import SIGNATURE_MARK, Step, linked_steps, mapping, passed_steps
 from jobctl.formats.celery_guard import made_up_id
 from jobctl.formats.payload import (
@@ -50,7 +49,7 @@ _TAGGED: dict[str, Callable[[Any], Any]] = {
 }
 
 # A pickled signature is a call of this function on the mapping that JSON would have held.
-pickle_machine._MAKERS["celery.canvas.signature"] = dict
+_SIGNATURE = "celery.canvas.signature"
 
 
 @dataclass(slots=True)
@@ -172,7 +171,7 @@ def _loaded(envelope: Mapping[str, Any], data: bytes | Unreadable) -> tuple[Any,
     if isinstance(data, Unreadable):
         return data, False
     if envelope.get("content-type") == "application/x-python-serialize":
-        return load_pickle(data)
+        return load_pickle(data, [_SIGNATURE])
     if envelope.get("content-type") != JSON:
         return replace(_OTHER_SERIALIZER, raw=data), False
     value = load_json(data)

@@ -58,7 +58,7 @@ class Row(NamedTuple):
     enqueued_at: bytes | None
     created_at: bytes | None
     last_heartbeat: bytes | None
-    jobctl_parking: bytes | None
+    jobctl_parking: bytes | None  # the guard's RQ_FIELD
 
     @property
     def callbacks(self) -> tuple[bytes | None, ...]:
