@@ -20,6 +20,11 @@ def parked_record(parking: Parking, message: bytes) -> bytes:
     return parking.dump() + b"\n" + message
 
 
+def read_parked(record: bytes) -> tuple[Parking | None, bytes]:
+    head, _, message = record.partition(b"\n")
+    return Parking.load(head), message
+
+
 def made_up_id(message: bytes) -> str:
     """For an entry that has no task id."""
     return f"corrupt-{hashlib.sha256(message).hexdigest()[:16]}"

@@ -8,8 +8,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 
-from jobctl.formats.celery_guard import ENQUEUED_AT, REQUEUED_AS
-from jobctl.formats.guard import Parking
+from jobctl.formats.celery_guard import ENQUEUED_AT, REQUEUED_AS, read_parked
 from jobctl.formats.payload import load_json
 from jobctl.records import Job, Skip
 from jobctl.stores.backends.redis import SCRIPT_BATCH, Word
@@ -77,8 +76,8 @@ def requeue(layout: Layout, jobs: Sequence[Job], *, reset_attempts: bool) -> Map
     rows: dict[str, list[Word]] = {}
     largest = 1
     for job, record in parked_records(layout, jobs):
-        head, _, raw = record.partition(b"\n")
-        parking, envelope = Parking.load(head), load_json(raw)
+        parking, raw = read_parked(record)
+        envelope = load_json(raw)
         if job.obstacle or not (parking and is_envelope(envelope)):
             skips[job.id] = job.obstacle or Skip.CORRUPT
             continue

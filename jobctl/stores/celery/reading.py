@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jobctl.formats.celery_canvas import SIGNATURE_MARK, mapping
-from jobctl.formats.celery_guard import ENQUEUED_AT, REQUEUED_AS
-from jobctl.formats.guard import Parking, from_milliseconds
+from jobctl.formats.celery_guard import ENQUEUED_AT, REQUEUED_AS, read_parked
+from jobctl.formats.guard import from_milliseconds
 from jobctl.formats.text import valid_unicode
 from jobctl.records import (
     PARKED,
@@ -211,10 +211,10 @@ class Reading:
         return rows
 
     def _usual_parked(self, items: list[tuple[bytes, bytes]]) -> Usual:
-        parts = [record.partition(b"\n") for _, record in items]
-        seen = glance([raw for _, _, raw in parts], self._now, parses=self._parses)
+        parts = [read_parked(record) for _, record in items]
+        seen = glance([raw for _, raw in parts], self._now, parses=self._parses)
         positions = [seen.positions[each] for each in self._recent.fresh(list(seen.positions))]
-        parkings = (Parking.load(parts[at][0]) for at in positions)
+        parkings = (parts[at][0] for at in positions)
         kinds = [
             (*seen.kinds[at][:2], parking.state if parking else State.FAILED)
             for at, parking in zip(positions, parkings, strict=True)
@@ -222,8 +222,8 @@ class Reading:
         return Usual(seen, positions, kinds, (text(items[at][0]) for at in positions))
 
     def _parked(self, field: bytes, record: bytes) -> Iterator[Found]:
-        head, _, raw = record.partition(b"\n")
-        message, parking = read_message(raw), Parking.load(head)
+        parking, raw = read_parked(record)
+        message = read_message(raw)
         source = parking.native.get("list") if parking else None
         layout = self._layout
         queue = layout.queue_of(layout.prefix + source.encode()) if type(source) is str else None

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jobctl.formats.guard import Parking
+from jobctl.formats.celery_guard import read_parked
 from jobctl.formats.text import valid_unicode
 from jobctl.records import PARKED, Count, Entry, Job, Schedule, Selection, Skip, State, Traffic
 from jobctl.stores.backends.redis import RedisStore
@@ -101,7 +101,7 @@ class CeleryStore(RedisStore):
         }
         for job_id, record in zip(ids, parked or (), strict=False):
             if record:
-                parking = Parking.load(record.partition(b"\n")[0])
+                parking = read_parked(record)[0]
                 states[job_id] = parking.state if parking else State.FAILED
         return states
 
@@ -173,8 +173,8 @@ class CeleryStore(RedisStore):
             if job.state in PARKED
             else None
         ):
-            head, _, raw = record.partition(b"\n")
-            if (parking := Parking.load(head)) and parking.traceback:
+            parking, raw = read_parked(record)
+            if parking and parking.traceback:
                 details["traceback"] = parking.traceback
         if raw is None:
             return details
