@@ -9,7 +9,8 @@ from jobctl.cli.options import Texts, flag
 from jobctl.cli.session import Session
 from jobctl.operations.decode import Finding, Report
 from jobctl.operations.decode import decode as decode_store
-from jobctl.operations.select import hidden, mistyped
+from jobctl.operations.lookalikes import mistyped
+from jobctl.operations.select import hidden
 from jobctl.records import Selection, Verdict
 from jobctl.values import choices, counted
 

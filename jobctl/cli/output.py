@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
 
-    from jobctl.operations.select import Progress
+    from jobctl.operations.progress import Progress
 
 _COLOURS = {
     **dict.fromkeys(("ok", "requeued", "restored"), "green"),

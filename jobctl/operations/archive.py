@@ -10,8 +10,9 @@ import orjson
 
 from jobctl.errors import UsageError
 from jobctl.operations.documents import job_document, payload_document
-from jobctl.operations.lines import JOB, STORE, has_shape
-from jobctl.operations.select import Progress, select_jobs, unwatched
+from jobctl.operations.progress import Progress, unwatched
+from jobctl.operations.select import select_jobs
+from jobctl.operations.shapes import JOB, STORE, has_shape
 from jobctl.records import Job, Selection
 from jobctl.spill import batched
 from jobctl.stores.base import BATCH, Record, Store

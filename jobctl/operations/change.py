@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from jobctl.errors import JobctlError
 from jobctl.operations.journal import Journal
-from jobctl.operations.select import Progress, unwatched
+from jobctl.operations.progress import Progress, unwatched
 from jobctl.records import Job
 from jobctl.stores.base import Store
 

@@ -10,7 +10,8 @@ from typing import TypeAlias
 from jobctl.contracts.judge import Judge
 from jobctl.errors import UsageError
 from jobctl.operations.decode import decode
-from jobctl.operations.select import hidden, mistyped, select_counts, select_jobs
+from jobctl.operations.lookalikes import mistyped
+from jobctl.operations.select import hidden, select_counts, select_jobs
 from jobctl.records import IN_FLIGHT, PARKED, Count, Selection, State, Traffic, Verdict
 from jobctl.stores.base import Store
 from jobctl.values import choice, duration, known_keys, spoken

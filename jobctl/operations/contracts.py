@@ -8,7 +8,8 @@ from jobctl.contracts.capture import Collector
 from jobctl.contracts.changes import Change
 from jobctl.contracts.combined import Combined
 from jobctl.operations.drain import Drain, Question, drain_status
-from jobctl.operations.select import Progress, select_entries, unwatched
+from jobctl.operations.progress import Progress, unwatched
+from jobctl.operations.select import select_entries
 from jobctl.records import Selection
 from jobctl.stores.base import Store
 

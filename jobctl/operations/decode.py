@@ -5,7 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from jobctl.contracts.judge import Judge
-from jobctl.operations.select import Progress, rule, select_entries, select_schedules, unwatched
+from jobctl.operations.progress import Progress, unwatched
+from jobctl.operations.select import select_entries, select_schedules
+from jobctl.operations.verdicts import rule
 from jobctl.records import OK, PARKED, Entry, Ruling, Selection, State, Verdict
 from jobctl.stores.base import Store
 

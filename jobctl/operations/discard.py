@@ -9,7 +9,7 @@ from jobctl.operations.archive import DELETED, KEPT, SAVED, job_line, mark_line
 from jobctl.operations.change import Change
 from jobctl.operations.lines import DurableLines
 from jobctl.operations.plan import Plan, candidates
-from jobctl.operations.select import Progress, unwatched
+from jobctl.operations.progress import Progress, unwatched
 from jobctl.records import Job, Selection, Skip
 from jobctl.spill import batched
 from jobctl.stores.base import BATCH, Store

@@ -7,7 +7,8 @@ from datetime import datetime, timedelta
 
 from jobctl.contracts.judge import Judge
 from jobctl.errors import StoreDown
-from jobctl.operations.select import meant_instead, select_schedules
+from jobctl.operations.lookalikes import meant_instead
+from jobctl.operations.select import select_schedules
 from jobctl.records import IN_FLIGHT, PARKED, UNFINISHED, Count, Schedule, Selection, State
 from jobctl.stores.base import Store
 from jobctl.stores.counting import latest

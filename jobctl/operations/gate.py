@@ -8,7 +8,8 @@ from jobctl.contracts.judge import Judge
 from jobctl.operations.causes import explain
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan, candidates
-from jobctl.operations.select import Progress, rule, unwatched
+from jobctl.operations.progress import Progress, unwatched
+from jobctl.operations.verdicts import rule
 from jobctl.records import OK, Job, Selection, Verdict
 from jobctl.spill import IdTally, batched
 from jobctl.stores.base import BATCH, Store

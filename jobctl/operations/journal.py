@@ -14,7 +14,8 @@ from typing import Any
 import orjson
 
 from jobctl.errors import JobctlError
-from jobctl.operations.lines import JOB, STORE, DurableLines, has_shape
+from jobctl.operations.lines import DurableLines
+from jobctl.operations.shapes import JOB, STORE, has_shape
 from jobctl.records import Job
 from jobctl.redaction import redact
 from jobctl.spill import IdTally

@@ -8,7 +8,9 @@ from typing import Any
 
 from jobctl.contracts.judge import Judge
 from jobctl.operations.documents import job_document
-from jobctl.operations.select import Progress, rule, select_jobs, unwatched
+from jobctl.operations.progress import Progress, unwatched
+from jobctl.operations.select import select_jobs
+from jobctl.operations.verdicts import rule
 from jobctl.records import Job, Ruling, Selection, State, Verdict
 from jobctl.spill import Spool, batched
 from jobctl.stores.base import BATCH, Store

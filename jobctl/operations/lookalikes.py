@@ -1,12 +1,41 @@
 """Names that a tired person may have meant."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 
+from jobctl.contracts.judge import Judge
+from jobctl.operations.select import select_schedules
+from jobctl.operations.verdicts import rule
+from jobctl.records import Selection, State, Verdict
+from jobctl.stores.base import Store
+
 _VERSION_SUFFIX = re.compile(r"(?:[-_.:@/ ][vV]?|(?<=[a-z])V)(\d+)$")
 _ALIKE = 0.8
+
+
+def meant_instead(store: Store, judge: Judge | None, name: str) -> list[str]:
+    """The look-alikes of a name that has left no trace in the store."""
+    everything = Selection(states=frozenset(State))
+    traces = (store.counts(everything), select_schedules(store, judge, everything), store.traffic())
+    known = {each.wire_name for trace in traces for each in trace}
+    return [
+        other
+        for other in lookalikes(name, () if name in known else known)
+        # A registered alias is meant to resemble its main name.
+        if not (judge and name in judge.names_of(other))
+    ]
+
+
+def mistyped(store: Store, judge: Judge | None, selection: Selection) -> Iterator[str]:
+    """Doubts about the names asked for. A gate must not pass because they matched nothing."""
+    seen = store.counts(Selection(names=selection.names)) if selection.names else []
+    for name in sorted(selection.names - {each.wire_name for each in seen}):
+        bare_name = (name, name, 1, State.READY, None)
+        routes = judge and rule(store, judge, [bare_name])[0].verdict is Verdict.OK
+        if not routes and (others := meant_instead(store, judge, name)):
+            yield f"The store has no trace of {name}. Did you mean {' or '.join(others)}?"
 
 
 def lookalikes(name: str, others: Iterable[str | None]) -> list[str]:

@@ -13,8 +13,9 @@ from jobctl.operations.archive import DELETED, KEPT, RESTORED, SAVED, mark_line,
 from jobctl.operations.change import UNKNOWN, Change
 from jobctl.operations.history import changes
 from jobctl.operations.journal import Journal
-from jobctl.operations.lines import JOB, DurableLines
+from jobctl.operations.lines import DurableLines
 from jobctl.operations.plan import Plan
+from jobctl.operations.shapes import JOB
 from jobctl.records import Job, Selection, Skip, State
 from jobctl.spill import IdTally, Spool, batched
 from jobctl.stores.base import BATCH, Record

@@ -1,22 +1,13 @@
 """Reads a store through the filters, so that they mean the same on every system."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Iterator
 
 from jobctl.contracts.judge import Judge
 from jobctl.operations.causes import explain
-from jobctl.operations.lookalikes import lookalikes
-from jobctl.records import OK, Count, Entry, Job, Ruling, Schedule, Selection, State, Verdict
+from jobctl.records import Count, Entry, Job, Schedule, Selection, State
 from jobctl.spill import batched
 from jobctl.stores.base import BATCH, BlindSpot, Store
 from jobctl.stores.counting import tally
-
-# Told how many more jobs have been dealt with.
-Progress: TypeAlias = Callable[[int], None]
-
-
-def unwatched(_: int) -> None:
-    pass
 
 
 def select_jobs(store: Store, selection: Selection) -> Iterator[Job]:
@@ -70,39 +61,6 @@ def select_schedules(store: Store, judge: Judge | None, selection: Selection) ->
         if selection.admits_payload(each.wire_name, None if each.inferred else each.version)
         and (not selection.queues or each.queue is None or each.queue in selection.queues)
     ]
-
-
-def meant_instead(store: Store, judge: Judge | None, name: str) -> list[str]:
-    """The look-alikes of a name that has left no trace in the store."""
-    everything = Selection(states=frozenset(State))
-    traces = (store.counts(everything), select_schedules(store, judge, everything), store.traffic())
-    known = {each.wire_name for trace in traces for each in trace}
-    return [
-        other
-        for other in lookalikes(name, () if name in known else known)
-        # A registered alias is meant to resemble its main name.
-        if not (judge and name in judge.names_of(other))
-    ]
-
-
-def mistyped(store: Store, judge: Judge | None, selection: Selection) -> Iterator[str]:
-    """Doubts about the names asked for. A gate must not pass because they matched nothing."""
-    seen = store.counts(Selection(names=selection.names)) if selection.names else []
-    for name in sorted(selection.names - {each.wire_name for each in seen}):
-        bare_name = (name, name, 1, State.READY, None)
-        routes = judge and rule(store, judge, [bare_name])[0].verdict is Verdict.OK
-        if not routes and (others := meant_instead(store, judge, name)):
-            yield f"The store has no trace of {name}. Did you mean {' or '.join(others)}?"
-
-
-def rule(store: Store, judge: Judge, entries: Sequence[Entry]) -> list[Ruling]:
-    """The judge's rulings, except that the system's own jobs need no handler of the user's."""
-    internal = store.traits.internal_names
-    if not internal:
-        return judge.rule(entries)
-    asked = [not (entry[1] or "").startswith(internal) for entry in entries]
-    rulings = iter(judge.rule([entry for entry, ask in zip(entries, asked, strict=True) if ask]))
-    return [next(rulings) if ask else OK for ask in asked]
 
 
 def hidden(store: Store, *kinds: str) -> list[BlindSpot]:
