@@ -107,7 +107,7 @@ def fixtures_capture(
     Example: jobctl fixtures capture --registry app.jobs:registry
     """
     with output.progress("Capturing") as progress:
-        judge = _combined(session.judge) if session.judge else None
+        judge = session.judge
         collected = capture(session.store, judge, folder, raw=raw, progress=progress)
     if collected.written and not (raw or judge):
         output.note(
@@ -143,7 +143,7 @@ def fixtures_check(session: Session, folder: Folder = _FOLDER) -> int:
     \b
     Example: jobctl fixtures check --registry app.jobs:registry
     """
-    outcome = check_fixtures(_combined(session.required_judge()), folder)
+    outcome = check_fixtures(session.required_judge(), folder)
     code = 1 if outcome.breaking else 3 if outcome.problems else 0
     if session.wants_json:
         findings = [each._asdict() for each in outcome.problems]
@@ -165,25 +165,20 @@ def fixtures_check(session: Session, folder: Folder = _FOLDER) -> int:
     return code
 
 
-def _combined(judge: object) -> Combined:
-    assert isinstance(judge, Combined)
-    return judge
-
-
 def _code(session: Session, file: Path) -> Combined:
     """The registries but for the manifest itself, which would always agree with itself."""
     settings = session.settings
     folder, itself = settings.registry_folder, os.path.realpath(file)
     specs = [each for each in settings.registry if os.path.realpath(folder / each) != itself]
     if len(specs) == len(settings.registry):
-        return _combined(session.required_judge())
+        return session.required_judge()
     if not specs:
         raise UsageError(
             f"The registry is {file} itself. Give the code to compare it with, "
             "such as --registry app.jobs:registry."
         )
     session.judge = session.load_judge(specs, folder)
-    return _combined(session.judge)
+    return session.judge
 
 
 def _unless_default(path: Path) -> list[Path]:

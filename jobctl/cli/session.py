@@ -6,18 +6,20 @@ from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jobctl import redaction
 from jobctl.cli import output
 from jobctl.cli.options import SETTINGS_WITH_A_VALUE
-from jobctl.contracts.judge import Judge
 from jobctl.errors import UsageError
 from jobctl.records import Selection
 from jobctl.settings import Settings, load_settings
 from jobctl.stores import open_store
 from jobctl.stores.address import Address, parse_address
 from jobctl.stores.base import Options, Store
+
+if TYPE_CHECKING:
+    from jobctl.contracts.combined import Combined
 
 _CARRIED_FILTERS = ("versions", "queues", "causes", "since", "until")
 
@@ -57,17 +59,17 @@ class Session(ExitStack):
         return parse_address(settings.url, folder=settings.url_folder, password=settings.password)
 
     @cached_property
-    def judge(self) -> Judge | None:
+    def judge(self) -> "Combined | None":
         specs = self.settings.registry
         return self.load_judge(specs, self.settings.registry_folder) if specs else None
 
-    def load_judge(self, specs: Iterable[str], folder: Path) -> Judge:
+    def load_judge(self, specs: Iterable[str], folder: Path) -> "Combined":
         from jobctl.contracts.sources import load_judge
 
         judge = load_judge(list(specs), folder=folder, timeout=self.settings.timeout)
         return self.enter_context(closing(judge))
 
-    def required_judge(self, otherwise: str = "") -> Judge:
+    def required_judge(self, otherwise: str = "") -> "Combined":
         if not self.judge:
             raise UsageError(
                 "This needs your code's registry: --registry app.jobs:registry (a jobctl.Registry "
