@@ -17,7 +17,7 @@ from jobctl.contracts.signatures import Signature
 from jobctl.errors import RegistryError
 from jobctl.formats.payload import MAX_BYTES, TOO_LARGE
 from jobctl.records import OK, Call, Opaque
-from tests.contracts.helpers import WELCOME, judge_of, rule
+from tests.registry.helpers import WELCOME, judge_of, rule
 
 SECRET = "s3cret-value"
 

@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 from jobctl.records import State
-from tests.contracts.helpers import write
 from tests.harnesses.table import TableOnSqlite
+from tests.registry.helpers import write
 from tests.support.command import jobctl
 
 GUIDE = Path(__file__).parents[2] / "docs/change-a-payload.md"

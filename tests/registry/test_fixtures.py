@@ -9,8 +9,8 @@ from jobctl.contracts.capture import Collector
 from jobctl.contracts.fixtures import check_fixtures
 from jobctl.records import Call, State
 from jobctl.testing import check_contracts
-from tests.contracts.helpers import WELCOME, judge_of, write
 from tests.harnesses.table import TableOnSqlite
+from tests.registry.helpers import WELCOME, judge_of, write
 from tests.support.command import jobctl
 
 FOLDER = Path("tests/payloads")

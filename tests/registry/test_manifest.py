@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from jobctl import Registry
 from jobctl.contracts.sources import combine
 from jobctl.records import State
-from tests.contracts.helpers import WELCOME, changes, judge_of, recorded_judge, rule, write
 from tests.harnesses.table import TableOnSqlite
+from tests.registry.helpers import WELCOME, changes, judge_of, recorded_judge, rule, write
 from tests.support.command import jobctl
 
 SEND = """

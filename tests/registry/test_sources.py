@@ -8,7 +8,7 @@ import pytest
 
 from jobctl.errors import RegistryError
 from jobctl.records import OK, Call, Opaque, State, Unreadable, Verdict
-from tests.contracts.helpers import WELCOME, judge_of, load, recorded_judge, rule, write
+from tests.registry.helpers import WELCOME, judge_of, load, recorded_judge, rule, write
 
 HANDLERS = """
 def passing(function):
