@@ -14,8 +14,9 @@ from tests.harnesses.backwave import BackWaveOnPostgres
 from tests.harnesses.procrastinate import Procrastinate
 from tests.harnesses.table import TableOnPostgres
 from tests.support.command import installed, jobctl
-from tests.support.sql import Sql, documented_grants, new_role, opened
+from tests.support.sql import Sql, documented_grants, new_role
 from tests.support.sql_servers import SecuredPostgres
+from tests.support.stores import opened
 
 PASSWORD = "marker-p@ss:w/rd"
 FORCE = ("--force", "--yes", "--json")

@@ -5,11 +5,9 @@ from collections import Counter
 from datetime import datetime
 
 from jobctl.records import IN_FLIGHT, Selection, State
-from jobctl.stores import open_store
-from jobctl.stores.address import parse_address
-from jobctl.stores.base import Options
 from tests.contract.shortcuts import counts, emails, ids, listed, needs, parked_ids, requeue, worker
 from tests.support.command import JOBCTL, jobctl
+from tests.support.stores import opened
 
 
 def test_each_job_moves_once_with_its_payload_untouched(queue, registry):
@@ -61,8 +59,7 @@ def test_a_job_in_flight_is_never_taken(queue):
 def test_a_move_is_refused_once_the_job_is_not_as_the_plan_saw_it(queue):
     """The job is requeued by someone else, then parked again, then finished."""
     [job_id] = queue.add(queue.stranded, "send-email", emails(1))
-    options = {"system": None, "namespace": None, "timeout": 10}
-    with open_store(parse_address(queue.url), **options, options_for=lambda _: Options()) as store:
+    with opened(queue.url) as store:
         planned = list(store.jobs(Selection(ids=frozenset({job_id}))))
 
         def assert_refused():

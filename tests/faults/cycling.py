@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from jobctl.operations.drain import Question, drain_status
 from jobctl.records import State
-from tests.support.sql import opened
+from tests.support.stores import opened
 
 
 def drain_answers(queue, checks):

@@ -8,9 +8,6 @@ from contextlib import contextmanager
 
 import psycopg
 
-from jobctl.stores import open_store
-from jobctl.stores.address import parse_address
-from jobctl.stores.base import Options
 from tests.harnesses.base import Harness
 from tests.support.servers import ROOT
 
@@ -118,20 +115,6 @@ class SqlHarness(Harness):
             f"(WITH RECURSIVE s(n) AS (SELECT 1 WHERE {count} > 0"
             f" UNION ALL SELECT n + 1 FROM s WHERE n < {count}) SELECT n FROM s)"
         )
-
-
-@contextmanager
-def opened(url, *, system=None, namespace=None, timeout=30, **table):
-    """jobctl's own Store for a URL. Other keywords are the system's settings table."""
-
-    with open_store(
-        parse_address(url),
-        system=system,
-        namespace=namespace,
-        timeout=timeout,
-        options_for=lambda name: Options(table if name == (system or "table") else {}),
-    ) as store:
-        yield store
 
 
 def new_role(sql, *grants):

@@ -10,7 +10,8 @@ import pytest
 from jobctl.records import PARKED, Selection, Skip, State
 from tests.harnesses.backwave import BackWave
 from tests.support.command import jobctl
-from tests.support.sql import Sql, opened
+from tests.support.sql import Sql
+from tests.support.stores import opened
 
 FORCE = ("--force", "--yes")
 

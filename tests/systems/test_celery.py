@@ -20,9 +20,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobctl.records import Selection, State
-from jobctl.stores import open_store
-from jobctl.stores.address import parse_address
-from jobctl.stores.base import Options
 from jobctl.stores.celery.glance import glance
 from jobctl.stores.celery.messages import read_message
 from tests.contract.shortcuts import counts, drain, emails, listed
@@ -31,6 +28,7 @@ from tests.harnesses.celery import CeleryHarness
 from tests.harnesses.dramatiq import GuardedDramatiq
 from tests.harnesses.rq import RqHarness
 from tests.support.command import jobctl
+from tests.support.stores import opened
 
 
 @pytest.fixture
@@ -57,11 +55,6 @@ def producer(redis_url, monkeypatch):
         app.close()
     # Kombu's shared connections remember what they declared, and the next database is empty.
     kombu.pools.reset()
-
-
-def opened(url):
-    place = {"system": None, "namespace": None, "timeout": 10}
-    return open_store(parse_address(url), **place, options_for=lambda _: Options())
 
 
 def shown(job_id):

@@ -11,14 +11,12 @@ import pytest
 from dramatiq.brokers.redis import RedisBroker
 
 from jobctl.records import Selection, State
-from jobctl.stores import open_store
-from jobctl.stores.address import parse_address
-from jobctl.stores.base import Options
 from tests.contract.shortcuts import counts, drain, emails, listed
 from tests.harnesses.dramatiq import Dramatiq
 from tests.support.command import jobctl
 from tests.support.dramatiq_app import message, parked, quick_retries, working
 from tests.support.servers import wait_for
+from tests.support.stores import opened
 
 
 @pytest.fixture
@@ -31,8 +29,7 @@ def queue(redis_url, monkeypatch):
 
 @pytest.fixture
 def store(queue):
-    options = {"system": None, "namespace": None, "timeout": 10, "options_for": lambda _: Options()}
-    with open_store(parse_address(queue.url), **options) as store:
+    with opened(queue.url) as store:
         yield store
 
 

@@ -15,7 +15,7 @@ from tests.harnesses.headgate import ms
 from tests.support.command import jobctl
 from tests.support.headgate_fixtures import after, open_queue, queue  # noqa: F401
 from tests.support.servers import wait_for
-from tests.support.sql import opened
+from tests.support.stores import opened
 
 NAME = "send-email"
 

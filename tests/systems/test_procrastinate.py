@@ -13,7 +13,7 @@ from jobctl.stores.procrastinate.schema import STATUSES
 from tests.harnesses.base import from_now
 from tests.harnesses.procrastinate import Procrastinate
 from tests.support.command import jobctl
-from tests.support.sql import opened
+from tests.support.stores import opened
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import re
 import subprocess
 import time
 import zlib
-from contextlib import contextmanager
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
@@ -20,9 +19,6 @@ from rq.rate_limit import RateLimit
 from rq.serializers import JSONSerializer
 
 from jobctl.records import Selection, Skip, State
-from jobctl.stores import open_store
-from jobctl.stores.address import parse_address
-from jobctl.stores.base import Options
 from jobctl.stores.counting import tally
 from jobctl.stores.rq.payloads import glance, read_call
 from tests.harnesses.base import from_now
@@ -30,6 +26,7 @@ from tests.harnesses.rq import RqHarness
 from tests.support.command import jobctl
 from tests.support.rq_app import RQ, deploy, runs, work
 from tests.support.servers import wait_for
+from tests.support.stores import opened
 
 EVERYTHING = Selection(states=frozenset(State))
 SEND = "def send(to):\n    record(to)\n"
@@ -41,15 +38,6 @@ def rq(redis_url, monkeypatch):
     harness = RqHarness(redis_url)
     yield harness
     harness.close()
-
-
-@contextmanager
-def opened(rq):
-    address = parse_address(rq.url)
-    with open_store(
-        address, system="rq", namespace=None, timeout=30, options_for=lambda _: Options()
-    ) as store:
-        yield store
 
 
 def listed():
@@ -74,7 +62,7 @@ def test_the_quick_count_agrees_with_the_jobs(rq):
             (each.wire_name, each.version, each.state, each.count, each.orphans) for each in counts
         }
 
-    with opened(rq) as store:
+    with opened(rq.url, system="rq") as store:
         for selection in (EVERYTHING, Selection(queues=frozenset({"mail"}))):
             assert plain(store.counts(selection)) == plain(tally(store.jobs(selection)))
 
@@ -139,7 +127,7 @@ def test_an_id_without_a_job_is_found_in_a_long_queue(rq):
 def test_a_lapsed_lease_is_stalled(rq):
     silent, _ = rq.add(State.RUNNING, "a", [{}, {}])
     rq.client.zadd("rq:wip:default", {f"{silent}:run": time.time() - 5})
-    with opened(rq) as store:
+    with opened(rq.url, system="rq") as store:
         assert [job.id for job in store.jobs(Selection()) if job.stalled] == [silent]
 
 
@@ -169,7 +157,7 @@ def test_a_recurring_job_of_rq_scheduler_blocks_the_drain_between_its_runs(rq):
 
 def test_a_job_that_rq_itself_is_requeueing_is_left_to_it(rq):
     [job_id] = rq.add(State.QUARANTINED, "a", [{}])
-    with opened(rq) as store:
+    with opened(rq.url, system="rq") as store:
         jobs = list(store.jobs(Selection()))
         rq.client.zrem("rq:failed:default", job_id)
         assert store.requeue(jobs, reset_attempts=False) == {job_id: Skip.CHANGED}
@@ -205,7 +193,7 @@ def test_discard_matches_rq_and_restore_undoes_it(rq):
     rq.queue().enqueue("child", depends_on=parent)
     rq.work(fail=True)
     before = rq.snapshot()
-    with opened(rq) as store:
+    with opened(rq.url, system="rq") as store:
         jobs = list(store.jobs(Selection(ids=frozenset({parent.id}))))
         records = json.loads(json.dumps(store.dump(jobs)))
         assert store.discard(jobs) == {}
@@ -261,7 +249,7 @@ def test_requeue_leaves_what_rq_leaves_but_for_the_expiry(rq):
 def test_a_job_about_to_be_purged_outlives_its_purge_time_and_runs(rq):
     job = rq.queue().enqueue("tasks.send", to="kept")
     work(rq.url)
-    with opened(rq) as store:
+    with opened(rq.url, system="rq") as store:
         rq.client.expire(job.key, 3)
         [parked] = store.jobs(Selection())
         assert store.requeue([parked], reset_attempts=False) == {}
@@ -288,7 +276,7 @@ def test_retries_and_repeats_under_a_real_worker(rq):
     work(rq.url)
     assert runs().count("x") == 3 + 1
     assert listed()["exhausted"]["state"] == "dead"
-    with opened(rq) as store:
+    with opened(rq.url, system="rq") as store:
         [job] = store.jobs(Selection(ids=frozenset({"exhausted"})))
         assert [entry["error"] for entry in store.describe(job)["history"]] == ["OSError: down"] * 2
 

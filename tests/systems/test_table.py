@@ -13,7 +13,8 @@ from jobctl.errors import NoQueueFound, UsageError
 from jobctl.records import PARKED, Selection, Skip, State
 from tests.harnesses.base import from_now
 from tests.support.command import jobctl
-from tests.support.sql import Sql, opened
+from tests.support.sql import Sql
+from tests.support.stores import opened
 
 LEAST = "id integer PRIMARY KEY, wire_name text, payload text, state text"
 

@@ -11,7 +11,8 @@ from jobctl.formats.payload import MAX_DEPTH, version_of
 from jobctl.records import PARKED, Selection
 from jobctl.stores.backends.sql import store as sql_store
 from tests.support.command import jobctl
-from tests.support.sql import Sql, opened
+from tests.support.sql import Sql
+from tests.support.stores import opened
 
 
 def nested(depth):

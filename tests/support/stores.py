@@ -1,0 +1,20 @@
+"""Opens a store as a command would, for tests that speak to an adapter."""
+
+from contextlib import contextmanager
+
+from jobctl.stores import open_store
+from jobctl.stores.address import parse_address
+from jobctl.stores.base import Options
+
+
+@contextmanager
+def opened(url, *, system=None, namespace=None, timeout=30, **table):
+    """jobctl's own Store for a URL. Other keywords are the system's settings table."""
+    with open_store(
+        parse_address(url),
+        system=system,
+        namespace=namespace,
+        timeout=timeout,
+        options_for=lambda name: Options(table if name == (system or "table") else {}),
+    ) as store:
+        yield store
