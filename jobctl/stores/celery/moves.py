@@ -24,7 +24,7 @@ _BYTES_PER_CALL = 1 << 20
 
 # KEYS[1]: the parked jobs. ARGV: the followed jobs' key and its life, then for each job its id,
 # its record's fingerprint, its list and its message. Both scripts return for each job a Skip, or
-# '' if it changed.
+# '' if done.
 _REQUEUE = """
 local followed, results = ARGV[1], {}
 permit('HDEL', KEYS[1], 'id')

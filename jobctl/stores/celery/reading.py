@@ -244,10 +244,8 @@ class Reading:
 
     def _routed_queue(self, message: Message) -> str | None:
         delivery = mapping(message.properties.get("delivery_info"))
-        exchange, key = (
-            valid_unicode(delivery.get("exchange") or ""),
-            valid_unicode(delivery.get("routing_key")),
-        )
+        exchange = valid_unicode(delivery.get("exchange") or "")
+        key = valid_unicode(delivery.get("routing_key"))
         if bound := self._layout.routes.get((exchange, key)):
             return text(bound)
         return key if delivery.get("routing_key") and not exchange else None

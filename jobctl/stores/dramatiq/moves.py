@@ -21,7 +21,7 @@ REQUEUE_COMMANDS = ("HSET", "HDEL", "ZREM", "RPUSH")
 
 # A call is about one queue. ARGV: the dead letters' index and hash, the guard's records, the list
 # and hash to requeue to, and then the Redis id and score of each job. Both scripts return for each
-# job a Skip, or '' if it changed.
+# job a Skip, or '' if done.
 _STILL_PARKED = """
 local index, dead, records, list, live = unpack(ARGV, 1, 5)
 local ids, results, taken = {}, {}, {}
