@@ -66,7 +66,7 @@ class Reading:
         """`asked` gives what workers say they are running, once the store has been read."""
         self._layout, self._server, self._selection = layout, layout.server, selection
         self._asked, self._now = asked, layout.server.now()
-        self._recent = Recent()
+        self._recent: Recent[str] = Recent()
         self._parses = True
         self.saw_sealed = False  # a body that could hide other tasks' names
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, AnyStr, Generic
 
 from jobctl.stores.backends.redis.link import Command, Link, pack
 from jobctl.stores.base import BATCH
@@ -36,7 +36,7 @@ def follow_cursor(link: Link, before: Command, after: Command = ()) -> Iterator[
         yield page
 
 
-class Recent:
+class Recent(Generic[AnyStr]):
     """Drops what a scan repeats, in flat memory and far faster than an IdTally.
 
     A scan repeats itself only when the table shrinks under it: the cursor's bucket merges with
@@ -45,10 +45,10 @@ class Recent:
     """
 
     def __init__(self) -> None:
-        self._newer: set[bytes] = set()
-        self._older: set[bytes] = set()
+        self._newer: set[AnyStr] = set()
+        self._older: set[AnyStr] = set()
 
-    def fresh(self, page: list[bytes]) -> list[bytes]:
+    def fresh(self, page: list[AnyStr]) -> list[AnyStr]:
         if len(self._newer) > _REMEMBERED:
             self._older, self._newer = self._newer, set()
         unseen = set(page) - self._newer - self._older

@@ -218,7 +218,7 @@ class RedisServer:
 
     def scan(self, pattern: bytes, *options: Word) -> Iterator[list[bytes]]:
         """The keys, on every node, that match a glob and SCAN's `options`: each once, batched."""
-        seen = Recent()
+        seen: Recent[bytes] = Recent()
         for page in self._pages(pattern, *options):
             if keys := seen.fresh(page):
                 yield keys
@@ -232,13 +232,13 @@ class RedisServer:
 
     def members(self, key: bytes) -> Iterator[list[bytes]]:
         """The members of a set, each once, in batches."""
-        seen = Recent()
+        seen: Recent[bytes] = Recent()
         for page in follow_cursor(self.nodes.owner(key), ("SSCAN", key)):
             yield seen.fresh(page)
 
     def items(self, name: str, key: bytes) -> Iterator[dict[bytes, bytes]]:
         """A hash (HSCAN) or a sorted set (ZSCAN), each field or member once, in batches."""
-        seen = Recent()
+        seen: Recent[bytes] = Recent()
         for page in follow_cursor(self.nodes.owner(key), (name, key)):
             values = pairs(page)
             yield {field: values[field] for field in seen.fresh(list(values))}
