@@ -4,7 +4,7 @@
     signature = Signature.of(handler)           once per handler; None where it is hidden
     signature.check(call)                       binding alone, with no registry
     version = stamp(contract, call, signature)  on enqueue
-    call = upcast_call(contract, call, version, signature)  on dequeue
+    bind, contract.upcast, handler_call         on dequeue
 
 Each raises Undecodable or FutureVersion, whose text holds no payload value. A bare PayloadError
 means that the arguments cannot be judged. Any other error is an upcaster's own, and may pass.
@@ -42,16 +42,6 @@ def stamp(contract: Contract, call: Call, signature: Signature | None = None) ->
     payload = contract.upcast(bound.payload, contract.version)
     contract.model.validate(payload, awaited=bound.awaited)
     return contract.version
-
-
-def upcast_call(
-    contract: Contract, call: Call, version: int | None, signature: Signature | None = None
-) -> Call:
-    """The arguments to run the handler with. `call` is left as it is, for a retry to store."""
-    contract.admit(version)
-    bound = bind(contract, call, signature)
-    payload = contract.upcast(bound.payload, version)
-    return handler_call(contract, bound, payload, contract.model.validate(payload), signature)
 
 
 def bind(contract: Contract, call: Call, signature: Signature | None) -> Bound:

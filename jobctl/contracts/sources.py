@@ -43,7 +43,9 @@ def combine(sources: Sequence[object]) -> Combined:
     live: list[App] = []
     contracts: dict[str, Contract] = {}
     recorded = [each for each in sources if isinstance(each, manifest.Recorded)]
-    for source in sources:
+    # A guarded app decodes through its guard's registry, whether or not that is given too.
+    guards = [vars(each).get("jobctl_registry") for each in sources if apps.system_of(each)]
+    for source in [*sources, *filter(None, guards)]:
         if isinstance(source, Registry):
             _add_contracts(contracts, source)
         elif not isinstance(source, manifest.Recorded):

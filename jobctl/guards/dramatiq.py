@@ -74,6 +74,7 @@ def install(broker: dramatiq.Broker, registry: Registry | None = None) -> None:
     guard = _Guard(broker, Gate(registry))
     broker.add_middleware(guard)
     patched: Any = broker
+    patched.jobctl_registry = registry
     # Middleware can neither refuse a job with an error of its own nor see a corrupt message.
     patched.enqueue = partial(guard.enqueue, broker.enqueue)
     if is_redis:

@@ -10,6 +10,7 @@ from procrastinate.testing import InMemoryConnector
 from procrastinate.worker import Worker
 
 from jobctl.contracts.apps.procrastinate import read
+from jobctl.contracts.sources import combine
 from jobctl.errors import StoreError, UsageError
 from jobctl.guards.procrastinate import install
 from tests.contract.shortcuts import counts, listed
@@ -181,6 +182,12 @@ def test_a_periodic_task_is_seen_with_the_version_that_it_writes(db, new_app):
     assert {each.wire_name: each.version for each in read(app).schedules} == {"mail": 2, "fail": 1}
     db.execute("INSERT INTO procrastinate_periodic_defers (task_name) VALUES ('mail')")
     assert [each["version"] for each in jobctl("status", "--json").json["schedules"]] == [None]
+
+
+def test_a_guarded_app_brings_its_registry(new_app, contracts):
+    for sources in ([new_app()], [new_app(), contracts]):
+        [ruling] = combine(sources).rule([("1", "mail", 2, "ready", '{"to": "a", "_v": 2}')])
+        assert ruling.verdict == "ok"
 
 
 def test_a_newer_format_is_refused(db, new_app):

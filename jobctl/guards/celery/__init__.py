@@ -39,6 +39,7 @@ def install(app: Any, registry: Registry | None = None) -> None:
             raise UsageError("This app already has a guard, with another registry. Install one.")
         return
     app.jobctl_guard = guard = Guard(app, registry)
+    app.jobctl_registry = registry
     guard_sending(guard)
     stamp_schedules(guard)
     app.steps["consumer"].add(consumer_step(guard))

@@ -32,6 +32,7 @@ def install(app: procrastinate.App, registry: Registry | None = None) -> None:
     gate, counting = Gate(registry), Counting(app)
     _guard_defers(app, gate, counting)
     patched: Any = app
+    patched.jobctl_registry = registry
     connector: Any = app.connector
     close, close_async, with_connector = app.close, connector.close_async, app.with_connector
     import_tasks = patched.perform_import_paths
