@@ -82,7 +82,7 @@ def _values(option: str) -> Iterable[str]:
     known: dict[str, Iterable[str]] = {
         "--system": SYSTEMS,
         "--state": UNFINISHED,
-        "--ignore": [*UNFINISHED, "schedules"],
+        "--ignore": [*UNFINISHED, "schedules", "unreadable"],
         "--allow": Verdict,
     }
     return known.get(option, ())

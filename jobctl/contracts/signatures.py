@@ -84,7 +84,7 @@ class Signature:
             more_positional=Parameter.VAR_POSITIONAL in rest,
             more_keywords=keywords is not None,
             drops_keywords=keywords is not None and not _reads(function, keywords),
-            decorated=not all(_passes_through(each.__code__) for each in wrappers),
+            decorated=not all(passes_through(each.__code__) for each in wrappers),
         )
 
     @cached_property
@@ -170,7 +170,7 @@ def _unwrapped(handler: Any) -> tuple[Any, list[Any]]:
 
 
 @lru_cache(256)
-def _passes_through(code: Any) -> bool:
+def passes_through(code: Any) -> bool:
     """Whether a wrapper does nothing with its arguments but hand them on, as they are."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(code)))

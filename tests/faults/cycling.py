@@ -12,8 +12,7 @@ from tests.support.stores import opened
 def drain_answers(queue, checks):
     """How often each answer came, with no quiet period to fall back on."""
     [job_id] = queue.add(State.READY, "send-email", [{}])
-    ignore = frozenset(queue.drain_flags[1::2])
-    question = Question("send-email", ignore=ignore, quiet_for=timedelta(0))
+    question = Question("send-email", quiet_for=timedelta(0))
     stop, laps = threading.Event(), []
 
     def cycle():
@@ -24,9 +23,14 @@ def drain_answers(queue, checks):
     thread = threading.Thread(target=cycle)
     thread.start()
     try:
-        with opened(queue.url) as store:
+        with opened(queue.url, ask_workers="--ask-workers" in queue.drain_flags) as store:
             answers = Counter(drain_status(store, None, question).drained for _ in range(checks))
-        assert thread.is_alive()
+            assert thread.is_alive()
+            stop.set()
+            thread.join()
+            # The same question must be able to say yes.
+            queue.work()
+            assert drain_status(store, None, question).drained
     finally:
         stop.set()
         thread.join()

@@ -8,13 +8,13 @@ from jobctl.stores.base import Options
 
 
 @contextmanager
-def opened(url, *, system=None, namespace=None, timeout=30, **table):
+def opened(url, *, system=None, namespace=None, timeout=30, ask_workers=False, **table):
     """jobctl's own Store for a URL. Other keywords are the system's settings table."""
     with open_store(
         parse_address(url),
         system=system,
         namespace=namespace,
         timeout=timeout,
-        options_for=lambda name: Options(table if name == (system or "table") else {}),
+        options_for=lambda name: Options(table if name == (system or "table") else {}, ask_workers),
     ) as store:
         yield store

@@ -294,3 +294,11 @@ def test_a_glance_at_a_job_tells_what_reading_it_does(meta):
         for raw in (whole, whole[:-3]):
             data = zlib.compress(raw)
             assert glance(data, stored_meta) == read_call(data, stored_meta)[:2], call
+
+
+def test_a_queued_id_whose_job_is_gone_can_be_shown(rq):
+    rq.client.rpush("rq:queue:default", "gone")
+
+    shown = jobctl("show", "gone", "--json").json["job"]
+
+    assert (shown["state"], shown["wire_name"]) == ("ready", None)

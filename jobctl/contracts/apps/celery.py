@@ -31,7 +31,7 @@ def read(app: Any) -> App:
     app.loader.import_default_modules()
     app.finalize()
     handlers = [
-        Handler(name, partial(_signature, task), built_in=name.startswith("celery."))
+        Handler(name, partial(task_signature, task), built_in=name.startswith("celery."))
         for name, task in app.tasks.items()
     ]
     schedules = [_schedule(*each) for each in (app.conf.beat_schedule or {}).items()]
@@ -65,7 +65,7 @@ def _schedule(key: str, entry: Mapping[str, Any]) -> Schedule:
     )
 
 
-def _signature(task: Any) -> Signature | None:
+def task_signature(task: Any) -> Signature | None:
     run = getattr(task, "_orig_run", task.run)  # behind autoretry_for
     function = getattr(run, "__func__", run)
     code = getattr(function, "__code__", None)

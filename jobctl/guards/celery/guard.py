@@ -7,9 +7,9 @@ from typing import Any
 
 from celery import Task
 
-from jobctl.contracts.apps.celery import _signature
+from jobctl.contracts.apps.celery import task_signature
 from jobctl.contracts.registry import Registry
-from jobctl.contracts.signatures import _passes_through
+from jobctl.contracts.signatures import passes_through
 from jobctl.errors import UsageError
 from jobctl.formats.celery_canvas import Step
 from jobctl.guards.arguments import RICH_TYPES, Parameters
@@ -79,12 +79,12 @@ def set_option(step: Step, name: str, value: object) -> None:
 
 
 def _signature_of(task: Any) -> Parameters | None:
-    signature = _signature(task)
+    signature = task_signature(task)
     # `__class__` sees through a proxy.
     kind = task.__class__
     code = getattr(kind.__call__, "__code__", None)
     may_change_arguments = kind.before_start is not Task.before_start or not (
-        kind.__call__ is Task.__call__ or (code and _passes_through(code))
+        kind.__call__ is Task.__call__ or (code and passes_through(code))
     )
     if signature and may_change_arguments:
         signature = replace(signature, decorated=True)

@@ -30,7 +30,7 @@ def _server_at(url: str | None, setting: str, broker: RedisServer) -> Iterator[R
     address = parse_address(url)
     if address.engine != "redis":
         raise UsageError(f"[celery] {setting} must be a Redis URL. Leave it out for another store.")
-    with closing(RedisServer(address, _TIMEOUT)) as server:
+    with closing(RedisServer(address, min(_TIMEOUT, broker.timeout))) as server:
         yield server
 
 

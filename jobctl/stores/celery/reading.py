@@ -5,6 +5,7 @@ can miss it, and only several in a row prove anything.
 """
 
 import hashlib
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ from jobctl.stores.celery.messages import BEFORE_TAG, Message, read_message, rea
 
 IN_CHORD = "+chord"  # ends the token of a chord's member
 _PAGE_BYTES = 1 << 19
+_QUICK_LOOKS, _NEWEST = 10, 100
 _HIDDEN_STEPS = Unreadable(Verdict.UNCHECKED, "a message that cannot be opened names other tasks")
 
 
@@ -79,6 +81,22 @@ class Reading:
                 if each.identity in fresh:
                     fresh.remove(each.identity)
                     yield each
+
+    def on_the_move(self) -> list[Job]:
+        """Wanted jobs that a pass may have missed, from quick looks at where a move lands."""
+        lists = sorted(self._layout.bound_lists)
+        for _ in range(_QUICK_LOOKS):
+            newest = self._server.each("LRANGE", lists, 0, _NEWEST - 1)
+            pages = [Page(key, each) for key, each in zip(lists, newest, strict=True) if each]
+            for key in self._layout.unacked:
+                if claims := self._server.call("HRANDFIELD", key, _NEWEST, "WITHVALUES"):
+                    pages.append(Page(key, claims[1::2], claims[::2]))
+            found = (each for page in pages for each in self._read_page(page, in_bulk=False))
+            jobs = [each.job for each in found if isinstance(each, Found) and each.job.wire_name]
+            if jobs:
+                return jobs
+            time.sleep(0.002)
+        return []
 
     def counts(self) -> list[Count]:
         kinds: Counter[Kind] = Counter()

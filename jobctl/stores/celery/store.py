@@ -74,8 +74,11 @@ class CeleryStore(RedisStore):
     def count(self, selection: Selection, *, timed: bool) -> list[Count]:
         if not timed:
             return self._read(selection).counts()
-        counts = tally(each.job for each in self._read(selection).found())
+        reading = self._read(selection)
+        counts = tally(each.job for each in reading.found())
         if State.FINISHED in selection.states:
+            if not any(each.wire_name for each in counts):
+                counts += tally(reading.on_the_move())
             # A task that was dropped a moment ago shows that producers still send its name.
             self._draining, dropped = selection.names, self._dropped()
             self._saw_claims = any(each.state is State.RUNNING for each in counts)

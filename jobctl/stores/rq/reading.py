@@ -99,8 +99,14 @@ class Reading:
         job_keys = [self._keys.job + each.encode(errors="replace") for each in hosts]
         pages = list(batched(job_keys, BATCH))
         yield from self._read(pages)
+        unexplained = False
         for page in pages:
-            yield from self._orphans.parked(self._server.absent(page))
+            absent = self._server.absent(page)
+            parked = list(self._orphans.parked(absent))
+            unexplained |= len(parked) < len(absent)
+            yield from parked
+        if unexplained:
+            yield from self._orphans.everywhere(self._queues, self._wanted - PARKED, {})
 
     def states(self, ids: Sequence[str]) -> dict[str, State]:
         """Most requeued jobs are ready or finished, which their status alone tells."""

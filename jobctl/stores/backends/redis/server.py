@@ -51,7 +51,7 @@ def pairs(flat: Sequence[Any] | None) -> dict[bytes, Any]:
 
 class RedisServer:
     def __init__(self, address: Address, timeout: float) -> None:
-        self._route, self._timeout = parse_route(address), timeout
+        self._route, self.timeout = parse_route(address), timeout
         self._nodes = Nodes(self._route, timeout)
         self._found: dict[re.Pattern[bytes], set[bytes]] = {}
         self._missed: list[BlindSpot] | None = None  # by the last count
@@ -64,7 +64,7 @@ class RedisServer:
         """Connected again if need be. That happens between commands, so none is repeated."""
         if not all(link.is_usable() for link in self._nodes.links):
             self._nodes.close()
-            self._nodes = Nodes(self._route, self._timeout)
+            self._nodes = Nodes(self._route, self.timeout)
             self._missed = [LAGGING] if self.is_replica else []
         return self._nodes
 
@@ -75,11 +75,11 @@ class RedisServer:
     def refuses_writes(self, prefix: str, *, runs_on_cluster: bool) -> str | None:
         """For Traits: why the keys that start with `prefix` can only be read here."""
         if self.is_replica:
-            return "this Redis server is a replica; point --url at its primary"
+            return "This Redis server is a replica. Point --url at its primary."
         if self._nodes.is_cluster and not runs_on_cluster:
-            return "this is a Redis Cluster, which this queue system does not run on"
+            return "This is a Redis Cluster, which this queue system does not run on."
         if self._nodes.is_cluster and not re.match(r"[^{]*\{[^}]+\}", prefix):
-            return "this is a Redis Cluster, and with no {hash tag} in the prefix no move is atomic"
+            return "This is a Redis Cluster, and no move is atomic without a {hash tag} prefix."
         return None
 
     def catch_up(self) -> None:
