@@ -20,6 +20,8 @@ def select_jobs(store: Store, selection: Selection) -> Iterator[Job]:
             and (not (selection.since or selection.until) or _in_period(job, selection))
         ):
             explain(job)
+            if job.attempts and job.attempts.bit_length() > 63:
+                job.attempts = None  # damaged, and more than JSON output can hold
             if not selection.causes or job.cause in selection.causes:
                 yield job
 

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import logging
 import tempfile
 from collections import Counter
 from contextlib import ExitStack, closing
@@ -16,6 +17,7 @@ parser.add_argument("--rounds", type=int, default=100, help="for each store")
 parser.add_argument("--checks", type=int, default=1000, help="drain checks for each store")
 parser.add_argument("--seed", type=int, default=1)
 asked = parser.parse_args()
+logging.disable(logging.ERROR)  # a guard reports each job that it parks
 
 with ExitStack() as stack:
     running = servers(stack, ("postgres", "redis"))

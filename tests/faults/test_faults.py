@@ -3,12 +3,15 @@
 from contextlib import ExitStack, closing
 
 import pytest
+import redis
 
 from jobctl.stores.backends.sql.store import SqlStore
 from tests.faults import fuzz
 from tests.faults.cycling import drain_answers
 from tests.faults.rounds import ACTIONS, faults_of, play, servers
 from tests.harnesses import all_harnesses
+from tests.support.command import jobctl
+from tests.support.redis_keys import snapshot
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 each_harness = pytest.mark.parametrize("harness", all_harnesses(), ids=lambda each: each.label)
@@ -49,3 +52,17 @@ def test_the_harness_notices_a_missing_state_guard(monkeypatch):
 def test_damaged_input_gives_an_answer_or_one_clear_error(target, harness, running):
     for seed in range(2):
         assert fuzz.survives(target, harness, running.get(harness.engine), seed) is None
+
+
+@pytest.mark.parametrize("label", ["celery", "headgate-redis"])
+def test_a_count_in_the_store_past_64_bits_stops_nothing(label, redis_url):
+    [harness] = [each for each in all_harnesses() if each.label == label]
+    with closing(harness(redis_url)) as queue, redis.Redis.from_url(redis_url) as client:
+        queue.add(queue.stranded, "send-email", [{}])
+        for key, (value, _) in snapshot(client).items():
+            for field in value if isinstance(value, dict) else ():
+                if value[field].isdigit():
+                    client.hset(key, field, "9" * 30)
+
+    assert jobctl("list", "--json", "--url", redis_url).json["total"] == 1
+    assert jobctl("status", "--json", "--url", redis_url).code == 0

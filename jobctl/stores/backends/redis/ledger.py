@@ -48,4 +48,4 @@ class GuardLedger:
 
 
 def _number(stored: bytes | None) -> int:
-    return int(stored) if stored and stored.isdigit() else 0
+    return int(stored) if stored and stored.isdigit() and len(stored) < 19 else 0
