@@ -93,7 +93,8 @@ def stored_jobs(queue, dice):
         assert run(*words, *where).out, words
     for job in dice.sample(listing.json["jobs"], 3):
         assert run("show", "--payload", *where, "--", job["id"]).code == 0
-    assert run("requeue", "--state", "quarantined,dead,failed", "--yes", *where).code in (0, 1)
+    requeued = run("requeue", "--state", "quarantined,dead,failed", "--yes", *where)
+    assert requeued.code in (0, 1), requeued.err
 
 
 def _damage_redis(queue, dice):

@@ -66,3 +66,4 @@ def test_a_count_in_the_store_past_64_bits_stops_nothing(label, redis_url):
 
     assert jobctl("list", "--json", "--url", redis_url).json["total"] == 1
     assert jobctl("status", "--json", "--url", redis_url).code == 0
+    assert jobctl("requeue", "--force", "--yes", "--url", redis_url).code in (0, 1)

@@ -56,6 +56,11 @@ local now = string.format('%.0f', now_ms)
 local is_sound = holds(blocklist, 'set') and holds(retention, 'zset')
 local any_blocked = is_sound and redis.call('SCARD', blocklist) > 0
 
+-- HINCRBY fails on a leading zero or an overflow, and by then the jobs would be half moved.
+local function can_grow(count)
+  return count == '0' or #count < 19 and string.find(count, '^[1-9]%d*$')
+end
+
 -- Jobs that go from one index to the same waiting line share most of their writes.
 local routes, route_of = {}, {}
 local function route_for(job)
@@ -69,7 +74,7 @@ local function route_for(job)
       partitions = P .. 'parts:' .. q, activity = P .. 'metricparts:' .. q}
     r.is_sound = is_sound and q ~= '' and holds(r.counter, 'hash') and holds(r.lines, 'set')
       and holds(r.partitions, 'set')
-      and string.find(redis.call('HGET', r.counter, 'entered') or '0', '^%d+$')
+      and can_grow(redis.call('HGET', r.counter, 'entered') or '0')
     for _, key in ipairs({r.from, r.to, r.line, r.available, r.activity}) do
       r.is_sound = r.is_sound and holds(key, 'zset')
     end
