@@ -10,7 +10,7 @@ from typing import Any
 from jobctl.contracts.files import read_text
 from jobctl.errors import UsageError
 from jobctl.stores import SYSTEMS
-from jobctl.values import choice, duration, known_keys
+from jobctl.values import choice, duration, known_keys, registry_specs
 
 _VALUES = ("url", "system", "namespace", "registry", "journal", "timeout", "password_file")
 _TABLES = ("check", "window", *SYSTEMS)
@@ -91,9 +91,8 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
 def _from_environment(key: str) -> Any:
     text = os.environ.get(f"JOBCTL_{key.upper()}", "").strip()
     if text and key == "registry":
-        # A command may hold commas of its own, so it takes the rest of the line.
-        others, marker, command = text.partition("exec:")
-        return [*map(str.strip, others.split(",")), marker + command]
+        sources, decoder = registry_specs(text)
+        return [*sources, decoder]
     return text or None
 
 

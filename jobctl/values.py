@@ -111,3 +111,10 @@ def spoken(span: timedelta) -> str:
 
 def counted(number: int, noun: str = "job") -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def registry_specs(setting: str) -> tuple[list[str], str]:
+    """JOBCTL_REGISTRY as its sources and its exec: decoder, which is empty if it names none."""
+    # A command may hold commas of its own, so it takes the rest of the line.
+    others, marker, command = setting.partition("exec:")
+    return [spec.strip() for spec in others.split(",")], marker + command

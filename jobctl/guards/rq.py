@@ -32,6 +32,7 @@ from jobctl.guards.counters import flush_all
 from jobctl.guards.gate import CORRUPT, Gate, Refusal, log, require_hooks, version_in
 from jobctl.guards.ledger import Ledger
 from jobctl.records import Call, Verdict
+from jobctl.values import registry_specs
 
 __all__ = ["Guard", "Queue", "SimpleWorker", "Worker"]
 
@@ -42,7 +43,7 @@ _AFTER_A_FAILED_PARKING = 1.0  # seconds
 @cache
 def _gate_of(setting: str) -> Gate:
     """The setting may also name modules, manifests and a decoder, which are for the command."""
-    specs = (spec.strip() for spec in setting.partition("exec:")[0].split(","))
+    specs, _ = registry_specs(setting)
     found = (pkgutil.resolve_name(spec) for spec in specs if re.fullmatch(r"[\w.]+:[\w.]+", spec))
     return Gate(*(each for each in found if isinstance(each, Registry)), kept_types=RICH_TYPES)
 
