@@ -205,7 +205,7 @@ def _thoroughly(
     elif body.has_opaque:
         raise PayloadError(_OPAQUE)
     else:
-        bound = calls.bind(contract, body, signature)
+        bound = calls.bind(contract, body, version, signature)
     model = contract.model
     try:
         payload = contract.upcast(bound.payload, version)
@@ -215,7 +215,7 @@ def _thoroughly(
         raise
     decoded = model.validate(payload, awaited=bound.awaited)
     if signature:
-        calls.handler_call(contract, bound, payload, decoded, signature)
+        signature.check(calls.handler_call(contract, bound, payload, decoded, signature))
     if not model.is_exact:
         return _INEXACT
     if bound.awaited:

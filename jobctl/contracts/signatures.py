@@ -17,6 +17,7 @@ from jobctl.contracts.failures import PayloadError, Undecodable, label, listed, 
 from jobctl.contracts.loss import describe_loss
 from jobctl.contracts.models import Model
 from jobctl.contracts.schemas import Schema
+from jobctl.contracts.self_decoding import decodes_for_itself
 from jobctl.formats.payload import VERSION_KEY
 from jobctl.records import OK, Call, Ruling, Verdict
 
@@ -49,13 +50,15 @@ class Signature:
     more_positional: bool = False  # it has *args
     more_keywords: bool = False  # it has **kwargs
     drops_keywords: bool = False  # and never looks at them
-    # A decorator that changes the arguments may supply those that seem to be missing.
+    # A decorator that changes the arguments may supply some, and take others for itself.
     decorated: bool = False
+    decodes: bool = False  # it hands its payload to `registry.decode`
     # Hints that the worker does enforce. Each check raises Undecodable, or says what is lost.
     enforced: Mapping[str, Callable[[Any], str | None]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.keywords = frozenset(self.hints).difference(self.positional[: self.positional_only])
+        self.reads_version = VERSION_KEY in self.keywords or (self.decodes and self.more_keywords)
         self._binds = lru_cache(256)(self._bind)
         self._rulings = lru_cache(256)(self._rule)
 
@@ -85,6 +88,7 @@ class Signature:
             more_keywords=keywords is not None,
             drops_keywords=keywords is not None and not _reads(function, keywords),
             decorated=not all(passes_through(each.__code__) for each in wrappers),
+            decodes=decodes_for_itself(handler),
         )
 
     @cached_property
@@ -97,6 +101,11 @@ class Signature:
             raise (Undecodable if problem.verdict is Verdict.UNDECODABLE else PayloadError)(
                 problem.detail
             )
+
+    def refuse_misfit(self, call: Call) -> None:
+        """For a worker, which runs what cannot be told: raise Undecodable, and nothing else."""
+        if not self.decorated:
+            self.check(call)
 
     def rule(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ruling:
         ruling = self._rulings(tuple(kwargs), *map(type, args), *map(type, kwargs.values()))
@@ -118,13 +127,11 @@ class Signature:
             problems.append(f"takes no argument {quoted(sorted(map(label, unknown)))}")
         absent = self.required.difference(filled, self.keywords.intersection(keys))
         missing = f"needs the missing argument {quoted(sorted(absent))}"
-        if absent and self.decorated and not problems:
-            return Ruling(Verdict.UNCHECKED, f"handler {missing}, unless its decorator supplies it")
-        if absent:
-            problems.append(missing)
-        return (
-            Ruling(Verdict.UNDECODABLE, "handler " + " and ".join(problems)) if problems else None
-        )
+        detail = "handler " + " and ".join([*problems, missing] if absent else problems)
+        if self.decorated and (absent or problems):
+            remedy = "changes that" if problems else "supplies it"
+            return Ruling(Verdict.UNCHECKED, f"{detail}, unless its decorator {remedy}")
+        return Ruling(Verdict.UNDECODABLE, detail) if absent or problems else None
 
     def _rule(self, keys: tuple[str, ...], *kinds: type) -> Ruling:
         count = len(kinds) - len(keys)
@@ -170,8 +177,10 @@ def _unwrapped(handler: Any) -> tuple[Any, list[Any]]:
 
 
 @lru_cache(256)
-def passes_through(code: Any) -> bool:
+def passes_through(code: Any, supplied: int = 0) -> bool:
     """Whether a wrapper does nothing with its arguments but hand them on, as they are."""
+    if code.co_argcount + code.co_kwonlyargcount > supplied:
+        return False  # it takes one for itself
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
     except (OSError, SyntaxError):

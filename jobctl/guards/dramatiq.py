@@ -17,10 +17,10 @@ from dramatiq.middleware import Middleware, MiddlewareError, SkipMessage
 from redis import RedisError
 
 from jobctl.contracts.registry import Registry, Undecodable
+from jobctl.contracts.signatures import Signature
 from jobctl.errors import RegistryError, UsageError
 from jobctl.formats.guard import DRAMATIQ_KEPT, DRAMATIQ_KEY, Parking
 from jobctl.formats.payload import VERSION_HEADER
-from jobctl.guards.arguments import Parameters, signature_of
 from jobctl.guards.gate import CORRUPT, NO_HANDLER, Gate, Refusal, log, require_hooks, version_in
 from jobctl.guards.ledger import Ledger, NoLedger
 from jobctl.records import Call, State
@@ -88,7 +88,7 @@ class _Guard(Middleware):
         self.ledger = Ledger(broker.client, f"{broker.namespace}:") if is_redis else NoLedger()
         self._signature_of = cache(_signature_of)
 
-    def _signature(self, name: str) -> Parameters | None:
+    def _signature(self, name: str) -> Signature | None:
         actor = self.broker.actors.get(name)
         return self._signature_of(actor) if actor else None
 
@@ -197,10 +197,10 @@ def _is_passed_on(message_id: object) -> bool:
     return any(step and step.get("message_id") == message_id for step in steps)
 
 
-def _signature_of(actor: Any) -> Parameters | None:
+def _signature_of(actor: Any) -> Signature | None:
     if type(actor).__call__ is not dramatiq.Actor.__call__:
         return None  # it may change the arguments
-    return signature_of(getattr(actor.fn, "perform", actor.fn))
+    return Signature.of(getattr(actor.fn, "perform", actor.fn))
 
 
 class _Consumer(dramatiq.Consumer):

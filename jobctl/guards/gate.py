@@ -1,7 +1,10 @@
 """What every guard decides about a job, when it is enqueued and when it is delivered."""
 
 import logging
+from datetime import date, time
+from decimal import Decimal
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import orjson
 
@@ -9,15 +12,16 @@ from jobctl.contracts import calls
 from jobctl.contracts.contract import Contract
 from jobctl.contracts.failures import FutureVersion, PayloadError, Undecodable, ruling_on
 from jobctl.contracts.registry import Registry
+from jobctl.contracts.signatures import Signature
 from jobctl.errors import UsageError
 from jobctl.formats.guard import Parking
 from jobctl.formats.payload import VERSION_KEY, as_version, call_payload, version_of
-from jobctl.guards import arguments
-from jobctl.guards.arguments import Parameters
 from jobctl.records import Call, State, Verdict
 
 log = logging.getLogger("jobctl.guards")
 
+# Celery and RQ deliver these as they are. Dramatiq and Procrastinate have only their JSON forms.
+RICH_TYPES = (date, time, Decimal, UUID, bytes)
 PATIENCE = 3600.0  # seconds for which a job is put off before it is quarantined
 _SHORTEST_DELAY, _LONGEST_DELAY = 1.0, 60.0
 
@@ -84,7 +88,7 @@ class Gate:
             registry.contracts()
 
     def stamp(
-        self, name: str, call: Call, signature: Parameters | None, header: object = None
+        self, name: str, call: Call, signature: Signature | None, header: object = None
     ) -> int | None:
         """Validate a new job, and give the version to store. None where it has no contract.
 
@@ -92,51 +96,69 @@ class Gate:
         """
         if not (contract := self.contract(name)):
             return None
-        names = arguments.naming(contract, call, signature)
         try:
             if header is None and VERSION_KEY not in call_payload(call):
-                return calls.stamp(contract, call, names)
+                return calls.stamp(contract, call, signature)
             version = version_in(call, header)
             if version is None:
                 contract.admit(version)
             if version == contract.version:
-                calls.stamp(contract, call, names)
+                calls.stamp(contract, call, signature)
             return version
         except Undecodable as error:
             raise Undecodable(f"'{name}' was not enqueued: {error}") from None
 
     def admit(
-        self, name: str, call: Call, version: int | None, signature: Parameters | None
+        self, name: str, call: Call, version: int | None, signature: Signature | None
     ) -> Call | Refusal:
         """The arguments for the handler, which are `call` itself where nothing changes.
 
         `call` is never altered, so a retry can store it again, with its stamp.
         """
-        contract = None
         try:
             if not (contract := self._contracts.get(name) or self.contract(name)):
                 return self._without_contract(call, version, signature)
             is_usual = version == contract.version and not (signature and signature.reads_version)
             if is_usual and _is_complete(contract, call):
                 if signature:
-                    signature.certain.check(call)
+                    signature.refuse_misfit(call)
                 return call
-            return arguments.upcast(contract, call, version, signature, self._kept_types)
+            return self._by_contract(contract, call, version, signature)
         except FutureVersion as error:
             return Refusal(error.verdict, str(error), may_pass=True)
-        except Undecodable as error:
-            return Refusal(error.verdict, str(error))
         except PayloadError as error:
-            # Arguments that cannot be judged may run, unless they need an upcaster.
-            if contract and version != contract.version:
-                return Refusal(Verdict.UNDECODABLE, f"version {version} cannot be upcast: {error}")
-            return _without_stamp(call)
+            return Refusal(Verdict.UNDECODABLE, str(error))
         except Exception as error:
             log.warning("The upcaster or validator of '%s' failed.", name, exc_info=True)
             return Refusal(Verdict.UNDECODABLE, str(ruling_on(error).detail), may_pass=True)
 
+    def _by_contract(
+        self, contract: Contract, call: Call, version: int | None, signature: Signature | None
+    ) -> Call:
+        contract.admit(version)
+        try:
+            bound = calls.bind(contract, call, version, signature)
+        except Undecodable:
+            raise
+        except PayloadError:
+            if version != contract.version:
+                raise calls.unnamed(contract, version) from None
+            return _without_stamp(call)
+        payload = contract.upcast(bound.payload, version)
+        decoded = contract.model.validate(payload)
+        given = calls.handler_call(contract, bound, payload, decoded, signature, self._kept_types)
+        if signature:
+            signature.refuse_misfit(given)
+        if bound.is_sole_argument:
+            is_same = given.args[0].keys() == bound.payload.keys()
+        else:
+            is_same = (
+                len(given.args) == len(call.args) and given.kwargs.keys() == call.kwargs.keys()
+            )
+        return call if is_same and version == contract.version else given
+
     def _without_contract(
-        self, call: Call, version: int | None, signature: Parameters | None
+        self, call: Call, version: int | None, signature: Signature | None
     ) -> Call:
         if version != 1 or VERSION_KEY in call.kwargs:
             is_named = signature and signature.reads_version
@@ -145,9 +167,8 @@ class Gate:
                 if self._registries and version and version > 1:
                     raise FutureVersion(f"version {version} is newer than this code's 1")
                 call = _without_stamp(call)
-        # A decorator may also take arguments of its own.
-        if signature and not signature.decorated:
-            signature.check(call)
+        if signature:
+            signature.refuse_misfit(call)
         return call
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache, lru_cache, partial
+from inspect import CO_VARKEYWORDS, unwrap
 from typing import Any
 
 import rq
@@ -24,12 +25,12 @@ from rq.utils import now, utcformat
 from rq.worker.base import BaseWorker
 
 from jobctl.contracts.registry import Registry, Undecodable
+from jobctl.contracts.signatures import Signature
 from jobctl.formats.guard import RQ_FIELD
-from jobctl.formats.payload import VERSION_HEADER
+from jobctl.formats.payload import VERSION_HEADER, VERSION_KEY
 from jobctl.formats.pickles import load_pickle
-from jobctl.guards.arguments import RICH_TYPES, Parameters, may_read_version, signature_of
 from jobctl.guards.counters import flush_all
-from jobctl.guards.gate import CORRUPT, Gate, Refusal, log, require_hooks, version_in
+from jobctl.guards.gate import CORRUPT, RICH_TYPES, Gate, Refusal, log, require_hooks, version_in
 from jobctl.guards.ledger import Ledger
 from jobctl.records import Call, Verdict
 from jobctl.values import registry_specs
@@ -60,14 +61,20 @@ def _ledger(connection: Any) -> Ledger:
     return ledger
 
 
-def _signature(job: Job, handler: Callable[..., Any]) -> Parameters | None:
+def _signature(job: Job, handler: Callable[..., Any]) -> Signature | None:
     if type(job)._execute is not Job._execute:
         return None  # a job class of the application's may change the arguments
     is_function = type(handler) is type(_signature)
-    return _cached_signature(handler) if is_function else signature_of(handler)
+    return _cached_signature(handler) if is_function else Signature.of(handler)
 
 
-_cached_signature = lru_cache(1024)(signature_of)
+_cached_signature = lru_cache(1024)(Signature.of)
+
+
+def _may_read_version(handler: Any) -> bool:
+    """A quick test, for where reading the signature costs too much."""
+    code = getattr(unwrap(handler), "__code__", None)
+    return not code or VERSION_KEY in code.co_varnames or code.co_flags & CO_VARKEYWORDS > 0
 
 
 def _header(job: Job) -> object:
@@ -175,7 +182,7 @@ class Guard(BaseWorker):
         # Reading a signature in a new process costs a quarter of a no-op job. Where the arguments
         # need no change, the call itself shows whether they bind.
         is_plain = version == contract.version and not call.args if contract else version == 1
-        if is_plain and not (contract and may_read_version(handler)) and admit(None) is call:
+        if is_plain and not (contract and _may_read_version(handler)) and admit(None) is call:
             try:
                 return execute()
             except TypeError:
@@ -223,10 +230,10 @@ class Guard(BaseWorker):
         log.warning("Job %s is quarantined: %s.", job.id, error)
 
 
-def _require_binding(call: Call, signature: Parameters | None) -> None:
+def _require_binding(call: Call, signature: Signature | None) -> None:
     try:
-        if signature and not signature.decorated:
-            signature.check(call)
+        if signature:
+            signature.refuse_misfit(call)
     except Undecodable as error:
         raise _Refused(Refusal(error.verdict, str(error))) from None
 

@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 from decimal import Decimal
+from types import ModuleType
 from typing import Any, NotRequired, TypedDict
 
 import pydantic
 import pytest
 
 import jobctl
-from jobctl.guards.arguments import RICH_TYPES, signature_of
-from jobctl.guards.gate import Gate, Refusal, version_in
+from jobctl.contracts.signatures import Signature
+from jobctl.guards.gate import RICH_TYPES, Gate, Refusal, version_in
 from jobctl.records import Call
 
 registry = jobctl.Registry()
@@ -30,7 +31,7 @@ def _(old):
 
 def run(handler, *args, version=None, gate=None, **kwargs):
     """With no `version` it is a new job, which is validated and stamped first."""
-    gate, call, signature = gate or Gate(registry), Call(args, kwargs), signature_of(handler)
+    gate, call, signature = gate or Gate(registry), Call(args, kwargs), Signature.of(handler)
     version = version or gate.stamp("pay", call, signature)
     admitted = gate.admit("pay", call, version_in(call, version), signature)
     return admitted if isinstance(admitted, Refusal) else handler(*admitted.args, **admitted.kwargs)
@@ -132,6 +133,37 @@ def test_a_handler_that_decodes_for_itself_does_not_upcast_again(gate, stored):
     assert run(whole, stored, version=version, gate=gate) == 300
     assert run(spread, **stored, version=version, gate=gate) == 300
     assert run(by_hand, **stored, version=version, gate=gate) == 300
+
+
+def load(payload):
+    return registry.decode("pay", payload)
+
+
+class Loader:
+    @staticmethod
+    def load_all(*payloads):
+        return [load(each) for each in payloads]
+
+    def perform(self, payload):
+        return self.load_all(payload)[0].cents
+
+
+@pytest.mark.parametrize(("cents", "version"), [(3, 1), (300, 2)], ids=["old", "new"])
+def test_a_handler_that_decodes_through_a_helper_does_not_upcast_again(cents, version):
+    shared = ModuleType("shared.payloads")
+    shared.known = registry
+    exec("def load(payload): return known.decode('pay', payload)", vars(shared))
+    read = registry.decode
+
+    for whole in (
+        lambda payload: load(payload).cents,
+        lambda payload: Loader.load_all(payload)[0].cents,
+        lambda payload: shared.load(payload).cents,
+        lambda payload: read("pay", payload).cents,
+        Loader().perform,
+    ):
+        assert run(whole, {"cents": cents}, version=version) == 300
+    assert run(lambda **payload: load(payload).cents, cents=cents, version=version) == 300
 
 
 def test_a_handler_that_builds_the_model_can_tell_which_fields_were_set():

@@ -7,9 +7,9 @@ import pydantic
 import pytest
 
 import jobctl
+from jobctl.contracts.signatures import Signature
 from jobctl.errors import StoreError, UsageError
 from jobctl.formats.guard import Parking
-from jobctl.guards.arguments import signature_of
 from jobctl.guards.gate import Gate, Refusal, require_hooks, version_in
 from jobctl.records import Call, State
 
@@ -45,7 +45,7 @@ def admit(kwargs, header=None, *, args=(), name="mail", handler=mail, gate=None)
     call = Call(args, kwargs)
     before = deepcopy(call)
     admitted = (gate or Gate(registry)).admit(
-        name, call, version_in(call, header), signature_of(handler)
+        name, call, version_in(call, header), Signature.of(handler)
     )
     assert call == before
     return admitted
@@ -112,7 +112,7 @@ def test_a_decorator_may_supply_an_argument():
 
 
 def test_enqueue_validates_and_keeps_a_stated_version():
-    stamp = functools.partial(Gate(registry).stamp, signature=signature_of(mail))
+    stamp = functools.partial(Gate(registry).stamp, signature=Signature.of(mail))
 
     assert stamp("mail", Call(("a",), {})) == 2
     assert stamp("mail", Call((), {"address": "a"}), header=1) == 1

@@ -12,10 +12,10 @@ import pydantic
 import pytest
 
 import jobctl
-from jobctl.contracts.calls import stamp
+from jobctl.contracts.calls import bind, handler_call, stamp
+from jobctl.contracts.signatures import Signature
 from jobctl.errors import RegistryError
 from jobctl.formats.payload import MAX_BYTES, TOO_LARGE
-from jobctl.guards.arguments import signature_of, upcast
 from jobctl.records import OK, Call, Opaque
 from tests.registry.helpers import WELCOME, judge_of, rule
 
@@ -29,7 +29,12 @@ def registry():
 
 
 def upcast_call(contract, call, version, signature=None):
-    return upcast(contract, call, version, signature, ())
+    bound = bind(contract, call, version, signature)
+    payload = contract.upcast(bound.payload, version)
+    given = handler_call(contract, bound, payload, contract.model.validate(payload), signature)
+    if signature:
+        signature.check(given)
+    return given
 
 
 def test_importing_jobctl_loads_nothing_heavy():
@@ -290,23 +295,23 @@ def test_limits_and_large_numbers():
 
 def test_a_guard_gets_current_arguments_and_keeps_the_stored_ones(registry):
     contract = registry.contract("welcome-email")
-    signature = signature_of(lambda email, locale: None)
+    signature = Signature.of(lambda email, locale: None)
     stored = Call((), {"address": "a", "_v": 1})
     assert upcast_call(contract, stored, 1, signature) == Call((), {"email": "a", "locale": "en"})
     assert stored.kwargs == {"address": "a", "_v": 1}
     surplus = Call(("a",), {"locale": "fr", "legacy_id": 1})
     assert upcast_call(contract, surplus, 3, signature) == Call(("a",), {"locale": "fr"})
-    sole = upcast_call(contract, Call(({"email": "a"},), {}), 2, signature_of(lambda data: None))
+    sole = upcast_call(contract, Call(({"email": "a"},), {}), 2, Signature.of(lambda data: None))
     assert sole.args == ({"email": "a", "locale": "en"},)
     with pytest.raises(jobctl.FutureVersion):
         upcast_call(contract, stored, 4, signature)
     with pytest.raises(jobctl.Undecodable, match="takes no argument 'email'"):
-        upcast_call(contract, stored, 1, signature_of(lambda address, locale: None))
+        upcast_call(contract, stored, 1, Signature.of(lambda address, locale: None))
 
 
 def test_a_producer_validates_and_learns_the_version(registry):
     contract = registry.contract("email:welcome")
-    signature = signature_of(lambda email, locale: None)
+    signature = Signature.of(lambda email, locale: None)
     assert stamp(contract, Call(("a", "fr"), {}), signature) == 3
     assert stamp(contract, Call(("fr",), {}, result_at=0), signature) == 3
     with pytest.raises(jobctl.Undecodable, match="'locale' is missing"):
@@ -318,7 +323,7 @@ def test_a_guard_fills_declared_defaults():
         '@registry.payload("a")\nclass A(BaseModel):\n    at: datetime.datetime\n    n: int = 7'
     )
     now = datetime.now(UTC)
-    call = upcast_call(judge.contracts["a"], Call((now,), {}), 1, signature_of(lambda at, n: None))
+    call = upcast_call(judge.contracts["a"], Call((now,), {}), 1, Signature.of(lambda at, n: None))
     assert call == Call((now,), {"n": 7})
 
 

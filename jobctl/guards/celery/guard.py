@@ -9,12 +9,11 @@ from celery import Task
 
 from jobctl.contracts.apps.celery import task_signature
 from jobctl.contracts.registry import Registry
-from jobctl.contracts.signatures import passes_through
+from jobctl.contracts.signatures import Signature, passes_through
 from jobctl.errors import UsageError
 from jobctl.formats.celery_canvas import Step
-from jobctl.guards.arguments import RICH_TYPES, Parameters
 from jobctl.guards.celery.broker import Broker
-from jobctl.guards.gate import Gate
+from jobctl.guards.gate import RICH_TYPES, Gate
 from jobctl.records import Call
 
 # A header that exists only inside a worker. It takes the stored arguments of a job that was upcast
@@ -38,7 +37,7 @@ class Guard:
     def __init__(self, app: Any, registry: Registry | None) -> None:
         self.app, self.registry = app, registry
         self.gate = Gate(registry, kept_types=RICH_TYPES)
-        self._signatures: dict[str, Parameters | None] = {}
+        self._signatures: dict[str, Signature | None] = {}
         self.argument_checks: dict[str, Callable[..., object]] = {}
 
     @cached_property
@@ -58,7 +57,7 @@ class Guard:
             if (kind := connection.transport.driver_type) != "redis":
                 raise UsageError(f"jobctl's guard needs a Redis broker, and this app's is {kind}.")
 
-    def signature(self, name: str) -> Parameters | None:
+    def signature(self, name: str) -> Signature | None:
         if name not in self._signatures:
             # `app.tasks` would finalize the app, which sending a task by name must not.
             if (task := self.app._tasks.get(name)) is None:
@@ -78,14 +77,12 @@ def set_option(step: Step, name: str, value: object) -> None:
     step.signature["options"] = {**step.options, name: value}
 
 
-def _signature_of(task: Any) -> Parameters | None:
+def _signature_of(task: Any) -> Signature | None:
     signature = task_signature(task)
     # `__class__` sees through a proxy.
     kind = task.__class__
     code = getattr(kind.__call__, "__code__", None)
     may_change_arguments = kind.before_start is not Task.before_start or not (
-        kind.__call__ is Task.__call__ or (code and passes_through(code))
+        kind.__call__ is Task.__call__ or (code and passes_through(code, supplied=1))
     )
-    if signature and may_change_arguments:
-        signature = replace(signature, decorated=True)
-    return Parameters.around(signature, getattr(task, "_orig_run", task.run))
+    return replace(signature, decorated=True) if signature and may_change_arguments else signature

@@ -7,9 +7,9 @@ from typing import Any
 from procrastinate import exceptions, jobs
 from procrastinate.worker import Worker
 
+from jobctl.contracts.signatures import Signature
 from jobctl.errors import StoreError
 from jobctl.formats.guard import Parking
-from jobctl.guards.arguments import Parameters, signature_of
 from jobctl.guards.gate import CORRUPT, NO_HANDLER, Gate, Refusal, log, version_in
 from jobctl.guards.procrastinate import queries
 from jobctl.guards.procrastinate.counting import Counting
@@ -20,8 +20,8 @@ _AFTER_A_FAILED_PARKING = 1.0  # seconds
 
 
 @cache
-def signature_of_task(task: Any) -> Parameters | None:
-    return signature_of(task.func, supplied=int(task.pass_context))
+def signature_of_task(task: Any) -> Signature | None:
+    return Signature.of(task.func, supplied=int(task.pass_context))
 
 
 def contract_name(gate: Gate, name: str, task: Any) -> str:
