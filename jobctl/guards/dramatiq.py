@@ -11,7 +11,7 @@ import dramatiq
 from dramatiq import Message, MessageProxy
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.brokers.stub import StubBroker
-from dramatiq.common import q_name
+from dramatiq.common import dq_name, q_name
 from dramatiq.errors import ActorNotFound, DecodeError
 from dramatiq.middleware import Middleware, MiddlewareError, SkipMessage
 from redis import RedisError
@@ -19,7 +19,8 @@ from redis import RedisError
 from jobctl.contracts.registry import Registry, Undecodable
 from jobctl.contracts.signatures import Signature
 from jobctl.errors import RegistryError, UsageError
-from jobctl.formats.guard import DRAMATIQ_KEPT, DRAMATIQ_KEY, Parking
+from jobctl.formats.dramatiq_keys import DEAD, DELAYED, Keys
+from jobctl.formats.guard import DRAMATIQ_KEPT, Parking
 from jobctl.formats.payload import VERSION_HEADER
 from jobctl.guards.gate import CORRUPT, NO_HANDLER, Gate, Refusal, log, require_hooks, version_in
 from jobctl.guards.ledger import Ledger, NoLedger
@@ -212,15 +213,13 @@ class _Consumer(dramatiq.Consumer):
         self._guard, self._broker = guard, guard.broker
         self._inner = consume(*args, **kwargs)
         self.ack, self.requeue = self._inner.ack, self._inner.requeue  # type: ignore[method-assign]
-        prefix, consumed = f"{self._broker.namespace}:", self._inner.queue_name
-        queue = q_name(consumed)
-        self._keys = (
-            f"{prefix}__acks__.{self._broker.broker_id}.{consumed}",
-            f"{prefix}{consumed}.msgs",
-            f"{prefix}{DRAMATIQ_KEY}{queue}",
-            f"{prefix}{queue}.XQ",
-            f"{prefix}{queue}.XQ.msgs",
-        )
+        encode, consumed = self._broker.client.get_encoder().encode, self._inner.queue_name
+        keys, queue = Keys(encode(self._broker.namespace)), encode(q_name(consumed))
+        part = encode(consumed).removeprefix(queue)
+        self._claims = keys.claims(encode(self._broker.broker_id), queue, part)
+        self._messages = keys.messages(queue, part)
+        self._dead = (keys.parkings(queue), keys.index(queue, DEAD), keys.messages(queue, DEAD))
+        self._delayed = (keys.messages(queue, DELAYED), keys.index(queue, DELAYED))
         # Parkings that the store has refused so far, by Redis id. Their messages stay claimed.
         self._unparked: dict[Any, Parking] = {}
         self._undecoded: list[object] = []  # corrupt messages whose Redis id is still to be found
@@ -248,8 +247,8 @@ class _Consumer(dramatiq.Consumer):
     def _find_corrupt(self) -> None:
         """A corrupt message does not say its Redis id, so look among this worker's claims."""
         client = self._broker.client
-        claimed = list(client.smembers(self._keys[0]))
-        stored = client.hmget(self._keys[1], claimed) if claimed else []
+        claimed = list(client.smembers(self._claims))
+        stored = client.hmget(self._messages, claimed) if claimed else []
         for redis_id, raw in zip(claimed, stored, strict=True):
             if raw is not None and (raw in self._undecoded or not _decodes(raw)):
                 self._unparked[redis_id] = CORRUPT.parking()
@@ -272,14 +271,13 @@ class _Consumer(dramatiq.Consumer):
     def _put_off(self, message: Any, delay: float) -> None:
         """As a delayed copy, in one step with the acknowledgement, so that it never runs twice."""
         broker, stored = self._broker, message._message
-        redis_id, delayed = stored.options[_REDIS_ID], f"{q_name(stored.queue_name)}.DQ"
+        redis_id, delayed = stored.options[_REDIS_ID], dq_name(stored.queue_name)
         eta = int((time.time() + delay) * 1000)
         try:
             # Middleware may have changed the arguments in memory.
-            if (raw := broker.client.hget(self._keys[1], redis_id)) is not None:
+            if (raw := broker.client.hget(self._messages, redis_id)) is not None:
                 copy = Message.decode(raw).copy(queue_name=delayed, options={"eta": eta})
-                queue = f"{broker.namespace}:{delayed}"
-                keys = (*self._keys[:2], f"{queue}.msgs", queue)
+                keys = (self._claims, self._messages, *self._delayed)
                 broker.client.eval(_PUT_OFF, len(keys), *keys, redis_id, copy.encode())
         except Exception as error:
             log.error(
@@ -289,9 +287,9 @@ class _Consumer(dramatiq.Consumer):
             self._inner.requeue([message])
 
     def _park(self, redis_id: Any, parking: Parking) -> None:
-        score = parking.at + DRAMATIQ_KEPT
+        keys, score = (self._claims, self._messages, *self._dead), parking.at + DRAMATIQ_KEPT
         try:
-            self._broker.client.eval(_PARK, 5, *self._keys, redis_id, parking.dump(), score)
+            self._broker.client.eval(_PARK, len(keys), *keys, redis_id, parking.dump(), score)
         except Exception as error:
             log.error("Message %s stays claimed until it can be parked: %r", redis_id, error)
             self._unparked[redis_id] = parking

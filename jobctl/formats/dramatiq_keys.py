@@ -1,0 +1,27 @@
+"""The Redis keys of a Dramatiq namespace, which its guard writes and its store reads."""
+
+from os import fsencode
+
+# What follows a queue's name in the keys of its three parts.
+READY, DELAYED, DEAD = b"", b".DQ", b".XQ"
+MESSAGES, CLAIMS, HEARTBEATS = b".msgs", b"__acks__.", b"__heartbeats__"
+
+
+class Keys:
+    def __init__(self, namespace: str | bytes) -> None:
+        self.prefix = fsencode(namespace) + b":"
+        self.heartbeats = self.prefix + HEARTBEATS
+
+    def index(self, queue: bytes, part: bytes) -> bytes:
+        """The list of unclaimed ids or, for dead letters, the sorted set."""
+        return self.prefix + queue + part
+
+    def messages(self, queue: bytes, part: bytes) -> bytes:
+        return self.prefix + queue + part + MESSAGES
+
+    def claims(self, worker: bytes, queue: bytes, part: bytes) -> bytes:
+        return self.prefix + CLAIMS + worker + b"." + queue + part
+
+    def parkings(self, queue: bytes) -> bytes:
+        """The guard's own hash, by Redis id."""
+        return self.prefix + b"jobctl:parked:" + queue
