@@ -3,12 +3,13 @@
 import logging
 from datetime import date, time
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
 import orjson
 
-from jobctl.contracts import calls
+from jobctl.contracts import calls, schemas
 from jobctl.contracts.contract import Contract
 from jobctl.contracts.failures import FutureVersion, PayloadError, Undecodable, ruling_on
 from jobctl.contracts.registry import Registry
@@ -61,6 +62,42 @@ def require_hooks(library: str, owner: object, *names: str) -> None:
         )
 
 
+class _Usual:
+    """The usual job of one handler: current, valid keywords, with none to add or to leave out.
+
+    All that does not depend on the job is settled here, once.
+    """
+
+    __slots__ = ("_keys", "_validate", "_version", "runs_own_code")
+
+    def __init__(self, contract: Contract, signature: Signature | None) -> None:
+        schema = contract.model.schema
+        self._version, self._validate = contract.version, contract.model.validator.validate_json
+        self._keys = schema.get("properties", {}).keys()  # None where no job is usual
+        try:
+            if signature:
+                signature.refuse_misfit(Call((), dict.fromkeys(self._keys)))
+        except Undecodable:
+            self._keys = None
+        if signature and signature.reads_version:
+            self._keys = None
+        # A validator, or the factory of a default further down.
+        self.runs_own_code = any(
+            "x-validator" in node
+            or (node is not schema and node.get("properties", {}).keys() - node.get("required", ()))
+            for node in schemas.walk(schema)
+        )
+
+    def fits(self, call: Call, version: int | None) -> bool:
+        if version != self._version or call.args or call.kwargs.keys() != self._keys:
+            return False
+        try:
+            self._validate(orjson.dumps(call.kwargs), strict=True)
+        except (ValueError, TypeError, KeyError):
+            return False
+        return True
+
+
 class Gate:
     def __init__(self, *registries: Registry | None, kept_types: tuple[type, ...] = ()) -> None:
         """`kept_types` are those that the queue delivers as they are, beyond JSON's own."""
@@ -72,6 +109,7 @@ class Gate:
                     f"A guard takes a jobctl.Registry or None, not a {type(registry).__name__}."
                 )
         self._contracts: dict[str, Contract] = {}
+        self._usual = lru_cache(4096)(_Usual)
 
     def contract(self, name: str) -> Contract | None:
         # Misses are not kept: a payload may be registered after the guard is installed.
@@ -118,10 +156,7 @@ class Gate:
         try:
             if not (contract := self._contracts.get(name) or self.contract(name)):
                 return self._without_contract(call, version, signature)
-            is_usual = version == contract.version and not (signature and signature.reads_version)
-            if is_usual and _is_complete(contract, call):
-                if signature:
-                    signature.refuse_misfit(call)
+            if self._usual(contract, signature).fits(call, version):
                 return call
             return self._by_contract(contract, call, version, signature)
         except FutureVersion as error:
@@ -131,6 +166,15 @@ class Gate:
         except Exception as error:
             log.warning("The upcaster or validator of '%s' failed.", name, exc_info=True)
             return Refusal(Verdict.UNDECODABLE, str(ruling_on(error).detail), may_pass=True)
+
+    def surely_admits(
+        self, name: str, call: Call, version: int | None, signature: Signature | None
+    ) -> bool:
+        """Whether `admit` gives `call` itself. False where only the application's code can say."""
+        if contract := self.contract(name):
+            usual = self._usual(contract, signature)
+            return not usual.runs_own_code and usual.fits(call, version)
+        return self.admit(name, call, version, signature) is call
 
     def _by_contract(
         self, contract: Contract, call: Call, version: int | None, signature: Signature | None
@@ -176,15 +220,3 @@ def _without_stamp(call: Call) -> Call:
     if VERSION_KEY not in call.kwargs:
         return call
     return Call(call.args, {key: value for key, value in call.kwargs.items() if key != VERSION_KEY})
-
-
-def _is_complete(contract: Contract, call: Call) -> bool:
-    """The usual job, settled in one step: valid keywords, with none to add or to leave out."""
-    model = contract.model
-    if call.args or call.kwargs.keys() != model.schema.get("properties", {}).keys():
-        return False
-    try:
-        model.validator.validate_json(orjson.dumps(call.kwargs), strict=True)
-    except (ValueError, TypeError, KeyError):
-        return False
-    return True

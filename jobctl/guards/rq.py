@@ -13,13 +13,16 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import cache, lru_cache, partial
 from inspect import CO_VARKEYWORDS, unwrap
+from types import FunctionType
 from typing import Any
 
 import rq
+from redis.client import Pipeline
 from rq.defaults import RQ_KEY_PREFIX
 from rq.exceptions import DeserializationError
 from rq.job import Job, JobStatus
 from rq.rate_limit import release_slot
+from rq.serializers import DefaultSerializer
 from rq.timeouts import BaseTimeoutException
 from rq.utils import now, utcformat
 from rq.worker.base import BaseWorker
@@ -64,8 +67,7 @@ def _ledger(connection: Any) -> Ledger:
 def _signature(job: Job, handler: Callable[..., Any]) -> Signature | None:
     if type(job)._execute is not Job._execute:
         return None  # a job class of the application's may change the arguments
-    is_function = type(handler) is type(_signature)
-    return _cached_signature(handler) if is_function else Signature.of(handler)
+    return _cached_signature(handler) if type(handler) is FunctionType else Signature.of(handler)
 
 
 _cached_signature = lru_cache(1024)(Signature.of)
@@ -127,24 +129,31 @@ class Guard(BaseWorker):
 
     def execute_job(self, job: Job, queue: rq.Queue) -> None:
         job.failure_ttl = _FOREVER
-        # Here and not in the work horse, which would have to write each count by itself.
-        with suppress(Exception):
-            is_pickle = job.data[:1] == b"\x80"
-            name, _, args, kwargs = (
-                load_pickle(job.data)[0] if is_pickle else job.serializer.loads(job.data)
-            )
-            version = version_in(Call(args, kwargs), _header(job))
-            self._ledger.counters.dequeued(str(name), version, job.created_at.timestamp())
-            self._prepare(job, name)
+        with suppress(Exception):  # `_run` will say what is wrong
+            job.jobctl_is_admitted = self._receive(job)  # type: ignore[attr-defined]
         super().execute_job(job, queue)
 
-    def _prepare(self, job: Job, name: str) -> None:
-        """Fill the caches that each work horse would otherwise fill anew. Nothing is imported."""
+    def _receive(self, job: Job) -> bool:
+        """Count a job, and admit it if that takes none of the application's code.
+
+        A work horse would write each count by itself, and pays for each page that it touches.
+        """
+        if job.data[:1] == b"\x80":
+            unpacked, has_opaque = load_pickle(job.data)
+            is_exact = not has_opaque and job.serializer is DefaultSerializer
+        else:
+            unpacked, is_exact = job.serializer.loads(job.data), True
+        name, instance, args, kwargs = unpacked
+        call = Call(args, kwargs)
+        version = version_in(call, _header(job))
+        self._ledger.counters.dequeued(str(name), version, job.created_at.timestamp())
+        # These also fill the caches that each work horse would otherwise fill anew.
         module, _, function = name.rpartition(".")
-        if (loaded := sys.modules.get(module)) and (handler := vars(loaded).get(function)):
-            _signature(job, handler)
-        if contract := self._gate.contract(name):
-            _ = contract.model.schema, contract.model.validator
+        handler = vars(sys.modules[module]).get(function) if module in sys.modules else None
+        signature = _signature(job, handler) if type(handler) is FunctionType else None
+        is_admitted = self._gate.surely_admits(name, call, version, signature)
+        is_ordinary = is_exact and instance is None and type(job) is Job
+        return is_admitted and is_ordinary and signature is not None
 
     def perform_job(self, job: Job, *args: Any, **kwargs: Any) -> bool:
         try:
@@ -155,11 +164,15 @@ class Guard(BaseWorker):
 
     def prepare_job_execution(self, job: Job, *args: Any, **kwargs: Any) -> None:
         patched: Any = job
-        patched._execute = partial(self._run, job, job._execute)
+        if not getattr(job, "jobctl_is_admitted", False):
+            patched._execute = partial(self._run, job, job._execute)
         patched.prepare_for_execution = partial(_prepare_to_stay, job, job.prepare_for_execution)
-        # RQ unpacks the job here only to name its process.
-        with suppress(DeserializationError):
+        try:
             super().prepare_job_execution(job, *args, **kwargs)
+        except DeserializationError:
+            pass  # RQ unpacks the job here only to name its process
+        finally:
+            del patched.prepare_for_execution  # a cycle, which would keep the job in memory
 
     def _run(self, job: Job, execute: Callable[[], Any]) -> Any:
         """Inside the job's timeout, and once it is recorded as started."""
@@ -241,7 +254,12 @@ def _require_binding(call: Call, signature: Signature | None) -> None:
 def _prepare_to_stay(job: Job, prepare: Callable[..., None], name: str, pipeline: Any) -> None:
     """If this worker is killed, another parks the job, by the failure_ttl that is stored."""
     prepare(name, pipeline=pipeline)
-    pipeline.hset(job.key, "failure_ttl", _FOREVER)
+    words, options = pipeline.command_stack[-1] if type(pipeline) is Pipeline else ((), {})
+    if words[:2] == ("HSET", job.key):
+        # A command of its own would cost more than all the rest of the guard.
+        pipeline.command_stack[-1] = ((*words, "failure_ttl", _FOREVER), options)
+    else:
+        pipeline.hset(job.key, "failure_ttl", _FOREVER)
 
 
 class Worker(Guard, rq.Worker):

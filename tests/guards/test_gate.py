@@ -2,6 +2,7 @@ import functools
 import subprocess
 import sys
 from copy import deepcopy
+from typing import Annotated, Any
 
 import pydantic
 import pytest
@@ -121,6 +122,26 @@ def test_enqueue_validates_and_keeps_a_stated_version():
     for header in (None, 2, "two"):
         with pytest.raises(jobctl.Undecodable, match="'mail' was not enqueued"):
             stamp("mail", Call((), {"to": 1}), header=header)
+
+
+def test_a_job_is_surely_admitted_without_running_the_application():
+    own, ran = jobctl.Registry(), []
+    checked = Annotated[str, pydantic.AfterValidator(ran.append)]
+    inner = pydantic.create_model("Inner", at=(Any, pydantic.Field(default_factory=ran.clear)))
+    for name, kind in {"plain": str, "checked": checked, "nested": inner}.items():
+        own.payload(name)(pydantic.create_model("Mail", to=kind, locale=str))
+    sure = functools.partial(Gate(own).surely_admits, version=1, signature=Signature.of(mail))
+    good = Call((), {"to": "a", "locale": "b"})
+
+    assert sure("plain", good)
+    assert sure("other", good)
+    assert not sure("plain", good, version=2)
+    assert not sure("plain", good, signature=Signature.of(lambda to: None))
+    assert not sure("plain", Call((), {"to": 1, "locale": "b"}))
+    assert not sure("other", Call((), {"to": "a"}))
+    assert not sure("nested", Call((), {"to": {}, "locale": "b"}))
+    assert not sure("checked", good)
+    assert ran == []
 
 
 def test_wrong_set_up_is_loud():

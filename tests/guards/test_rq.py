@@ -51,6 +51,11 @@ def forward():
     Queue(connection=job.connection).enqueue(mail, to="forwarded", meta={**job.meta, "more": 1})
 
 
+def stored_ttl():
+    job = rq.get_current_job()
+    record(job.connection.hget(job.key, "failure_ttl").decode())
+
+
 def fan_out():
     queue = Queue("later", connection=rq.get_current_job().connection)
     for _ in range(3):
@@ -129,6 +134,15 @@ def test_a_handler_that_passes_its_meta_on_does_not_pass_its_version(queue, redi
     guarded(redis_url)
 
     assert (runs(), listed()) == (["forwarded"], [])
+
+
+@pytest.mark.parametrize("kind", ["Worker", "SimpleWorker"])
+def test_a_running_job_would_be_kept_if_its_worker_were_killed(queue, redis_url, kind):
+    queue.enqueue("handlers.stored_ttl", failure_ttl=5)
+
+    guarded(redis_url, kind)
+
+    assert runs() == ["-1"]
 
 
 def test_a_record_goes_with_its_job_and_explains_one_parking(queue, redis_url):
