@@ -77,10 +77,11 @@ def discard(
     with output.progress("Planning") as progress:
         plan = discarding.plan_discard(session.store, taken, limit, progress)
     if plan.size and not dry_run:
-        plan.note(f"They are saved first. To undo: jobctl restore {path}")
+        plan.note(f"They are saved first, in {path}")
     outcome = procedure.carry_out(
         plan, journal, lambda change: discarding.discard(change, plan, path)
     )
+    procedure.undo = ("restore", path)
     return procedure.finish(plan, outcome, {"archive": str(path) if path.exists() else None})
 
 

@@ -30,6 +30,7 @@ class Procedure:
     dry_run: bool
     yes: bool
     selection: Selection = field(default_factory=Selection)
+    undo: tuple[object, ...] = ()  # the command that takes the change back
 
     def begin(self) -> Journal:
         """Refuse, before any work, a run that could not be carried out."""
@@ -145,6 +146,8 @@ class Procedure:
             output.say(f"Workers have yet to finish {counted(outcome.waiting)}.")
         if outcome.stopped:
             output.say(f"Stopped early. {outcome.stopped}", "red")
+        if self.undo and outcome.changed and not self.dry_run:
+            session.print_next(*self.undo, label="To undo")
         if (self.dry_run and plan.size) or outcome.error:
             # An archive is never written twice.
             spent = ("dry_run", "archive") if outcome.error else ("dry_run",)

@@ -199,8 +199,11 @@ def _document(file: Path, reviewed: Review) -> dict[str, Any]:
     }
 
 
-def _print_changes(changes: list[Change]) -> None:
+def _print_changes(changes: list[Change], *, written: bool = False) -> None:
     for each in changes:
+        if each.breaking and written:
+            output.say(f"{'accepted':10}{each.wire_name}: {each.detail}", indent=10)
+            continue
         label = "breaking" if each.breaking else "safe"
         output.say(f"{label:10}{each.wire_name}: {each.detail}", "red" * each.breaking, indent=10)
         if each.fix:
@@ -216,7 +219,7 @@ def _print_written(
     refused: list[str],
     waiting: list[tuple[Change, Drain]],
 ) -> None:
-    _print_changes(reviewed.changes if reviewed.recorded else [])
+    _print_changes(reviewed.changes if reviewed.recorded else [], written=not (refused or waiting))
     for change, drain in waiting:
         subject = change.wire_name + (f" v{change.version}" if change.version else "")
         state = "is not drained" if drain.drained is False else "may not be drained"

@@ -55,7 +55,7 @@ def decode(
     for title, report, findings in zip(
         ("this code", "the rollback"), reports, standing, strict=False
     ):
-        _print_report(title, report, findings)
+        _print_report(title, report, findings, allowed)
     session.print_caveats()
     for doubt in doubts:
         output.note(doubt)
@@ -74,7 +74,9 @@ def _document(report: Report) -> dict[str, Any]:
     }
 
 
-def _print_report(title: str, report: Report, standing: Collection[Finding]) -> None:
+def _print_report(
+    title: str, report: Report, standing: Collection[Finding], allowed: Collection[Verdict]
+) -> None:
     output.say()
     checked = counted(report.verdicts.total())
     if report.schedules_checked:
@@ -103,8 +105,11 @@ def _print_report(title: str, report: Report, standing: Collection[Finding]) -> 
         output.say(
             "Cannot tell: some jobs are unchecked. --allow unchecked accepts that.", "yellow"
         )
+    elif parked := sum(each.parked for each in findings if each.verdict not in allowed):
+        output.say(f"Safe for the jobs in flight, but not for {parked:,} parked.", "bold yellow")
+        output.say("Parked jobs count only when --state names them.")
     elif findings:
-        output.say("Safe: each finding is allowed, or is of parked jobs only.", "bold green")
+        output.say("Safe: each finding is allowed.", "bold green")
     elif not (report.verdicts or report.schedules_checked):
         output.say("There was nothing to check.", "bold")
     else:

@@ -1,5 +1,6 @@
 """`jobctl drain-status`."""
 
+import re
 from dataclasses import replace
 from typing import Annotated
 
@@ -11,7 +12,7 @@ from jobctl.cli.status import count_table, print_schedules
 from jobctl.operations import drain as draining
 from jobctl.operations.documents import count_document, schedule_document
 from jobctl.operations.drain import IGNORABLE, Drain, Question, read_window
-from jobctl.values import choices, duration
+from jobctl.values import choices, duration, spoken
 
 _ANSWERS = {
     True: ("Drained", "bold green", 0),
@@ -105,11 +106,12 @@ def _print_answer(session: Session, question: Question, drain: Drain) -> None:
         output.say()
         output.print_table(*count_table(drain.counts))
     print_schedules(drain.schedules)
-    if not drain.drained and drain.remove_after:
+    if not drain.drained and drain.remove_after and drain.remove_after > drain.as_of:
         output.say()
         if drain.last_due_at and drain.last_due_at != drain.remove_after:
             output.say(f"Last job due: {output.when(drain.last_due_at)}.")
-        output.say(f"Not before {output.when(drain.remove_after)}, by the {drain.decided_by}.")
+        rule = re.sub(r"window\.(\w+)", r"\1 window", drain.decided_by or "")
+        output.say(f"Not before {output.when(drain.remove_after)}, by the {rule}.")
     output.say()
     output.say("Not seen by this answer:", "dim")
     for text in drain.cannot_see:
@@ -120,7 +122,7 @@ def _print_answer(session: Session, question: Question, drain: Drain) -> None:
     elif drain.counts:
         session.print_next("list", *drain.names, *versions)
     elif drain.drained is False and not drain.schedules and not question.window:
-        quiet = int(question.quiet_for.total_seconds())
-        session.print_again("--wait", f"{quiet * 3}s", without=("wait",))
+        wait = spoken(question.quiet_for * 3).replace(" ", "")
+        session.print_again("--wait", wait, without=("wait",))
     else:
         session.print_next("decode" if drain.drained and session.judge else "status")

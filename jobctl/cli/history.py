@@ -1,7 +1,8 @@
 """`jobctl history`."""
 
 from collections import deque
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 from jobctl.cli import output
 from jobctl.cli.options import flag
@@ -48,9 +49,17 @@ def history(
         if UNKNOWN in run.outcomes:
             output.say("  It was cut off, or is still running. Running it again is safe.", "yellow")
     if found and (selection.ids or selection.causes):
-        output.say()
-        keys = ("id", "at", "outcome", "cause", "error")
-        rows = deque(([job[key] for key in keys] for job in jobs), maxlen=_ROWS)
-        output.print_table([key.upper() for key in keys], rows)
+        _print_jobs(sorted(deque(jobs, maxlen=_ROWS), key=lambda job: job["at"]))
     session.print_next("status")
     return 0
+
+
+def _print_jobs(jobs: Sequence[Mapping[str, Any]]) -> None:
+    keys = ("id", "at", "outcome", "cause")
+    output.say()
+    output.print_table([key.upper() for key in keys], ([job[key] for key in keys] for job in jobs))
+    # Beside a long id, a column would leave an error a few letters to a line.
+    if errors := {job["cause"]: job["error"] for job in jobs if job["error"]}:
+        output.say()
+        for cause, error in errors.items():
+            output.say(f"{cause or '-' * 8}  {error}", indent=10)

@@ -90,7 +90,9 @@ def _list(session: Session, selection: Selection, limit: int | None, only: State
         failed = counted(listing.unexplained.total, "failed job")
         output.say(f"Unexplained: {failed}, parked with no recorded cause.", "bold")
         print_groups(listing.unexplained.groups)
-        output.say(remedy)
+        if remedy:
+            output.say()
+            output.say(remedy)
     session.print_caveats()
     _print_next(session, selection, listing, jobs)
     return 0
@@ -106,8 +108,8 @@ def print_groups(groups: Sequence[Group], *, with_state: bool = False) -> None:
         if group.error:
             output.say(f"{'':10}{group.error}", "dim")
         if group.verdicts:
-            today = ", ".join(f"{count:,} {verdict}" for verdict, count in group.verdicts.items())
-            output.say(f"{'':10}today: {today}")
+            tally = ", ".join(f"{count:,} {verdict}" for verdict, count in group.verdicts.items())
+            output.say(f"{'':10}with this code: {tally}")
     if len(groups) > _GROUPS:
         output.say(f"... and {len(groups) - _GROUPS:,} more causes. --json has them all.")
 

@@ -39,6 +39,7 @@ class Session(ExitStack):
         self.wants_json = bool(flags.get("json"))
         # Set before `store` is first used, by a command that may send workers a message.
         self.ask_workers = False
+        self._offered = False  # a command to paste has been printed
         self._given = {
             name: flags.get(name[2:].replace("-", "_")) for name in SETTINGS_WITH_A_VALUE
         }
@@ -116,10 +117,14 @@ class Session(ExitStack):
         output.say(f"{source['system']}{place} at {source['url']}", "dim", wrap=False)
 
     def print_caveats(self) -> None:
-        for caveat in self.judge.caveats if self.judge else ():
-            output.say(caveat, "dim")
+        if self.judge and self.judge.caveats:
+            output.say()
+            for caveat in self.judge.caveats:
+                output.say(caveat, "dim")
 
-    def print_next(self, *words: object, filters: Selection | None = None) -> None:
+    def print_next(
+        self, *words: object, filters: Selection | None = None, label: str = "Next"
+    ) -> None:
         """End with a command to paste. It carries this run's settings, and its `filters`."""
         if filters and "names" in self.flags:
             words += (*sorted(filters.names), *_repeated("--id", sorted(filters.ids)))
@@ -128,9 +133,11 @@ class Session(ExitStack):
         output.say()
         if (url := given["--url"]) and url != redaction.redact(url):
             given["--url"] = self.address.public
-            output.say("The password is left out below. JOBCTL_URL saves retyping it.", "dim")
+            if not self._offered:
+                output.say("The password is left out below. JOBCTL_URL saves retyping it.", "dim")
+        self._offered = True
         words += tuple(word for name, value in given.items() for word in _repeated(name, value))
-        output.say(f"Next: jobctl {shlex.join(map(str, words))}", "bold", wrap=False)
+        output.say(f"{label}: jobctl {shlex.join(map(str, words))}", "bold", wrap=False)
 
     def print_again(
         self, *words: object, without: Collection[str], selection: Selection | None = None

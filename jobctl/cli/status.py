@@ -56,6 +56,8 @@ def status(
     output.say(_totals(counts))
     print_schedules(schedules)
     _print_traffic(traffic)
+    if unseen:
+        output.say()
     for text in unseen:
         output.note(text)
     session.print_next(*_next_step(session, counts), filters=selection if counts else None)
@@ -127,8 +129,10 @@ def _next_step(session: Session, counts: Sequence[Count]) -> tuple[str, ...]:
     states = {each.state for each in counts}
     if State.QUARANTINED in states:
         return ("quarantine", "list")
-    if states & PARKED:
+    if State.DEAD in states:
         return ("dead", "list")
+    if State.FAILED in states:
+        return ("list", "--state", State.FAILED)
     return ("doctor",) if not states else ("decode",) if session.judge else ("list",)
 
 
