@@ -38,7 +38,7 @@ from jobctl.guards.ledger import Ledger
 from jobctl.records import Call, Verdict
 from jobctl.values import registry_specs
 
-__all__ = ["Guard", "Queue", "SimpleWorker", "Worker"]
+__all__ = ["Guard", "Queue", "SimpleWorker", "Worker", "register_cron"]
 
 _FOREVER = -1
 _AFTER_A_FAILED_PARKING = 1.0  # seconds
@@ -102,6 +102,26 @@ class Queue(rq.Queue):
             job.meta = {**job.meta, VERSION_HEADER: gate.stamp(name, call, signature, _header(job))}
         _ledger(self.connection).counters.enqueued(name, version_in(call, _header(job)))
         return job
+
+
+def register_cron(
+    func: Callable[..., Any],
+    queue_name: str,
+    args: tuple[Any, ...] | None = None,
+    kwargs: dict[str, Any] | None = None,
+    *,
+    meta: dict[str, Any] | None = None,
+    registry: Registry | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """`rq.cron.register`, validated and stamped. `rq cron` always enqueues with RQ's own Queue."""
+    from rq import cron  # no worker needs it
+
+    gate = _gate() if registry is None else Gate(registry)
+    name, call = f"{func.__module__}.{func.__qualname__}", Call(args or (), kwargs or {})
+    if version := gate.stamp(name, call, Signature.of(func), (meta or {}).get(VERSION_HEADER)):
+        meta = {**(meta or {}), VERSION_HEADER: version}
+    return cron.register(func, queue_name, args, kwargs, meta=meta, **options)
 
 
 class _Refused(Exception):

@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 import redis
 import rq
+from rq.cron import CronScheduler
 from rq.job import Callback, Dependency
 from rq.worker.base import BaseWorker
 
 import jobctl as library
 from jobctl.errors import UsageError
-from jobctl.guards.rq import Queue, Worker
+from jobctl.guards.rq import Queue, Worker, register_cron
 from tests.contract.shortcuts import listed
 from tests.support.command import jobctl
 from tests.support.rq_app import deploy, runs, work
@@ -180,6 +181,26 @@ def test_the_queue_validates_and_stamps_without_changing_the_callers_meta(queue,
 
     assert (job.get_meta(), meta) == ({"mine": 1, "payload_version": 2}, {"mine": 1})
     assert own.job_ids == [job.id]
+
+
+def test_a_cron_job_has_the_version_of_its_code(queue, redis_url):
+    sys.path.insert(0, str(Path.cwd()))
+    Path("periodic.py").write_text(
+        "from handlers import mail, registry\n"
+        "from jobctl.guards.rq import register_cron\n"
+        "register_cron(mail, 'default', ('a',), interval=60, meta={'mine': 1}, registry=registry)"
+    )
+    scheduler = CronScheduler(queue.connection)
+    scheduler.load_config_from_file("periodic")
+    scheduler.enqueue_jobs()
+    assert [job.meta for job in queue.jobs] == [{"mine": 1, "payload_version": 2}]
+
+    guarded(redis_url)
+
+    assert (runs(), listed()) == (["a"], [])
+    handlers = sys.modules["handlers"]
+    with pytest.raises(library.Undecodable):
+        register_cron(handlers.mail, "default", (7,), interval=60, registry=handlers.registry)
 
 
 def test_a_release_without_the_hooks_is_refused(queue, monkeypatch):
