@@ -9,12 +9,13 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, get_type_hints
 
 import typer
 from typer.core import TyperCommand
 
 from jobctl.cli import options
+from jobctl.cli.conversion import LazyConversion
 from jobctl.cli.output import plain
 from jobctl.cli.session import Session
 from jobctl.errors import JobctlError, UsageError
@@ -73,6 +74,8 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
     }
     for key in own:
         command.sections.pop(key, None)
+    texts = (str, options.Text, options.Texts)
+    command.text_parameters = {key for key, hint in get_type_hints(call).items() if hint in texts}
     return command
 
 
@@ -97,7 +100,7 @@ def _as_jobctl_error(error: Exception) -> JobctlError:
     )
 
 
-class _Command(TyperCommand):
+class _Command(LazyConversion, TyperCommand):
     fail: Failure
     sections: dict[str, str | None]
 

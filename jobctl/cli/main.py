@@ -12,6 +12,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from jobctl.cli import completion
+from jobctl.cli.conversion import LazyConversion
 from jobctl.cli.options import SETTINGS_WITH_A_VALUE
 from jobctl.redaction import redact
 
@@ -58,7 +59,7 @@ COMMANDS: Commands = {
 }
 
 
-class Group(TyperGroup):
+class Group(LazyConversion, TyperGroup):
     def __init__(self, table: Commands = COMMANDS, **attributes: Any) -> None:
         attributes.update(no_args_is_help=True, rich_markup_mode=None)
         super().__init__(**attributes)
