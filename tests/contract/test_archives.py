@@ -97,3 +97,15 @@ def test_corrupt_jobs_can_be_discarded_and_restored(queue):
     assert (result.code, ids()) == (0, []), result.text
     assert jobctl("restore", result.json["archive"]).code == 0
     assert ids() == sorted(corrupt)
+
+
+def test_a_damaged_record_is_skipped_and_the_others_are_restored(queue):
+    made = queue.add(queue.stranded, "send-email", emails(3))
+    archive = Path(discard(queue).json["archive"])
+    first, *rest = map(json.loads, archive.read_text().splitlines())
+    archive.write_text("\n".join(map(json.dumps, [first | {"record": {"?": 1}}, *rest])))
+
+    result = jobctl("restore", archive, "--json")
+
+    assert (result.code, result.json["skipped"]) == (1, {"corrupt": 1}), result.text
+    assert ids() == sorted(set(made) - {first["id"]})

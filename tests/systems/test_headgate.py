@@ -147,7 +147,7 @@ def test_an_archive_of_a_live_job_is_refused(queue):
     head, mark, record = archive.read_text().partition('"record"')
     archive.write_text(head + mark + record.replace('"undecodable"', '"available"'))
 
-    assert "not a parked job" in jobctl("restore", archive).text
+    assert jobctl("restore", archive, "--json").json["skipped"] == {"corrupt": 1}
     assert ids() == []
 
 

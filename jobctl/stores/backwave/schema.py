@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from jobctl.errors import StoreError
 from jobctl.records import State
-from jobctl.stores.backends.sql import Database, Layout, Table, state_case
+from jobctl.stores.backends.sql import Database, Layout, Table, state_case, waiting_case
 
 # Each state code, with BackWave's word and jobctl's states.
 CODES = {
@@ -85,7 +85,7 @@ class Schema:
 
     def layout(self) -> Layout:
         db, columns = self._db, self.jobs.columns
-        later = f"j.state = 0 AND {self.instant('j.due_time')} > {db.now_sql}"
+        is_later = f"{self.instant('j.due_time')} > {db.now_sql}"
         words = " ".join(f"WHEN {code} THEN '{word}'" for code, (word, _) in CODES.items())
         parts = {"transitions": self.transitions, "tags": self.get("job_tags")}
         parked_at = "extract(epoch FROM j.terminal_at)" if db.is_postgres else "j.terminal_at"
@@ -97,10 +97,8 @@ class Schema:
             wire_name="j.wire_name",
             queue="j.queue",
             state=state_case(
+                ("j.state = 0", waiting_case(is_later, "j.attempt")),
                 ("j.state IN (3, 4)", State.FINISHED),
-                (f"{later} AND j.attempt > 0", State.RETRYING),
-                (later, State.SCHEDULED),
-                ("j.state = 0", State.READY),
                 ("j.state = 2", State.RUNNING),
                 ("j.state = 5", State.DEAD),
                 ("j.state = 6", State.QUARANTINED),

@@ -12,7 +12,7 @@ from jobctl.formats.celery_guard import ENQUEUED_AT, REQUEUED_AS, read_parked
 from jobctl.formats.payload import load_json
 from jobctl.records import Job, Skip
 from jobctl.stores.backends.redis import SCRIPT_BATCH, Word
-from jobctl.stores.backends.redis.records import Rewrite, from_plain, to_plain, write_unless_present
+from jobctl.stores.backends.redis.records import Rewrite, from_plain, restore_records, to_plain
 from jobctl.stores.base import Record
 from jobctl.stores.celery.layout import Layout
 from jobctl.stores.celery.messages import is_envelope
@@ -108,13 +108,8 @@ def dump_parked(layout: Layout, jobs: Sequence[Job]) -> dict[str, Record]:
 
 
 def restore(layout: Layout, records: Mapping[str, Record]) -> Mapping[str, Skip]:
-    rewrites, skips = {}, {}
-    for job_id, record in records.items():
-        try:
-            stored = from_plain(record["parked"])
-        except (ValueError, TypeError, KeyError):
-            skips[job_id] = Skip.CORRUPT
-            continue
-        write = ("HSET", layout.parked, job_id, stored)
-        rewrites[job_id] = Rewrite(("HEXISTS", layout.parked, job_id), [write])
-    return skips | write_unless_present(layout.server, layout.parked, rewrites)
+    def rewrite(job_id: str, record: Record) -> Rewrite:
+        write = ("HSET", layout.parked, job_id, from_plain(record["parked"]))
+        return Rewrite([("HEXISTS", layout.parked, job_id)], [write])
+
+    return restore_records(layout.server, layout.parked, records, rewrite)

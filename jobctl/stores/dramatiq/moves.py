@@ -10,8 +10,8 @@ from jobctl.stores.backends.redis import Command, Word
 from jobctl.stores.backends.redis.records import (
     Rewrite,
     from_plain,
+    restore_records,
     to_plain,
-    write_unless_present,
 )
 from jobctl.stores.base import Record
 from jobctl.stores.dramatiq.keys import DEAD, DELAYED, READY
@@ -139,33 +139,20 @@ def dump(source: Source, jobs: Sequence[Job]) -> dict[str, Record]:
 def restore(source: Source, records: Mapping[str, Record]) -> dict[str, Skip]:
     server, keys = source.server, source.keys
     swept_until = (server.now() - source.dead_message_ttl).timestamp() * 1000
-    skips: dict[str, Skip] = {}
-    rewrites: dict[str, Rewrite] = {}
-    lookups: list[Command] = []
-    for job_id, record in records.items():
-        try:
-            queue, field = from_plain(record["queue"]), from_plain(record["redis_id"])
-            score = None if record["score"] is None else float(record["score"])
-            if record["part"] != DEAD.decode() or math.isnan(score or 0):
-                raise ValueError("not parked")
-            dead = keys.messages(queue, DEAD)
-            commands: list[Command] = [("HSET", dead, field, from_plain(record["message"]))]
-            if record["parking"] is not None:
-                commands.append(
-                    ("HSET", keys.parkings(queue), field, from_plain(record["parking"]))
-                )
-        except (ValueError, TypeError, KeyError):
-            skips[job_id] = Skip.CORRUPT
-            continue
+
+    def rewrite(_: str, record: Record) -> Rewrite | Skip:
+        queue, field = from_plain(record["queue"]), from_plain(record["redis_id"])
+        score = None if record["score"] is None else float(record["score"])
+        if record["part"] != DEAD.decode() or math.isnan(score or 0):
+            return Skip.CORRUPT
+        dead, live = keys.messages(queue, DEAD), keys.messages(queue, READY)
+        commands: list[Command] = [("HSET", dead, field, from_plain(record["message"]))]
+        if record["parking"] is not None:
+            commands.append(("HSET", keys.parkings(queue), field, from_plain(record["parking"])))
         if score is not None:
             commands.append(("ZADD", keys.index(queue, DEAD), score, field))
         if (score or DRAMATIQ_KEPT) <= swept_until:
-            skips[job_id] = Skip.EXPIRED
-        else:
-            rewrites[job_id] = Rewrite(("HEXISTS", dead, field), commands)
-            lookups.append(("HEXISTS", keys.messages(queue, READY), field))
-    for job_id, is_live in zip(list(rewrites), server.pipeline(lookups), strict=True):
-        if is_live:
-            skips[job_id] = Skip.PRESENT
-            del rewrites[job_id]
-    return skips | write_unless_present(server, keys.heartbeats, rewrites)
+            return Skip.EXPIRED
+        return Rewrite([("HEXISTS", dead, field), ("HEXISTS", live, field)], commands)
+
+    return restore_records(server, keys.heartbeats, records, rewrite)

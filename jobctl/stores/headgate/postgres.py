@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from jobctl.errors import StoreError, UsageError
+from jobctl.errors import StoreError
 from jobctl.formats.payload import as_version
 from jobctl.records import PARKED, Count, Entry, Job, Schedule, Selection, Skip, State
 from jobctl.spill import IdTally
 from jobctl.stores.backends.sql import Database, Layout, SqlStore, Table, health, state_case
+from jobctl.stores.backends.sql.failures import damaged_record
 from jobctl.stores.base import BATCH, BlindSpot, Finding, Options, Preview, Record, Store
 from jobctl.stores.headgate import jobs as meaning
 from jobctl.stores.headgate import obstacles
@@ -295,7 +296,7 @@ class HeadgateStore(SqlStore):
         for job_id, record in records.items():
             tags = record.get("tags", [])
             if not (isinstance(tags, list) and all(isinstance(tag, str) for tag in tags)):
-                raise UsageError(f"The archive's tags for job {job_id} were edited.")
+                raise damaged_record()
             if tags and job_id not in present:
                 self.db.rows(
                     f"INSERT INTO {self._table('job_tag')} (job_id, tag)"

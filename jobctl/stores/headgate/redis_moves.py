@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 
-from jobctl.errors import UsageError
 from jobctl.formats.payload import load_json
 from jobctl.records import Job, Skip
 from jobctl.spill import batched
@@ -13,7 +13,7 @@ from jobctl.stores.backends.redis.records import (
     dump_keys,
     from_plain,
     key_commands,
-    write_unless_present,
+    restore_records,
 )
 from jobctl.stores.base import Record
 from jobctl.stores.headgate.jobs import CRASHED, NATIVE_PARKED, integer
@@ -218,22 +218,15 @@ def dump(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, Reco
 
 
 def restore(server: RedisServer, keys: Keys, records: Mapping[str, Record]) -> dict[str, Skip]:
-    try:
-        rewrites = {job_id: _rewrite(keys, job_id, record) for job_id, record in records.items()}
-    except (ValueError, TypeError, KeyError):
-        raise UsageError(
-            "The archive holds a record that is not a parked job of Headgate on Redis. "
-            "Restore the file as `discard` wrote it, to the store that it came from."
-        ) from None
-    return write_unless_present(server, keys.queues, rewrites)
+    return restore_records(server, keys.queues, records, partial(_rewrite, keys))
 
 
-def _rewrite(keys: Keys, job_id: str, record: Record) -> Rewrite:
+def _rewrite(keys: Keys, job_id: str, record: Record) -> Rewrite | Skip:
     """A job's hash says which indexes list it."""
     fields = pairs([from_plain(each) for each in record["value"]])
     native = text(fields[b"state"])
     if record["type"] != "hash" or native not in NATIVE_PARKED:
-        raise ValueError(native)
+        return Skip.CORRUPT
     parked_ms = integer(fields.get(b"finalized_at_ms")) or 0
     retention_ms = integer(fields.get(b"retention_ms")) or 0
     key = keys.of("job", job_id)
@@ -246,4 +239,4 @@ def _rewrite(keys: Keys, job_id: str, record: Record) -> Rewrite:
     tags = load_json(fields.get(b"tags", b"[]"))
     for tag in tags if isinstance(tags, list) else ():
         commands.append(("SADD", keys.of("tag", str(tag)), job_id))
-    return Rewrite(("EXISTS", key), commands)
+    return Rewrite([("EXISTS", key)], commands)

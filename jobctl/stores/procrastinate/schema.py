@@ -2,7 +2,7 @@
 
 from jobctl.errors import StoreError
 from jobctl.records import PARKED, State
-from jobctl.stores.backends.sql import Database, Layout, Table, state_case
+from jobctl.stores.backends.sql import Database, Layout, Table, state_case, waiting_case
 from jobctl.stores.procrastinate.guard import Guard
 
 JOBS = "procrastinate_jobs"
@@ -17,7 +17,6 @@ STATUSES = {
     "aborted": {State.FINISHED},
 }
 
-_LATER = "j.scheduled_at > now()"
 # Procrastinate's own default for how long a worker may go without a heartbeat.
 _SILENCE = "interval '30 seconds'"
 
@@ -49,6 +48,7 @@ class Schema:
         if self.workers:
             alive = f"SELECT id FROM {self.workers} WHERE last_heartbeat > now() - {_SILENCE}"
             stalled = f"j.status = 'doing' AND (j.worker_id IN ({alive})) IS NOT TRUE"
+        due = state_case(("j.lock IS NULL", State.READY), ("true", State.BLOCKED))
         return Layout(
             table=self.jobs,
             id=columns["id"],
@@ -57,11 +57,8 @@ class Schema:
             wire_name="j.task_name",
             queue="j.queue_name",
             state=state_case(
+                ("j.status = 'todo'", waiting_case("j.scheduled_at > now()", "j.attempts", due)),
                 (self.has_status({State.FINISHED}), State.FINISHED),
-                (f"j.status = 'todo' AND {_LATER} AND j.attempts > 0", State.RETRYING),
-                (f"j.status = 'todo' AND {_LATER}", State.SCHEDULED),
-                ("j.status = 'todo' AND j.lock IS NULL", State.READY),
-                ("j.status = 'todo'", State.BLOCKED),
                 (guard.parked_as(State.QUARANTINED), State.QUARANTINED),
                 (guard.parked_as(State.DEAD), State.DEAD),
                 (self.has_status(set(PARKED)), State.FAILED),

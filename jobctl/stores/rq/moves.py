@@ -3,17 +3,17 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import partial
 
 from jobctl.records import Job, Skip
-from jobctl.stores.backends.redis import Command, RedisServer
+from jobctl.stores.backends.redis import Command, RedisServer, pairs
 from jobctl.stores.backends.redis.records import (
     Rewrite,
     dump_keys,
     from_plain,
     key_commands,
+    restore_records,
     to_plain,
-    write_unless_present,
 )
 from jobctl.stores.base import Record
 from jobctl.stores.rq.keys import PARKED_STATUSES, Keys, write_time
@@ -216,35 +216,24 @@ def dump(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, Reco
 
 def restore(server: RedisServer, keys: Keys, records: Mapping[str, Record]) -> dict[str, Skip]:
     now_ms = server.now().timestamp() * 1000
-    skips, rewrites = {}, {}
-    for job_id, record in records.items():
-        try:
-            rewrite = _rewrite(keys, job_id.encode(), record)
-            is_expired = (record["keys"]["job"]["expires_ms"] or math.inf) <= now_ms
-        except (ValueError, TypeError, KeyError):
-            skips[job_id] = Skip.CORRUPT
-            continue
-        if is_expired:
-            skips[job_id] = Skip.EXPIRED
-        else:
-            rewrites[job_id] = rewrite
-    return skips | write_unless_present(server, keys.queues, rewrites)
+    return restore_records(server, keys.queues, records, partial(_rewrite, keys, now_ms))
 
 
-def _rewrite(keys: Keys, job_id: bytes, record: Record) -> Rewrite:
-    owned = keys.owned_by(job_id)
-    flat: list[Any] = [from_plain(each) for each in record["keys"]["job"]["value"]]
-    fields = dict(zip(flat[::2], flat[1::2], strict=True))
+def _rewrite(keys: Keys, now_ms: float, job_id: str, record: Record) -> Rewrite | Skip:
+    owned, stored = keys.owned_by(job_id.encode()), record["keys"]["job"]
+    fields = pairs([from_plain(each) for each in stored["value"]])
     if fields[b"status"] not in PARKED_STATUSES:
-        raise ValueError("not parked")
+        return Skip.CORRUPT
     commands: list[Command] = []
     for role in record["keys"]:
         commands += key_commands(owned[role], record["keys"][role])
     if record["failed_score"] is not None:
         score = float(record["failed_score"])
         if math.isnan(score):
-            raise ValueError("not a score")
+            return Skip.CORRUPT
         commands.append(("ZADD", keys.of(b"failed", fields[b"origin"]), score, job_id))
     if group := fields.get(b"group_id"):
         commands.append(("SADD", keys.of(b"group", group), job_id))
-    return Rewrite(("EXISTS", owned["job"]), commands)
+    if (stored["expires_ms"] or math.inf) <= now_ms:
+        return Skip.EXPIRED
+    return Rewrite([("EXISTS", owned["job"])], commands)

@@ -8,7 +8,16 @@ from typing import Any
 from jobctl.errors import JobctlError, UsageError
 from jobctl.records import PARKED, Job, Skip, State
 from jobctl.spill import batched
-from jobctl.stores.backends.sql import Column, Database, Layout, SqlStore, Table, health, state_case
+from jobctl.stores.backends.sql import (
+    Column,
+    Database,
+    Layout,
+    SqlStore,
+    Table,
+    health,
+    state_case,
+    waiting_case,
+)
 from jobctl.stores.backends.sql.catalog import quote
 from jobctl.stores.base import BlindSpot, Finding, Traits
 from jobctl.stores.table.clock import Clock
@@ -92,11 +101,10 @@ class TableStore(SqlStore):
         return f"{stored} IN ({values})" if values else "false"
 
     def _state_sql(self) -> str:
-        later = f"{self._is({State.READY})} AND {self._clock.instant('due_at')} > {self.db.now_sql}"
+        is_later = f"{self._clock.instant('due_at')} > {self.db.now_sql}"
         return state_case(
-            (f"{later} AND {self._attempts()} > 0", State.RETRYING),
-            (later, State.SCHEDULED),
-            *((self._is({state}), state) for state in State),
+            (self._is({State.READY}), waiting_case(is_later, self._attempts())),
+            *((self._is({state}), state) for state in reversed(State) if state is not State.READY),
         )
 
     def holding(self, states: frozenset[State]) -> str:

@@ -1,7 +1,8 @@
 """Whole Redis keys as plain JSON values, and the way back."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import orjson
@@ -22,14 +23,14 @@ _READS: dict[bytes, Command] = {
 _ADDS = {"string": "SET", "hash": "HSET", "list": "RPUSH", "set": "SADD", "zset": "ZADD"}
 _WORDS_PER_COMMAND = 1000  # Lua unpacks only so many
 
-# ARGV: per job, the JSON list of its commands' lengths and then their words. The first command is
-# the guard. Returns for each job a Skip, or '' if it was written.
+# ARGV: per job, how many of its commands are look-ups, the JSON list of its commands' lengths, and
+# then their words. Returns for each job a Skip, or '' if it was written.
 _WRITE_UNLESS_PRESENT = """
 local kinds = {HSET = 'hash', RPUSH = 'list', LPUSH = 'list', SADD = 'set', ZADD = 'zset'}
 local jobs, at = {}, 1
 while at <= #ARGV do
-  local commands, lengths = {}, cjson.decode(ARGV[at])
-  at = at + 1
+  local commands, lengths = {lookups = tonumber(ARGV[at])}, cjson.decode(ARGV[at + 1])
+  at = at + 2
   for i, length in ipairs(lengths) do
     commands[i] = {unpack(ARGV, at, at + length - 1)}
     permit(unpack(commands[i]))
@@ -39,9 +40,11 @@ while at <= #ARGV do
 end
 local results = {}
 for j, commands in ipairs(jobs) do
-  local found = redis.call(unpack(commands[1]))
-  local result, replaced = (found and found ~= 0) and 'already-present' or '', {}
-  for i = 2, #commands do
+  local result, replaced, first_write = '', {}, commands.lookups + 1
+  for i = 1, commands.lookups do
+    if redis.pcall(unpack(commands[i])) == 1 then result = 'already-present' end
+  end
+  for i = first_write, #commands do
     local name, key = commands[i][1], commands[i][2]
     if name == 'DEL' then replaced[key] = true end
     if result == '' and kinds[name] and not replaced[key] and not holds(key, kinds[name]) then
@@ -49,7 +52,7 @@ for j, commands in ipairs(jobs) do
     end
   end
   if result == '' then
-    for i = 2, #commands do redis.call(unpack(commands[i])) end
+    for i = first_write, #commands do redis.call(unpack(commands[i])) end
   end
   results[j] = result
 end
@@ -58,9 +61,9 @@ return results
 
 
 class Rewrite(NamedTuple):
-    """The commands that put one job back, unless `present` gives something other than nil or 0."""
+    """The commands that put one job back, unless one of the look-ups in `present` gives 1."""
 
-    present: Command
+    present: Sequence[Command]
     commands: Sequence[Command]
 
 
@@ -121,13 +124,28 @@ def key_commands(key: bytes, record: Record) -> list[Command]:
     return commands
 
 
-def write_unless_present(
-    server: RedisServer, key: bytes, rewrites: Mapping[str, Rewrite]
+def restore_records(
+    server: RedisServer,
+    key: bytes,
+    records: Mapping[str, Record],
+    rewrite: Callable[[str, Record], Rewrite | Skip],
 ) -> dict[str, Skip]:
-    """Apply each job's Rewrite atomically, and return the skips. `key` picks the node."""
+    """Apply each job's Rewrite atomically, and return the skips. `key` picks the node.
+
+    On a damaged record, `rewrite` raises ValueError, TypeError or KeyError.
+    """
+    skips: dict[str, Skip] = {}
     rows: dict[str, list[Word]] = {}
-    for job_id, (present, commands) in rewrites.items():
-        lengths = orjson.dumps([len(command) for command in (present, *commands)])
-        rows[job_id] = [lengths, *present, *(word for command in commands for word in command)]
+    for job_id, record in records.items():
+        try:
+            found = rewrite(job_id, record)
+        except (ValueError, TypeError, KeyError):
+            found = Skip.CORRUPT
+        if isinstance(found, Skip):
+            skips[job_id] = found
+            continue
+        commands = (*found.present, *found.commands)
+        lengths = orjson.dumps(list(map(len, commands)))
+        rows[job_id] = [len(found.present), lengths, *chain.from_iterable(commands)]
     # A job takes many more commands to write than to move.
-    return server.change(_WRITE_UNLESS_PRESENT, key, (), rows, per_call=50)
+    return skips | server.change(_WRITE_UNLESS_PRESENT, key, (), rows, per_call=50)

@@ -6,7 +6,7 @@ describes its table in a `Layout`, and writes the statements of its own requeue.
 
 from jobctl.stores.backends.sql.catalog import Column, Table
 from jobctl.stores.backends.sql.database import Database
-from jobctl.stores.backends.sql.layout import Layout, state_case
+from jobctl.stores.backends.sql.layout import Layout, state_case, waiting_case
 from jobctl.stores.backends.sql.store import SqlStore
 
-__all__ = ["Column", "Database", "Layout", "SqlStore", "Table", "state_case"]
+__all__ = ["Column", "Database", "Layout", "SqlStore", "Table", "state_case", "waiting_case"]

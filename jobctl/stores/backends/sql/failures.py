@@ -22,7 +22,7 @@ _SKIPS = {
 
 
 class Violation(StoreError):
-    """A constraint that one job can break, leaving the others free to move."""
+    """A rule that one job can break, leaving the others free to move."""
 
     def __init__(self, message: str, skip: Skip) -> None:
         super().__init__(message)
@@ -31,6 +31,10 @@ class Violation(StoreError):
 
 class BadValue(StoreError):
     """The server could not convert a value."""
+
+
+def damaged_record() -> Violation:
+    return Violation("The archive holds a record that is not a parked job.", Skip.CORRUPT)
 
 
 def too_slow(store: str, timeout: float) -> StoreDown:

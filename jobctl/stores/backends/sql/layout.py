@@ -46,10 +46,23 @@ class Layout:
     dependents: Mapping[str, tuple[Table, str]] = field(default_factory=dict)
 
 
-def state_case(*branches: tuple[str, State]) -> str:
-    """SQL for the state of the first condition that holds. With none, the read is an error."""
-    whens = " ".join(f"WHEN {test} THEN {STATES.index(state)}" for test, state in branches)
-    return f"CASE {whens} END"
+def state_case(*branches: tuple[str, State | str]) -> str:
+    """SQL for the state of the first condition that holds. With none, the read is an error.
+
+    A branch may lead to a `state_case` of its own. A count runs this for every row, so put the
+    usual states first and test each thing once.
+    """
+    whens = (
+        f"WHEN {test} THEN {STATES.index(then) if isinstance(then, State) else then}"
+        for test, then in branches
+    )
+    return f"CASE {' '.join(whens)} END"
+
+
+def waiting_case(is_later: str, attempts: str, due: State | str = State.READY) -> str:
+    """The `state_case` of a job that waits for a worker."""
+    later = state_case((f"{attempts} > 0", State.RETRYING), ("true", State.SCHEDULED))
+    return state_case((is_later, later), ("true", due))
 
 
 def as_text(db: Database, column: Column) -> str:

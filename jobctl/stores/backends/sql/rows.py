@@ -13,6 +13,7 @@ from typing import Any
 from jobctl.errors import UsageError
 from jobctl.stores.backends.sql.catalog import Column, Table, printable, quote
 from jobctl.stores.backends.sql.database import Database
+from jobctl.stores.backends.sql.failures import damaged_record
 
 Values = dict[str, Any]
 
@@ -91,4 +92,4 @@ def _stored(value: Any) -> Any:
         [encoded] = dict(value).values()
         return base64.b64decode(encoded, validate=True)
     except (ValueError, TypeError):
-        raise UsageError("The archive has a value that jobctl did not write.") from None
+        raise damaged_record() from None

@@ -7,13 +7,13 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, TypeVar, cast
 
-from jobctl.errors import JobctlError, StoreError, UsageError
+from jobctl.errors import JobctlError, StoreError
 from jobctl.formats.payload import version_of
 from jobctl.records import PARKED, Count, Entry, Job, Selection, Skip, State
 from jobctl.stores.backends.sql.catalog import quote
 from jobctl.stores.backends.sql.counting import UnknownState, count_jobs
 from jobctl.stores.backends.sql.database import Database, Row
-from jobctl.stores.backends.sql.failures import BadValue, Violation
+from jobctl.stores.backends.sql.failures import BadValue, Violation, damaged_record
 from jobctl.stores.backends.sql.layout import STATES, Ids, Layout, as_text, storable, stored_ids
 from jobctl.stores.backends.sql.paging import pages, read_ahead
 from jobctl.stores.backends.sql.rows import dump_rows, insert_rows
@@ -202,7 +202,7 @@ class SqlStore(Store):
         return self._change(records, self._insert)
 
     def _change(self, items: Mapping[str, T], step: Callable[[Mapping[str, T]], Skips]) -> Skips:
-        """Run `step` in one transaction. If a job breaks a constraint, find it by halving."""
+        """Run `step` in one transaction. If one job makes it fail, find that job by halving."""
         if not items:
             return {}
         if self.traits.refuses_writes:
@@ -280,20 +280,16 @@ class SqlStore(Store):
         ids = stored_ids(db, layout.id, records)
         present = {job_id: Skip.PRESENT for job_id, _ in self._select("1", ids)}
         absent = {job_id: record for job_id, record in records.items() if job_id not in present}
-        foreign = UsageError(
-            "The archive holds a record that is not a parked job of this store. "
-            "Restore the file as `discard` wrote it, to the store that it came from."
-        )
         parts = [(layout.table, [record.get("row") for record in absent.values()])]
         for part, (table, _) in layout.dependents.items():
             parts.append((table, [row for each in absent.values() for row in each.get(part, ())]))
         for table, rows in parts:
             if not all(row and isinstance(row, dict) for row in rows):
-                raise foreign
+                raise damaged_record()
             insert_rows(db, table, cast("list[Record]", rows))
         states = dict(self._select(layout.state, ids))
         if any(states.get(job_id) not in _PARKED for job_id in absent):
-            raise foreign
+            raise damaged_record()
         return present
 
 
