@@ -81,10 +81,10 @@ def _can_name(
     if len(call.args) == 1 and type(call.args[0]) is getattr(model, "annotation", None):
         return False  # the payload itself, pickled
     if (surplus and not signature.more_positional) or not named.keys().isdisjoint(call.kwargs):
-        if signature.decorated:
+        if not signature.is_certain:
             return False
         signature.check(call)
-    if signature.decorated and not named.keys() <= model.fields.keys():
+    if not signature.is_certain and not named.keys() <= model.fields.keys():
         # With a parameter to spare, the decorator may put an argument of its own in front.
         spare = signature.positional[len(named) :]
         if spare and spare[0] not in call.kwargs:

@@ -52,6 +52,8 @@ class Signature:
     drops_keywords: bool = False  # and never looks at them
     # A decorator that changes the arguments may supply some, and take others for itself.
     decorated: bool = False
+    # One has parameters of its own. Recording that would outdate the manifests that exist.
+    shares_arguments: bool = False
     decodes: bool = False  # it hands its payload to `registry.decode`
     # Hints that the worker does enforce. Each check raises Undecodable, or says what is lost.
     enforced: Mapping[str, Callable[[Any], str | None]] = field(default_factory=dict)
@@ -59,6 +61,7 @@ class Signature:
     def __post_init__(self) -> None:
         self.keywords = frozenset(self.hints).difference(self.positional[: self.positional_only])
         self.reads_version = VERSION_KEY in self.keywords or (self.decodes and self.more_keywords)
+        self.is_certain = not (self.decorated or self.shares_arguments)
         self._binds = lru_cache(256)(self._bind)
         self._rulings = lru_cache(256)(self._rule)
 
@@ -88,6 +91,7 @@ class Signature:
             more_keywords=keywords is not None,
             drops_keywords=keywords is not None and not _reads(function, keywords),
             decorated=not all(passes_through(each.__code__) for each in wrappers),
+            shares_arguments=any(inspect.getargs(each.__code__).args for each in wrappers),
             decodes=decodes_for_itself(handler),
         )
 
@@ -104,7 +108,7 @@ class Signature:
 
     def refuse_misfit(self, call: Call) -> None:
         """For a worker, which runs what cannot be told: raise Undecodable, and nothing else."""
-        if not self.decorated:
+        if self.is_certain:
             self.check(call)
 
     def rule(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ruling:
@@ -128,7 +132,7 @@ class Signature:
         absent = self.required.difference(filled, self.keywords.intersection(keys))
         missing = f"needs the missing argument {quoted(sorted(absent))}"
         detail = "handler " + " and ".join([*problems, missing] if absent else problems)
-        if self.decorated and (absent or problems):
+        if not self.is_certain and (absent or problems):
             remedy = "changes that" if problems else "supplies it"
             return Ruling(Verdict.UNCHECKED, f"{detail}, unless its decorator {remedy}")
         return Ruling(Verdict.UNDECODABLE, detail) if absent or problems else None
@@ -177,10 +181,8 @@ def _unwrapped(handler: Any) -> tuple[Any, list[Any]]:
 
 
 @lru_cache(256)
-def passes_through(code: Any, supplied: int = 0) -> bool:
+def passes_through(code: Any) -> bool:
     """Whether a wrapper does nothing with its arguments but hand them on, as they are."""
-    if code.co_argcount + code.co_kwonlyargcount > supplied:
-        return False  # it takes one for itself
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
     except (OSError, SyntaxError):

@@ -118,5 +118,6 @@ def test_guard_and_verdict_give_one_answer(handler, version, args, kwargs, verdi
         function(*admitted.args, **admitted.kwargs)
     else:
         assert (admitted.reason, admitted.error) == (ruling.verdict, ruling.detail)
-    if version != 1:  # a manifest cannot run an upcaster
+    # A manifest cannot run an upcaster, and does not record a decorator's own parameters.
+    if version != 1 and handler != "taken":
         assert rule(recorded_judge(judge), name, call, version).verdict == verdict

@@ -83,6 +83,6 @@ def _signature_of(task: Any) -> Signature | None:
     kind = task.__class__
     code = getattr(kind.__call__, "__code__", None)
     may_change_arguments = kind.before_start is not Task.before_start or not (
-        kind.__call__ is Task.__call__ or (code and passes_through(code, supplied=1))
+        kind.__call__ is Task.__call__ or (code and passes_through(code))
     )
     return replace(signature, decorated=True) if signature and may_change_arguments else signature
