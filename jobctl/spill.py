@@ -3,6 +3,7 @@
 import pickle
 import sqlite3
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Generic, TypeVar
@@ -18,10 +19,23 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
+def read_ahead(items: Iterable[T]) -> Iterator[T]:
+    """`items`, with a thread fetching the next while the caller works on the last."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    source = iter(items)
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, source, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, source, None)
+            yield item
+
+
 class Spool(Generic[T]):
     """Items written once and read back in order, through an unnamed private file."""
 
     def __init__(self) -> None:
+        self._reading = threading.Lock()
         self._file = tempfile.SpooledTemporaryFile(max_size=1 << 20)  # noqa: SIM115
         self._offsets: list[int] = []
 
@@ -31,9 +45,11 @@ class Spool(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         for offset in self._offsets:
-            self._file.seek(offset)
-            # Only what `append` wrote is unpickled: bytes from a store stay bytes inside it.
-            yield pickle.load(self._file)
+            with self._reading:
+                self._file.seek(offset)
+                # Only what `append` wrote is unpickled: bytes from a store stay bytes inside it.
+                item = pickle.load(self._file)
+            yield item
 
     def __del__(self) -> None:
         self._file.close()

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,7 +13,7 @@ from jobctl.errors import JobctlError
 from jobctl.operations.change import Change, Stop
 from jobctl.operations.plan import Plan
 from jobctl.records import IN_FLIGHT, PARKED, Job, State
-from jobctl.spill import IdTally, batched
+from jobctl.spill import IdTally, batched, read_ahead
 from jobctl.stores.base import BATCH
 from jobctl.values import counted, spoken
 
@@ -43,7 +44,7 @@ def requeue(change: Change, plan: Plan, pace: Pace) -> None:
         return size if canaries is None else min(size, pace.canary - len(canaries))
 
     with change.accounted():
-        for planned in plan.batches:
+        for planned in read_ahead(plan.batches):
             while planned:
                 jobs, planned = _cut(planned, next_size())
                 change.pause(due - time.monotonic())
@@ -64,9 +65,9 @@ def requeue(change: Change, plan: Plan, pace: Pace) -> None:
     if outcome.error is None:
         try:
             watch.linger()
-            for state in watch.states_of_all():
-                outcome.bounced += state in PARKED
-                outcome.waiting += state in IN_FLIGHT
+            states = Counter(watch.states_of_all())
+            outcome.bounced = sum(states[state] for state in PARKED)
+            outcome.waiting = sum(states[state] for state in IN_FLIGHT)
         except JobctlError as error:
             outcome.error = error
 
@@ -151,7 +152,8 @@ class _BounceWatch:
             time.sleep(0.1)
 
     def states_of_all(self) -> Iterator[State]:
-        for jobs in batched(islice(chain.from_iterable(self._plan.batches), self._tried), BATCH):
+        tried = islice(chain.from_iterable(self._plan.batches), self._tried)
+        for jobs in read_ahead(batched(tried, BATCH)):
             left = self._left.counts([job.id for job in jobs])
-            if moved := [job for job in jobs if job.id not in left]:
+            if moved := [job for job in jobs if job.id not in left] if left else jobs:
                 yield from self._store.states(moved).values()

@@ -60,12 +60,14 @@ def _record_transitions(
         position = (
             f", {_reserve_positions(db, schema, count)} + row_number() OVER (ORDER BY sequence)"
         )
-    db.rows(
+    ordinals = db.rows(
         f"""INSERT INTO {log} (job_id, ordinal, recorded_at, state, attempt{column})
             SELECT job_id, (SELECT coalesce(max(ordinal) + 1, 0) {of_job}), :now, 0, 0{position}
-            FROM {schema.jobs} j WHERE {chosen} ORDER BY j.sequence""",
+            FROM {schema.jobs} j WHERE {chosen} ORDER BY j.sequence RETURNING ordinal""",
         **values,
     )
+    if max(ordinals, default=(0,))[0] < _KEPT_TRANSITIONS:
+        return
     # A longer history shows that the application has raised its cap, and is left for it to trim.
     db.rows(
         f"""DELETE FROM {log} WHERE (job_id, ordinal) IN (

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 from jobctl.formats.payload import version_of
@@ -18,6 +19,9 @@ from jobctl.stores.wording import paused_finding, paused_note
 _DEFAULT_RETENTION = timedelta(days=14)
 _LOST_LEASE = re.compile(r"Lease (expired|relinquished) on attempt \d+ \(attempt ceiling reached")
 _NAMED_CHILDREN = 10
+_CANCELLED = (
+    "c.state = 4 AND c.terminal_at IS NOT NULL AND c.terminal_cause LIKE 'parent-failure:%'"
+)
 
 
 class BackWaveStore(SqlStore):
@@ -110,12 +114,13 @@ class BackWaveStore(SqlStore):
                 read=list(filter(None, map(schema.get, (*read, *read_to_plan)))),
                 requeue=[(t, wanted) for name, wanted in needs.items() if (t := schema.get(name))],
             ),
-            *(paused_finding(queue, "BackWave") for queue in self._paused_queues()),
+            *(paused_finding(queue, "BackWave") for queue in self._paused_queues),
             *health.missing_index(
                 db, schema.jobs, schema.jobs.columns["wire_name"], "a drain check"
             ),
         ]
 
+    @cached_property
     def _paused_queues(self) -> list[str]:
         limits = self._schema.get("queue_limits")
         rows = self.db.rows(f"SELECT queue FROM {limits} WHERE paused ORDER BY 1") if limits else []
@@ -123,7 +128,7 @@ class BackWaveStore(SqlStore):
 
     def preview(self, jobs: Sequence[Job]) -> Preview:
         queues = {job.queue for job in jobs}
-        notes = [paused_note(queue) for queue in self._paused_queues() if queue in queues]
+        notes = [paused_note(queue) for queue in self._paused_queues if queue in queues]
         if children := self._cancelled_children(jobs):
             named = ", ".join(f"{job_id} ({name})" for job_id, name, _ in children)
             more = children[0][2] - len(children)
@@ -133,12 +138,15 @@ class BackWaveStore(SqlStore):
             )
         return Preview({}, notes)
 
+    @cached_property
+    def _has_cancelled_children(self) -> bool:
+        return bool(self.db.rows(f"SELECT 1 FROM {self._schema.jobs} c WHERE {_CANCELLED} LIMIT 1"))
+
     def _cancelled_children(self, jobs: Sequence[Job]) -> list[tuple[Any, ...]]:
         """The first few, each with its wire name and the total."""
         table, edges = self._schema.jobs, self._schema.get("workflow_edges")
-        if not edges:
+        if not (edges and self._has_cancelled_children):
             return []
-        cancelled = "c.state = 4 AND c.terminal_cause LIKE 'parent-failure:%'"
         # Outside a workflow the link is deleted, but a child ends at the instant its parent does.
         return self.db.rows(
             f"""WITH RECURSIVE planned AS (
@@ -149,12 +157,12 @@ class BackWaveStore(SqlStore):
                     UNION
                     SELECT c.job_id, c.workflow_id, c.wire_name FROM family f
                     JOIN {edges} e ON e.workflow_id = f.workflow_id AND e.parent_id = f.job_id
-                    JOIN {table} c ON c.job_id = e.child_id AND {cancelled}
+                    JOIN {table} c ON c.job_id = e.child_id AND {_CANCELLED}
                 ), children AS (
                     SELECT job_id, wire_name FROM family WHERE wire_name IS NOT NULL
                     UNION
                     SELECT job_id, wire_name FROM {table} c
-                    WHERE {cancelled} AND workflow_id IS NULL AND terminal_at IS NOT NULL
+                    WHERE {_CANCELLED} AND workflow_id IS NULL
                       AND terminal_at IN (SELECT terminal_at FROM planned)
                 )
                 SELECT CAST(job_id AS text), wire_name, count(*) OVER () FROM children

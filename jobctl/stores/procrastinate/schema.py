@@ -6,6 +6,7 @@ from jobctl.stores.backends.sql import Database, Layout, Table, state_case, wait
 from jobctl.stores.procrastinate.guard import Guard
 
 JOBS = "procrastinate_jobs"
+HAS_QUEUEING_LOCK = "/locked"  # ends a token
 
 STATUSES = {
     "todo": {State.READY, State.SCHEDULED, State.RETRYING, State.BLOCKED},
@@ -66,7 +67,8 @@ class Schema:
             ),
             native_state="j.status::text",
             # Not xmin: a worker that shuts down rewrites every job that it has run.
-            token="concat(j.attempts, '/', e.latest)",
+            token=f"""concat(j.attempts, '/', e.latest,
+                CASE WHEN j.queueing_lock IS NOT NULL THEN '{HAS_QUEUEING_LOCK}' END)""",
             attempts="j.attempts",
             stalled=stalled,
             due_at="j.scheduled_at",

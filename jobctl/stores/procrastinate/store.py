@@ -11,7 +11,7 @@ from jobctl.stores.backends.sql.times import from_unix
 from jobctl.stores.base import BlindSpot, Finding, Preview, Record, Traits
 from jobctl.stores.counting import merged
 from jobctl.stores.procrastinate.locks import Waiting, count_locked
-from jobctl.stores.procrastinate.schema import Schema
+from jobctl.stores.procrastinate.schema import HAS_QUEUEING_LOCK, Schema
 from jobctl.stores.wording import guard_finding
 
 _INSTALL = "Call jobctl.guards.procrastinate.install(app) in workers and producers."
@@ -115,21 +115,26 @@ class ProcrastinateStore(SqlStore):
         db, schema = self.db, self.schema
         read = [schema.jobs, schema.events, schema.defers, *filter(None, [schema.workers])]
         release = "3.1 or newer" if schema.workers else "3.0 or older, which hides stalled jobs"
-        return [
+        privileges = health.privileges(
+            db,
+            read=[*read, *schema.guard.tables],
+            requeue=[(schema.jobs, "UPDATE"), (schema.events, "INSERT")],
+        )
+        findings = [
             health.server(db),
             Finding("system", "ok", f"Procrastinate in the schema {schema.name}: {release}"),
-            guard_finding(schema.guard.last_worker(), db.now(), _INSTALL),
-            *health.privileges(
-                db,
-                read=[*read, *schema.guard.tables],
-                requeue=[(schema.jobs, "UPDATE"), (schema.events, "INSERT")],
-            ),
+            *privileges,
             *health.missing_index(
                 db, schema.jobs, schema.jobs.columns["task_name"], "a drain check"
             ),
         ]
+        if any(each.level == "problem" for each in privileges):
+            return findings
+        return [*findings, guard_finding(schema.guard.last_worker(), db.now(), _INSTALL)]
 
     def preview(self, jobs: Sequence[Job]) -> Preview:
+        if not (jobs := [job for job in jobs if job.token.endswith(HAS_QUEUEING_LOCK)]):
+            return Preview({})
         rows = self.db.rows(
             f"""SELECT j.id::text, j.queueing_lock, EXISTS (
                     SELECT FROM {self.schema.jobs} twin

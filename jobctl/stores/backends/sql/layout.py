@@ -40,6 +40,7 @@ class Layout:
     # for two jobs of each group.
     enqueued_in_order: bool = False
     # Joins that only whole jobs and tokens need. Counts and entries go without them.
+    # Without joins, `state` and `token` must come from the row alone.
     joins: str = ""
     extras: tuple[str, ...] = ()  # more values for SqlStore.complete
     # Rows that are dumped, deleted and restored with a job: the table, and its column of job ids.

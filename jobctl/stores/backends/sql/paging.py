@@ -1,14 +1,11 @@
 """Reading a table in key order, a short transaction for each page."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 from jobctl.stores.backends.sql.database import Database, Row
 from jobctl.stores.backends.sql.failures import BadValue
-
-T = TypeVar("T")
 
 _FIRST_ROWS = 32
 _MOST_ROWS = 4000
@@ -46,12 +43,3 @@ def pages(
         after = {"after": rows[-1][0]}
         weight = sum(map(len, map(itemgetter(1), rows))) + 1
         size = max(1, min(_MOST_ROWS, size * 16, size * _MOST_BYTES // weight))
-
-
-def read_ahead(items: Iterator[T]) -> Iterator[T]:
-    """`items`, with the server working on the next while the caller works on the last."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item

@@ -10,12 +10,13 @@ from typing import Any, TypeVar, cast
 from jobctl.errors import JobctlError, StoreError
 from jobctl.formats.payload import version_of
 from jobctl.records import PARKED, Count, Entry, Job, Selection, Skip, State
+from jobctl.spill import read_ahead
 from jobctl.stores.backends.sql.catalog import quote
 from jobctl.stores.backends.sql.counting import UnknownState, count_jobs
 from jobctl.stores.backends.sql.database import Database, Row
 from jobctl.stores.backends.sql.failures import BadValue, Violation, damaged_record
 from jobctl.stores.backends.sql.layout import STATES, Ids, Layout, as_text, storable, stored_ids
-from jobctl.stores.backends.sql.paging import pages, read_ahead
+from jobctl.stores.backends.sql.paging import pages
 from jobctl.stores.backends.sql.rows import dump_rows, insert_rows
 from jobctl.stores.backends.sql.stamps import body_sql, read_stamp, stamp_sql
 from jobctl.stores.backends.sql.standby import replica_spots
@@ -221,13 +222,14 @@ class SqlStore(Store):
     ) -> Skips:
         layout = self.layout
         ids = stored_ids(self.db, layout.id, jobs)
-        if self.db.is_postgres:
-            # Whoever holds a row's lock is changing it. Tokens are read by a second statement,
-            # which sees all that was committed before the locks were taken.
-            locked = self._select("1", ids, tail="FOR NO KEY UPDATE SKIP LOCKED")
+        # Whoever holds a row's lock is changing it.
+        lock = "FOR NO KEY UPDATE SKIP LOCKED" if self.db.is_postgres else ""
+        if lock and layout.joins:
+            # Locking reads the row again, but not other tables. A second statement does.
+            locked, lock = self._select("1", ids, tail=lock), ""
             if len(locked) < len(jobs):
                 ids = stored_ids(self.db, layout.id, (row[0] for row in locked))
-        found = self._select(f"{layout.state}, {layout.token}", ids, layout.joins)
+        found = self._select(f"{layout.state}, {layout.token}", ids, layout.joins, lock)
         # An id that several rows share would take them all along.
         rows_of = Counter(map(itemgetter(0), found))
         held = {
