@@ -32,11 +32,8 @@ from tests.support.stores import opened
 
 
 @pytest.fixture
-def queue(redis_url, monkeypatch):
-    monkeypatch.setenv("JOBCTL_URL", redis_url)
-    harness = CeleryHarness(redis_url)
-    yield harness
-    harness.close()
+def queue(redis_url, point_at):
+    return point_at(CeleryHarness(redis_url))
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Real workers without the guard."""
 
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -42,9 +43,8 @@ def bound(self, result, key):
 
 @pytest.fixture
 def site(redis_url):
-    site = CeleryApp(redis_url, TASKS)
-    yield site
-    site.close()
+    with closing(CeleryApp(redis_url, TASKS)) as site:
+        yield site
 
 
 def test_verdicts_predict_the_worker_and_what_it_drops_is_counted(site):

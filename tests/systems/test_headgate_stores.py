@@ -18,16 +18,6 @@ NAME = "send-email"
 
 
 @pytest.fixture
-def point_at(monkeypatch, request):
-    def point_at(harness):
-        request.addfinalizer(harness.close)
-        monkeypatch.setenv("JOBCTL_URL", harness.url)
-        return harness
-
-    return point_at
-
-
-@pytest.fixture
 def pg(postgres_url, point_at):
     return point_at(OnPostgres(postgres_url))
 

@@ -75,10 +75,9 @@ def test_a_worker_without_the_first_upcaster(queue):
     lose_and_restore_an_upcaster(queue)
 
 
-def test_the_same_on_a_redis_cluster(cluster, monkeypatch, request):
+def test_the_same_on_a_redis_cluster(cluster, monkeypatch, point_at):
     owner, other = cluster if redis.crc.key_slot(b"{fleet}") < 8192 else reversed(cluster)
-    harness = OnRedis(owner.url(), "headgate:{fleet}")
-    request.addfinalizer(harness.close)
+    harness = point_at(OnRedis(owner.url(), "headgate:{fleet}"))
     monkeypatch.setenv("JOBCTL_URL", other.url())
 
     lose_and_restore_an_upcaster(harness)

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
@@ -38,14 +37,12 @@ def send_email({argument}, _v=1):
 
 
 @pytest.fixture
-def queue(postgres_url, monkeypatch):
-    monkeypatch.setenv("JOBCTL_URL", postgres_url)
-    with closing(Procrastinate(postgres_url)) as harness:
-        Path("removed.py").write_text(APP.format(url=postgres_url))
-        for module, argument in (("restored", "to"), ("renamed", "address")):
-            code = APP.format(url=postgres_url) + SEND_EMAIL.format(argument=argument)
-            Path(f"{module}.py").write_text(code)
-        yield harness
+def queue(postgres_url, point_at):
+    Path("removed.py").write_text(APP.format(url=postgres_url))
+    for module, argument in (("restored", "to"), ("renamed", "address")):
+        code = APP.format(url=postgres_url) + SEND_EMAIL.format(argument=argument)
+        Path(f"{module}.py").write_text(code)
+    return point_at(Procrastinate(postgres_url))
 
 
 def run_worker(module):

@@ -33,11 +33,8 @@ SEND = "def send(to):\n    record(to)\n"
 
 
 @pytest.fixture
-def rq(redis_url, monkeypatch):
-    monkeypatch.setenv("JOBCTL_URL", redis_url)
-    harness = RqHarness(redis_url)
-    yield harness
-    harness.close()
+def rq(redis_url, point_at):
+    return point_at(RqHarness(redis_url))
 
 
 def listed():
