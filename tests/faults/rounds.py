@@ -7,18 +7,22 @@ import resource
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
-from contextlib import ExitStack, closing, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from jobctl.cli.main import app
 from jobctl.operations import discard as discarding
-from jobctl.records import PARKED, State
-from tests.contract.shortcuts import emails, worker
+from jobctl.operations import requeue as requeuing
+from jobctl.records import IN_FLIGHT, PARKED, State
+from tests.contract.shortcuts import emails, ids
 from tests.faults.relay import Relay
 from tests.support.command import jobctl
 from tests.support.servers import Postgres, Redis, wait_for
+from tests.support.workers import RECORDED, forked, forking
 
 FAULTS = ("kill", "two-at-once", "restart", "lost-reply", "full-disk")
 ACTIONS = ("requeue", "discard")
@@ -47,61 +51,63 @@ def play(harness, server, fault, action, seed):
         if server:
             stack.callback(server.drop_database, url)
         queue = stack.enter_context(closing(harness(url)))
-        return _Round(queue, server, folder, action, random.Random(seed)).play(fault)
+        return _Round(queue, server, folder, action, random.Random(seed), stack).play(fault)
 
 
 class _Round:
-    def __init__(self, queue, server, folder, action, dice):
+    def __init__(self, queue, server, folder, action, dice, stack):
         self.queue, self.server, self.folder = queue, server, folder
-        self.action, self.dice = action, dice
+        self.action, self.dice, self.stack = action, dice, stack
         self.journal = folder / "journal.jsonl"
-        self.payloads = dict(
-            zip(queue.add(queue.stranded, "send-email", emails(JOBS)), emails(JOBS), strict=True)
-        )
-        self.taken = []
+        self.is_paced = dice.random() < 0.5
+        self.go = forking.Event()
+        self.payloads = {}  # of every job, by id
+        self.stranded = set(self._add(queue.stranded, JOBS))
 
     def play(self, fault):
         struck = getattr(self, fault.replace("-", "_"))()
-        self.queue.verify()
-        self.taken += self.queue.work()
+        self._settle()
         self._assert_accounted_for()
         self._finish()
         return struck
 
     def kill(self):
-        run = self._start()
+        run = self._fork()
         with self._traffic():
             self._await_a_random_moment(run)
-            os.kill(run, signal.SIGKILL)
-            return _wait(run) == -signal.SIGKILL
+            run.kill()
+            code = _wait(run)
+        assert code in (0, -signal.SIGKILL), self._log()
+        return bool(self._parked())
 
     def two_at_once(self):
         # A discard races a requeue as often as its own twin.
-        runs = [self._start(), self._start(self.dice.choice([self.action, "requeue"]))]
+        runs = [self._fork(), self._fork(self.dice.choice([self.action, "requeue"]))]
         with self._traffic():
             codes = [_wait(run) for run in runs]
         assert set(codes) <= {0, 1}, self._log()
         return 1 in codes
 
     def restart(self):
-        run = self._start()
+        """With no worker, since one that is cut off may rightly run a job again."""
+        run = self._fork()
+        self.go.set()
         self._await_a_random_moment(run)
         self.server.stop(signal.SIGKILL if isinstance(self.server, Redis) else signal.SIGQUIT)
         self.server.start()
         if isinstance(self.server, Redis):
             wait_for(self.server.has_loaded)
-        code = _wait(run)
+        assert _wait(run) in (0, 3), self._log()
         # The harness's own connection is dead too, and its first use finds that out.
         with suppress(Exception):
             self.queue.snapshot()
-        assert code in (0, 3), self._log()
-        return code == 3
+        self.queue.verify()
+        self._start_worker()
+        return bool(self._parked())
 
     def lost_reply(self):
         with Relay(self.server.port, self.dice.randrange(JOBS // _BATCH)) as relay:
-            run = self._start(
-                url=self.queue.url.replace(f":{self.server.port}/", f":{relay.port}/")
-            )
+            run = self._fork(url=self.queue.url.replace(f":{self.server.port}/", f":{relay.port}/"))
             with self._traffic():
                 code = _wait(run)
         assert (relay.cut, code) == (True, 3), self._log()
@@ -109,7 +115,7 @@ class _Round:
 
     def full_disk(self):
         self.journal.write_bytes(b" " * _PADDING + b"\n")
-        run = self._start(room=_PADDING + self.dice.randrange(JOBS * 200))
+        run = self._fork(room=_PADDING + self.dice.randrange(JOBS * 200))
         with self._traffic():
             code = _wait(run)
         assert code == 3, self._log()
@@ -119,57 +125,98 @@ class _Round:
     def _words(self, action, url=None):
         own = ["--force", "--tries", "9"] if action == "requeue" else []
         where = ["--url", url or self.queue.url, "--journal", str(self.journal)]
-        return [action, "send-email", "--state", self.queue.stranded, "--yes", *own, *where]
+        return [action, RECORDED, "--state", self.queue.stranded, "--yes", *own, *where]
 
-    def _start(self, action=None, url=None, room=None):
-        """jobctl in a forked process, which spares each round the imports, with small batches."""
+    def _fork(self, action=None, url=None, room=None):
+        """jobctl with small batches. It is forked before a worker has threads, and awaits `go`."""
         action = action or self.action
-        rate = ["--rate", f"{_BATCH * 20}/s"] if action == "requeue" else []
-        if run := os.fork():
-            return run
-        try:
-            sys.stdout = sys.stderr = (self.folder / "log").open("a", buffering=1)
-            discarding.BATCH = _BATCH
-            if room:
-                resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
-            app([*self._words(action, url), *rate], prog_name="jobctl")
-        except SystemExit as done:
-            os._exit(done.code)
-        finally:
-            os._exit(70)
+        words = self._words(action, url)
+
+        def run():
+            try:
+                sys.stdout = sys.stderr = (self.folder / "log").open("a", buffering=1)
+                requeuing.BATCH = discarding.BATCH = _BATCH
+                if action == "requeue" and self.is_paced:
+                    words.extend(["--rate", f"{_BATCH * 20}/s"])
+                if room:
+                    resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+                self.go.wait()
+                app(words, prog_name="jobctl")
+            except SystemExit as done:
+                os._exit(done.code)
+            finally:
+                os._exit(70)
+
+        return self.stack.enter_context(forked(run))
 
     def _await_a_random_moment(self, run):
         """Just after one of the journal's lines, so that faults land in and between batches."""
         lines = self.dice.randrange(2 * JOBS // _BATCH - 1)
+        delay = self.dice.expovariate(500)
         deadline = time.monotonic() + 60
         while not self.journal.exists() or self.journal.read_bytes().count(b"\n") < lines:
-            if os.waitid(os.P_PID, run, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if not run.is_alive():
                 return
             assert time.monotonic() < deadline, self._log()
             time.sleep(0.0005)
-        time.sleep(self.dice.expovariate(500))
+        time.sleep(delay)
 
+    def _add(self, state, count):
+        payloads = emails(count, start=len(self.payloads))
+        ids = self.queue.add(state, RECORDED, payloads)
+        self.payloads.update(zip(ids, payloads, strict=True))
+        return ids
+
+    def _start_worker(self):
+        """It stays until the end of the round."""
+        self.runs = self.stack.enter_context(self.queue.worker())
+
+    @contextmanager
     def _traffic(self):
-        stack = ExitStack()
-        stack.callback(lambda: self.taken.extend(taken))
-        taken = stack.enter_context(worker(self.queue))
-        self.queue.add(State.READY, "bystander", [{}] * 5)
-        return stack
+        """Lets jobctl go, beside a worker that is known to be up, and a producer."""
+        self._start_worker()
+        self._run_a_new_job()
+        stop = threading.Event()
+
+        def produce():
+            while not stop.wait(0.02):
+                self._add(State.READY, 1)
+
+        with ThreadPoolExecutor() as threads:
+            producer = threads.submit(produce)
+            self.go.set()
+            try:
+                yield
+            finally:
+                stop.set()
+        producer.result()
+
+    def _run_a_new_job(self):
+        [job_id] = self._add(State.READY, 1)
+        wait_for(lambda: job_id in self._ran(), what="the worker to run a new job")
+
+    def _settle(self):
+        """Until the worker is idle. It takes a new job last, so jobctl is not the only witness."""
+        self._run_a_new_job()
+        wait_for(lambda: not self._listed(IN_FLIGHT), what="the worker to finish")
+        self.queue.verify()
 
     def _log(self):
         return (self.folder / "log").read_text()
 
+    def _listed(self, states):
+        return ids("--state", ",".join(states), "--url", self.queue.url)
+
     def _parked(self):
-        jobs = jobctl("list", "send-email", "--json", "--url", self.queue.url).json["jobs"]
-        assert {job["state"] for job in jobs} <= PARKED
-        return [job["id"] for job in jobs]
+        return self._listed(PARKED)
 
     def _ran(self):
-        return [job_id for job_id, _ in self.taken if job_id in self.payloads]
+        return [job_id for job_id, _ in self.runs()]
 
     def _assert_accounted_for(self):
-        places = Counter(self._parked() + self._ran())
-        assert max(places.values(), default=1) == 1, "a job is doubled"
+        parked = self._parked()
+        places = Counter(parked + self._ran())
+        assert max(places.values()) == 1, "a job is doubled"
         saved = {
             line.get("id")
             for path in self._archives()
@@ -177,30 +224,29 @@ class _Round:
         }
         assert set(self.payloads) <= places.keys() | saved, "a job is lost"
         history = jobctl("history", "--json", "--journal", self.journal).json["jobs"]
-        left = set(self.payloads) - set(self._parked())
+        left = self.stranded - set(parked)
         assert left <= {job["id"] for job in history}, "the journal misses a job"
 
     def _finish(self):
         """A rerun finishes the work. Then every job comes back, and runs once, untouched."""
         rerun = jobctl(*self._words(self.action))
-        self.taken += self.queue.work()
         assert (rerun.code, self._parked()) == (0, []), rerun.text
         for path in self._archives():
             where = ["--url", self.queue.url, "--journal", self.journal]
             restored = jobctl("restore", path, "--force", *where)
             assert restored.code in (0, 1), restored.text
         assert jobctl(*self._words("requeue")).code == 0
-        self.taken += self.queue.work()
+        self._settle()
         assert Counter(self._ran()) == Counter(list(self.payloads)), "a job is lost or doubled"
-        assert dict(self.taken).items() >= self.payloads.items()
-        self.queue.verify()
+        assert dict(self.runs()) == self.payloads, "a payload has changed"
 
     def _archives(self):
         return sorted(self.folder.glob("discarded-*"))
 
 
 def _wait(run):
-    return os.waitstatus_to_exitcode(os.waitpid(run, 0)[1])
+    run.join()
+    return run.exitcode
 
 
 def _parsed(text):

@@ -26,7 +26,9 @@ def running():
 @each_harness
 @pytest.mark.parametrize("action", ACTIONS)
 def test_no_fault_loses_or_doubles_a_job(harness, action, running):
-    struck = [play(harness, running.get(harness.engine), f, action, f) for f in faults_of(harness)]
+    server = running.get(harness.engine)
+
+    struck = [play(harness, server, f, action, f"{harness.label}-{f}") for f in faults_of(harness)]
 
     assert any(struck)
 

@@ -3,9 +3,11 @@
 Each module in this folder lists its Harness classes in `HARNESSES`, and they are found from there.
 """
 
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 from jobctl.records import State
+from tests.contract.shortcuts import worker as imitated_worker
 
 
 def from_now(**span):
@@ -63,6 +65,16 @@ class Harness:
         from another thread, since it claims each job atomically.
         """
         raise NotImplementedError
+
+    @contextmanager
+    def worker(self):
+        """Run the system's own worker, with a handler for the job named `RECORDED`.
+
+        Yields a function that returns (id, payload) for each run of that handler so far. A system
+        with no worker that runs here keeps this one, which calls `work`.
+        """
+        with imitated_worker(self) as taken:
+            yield taken.copy
 
     def cycle(self, job_id):
         """Take one ready job through every state it can have and back to ready, step by step as

@@ -8,10 +8,12 @@ import uuid
 from collections import Counter
 
 import celery
+import celery.worker
 import redis
 
 from jobctl.formats.celery_guard import FOLLOWED_KEY, PARKED_KEY, REQUEUED_AS, made_up_id
 from jobctl.formats.guard import LEDGER_KEY, Parking
+from jobctl.guards.celery import install
 from jobctl.guards.celery.broker import Broker, Popped
 from jobctl.guards.counters import Increment
 from jobctl.guards.gate import CORRUPT, NO_HANDLER
@@ -19,6 +21,7 @@ from jobctl.records import PARKED, UNFINISHED, State
 from jobctl.spill import batched
 from tests.harnesses.base import Harness, from_now
 from tests.support.redis_keys import snapshot
+from tests.support.workers import RECORDED, forked_worker
 
 
 class CeleryHarness(Harness):
@@ -149,6 +152,24 @@ class CeleryHarness(Harness):
                 _, kwargs, _ = json.loads(base64.b64decode(message["body"]))
                 done.append((message["headers"]["id"], kwargs))
         return done
+
+    def worker(self):
+        def serve(record):
+            app = celery.Celery(broker=self.url)
+            app.conf.broker_transport_options = self.app.conf.broker_transport_options
+            # A late acknowledgement keeps a job in the store until it has run. With a limit on
+            # prefetching, the solo pool would pause for a second each time that it got there.
+            app.conf.update(task_acks_late=True, worker_prefetch_multiplier=0)
+            install(app)
+
+            @app.task(name=RECORDED, bind=True, shared=False)
+            def handler(task, **payload):
+                record(task.request.id, payload)
+
+            alone = {"without_mingle": True, "without_gossip": True, "without_heartbeat": True}
+            app.WorkController(queues=["default"], pool="solo", concurrency=1, **alone).start()
+
+        return forked_worker(serve)
 
     def cycle(self, job_id):
         """As with acks_late: a task that is acknowledged early is in no key while it runs."""

@@ -3,19 +3,23 @@
 import time
 import traceback
 import uuid
+from contextlib import contextmanager
 
 import dramatiq
 import redis
 from dramatiq import Message, MessageProxy
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.errors import ActorNotFound
+from dramatiq.middleware import CurrentMessage
 
 from jobctl.formats.guard import Parking
 from jobctl.guards.dramatiq import install
 from jobctl.records import UNFINISHED, State
 from jobctl.spill import batched
 from tests.harnesses.base import Harness, from_now
+from tests.support.dramatiq_app import working
 from tests.support.redis_keys import snapshot
+from tests.support.workers import RECORDED
 
 WEEK_MS = 7 * 86400 * 1000
 
@@ -138,6 +142,18 @@ class Dramatiq(Harness):
                         consumer.ack(message)
                     done.append((message.message_id, message.kwargs))
         return done
+
+    @contextmanager
+    def worker(self):
+        runs = []
+
+        @dramatiq.actor(broker=self.broker, actor_name=RECORDED)
+        def handler(**payload):
+            runs.append((CurrentMessage.get_current_message().message_id, payload))
+
+        self.broker.add_middleware(CurrentMessage())
+        with working(self.broker):
+            yield runs.copy
 
     def claim(self, queue, job_id):
         """A fetch of one chosen message."""

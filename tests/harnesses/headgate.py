@@ -4,15 +4,17 @@ import json
 import re
 import uuid
 from collections import Counter, defaultdict
+from contextlib import closing, contextmanager
 
 import redis
 from psycopg.sql import Identifier
 
 from jobctl.records import State
 from tests.harnesses.base import Harness, from_now
-from tests.support.headgate import Native
+from tests.support.headgate import Native, Yielding
 from tests.support.redis_keys import snapshot
 from tests.support.sql import Sql
+from tests.support.workers import run_log
 
 DAY_MS = 86_400_000
 LIVE = ("pending", "scheduled", "available", "running", "retryable")
@@ -97,6 +99,11 @@ class Headgate(Harness):
         taken = self.take("undecodable", error=NO_UPCASTER) if fail else self.take("success")
         return [(job_id, json.loads(payload)) for job_id, payload in taken]
 
+    @contextmanager
+    def worker(self):
+        with run_log() as (log, runs), self.native.start("work", stdout=log):
+            yield runs
+
     def cycle(self, job_id):
         self.edit(job_id, attempt=0)  # each lap spends one
         for outcome in ("snooze", "retry"):
@@ -147,6 +154,15 @@ class OnPostgres(Headgate):
     def close(self):
         super().close()
         self.sql.close()
+
+    @contextmanager
+    def worker(self):
+        usual = self.native
+        try:
+            with super().worker() as runs, closing(Yielding(*usual.place)) as self.native:
+                yield runs
+        finally:
+            self.native = usual
 
     def edit(self, job_id, **fields):
         for name, value in fields.items():

@@ -8,6 +8,7 @@ from procrastinate.jobs import Job
 from jobctl.records import State
 from tests.harnesses.base import from_now
 from tests.support.sql import SqlHarness, stamped, unstamped
+from tests.support.workers import RECORDED, forked_worker
 
 COLUMNS = "queue_name, task_name, args, status, scheduled_at, attempts, worker_id, lock"
 
@@ -22,13 +23,12 @@ class Procrastinate(SqlHarness):
     def __init__(self, url, namespace=None):
         schema = namespace or "public"
         super().__init__(url, schema)
-        connector = procrastinate.SyncPsycopgConnector(
-            conninfo=url, kwargs={"options": f"-c search_path={schema}"}, min_size=1, max_size=2
-        )
+        self.place = {"conninfo": url, "kwargs": {"options": f"-c search_path={schema}"}}
+        connector = procrastinate.SyncPsycopgConnector(**self.place, min_size=1, max_size=2)
         self.app = procrastinate.App(connector=connector).open()
         self.app.schema_manager.apply_schema()
         # Its heartbeat stays fresh, however long a test takes.
-        [self.worker] = self.sql.column(
+        [self.worker_id] = self.sql.column(
             "INSERT INTO procrastinate_workers (last_heartbeat) VALUES (?) RETURNING id",
             from_now(days=1),
         )
@@ -66,7 +66,7 @@ class Procrastinate(SqlHarness):
         self.sql(
             "UPDATE procrastinate_jobs SET status = 'doing', scheduled_at = NULL, worker_id = ?"
             " WHERE id = ANY(?)",
-            *(self.worker, ids),
+            *(self.worker_id, ids),
         )
 
     def retry(self, ids, due_at):
@@ -95,15 +95,28 @@ class Procrastinate(SqlHarness):
 
     def work(self, *, fail=False):
         taken = self.sql(
-            f"UPDATE procrastinate_jobs SET status = 'doing', worker_id = {self.worker}"
+            f"UPDATE procrastinate_jobs SET status = 'doing', worker_id = {self.worker_id}"
             " WHERE status = 'todo' AND lock IS NULL AND (scheduled_at > now()) IS NOT TRUE"
             " RETURNING id, args"
         )
-        fetch = f"SELECT id, args FROM procrastinate_fetch_job_v2(NULL, {self.worker}) WHERE id > 0"
-        while locked := self.sql(fetch):
+        fetch = f"procrastinate_fetch_job_v2(NULL, {self.worker_id})"
+        while locked := self.sql(f"SELECT id, args FROM {fetch} WHERE id > 0"):
             taken += locked
         self.finish([job_id for job_id, _ in taken], "failed" if fail else "succeeded")
         return [(str(job_id), unstamped(args)) for job_id, args in taken]
+
+    def worker(self):
+        def serve(record):
+            connector = procrastinate.PsycopgConnector(**self.place, min_size=1, max_size=2)
+            app = procrastinate.App(connector=connector)
+
+            @app.task(name=RECORDED, pass_context=True)
+            async def handler(context, **payload):
+                record(context.job.id, payload)
+
+            app.run_worker(fetch_job_polling_interval=0.02)
+
+        return forked_worker(serve)
 
     def cycle(self, job_id):
         ids = [int(job_id)]

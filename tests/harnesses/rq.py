@@ -2,13 +2,15 @@
 
 import os
 import pickle
+import sys
 import traceback
 import uuid
 import zlib
 from collections import Counter
+from types import SimpleNamespace
 
 import redis
-from rq import Queue
+from rq import Queue, SimpleWorker, get_current_job
 from rq.cron import CronJob, CronScheduler
 from rq.executions import Execution
 from rq.job import Job, JobStatus
@@ -20,6 +22,7 @@ from jobctl.records import UNFINISHED, State
 from jobctl.spill import batched
 from tests.harnesses.base import Harness, from_now
 from tests.support.redis_keys import snapshot
+from tests.support.workers import RECORDED, forked_worker
 
 INDEXES = {
     "wip": b"started",
@@ -191,6 +194,18 @@ class RqHarness(Harness):
                 self.end(job, self.claim(job), finish)
                 done.append((job.id, {k: v for k, v in job.kwargs.items() if k != "_v"}))
         return done
+
+    def worker(self):
+        def serve(record):
+            def handler(**payload):
+                record(get_current_job().id, payload)
+
+            module, function = RECORDED.split(".")
+            sys.modules[module] = SimpleNamespace(**{function: handler})
+            # RQ's other worker differs only in forking for each job, which is slow.
+            SimpleWorker([self.queue()], connection=self.connection).work(logging_level="ERROR")
+
+        return forked_worker(serve)
 
     def cycle(self, job_id):
         job = Job.fetch(job_id, connection=self.connection)

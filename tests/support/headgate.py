@@ -32,8 +32,8 @@ class Native:
         self.turn = threading.Lock()
         self.process = self.start("serve")
 
-    def start(self, command, *flags):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    def start(self, command, *flags, stdout=subprocess.PIPE):
+        pipes = {"stdin": subprocess.PIPE, "stdout": stdout}
         return subprocess.Popen([app(), command, *self.place, *flags], text=True, **pipes)
 
     def __call__(self, op, **request):
@@ -72,3 +72,22 @@ class Native:
 
     def close(self):
         self.process.communicate()
+
+
+class Yielding(Native):
+    """A producer on Postgres that gives way when it has waited for a lock, and tries again.
+
+    In Headgate 0.1.10 an enqueue and an acknowledgement lock `headgate_partition_counter` and
+    `headgate_inflight` in opposite orders. If Postgres ends that deadlock by failing the
+    acknowledgement, a job that has run is parked as crashed, with no jobctl involved.
+    """
+
+    def __init__(self, url, namespace):
+        super().__init__(f"{url}?options=-c%20lock_timeout%3D50", namespace)
+
+    def _ask(self, line):
+        for _ in range(200):
+            answer = super()._ask(line)
+            if not answer.get("error", "").startswith("Backend"):  # it says no more than that
+                break
+        return answer

@@ -16,8 +16,10 @@ def snapshot(client):
     pipe = client.pipeline(transaction=False)
     for key in keys:
         pipe.type(key)
-    for key, kind in zip(keys, pipe.execute(), strict=True):
+    # A live worker's leases come and go.
+    kinds = {key: kind for key, kind in zip(keys, pipe.execute(), strict=True) if kind != b"none"}
+    for key, kind in kinds.items():
         READS[kind](pipe, key)
         pipe.pexpiretime(key)
     replies = pipe.execute()
-    return dict(zip(keys, zip(replies[::2], replies[1::2], strict=True), strict=True))
+    return dict(zip(kinds, zip(replies[::2], replies[1::2], strict=True), strict=True))

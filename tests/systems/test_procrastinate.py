@@ -134,7 +134,7 @@ def test_a_worker_that_leaves_spoils_neither_a_plan_nor_an_archive(queue, store)
     kept, discarded = parked(store)
     records = store.dump([discarded])
     assert store.discard([discarded]) == {}
-    queue.sql("SELECT procrastinate_unregister_worker_v1(?)", queue.worker)
+    queue.sql("SELECT procrastinate_unregister_worker_v1(?)", queue.worker_id)
     assert requeue(store, [kept]) == store.restore(records) == {}
     assert [job.id for job in parked(store)] == [discarded.id]
 

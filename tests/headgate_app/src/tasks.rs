@@ -35,6 +35,14 @@ struct Charge {
     card: String,
 }
 
+/// The fault harness's job. It keeps every field, so that a changed payload shows.
+#[derive(Serialize, Deserialize, Task)]
+#[task(kind = "runs.record")]
+struct Recorded {
+    #[serde(flatten)]
+    fields: BTreeMap<String, serde_json::Value>,
+}
+
 fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Decoded<T> {
     serde_json::from_slice(bytes).map_err(|error| CodecError::Malformed(error.to_string()))
 }
@@ -78,6 +86,7 @@ async fn handle<T: Serialize>(job: JobCtx, task: T) -> std::result::Result<(), J
 pub fn registry() -> Result<Registry> {
     let mut registry = Registry::new();
     registry.register(handle::<Welcome>)?;
+    registry.register(handle::<Recorded>)?;
     register_encrypted(&mut registry, Arc::new(keyring()?), handle::<Charge>)?;
     Ok(registry)
 }
@@ -103,6 +112,7 @@ pub fn decode() -> Result<()> {
         };
         let answer = match job.kind.as_str() {
             Welcome::TYPE => verdict(Welcome::upcast(job.schema_version, &job.payload)),
+            Recorded::TYPE => verdict(Recorded::upcast(job.schema_version, &job.payload)),
             Charge::TYPE => verdict(
                 decrypt_envelope(&keys, &job)
                     .map_err(|error| CodecError::Malformed(error.to_string()))
