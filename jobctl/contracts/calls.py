@@ -5,22 +5,24 @@
     version = stamp(contract, call, signature)  on enqueue
     bound = bind(contract, call, ...)           on delivery, and for a verdict
     signature.check(handler_call(...))          once `bound.payload` is upcast and validated
+    without_contract(call, version, ...)        in place of those two, for a name that has none
 
 Each raises Undecodable or FutureVersion, whose text holds no payload value. A bare PayloadError
 means that the arguments cannot be judged. Any other error is an upcaster's own, and may pass.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pydantic_core import PydanticSerializationError
 
 from jobctl.contracts import schemas
-from jobctl.contracts.contract import Contract
+from jobctl.contracts.contract import Contract, too_new
 from jobctl.contracts.failures import PayloadError, Undecodable
 from jobctl.contracts.models import Model
 from jobctl.contracts.signatures import AWAITED, Signature, positional_arguments
-from jobctl.formats.payload import VERSION_KEY
+from jobctl.formats.payload import VERSION_KEY, call_payload
 from jobctl.records import Call
 
 
@@ -46,6 +48,25 @@ def stamp(contract: Contract, call: Call, signature: Signature | None = None) ->
     payload = contract.upcast(bound.payload, contract.version)
     contract.model.validate(payload, awaited=bound.awaited)
     return contract.version
+
+
+def without_contract(
+    call: Call, version: int | None, signature: Signature | None, *, has_registry: bool = True
+) -> Call:
+    """A name with no contract is version 1, unless its handler is given `_v` to judge."""
+    is_named = signature and signature.reads_version
+    if VERSION_KEY in call_payload(call) and (is_named or not call.kwargs):
+        return call
+    if has_registry and version and version > 1:
+        raise too_new(version, 1)
+    return without_stamp(call)
+
+
+def without_stamp(call: Call) -> Call:
+    if VERSION_KEY not in call.kwargs:
+        return call
+    kwargs = {key: value for key, value in call.kwargs.items() if key != VERSION_KEY}
+    return replace(call, kwargs=kwargs)
 
 
 def bind(contract: Contract, call: Call, version: int | None, signature: Signature | None) -> Bound:

@@ -36,6 +36,8 @@ class Combined:
     contracts: Mapping[str, Contract] = field(default_factory=dict)  # by name and by alias
     decoder: Decoder | None = None
     caveats: Sequence[str] = ()
+    # Workers are taken to have a guard with a jobctl.Registry, even one with no contract yet.
+    is_guarded: bool = False
 
     def __post_init__(self) -> None:
         self._plan = lru_cache(4096)(self._make_plan)
@@ -112,7 +114,11 @@ class Combined:
             return lambda _: route
         if self.decoder:
             return partial(_for_decoder, handler)
-        return partial(_by_handler, handler) if handler else lambda _: NO_HANDLER
+        if handler is None:
+            return lambda _: NO_HANDLER
+        if self.is_guarded:
+            return partial(_without_contract, handler, version)
+        return partial(_by_handler, handler)
 
 
 def _nameless(body: Body) -> Ruling:
@@ -141,12 +147,22 @@ def _by_handler(handler: Handler, body: Body) -> Ruling:
     return signature.rule(positional_arguments(body), body.kwargs)
 
 
+def _without_contract(handler: Handler, version: int | None, body: Body) -> Ruling:
+    if body is None:
+        calls.without_contract(Call((), {}), version, handler.signature)
+        return OK
+    call = body if isinstance(body, Call) else Call((), _keywords(body))
+    if version != 1 or VERSION_KEY in call.kwargs:
+        call = calls.without_contract(call, version, handler.signature)
+    return _by_handler(handler, call)
+
+
 def _by_contract(contract: Contract, version: int | None, signature: Signature | None) -> Plan:
     thorough = partial(_thoroughly, contract, version, signature)
     model = contract.model
     if version is None or version not in contract.versions or not model.is_exact:
         return thorough
-    if not _always_binds(contract, signature):
+    if (signature and signature.enforced) or not _always_binds(contract, signature):
         return thorough
     validate, find_loss, loads = model.validator.validate_json, model.find_loss, orjson.loads
 
@@ -214,13 +230,17 @@ def _thoroughly(
             raise PayloadError("the upcaster may need the result of an earlier step") from None
         raise
     decoded = model.validate(payload, awaited=bound.awaited)
+    loss = None
     if signature:
-        signature.check(calls.handler_call(contract, bound, payload, decoded, signature))
+        given = calls.handler_call(contract, bound, payload, decoded, signature)
+        signature.check(given)
+        if signature.enforced:
+            loss = signature.enforce(given.args, given.kwargs, model.retired)
     if not model.is_exact:
         return _INEXACT
     if bound.awaited:
         payload = {**payload, **dict.fromkeys(model.fields.keys() & bound.awaited)}
-    loss = model.find_loss(payload, "") if model.find_loss else None
+    loss = (model.find_loss and model.find_loss(payload, "")) or loss
     return Ruling(Verdict.LOSSY, loss) if loss else OK
 
 

@@ -36,7 +36,7 @@ class Contract:
         if version is None:
             raise Undecodable("version is not a positive integer")
         if version > self.version:
-            raise FutureVersion(f"version {version} is newer than this code's {self.version}")
+            raise too_new(version, self.version)
         if version != self.version and version not in self.upcasters:
             raise Undecodable(f"no upcaster from version {version}")
         return version
@@ -76,6 +76,10 @@ class Contract:
             payload.pop(VERSION_KEY, None)
             version = to
         return payload
+
+
+def too_new(version: int, newest: int) -> FutureVersion:
+    return FutureVersion(f"version {version} is too new: the registry reads up to version {newest}")
 
 
 def _copy(value: Any) -> Any:

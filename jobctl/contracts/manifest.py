@@ -60,7 +60,7 @@ class Parameters(_Record):
         return Signature(**own)
 
 
-def _cannot_validate(_: object) -> None:
+def _cannot_validate(*_: object) -> None:
     raise PayloadError("a manifest cannot run the validation that this handler asks for")
 
 

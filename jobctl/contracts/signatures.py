@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from inspect import Parameter
+from itertools import takewhile
 from typing import Any
 
 from jobctl.contracts import schemas
@@ -52,11 +53,15 @@ class Signature:
     drops_keywords: bool = False  # and never looks at them
     # A decorator that changes the arguments may supply some, and take others for itself.
     decorated: bool = False
-    # One has parameters of its own. Recording that would outdate the manifests that exist.
+    # One has parameters of its own, or the handler's class has a hook that may change the
+    # arguments. Recording that would outdate the manifests that exist.
     shares_arguments: bool = False
     decodes: bool = False  # it hands its payload to `registry.decode`
-    # Hints that the worker does enforce. Each check raises Undecodable, or says what is lost.
-    enforced: Mapping[str, Callable[[Any], str | None]] = field(default_factory=dict)
+    # Hints that the worker does enforce. Given a value and the retired keys, each check raises
+    # Undecodable, or says what is lost.
+    enforced: Mapping[str, Callable[[Any, frozenset[str]], str | None]] = field(
+        default_factory=dict
+    )
 
     def __post_init__(self) -> None:
         self.keywords = frozenset(self.hints).difference(self.positional[: self.positional_only])
@@ -90,7 +95,7 @@ class Signature:
             more_positional=Parameter.VAR_POSITIONAL in rest,
             more_keywords=keywords is not None,
             drops_keywords=keywords is not None and not _reads(function, keywords),
-            decorated=not all(passes_through(each.__code__) for each in wrappers),
+            decorated=not all(_passes_through(each.__code__) for each in wrappers),
             shares_arguments=any(inspect.getargs(each.__code__).args for each in wrappers),
             decodes=decodes_for_itself(handler),
         )
@@ -114,11 +119,20 @@ class Signature:
     def rule(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ruling:
         ruling = self._rulings(tuple(kwargs), *map(type, args), *map(type, kwargs.values()))
         if self.enforced and ruling.verdict in (Verdict.OK, Verdict.LOSSY):
-            given = {**dict(zip(self.positional, args, strict=False)), **kwargs}
-            for name, check in self.enforced.items():
-                if given.get(name, AWAITED) is not AWAITED and (loss := check(given[name])):
-                    ruling = Ruling(Verdict.LOSSY, loss)
+            loss = self.enforce(args, kwargs)
+            return Ruling(Verdict.LOSSY, loss) if loss else ruling
         return ruling
+
+    def enforce(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], retired: frozenset[str] = frozenset()
+    ) -> str | None:
+        """Run the worker's own checks on a call that binds, and say what is lost."""
+        given = {**dict(zip(self.positional, args, strict=False)), **kwargs}
+        loss = None
+        for name, check in self.enforced.items():
+            if given.get(name, AWAITED) is not AWAITED:
+                loss = check(given[name], retired) or loss
+        return loss
 
     def _bind(self, count: int, *keys: str) -> Ruling | None:
         filled = self.positional[:count]
@@ -180,8 +194,18 @@ def _unwrapped(handler: Any) -> tuple[Any, list[Any]]:
     return inspect.unwrap(handler, stop=decides), wrappers
 
 
+def intercepts_call(kind: type, base: type) -> bool:
+    """Whether a `__call__` that `kind` puts in front of `base`'s may change the arguments."""
+    for each in takewhile(lambda each: each is not base, kind.__mro__):
+        if method := vars(each).get("__call__"):
+            code = getattr(method, "__code__", None)
+            if not (code and _passes_through(code) and len(inspect.getargs(code).args) == 1):
+                return True
+    return False
+
+
 @lru_cache(256)
-def passes_through(code: Any) -> bool:
+def _passes_through(code: Any) -> bool:
     """Whether a wrapper does nothing with its arguments but hand them on, as they are."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(code)))

@@ -45,7 +45,8 @@ def combine(sources: Sequence[object]) -> Combined:
     recorded = [each for each in sources if isinstance(each, manifest.Recorded)]
     # A guarded app decodes through its guard's registry, whether or not that is given too.
     guards = [vars(each).get("jobctl_registry") for each in sources if apps.system_of(each)]
-    for source in [*sources, *filter(None, guards)]:
+    given = [*sources, *filter(None, guards)]
+    for source in given:
         if isinstance(source, Registry):
             _add_contracts(contracts, source)
         elif not isinstance(source, manifest.Recorded):
@@ -54,12 +55,14 @@ def combine(sources: Sequence[object]) -> Combined:
     routing = live or [each.app for each in recorded if each.app]
     for each in recorded:
         contracts = each.contracts | contracts
+    has_registry = bool(contracts) or any(isinstance(each, Registry) for each in given)
     caveats = [caveat for app in routing for caveat in app.caveats]
     if contracts and not routing:
         caveats.append("Handlers were not checked: the registry describes only payloads.")
-    elif contracts and live:
+    elif has_registry and live:
         caveats.append("Workers are taken to decode through the registry, as a guard does.")
-    return Combined(routing, contracts, caveats=caveats)
+    is_guarded = has_registry and any(app.takes_guard for app in routing)
+    return Combined(routing, contracts, caveats=caveats, is_guarded=is_guarded)
 
 
 def _add_contracts(contracts: dict[str, Contract], registry: Registry) -> None:

@@ -16,6 +16,7 @@ from dramatiq.errors import ActorNotFound, DecodeError
 from dramatiq.middleware import Middleware, MiddlewareError, SkipMessage
 from redis import RedisError
 
+from jobctl.contracts.apps.dramatiq import actor_signature
 from jobctl.contracts.registry import Registry, Undecodable
 from jobctl.contracts.signatures import Signature
 from jobctl.errors import RegistryError, UsageError
@@ -87,7 +88,7 @@ class _Guard(Middleware):
         self.broker, self.gate = broker, gate
         is_redis = isinstance(broker, RedisBroker)
         self.ledger = Ledger(broker.client, f"{broker.namespace}:") if is_redis else NoLedger()
-        self._signature_of = cache(_signature_of)
+        self._signature_of = cache(actor_signature)
 
     def _signature(self, name: str) -> Signature | None:
         actor = self.broker.actors.get(name)
@@ -196,12 +197,6 @@ def _is_passed_on(message_id: object) -> bool:
     options = current.options if current else {}
     steps = [options.get("pipe_target"), *(options.get("group_completion_callbacks") or ())]
     return any(step and step.get("message_id") == message_id for step in steps)
-
-
-def _signature_of(actor: Any) -> Signature | None:
-    if type(actor).__call__ is not dramatiq.Actor.__call__:
-        return None  # it may change the arguments
-    return Signature.of(getattr(actor.fn, "perform", actor.fn))
 
 
 class _Consumer(dramatiq.Consumer):

@@ -187,7 +187,7 @@ class Gate:
         except PayloadError:
             if version != contract.version:
                 raise calls.unnamed(contract, version) from None
-            return _without_stamp(call)
+            return calls.without_stamp(call)
         payload = contract.upcast(bound.payload, version)
         decoded = contract.model.validate(payload)
         given = calls.handler_call(contract, bound, payload, decoded, signature, self._kept_types)
@@ -205,18 +205,9 @@ class Gate:
         self, call: Call, version: int | None, signature: Signature | None
     ) -> Call:
         if version != 1 or VERSION_KEY in call.kwargs:
-            is_named = signature and signature.reads_version
-            reads_version = VERSION_KEY in call_payload(call) and (is_named or not call.kwargs)
-            if not reads_version:
-                if self._registries and version and version > 1:
-                    raise FutureVersion(f"version {version} is newer than this code's 1")
-                call = _without_stamp(call)
+            call = calls.without_contract(
+                call, version, signature, has_registry=bool(self._registries)
+            )
         if signature:
             signature.refuse_misfit(call)
         return call
-
-
-def _without_stamp(call: Call) -> Call:
-    if VERSION_KEY not in call.kwargs:
-        return call
-    return Call(call.args, {key: value for key, value in call.kwargs.items() if key != VERSION_KEY})

@@ -7,7 +7,7 @@ import pytest
 from jobctl.contracts.signatures import Signature
 from jobctl.guards.gate import RICH_TYPES, Gate, Refusal
 from jobctl.records import Call
-from tests.registry.helpers import judge_of, recorded_judge, rule
+from tests.registry.helpers import judge_of, recorded, recorded_judge, rule
 
 APP = """
 class Pay(BaseModel):
@@ -64,6 +64,8 @@ def supplied(session, cents): pass
 def taken(cents): pass
 @in_unit
 def free(cents): pass
+def bare(cents): pass
+def reading(cents, _v): pass
 """
 BINARY = b"\xff"
 
@@ -101,6 +103,13 @@ CALLS = [
     ("taken", 2, [1], {}, "ok", True),
     ("taken", 2, [], {"cents": 1, "unit": "USD"}, "unchecked", True),
     ("free", 1, [], {"cents": 1, "unit": "USD"}, "unchecked", True),
+    ("free", 2, [], {"cents": 1}, "future-version", False),
+    ("bare", 2, [1], {}, "future-version", False),
+    ("bare", 2, [], {"cents": 1, "_v": 2}, "future-version", False),
+    ("bare", 1, [], {"cents": 1, "_v": 1}, "ok", True),
+    ("bare", None, [], {"cents": 1, "_v": "x"}, "ok", True),
+    ("bare", 2, [{"_v": 2}], {}, "ok", True),
+    ("reading", 2, [], {"cents": 1, "_v": 2}, "ok", True),
 ]
 
 
@@ -121,3 +130,122 @@ def test_guard_and_verdict_give_one_answer(handler, version, args, kwargs, verdi
     # A manifest cannot run an upcaster, and does not record a decorator's own parameters.
     if version != 1 and handler != "taken":
         assert rule(recorded_judge(judge), name, call, version).verdict == verdict
+
+
+@pytest.mark.parametrize("body", [Call([1], {}), {"cents": 1}, None])
+def test_only_a_registry_makes_a_name_without_a_contract_version_1(body):
+    source = "def bare(cents): pass"
+
+    assert rule(judge_of(source, "app"), "app.bare", body, 2).verdict == "ok"
+    ruling = rule(judge_of(source, "app", "app:registry"), "app.bare", body, 2)
+    assert ruling.verdict == "future-version"
+
+
+def test_a_list_of_names_has_no_guard_to_put_a_job_off(tmp_path):
+    (tmp_path / "names.manifest").write_text("bare => Shop.Bare")
+    judge = judge_of("", str(tmp_path / "names.manifest"), "app:registry")
+
+    assert rule(judge, "bare", {"cents": 1}, 2).verdict == "unchecked"
+
+
+VALIDATED = """
+import celery
+app = celery.Celery(broker="memory://", set_as_current=False)
+
+class Order(BaseModel):
+    n: int
+    note: str = ""
+
+@registry.payload("place", version=2, retired=["order.fax"])
+class Place(BaseModel):
+    order: dict
+registry.upcaster("place", 1)(lambda old: {"order": {"n": old["n"]}})
+
+@app.task(name="place", pydantic=True, shared=False)
+def place(order: Order): pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("version", "payload", "verdict"),
+    [
+        (2, {"order": {"n": 1}}, "ok"),
+        (2, {"order": {"n": 1, "fax": ""}}, "ok"),
+        (2, {"order": {"n": 1, "memo": ""}}, "lossy"),
+        (2, {"order": {"n": "many"}}, "undecodable"),
+        (1, {"n": 1}, "ok"),
+        (1, {"n": "many"}, "undecodable"),
+    ],
+)
+def test_celery_validates_what_a_contract_lets_through(version, payload, verdict):
+    judge = judge_of(VALIDATED, "app:app", "app:registry")
+    app, call = sys.modules["app"], Call((), payload)
+    admitted = Gate(app.registry).admit("place", call, version, judge.route("place").signature)
+
+    for body in (call, payload):
+        assert rule(judge, "place", body, version).verdict == verdict
+    assert app.place.apply(admitted.args, admitted.kwargs).failed() == (verdict == "undecodable")
+    assert rule(recorded_judge(judge), "place", call, version).verdict == "unchecked"
+
+
+HOOKED = """
+import celery, dramatiq
+from dramatiq.brokers.stub import StubBroker
+app, broker = celery.Celery(broker="memory://", set_as_current=False), StubBroker()
+
+def pay(cents, db): pass
+
+def declare(name, *mixins):
+    app.task(pay, name=name, base=type(name, (*mixins, celery.Task), {}), shared=False)
+    actor_class = type(name, (*mixins, dramatiq.Actor), {})
+    dramatiq.actor(pay, actor_name=name, actor_class=actor_class, broker=broker)
+
+class Passing:
+    def __call__(self, *args, **kwargs):
+        return super().__call__(*args, **kwargs)
+class Supplying:
+    def __call__(self, *args, **kwargs):
+        return super().__call__(*args, db=1, **kwargs)
+class Taking:
+    def __call__(self, *args, trace=None, **kwargs):
+        return super().__call__(*args, **kwargs)
+class Preparing:
+    def before_start(self, task_id, args, kwargs):
+        kwargs["db"] = 1
+
+declare("plain")
+declare("passing", Passing)
+declare("supplying", Supplying)
+declare("inheriting", Passing, Supplying)
+declare("taking", Taking)
+declare("preparing", Preparing)
+"""
+
+
+@pytest.mark.parametrize("source", ["app", "broker"])
+@pytest.mark.parametrize(
+    ("name", "kwargs", "runs_on"),
+    [
+        ("plain", {"cents": 1}, ()),
+        ("passing", {"cents": 1}, ()),
+        ("supplying", {"cents": 1}, ("app", "broker")),
+        ("inheriting", {"cents": 1}, ("app", "broker")),
+        ("taking", {"cents": 1, "db": 1, "trace": 1}, ("app", "broker")),
+        ("preparing", {"cents": 1}, ("app",)),
+    ],
+)
+def test_a_handler_s_own_class_may_change_its_arguments(source, name, kwargs, runs_on):
+    judge = judge_of(HOOKED, f"app:{source}")
+    app, call, runs = sys.modules["app"], Call((), kwargs), source in runs_on
+
+    admitted = Gate().admit(name, call, 1, judge.route(name).signature)
+
+    assert rule(judge, name, call).verdict == ("unchecked" if runs else "undecodable")
+    assert (admitted is call) == runs
+    if runs and source == "app":
+        assert app.app.tasks[name].apply(kwargs=dict(kwargs)).successful()
+    elif runs:
+        app.broker.actors[name](**kwargs)
+    # Otherwise a manifest that an earlier jobctl wrote would be out of date.
+    jobs = recorded(judge).jobs
+    assert jobs[name] == jobs["plain"]

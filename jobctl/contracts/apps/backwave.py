@@ -20,4 +20,5 @@ def read_names(text: str, path: Path) -> App:
         handlers.append(Handler(name.strip(), hidden="the registry lists only names"))
     if not handlers:
         raise RegistryError(f"{path} lists no wire names. Check that it is the right file.")
-    return App(handlers, caveats=[f"{path.name} lists only names, so it checks no payload."])
+    caveat = f"{path.name} lists only names, so it checks no payload."
+    return App(handlers, caveats=[caveat], takes_guard=False)

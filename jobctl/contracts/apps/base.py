@@ -35,6 +35,7 @@ class App:
     caveats: Sequence[str] = ()
     # Where wire names are import paths: the modules that it speaks for.
     modules: Sequence[str] = ()
+    takes_guard: bool = True  # jobctl has one for its workers
 
     @cached_property
     def _by_name(self) -> dict[str, Handler]:

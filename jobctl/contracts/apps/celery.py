@@ -2,16 +2,18 @@
 
 import inspect
 import typing
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
+from celery import Task
 from pydantic import BaseModel, ValidationError
 
 from jobctl.contracts.apps.base import App, Handler
 from jobctl.contracts.failures import Undecodable
 from jobctl.contracts.models import Model
-from jobctl.contracts.signatures import Signature
+from jobctl.contracts.signatures import Signature, intercepts_call
 from jobctl.formats.payload import VERSION_HEADER, version_of
 from jobctl.records import Call, Schedule
 from jobctl.redaction import remember
@@ -66,6 +68,14 @@ def _schedule(key: str, entry: Mapping[str, Any]) -> Schedule:
 
 
 def task_signature(task: Any) -> Signature | None:
+    signature = _run_signature(task)
+    kind = task.__class__  # which sees through a proxy
+    if signature and (kind.before_start is not Task.before_start or intercepts_call(kind, Task)):
+        return replace(signature, shares_arguments=True)
+    return signature
+
+
+def _run_signature(task: Any) -> Signature | None:
     run = getattr(task, "_orig_run", task.run)  # behind autoretry_for
     function = getattr(run, "__func__", run)
     code = getattr(function, "__code__", None)
@@ -79,7 +89,9 @@ def task_signature(task: Any) -> Signature | None:
             settings |= inspect.getclosurevars(inner).nonlocals
         context = {**settings["context"], "celery_app": task.app, "celery_task_name": task.name}
         signature.enforced = {
-            name: partial(_validate, name, Model(hint), settings["strict"], context)
+            name: partial(
+                _validate, name, cache(partial(_model, name, hint)), settings["strict"], context
+            )
             for name, hint in signature.hints.items()
             if _is_model(hint)
         }
@@ -94,7 +106,20 @@ def _is_model(hint: Any) -> bool:
     return isinstance(hint, type) and issubclass(hint, BaseModel)
 
 
-def _validate(name: str, model: Model, strict: bool, context: Any, value: Any) -> str | None:
+def _model(name: str, hint: Any, retired: frozenset[str]) -> Model:
+    # Where the argument is the whole payload, a retired path lacks the argument's name.
+    return Model(hint, retired.union(f"{name}.{path}" for path in retired))
+
+
+def _validate(
+    name: str,
+    model_of: Callable[[frozenset[str]], Model],
+    strict: bool,
+    context: Any,
+    value: Any,
+    retired: frozenset[str],
+) -> str | None:
+    model = model_of(retired)
     try:
         model.validator.validate_python(value, strict=strict, context=context)
     except ValidationError as error:

@@ -1,17 +1,20 @@
 """A Dramatiq broker as a registry."""
 
 import inspect
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from dramatiq import Actor, GenericActor
+
 from jobctl.contracts.apps.base import App, Handler
-from jobctl.contracts.signatures import Signature
+from jobctl.contracts.signatures import Signature, intercepts_call
 from jobctl.records import Call, Schedule
 
 
 def read(broker: Any) -> App:
     actors = broker.actors
-    handlers = [Handler(name, partial(_signature, actor.fn)) for name, actor in actors.items()]
+    handlers = [Handler(name, partial(actor_signature, actor)) for name, actor in actors.items()]
     # Dramatiq has no schedules of its own. Periodiq keeps them in an actor's options.
     schedules = [
         Schedule(name, name, queue=actor.queue_name, spec=str(spec), body=Call((), {}))
@@ -23,7 +26,11 @@ def read(broker: Any) -> App:
     return App(handlers, schedules or None, {"dramatiq": options})
 
 
-def _signature(function: Any) -> Signature | None:
+def actor_signature(actor: Any) -> Signature | None:
+    function, is_intercepted = actor.fn, intercepts_call(type(actor), Actor)
     # A GenericActor is an object that hands its arguments to `perform`.
-    is_function = inspect.isroutine(function)
-    return Signature.of(function if is_function else getattr(function, "perform", function))
+    if not inspect.isroutine(function) and hasattr(function, "perform"):
+        is_intercepted |= intercepts_call(type(function), GenericActor)
+        function = function.perform
+    signature = Signature.of(function)
+    return replace(signature, shares_arguments=True) if signature and is_intercepted else signature

@@ -1,15 +1,12 @@
 """What the sending and the receiving side of one app share."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from celery import Task
-
 from jobctl.contracts.apps.celery import task_signature
 from jobctl.contracts.registry import Registry
-from jobctl.contracts.signatures import Signature, passes_through
+from jobctl.contracts.signatures import Signature
 from jobctl.errors import UsageError
 from jobctl.formats.celery_canvas import Step
 from jobctl.guards.celery.broker import Broker
@@ -62,7 +59,7 @@ class Guard:
             # `app.tasks` would finalize the app, which sending a task by name must not.
             if (task := self.app._tasks.get(name)) is None:
                 return None
-            self._signatures[name] = _signature_of(task)
+            self._signatures[name] = task_signature(task)
         return self._signatures[name]
 
     def take_over_argument_checks(self) -> None:
@@ -75,14 +72,3 @@ class Guard:
 
 def set_option(step: Step, name: str, value: object) -> None:
     step.signature["options"] = {**step.options, name: value}
-
-
-def _signature_of(task: Any) -> Signature | None:
-    signature = task_signature(task)
-    # `__class__` sees through a proxy.
-    kind = task.__class__
-    code = getattr(kind.__call__, "__code__", None)
-    may_change_arguments = kind.before_start is not Task.before_start or not (
-        kind.__call__ is Task.__call__ or (code and passes_through(code))
-    )
-    return replace(signature, decorated=True) if signature and may_change_arguments else signature
