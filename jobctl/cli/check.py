@@ -120,7 +120,7 @@ def _print_status(session: Session, health: Health, policy: Policy) -> None:
     totals = {name: checking.overall(name, each) for name, each in health.values.items()}
     problems = health.problems
     summary = "; ".join(each.text for each in problems[:_STATUS_PROBLEMS])
-    summary = summary or f"{totals['in-flight']} in flight, none stranded"
+    summary = summary or f"{checking.described('in-flight', totals['in-flight'])}, none stranded"
     performance = []
     for metric, value in totals.items():
         limits = (policy.overall.get((metric, level)) for level in (Level.WARNING, Level.CRITICAL))
@@ -135,7 +135,7 @@ def _print_status(session: Session, health: Health, policy: Policy) -> None:
     if not session.judge:
         print("No registry is set, so payloads were not checked.")
     elif totals["unchecked"]:
-        print(f"{totals['unchecked']} {checking.METRICS['unchecked']}.")
+        print(f"{checking.described('unchecked', totals['unchecked'])}.")
     if worst := next((each.metric for each in problems if each.metric), None):
         session.print_next(*_NEXT_STEP.get(worst, ("list", "--state", worst)))
 

@@ -14,19 +14,20 @@ from jobctl.operations.lookalikes import mistyped
 from jobctl.operations.select import hidden, select_counts, select_jobs
 from jobctl.records import IN_FLIGHT, PARKED, Count, Selection, State, Traffic, Verdict
 from jobctl.stores.base import Store
-from jobctl.values import choice, duration, known_keys, spoken
+from jobctl.values import choice, counted, duration, known_keys, spoken
 
 OLDEST_READY = "oldest-ready"
+# How each is said, with room for "2 jobs" or for a duration.
 METRICS = {
-    **{state.value: state.value for state in State if state is not State.FINISHED},
-    "in-flight": "in flight",
-    "stalled": "stalled",
-    OLDEST_READY: "ready and waiting",
-    "recently-failed": "failed in the last day",
-    "expiring": "parked and due to be purged within 48 hours",
-    "will-fail": "in flight or scheduled that will not decode",
-    "lossy": "in flight or scheduled that will lose data",
-    "unchecked": "in flight or scheduled that the registry cannot judge",
+    **{state.value: f"{{}} {state.value}" for state in State if state is not State.FINISHED},
+    "in-flight": "{} in flight",
+    "stalled": "{} stalled",
+    OLDEST_READY: "a ready job has waited for {}",
+    "recently-failed": "{} failed in the last day",
+    "expiring": "{} parked and due to be purged within 48 hours",
+    "will-fail": "{} in flight or scheduled will not decode",
+    "lossy": "{} in flight or scheduled will lose data",
+    "unchecked": "{} in flight or scheduled cannot be judged by the registry",
 }
 NEED_A_REGISTRY = ("will-fail", "lossy", "unchecked")
 _RECENT = timedelta(days=1)
@@ -165,6 +166,11 @@ def overall(metric: str, values: Counter[str | None]) -> int:
     return max(values.values(), default=0) if metric == OLDEST_READY else values.total()
 
 
+def described(metric: str, value: int) -> str:
+    amount = spoken(timedelta(seconds=value)) if metric == OLDEST_READY else counted(value)
+    return METRICS[metric].format(amount)
+
+
 def _measure(store: Store, judge: Judge | None, selection: Selection) -> Health:
     now = store.now()
     values: dict[str, Counter[str | None]] = {
@@ -204,9 +210,6 @@ def _breach(metric: str, values: Counter[str | None], limits: Limits) -> list[Pr
             floor = limit if metric == OLDEST_READY else 0
             names = tuple(name for name, each in values.most_common() if each > floor)
             shown = ", ".join(name or "unreadable" for name in names[:3]) + ", …" * (len(names) > 3)
-            if metric == OLDEST_READY:
-                text = f"a job {METRICS[metric]} for {spoken(timedelta(seconds=value))}"
-            else:
-                text = f"{value} {METRICS[metric]}"
-            return [Problem(level, f"{text} ({shown})", metric, names, value, limit)]
+            text = f"{described(metric, value)} ({shown})"
+            return [Problem(level, text, metric, names, value, limit)]
     return []
