@@ -12,16 +12,18 @@ from jobctl.errors import UsageError
 
 _MARK = "# Made by `jobctl demo`."
 _APPLICATION_ID = b"jctl"  # SQLite keeps it in the file's header
+_JOURNAL = "demo-journal.jsonl"
+_EXPORT = "stranded.jsonl"  # the runbook's, which `export` would not overwrite
 _SETTINGS = f"""{_MARK}
 url = "sqlite:///queue.db"
 registry = "demo_jobs:registry"
-journal = "demo-journal.jsonl"
+journal = "{_JOURNAL}"
 """
 _NO_HANDLER = "no-handler: no handler is registered for send-email"
 
 
 def make_demo(folder: Path) -> None:
-    """Write the demo, or reset its queue. Edits to its other files are kept."""
+    """Write the demo, or reset its queue and journal. Edits to its other files are kept."""
     store = folder / "queue.db"
     texts = {
         folder / "jobctl.toml": _SETTINGS,
@@ -44,10 +46,27 @@ def make_demo(folder: Path) -> None:
                 queue TEXT DEFAULT 'default', attempts INTEGER, error TEXT,
                 enqueued_at TEXT, due_at TEXT, failed_at TEXT);
             CREATE INDEX IF NOT EXISTS jobs_by_name ON jobs (wire_name);
-            DELETE FROM jobs;"""
+            DELETE FROM jobs;
+            DELETE FROM sqlite_sequence WHERE name = 'jobs';"""
         )
         columns = "wire_name, payload, state, attempts, error, enqueued_at, due_at, failed_at"
         db.executemany(f"INSERT INTO jobs ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)", _jobs())
+    # The new jobs have the old ids, so the journal would count the old ones' tries against them.
+    for path in (folder / _JOURNAL, folder / _EXPORT):
+        if _is_only_about(path, store):
+            path.unlink()
+
+
+def _is_only_about(path: Path, store: Path) -> bool:
+    """Whether each line of a journal or an export names this store."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            urls = {json.loads(line)["store"]["url"] for line in file}
+        return all(store.samefile(url.removeprefix("sqlite:///")) for url in urls)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return False
 
 
 def _is_ours(path: Path) -> bool:

@@ -36,15 +36,31 @@ def test_the_demo_overwrites_nothing_that_it_did_not_make(name):
 
 
 def test_the_runbook_takes_the_demo_from_stranded_to_recovered(monkeypatch):
+    monkeypatch.delenv("JOBCTL_JOURNAL")
     jobctl("demo", "--json")
     monkeypatch.chdir("jobctl-demo")
     steps = re.findall(r"^jobctl (.*?) +# exit (\d)", (ROOT / "docs/runbook.md").read_text(), re.M)
 
     assert len(steps) == (ROOT / "docs/runbook.md").read_text().count("\njobctl ") > 5
-    for words, code in steps:
-        result = jobctl(*shlex.split(words))
-        assert result.code == int(code), (words, result.text)
-    assert jobctl("quarantine", "list", "--json").json["total"] == 0
+    for _ in range(4):  # one more than a job's tries in a day
+        for words, code in steps:
+            result = jobctl(*shlex.split(words))
+            assert result.code == int(code), (words, result.text)
+        assert jobctl("quarantine", "list", "--json").json["total"] == 0
+        jobctl("demo", ".", "--json")
+
+
+@pytest.mark.parametrize("name", ["demo-journal.jsonl", "stranded.jsonl"])
+def test_a_reset_keeps_what_was_written_about_another_store(name):
+    jobctl("demo", "other", "--json")
+    jobctl("demo", ".", "--json")
+    own = jobctl("export", "send-email").out
+    other = jobctl("export", "send-email", "--url", "sqlite:///other/queue.db").out
+
+    for text in (other, own + other, "mine", "[]"):
+        Path(name).write_text(text)
+        assert jobctl("demo", ".", "--json").code == 0
+        assert Path(name).read_text() == text
 
 
 def test_every_command_in_the_examples_and_docs_parses():
@@ -87,3 +103,16 @@ def test_a_fresh_install_runs_the_demo(source, tmp_path):
     assert list(tmp_path.glob("fresh/lib/*/site-packages/jobctl/py.typed"))
     drivers = "import jobctl.stores.backends.redis, jobctl.stores.backends.sql, psycopg"
     subprocess.run(["fresh/bin/python", "-c", drivers], check=True)
+
+
+def test_check_and_a_rollback_say_what_they_count(monkeypatch):
+    jobctl("demo", "--json")
+    monkeypatch.chdir("jobctl-demo")
+
+    lines = jobctl("check").out.splitlines()
+    report = jobctl("decode", "email:welcome", "--rollback", "demo_jobs:registry", "--json").json
+
+    assert lines[2].startswith("CRITICAL: 2 jobs in flight or scheduled will not decode (")
+    assert "1 job in flight or scheduled cannot be judged by the registry." in lines
+    [finding] = report["rollback"]["findings"]
+    assert finding["detail"] == "version 3 is too new: the registry reads up to version 2"
