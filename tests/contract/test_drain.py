@@ -44,6 +44,7 @@ def test_a_queue_that_nothing_mentions_blocks_the_drain(queue):
     assert drain(queue, "send-email").code == 1
 
 
+@needs(State.RETRYING)
 def test_one_retry_under_an_old_name_blocks_the_drain(queue, registry, tmp_path):
     """Field case 10."""
     due = from_now(days=21)

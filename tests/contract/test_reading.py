@@ -109,7 +109,8 @@ def test_a_job_stays_quarantined_once_its_handler_is_back(queue, registry):
 def test_decode_gives_each_verdict(queue, registry):
     queue.add(State.READY, "send-email", emails(3))
     queue.add(State.READY, "send-email", [{"to": "a", "title": "b"}], version=2)
-    broken = queue.add(State.SCHEDULED, "resize", [{"w": 1}, {"w": 2}])
+    waiting = State.SCHEDULED if State.SCHEDULED in queue.states else State.READY
+    broken = queue.add(waiting, "resize", [{"w": 1}, {"w": 2}])
     queue.add(State.READY, "send-email", emails(1), version=3)
     queue.add(State.READY, "removed", [{}])
 
@@ -222,7 +223,8 @@ def test_an_index_entry_without_a_job_is_named_and_never_requeued(queue):
 def test_reading_never_writes(queue, registry, journal):
     """Field case 7."""
     made = fill(queue)
-    queue.add(State.SCHEDULED, "send-email", emails(1), due_at=from_now(days=-2))
+    if State.SCHEDULED in queue.states:
+        queue.add(State.SCHEDULED, "send-email", emails(1), due_at=from_now(days=-2))
     if "schedule" in queue.features:
         queue.add_schedule("send-email", emails(1)[0])
     job_id = made[queue.stranded][0]
