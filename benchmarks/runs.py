@@ -71,10 +71,10 @@ class Runner:
 
 
 def race(rounds, *contenders):
-    """The best run of each contender, in turns. A run of over five seconds is not repeated."""
+    """The best run of each contender, in turns. A run of over half a minute is not repeated."""
     runs = [[] for _ in contenders]
     for _ in range(rounds):
         for contender, own in zip(contenders, runs, strict=True):
-            if not own or own[0].seconds < 5:
+            if not own or own[0].seconds < 30:
                 own.append(contender())
     return list(map(min, runs))

@@ -114,7 +114,7 @@ class Bench:
                 continue
             with self._seeded(stranded, size) as commands:
                 theirs = [partial(way, commands) for way in baselines]
-                ours, *runs = race(min(2, self.rounds), commands.requeue, *theirs)
+                ours, *runs = race(self.rounds, commands.requeue, *theirs)
             for run, target in zip(runs, baselines.values(), strict=True):
                 self.report.speed("requeue", self.label, commands.stock.size, ours, run, target)
 

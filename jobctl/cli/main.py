@@ -123,6 +123,8 @@ def _root(
 def run() -> None:
     # Imports and batches make many objects and few cycles, so the default pace only costs time.
     gc.set_threshold(100_000, 20, 20)
+    # A thread that reads ahead would wait 5 ms for its turn before each word to the server.
+    sys.setswitchinterval(0.0001)
     if line := os.environ.get(completion.LINE_VARIABLE):
         print("\n".join(completion.candidates(Group(), line)))
         return

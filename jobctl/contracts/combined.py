@@ -14,6 +14,7 @@ from jobctl.contracts.contract import Contract, parsed
 from jobctl.contracts.decoder import Decoder, question
 from jobctl.contracts.failures import PayloadError, Undecodable, ruling_on
 from jobctl.contracts.importing import stdout_to_stderr
+from jobctl.contracts.models import json_form
 from jobctl.contracts.schemas import json_type
 from jobctl.contracts.signatures import Signature, positional_arguments
 from jobctl.errors import RegistryError
@@ -175,7 +176,7 @@ def _by_contract(contract: Contract, version: int | None, signature: Signature |
                 if not (find_loss and find_loss(loads(body), "")):
                     return OK
             elif kind is Call and not (body.args or body.has_opaque) and body.result_at is None:
-                validate(to_json(body.kwargs), strict=True)
+                validate(json_form(body.kwargs), strict=True)
                 if not (find_loss and find_loss(body.kwargs, "")):
                     return OK
         except (ValueError, TypeError, KeyError):
@@ -183,14 +184,17 @@ def _by_contract(contract: Contract, version: int | None, signature: Signature |
         return thorough(body)
 
     def upcasting(body: Any) -> Ruling:
-        """Freshly parsed JSON needs no copy, and no binding."""
-        if not isinstance(body, (str, bytes)):
+        """Keywords need no binding, and freshly parsed JSON no copy."""
+        if isinstance(body, (str, bytes)):
+            payload = _keywords(body)
+            payload.pop(VERSION_KEY, None)
+            payload = contract.run_upcasters(payload, version)
+        elif type(body) is Call and not (body.args or body.has_opaque) and body.result_at is None:
+            payload = contract.upcast(dict(body.kwargs), version)
+        else:
             return thorough(body)
-        payload = _keywords(body)
-        payload.pop(VERSION_KEY, None)
-        payload = contract.run_upcasters(payload, version)
         try:
-            validate(to_json(payload), strict=True)
+            validate(json_form(payload), strict=True)
         except (ValueError, TypeError, KeyError):
             model.validate(payload)
         loss = find_loss and find_loss(payload, "")

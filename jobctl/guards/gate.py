@@ -7,11 +7,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
-import orjson
-
 from jobctl.contracts import calls, schemas
 from jobctl.contracts.contract import Contract
 from jobctl.contracts.failures import FutureVersion, PayloadError, Undecodable, ruling_on
+from jobctl.contracts.models import json_form
 from jobctl.contracts.registry import Registry
 from jobctl.contracts.signatures import Signature
 from jobctl.errors import UsageError
@@ -92,7 +91,7 @@ class _Usual:
         if version != self._version or call.args or call.kwargs.keys() != self._keys:
             return False
         try:
-            self._validate(orjson.dumps(call.kwargs), strict=True)
+            self._validate(json_form(call.kwargs), strict=True)
         except (ValueError, TypeError, KeyError):
             return False
         return True

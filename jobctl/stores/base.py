@@ -120,7 +120,10 @@ class Store(Protocol):
         return tally(job for job in jobs if not selection.queues or job.queue in selection.queues)
 
     def entries(self, selection: Selection) -> Iterator[list[Entry]]:
-        """The same jobs as `jobs`, in batches, with only what a verdict needs."""
+        """The same jobs as `jobs`, in batches, with only what a verdict needs.
+
+        Any parked state may stand for another.
+        """
         jobs = self.jobs(selection)
         queues = selection.queues
         return batched((job.entry() for job in jobs if not queues or job.queue in queues), BATCH)

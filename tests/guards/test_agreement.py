@@ -1,6 +1,7 @@
 """A verdict predicts the guarded worker."""
 
 import sys
+import textwrap
 
 import pytest
 
@@ -249,3 +250,18 @@ def test_a_handler_s_own_class_may_change_its_arguments(source, name, kwargs, ru
     # Otherwise a manifest that an earlier jobctl wrote would be out of date.
     jobs = recorded(judge).jobs
     assert jobs[name] == jobs["plain"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_nan_does_not_pass_for_none(version):
+    source = """
+    @registry.payload("note", version=2)
+    class Note(BaseModel):
+        text: str | None
+    registry.upcaster("note", 1)(lambda old: old)
+    """
+    judge = judge_of(textwrap.dedent(source), "app:registry")
+    call = Call([], {"text": float("nan")})
+
+    assert rule(judge, "note", call, version).verdict == "undecodable"
+    assert isinstance(Gate(sys.modules["app"].registry).admit("note", call, version, None), Refusal)

@@ -10,7 +10,7 @@ import dramatiq
 import pytest
 from dramatiq.brokers.redis import RedisBroker
 
-from jobctl.records import Selection, State
+from jobctl.records import PARKED, Selection, State
 from tests.contract.shortcuts import counts, drain, emails, listed
 from tests.harnesses.dramatiq import Dramatiq
 from tests.support.command import jobctl
@@ -136,8 +136,11 @@ def test_the_quick_entries_agree_with_the_jobs(queue, store, number):
 
     entries = [entry for batch in store.entries(Selection()) for entry in batch]
 
-    # As text, since a float can equal an integer.
-    assert sorted(map(repr, entries)) == sorted(repr(j.entry()) for j in store.jobs(Selection()))
+    def told(entry):
+        """As text, since a float can equal an integer."""
+        return repr((*entry[:3], entry[3] in PARKED or entry[3], entry[4]))
+
+    assert sorted(map(told, entries)) == sorted(told(j.entry()) for j in store.jobs(Selection()))
 
 
 def test_a_namespace_inside_another_is_its_own(queue):

@@ -41,7 +41,11 @@ _STATES_IN = {
 }
 _FIRST_GUESS = {READY: State.READY, DELAYED: State.SCHEDULED, DEAD: State.FAILED}
 # On a first try, and on a retry.
-_WAITING = {READY: (State.READY, State.READY), DELAYED: (State.SCHEDULED, State.RETRYING)}
+_PLAIN_STATES = {
+    READY: (State.READY, State.READY),
+    DELAYED: (State.SCHEDULED, State.RETRYING),
+    DEAD: (State.FAILED, State.FAILED),  # a verdict need not know why
+}
 _NATIVE = {READY: "queued", DELAYED: "delayed", DEAD: "dead-lettered"}
 _GONE = Unreadable(Verdict.UNDECODABLE, "the dead letter has no message")
 
@@ -107,10 +111,11 @@ class Reading:
         return IdTally(), IdTally()
 
     def entries(self) -> Iterator[list[Entry]]:
-        """The usual waiting messages are judged without making a Job."""
+        """The usual messages are judged without making a Job."""
         queues = self._selection.queues
         for queue, part, stored in self._pages():
-            if self._is_plain(queue, part) and not has_long_number(b" ".join(stored.values())):
+            raws = stored.values()
+            if self._is_asked(queue) and None not in raws and not has_long_number(b" ".join(raws)):
                 claimed = self._take_claimed(stored)
                 kept: list[messages.Fields] = []
                 found, others = messages.skim(stored, kept)
@@ -120,7 +125,7 @@ class Reading:
                         _job_id(message, field),
                         name,
                         version,
-                        _WAITING[part][is_retry],
+                        _PLAIN_STATES[part][is_retry],
                         Call(message["args"], message["kwargs"]),
                     )
                     for field, message, (name, version, is_retry) in zip(
@@ -142,17 +147,14 @@ class Reading:
     def _count_plain(self, plain: Counter[tuple[str, int, State]]) -> Iterator[Page]:
         """Count the usual waiting messages without making a Job, and yield the others."""
         for queue, part, stored in self._pages():
-            if not self._is_plain(queue, part):
+            if part == DEAD or not self._is_asked(queue):
                 yield queue, part, stored
                 continue
             claimed = self._take_claimed(stored)
             found, others = messages.skim(stored)
             for (name, version, is_retry), number in Counter(found).items():
-                plain[name, version, _WAITING[part][is_retry]] += number
+                plain[name, version, _PLAIN_STATES[part][is_retry]] += number
             yield queue, part, claimed | others
-
-    def _is_plain(self, queue: bytes, part: bytes) -> bool:
-        return part != DEAD and self._is_asked(queue)
 
     def _take_claimed(self, stored: dict[bytes, Any]) -> dict[bytes, Any]:
         return {field: stored.pop(field) for field in stored.keys() & self.claims.keys()}
