@@ -14,7 +14,6 @@ from jobctl.contracts.contract import Contract, parsed
 from jobctl.contracts.decoder import Decoder, question
 from jobctl.contracts.failures import PayloadError, Undecodable, ruling_on
 from jobctl.contracts.importing import stdout_to_stderr
-from jobctl.contracts.models import json_form
 from jobctl.contracts.schemas import json_type
 from jobctl.contracts.signatures import Signature, positional_arguments
 from jobctl.errors import RegistryError
@@ -176,7 +175,7 @@ def _by_contract(contract: Contract, version: int | None, signature: Signature |
                 if not (find_loss and find_loss(loads(body), "")):
                     return OK
             elif kind is Call and not (body.args or body.has_opaque) and body.result_at is None:
-                validate(json_form(body.kwargs), strict=True)
+                validate(to_json(body.kwargs), strict=True)
                 if not (find_loss and find_loss(body.kwargs, "")):
                     return OK
         except (ValueError, TypeError, KeyError):
@@ -194,7 +193,7 @@ def _by_contract(contract: Contract, version: int | None, signature: Signature |
         else:
             return thorough(body)
         try:
-            validate(json_form(payload), strict=True)
+            validate(to_json(payload), strict=True)
         except (ValueError, TypeError, KeyError):
             model.validate(payload)
         loss = find_loss and find_loss(payload, "")

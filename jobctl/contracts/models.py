@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-import orjson
 from pydantic import TypeAdapter
 from pydantic_core import ErrorDetails, PydanticSerializationError, ValidationError, to_json
 
@@ -28,12 +27,6 @@ _JSON_FORMS = re.compile(
 _UNION_MEMBER = re.compile(r"str|int|float|bool|none|date|datetime|uuid|decimal|[\w-]+\[.*\]")
 _BOUNDS = ("gt", "ge", "lt", "le", "min_length", "max_length", "multiple_of")
 _BUILDING = threading.RLock()
-
-_PLAIN_VALUES_ONLY = (
-    orjson.OPT_PASSTHROUGH_DATACLASS
-    | orjson.OPT_PASSTHROUGH_DATETIME
-    | orjson.OPT_PASSTHROUGH_SUBCLASS
-)
 
 
 class Model:
@@ -116,7 +109,7 @@ class Model:
 
     def _validate(self, payload: Any) -> Any:
         try:
-            text = json_form(payload)
+            text = to_json(payload)
         except PydanticSerializationError:
             # Binary data, or one of the application's own objects.
             validate, given = self.validator.validate_python, payload
@@ -220,13 +213,3 @@ def _any_typeddict() -> Iterator[None]:
             yield
         finally:
             schema_names["_SUPPORTS_TYPEDDICT"], class_names["get_bases"] = allowed, bases
-
-
-def json_form(payload: Any) -> bytes:
-    """What pydantic's `to_json` gives. orjson is several times as fast, where it agrees."""
-    try:
-        text = orjson.dumps(payload, option=_PLAIN_VALUES_ONLY)
-    except TypeError:
-        return to_json(payload)
-    # It writes NaN as null, which an optional field would take.
-    return to_json(payload) if b"null" in text else text

@@ -7,10 +7,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from pydantic_core import to_json
+
 from jobctl.contracts import calls, schemas
 from jobctl.contracts.contract import Contract
 from jobctl.contracts.failures import FutureVersion, PayloadError, Undecodable, ruling_on
-from jobctl.contracts.models import json_form
 from jobctl.contracts.registry import Registry
 from jobctl.contracts.signatures import Signature
 from jobctl.errors import UsageError
@@ -91,7 +92,7 @@ class _Usual:
         if version != self._version or call.args or call.kwargs.keys() != self._keys:
             return False
         try:
-            self._validate(json_form(call.kwargs), strict=True)
+            self._validate(to_json(call.kwargs), strict=True)
         except (ValueError, TypeError, KeyError):
             return False
         return True

@@ -27,23 +27,27 @@ class JobSpool:
     """Batches of jobs without their bodies, kept on disk."""
 
     def __init__(self) -> None:
-        self._batches: Spool[list[Any]] = Spool()
+        self._batches: Spool[tuple[int, list[Any]]] = Spool()
 
     def append(self, jobs: Sequence[Job]) -> None:
         if not jobs:
             return
-        columns: list[Any] = list(zip(*map(_as_row, jobs), strict=True))
+        # Jobs that are parked together have most of their fields in common.
+        columns: list[Any] = [
+            column[:1] if column.count(column[0]) == len(column) else column
+            for column in zip(*map(_as_row, jobs), strict=True)
+        ]
         # Pickling a job's times would take longer than all the rest of it.
         for at in _TIMES:
             columns[at] = orjson.dumps(columns[at])
-        self._batches.append(columns)
+        self._batches.append((len(jobs), columns))
 
     def __iter__(self) -> Iterator[list[Job]]:
         read_time = datetime.fromisoformat
-        for columns in self._batches:
+        for size, columns in self._batches:
             for at in _TIMES:
                 columns[at] = [text and read_time(text) for text in orjson.loads(columns[at])]
-            yield list(map(Job, *columns))
+            yield list(map(Job, *(column * (size // len(column)) for column in columns)))
 
 
 @dataclass

@@ -163,6 +163,16 @@ def test_grants_carry_over_and_a_role_that_cannot_create_is_told(db, new_app, po
     assert job["id"] == str(job_id)
 
 
+def test_doctor_prints_the_grants_that_the_guards_tables_need(db, new_app, postgres_url):
+    work(new_app())
+    role = f"role_{uuid.uuid4().hex[:8]}"
+    db.execute(f"CREATE ROLE {role} LOGIN; GRANT USAGE ON SCHEMA shop TO {role}")
+
+    result = jobctl("doctor", "--url", postgres_url.replace("postgres@", f"{role}@"))
+
+    assert 'GRANT SELECT ON "shop"."jobctl_guard"' in " ".join(result.out.split())
+
+
 def test_the_set_up_gives_way_to_an_open_transaction(db, new_app, postgres_url, caplog):
     worker = threading.Thread(target=work, args=(new_app(),))
     with psycopg.connect(postgres_url) as slow:
