@@ -11,7 +11,7 @@ from benchmarks.runs import HERE, Runner, WrongAnswer
 from benchmarks.stores import HARNESSES, durable_server
 from benchmarks.works import READS, Bench, start_up
 
-WORKS = ("start-up", *READS, "worker", "ten-million", "requeue", "memory", "guards")
+WORKS = ("start-up", *READS, "worker", "requeue", "memory", "tenfold", "guards")
 
 
 def parse_options():
@@ -25,9 +25,7 @@ def parse_options():
         parser.error(f"no such work: {', '.join(unknown)}")
     if options.scale <= 0 or options.rounds < 1:
         parser.error("--scale and --rounds must be positive")
-    options.works = set(options.works or WORKS[:-1])
-    if "ten-million" in options.works and options.works.isdisjoint(READS):
-        options.works |= set(READS)
+    options.works = set(options.works or WORKS[:-2])
     return options
 
 
@@ -46,6 +44,8 @@ def measure(options, runner, report):
                 bench.requeue()
             if "memory" in works:
                 bench.memory()
+            if "tenfold" in works:
+                bench.tenfold()
 
 
 def main():

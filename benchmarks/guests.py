@@ -30,7 +30,9 @@ def redis_calls(url):
         client.config_set("slowlog-log-slower-than", 500, "slowlog-max-len", 100_000)
         client.slowlog_reset()
         yield seconds
-        seconds += [call["duration"] / 1e6 for call in client.slowlog_get(-1)]
+        # The script that checks a requeue reads whole indexes at once.
+        calls = (call for call in client.slowlog_get(-1) if call["client_name"] != b"baseline")
+        seconds += [call["duration"] / 1e6 for call in calls]
 
 
 @contextmanager

@@ -78,3 +78,8 @@ def race(rounds, *contenders):
             if not own or own[0].seconds < 30:
                 own.append(contender())
     return list(map(min, runs))
+
+
+def typical(rounds, contender):
+    """The median run. Beside one long run, the best of several short ones would mislead."""
+    return sorted(contender() for _ in range(rounds))[(rounds - 1) // 2]

@@ -7,12 +7,13 @@ from functools import partial
 from benchmarks import guests
 from benchmarks.commands import Commands
 from benchmarks.report import Target
-from benchmarks.runs import BIN, expect, race
+from benchmarks.runs import BIN, expect, race, typical
 from benchmarks.stores import Stock, backlog, stranded
 
 # A command's first run also compiles its bytecode, so small stores get two rounds.
 _WARM = 2
 READS = ("status", "drain-status", "decode")
+_REQUEUED = 100_000
 _IMPORTS = Target("importing typer and rich", 1.5)
 _RQ_REQUEUE = "`rq requeue --all`"
 _OWN_RETRY = "its retry, in a loop"
@@ -54,6 +55,7 @@ class Bench:
         self.scale, self.rounds = scale, rounds
         self.label = harness.label
         self.is_postgres = harness.engine == "postgres"
+        self.backlog = 1_000_000 if self.is_postgres else 200_000
 
     @contextmanager
     def _seeded(self, mix, size):
@@ -77,34 +79,35 @@ class Bench:
 
     def reads(self, works):
         """The reads among `works` and the live worker, which share one backlog."""
-        full = 1_000_000 if self.is_postgres else 200_000
         has_worker = "worker" in works and self.harness.system in guests.WORKERS
         if not (has_worker or set(READS) & set(works)):
             return
-        with self._seeded(backlog, full // 10) as commands:
-            reads = self._reads(commands, works).items()
-            runs = {work: race(_WARM, ours)[0] for work, (ours, _, _) in reads}
-        with self._seeded(backlog, full) as commands:
-            runs = self._compare(commands, works, runs)
+        with self._seeded(backlog, self.backlog) as commands:
+            size = commands.stock.size
+            for work, (ours, theirs, target) in self._reads(commands, works).items():
+                self.report.speed(work, self.label, size, *race(self.rounds, ours, theirs), target)
             if has_worker:
                 rates = guests.worker_rates(self.runner, commands.stock, 3 * min(1, self.scale))
-                self.report.worker(self.label, commands.stock.size, *rates)
-        if "ten-million" in works and self.harness.system == "table":
-            with self._seeded(backlog, 10 * full) as commands:
-                self._compare(commands, works, runs)
+                self.report.worker(self.label, size, *rates)
 
-    def _compare(self, commands, works, at_a_tenth):
-        size, runs = commands.stock.size, {}
-        for work, (ours, theirs, target) in self._reads(commands, works).items():
-            runs[work], baseline = race(self.rounds, ours, theirs)
-            self.report.speed(work, self.label, size, runs[work], baseline, target)
-            self.report.growth(work, self.label, size, at_a_tenth[work], runs[work])
-        return runs
+    def tenfold(self):
+        """Each work at its usual size, and once at ten times that."""
+        with self._seeded(backlog, self.backlog) as commands:
+            reads = self._reads(commands, READS).items()
+            usual = {work: typical(self.rounds, ours) for work, (ours, _, _) in reads}
+        with self._seeded(backlog, 10 * self.backlog) as commands:
+            for work, (ours, _, _) in self._reads(commands, READS).items():
+                self.report.growth(work, self.label, commands.stock.size, usual[work], ours())
+        with self._seeded(stranded, _REQUEUED) as commands:
+            small = typical(self.rounds, commands.requeue)
+        with self._seeded(stranded, 10 * _REQUEUED) as commands:
+            large = commands.requeue()
+        self.report.growth("requeue", self.label, commands.stock.size, small, large)
 
     def requeue(self):
         # Headgate's trigger rewrites one counter for each row, so a single UPDATE is quadratic.
-        updated = 20_000 if self.harness.system == "headgate" else 100_000
-        for size in (100_000, 20_000):
+        updated = 20_000 if self.harness.system == "headgate" else _REQUEUED
+        for size in (_REQUEUED, 20_000):
             baselines = {}
             if native := _NATIVE_RETRIES.get((self.harness.system, size)):
                 baselines[Commands.native_retry] = native
@@ -119,11 +122,9 @@ class Bench:
                 self.report.speed("requeue", self.label, commands.stock.size, ours, run, target)
 
     def memory(self):
-        """Each command on 3,000 and on 300,000 parked jobs, and a requeue of 30,000."""
+        """Each command on 3,000 and on 300,000 parked jobs."""
         with self._seeded(stranded, 3_000) as few:
             small = race(_WARM, few.list, few.status, few.decode) + race(_WARM, few.requeue)
-        with self._seeded(stranded, 30_000) as some:
-            tenth = some.requeue()
         if self.is_postgres:
             watch, what, limit = guests.write_transactions, "write transaction", 1
         else:
@@ -132,5 +133,4 @@ class Bench:
             large = [many.list(), many.status(), many.decode(), many.requeue()]
         size = many.stock.size
         self.report.memory(self.label, (few.stock.size, size), small, large)
-        self.report.growth("requeue", self.label, size, tenth, large[-1])
         self.report.pause(self.label, size, what, max(pauses, default=0), limit)

@@ -13,10 +13,10 @@ from tests.support.servers import ROOT
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("store", "more"), [("table-postgres", {"drain-status"}), ("rq", {"--help"})]
+    ("store", "more"), [("table-postgres", ["drain-status"]), ("rq", ["start-up", "tenfold"])]
 )
 def test_the_suite_runs_at_a_tiny_scale(store, more):
-    works = ["status", "decode", "requeue", "start-up" if "--help" in more else "drain-status"]
+    works = ["status", "decode", "requeue", *more]
     flags = ["--store", store, "--scale", "0.001", "--rounds", "1"]
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks", *works, *flags],
@@ -26,7 +26,8 @@ def test_the_suite_runs_at_a_tiny_scale(store, more):
     )
     assert done.returncode == 0, done.stderr
     measured = {row.split("`")[1] for row in done.stdout.splitlines() if row.startswith("| `")}
-    assert measured >= {"status", "decode", "requeue", *more}
+    assert measured >= {"status", "decode", "requeue", "--help" if store == "rq" else more[0]}
+    assert ("200 → 2,000" in done.stdout) == ("tenfold" in more)
 
 
 @pytest.mark.slow

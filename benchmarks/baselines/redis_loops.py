@@ -12,7 +12,7 @@ BATCH = 1000
 
 def read(system, url, *, payloads):
     loop = {"rq": _rq, "headgate": _headgate, "celery": _celery, "dramatiq": _dramatiq}[system]
-    return loop(redis.Redis.from_url(url), payloads)
+    return loop(redis.Redis.from_url(url, client_name="baseline"), payloads)
 
 
 def _hashes(client, prefix, ids, fields):
