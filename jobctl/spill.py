@@ -4,31 +4,12 @@ import pickle
 import sqlite3
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
 from typing import Generic, TypeVar
 
 import orjson
 
 T = TypeVar("T")
-
-
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    source = iter(items)
-    while batch := list(islice(source, size)):
-        yield batch
-
-
-def read_ahead(items: Iterable[T]) -> Iterator[T]:
-    """`items`, with a thread fetching the next while the caller works on the last."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    source = iter(items)
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, source, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, source, None)
-            yield item
 
 
 class Spool(Generic[T]):

@@ -1,6 +1,5 @@
 """`jobctl drain-status`."""
 
-import re
 from dataclasses import replace
 from typing import Annotated
 
@@ -110,8 +109,7 @@ def _print_answer(session: Session, question: Question, drain: Drain) -> None:
         output.say()
         if drain.last_due_at and drain.last_due_at != drain.remove_after:
             output.say(f"Last job due: {output.when(drain.last_due_at)}.")
-        rule = re.sub(r"window\.(\w+)", r"\1 window", drain.decided_by or "")
-        output.say(f"Not before {output.when(drain.remove_after)}, by the {rule}.")
+        output.say(f"Not before {output.when(drain.remove_after)}, by the {drain.deciding_rule}.")
     output.say()
     output.say("Not seen by this answer:", "dim")
     for text in drain.cannot_see:

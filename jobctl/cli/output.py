@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from jobctl.spill import batched
+from jobctl.batches import batched
 from jobctl.values import spoken
 
 if TYPE_CHECKING:

@@ -21,6 +21,7 @@ from jobctl.contracts import schemas
 from jobctl.contracts.contract import Contract, too_new
 from jobctl.contracts.failures import PayloadError, Undecodable
 from jobctl.contracts.models import Model
+from jobctl.contracts.self_decoding import Decoding
 from jobctl.contracts.signatures import AWAITED, Signature, positional_arguments
 from jobctl.formats.payload import VERSION_KEY, call_payload
 from jobctl.records import Call
@@ -138,7 +139,7 @@ def handler_call(
     absent = _respell(model, given, signature)
     if bound.is_sole_argument:
         # A handler that builds the model itself can then tell which fields were set.
-        if not (signature and (signature.decodes or signature.enforced)):
+        if not (signature and (signature.decoding is Decoding.IN_HANDLER or signature.enforced)):
             given |= _defaults(model, decoded, absent, None, kept_types)
         was_stamped = VERSION_KEY in bound.payload and not (signature and signature.enforced)
         if was_stamped or (signature and signature.decodes):

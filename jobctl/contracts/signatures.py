@@ -18,7 +18,7 @@ from jobctl.contracts.failures import PayloadError, Undecodable, label, listed, 
 from jobctl.contracts.loss import describe_loss
 from jobctl.contracts.models import Model
 from jobctl.contracts.schemas import Schema
-from jobctl.contracts.self_decoding import decodes_for_itself
+from jobctl.contracts.self_decoding import Decoding, decoding_of
 from jobctl.formats.payload import VERSION_KEY
 from jobctl.records import OK, Call, Ruling, Verdict
 
@@ -53,10 +53,10 @@ class Signature:
     drops_keywords: bool = False  # and never looks at them
     # A decorator that changes the arguments may supply some, and take others for itself.
     decorated: bool = False
-    # One has parameters of its own, or the handler's class has a hook that may change the
-    # arguments. Recording that would outdate the manifests that exist.
+    # A decorator or hook has parameters of its own. Manifests do not record this, so for a call
+    # that does not fit they say `undecodable`, where the application says `unchecked`.
     shares_arguments: bool = False
-    decodes: bool = False  # it hands its payload to `registry.decode`
+    decoding: Decoding = Decoding.NONE  # where it calls `registry.decode`
     # Hints that the worker does enforce. Given a value and the retired keys, each check raises
     # Undecodable, or says what is lost.
     enforced: Mapping[str, Callable[[Any, frozenset[str]], str | None]] = field(
@@ -65,6 +65,7 @@ class Signature:
 
     def __post_init__(self) -> None:
         self.keywords = frozenset(self.hints).difference(self.positional[: self.positional_only])
+        self.decodes = self.decoding is not Decoding.NONE
         self.reads_version = VERSION_KEY in self.keywords or (self.decodes and self.more_keywords)
         self.is_certain = not (self.decorated or self.shares_arguments)
         self._binds = lru_cache(256)(self._bind)
@@ -97,7 +98,7 @@ class Signature:
             drops_keywords=keywords is not None and not _reads(function, keywords),
             decorated=not all(_passes_through(each.__code__) for each in wrappers),
             shares_arguments=any(inspect.getargs(each.__code__).args for each in wrappers),
-            decodes=decodes_for_itself(handler),
+            decoding=decoding_of(handler),
         )
 
     @cached_property

@@ -64,7 +64,7 @@ def _is_only_about(path: Path, store: Path) -> bool:
     try:
         with path.open("rb") as file:
             urls = {json.loads(line)["store"]["url"] for line in file}
-        return all(store.samefile(url.removeprefix("sqlite:///")) for url in urls)
+        return {store.samefile(url.removeprefix("sqlite:///")) for url in urls} == {True}
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return False
 

@@ -22,9 +22,6 @@ MEASURES = ("enqueued", "dequeued", "enqueued_at", "dequeued_at")
 
 # RQ: a field of the job's own hash.
 RQ_FIELD = "jobctl_parking"
-# Dramatiq: a guard adds this to a dead letter's score, which puts it out of reach of Dramatiq's
-# sweep for 3,000 years.
-DRAMATIQ_KEPT = 10**14
 # Procrastinate: tables beside its own.
 GUARD_TABLE, TRAFFIC_TABLE, PARKED_TABLE = "jobctl_guard", "jobctl_traffic", "jobctl_parked"
 

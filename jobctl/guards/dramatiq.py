@@ -20,8 +20,8 @@ from jobctl.contracts.apps.dramatiq import actor_signature
 from jobctl.contracts.registry import Registry, Undecodable
 from jobctl.contracts.signatures import Signature
 from jobctl.errors import RegistryError, UsageError
-from jobctl.formats.dramatiq_keys import DEAD, DELAYED, Keys
-from jobctl.formats.guard import DRAMATIQ_KEPT, Parking
+from jobctl.formats.dramatiq_keys import DEAD, DELAYED, KEPT, Keys
+from jobctl.formats.guard import Parking
 from jobctl.formats.payload import VERSION_HEADER
 from jobctl.guards.gate import CORRUPT, NO_HANDLER, Gate, Refusal, log, require_hooks, version_in
 from jobctl.guards.ledger import Ledger, NoLedger
@@ -282,7 +282,7 @@ class _Consumer(dramatiq.Consumer):
             self._inner.requeue([message])
 
     def _park(self, redis_id: Any, parking: Parking) -> None:
-        keys, score = (self._claims, self._messages, *self._dead), parking.at + DRAMATIQ_KEPT
+        keys, score = (self._claims, self._messages, *self._dead), parking.at + KEPT
         try:
             self._broker.client.eval(_PARK, len(keys), *keys, redis_id, parking.dump(), score)
         except Exception as error:

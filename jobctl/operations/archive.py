@@ -8,13 +8,13 @@ from typing import Any
 
 import orjson
 
+from jobctl.batches import batched
 from jobctl.errors import UsageError
 from jobctl.operations.documents import job_document, payload_document
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.select import select_jobs
 from jobctl.operations.shapes import JOB, STORE, has_shape
 from jobctl.records import Job, Selection
-from jobctl.spill import batched
 from jobctl.stores.base import BATCH, Record, Store
 
 FORMAT = 1

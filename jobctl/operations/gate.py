@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
+from jobctl.batches import batched
 from jobctl.contracts.judge import Judge
 from jobctl.operations.causes import explain
 from jobctl.operations.journal import Journal
@@ -11,7 +12,7 @@ from jobctl.operations.plan import Plan, candidates
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.verdicts import rule
 from jobctl.records import OK, Job, Selection, Verdict
-from jobctl.spill import IdTally, batched
+from jobctl.spill import IdTally
 from jobctl.stores.base import BATCH, Store
 from jobctl.values import counted
 

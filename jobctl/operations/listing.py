@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from jobctl.batches import batched
 from jobctl.contracts.judge import Judge
 from jobctl.operations.documents import job_document
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.select import select_jobs
 from jobctl.operations.verdicts import rule
 from jobctl.records import Job, Ruling, Selection, State, Verdict
-from jobctl.spill import Spool, batched
+from jobctl.spill import Spool
 from jobctl.stores.base import BATCH, Store
 
 MOST_GROUPS = 1000

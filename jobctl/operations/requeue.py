@@ -9,11 +9,12 @@ from datetime import timedelta
 from functools import partial
 from itertools import chain, islice
 
+from jobctl.batches import batched, read_ahead
 from jobctl.errors import JobctlError
 from jobctl.operations.change import Change, Stop
 from jobctl.operations.plan import Plan
 from jobctl.records import IN_FLIGHT, PARKED, Job, State
-from jobctl.spill import IdTally, batched, read_ahead
+from jobctl.spill import IdTally
 from jobctl.stores.base import BATCH
 from jobctl.values import counted, spoken
 

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from jobctl.batches import batched
 from jobctl.errors import UsageError
 from jobctl.operations.archive import DELETED, KEPT, RESTORED, SAVED, mark_line, read_archive
 from jobctl.operations.change import UNKNOWN, Change
@@ -17,7 +18,7 @@ from jobctl.operations.lines import DurableLines
 from jobctl.operations.plan import Plan
 from jobctl.operations.shapes import JOB
 from jobctl.records import Job, Selection, Skip, State
-from jobctl.spill import IdTally, Spool, batched
+from jobctl.spill import IdTally, Spool
 from jobctl.stores.base import BATCH, Record
 
 ALREADY_RESTORED = "already-restored"

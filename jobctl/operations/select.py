@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from jobctl.batches import batched
 from jobctl.contracts.judge import Judge
 from jobctl.operations.causes import explain
 from jobctl.records import Count, Entry, Job, Schedule, Selection, State
-from jobctl.spill import batched
 from jobctl.stores.base import BATCH, BlindSpot, Store
 from jobctl.stores.counting import tally
 

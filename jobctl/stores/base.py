@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, Protocol
 
+from jobctl.batches import batched
 from jobctl.records import Count, Entry, Job, Schedule, Selection, Skip, State, Traffic
-from jobctl.spill import batched
 from jobctl.stores.counting import tally
 
 BATCH = 1000

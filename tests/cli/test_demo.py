@@ -35,6 +35,13 @@ def test_the_demo_overwrites_nothing_that_it_did_not_make(name):
     assert {path.name: path.read_text() for path in Path().iterdir()} == {name: "mine"}
 
 
+def test_the_demo_leaves_an_empty_export_alone():
+    Path("stranded.jsonl").touch()
+
+    assert jobctl("demo", ".", "--json").code == 0
+    assert Path("stranded.jsonl").exists()
+
+
 def test_the_runbook_takes_the_demo_from_stranded_to_recovered(monkeypatch):
     monkeypatch.delenv("JOBCTL_JOURNAL")
     jobctl("demo", "--json")

@@ -166,6 +166,24 @@ def test_a_handler_that_decodes_through_a_helper_does_not_upcast_again(cents, ve
     assert run(lambda **payload: load(payload).cents, cents=cents, version=version) == 300
 
 
+def follow_up(raw):
+    return registry.contract(raw.decode())
+
+
+def test_a_helper_costs_a_handler_none_of_its_defaults():
+    def decodes_bytes(payload):
+        return follow_up(b"pay") and payload
+
+    def decodes_another(payload):
+        return load({"cents": 1}) and payload
+
+    plain = run(lambda payload: payload, {"cents": 3}, version=2)
+
+    assert len(plain) > 1
+    assert run(decodes_bytes, {"cents": 3}, version=2) == plain
+    assert run(decodes_another, {"cents": 3}, version=2) == {**plain, "_v": 2}
+
+
 def test_a_handler_that_builds_the_model_can_tell_which_fields_were_set():
     def update(payload):
         return registry.decode("pay", payload).model_fields_set

@@ -11,6 +11,7 @@ import celery
 import celery.worker
 import redis
 
+from jobctl.batches import batched
 from jobctl.formats.celery_guard import FOLLOWED_KEY, PARKED_KEY, REQUEUED_AS, made_up_id
 from jobctl.formats.guard import LEDGER_KEY, Parking
 from jobctl.guards.celery import install
@@ -18,7 +19,6 @@ from jobctl.guards.celery.broker import Broker, Popped
 from jobctl.guards.counters import Increment
 from jobctl.guards.gate import CORRUPT, NO_HANDLER
 from jobctl.records import PARKED, UNFINISHED, State
-from jobctl.spill import batched
 from tests.harnesses.base import Harness, from_now
 from tests.support.redis_keys import snapshot
 from tests.support.workers import RECORDED, forked_worker

@@ -12,10 +12,10 @@ from dramatiq.brokers.redis import RedisBroker
 from dramatiq.errors import ActorNotFound
 from dramatiq.middleware import CurrentMessage
 
+from jobctl.batches import batched
 from jobctl.formats.guard import Parking
 from jobctl.guards.dramatiq import install
 from jobctl.records import UNFINISHED, State
-from jobctl.spill import batched
 from tests.harnesses.base import Harness, from_now
 from tests.support.dramatiq_app import working
 from tests.support.redis_keys import snapshot

@@ -18,8 +18,8 @@ from rq.job_lifecycle import record_job_failure
 from rq.serializers import JSONSerializer
 from rq.utils import now
 
+from jobctl.batches import batched
 from jobctl.records import UNFINISHED, State
-from jobctl.spill import batched
 from tests.harnesses.base import Harness, from_now
 from tests.support.redis_keys import snapshot
 from tests.support.workers import RECORDED, forked_worker

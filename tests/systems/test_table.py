@@ -136,6 +136,38 @@ def test_rows_that_share_an_id_are_left_alone(sql):
     assert sorted(sql.column("SELECT state FROM jobs")) == ["dead", "running"]
 
 
+@pytest.mark.parametrize("action", ["requeue", "discard"])
+@pytest.mark.parametrize("inherited", [False, True])
+def test_a_row_is_left_alone_while_a_worker_holds_its_twin(postgres_url, action, inherited):
+    with Sql(postgres_url) as sql:
+        sql(f"CREATE TABLE jobs ({LEAST if inherited else LEAST.replace(' PRIMARY KEY', '')})")
+        if inherited:
+            sql("CREATE TABLE more () INHERITS (jobs)")
+        sql("INSERT INTO jobs VALUES (1, 'a', '{}', 'dead')")
+        sql(f"INSERT INTO {'more' if inherited else 'jobs'} VALUES (1, 'b', '{{}}', 'running')")
+        with sql.transaction(), opened(sql.url) as store:
+            sql("SELECT FROM jobs WHERE state = 'running' FOR UPDATE")
+            skips = requeue(store) if action == "requeue" else store.discard(parked(store))
+
+    assert skips == {"1": Skip.CHANGED}
+
+
+@pytest.mark.parametrize("damage", [{"wire_name": None}, {"id": "x"}, {"state": "?"}])
+def test_a_row_that_the_table_refuses_does_not_stop_a_restore(sql, damage):
+    sql(
+        "CREATE TABLE jobs (id integer PRIMARY KEY, wire_name text NOT NULL, payload text,"
+        " state text CHECK (state <> '?'))"
+    )
+    sql("INSERT INTO jobs VALUES (1, 'a', '{}', 'dead'), (2, 'a', '{}', 'dead')")
+    with opened(sql.url) as store:
+        records = store.dump(parked(store))
+        store.discard(parked(store))
+        records["1"]["row"] |= damage
+
+        assert store.restore(records) == {"1": Skip.CORRUPT}
+    assert sql.column("SELECT id FROM jobs") == [2]
+
+
 EAST = timezone(timedelta(hours=9))
 FORMS = {
     "aware": ("timestamptz", lambda at: at.isoformat()),

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from jobctl.batches import batched
 from jobctl.formats.celery_canvas import SIGNATURE_MARK, mapping
 from jobctl.formats.celery_guard import ENQUEUED_AT, REQUEUED_AS, read_parked
 from jobctl.formats.guard import from_milliseconds
@@ -26,7 +27,7 @@ from jobctl.records import (
     Unreadable,
     Verdict,
 )
-from jobctl.spill import IdTally, batched
+from jobctl.spill import IdTally
 from jobctl.stores.backends.redis import Recent, text
 from jobctl.stores.base import BATCH
 from jobctl.stores.celery.glance import Glance, Kind, glance

@@ -2,9 +2,9 @@
 
 from os import fsdecode
 
+from jobctl.formats.dramatiq_keys import Keys
 from jobctl.stores.backends.redis import RedisServer, landmark, spellings
 from jobctl.stores.base import Options, Store
-from jobctl.stores.dramatiq.keys import Keys
 from jobctl.stores.dramatiq.store import DramatiqStore
 from jobctl.values import duration, known_keys
 

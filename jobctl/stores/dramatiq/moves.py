@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from jobctl.formats.guard import DRAMATIQ_KEPT
+from jobctl.formats.dramatiq_keys import DEAD, DELAYED, KEPT, READY
 from jobctl.records import Job, Skip
 from jobctl.stores.backends.redis import Command, Word
 from jobctl.stores.backends.redis.records import (
@@ -14,7 +14,6 @@ from jobctl.stores.backends.redis.records import (
     to_plain,
 )
 from jobctl.stores.base import Record
-from jobctl.stores.dramatiq.keys import DEAD, DELAYED, READY
 from jobctl.stores.dramatiq.reading import Place, Source, parking_of
 
 REQUEUE_COMMANDS = ("HSET", "HDEL", "ZREM", "RPUSH")
@@ -151,7 +150,7 @@ def restore(source: Source, records: Mapping[str, Record]) -> dict[str, Skip]:
             commands.append(("HSET", keys.parkings(queue), field, from_plain(record["parking"])))
         if score is not None:
             commands.append(("ZADD", keys.index(queue, DEAD), score, field))
-        if (score or DRAMATIQ_KEPT) <= swept_until:
+        if (score or KEPT) <= swept_until:
             return Skip.EXPIRED
         return Rewrite([("HEXISTS", dead, field), ("HEXISTS", live, field)], commands)
 

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from jobctl.formats.guard import DRAMATIQ_KEPT, Parking, from_milliseconds
+from jobctl.batches import batched
+from jobctl.formats.dramatiq_keys import DEAD, DELAYED, KEPT, READY, Keys
+from jobctl.formats.guard import Parking, from_milliseconds
 from jobctl.formats.payload import has_long_number
 from jobctl.records import (
     PARKED,
@@ -24,12 +26,12 @@ from jobctl.records import (
     Unreadable,
     Verdict,
 )
-from jobctl.spill import IdTally, batched
+from jobctl.spill import IdTally
 from jobctl.stores.backends.redis import RedisServer, pairs, text
 from jobctl.stores.base import BATCH
 from jobctl.stores.counting import merged, tally
 from jobctl.stores.dramatiq import messages
-from jobctl.stores.dramatiq.keys import DEAD, DELAYED, READY, Keys, Survey
+from jobctl.stores.dramatiq.survey import Survey
 
 # Dramatiq's default heartbeat_timeout.
 _SILENCE_MS = 60_000
@@ -303,8 +305,8 @@ class Reading:
                 job.attempts = messages.retries(message["options"]) + has_run
         elif message:
             messages.explain_unguarded(job, message["options"])
-        if parked_ms and parked_ms >= DRAMATIQ_KEPT:
-            job.failed_at = from_milliseconds(parked_ms - DRAMATIQ_KEPT)
+        if parked_ms and parked_ms >= KEPT:
+            job.failed_at = from_milliseconds(parked_ms - KEPT)
         elif parked_ms:
             job.failed_at = from_milliseconds(parked_ms)
             job.expires_at = job.failed_at and job.failed_at + self._source.dead_message_ttl
@@ -338,4 +340,4 @@ def _job_id(message: messages.Fields, field: bytes) -> str:
 def parking_of(score: bytes | None, record: bytes | None) -> Parking | None:
     """A guard's record, if it is of this parking and not of an earlier one."""
     parking = Parking.load(record) if score and record else None
-    return parking if parking and float(score or 0) == parking.at + DRAMATIQ_KEPT else None
+    return parking if parking and float(score or 0) == parking.at + KEPT else None

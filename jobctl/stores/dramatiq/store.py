@@ -5,14 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
+from jobctl.formats.dramatiq_keys import DEAD, DELAYED, READY, Keys
 from jobctl.formats.guard import from_milliseconds
 from jobctl.records import Count, Entry, Job, Selection, Skip, State, Traffic, Unreadable
 from jobctl.stores.backends.redis import RedisServer, RedisStore, text
 from jobctl.stores.backends.redis.ledger import GuardLedger
 from jobctl.stores.base import BlindSpot, Finding, Record, Traits
 from jobctl.stores.dramatiq import messages, moves
-from jobctl.stores.dramatiq.keys import DEAD, DELAYED, READY, Keys, Survey
 from jobctl.stores.dramatiq.reading import Place, Reading, Source, parking_of
+from jobctl.stores.dramatiq.survey import Survey
 from jobctl.stores.dramatiq.tracking import Tracker
 from jobctl.values import counted, spoken
 

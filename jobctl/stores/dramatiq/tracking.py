@@ -4,11 +4,10 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from jobctl.formats.guard import DRAMATIQ_KEPT
+from jobctl.formats.dramatiq_keys import DEAD, DELAYED, KEPT, READY
 from jobctl.records import Job, Selection, State
 from jobctl.spill import IdTally
 from jobctl.stores.base import BATCH
-from jobctl.stores.dramatiq.keys import DEAD, DELAYED, READY
 from jobctl.stores.dramatiq.reading import Page, Place, Reading, Source
 
 # So many jobs at once are the tally at the end of a run, which asks batch after batch.
@@ -26,7 +25,7 @@ class Tracker:
     def expect(self, jobs: Sequence[Job]) -> None:
         """Whatever parks these jobs again does so later than any of them was parked."""
         for place in map(Place.of, jobs):
-            queue, parked_at = place.raw[0], float(place.score or 0) % DRAMATIQ_KEPT
+            queue, parked_at = place.raw[0], float(place.score or 0) % KEPT
             self._parked_since[queue] = max(self._parked_since[queue], parked_at)
 
     def states(self, jobs: Sequence[Job]) -> dict[str, State]:
@@ -77,7 +76,7 @@ class Tracker:
             for fields in server.members(key):
                 yield self._fetch(queue, READY, fields)
         since, index = self._parked_since[queue], keys.index(queue, DEAD)
-        for low, high in ((since, DRAMATIQ_KEPT), (since + DRAMATIQ_KEPT, "+inf")):
+        for low, high in ((since, KEPT), (since + KEPT, "+inf")):
             done = 0
             while fields := server.call("ZRANGEBYSCORE", index, low, high, "LIMIT", done, BATCH):
                 yield self._fetch(queue, DEAD, fields)

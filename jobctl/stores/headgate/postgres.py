@@ -176,7 +176,7 @@ class HeadgateStore(SqlStore):
             ),
             *health.missing_index(db, table, table.columns["kind"], "a drain check"),
         ]
-        if any(each.topic == "privileges" and each.level == "problem" for each in findings):
+        if not health.can_read(findings):
             return findings
         waiting = db.rows(f"SELECT DISTINCT queue FROM {table} WHERE state = 'available'")
         return findings + self._queues.findings(_firsts(waiting))

@@ -6,8 +6,9 @@ from functools import cached_property
 from os import fsdecode
 from typing import Any
 
+from jobctl.batches import batched
 from jobctl.records import Count, Entry, Job, Schedule, Selection, Skip, State
-from jobctl.spill import IdTally, batched
+from jobctl.spill import IdTally
 from jobctl.stores.backends.redis import RedisServer, RedisStore, landmark, pairs, spellings, text
 from jobctl.stores.base import BATCH, BlindSpot, Finding, Options, Preview, Record, Store
 from jobctl.stores.counting import tally

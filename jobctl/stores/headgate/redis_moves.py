@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from jobctl.batches import batched
 from jobctl.formats.payload import load_json
 from jobctl.records import Job, Skip
-from jobctl.spill import batched
 from jobctl.stores.backends.redis import SCRIPT_BATCH, Command, RedisServer, pairs, text
 from jobctl.stores.backends.redis.records import (
     Rewrite,

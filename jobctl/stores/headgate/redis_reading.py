@@ -10,9 +10,9 @@ from functools import lru_cache
 from os import fsencode
 from typing import Any, NamedTuple
 
+from jobctl.batches import batched
 from jobctl.formats.payload import as_version
 from jobctl.records import PARKED, Count, Entry, Job, Selection, Skip, State, Unreadable, Verdict
-from jobctl.spill import batched
 from jobctl.stores.backends.redis import RedisServer, glob_escape, text
 from jobctl.stores.base import BATCH
 from jobctl.stores.counting import merged, tally

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from jobctl.batches import batched
 from jobctl.formats.guard import Parking
 from jobctl.records import Count, Entry, Job, Schedule, Selection, Skip, State, Traffic
-from jobctl.spill import IdTally, batched
+from jobctl.spill import IdTally
 from jobctl.stores.backends.sql import Database, SqlStore, health
 from jobctl.stores.backends.sql.times import from_unix
 from jobctl.stores.base import BlindSpot, Finding, Preview, Record, Traits
@@ -115,20 +116,19 @@ class ProcrastinateStore(SqlStore):
         db, schema = self.db, self.schema
         read = [schema.jobs, schema.events, schema.defers, *filter(None, [schema.workers])]
         release = "3.1 or newer" if schema.workers else "3.0 or older, which hides stalled jobs"
-        privileges = health.privileges(
-            db,
-            read=[*read, *schema.guard.tables],
-            requeue=[(schema.jobs, "UPDATE"), (schema.events, "INSERT")],
-        )
         findings = [
             health.server(db),
             Finding("system", "ok", f"Procrastinate in the schema {schema.name}: {release}"),
-            *privileges,
+            *health.privileges(
+                db,
+                read=[*read, *schema.guard.tables],
+                requeue=[(schema.jobs, "UPDATE"), (schema.events, "INSERT")],
+            ),
             *health.missing_index(
                 db, schema.jobs, schema.jobs.columns["task_name"], "a drain check"
             ),
         ]
-        if any(each.level == "problem" for each in privileges):
+        if not health.can_read(findings):
             return findings
         return [*findings, guard_finding(schema.guard.last_worker(), db.now(), _INSTALL)]
 

@@ -10,9 +10,9 @@ from datetime import timedelta
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from jobctl.batches import batched
 from jobctl.formats.guard import Parking
 from jobctl.records import PARKED, Count, Job, Selection, Skip, State, Unreadable, Verdict
-from jobctl.spill import batched
 from jobctl.stores.backends.redis import RedisServer, glob_escape, text
 from jobctl.stores.base import BATCH
 from jobctl.stores.counting import merged, tally

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from jobctl.batches import batched
 from jobctl.errors import JobctlError, UsageError
 from jobctl.records import PARKED, Job, Skip, State
-from jobctl.spill import batched
 from jobctl.stores.backends.sql import (
     Column,
     Database,

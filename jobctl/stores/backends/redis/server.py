@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from jobctl.batches import batched
 from jobctl.errors import StoreDown, StoreError
 from jobctl.records import Skip
-from jobctl.spill import batched
 from jobctl.stores.address import Address
 from jobctl.stores.backends.redis.link import Command, Denied, Link, Word, pack
 from jobctl.stores.backends.redis.nodes import Nodes

@@ -30,7 +30,7 @@ class Violation(StoreError):
 
 
 class BadValue(StoreError):
-    """The server could not convert a value."""
+    """The server could not convert a value, or a column does not admit it."""
 
 
 def damaged_record() -> Violation:
@@ -67,6 +67,8 @@ def _from_postgres(error: Any, store: str, timeout: float) -> JobctlError:
         return StoreDown(f"Lost the connection to {store}: {said}. Run the command again.")
     if code in _SKIPS:
         return Violation(f"{store} refused: {said}.", _SKIPS[code])
+    if code in ("23502", "23514"):
+        return BadValue(f"{store} refused: {said}. Its log has the details.")
     if code.startswith(("22", "54")):
         return BadValue(f"{store} could not convert a value: {said}. Its log has the details.")
     if code == "42501" and error.diag.source_function == "check_enable_rls":
@@ -88,6 +90,8 @@ def _from_sqlite(error: sqlite3.Error, store: str, timeout: float) -> JobctlErro
     code = getattr(error, "sqlite_errorname", "")
     if code in _SKIPS:
         return Violation(f"{store} refused: {error}.", _SKIPS[code])
+    if code.endswith(("_NOTNULL", "_CHECK", "_DATATYPE", "_MISMATCH")):
+        return BadValue(f"{store} refused: {error}.")
     if code.startswith("SQLITE_BUSY"):
         return StoreDown(f"{store} stayed locked for {timeout:g}s. Try again, or raise --timeout.")
     if code == "SQLITE_NOTADB":

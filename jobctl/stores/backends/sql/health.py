@@ -57,6 +57,11 @@ def privileges(db: Database, *, read: Sequence[Table], requeue: Sequence[Need]) 
     return findings
 
 
+def can_read(findings: Sequence[Finding]) -> bool:
+    """Whether `doctor` may go on to query the queue's tables."""
+    return not any(each.topic == "privileges" and each.level == "problem" for each in findings)
+
+
 def _file_access(db: Database) -> Finding:
     path = Path(db.address.target)
     if os.access(path, os.W_OK) and os.access(path.parent, os.W_OK):

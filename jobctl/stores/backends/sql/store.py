@@ -7,10 +7,10 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, TypeVar, cast
 
+from jobctl.batches import read_ahead
 from jobctl.errors import JobctlError, StoreError
 from jobctl.formats.payload import version_of
 from jobctl.records import PARKED, Count, Entry, Job, Selection, Skip, State
-from jobctl.spill import read_ahead
 from jobctl.stores.backends.sql.catalog import quote
 from jobctl.stores.backends.sql.counting import UnknownState, count_jobs
 from jobctl.stores.backends.sql.database import Database, Row
@@ -224,8 +224,8 @@ class SqlStore(Store):
         ids = stored_ids(self.db, layout.id, jobs)
         # Whoever holds a row's lock is changing it.
         lock = "FOR NO KEY UPDATE SKIP LOCKED" if self.db.is_postgres else ""
-        if lock and layout.joins:
-            # Locking reads the row again, but not other tables. A second statement does.
+        if lock and (layout.joins or not layout.id.is_unique):
+            # Locking reads the row again, but neither other tables nor a row that it skips.
             locked, lock = self._select("1", ids, tail=lock), ""
             if len(locked) < len(jobs):
                 ids = stored_ids(self.db, layout.id, (row[0] for row in locked))
@@ -288,7 +288,10 @@ class SqlStore(Store):
         for table, rows in parts:
             if not all(row and isinstance(row, dict) for row in rows):
                 raise damaged_record()
-            insert_rows(db, table, cast("list[Record]", rows))
+            try:
+                insert_rows(db, table, cast("list[Record]", rows))
+            except BadValue:
+                raise damaged_record() from None
         states = dict(self._select(layout.state, ids))
         if any(states.get(job_id) not in _PARKED for job_id in absent):
             raise damaged_record()

@@ -1,11 +1,9 @@
-"""Dramatiq's keys, and the queues that they give away."""
+"""The queues that a namespace's keys give away."""
 
 from dataclasses import dataclass, field
 
-from jobctl.formats.dramatiq_keys import CLAIMS, DEAD, DELAYED, HEARTBEATS, MESSAGES, READY, Keys
+from jobctl.formats.dramatiq_keys import CLAIMS, DEAD, DELAYED, HEARTBEATS, MESSAGES, Keys
 from jobctl.stores.backends.redis import RedisServer, glob_escape
-
-__all__ = ["DEAD", "DELAYED", "READY", "Keys", "Survey"]
 
 
 @dataclass
