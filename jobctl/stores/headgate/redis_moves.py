@@ -20,7 +20,6 @@ from jobctl.stores.headgate.jobs import CRASHED, NATIVE_PARKED, integer
 from jobctl.stores.headgate.redis_reading import Keys
 
 REQUEUE_COMMANDS = ("SET", "HSET", "HDEL", "HINCRBY", "SADD", "SREM", "ZADD", "ZREM", "DEL", "TIME")
-_BUNDLE_STEP = 250  # crashed jobs that are released in one atomic call
 
 # ARGV[1] is the prefix. Each script returns, for each job, '' or the reason why it was skipped.
 _SHARED = """
@@ -190,8 +189,7 @@ def requeue(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, S
     def move(part: Sequence[Job], fingerprint: str, left: int) -> dict[str, Skip]:
         rows = {job.id: (job.id, job.token) for job in part}
         shared = (keys.prefix, fingerprint, left)
-        per_call = _BUNDLE_STEP if fingerprint else SCRIPT_BATCH
-        return server.change(_SHARED + _REQUEUE, keys.queues, shared, rows, per_call=per_call)
+        return server.change(_SHARED + _REQUEUE, keys.queues, shared, rows)
 
     bundles: dict[str | None, list[Job]] = defaultdict(list)
     for job in jobs:
@@ -200,7 +198,7 @@ def requeue(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, S
     for fingerprint, bundle in bundles.items():
         # One call for a huge bundle would stall Redis. Each checks that the rest is as planned.
         left = len(bundle)
-        for part in batched(bundle, _BUNDLE_STEP):
+        for part in batched(bundle, SCRIPT_BATCH):
             if refused := move(part, fingerprint or "", left):
                 skipped |= {job.id: Skip.CHANGED for job in bundle[-left:]} | refused
                 break

@@ -21,7 +21,7 @@ from jobctl.stores.backends.redis.url import parse_route
 from jobctl.stores.base import BATCH, LAGGING, BlindSpot
 
 # Jobs per script call. Redis serves nobody else meanwhile, and this many take a few milliseconds.
-SCRIPT_BATCH = 100
+SCRIPT_BATCH = 250
 _REPLY_BYTES = 4 << 20
 _FIRST_READ = 16
 
