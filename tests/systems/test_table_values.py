@@ -8,7 +8,7 @@ import pytest
 
 from jobctl.errors import UsageError
 from jobctl.formats.payload import MAX_DEPTH, version_of
-from jobctl.records import PARKED, Selection
+from jobctl.records import PARKED, Selection, Skip
 from jobctl.stores.backends.sql import store as sql_store
 from tests.support.command import jobctl
 from tests.support.sql import Sql
@@ -146,9 +146,11 @@ def test_a_row_comes_back_from_json_as_it_was(request, engine, monkeypatch):
             assert store.discard(jobs) == {}
         monkeypatch.delenv("PGOPTIONS")
         with opened(url) as store:
-            for change in ((b'"dead"', b'"ready"'), (b'"wire_name"', b'"task"'), (b"row", b"x")):
-                with pytest.raises(UsageError, match="archive"):
-                    store.restore(orjson.loads(archive.replace(*change)))
+            for change in ((b'"dead"', b'"ready"'), (b"row", b"x")):
+                skips = store.restore(orjson.loads(archive.replace(*change)))
+                assert skips == dict.fromkeys(orjson.loads(archive), Skip.CORRUPT)
+            with pytest.raises(UsageError, match="archive has the column 'task'"):
+                store.restore(orjson.loads(archive.replace(b'"wire_name"', b'"task"')))
             assert sql("SELECT id FROM jobs") == []
             assert store.restore(orjson.loads(archive)) == {}
         assert sql.everything() == before
