@@ -25,6 +25,17 @@ IN_FLIGHT = frozenset(State) - PARKED - {State.FINISHED}
 UNFINISHED = IN_FLIGHT | PARKED
 
 
+class Failure(NamedTuple):
+    """Why a job is parked."""
+
+    state: State
+    reason: str | None
+    error: str | None
+
+
+UNRECORDED = Failure(State.FAILED, None, None)
+
+
 class Verdict(StrEnum):
     OK = "ok"
     LOSSY = "lossy"

@@ -19,7 +19,7 @@ from jobctl.formats.payload import (
 )
 from jobctl.formats.pickles import load_pickle
 from jobctl.formats.tracebacks import read_traceback
-from jobctl.records import Call, Job, State, Unreadable, Verdict
+from jobctl.records import UNRECORDED, Call, Failure, Job, State, Unreadable, Verdict
 
 NESTED_MARK = "#"
 _CALLBACKS = ("on_success", "on_failure", "on_retry_exhausted")
@@ -110,23 +110,23 @@ def retries(options: Fields) -> int:
     return found if type(found) is int and 0 < found < 2**31 else 0
 
 
-def explain_unguarded(job: Job, options: Fields) -> None:
+def last_failure(options: Fields) -> Failure:
     """Dramatiq parks the bytes last enqueued, so they tell of the last run but one, if any."""
     stored = options.get("traceback")
     if type(stored) is str and retries(options):
         read = _cached_failure if len(stored) < _CACHED_CHARACTERS else _failure
-        job.state, job.reason, job.error = read(stored)
-        job.attempts = retries(options) + 1
+        return read(stored)
+    return UNRECORDED
 
 
-def _failure(stored: str) -> tuple[State, str, str]:
+def _failure(stored: str) -> Failure:
     raised = read_traceback(plain(stored))[-1]
     # A handler may call another actor, so every frame must be Dramatiq's own.
     in_dramatiq = all("/dramatiq/" in f"/{frame.path}" for frame in raised.frames)
     at_the_call = raised.frames and raised.frames[-1].function == "__call__"
     if raised.is_binding_error and in_dramatiq and at_the_call:
-        return State.QUARANTINED, str(Verdict.UNDECODABLE), raised.message
-    return State.DEAD, "exhausted", raised.message
+        return Failure(State.QUARANTINED, str(Verdict.UNDECODABLE), raised.message)
+    return Failure(State.DEAD, "exhausted", raised.message)
 
 
 _cached_failure = lru_cache(256)(_failure)

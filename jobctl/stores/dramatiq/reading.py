@@ -1,7 +1,7 @@
 """One read of Dramatiq's jobs, from the hashes that hold the messages."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -147,16 +147,27 @@ class Reading:
         return merged([*counts, *(Count(*key, number) for key, number in plain.items())])
 
     def _count_plain(self, plain: Counter[tuple[str, int, State]]) -> Iterator[Page]:
-        """Count the usual waiting messages without making a Job, and yield the others."""
+        """Count the usual messages without making a Job, and yield the others."""
         for queue, part, stored in self._pages():
-            if part == DEAD or not self._is_asked(queue):
+            if not self._is_asked(queue):
                 yield queue, part, stored
-                continue
-            claimed = self._take_claimed(stored)
-            found, others = messages.skim(stored)
-            for (name, version, is_retry), number in Counter(found).items():
-                plain[name, version, _PLAIN_STATES[part][is_retry]] += number
-            yield queue, part, claimed | others
+            elif part == DEAD:
+                kept: list[messages.Fields] = []
+                found, others = messages.skim(stored, kept)
+                parkings = self._parkings(queue, list(filterfalse(others.__contains__, stored)))
+                plain.update(
+                    (name, version, (parking or messages.last_failure(message["options"])).state)
+                    for (name, version, _), message, (_, parking) in zip(
+                        found, kept, parkings, strict=True
+                    )
+                )
+                yield queue, part, others
+            else:
+                claimed = self._take_claimed(stored)
+                found, others = messages.skim(stored)
+                for (name, version, is_retry), number in Counter(found).items():
+                    plain[name, version, _PLAIN_STATES[part][is_retry]] += number
+                yield queue, part, claimed | others
 
     def _take_claimed(self, stored: dict[bytes, Any]) -> dict[bytes, Any]:
         return {field: stored.pop(field) for field in stored.keys() & self.claims.keys()}
@@ -254,18 +265,10 @@ class Reading:
         self, queue: bytes, part: bytes, stored: dict[bytes, Any]
     ) -> Iterator[tuple[Job, messages.Fields | None, bool]]:
         """Each job, with its message's fields and whether they hold an Opaque."""
-        scores = records = [None] * len(stored)
-        if part == DEAD and stored:
-            found = self._server.pipeline(
-                [
-                    ("ZMSCORE", self._keys.index(queue, DEAD), *stored),
-                    ("HMGET", self._keys.parkings(queue), *stored),
-                ]
-            )
-            scores, records = (each or scores for each in found)
+        parkings = self._parkings(queue, stored) if part == DEAD else [(None, None)] * len(stored)
         name, native, state = text(queue), _NATIVE[part], _FIRST_GUESS[part]
         where = queue.decode("latin-1"), part.decode()
-        for (field, raw), score, record in zip(stored.items(), scores, records, strict=True):
+        for (field, raw), (score, parking) in zip(stored.items(), parkings, strict=True):
             fields, has_opaque = (_GONE, False) if raw is None else messages.read_fields(raw)
             message = None if isinstance(fields, Unreadable) else fields
             if isinstance(fields, Unreadable):
@@ -276,7 +279,7 @@ class Reading:
                 job.attempts = messages.retries(fields["options"])
             job.queue = name
             if part == DEAD:
-                self._explain(job, message, field, score, record)
+                self._explain(job, message, field, score, parking)
             elif part == DELAYED and message:
                 job.due_at = from_milliseconds(message["options"].get("eta"))
                 job.state = State.RETRYING if job.attempts else state
@@ -288,23 +291,40 @@ class Reading:
             job.token = orjson.dumps(place).decode()
             yield job, message, has_opaque
 
+    def _parkings(
+        self, queue: bytes, fields: Collection[bytes]
+    ) -> list[tuple[bytes | None, Parking | None]]:
+        """Each dead letter's score, and what a guard recorded of it."""
+        if not fields:
+            return []
+        found = self._server.pipeline(
+            [
+                ("ZMSCORE", self._keys.index(queue, DEAD), *fields),
+                ("HMGET", self._keys.parkings(queue), *fields),
+            ]
+        )
+        marks = zip(*(each or [None] * len(fields) for each in found), strict=True)
+        return [(score, parking_of(score, record)) for score, record in marks]
+
     def _explain(
         self,
         job: Job,
         message: messages.Fields | None,
         field: bytes,
         score: bytes | None,
-        record: bytes | None,
+        parking: Parking | None,
     ) -> None:
         job.attempts = None
         parked_ms = float(score) if score else None
-        if parking := parking_of(score, record):
+        if parking:
             parking.explain(job)
             if message:
                 has_run = parking.state is State.DEAD and parking.reason == "exhausted"
                 job.attempts = messages.retries(message["options"]) + has_run
         elif message:
-            messages.explain_unguarded(job, message["options"])
+            job.state, job.reason, job.error = messages.last_failure(message["options"])
+            if job.state is not State.FAILED:
+                job.attempts = messages.retries(message["options"]) + 1
         if parked_ms and parked_ms >= KEPT:
             job.failed_at = from_milliseconds(parked_ms - KEPT)
         elif parked_ms:

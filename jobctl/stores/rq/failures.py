@@ -3,11 +3,10 @@
 import base64
 import binascii
 from functools import lru_cache
-from typing import NamedTuple
 
 from jobctl.formats.payload import inflate
 from jobctl.formats.tracebacks import Frame, Raised, read_traceback
-from jobctl.records import State, Verdict
+from jobctl.records import UNRECORDED, Failure, State, Verdict
 from jobctl.stores.backends.redis import pairs, text
 
 RESULT_TYPES = {
@@ -26,15 +25,6 @@ _WITHOUT_TRACEBACK = {
 _SUCCESS_FRAMES = ("success_callback", "execute_success_callback")
 _UNREADABLE = "rq.exceptions.DeserializationError"
 _CACHED_BYTES = 8192
-
-
-class Failure(NamedTuple):
-    state: State
-    reason: str | None
-    error: str | None
-
-
-UNRECORDED = Failure(State.FAILED, None, None)
 
 
 def stored_traceback(exc_string: bytes | None) -> str:

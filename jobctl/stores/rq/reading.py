@@ -12,7 +12,18 @@ from typing import Any, NamedTuple
 
 from jobctl.batches import batched
 from jobctl.formats.guard import Parking
-from jobctl.records import PARKED, Count, Job, Selection, Skip, State, Unreadable, Verdict
+from jobctl.records import (
+    PARKED,
+    UNRECORDED,
+    Count,
+    Failure,
+    Job,
+    Selection,
+    Skip,
+    State,
+    Unreadable,
+    Verdict,
+)
 from jobctl.stores.backends.redis import RedisServer, glob_escape, text
 from jobctl.stores.base import BATCH
 from jobctl.stores.counting import merged, tally
@@ -275,9 +286,9 @@ class Reading:
         # RQ indexes a failure and records it in one step. Without the index entry, what is
         # recorded may be an earlier run's, and is no evidence about this one.
         if not is_indexed:
-            failure = failures.UNRECORDED
+            failure = UNRECORDED
         elif row.jobctl_parking and (guarded := _guard_record(row)):
-            failure = failures.Failure(guarded.state, guarded.reason, guarded.error)
+            failure = Failure(guarded.state, guarded.reason, guarded.error)
         elif newest:
             failure = failures.from_result(newest[0][1])
         else:
