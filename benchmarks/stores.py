@@ -1,10 +1,12 @@
 """Real stores, filled with a known mix of jobs."""
 
+import time
 from collections import Counter
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 import psycopg
+import redis
 
 from jobctl.records import State
 from tests.harnesses import all_harnesses
@@ -84,6 +86,8 @@ class Stock:
                 queue.seed(state, name, payload, count, version=version)
         if self.is_postgres:
             execute(self.url, "VACUUM ANALYZE", "CHECKPOINT")
+        else:
+            _take_snapshot(self.url)
         return self
 
     def __exit__(self, *_):
@@ -104,6 +108,17 @@ class Stock:
             yield self.server.url("copy")
         finally:
             self.server.drop_database(self.server.url("copy"))
+
+
+def _take_snapshot(url):
+    """Or the snapshot that seeding sets off would take a core from whichever run came first."""
+    with redis.Redis.from_url(url, socket_timeout=None) as client:
+        [rules] = client.config_get("save").values()
+        client.config_set("save", "")
+        while client.info("persistence")["rdb_bgsave_in_progress"]:
+            time.sleep(0.1)
+        client.save()
+        client.config_set("save", rules)
 
 
 def execute(url, *statements):
