@@ -97,6 +97,8 @@ class Manifest(_Record):
     # Whether the names are those of handlers, or only of payloads.
     routes: bool = False
     modules: list[str] = []
+    # Written from a jobctl.Registry. Set only where no contract shows that.
+    guarded: bool = False
 
     def text(self) -> str:
         return as_text(self.model_dump(exclude_defaults=True))
@@ -111,6 +113,7 @@ class Recorded(NamedTuple):
 
     app: App | None
     contracts: dict[str, Contract]
+    guarded: bool = False
 
 
 def parse(text: str, path: Path, failure: type[JobctlError] = UsageError) -> Manifest:
@@ -147,8 +150,9 @@ def describe(judge: Combined, recorded: Iterable[str] = ()) -> Manifest:
             "that does: a jobctl.Registry, an app or a module. An exec: decoder lists none."
         )
     modules = sorted(module for app in judge.apps for module in app.modules)
+    guarded = judge.is_guarded and all(job.payload is None for job in jobs.values())
     return Manifest.model_construct(
-        format=FORMAT, jobs=jobs, routes=bool(judge.apps), modules=modules
+        format=FORMAT, jobs=jobs, routes=bool(judge.apps), modules=modules, guarded=guarded
     )
 
 
@@ -185,7 +189,8 @@ def as_registry(manifest: Manifest) -> Recorded:
             contracts.update(dict.fromkeys((name, *job.aliases), contract))
         hidden = "the manifest has only this handler's name"
         handlers.append(Handler(name, partial(_signature, job), job.aliases, hidden=hidden))
-    return Recorded(App(handlers, modules=manifest.modules) if manifest.routes else None, contracts)
+    app = App(handlers, modules=manifest.modules) if manifest.routes else None
+    return Recorded(app, contracts, manifest.guarded)
 
 
 def _signature(job: Entry) -> Signature | None:

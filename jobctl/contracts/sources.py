@@ -56,6 +56,7 @@ def combine(sources: Sequence[object]) -> Combined:
     for each in recorded:
         contracts = each.contracts | contracts
     has_registry = bool(contracts) or any(isinstance(each, Registry) for each in given)
+    has_registry |= any(each.guarded for each in recorded)
     caveats = [caveat for app in routing for caveat in app.caveats]
     if contracts and not routing:
         caveats.append("Handlers were not checked: the registry describes only payloads.")

@@ -138,8 +138,10 @@ def test_only_a_registry_makes_a_name_without_a_contract_version_1(body):
     source = "def bare(cents): pass"
 
     assert rule(judge_of(source, "app"), "app.bare", body, 2).verdict == "ok"
-    ruling = rule(judge_of(source, "app", "app:registry"), "app.bare", body, 2)
-    assert ruling.verdict == "future-version"
+    assert rule(recorded_judge(judge_of(source, "app")), "app.bare", body, 2).verdict == "ok"
+    judge = judge_of(source, "app", "app:registry")
+    assert rule(judge, "app.bare", body, 2).verdict == "future-version"
+    assert rule(recorded_judge(judge), "app.bare", body, 2).verdict == "future-version"
 
 
 def test_a_list_of_names_has_no_guard_to_put_a_job_off(tmp_path):
