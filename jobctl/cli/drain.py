@@ -109,7 +109,9 @@ def _print_answer(session: Session, question: Question, drain: Drain) -> None:
         output.say()
         if drain.last_due_at and drain.last_due_at != drain.remove_after:
             output.say(f"Last job due: {output.when(drain.last_due_at)}.")
-        output.say(f"Not before {output.when(drain.remove_after)}, by the {drain.deciding_rule}.")
+        rule, _, window = str(drain.decided_by).partition(".")
+        rule = f"{window} {rule}" if window else rule
+        output.say(f"Not before {output.when(drain.remove_after)}, by the {rule}.")
     output.say()
     output.say("Not seen by this answer:", "dim")
     for text in drain.cannot_see:

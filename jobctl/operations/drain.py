@@ -44,7 +44,6 @@ class Drain:
     last_enqueued_at: datetime | None
     remove_after: datetime | None = None
     decided_by: str | None = None
-    deciding_rule: str | None = None  # the same, in words
     lookalikes: list[str] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)  # why not
     doubts: list[str] = field(default_factory=list)  # why it cannot be told
@@ -180,11 +179,11 @@ def _weigh_time(drain: Drain, question: Question) -> None:
             f"A job was enqueued {spoken(drain.as_of - last)} ago, within the quiet period of "
             f"{spoken(question.quiet_for)}: producers may still be writing."
         )
-    ends = [(drain.last_due_at, "last due time", "last due time")] if drain.last_due_at else []
+    ends = [(drain.last_due_at, "last due time")] if drain.last_due_at else []
     if question.window and last:
         longest = max(question.window, key=question.window.__getitem__)
         closes = last + question.window[longest]
-        ends.append((closes, f"window.{longest}", f"{longest} window"))
+        ends.append((closes, f"window.{longest}"))
         if closes > drain.as_of:
             drain.reasons.append(
                 f"The {longest} window of {spoken(question.window[longest])} from the last "
@@ -193,7 +192,7 @@ def _weigh_time(drain: Drain, question: Question) -> None:
     elif question.window:
         drain.cannot_see.append("The last enqueue has left no trace, so [window] has no start.")
     if ends:
-        drain.remove_after, drain.decided_by, drain.deciding_rule = max(ends)
+        drain.remove_after, drain.decided_by = max(ends)
 
 
 def _weigh_blind_spots(drain: Drain, store: Store, question: Question) -> None:
