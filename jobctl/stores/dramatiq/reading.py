@@ -152,22 +152,25 @@ class Reading:
             if not self._is_asked(queue):
                 yield queue, part, stored
             elif part == DEAD:
-                kept: list[messages.Fields] = []
-                found, others = messages.skim(stored, kept)
-                parkings = self._parkings(queue, list(filterfalse(others.__contains__, stored)))
-                plain.update(
-                    (name, version, (parking or messages.last_failure(message["options"])).state)
-                    for (name, version, _), message, (_, parking) in zip(
-                        found, kept, parkings, strict=True
-                    )
-                )
-                yield queue, part, others
+                yield queue, part, self._count_dead(plain, queue, stored)
             else:
                 claimed = self._take_claimed(stored)
                 found, others = messages.skim(stored)
                 for (name, version, is_retry), number in Counter(found).items():
                     plain[name, version, _PLAIN_STATES[part][is_retry]] += number
                 yield queue, part, claimed | others
+
+    def _count_dead(
+        self, plain: Counter[tuple[str, int, State]], queue: bytes, stored: dict[bytes, Any]
+    ) -> dict[bytes, Any]:
+        """Count the usual dead letters by why they are parked, and return the others."""
+        kept: list[messages.Fields] = []
+        found, others = messages.skim(stored, kept)
+        parkings = self._parkings(queue, list(filterfalse(others.__contains__, stored)))
+        for (name, version, _), message, (_, parking) in zip(found, kept, parkings, strict=True):
+            failure = parking or messages.last_failure(message["options"])
+            plain[name, version, failure.state] += 1
+        return others
 
     def _take_claimed(self, stored: dict[bytes, Any]) -> dict[bytes, Any]:
         return {field: stored.pop(field) for field in stored.keys() & self.claims.keys()}
