@@ -27,8 +27,7 @@ def test_export_saves_jobs_of_every_state_whole(queue):
 
 def test_discard_then_restore_leaves_the_jobs_as_they_were(queue):
     made = queue.add(queue.stranded, "send-email", PAYLOADS)
-    waiting = State.SCHEDULED if State.SCHEDULED in queue.states else State.READY
-    live = queue.add(waiting, "send-email", emails(1))
+    live = queue.add(queue.waiting, "send-email", emails(1))
 
     def described():
         return [{**job, "expires_at": bool(job["expires_at"])} for job in listed()]

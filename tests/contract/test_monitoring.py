@@ -26,7 +26,7 @@ def test_a_stranded_job_is_never_ok(queue, registry):
 
 
 def test_a_job_that_will_not_decode_is_critical(queue, registry):
-    queue.add(State.SCHEDULED if State.SCHEDULED in queue.states else State.READY, "removed", [{}])
+    queue.add(queue.waiting, "removed", [{}])
     queue.add(State.READY, "send-email", [{"to": "a", "title": "b"}])
 
     assert problems() == (2, ["will-fail", "lossy"])

@@ -109,8 +109,7 @@ def test_a_job_stays_quarantined_once_its_handler_is_back(queue, registry):
 def test_decode_gives_each_verdict(queue, registry):
     queue.add(State.READY, "send-email", emails(3))
     queue.add(State.READY, "send-email", [{"to": "a", "title": "b"}], version=2)
-    waiting = State.SCHEDULED if State.SCHEDULED in queue.states else State.READY
-    broken = queue.add(waiting, "resize", [{"w": 1}, {"w": 2}])
+    broken = queue.add(queue.waiting, "resize", [{"w": 1}, {"w": 2}])
     queue.add(State.READY, "send-email", emails(1), version=3)
     queue.add(State.READY, "removed", [{}])
 

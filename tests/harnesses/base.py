@@ -40,6 +40,11 @@ class Harness:
         """Create the schema or the keys, under the system's default namespace if none is given."""
         self.url = url
 
+    @property
+    def waiting(self):
+        """`scheduled`, or `ready` on a system that cannot delay a job."""
+        return State.SCHEDULED if State.SCHEDULED in self.states else State.READY
+
     def close(self):
         pass
 
