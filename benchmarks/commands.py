@@ -6,7 +6,7 @@ import redis
 
 from benchmarks.runs import BIN, expect
 from benchmarks.stores import DRAINED_NAME, execute
-from jobctl.records import PARKED, State
+from jobctl.model import PARKED, State
 from tests.support import headgate
 
 REGISTRY = ("--registry", "contracts:registry")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import psycopg
 import redis
 
-from jobctl.records import State
+from jobctl.model import State
 from tests.harnesses import all_harnesses
 from tests.support.servers import Postgres, Redis
 

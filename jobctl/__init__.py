@@ -3,14 +3,14 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from jobctl.contracts.registry import FutureVersion, NoHandler, Registry, Undecodable
+    from jobctl.registry.registry import FutureVersion, NoHandler, Registry, Undecodable
 else:
 
     def __getattr__(name):
         # The registry needs pydantic, which `jobctl --help` should not wait for.
         if name not in __all__:
             raise AttributeError(f"module 'jobctl' has no attribute '{name}'")
-        from jobctl.contracts import registry
+        from jobctl.registry import registry
 
         return getattr(registry, name)
 

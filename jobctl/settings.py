@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jobctl.contracts.files import read_text
 from jobctl.errors import UsageError
-from jobctl.stores import SYSTEMS
+from jobctl.formats.files import read_text
+from jobctl.systems import SYSTEMS
 from jobctl.values import choice, duration, known_keys, registry_specs
 
 _VALUES = ("url", "system", "namespace", "registry", "journal", "timeout", "password_file")

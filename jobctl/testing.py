@@ -3,10 +3,10 @@
 from os import PathLike
 from pathlib import Path
 
-from jobctl.contracts.changes import review
-from jobctl.contracts.fixtures import DEFAULT_FOLDER, check_fixtures
-from jobctl.contracts.manifest import DEFAULT_FILE
-from jobctl.contracts.sources import combine
+from jobctl.compat.changes import review
+from jobctl.compat.fixtures import DEFAULT_FOLDER, check_fixtures
+from jobctl.compat.manifest import DEFAULT_FILE
+from jobctl.sources import combine
 
 
 def check_contracts(

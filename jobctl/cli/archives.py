@@ -13,12 +13,12 @@ from jobctl.cli.changes import Procedure
 from jobctl.cli.options import DryRun, Limit, Text, Yes, flag
 from jobctl.cli.session import Session
 from jobctl.errors import UsageError
+from jobctl.model import Selection
 from jobctl.operations import archive as archives
 from jobctl.operations import discard as discarding
 from jobctl.operations import restore as restoring
 from jobctl.operations.lines import DurableLines
 from jobctl.operations.plan import parked_selection
-from jobctl.records import Selection
 from jobctl.values import counted
 
 

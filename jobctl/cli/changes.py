@@ -14,10 +14,10 @@ from jobctl.cli.command import report_failure
 from jobctl.cli.listing import print_groups
 from jobctl.cli.session import Session
 from jobctl.errors import UsageError
+from jobctl.model import Selection
 from jobctl.operations.change import Change, Outcome, require_writable
 from jobctl.operations.journal import DONE, Journal
 from jobctl.operations.plan import Plan
-from jobctl.records import Selection
 from jobctl.values import counted
 
 

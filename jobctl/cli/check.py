@@ -12,9 +12,9 @@ from jobctl.cli import output
 from jobctl.cli.options import Text, Texts, flag
 from jobctl.cli.session import Session
 from jobctl.errors import JobctlError, StoreDown
+from jobctl.model import Selection
 from jobctl.operations import check as checking
 from jobctl.operations.check import OLDEST_READY, Health, Level, Policy, Problem
-from jobctl.records import Selection
 from jobctl.redaction import redact
 
 _STATUS_PROBLEMS = 3

@@ -19,7 +19,7 @@ from jobctl.cli.conversion import LazyConversion
 from jobctl.cli.output import plain
 from jobctl.cli.session import Session
 from jobctl.errors import JobctlError, UsageError
-from jobctl.records import UNFINISHED, Selection, State
+from jobctl.model import UNFINISHED, Selection, State
 from jobctl.redaction import redact
 from jobctl.values import choices, moment
 

@@ -76,8 +76,8 @@ def _offers(command: Any, words: list[str], start: str) -> Iterable[str]:
 
 
 def _values(option: str) -> Iterable[str]:
-    from jobctl.records import UNFINISHED, Verdict
-    from jobctl.stores import SYSTEMS
+    from jobctl.model import UNFINISHED, Verdict
+    from jobctl.systems import SYSTEMS
 
     known: dict[str, Iterable[str]] = {
         "--system": SYSTEMS,
@@ -91,7 +91,7 @@ def _values(option: str) -> Iterable[str]:
 def _wire_names(flags: Mapping[str, Any]) -> Iterable[str]:
     from jobctl.cli.session import Session
     from jobctl.errors import JobctlError
-    from jobctl.records import Selection
+    from jobctl.model import Selection
 
     # Pressing Tab must neither hang nor import the application.
     with suppress(JobctlError), Session({**flags, "timeout": "2s", "registry": [""]}) as session:

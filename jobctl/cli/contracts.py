@@ -11,15 +11,15 @@ from jobctl.cli import output
 from jobctl.cli.drain import Ignore, QuietFor, drain_terms
 from jobctl.cli.options import Texts, flag
 from jobctl.cli.session import Session
-from jobctl.contracts.capture import FAILING
-from jobctl.contracts.changes import Change, Review, review
-from jobctl.contracts.combined import Combined
-from jobctl.contracts.files import replace_text
-from jobctl.contracts.fixtures import DEFAULT_FOLDER, check_fixtures
-from jobctl.contracts.manifest import DEFAULT_FILE
+from jobctl.compat.capture import FAILING
+from jobctl.compat.changes import Change, Review, review
+from jobctl.compat.fixtures import DEFAULT_FOLDER, check_fixtures
+from jobctl.compat.manifest import DEFAULT_FILE
 from jobctl.errors import UsageError
+from jobctl.formats.files import replace_text
 from jobctl.operations.contracts import capture, undrained
 from jobctl.operations.drain import Drain
+from jobctl.registry.combined import Combined
 from jobctl.values import counted
 
 File = Annotated[Path, Argument(metavar="[FILE]", help=f"The manifest ({DEFAULT_FILE}).")]

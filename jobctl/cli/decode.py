@@ -7,11 +7,11 @@ from typing import Annotated, Any
 from jobctl.cli import output
 from jobctl.cli.options import Texts, flag
 from jobctl.cli.session import Session
+from jobctl.model import Selection, Verdict
 from jobctl.operations.decode import Finding, Report
 from jobctl.operations.decode import decode as decode_store
 from jobctl.operations.lookalikes import mistyped
 from jobctl.operations.select import hidden
-from jobctl.records import Selection, Verdict
 from jobctl.values import choices, counted
 
 _SHOWN = 50

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator
 
+from jobctl.backends.store import Finding
 from jobctl.cli import output
 from jobctl.cli.session import Session
 from jobctl.errors import JobctlError, RegistryError, UsageError
 from jobctl.redaction import redact
-from jobctl.stores.base import Finding
 
 _STYLES = {"ok": "", "note": "yellow", "problem": "red"}
 

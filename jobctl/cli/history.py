@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from jobctl.cli import output
 from jobctl.cli.options import flag
 from jobctl.cli.session import Session
+from jobctl.model import Selection
 from jobctl.operations.history import UNKNOWN, changes, runs
-from jobctl.records import Selection
 
 _ROWS = 50
 

@@ -8,9 +8,9 @@ from jobctl.cli import output
 from jobctl.cli.options import flag
 from jobctl.cli.session import Session
 from jobctl.errors import JobctlError, UsageError
+from jobctl.model import Selection, State, Verdict
 from jobctl.operations.listing import Group, Listing, list_jobs
 from jobctl.operations.select import hidden
-from jobctl.records import Selection, State, Verdict
 from jobctl.values import counted
 
 _ROWS = 50

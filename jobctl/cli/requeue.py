@@ -8,11 +8,11 @@ from jobctl.cli.changes import Procedure
 from jobctl.cli.options import DryRun, Limit, Text, Texts, Yes, flag
 from jobctl.cli.session import Session
 from jobctl.errors import UsageError
+from jobctl.model import Selection, Verdict
 from jobctl.operations.gate import TRIES_A_DAY, Gate, plan_requeue
 from jobctl.operations.plan import parked_selection
 from jobctl.operations.requeue import Pace
 from jobctl.operations.requeue import requeue as move_jobs
-from jobctl.records import Selection, Verdict
 from jobctl.values import choices, duration
 
 

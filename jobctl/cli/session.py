@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jobctl import redaction
+from jobctl.backends.address import Address, parse_address
+from jobctl.backends.store import Options, Store
 from jobctl.cli import output
 from jobctl.cli.options import SETTINGS_WITH_A_VALUE
 from jobctl.errors import UsageError
-from jobctl.records import Selection
+from jobctl.model import Selection
 from jobctl.settings import Settings, load_settings
-from jobctl.stores import open_store
-from jobctl.stores.address import Address, parse_address
-from jobctl.stores.base import Options, Store
+from jobctl.systems import open_store
 
 if TYPE_CHECKING:
-    from jobctl.contracts.combined import Combined
+    from jobctl.registry.combined import Combined
 
 _CARRIED_FILTERS = ("versions", "queues", "causes", "since", "until")
 
@@ -65,7 +65,7 @@ class Session(ExitStack):
         return self.load_judge(specs, self.settings.registry_folder) if specs else None
 
     def load_judge(self, specs: Iterable[str], folder: Path) -> "Combined":
-        from jobctl.contracts.sources import load_judge
+        from jobctl.sources import load_judge
 
         judge = load_judge(list(specs), folder=folder, timeout=self.settings.timeout)
         return self.enter_context(closing(judge))

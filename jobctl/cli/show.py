@@ -12,9 +12,9 @@ from jobctl.cli.command import wire_name
 from jobctl.cli.options import flag
 from jobctl.cli.session import Session
 from jobctl.errors import NotFound
+from jobctl.model import PARKED, Verdict
 from jobctl.operations.documents import whole_job_document
 from jobctl.operations.listing import find_job
-from jobctl.records import PARKED, Verdict
 
 
 def show(

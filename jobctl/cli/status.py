@@ -9,9 +9,9 @@ from typing import Annotated, Any
 from jobctl.cli import output
 from jobctl.cli.options import flag
 from jobctl.cli.session import Session
+from jobctl.model import IN_FLIGHT, PARKED, Count, Schedule, Selection, State, Traffic
 from jobctl.operations.documents import count_document, schedule_document
 from jobctl.operations.select import hidden, select_counts, select_schedules
-from jobctl.records import IN_FLIGHT, PARKED, Count, Schedule, Selection, State, Traffic
 from jobctl.values import counted, duration
 
 _BARS = "▁▂▃▄▅▆▇█"

@@ -10,7 +10,7 @@ import orjson
 
 from jobctl.errors import StoreError
 from jobctl.formats.text import valid_unicode
-from jobctl.records import Job, State
+from jobctl.model import Job, State
 
 FORMAT = 1
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from jobctl.records import Body, Call, Unreadable, Verdict
+from jobctl.model import Body, Call, Unreadable, Verdict
 
 MAX_BYTES = 64 * 1024 * 1024
 MAX_DEPTH = 200

@@ -16,7 +16,7 @@ from uuid import UUID
 
 from jobctl.formats.payload import MAX_BYTES, MAX_DEPTH, TOO_DEEP, TOO_LARGE
 from jobctl.formats.text import valid_unicode
-from jobctl.records import Opaque, Unreadable, Verdict
+from jobctl.model import Opaque, Unreadable, Verdict
 
 _MAX_STEPS = 1_000_000
 _MAX_COLLISIONS = 1000

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from jobctl.formats.payload import MAX_BYTES, MAX_DEPTH, TOO_LARGE
-from jobctl.records import Unreadable, Verdict
+from jobctl.model import Unreadable, Verdict
 
 NOT_PICKLE = Unreadable(Verdict.UNDECODABLE, "payload is not a valid pickle")
 

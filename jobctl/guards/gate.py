@@ -9,15 +9,15 @@ from uuid import UUID
 
 from pydantic_core import to_json
 
-from jobctl.contracts import calls, schemas
-from jobctl.contracts.contract import Contract
-from jobctl.contracts.failures import FutureVersion, PayloadError, Undecodable, ruling_on
-from jobctl.contracts.registry import Registry
-from jobctl.contracts.signatures import Signature
 from jobctl.errors import UsageError
 from jobctl.formats.guard import Parking
 from jobctl.formats.payload import VERSION_KEY, as_version, call_payload, version_of
-from jobctl.records import Call, State, Verdict
+from jobctl.model import Call, State, Verdict
+from jobctl.registry import calls, schemas
+from jobctl.registry.contract import Contract
+from jobctl.registry.failures import FutureVersion, PayloadError, Undecodable, ruling_on
+from jobctl.registry.registry import Registry
+from jobctl.registry.signatures import Signature
 
 log = logging.getLogger("jobctl.guards")
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import orjson
 
+from jobctl.backends.store import BATCH, Record, Store
 from jobctl.batches import batched
 from jobctl.errors import UsageError
+from jobctl.model import Job, Selection
 from jobctl.operations.documents import job_document, payload_document
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.select import select_jobs
 from jobctl.operations.shapes import JOB, STORE, has_shape
-from jobctl.records import Job, Selection
-from jobctl.stores.base import BATCH, Record, Store
 
 FORMAT = 1
 EXPORT = "export"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from jobctl.formats.payload import load_json
-from jobctl.records import PARKED, Body, Call, Job, Verdict
+from jobctl.model import PARKED, Body, Call, Job, Verdict
 from jobctl.redaction import redact
 
 _READ = 2000  # characters of an error that are looked at

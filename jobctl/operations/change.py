@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from jobctl.backends.store import Store
 from jobctl.errors import JobctlError
+from jobctl.model import Job
 from jobctl.operations.journal import Journal
 from jobctl.operations.progress import Progress, unwatched
-from jobctl.records import Job
-from jobctl.stores.base import Store
 
 STOPPED = "stopped"
 UNKNOWN = "outcome-unknown"

@@ -7,13 +7,13 @@ from datetime import datetime, timedelta
 from enum import IntEnum
 from typing import TypeAlias
 
-from jobctl.contracts.judge import Judge
+from jobctl.backends.store import Store
 from jobctl.errors import UsageError
+from jobctl.model import IN_FLIGHT, PARKED, Count, Selection, State, Traffic, Verdict
 from jobctl.operations.decode import decode
 from jobctl.operations.lookalikes import mistyped
 from jobctl.operations.select import hidden, select_counts, select_jobs
-from jobctl.records import IN_FLIGHT, PARKED, Count, Selection, State, Traffic, Verdict
-from jobctl.stores.base import Store
+from jobctl.registry.judge import Judge
 from jobctl.values import choice, counted, duration, known_keys, spoken
 
 OLDEST_READY = "oldest-ready"

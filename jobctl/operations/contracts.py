@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from jobctl.contracts.capture import Collector
-from jobctl.contracts.changes import Change
-from jobctl.contracts.combined import Combined
+from jobctl.backends.store import Store
+from jobctl.compat.capture import Collector
+from jobctl.compat.changes import Change
+from jobctl.model import Selection
 from jobctl.operations.drain import Drain, Question, drain_status
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.select import select_entries
-from jobctl.records import Selection
-from jobctl.stores.base import Store
+from jobctl.registry.combined import Combined
 
 
 def undrained(

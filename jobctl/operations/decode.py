@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from jobctl.contracts.judge import Judge
+from jobctl.backends.store import Store
+from jobctl.model import OK, PARKED, Entry, Ruling, Selection, State, Verdict
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.select import select_entries, select_schedules
 from jobctl.operations.verdicts import rule
-from jobctl.records import OK, PARKED, Entry, Ruling, Selection, State, Verdict
-from jobctl.stores.base import Store
+from jobctl.registry.judge import Judge
 
 _SAMPLES = 5
 _MOST_FINDINGS = 1000

@@ -5,14 +5,14 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
+from jobctl.backends.store import BATCH, Store
 from jobctl.batches import batched
+from jobctl.model import Job, Selection, Skip
 from jobctl.operations.archive import DELETED, KEPT, SAVED, job_line, mark_line
 from jobctl.operations.change import Change
 from jobctl.operations.lines import DurableLines
 from jobctl.operations.plan import Plan, candidates
 from jobctl.operations.progress import Progress, unwatched
-from jobctl.records import Job, Selection, Skip
-from jobctl.stores.base import BATCH, Store
 
 
 def plan_discard(

@@ -12,7 +12,7 @@ import orjson
 
 from jobctl.formats.payload import load_json
 from jobctl.formats.text import valid_unicode
-from jobctl.records import Body, Call, Count, Job, Opaque, Ruling, Schedule, Unreadable
+from jobctl.model import Body, Call, Count, Job, Opaque, Ruling, Schedule, Unreadable
 from jobctl.redaction import redact
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from jobctl.contracts.judge import Judge
+from jobctl.backends.counting import latest
+from jobctl.backends.store import Store
 from jobctl.errors import StoreDown
+from jobctl.model import IN_FLIGHT, PARKED, UNFINISHED, Count, Schedule, Selection, State
 from jobctl.operations.lookalikes import meant_instead
 from jobctl.operations.select import select_schedules
-from jobctl.records import IN_FLIGHT, PARKED, UNFINISHED, Count, Schedule, Selection, State
-from jobctl.stores.base import Store
-from jobctl.stores.counting import latest
+from jobctl.registry.judge import Judge
 from jobctl.values import counted, duration, known_keys, spoken
 
 SCHEDULES = "schedules"

@@ -4,16 +4,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
+from jobctl.backends.store import BATCH, Store
 from jobctl.batches import batched
-from jobctl.contracts.judge import Judge
+from jobctl.model import OK, Job, Selection, Verdict
 from jobctl.operations.causes import explain
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan, candidates
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.verdicts import rule
-from jobctl.records import OK, Job, Selection, Verdict
+from jobctl.registry.judge import Judge
 from jobctl.spill import IdTally
-from jobctl.stores.base import BATCH, Store
 from jobctl.values import counted
 
 TRIES_A_DAY = 3

@@ -7,8 +7,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from jobctl.model import Selection, State
 from jobctl.operations.journal import DONE, read_journal
-from jobctl.records import Selection, State
 
 UNKNOWN = "unknown"
 

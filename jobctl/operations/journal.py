@@ -13,13 +13,13 @@ from typing import Any
 
 import orjson
 
+from jobctl.backends.address import place_of
 from jobctl.errors import JobctlError
+from jobctl.model import Job
 from jobctl.operations.lines import DurableLines
 from jobctl.operations.shapes import JOB, STORE, has_shape
-from jobctl.records import Job
 from jobctl.redaction import redact
 from jobctl.spill import IdTally
-from jobctl.stores.address import place_of
 
 FORMAT = 1
 DONE = {"requeue": "requeued", "discard": "discarded", "restore": "restored"}

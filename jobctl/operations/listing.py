@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from jobctl.backends.store import BATCH, Store
 from jobctl.batches import batched
-from jobctl.contracts.judge import Judge
+from jobctl.model import Job, Ruling, Selection, State, Verdict
 from jobctl.operations.documents import job_document
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.select import select_jobs
 from jobctl.operations.verdicts import rule
-from jobctl.records import Job, Ruling, Selection, State, Verdict
+from jobctl.registry.judge import Judge
 from jobctl.spill import Spool
-from jobctl.stores.base import BATCH, Store
 
 MOST_GROUPS = 1000
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 
-from jobctl.contracts.judge import Judge
+from jobctl.backends.store import Store
+from jobctl.model import Selection, State, Verdict
 from jobctl.operations.select import select_schedules
 from jobctl.operations.verdicts import rule
-from jobctl.records import Selection, State, Verdict
-from jobctl.stores.base import Store
+from jobctl.registry.judge import Judge
 
 _VERSION_SUFFIX = re.compile(r"(?:[-_.:@/ ][vV]?|(?<=[a-z])V)(\d+)$")
 _ALIKE = 0.8

@@ -9,13 +9,13 @@ from typing import Any
 
 import orjson
 
+from jobctl.backends.store import Store
 from jobctl.errors import JobctlError, UsageError
+from jobctl.model import PARKED, Job, Selection, State
 from jobctl.operations.listing import Causes
 from jobctl.operations.lookalikes import lookalikes
 from jobctl.operations.select import hidden, select_counts, select_jobs
-from jobctl.records import PARKED, Job, Selection, State
 from jobctl.spill import Spool
-from jobctl.stores.base import Store
 
 NOT_PARKED = "not-parked"
 _MOST_SKIPS = 200

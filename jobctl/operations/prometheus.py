@@ -10,8 +10,8 @@ from prometheus_client import write_to_textfile
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from jobctl.model import Verdict
 from jobctl.operations.check import OLDEST_READY, Health
-from jobctl.records import Verdict
 
 Labels = TypeVar("Labels", bound=tuple[object, ...])
 

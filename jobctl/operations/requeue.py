@@ -9,13 +9,13 @@ from datetime import timedelta
 from functools import partial
 from itertools import chain, islice
 
+from jobctl.backends.store import BATCH
 from jobctl.batches import batched, read_ahead
 from jobctl.errors import JobctlError
+from jobctl.model import IN_FLIGHT, PARKED, Job, State
 from jobctl.operations.change import Change, Stop
 from jobctl.operations.plan import Plan
-from jobctl.records import IN_FLIGHT, PARKED, Job, State
 from jobctl.spill import IdTally
-from jobctl.stores.base import BATCH
 from jobctl.values import counted, spoken
 
 _WATCH_EVERY = 0.5  # seconds

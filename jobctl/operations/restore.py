@@ -8,8 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from jobctl.backends.store import BATCH, Record
 from jobctl.batches import batched
 from jobctl.errors import UsageError
+from jobctl.model import Job, Selection, Skip, State
 from jobctl.operations.archive import DELETED, KEPT, RESTORED, SAVED, mark_line, read_archive
 from jobctl.operations.change import UNKNOWN, Change
 from jobctl.operations.history import changes
@@ -17,9 +19,7 @@ from jobctl.operations.journal import Journal
 from jobctl.operations.lines import DurableLines
 from jobctl.operations.plan import Plan
 from jobctl.operations.shapes import JOB
-from jobctl.records import Job, Selection, Skip, State
 from jobctl.spill import IdTally, Spool
-from jobctl.stores.base import BATCH, Record
 
 ALREADY_RESTORED = "already-restored"
 _IN_DOUBT = (

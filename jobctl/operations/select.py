@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from jobctl.backends.counting import tally
+from jobctl.backends.store import BATCH, BlindSpot, Store
 from jobctl.batches import batched
-from jobctl.contracts.judge import Judge
+from jobctl.model import Count, Entry, Job, Schedule, Selection, State
 from jobctl.operations.causes import explain
-from jobctl.records import Count, Entry, Job, Schedule, Selection, State
-from jobctl.stores.base import BATCH, BlindSpot, Store
-from jobctl.stores.counting import tally
+from jobctl.registry.judge import Judge
 
 
 def select_jobs(store: Store, selection: Selection) -> Iterator[Job]:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from jobctl.records import State
+from jobctl.model import State
 
 Text = str | None
 Number = int | None

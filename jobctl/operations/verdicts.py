@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from jobctl.contracts.judge import Judge
-from jobctl.records import OK, Entry, Ruling
-from jobctl.stores.base import Store
+from jobctl.backends.store import Store
+from jobctl.model import OK, Entry, Ruling
+from jobctl.registry.judge import Judge
 
 
 def rule(store: Store, judge: Judge, entries: Sequence[Entry]) -> list[Ruling]:

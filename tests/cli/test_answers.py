@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from jobctl.errors import StoreDown
+from jobctl.model import State
 from jobctl.operations import drain, listing
-from jobctl.records import State
 from tests.contract.shortcuts import emails
 from tests.harnesses.base import from_now
 from tests.support.command import JOBCTL, jobctl

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.records import State
-from jobctl.stores.backends.sql import SqlStore
+from jobctl.backends.sql import SqlStore
+from jobctl.model import State
 from tests.contract.shortcuts import emails, ids, parked_ids, requeue, worker
 from tests.support.command import JOBCTL, jobctl
 from tests.support.servers import wait_for

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from jobctl.records import State
+from jobctl.model import State
 from tests.contract.shortcuts import emails
 from tests.support.command import installed, jobctl
 from tests.support.servers import ROOT, free_port, program

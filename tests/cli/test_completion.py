@@ -6,7 +6,7 @@ import pytest
 
 from jobctl.cli.completion import candidates
 from jobctl.cli.main import COMMANDS, Group
-from jobctl.records import State
+from jobctl.model import State
 from scripts.generate import commands, generated
 from tests.support.command import JOBCTL
 from tests.support.servers import ROOT, program

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from jobctl.cli.main import Group
-from jobctl.records import UNFINISHED, Verdict
+from jobctl.model import UNFINISHED, Verdict
 from tests.support.command import jobctl
 from tests.support.servers import ROOT
 
@@ -108,7 +108,7 @@ def test_a_fresh_install_runs_the_demo(source, tmp_path):
     assert "Dry run: 4 jobs would be requeued." in tour
     assert "unset JOBCTL_JOURNAL JOBCTL_URL" in tour
     assert list(tmp_path.glob("fresh/lib/*/site-packages/jobctl/py.typed"))
-    drivers = "import jobctl.stores.backends.redis, jobctl.stores.backends.sql, psycopg"
+    drivers = "import jobctl.backends.redis, jobctl.backends.sql, psycopg"
     subprocess.run(["fresh/bin/python", "-c", drivers], check=True)
 
 

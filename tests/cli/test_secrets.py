@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from jobctl import redaction
-from jobctl.records import State
-from jobctl.stores.address import parse_address, place_of
+from jobctl.backends.address import parse_address, place_of
+from jobctl.model import State
 from tests.harnesses.table import HARNESSES
 from tests.support.command import jobctl
 from tests.support.servers import free_port

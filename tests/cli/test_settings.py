@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from jobctl.errors import UsageError
-from jobctl.records import State
+from jobctl.model import State
 from jobctl.settings import load_settings
 from tests.support.command import jobctl
 

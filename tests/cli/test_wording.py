@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.records import State
+from jobctl.model import State
 from tests.contract.shortcuts import emails
 from tests.harnesses.base import from_now
 from tests.support.command import jobctl

@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from jobctl.errors import UsageError
+from jobctl.model import Call, Job, State
 from jobctl.operations.causes import explain
 from jobctl.operations.lookalikes import lookalikes
-from jobctl.records import Call, Job, State
 from jobctl.values import duration, moment
 
 

@@ -9,7 +9,7 @@ import pytest
 import trustme
 
 from jobctl.errors import StoreDown, StoreError
-from jobctl.records import Selection, State
+from jobctl.model import Selection, State
 from tests.harnesses.backwave import BackWaveOnPostgres
 from tests.harnesses.procrastinate import Procrastinate
 from tests.harnesses.table import TableOnPostgres

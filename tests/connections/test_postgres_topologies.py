@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from jobctl.records import State
+from jobctl.model import State
 from tests.harnesses.procrastinate import Procrastinate
 from tests.support.command import installed, jobctl
 from tests.support.servers import Postgres, wait_for

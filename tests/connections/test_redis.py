@@ -8,10 +8,10 @@ import pytest
 import redis
 import trustme
 
+from jobctl.backends.address import parse_address
+from jobctl.backends.redis import Recent, RedisServer, glob_escape
 from jobctl.errors import StoreDown
-from jobctl.records import State
-from jobctl.stores.address import parse_address
-from jobctl.stores.backends.redis import Recent, RedisServer, glob_escape
+from jobctl.model import State
 from tests.harnesses.rq import RqHarness
 from tests.support.command import jobctl
 from tests.support.rq_app import deploy, runs, work

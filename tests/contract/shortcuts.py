@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from jobctl.records import PARKED
+from jobctl.model import PARKED
 from tests.support.command import jobctl
 
 needs = pytest.mark.needs

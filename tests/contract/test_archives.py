@@ -3,7 +3,7 @@ import shutil
 import stat
 from pathlib import Path
 
-from jobctl.records import UNFINISHED, State
+from jobctl.model import UNFINISHED, State
 from tests.contract.shortcuts import emails, ids, listed, needs, parked_ids, requeue
 from tests.support.command import jobctl
 

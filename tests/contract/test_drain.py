@@ -1,6 +1,6 @@
 from datetime import datetime, timedelta
 
-from jobctl.records import UNFINISHED, State
+from jobctl.model import UNFINISHED, State
 from tests.contract.shortcuts import counts, drain, emails, needs
 from tests.harnesses.base import from_now
 from tests.support.command import jobctl

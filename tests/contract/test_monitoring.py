@@ -1,4 +1,4 @@
-from jobctl.records import State
+from jobctl.model import State
 from tests.contract.shortcuts import emails, needs
 from tests.harnesses.base import from_now
 from tests.support.command import jobctl

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from jobctl.records import UNFINISHED, State
+from jobctl.model import UNFINISHED, State
 from tests.contract.shortcuts import counts, drain, emails, ids, listed, needs, worker
 from tests.harnesses import all_harnesses
 from tests.harnesses.base import from_now

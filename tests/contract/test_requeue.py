@@ -4,7 +4,7 @@ import subprocess
 from collections import Counter
 from datetime import datetime
 
-from jobctl.records import IN_FLIGHT, Selection, State
+from jobctl.model import IN_FLIGHT, Selection, State
 from tests.contract.shortcuts import counts, emails, ids, listed, needs, parked_ids, requeue, worker
 from tests.support.command import JOBCTL, jobctl
 from tests.support.stores import opened

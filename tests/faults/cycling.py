@@ -4,8 +4,8 @@ import threading
 from collections import Counter
 from datetime import timedelta
 
+from jobctl.model import State
 from jobctl.operations.drain import Question, drain_status
-from jobctl.records import State
 from tests.support.stores import opened
 
 

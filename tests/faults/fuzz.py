@@ -18,7 +18,7 @@ from pathlib import Path
 
 import redis
 
-from jobctl.records import UNFINISHED, State
+from jobctl.model import UNFINISHED, State
 from tests.contract.conftest import REGISTRY
 from tests.contract.shortcuts import emails
 from tests.faults.rounds import servers

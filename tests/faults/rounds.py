@@ -15,9 +15,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from jobctl.cli.main import app
+from jobctl.model import IN_FLIGHT, PARKED, State
 from jobctl.operations import discard as discarding
 from jobctl.operations import requeue as requeuing
-from jobctl.records import IN_FLIGHT, PARKED, State
 from tests.contract.shortcuts import emails, ids
 from tests.faults.relay import Relay
 from tests.support.command import jobctl

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 import pytest
 import redis
 
-from jobctl.stores.backends.sql.store import SqlStore
+from jobctl.backends.sql.store import SqlStore
 from tests.faults import fuzz
 from tests.faults.cycling import drain_answers
 from tests.faults.rounds import ACTIONS, faults_of, play, servers

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobctl.formats.pickles import load_pickle
-from jobctl.records import Opaque, Unreadable, Verdict
+from jobctl.model import Opaque, Unreadable, Verdict
 
 PROTOCOLS = range(pickle.HIGHEST_PROTOCOL + 1)
 SHARED = ["shared"]

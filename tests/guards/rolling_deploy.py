@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from jobctl.records import IN_FLIGHT
+from jobctl.model import IN_FLIGHT
 from tests.support.servers import wait_for
 
 

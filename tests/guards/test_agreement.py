@@ -5,9 +5,9 @@ import textwrap
 
 import pytest
 
-from jobctl.contracts.signatures import Signature
 from jobctl.guards.gate import RICH_TYPES, Gate, Refusal
-from jobctl.records import Call
+from jobctl.model import Call
+from jobctl.registry.signatures import Signature
 from tests.registry.helpers import judge_of, recorded, recorded_judge, rule
 
 APP = """

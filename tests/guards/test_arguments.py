@@ -10,9 +10,9 @@ import pydantic
 import pytest
 
 import jobctl
-from jobctl.contracts.signatures import Signature
 from jobctl.guards.gate import RICH_TYPES, Gate, Refusal, version_in
-from jobctl.records import Call
+from jobctl.model import Call
+from jobctl.registry.signatures import Signature
 
 registry = jobctl.Registry()
 

@@ -9,12 +9,12 @@ import pytest
 
 import jobctl
 from jobctl.errors import UsageError
-from jobctl.formats.celery_guard import FOLLOWED_KEY
 from jobctl.formats.guard import Parking
-from jobctl.guards.celery import HOOKS, install
-from jobctl.guards.celery.broker import Popped
 from jobctl.guards.gate import NO_HANDLER
-from jobctl.records import State
+from jobctl.model import State
+from jobctl.systems.celery.guard import HOOKS, install
+from jobctl.systems.celery.guard.broker import Popped
+from jobctl.systems.celery.parked import FOLLOWED_KEY
 from tests.harnesses.celery import CeleryHarness
 from tests.support.celery_app import CeleryApp
 from tests.support.command import installed

@@ -9,7 +9,7 @@ import redis
 from jobctl.guards.counters import Counters
 from jobctl.guards.gate import Refusal
 from jobctl.guards.ledger import Ledger
-from jobctl.records import Verdict
+from jobctl.model import Verdict
 from tests.support.servers import wait_for
 
 PRODUCER = """

@@ -8,11 +8,11 @@ import pydantic
 import pytest
 
 import jobctl
-from jobctl.contracts.signatures import Signature
 from jobctl.errors import StoreError, UsageError
 from jobctl.formats.guard import Parking
 from jobctl.guards.gate import Gate, Refusal, require_hooks, version_in
-from jobctl.records import Call, State
+from jobctl.model import Call, State
+from jobctl.registry.signatures import Signature
 
 registry = jobctl.Registry()
 
@@ -166,6 +166,6 @@ def test_a_record_survives_any_text_and_a_newer_one_is_refused():
 def test_guards_import_nothing_of_the_command():
     source = (
         "import sys, jobctl.guards.dramatiq, jobctl.guards.procrastinate, jobctl.guards.rq\n"
-        "print(sorted({'typer', 'rich', 'sqlalchemy', 'jobctl.stores'} & set(sys.modules)))"
+        "print(sorted({'typer', 'rich', 'sqlalchemy', 'jobctl.backends'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", source], text=True).strip() == "[]"

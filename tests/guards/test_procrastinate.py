@@ -9,10 +9,10 @@ from procrastinate.schema import SchemaManager
 from procrastinate.testing import InMemoryConnector
 from procrastinate.worker import Worker
 
-from jobctl.contracts.apps.procrastinate import read
-from jobctl.contracts.sources import combine
 from jobctl.errors import StoreError, UsageError
 from jobctl.guards.procrastinate import install
+from jobctl.sources import combine
+from jobctl.systems.procrastinate.app import read
 from tests.contract.shortcuts import counts, listed
 from tests.support.command import jobctl
 from tests.support.servers import wait_for

@@ -4,7 +4,7 @@ import json
 import uuid
 from datetime import UTC, datetime, timedelta
 
-from jobctl.records import State
+from jobctl.model import State
 from tests.harnesses.base import from_now
 from tests.support.sql import SqlHarness, stamped, unstamped
 from tests.support.sql_backwave import statements

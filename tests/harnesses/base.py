@@ -6,7 +6,7 @@ Each module in this folder lists its Harness classes in `HARNESSES`, and they ar
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
-from jobctl.records import State
+from jobctl.model import State
 from tests.contract.shortcuts import worker as imitated_worker
 
 

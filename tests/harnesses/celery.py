@@ -12,13 +12,13 @@ import celery.worker
 import redis
 
 from jobctl.batches import batched
-from jobctl.formats.celery_guard import FOLLOWED_KEY, PARKED_KEY, REQUEUED_AS, made_up_id
 from jobctl.formats.guard import LEDGER_KEY, Parking
 from jobctl.guards.celery import install
-from jobctl.guards.celery.broker import Broker, Popped
 from jobctl.guards.counters import Increment
 from jobctl.guards.gate import CORRUPT, NO_HANDLER
-from jobctl.records import PARKED, UNFINISHED, State
+from jobctl.model import PARKED, UNFINISHED, State
+from jobctl.systems.celery.guard.broker import Broker, Popped
+from jobctl.systems.celery.parked import FOLLOWED_KEY, PARKED_KEY, REQUEUED_AS, made_up_id
 from tests.harnesses.base import Harness, from_now
 from tests.support.redis_keys import snapshot
 from tests.support.workers import RECORDED, forked_worker

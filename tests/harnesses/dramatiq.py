@@ -15,7 +15,7 @@ from dramatiq.middleware import CurrentMessage
 from jobctl.batches import batched
 from jobctl.formats.guard import Parking
 from jobctl.guards.dramatiq import install
-from jobctl.records import UNFINISHED, State
+from jobctl.model import UNFINISHED, State
 from tests.harnesses.base import Harness, from_now
 from tests.support.dramatiq_app import working
 from tests.support.redis_keys import snapshot

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 import redis
 from psycopg.sql import Identifier
 
-from jobctl.records import State
+from jobctl.model import State
 from tests.harnesses.base import Harness, from_now
 from tests.support.headgate import Native, Yielding
 from tests.support.redis_keys import snapshot

@@ -5,7 +5,7 @@ import uuid
 import procrastinate
 from procrastinate.jobs import Job
 
-from jobctl.records import State
+from jobctl.model import State
 from tests.harnesses.base import from_now
 from tests.support.sql import SqlHarness, stamped, unstamped
 from tests.support.workers import RECORDED, forked_worker

@@ -19,7 +19,7 @@ from rq.serializers import JSONSerializer
 from rq.utils import now
 
 from jobctl.batches import batched
-from jobctl.records import UNFINISHED, State
+from jobctl.model import UNFINISHED, State
 from tests.harnesses.base import Harness, from_now
 from tests.support.redis_keys import snapshot
 from tests.support.workers import RECORDED, forked_worker

@@ -2,7 +2,7 @@
 
 import json
 
-from jobctl.records import PARKED, State
+from jobctl.model import PARKED, State
 from tests.harnesses.base import from_now
 from tests.support.sql import SqlHarness, stamped, unstamped
 

@@ -3,10 +3,10 @@ import sys
 import textwrap
 from pathlib import Path
 
-from jobctl.contracts import manifest
-from jobctl.contracts.changes import compare
-from jobctl.contracts.sources import combine, load_judge
-from jobctl.records import State
+from jobctl.compat import manifest
+from jobctl.compat.changes import compare
+from jobctl.model import State
+from jobctl.sources import combine, load_judge
 
 HEADER = """
 import dataclasses, datetime, decimal, enum, functools, uuid

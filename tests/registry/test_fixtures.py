@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.contracts.capture import Collector
-from jobctl.contracts.fixtures import check_fixtures
-from jobctl.records import Call, State
+from jobctl.compat.capture import Collector
+from jobctl.compat.fixtures import check_fixtures
+from jobctl.model import Call, State
 from jobctl.testing import check_contracts
 from tests.harnesses.table import TableOnSqlite
 from tests.registry.helpers import WELCOME, judge_of, write

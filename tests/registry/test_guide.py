@@ -5,7 +5,7 @@ import shlex
 from contextlib import closing
 from pathlib import Path
 
-from jobctl.records import State
+from jobctl.model import State
 from tests.harnesses.table import TableOnSqlite
 from tests.registry.helpers import write
 from tests.support.command import jobctl

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jobctl import Registry
-from jobctl.contracts.sources import combine
-from jobctl.records import State
+from jobctl.model import State
+from jobctl.sources import combine
 from tests.harnesses.table import TableOnSqlite
 from tests.registry.helpers import WELCOME, changes, judge_of, recorded_judge, rule, write
 from tests.support.command import jobctl

@@ -12,11 +12,11 @@ import pydantic
 import pytest
 
 import jobctl
-from jobctl.contracts.calls import bind, handler_call, stamp
-from jobctl.contracts.signatures import Signature
 from jobctl.errors import RegistryError
 from jobctl.formats.payload import MAX_BYTES, TOO_LARGE
-from jobctl.records import OK, Call, Opaque
+from jobctl.model import OK, Call, Opaque
+from jobctl.registry.calls import bind, handler_call, stamp
+from jobctl.registry.signatures import Signature
 from tests.registry.helpers import WELCOME, judge_of, rule
 
 SECRET = "s3cret-value"

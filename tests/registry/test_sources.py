@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from jobctl.errors import RegistryError
-from jobctl.records import OK, Call, Opaque, State, Unreadable, Verdict
+from jobctl.model import OK, Call, Opaque, State, Unreadable, Verdict
 from tests.registry.helpers import WELCOME, judge_of, load, recorded_judge, rule, write
 
 HANDLERS = """

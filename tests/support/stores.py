@@ -2,9 +2,9 @@
 
 from contextlib import contextmanager
 
-from jobctl.stores import open_store
-from jobctl.stores.address import parse_address
-from jobctl.stores.base import Options
+from jobctl.backends.address import parse_address
+from jobctl.backends.store import Options
+from jobctl.systems import open_store
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.records import PARKED, Selection, Skip, State
+from jobctl.model import PARKED, Selection, Skip, State
 from tests.harnesses.backwave import BackWave
 from tests.support.command import jobctl
 from tests.support.sql import Sql

@@ -19,9 +19,9 @@ from celery import chain, chord, group
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobctl.records import Selection, State
-from jobctl.stores.celery.glance import glance
-from jobctl.stores.celery.messages import read_message
+from jobctl.model import Selection, State
+from jobctl.systems.celery.glance import glance
+from jobctl.systems.celery.messages import read_message
 from tests.contract.shortcuts import counts, drain, emails, listed
 from tests.harnesses.base import from_now
 from tests.harnesses.celery import CeleryHarness

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.records import Selection, Skip, State
+from jobctl.model import Selection, Skip, State
 from tests.contract.conftest import registry  # noqa: F401
 from tests.contract.shortcuts import counts, drain, emails, ids, listed, parked_ids
 from tests.harnesses.base import from_now

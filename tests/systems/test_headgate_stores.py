@@ -6,8 +6,8 @@ import re
 import psycopg
 import pytest
 
-from jobctl.records import State
-from jobctl.stores.headgate.jobs import NATIVE_STATES
+from jobctl.model import State
+from jobctl.systems.headgate.jobs import NATIVE_STATES
 from tests.contract.shortcuts import counts, drain, emails, ids, listed
 from tests.harnesses.headgate import OnPostgres, OnRedis
 from tests.support.command import jobctl

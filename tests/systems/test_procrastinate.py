@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from jobctl.backends.counting import tally
 from jobctl.errors import StoreError
-from jobctl.records import PARKED, Selection, Skip, State
-from jobctl.stores.counting import tally
-from jobctl.stores.procrastinate.schema import STATUSES
+from jobctl.model import PARKED, Selection, Skip, State
+from jobctl.systems.procrastinate.schema import STATUSES
 from tests.harnesses.base import from_now
 from tests.harnesses.procrastinate import Procrastinate
 from tests.support.command import jobctl

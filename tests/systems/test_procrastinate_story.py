@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.records import State
+from jobctl.model import State
 from tests.harnesses.base import from_now
 from tests.harnesses.procrastinate import Procrastinate
 from tests.support.command import installed, jobctl

@@ -18,9 +18,9 @@ from rq.job import Job
 from rq.rate_limit import RateLimit
 from rq.serializers import JSONSerializer
 
-from jobctl.records import Selection, Skip, State
-from jobctl.stores.counting import tally
-from jobctl.stores.rq.payloads import glance, read_call
+from jobctl.backends.counting import tally
+from jobctl.model import Selection, Skip, State
+from jobctl.systems.rq.payloads import glance, read_call
 from tests.harnesses.base import from_now
 from tests.harnesses.rq import RqHarness
 from tests.support.command import jobctl

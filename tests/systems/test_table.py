@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from jobctl.errors import NoQueueFound, UsageError
-from jobctl.records import PARKED, Selection, Skip, State
+from jobctl.model import PARKED, Selection, Skip, State
 from tests.harnesses.base import from_now
 from tests.support.command import jobctl
 from tests.support.sql import Sql

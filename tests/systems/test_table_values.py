@@ -6,10 +6,10 @@ from pathlib import Path
 import orjson
 import pytest
 
+from jobctl.backends.sql import store as sql_store
 from jobctl.errors import UsageError
 from jobctl.formats.payload import MAX_DEPTH, version_of
-from jobctl.records import PARKED, Selection, Skip
-from jobctl.stores.backends.sql import store as sql_store
+from jobctl.model import PARKED, Selection, Skip
 from tests.support.command import jobctl
 from tests.support.sql import Sql
 from tests.support.stores import opened

@@ -1,0 +1,47 @@
+"""Counts made from jobs, and from other counts."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from jobctl.model import Count, Job, Skip, State
+
+
+def tally(jobs: Iterable[Job]) -> list[Count]:
+    """Timed counts of jobs that have been read."""
+    counts: dict[tuple[str | None, int | None, State], Count] = {}
+    for job in jobs:
+        key = (job.wire_name, job.version, job.state)
+        count = counts.get(key) or counts.setdefault(key, Count(*key))
+        count.count += 1
+        count.orphans += job.obstacle is Skip.MISSING
+        count.stalled += job.stalled
+        if since := job.due_at or job.enqueued_at:
+            count.waiting_since = min(since, count.waiting_since or since)
+        if job.due_at:
+            count.last_due_at = max(job.due_at, count.last_due_at or job.due_at)
+        if job.enqueued_at:
+            count.last_enqueued_at = max(job.enqueued_at, count.last_enqueued_at or job.enqueued_at)
+    return list(counts.values())
+
+
+def merged(counts: Iterable[Count]) -> list[Count]:
+    """One count for each wire name, version and state. The first of each takes in the rest."""
+    totals: dict[tuple[str | None, int | None, State], Count] = {}
+    for count in counts:
+        total = totals.setdefault((count.wire_name, count.version, count.state), count)
+        if total is not count:
+            total.count += count.count
+            total.orphans += count.orphans
+            total.stalled += count.stalled
+            total.waiting_since = earliest(total.waiting_since, count.waiting_since)
+            total.last_due_at = latest(total.last_due_at, count.last_due_at)
+            total.last_enqueued_at = latest(total.last_enqueued_at, count.last_enqueued_at)
+    return list(totals.values())
+
+
+def earliest(*times: datetime | None) -> datetime | None:
+    return min(filter(None, times), default=None)
+
+
+def latest(*times: datetime | None) -> datetime | None:
+    return max(filter(None, times), default=None)

@@ -1,0 +1,78 @@
+"""What `jobctl doctor` says of any Redis server."""
+
+from collections.abc import Sequence
+
+from jobctl.backends.redis.link import Denied
+from jobctl.backends.redis.server import RedisServer, pairs, text
+from jobctl.backends.store import Finding
+from jobctl.errors import StoreError
+
+# ARGV: command names. Returns those that the user may not run on KEYS[1]. Runs none of them.
+_DENIED = """
+local denied = {}
+for _, name in ipairs(ARGV) do
+  local words, known, allowed = {name, KEYS[1]}, false, false
+  -- The check raises until the command has as many words as it takes.
+  while not known and #words < 8 do
+    known, allowed = pcall(redis.acl_check_cmd, unpack(words))
+    words[#words + 1] = KEYS[1]
+  end
+  if known and not allowed then denied[#denied + 1] = name end
+end
+return denied
+"""
+
+
+def examine_server(
+    server: RedisServer, key: bytes, requeue_commands: Sequence[str], refusal: str | None
+) -> list[Finding]:
+    """`key` is one of the queue's, and `refusal` is its Traits.refuses_writes."""
+    nodes = server.nodes
+    role = "a replica" if server.is_replica else "a primary"
+    if nodes.is_cluster:
+        role = f"a Cluster of {len(nodes.links)} primaries"
+    return [
+        Finding("server", "ok", f"{nodes.first.product}, {role}."),
+        _eviction(server, key),
+        _privileges(server, key, requeue_commands, refusal),
+    ]
+
+
+def _eviction(server: RedisServer, key: bytes) -> Finding:
+    link = server.nodes.owner(key)
+    try:
+        settings = pairs(link.call("CONFIG", "GET", "maxmemory*"))
+    except StoreError:  # hosted services remove CONFIG
+        try:
+            lines = link.call("INFO", "memory").replace(b"_", b"-").splitlines()
+        except StoreError:
+            unknown = "The eviction policy cannot be read without CONFIG GET or INFO."
+            return Finding("eviction", "note", unknown, "Check that it is noeviction.")
+        settings = dict(line.partition(b":")[::2] for line in lines)
+    policy = text(settings.get(b"maxmemory-policy", b"unknown"))
+    if policy == "noeviction":
+        return Finding("eviction", "ok", "maxmemory-policy is noeviction.")
+    fix = "CONFIG SET maxmemory-policy noeviction"
+    if settings.get(b"maxmemory") == b"0":
+        return Finding(
+            "eviction", "note", f"{policy} will drop jobs if maxmemory is ever set.", fix
+        )
+    return Finding("eviction", "problem", f"{policy} drops jobs when memory is full.", fix)
+
+
+def _privileges(
+    server: RedisServer, key: bytes, commands: Sequence[str], refusal: str | None
+) -> Finding:
+    if refusal:
+        return Finding("privileges", "note", f"Can read, but not requeue: {refusal}.")
+    if server.nodes.first.version < (7,):
+        return Finding("privileges", "note", "Can read. Only Redis 7 tells if a user can requeue.")
+    try:
+        denied = [text(name) for name in server.run(_DENIED, key, (), [commands])]
+    except Denied:
+        denied = ["EVAL", *commands]
+    if not denied:
+        return Finding("privileges", "ok", "Can read and requeue.")
+    grants = " ".join(f"+{name.lower()}" for name in denied)
+    fix = f"To requeue, grant {grants} on the queue's keys."
+    return Finding("privileges", "note", "Can read, but not requeue.", fix)

@@ -1,0 +1,51 @@
+"""Reads the mark and the counters that a guard keeps on Redis."""
+
+from collections import defaultdict
+from datetime import datetime
+
+from jobctl.backends.redis.server import RedisServer, text
+from jobctl.backends.store import Finding
+from jobctl.backends.wording import guard_finding
+from jobctl.formats.guard import LEDGER_KEY, MEASURES, from_milliseconds, require_known
+from jobctl.model import Traffic
+
+
+class GuardLedger:
+    """Each read raises StoreError if a guard has written a newer format."""
+
+    def __init__(self, server: RedisServer, prefix: bytes) -> None:
+        self._server, self._key = server, prefix + LEDGER_KEY.encode()
+
+    def last_worker(self) -> datetime | None:
+        """When a guarded worker last started or took a job. None if there has been none."""
+        found, worker = self._server.call("HMGET", self._key, "format", "worker") or (None, None)
+        require_known(_number(found))
+        return from_milliseconds(worker)
+
+    def examine(self, how_to_install: str) -> Finding:
+        return guard_finding(self.last_worker(), self._server.now(), how_to_install)
+
+    def traffic(self) -> list[Traffic]:
+        rows: dict[tuple[str, int], dict[str, bytes]] = defaultdict(dict)
+        for page in self._server.items("HSCAN", self._key):
+            require_known(_number(page.get(b"format")))
+            for field, value in page.items():
+                measure, _, rest = field.partition(b":")
+                version, _, name = rest.partition(b":")
+                if text(measure) in MEASURES:
+                    rows[text(name), _number(version)][text(measure)] = value
+        return [
+            Traffic(
+                name,
+                version or None,
+                _number(row.get("enqueued")),
+                _number(row.get("dequeued")),
+                from_milliseconds(row.get("enqueued_at")),
+                from_milliseconds(row.get("dequeued_at")),
+            )
+            for (name, version), row in sorted(rows.items())
+        ]
+
+
+def _number(stored: bytes | None) -> int:
+    return int(stored) if stored and stored.isdigit() and len(stored) < 19 else 0

@@ -1,0 +1,151 @@
+"""Whole Redis keys as plain JSON values, and the way back."""
+
+import base64
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import orjson
+
+from jobctl.backends.redis.link import Command, Word
+from jobctl.backends.redis.server import RedisServer
+from jobctl.backends.store import Record
+from jobctl.model import Skip
+
+_READS: dict[bytes, Command] = {
+    b"string": ("GET",),
+    b"hash": ("HGETALL",),
+    b"list": ("LRANGE", 0, -1),
+    b"set": ("SMEMBERS",),
+    b"zset": ("ZRANGE", 0, -1, "WITHSCORES"),
+    b"stream": ("XRANGE", "-", "+"),
+}
+_ADDS = {"string": "SET", "hash": "HSET", "list": "RPUSH", "set": "SADD", "zset": "ZADD"}
+_WORDS_PER_COMMAND = 1000  # Lua unpacks only so many
+
+# ARGV: per job, how many of its commands are look-ups, the JSON list of its commands' lengths, and
+# then their words. Returns for each job a Skip, or '' if it was written.
+_WRITE_UNLESS_PRESENT = """
+local kinds = {HSET = 'hash', RPUSH = 'list', LPUSH = 'list', SADD = 'set', ZADD = 'zset'}
+local jobs, at = {}, 1
+while at <= #ARGV do
+  local commands, lengths = {lookups = tonumber(ARGV[at])}, cjson.decode(ARGV[at + 1])
+  at = at + 2
+  for i, length in ipairs(lengths) do
+    commands[i] = {unpack(ARGV, at, at + length - 1)}
+    permit(unpack(commands[i]))
+    at = at + length
+  end
+  jobs[#jobs + 1] = commands
+end
+local results = {}
+for j, commands in ipairs(jobs) do
+  local result, replaced, first_write = '', {}, commands.lookups + 1
+  for i = 1, commands.lookups do
+    if redis.pcall(unpack(commands[i])) == 1 then result = 'already-present' end
+  end
+  for i = first_write, #commands do
+    local name, key = commands[i][1], commands[i][2]
+    if name == 'DEL' then replaced[key] = true end
+    if result == '' and kinds[name] and not replaced[key] and not holds(key, kinds[name]) then
+      result = 'corrupt'
+    end
+  end
+  if result == '' then
+    for i = first_write, #commands do redis.call(unpack(commands[i])) end
+  end
+  results[j] = result
+end
+return results
+"""
+
+
+class Rewrite(NamedTuple):
+    """The commands that put one job back, unless one of the look-ups in `present` gives 1."""
+
+    present: Sequence[Command]
+    commands: Sequence[Command]
+
+
+def to_plain(value: Any) -> Any:
+    """A reply as JSON values: text where it is UTF-8, and else {"base64": ...}."""
+    if isinstance(value, list):
+        return [to_plain(each) for each in value]
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(value).decode()}
+
+
+def from_plain(value: Any) -> bytes:
+    return value.encode() if isinstance(value, str) else base64.b64decode(value["base64"])
+
+
+def dump_keys(server: RedisServer, keys: Sequence[bytes]) -> dict[bytes, Record]:
+    """Those of `keys` that exist. Each is read in one call, so none may be a queue-sized index."""
+    kinds = {
+        k: kind for k, kind in zip(keys, server.each("TYPE", keys), strict=True) if kind in _READS
+    }
+    expiries = server.ask_expiries(list(kinds))
+    values = server.pipeline(
+        [(_READS[kind][0], key, *_READS[kind][1:]) for key, kind in kinds.items()]
+    )
+    return {
+        key: {"type": kind.decode(), "value": to_plain(value), "expires_ms": at if at > 0 else None}
+        for (key, kind), value, at in zip(kinds.items(), values, expiries(), strict=True)
+        if value not in (None, [])
+    }
+
+
+def key_commands(key: bytes, record: Record) -> list[Command]:
+    """What makes `key` as `dump_keys` saw it.
+
+    A damaged record raises ValueError, TypeError or KeyError here, not halfway through a script.
+    """
+    kind, value = record["type"], record["value"]
+    commands: list[Command] = [("DEL", key)]
+    if kind == "stream":
+        newest = [0, 0]
+        for entry_id, fields in value:
+            earlier, newest = newest, [int(part) for part in str(entry_id).split("-")]
+            if len(newest) != 2 or newest <= earlier or not fields or len(fields) % 2:
+                raise ValueError(entry_id)
+            commands.append(("XADD", key, entry_id, *map(from_plain, fields)))
+    else:
+        words: list[Any] = [from_plain(each) for each in ([value] if kind == "string" else value)]
+        if kind in ("hash", "zset") and len(words) % 2:
+            raise ValueError(kind)
+        if kind == "zset":
+            words[::2], words[1::2] = map(float, words[1::2]), words[::2]
+        for start in range(0, len(words), _WORDS_PER_COMMAND):
+            commands.append((_ADDS[kind], key, *words[start : start + _WORDS_PER_COMMAND]))
+    if record["expires_ms"] is not None:
+        commands.append(("PEXPIREAT", key, int(record["expires_ms"])))
+    return commands
+
+
+def restore_records(
+    server: RedisServer,
+    key: bytes,
+    records: Mapping[str, Record],
+    rewrite: Callable[[str, Record], Rewrite | Skip],
+) -> dict[str, Skip]:
+    """Apply each job's Rewrite atomically, and return the skips. `key` picks the node.
+
+    On a damaged record, `rewrite` raises ValueError, TypeError or KeyError.
+    """
+    skips: dict[str, Skip] = {}
+    rows: dict[str, list[Word]] = {}
+    for job_id, record in records.items():
+        try:
+            found = rewrite(job_id, record)
+        except (ValueError, TypeError, KeyError):
+            found = Skip.CORRUPT
+        if isinstance(found, Skip):
+            skips[job_id] = found
+            continue
+        commands = (*found.present, *found.commands)
+        lengths = orjson.dumps(list(map(len, commands)))
+        rows[job_id] = [len(found.present), lengths, *chain.from_iterable(commands)]
+    # A job takes many more commands to write than to move.
+    return skips | server.change(_WRITE_UNLESS_PRESENT, key, (), rows, per_call=50)

@@ -1,0 +1,65 @@
+"""Counts by wire name, version and state, in one statement and so in one snapshot."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jobctl.backends.counting import earliest, merged
+from jobctl.backends.sql.database import Database, Row
+from jobctl.backends.sql.layout import STATES, Layout
+from jobctl.backends.sql.stamps import read_stamp, stamp_sql
+from jobctl.backends.sql.times import from_unix
+from jobctl.model import Count
+
+
+class UnknownState(Exception):
+    """A row is in none of the layout's states."""
+
+
+def count_jobs(
+    db: Database,
+    layout: Layout,
+    where: str,
+    parameters: Mapping[str, Any],
+    *,
+    timed: bool,
+    source: str | None = None,
+) -> list[Count]:
+    """`source` is a subquery that stands in for the layout's table."""
+    stamp = stamp_sql(db, layout, parse=True)
+    keys = f"{layout.wire_name} AS name, {stamp} AS stamp, {layout.state} AS state, count(*) AS n"
+    source = f"FROM {source or layout.table} j WHERE {where} GROUP BY 1, 2, 3"
+    query = _timed(db, layout, keys, source) if timed else f"SELECT {keys} {source}"
+    with db.reading():
+        # The planner expects as many versions as payloads, and would sort the table to group it.
+        db.set_local(enable_sort="off")
+        # Many stamps mean "cannot be read".
+        return merged(map(_count, db.rows(query, **parameters)))
+
+
+def _timed(db: Database, layout: Layout, keys: str, source: str) -> str:
+    due = f"CAST({layout.due_at} AS timestamptz)" if db.is_postgres else layout.due_at
+    measure = layout.key if layout.enqueued_in_order else layout.enqueued_at
+    times = ["g.first_due", "g.last_due", "g.oldest", "g.newest"]
+    if layout.enqueued_in_order:
+        lookup = f"SELECT {layout.enqueued_at} FROM {layout.table} j {layout.joins}"
+        times[2:] = [f"({lookup} WHERE {layout.key} = {end})" for end in times[2:]]
+    return f"""
+        SELECT g.name, g.stamp, g.state, g.n, g.stalled, {", ".join(map(db.unix, times))}
+        FROM (
+            SELECT {keys}, count(*) FILTER (WHERE {layout.stalled}) AS stalled,
+                   min({due}) AS first_due, max({due}) AS last_due,
+                   min({measure}) FILTER (WHERE {due} IS NULL) AS oldest, max({measure}) AS newest
+            {source}
+        ) g"""
+
+
+def _count(row: Row) -> Count:
+    name, stamp, state, number, *timed = row
+    if state is None:
+        raise UnknownState
+    count = Count(name, read_stamp(stamp), STATES[state], number)
+    if timed:
+        count.stalled = timed[0]
+        first_due, count.last_due_at, oldest, count.last_enqueued_at = map(from_unix, timed[1:])
+        count.waiting_since = earliest(first_due, oldest)
+    return count

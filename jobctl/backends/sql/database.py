@@ -1,0 +1,208 @@
+"""One Postgres or SQLite database: short transactions, a time limit, and jobctl's errors."""
+
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import UTC, datetime
+from functools import cached_property
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import sqlalchemy
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+
+from jobctl.backends.address import Address
+from jobctl.backends.sql import failures
+from jobctl.backends.sql.catalog import Table, list_tables
+from jobctl.backends.sql.watchdog import Watchdog
+
+Row = tuple[Any, ...]
+
+
+class Server(NamedTuple):
+    version: str
+    is_standby: bool = False
+    is_read_only: bool = False
+
+
+class Database:
+    """Statements are SQL text with `:name` parameters. Outside a transaction each gets its own."""
+
+    def __init__(self, address: Address, timeout: float) -> None:
+        self.address = address
+        self.timeout = timeout
+        self.is_postgres = address.engine == "postgres"
+        # The present as an instant (see `times`), the same throughout a statement.
+        self.now_sql = "now()" if self.is_postgres else "jobctl_now()"
+        self._driver = import_module(f"{__package__}.{address.engine}")
+        self._turn = threading.RLock()
+        self._connections: dict[bool, sqlalchemy.Connection] = {}
+        self._open: sqlalchemy.Connection | None = None
+        self._native: Any = None
+        self._watchdog = Watchdog(self._interrupt)
+
+    def close(self) -> None:
+        with self._turn:
+            self._watchdog.dismiss()
+            while self._connections:
+                with suppress(SQLAlchemyError, self._driver.Error):
+                    self._connections.popitem()[1].invalidate()
+
+    @cached_property
+    def tables(self) -> list[Table]:
+        return list_tables(self)
+
+    def table(self, schema: str, name: str) -> Table | None:
+        return next((t for t in self.tables if t.name == name and t.schema == schema), None)
+
+    def tables_named(self, name: str, schema: str | None) -> list[Table]:
+        """In any schema, or in the given one: as typed, or else as Postgres folds it."""
+        tables = [table for table in self.tables if table.name == name]
+        if schema is None:
+            return tables
+        exact = [table for table in tables if table.schema == schema]
+        return exact or [table for table in tables if table.schema == schema.lower()]
+
+    @cached_property
+    def server(self) -> Server:
+        if not self.is_postgres:
+            return Server(self.value("SELECT sqlite_version()"))
+        [row] = self.rows(
+            "SELECT split_part(current_setting('server_version'), ' ', 1), pg_is_in_recovery(),"
+            " current_setting('default_transaction_read_only') = 'on'"
+        )
+        return Server(*row)
+
+    @property
+    def refuses_writes(self) -> str | None:
+        if self.server.is_standby:
+            return "This server is a read-only replica. To change jobs, connect to the primary."
+        if self.server.is_read_only:
+            return "This role or database is read-only. To change jobs, use a role that may write."
+        return None
+
+    def now(self) -> datetime:
+        seconds = self.value(f"SELECT {self.unix('now()')}") if self.is_postgres else time.time()
+        return datetime.fromtimestamp(seconds, UTC)
+
+    def unix(self, instant: str) -> str:
+        """SQL for an instant in Unix seconds, which `times.from_unix` reads."""
+        return (
+            f"date_part('epoch', CAST({instant} AS timestamptz))" if self.is_postgres else instant
+        )
+
+    def literal(self, text: str) -> str:
+        escaped = text.replace("'", "''")
+        if self.is_postgres and "\\" in text:
+            escaped = escaped.replace("\\", "\\\\")
+            return f"E'{escaped}'".replace(":", r"\:")
+        return f"'{escaped}'".replace(":", r"\:")
+
+    def among(self, expression: str, parameter: str) -> str:
+        """SQL that tests `expression` against a parameter that holds a list."""
+        if self.is_postgres:
+            return f"{expression} = ANY(:{parameter})"
+        return f"{expression} IN :{parameter}"
+
+    def rows(self, sql: str, /, **parameters: Any) -> list[Row]:
+        statement = sqlalchemy.text(sql)
+        if not self.is_postgres:
+            lists = (name for name, value in parameters.items() if isinstance(value, list))
+            statement = statement.bindparams(
+                *(sqlalchemy.bindparam(name, expanding=True) for name in lists)
+            )
+        with self.reading() as link, self._watched(), link.execute(statement, parameters) as result:
+            # The driver's own tuples: wrapping each costs more than fetching it.
+            return list(result.cursor.fetchall()) if result.returns_rows else []
+
+    def value(self, sql: str, /, **parameters: Any) -> Any:
+        """The first column of the first row, or None."""
+        rows = self.rows(sql, **parameters)
+        return rows[0][0] if rows else None
+
+    def run_many(self, sql: str, parameters: Sequence[Mapping[str, Any]]) -> None:
+        with self.reading() as connection, self._watched():
+            connection.execute(sqlalchemy.text(sql), parameters).close()
+
+    def set_local(self, **settings: str) -> None:
+        """Change Postgres settings until the open transaction ends."""
+        if self.is_postgres:
+            calls = (f"set_config('{name}', :{name}, true)" for name in settings)
+            self.rows(f"SELECT {', '.join(calls)}", **settings)
+
+    def reading(self) -> AbstractContextManager[sqlalchemy.Connection]:
+        """One read-only snapshot, or the transaction that is already open."""
+        return self._transaction(write=False)
+
+    @contextmanager
+    def writing(self, schema: str) -> Iterator[None]:
+        """One transaction. Triggers find `schema` first, since they often leave it unnamed."""
+        with self._transaction(write=True):
+            if self.is_postgres:
+                path = "concat_ws(', ', quote_ident(:schema), current_setting('search_path'))"
+                self.rows(f"SELECT set_config('search_path', {path}, true)", schema=schema)
+            yield
+
+    @contextmanager
+    def _transaction(self, *, write: bool) -> Iterator[sqlalchemy.Connection]:
+        with self._turn:
+            if self._open is not None:
+                yield self._open
+                return
+            try:
+                with self._watched():
+                    self._open = connection = self._connection(write)
+                    connection.exec_driver_sql(self._driver.begin(self.timeout, write=write))
+                yield connection
+                with self._watched():
+                    connection.exec_driver_sql("COMMIT")
+            except (failures.Violation, failures.BadValue):
+                with self._watched():
+                    self._native.rollback()
+                raise
+            except BaseException:
+                # Whatever state the connection is in, the next transaction starts on a new one.
+                self.close()
+                raise
+            finally:
+                self._open = None
+
+    def _connection(self, write: bool) -> sqlalchemy.Connection:
+        # A SQLite file is opened for writing only once there is something to write.
+        write = write and not self.is_postgres
+        if write not in self._connections:
+
+            def connect() -> Any:
+                self._native = self._driver.connect(self.address, self.timeout, write=write)
+                return self._native
+
+            self._native = None
+            self._connections[write] = sqlalchemy.create_engine(
+                self._driver.URL,
+                creator=connect,
+                poolclass=sqlalchemy.NullPool,
+                isolation_level="AUTOCOMMIT",
+                hide_parameters=True,
+                **self._driver.ENGINE_OPTIONS,
+            ).connect()
+        self._native = self._connections[write].connection.driver_connection
+        return self._connections[write]
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        """Give up on the server after the time limit, and translate the driver's errors."""
+        self._watchdog.arm(self.timeout)
+        try:
+            yield
+        except (DBAPIError, self._driver.Error) as error:
+            if self._watchdog.is_overdue:
+                raise failures.too_slow(self.address.public, self.timeout) from None
+            cause: Any = getattr(error, "orig", error)
+            raise failures.translate(cause, self.address.public, self.timeout) from None
+        finally:
+            self._watchdog.disarm()
+
+    def _interrupt(self) -> None:
+        if (connection := self._native) is not None:
+            self._driver.interrupt(connection)

@@ -1,0 +1,112 @@
+"""Where a system keeps each fact about a job, as SQL over its jobs table, which is called `j`."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from jobctl.backends.sql.catalog import Column, Table
+from jobctl.backends.sql.database import Database
+from jobctl.model import State
+
+# A state crosses the wire as its place in this list, which is cheaper to group by than a word.
+STATES = list(State)
+
+# A parameter for `Database.among`: a list, or the text of a Postgres array.
+Ids = list[Any] | str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    table: Table
+    id: Column
+    key: Column  # unique and indexed: pages follow its order
+    payload: Column
+    wire_name: str
+    queue: str
+    state: str  # from `state_case`
+    native_state: str
+    token: str  # text that differs once the job has been requeued and parked again
+    version: str | None = None  # the envelope's own field; where it is null, `_v` decides
+    attempts: str = "NULL"
+    reason: str = "NULL"
+    error: str = "NULL"
+    stalled: str = "false"
+    # Instants, as `times` defines them.
+    due_at: str = "NULL"
+    failed_at: str = "NULL"
+    enqueued_at: str = "NULL"
+    # `enqueued_at` is a look-up in another table and grows with `key`, so that a count needs it
+    # for two jobs of each group.
+    enqueued_in_order: bool = False
+    # Joins that only whole jobs and tokens need. Counts and entries go without them.
+    # Without joins, `state` and `token` must come from the row alone.
+    joins: str = ""
+    extras: tuple[str, ...] = ()  # more values for SqlStore.complete
+    # Rows that are dumped, deleted and restored with a job: the table, and its column of job ids.
+    dependents: Mapping[str, tuple[Table, str]] = field(default_factory=dict)
+
+
+def state_case(*branches: tuple[str, State | str]) -> str:
+    """SQL for the state of the first condition that holds. With none, the read is an error.
+
+    A branch may lead to a `state_case` of its own. A count runs this for every row, so put the
+    usual states first and test each thing once.
+    """
+    whens = (
+        f"WHEN {test} THEN {STATES.index(then) if isinstance(then, State) else then}"
+        for test, then in branches
+    )
+    return f"CASE {' '.join(whens)} END"
+
+
+def waiting_case(is_later: str, attempts: str, due: State | str = State.READY) -> str:
+    """The `state_case` of a job that waits for a worker."""
+    later = state_case((f"{attempts} > 0", State.RETRYING), ("true", State.SCHEDULED))
+    return state_case((is_later, later), ("true", due))
+
+
+def as_text(db: Database, column: Column) -> str:
+    """SQL for an id as jobctl shows it."""
+    if db.is_postgres:
+        return f"CAST({column} AS text)"
+    return f"iif(typeof({column}) = 'blob', lower(hex({column})), CAST({column} AS text))"
+
+
+def storable(texts: Iterable[str]) -> list[str]:
+    """Those that a text column could hold. The rest match no row, and would upset the driver."""
+    return [text for text in texts if not re.search("[\0\ud800-\udfff]", text)]
+
+
+def stored_ids(db: Database, column: Column, ids: Iterable[str]) -> Ids:
+    """The values of `column` that `ids` could stand for."""
+    texts = list(ids)
+    if db.is_postgres and column.is_integer:
+        bound = 2 ** (8 * int(column.type[-1]) - 1)
+        if _are_all_short_numbers(texts, len(str(bound)) - 1):
+            return _array(texts)
+        return _array(text for text in texts if _is_integer(text) and -bound <= int(text) < bound)
+    if db.is_postgres and column.type == "uuid":
+        return _array(filter(_is_uuid, texts))
+    if db.is_postgres:
+        return storable(texts)
+    # A SQLite column holds values of any type, whichever it declares.
+    numbers = [int(text) for text in texts if _is_integer(text) and abs(int(text)) < 2**63]
+    blobs = [bytes.fromhex(text) for text in texts if re.fullmatch("([0-9a-f]{2}){8,}", text)]
+    return [*storable(texts), *numbers, *blobs]
+
+
+def _are_all_short_numbers(texts: list[str], digits: int) -> bool:
+    """One match for a whole batch, which is the usual case."""
+    joined = ",".join([*texts, ""])
+    pattern = f"(?:[1-9][0-9]{{0,{digits - 1}}},)*"
+    return joined.count(",") == len(texts) and bool(re.fullmatch(pattern, joined))
+
+
+def _array(plain: Iterable[str]) -> str:
+    # Several times as fast as the driver, which has to consider quoting each item.
+    return "{" + ",".join(plain) + "}"
+
+
+_is_integer = re.compile("0|-?[1-9][0-9]{0,18}").fullmatch
+_is_uuid = re.compile("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").fullmatch

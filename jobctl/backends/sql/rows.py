@@ -1,0 +1,95 @@
+"""Whole rows as plain JSON values, and back, with nothing rounded or re-encoded.
+
+From Postgres a value is its text form, but for integers and booleans. From SQLite it is itself,
+or `{type: base64}` where JSON has no way to say it.
+"""
+
+import base64
+import math
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from jobctl.backends.sql.catalog import Column, Table, printable, quote
+from jobctl.backends.sql.database import Database
+from jobctl.backends.sql.failures import damaged_record
+from jobctl.errors import UsageError
+
+Values = dict[str, Any]
+
+
+def dump_rows(
+    db: Database, table: Table, owner: str, where: str, **parameters: Any
+) -> list[tuple[str, Values]]:
+    """The rows of `table` (as `j`) that meet `where`, each after its value of `owner`."""
+    columns = [column for column in table.columns.values() if not column.generated]
+    selected = ", ".join(_exact(db, column) for column in columns)
+    with db.reading():
+        db.set_local(DateStyle="ISO", IntervalStyle="iso_8601", extra_float_digits="3")
+        rows = db.rows(f"SELECT {owner}, {selected} FROM {table} j WHERE {where}", **parameters)
+    names = [column.name for column in columns]
+    return [
+        (key, dict(zip(names, values if db.is_postgres else _from_sqlite(values), strict=True)))
+        for key, *values in rows
+    ]
+
+
+def _exact(db: Database, column: Column) -> str:
+    if not db.is_postgres:
+        kind = f"typeof({column})"
+        return f"{kind}, iif({kind} = 'text', CAST({column} AS blob), {column})"
+    return str(column) if column.is_integer or column.type == "bool" else f"{column}::text"
+
+
+def _from_sqlite(pairs: Sequence[Any]) -> list[Any]:
+    return [_plain(kind, value) for kind, value in zip(pairs[::2], pairs[1::2], strict=True)]
+
+
+def _plain(kind: str, value: Any) -> Any:
+    if kind == "real" and math.isinf(value):
+        value = b"9e999" if value > 0 else b"-9e999"
+    if not isinstance(value, bytes):
+        return value
+    if kind == "text" and value.decode(errors="ignore").encode() == value:
+        return value.decode()
+    return {kind: base64.b64encode(value).decode()}
+
+
+def insert_rows(db: Database, table: Table, rows: Sequence[Values]) -> None:
+    """Insert dumped rows, in the open transaction."""
+    for shape, alike in groupby(rows, _shape):
+        if unknown := [name for name, _ in shape if name not in table.columns]:
+            raise UsageError(
+                f"The archive has the column '{unknown[0]}', which {printable(str(table))} lacks. "
+                "Restore it to the store that it came from."
+            )
+        names = ", ".join(quote(name) for name, _ in shape)
+        marks = ", ".join(
+            f"CAST(:c{n} AS {kind})" if kind else f":c{n}" for n, (_, kind) in enumerate(shape)
+        )
+        db.run_many(
+            f"INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE VALUES ({marks})"
+            if db.is_postgres
+            # A table may ask that a conflict replace the other row.
+            else f"INSERT OR ABORT INTO {table} ({names}) VALUES ({marks})",
+            [{f"c{n}": _stored(value) for n, value in enumerate(row.values())} for row in alike],
+        )
+
+
+def _shape(row: Values) -> list[tuple[str, str | None]]:
+    return [
+        (name, next((kind for kind in ("text", "real") if kind in value), None))
+        if isinstance(value, Mapping)
+        else (name, None)
+        for name, value in row.items()
+    ]
+
+
+def _stored(value: Any) -> Any:
+    if not isinstance(value, Mapping | list):
+        return value
+    try:
+        [encoded] = dict(value).values()
+        return base64.b64decode(encoded, validate=True)
+    except (ValueError, TypeError):
+        raise damaged_record() from None

@@ -1,0 +1,26 @@
+"""What several stores have to say, in `doctor` and in a plan, so that they say it alike."""
+
+from datetime import datetime
+
+from jobctl.backends.store import Finding
+from jobctl.values import spoken
+
+
+def guard_finding(last_worker: datetime | None, now: datetime, how_to_install: str) -> Finding:
+    """`last_worker` is when a guarded worker last started or took a job."""
+    if last_worker is None:
+        return Finding("guard", "note", "No worker has run with jobctl's guard.", how_to_install)
+    ago = spoken(now - last_worker)
+    return Finding("guard", "ok", f"A guard is in use: a worker with it was active {ago} ago.")
+
+
+def paused_finding(queue: str, system: str) -> Finding:
+    return Finding("queues", "note", f"The queue '{queue}' is paused", f"Resume it in {system}.")
+
+
+def paused_note(queue: str) -> str:
+    return f"The queue '{queue}' is paused: its jobs will wait until it is resumed."
+
+
+def unserved_note(queue: str) -> str:
+    return f"No worker serves the queue '{queue}' now, so its jobs will wait."

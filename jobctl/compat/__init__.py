@@ -1,0 +1,1 @@
+"""What runs in CI: manifests, their comparison, and fixtures."""

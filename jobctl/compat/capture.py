@@ -1,0 +1,185 @@
+"""Collects one fixture for each shape of payload."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from functools import lru_cache
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+from jobctl.compat import fixtures
+from jobctl.compat.standins import Masker
+from jobctl.errors import UsageError
+from jobctl.formats.files import as_text
+from jobctl.formats.payload import VERSION_KEY, load_json
+from jobctl.model import Body, Call, Entry, Ruling, State, Unreadable, Verdict
+from jobctl.registry import schemas
+from jobctl.registry.combined import Combined
+from jobctl.registry.failures import literals, looks_like_field
+from jobctl.registry.importing import stdout_to_stderr
+from jobctl.registry.schemas import Schema
+from jobctl.registry.signatures import AWAITED, positional_arguments
+
+MOST_SHAPES = 100  # per wire name and version
+_MOST_TRIES = 500  # at stand-ins, per wire name and version
+_LONGEST_FOLDER_NAME = 255
+_USABLE = (Verdict.OK, Verdict.UNCHECKED)
+
+FAILING = "it does not decode today"
+NO_STAND_INS = "no stand-in values pass its validators: write this fixture by hand, or use --raw"
+UNREADABLE = "it has no JSON form that jobctl can read"
+TOO_MANY = f"it has over {MOST_SHAPES} shapes"
+BAD_NAME = "its wire name cannot be a folder's"
+
+
+class _Guide:
+    """What the code says about one wire name's payloads."""
+
+    def __init__(self, judge: Combined, name: str) -> None:
+        handler, contract = judge.parts(name)
+        signature = handler.signature if handler else None
+        self.positional = signature.positional if signature else ()
+        self.types: dict[str, Schema] = dict(signature.types) if signature else {}
+        self.payload: Schema = {}
+        self.words: set[str] = set()
+        if contract:
+            self.payload = contract.model.schema
+            self.types |= contract.model.fields
+            for node in schemas.walk(self.payload):
+                members = (each for each in node.get("enum", ()) if isinstance(each, str))
+                self.words.update(schemas.fields(node), members)
+            for upcaster in contract.upcasters.values():
+                self.words |= literals(upcaster.function)
+        self._masker = Masker(self.words)
+
+    def _keywords(self, stored: Iterable[Any]) -> Schema:
+        """Keys at the top are field names, unless the type takes any key."""
+        if others := self.payload.get("additionalProperties"):
+            return {"properties": self.types, "additionalProperties": others}
+        unknown = (key for key in stored if key not in self.types and looks_like_field(key))
+        return {"properties": {key: {} for key in unknown} | self.types}
+
+    def _arguments(self, call: Call) -> list[tuple[Any, Schema]]:
+        given = list(enumerate(positional_arguments(call)))
+        names = dict(enumerate(self.positional))
+        return [(v, self.types.get(names.get(i, ""), {})) for i, v in given if v is not AWAITED]
+
+    def _is_sole_mapping(self, call: Call) -> bool:
+        if call.kwargs or len(call.args) != 1 or not isinstance(call.args[0], dict):
+            return False
+        return bool(self.payload) and schemas.fields(self.payload).keys().isdisjoint(
+            self.positional
+        )
+
+    def shape(self, call: Call) -> Hashable:
+        shape = self._masker.shape
+        if self._is_sole_mapping(call):
+            return "sole", shape(call.args[0], self._keywords(call.args[0]))
+        args = tuple(shape(*each) for each in self._arguments(call))
+        return args, call.result_at, shape(dict(call.kwargs), self._keywords(call.kwargs))
+
+    def mask(self, call: Call, *, keep_layout: bool) -> Call:
+        mask = Masker(self.words, keep_layout=keep_layout).mask
+
+        def payload(stored: Any) -> Any:
+            stamp = {key: v for key, v in stored.items() if key == VERSION_KEY and type(v) is int}
+            rest = {key: value for key, value in stored.items() if key not in stamp}
+            return mask(rest, self._keywords(rest)) | stamp
+
+        if self._is_sole_mapping(call):
+            return Call([payload(call.args[0])], {}, call.result_at)
+        args = [mask(*each) for each in self._arguments(call)]
+        return Call(args, payload(call.kwargs), call.result_at)
+
+
+class Collector:
+    """Adds to a folder of fixtures, and never changes a file that is there."""
+
+    def __init__(self, judge: Combined | None, folder: Path, *, raw: bool) -> None:
+        self.written: list[Path] = []
+        self.skipped: Counter[tuple[str | None, int | None, str]] = Counter()
+        self._judge, self._folder, self._raw = judge, folder, raw
+        self._guide = lru_cache(4096)(lambda name: _Guide(judge or Combined(), name))
+        self._shapes: defaultdict[tuple[str, int], set[Hashable]] = defaultdict(set)
+        self._tries: Counter[Hashable] = Counter()
+        with stdout_to_stderr():
+            saved = fixtures.read_fixtures(folder)
+            for fixture, ruling in zip(saved, self._rule([f.entry for f in saved]), strict=True):
+                # One that fails, as if captured with no registry, stands for no stored payload.
+                if ruling.verdict in _USABLE and (body := self._opened(fixture.body)) is not None:
+                    shape = self._shape(fixture.wire_name, body)
+                    self._shapes[fixture.wire_name, fixture.version].add(shape)
+
+    def add(self, entries: Sequence[Entry]) -> None:
+        with stdout_to_stderr():
+            for entry, ruling in zip(entries, self._rule(entries), strict=True):
+                _, name, version, _, body = entry
+                if body is not None and (why := self._take(name, version, body, ruling.verdict)):
+                    self.skipped[name, version, why] += 1
+
+    def _rule(self, entries: Sequence[Entry]) -> list[Ruling]:
+        return (
+            self._judge.rule(entries) if self._judge else [Ruling(Verdict.UNCHECKED)] * len(entries)
+        )
+
+    def _opened(self, body: Body) -> Call | bytes | None:
+        if isinstance(body, Call):
+            return None if body.has_opaque else body
+        if isinstance(body, Unreadable):
+            return body.raw if self._raw else None
+        if body is not None and isinstance(payload := load_json(body), dict):
+            return Call((), payload)
+        return (body.encode() if isinstance(body, str) else body) if self._raw else None
+
+    def _shape(self, name: str, body: Call | bytes) -> Hashable:
+        return "bytes" if isinstance(body, bytes) else self._guide(name).shape(body)
+
+    def _take(self, name: str | None, version: int | None, stored: Body, verdict: Verdict) -> str:
+        """Why the payload is left out, if no fixture stands for it."""
+        if name is None or version is None or verdict not in _USABLE:
+            return FAILING
+        if (body := self._opened(stored)) is None:
+            return UNREADABLE
+        shape, known = self._shape(name, body), self._shapes[name, version]
+        if shape in known:
+            return ""
+        if len(known) >= MOST_SHAPES:
+            return TOO_MANY
+        if not 0 < len(fixtures.folder_name(name)) <= _LONGEST_FOLDER_NAME:
+            return BAD_NAME
+        if self._tries[name, version] >= _MOST_TRIES:
+            return NO_STAND_INS
+        candidates = [body]
+        if isinstance(body, Call) and not self._raw:
+            candidates = [self._guide(name).mask(body, keep_layout=each) for each in (False, True)]
+        for candidate in candidates:
+            try:
+                text = as_text(to_jsonable_python(fixtures.document_of(candidate)))
+            except (PydanticSerializationError, ValueError):
+                return UNREADABLE
+            entry = ("", name, version, State.READY, fixtures.body_of(text, self._folder))
+            if self._rule([entry])[0].verdict in (verdict, Verdict.OK):
+                # The file's shape can differ from the payload's, and a second run compares both.
+                saved = self._shape(name, self._opened(entry[4]) or candidate)
+                if saved not in known:
+                    self._write(name, version, text)
+                known.update((shape, saved))
+                return ""
+        self._tries[name, version] += 1
+        return NO_STAND_INS
+
+    def _write(self, name: str, version: int, text: str) -> None:
+        folder = self._folder / fixtures.folder_name(name)
+        names = (f"v{version}.json" if k == 1 else f"v{version}-{k}.json" for k in count(1))
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            path = next(folder / each for each in names if not (folder / each).exists())
+            with path.open("x", encoding="utf-8") as file:
+                file.write(text)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to {folder}: {error.strerror}. Name another."
+            ) from error
+        self.written.append(path)

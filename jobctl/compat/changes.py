@@ -1,0 +1,238 @@
+"""What a change to the code means for the payloads that a manifest has recorded."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from jobctl.compat import manifest
+from jobctl.compat.compatibility import NEW_VERSION, Comparison, Difference, renamed
+from jobctl.compat.manifest import Drift, Entry, Manifest, Parameters
+from jobctl.errors import UsageError
+from jobctl.formats.files import read_text
+from jobctl.registry import schemas
+from jobctl.registry.combined import Combined
+from jobctl.registry.failures import quoted
+from jobctl.registry.schemas import Schema
+
+READERS_FIRST = "Deploy this to the workers before any producer relies on it."
+
+
+@dataclass(frozen=True)
+class Change:
+    wire_name: str
+    breaking: bool
+    detail: str
+    fix: str = ""
+    field: str | None = None
+    # The previous release could not read what this one writes.
+    readers_first: bool = False
+    # The name, or that `version` of it, is no longer read, so it has to be drained.
+    drops: bool = False
+    version: int | None = None
+
+
+class Review(NamedTuple):
+    recorded: Manifest | None
+    updated: Manifest
+    changes: list[Change]
+
+    @property
+    def breaking(self) -> bool:
+        return any(each.breaking for each in self.changes)
+
+    def unaccepted(self, accepted: Collection[str]) -> list[str]:
+        """The names with a breaking change. Accepting a main name accepts its aliases too."""
+        owners = self.recorded.owners() if self.recorded else {}
+        names = {each.wire_name for each in self.changes if each.breaking}
+        return sorted(name for name in names if {name, owners.get(name)}.isdisjoint(accepted))
+
+
+def review(judge: Combined, path: Path) -> Review:
+    """Compare the code with the file, which need not exist. Nothing is written."""
+    old = manifest.parse(read_text(path), path) if path.exists() else None
+    new = manifest.describe(judge, old.owners() if old else ())
+    if old is None:
+        return Review(old, new, compare(Manifest(format=manifest.FORMAT, jobs={}), new))
+    try:
+        return Review(old, new, compare(old, new))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} holds a schema that is not valid. {manifest.RESTORE}") from error
+
+
+def compare(old: Manifest, new: Manifest) -> list[Change]:
+    """The changes, breaking ones first. `new` takes over what `old` remembers."""
+    was, now = old.owners(), new.owners()
+    changes = []
+    for name in sorted(was.keys() - now.keys()):
+        kind = "name" if was[name] == name else "alias"
+        fix = f"Keep it, as an alias if need be, until `jobctl drain-status {name}` says drained."
+        detail = f"the {kind} is removed, so its stored jobs would have no handler"
+        changes.append(Change(name, True, detail, fix, drops=True))
+    for name in sorted(now.keys() - was.keys()):
+        detail = "new name" if now[name] == name else f"new alias of '{now[name]}'"
+        changes.append(Change(name, False, detail, READERS_FIRST, readers_first=True))
+    for before, after in sorted({(was[name], now[name]) for name in was.keys() & now.keys()}):
+        changes += _entry_changes(after, old.jobs[before], new.jobs[after])
+    if not changes and old != new:
+        changes.append(Change("*", False, "the registry's sources or main names have changed"))
+    return sorted(dict.fromkeys(changes), key=lambda each: (not each.breaking, each.wire_name))
+
+
+def _entry_changes(name: str, old: Entry, new: Entry) -> list[Change]:
+    for version, document in old.versions.items():
+        if version in new.versions and new.versions[version] is None:
+            new.versions[version] = document
+    new.removed = old.removed | new.removed
+    new.drift = list(old.drift) if old.version == new.version else []
+    if old == new:
+        return []
+    changes = list(_version_changes(name, old, new))
+    differences = list(_differences(old, new))
+    _remember(new, differences)
+    # With a new version, it is the upcaster that has to bridge them.
+    if old.version == new.version:
+        differences += _split_renames(new, differences)
+        backwards = [each for each in _differences(new, old, remembering=False) if each.breaking]
+        hard = {each.path for each in backwards}
+        for each in differences:
+            first = not each.breaking and each.path in hard
+            fix = READERS_FIRST if first else each.fix
+            changes.append(Change(name, each.breaking, each.what, fix, each.path or None, first))
+        if not any(each.breaking for each in differences):
+            for path in sorted(hard - {each.path for each in differences}):
+                subject = f"field '{path}'" if path else "the payload"
+                detail = f"{subject} takes values that the previous release refuses"
+                changes.append(Change(name, False, detail, READERS_FIRST, path or None, True))
+    if not changes and old.model_copy(update={"aliases": new.aliases}) != new:
+        changes.append(Change(name, False, "its record has changed, and stored jobs still fit"))
+    return changes
+
+
+def _version_changes(name: str, old: Entry, new: Entry) -> Iterator[Change]:
+    was, now = set(old.versions or [1]), set(new.versions or [1])
+    for version in sorted(was - now):
+        drain = f"`jobctl drain-status {name} --version {version}` says drained"
+        keep = "Do not lower the version" if version > new.version else "Keep an upcaster from it"
+        detail = f"version {version} can no longer be read"
+        yield Change(name, True, detail, f"{keep} until {drain}.", drops=True, version=version)
+    for version in sorted(now - was):
+        if version > old.version:
+            yield Change(name, False, f"new version {version}", READERS_FIRST, readers_first=True)
+        else:
+            yield Change(name, False, f"version {version} is now read")
+    if old.payload is not None and new.payload is None:
+        fix = "Give every --registry that the manifest was written from."
+        yield Change(name, True, "its payload type is no longer declared", fix)
+
+
+def _differences(old: Entry, new: Entry, *, remembering: bool = True) -> Iterator[Difference]:
+    removed = {path: schemas.resolve(each) for path, each in old.removed.items() if remembering}
+    retired = frozenset(new.retired)
+    if new.payload is not None:
+        now = schemas.resolve(new.payload)
+        comparison = Comparison(retired=retired, removed=removed, as_hints=old.payload is None)
+        if old.payload is not None:
+            yield from comparison.between(schemas.resolve(old.payload), now)
+        elif old.handler and old.handler.types.keys() & schemas.fields(now).keys():
+            yield from comparison.between(_as_object(old.handler), now)
+    if old.handler and new.handler:
+        yield from _positions(old.handler, new.handler)
+        if new.payload is None:
+            comparison = Comparison(removed=removed, as_hints=True)
+            yield from comparison.between(_as_object(old.handler), _as_object(new.handler))
+            for name in sorted(set(new.handler.enforced) - set(old.handler.enforced)):
+                if name in old.handler.types:
+                    fix = "If stored payloads pass (`jobctl decode` tells), pass --accept."
+                    yield Difference(True, name, f"argument '{name}' is now validated", fix)
+        else:
+            yield from _misfits(old, new, old.handler, new.handler)
+
+
+def _as_object(handler: Parameters) -> Schema:
+    by_position = handler.positional[: handler.positional_only]
+    names = {name: f"#{index + 1}" for index, name in enumerate(by_position)}
+    return {
+        "type": "object",
+        "properties": {names.get(k, k): schemas.resolve(v) for k, v in handler.types.items()},
+        "required": [names.get(name, name) for name in handler.required],
+        "additionalProperties": handler.more_keywords,
+    }
+
+
+def _positions(old: Parameters, new: Parameters) -> Iterator[Difference]:
+    fix = f"Keep the order and add new parameters last, or {NEW_VERSION}."
+    for index, name in enumerate(old.positional):
+        now = new.positional[index] if index < len(new.positional) else None
+        if now == name:
+            continue
+        if name in new.positional or (now and now in old.types):
+            what = f"positional arguments are reordered: number {index + 1} was '{name}'"
+        elif now is None and not new.more_positional:
+            what = f"argument '{name}' is no longer taken by position"
+        elif now and index >= old.positional_only:
+            what = f"positional argument {index + 1} was '{name}', and is now '{now}'"
+        else:
+            continue
+        yield Difference(True, name, what, fix)
+        return
+    if old.more_positional and (not new.more_positional or new.positional != old.positional):
+        yield Difference(True, "", "what went to *args no longer does", fix)
+
+
+def _misfits(old: Entry, new: Entry, was: Parameters, now: Parameters) -> Iterator[Difference]:
+    """Where a payload type says what decodes, the handler still has to take the result."""
+    fields = (new.payload or {}).get("properties", {}).keys()
+    if needed := set(now.required) - set(was.required) - fields:
+        what = f"the handler now needs {quoted(sorted(needed))}, which is not in the payload"
+        yield Difference(True, "", what, "Give it a default.")
+    if now.more_keywords or not (was.more_keywords or was.types.keys() & fields):
+        return
+    stored = (old.payload or {}).get("properties", was.types).keys() - set(new.retired)
+    for name in sorted((stored | fields) - now.types.keys()):
+        what = f"the handler refuses the keyword '{name}'"
+        fix = f'Keep taking it. If every worker has a guard, retired=["{name}"] drops it instead.'
+        yield Difference(True, name, what, fix)
+
+
+def _split_renames(new: Entry, differences: list[Difference]) -> list[Difference]:
+    """Renames whose halves are in two writes, or at two depths. It updates `new.drift`."""
+    fresh = [
+        Drift(path=each.path, type=_kind(node), added=each.gone is None)
+        for each in differences
+        if not each.breaking and (node := each.came if each.gone is None else each.gone) is not None
+    ]
+    paths, found = [each.path for each in new.drift], []
+    # What came before a removed field cannot be its new name.
+    since = {path: index for index, path in enumerate(paths)}
+    changed = {each.path for each in differences if (each.came, each.gone) != (None, None)}
+    drift = [each for each in new.drift if each.path not in changed] + fresh
+    for gone in [each for each in drift if not each.added]:
+        parent, _, key = gone.path.rpartition(".")
+        if schemas.is_retired(frozenset(new.retired), parent, key):
+            continue
+        heirs = [
+            each
+            for each in drift
+            if each.added and each.type == gone.type and (each in fresh or gone in fresh)
+            if since.get(each.path, len(paths)) > since.get(gone.path, -1)
+            if (place := each.path.rpartition("."))[0] == parent or place[2] == key
+        ]
+        if heirs:
+            found.append(renamed(gone.path, [each.path for each in heirs]))
+            # Once that is accepted, it is not asked again.
+            drift = [each for each in drift if each != gone and each not in heirs]
+    new.drift = drift
+    return found
+
+
+def _kind(node: Schema) -> str:
+    return schemas.type_name(node).removesuffix(" or null")
+
+
+def _remember(new: Entry, differences: list[Difference]) -> None:
+    for each in differences:
+        if each.gone is not None:
+            new.removed[each.path] = schemas.freeze(each.gone)
+        else:
+            new.removed.pop(each.path, None)

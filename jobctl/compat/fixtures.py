@@ -1,0 +1,145 @@
+"""Payloads kept with the tests, as `<wire name>/v<N>[-k].json`, and their verdicts.
+
+In format 1 a file is the bare payload. Any other states its format under `_jobctl`, as does the
+envelope for what a JSON object cannot hold:
+`{"_jobctl": 1, "args": [...], "kwargs": {...}}`, or `{"_jobctl": 1, "base64": "..."}`.
+"""
+
+import base64
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import quote, unquote
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from jobctl.errors import UsageError
+from jobctl.formats.files import read_text
+from jobctl.formats.payload import load_json
+from jobctl.model import Call, Entry, State, Verdict
+from jobctl.registry.combined import Combined
+
+DEFAULT_FOLDER = "tests/payloads"
+FORMAT = 1
+_MARK = "_jobctl"
+_FILE_NAME = re.compile(r"v0*([1-9]\d{0,8})(-.+)?\.json", re.I)
+
+
+class Fixture(NamedTuple):
+    path: Path
+    wire_name: str
+    version: int
+    body: Call | str | bytes
+
+    @property
+    def entry(self) -> Entry:
+        return str(self.path), self.wire_name, self.version, State.READY, self.body
+
+
+class Problem(NamedTuple):
+    wire_name: str
+    version: int
+    verdict: Verdict | Literal["missing"]
+    detail: str | None
+    file: str | None = None
+
+
+class Outcome(NamedTuple):
+    checked: int
+    problems: list[Problem]
+
+    @property
+    def breaking(self) -> bool:
+        return any(each.verdict is not Verdict.UNCHECKED for each in self.problems)
+
+
+class _Envelope(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    format: Annotated[int, Field(alias=_MARK)]
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    result_at: Literal[0, -1] | None = None
+    base64: str | None = None
+
+
+def folder_name(wire_name: str) -> str:
+    """One harmless path segment, from which the wire name can be read back."""
+    return re.sub(r"^\.", "%2E", quote(wire_name, safe=":@+="))
+
+
+def document_of(body: Call | bytes) -> Any:
+    if isinstance(body, bytes):
+        return {_MARK: FORMAT, "base64": base64.b64encode(body).decode()}
+    if not body.args and body.result_at is None and _MARK not in body.kwargs:
+        return body.kwargs
+    chained = {} if body.result_at is None else {"result_at": body.result_at}
+    return {_MARK: FORMAT, "args": list(body.args), "kwargs": body.kwargs, **chained}
+
+
+def body_of(text: str, path: Path) -> Call | str | bytes:
+    document = load_json(text)
+    if not (isinstance(document, dict) and _MARK in document):
+        return text
+    if isinstance(found := document[_MARK], int) and found > FORMAT:
+        raise UsageError(f"{path} has format {found}, and this jobctl reads {FORMAT}. Upgrade it.")
+    try:
+        envelope = _Envelope.model_validate(document)
+        if envelope.base64 is not None:
+            return base64.b64decode(envelope.base64, validate=True)
+    except (ValidationError, ValueError):
+        raise UsageError(f"{path} is not a well-formed fixture. Capture it again.") from None
+    return Call(envelope.args, envelope.kwargs, envelope.result_at)
+
+
+def read_fixtures(folder: Path) -> list[Fixture]:
+    fixtures = []
+    for path in sorted(folder.rglob("*")):
+        parts = path.relative_to(folder).parts
+        is_json = path.suffix.lower() == ".json" and not path.is_dir()
+        if not is_json or any(part.startswith(".") for part in parts):
+            continue
+        # A file that was passed over in silence would look as if it had been checked.
+        if not (named := _FILE_NAME.fullmatch(path.name)) or len(parts) != 2:
+            raise UsageError(
+                f"{path} is not named like a fixture. Move it to {folder}/<wire name>/v<N>.json, "
+                "or v<N>-2.json for a second one."
+            )
+        body = body_of(read_text(path), path)
+        fixtures.append(Fixture(path, unquote(parts[0]), int(named[1]), body))
+    return fixtures
+
+
+def check_fixtures(judge: Combined, folder: Path) -> Outcome:
+    fixtures = read_fixtures(folder)
+    entries = [each.entry for each in fixtures]
+    problems = [
+        Problem(
+            fixture.wire_name, fixture.version, ruling.verdict, ruling.detail, str(fixture.path)
+        )
+        for fixture, ruling in zip(fixtures, judge.rule(entries), strict=True)
+        if ruling.verdict is not Verdict.OK
+    ]
+    covered = {(each.wire_name, each.version) for each in fixtures}
+    for names, versions in _expected(judge):
+        for version in versions:
+            if not any((name, version) in covered for name in names):
+                wanted = folder / folder_name(names[0]) / f"v{version}.json"
+                detail = f"no fixture covers this version: capture one, or write {wanted}"
+                problems.append(Problem(names[0], version, "missing", detail))
+    if not fixtures and not problems:
+        problems.append(Problem("*", 1, "missing", f"{folder} holds no fixtures"))
+    return Outcome(len(fixtures), problems)
+
+
+def _expected(judge: Combined) -> list[tuple[list[str], list[int]]]:
+    """Names with their aliases, and the versions that they read."""
+    expected = {
+        contract.name: ([contract.name, *contract.aliases], contract.versions)
+        for contract in judge.contracts.values()
+    }
+    # A module does not say which of its functions are ever enqueued, so none is expected.
+    for handler in (each for app in judge.apps if not app.modules for each in app.listing()):
+        names, _ = expected.setdefault(handler.name, ([handler.name], [1]))
+        names += handler.aliases
+    return list(expected.values())

@@ -1,0 +1,197 @@
+"""The manifest: a record of each wire name, the versions that it reads and their schemas."""
+
+import json
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveInt, ValidationError
+
+from jobctl.compat.recorded import RecordedModel
+from jobctl.errors import JobctlError, UsageError
+from jobctl.formats.files import as_text
+from jobctl.registry import schemas
+from jobctl.registry.app import App, Handler
+from jobctl.registry.combined import Combined
+from jobctl.registry.contract import Contract, Upcaster
+from jobctl.registry.failures import PayloadError
+from jobctl.registry.importing import stdout_to_stderr
+from jobctl.registry.signatures import Signature
+
+FORMAT = 1
+RESTORE = "Restore it from version control, or delete it and run `jobctl manifest write`."
+DEFAULT_FILE = "jobs.manifest.json"
+
+
+def _well_formed(document: dict[str, Any]) -> dict[str, Any]:
+    try:
+        schemas.resolve(document)
+    except (LookupError, TypeError, AttributeError, RecursionError):
+        raise ValueError("not a schema") from None
+    return document
+
+
+Document = Annotated[dict[str, Any], AfterValidator(_well_formed)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Parameters(_Record):
+    """A Signature, as it is stored."""
+
+    types: dict[str, Document] = {}
+    required: list[str] = []
+    positional: list[str] = []
+    positional_only: int = 0
+    more_positional: bool = False
+    more_keywords: bool = False
+    drops_keywords: bool = False
+    decorated: bool = False
+    enforced: list[str] = []
+
+    def signature(self) -> Signature:
+        own: dict[str, Any] = dict(self)
+        own["hints"] = {name: schemas.resolve(each) for name, each in own.pop("types").items()}
+        own["required"] = frozenset(self.required)
+        own["enforced"] = dict.fromkeys(self.enforced, _cannot_validate)
+        return Signature(**own)
+
+
+def _cannot_validate(*_: object) -> None:
+    raise PayloadError("a manifest cannot run the validation that this handler asks for")
+
+
+class Drift(_Record):
+    """A field that came or went within one version, and so may be one half of a rename."""
+
+    path: str
+    type: str
+    added: bool = False
+
+
+class Entry(_Record):
+    aliases: list[str] = []
+    # Each version that is read. Code holds only the newest schema: the file remembers the others.
+    versions: dict[PositiveInt, Document | None] = {}
+    retired: list[str] = []
+    handler: Parameters | None = None
+    # Fields that stored payloads may still hold, by path.
+    removed: dict[str, Document] = {}
+    drift: list[Drift] = []  # oldest first
+
+    @property
+    def version(self) -> int:
+        return max(self.versions, default=1)
+
+    @property
+    def payload(self) -> dict[str, Any] | None:
+        return self.versions.get(self.version)
+
+
+class Manifest(_Record):
+    format: int
+    jobs: dict[str, Entry]
+    # Whether the names are those of handlers, or only of payloads.
+    routes: bool = False
+    modules: list[str] = []
+    # Written from a jobctl.Registry. Set only where no contract shows that.
+    guarded: bool = False
+
+    def text(self) -> str:
+        return as_text(self.model_dump(exclude_defaults=True))
+
+    def owners(self) -> dict[str, str]:
+        """The main name of each name and alias."""
+        return {each: name for name, job in self.jobs.items() for each in (*job.aliases, name)}
+
+
+class Recorded(NamedTuple):
+    """A file as a registry."""
+
+    app: App | None
+    contracts: dict[str, Contract]
+    guarded: bool = False
+
+
+def parse(text: str, path: Path, failure: type[JobctlError] = UsageError) -> Manifest:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise failure(f"{path} is not valid JSON: {error}. {RESTORE}") from None
+    found = document.get("format") if isinstance(document, dict) else None
+    if isinstance(found, int) and found > FORMAT:
+        raise failure(f"{path} has format {found}, and this jobctl reads {FORMAT}. Upgrade jobctl.")
+    try:
+        return Manifest.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "the top"
+        raise failure(
+            f"{path} is not a jobctl manifest (at {place}: {first['msg']}). {RESTORE}"
+        ) from None
+
+
+def describe(judge: Combined, recorded: Iterable[str] = ()) -> Manifest:
+    """What the code says today. `recorded` are the names in the file."""
+    jobs: dict[str, Entry] = {}
+    with stdout_to_stderr():
+        names = [*recorded, *judge.contracts]
+        for handler in (each for app in judge.apps for each in app.listing(names)):
+            jobs.setdefault(handler.name, _entry(judge.contracts.get(handler.name), handler))
+        if not judge.apps:
+            own = dict.fromkeys(judge.contracts.values())
+            jobs = {contract.name: _entry(contract, None) for contract in own}
+    if not jobs:
+        raise UsageError(
+            "The registry lists no wire names, so there is nothing to record. Give a --registry "
+            "that does: a jobctl.Registry, an app or a module. An exec: decoder lists none."
+        )
+    modules = sorted(module for app in judge.apps for module in app.modules)
+    guarded = judge.is_guarded and all(job.payload is None for job in jobs.values())
+    return Manifest.model_construct(
+        format=FORMAT, jobs=jobs, routes=bool(judge.apps), modules=modules, guarded=guarded
+    )
+
+
+def _entry(contract: Contract | None, handler: Handler | None) -> Entry:
+    owner = handler or contract
+    entry = Entry(aliases=sorted(owner.aliases if owner else ()))
+    if contract:
+        entry.versions = dict.fromkeys(contract.versions)
+        entry.versions[contract.version] = schemas.freeze(contract.model.schema)
+        entry.retired = sorted(contract.model.retired)
+    if handler and (signature := handler.signature):
+        entry.handler = Parameters(
+            **{key: getattr(signature, key) for key in _AS_THEY_ARE},
+            required=sorted(signature.required),
+            enforced=sorted(signature.enforced),
+        )
+        entry.handler.types = {key: schemas.freeze(each) for key, each in signature.types.items()}
+    return entry
+
+
+_AS_THEY_ARE = Parameters.model_fields.keys() - {"types", "required", "enforced"}
+
+
+def as_registry(manifest: Manifest) -> Recorded:
+    contracts: dict[str, Contract] = {}
+    handlers = []
+    for name, job in manifest.jobs.items():
+        if job.payload is not None:
+            older = {
+                each: Upcaster(job.version, None) for each in job.versions if each < job.version
+            }
+            model = RecordedModel(job.payload, job.retired)
+            contract = Contract(name, job.version, model, job.aliases, older)
+            contracts.update(dict.fromkeys((name, *job.aliases), contract))
+        hidden = "the manifest has only this handler's name"
+        handlers.append(Handler(name, partial(_signature, job), job.aliases, hidden=hidden))
+    app = App(handlers, modules=manifest.modules) if manifest.routes else None
+    return Recorded(app, contracts, manifest.guarded)
+
+
+def _signature(job: Entry) -> Signature | None:
+    return job.handler.signature() if job.handler else None

@@ -1,0 +1,232 @@
+"""The words that every layer shares: jobs, states, payloads and verdicts."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, NamedTuple, TypeAlias
+
+
+class State(StrEnum):
+    READY = "ready"
+    SCHEDULED = "scheduled"
+    RETRYING = "retrying"
+    RUNNING = "running"
+    BLOCKED = "blocked"
+    QUARANTINED = "quarantined"
+    DEAD = "dead"
+    FAILED = "failed"
+    # Done, cancelled or gone. Never shown, but it proves that a name exists.
+    FINISHED = "finished"
+
+
+PARKED = frozenset({State.QUARANTINED, State.DEAD, State.FAILED})
+IN_FLIGHT = frozenset(State) - PARKED - {State.FINISHED}
+UNFINISHED = IN_FLIGHT | PARKED
+
+
+class Failure(NamedTuple):
+    """Why a job is parked."""
+
+    state: State
+    reason: str | None
+    error: str | None
+
+
+UNRECORDED = Failure(State.FAILED, None, None)
+
+
+class Verdict(StrEnum):
+    OK = "ok"
+    LOSSY = "lossy"
+    NO_HANDLER = "no-handler"
+    UNDECODABLE = "undecodable"
+    FUTURE_VERSION = "future-version"
+    UNCHECKED = "unchecked"
+
+
+class Ruling(NamedTuple):
+    """A verdict and its grounds. Both texts name fields and types, never a payload value."""
+
+    verdict: Verdict
+    detail: str | None = None
+    # Worth knowing, but no worker will trip on it: a type hint that is not enforced.
+    note: str | None = None
+
+
+OK = Ruling(Verdict.OK)
+
+
+@dataclass(frozen=True, slots=True)
+class Opaque:
+    """Stands in for a stored object that cannot be rebuilt without running code."""
+
+    type_name: str
+
+
+@dataclass(slots=True)
+class Call:
+    """A payload that the system stores as arguments, already unpacked to plain values."""
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    # Where a chain will insert its parent's result among `args`: 0 for first, -1 for last.
+    result_at: int | None = None
+    # Set when a value is an Opaque, at any depth.
+    has_opaque: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable:
+    """A payload that jobctl cannot open: `undecodable` if corrupt, else `unchecked`."""
+
+    verdict: Verdict
+    detail: str
+    # The stored bytes, where an application's own decoder might still read them.
+    raw: bytes | None = None
+
+
+# bytes and str are the stored payload itself, JSON unless the application says otherwise.
+# None is a bare name whose arguments the system supplies, such as a callback.
+Body: TypeAlias = bytes | str | Call | Unreadable | None
+
+# The least that a verdict needs: id, wire name, version, state, body. A plain tuple, because
+# `decode` handles millions.
+Entry: TypeAlias = tuple[str, str | None, int | None, State, Body]
+
+
+class Skip(StrEnum):
+    """Why a store did not change a job."""
+
+    CHANGED = "changed"  # no longer parked as the plan saw it
+    CONFLICT = "unique-conflict"
+    EXPIRED = "expired"
+    MISSING = "missing-body"
+    CORRUPT = "corrupt"
+    PROTECTED = "protected"  # the system's own rules forbid it
+    PRESENT = "already-present"
+
+
+@dataclass(slots=True)
+class Job:
+    """One stored job. Times carry an offset; None means unknown."""
+
+    id: str
+    wire_name: str | None  # None where the envelope is corrupt, opaque or missing
+    version: int | None
+    queue: str | None
+    state: State
+    native_state: str
+    body: Body = None
+    attempts: int | None = None
+    reason: str | None = None
+    error: str | None = None  # the whole message, values included, but no stack trace
+    enqueued_at: datetime | None = None
+    due_at: datetime | None = None
+    failed_at: datetime | None = None
+    expires_at: datetime | None = None
+    stalled: bool = False
+    # The store's note to itself of this parking, and whatever else it needs to move the job
+    # without `body`. A move is refused once it no longer matches. It holds no payload value.
+    token: str = ""
+    # Known on sight to be unmovable. MISSING marks an index entry whose job is gone.
+    obstacle: Skip | None = None
+    # Parked jobs that share a bundle can only be requeued together.
+    bundle: str | None = None
+    # For a name inside another job (a chain step, a callback): the state of that job.
+    host_state: State | None = None
+    # Filled by operations, not by adapters: `error` with its values masked, and the id of that.
+    masked_error: str | None = None
+    cause: str | None = None
+
+    def entry(self) -> Entry:
+        # A step inside a parked job runs no sooner than its host, so it is judged as parked.
+        state = self.host_state if self.host_state in PARKED else self.state
+        return (self.id, self.wire_name, self.version, state or self.state, self.body)
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """A recurring definition that will make more jobs."""
+
+    id: str
+    wire_name: str
+    version: int | None = 1
+    queue: str | None = None
+    spec: str | None = None
+    next_at: datetime | None = None
+    body: Body = None
+    # The store shows only that the name has recurred. Whether it still will is decided in code.
+    inferred: bool = False
+
+
+@dataclass(slots=True)
+class Count:
+    """How many jobs share a wire name, version and state."""
+
+    wire_name: str | None
+    version: int | None
+    state: State
+    count: int = 0
+    orphans: int = 0  # of those, index entries whose job is gone
+    # The rest is filled only when a timed count is asked for.
+    stalled: int = 0
+    waiting_since: datetime | None = None  # the earliest due time, or else enqueue time
+    last_due_at: datetime | None = None
+    last_enqueued_at: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    """What a guard has counted for one wire name and version."""
+
+    wire_name: str
+    version: int | None
+    enqueued: int
+    dequeued: int
+    last_enqueued_at: datetime | None
+    last_dequeued_at: datetime | None
+
+
+class Dropped(NamedTuple):
+    """Jobs of one wire name that the queue threw away."""
+
+    wire_name: str | None
+    number: int
+    last_at: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class Home:
+    """Where an application keeps its jobs, by its own settings."""
+
+    system: str
+    url: str = field(repr=False)
+    namespace: str | None = None
+    # What it keeps in a database of its own, which is evidence only about this store.
+    # Each raises JobctlError where that database cannot be read.
+    schedules: Callable[[], list[Schedule]] | None = None
+    dropped: Callable[[datetime], list[Dropped]] | None = None  # since then
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """Which jobs a command is about. An empty set leaves that field open."""
+
+    names: frozenset[str] = frozenset()
+    versions: frozenset[int] = frozenset()
+    queues: frozenset[str] = frozenset()
+    states: frozenset[State] = UNFINISHED
+    ids: frozenset[str] = frozenset()
+    causes: frozenset[str] = frozenset()
+    since: datetime | None = None
+    until: datetime | None = None
+
+    def admits(self, wire_name: str | None, version: int | None, state: State) -> bool:
+        return state in self.states and self.admits_payload(wire_name, version)
+
+    def admits_payload(self, wire_name: str | None, version: int | None) -> bool:
+        """A version that cannot be read counts against every version."""
+        return (not self.names or wire_name in self.names) and (
+            not self.versions or version is None or version in self.versions
+        )

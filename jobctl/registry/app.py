@@ -1,0 +1,64 @@
+"""What jobctl needs to know of an application's handlers."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from jobctl.model import Home, Ruling, Schedule, Verdict
+from jobctl.registry.signatures import Signature
+
+NO_HANDLER = Ruling(Verdict.NO_HANDLER, "no handler has this name")
+
+
+@dataclass(eq=False)
+class Handler:
+    name: str
+    read_signature: Callable[[], Signature | None] = lambda: None
+    aliases: Sequence[str] = ()
+    # It comes with the queue library, so it belongs in no manifest and needs no fixture.
+    built_in: bool = False
+    # Why its arguments cannot be judged, where it has no signature.
+    hidden: str = "the handler's signature is hidden, as by a decorator without functools.wraps"
+
+    @cached_property
+    def signature(self) -> Signature | None:
+        return self.read_signature()
+
+
+@dataclass(eq=False)
+class App:
+    handlers: Sequence[Handler] = ()
+    schedules: Sequence[Schedule] | None = None
+    # Per system, keys of its settings table.
+    options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    caveats: Sequence[str] = ()
+    home: Home | None = None
+    # Where wire names are import paths: the modules that it speaks for.
+    modules: Sequence[str] = ()
+    takes_guard: bool = True  # jobctl has one for its workers
+
+    @cached_property
+    def _by_name(self) -> dict[str, Handler]:
+        return {name: each for each in self.handlers for name in (each.name, *each.aliases)}
+
+    def find(self, name: str) -> Handler | Ruling:
+        """The handler, or else `no-handler`, or `unchecked` where this app cannot say."""
+        if handler := self._by_name.get(name):
+            return handler
+        if self.modules and not (self.covers(name) and self.would_list(name)):
+            detail = f"the name is not among the functions of {', '.join(self.modules)}"
+            return Ruling(Verdict.UNCHECKED, detail)
+        return NO_HANDLER
+
+    def covers(self, name: str) -> bool:
+        return any(name.startswith(f"{module}.") for module in self.modules)
+
+    @staticmethod
+    def would_list(name: str) -> bool:
+        """Private functions and the methods of classes can be jobs too, but are not listed."""
+        return not any(part[:1] == "_" or part[:1].isupper() for part in name.split(".")[1:])
+
+    def listing(self, recorded: Iterable[str] = ()) -> Sequence[Handler]:
+        """The application's own handlers. `recorded` are names that it once had."""
+        return [each for each in self.handlers if not each.built_in]

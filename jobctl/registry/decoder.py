@@ -1,0 +1,129 @@
+"""The application's own decoder, run as a command: one JSON line in per job, and one out."""
+
+import base64
+import os
+import selectors
+import shlex
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import orjson
+
+from jobctl.errors import RegistryError
+from jobctl.model import OK, Ruling, Verdict
+
+_CHUNK = 1 << 16
+_LONGEST_ANSWER = 1 << 20
+_LONGEST_DETAIL = 500
+_SECONDS_TO_EXIT = 1
+
+
+def question(job_id: str, wire_name: str, version: int | None, payload: bytes) -> bytes:
+    encoded = base64.b64encode(payload).decode()
+    asked = {"id": job_id, "wire_name": wire_name, "version": version, "payload_base64": encoded}
+    return orjson.dumps(asked, option=orjson.OPT_APPEND_NEWLINE)
+
+
+class Decoder:
+    def __init__(self, command: str, folder: Path, timeout: float) -> None:
+        self._name = f"The decoder `{command}`"
+        self._timeout = timeout
+        try:
+            words = shlex.split(command)
+            if not words:
+                raise ValueError("no command follows exec:")
+            self._process = subprocess.Popen(
+                words,
+                cwd=folder,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | {"PYTHONUNBUFFERED": "1"},
+                # So that `go run` and the like can be ended with their children.
+                start_new_session=True,
+            )
+        except (OSError, ValueError) as error:
+            raise RegistryError(
+                f"{self._name} cannot be started: {error}. Check that it runs in {folder}."
+            ) from error
+        assert self._process.stdin and self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
+        os.set_blocking(self._input.fileno(), False)
+
+    def ask(self, questions: Sequence[bytes]) -> list[Ruling]:
+        if self._output.closed:
+            self._fail("has stopped")
+        rulings: list[Ruling] = []
+        unsent, partial = memoryview(b"".join(questions)), b""
+        # Writing and reading take turns, since either pipe can fill up.
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._output, selectors.EVENT_READ)
+            if selector.select(0) and self._read().strip():
+                self._fail("wrote a line that answers no job")
+            selector.register(self._input, selectors.EVENT_WRITE)
+            deadline = time.monotonic() + self._timeout
+            while len(rulings) < len(questions):
+                if (left := deadline - time.monotonic()) <= 0:
+                    self._fail(f"gave no answer in {self._timeout:g} s (see --timeout)")
+                for key, _ in selector.select(left):
+                    if key.fileobj is self._output:
+                        *lines, partial = (partial + self._read()).split(b"\n")
+                        rulings += [self._parse(line) for line in lines if line.strip()]
+                        if len(partial) > _LONGEST_ANSWER:
+                            self._fail("wrote a line of over 1 MiB")
+                        if any(map(bytes.strip, lines)):
+                            deadline = time.monotonic() + self._timeout
+                    elif not (unsent := unsent[self._write(unsent[:_CHUNK]) :]):
+                        selector.unregister(self._input)
+        if len(rulings) > len(questions) or partial.strip() or unsent:
+            self._fail("wrote a line that answers no job")
+        return rulings
+
+    def _write(self, data: memoryview) -> int:
+        try:
+            return os.write(self._input.fileno(), data)
+        except BrokenPipeError:
+            self._died()
+
+    def _read(self) -> bytes:
+        return os.read(self._output.fileno(), _CHUNK) or self._died()
+
+    def _parse(self, line: bytes) -> Ruling:
+        try:
+            answer = orjson.loads(line)
+            verdict, detail = Verdict(answer["verdict"]), answer.get("detail") or None
+        except (ValueError, TypeError, KeyError):
+            # The line is not shown: it may well be a payload.
+            self._fail(f"wrote a line that is not JSON with a verdict ({', '.join(Verdict)})")
+        if verdict is Verdict.OK:
+            return OK
+        return Ruling(verdict, detail and str(detail)[:_LONGEST_DETAIL])
+
+    def _died(self) -> NoReturn:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_SECONDS_TO_EXIT)
+        self._fail(f"ended before it had answered (exit status {self._process.returncode})")
+
+    def _fail(self, what: str) -> NoReturn:
+        self._stop()
+        raise RegistryError(
+            f"{self._name} {what}. For each line that it reads, it must write and flush one "
+            'such as {"verdict": "ok"}, and send all else to standard error.'
+        )
+
+    def _stop(self) -> None:
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        self._input.close()
+        self._output.close()
+
+    def close(self) -> None:
+        self._input.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_SECONDS_TO_EXIT)
+        self._stop()

@@ -1,0 +1,215 @@
+"""Validates a payload against a type, and says what is wrong without quoting it."""
+
+import re
+import sys
+import threading
+import typing
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic_core import ErrorDetails, PydanticSerializationError, ValidationError, to_json
+
+from jobctl.formats.payload import VERSION_KEY
+from jobctl.registry import schemas
+from jobctl.registry.failures import Undecodable, label, listed
+from jobctl.registry.loss import Finder, loss_finder
+from jobctl.registry.schemas import Schema
+
+# Behind a "before" validator, strict pydantic no longer knows that its input was JSON, and asks
+# for instances of these types.
+_JSON_FORMS = re.compile(
+    r"(date|datetime|time|time_delta|uuid|decimal|bytes|tuple|set|frozen_set|dataclass_exact)_type"
+    r"|is_instance_of"
+)
+_UNION_MEMBER = re.compile(r"str|int|float|bool|none|date|datetime|uuid|decimal|[\w-]+\[.*\]")
+_BOUNDS = ("gt", "ge", "lt", "le", "min_length", "max_length", "multiple_of")
+_BUILDING = threading.RLock()
+
+
+class Model:
+    """A type that payloads are read as."""
+
+    def __init__(self, annotation: Any, retired: Collection[str] = ()) -> None:
+        self.annotation = annotation
+        self.retired = frozenset(retired)
+        with _any_typeddict():
+            self.adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+
+    def complete(self) -> TypeAdapter[Any]:
+        """A type may name others that are defined after it."""
+        if not self.adapter.pydantic_complete:
+            with _any_typeddict():
+                self.adapter.rebuild()
+        return self.adapter
+
+    @cached_property
+    def _described(self) -> tuple[Schema, set[str]]:
+        return schemas.schema_of(self.complete())
+
+    @property
+    def schema(self) -> Schema:
+        return self._described[0]
+
+    @cached_property
+    def validator(self) -> Any:
+        return self.complete().validator
+
+    @cached_property
+    def fields(self) -> dict[str, Schema]:
+        return schemas.fields(self.schema)
+
+    @cached_property
+    def find_loss(self) -> Finder | None:
+        return loss_finder(self.schema, self.retired | self._described[1] | {VERSION_KEY})
+
+    @cached_property
+    def field_names(self) -> set[str]:
+        """At any depth."""
+        return {key for node in schemas.walk(self.schema) for key in schemas.fields(node)}
+
+    @cached_property
+    def has_secrets(self) -> bool:
+        return any(node.get("format") == "password" for node in schemas.walk(self.schema))
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether what passes here also passes in the worker."""
+        return True
+
+    def validate(self, payload: Any, *, awaited: Collection[str] = ()) -> Any:
+        """The decoded payload. Fields in `awaited` may be missing, and the result is then None."""
+        if self.retired and isinstance(payload, dict):
+            kept = self.fields.keys() | (payload.keys() - self.retired)
+            payload = {key: value for key, value in payload.items() if key in kept}
+        try:
+            return self._validate(payload)
+        except ValidationError as error:
+            problems = [
+                each
+                for each in error.errors(include_url=False)
+                if each["type"] != "missing"
+                or len(each["loc"]) > 1
+                or each["loc"][0] not in awaited
+            ]
+            if problems:
+                raise Undecodable(self.explain(problems)) from error
+            return None
+        except (KeyError, TypeError) as error:
+            raise Undecodable(f"a validator raised {type(error).__name__}") from error
+
+    def plain(self, decoded: Any) -> dict[str, Any]:
+        """A decoded payload as JSON values."""
+        options: Any = {"mode": "json", "by_alias": True, "round_trip": True, "warnings": False}
+        if decoded is None:
+            return dict.fromkeys(self.schema.get("properties", ()))
+        return dict(self.complete().dump_python(decoded, **options))
+
+    def _validate(self, payload: Any) -> Any:
+        try:
+            text = to_json(payload)
+        except PydanticSerializationError:
+            # Binary data, or one of the application's own objects.
+            validate, given = self.validator.validate_python, payload
+        else:
+            validate, given = self.validator.validate_json, text
+        try:
+            return validate(given, strict=True)
+        except ValidationError as error:
+            if self._only_json_forms(error.errors(include_url=False), payload):
+                return validate(given, strict=False)
+            raise
+
+    def _only_json_forms(self, problems: list[ErrorDetails], value: Any, depth: int = 0) -> bool:
+        """Whether nothing else is wrong. Of a union, one member with nothing else is enough."""
+        if not any(map(_is_json_form, problems)):
+            return False
+        below: dict[str | int, list[ErrorDetails]] = {}
+        for each in problems:
+            if len(each["loc"]) > depth:
+                below.setdefault(each["loc"][depth], []).append(each)
+            elif not _is_json_form(each):
+                return False
+        parts = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+        parts = parts if isinstance(parts, dict) else {}
+        if len(below) > 1 and all(
+            isinstance(step, str) and step not in parts and step not in self.field_names
+            for step in below
+        ):
+            return any(self._only_json_forms(each, value, depth + 1) for each in below.values())
+        return all(
+            self._only_json_forms(each, parts.get(step, value), depth + 1)
+            for step, each in below.items()
+        )
+
+    def explain(self, problems: list[ErrorDetails], path: str = "") -> str:
+        return listed((self._explain(each, path) for each in problems), "; ")
+
+    def _explain(self, problem: ErrorDetails, path: str) -> str:
+        kind, node = problem["type"], self.schema
+        for step in problem["loc"]:
+            members = [each for each in schemas.branches(node) if each.get("type") != "null"]
+            known = {key: field for each in members for key, field in schemas.fields(each).items()}
+            is_map = [each for each in members if each.get("additionalProperties")]
+            if isinstance(step, str) and step in known:
+                path, node = schemas.join(path, step), known[step]
+            elif len(members) > 1 and (not is_map or _UNION_MEMBER.fullmatch(str(step))):
+                if isinstance(step, int):
+                    path, node = path + "[]", {}
+            elif isinstance(step, int) and not is_map:
+                path, node = path + "[]", schemas.item(members[0], step) if members else {}
+            elif is_map:
+                path = schemas.join(path, "*")
+                node = schemas.part(is_map[0], "additionalProperties")
+            elif step != "[key]":
+                is_field = kind in ("extra_forbidden", "unexpected_keyword_argument")
+                shown = is_field or step in self.field_names
+                path, node = schemas.join(path, label(step) if shown else "*"), {}
+        subject = f"field '{path}'" if path else "payload"
+        wanted = schemas.type_name(node) if node else None
+        if kind in ("missing", "missing_argument"):
+            return f"{subject} is missing" + (f" ({wanted})" if wanted else "")
+        if kind in ("enum", "literal_error", "union_tag_invalid"):
+            return f"{subject} is not one of the allowed values"
+        if kind in ("extra_forbidden", "unexpected_keyword_argument"):
+            return f"{subject} is not allowed"
+        if kind in ("value_error", "assertion_error"):
+            return f"{subject} is refused by a validator"
+        if kind.endswith("_type"):
+            found = schemas.json_type(type(problem["input"]))
+            return f"{subject} should be {wanted or kind.removesuffix('_type')}, found {found}"
+        context = problem.get("ctx", {})
+        bound = "".join(f" {context[key]}" for key in _BOUNDS if key in context)
+        return f"{subject} fails the check {label(kind)}{bound}"
+
+
+def _is_json_form(problem: ErrorDetails) -> bool:
+    is_form = _JSON_FORMS.fullmatch(problem["type"])
+    takes_number = problem["type"] == "is_instance_of"  # an enum or a decimal
+    return bool(is_form) and (takes_number or isinstance(problem["input"], str | list | dict))
+
+
+@contextmanager
+def _any_typeddict() -> Iterator[None]:
+    """Before Python 3.12 pydantic refuses `typing.TypedDict`, and has no setting to allow it.
+
+    All that it cannot see there is pydantic configuration on a TypedDict's base classes.
+    """
+    if sys.version_info >= (3, 12):
+        yield
+        return
+    from pydantic._internal import _decorators, _generate_schema
+
+    schema_names, class_names = vars(_generate_schema), vars(_decorators)
+    with _BUILDING:
+        allowed, bases = schema_names.get("_SUPPORTS_TYPEDDICT"), class_names.get("get_bases")
+        schema_names["_SUPPORTS_TYPEDDICT"] = True
+        class_names["get_bases"] = lambda kind: (
+            () if typing.is_typeddict(kind) else typing.cast(Any, bases)(kind)
+        )
+        try:
+            yield
+        finally:
+            schema_names["_SUPPORTS_TYPEDDICT"], class_names["get_bases"] = allowed, bases

@@ -1,0 +1,143 @@
+"""Turns what `--registry` names into a Judge."""
+
+import importlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+from pydantic import PydanticUndefinedAnnotation, PydanticUserError
+
+from jobctl.compat import manifest
+from jobctl.errors import RegistryError
+from jobctl.formats.files import read_text
+from jobctl.registry.app import App
+from jobctl.registry.combined import Combined
+from jobctl.registry.contract import Contract
+from jobctl.registry.decoder import Decoder
+from jobctl.registry.importing import import_application, loading
+from jobctl.registry.registry import Registry
+from jobctl.systems import apps
+from jobctl.systems.backwave.app import read_names
+from jobctl.systems.rq.app import Functions
+
+_EXEC = "exec:"
+_IMPORT_PATH = re.compile(r"[\w-]+(\.[\w-]+)*(:\w+(\.\w+)*)?")
+
+
+def load_judge(specs: Sequence[str], *, folder: Path, timeout: float) -> Combined:
+    """`folder` is made importable, and is where files are looked for and a decoder is run."""
+    specs = list(dict.fromkeys(spec.strip() for spec in specs))
+    commands = [spec.removeprefix(_EXEC) for spec in specs if spec.startswith(_EXEC)]
+    if len(commands) > 1:
+        raise RegistryError("Only one exec: decoder can be used at a time. Leave the others out.")
+    judge = combine([_load(spec, folder) for spec in specs if not spec.startswith(_EXEC)])
+    if commands:
+        judge.decoder = Decoder(commands[0], folder, timeout)
+    return judge
+
+
+def combine(sources: Sequence[object]) -> Combined:
+    """The judge of registries, apps and modules that are already imported."""
+    live: list[App] = []
+    contracts: dict[str, Contract] = {}
+    recorded = [each for each in sources if isinstance(each, manifest.Recorded)]
+    # A guarded app decodes through its guard's registry, whether or not that is given too.
+    guards = [vars(each).get("jobctl_registry") for each in sources if apps.system_of(each)]
+    given = [*sources, *filter(None, guards)]
+    for source in given:
+        if isinstance(source, Registry):
+            _add_contracts(contracts, source)
+        elif not isinstance(source, manifest.Recorded):
+            live.append(_app(source))
+    # The code outranks a record of it.
+    routing = live or [each.app for each in recorded if each.app]
+    for each in recorded:
+        contracts = each.contracts | contracts
+    has_registry = bool(contracts) or any(isinstance(each, Registry) for each in given)
+    has_registry |= any(each.guarded for each in recorded)
+    caveats = [caveat for app in routing for caveat in app.caveats]
+    if contracts and not routing:
+        caveats.append("Handlers were not checked: the registry describes only payloads.")
+    elif has_registry and live:
+        caveats.append("Workers are taken to decode through the registry, as a guard does.")
+    is_guarded = has_registry and any(app.takes_guard for app in routing)
+    return Combined(routing, contracts, caveats=caveats, is_guarded=is_guarded)
+
+
+def _add_contracts(contracts: dict[str, Contract], registry: Registry) -> None:
+    for contract in registry.contracts():
+        try:
+            contract.model.complete()
+        except (PydanticUserError, PydanticUndefinedAnnotation) as error:
+            raise RegistryError(
+                f"The payload of '{contract.name}' cannot be validated: {error.message}. Each type "
+                "that it names must be imported when the code runs, not only for a type checker."
+            ) from error
+        for name in (contract.name, *contract.aliases):
+            if contracts.setdefault(name, contract) is not contract:
+                raise RegistryError(f"'{name}' is in two of the registries. Keep it in one.")
+
+
+def _app(source: object) -> App:
+    if isinstance(source, App):
+        return source
+    if isinstance(source, ModuleType):
+        name = source.__name__
+        hints = [f"{name} was read as plain functions. {hint}" for hint in _hints(source)]
+        return Functions(source, hints)
+    if not (system := apps.system_of(source)):
+        raise RegistryError(
+            f"A {type(source).__name__} is not a registry. Give a jobctl.Registry, a Celery or "
+            "Procrastinate app, a Dramatiq broker or a module of functions."
+        )
+    with loading(f"{system} app"):
+        return apps.read_app(source, system)
+
+
+def _hints(module: ModuleType) -> list[str]:
+    return [
+        f"To use its {kind.__name__}, give --registry {module.__name__}:{name}."
+        for name, value in list(vars(module).items())
+        # By type alone: looking into a lazy proxy would set it up.
+        if issubclass(kind := type(value), Registry) or apps.system_of_type(kind)
+    ]
+
+
+def _load(spec: str, folder: Path) -> object:
+    path = folder / Path(spec).expanduser()
+    if re.search(r"\.py(:|$)", spec):
+        dotted = re.sub(r"\.py(?=:|$)", "", spec).removeprefix("./").replace("/", ".")
+        raise RegistryError(f"'{spec}' is a source file. Give its import path, such as {dotted}.")
+    if _names_a_file(spec, folder):
+        text = read_text(path, RegistryError)
+        if path.suffix == ".json" or text.lstrip().startswith("{"):
+            return manifest.as_registry(manifest.parse(text, path, RegistryError))
+        return manifest.Recorded(read_names(text, path), {})
+    if (place := str(folder.absolute())) not in sys.path[:1]:
+        sys.path.insert(0, place)
+    importlib.invalidate_caches()
+    name, _, attribute = spec.partition(":")
+    module = import_application(name)
+    if not attribute:
+        return module
+    with loading(spec):
+        found: object = module
+        for part in attribute.split("."):
+            found = getattr(found, part, None)
+        if not (isinstance(found, Registry | ModuleType) or apps.system_of(found)):
+            what = "does not exist" if found is None else f"is a {type(found).__name__}"
+            hints = _hints(module) or [f"For a module of functions, give --registry {name}."]
+            raise RegistryError(f"'{spec}' {what}, so it is no registry. {' '.join(hints)}")
+    return found
+
+
+def _names_a_file(spec: str, folder: Path) -> bool:
+    """`jobs.manifest` could be an import path too."""
+    if not _IMPORT_PATH.fullmatch(spec) or os.path.isfile(folder / spec):
+        return True
+    module = folder.joinpath(*spec.split("."))
+    is_module = os.path.isdir(module) or os.path.isfile(f"{module}.py")
+    return spec.endswith((".json", ".manifest")) and not is_module

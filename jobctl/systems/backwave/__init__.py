@@ -1,0 +1,1 @@
+"""BackWave. Its namespace is the schema on Postgres, and the table prefix on SQLite."""

@@ -1,0 +1,199 @@
+"""Reads and requeues BackWave's jobs."""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+from jobctl.backends.sql import Database, SqlStore, health
+from jobctl.backends.sql.stamps import body_sql
+from jobctl.backends.sql.times import from_unix
+from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
+from jobctl.backends.wording import paused_finding, paused_note
+from jobctl.formats.payload import version_of
+from jobctl.model import Job, Schedule, Skip, State
+from jobctl.systems.backwave.requeue import has_history, requeue
+from jobctl.systems.backwave.schema import CODES, Schema, find_table, state_word
+from jobctl.values import duration, known_keys
+
+_SIGNATURE = {"wire_name", "terminal_cause", "parents_remaining"}
+_VERSIONS = "schema_version"
+_DEFAULT_RETENTION = timedelta(days=14)
+_LOST_LEASE = re.compile(r"Lease (expired|relinquished) on attempt \d+ \(attempt ceiling reached")
+_NAMED_CHILDREN = 10
+_CANCELLED = (
+    "c.state = 4 AND c.terminal_at IS NOT NULL AND c.terminal_cause LIKE 'parent-failure:%'"
+)
+
+
+class BackWaveStore(SqlStore):
+    def __init__(self, db: Database, schema: Schema, retention: timedelta | None) -> None:
+        self._schema = schema
+        self._doubt = schema.doubt()
+        self._retention = _DEFAULT_RETENTION if retention is None else retention
+        traits = Traits(
+            "backwave",
+            schema.name,
+            runs_after_requeue="a fresh retry budget",
+            can_reset_attempts=True,
+            expiry_assumed=retention is None,
+            refuses_writes=self._doubt or db.refuses_writes,
+        )
+        super().__init__(db, schema.layout(), traits)
+
+    def holding(self, states: frozenset[State]) -> str:
+        if State.BLOCKED in states:
+            others = [str(code) for code, (_, means) in CODES.items() if not means & states]
+            return f"j.state NOT IN ({', '.join(others)})" if others else "true"
+        codes = [code for code, (_, means) in CODES.items() if means & states]
+        # BackWave's index of ended jobs is partial, on this condition.
+        indexed = " AND j.terminal_at IS NOT NULL" if codes and min(codes) >= 3 else ""
+        return f"j.state IN ({', '.join(map(str, codes)) or 'NULL'}){indexed}"
+
+    def complete(self, job: Job, extras: Sequence[Any]) -> None:
+        cause = job.error or ""
+        if job.state is State.DEAD:
+            job.reason = "crashed" if _LOST_LEASE.match(cause) else "exhausted"
+        elif job.state is State.QUARANTINED:
+            if cause.startswith(f"no handler registered for wire name '{job.wire_name}'"):
+                job.reason = "no-handler"
+            elif cause.startswith(f"payload for wire name '{job.wire_name}' no longer decodes"):
+                job.reason = "undecodable"
+        if self._retention and extras[0] is not None:
+            job.expires_at = from_unix(extras[0] + self._retention.total_seconds())
+
+    def schedules(self) -> list[Schedule]:
+        if not (table := self._schema.get("schedules")):
+            return []
+        rows = self.db.rows(
+            "SELECT schedule_id, wire_name, queue, cron || coalesce(' ' || time_zone_id, ''),"
+            f" {body_sql(self.db, table.columns['payload'])} FROM {table} j ORDER BY schedule_id"
+        )
+        return [
+            Schedule(schedule_id, name, version_of(body), queue, spec, body=body)
+            for schedule_id, name, queue, spec, body in rows
+        ]
+
+    def blind_spots(self) -> list[BlindSpot]:
+        spots = super().blind_spots()
+        if self._doubt:
+            spots.append(BlindSpot("other", self._doubt))
+        any_job = f"SELECT 1 FROM {self._schema.jobs} LIMIT 1"
+        if self.db.rows(any_job) and not has_history(self.db, self._schema):
+            what = "Job history is off, so the store does not show when waiting jobs were enqueued."
+            spots.append(BlindSpot("other", what, "Turn on BackWave's job history."))
+        return spots
+
+    def describe(self, job: Job) -> dict[str, Any]:
+        db, schema = self.db, self._schema
+        history = schema.transitions and db.rows(
+            f"SELECT {db.unix(schema.instant('recorded_at'))}, state, attempt, failure_detail"
+            f" FROM {schema.transitions} j WHERE {self.chosen} ORDER BY ordinal",
+            ids=self.ids([job]),
+        )
+        record = self.dump([job]).get(job.id, {})
+        return {
+            **{name: record.get("row", {}).get(name) for name in ("schedule_id", "workflow_id")},
+            "history": [
+                {"at": from_unix(at), "event": state_word(state), "attempt": attempt}
+                for at, state, attempt, _ in history or ()
+            ],
+            "traceback": next((detail for *_, detail in reversed(history or ()) if detail), None),
+            "private": {"tags": [[tag["key"], tag["value"]] for tag in record.get("tags", ())]},
+        }
+
+    def examine(self) -> list[Finding]:
+        db, schema = self.db, self._schema
+        read = ("jobs", "schema_version", "job_transitions", "job_tags", "schedules")
+        read_to_plan = ("queue_limits", "workflow_edges")
+        needs = {"jobs": "UPDATE", "job_transitions": "INSERT, DELETE", "operator_audit": "INSERT"}
+        system = f"BackWave under the name {schema.name}, schema version {schema.version}"
+        return [
+            health.server(db),
+            Finding("system", "problem" if self._doubt else "ok", self._doubt or system),
+            *health.privileges(
+                db,
+                read=list(filter(None, map(schema.get, (*read, *read_to_plan)))),
+                requeue=[(t, wanted) for name, wanted in needs.items() if (t := schema.get(name))],
+            ),
+            *(paused_finding(queue, "BackWave") for queue in self._paused_queues),
+            *health.missing_index(
+                db, schema.jobs, schema.jobs.columns["wire_name"], "a drain check"
+            ),
+        ]
+
+    @cached_property
+    def _paused_queues(self) -> list[str]:
+        limits = self._schema.get("queue_limits")
+        rows = self.db.rows(f"SELECT queue FROM {limits} WHERE paused ORDER BY 1") if limits else []
+        return [queue for (queue,) in rows]
+
+    def preview(self, jobs: Sequence[Job]) -> Preview:
+        queues = {job.queue for job in jobs}
+        notes = [paused_note(queue) for queue in self._paused_queues if queue in queues]
+        if children := self._cancelled_children(jobs):
+            named = ", ".join(f"{job_id} ({name})" for job_id, name, _ in children)
+            more = children[0][2] - len(children)
+            notes.append(
+                "These jobs were cancelled when a parent failed, and will not come back: "
+                + (f"{named} and {more:,} more." if more else f"{named}.")
+            )
+        return Preview({}, notes)
+
+    @cached_property
+    def _has_cancelled_children(self) -> bool:
+        return bool(self.db.rows(f"SELECT 1 FROM {self._schema.jobs} c WHERE {_CANCELLED} LIMIT 1"))
+
+    def _cancelled_children(self, jobs: Sequence[Job]) -> list[tuple[Any, ...]]:
+        """The first few, each with its wire name and the total."""
+        table, edges = self._schema.jobs, self._schema.get("workflow_edges")
+        if not (edges and self._has_cancelled_children):
+            return []
+        # Outside a workflow the link is deleted, but a child ends at the instant its parent does.
+        return self.db.rows(
+            f"""WITH RECURSIVE planned AS (
+                    SELECT job_id, workflow_id, terminal_at FROM {table} j WHERE {self.chosen}
+                ), family (job_id, workflow_id, wire_name) AS (
+                    SELECT job_id, workflow_id, CAST(NULL AS text) FROM planned
+                    WHERE workflow_id IS NOT NULL
+                    UNION
+                    SELECT c.job_id, c.workflow_id, c.wire_name FROM family f
+                    JOIN {edges} e ON e.workflow_id = f.workflow_id AND e.parent_id = f.job_id
+                    JOIN {table} c ON c.job_id = e.child_id AND {_CANCELLED}
+                ), children AS (
+                    SELECT job_id, wire_name FROM family WHERE wire_name IS NOT NULL
+                    UNION
+                    SELECT job_id, wire_name FROM {table} c
+                    WHERE {_CANCELLED} AND workflow_id IS NULL
+                      AND terminal_at IN (SELECT terminal_at FROM planned)
+                )
+                SELECT CAST(job_id AS text), wire_name, count(*) OVER () FROM children
+                ORDER BY 2, 1 LIMIT {_NAMED_CHILDREN}""",
+            ids=self.ids(jobs),
+        )
+
+    def move(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
+        requeue(self.db, self._schema, self.ids(jobs))
+        return {}
+
+    def protections(self) -> Mapping[str, str]:
+        return {"BackWave keeps a workflow's jobs together": "j.workflow_id IS NOT NULL"}
+
+
+def detect(db: Database, namespace: str | None, options: Options) -> list[str]:
+    if db.is_postgres:
+        names = [table.schema for table in db.tables_named(_VERSIONS, namespace)]
+    else:
+        suffix = f"_{_VERSIONS}"
+        names = [t.name.removesuffix(suffix) for t in db.tables if t.name.endswith(suffix)]
+        names = [name for name in names if not namespace or name.lower() == namespace.lower()]
+    # Many tools keep a table called schema_version.
+    jobs = {name: find_table(db, name, "jobs") for name in names}
+    return [name for name, table in jobs.items() if table and table.columns.keys() >= _SIGNATURE]
+
+
+def attach(db: Database, namespace: str, options: Options) -> Store:
+    given = known_keys(options.table, ("retention",), "[backwave]").get("retention")
+    retention = None if given is None else duration(given, "retention under [backwave]")
+    return BackWaveStore(db, Schema(db, namespace), retention)

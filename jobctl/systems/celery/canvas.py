@@ -1,0 +1,98 @@
+"""The tasks that a Celery message names besides its own: chain steps, chord bodies, callbacks."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from jobctl.formats.payload import VERSION_HEADER, version_of
+from jobctl.model import Call
+
+# Every signature that Celery writes has this key, wherever in the arguments it is.
+SIGNATURE_MARK = "subtask_type"
+
+# What a step gets besides its own arguments: nothing, its parent's result, or there is no telling.
+Gets = Literal["nothing", "result", "unknown"]
+
+
+class Step(NamedTuple):
+    signature: dict[str, Any]
+    gets: Gets
+
+    @property
+    def name(self) -> str:
+        return str(self.signature["task"])
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        return mapping(self.signature.get("options"))
+
+    @property
+    def stamp(self) -> object:
+        return mapping(self.options.get("headers")).get(VERSION_HEADER)
+
+    @property
+    def own_call(self) -> Call:
+        args = self.signature.get("args")
+        return Call(
+            args if isinstance(args, list | tuple) else (),
+            mapping(self.signature.get("kwargs")),
+            0 if self.gets == "result" else None,
+        )
+
+    @property
+    def version(self) -> int | None:
+        return version_of(self.own_call, header=self.stamp)
+
+
+def mapping(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def linked_steps(links: Mapping[str, Any]) -> Iterator[Step]:
+    """Those in a message's `embed`, a protocol 1 body or a signature's options."""
+    for key in ("chain", "chord", "callbacks", "link"):
+        yield from _steps(links.get(key), "result")
+    for key in ("errbacks", "link_error"):
+        yield from _steps(links.get(key), "unknown")
+
+
+def passed_steps(value: object) -> Iterator[Step]:
+    """Those passed as arguments, as to `celery.chord_unlock` or to a task that calls back."""
+    if isinstance(value, dict):
+        if SIGNATURE_MARK in value and "task" in value:
+            yield from _steps(value, "unknown")
+        else:
+            for each in value.values():
+                yield from passed_steps(each)
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from passed_steps(each)
+
+
+def _steps(node: object, gets: Gets) -> Iterator[Step]:
+    if not isinstance(node, dict):
+        for each in _members(node):
+            yield from _steps(each, gets)
+        return
+    if not isinstance(node.get("task"), str):
+        return
+    kind, parts = node.get(SIGNATURE_MARK), mapping(node.get("kwargs"))
+    if node.get("immutable"):
+        gets = "nothing"
+    if kind in ("chain", "group", "chord"):
+        if node.get("args"):
+            gets = "unknown"
+        members = parts.get("header" if kind == "chord" else "tasks")
+        for position, member in enumerate(_members(members)):
+            yield from _steps(member, "result" if position and kind == "chain" else gets)
+        yield from _steps(parts.get("body"), "result")
+    else:
+        yield Step(node, gets)
+        yield from passed_steps([node.get("args"), parts])
+    yield from linked_steps(mapping(node.get("options")))
+
+
+def _members(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return [value]
+    # Before it is serialized, a group made from a generator holds a list-like object.
+    return list(value) if hasattr(value, "__iter__") and not isinstance(value, str | bytes) else []

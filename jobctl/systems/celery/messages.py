@@ -1,0 +1,197 @@
+"""Kombu's envelope and the Celery message in it, read as data."""
+
+import binascii
+import bz2
+import lzma
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, time
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+from jobctl.formats.payload import (
+    BAD_COMPRESSION,
+    MAX_BYTES,
+    TOO_LARGE,
+    VERSION_HEADER,
+    inflate,
+    load_json,
+    version_of,
+)
+from jobctl.formats.pickles import load_pickle
+from jobctl.formats.text import valid_unicode
+from jobctl.model import Call, Opaque, Unreadable, Verdict
+from jobctl.systems.celery.canvas import SIGNATURE_MARK, Step, linked_steps, mapping, passed_steps
+from jobctl.systems.celery.parked import made_up_id
+
+JSON = "application/json"
+BEFORE_TAG = "\x1f"
+NOT_AN_ENVELOPE = Unreadable(Verdict.UNDECODABLE, "the entry is not a Kombu message")
+_NOT_BASE64 = Unreadable(Verdict.UNDECODABLE, "the body is not base64")
+_NOT_A_CALL = Unreadable(Verdict.UNDECODABLE, "the body is not a task's arguments")
+_BAD_VALUE = Unreadable(Verdict.UNDECODABLE, "a date, decimal or UUID in the body is malformed")
+_OTHER_CODEC = Unreadable(Verdict.UNCHECKED, "the body is compressed, but not by zlib, bz2 or lzma")
+_OTHER_SERIALIZER = Unreadable(Verdict.UNCHECKED, "the body is neither JSON nor a pickle")
+
+_STREAMS: dict[str, Callable[[], Any]] = {
+    "application/x-bz2": bz2.BZ2Decompressor,
+    "application/x-lzma": lambda: lzma.LZMADecompressor(memlimit=2 * MAX_BYTES),
+}
+_TAGGED: dict[str, Callable[[Any], Any]] = {
+    "datetime": datetime.fromisoformat,
+    "date": lambda value: datetime.fromisoformat(value).date(),
+    "time": time.fromisoformat,
+    "decimal": Decimal,
+    "uuid": lambda value: UUID(**value),
+    "bytes": str.encode,
+    "base64": binascii.a2b_base64,
+}
+
+# A pickled signature is a call of this function on the mapping that JSON would have held.
+_SIGNATURE = "celery.canvas.signature"
+
+
+@dataclass(slots=True)
+class Message:
+    id: str
+    body: Call | Unreadable
+    envelope: Mapping[str, Any] = field(default_factory=dict)
+    # Name, id, ETA and retries: the headers in protocol 2, and the body in protocol 1.
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    links: Mapping[str, Any] = field(default_factory=dict)
+    has_signatures: bool = False
+
+    @property
+    def name(self) -> str | None:
+        name = self.fields.get("task")
+        return valid_unicode(name) if isinstance(name, str) else None
+
+    @property
+    def headers(self) -> Mapping[str, Any]:
+        return mapping(self.envelope.get("headers"))
+
+    @property
+    def properties(self) -> Mapping[str, Any]:
+        return mapping(self.envelope.get("properties"))
+
+    @property
+    def identity(self) -> str:
+        """One delivery. A retry has the same id, and some clients give every message one tag."""
+        return f"{self.id}{BEFORE_TAG}{valid_unicode(self.properties.get('delivery_tag'))}"
+
+    @property
+    def version(self) -> int | None:
+        return version_of(self.body, header=self.headers.get(VERSION_HEADER))
+
+    @property
+    def retries(self) -> int:
+        retries = self.fields.get("retries")
+        return retries if type(retries) is int and 0 < retries < 2**31 else 0
+
+    def steps(self) -> Iterator[Step]:
+        yield from linked_steps(self.links)
+        if self.has_signatures and isinstance(self.body, Call):
+            yield from passed_steps([self.body.args, self.body.kwargs])
+
+
+def read_time(value: object) -> datetime | None:
+    """A time with no offset is in UTC, as Celery has it by default."""
+    try:
+        moment = datetime.fromisoformat(str(value))
+        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
+    except (ValueError, OverflowError):
+        return None
+
+
+def is_envelope(value: object) -> bool:
+    return isinstance(value, dict) and "body" in value and type(value.get("properties")) is dict
+
+
+def read_message(raw: bytes, *, is_claimed: bool = False) -> Message:
+    """A claimed message is stored in a list, with its exchange and routing key."""
+    envelope = load_json(raw)
+    if is_claimed and envelope and type(envelope) is list:
+        envelope = envelope[0]
+    if not is_envelope(envelope):
+        is_too_much = isinstance(envelope, Unreadable) and envelope.verdict is Verdict.UNCHECKED
+        return Message(made_up_id(raw), envelope if is_too_much else NOT_AN_ENVELOPE)
+    data = _unpacked(envelope)
+    content, has_opaque = _loaded(envelope, data)
+    headers = mapping(envelope.get("headers"))
+    fields, parts = headers, content
+    if isinstance(content, dict):
+        fields = {**content, **headers}
+        parts = (content.get("args", ()), content.get("kwargs", {}), content)
+    task_id = fields.get("id") or envelope["properties"].get("correlation_id")
+    message = Message(valid_unicode(task_id or made_up_id(raw)), _NOT_A_CALL, envelope, fields)
+    message.has_signatures = isinstance(data, bytes) and SIGNATURE_MARK.encode() in data
+    match parts:
+        case Unreadable():
+            message.body = parts
+        case [list() | tuple() as args, dict() as kwargs, dict() | None as links]:
+            message.body, message.links = Call(args, kwargs, None, has_opaque), links or {}
+    return message
+
+
+def read_content(envelope: Mapping[str, Any]) -> Any:
+    """The body of any Kombu message, or an Unreadable."""
+    return _loaded(envelope, _unpacked(envelope))[0]
+
+
+def _unpacked(envelope: Mapping[str, Any]) -> bytes | Unreadable:
+    body = envelope["body"]
+    if not isinstance(body, str):
+        return _NOT_A_CALL
+    if envelope["properties"].get("body_encoding") != "base64":
+        return body.encode(errors="surrogatepass")
+    try:
+        data = binascii.a2b_base64(body)
+    except ValueError:
+        return _NOT_BASE64
+    codec = mapping(envelope.get("headers")).get("compression")
+    return _decompressed(data, str(codec)) if codec else data
+
+
+def _decompressed(data: bytes, codec: str) -> bytes | Unreadable:
+    if codec == "application/x-gzip":  # which is a zlib stream
+        return inflate(data)
+    if codec not in _STREAMS:
+        return _OTHER_CODEC
+    stream = _STREAMS[codec]()
+    try:
+        content: bytes = stream.decompress(data, MAX_BYTES + 1)
+    except (OSError, lzma.LZMAError):
+        return BAD_COMPRESSION
+    return TOO_LARGE if len(content) > MAX_BYTES else content if stream.eof else BAD_COMPRESSION
+
+
+def _loaded(envelope: Mapping[str, Any], data: bytes | Unreadable) -> tuple[Any, bool]:
+    """The value, and whether it holds an Opaque."""
+    if isinstance(data, Unreadable):
+        return data, False
+    if envelope.get("content-type") == "application/x-python-serialize":
+        return load_pickle(data, [_SIGNATURE])
+    if envelope.get("content-type") != JSON:
+        return replace(_OTHER_SERIALIZER, raw=data), False
+    value = load_json(data)
+    if b'"__type__"' not in data:
+        return value, False
+    opaque: list[Opaque] = []
+    try:
+        return _untagged(value, opaque), bool(opaque)
+    except (ValueError, TypeError, AttributeError, ArithmeticError):
+        return _BAD_VALUE, False
+
+
+def _untagged(value: Any, opaque: list[Opaque]) -> Any:
+    if isinstance(value, list):
+        return [_untagged(each, opaque) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() != {"__type__", "__value__"}:
+        return {key: _untagged(each, opaque) for key, each in value.items()}
+    if make := _TAGGED.get(value["__type__"]):
+        return make(value["__value__"])
+    opaque.append(Opaque(valid_unicode(value["__type__"])[:200]))
+    return opaque[-1]

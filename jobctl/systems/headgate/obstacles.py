@@ -1,0 +1,80 @@
+"""What stands between a parked job and a worker, whichever store tells of it."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from jobctl.backends.store import Finding, Preview
+from jobctl.backends.wording import paused_finding, paused_note, unserved_note
+from jobctl.model import Job, Skip
+from jobctl.spill import IdTally
+from jobctl.systems.headgate.jobs import CRASHED
+
+NAMED_JOBS = 10
+SILENT_WORKER_MS = 120_000
+
+
+class Hindrance(NamedTuple):
+    """Of a job that has at least one of the first three."""
+
+    is_overdue: bool
+    is_blocked: bool  # its fingerprint is on the quarantine list
+    unique_key: bytes | None  # that it needs while it is live
+    key_is_held: bool
+
+
+def skips(
+    jobs: Sequence[Job], hindrances: Mapping[str, Hindrance], claimed: IdTally
+) -> dict[str, Skip]:
+    """`claimed` holds the unique keys of the jobs that come before these."""
+    found = {}
+    for job in jobs:
+        if not (each := hindrances.get(job.id)):
+            continue
+        if each.is_overdue:
+            found[job.id] = Skip.EXPIRED
+        elif each.is_blocked and job.native_state != CRASHED:
+            # No worker would claim it, and the next sweep would park it as a crash.
+            found[job.id] = Skip.PROTECTED
+        elif each.unique_key and (each.key_is_held or not claimed.fresh([each.unique_key.hex()])):
+            found[job.id] = Skip.CONFLICT
+    return found
+
+
+class Queues(NamedTuple):
+    paused: Collection[str]
+    served: Collection[str]  # by a worker that has been heard from lately
+
+    def findings(self, waiting: Iterable[str]) -> list[Finding]:
+        """For `doctor`. `waiting` are the queues that have ready jobs."""
+        return [
+            paused_finding(queue, "Headgate")
+            if queue in self.paused
+            else Finding("queues", "problem", f"No worker serves the queue '{queue}'", "Start one.")
+            for queue in sorted({*self.paused, *(q for q in waiting if q not in self.served)})
+        ]
+
+
+def preview(
+    jobs: Sequence[Job], skipped: Mapping[str, Skip], queues: Queues, freed: Sequence[str]
+) -> Preview:
+    """`freed` are the first waiting jobs whose fingerprint is that of a crashed one in `jobs`."""
+    notes = []
+    for queue in sorted({job.queue or "" for job in jobs}):
+        if queue in queues.paused:
+            notes.append(paused_note(queue))
+        elif queue not in queues.served:
+            notes.append(unserved_note(queue))
+    if Skip.PROTECTED in skipped.values():
+        notes.append(
+            "A job that shares its fingerprint with a crashed one cannot run until that is "
+            "released. Requeue the crashed jobs first (--state dead), or release it in Headgate."
+        )
+    if any("checkpoint records step" in (job.error or "") for job in jobs):
+        notes.append(
+            "Some jobs were parked because their steps changed since a checkpoint. "
+            "They run only on a worker that has the earlier steps."
+        )
+    if freed:
+        named = ", ".join(freed[:NAMED_JOBS]) + (" and more" if freed[NAMED_JOBS:] else "")
+        notes.append(f"The release also lets waiting jobs with that fingerprint run: {named}.")
+    return Preview(skipped, notes)

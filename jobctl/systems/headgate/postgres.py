@@ -1,0 +1,312 @@
+"""Headgate on Postgres."""
+
+import hashlib
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from jobctl.backends.sql import Database, Layout, SqlStore, Table, health, state_case
+from jobctl.backends.sql.failures import damaged_record
+from jobctl.backends.store import BATCH, BlindSpot, Finding, Options, Preview, Record, Store
+from jobctl.errors import StoreError
+from jobctl.formats.payload import as_version
+from jobctl.model import PARKED, Count, Entry, Job, Schedule, Selection, Skip, State
+from jobctl.spill import IdTally
+from jobctl.systems.headgate import jobs as meaning
+from jobctl.systems.headgate import obstacles
+from jobctl.systems.headgate.jobs import CRASHED, DEFERRED, ENCRYPTED, NATIVE_STATES, body_of
+from jobctl.values import known_keys
+
+NEWEST = 13
+_SIGNATURE = {"ulid", "kind", "schema_version", "fingerprint"}
+_NOW_MS = "CAST(date_part('epoch', now()) * 1000 AS bigint)"
+_IS_DUE = f"j.scheduled_at_ms <= (SELECT {_NOW_MS})"
+_IS_CRASHED = f"j.state = '{CRASHED}'"
+_WAITING = "('available', 'scheduled', 'retryable')"
+_TO_READ = ("job", "job_tag", "schedule", "quarantine", "queue_state", "worker", "schema_migration")
+_TO_REQUEUE = {
+    "job": "UPDATE",
+    "quarantine": "DELETE",
+    "active_partition": "SELECT, INSERT, UPDATE",
+    "enqueue_counter": "SELECT, INSERT, UPDATE",  # a trigger writes it, with the caller's rights
+}
+
+
+def detect(db: Database, namespace: str | None, options: Options) -> list[str]:
+    tables = db.tables_named("headgate_job", namespace)
+    return [table.schema for table in tables if table.columns.keys() >= _SIGNATURE]
+
+
+def attach(db: Database, namespace: str, options: Options) -> Store:
+    known_keys(options.table, (), "[headgate]")
+    return HeadgateStore(db, namespace)
+
+
+def _layout(table: Table) -> Layout:
+    columns = table.columns
+    known = [native for native in NATIVE_STATES if native in columns["state"].labels]
+    return Layout(
+        table=table,
+        id=columns["ulid"],
+        key=columns["id"],
+        payload=columns["payload"],
+        wire_name="j.kind",
+        version="j.schema_version",
+        queue="j.queue",
+        state=state_case(
+            (f"j.state IN {DEFERRED} AND {_IS_DUE}", State.READY),
+            *((f"j.state = '{native}'", NATIVE_STATES[native]) for native in known),
+            ("true", State.BLOCKED),
+        ),
+        native_state="CAST(j.state AS text)",
+        # Headgate can edit a parked job's payload, which changes the last two.
+        token="concat_ws(' ', state, finalized_at_ms, fence, schema_version, fingerprint)",
+        attempts="j.attempt + j.crash_attempt",
+        error="nullif(j.errors -> -1 ->> 'error', '')",
+        stalled=f"j.state = 'running' AND j.lease_expires_at_ms < (SELECT {_NOW_MS})",
+        due_at=_instant(f"least(greatest(j.scheduled_at_ms, 0), {meaning.LATEST_MS})"),
+        failed_at=_instant("j.finalized_at_ms"),
+        enqueued_at=_instant("j.enqueued_at_ms"),
+        extras=(
+            *("j.errors -> -1 ->> 'outcome'", "j.errors -> -1 ->> 'at_ms'"),
+            *("coalesce(j.finalized_at_ms, 0)", "j.retention_ms", "j.fingerprint"),
+        ),
+    )
+
+
+def _instant(milliseconds: str) -> str:
+    return f"to_timestamp(CAST({milliseconds} AS float8) / 1000)"
+
+
+class HeadgateStore(SqlStore):
+    def __init__(self, db: Database, schema: str) -> None:
+        self.db, self._schema = db, schema
+        self._claimed = IdTally()
+        self._bundles_seen: deque[str] = deque(maxlen=BATCH)
+        self._bundles: dict[str, list[str]] = {}
+        self._version = 0
+        if history := self._find("schema_migration"):
+            self._version = db.value(f"SELECT max(version) FROM {history} WHERE line = 'main'") or 0
+        self._doubt = None
+        if self._version > NEWEST:
+            self._doubt = (
+                f"Headgate's schema is version {self._version}, and jobctl knows up to {NEWEST}, "
+                "so it only reads. Upgrade jobctl."
+            )
+        traits = meaning.traits(schema, self._doubt or db.refuses_writes)
+        super().__init__(db, _layout(self._table("job")), traits)
+
+    def _find(self, name: str) -> Table | None:
+        return self.db.table(self._schema, f"headgate_{name}")
+
+    def _table(self, name: str) -> Table:
+        if found := self._find(name):
+            return found
+        raise StoreError(f"Headgate's table headgate_{name} is missing. Run its migrations.")
+
+    def holding(self, states: frozenset[State]) -> str:
+        labels = self.layout.table.columns["state"].labels
+        others = [self.db.literal(each) for each in labels if not meaning.may_be(each, states)]
+        wanted = [self.db.literal(each) for each in labels if meaning.may_be(each, states)]
+        if State.BLOCKED in states:
+            return f"j.state NOT IN ({', '.join(others)})" if others else "true"
+        return f"j.state IN ({', '.join(wanted) or 'NULL'})"
+
+    def count(self, where: str, parameters: Mapping[str, Any], *, timed: bool) -> list[Count]:
+        if timed:
+            return super().count(where, parameters, timed=timed)
+        # Grouping by bare columns is much the quickest.
+        rows = self.db.rows(
+            f"""SELECT kind, schema_version, CAST(state AS text), count(*),
+                       count(*) FILTER (WHERE j.state IN {DEFERRED} AND {_IS_DUE})
+                FROM {self.layout.table} j WHERE {where} GROUP BY kind, schema_version, j.state""",
+            **parameters,
+        )
+        totals: Counter[tuple[str, int | None, State]] = Counter()
+        for kind, stored, native, number, due in rows:
+            version = as_version(stored or 1)
+            totals[kind, version, State.READY] += due
+            totals[kind, version, meaning.state_of(native, False)] += number - due
+        return [Count(*key, number) for key, number in totals.items() if number]
+
+    def entries(self, selection: Selection) -> Iterator[list[Entry]]:
+        batches: Iterator[list[Any]] = super().entries(selection)
+        for batch in batches:
+            yield [
+                (e[0], e[1], e[2], e[3], body_of(e[4])) if e[4].startswith(ENCRYPTED) else e
+                for e in batch
+            ]
+
+    def complete(self, job: Job, extras: Sequence[Any]) -> None:
+        outcome, at_ms, finalized_ms, retention_ms, fingerprint = extras
+        if isinstance(job.body, bytes):
+            job.body = body_of(job.body)
+        if job.state in PARKED:
+            meaning.complete_parked(job, outcome, at_ms, finalized_ms, retention_ms, fingerprint)
+        if job.bundle:
+            self._bundles_seen.append(job.bundle)
+
+    def schedules(self) -> list[Schedule]:
+        rows = self.db.rows(
+            "SELECT id, kind, queue, spec, next_run_ms, paused, payload"
+            f" FROM {self._table('schedule')} ORDER BY id"
+        )
+        return [meaning.schedule(*row) for row in rows]
+
+    def blind_spots(self) -> list[BlindSpot]:
+        doubts = [BlindSpot("other", self._doubt)] if self._doubt else []
+        return [*super().blind_spots(), *meaning.BLIND_SPOTS, *doubts]
+
+    def describe(self, job: Job) -> dict[str, Any]:
+        record = self.dump([job]).get(job.id)
+        return meaning.details({**record["row"], "tags": record["tags"]}) if record else {}
+
+    def examine(self) -> list[Finding]:
+        db, table = self.db, self.layout.table
+        version = f"schema version {self._version}" if self._version else "installed by hand"
+        system = self._doubt or f"Headgate in the schema {self._schema}, {version}"
+        findings = [
+            health.server(db),
+            Finding("system", "problem" if self._doubt else "ok", system),
+            *health.privileges(
+                db,
+                read=list(filter(None, map(self._find, _TO_READ))),
+                requeue=[(t, need) for n, need in _TO_REQUEUE.items() if (t := self._find(n))],
+            ),
+            *health.missing_index(db, table, table.columns["kind"], "a drain check"),
+        ]
+        if not health.can_read(findings):
+            return findings
+        waiting = db.rows(f"SELECT DISTINCT queue FROM {table} WHERE state = 'available'")
+        return findings + self._queues.findings(_firsts(waiting))
+
+    @cached_property
+    def _queues(self) -> obstacles.Queues:
+        paused = self.db.rows(f"SELECT queue FROM {self._table('queue_state')} WHERE paused")
+        served = self.db.rows(
+            f"SELECT DISTINCT unnest(queues) FROM {self._table('worker')}"
+            f" WHERE heartbeat_at_ms > {_NOW_MS} - {obstacles.SILENT_WORKER_MS}"
+        )
+        return obstacles.Queues(_firsts(paused), _firsts(served))
+
+    def bundle(self, name: str) -> Iterator[Job]:
+        if name not in self._bundles:
+            # No index leads from a fingerprint to its crashed jobs, so one scan serves many.
+            self._bundles = self._crashed([name, *self._bundles_seen])
+        ids = self._bundles.pop(name, [])
+        return self._jobs(f"{self.chosen} AND {_IS_CRASHED}", {"ids": ids})
+
+    def _crashed(self, fingerprints: list[str]) -> dict[str, list[str]]:
+        """The ids of each fingerprint's crashed jobs."""
+        rows = self.db.rows(
+            f"SELECT fingerprint, array_agg(ulid) FROM {self.layout.table} j"
+            f" WHERE {_IS_CRASHED} AND fingerprint = ANY(:fingerprints) GROUP BY 1",
+            fingerprints=fingerprints,
+        )
+        return dict(rows)
+
+    def _hindrances(self, jobs: Sequence[Job]) -> dict[str, obstacles.Hindrance]:
+        table = self.layout.table
+        # As in the index of unique keys, so that it is used.
+        pending = "pending" in table.columns["state"].labels
+        live = ("pending",) * pending + ("scheduled", "available", "running", "retryable")
+        rows = self.db.rows(
+            f"""SELECT *, EXISTS (
+                    SELECT FROM {table} WHERE unique_key = facts.key
+                      AND unique_expires_at_ms IS NULL AND state IN {live})
+                FROM (
+                    SELECT ulid, deadline_ms BETWEEN 1 AND (SELECT {_NOW_MS}) AS overdue,
+                           q.fingerprint IS NOT NULL AS blocked,
+                           CASE WHEN unique_expires_at_ms IS NULL THEN unique_key END AS key
+                    FROM {table} j LEFT JOIN {self._table("quarantine")} q USING (fingerprint)
+                    WHERE {self.chosen}
+                ) facts WHERE overdue OR blocked OR key IS NOT NULL""",
+            ids=self.ids(jobs),
+        )
+        return {job_id: obstacles.Hindrance(*facts) for job_id, *facts in rows}
+
+    def preview(self, jobs: Sequence[Job]) -> Preview:
+        freed = []
+        with self.db.reading():
+            skipped = obstacles.skips(jobs, self._hindrances(jobs), self._claimed)
+            if fingerprints := sorted({job.bundle for job in jobs if job.bundle}):
+                freed = self.db.rows(
+                    f"SELECT ulid FROM {self.layout.table} WHERE state IN {_WAITING}"
+                    f" AND fingerprint = ANY(:fingerprints) LIMIT {obstacles.NAMED_JOBS + 1}",
+                    fingerprints=fingerprints,
+                )
+        return obstacles.preview(jobs, skipped, self._queues, _firsts(freed))
+
+    def move(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
+        hindrances = self._hindrances(jobs)
+        skipped = obstacles.skips(jobs, hindrances, IdTally()) if hindrances else {}
+        bundles: dict[str, set[str]] = defaultdict(set)
+        for job in jobs:
+            if job.bundle:
+                bundles[job.bundle].add(job.id)
+        stored = self._crashed(list(bundles)) if bundles else {}
+        for fingerprint, ids in bundles.items():
+            if ids != set(stored.get(fingerprint, ())) or ids & skipped.keys():
+                skipped = dict.fromkeys(ids, Skip.CHANGED) | skipped
+        if moving := [job for job in jobs if job.id not in skipped]:
+            self._make_available(moving)
+        return skipped
+
+    def _make_available(self, jobs: Sequence[Job]) -> None:
+        """The writes of operator_retry and quarantine_release in Headgate 0.1.10."""
+        crashed = [job for job in jobs if job.native_state == CRASHED]
+        if crashed:
+            self.db.rows(
+                f"DELETE FROM {self._table('quarantine')} WHERE fingerprint = ANY(:fingerprints)",
+                fingerprints=sorted({job.bundle or "" for job in crashed}),
+            )
+        # An application listens on the second channel if it names its schema, which is not stored.
+        digest = hashlib.sha256(self._schema.encode()).hexdigest()[:16]
+        # Workers draw only from listed partitions. The idle update locks out their pruner.
+        self.db.rows(
+            f"""WITH moved AS (
+                    UPDATE {self.layout.table} j
+                    SET state = 'available', scheduled_at_ms = (SELECT {_NOW_MS}),
+                        finalized_at_ms = NULL
+                    WHERE {self.chosen} RETURNING j.queue, j.partition_key
+                ), listed AS (
+                    INSERT INTO {self._table("active_partition")} AS known (queue, partition_key)
+                    SELECT queue, partition_key FROM moved GROUP BY 1, 2 ORDER BY 1, 2
+                    ON CONFLICT (queue, partition_key) DO UPDATE SET queue = known.queue
+                    RETURNING queue
+                )
+                SELECT pg_notify(channel, queue)
+                FROM (SELECT DISTINCT queue FROM listed) woken,
+                     unnest(ARRAY['headgate_wakeup', 'headgate_wakeup_{digest}']) channel""",
+            ids=self.ids(jobs),
+        )
+
+    def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
+        """Tags hang on a job's internal number, and not on its id as a layout's dependents do."""
+        table = self._find("job_tag")
+        tags = f"SELECT tag FROM {table} WHERE job_id = j.id ORDER BY tag"
+        with self.db.reading():
+            records = super().dump(jobs)
+            found = dict(self._select(f"ARRAY({tags})", self.ids(jobs))) if table else {}
+        return {key: {**record, "tags": found.get(key, [])} for key, record in records.items()}
+
+    def _insert(self, records: Mapping[str, Record]) -> dict[str, Skip]:
+        present = super()._insert(records)
+        for job_id, record in records.items():
+            tags = record.get("tags", [])
+            if not (isinstance(tags, list) and all(isinstance(tag, str) for tag in tags)):
+                raise damaged_record()
+            if tags and job_id not in present:
+                self.db.rows(
+                    f"INSERT INTO {self._table('job_tag')} (job_id, tag)"
+                    f" SELECT id, unnest(CAST(:tags AS text[])) FROM {self.layout.table}"
+                    " WHERE ulid = :id",
+                    tags=tags,
+                    id=job_id,
+                )
+        return present
+
+
+def _firsts(rows: Sequence[tuple[Any, ...]]) -> list[str]:
+    return [row[0] for row in rows]

@@ -1,0 +1,1 @@
+"""Procrastinate, on Postgres. Its namespace is the schema that holds its tables."""

@@ -1,0 +1,52 @@
+"""A Procrastinate app as a registry."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from jobctl.formats.payload import version_of
+from jobctl.model import Call, Schedule
+from jobctl.registry.app import App, Handler
+from jobctl.registry.signatures import Signature
+
+
+def read(app: Any) -> App:
+    app.perform_import_paths()
+    names: dict[int, list[str]] = {}
+    for name, task in app.tasks.items():
+        names.setdefault(id(task), []).append(name)
+    handlers = [_handler(app.tasks[own[0]], own) for own in names.values()]
+    return App(
+        handlers, [_schedule(each) for each in app.periodic_registry.periodic_tasks.values()]
+    )
+
+
+def _handler(task: Any, names: list[str]) -> Handler:
+    main = task.name if task.name in names else names[0]
+    return Handler(
+        main,
+        partial(_signature, task),
+        aliases=[name for name in names if name != main],
+        built_in=getattr(task.func, "__module__", "").startswith("procrastinate."),
+    )
+
+
+def _signature(task: Any) -> Signature | None:
+    found = Signature.of(task.func, supplied=int(task.pass_context))
+    # Procrastinate stores keywords only, so the order of the parameters is free to change.
+    return found and replace(
+        found, positional=found.positional[: found.positional_only], more_positional=False
+    )
+
+
+def _schedule(periodic: Any) -> Schedule:
+    options, name = periodic.configure_kwargs, periodic.task.name
+    call = Call((), {**(options.get("task_kwargs") or {}), "timestamp": 0})
+    return Schedule(
+        id=f"{name}:{periodic.periodic_id}" if periodic.periodic_id else name,
+        wire_name=name,
+        version=version_of(call),
+        queue=options.get("queue") or periodic.task.queue,
+        spec=periodic.cron,
+        body=call,
+    )

@@ -1,0 +1,59 @@
+"""The tables that jobctl's guard keeps beside Procrastinate's, where it has run."""
+
+from datetime import datetime
+
+from jobctl.backends.sql import Database, Table
+from jobctl.backends.sql.times import from_unix
+from jobctl.formats.guard import GUARD_TABLE, PARKED_TABLE, TRAFFIC_TABLE, require_known
+from jobctl.model import State, Traffic
+
+
+class Guard:
+    def __init__(self, db: Database, schema: str, events: Table) -> None:
+        self._db, self._events = db, events
+        self._mark = db.table(schema, GUARD_TABLE)
+        self._traffic = db.table(schema, TRAFFIC_TABLE)
+        self.parked = db.table(schema, PARKED_TABLE)
+        self.tables = [each for each in (self._mark, self._traffic, self.parked) if each]
+
+    def _recorded(self, column: str) -> str:
+        """A column of the record of `j`'s present parking. A later run makes a record void."""
+        return f"""(
+            SELECT p.{column} FROM {self.parked} p WHERE p.job_id = j.id AND NOT EXISTS (
+                SELECT FROM {self._events} later WHERE later.job_id = p.job_id
+                AND later.id > p.after_event AND later.type::text IN ('retried', 'started')))"""
+
+    def parked_as(self, state: State) -> str:
+        """SQL for whether the guard parked `j` in this state."""
+        if not self.parked:
+            return "false"
+        return f"CASE WHEN j.status = 'failed' THEN {self._recorded('state')} = '{state}' END"
+
+    @property
+    def record(self) -> str:
+        if not self.parked:
+            return "NULL"
+        return f"CASE WHEN j.status = 'failed' THEN {self._recorded('record')} END"
+
+    def last_worker(self) -> datetime | None:
+        """Raises StoreError if a guard has written a newer format."""
+        if not self._mark:
+            return None
+        unix = self._db.unix("max(worker_at)")
+        [(found, at)] = self._db.rows(f"SELECT max(format), {unix} FROM {self._mark}")
+        require_known(found or 0)
+        return from_unix(at)
+
+    def traffic(self) -> list[Traffic]:
+        if not self._traffic:
+            return []
+        self.last_worker()
+        times = ", ".join(map(self._db.unix, ("enqueued_at", "dequeued_at")))
+        rows = self._db.rows(
+            f"SELECT wire_name, version, enqueued, dequeued, {times} FROM {self._traffic}"
+            " ORDER BY 1, 2"
+        )
+        return [
+            Traffic(name, version or None, enqueued, dequeued, from_unix(came), from_unix(went))
+            for name, version, enqueued, dequeued, came, went in rows
+        ]

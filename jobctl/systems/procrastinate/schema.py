@@ -1,0 +1,88 @@
+"""Procrastinate's tables, and what their rows mean."""
+
+from jobctl.backends.sql import Database, Layout, Table, state_case, waiting_case
+from jobctl.errors import StoreError
+from jobctl.model import PARKED, State
+from jobctl.systems.procrastinate.guard_tables import Guard
+
+JOBS = "procrastinate_jobs"
+HAS_QUEUEING_LOCK = "/locked"  # ends a token
+
+STATUSES = {
+    "todo": {State.READY, State.SCHEDULED, State.RETRYING, State.BLOCKED},
+    "doing": {State.RUNNING},
+    "aborting": {State.RUNNING},
+    "failed": set(PARKED),
+    "succeeded": {State.FINISHED},
+    "cancelled": {State.FINISHED},
+    "aborted": {State.FINISHED},
+}
+
+# Procrastinate's own default for how long a worker may go without a heartbeat.
+_SILENCE = "interval '30 seconds'"
+
+
+class Schema:
+    def __init__(self, db: Database, name: str) -> None:
+        def required(table: str) -> Table:
+            if found := db.table(name, table):
+                return found
+            raise StoreError(f"The schema '{name}' lacks {table}. Run Procrastinate's migrations.")
+
+        self.name = name
+        self.jobs = required(JOBS)
+        self.events = required("procrastinate_events")
+        self.defers = required("procrastinate_periodic_defers")
+        self.workers = db.table(name, "procrastinate_workers")  # since 3.1
+        self.guard = Guard(db, name, self.events)
+
+    def has_status(self, states: set[State]) -> str:
+        """SQL for the rows whose status can mean nothing but `states`."""
+        labels = self.jobs.columns["status"].labels
+        words = [f"'{w}'" for w, means in STATUSES.items() if means <= states and w in labels]
+        return f"j.status IN ({', '.join(words)})" if words else "false"
+
+    def layout(self) -> Layout:
+        """A due job with a lock is `blocked` here. Only `locks` can tell whether it really is."""
+        columns, guard = self.jobs.columns, self.guard
+        stalled = "false"
+        if self.workers:
+            alive = f"SELECT id FROM {self.workers} WHERE last_heartbeat > now() - {_SILENCE}"
+            stalled = f"j.status = 'doing' AND (j.worker_id IN ({alive})) IS NOT TRUE"
+        due = state_case(("j.lock IS NULL", State.READY), ("true", State.BLOCKED))
+        return Layout(
+            table=self.jobs,
+            id=columns["id"],
+            key=columns["id"],
+            payload=columns["args"],
+            wire_name="j.task_name",
+            queue="j.queue_name",
+            state=state_case(
+                ("j.status = 'todo'", waiting_case("j.scheduled_at > now()", "j.attempts", due)),
+                (self.has_status({State.FINISHED}), State.FINISHED),
+                (guard.parked_as(State.QUARANTINED), State.QUARANTINED),
+                (guard.parked_as(State.DEAD), State.DEAD),
+                (self.has_status(set(PARKED)), State.FAILED),
+                (self.has_status({State.RUNNING}), State.RUNNING),
+            ),
+            native_state="j.status::text",
+            # Not xmin: a worker that shuts down rewrites every job that it has run.
+            token=f"""concat(j.attempts, '/', e.latest,
+                CASE WHEN j.queueing_lock IS NOT NULL THEN '{HAS_QUEUEING_LOCK}' END)""",
+            attempts="j.attempts",
+            stalled=stalled,
+            due_at="j.scheduled_at",
+            failed_at="CASE WHEN j.status = 'failed' THEN e.failed_at END",
+            enqueued_at="e.deferred_at",
+            enqueued_in_order=True,
+            # A job that is failed without having started gets the event `cancelled`.
+            joins=f"""CROSS JOIN LATERAL (
+                SELECT max(id) AS latest, min(at) FILTER (WHERE type = 'deferred') AS deferred_at,
+                       max(at) FILTER (WHERE type IN ('failed', 'cancelled')) AS failed_at
+                FROM {self.events} WHERE job_id = j.id) e""",
+            extras=(guard.record,),
+            dependents={
+                "events": (self.events, "job_id"),
+                **({"guard": (guard.parked, "job_id")} if guard.parked else {}),
+            },
+        )

@@ -1,0 +1,202 @@
+"""Reads and requeues Procrastinate's jobs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jobctl.backends.counting import merged
+from jobctl.backends.sql import Database, SqlStore, health
+from jobctl.backends.sql.times import from_unix
+from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Record, Store, Traits
+from jobctl.backends.wording import guard_finding
+from jobctl.batches import batched
+from jobctl.formats.guard import Parking
+from jobctl.model import Count, Entry, Job, Schedule, Selection, Skip, State, Traffic
+from jobctl.spill import IdTally
+from jobctl.systems.procrastinate.locks import Waiting, count_locked
+from jobctl.systems.procrastinate.schema import HAS_QUEUEING_LOCK, JOBS, Schema
+from jobctl.values import known_keys
+
+_INSTALL = "Call jobctl.guards.procrastinate.install(app) in workers and producers."
+_BLIND_SPOTS = (
+    BlindSpot(
+        "causes",
+        "Procrastinate does not record why a job failed.",
+        "Install jobctl.guards.procrastinate in the workers, or give --registry for a verdict.",
+    ),
+    BlindSpot(
+        "other",
+        "A periodic task leaves no trace in the store until it first fires.",
+        "Give the Procrastinate app as --registry.",
+    ),
+)
+
+
+class ProcrastinateStore(SqlStore):
+    def __init__(self, db: Database, schema: Schema) -> None:
+        traits = Traits(
+            "procrastinate",
+            schema.name,
+            runs_after_requeue="one more run, plus any retries that it has not used up",
+            can_reset_attempts=True,
+            internal_names=("builtin:procrastinate.", "procrastinate.builtin_tasks."),
+            refuses_writes=db.refuses_writes,
+        )
+        super().__init__(db, schema.layout(), traits)
+        self.schema = schema
+        # The queueing locks that the plan so far will take, alone and with the job that does.
+        self._planned_locks = IdTally()
+
+    def holding(self, states: frozenset[State]) -> str:
+        return f"NOT {self.schema.has_status(set(State) - states)}"
+
+    def count(self, where: str, parameters: Mapping[str, Any], *, timed: bool) -> list[Count]:
+        with self.db.reading():
+            counts = super().count(where, parameters, timed=timed)
+            settled = [count for count in counts if count.state is not State.BLOCKED]
+            if len(settled) < len(counts):
+                settled += count_locked(self.db, self.layout, where, parameters, timed=timed)
+        return merged(settled)
+
+    def jobs(self, selection: Selection) -> Iterator[Job]:
+        waiting = Waiting(self.db, self.layout)
+        for jobs in batched(super().jobs(selection), 100):
+            free = waiting.first_in_line([job.id for job in jobs if job.state is State.BLOCKED])
+            for job in jobs:
+                if job.id in free:
+                    job.state = State.READY
+                yield job
+
+    def entries(self, selection: Selection) -> Iterator[list[Entry]]:
+        waiting, blocked = Waiting(self.db, self.layout), State.BLOCKED
+        for entries in super().entries(selection):
+            if free := waiting.first_in_line([each[0] for each in entries if each[3] is blocked]):
+                entries = [(*e[:3], State.READY, e[4]) if e[0] in free else e for e in entries]
+            yield entries
+
+    def complete(self, job: Job, extras: Sequence[Any]) -> None:
+        if extras[0] and (parking := Parking.load(extras[0])):
+            job.reason, job.error = parking.reason, parking.error
+
+    def traffic(self) -> list[Traffic]:
+        return self.schema.guard.traffic()
+
+    def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
+        # Either way the job is waiting, which is all that is asked, and asked for every batch.
+        states = super().states(jobs).items()
+        return {job_id: State.READY if s is State.BLOCKED else s for job_id, s in states}
+
+    def schedules(self) -> list[Schedule]:
+        rows = self.db.rows(f"SELECT DISTINCT task_name, periodic_id FROM {self.schema.defers}")
+        return [
+            Schedule(f"{name}:{periodic_id}" if periodic_id else name, name, None, inferred=True)
+            for name, periodic_id in sorted(rows)
+        ]
+
+    def blind_spots(self) -> list[BlindSpot]:
+        return [*super().blind_spots(), *_BLIND_SPOTS]
+
+    def describe(self, job: Job) -> dict[str, Any]:
+        events = self.db.rows(
+            f"SELECT type::text, {self.db.unix('at')} FROM {self.schema.events}"
+            " WHERE job_id = :id ORDER BY id",
+            id=job.id,
+        )
+        record = self.dump([job]).get(job.id, {})
+        row, [guarded] = record.get("row", {}), record.get("guard") or [{}]
+        parking = Parking.load(guarded.get("record")) if job.state is State.DEAD else None
+        return {
+            **({"traceback": parking.traceback} if parking else {}),
+            "priority": row.get("priority"),
+            "runs": sum(event == "started" for event, _ in events),
+            "history": [{"at": from_unix(at), "event": event} for event, at in events],
+            # Applications build their locks from a job's arguments.
+            "private": {name: row.get(name) for name in ("lock", "queueing_lock")},
+        }
+
+    def examine(self) -> list[Finding]:
+        db, schema = self.db, self.schema
+        read = [schema.jobs, schema.events, schema.defers, *filter(None, [schema.workers])]
+        release = "3.1 or newer" if schema.workers else "3.0 or older, which hides stalled jobs"
+        findings = [
+            health.server(db),
+            Finding("system", "ok", f"Procrastinate in the schema {schema.name}: {release}"),
+            *health.privileges(
+                db,
+                read=[*read, *schema.guard.tables],
+                requeue=[(schema.jobs, "UPDATE"), (schema.events, "INSERT")],
+            ),
+            *health.missing_index(
+                db, schema.jobs, schema.jobs.columns["task_name"], "a drain check"
+            ),
+        ]
+        if not health.can_read(findings):
+            return findings
+        return [*findings, guard_finding(schema.guard.last_worker(), db.now(), _INSTALL)]
+
+    def preview(self, jobs: Sequence[Job]) -> Preview:
+        if not (jobs := [job for job in jobs if job.token.endswith(HAS_QUEUEING_LOCK)]):
+            return Preview({})
+        rows = self.db.rows(
+            f"""SELECT j.id::text, j.queueing_lock, EXISTS (
+                    SELECT FROM {self.schema.jobs} twin
+                    WHERE twin.queueing_lock = j.queueing_lock AND twin.status = 'todo')
+                FROM {self.schema.jobs} j
+                WHERE {self.chosen} AND j.status = 'failed' AND j.queueing_lock IS NOT NULL
+                ORDER BY j.id""",
+            ids=self.ids(jobs),
+        )
+        skips = {}
+        for job_id, lock, is_held in rows:
+            claim = [f":{lock}", f"{job_id}:{lock}"]
+            if is_held or list(self._planned_locks.counts(claim)) == claim[:1]:
+                skips[job_id] = Skip.CONFLICT
+            else:
+                self._planned_locks.add(claim)
+        return Preview(skips)
+
+    def move(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
+        """As procrastinate_retry_job_v2 (3.10), whose events come from triggers, plus a wake-up."""
+        changes = "status = 'todo', scheduled_at = now(), attempts = "
+        # A job that never reached its handler has no attempt to pay for.
+        spent = f"({self.schema.guard.parked_as(State.QUARANTINED)} IS NOT TRUE)::int"
+        changes += "0" if reset_attempts else f"attempts + {spent}"
+        if "abort_requested" in self.schema.jobs.columns:
+            # A job that failed while being aborted keeps this flag, which `todo` does not allow.
+            changes += ", abort_requested = false"
+        self.db.rows(
+            f"""WITH moved AS (
+                    UPDATE {self.schema.jobs} j SET {changes} WHERE {self.chosen}
+                    RETURNING id, queue_name)
+                SELECT pg_notify(
+                    channel, json_build_object('type', 'job_inserted', 'job_id', min(id))::text)
+                FROM moved, unnest(ARRAY[
+                    'procrastinate_any_queue_v1', 'procrastinate_queue_v1#' || queue_name]) channel
+                WHERE octet_length(channel) < 64 GROUP BY channel""",
+            ids=self.ids(jobs),
+        )
+        return {}
+
+    def restore(self, records: Mapping[str, Record]) -> Mapping[str, Skip]:
+        workers = self.schema.workers
+        known = {row[0] for row in self.db.rows(f"SELECT id FROM {workers}")} if workers else set()
+        return super().restore(
+            {job_id: _without_lost_worker(record, known) for job_id, record in records.items()}
+        )
+
+
+def _without_lost_worker(record: Record, workers: set[int]) -> Record:
+    """The record as the job would be by now, since a worker that leaves unlinks its jobs."""
+    row = record.get("row")
+    if isinstance(row, dict) and isinstance(row.get("worker_id"), int):
+        worker = row["worker_id"] if row["worker_id"] in workers else None
+        return {**record, "row": {**row, "worker_id": worker}}
+    return record
+
+
+def detect(db: Database, namespace: str | None, options: Options) -> list[str]:
+    return [table.schema for table in db.tables_named(JOBS, namespace)]
+
+
+def attach(db: Database, namespace: str, options: Options) -> Store:
+    known_keys(options.table, (), "[procrastinate]")
+    return ProcrastinateStore(db, Schema(db, namespace))

@@ -1,0 +1,104 @@
+"""Why RQ parked a job, and whether its handler was entered, from its stored traceback."""
+
+import base64
+import binascii
+from functools import lru_cache
+
+from jobctl.backends.redis import pairs, text
+from jobctl.formats.payload import inflate
+from jobctl.formats.tracebacks import Frame, Raised, read_traceback
+from jobctl.model import UNRECORDED, Failure, State, Verdict
+
+RESULT_TYPES = {
+    b"1": "succeeded",
+    b"2": "failed",
+    b"3": "stopped",
+    b"4": "asked for a retry",
+    b"5": "asked for a retry, and had none left",
+}
+_WITHOUT_TRACEBACK = {
+    "Work-horse terminated unexpectedly": "crashed",
+    "Moved to FailedJobRegistry, due to AbandonedJobError": "crashed",
+    "Job stopped by user": "stopped",
+    "Job was stuck in intermediate queue": "stuck",
+}
+_SUCCESS_FRAMES = ("success_callback", "execute_success_callback")
+_UNREADABLE = "rq.exceptions.DeserializationError"
+_CACHED_BYTES = 8192
+
+
+def stored_traceback(exc_string: bytes | None) -> str:
+    try:
+        return unzipped(base64.b64decode(exc_string or b""))
+    except binascii.Error:
+        return ""
+
+
+def unzipped(data: bytes | None) -> str:
+    content = inflate(data or b"")
+    return text(content) if isinstance(content, bytes) else ""
+
+
+def from_result(fields: list[bytes]) -> Failure:
+    """From the newest entry of a job's results."""
+    entry = pairs(fields)
+    kind, exc_string = entry.get(b"type"), entry.get(b"exc_string")
+    if kind == b"5":
+        return Failure(State.DEAD, "exhausted", f"The handler {RESULT_TYPES[kind]}.")
+    if exc_string and len(exc_string) < _CACHED_BYTES:
+        return _cached(exc_string)
+    return from_traceback(stored_traceback(exc_string))
+
+
+@lru_cache(256)  # jobs that one deploy stranded mostly share their traceback
+def _cached(exc_string: bytes) -> Failure:
+    return from_traceback(stored_traceback(exc_string))
+
+
+def from_traceback(stored: str) -> Failure:
+    if not stored.strip():
+        return UNRECORDED
+    chain = read_traceback(stored)
+    message = chain[-1].message
+    for start, reason in _WITHOUT_TRACEBACK.items():
+        if stored.startswith(start):
+            return Failure(State.DEAD, reason, message)
+    if any(_is_rq(frame, *_SUCCESS_FRAMES) for raised in chain for frame in raised.frames):
+        return Failure(State.DEAD, "success-callback", f"The handler succeeded, then: {message}")
+    # A failure callback that raises adds its own error to the chain, after the job's.
+    runs = [at for at, raised in enumerate(chain) if _below_execute(raised) is not None]
+    runs = runs or [len(chain) - 1]
+    verdicts = [_kept_from_handler(chain[at]) for at in runs]
+    if not all(verdicts):
+        return Failure(State.DEAD, "exhausted", chain[runs[-1]].message)
+    at = runs[0]
+    message = chain[at].message
+    if at and message == _UNREADABLE:
+        message += f": {chain[at - 1].message}"
+    return Failure(State.QUARANTINED, str(verdicts[0]), message)
+
+
+def _is_rq(frame: Frame, *functions: str) -> bool:
+    return frame.function in functions and "/rq/" in f"/{frame.path}"
+
+
+def _below_execute(raised: Raised) -> tuple[Frame, ...] | None:
+    """The frames below the worker's own call of the job. A handler may run other jobs in turn."""
+    for at, frame in enumerate(raised.frames):
+        if _is_rq(frame, "_execute"):
+            return raised.frames[at + 1 :]
+    return None
+
+
+def _kept_from_handler(raised: Raised) -> Verdict | None:
+    below = _below_execute(raised)
+    is_unreadable = raised.message.startswith(_UNREADABLE)
+    if below is None:
+        in_rq = raised.frames and all(_is_rq(frame, frame.function) for frame in raised.frames)
+        return Verdict.UNDECODABLE if in_rq and is_unreadable else None
+    if not below:
+        return Verdict.UNDECODABLE if raised.is_binding_error else None
+    # `Job.func` unpacks the data and imports the handler, and calls nothing.
+    if _is_rq(below[0], "func"):
+        return Verdict.UNDECODABLE if is_unreadable else Verdict.NO_HANDLER
+    return None

@@ -1,0 +1,97 @@
+"""The time columns of an application's table, which come in every form."""
+
+import re
+from collections.abc import Mapping
+
+from jobctl.backends.sql import Column, Database, Table
+from jobctl.backends.sql.times import SECONDS_BELOW, unix_seconds, written_like
+from jobctl.errors import UsageError
+from jobctl.systems.table.settings import TIMES
+
+_NUMBERS = ("int4", "int8", "numeric", "float4", "float8")
+_TEXTS = ("text", "varchar", "bpchar")
+_LOCAL_NOW = re.compile(r"(now|\w+_timestamp)\(\)|(CURRENT_|LOCAL)TIMESTAMP(\(\d\))?")
+# Postgres cannot try a conversion, so this admits only what it will take.
+_DAY = (
+    "[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
+    "|(0[13578]|1[02])-31)|20([02468][048]|[13579][26])-02-29"
+)
+_ISO = f"^({_DAY})([T ]([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9]([.][0-9]{{1,9}})?)?)?"
+_DIGITS = "^[0-9]{1,20}([.][0-9]{1,20})?$"
+_ZONE = " ?(Z|UTC|[+-](0[0-9]|1[0-4])(:?[0-5][0-9])?)"
+
+
+class Clock:
+    def __init__(self, db: Database, table: Table, columns: Mapping[str, Column]) -> None:
+        self._db = db
+        self._table = table
+        self._columns = {role: columns[role] for role in TIMES if role in columns}
+        # A time with no zone is UTC, unless the table shows that the server fills it in.
+        is_local = any(
+            column.type == "timestamp" and _LOCAL_NOW.fullmatch(column.default or "")
+            for column in table.columns.values()
+        )
+        self._zone = "current_setting('TimeZone')" if is_local else "'UTC'"
+        self._sample: object = None
+
+    def instant(self, role: str) -> str:
+        """SQL for a column as an instant. It is null where the value is not a time."""
+        column = self._columns.get(role)
+        if not self._db.is_postgres:
+            return f"jobctl_instant({_safe_for_python(column)})" if column else "NULL"
+        if column is None:
+            return "CAST(NULL AS timestamptz)"
+        if column.type == "timestamptz":
+            return str(column)
+        if column.type in ("timestamp", "date"):
+            return f"({column}::timestamp AT TIME ZONE {self._zone})"
+        if column.type in _NUMBERS:
+            return _from_number(str(column))
+        if column.type in _TEXTS:
+            matches = f"WHEN {column} ~ "
+            literal = self._db.literal
+            return f"""CASE
+                {matches}{literal(_ISO + "$")} THEN {column}::timestamp AT TIME ZONE 'UTC'
+                {matches}{literal(_ISO + _ZONE + "$")} THEN {column}::timestamptz
+                {matches}'{_DIGITS}' THEN {_from_number(f"{column}::numeric")} END"""
+        raise UsageError(
+            f"The column '{column.name}' is a {column.type}, which is not a time. "
+            f"Set {role} under [table.columns] to a column that holds one."
+        )
+
+    def due_now(self) -> tuple[str, dict[str, object]]:
+        """SQL for the present as the `due_at` column stores it, and its parameters."""
+        column = self._columns["due_at"]
+        if self._db.is_postgres and column.type not in (*_NUMBERS, *_TEXTS):
+            return (
+                "now()" if column.type == "timestamptz" else f"now() AT TIME ZONE {self._zone}",
+                {},
+            )
+        if self._sample is None:
+            self._sample = self._find_sample(column)
+        now = written_like(self._sample, self._db.now())
+        return ":now", {"now": str(now) if self._db.is_postgres else now}
+
+    def _find_sample(self, due: Column) -> object:
+        """A stored time: the column's own, or else one from a column of the same type."""
+        for column in (due, *(each for each in self._columns.values() if each.type == due.type)):
+            value = f"{column}::text" if self._db.is_postgres else column
+            filled = f"CAST({column} AS text) NOT IN ('', '0', '0.0')"
+            query = f"SELECT {value} FROM {self._table} j WHERE {filled} LIMIT 20"
+            for (sample,) in self._db.rows(query):
+                if unix_seconds(sample):
+                    return sample
+        return 1 if re.search("int|real|float|double|numeric", due.type) else ""
+
+
+def _from_number(number: str) -> str:
+    units = " ".join(
+        f"WHEN {number} < {SECONDS_BELOW * unit} THEN {number} / {unit}.0"
+        for unit in (1, 10**3, 10**6, 10**9)
+    )
+    return f"to_timestamp(CASE WHEN {number} < 0 THEN 0 {units} END)"
+
+
+def _safe_for_python(column: Column) -> str:
+    # sqlite3 fails a whole statement if it cannot decode a function's argument.
+    return f"iif(typeof({column}) = 'text', CAST({column} AS blob), {column})"

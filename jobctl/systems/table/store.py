@@ -1,0 +1,251 @@
+"""Reads and moves the rows of an application's own table."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from jobctl.backends.sql import (
+    Column,
+    Database,
+    Layout,
+    SqlStore,
+    Table,
+    health,
+    state_case,
+    waiting_case,
+)
+from jobctl.backends.sql.catalog import quote
+from jobctl.backends.store import BlindSpot, Finding, Options, Store, Traits
+from jobctl.batches import batched
+from jobctl.errors import JobctlError, UsageError
+from jobctl.model import PARKED, Job, Skip, State
+from jobctl.systems.table.clock import Clock
+from jobctl.systems.table.settings import Settings, find_column, read_settings
+
+_REASON = re.compile(
+    r"\s*(no[-_ ]?handler|undecodable|future[-_ ]?version|exhausted|crashed|expired)\b", re.I
+)
+_REASONS = {
+    State.QUARANTINED: ("no-handler", "undecodable", "future-version"),
+    State.DEAD: ("exhausted", "crashed", "expired"),
+}
+_WAITING = frozenset({State.READY, State.SCHEDULED, State.RETRYING})
+
+
+class TableStore(SqlStore):
+    def __init__(self, db: Database, namespace: str, table: Table, settings: Settings) -> None:
+        self.db = db
+        self._columns = columns = settings.columns_of(table)
+        self._clock = clock = Clock(db, table, columns)
+        labels = columns["state"].labels
+        # Postgres refuses to compare an enum with a word that it lacks.
+        self._states = {v: s for v, s in settings.states.items() if not labels or v in labels}
+        self._constants = {
+            self._settable(table, name): value for name, value in settings.requeue.items()
+        }
+        layout = Layout(
+            table=table,
+            id=columns["id"],
+            key=columns["id"],
+            payload=columns["payload"],
+            wire_name=self._text("wire_name"),
+            queue=self._text("queue"),
+            state=self._state_sql(),
+            native_state=self._text("state"),
+            token=_token(db, table),
+            version=str(columns["version"]) if "version" in columns else None,
+            attempts=self._attempts(),
+            reason=self._text("reason"),
+            error=self._text("error"),
+            due_at=clock.instant("due_at"),
+            failed_at=clock.instant("failed_at"),
+            enqueued_at=clock.instant("enqueued_at"),
+        )
+        no_ready = "No stored value means `ready`. Set one under [table.states]."
+        traits = Traits(
+            "table",
+            namespace,
+            runs_after_requeue="a fresh retry budget"
+            if "attempts" in columns
+            else "as many runs as the application gives it",
+            can_reset_attempts="attempts" in columns,
+            refuses_writes=db.refuses_writes or (None if self._values({State.READY}) else no_ready),
+        )
+        super().__init__(db, layout, traits)
+
+    def _settable(self, table: Table, name: str) -> Column:
+        column = find_column(table, name) or self._columns.get(name)
+        if column is None:
+            raise UsageError(f"[table.requeue] sets '{name}', but {table.name} has no such column.")
+        if column in (self._columns[role] for role in ("id", "payload", "state")):
+            raise UsageError(f"[table.requeue] may not set '{name}'. Remove it.")
+        return column
+
+    def _text(self, role: str) -> str:
+        return f"CAST({self._columns.get(role, 'NULL')} AS text)"
+
+    def _attempts(self) -> str:
+        column = self._columns.get("attempts")
+        if column is None:
+            return "CAST(NULL AS integer)"
+        return str(column) if column.is_integer else f"CAST({column} AS bigint)"
+
+    def _values(self, states: Collection[State]) -> list[str]:
+        return [value for value, state in self._states.items() if state in states]
+
+    def _is(self, states: Collection[State]) -> str:
+        column = self._columns["state"]
+        stored = column if column.labels else self._text("state")
+        values = ", ".join(map(self.db.literal, self._values(states)))
+        return f"{stored} IN ({values})" if values else "false"
+
+    def _state_sql(self) -> str:
+        is_later = f"{self._clock.instant('due_at')} > {self.db.now_sql}"
+        return state_case(
+            (self._is({State.READY}), waiting_case(is_later, self._attempts())),
+            *((self._is({state}), state) for state in reversed(State) if state is not State.READY),
+        )
+
+    def holding(self, states: frozenset[State]) -> str:
+        wanted = states | {State.READY} if states & _WAITING else states
+        return f"({self._is(set(State) - wanted)}) IS NOT TRUE"
+
+    def unknown_state(self, native_states: Sequence[str]) -> JobctlError:
+        return UsageError(
+            f"The table '{self.layout.table.name}' has jobs in a state that is not mapped: "
+            f"{', '.join(native_states)}. Add each under [table.states] in jobctl.toml, "
+            'as in ready = ["new"] or done = ["ok"].'
+        )
+
+    def complete(self, job: Job, extras: Sequence[Any]) -> None:
+        if job.reason and not re.fullmatch(r"[A-Za-z_-]{1,40}", job.reason):
+            # Prose can quote values, so it is masked as an error is.
+            job.reason, job.error = None, ": ".join(filter(None, (job.reason, job.error)))
+        if job.state not in PARKED:
+            job.reason = None
+        elif not job.reason and (start := _REASON.match(job.error or "")):
+            job.reason = _reason(job.state, start[1])
+
+    def move(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
+        columns, db = self._columns, self.db
+        parameters: dict[str, Any] = {"ready": self._ready_value()}
+        changes = {columns["state"]: ":ready"}
+        if "attempts" in columns:
+            changes[columns["attempts"]] = "0"
+        if "due_at" in columns:
+            changes[columns["due_at"]], now = self._clock.due_now()
+            parameters |= now
+        if "failed_at" in columns and not columns["failed_at"].required:
+            changes[columns["failed_at"]] = "NULL"
+        for number, (column, value) in enumerate(self._constants.items()):
+            changes[column] = f":c{number}"
+            is_native = not db.is_postgres and isinstance(value, int | float)
+            parameters[f"c{number}"] = value if is_native else str(value)
+        assignments = ", ".join(f"{quote(column.name)} = {sql}" for column, sql in changes.items())
+        # A SQLite table may ask that a conflict delete the other row.
+        update = "UPDATE" if db.is_postgres else "UPDATE OR ABORT"
+        moved = db.rows(
+            f"{update} {self.layout.table} AS j SET {assignments} WHERE {self.chosen} RETURNING 1",
+            ids=self.ids(jobs),
+            **parameters,
+        )
+        if len(moved) == len(jobs):
+            return {}
+        # A trigger can decline an update without an error.
+        return {job_id: Skip.PROTECTED for job_id, s in self.states(jobs).items() if s in PARKED}
+
+    def _ready_value(self) -> str | int:
+        value = self._values({State.READY})[0]
+        # A SQLite column with no type would keep digits as text.
+        is_number = not self._columns["state"].type and re.fullmatch("-?[0-9]{1,18}", value)
+        return int(value) if is_number else value
+
+    def protections(self) -> Mapping[str, str]:
+        return {
+            f"{table.name}.{column} refers to it": (
+                f"EXISTS (SELECT 1 FROM {table} r WHERE r.{quote(column)} = j.{quote(refers_to)})"
+            )
+            for table, column, refers_to in self.layout.table.referrers
+        }
+
+    def blind_spots(self) -> list[BlindSpot]:
+        spots = super().blind_spots()
+        if "enqueued_at" not in self._columns:
+            what = "The table does not show when jobs were enqueued, so producers may be active."
+            spots.append(BlindSpot("other", what, "Set enqueued_at under [table.columns]."))
+        if self._values({State.FAILED}):
+            what = "A `failed` row does not say whether the job reached its handler."
+            remedy = "Have the worker store quarantined or dead, and map them in [table.states]."
+            spots.append(BlindSpot("causes", what, remedy))
+        return spots
+
+    def examine(self) -> list[Finding]:
+        db, table, columns = self.db, self.layout.table, self._columns
+        mapped = ", ".join(
+            role if role == column.name else f"{role} = {column.name}"
+            for role, column in columns.items()
+        )
+        return [
+            health.server(db),
+            Finding("system", "ok", f"The table {table.name}, with the columns {mapped}"),
+            *health.privileges(db, read=[table], requeue=[(table, "UPDATE")]),
+            *health.missing_index(db, table, columns["id"], "each page of jobs"),
+            *health.missing_index(db, table, columns["wire_name"], "a drain check"),
+        ]
+
+
+@lru_cache(256)
+def _reason(state: State, spelling: str) -> str | None:
+    letters = re.sub("[-_ ]", "", spelling.lower())
+    return next((w for w in _REASONS.get(state, ()) if w.replace("-", "") == letters), None)
+
+
+def _token(db: Database, table: Table) -> str:
+    """Any write to the row changes it, whichever columns the table has."""
+    if db.is_postgres:
+        return "md5(CAST(ROW(j.*) AS text))" if table.is_view else "j.xmin::text"
+    values = [f"CAST({column} AS blob)" for column in table.columns.values()]
+    digests = (f"jobctl_digest({', '.join(some)})" for some in batched(values, 100))
+    return " || ".join(digests)
+
+
+def detect(db: Database, namespace: str | None, options: Options) -> list[str]:
+    settings = read_settings(options.table)
+    tables = _candidates(db, namespace, settings)
+    found = [space for space, table in tables.items() if not settings.missing_from(table)]
+    if tables and not found and not settings.is_default:
+        table = next(iter(tables.values()))
+        raise UsageError(
+            f"The table '{table.name}' has no column {', '.join(settings.missing_from(table))}. "
+            f"Map jobctl's names under [table.columns] to these: {', '.join(table.columns)}."
+        )
+    return found
+
+
+def attach(db: Database, namespace: str, options: Options) -> Store:
+    settings = read_settings(options.table)
+    return TableStore(db, namespace, _candidates(db, namespace, settings)[namespace], settings)
+
+
+def _candidates(db: Database, namespace: str | None, settings: Settings) -> dict[str, Table]:
+    name = settings.name
+    if "." in name and not db.tables_named(name, None):
+        schema, _, name = name.partition(".")
+        namespace = schema if namespace is None else namespace
+    if db.is_postgres:
+        tables = db.tables_named(name, namespace) or db.tables_named(name.lower(), namespace)
+        return {table.schema: table for table in tables}
+    name = name.lower()
+    by_prefix = {
+        table.name[: -len(name)].removesuffix("_") or "main": table
+        for table in db.tables
+        if table.name.lower() == name or table.name.lower().endswith(f"_{name}")
+    }
+    # A table that the user has described is that very table, and not a look-alike.
+    wanted = namespace or (None if settings.is_default else "main")
+    return {
+        prefix: table
+        for prefix, table in by_prefix.items()
+        if wanted is None or prefix.lower() == wanted.lower()
+    }
