@@ -14,6 +14,7 @@ from jobctl.registry.registry import Registry
 from jobctl.systems.celery.guard.guard import Guard
 from jobctl.systems.celery.guard.receiving import consumer_step
 from jobctl.systems.celery.guard.sending import guard_sending, stamp_schedules
+from jobctl.systems.celery.releases import require_supported
 
 # What the guard uses beyond the documented interfaces.
 HOOKS = (
@@ -29,6 +30,7 @@ HOOKS = (
 
 def install(app: Any, registry: Registry | None = None) -> None:
     """Guard the workers of a Celery app, and what it enqueues. Call it where the app is made."""
+    require_supported()
     if not isinstance(app, celery.Celery):
         raise UsageError(f"install() takes a Celery app, not a {type(app).__name__}.")
     for library, owner, names in HOOKS:
