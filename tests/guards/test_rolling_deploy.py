@@ -3,7 +3,8 @@ from contextlib import closing
 import pytest
 
 from tests.guards.rolling_deploy import rolling_deploy
-from tests.guards.sites import DramatiqSite, ProcrastinateSite, RqSite
+from tests.guards.rq_site import RqSite
+from tests.guards.sites import DramatiqSite, ProcrastinateSite
 
 
 @pytest.mark.slow
