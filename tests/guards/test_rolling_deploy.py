@@ -2,9 +2,10 @@ from contextlib import closing
 
 import pytest
 
+from tests.guards.procrastinate_site import ProcrastinateSite
 from tests.guards.rolling_deploy import rolling_deploy
 from tests.guards.rq_site import RqSite
-from tests.guards.sites import DramatiqSite, ProcrastinateSite
+from tests.guards.sites import DramatiqSite
 
 
 @pytest.mark.slow
