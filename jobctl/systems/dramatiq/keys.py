@@ -5,7 +5,7 @@ from os import fsencode
 # What follows a queue's name in the keys of its three parts.
 READY, DELAYED, DEAD = b"", b".DQ", b".XQ"
 MESSAGES, CLAIMS, HEARTBEATS = b".msgs", b"__acks__.", b"__heartbeats__"
-# A guard adds this to a dead letter's score, which keeps it from Dramatiq's sweep for 3,000 years.
+# A guard adds this to a quarantined letter's score, to keep it from the sweep for 3,000 years.
 KEPT = 10**14
 
 

@@ -14,7 +14,8 @@ from jobctl.backends.redis.records import (
 from jobctl.backends.store import Record
 from jobctl.model import Job, Skip
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, KEPT, READY
-from jobctl.systems.dramatiq.reading import Place, Source, parking_of
+from jobctl.systems.dramatiq.parkings import parking_of
+from jobctl.systems.dramatiq.reading import Place, Source
 
 REQUEUE_COMMANDS = ("HSET", "HDEL", "ZREM", "RPUSH")
 

@@ -31,6 +31,7 @@ from jobctl.model import (
 from jobctl.spill import IdTally
 from jobctl.systems.dramatiq import messages
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, KEPT, READY, Keys
+from jobctl.systems.dramatiq.parkings import parking_of
 from jobctl.systems.dramatiq.survey import Survey
 
 # Dramatiq's default heartbeat_timeout.
@@ -358,9 +359,3 @@ class Reading:
 def _job_id(message: messages.Fields, field: bytes) -> str:
     known = message.get("message_id")
     return messages.plain(known) if known and type(known) is str else text(field)
-
-
-def parking_of(score: bytes | None, record: bytes | None) -> Parking | None:
-    """A guard's record, if it is of this parking and not of an earlier one."""
-    parking = Parking.load(record) if score and record else None
-    return parking if parking and float(score or 0) == parking.at + KEPT else None

@@ -13,7 +13,8 @@ from jobctl.formats.guard import from_milliseconds
 from jobctl.model import Count, Entry, Job, Selection, Skip, State, Traffic, Unreadable
 from jobctl.systems.dramatiq import messages, moves
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, READY, Keys
-from jobctl.systems.dramatiq.reading import Place, Reading, Source, parking_of
+from jobctl.systems.dramatiq.parkings import parking_of
+from jobctl.systems.dramatiq.reading import Place, Reading, Source
 from jobctl.systems.dramatiq.survey import Survey
 from jobctl.systems.dramatiq.tracking import Tracker
 from jobctl.values import counted, duration, known_keys, spoken
