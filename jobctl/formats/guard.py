@@ -19,11 +19,13 @@ FORMAT = 1
 # a version that cannot be read is 0.
 LEDGER_KEY = "jobctl:guard"
 MEASURES = ("enqueued", "dequeued", "enqueued_at", "dequeued_at")
+# A hash of the jobs that a guard could not keep. `HOUR:NAME` holds `NUMBER:TIME`, with the hour
+# since 1970 and the time of the last one.
+DROPPED_KEY = "jobctl:dropped"
 
-# RQ: a field of the job's own hash.
-RQ_FIELD = "jobctl_parking"
-# Procrastinate: tables beside its own.
-GUARD_TABLE, TRAFFIC_TABLE, PARKED_TABLE = "jobctl_guard", "jobctl_traffic", "jobctl_parked"
+# Names come from the wire, so there may be no end to them. Past this many, or where a name cannot
+# be read, jobs are counted under OTHER_NAMES, which may therefore stand for any name.
+MOST_NAMES, OTHER_NAMES = 10_000, "(other names)"
 
 _LONGEST_TEXT = 16_000
 

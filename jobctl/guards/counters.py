@@ -14,13 +14,14 @@ from dataclasses import dataclass
 from multiprocessing.util import Finalize
 from typing import NamedTuple
 
-from jobctl.formats.guard import storable
+from jobctl.formats.guard import MOST_NAMES, OTHER_NAMES, storable
 from jobctl.guards.gate import log
 
 _FLUSH_EVERY = 1.0
 # The lull, in seconds. A dequeue is only a second witness, for producers that have no guard.
 _ENQUEUE_LULL, _DEQUEUE_LULL = 2.0, 30.0
 _NEVER = float("-inf")
+_LONGEST_NAME = 1000
 
 
 class Increment(NamedTuple):
@@ -55,17 +56,18 @@ class Counters:
 
     def _reset(self) -> None:
         self._tallies: dict[tuple[str, int | None], _Tally] = {}
-        self._lock, self._writing = threading.Lock(), threading.Lock()
+        # Re-entrant for a signal handler that enqueues, and for gevent where it patches late.
+        self._lock, self._writing = threading.RLock(), threading.Lock()
         self._is_watched = self._is_failing = False
 
     def enqueued(self, name: str, version: int | None) -> None:
         if self.note_enqueue(name, version):
-            self.flush()
+            self._flush_aside()
 
     def dequeued(self, name: str, version: int | None, enqueued_at: float | None = None) -> None:
         """`enqueued_at` is the Unix time at which the job was made, where it says so."""
         if self.note_dequeue(name, version, enqueued_at):
-            self.flush()
+            self._flush_aside()
 
     def note_enqueue(self, name: str, version: int | None) -> bool:
         """Count without writing. True if the caller must now `flush`."""
@@ -91,7 +93,16 @@ class Counters:
             return not (self._is_watched or self._watch())
 
     def _start(self, name: str, version: int | None) -> _Tally:
+        if len(self._tallies) >= MOST_NAMES or len(name) > _LONGEST_NAME:
+            name, version = OTHER_NAMES, None
         return self._tallies.setdefault((name, version), _Tally())
+
+    def _flush_aside(self) -> None:
+        """A time limit is raised in the caller's thread, and must not pass for a failed write."""
+        if writer := _started(self.flush):
+            writer.join(_ENQUEUE_LULL)
+        else:
+            self.flush()
 
     def flush(self) -> None:
         """Write what is buffered. Never raises: after a failure it is kept, and tried again."""
@@ -108,7 +119,7 @@ class Counters:
 
     def _take_note(self) -> list[tuple[_Tally, Increment]]:
         now, pending = time.time(), []
-        for (name, version), tally in self._tallies.items():
+        for (name, version), tally in list(self._tallies.items()):
             if tally.enqueued:
                 tally.told_enqueue = tally.enqueued_at
             if tally.dequeued:
@@ -144,22 +155,29 @@ class Counters:
 
     def _watch(self) -> bool:
         """Have a thread flush soon. False if there can be none, as when Python is exiting."""
-        if _exit.has_begun:
-            return False
         if not self._is_watched:
-            try:
-                _exit.arrange()
-                threading.Thread(target=self._flush_soon, name="jobctl", daemon=True).start()
-            except RuntimeError:
-                return False
-            self._is_watched = True
-        return True
+            self._is_watched = True  # first, since starting a greenlet lets others run
+            if not _started(self._flush_soon):
+                self._is_watched = False
+        return self._is_watched and not _exit.has_begun
 
     def _flush_soon(self) -> None:
         time.sleep(_FLUSH_EVERY)
         with self._lock:
             self._is_watched = False
         self.flush()
+
+
+def _started(work: Callable[[], None]) -> threading.Thread | None:
+    if _exit.has_begun:
+        return None
+    _exit.arrange()
+    thread = threading.Thread(target=work, name="jobctl", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread
 
 
 class _Exit:

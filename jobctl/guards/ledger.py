@@ -1,9 +1,19 @@
-"""What every guard on Redis keeps there: its mark, its counters and how long a job has waited."""
+"""What every guard on Redis keeps there: its mark, its counts and how long a job has waited."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from jobctl.formats.guard import FORMAT, LEDGER_KEY, storable
+import redis
+
+from jobctl.formats.guard import (
+    DROPPED_KEY,
+    FORMAT,
+    LEDGER_KEY,
+    MEASURES,
+    MOST_NAMES,
+    OTHER_NAMES,
+    storable,
+)
 from jobctl.guards import gate
 from jobctl.guards.counters import Counters, Increment
 from jobctl.guards.gate import Refusal, log
@@ -17,7 +27,7 @@ local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 # numbers and its two ages in milliseconds ('' for none).
 _ADD = (
     _NOW
-    + """
+    + f"""
 local function raise(field, value)
   if value > (tonumber(redis.call('HGET', KEYS[1], field)) or 0) then
     redis.call('HSET', KEYS[1], field, string.format('%d', value))
@@ -26,12 +36,42 @@ end
 raise('format', tonumber(ARGV[1]))
 if ARGV[2] == '1' then raise('worker', now) end
 for at = 3, #ARGV, 5 do
-  for offset, measure in ipairs({'enqueued', 'dequeued'}) do
+  local name = ARGV[at]
+  if redis.call('HLEN', KEYS[1]) >= {MOST_NAMES * len(MEASURES)}
+    and not redis.call('HGET', KEYS[1], 'enqueued:' .. name) then name = '0:{OTHER_NAMES}' end
+  for offset, measure in ipairs({{'enqueued', 'dequeued'}}) do
     local age = tonumber(ARGV[at + offset + 2])
-    redis.call('HINCRBY', KEYS[1], measure .. ':' .. ARGV[at], ARGV[at + offset])
-    if age then raise(measure .. '_at:' .. ARGV[at], now - age) end
+    redis.call('HINCRBY', KEYS[1], measure .. ':' .. name, ARGV[at + offset])
+    if age then raise(measure .. '_at:' .. name, now - age) end
   end
 end
+"""
+)
+
+_DROPS_HOURS, _DROPS_FIELDS = 48, 1000
+
+# ARGV: for each name, itself, its number and the age of the last in milliseconds. Jobs are dropped
+# when Redis is full, and a script that has begun with a removal may still write then.
+_DROP = (
+    _NOW
+    + f"""
+local hour = math.floor(now / 3600000)
+redis.call('HDEL', KEYS[1], '')
+for _, field in ipairs(redis.call('HKEYS', KEYS[1])) do
+  if (tonumber(field:match('^%d+')) or 0) < hour - {_DROPS_HOURS} then
+    redis.call('HDEL', KEYS[1], field)
+  end
+end
+for at = 1, #ARGV, 3 do
+  local field = hour .. ':' .. ARGV[at]
+  if redis.call('HLEN', KEYS[1]) >= {_DROPS_FIELDS} and not redis.call('HGET', KEYS[1], field) then
+    field = hour .. ':{OTHER_NAMES}'
+  end
+  local number, last = (redis.call('HGET', KEYS[1], field) or ''):match('^(%d+):(%d+)$')
+  last = math.max(tonumber(last) or 0, now - ARGV[at + 2])
+  redis.call('HSET', KEYS[1], field, string.format('%d:%d', (number or 0) + ARGV[at + 1], last))
+end
+redis.call('EXPIRE', KEYS[1], {_DROPS_HOURS * 3600})
 """
 )
 
@@ -45,14 +85,21 @@ return now - since
 """
 )
 _MARK_LIFE = 86400  # seconds; it must outlast a long queue
+_NEARLY_FULL = 0.9  # of maxmemory
+_TURN = 5  # seconds that a thread waits for the ledger's connection
 
 
 class Ledger:
-    """`client` is a redis-py client that adds no prefix, and `prefix` ends as the queue's does."""
+    """`client` is a redis-py client that adds no prefix, and `prefix` ends as the queue's does.
+
+    A ledger opens one connection of its own, on first use, because the application's pool may have
+    none to spare. So keep one ledger for each server and prefix in a process.
+    """
 
     def __init__(self, client: Any, prefix: str) -> None:
-        self._client, self._prefix = client, prefix
-        self.counters = Counters(self._add)
+        self._client, self._prefix = client and _with_one_connection(client), prefix
+        self.counters, self._drops = Counters(self._add), Counters(self._add_drops)
+        self._may_ask_info = True
 
     def announce(self) -> None:
         """Call when a worker starts, so that jobctl knows of the guard before the first job."""
@@ -70,6 +117,37 @@ class Ledger:
             words += [f"{version}:{name}", enqueued, dequeued]
             words += ["" if age is None else int(age * 1000) for age in ages]
         self._client.eval(_ADD, 1, self._prefix + LEDGER_KEY, *words)
+
+    def is_nearly_full(self) -> bool:
+        """Whether Redis uses over 90% of its `maxmemory`. One round trip, and it never raises.
+
+        A user who is denied INFO learns only whether Redis refuses writes already.
+        """
+        try:
+            if self._may_ask_info:
+                memory = self._client.info("memory")
+                used = memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)
+                return bool(0 < memory.get("maxmemory", 0) * _NEARLY_FULL < used)
+            self._client.set(f"{self._prefix}jobctl:absent", "", xx=True)  # stores nothing
+        except redis.ResponseError as error:
+            if not self._may_ask_info:
+                return "maxmemory" in str(error)
+            if "info" in str(error).lower():  # denied or renamed, and not just busy
+                self._may_ask_info = False
+                return self.is_nearly_full()
+        except Exception as error:
+            log.warning("Redis did not say how full it is: %r", error)
+        return False
+
+    def dropped(self, name: str | None) -> None:
+        """Count a job that the guard could not keep, for `jobctl check`. Never raises."""
+        self._drops.dequeued(name or OTHER_NAMES, None)
+
+    def _add_drops(self, increments: Sequence[Increment]) -> None:
+        words: list[int | str] = []
+        for each in increments:
+            words += [each.name, each.dequeued, int((each.dequeued_ago or 0) * 1000)]
+        self._client.eval(_DROP, 1, self._prefix + DROPPED_KEY, *words)
 
     def delay(self, job_id: str, refusal: Refusal) -> float | None:
         """Seconds to put a refused job off, or None to quarantine it. Never raises.
@@ -89,6 +167,14 @@ class Ledger:
         return refusal.delay(waited)
 
 
+def _with_one_connection(client: Any) -> Any:
+    pool = client.connection_pool
+    own: Any = redis.BlockingConnectionPool
+    return redis.Redis(
+        connection_pool=own(1, _TURN, pool.connection_class, **pool.connection_kwargs)
+    )
+
+
 class NoLedger(Ledger):
     """For the in-memory broker of an application's own tests."""
 
@@ -97,3 +183,8 @@ class NoLedger(Ledger):
 
     def _add(self, increments: Sequence[Increment]) -> None:
         pass
+
+    _add_drops = _add
+
+    def is_nearly_full(self) -> bool:
+        return False

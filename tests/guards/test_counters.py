@@ -1,16 +1,24 @@
+import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import redis
 
-from jobctl.guards.counters import Counters
+from jobctl.backends.address import parse_address
+from jobctl.backends.redis.ledger import GuardLedger
+from jobctl.backends.redis.server import RedisServer
+from jobctl.formats.guard import MOST_NAMES, OTHER_NAMES
+from jobctl.guards.counters import Counters, flush_all
 from jobctl.guards.gate import Refusal
 from jobctl.guards.ledger import Ledger
 from jobctl.model import Verdict
-from tests.support.servers import wait_for
+from tests.support.servers import Redis, wait_for
 
 PRODUCER = """
 import multiprocessing, os, sys, redis
@@ -91,3 +99,105 @@ def test_the_hour_runs_from_the_first_put_off_and_starts_again_after_it(client):
     client.decrby("q:jobctl:put-off:id", 1800_000)
     assert ledger.delay("id", future) is None
     assert ledger.delay("id", future) == 1
+
+
+def dropped(url, hours=24):
+    with closing(RedisServer(parse_address(url), 30)) as server:
+        found = GuardLedger(server, b"q:").dropped(datetime.now(UTC) - timedelta(hours=hours))
+    return {each.wire_name: each.number for each in found}
+
+
+def test_dropped_jobs_are_counted_by_name_and_forgotten_after_two_days(client, redis_url):
+    ledger, hour = Ledger(client, "q:"), int(time.time() // 3600)
+    for age in (3, 30, 60):
+        client.hset("q:jobctl:dropped", f"{hour - age}:a:b", f"{age}:{(hour - age) * 3600_000}")
+
+    for name in ("a:b", "a:b", None):
+        ledger.dropped(name)
+
+    wait_for(lambda: dropped(redis_url) == {"a:b": 5, None: 1})
+    assert dropped(redis_url, hours=100) == {"a:b": 35, None: 1}
+    assert 0 < client.ttl("q:jobctl:dropped") <= 48 * 3600
+    assert client.keys() == ["q:jobctl:dropped"]
+
+
+def test_names_are_bounded_in_the_store_and_no_job_goes_uncounted(client, redis_url):
+    hour = int(time.time() // 3600)
+    client.hset("q:jobctl:dropped", mapping={f"{hour}:{n}": "0:0" for n in range(1000)})
+    client.hset("q:jobctl:guard", mapping={f"enqueued:1:{n}": 0 for n in range(4 * MOST_NAMES)})
+    ledger = Ledger(client, "q:")
+
+    for name in ("7", "new", "newer"):
+        ledger.counters.enqueued(name, 1)
+    ledger.dropped("new")
+
+    fields = ["enqueued:1:7", "enqueued:1:new", f"enqueued:0:{OTHER_NAMES}"]
+    wait_for(lambda: client.hmget("q:jobctl:guard", fields) == ["1", None, "2"])
+    wait_for(lambda: dropped(redis_url) == {None: 1})
+
+
+def test_names_are_bounded_in_memory():
+    writes = []
+    counters = Counters(writes.extend)
+
+    for name in ("x" * 5000, *map(str, range(MOST_NAMES + 50))):
+        counters.note_dequeue(name, 1)
+    counters.flush()
+
+    assert len(writes) == MOST_NAMES
+    assert [each.dequeued for each in writes if each.name == OTHER_NAMES] == [52]
+
+
+def test_a_full_redis_is_noticed_with_or_without_info_and_still_counts_what_is_dropped():
+    with Redis() as server, redis.Redis.from_url(server.url()) as admin:
+        admin.execute_command("ACL SETUSER app on nopass ~* +@all -info")
+        limited = Ledger(redis.Redis("127.0.0.1", server.port, username="app", password="x"), "q:")
+        ledger = Ledger(admin, "q:")
+        admin.set("ballast", bytes(20 << 20))
+        used, answers = admin.info("memory")["used_memory"], []
+        for limit in (0, used * 2, int(used * 1.06), used // 2):
+            admin.config_set("maxmemory", limit)
+            answers.append((ledger.is_nearly_full(), limited.is_nearly_full()))
+        limited.dropped("a")
+        flush_all()
+
+        assert answers == [(False, False), (False, False), (True, False), (True, True)]
+        assert dropped(server.url()) == {"a": 1}
+    assert not ledger.is_nearly_full()
+
+
+@pytest.mark.parametrize("kind", [redis.ConnectionPool, redis.BlockingConnectionPool])
+def test_a_ledger_takes_one_connection_and_none_from_the_applications_pool(client, redis_url, kind):
+    application = redis.Redis(
+        connection_pool=kind.from_url(redis_url, max_connections=1, client_name="app")
+    )
+    ledger = Ledger(application, "q:")
+
+    with application.pipeline() as busy, ThreadPoolExecutor(8) as threads:
+        busy.watch("anything")
+        list(threads.map(lambda n: ledger.counters.enqueued(str(n), 1), range(8)))
+        wait_for(
+            lambda: (
+                client.hmget("q:jobctl:guard", [f"enqueued:1:{n}" for n in range(8)]) == ["1"] * 8
+            )
+        )
+        assert [each["name"] for each in client.client_list()].count("app") == 2
+    application.connection_pool.disconnect()
+    ledger._client.connection_pool.disconnect()
+
+
+def test_a_time_limit_that_strikes_during_a_write_reaches_the_job():
+    def time_is_up(*_):
+        raise TimeoutError
+
+    def write(_):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        assert noticed.wait(60)
+
+    noticed, before = threading.Event(), signal.signal(signal.SIGUSR1, time_is_up)
+    try:
+        with pytest.raises(TimeoutError):
+            Counters(write).enqueued("a", 1)
+    finally:
+        noticed.set()
+        signal.signal(signal.SIGUSR1, before)

@@ -3,11 +3,18 @@
 from collections import defaultdict
 from datetime import datetime
 
-from jobctl.backends.redis.server import RedisServer, text
+from jobctl.backends.redis.server import RedisServer, pairs, text
 from jobctl.backends.store import Finding
 from jobctl.backends.wording import guard_finding
-from jobctl.formats.guard import LEDGER_KEY, MEASURES, from_milliseconds, require_known
-from jobctl.model import Traffic
+from jobctl.formats.guard import (
+    DROPPED_KEY,
+    LEDGER_KEY,
+    MEASURES,
+    OTHER_NAMES,
+    from_milliseconds,
+    require_known,
+)
+from jobctl.model import Dropped, Traffic
 
 
 class GuardLedger:
@@ -15,6 +22,7 @@ class GuardLedger:
 
     def __init__(self, server: RedisServer, prefix: bytes) -> None:
         self._server, self._key = server, prefix + LEDGER_KEY.encode()
+        self._drops = prefix + DROPPED_KEY.encode()
 
     def last_worker(self) -> datetime | None:
         """When a guarded worker last started or took a job. None if there has been none."""
@@ -44,6 +52,22 @@ class GuardLedger:
                 from_milliseconds(row.get("dequeued_at")),
             )
             for (name, version), row in sorted(rows.items())
+        ]
+
+    def dropped(self, since: datetime) -> list[Dropped]:
+        """What guards could not keep. They count by the hour, so some may be that much older."""
+        hours: dict[str, list[tuple[int, datetime]]] = defaultdict(list)
+        for field, value in pairs(self._server.call("HGETALL", self._drops)).items():
+            number, _, stamp = value.partition(b":")
+            if (last := from_milliseconds(stamp)) and last >= since:
+                hours[text(field.partition(b":")[2])].append((_number(number), last))
+        return [
+            Dropped(
+                None if name == OTHER_NAMES else name,
+                sum(number for number, _ in rows),
+                max(last for _, last in rows),
+            )
+            for name, rows in sorted(hours.items())
         ]
 
 

@@ -4,8 +4,9 @@ from datetime import datetime
 
 from jobctl.backends.sql import Database, Table
 from jobctl.backends.sql.times import from_unix
-from jobctl.formats.guard import GUARD_TABLE, PARKED_TABLE, TRAFFIC_TABLE, require_known
+from jobctl.formats.guard import require_known
 from jobctl.model import State, Traffic
+from jobctl.systems.procrastinate.guard_names import GUARD_TABLE, PARKED_TABLE, TRAFFIC_TABLE
 
 
 class Guard:

@@ -27,7 +27,6 @@ from rq.timeouts import BaseTimeoutException
 from rq.utils import now, utcformat
 from rq.worker.base import BaseWorker
 
-from jobctl.formats.guard import RQ_FIELD
 from jobctl.formats.payload import VERSION_HEADER, VERSION_KEY
 from jobctl.formats.pickles import load_pickle
 from jobctl.guards.counters import flush_all
@@ -36,6 +35,7 @@ from jobctl.guards.ledger import Ledger
 from jobctl.model import Call, Verdict
 from jobctl.registry.registry import Registry, Undecodable
 from jobctl.registry.signatures import Signature
+from jobctl.systems.rq.keys import PARKING_FIELD
 from jobctl.values import registry_specs
 
 __all__ = ["Guard", "Queue", "SimpleWorker", "Worker", "register_cron"]
@@ -255,7 +255,7 @@ class Guard(BaseWorker):
         times = [utcformat(each) if each else "" for each in (job.enqueued_at, job.ended_at)]
         parking = error.refusal.parking(times=times)
         with self.connection.pipeline() as pipeline:
-            pipeline.hset(job.key, RQ_FIELD, parking.dump())
+            pipeline.hset(job.key, PARKING_FIELD, parking.dump())
             job.set_status(JobStatus.FAILED, pipeline=pipeline)
             job._handle_failure("".join(traceback.format_exception(error)), pipeline, self.name)
             self.cleanup_execution(job, pipeline=pipeline, execution=execution)

@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from os import fsencode
 
 PARKED_STATUSES = (b"failed", b"stopped")
+PARKING_FIELD = "jobctl_parking"  # the guard's record, in the job's own hash
 
 
 class Keys:

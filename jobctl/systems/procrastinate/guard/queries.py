@@ -1,6 +1,7 @@
 """The guard's tables and statements. Names resolve by search_path, as Procrastinate's own do."""
 
-from jobctl.formats.guard import FORMAT, GUARD_TABLE, PARKED_TABLE, TRAFFIC_TABLE
+from jobctl.formats.guard import FORMAT
+from jobctl.systems.procrastinate.guard_names import GUARD_TABLE, PARKED_TABLE, TRAFFIC_TABLE
 
 # Beside procrastinate_jobs. Whoever may read or change jobs may do the same here, so that neither
 # producers nor jobctl need a new grant.
