@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from jobctl.registry.declarations import decodes, extra_keywords, passes_arguments
     from jobctl.registry.registry import FutureVersion, NoHandler, Registry, Undecodable
 else:
 
@@ -15,4 +16,12 @@ else:
         return getattr(registry, name)
 
 
-__all__ = ["FutureVersion", "NoHandler", "Registry", "Undecodable"]
+__all__ = [
+    "FutureVersion",
+    "NoHandler",
+    "Registry",
+    "Undecodable",
+    "decodes",
+    "extra_keywords",
+    "passes_arguments",
+]

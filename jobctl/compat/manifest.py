@@ -48,16 +48,48 @@ class Parameters(_Record):
     positional_only: int = 0
     more_positional: bool = False
     more_keywords: bool = False
-    drops_keywords: bool = False
-    decorated: bool = False
+    extra_keywords: list[str] = []
+    decodes: bool = False
     enforced: list[str] = []
+    # Neither of these says whether a stored job fits, so a change to one alone outdates no file.
+    decorated: bool = False
+    drops_keywords: bool = False  # written for releases that know no `extra_keywords`
+
+    def __eq__(self, other: object) -> bool:
+        aside = {"decorated", "drops_keywords"}
+        return isinstance(other, Parameters) and (
+            self.model_dump(exclude=aside) == other.model_dump(exclude=aside)
+        )
+
+    @classmethod
+    def of(cls, signature: Signature) -> "Parameters":
+        return cls(
+            types={name: schemas.freeze(each) for name, each in signature.types.items()},
+            required=sorted(signature.required),
+            positional=list(signature.positional),
+            positional_only=signature.positional_only,
+            more_positional=signature.more_positional,
+            more_keywords=signature.more_keywords,
+            extra_keywords=sorted(signature.extra_keywords),
+            decodes=signature.decodes,
+            enforced=sorted(signature.enforced),
+            decorated=not signature.is_certain,
+            drops_keywords=signature.more_keywords and not signature.extra_keywords,
+        )
 
     def signature(self) -> Signature:
-        own: dict[str, Any] = dict(self)
-        own["hints"] = {name: schemas.resolve(each) for name, each in own.pop("types").items()}
-        own["required"] = frozenset(self.required)
-        own["enforced"] = dict.fromkeys(self.enforced, _cannot_validate)
-        return Signature(**own)
+        return Signature(
+            hints={name: schemas.resolve(each) for name, each in self.types.items()},
+            required=frozenset(self.required),
+            positional=self.positional,
+            positional_only=self.positional_only,
+            more_positional=self.more_positional,
+            more_keywords=self.more_keywords,
+            extra_keywords=frozenset(self.extra_keywords),
+            decodes=self.decodes,
+            intermediary="a decorator or hook" if self.decorated else None,
+            enforced=dict.fromkeys(self.enforced, _cannot_validate),
+        )
 
 
 def _cannot_validate(*_: object) -> None:
@@ -163,17 +195,9 @@ def _entry(contract: Contract | None, handler: Handler | None) -> Entry:
         entry.versions = dict.fromkeys(contract.versions)
         entry.versions[contract.version] = schemas.freeze(contract.model.schema)
         entry.retired = sorted(contract.model.retired)
-    if handler and (signature := handler.signature):
-        entry.handler = Parameters(
-            **{key: getattr(signature, key) for key in _AS_THEY_ARE},
-            required=sorted(signature.required),
-            enforced=sorted(signature.enforced),
-        )
-        entry.handler.types = {key: schemas.freeze(each) for key, each in signature.types.items()}
+    if handler and handler.signature:
+        entry.handler = Parameters.of(handler.signature)
     return entry
-
-
-_AS_THEY_ARE = Parameters.model_fields.keys() - {"types", "required", "enforced"}
 
 
 def as_registry(manifest: Manifest) -> Recorded:

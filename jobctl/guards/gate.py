@@ -17,6 +17,7 @@ from jobctl.registry import calls, schemas
 from jobctl.registry.contract import Contract
 from jobctl.registry.failures import FutureVersion, PayloadError, Undecodable, ruling_on
 from jobctl.registry.registry import Registry
+from jobctl.registry.running import RunningJob
 from jobctl.registry.signatures import Signature
 
 log = logging.getLogger("jobctl.guards")
@@ -120,6 +121,20 @@ class Gate:
                 return self._contracts.setdefault(name, contract)
         return None
 
+    def main_name(self, name: str) -> str:
+        """The name that an alias in the registry stands for. Any other name is its own."""
+        contract = self.contract(name)
+        return contract.name if contract else name
+
+    def running(
+        self, name: str, call: Call, version: int | None, signature: Signature | None
+    ) -> RunningJob:
+        """Enter this around each handler and its hooks, in the process that runs them.
+
+        `call` is what `admit` gave, and `version` the stored one.
+        """
+        return RunningJob(self.contract(name), call, version, signature)
+
     def check_registries(self) -> None:
         """Call when a worker starts, so that an upcaster that leads nowhere stops it there."""
         for registry in self._registries:
@@ -204,10 +219,8 @@ class Gate:
     def _without_contract(
         self, call: Call, version: int | None, signature: Signature | None
     ) -> Call:
-        if version != 1 or VERSION_KEY in call.kwargs:
-            call = calls.without_contract(
-                call, version, signature, has_registry=bool(self._registries)
-            )
+        if self._registries:
+            call = calls.without_contract(call, version, signature)
         if signature:
             signature.refuse_misfit(call)
         return call

@@ -23,7 +23,6 @@ from jobctl.registry import schemas
 from jobctl.registry.contract import Contract, too_new
 from jobctl.registry.failures import PayloadError, Undecodable
 from jobctl.registry.models import Model
-from jobctl.registry.self_decoding import Decoding
 from jobctl.registry.signatures import AWAITED, Signature, positional_arguments
 
 
@@ -51,16 +50,14 @@ def stamp(contract: Contract, call: Call, signature: Signature | None = None) ->
     return contract.version
 
 
-def without_contract(
-    call: Call, version: int | None, signature: Signature | None, *, has_registry: bool = True
-) -> Call:
+def without_contract(call: Call, version: int | None, signature: Signature | None) -> Call:
     """A name with no contract is version 1, unless its handler is given `_v` to judge."""
     is_named = signature and signature.reads_version
     if VERSION_KEY in call_payload(call) and (is_named or not call.kwargs):
         return call
-    if has_registry and version and version > 1:
+    if version and version > 1:
         raise too_new(version, 1)
-    return without_stamp(call)
+    return call if signature and signature.more_keywords else without_stamp(call)
 
 
 def without_stamp(call: Call) -> Call:
@@ -139,7 +136,7 @@ def handler_call(
     absent = _respell(model, given, signature)
     if bound.is_sole_argument:
         # A handler that builds the model itself can then tell which fields were set.
-        if not (signature and (signature.decoding is Decoding.IN_HANDLER or signature.enforced)):
+        if not (signature and (signature.decodes or signature.enforced)):
             given |= _defaults(model, decoded, absent, None, kept_types)
         was_stamped = VERSION_KEY in bound.payload and not (signature and signature.enforced)
         if was_stamped or (signature and signature.decodes):
@@ -182,8 +179,7 @@ def _is_wanted(model: Model, signature: Signature | None, key: str) -> bool:
         return True
     if signature is None:
         return False
-    reads_any = signature.more_keywords and not signature.drops_keywords
-    return key in signature.hints or (reads_any and key not in model.retired)
+    return key in signature.hints or (signature.more_keywords and key not in model.retired)
 
 
 def _defaults(

@@ -11,15 +11,23 @@ from typing_extensions import is_typeddict
 
 from jobctl.errors import RegistryError
 from jobctl.formats.payload import VERSION_KEY, as_version, version_of
-from jobctl.model import Call
 from jobctl.registry.contract import Contract, Upcaster, parsed
+from jobctl.registry.declarations import Function, decodes, extra_keywords, passes_arguments
 from jobctl.registry.failures import FutureVersion, NoHandler, Undecodable, quoted
 from jobctl.registry.models import Model
+from jobctl.registry.running import version_to_read
 
-__all__ = ["FutureVersion", "NoHandler", "Registry", "Undecodable"]
+__all__ = [
+    "FutureVersion",
+    "NoHandler",
+    "Registry",
+    "Undecodable",
+    "decodes",
+    "extra_keywords",
+    "passes_arguments",
+]
 
 PayloadType = TypeVar("PayloadType", bound=type)
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Registry:
@@ -107,6 +115,7 @@ class Registry:
         """A stored payload as an instance of its current type.
 
         `version` is the envelope's or a header's. Without it the payload's `_v` counts, or else 1.
+        What a guard has handed to a running job is known to be current.
         Raises NoHandler, Undecodable or FutureVersion. Any other error from an upcaster is its own.
         """
         contract = self._require(name)
@@ -116,8 +125,9 @@ class Registry:
             value = parsed(payload if isinstance(payload, str) else bytes(payload))
         else:
             value = dict(payload) if isinstance(payload, Mapping) else payload
-        if version is None:
-            version = version_of(Call((value,), {}))
+        if version is None and isinstance(value, dict) and VERSION_KEY in value:
+            version = contract.admit(as_version(value[VERSION_KEY]))
+        version = version_to_read(contract, value, version)
         return contract.model.validate(contract.upcast(value, version))
 
     def contract(self, name: str) -> Contract | None:

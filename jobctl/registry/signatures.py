@@ -1,26 +1,29 @@
 """Whether stored arguments bind to a handler."""
 
-import ast
-import dis
 import inspect
-import textwrap
+import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from inspect import Parameter
-from itertools import takewhile
 from typing import Any
 
 from jobctl.formats.payload import VERSION_KEY
 from jobctl.model import OK, Call, Ruling, Verdict
-from jobctl.registry import schemas
+from jobctl.registry import declarations, schemas
 from jobctl.registry.failures import PayloadError, Undecodable, label, listed, quoted
-from jobctl.registry.loss import describe_loss
 from jobctl.registry.models import Model
 from jobctl.registry.schemas import Schema
-from jobctl.registry.self_decoding import Decoding, decoding_of
+
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    # Hints are evaluated when they are read, and may name what only a type checker imports.
+    _HINTS_AS_THEY_ARE = {"annotation_format": Format.FORWARDREF}
+else:
+    _HINTS_AS_THEY_ARE: dict[str, Any] = {}
 
 
 class Awaited:
@@ -50,13 +53,10 @@ class Signature:
     positional_only: int = 0
     more_positional: bool = False  # it has *args
     more_keywords: bool = False  # it has **kwargs
-    drops_keywords: bool = False  # and never looks at them
-    # A decorator that changes the arguments may supply some, and take others for itself.
-    decorated: bool = False
-    # A decorator or hook has parameters of its own. Manifests do not record this, so for a call
-    # that does not fit they say `undecodable`, where the application says `unchecked`.
-    shares_arguments: bool = False
-    decoding: Decoding = Decoding.NONE  # where it calls `registry.decode`
+    extra_keywords: frozenset[str] = frozenset()  # what those are declared to take
+    decodes: bool = False  # it is declared to call `registry.decode`
+    # What gets the arguments first, and may add some or take some: "its decorator".
+    intermediary: str | None = None
     # Hints that the worker does enforce. Given a value and the retired keys, each check raises
     # Undecodable, or says what is lost.
     enforced: Mapping[str, Callable[[Any, frozenset[str]], str | None]] = field(
@@ -65,9 +65,8 @@ class Signature:
 
     def __post_init__(self) -> None:
         self.keywords = frozenset(self.hints).difference(self.positional[: self.positional_only])
-        self.decodes = self.decoding is not Decoding.NONE
         self.reads_version = VERSION_KEY in self.keywords or (self.decodes and self.more_keywords)
-        self.is_certain = not (self.decorated or self.shares_arguments)
+        self.is_certain = self.intermediary is None
         self._binds = lru_cache(256)(self._bind)
         self._rulings = lru_cache(256)(self._rule)
 
@@ -76,30 +75,39 @@ class Signature:
         """None where it is hidden. `supplied` counts the worker's own leading arguments."""
         try:
             function, wrappers = _unwrapped(handler)
-            parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+            found = inspect.signature(function, follow_wrapped=False, **_HINTS_AS_THEY_ARE)
         except (TypeError, ValueError):
             return None
-        named = [each for each in parameters if each.kind not in _VARIADIC]
-        rest = {each.kind: each.name for each in parameters if each.kind in _VARIADIC}
-        if not named and len(rest) == 2 and _closes_over_function(function):
+        named = [each for each in found.parameters.values() if each.kind not in _VARIADIC]
+        rest = {each.kind for each in found.parameters.values() if each.kind in _VARIADIC}
+        extra_keywords = getattr(handler, declarations.EXTRA_KEYWORDS, frozenset[str]())
+        if not (named or extra_keywords) and len(rest) == 2 and _may_hold_the_handler(function):
             return None
         for _ in range(supplied):
             if named and named[0].kind in _POSITIONAL:
                 del named[0]
         namespace = getattr(function, "__globals__", {})
-        keywords = rest.get(Parameter.VAR_KEYWORD)
-        return cls(
+        signature = cls(
             hints={each.name: _hint(each.annotation, namespace) for each in named},
             required=frozenset(each.name for each in named if each.default is Parameter.empty),
             positional=[each.name for each in named if each.kind in _POSITIONAL],
             positional_only=sum(each.kind is Parameter.POSITIONAL_ONLY for each in named),
             more_positional=Parameter.VAR_POSITIONAL in rest,
-            more_keywords=keywords is not None,
-            drops_keywords=keywords is not None and not _reads(function, keywords),
-            decorated=not all(_passes_through(each.__code__) for each in wrappers),
-            shares_arguments=any(inspect.getargs(each.__code__).args for each in wrappers),
-            decoding=decoding_of(handler),
+            more_keywords=Parameter.VAR_KEYWORD in rest,
+            extra_keywords=extra_keywords,
+            decodes=hasattr(handler, declarations.DECODES),
         )
+        return signature.behind("its decorator", *wrappers)
+
+    def behind(self, intermediary: str, *hooks: object) -> "Signature":
+        """This signature, where `hooks` get the arguments first. They may be declared harmless."""
+        if self.is_certain and any(map(declarations.may_change_arguments, hooks)):
+            return replace(self, intermediary=intermediary)
+        return self
+
+    def expects(self, key: str) -> bool:
+        """Whether `**kwargs` is declared to take this keyword."""
+        return not self.extra_keywords.isdisjoint((key, declarations.ANY_KEYWORD))
 
     @cached_property
     def types(self) -> dict[str, Schema]:
@@ -149,7 +157,7 @@ class Signature:
         detail = "handler " + " and ".join([*problems, missing] if absent else problems)
         if not self.is_certain and (absent or problems):
             remedy = "changes that" if problems else "supplies it"
-            return Ruling(Verdict.UNCHECKED, f"{detail}, unless its decorator {remedy}")
+            return Ruling(Verdict.UNCHECKED, f"{detail}, unless {self.intermediary} {remedy}")
         return Ruling(Verdict.UNDECODABLE, detail) if absent or problems else None
 
     def _rule(self, keys: tuple[str, ...], *kinds: type) -> Ruling:
@@ -165,14 +173,12 @@ class Signature:
             if (found := schemas.json_type(kind)) != kind.__name__
             if not any(schemas.admits(each, found) for each in schemas.branches(self.types[name]))
         ]
-        swallowed = sorted(map(label, set(keys) - self.keywords - {VERSION_KEY}))
-        defaulted = [name for name in self.hints if name not in given]
+        unnamed = set(keys) - self.keywords - {VERSION_KEY}
+        swallowed = sorted(label(key) for key in unnamed if not self.expects(key))
+        defaulted = [name for name in self.hints if name not in given and name != VERSION_KEY]
         if swallowed and defaulted:
-            if self.drops_keywords:
-                return Ruling(Verdict.LOSSY, describe_loss(swallowed, defaulted))
-            notes.append(
-                f"{quoted(swallowed)} goes to **kwargs while {quoted(defaulted)} takes its default"
-            )
+            detail = f"stored key {quoted(swallowed)} goes to **kwargs"
+            return Ruling(Verdict.LOSSY, f"{detail} while {quoted(defaulted)} takes its default")
         return Ruling(Verdict.OK, note=listed(notes, "; ")) if notes else OK
 
 
@@ -181,13 +187,13 @@ def _unwrapped(handler: Any) -> tuple[Any, list[Any]]:
     wrappers = []
 
     def decides(function: Any) -> bool:
-        if not hasattr(function, "__code__"):
-            return False
-        takes_any = function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-        if takes_any and not hasattr(function, "__signature__"):
-            wrappers.append(function)
-            return False
-        return True
+        if inspect.isfunction(function):
+            own = inspect.signature(function, follow_wrapped=False, **_HINTS_AS_THEY_ARE)
+            takes_any = any(each.kind in _VARIADIC for each in own.parameters.values())
+            if not takes_any or hasattr(function, "__signature__"):
+                return True
+        wrappers.append(function)
+        return False
 
     if inspect.ismethod(handler):
         inner = inspect.unwrap(handler.__func__, stop=decides)
@@ -195,48 +201,20 @@ def _unwrapped(handler: Any) -> tuple[Any, list[Any]]:
     return inspect.unwrap(handler, stop=decides), wrappers
 
 
-def intercepts_call(kind: type, base: type) -> bool:
-    """Whether a `__call__` that `kind` puts in front of `base`'s may change the arguments."""
-    for each in takewhile(lambda each: each is not base, kind.__mro__):
-        if method := vars(each).get("__call__"):
-            code = getattr(method, "__code__", None)
-            if not (code and _passes_through(code) and len(inspect.getargs(code).args) == 1):
-                return True
-    return False
+def overrides(kind: type, base: type, method: str) -> list[object]:
+    """The definitions of `method` that `kind` puts in front of `base`'s."""
+    own = kind.__mro__[: kind.__mro__.index(base)] if base in kind.__mro__ else kind.__mro__
+    return [vars(each)[method] for each in own if method in vars(each)]
 
 
-@lru_cache(256)
-def _passes_through(code: Any) -> bool:
-    """Whether a wrapper does nothing with its arguments but hand them on, as they are."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
-    except (OSError, SyntaxError):
-        return False
-    _, star, double_star = inspect.getargs(code)
-    nodes = list(ast.walk(tree))
-    uses = sum(isinstance(node, ast.Name) and node.id in (star, double_star) for node in nodes)
-    plain = ", ".join([f"*{star}"] * bool(star) + [f"**{double_star}"] * bool(double_star))
-    calls = sum(
-        isinstance(node, ast.Call) and ast.unparse(node).endswith(f"({plain})") for node in nodes
-    )
-    return 0 < uses == calls * (bool(star) + bool(double_star))
-
-
-def _closes_over_function(function: Any) -> bool:
-    """The mark of a decorator written without functools.wraps."""
-    cells = getattr(function, "__closure__", None) or ()
-    return any(inspect.isfunction(cell.cell_contents) for cell in cells)
-
-
-def _reads(function: Any, variable: str) -> bool:
-    code = getattr(function, "__code__", None)
-    if code is None or "locals" in code.co_names:
+def _may_hold_the_handler(catch_all: Any) -> bool:
+    """Only a function that holds no other is known not to be a decorator's wrapper."""
+    if not inspect.isroutine(catch_all):
         return True
-    return any(
-        variable in (step.argval if isinstance(step.argval, tuple) else (step.argval,))
-        for step in dis.get_instructions(code)
-        if step.opname.startswith("LOAD_") or "_LOAD_" in step.opname
-    )
+    with suppress(ValueError):  # a variable that is not set yet
+        cells = getattr(catch_all, "__closure__", None) or ()
+        return any(callable(cell.cell_contents) for cell in cells)
+    return True
 
 
 def _hint(annotation: Any, namespace: dict[str, Any]) -> Any:

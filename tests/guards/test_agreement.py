@@ -8,7 +8,7 @@ import pytest
 from jobctl.guards.gate import RICH_TYPES, Gate, Refusal
 from jobctl.model import Call
 from jobctl.registry.signatures import Signature
-from tests.registry.helpers import judge_of, recorded, recorded_judge, rule
+from tests.registry.helpers import judge_of, recorded_judge, rule
 
 APP = """
 class Pay(BaseModel):
@@ -23,6 +23,7 @@ def contracted(function):
     return function
 
 def logged(function):
+    @jobctl.passes_arguments
     @functools.wraps(function)
     def wrapper(*args, **kwargs):
         return function(*args, **kwargs)
@@ -128,8 +129,7 @@ def test_guard_and_verdict_give_one_answer(handler, version, args, kwargs, verdi
         function(*admitted.args, **admitted.kwargs)
     else:
         assert (admitted.reason, admitted.error) == (ruling.verdict, ruling.detail)
-    # A manifest cannot run an upcaster, and does not record a decorator's own parameters.
-    if version != 1 and handler != "taken":
+    if version != 1:  # a manifest cannot run an upcaster
         assert rule(recorded_judge(judge), name, call, version).verdict == verdict
 
 
@@ -204,6 +204,7 @@ def declare(name, *mixins):
     dramatiq.actor(pay, actor_name=name, actor_class=actor_class, broker=broker)
 
 class Passing:
+    @jobctl.passes_arguments
     def __call__(self, *args, **kwargs):
         return super().__call__(*args, **kwargs)
 class Supplying:
@@ -249,9 +250,7 @@ def test_a_handler_s_own_class_may_change_its_arguments(source, name, kwargs, ru
         assert app.app.tasks[name].apply(kwargs=dict(kwargs)).successful()
     elif runs:
         app.broker.actors[name](**kwargs)
-    # Otherwise a manifest that an earlier jobctl wrote would be out of date.
-    jobs = recorded(judge).jobs
-    assert jobs[name] == jobs["plain"]
+    assert rule(recorded_judge(judge), name, call).verdict == rule(judge, name, call).verdict
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -1,15 +1,18 @@
 """A job that ran well without a guard reaches its handler as it did."""
 
+import asyncio
 import dataclasses
 import functools
+import json
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
-from types import ModuleType
 from typing import Any, NotRequired, TypedDict
 
 import pydantic
 import pytest
 
 import jobctl
+from jobctl.errors import RegistryError
 from jobctl.guards.gate import RICH_TYPES, Gate, Refusal, version_in
 from jobctl.model import Call
 from jobctl.registry.signatures import Signature
@@ -33,8 +36,12 @@ def run(handler, *args, version=None, gate=None, **kwargs):
     """With no `version` it is a new job, which is validated and stamped first."""
     gate, call, signature = gate or Gate(registry), Call(args, kwargs), Signature.of(handler)
     version = version or gate.stamp("pay", call, signature)
-    admitted = gate.admit("pay", call, version_in(call, version), signature)
-    return admitted if isinstance(admitted, Refusal) else handler(*admitted.args, **admitted.kwargs)
+    version = version_in(call, version)
+    admitted = gate.admit("pay", call, version, signature)
+    if isinstance(admitted, Refusal):
+        return admitted
+    with gate.running("pay", admitted, version, signature):
+        return handler(*admitted.args, **admitted.kwargs)
 
 
 def test_positional_arguments_stay_positional():
@@ -139,52 +146,51 @@ def load(payload):
     return registry.decode("pay", payload)
 
 
-class Loader:
-    @staticmethod
-    def load_all(*payloads):
-        return [load(each) for each in payloads]
-
-    def perform(self, payload):
-        return self.load_all(payload)[0].cents
+def in_a_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
 
 
 @pytest.mark.parametrize(("cents", "version"), [(3, 1), (300, 2)], ids=["old", "new"])
-def test_a_handler_that_decodes_through_a_helper_does_not_upcast_again(cents, version):
-    shared = ModuleType("shared.payloads")
-    shared.known = registry
-    exec("def load(payload): return known.decode('pay', payload)", vars(shared))
-    read = registry.decode
-
+def test_an_undeclared_decode_of_the_job_s_own_payload_does_not_upcast_again(cents, version):
     for whole in (
-        lambda payload: load(payload).cents,
-        lambda payload: Loader.load_all(payload)[0].cents,
-        lambda payload: shared.load(payload).cents,
-        lambda payload: read("pay", payload).cents,
-        Loader().perform,
+        lambda payload: load(payload),
+        lambda payload: load(dict(payload)),
+        lambda payload: load(json.dumps(payload)),
+        lambda payload: in_a_thread(load, dict(payload)),
+        lambda payload: asyncio.run(asyncio.to_thread(load, payload)),
+        lambda payload: registry.decode("pay", payload, version=version),  # from a header
     ):
-        assert run(whole, {"cents": cents}, version=version) == 300
-    assert run(lambda **payload: load(payload).cents, cents=cents, version=version) == 300
+        assert run(whole, {"cents": cents}, version=version).cents == 300
+    assert run(lambda **payload: load(payload), cents=cents, version=version).cents == 300
+    assert run(lambda cents: load({"cents": cents}), cents, version=version).cents == 300
 
 
-def follow_up(raw):
-    return registry.contract(raw.decode())
+def test_an_undeclared_decode_that_may_be_a_second_upcast_is_loud():
+    for altered in (
+        lambda **payload: load({**payload, "unit": "USD"}),
+        lambda **payload: in_a_thread(load, {**payload, "unit": "USD"}),
+    ):
+        with pytest.raises(RegistryError, match=r"@jobctl\.decodes"):
+            run(altered, cents=3, version=1)
+        assert run(jobctl.decodes(altered), cents=3, version=1).cents == 300
+    kept = run(lambda **payload: payload, cents=3, version=1)
+    with pytest.raises(RegistryError, match=r"@jobctl\.decodes"):
+        in_a_thread(load, kept)  # a thread that outlives its job
 
 
-def test_a_helper_costs_a_handler_none_of_its_defaults():
-    def decodes_bytes(payload):
-        return follow_up(b"pay") and payload
+def test_any_other_payload_is_upcast_as_ever():
+    old = {"cents": 7}
 
-    def decodes_another(payload):
-        return load({"cents": 1}) and payload
-
-    plain = run(lambda payload: payload, {"cents": 3}, version=2)
-
-    assert len(plain) > 1
-    assert run(decodes_bytes, {"cents": 3}, version=2) == plain
-    assert run(decodes_another, {"cents": 3}, version=2) == {**plain, "_v": 2}
+    assert run(lambda cents: registry.decode("pay", old, version=1), 3, version=1).cents == 700
+    assert run(lambda cents: load({**old, "_v": 1}), 3, version=1).cents == 700
+    assert load(old).cents == 700
+    with Gate(registry).running("other", Call((), {}), 1, None):
+        assert load(old).cents == 700
 
 
 def test_a_handler_that_builds_the_model_can_tell_which_fields_were_set():
+    @jobctl.decodes
     def update(payload):
         return registry.decode("pay", payload).model_fields_set
 
@@ -198,5 +204,9 @@ def test_any_other_handler_gets_no_stamp():
         fee: str
         unit: str
 
-    assert run(lambda **payload: Strict(**payload).cents + len(b"".decode()), cents=1, _v=2) == 1
+    def measured(**payload):
+        metrics_registry = b"".decode()
+        return Strict(**payload).cents + len(metrics_registry)
+
+    assert run(measured, cents=1, _v=2) == 1
     assert run(lambda payload: Strict(**payload).cents, {"cents": 3}, version=1) == 300

@@ -96,7 +96,14 @@ def test_without_a_contract_the_arguments_must_bind():
     assert admit({"address": "a"}, name="other").reason == "undecodable"
     # A newer release has given the name its first contract.
     assert admit(good, 2, name="other").reason == "future-version"
-    assert admit({**good, "_v": 2}, gate=Gate(None)) == Call((), good)
+
+
+def test_with_no_registry_the_arguments_are_left_alone():
+    stamped, bare = {"to": "a", "locale": "b", "_v": 2}, Gate(None)
+
+    assert admit(stamped, gate=bare, handler=lambda to, **rest: None) == Call((), stamped)
+    # The bare worker would fail on it too.
+    assert admit(stamped, gate=bare).error == "handler takes no argument '_v'"
 
 
 def test_a_handler_that_reads_the_version_itself_keeps_it():

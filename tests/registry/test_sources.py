@@ -12,6 +12,7 @@ from tests.registry.helpers import WELCOME, judge_of, load, recorded_judge, rule
 
 HANDLERS = """
 def passing(function):
+    @jobctl.passes_arguments
     @functools.wraps(function)
     def wrapper(*args, **kwargs):
         return function(*args, **kwargs)
@@ -38,6 +39,15 @@ def supplied(session, to): pass
 def hidden(to): pass
 def swallows(to, title="", **rest): pass
 def reads(to, title="", **rest): return rest
+@jobctl.extra_keywords("trace")
+def traced(to, title="", **rest): pass
+@passing
+@jobctl.extra_keywords("*")
+def relays(to, title="", **rest): pass
+@passing
+@supplying
+def stacked(session, to): pass
+def anything(*args, **kwargs): pass
 class Mailer:
     @staticmethod
     def send(to): pass
@@ -62,7 +72,13 @@ class Mailer:
         ("hidden", ["a"], {}, "unchecked"),
         ("swallows", ["a"], {"subject": "s"}, "lossy"),
         ("swallows", ["a"], {"_v": 2}, "ok"),
-        ("reads", ["a"], {"subject": "s"}, "ok"),
+        ("reads", ["a"], {"subject": "s"}, "lossy"),
+        ("reads", ["a", "t"], {"subject": "s"}, "ok"),
+        ("traced", ["a"], {"trace": "t"}, "ok"),
+        ("traced", ["a"], {"trace": "t", "subject": "s"}, "lossy"),
+        ("relays", ["a"], {"subject": "s"}, "ok"),
+        ("stacked", ["a"], {}, "unchecked"),
+        ("anything", ["a"], {"b": 1}, "ok"),
     ],
 )
 def test_a_verdict_predicts_the_call(name, args, kwargs, verdict):

@@ -3,7 +3,6 @@
 import inspect
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from jobctl.redaction import remember
 from jobctl.registry.app import App, Handler
 from jobctl.registry.failures import Undecodable
 from jobctl.registry.models import Model
-from jobctl.registry.signatures import Signature, intercepts_call
+from jobctl.registry.signatures import Signature, overrides
 
 _TRANSPORT = (
     "global_keyprefix",
@@ -70,8 +69,8 @@ def _schedule(key: str, entry: Mapping[str, Any]) -> Schedule:
 def task_signature(task: Any) -> Signature | None:
     signature = _run_signature(task)
     kind = task.__class__  # which sees through a proxy
-    if signature and (kind.before_start is not Task.before_start or intercepts_call(kind, Task)):
-        return replace(signature, shares_arguments=True)
+    for hook in ("before_start", "__call__"):
+        signature = signature and signature.behind(f"its {hook}", *overrides(kind, Task, hook))
     return signature
 
 

@@ -1,15 +1,15 @@
 """A Dramatiq broker as a registry."""
 
 import inspect
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import dramatiq.asyncio
 from dramatiq import Actor, GenericActor
 
 from jobctl.model import Call, Schedule
 from jobctl.registry.app import App, Handler
-from jobctl.registry.signatures import Signature, intercepts_call
+from jobctl.registry.signatures import Signature, overrides
 
 
 def read(broker: Any) -> App:
@@ -27,10 +27,13 @@ def read(broker: Any) -> App:
 
 
 def actor_signature(actor: Any) -> Signature | None:
-    function, is_intercepted = actor.fn, intercepts_call(type(actor), Actor)
+    function, hooks = actor.fn, overrides(type(actor), Actor, "__call__")
+    # Dramatiq's own wrapper of an async actor passes its arguments on.
+    if getattr(function, "__globals__", None) is vars(dramatiq.asyncio):
+        function = function.__wrapped__
     # A GenericActor is an object that hands its arguments to `perform`.
     if not inspect.isroutine(function) and hasattr(function, "perform"):
-        is_intercepted |= intercepts_call(type(function), GenericActor)
+        hooks += overrides(type(function), GenericActor, "__call__")
         function = function.perform
     signature = Signature.of(function)
-    return replace(signature, shares_arguments=True) if signature and is_intercepted else signature
+    return signature and signature.behind("its __call__", *hooks)

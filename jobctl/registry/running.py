@@ -1,0 +1,76 @@
+"""The jobs that guards are running in this process, so that none is upcast a second time.
+
+A guard hands over the current version of a payload, often with no `_v`. `registry.decode` would
+take that for version 1.
+"""
+
+import threading
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from jobctl.errors import RegistryError
+from jobctl.formats.payload import VERSION_KEY
+from jobctl.model import Call
+from jobctl.registry.contract import Contract
+from jobctl.registry.signatures import Signature
+
+_in_context: ContextVar["RunningJob | None"] = ContextVar("jobctl_running_job", default=None)
+# For a thread that a handler starts, which does not inherit its context.
+_in_process: set["RunningJob"] = set()
+_ever_run: set[Contract] = set()
+
+
+class RunningJob:
+    """A context manager around a handler, which was given `call` for a job of `version`."""
+
+    def __init__(
+        self,
+        contract: Contract | None,
+        call: Call,
+        version: int | None,
+        signature: Signature | None,
+    ) -> None:
+        self.contract, self.version = contract, version
+        self._call, self._names = call, signature.positional if signature else ()
+
+    def __enter__(self) -> None:
+        self._outer = _in_context.get()
+        _in_context.set(self)
+        _in_process.add(self)
+        if self.contract:
+            _ever_run.add(self.contract)
+
+    def __exit__(self, *_: object) -> None:
+        _in_process.discard(self)
+        _in_context.set(self._outer)
+
+    def was_given(self, payload: object) -> bool:
+        args, kwargs = self._call.args, self._call.kwargs
+        forms = [kwargs, {**dict(zip(self._names, args, strict=False)), **kwargs}, *args[:1]]
+        return any(_unstamped(form) == _unstamped(payload) for form in forms if form or not args)
+
+
+def version_to_read(contract: Contract, payload: object, stated: int | None) -> int:
+    """The version of a payload for which the caller or its `_v` has `stated` one, or none."""
+    own = _in_context.get()
+    is_another_job = own in _in_process and own and own.contract is not contract
+    if contract.version in (1, stated) or contract not in _ever_run or is_another_job:
+        return stated or 1
+    jobs = [job for job in {own, *_in_process.copy()} if job and job.contract is contract]
+    # A handler may also state the version in its job's header, which the guard has dealt with.
+    if any(stated in (None, job.version) and job.was_given(payload) for job in jobs):
+        return contract.version
+    if stated is None and (jobs or threading.current_thread() is not threading.main_thread()):
+        raise RegistryError(
+            f"This payload of '{contract.name}' has no version, and the guard may have upcast it "
+            "already. If it is the job's own, put @jobctl.decodes on the handler and keep `_v` in "
+            "the payload. If not, give registry.decode its version."
+        )
+    return stated or 1
+
+
+def _unstamped(payload: Any) -> Any:
+    if not isinstance(payload, Mapping):
+        return payload
+    return {key: value for key, value in payload.items() if key != VERSION_KEY}
