@@ -9,13 +9,12 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from typing import Any, get_type_hints
+from typing import Any, get_args
 
 import typer
 from typer.core import TyperCommand
 
 from jobctl.cli import options
-from jobctl.cli.conversion import LazyConversion
 from jobctl.cli.output import plain
 from jobctl.cli.session import Session
 from jobctl.errors import JobctlError, UsageError
@@ -39,14 +38,14 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
     selects = own.pop("selection", None) is not None
     shared = [*(_SHARED["Filters"].values() if selects else ()), *_SHARED["Settings"].values()]
 
-    def call(**flags: Any) -> None:
+    def call(context: typer.Context, **flags: Any) -> None:
         arguments = {key: flags[key] for key in own}
         spellings = {
             each.name: each.opts[0] if each.param_type_name == "option" else None
             for each in command.params
             if each.name
         }
-        session = Session(flags, name, spellings)
+        session = Session(flags, name, spellings, context.obj)
         try:
             with session:
                 if selects:
@@ -61,21 +60,29 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
             code = fail(_as_jobctl_error(error), session)
         raise typer.Exit(code)
 
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own.values(), *shared)]
+    required = {key for key, each in own.items() if each.default is each.empty}
+    parameters = [
+        each.replace(
+            kind=each.KEYWORD_ONLY, default=None if each.name in required else each.default
+        )
+        for each in (inspect.signature(call).parameters["context"], *own.values(), *shared)
+    ]
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {each.name: each.annotation for each in parameters}
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
-    app.command(name, cls=_Command, help=f"{summary}\n\n{inspect.getdoc(function)}")(call)
+    app.command(
+        name,
+        cls=_Command,
+        help=f"{summary}\n\n{inspect.getdoc(function)}",
+        context_settings={"help_option_names": list(options.HELP)},
+    )(call)
     command = typer.main.get_command(app)
     assert isinstance(command, _Command)
-    command.fail = fail
+    command.fail, command.required = fail, required
+    command.meanings = {each.name: get_args(each.annotation)[1].help for each in parameters[1:]}
     command.sections = {
-        each.name: title for title, group in _SHARED.items() for each in group.values()
+        key: title for title, group in _SHARED.items() for key in group if key not in own
     }
-    for key in own:
-        command.sections.pop(key, None)
-    texts = (str, options.Text, options.Texts)
-    command.text_parameters = {key for key, hint in get_type_hints(call).items() if hint in texts}
     return command
 
 
@@ -100,39 +107,53 @@ def _as_jobctl_error(error: Exception) -> JobctlError:
     )
 
 
-class _Command(LazyConversion, TyperCommand):
+class _Command(TyperCommand):
+    """It words its own help and missing arguments, which typer 0.15 cannot do on a newer click."""
+
     fail: Failure
+    required: set[str]
+    meanings: dict[str, str]
     sections: dict[str, str | None]
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:
-            return super().parse_args(ctx, args)
-        except typer.TyperException as error:
+            rest = super().parse_args(ctx, args)
+            for each in () if ctx.resilient_parsing else self.params:
+                if each.name in self.required and ctx.params[each.name] is None:
+                    ctx.fail(f"Missing argument '{_spelling(each)}'")
+            return rest
+        except Exception as error:
+            # Releases of typer share this method of their usage errors, but no base class.
+            if not hasattr(error, "format_message"):
+                raise
             message = f"{error.format_message().rstrip('.')}. See: {ctx.command_path} --help"
             wrong = UsageError(message.replace("?.", "?"))
             raise typer.Exit(self.fail(wrong, Session(ctx.params))) from None
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = (each for each in self.params if each.param_type_name == "argument")
-        return ["[OPTIONS]", *map(self._placeholder, arguments)]
+        return ["[OPTIONS]", *map(_spelling, arguments)]
 
-    @staticmethod
-    def _placeholder(argument: Any) -> str:
-        return str(argument.metavar or argument.name.upper())
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        self.format_usage(ctx, formatter)
+        self.format_help_text(ctx, formatter)
         rows: dict[str | None, list[tuple[str, str]]] = {}
+        parameter: Any
         for parameter in self.get_params(ctx):
-            if row := parameter.get_help_record(ctx):
-                is_argument = parameter.param_type_name == "argument"
-                title = self.sections.get(parameter.name or "", "Options")
-                meaning = getattr(parameter, "help", None) or row[1]
-                row = (self._placeholder(parameter), meaning) if is_argument else row
-                rows.setdefault("Arguments" if is_argument else title, []).append((row[0], meaning))
+            is_argument = parameter.param_type_name == "argument"
+            title = "Arguments" if is_argument else self.sections.get(parameter.name, "Options")
+            meaning = self.meanings.get(parameter.name) or parameter.help
+            rows.setdefault(title, []).append((_spelling(parameter), meaning))
         for title in ("Arguments", "Options", *_SHARED):
             if title in rows:
                 with formatter.section(title):
                     formatter.write_dl(rows[title])
+
+
+def _spelling(parameter: Any) -> str:
+    if parameter.param_type_name == "argument":
+        return str(parameter.metavar)
+    return f"{', '.join(sorted(parameter.opts, key=len))} {parameter.metavar or ''}".strip()
 
 
 def wire_name(text: str) -> str:

@@ -1,19 +1,20 @@
 """The entry point, and the list of commands. A command's module loads only when it is run."""
 
+import difflib
 import gc
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-import typer
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperCommand
 
 from jobctl.cli import completion
-from jobctl.cli.conversion import LazyConversion
-from jobctl.cli.options import SETTINGS_WITH_A_VALUE
+from jobctl.cli.options import HELP, SETTINGS_WITH_A_VALUE
+from jobctl.errors import JobctlError, UsageError
 from jobctl.redaction import redact
 
 # A name, its summary, and either "module:function" or more commands.
@@ -59,18 +60,15 @@ COMMANDS: Commands = {
 }
 
 
-class Group(LazyConversion, TyperGroup):
-    def __init__(self, table: Commands = COMMANDS, **attributes: Any) -> None:
-        attributes.update(no_args_is_help=True, rich_markup_mode=None)
-        super().__init__(**attributes)
-        self.table = table
-        # Names and summaries are all that help and completion need.
-        self.commands = {name: TyperCommand(name, help=entry[0]) for name, entry in table.items()}
+@dataclass(frozen=True)
+class Group:
+    summary: str = "Find, explain and requeue the background jobs that a deploy stranded."
+    table: Commands = field(default_factory=lambda: COMMANDS)
 
-    def load(self, name: str) -> TyperCommand | TyperGroup:
+    def load(self, name: str) -> "TyperCommand | Group":
         summary, target = self.table[name]
         if not isinstance(target, str):
-            return Group(target, name=name, help=summary)
+            return Group(summary, target)
         from jobctl.cli.command import build_command
 
         module, _, function = target.partition(":")
@@ -78,49 +76,63 @@ class Group(LazyConversion, TyperGroup):
             name, summary, getattr(import_module(f"jobctl.cli.{module}"), function)
         )
 
-    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
-        name, command, rest = super().resolve_command(ctx, [redact(args[0]), *args[1:]])
-        return name, command and self.load(str(name)), rest
+    def help(self, path: str) -> str:
+        width = max(map(len, self.table))
+        rows = "\n".join(f"  {name:{width}}  {entry[0]}" for name, entry in self.table.items())
+        text = f"Usage: {path} [OPTIONS] COMMAND ...\n\n  {self.summary}\n\nCommands:\n{rows}"
+        return f"{text}\n\n{_ROOT_HELP}" if self.table is COMMANDS else text
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Settings may come before the command: hand them on to it."""
+
+_ROOT_HELP = """\
+Options:
+  --version   Show jobctl's version and exit.
+  -h, --help  Show this message, or after a command its own, and exit.
+
+Name the store with --url, JOBCTL_URL or a jobctl.toml.
+New here? Run: jobctl demo"""
+
+
+def main(arguments: Sequence[str], program: str = "jobctl") -> int:
+    """Run a command in this process, and return its exit code.
+
+    `program` is what the user typed before `arguments`. Help and commands to paste start with it.
+    """
+    command: TyperCommand | Group = Group()
+    words, path = list(arguments), program
+    while isinstance(command, Group):
+        # Settings may come before the command's name, and are left for it to read.
         at = 0
-        while at < len(args) and args[at].startswith("-"):
-            at += 2 if args[at] in SETTINGS_WITH_A_VALUE else 1
-        if at < len(args):
-            args = [args[at], *args[:at], *args[at + 1 :]]
-        return super().parse_args(ctx, args)
+        while at < len(words) and words[at].startswith("-"):
+            at += 2 if words[at] in SETTINGS_WITH_A_VALUE else 1
+        if at >= len(words):
+            return _without_a_command(command, words, path)
+        if (name := words.pop(at)) not in command.table:
+            close = difflib.get_close_matches(name, command.table, n=1)
+            hint = f"Did you mean '{close[0]}'?" if close else f"See: {path} --help"
+            print(f"jobctl: No such command {redact(name)!r}. {hint}", file=sys.stderr)
+            return UsageError.exit_code
+        command, path = command.load(name), f"{path} {name}"
+    try:
+        command.main(words, prog_name=path, obj=program)
+    except SystemExit as done:
+        if isinstance(done.code, int):
+            return done.code
+    return JobctlError.exit_code
 
 
-app = typer.Typer(
-    cls=Group,
-    name="jobctl",
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="Name the store with --url, JOBCTL_URL or a jobctl.toml. New here? Run: jobctl demo",
-)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
+def _without_a_command(group: Group, words: list[str], path: str) -> int:
+    if "--version" in words:
         from importlib.metadata import version
 
         print(f"jobctl {version('jobctl')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: bool = typer.Option(
-        False, "--version", callback=_print_version, help="Show jobctl's version and exit."
-    ),
-) -> None:
-    """Find, explain and requeue the background jobs that a deploy stranded."""
+        return 0
+    asked = any(word in HELP for word in words)
+    print(group.help(path), file=sys.stdout if asked else sys.stderr)
+    return 0 if asked else UsageError.exit_code
 
 
 def run() -> None:
+    """The `jobctl` command, which has its process to itself."""
     # Imports and batches make many objects and few cycles, so the default pace only costs time.
     gc.set_threshold(100_000, 20, 20)
     # A thread that reads ahead would wait 5 ms for its turn before each word to the server.
@@ -129,11 +141,9 @@ def run() -> None:
         print("\n".join(completion.candidates(Group(), line)))
         return
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
-    try:
-        app(prog_name="jobctl")
-    except SystemExit as done:
-        # An application loaded as a registry may have started threads that never end.
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError):
-                stream.flush()
-        os._exit(done.code if isinstance(done.code, int) else 0)
+    code = main(sys.argv[1:])
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    # An application loaded as a registry may have started threads that never end.
+    os._exit(code)

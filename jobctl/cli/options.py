@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+HELP = ("-h", "--help")
 SETTINGS_WITH_A_VALUE = (
     *("--url", "--system", "--namespace", "--registry", "--journal"),
     *("--config", "--profile", "--timeout", "--password-file"),

@@ -30,11 +30,13 @@ class Session(ExitStack):
         flags: Mapping[str, Any],
         command: str = "",
         spellings: Mapping[str, str | None] | None = None,
+        program: str = "jobctl",
     ) -> None:
         """`spellings` says how each of `flags` is typed: its option's name, or None."""
         super().__init__()
         self.flags = flags
         self.command = command
+        self.program = program
         self.spellings = spellings or {}
         self.wants_json = bool(flags.get("json"))
         # Set before `store` is first used, by a command that may send workers a message.
@@ -137,7 +139,7 @@ class Session(ExitStack):
                 output.say("The password is left out below. JOBCTL_URL saves retyping it.", "dim")
         self._offered = True
         words += tuple(word for name, value in given.items() for word in _repeated(name, value))
-        output.say(f"{label}: jobctl {shlex.join(map(str, words))}", "bold", wrap=False)
+        output.say(f"{label}: {self.program} {shlex.join(map(str, words))}", "bold", wrap=False)
 
     def print_again(
         self, *words: object, without: Collection[str], selection: Selection | None = None

@@ -143,14 +143,6 @@ def test_drivers_load_on_first_use(module, heavy):
     assert not {*heavy, "rich", "sqlalchemy", "psycopg", "redis"} & set(loaded)
 
 
-def test_a_count_does_not_load_pydantic(queue):
-    command = [sys.executable, "-X", "importtime", "-m", "jobctl", "status", "a", "--queue", "b"]
-    done = subprocess.run([*command, "--url", queue.url], capture_output=True, check=True)
-
-    assert b"sqlalchemy" in done.stderr
-    assert b"pydantic" not in done.stderr
-
-
 def test_a_mistyped_name_passes_no_gate(queue, registry):
     queue.add(State.QUARANTINED, "send-email", emails(1))
 

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from jobctl.cli.main import app
+from jobctl.cli.main import main
 from jobctl.model import IN_FLIGHT, PARKED, State
 from jobctl.operations import discard as discarding
 from jobctl.operations import requeue as requeuing
@@ -141,7 +141,7 @@ class _Round:
                 if room:
                     resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
                 self.go.wait()
-                app(words, prog_name="jobctl")
+                sys.exit(main(words))
             except SystemExit as done:
                 os._exit(done.code)
             finally:

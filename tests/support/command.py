@@ -1,12 +1,12 @@
 """Runs jobctl: in this process for speed, or as the installed command."""
 
+import io
 import json
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-
-from typer.testing import CliRunner
+from unittest.mock import patch
 
 JOBCTL = str(Path(sys.executable).with_name("jobctl"))
 
@@ -28,12 +28,18 @@ class Result:
         return " ".join((self.out + self.err).split())
 
 
-def jobctl(*arguments, stdin=None):
-    from jobctl.cli.main import app
+def jobctl(*arguments, stdin=None, program="jobctl"):
+    from jobctl.cli.main import main
 
-    words = [str(argument) for argument in arguments]
-    result = CliRunner().invoke(app, words, input=stdin, catch_exceptions=False, prog_name="jobctl")
-    return Result(result.exit_code, result.stdout, result.stderr)
+    given = stdin if isinstance(stdin, bytes) else (stdin or "").encode()
+    streams = {
+        "stdin": io.TextIOWrapper(io.BytesIO(given), "utf-8"),
+        "stdout": io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True),
+        "stderr": io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace", write_through=True),
+    }
+    with patch.multiple(sys, **streams):
+        code = main([str(argument) for argument in arguments], program)
+    return Result(code, *(streams[key].buffer.getvalue().decode() for key in ("stdout", "stderr")))
 
 
 def installed(*arguments, stdin="", **options):

@@ -1,0 +1,52 @@
+"""Help and wrong usage, which must read the same on every release of typer."""
+
+import pytest
+
+from jobctl.cli.main import COMMANDS, Group
+from jobctl.model import State
+from scripts.generate import commands
+from tests.support.command import jobctl
+
+
+def test_every_command_has_help():
+    for path, _ in commands(Group()):
+        result = jobctl(*path.split()[1:], "-h")
+        assert result.code == 0
+        assert result.out.startswith(f"Usage: {path} [OPTIONS]")
+        assert "--url URL" in result.out
+
+
+def test_help_is_an_answer_only_when_it_was_asked_for():
+    asked, bare = jobctl("--help"), jobctl()
+
+    assert (asked.code, bare.code, bare.out, bare.err) == (0, 2, "", asked.out)
+    assert all(f"\n  {name} " in asked.out for name in COMMANDS)
+    assert jobctl("--version").out.startswith("jobctl 0.")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("stauts", "Did you mean 'status'?"),
+        ("dead wake", "See: jobctl dead --help"),
+        ("show", "Missing argument 'ID'. See: jobctl show --help"),
+        ("show 1 2", "extra argument"),
+        ("list --limit many", "--limit"),
+        ("list --version 0", "--version"),
+        ("list --queue", "--queue"),
+        ("list --stat dead", "--state"),
+    ],
+)
+def test_wrong_usage_gets_one_line(words, message):
+    result = jobctl(*words.split())
+
+    assert (result.code, result.out, len(result.err.splitlines())) == (2, "", 1)
+    assert message in result.err
+
+
+def test_help_and_commands_to_paste_start_as_the_user_did(queue):
+    queue.add(State.QUARANTINED, "send-email", [{}])
+    program = "manage.py jobctl"
+
+    assert f"Usage: {program} dead list " in jobctl("dead", "list", "-h", program=program).out
+    assert f"Next: {program} " in jobctl("status", program=program).out
