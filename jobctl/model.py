@@ -201,8 +201,10 @@ class Home:
     """Where an application keeps its jobs, by its own settings."""
 
     system: str
-    url: str = field(repr=False)
+    url: str | None = field(repr=False)
     namespace: str | None = None
+    # Where there is no URL: why, and what to do.
+    obstacle: str | None = None
     # What it keeps in a database of its own, which is evidence only about this store.
     # Each raises JobctlError where that database cannot be read.
     schedules: Callable[[], list[Schedule]] | None = None

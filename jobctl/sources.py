@@ -1,9 +1,7 @@
 """Turns what `--registry` names into a Judge."""
 
-import importlib
 import os
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -17,11 +15,9 @@ from jobctl.registry.app import App
 from jobctl.registry.combined import Combined
 from jobctl.registry.contract import Contract
 from jobctl.registry.decoder import Decoder
-from jobctl.registry.importing import import_application, loading
+from jobctl.registry.importing import import_application, loading, make_importable
 from jobctl.registry.registry import Registry
 from jobctl.systems import apps
-from jobctl.systems.backwave.app import read_names
-from jobctl.systems.rq.app import Functions
 
 _EXEC = "exec:"
 _IMPORT_PATH = re.compile(r"[\w-]+(\.[\w-]+)*(:\w+(\.\w+)*)?")
@@ -41,17 +37,15 @@ def load_judge(specs: Sequence[str], *, folder: Path, timeout: float) -> Combine
 
 def combine(sources: Sequence[object]) -> Combined:
     """The judge of registries, apps and modules that are already imported."""
-    live: list[App] = []
+    live = [_app(each) for each in sources if not isinstance(each, Registry | manifest.Recorded)]
     contracts: dict[str, Contract] = {}
     recorded = [each for each in sources if isinstance(each, manifest.Recorded)]
     # A guarded app decodes through its guard's registry, whether or not that is given too.
-    guards = [vars(each).get("jobctl_registry") for each in sources if apps.system_of(each)]
+    guards = [getattr(each, "jobctl_registry", None) for each in sources if apps.system_of(each)]
     given = [*sources, *filter(None, guards)]
     for source in given:
         if isinstance(source, Registry):
             _add_contracts(contracts, source)
-        elif not isinstance(source, manifest.Recorded):
-            live.append(_app(source))
     # The code outranks a record of it.
     routing = live or [each.app for each in recorded if each.app]
     for each in recorded:
@@ -87,11 +81,11 @@ def _app(source: object) -> App:
     if isinstance(source, ModuleType):
         name = source.__name__
         hints = [f"{name} was read as plain functions. {hint}" for hint in _hints(source)]
-        return Functions(source, hints)
+        return apps.read_functions(source, hints)
     if not (system := apps.system_of(source)):
         raise RegistryError(
-            f"A {type(source).__name__} is not a registry. Give a jobctl.Registry, a Celery or "
-            "Procrastinate app, a Dramatiq broker or a module of functions."
+            f"A {type(source).__name__} is not a registry. Give a jobctl.Registry, a queue's "
+            "app or broker, or a module of functions."
         )
     with loading(f"{system} app"):
         return apps.read_app(source, system)
@@ -115,10 +109,8 @@ def _load(spec: str, folder: Path) -> object:
         text = read_text(path, RegistryError)
         if path.suffix == ".json" or text.lstrip().startswith("{"):
             return manifest.as_registry(manifest.parse(text, path, RegistryError))
-        return manifest.Recorded(read_names(text, path), {})
-    if (place := str(folder.absolute())) not in sys.path[:1]:
-        sys.path.insert(0, place)
-    importlib.invalidate_caches()
+        return manifest.Recorded(apps.read_names(text, path), {})
+    make_importable(folder)
     name, _, attribute = spec.partition(":")
     module = import_application(name)
     if not attribute:

@@ -5,11 +5,14 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from pathlib import Path
 from types import ModuleType
 
-from jobctl.errors import RegistryError
+from jobctl.errors import JobctlError, RegistryError
 from jobctl.redaction import redact
+
+DJANGO_SETTINGS = "DJANGO_SETTINGS_MODULE"
 
 
 @contextmanager
@@ -33,7 +36,7 @@ def loading(spec: str) -> Iterator[None]:
     try:
         with stdout_to_stderr():
             yield
-    except (RegistryError, KeyboardInterrupt):
+    except (JobctlError, KeyboardInterrupt):
         raise
     except BaseException as error:
         if isinstance(error, ModuleNotFoundError) and f"{spec}.".startswith(f"{error.name}."):
@@ -41,15 +44,48 @@ def loading(spec: str) -> Iterator[None]:
                 f"The registry '{spec}' is neither a file nor a module that can be imported. Check "
                 "the spelling, and run jobctl in the application's folder and environment."
             ) from error
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = "" if isinstance(error, SyntaxError) else f" ({frame.filename}:{frame.lineno})"
         raise RegistryError(
-            redact(f"The registry '{spec}' failed to load: {type(error).__name__}: {error}{place}.")
-            + " Run jobctl with the packages and environment variables that a worker has, or give"
-            " it a manifest, which needs no code."
+            f"The registry '{spec}' failed to load: {_account(error)}. Run jobctl with the packages"
+            " and environment variables that a worker has, or give it a manifest, which needs no"
+            " code."
         ) from error
 
 
+@contextmanager
+def loading_django() -> Iterator[None]:
+    """Sets Django up, as a worker does before it imports any task."""
+    try:
+        with stdout_to_stderr():
+            import django
+            from django.apps import apps
+
+            # A second set-up would configure logging again.
+            if not apps.ready:
+                django.setup()
+            yield
+    except (JobctlError, KeyboardInterrupt):
+        raise
+    except BaseException as error:
+        raise RegistryError(
+            f"The Django project of {DJANGO_SETTINGS}={os.environ.get(DJANGO_SETTINGS, '')} failed "
+            f"to load: {_account(error)}. Run jobctl in the folder and environment where manage.py "
+            "works, or unset that variable."
+        ) from error
+
+
+def _account(error: BaseException) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    has_place = not (isinstance(error, SyntaxError) or frame.filename.startswith("<frozen"))
+    place = f" ({frame.filename}:{frame.lineno})" if has_place else ""
+    return redact(f"{type(error).__name__}: {error}{place}")
+
+
+def make_importable(folder: Path) -> None:
+    if (place := str(folder.absolute())) not in sys.path[:1]:
+        sys.path.insert(0, place)
+    importlib.invalidate_caches()
+
+
 def import_application(name: str) -> ModuleType:
-    with loading(name):
+    with loading_django() if os.environ.get(DJANGO_SETTINGS) else nullcontext(), loading(name):
         return importlib.import_module(name)

@@ -1,31 +1,61 @@
-"""Registries that say what routes: a queue's app, a module of handlers, or a list of names.
+"""What each system's folder offers for reading an application, found by the name of the file.
+
+app.py         CLASSES and read(app): the object of the library that bears the system's name
+functions.py   Functions(module, caveats): a module whose import paths are wire names
+names.py       read_names(text, path): a file that lists wire names
+discovery.py   discover(): how the Django project uses this system, if it does
 
 An app is recognised by its class, so that its library is only ever imported by the application.
 """
 
+from collections.abc import Iterable, Sequence
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import cast
 
 from jobctl.registry.app import App
+from jobctl.registry.importing import loading_django
+from jobctl.registry.project import Installation
+from jobctl.systems import SYSTEMS
 
-_ADAPTERS = {
-    ("celery", "Celery"): "celery",
-    ("dramatiq", "Broker"): "dramatiq",
-    ("procrastinate", "App"): "procrastinate",
-}
+
+def _offered(name: str, systems: Iterable[str] = SYSTEMS) -> list[ModuleType]:
+    paths = (f"{__package__}.{system}.{name}" for system in systems)
+    return [import_module(path) for path in paths if find_spec(path)]
 
 
 def system_of(candidate: object) -> str | None:
-    # `__class__` sees through a proxy such as Celery's `current_app`.
+    # `__class__` sees through most proxies.
     return system_of_type(candidate.__class__)
 
 
 def system_of_type(candidate: type) -> str | None:
     for kind in candidate.__mro__:
-        if system := _ADAPTERS.get((str(kind.__module__).partition(".")[0], kind.__name__)):
-            return system
+        library = str(kind.__module__).partition(".")[0]
+        for reader in _offered("app", SYSTEMS.keys() & {library}):
+            if kind.__name__ in reader.CLASSES:
+                return library
     return None
 
 
 def read_app(candidate: object, system: str) -> App:
-    app: App = import_module(f"{__package__}.{system}.app").read(candidate)
-    return app
+    [reader] = _offered("app", [system])
+    return cast(App, reader.read(candidate))
+
+
+def read_functions(module: ModuleType, caveats: Sequence[str]) -> App:
+    [reader] = _offered("functions")
+    return cast(App, reader.Functions(module, caveats))
+
+
+def read_names(text: str, path: Path) -> App:
+    [reader] = _offered("names")
+    return cast(App, reader.read_names(text, path))
+
+
+def discover() -> list[Installation]:
+    """The queues of the project that DJANGO_SETTINGS_MODULE names."""
+    with loading_django():
+        return [found for system in _offered("discovery") for found in system.discover()]

@@ -16,7 +16,10 @@ from jobctl.registry.app import App, Handler
 from jobctl.registry.failures import Undecodable
 from jobctl.registry.models import Model
 from jobctl.registry.signatures import Signature, overrides
+from jobctl.systems.celery.home import home_of
+from jobctl.systems.celery.releases import require_supported
 
+CLASSES = ("Celery",)
 _TRANSPORT = (
     "global_keyprefix",
     "priority_steps",
@@ -28,6 +31,7 @@ _TRANSPORT = (
 
 
 def read(app: Any) -> App:
+    require_supported()
     # What a worker does as it starts: `imports`, `include` and autodiscovery.
     app.loader.import_default_modules()
     app.finalize()
@@ -36,7 +40,7 @@ def read(app: Any) -> App:
         for name, task in app.tasks.items()
     ]
     schedules = [_schedule(*each) for each in (app.conf.beat_schedule or {}).items()]
-    return App(handlers, schedules, {"celery": _options(app.conf)})
+    return App(handlers, schedules, {"celery": _options(app.conf)}, home=home_of(app))
 
 
 def _options(conf: Any) -> dict[str, Any]:

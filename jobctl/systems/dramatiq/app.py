@@ -10,9 +10,16 @@ from dramatiq import Actor, GenericActor
 from jobctl.model import Call, Schedule
 from jobctl.registry.app import App, Handler
 from jobctl.registry.signatures import Signature, overrides
+from jobctl.systems.dramatiq.discovery import import_django_actors
+from jobctl.systems.dramatiq.home import home_of
+from jobctl.systems.dramatiq.releases import require_supported
+
+CLASSES = ("Broker",)
 
 
 def read(broker: Any) -> App:
+    require_supported()
+    import_django_actors()
     actors = broker.actors
     handlers = [Handler(name, partial(actor_signature, actor)) for name, actor in actors.items()]
     # Dramatiq has no schedules of its own. Periodiq keeps them in an actor's options.
@@ -23,7 +30,7 @@ def read(broker: Any) -> App:
     ]
     milliseconds = getattr(broker, "dead_message_ttl", None)
     options = {"dead_message_ttl": milliseconds / 1000} if milliseconds else {}
-    return App(handlers, schedules or None, {"dramatiq": options})
+    return App(handlers, schedules or None, {"dramatiq": options}, home=home_of(broker))
 
 
 def actor_signature(actor: Any) -> Signature | None:

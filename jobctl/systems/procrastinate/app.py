@@ -8,17 +8,22 @@ from jobctl.formats.payload import version_of
 from jobctl.model import Call, Schedule
 from jobctl.registry.app import App, Handler
 from jobctl.registry.signatures import Signature
+from jobctl.systems.procrastinate.home import home_of
+from jobctl.systems.procrastinate.releases import require_supported
+
+# The second is `procrastinate.contrib.django:app`.
+CLASSES = ("App", "ProxyApp")
 
 
 def read(app: Any) -> App:
+    require_supported()
     app.perform_import_paths()
     names: dict[int, list[str]] = {}
     for name, task in app.tasks.items():
         names.setdefault(id(task), []).append(name)
     handlers = [_handler(app.tasks[own[0]], own) for own in names.values()]
-    return App(
-        handlers, [_schedule(each) for each in app.periodic_registry.periodic_tasks.values()]
-    )
+    schedules = [_schedule(each) for each in app.periodic_registry.periodic_tasks.values()]
+    return App(handlers, schedules, home=home_of(app))
 
 
 def _handler(task: Any, names: list[str]) -> Handler:

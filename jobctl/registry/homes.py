@@ -1,0 +1,114 @@
+"""An application's connection settings, as the URL of its store."""
+
+import inspect
+import ssl
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from jobctl.model import Home
+from jobctl.redaction import remember
+
+_TLS_TEXTS = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile", "ssl_password")
+
+
+class NoUrl(Exception):
+    """The settings name no store that jobctl can read. The message says why, and what to do."""
+
+
+def locate(system: str, url: Callable[[], str], **rest: Any) -> Home:
+    """Never raises: a user who gives --url needs none of the application's own."""
+    try:
+        return Home(system, url(), **rest)
+    except NoUrl as error:
+        obstacle = str(error)
+    except Exception as error:
+        # Its message can quote any part of a password.
+        obstacle = (
+            f"The application's connection settings for {system} cannot be read "
+            f"({type(error).__name__}). Correct them, or give --url."
+        )
+    return Home(system, None, obstacle=obstacle, **rest)
+
+
+def build_url(
+    scheme: str, user: Any, password: Any, hosts: str, path: Any, options: Mapping[str, Any]
+) -> str:
+    query = {key: _text(value) for key, value in options.items() if value not in (None, "")}
+    for secret in (password, *(value for key, value in query.items() if "password" in key)):
+        remember(_text(secret or ""))
+    login = quote(_text(user or ""), safe="")
+    if password:
+        login += f":{quote(_text(password), safe='')}"
+    url = f"{scheme}://{login}{'@' if login else ''}{hosts}/{quote(_text(path))}"
+    return f"{url}?{urlencode(query, quote_via=quote, safe='/')}" if query else url
+
+
+def host_and_port(host: str, port: Any) -> str:
+    return (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
+
+
+def _text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def redis_url(
+    settings: Mapping[str, Any],
+    *,
+    tls: bool,
+    sentinels: Iterable[tuple[str, Any]] = (),
+    master_name: str | None = None,
+    sentinel_settings: Mapping[str, Any] | None = None,
+) -> str:
+    """`settings` are the arguments of a redis-py connection."""
+    login = settings.get("username"), settings.get("password")
+    database = settings.get("db") or 0
+    if path := settings.get("path"):
+        return build_url("unix", *login, "", str(path).lstrip("/"), {"db": database})
+    options = _tls_options(settings) if tls else {}
+    if hosts := ",".join(host_and_port(*each) for each in sentinels):
+        options["master_name"] = master_name
+        for key in ("username", "password"):
+            options[f"sentinel_{key}"] = (sentinel_settings or {}).get(key)
+        return build_url("sentinel", *login, hosts, database, options)
+    hosts = host_and_port(settings.get("host") or "localhost", settings.get("port") or 6379)
+    return build_url("rediss" if tls else "redis", *login, hosts, database, options)
+
+
+def _tls_options(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """As strict as the application's own client, whose defaults vary by release."""
+    from redis import SSLConnection
+
+    defaults = inspect.signature(SSLConnection).parameters
+    required, checks_name = (
+        settings.get(key, defaults[key].default) for key in ("ssl_cert_reqs", "ssl_check_hostname")
+    )
+    if not isinstance(required, str):
+        required = ssl.VerifyMode(required or 0).name
+    return {
+        **{key: settings.get(key) for key in (*_TLS_TEXTS, "ssl_ciphers")},
+        "ssl_cert_reqs": required.lower().removeprefix("cert_"),
+        "ssl_check_hostname": None if checks_name else "false",
+    }
+
+
+def redis_client_url(client: Any) -> str:
+    """Where a redis-py client connects to. It is not asked to connect."""
+    from redis import RedisCluster, SSLConnection
+    from redis.sentinel import SentinelConnectionPool
+
+    if isinstance(client, RedisCluster):
+        cluster: Any = client
+        client = cluster.get_redis_connection(cluster.get_default_node())
+    pool = client.connection_pool
+    tls = issubclass(pool.connection_class, SSLConnection)
+    if not isinstance(pool, SentinelConnectionPool):
+        return redis_url(pool.connection_kwargs, tls=tls)
+    watchers = [each.connection_pool.connection_kwargs for each in pool.sentinel_manager.sentinels]
+    return redis_url(
+        pool.connection_kwargs,
+        tls=tls,
+        sentinels=[(each["host"], each["port"]) for each in watchers],
+        master_name=pool.service_name,
+        sentinel_settings=watchers[0],
+    )
