@@ -131,7 +131,7 @@ def _without_a_command(group: Group, words: list[str], path: str) -> int:
     return 0 if asked else UsageError.exit_code
 
 
-def run() -> None:
+def run(arguments: Sequence[str] | None = None, program: str = "jobctl") -> None:
     """The `jobctl` command, which has its process to itself."""
     # Imports and batches make many objects and few cycles, so the default pace only costs time.
     gc.set_threshold(100_000, 20, 20)
@@ -141,7 +141,7 @@ def run() -> None:
         print("\n".join(completion.candidates(Group(), line)))
         return
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
-    code = main(sys.argv[1:])
+    code = main(sys.argv[1:] if arguments is None else arguments, program)
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()

@@ -25,10 +25,12 @@ class Installation:
     label: str = ""
 
 
+def is_set_up() -> bool:
+    return "django.apps" in sys.modules and bool(sys.modules["django.apps"].apps.ready)
+
+
 def is_installed(app: str) -> bool:
-    """Whether Django is set up, with `app` in INSTALLED_APPS."""
-    loaded = sys.modules.get("django.apps")
-    return bool(loaded and loaded.apps.ready and loaded.apps.is_installed(app))
+    return is_set_up() and bool(sys.modules["django.apps"].apps.is_installed(app))
 
 
 @contextmanager
