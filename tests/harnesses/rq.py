@@ -11,17 +11,14 @@ from types import SimpleNamespace
 
 import redis
 from rq import Queue, SimpleWorker, get_current_job
-from rq.cron import CronJob, CronScheduler
-from rq.executions import Execution
 from rq.job import Job, JobStatus
-from rq.job_lifecycle import record_job_failure
 from rq.serializers import JSONSerializer
-from rq.utils import now
 
 from jobctl.batches import batched
 from jobctl.model import UNFINISHED, State
 from tests.harnesses.base import Harness, from_now
 from tests.support.redis_keys import snapshot
+from tests.support.rq_app import RELEASE
 from tests.support.workers import RECORDED, forked_worker
 
 INDEXES = {
@@ -34,6 +31,16 @@ INDEXES = {
 
 def raise_error(message):
     raise RuntimeError(message)
+
+
+def record_job_failure(job, text, pipe):
+    job.set_status(JobStatus.FAILED, pipeline=pipe)
+    job._handle_failure(text, pipe)
+
+
+def lease(job_id):
+    """What a queue's registry of started jobs lists for a run of this job."""
+    return job_id if RELEASE < (2, 0) else f"{job_id}:{'e' * 32}"
 
 
 class Prefixed(redis.Connection):
@@ -61,7 +68,9 @@ class RqHarness(Harness):
     label = system = "rq"
     engine = "redis"
     states = UNFINISHED | {State.FINISHED}
-    features = frozenset({"corrupt", "orphan", "schedule", "expiry"})
+    features = frozenset({"corrupt", "orphan", "expiry"})
+    if RELEASE >= (2, 7):  # the first whose `rq cron` publishes its definitions
+        features |= {"schedule"}
 
     def __init__(self, url, namespace=None):
         super().__init__(url, namespace)
@@ -120,14 +129,13 @@ class RqHarness(Harness):
             job.save(pipeline=pipe)
             return
         if state is not State.SCHEDULED:
-            job.enqueued_at = job.started_at = now()
-            job.ended_at = None if state is State.RUNNING else now()
+            job.enqueued_at = job.started_at = from_now()
+            job.ended_at = None if state is State.RUNNING else from_now()
         job.save(pipeline=pipe)
         if state in (State.SCHEDULED, State.RETRYING):
             queue.schedule_job(job, due_at or from_now(hours=1), pipeline=pipe)
         elif state is State.RUNNING:
-            job.prepare_for_execution("worker", pipe)
-            pipe.zadd(f"rq:wip:{queue.name}", {f"{job.id}:run": from_now(hours=1).timestamp()})
+            self.start(job, pipe)
         elif state is State.FINISHED:
             job._handle_success(500, pipe)
         elif state is State.QUARANTINED:
@@ -165,17 +173,17 @@ class RqHarness(Harness):
         members = self.connection.smembers("rq:queues")
         return sorted(key.decode().removeprefix(f"{self.prefix}:queue:") for key in members)
 
-    def claim(self, job):
-        with self.connection.pipeline() as pipe:
-            job.prepare_for_execution("worker", pipe)
-            execution = Execution.create(job, 90, pipeline=pipe, worker_name="worker")
-            pipe.execute()
-        return execution
+    def start(self, job, pipe):
+        job.prepare_for_execution("worker", pipe)
+        pipe.zadd(f"rq:wip:{job.origin}", {lease(job.id): from_now(hours=1).timestamp()})
 
-    def end(self, job, execution, how):
-        job.ended_at = now()
+    def run(self, job, how):
+        """Start a job in one step, and end it in another."""
         with self.connection.pipeline() as pipe:
-            execution.delete(job, pipeline=pipe)
+            self.start(job, pipe)
+            pipe.execute()
+            job.ended_at = from_now()
+            pipe.zrem(f"rq:wip:{job.origin}", lease(job.id))
             how(pipe)
             pipe.execute()
 
@@ -191,7 +199,7 @@ class RqHarness(Harness):
                     else:
                         job._handle_success(500, pipe)
 
-                self.end(job, self.claim(job), finish)
+                self.run(job, finish)
                 done.append((job.id, {k: v for k, v in job.kwargs.items() if k != "_v"}))
         return done
 
@@ -212,14 +220,14 @@ class RqHarness(Harness):
         queue = self.queue(job.origin)
         # A worker on several queues pops an id before it records it anywhere.
         queue.remove(job)
-        self.end(job, self.claim(job), lambda pipe: queue.schedule_job(job, now(), pipeline=pipe))
+        self.run(job, lambda pipe: queue.schedule_job(job, from_now(), pipeline=pipe))
         with self.connection.pipeline() as pipe:
             queue._enqueue_job(job, pipeline=pipe)
             queue.scheduled_job_registry.remove(job, pipeline=pipe)
             pipe.execute()
         queue.remove(job)
         stored = self.missing_handler(job.func_name)
-        self.end(job, self.claim(job), lambda pipe: record_job_failure(job, stored, pipe))
+        self.run(job, lambda pipe: record_job_failure(job, stored, pipe))
         queue.failed_job_registry.requeue(job)
 
     def snapshot(self):
@@ -259,6 +267,8 @@ class RqHarness(Harness):
         return job_id
 
     def add_schedule(self, name, payload):
+        from rq.cron import CronJob, CronScheduler
+
         scheduler = CronScheduler(self.connection, name=uuid.uuid4().hex)
         definition = CronJob(queue_name="default", func_name=name, kwargs=payload, interval=3600)
         scheduler._cron_jobs.append(definition)

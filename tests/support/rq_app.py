@@ -7,17 +7,25 @@ import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import redis
+from rq import VERSION
 
 from tests.support.servers import wait_for
 
 RQ = str(Path(sys.executable).with_name("rq"))
+RELEASE = tuple(int(part) for part in VERSION.split(".")[:2])
 
 PRELUDE = """
 def record(*what):
     with open("runs.log", "a") as log:
         print(*what, file=log)
 """
+
+
+def since(major, minor, what):
+    """Marks a test of something that older releases of RQ lack."""
+    return pytest.mark.skipif((major, minor) > RELEASE, reason=f"RQ {VERSION} has no {what}")
 
 
 def deploy(source, module="tasks"):

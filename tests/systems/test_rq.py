@@ -9,22 +9,20 @@ import zlib
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
-from rq import Callback, Repeat, Retry
-from rq.cron import CronScheduler
-from rq.group import Group
+from rq import Callback, Retry, Worker
 from rq.job import Job
-from rq.rate_limit import RateLimit
 from rq.serializers import JSONSerializer
 
 from jobctl.backends.counting import tally
 from jobctl.model import Selection, Skip, State
 from jobctl.systems.rq.payloads import glance, read_call
 from tests.harnesses.base import from_now
-from tests.harnesses.rq import RqHarness
+from tests.harnesses.rq import RqHarness, lease
 from tests.support.command import jobctl
-from tests.support.rq_app import RQ, deploy, runs, work
+from tests.support.rq_app import RELEASE, RQ, deploy, runs, since, work, worker
 from tests.support.servers import wait_for
 from tests.support.stores import opened
 
@@ -123,12 +121,15 @@ def test_an_id_without_a_job_is_found_in_a_long_queue(rq):
 
 def test_a_lapsed_lease_is_stalled(rq):
     silent, _ = rq.add(State.RUNNING, "a", [{}, {}])
-    rq.client.zadd("rq:wip:default", {f"{silent}:run": time.time() - 5})
+    rq.client.zadd("rq:wip:default", {lease(silent): time.time() - 5})
     with opened(rq.url, system="rq") as store:
         assert [job.id for job in store.jobs(Selection()) if job.stalled] == [silent]
 
 
+@since(2, 12, "memory of a cron definition")
 def test_cron_definitions_are_listed_and_remembered(rq):
+    from rq.cron import CronScheduler
+
     scheduler = CronScheduler(rq.connection)
     definition = scheduler.register(
         json.dumps, "default", kwargs={"obj": 1}, cron="0 3 * * *", name="nightly"
@@ -168,7 +169,10 @@ def test_a_move_that_would_fail_halfway_leaves_the_job_parked(rq):
     assert rq.snapshot() == before
 
 
+@since(3, 0, "rate limits")
 def test_a_job_that_still_holds_its_unique_id_and_its_slot_moves(rq):
+    from rq.rate_limit import RateLimit
+
     rq.queue().enqueue("a", job_id="unique", unique=True)
     rq.queue().enqueue("a", job_id="limited", rate_limit=RateLimit("api", 1))
     rq.work(fail=True)
@@ -185,8 +189,13 @@ def test_reset_attempts_is_refused(rq):
 
 
 def test_discard_matches_rq_and_restore_undoes_it(rq):
-    group = Group.create(rq.connection)
-    [parent] = group.enqueue_many(rq.queue(), [rq.queue().prepare_data("a", kwargs={"b": b"\xff"})])
+    calls = [rq.queue().prepare_data("a", kwargs={"b": b"\xff"})]
+    if RELEASE >= (2, 0):
+        from rq.group import Group
+
+        [parent] = Group.create(rq.connection).enqueue_many(rq.queue(), calls)
+    else:
+        [parent] = rq.queue().enqueue_many(calls)
     rq.queue().enqueue("child", depends_on=parent)
     rq.work(fail=True)
     before = rq.snapshot()
@@ -199,6 +208,7 @@ def test_discard_matches_rq_and_restore_undoes_it(rq):
         assert store.restore(records) == {}
     assert rq.snapshot() == before
     Job.fetch(parent.id, rq.connection).delete()
+    rq.client.delete(f"rq:results:{parent.id}")  # which RQ before 3.0 leaves behind
     assert rq.snapshot() == discarded
 
 
@@ -213,13 +223,17 @@ def without_times(snapshot):
 
 @pytest.mark.slow
 def test_requeue_leaves_what_rq_leaves_but_for_the_expiry(rq):
-    queue, limit = rq.queue(), RateLimit("api", 1)
+    queue, limit = rq.queue(), {}
+    if RELEASE >= (3, 0):
+        from rq.rate_limit import RateLimit
+
+        limit = {"rate_limit": RateLimit("api", 1)}
     first = queue.enqueue("tasks.send", to=1, job_id="first", failure_ttl=600)
     queue.enqueue("tasks.send", to=2, job_id="child", depends_on=first)
     queue.enqueue("tasks.send", to=3, job_id="ttl", ttl=900, meta={"payload_version": 2})
     queue.enqueue("tasks.send", to=4, job_id="retried", retry=Retry(max=1))
-    queue.enqueue("tasks.send", to=5, job_id="admitted", rate_limit=limit)
-    queue.enqueue("tasks.send", to=6, job_id="waiting", rate_limit=limit)
+    queue.enqueue("tasks.send", to=5, job_id="admitted", **limit)
+    queue.enqueue("tasks.send", to=6, job_id="waiting", **limit)
     work(rq.url)
     ids = ["first", "ttl", "retried", "admitted", "waiting"]
     saved = {key: (rq.client.dump(key), at) for key, (_, at) in rq.snapshot().items()}
@@ -257,16 +271,15 @@ def test_a_job_about_to_be_purged_outlives_its_purge_time_and_runs(rq):
 
 
 @pytest.mark.slow
-def test_retries_and_repeats_under_a_real_worker(rq):
+def test_retries_under_a_real_worker(rq):
     deploy(SEND + "def fail(to):\n    record(to)\n    raise OSError('down')\n")
     queue = rq.queue()
     queue.enqueue("tasks.fail", to="x", job_id="exhausted", retry=Retry(max=2))
     queue.enqueue("tasks.fail", to="y", job_id="retrying", retry=Retry(max=1, interval=3600))
-    queue.enqueue("tasks.send", to="z", job_id="repeats", repeat=Repeat(times=2, interval=3600))
     work(rq.url)
     jobs = listed()
     states = {job_id: job["state"] for job_id, job in jobs.items()}
-    assert states == {"exhausted": "dead", "retrying": "retrying", "repeats": "scheduled"}
+    assert states == {"exhausted": "dead", "retrying": "retrying"}
     assert datetime.fromisoformat(jobs["retrying"]["due_at"]) > from_now(minutes=50)
 
     assert requeue("--state", "dead").json["requeued"] == 1
@@ -276,6 +289,91 @@ def test_retries_and_repeats_under_a_real_worker(rq):
     with opened(rq.url, system="rq") as store:
         [job] = store.jobs(Selection(ids=frozenset({"exhausted"})))
         assert [entry["error"] for entry in store.describe(job)["history"]] == ["OSError: down"] * 2
+
+
+@pytest.mark.slow
+@since(2, 3, "repeats")
+def test_a_job_between_its_repeats_is_scheduled(rq):
+    from rq import Repeat
+
+    deploy(SEND)
+    rq.queue().enqueue("tasks.send", to="z", repeat=Repeat(times=2, interval=3600))
+    work(rq.url)
+    assert runs() == ["z"]
+    assert [job["state"] for job in listed().values()] == ["scheduled"]
+
+
+@pytest.mark.slow
+def test_a_crash_is_not_taken_for_the_error_of_an_earlier_run(rq):
+    """Before 2.2, RQ records an abandoned job in its hash, and leaves its results as they were."""
+    job = rq.queue().enqueue("tasks.send", to="once")
+    work(rq.url)
+    stranded_at = listed()[job.id]["failed_at"]
+    deploy(
+        "import os\n"
+        + SEND
+        + "    os.kill(os.getppid(), 9)\n    os.kill(os.getpid(), 9)\n"  # the worker and its horse
+    )
+    assert requeue().json["requeued"] == 1
+    with pytest.raises(AssertionError):
+        work(rq.url)
+    rq.client.zadd("rq:wip:default", dict.fromkeys(rq.client.zrange("rq:wip:default", 0, -1), 1))
+    rq.queue().started_job_registry.cleanup()
+
+    shown = jobctl("show", job.id, "--json").json["job"]
+    assert (shown["state"], shown["reason"]) == ("dead", "crashed")
+    assert shown["failed_at"] >= stranded_at
+    assert "Invalid attribute" not in shown.get("traceback", "")
+    assert requeue().json["requeued"] == 0
+    assert runs() == ["once"]
+
+    # RQ parks the job first, and writes down why only when it has seen to all the others.
+    rq.client.hdel(job.key, "exc_info")
+    assert listed()[job.id]["state"] != "quarantined"
+
+    # An enqueue under the same id leaves that note in the hash.
+    rq.client.hset(job.key, "exc_info", zlib.compress(shown["error"].encode()))
+    rq.queue().enqueue("tasks.absent", job_id=job.id)
+    work(rq.url)
+    assert listed()[job.id]["reason"] == "no-handler"
+
+
+@pytest.mark.slow
+def test_a_running_job_is_one_job_whatever_its_id(rq):
+    """RQ 1.16 and 2.0 allow colons in an id, and since 2.0 a colon also starts a run's own id."""
+    job_id = "sync:user:42" if RELEASE < (2, 1) else "sync-user-42"
+    deploy("import os, time\ndef hold():\n    while os.path.exists('hold'): time.sleep(0.05)\n")
+    Path("hold").touch()
+    job = rq.queue().enqueue("tasks.hold", job_id=job_id)
+    with worker(rq.url), opened(rq.url, system="rq") as store:
+        try:
+            wait_for(lambda: job.get_status() == "started", what="the job to start")
+            assert {i: job["state"] for i, job in listed().items()} == {job_id: "running"}
+            [member] = rq.client.zrange("rq:wip:default", 0, -1)
+            rq.client.zadd("rq:wip:default", {member: 1})
+            assert [(job.id, job.stalled) for job in store.jobs(Selection())] == [(job_id, True)]
+            rq.client.delete(job.key)
+            assert {i: job["wire_name"] for i, job in listed().items()} == {job_id: None}
+        finally:
+            Path("hold").unlink()
+
+
+@pytest.mark.skipif(not (2, 0) <= RELEASE < (2, 8), reason="only RQ 2.0 to 2.7 fail such a job")
+def test_a_job_that_expired_while_it_waited_for_its_parent_is_dead(rq):
+    child = rq.queue().enqueue("child", depends_on=rq.queue().enqueue("parent"), ttl=600)
+    rq.queue().deferred_job_registry.cleanup(time.time() + 700)
+    job = listed()[child.id]
+    assert (job["state"], job["reason"]) == ("dead", "expired")
+
+
+def test_a_worker_of_an_older_release_is_refused_in_one_sentence(rq):
+    Worker([rq.queue()], name="old", connection=rq.connection).register_birth()
+    assert jobctl("status").code == 0
+    rq.client.hset("rq:worker:old", "version", "1.15.1")
+    for command in (["status"], ["drain-status", "a"], ["requeue", "--yes", "--force"]):
+        refused = jobctl(*command)
+        assert refused.code == 2
+        assert re.search(r"RQ 1\.16 and later, .* 1\.15\.1\.$", refused.text)
 
 
 @pytest.mark.parametrize("meta", [None, {}, {"payload_version": 3}, {"payload_version": "x"}])

@@ -10,8 +10,9 @@ from rq import Callback, Queue, Retry
 from rq.command import send_stop_job_command
 from rq.serializers import JSONSerializer
 
+from tests.harnesses.rq import lease
 from tests.support.command import jobctl
-from tests.support.rq_app import deploy, runs, work, worker
+from tests.support.rq_app import RELEASE, deploy, runs, work, worker
 from tests.support.servers import Redis, wait_for
 
 pytestmark = pytest.mark.slow
@@ -88,6 +89,8 @@ CASES = {
     "stuck": ("tasks.slow", {}, ("dead", "stuck"), "stuck in intermediate queue"),
     "stopped": ("tasks.slow", {}, ("dead", "stopped"), "stopped by user"),
 }
+if RELEASE < (2, 1):  # a handler cannot yet ask for a retry
+    del CASES["asks-again"]
 DATA = {
     "bad-bytes": pickle.dumps(("tasks.plain", None, (), {}))[:-9],
     "class-gone": b"\x80\x02(Vtasks.plain\nNcgone\nUser\n)\x81\x85}t.",
@@ -111,7 +114,7 @@ def parked(tmp_path_factory):
             client.hset(jobs[job_id].key, "data", zlib.compress(data))
         queue.remove("abandoned")
         jobs["abandoned"].prepare_for_execution("dead-worker", client)
-        client.zadd("rq:wip:default", {"abandoned:run": 1})
+        client.zadd("rq:wip:default", {lease("abandoned"): 1})
         queue.remove("stuck")
         client.rpush(queue.intermediate_queue_key, "stuck")
         client.set(queue.intermediate_queue.get_first_seen_key("stuck"), 1)

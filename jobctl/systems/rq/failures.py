@@ -21,7 +21,9 @@ _WITHOUT_TRACEBACK = {
     "Moved to FailedJobRegistry, due to AbandonedJobError": "crashed",
     "Job stopped by user": "stopped",
     "Job was stuck in intermediate queue": "stuck",
+    "Expired in DeferredJobRegistry": "expired",
 }
+NO_TRACEBACK = frozenset(_WITHOUT_TRACEBACK.values())
 _SUCCESS_FRAMES = ("success_callback", "execute_success_callback")
 _UNREADABLE = "rq.exceptions.DeserializationError"
 _CACHED_BYTES = 8192
@@ -39,8 +41,22 @@ def unzipped(data: bytes | None) -> str:
     return text(content) if isinstance(content, bytes) else ""
 
 
-def from_result(fields: list[bytes]) -> Failure:
-    """From the newest entry of a job's results."""
+def of_last_run(result: list[bytes] | None, exc_info: bytes | None, *, cut_short: bool) -> Failure:
+    """From the newest of a job's results and from its hash. Either may be of an earlier run.
+
+    RQ before 2.2 notes an abandoned job in the hash alone. A run that was `cut_short` raised
+    nothing, so no traceback can be its own.
+    """
+    newest = _from_result(result) if result else UNRECORDED
+    if result and not cut_short:
+        return newest
+    noted = from_traceback(unzipped(exc_info))
+    if not cut_short or noted.reason in NO_TRACEBACK:
+        return noted
+    return newest if newest.reason in NO_TRACEBACK else UNRECORDED
+
+
+def _from_result(fields: list[bytes]) -> Failure:
     entry = pairs(fields)
     kind, exc_string = entry.get(b"type"), entry.get(b"exc_string")
     if kind == b"5":

@@ -1,10 +1,12 @@
 """RQ's key names, and what its hash fields hold."""
 
+import re
 from datetime import UTC, datetime
 from os import fsencode
 
 PARKED_STATUSES = (b"failed", b"stopped")
 PARKING_FIELD = "jobctl_parking"  # the guard's record, in the job's own hash
+_RUN_ID = re.compile(rb":[0-9a-f]{32}$")
 
 
 class Keys:
@@ -26,6 +28,11 @@ class Keys:
             "dependents": self.job + job_id + b":dependents",
             "dependencies": self.job + b":" + job_id + b":dependencies",
         }
+
+
+def leased_id(member: bytes) -> bytes:
+    """Since RQ 2.0 a lease ends in the id of the run. Until 2.0 a job's id may have colons."""
+    return _RUN_ID.sub(b"", member)
 
 
 def read_time(stamp: bytes | None) -> datetime | None:

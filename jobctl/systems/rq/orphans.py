@@ -6,7 +6,7 @@ from jobctl.backends.redis import RedisServer, text
 from jobctl.backends.store import BATCH
 from jobctl.model import Job, Skip, State, Unreadable, Verdict
 from jobctl.spill import IdTally
-from jobctl.systems.rq.keys import Keys
+from jobctl.systems.rq.keys import Keys, leased_id
 
 _GONE = Unreadable(Verdict.UNCHECKED, "the job has expired or was deleted, and only its id is left")
 _REGISTRIES = {
@@ -63,7 +63,7 @@ class Orphans:
     def _registry_orphans(self, name: bytes, registry: bytes, state: State) -> Iterator[list[Job]]:
         key = self._keys.of(registry, name)
         for page in self._server.items("ZSCAN", key):
-            members = {m.partition(b":")[0] if registry == b"wip" else m: m for m in page}
+            members = {leased_id(m) if registry == b"wip" else m: m for m in page}
             if gone := self._without_hash(members):
                 scores = self._server.call("ZMSCORE", key, *(members[each] for each in gone))
                 left = (each for each, score in zip(gone, scores, strict=True) if score)

@@ -28,7 +28,14 @@ from jobctl.model import (
     Verdict,
 )
 from jobctl.systems.rq import failures
-from jobctl.systems.rq.keys import PARKED_STATUSES, Keys, entry_time, from_seconds, read_time
+from jobctl.systems.rq.keys import (
+    PARKED_STATUSES,
+    Keys,
+    entry_time,
+    from_seconds,
+    leased_id,
+    read_time,
+)
 from jobctl.systems.rq.orphans import Orphans
 from jobctl.systems.rq.payloads import glance, read_call
 
@@ -69,6 +76,8 @@ class Row(NamedTuple):
     enqueued_at: bytes | None
     created_at: bytes | None
     last_heartbeat: bytes | None
+    started_at: bytes | None
+    exc_info: bytes | None
     jobctl_parking: bytes | None  # the guard's RQ_FIELD
 
     @property
@@ -194,7 +203,7 @@ class Reading:
         for name in self._queue_names:
             for page in self._server.items("ZSCAN", self._keys.of(b"wip", name)):
                 for member, score in page.items():
-                    job_id = member.partition(b":")[0]
+                    job_id = leased_id(member)
                     leases[job_id] = max(float(score), leases.get(job_id, 0))
         return leases
 
@@ -261,7 +270,7 @@ class Reading:
         return collect
 
     def _job(self, job_id: bytes, row: Row) -> Job:
-        status, data, meta, origin, ended, _, _, _, repeats, enqueued, created, heard, _ = row
+        status, data, meta, origin, ended, _, _, _, repeats, enqueued, created, heard, *_ = row
         name, version, body = read_call(data, meta)
         state = _STATES.get(status, State.BLOCKED)
         job = Job(
@@ -285,17 +294,18 @@ class Reading:
     def _explain(self, job: Job, row: Row, newest: Any, is_indexed: bool) -> None:
         # RQ indexes a failure and records it in one step. Without the index entry, what is
         # recorded may be an earlier run's, and is no evidence about this one.
+        cut_short = (row.ended_at or b"") < (row.started_at or b"")
         if not is_indexed:
             failure = UNRECORDED
         elif row.jobctl_parking and (guarded := _guard_record(row)):
             failure = Failure(guarded.state, guarded.reason, guarded.error)
-        elif newest:
-            failure = failures.from_result(newest[0][1])
         else:
-            stored = self._server.call("HGET", self._keys.job + job.id.encode(), "exc_info")
-            failure = failures.from_traceback(failures.unzipped(stored))
+            result = newest[0][1] if newest else None
+            failure = failures.of_last_run(result, row.exc_info, cut_short=cut_short)
         job.state, job.reason, job.error = failure
-        job.failed_at = read_time(row.ended_at) or (entry_time(newest[0][0]) if newest else None)
+        signs = (read_time(row.last_heartbeat), entry_time(newest[0][0]) if newest else None)
+        ended_at = None if cut_short else read_time(row.ended_at)
+        job.failed_at = ended_at or max(filter(None, signs), default=None)
         # Every way back to a queue rewrites enqueued_at, so this names one parking.
         job.token = text(b"%b|%b|%d" % (row.enqueued_at or b"", row.ended_at or b"", is_indexed))
         if not row.data:

@@ -19,7 +19,7 @@ from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Record, Store, Traits
 from jobctl.backends.wording import unserved_note
 from jobctl.model import Count, Job, Schedule, Selection, Skip, State, Traffic
-from jobctl.systems.rq import failures, moves
+from jobctl.systems.rq import failures, moves, releases
 from jobctl.systems.rq.keys import Keys, entry_time
 from jobctl.systems.rq.reading import Reading, host_id, queue_names
 from jobctl.systems.rq.schedules import read_schedules
@@ -92,7 +92,7 @@ class RqStore(RedisStore):
                     "error": failures.from_traceback(stored).error,
                 }
             )
-            if stored:
+            if stored and job.reason not in failures.NO_TRACEBACK:
                 details["traceback"] = stored
         return details
 
@@ -100,8 +100,7 @@ class RqStore(RedisStore):
         server, keys = self.server, self._keys
         findings = super().examine()
         findings.append(self._ledger.examine("rq worker --worker-class jobctl.guards.rq.Worker"))
-        workers = [key for page in server.members(keys.of(b"workers")) for key in page]
-        versions = sorted({text(each) for each in server.each("HGET", workers, "version") if each})
+        versions = _worker_releases(server, keys)
         running = f"Workers run RQ {', '.join(versions)}." if versions else "No worker is running."
         findings.append(Finding("rq", "ok" if versions else "note", running))
         if server.call("EXISTS", keys.of(b"suspended")):
@@ -176,6 +175,13 @@ def _holds_rq(server: RedisServer, keys: Keys) -> bool:
     return any(key.startswith(keys.queue) for page in server.members(keys.queues) for key in page)
 
 
+def _worker_releases(server: RedisServer, keys: Keys) -> list[str]:
+    workers = [key for page in server.members(keys.of(b"workers")) for key in page]
+    return sorted({text(each) for each in server.each("HGET", workers, "version") if each})
+
+
 def attach(server: RedisServer, namespace: str, options: Options) -> Store:
     known_keys(options.table, (), "[rq]")
+    for version in _worker_releases(server, Keys(namespace)):
+        releases.require_supported(version)
     return RqStore(server, namespace)
