@@ -93,11 +93,13 @@ class Ledger:
     """`client` is a redis-py client that adds no prefix, and `prefix` ends as the queue's does.
 
     A ledger opens one connection of its own, on first use, because the application's pool may have
-    none to spare. So keep one ledger for each server and prefix in a process.
+    none to spare. So keep one ledger for each server and prefix in a process. With `may_borrow` it
+    uses the client's own pool instead.
     """
 
-    def __init__(self, client: Any, prefix: str) -> None:
-        self._client, self._prefix = client and _with_one_connection(client), prefix
+    def __init__(self, client: Any, prefix: str, *, may_borrow: bool = False) -> None:
+        self._client = client if may_borrow else client and _with_one_connection(client)
+        self._prefix = prefix
         self.counters, self._drops = Counters(self._add), Counters(self._add_drops)
         self._may_ask_info = True
 

@@ -21,7 +21,8 @@ def send(name, kwargs, marked=False):
     queue = Queue("mail" if marked else "default", connection=connection)
     # With retries, which a job that never reaches its handler must not spend.
     retry = rq.Retry(2) if name != "app.invoice" or marked else None
-    job = queue.enqueue(name, kwargs=kwargs, retry=retry, failure_ttl=5, meta={"header": "kept"})
+    meta = {"header": "kept"}
+    job = queue.enqueue(name, kwargs=kwargs, retry=retry, failure_ttl=900, meta=meta)
     if marked:
         queue.enqueue("app.follow_up", depends_on=job)
     return job.id
@@ -75,5 +76,6 @@ def context():
             "rq:wip:default", dict.fromkeys(self.client.zrange("rq:wip:default", 0, -1), 1)
         )
         [job] = wait_for(lambda: self.jobs("--state", "dead"), what="RQ's upkeep").values()
-        assert (job["reason"], job["expires_at"]) == ("crashed", None)
+        assert job["reason"] == "crashed"
+        assert 0 < self.client.ttl(f"rq:job:{job['id']}") <= 900
         assert self.requeue("old", "--state", "dead", "--force").json["requeued"] == 1

@@ -8,7 +8,6 @@ import redis
 import rq
 from rq.cron import CronScheduler
 from rq.job import Callback, Dependency
-from rq.worker.base import BaseWorker
 
 import jobctl as library
 from jobctl.errors import UsageError
@@ -105,7 +104,7 @@ def test_a_refused_job_has_not_failed(queue, redis_url, kind):
     child = queue.enqueue(
         "handlers.fail", depends_on=Dependency([refused[0][1]], allow_failure=True)
     )
-    dead = queue.enqueue("handlers.mistyped", failure_ttl=0)
+    dead = queue.enqueue("handlers.mistyped")
     future = queue.enqueue("handlers.mail", to="a", meta={"payload_version": 3}, **options)
     queue.enqueue("handlers.fan_out")
 
@@ -122,7 +121,7 @@ def test_a_refused_job_has_not_failed(queue, redis_url, kind):
         assert queue.connection.hget(job.key, "retries_left") == b"3"
         assert "secret" not in jobctl("show", job.id, "--json").out
     assert queue.connection.hget(corrupt.key, "data") == stored
-    assert (jobs[dead.id]["state"], jobs[dead.id]["expires_at"]) == ("dead", None)
+    assert jobs[dead.id]["state"] == "dead"
     assert (jobs[future.id]["state"], jobs[child.id]["state"]) == ("scheduled", "blocked")
     assert runs() == []
     traffic = jobctl("status", "--json").json["traffic"]
@@ -138,12 +137,12 @@ def test_a_handler_that_passes_its_meta_on_does_not_pass_its_version(queue, redi
 
 
 @pytest.mark.parametrize("kind", ["Worker", "SimpleWorker"])
-def test_a_running_job_would_be_kept_if_its_worker_were_killed(queue, redis_url, kind):
+def test_a_running_job_keeps_its_failure_ttl(queue, redis_url, kind):
     queue.enqueue("handlers.stored_ttl", failure_ttl=5)
 
     guarded(redis_url, kind)
 
-    assert runs() == ["-1"]
+    assert runs() == ["5"]
 
 
 def test_a_record_goes_with_its_job_and_explains_one_parking(queue, redis_url):
@@ -204,7 +203,7 @@ def test_a_cron_job_has_the_version_of_its_code(queue, redis_url):
 
 
 def test_a_release_without_the_hooks_is_refused(queue, monkeypatch):
-    monkeypatch.delattr(BaseWorker, "_finalize_failure")
+    monkeypatch.delattr(rq.job.Job, "_execute")
 
-    with pytest.raises(UsageError, match="lacks _finalize_failure"):
+    with pytest.raises(UsageError, match="lacks _execute"):
         Worker([queue]).work(burst=True)

@@ -1,0 +1,14 @@
+"""The guard for RQ: `rq worker --worker-class jobctl.guards.rq.Worker`, and `Queue` for producers.
+
+Both take the `jobctl.Registry` from JOBCTL_REGISTRY.
+"""
+
+from jobctl.systems.rq.releases import OLDEST_FOR_GUARD, require_installed
+
+# First, since what follows imports names that older releases lack.
+require_installed(OLDEST_FOR_GUARD, "jobctl's guard")
+
+from jobctl.systems.rq.guard.sending import Queue, register_cron  # noqa: E402
+from jobctl.systems.rq.guard.worker import Guard, SimpleWorker, Worker  # noqa: E402
+
+__all__ = ["Guard", "Queue", "SimpleWorker", "Worker", "register_cron"]

@@ -1,0 +1,140 @@
+"""One delivery of a job: it is admitted and runs, or it is refused."""
+
+import pickle
+from contextlib import ExitStack, suppress
+from contextvars import ContextVar
+from datetime import UTC
+from typing import Any, NoReturn
+
+from rq.exceptions import DeserializationError
+from rq.job import Job
+from rq.timeouts import BaseTimeoutException
+
+from jobctl.formats.payload import VERSION_HEADER
+from jobctl.guards.gate import CORRUPT, Gate, Refusal, log
+from jobctl.guards.ledger import Ledger
+from jobctl.model import Verdict
+from jobctl.registry.failures import Undecodable
+from jobctl.systems.rq.guard.jobs import (
+    call_of,
+    own_executes,
+    signature_of,
+    stamp_of,
+    version_of_job,
+)
+
+# The same code and the same bytes raise these again. An import or an unpickling may also reach
+# for a database, and what it raises then may pass.
+_LASTING = (
+    *(ImportError, SyntaxError, NameError, AttributeError, TypeError, ValueError),
+    *(LookupError, ArithmeticError, EOFError, pickle.PickleError),
+)
+
+current: ContextVar["Delivery | None"] = ContextVar("jobctl_rq_delivery", default=None)
+
+
+class Refused(BaseException):
+    """Not an Exception, so that a job class that handles those lets it through to the worker."""
+
+    def __init__(self, refusal: Refusal, delay: float | None) -> None:
+        """`delay` is the seconds to put the job off, or None to quarantine it."""
+        super().__init__(f"{refusal.reason}: {refusal.error}")
+        self.refusal, self.delay = refusal, delay
+
+
+class Delivery:
+    """A context manager around all that a worker does with a job, its callbacks too."""
+
+    def __init__(self, job: Job, gate: Gate, ledger: Ledger) -> None:
+        self.job, self._gate, self._ledger = job, gate, ledger
+        self.is_admitted = False
+        self.refused: Refused | None = None
+        self._name: str | None = None  # as it is stored
+        self._ending = ExitStack()
+
+    def __enter__(self) -> None:
+        self._ending.callback(current.reset, current.set(self))
+        # RQ calls this within the job's timeout, and within what its worker and job class set up.
+        vars(self.job)["_execute"] = self._admit_and_execute
+
+    def __exit__(self, *_: object) -> None:
+        vars(self.job).pop("_execute", None)
+        self._ending.close()
+
+    def count(self) -> None:
+        self._name = str(self.job.func_name)
+        made_at = self.job.created_at.replace(tzinfo=UTC).timestamp()
+        self._ledger.counters.dequeued(self._name, version_of_job(self.job), made_at)
+
+    def refuse_unreadable(self, error: DeserializationError) -> NoReturn:
+        detail = f"{CORRUPT.error}: {type(error.__cause__).__name__}"
+        self._refuse(CORRUPT._replace(error=detail), error)
+
+    def _admit_and_execute(self) -> Any:
+        job = self.job
+        name, call, version = str(job.func_name), call_of(job), version_of_job(job)
+        handler, missing = self._find_handler(name)
+        # A job class with an `_execute` of its own may not need `func`.
+        if missing and not own_executes(type(job)):
+            self._refuse_unroutable(missing)
+        signature = signature_of(type(job), handler)
+        admitted = self._gate.admit(name, call, version, signature)
+        if isinstance(admitted, Refusal):
+            self._refuse(admitted, Undecodable(admitted.error))
+        if admitted is not call:
+            # Not through the setters, which would have a retry store these as the payload.
+            job._args, job._kwargs = tuple(admitted.args), dict(admitted.kwargs)
+        # A job class that tries again by itself must not have these upcast once more.
+        del vars(job)["_execute"]
+        self.is_admitted = True
+        self._ending.enter_context(self._gate.running(name, admitted, version, signature))
+        stamp = stamp_of(job)
+        try:
+            return job._execute()
+        except Exception as error:
+            if missing and repr(error) == repr(missing):
+                self._refuse_unroutable(error)
+            raise
+        finally:
+            self._keep(stamp)
+
+    def _find_handler(self, name: str) -> tuple[object, Exception | None]:
+        """The handler, or why there is none. An alias without one gets that of its main name."""
+        try:
+            return self.job.func, None
+        except Exception as error:
+            missing = error
+        if isinstance(missing, _LASTING) and (main := self._gate.main_name(name)) != name:
+            self.job._func_name = main  # in memory only, as with the arguments
+            try:
+                return self.job.func, None
+            except Exception as error:
+                self.job._func_name, missing = name, error
+        return None, missing
+
+    def _refuse_unroutable(self, error: Exception) -> NoReturn:
+        self._refuse(Refusal(Verdict.NO_HANDLER, f"{type(error).__name__}: {error}"), error)
+
+    def _refuse(self, refusal: Refusal, error: Exception) -> NoReturn:
+        """Raises Refused, or else `error`, with which the job fails as any other does."""
+        job = self.job
+        cause = error.__cause__ if isinstance(error, DeserializationError) else error
+        may_pass = not isinstance(cause, (*_LASTING, Undecodable))
+        if isinstance(cause, BaseTimeoutException) or (may_pass and job.should_retry):
+            raise error
+        delay = self._ledger.delay(job.id, refusal)
+        if delay is None and self._ledger.is_nearly_full():
+            log.error("Redis is nearly full, so job %s fails and is not quarantined.", job.id)
+            if not job.should_retry:
+                self._ledger.dropped(self._name)
+            raise error
+        vars(job)["_failure_callback"] = None  # in memory only
+        self.refused = Refused(refusal, delay)
+        raise self.refused from error
+
+    def _keep(self, stamp: object) -> None:
+        """A handler may replace its job's meta. The next run would then take it for version 1."""
+        if stamp is not None and stamp_of(self.job) is None:
+            with suppress(Exception):
+                self.job.meta = {**self.job.meta, VERSION_HEADER: stamp}
+                self.job.save_meta()  # type: ignore[no-untyped-call]

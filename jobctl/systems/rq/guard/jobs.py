@@ -1,0 +1,55 @@
+"""One of RQ's jobs in the gate's terms."""
+
+import inspect
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from rq.job import Job
+
+from jobctl.formats.payload import VERSION_HEADER
+from jobctl.formats.pickles import load_pickle
+from jobctl.guards.gate import version_in
+from jobctl.model import Call
+from jobctl.registry.signatures import Signature, overrides
+
+
+def call_of(job: Job) -> Call:
+    return Call(job.args, job.kwargs)
+
+
+def stamp_of(job: Job) -> object:
+    meta: Any = job.meta
+    # What RQ leaves where the meta holds an instance of a class that is gone.
+    if isinstance(meta, dict) and isinstance(meta.get("unserialized"), bytes):
+        meta = {**_readable(meta["unserialized"]), **meta}
+    return meta.get(VERSION_HEADER) if isinstance(meta, dict) else None
+
+
+def _readable(pickled: bytes) -> dict[Any, Any]:
+    meta, _ = load_pickle(pickled)
+    return meta if isinstance(meta, dict) else {}
+
+
+def version_of_job(job: Job) -> int | None:
+    return version_in(call_of(job), stamp_of(job))
+
+
+def own_executes(kind: type[Job]) -> list[object]:
+    """What a job class of the application's puts between the job and its handler."""
+    return overrides(kind, Job, "_execute")
+
+
+def signature_of(kind: type[Job], handler: object) -> Signature | None:
+    if not callable(handler):
+        return None
+    # A method must not be kept, since it holds its job's instance.
+    return (_kept_signature if inspect.isfunction(handler) else _signature)(kind, handler)
+
+
+def _signature(kind: type[Job], handler: Callable[..., Any]) -> Signature | None:
+    signature = Signature.of(handler)
+    return signature and signature.behind("its job class", *own_executes(kind))
+
+
+_kept_signature = lru_cache(1024)(_signature)

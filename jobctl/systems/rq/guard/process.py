@@ -1,0 +1,70 @@
+"""What all the queues and workers of a process share: the gate, and a ledger for each Redis."""
+
+import os
+import pkgutil
+import re
+import sys
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import rq
+
+from jobctl.errors import RegistryError
+from jobctl.guards.gate import RICH_TYPES, Gate
+from jobctl.guards.ledger import Ledger
+from jobctl.registry.registry import Registry
+from jobctl.values import registry_specs
+
+_SETTING = "JOBCTL_REGISTRY"
+KEY_PREFIX = rq.Queue.redis_queues_keys.removesuffix("queues")
+
+_ledgers: dict[object, Ledger] = {}
+
+
+def configured_gate() -> Gate:
+    return _gate_of(os.environ.get(_SETTING) or _django_setting())
+
+
+def _django_setting() -> str:
+    loaded = sys.modules.get("django.conf")
+    if "DJANGO_SETTINGS_MODULE" in os.environ or (loaded and loaded.settings.configured):
+        # A service may have the variable without the project.
+        with suppress(ImportError):
+            from django.conf import settings
+
+            named = getattr(settings, _SETTING, None) or ""
+            return named if isinstance(named, str) else ",".join(named)
+    return ""
+
+
+@cache
+def _gate_of(setting: str) -> Gate:
+    """The setting may also name modules, manifests and a decoder, which are for the command."""
+    specs, _ = registry_specs(setting)
+    found = (_load(spec) for spec in specs if re.fullmatch(r"[\w.]+:[\w.]+", spec))
+    return Gate(*(each for each in found if isinstance(each, Registry)), kept_types=RICH_TYPES)
+
+
+def _load(spec: str) -> object:
+    try:
+        return pkgutil.resolve_name(spec)
+    except (ImportError, AttributeError) as error:
+        raise RegistryError(
+            f"{_SETTING} names '{spec}', which cannot be imported here: {error}."
+        ) from error
+
+
+def ledger_for(connection: Any) -> Ledger:
+    """By address, since django-rq and others make a new client for each enqueue."""
+    address = _address(connection)
+    return _ledgers.get(address) or _ledgers.setdefault(address, Ledger(connection, KEY_PREFIX))
+
+
+def _address(connection: Any) -> tuple[object, ...]:
+    pool = connection.connection_pool
+    where = tuple(map(pool.connection_kwargs.get, ("host", "port", "path", "db", "password")))
+    if manager := getattr(pool, "sentinel_manager", None):
+        # Sentinel reorders its list.
+        return *where, pool.service_name, frozenset(map(_address, manager.sentinels))
+    return where

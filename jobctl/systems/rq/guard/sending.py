@@ -1,0 +1,148 @@
+"""The producer's side: a new job is validated and stamped when made, and counted once stored."""
+
+import weakref
+from collections.abc import Callable
+from datetime import datetime as Datetime
+from functools import partial
+from typing import Any, Self
+
+import rq
+from rq.job import UNEVALUATED, Job
+
+from jobctl.formats.payload import VERSION_HEADER
+from jobctl.guards.gate import Gate
+from jobctl.model import Call
+from jobctl.registry.registry import Registry
+from jobctl.registry.signatures import Signature
+from jobctl.systems.rq import releases
+from jobctl.systems.rq.guard import delivery
+from jobctl.systems.rq.guard.jobs import call_of, signature_of, stamp_of, version_of_job
+from jobctl.systems.rq.guard.process import configured_gate, ledger_for
+
+# On a job that is stamped and not yet counted. A retry passes through the same methods without it.
+_IS_NEW = "_jobctl_is_new"
+
+
+class Queue(rq.Queue):
+    """Validates, stamps and counts each new job. `registry` outranks JOBCTL_REGISTRY."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # django-rq gives this to its QUEUE_CLASS, which then has to wait for the commit.
+        if "autocommit" in kwargs:
+            from jobctl.systems.rq.guard.django_rq import with_commit_modes
+
+            cls = with_commit_modes(cls)  # type: ignore[arg-type]
+        return super().__new__(cls)
+
+    def __init__(self, *args: Any, registry: Registry | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._own_gate = None if registry is None else Gate(registry)
+
+    @property
+    def _gate(self) -> Gate:
+        return self._own_gate or configured_gate()
+
+    def create_job(self, func: Any, *args: Any, **kwargs: Any) -> Job:
+        job = super().create_job(func, *args, **kwargs)
+        self._stamp(job, func)
+        return job
+
+    def enqueue_job(self, job: Job, pipeline: Any = None, *args: Any, **kwargs: Any) -> Job:
+        self._stamp_if_made_by_hand(job)
+        job = super().enqueue_job(job, pipeline, *args, **kwargs)
+        self._count([job], pipeline)
+        return job
+
+    def schedule_job(
+        self, job: Job, datetime: Datetime, pipeline: Any = None, *args: Any, **kwargs: Any
+    ) -> Job:
+        self._stamp_if_made_by_hand(job)
+        job = super().schedule_job(job, datetime, pipeline, *args, **kwargs)
+        self._count([job], pipeline)
+        return job
+
+    def enqueue_many(
+        self, job_datas: Any, pipeline: Any = None, *args: Any, **kwargs: Any
+    ) -> list[Job]:
+        jobs = super().enqueue_many(job_datas, pipeline, *args, **kwargs)
+        self._count(jobs, pipeline)
+        return jobs
+
+    def _stamp_if_made_by_hand(self, job: Job) -> None:
+        """A job from `Job.create` that has never been stored has the version of this code."""
+        if job._data is UNEVALUATED and job.enqueued_at is None and _IS_NEW not in vars(job):
+            self._stamp(job, None)
+
+    def _stamp(self, job: Job, handler: object) -> None:
+        if stamp_of(job) is not None and stamp_of(job) == _stamp_of_running_job():
+            # A handler or callback passes its own meta on, and that version is not this job's.
+            job.meta = {key: value for key, value in job.meta.items() if key != VERSION_HEADER}
+        if self._gate.contract(name := str(job.func_name)):
+            signature = signature_of(type(job), handler)
+            version = self._gate.stamp(name, call_of(job), signature, stamp_of(job))
+            job.meta = {**job.meta, VERSION_HEADER: version}
+        vars(job)[_IS_NEW] = True
+
+    def _count(self, jobs: list[Job], pipeline: Any) -> None:
+        for job in jobs:
+            if vars(job).pop(_IS_NEW, False) and self.is_async:
+                counters = ledger_for(self.connection).counters
+                count = partial(counters.enqueued, str(job.func_name), version_of_job(job))
+                if pipeline is None:
+                    count()
+                else:
+                    _ExecuteAndCount.of(pipeline).counts.append(count)
+
+
+def _stamp_of_running_job() -> object:
+    delivered = delivery.current.get()
+    running = rq.get_current_job() or (
+        delivered.job if delivered and delivered.is_admitted else None
+    )
+    return stamp_of(running) if running else None
+
+
+class _ExecuteAndCount:
+    """Stands in for the `execute` of a caller's pipeline, whose jobs are stored then or never."""
+
+    def __init__(self, pipeline: Any) -> None:
+        # Weakly, since a pipeline that is dropped must give its connection back at once.
+        self._pipeline, self._commands = weakref.ref(pipeline), pipeline.command_stack
+        self.counts: list[Callable[[], None]] = []
+
+    @classmethod
+    def of(cls, pipeline: Any) -> "_ExecuteAndCount":
+        found = pipeline.execute
+        if not (isinstance(found, cls) and found._commands is pipeline.command_stack):
+            found = pipeline.execute = cls(pipeline)
+        return found
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        pipeline: Any = self._pipeline()
+        # A pipeline starts a new list whenever it is executed or reset.
+        counts = self.counts if pipeline.command_stack is self._commands else []
+        replies = type(pipeline).execute(pipeline, *args, **kwargs)
+        for count in counts:
+            count()
+        return replies
+
+
+def register_cron(
+    func: Callable[..., Any],
+    queue_name: str,
+    args: tuple[Any, ...] | None = None,
+    kwargs: dict[str, Any] | None = None,
+    *,
+    meta: dict[str, Any] | None = None,
+    registry: Registry | None = None,
+    **options: Any,
+) -> Any:
+    """`rq.cron.register`, validated and stamped. `rq cron` always enqueues with RQ's own Queue."""
+    releases.require_installed(releases.OLDEST_WITH_CRON, "register_cron")
+    from rq import cron
+
+    gate = configured_gate() if registry is None else Gate(registry)
+    name, call = f"{func.__module__}.{func.__qualname__}", Call(args or (), kwargs or {})
+    if version := gate.stamp(name, call, Signature.of(func), (meta or {}).get(VERSION_HEADER)):
+        meta = {**(meta or {}), VERSION_HEADER: version}
+    return cron.register(func, queue_name, args, kwargs, meta=meta, **options)

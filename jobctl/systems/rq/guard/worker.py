@@ -1,0 +1,134 @@
+"""The guarded worker. A refused job has not failed: no retry is spent, and no dependent runs."""
+
+import time
+import traceback
+from typing import Any
+
+import rq
+from rq.exceptions import DeserializationError
+from rq.job import Job, JobStatus
+from rq.results import Result
+from rq.utils import now, utcformat
+from rq.worker import BaseWorker
+
+from jobctl.guards.counters import flush_all
+from jobctl.guards.gate import log, require_hooks
+from jobctl.guards.ledger import Ledger
+from jobctl.systems.rq import releases
+from jobctl.systems.rq.guard.delivery import Delivery, Refused, current
+from jobctl.systems.rq.guard.process import KEY_PREFIX, configured_gate, ledger_for
+from jobctl.systems.rq.keys import PARKING_FIELD
+
+_FOREVER = -1
+_AFTER_A_FAILED_PARKING = 1.0  # seconds
+
+
+class Guard(BaseWorker):
+    """Put it first among the bases of a worker class of your own."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        hooks = "_execute", "_data", "_func_name", "_args", "_kwargs", "_failure_callback"
+        require_hooks("RQ", Job(connection=self.connection), *hooks)
+        # Before django-rq closes the database connections that an import may have opened.
+        self._jobctl_gate = configured_gate()
+        self._jobctl_gate.check_registries()
+
+    def work(self, *args: Any, **kwargs: Any) -> bool:
+        ledger_for(self.connection).announce()
+        # A job that is put off comes back only through a scheduler.
+        return super().work(*args, **{**kwargs, "with_scheduler": True})
+
+    def teardown(self) -> None:
+        # RQ can take a minute to exit after it signs off, and is often killed meanwhile.
+        flush_all()
+        super().teardown()  # type: ignore[no-untyped-call]
+
+    def perform_job(self, job: Job, *args: Any, **kwargs: Any) -> bool:
+        if self.is_horse:  # it lives for one job, which is not worth a second connection
+            ledger = Ledger(self.connection, KEY_PREFIX, may_borrow=True)
+        else:
+            ledger = ledger_for(self.connection)
+        try:
+            with Delivery(job, self._jobctl_gate, ledger):
+                return super().perform_job(job, *args, **kwargs)
+        finally:
+            if self.is_horse:
+                flush_all()
+
+    def prepare_job_execution(self, job: Job, *args: Any, **kwargs: Any) -> None:
+        delivery = current.get()
+        assert delivery
+        try:
+            super().prepare_job_execution(job, *args, **kwargs)
+            delivery.count()
+        except DeserializationError as error:  # this is where RQ first unpacks a job
+            delivery.refuse_unreadable(error)
+
+    def handle_exception(self, job: Job, *exc_info: Any) -> None:
+        if not _refusal_of(job):
+            super().handle_exception(job, *exc_info)
+
+    def handle_job_failure(self, job: Job, *args: Any, **kwargs: Any) -> None:
+        if not (refused := _refusal_of(job)):
+            super().handle_job_failure(job, *args, **kwargs)
+            return
+        try:
+            _set_aside(self, job, kwargs.get("execution") or self.execution, refused)
+        except Exception as error:
+            log.error("Job %s could not be set aside, and is left to RQ: %r", job.id, error)
+
+
+class Worker(Guard, rq.Worker):
+    pass
+
+
+class SimpleWorker(Guard, rq.SimpleWorker):
+    pass
+
+
+def _refusal_of(job: Job) -> Refused | None:
+    delivery = current.get()
+    return delivery.refused if delivery and delivery.job is job else None
+
+
+def _set_aside(worker: BaseWorker, job: Job, execution: Any, refused: Refused) -> None:
+    delay = refused.delay
+    if delay is None:
+        try:
+            _quarantine(worker, job, execution, refused)
+        except Exception as error:
+            log.error("Job %s could not be parked, and is put off: %r", job.id, error)
+            delay = _AFTER_A_FAILED_PARKING
+    if delay is not None:
+        _put_off(worker, job, execution, delay)
+    releases.release_rate_limit(job)
+
+
+def _quarantine(worker: BaseWorker, job: Job, execution: Any, refused: Refused) -> None:
+    """The job's own failure_ttl is left as it is, for when it has been requeued."""
+    job.ended_at = now()
+    # Every way back to a queue rewrites one of these, so they tie the record to this parking.
+    times = [utcformat(each) if each else "" for each in (job.enqueued_at, job.ended_at)]
+    error = "".join(traceback.format_exception(refused))
+    with worker.connection.pipeline() as pipeline:
+        pipeline.hset(job.key, PARKING_FIELD, refused.refusal.parking(times=times).dump())
+        job.set_status(JobStatus.FAILED, pipeline=pipeline)
+        job.failed_job_registry.add(job, ttl=_FOREVER, exc_string=error, pipeline=pipeline)
+        Result.create_failure(job, _FOREVER, exc_string=error, pipeline=pipeline)
+        for key in (job.key, job.dependents_key, job.dependencies_key):
+            pipeline.persist(key)  # the job's ttl was for its wait in the queue
+        releases.end_execution(worker, job, execution, pipeline)
+        pipeline.execute()
+    log.warning("Job %s is quarantined: %s.", job.id, refused)
+
+
+def _put_off(worker: BaseWorker, job: Job, execution: Any, delay: float) -> None:
+    scheduled = rq.Queue(job.origin, connection=worker.connection).scheduled_job_registry
+    with worker.connection.pipeline() as pipeline:
+        job.set_status(JobStatus.SCHEDULED, pipeline=pipeline)
+        # `schedule_job` would start the job's ttl, and in some releases it is not one step.
+        pipeline.zadd(scheduled.key, {job.id: int(time.time() + delay)})
+        pipeline.persist(job.key)
+        releases.end_execution(worker, job, execution, pipeline)
+        pipeline.execute()
