@@ -12,10 +12,10 @@ from jobctl.compat import manifest
 from jobctl.errors import RegistryError
 from jobctl.formats.files import read_text
 from jobctl.registry.app import App
-from jobctl.registry.combined import Combined
 from jobctl.registry.contract import Contract
 from jobctl.registry.decoder import Decoder
 from jobctl.registry.importing import import_application, loading, make_importable
+from jobctl.registry.judge import Judge
 from jobctl.registry.registry import Registry
 from jobctl.systems import apps
 
@@ -23,7 +23,7 @@ _EXEC = "exec:"
 _IMPORT_PATH = re.compile(r"[\w-]+(\.[\w-]+)*(:\w+(\.\w+)*)?")
 
 
-def load_judge(specs: Sequence[str], *, folder: Path, timeout: float) -> Combined:
+def load_judge(specs: Sequence[str], *, folder: Path, timeout: float) -> Judge:
     """`folder` is made importable, and is where files are looked for and a decoder is run."""
     specs = list(dict.fromkeys(spec.strip() for spec in specs))
     commands = [spec.removeprefix(_EXEC) for spec in specs if spec.startswith(_EXEC)]
@@ -35,7 +35,7 @@ def load_judge(specs: Sequence[str], *, folder: Path, timeout: float) -> Combine
     return judge
 
 
-def combine(sources: Sequence[object]) -> Combined:
+def combine(sources: Sequence[object]) -> Judge:
     """The judge of registries, apps and modules that are already imported."""
     live = [_app(each) for each in sources if not isinstance(each, Registry | manifest.Recorded)]
     contracts: dict[str, Contract] = {}
@@ -58,7 +58,16 @@ def combine(sources: Sequence[object]) -> Combined:
     elif has_registry and live:
         caveats.append("Workers are taken to decode through the registry, as a guard does.")
     is_guarded = has_registry and any(app.takes_guard for app in routing)
-    return Combined(routing, contracts, caveats=caveats, is_guarded=is_guarded)
+    # An app shows the registry of its guard. A module cannot, so any that is given counts.
+    routers = given if any(app.modules for app in routing) else guards
+    main_names = {
+        alias: contract.name
+        for registry in routers
+        if isinstance(registry, Registry)
+        for contract in registry.contracts()
+        for alias in contract.aliases
+    }
+    return Judge(routing, contracts, None, caveats, is_guarded, main_names)
 
 
 def _add_contracts(contracts: dict[str, Contract], registry: Registry) -> None:

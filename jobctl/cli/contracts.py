@@ -12,14 +12,14 @@ from jobctl.cli.drain import Ignore, QuietFor, drain_terms
 from jobctl.cli.options import Texts, flag
 from jobctl.cli.session import Session
 from jobctl.compat.capture import FAILING
-from jobctl.compat.changes import Change, Review, review
+from jobctl.compat.changes import Impact, Review, review
 from jobctl.compat.fixtures import DEFAULT_FOLDER, check_fixtures
 from jobctl.compat.manifest import DEFAULT_FILE
 from jobctl.errors import UsageError
 from jobctl.formats.files import replace_text
 from jobctl.operations.contracts import capture, undrained
 from jobctl.operations.drain import Drain
-from jobctl.registry.combined import Combined
+from jobctl.registry.judge import Judge
 from jobctl.values import counted
 
 File = Annotated[Path, Argument(metavar="[FILE]", help=f"The manifest ({DEFAULT_FILE}).")]
@@ -165,7 +165,7 @@ def fixtures_check(session: Session, folder: Folder = _FOLDER) -> int:
     return code
 
 
-def _code(session: Session, file: Path) -> Combined:
+def _code(session: Session, file: Path) -> Judge:
     """The registries but for the manifest itself, which would always agree with itself."""
     settings = session.settings
     folder, itself = settings.registry_folder, os.path.realpath(file)
@@ -199,7 +199,7 @@ def _document(file: Path, reviewed: Review) -> dict[str, Any]:
     }
 
 
-def _print_changes(changes: list[Change], *, written: bool = False) -> None:
+def _print_changes(changes: list[Impact], *, written: bool = False) -> None:
     for each in changes:
         if each.breaking and written:
             output.say(f"{'accepted':10}{each.wire_name}: {each.detail}", indent=10)
@@ -217,7 +217,7 @@ def _print_written(
     file: Path,
     reviewed: Review,
     refused: list[str],
-    waiting: list[tuple[Change, Drain]],
+    waiting: list[tuple[Impact, Drain]],
 ) -> None:
     _print_changes(reviewed.changes if reviewed.recorded else [], written=not (refused or waiting))
     for change, drain in waiting:

@@ -19,7 +19,7 @@ from jobctl.settings import Settings, load_settings
 from jobctl.systems import open_store
 
 if TYPE_CHECKING:
-    from jobctl.registry.combined import Combined
+    from jobctl.registry.judge import Judge
 
 _CARRIED_FILTERS = ("versions", "queues", "causes", "since", "until")
 
@@ -62,17 +62,17 @@ class Session(ExitStack):
         return parse_address(settings.url, folder=settings.url_folder, password=settings.password)
 
     @cached_property
-    def judge(self) -> "Combined | None":
+    def judge(self) -> "Judge | None":
         specs = self.settings.registry
         return self.load_judge(specs, self.settings.registry_folder) if specs else None
 
-    def load_judge(self, specs: Iterable[str], folder: Path) -> "Combined":
+    def load_judge(self, specs: Iterable[str], folder: Path) -> "Judge":
         from jobctl.sources import load_judge
 
         judge = load_judge(list(specs), folder=folder, timeout=self.settings.timeout)
         return self.enter_context(closing(judge))
 
-    def required_judge(self, otherwise: str = "") -> "Combined":
+    def required_judge(self, otherwise: str = "") -> "Judge":
         if not self.judge:
             raise UsageError(
                 "This needs your code's registry: --registry app.jobs:registry (a jobctl.Registry "

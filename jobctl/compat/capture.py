@@ -16,9 +16,9 @@ from jobctl.formats.files import as_text
 from jobctl.formats.payload import VERSION_KEY, load_json
 from jobctl.model import Body, Call, Entry, Ruling, State, Unreadable, Verdict
 from jobctl.registry import schemas
-from jobctl.registry.combined import Combined
 from jobctl.registry.failures import literals, looks_like_field
 from jobctl.registry.importing import stdout_to_stderr
+from jobctl.registry.judge import Judge
 from jobctl.registry.schemas import Schema
 from jobctl.registry.signatures import AWAITED, positional_arguments
 
@@ -37,7 +37,7 @@ BAD_NAME = "its wire name cannot be a folder's"
 class _Guide:
     """What the code says about one wire name's payloads."""
 
-    def __init__(self, judge: Combined, name: str) -> None:
+    def __init__(self, judge: Judge, name: str) -> None:
         handler, contract = judge.parts(name)
         signature = handler.signature if handler else None
         self.positional = signature.positional if signature else ()
@@ -97,11 +97,11 @@ class _Guide:
 class Collector:
     """Adds to a folder of fixtures, and never changes a file that is there."""
 
-    def __init__(self, judge: Combined | None, folder: Path, *, raw: bool) -> None:
+    def __init__(self, judge: Judge | None, folder: Path, *, raw: bool) -> None:
         self.written: list[Path] = []
         self.skipped: Counter[tuple[str | None, int | None, str]] = Counter()
         self._judge, self._folder, self._raw = judge, folder, raw
-        self._guide = lru_cache(4096)(lambda name: _Guide(judge or Combined(), name))
+        self._guide = lru_cache(4096)(lambda name: _Guide(judge or Judge(), name))
         self._shapes: defaultdict[tuple[str, int], set[Hashable]] = defaultdict(set)
         self._tries: Counter[Hashable] = Counter()
         with stdout_to_stderr():

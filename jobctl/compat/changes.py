@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 from jobctl.compat import manifest
 from jobctl.compat.compatibility import NEW_VERSION, Comparison, Difference, renamed
-from jobctl.compat.manifest import Drift, Entry, Manifest, Parameters
+from jobctl.compat.manifest import Drift, JobRecord, Manifest, Parameters
 from jobctl.errors import UsageError
 from jobctl.formats.files import read_text
 from jobctl.registry import schemas
-from jobctl.registry.combined import Combined
 from jobctl.registry.failures import quoted
+from jobctl.registry.judge import Judge
 from jobctl.registry.schemas import Schema
 
 READERS_FIRST = "Deploy this to the workers before any producer relies on it."
 
 
 @dataclass(frozen=True)
-class Change:
+class Impact:
     wire_name: str
     breaking: bool
     detail: str
@@ -35,7 +35,7 @@ class Change:
 class Review(NamedTuple):
     recorded: Manifest | None
     updated: Manifest
-    changes: list[Change]
+    changes: list[Impact]
 
     @property
     def breaking(self) -> bool:
@@ -48,7 +48,7 @@ class Review(NamedTuple):
         return sorted(name for name in names if {name, owners.get(name)}.isdisjoint(accepted))
 
 
-def review(judge: Combined, path: Path) -> Review:
+def review(judge: Judge, path: Path) -> Review:
     """Compare the code with the file, which need not exist. Nothing is written."""
     old = manifest.parse(read_text(path), path) if path.exists() else None
     new = manifest.describe(judge, old.owners() if old else ())
@@ -60,7 +60,7 @@ def review(judge: Combined, path: Path) -> Review:
         raise UsageError(f"{path} holds a schema that is not valid. {manifest.RESTORE}") from error
 
 
-def compare(old: Manifest, new: Manifest) -> list[Change]:
+def compare(old: Manifest, new: Manifest) -> list[Impact]:
     """The changes, breaking ones first. `new` takes over what `old` remembers."""
     was, now = old.owners(), new.owners()
     changes = []
@@ -68,18 +68,18 @@ def compare(old: Manifest, new: Manifest) -> list[Change]:
         kind = "name" if was[name] == name else "alias"
         fix = f"Keep it, as an alias if need be, until `jobctl drain-status {name}` says drained."
         detail = f"the {kind} is removed, so its stored jobs would have no handler"
-        changes.append(Change(name, True, detail, fix, drops=True))
+        changes.append(Impact(name, True, detail, fix, drops=True))
     for name in sorted(now.keys() - was.keys()):
         detail = "new name" if now[name] == name else f"new alias of '{now[name]}'"
-        changes.append(Change(name, False, detail, READERS_FIRST, readers_first=True))
+        changes.append(Impact(name, False, detail, READERS_FIRST, readers_first=True))
     for before, after in sorted({(was[name], now[name]) for name in was.keys() & now.keys()}):
-        changes += _entry_changes(after, old.jobs[before], new.jobs[after])
+        changes += _job_changes(after, old.jobs[before], new.jobs[after])
     if not changes and old != new:
-        changes.append(Change("*", False, "the registry's sources or main names have changed"))
+        changes.append(Impact("*", False, "the registry's sources or main names have changed"))
     return sorted(dict.fromkeys(changes), key=lambda each: (not each.breaking, each.wire_name))
 
 
-def _entry_changes(name: str, old: Entry, new: Entry) -> list[Change]:
+def _job_changes(name: str, old: JobRecord, new: JobRecord) -> list[Impact]:
     for version, document in old.versions.items():
         if version in new.versions and new.versions[version] is None:
             new.versions[version] = document
@@ -98,35 +98,37 @@ def _entry_changes(name: str, old: Entry, new: Entry) -> list[Change]:
         for each in differences:
             first = not each.breaking and each.path in hard
             fix = READERS_FIRST if first else each.fix
-            changes.append(Change(name, each.breaking, each.what, fix, each.path or None, first))
+            changes.append(Impact(name, each.breaking, each.what, fix, each.path or None, first))
         if not any(each.breaking for each in differences):
             for path in sorted(hard - {each.path for each in differences}):
                 subject = f"field '{path}'" if path else "the payload"
                 detail = f"{subject} takes values that the previous release refuses"
-                changes.append(Change(name, False, detail, READERS_FIRST, path or None, True))
+                changes.append(Impact(name, False, detail, READERS_FIRST, path or None, True))
     if not changes and old.model_copy(update={"aliases": new.aliases}) != new:
-        changes.append(Change(name, False, "its record has changed, and stored jobs still fit"))
+        changes.append(Impact(name, False, "its record has changed, and stored jobs still fit"))
     return changes
 
 
-def _version_changes(name: str, old: Entry, new: Entry) -> Iterator[Change]:
+def _version_changes(name: str, old: JobRecord, new: JobRecord) -> Iterator[Impact]:
     was, now = set(old.versions or [1]), set(new.versions or [1])
     for version in sorted(was - now):
         drain = f"`jobctl drain-status {name} --version {version}` says drained"
         keep = "Do not lower the version" if version > new.version else "Keep an upcaster from it"
         detail = f"version {version} can no longer be read"
-        yield Change(name, True, detail, f"{keep} until {drain}.", drops=True, version=version)
+        yield Impact(name, True, detail, f"{keep} until {drain}.", drops=True, version=version)
     for version in sorted(now - was):
         if version > old.version:
-            yield Change(name, False, f"new version {version}", READERS_FIRST, readers_first=True)
+            yield Impact(name, False, f"new version {version}", READERS_FIRST, readers_first=True)
         else:
-            yield Change(name, False, f"version {version} is now read")
+            yield Impact(name, False, f"version {version} is now read")
     if old.payload is not None and new.payload is None:
         fix = "Give every --registry that the manifest was written from."
-        yield Change(name, True, "its payload type is no longer declared", fix)
+        yield Impact(name, True, "its payload type is no longer declared", fix)
 
 
-def _differences(old: Entry, new: Entry, *, remembering: bool = True) -> Iterator[Difference]:
+def _differences(
+    old: JobRecord, new: JobRecord, *, remembering: bool = True
+) -> Iterator[Difference]:
     removed = {path: schemas.resolve(each) for path, each in old.removed.items() if remembering}
     retired = frozenset(new.retired)
     if new.payload is not None:
@@ -180,7 +182,9 @@ def _positions(old: Parameters, new: Parameters) -> Iterator[Difference]:
         yield Difference(True, "", "what went to *args no longer does", fix)
 
 
-def _misfits(old: Entry, new: Entry, was: Parameters, now: Parameters) -> Iterator[Difference]:
+def _misfits(
+    old: JobRecord, new: JobRecord, was: Parameters, now: Parameters
+) -> Iterator[Difference]:
     """Where a payload type says what decodes, the handler still has to take the result."""
     fields = (new.payload or {}).get("properties", {}).keys()
     if needed := set(now.required) - set(was.required) - fields:
@@ -195,7 +199,7 @@ def _misfits(old: Entry, new: Entry, was: Parameters, now: Parameters) -> Iterat
         yield Difference(True, name, what, fix)
 
 
-def _split_renames(new: Entry, differences: list[Difference]) -> list[Difference]:
+def _split_renames(new: JobRecord, differences: list[Difference]) -> list[Difference]:
     """Renames whose halves are in two writes, or at two depths. It updates `new.drift`."""
     fresh = [
         Drift(path=each.path, type=_kind(node), added=each.gone is None)
@@ -230,7 +234,7 @@ def _kind(node: Schema) -> str:
     return schemas.type_name(node).removesuffix(" or null")
 
 
-def _remember(new: Entry, differences: list[Difference]) -> None:
+def _remember(new: JobRecord, differences: list[Difference]) -> None:
     for each in differences:
         if each.gone is not None:
             new.removed[each.path] = schemas.freeze(each.gone)

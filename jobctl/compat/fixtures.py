@@ -17,7 +17,7 @@ from jobctl.errors import UsageError
 from jobctl.formats.files import read_text
 from jobctl.formats.payload import load_json
 from jobctl.model import Call, Entry, State, Verdict
-from jobctl.registry.combined import Combined
+from jobctl.registry.judge import Judge
 
 DEFAULT_FOLDER = "tests/payloads"
 FORMAT = 1
@@ -36,7 +36,7 @@ class Fixture(NamedTuple):
         return str(self.path), self.wire_name, self.version, State.READY, self.body
 
 
-class Problem(NamedTuple):
+class FixtureProblem(NamedTuple):
     wire_name: str
     version: int
     verdict: Verdict | Literal["missing"]
@@ -44,9 +44,9 @@ class Problem(NamedTuple):
     file: str | None = None
 
 
-class Outcome(NamedTuple):
+class FixtureCheck(NamedTuple):
     checked: int
-    problems: list[Problem]
+    problems: list[FixtureProblem]
 
     @property
     def breaking(self) -> bool:
@@ -110,11 +110,11 @@ def read_fixtures(folder: Path) -> list[Fixture]:
     return fixtures
 
 
-def check_fixtures(judge: Combined, folder: Path) -> Outcome:
+def check_fixtures(judge: Judge, folder: Path) -> FixtureCheck:
     fixtures = read_fixtures(folder)
     entries = [each.entry for each in fixtures]
     problems = [
-        Problem(
+        FixtureProblem(
             fixture.wire_name, fixture.version, ruling.verdict, ruling.detail, str(fixture.path)
         )
         for fixture, ruling in zip(fixtures, judge.rule(entries), strict=True)
@@ -126,13 +126,13 @@ def check_fixtures(judge: Combined, folder: Path) -> Outcome:
             if not any((name, version) in covered for name in names):
                 wanted = folder / folder_name(names[0]) / f"v{version}.json"
                 detail = f"no fixture covers this version: capture one, or write {wanted}"
-                problems.append(Problem(names[0], version, "missing", detail))
+                problems.append(FixtureProblem(names[0], version, "missing", detail))
     if not fixtures and not problems:
-        problems.append(Problem("*", 1, "missing", f"{folder} holds no fixtures"))
-    return Outcome(len(fixtures), problems)
+        problems.append(FixtureProblem("*", 1, "missing", f"{folder} holds no fixtures"))
+    return FixtureCheck(len(fixtures), problems)
 
 
-def _expected(judge: Combined) -> list[tuple[list[str], list[int]]]:
+def _expected(judge: Judge) -> list[tuple[list[str], list[int]]]:
     """Names with their aliases, and the versions that they read."""
     expected = {
         contract.name: ([contract.name, *contract.aliases], contract.versions)

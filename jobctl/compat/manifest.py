@@ -13,10 +13,10 @@ from jobctl.errors import JobctlError, UsageError
 from jobctl.formats.files import as_text
 from jobctl.registry import schemas
 from jobctl.registry.app import App, Handler
-from jobctl.registry.combined import Combined
 from jobctl.registry.contract import Contract, Upcaster
 from jobctl.registry.failures import PayloadError
 from jobctl.registry.importing import stdout_to_stderr
+from jobctl.registry.judge import Judge
 from jobctl.registry.signatures import Signature
 
 FORMAT = 1
@@ -104,7 +104,7 @@ class Drift(_Record):
     added: bool = False
 
 
-class Entry(_Record):
+class JobRecord(_Record):
     aliases: list[str] = []
     # Each version that is read. Code holds only the newest schema: the file remembers the others.
     versions: dict[PositiveInt, Document | None] = {}
@@ -125,7 +125,7 @@ class Entry(_Record):
 
 class Manifest(_Record):
     format: int
-    jobs: dict[str, Entry]
+    jobs: dict[str, JobRecord]
     # Whether the names are those of handlers, or only of payloads.
     routes: bool = False
     modules: list[str] = []
@@ -166,16 +166,20 @@ def parse(text: str, path: Path, failure: type[JobctlError] = UsageError) -> Man
         ) from None
 
 
-def describe(judge: Combined, recorded: Iterable[str] = ()) -> Manifest:
+def describe(judge: Judge, recorded: Iterable[str] = ()) -> Manifest:
     """What the code says today. `recorded` are the names in the file."""
-    jobs: dict[str, Entry] = {}
+    jobs: dict[str, JobRecord] = {}
     with stdout_to_stderr():
         names = [*recorded, *judge.contracts]
         for handler in (each for app in judge.apps for each in app.listing(names)):
-            jobs.setdefault(handler.name, _entry(judge.contracts.get(handler.name), handler))
+            jobs.setdefault(handler.name, _record(judge.contracts.get(handler.name), handler))
+        taken = {alias for job in jobs.values() for alias in job.aliases}.union(jobs)
+        for alias, name in judge.main_names.items():
+            if name in jobs and alias not in taken:
+                jobs[name].aliases = sorted([*jobs[name].aliases, alias])
         if not judge.apps:
             own = dict.fromkeys(judge.contracts.values())
-            jobs = {contract.name: _entry(contract, None) for contract in own}
+            jobs = {contract.name: _record(contract, None) for contract in own}
     if not jobs:
         raise UsageError(
             "The registry lists no wire names, so there is nothing to record. Give a --registry "
@@ -188,16 +192,16 @@ def describe(judge: Combined, recorded: Iterable[str] = ()) -> Manifest:
     )
 
 
-def _entry(contract: Contract | None, handler: Handler | None) -> Entry:
+def _record(contract: Contract | None, handler: Handler | None) -> JobRecord:
     owner = handler or contract
-    entry = Entry(aliases=sorted(owner.aliases if owner else ()))
+    job = JobRecord(aliases=sorted(owner.aliases if owner else ()))
     if contract:
-        entry.versions = dict.fromkeys(contract.versions)
-        entry.versions[contract.version] = schemas.freeze(contract.model.schema)
-        entry.retired = sorted(contract.model.retired)
+        job.versions = dict.fromkeys(contract.versions)
+        job.versions[contract.version] = schemas.freeze(contract.model.schema)
+        job.retired = sorted(contract.model.retired)
     if handler and handler.signature:
-        entry.handler = Parameters.of(handler.signature)
-    return entry
+        job.handler = Parameters.of(handler.signature)
+    return job
 
 
 def as_registry(manifest: Manifest) -> Recorded:
@@ -217,5 +221,5 @@ def as_registry(manifest: Manifest) -> Recorded:
     return Recorded(app, contracts, manifest.guarded)
 
 
-def _signature(job: Entry) -> Signature | None:
+def _signature(job: JobRecord) -> Signature | None:
     return job.handler.signature() if job.handler else None

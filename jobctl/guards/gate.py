@@ -7,14 +7,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from pydantic_core import to_json
-
 from jobctl.errors import UsageError
 from jobctl.formats.guard import Parking
 from jobctl.formats.payload import VERSION_KEY, as_version, call_payload, version_of
 from jobctl.model import Call, State, Verdict
-from jobctl.registry import calls, schemas
+from jobctl.registry.app import Handler
+from jobctl.registry.calls import bind
 from jobctl.registry.contract import Contract
+from jobctl.registry.decision import Decision
 from jobctl.registry.failures import FutureVersion, PayloadError, Undecodable, ruling_on
 from jobctl.registry.registry import Registry
 from jobctl.registry.running import RunningJob
@@ -63,42 +63,6 @@ def require_hooks(library: str, owner: object, *names: str) -> None:
         )
 
 
-class _Usual:
-    """The usual job of one handler: current, valid keywords, with none to add or to leave out.
-
-    All that does not depend on the job is settled here, once.
-    """
-
-    __slots__ = ("_keys", "_validate", "_version", "runs_own_code")
-
-    def __init__(self, contract: Contract, signature: Signature | None) -> None:
-        schema = contract.model.schema
-        self._version, self._validate = contract.version, contract.model.validator.validate_json
-        self._keys = schema.get("properties", {}).keys()  # None where no job is usual
-        try:
-            if signature:
-                signature.refuse_misfit(Call((), dict.fromkeys(self._keys)))
-        except Undecodable:
-            self._keys = None
-        if signature and signature.reads_version:
-            self._keys = None
-        # A validator, or the factory of a default further down.
-        self.runs_own_code = any(
-            "x-validator" in node
-            or (node is not schema and node.get("properties", {}).keys() - node.get("required", ()))
-            for node in schemas.walk(schema)
-        )
-
-    def fits(self, call: Call, version: int | None) -> bool:
-        if version != self._version or call.args or call.kwargs.keys() != self._keys:
-            return False
-        try:
-            self._validate(to_json(call.kwargs), strict=True)
-        except (ValueError, TypeError, KeyError):
-            return False
-        return True
-
-
 class Gate:
     def __init__(self, *registries: Registry | None, kept_types: tuple[type, ...] = ()) -> None:
         """`kept_types` are those that the queue delivers as they are, beyond JSON's own."""
@@ -109,16 +73,12 @@ class Gate:
                 raise UsageError(
                     f"A guard takes a jobctl.Registry or None, not a {type(registry).__name__}."
                 )
-        self._contracts: dict[str, Contract] = {}
-        self._usual = lru_cache(4096)(_Usual)
+        self._decision = lru_cache(4096)(self._make_decision)
 
     def contract(self, name: str) -> Contract | None:
-        # Misses are not kept: a payload may be registered after the guard is installed.
-        if contract := self._contracts.get(name):
-            return contract
         for registry in self._registries:
             if contract := registry.contract(name):
-                return self._contracts.setdefault(name, contract)
+                return contract
         return None
 
     def main_name(self, name: str) -> str:
@@ -149,17 +109,20 @@ class Gate:
         """
         if not (contract := self.contract(name)):
             return None
+        is_stated = header is not None or VERSION_KEY in call_payload(call)
+        version = version_in(call, header) if is_stated else contract.version
         try:
-            if header is None and VERSION_KEY not in call_payload(call):
-                return calls.stamp(contract, call, signature)
-            version = version_in(call, header)
             if version is None:
                 contract.admit(version)
-            if version == contract.version:
-                calls.stamp(contract, call, signature)
-            return version
+            # A producer need not have the handler to name arguments by. The worker will validate.
+            if version == contract.version and (bound := bind(contract.model, call, signature)):
+                payload = contract.upcast(bound.payload, version)
+                contract.model.validate(payload, awaited=bound.awaited)
         except Undecodable as error:
             raise Undecodable(f"'{name}' was not enqueued: {error}") from None
+        except PayloadError:
+            pass  # the payload is the result of an earlier step
+        return version
 
     def admit(
         self, name: str, call: Call, version: int | None, signature: Signature | None
@@ -169,11 +132,7 @@ class Gate:
         `call` is never altered, so a retry can store it again, with its stamp.
         """
         try:
-            if not (contract := self._contracts.get(name) or self.contract(name)):
-                return self._without_contract(call, version, signature)
-            if self._usual(contract, signature).fits(call, version):
-                return call
-            return self._by_contract(contract, call, version, signature)
+            return self._decision(self.contract(name), version, signature).arguments(call)
         except FutureVersion as error:
             return Refusal(error.verdict, str(error), may_pass=True)
         except PayloadError as error:
@@ -182,45 +141,25 @@ class Gate:
             log.warning("The upcaster or validator of '%s' failed.", name, exc_info=True)
             return Refusal(Verdict.UNDECODABLE, str(ruling_on(error).detail), may_pass=True)
 
-    def surely_admits(
-        self, name: str, call: Call, version: int | None, signature: Signature | None
-    ) -> bool:
-        """Whether `admit` gives `call` itself. False where only the application's code can say."""
-        if contract := self.contract(name):
-            usual = self._usual(contract, signature)
-            return not usual.runs_own_code and usual.fits(call, version)
-        return self.admit(name, call, version, signature) is call
-
-    def _by_contract(
-        self, contract: Contract, call: Call, version: int | None, signature: Signature | None
-    ) -> Call:
-        contract.admit(version)
+    def misfit(self, call: Call, signature: Signature | None) -> Refusal | None:
+        """Why a call that has reached the function itself, past any hook, cannot bind to it."""
         try:
-            bound = calls.bind(contract, call, version, signature)
-        except Undecodable:
-            raise
-        except PayloadError:
-            if version != contract.version:
-                raise calls.unnamed(contract, version) from None
-            return calls.without_stamp(call)
-        payload = contract.upcast(bound.payload, version)
-        decoded = contract.model.validate(payload)
-        given = calls.handler_call(contract, bound, payload, decoded, signature, self._kept_types)
-        if signature:
-            signature.refuse_misfit(given)
-        if bound.is_sole_argument:
-            is_same = given.args[0].keys() == bound.payload.keys()
-        else:
-            is_same = (
-                len(given.args) == len(call.args) and given.kwargs.keys() == call.kwargs.keys()
-            )
-        return call if is_same and version == contract.version else given
+            if signature:
+                signature.certain().rule(call)
+        except Undecodable as error:
+            return Refusal(error.verdict, str(error))
+        return None
 
-    def _without_contract(
-        self, call: Call, version: int | None, signature: Signature | None
-    ) -> Call:
-        if self._registries:
-            call = calls.without_contract(call, version, signature)
-        if signature:
-            signature.refuse_misfit(call)
-        return call
+    def surely_admits(self, *_: object) -> bool:
+        return False
+
+    def _make_decision(
+        self, contract: Contract | None, version: int | None, signature: Signature | None
+    ) -> Decision:
+        return Decision(
+            contract,
+            version,
+            Handler("", lambda: signature),
+            has_registry=bool(self._registries),
+            kept_types=self._kept_types,
+        )

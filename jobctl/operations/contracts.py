@@ -6,17 +6,17 @@ from pathlib import Path
 
 from jobctl.backends.store import Store
 from jobctl.compat.capture import Collector
-from jobctl.compat.changes import Change
+from jobctl.compat.changes import Impact
 from jobctl.model import Selection
 from jobctl.operations.drain import Drain, Question, drain_status
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.select import select_entries
-from jobctl.registry.combined import Combined
+from jobctl.registry.judge import Judge
 
 
 def undrained(
-    store: Store, judge: Combined, changes: Iterable[Change], terms: Question
-) -> list[tuple[Change, Drain]]:
+    store: Store, judge: Judge, changes: Iterable[Impact], terms: Question
+) -> list[tuple[Impact, Drain]]:
     """The dropped names and versions that are not known to be drained, on `terms`."""
     found = []
     for change in (each for each in changes if each.drops):
@@ -29,7 +29,7 @@ def undrained(
 
 
 def capture(
-    store: Store, judge: Combined | None, folder: Path, *, raw: bool, progress: Progress = unwatched
+    store: Store, judge: Judge | None, folder: Path, *, raw: bool, progress: Progress = unwatched
 ) -> Collector:
     collector = Collector(judge, folder, raw=raw)
     internal = store.traits.internal_names

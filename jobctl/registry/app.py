@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jobctl.model import Home, Ruling, Schedule, Verdict
-from jobctl.registry.signatures import Signature
+
+if TYPE_CHECKING:
+    from jobctl.registry.signatures import Signature
 
 NO_HANDLER = Ruling(Verdict.NO_HANDLER, "no handler has this name")
 
@@ -14,7 +16,7 @@ NO_HANDLER = Ruling(Verdict.NO_HANDLER, "no handler has this name")
 @dataclass(eq=False)
 class Handler:
     name: str
-    read_signature: Callable[[], Signature | None] = lambda: None
+    read_signature: "Callable[[], Signature | None]" = lambda: None
     aliases: Sequence[str] = ()
     # It comes with the queue library, so it belongs in no manifest and needs no fixture.
     built_in: bool = False
@@ -22,7 +24,7 @@ class Handler:
     hidden: str = "the handler's signature is hidden, as by a decorator without functools.wraps"
 
     @cached_property
-    def signature(self) -> Signature | None:
+    def signature(self) -> "Signature | None":
         return self.read_signature()
 
 

@@ -1,15 +1,4 @@
-"""A contract applied to a handler's arguments. Guards and verdicts share it, and so agree.
-
-    contract = registry.contract(name)          None for an unknown name; .version is the current
-    signature = Signature.of(handler)           once per handler; None where it is hidden
-    version = stamp(contract, call, signature)  on enqueue
-    bound = bind(contract, call, ...)           on delivery, and for a verdict
-    signature.check(handler_call(...))          once `bound.payload` is upcast and validated
-    without_contract(call, version, ...)        in place of those two, for a name that has none
-
-Each raises Undecodable or FutureVersion, whose text holds no payload value. A bare PayloadError
-means that the arguments cannot be judged. Any other error is an upcaster's own, and may pass.
-"""
+"""A handler's arguments as a payload, and a payload as its arguments."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,11 +6,11 @@ from typing import Any, NamedTuple
 
 from pydantic_core import PydanticSerializationError
 
-from jobctl.formats.payload import VERSION_KEY, call_payload
+from jobctl.formats.payload import VERSION_KEY
 from jobctl.model import Call
 from jobctl.registry import schemas
-from jobctl.registry.contract import Contract, too_new
-from jobctl.registry.failures import PayloadError, Undecodable
+from jobctl.registry.contract import Contract
+from jobctl.registry.failures import PayloadError
 from jobctl.registry.models import Model
 from jobctl.registry.signatures import AWAITED, Signature, positional_arguments
 
@@ -36,30 +25,6 @@ class Bound(NamedTuple):
     surplus: Sequence[Any] = ()  # what goes to *args
 
 
-def stamp(contract: Contract, call: Call, signature: Signature | None = None) -> int:
-    """Validate a new job's arguments, and return the version to store with it."""
-    try:
-        bound = bind(contract, call, contract.version, signature)
-    except Undecodable:
-        raise
-    except PayloadError:
-        # A producer need not have the handler. The worker, which does, will validate.
-        return contract.version
-    payload = contract.upcast(bound.payload, contract.version)
-    contract.model.validate(payload, awaited=bound.awaited)
-    return contract.version
-
-
-def without_contract(call: Call, version: int | None, signature: Signature | None) -> Call:
-    """A name with no contract is version 1, unless its handler is given `_v` to judge."""
-    is_named = signature and signature.reads_version
-    if VERSION_KEY in call_payload(call) and (is_named or not call.kwargs):
-        return call
-    if version and version > 1:
-        raise too_new(version, 1)
-    return call if signature and signature.more_keywords else without_stamp(call)
-
-
 def without_stamp(call: Call) -> Call:
     if VERSION_KEY not in call.kwargs:
         return call
@@ -67,11 +32,11 @@ def without_stamp(call: Call) -> Call:
     return replace(call, kwargs=kwargs)
 
 
-def bind(contract: Contract, call: Call, version: int | None, signature: Signature | None) -> Bound:
+def bind(model: Model, call: Call, signature: Signature | None) -> Bound | None:
+    """None where its positional arguments cannot be named."""
     args = positional_arguments(call)
     if not args:
         return Bound(dict(call.kwargs))
-    model = contract.model
     if len(args) == 1 and not call.kwargs:
         [only] = args
         first = signature.positional[0] if signature and signature.positional else None
@@ -82,11 +47,11 @@ def bind(contract: Contract, call: Call, version: int | None, signature: Signatu
         if only is AWAITED and not is_field:
             raise PayloadError("the payload is the result of an earlier step")
     if signature is None:
-        raise PayloadError("positional arguments need the handler: add the app as a --registry")
+        return None
     named = dict(zip(signature.positional, args, strict=False))
     surplus = args[len(named) :]
     if not _can_name(model, call, signature, named, surplus):
-        raise unnamed(contract, version)
+        return None
     awaited = [name for name, value in named.items() if value is AWAITED]
     given = {name: value for name, value in named.items() if value is not AWAITED}
     return Bound({**given, **call.kwargs}, False, len(named), awaited, surplus)
@@ -100,9 +65,8 @@ def _can_name(
     if len(call.args) == 1 and type(call.args[0]) is getattr(model, "annotation", None):
         return False  # the payload itself, pickled
     if (surplus and not signature.more_positional) or not named.keys().isdisjoint(call.kwargs):
-        if not signature.is_certain:
-            return False
-        signature.check(call)
+        signature.rule(call)  # which raises, unless a decorator may make it fit
+        return False
     if not signature.is_certain and not named.keys() <= model.fields.keys():
         # With a parameter to spare, the decorator may put an argument of its own in front.
         spare = signature.positional[len(named) :]
@@ -111,12 +75,14 @@ def _can_name(
     return bool(named)
 
 
-def unnamed(contract: Contract, version: int | None) -> PayloadError:
-    """Positional arguments that cannot be named may run, unless they need an upcaster."""
-    why = "its positional arguments cannot be named"
-    if version == contract.version:
-        return PayloadError(why)
-    return Undecodable(f"version {contract.admit(version)} cannot be upcast: {why}")
+def takes_any_payload(model: Model, signature: Signature | None) -> bool:
+    """Whether every valid payload binds to the handler as keywords, with no further check."""
+    if signature is None:
+        return True
+    is_closed = not model.schema.get("additionalProperties")
+    takes_all = signature.more_keywords or (is_closed and model.fields.keys() <= signature.keywords)
+    always_given = signature.keywords.intersection(model.schema.get("required", ()))
+    return takes_all and signature.required <= always_given and not signature.enforced
 
 
 def handler_call(
@@ -125,7 +91,7 @@ def handler_call(
     payload: dict[str, Any],
     decoded: Any,
     signature: Signature | None,
-    kept_types: tuple[type, ...] = (),
+    kept_types: tuple[type, ...],
 ) -> Call:
     """The upcast `payload` in the form in which it was sent, with defaults and no unknown keys.
 

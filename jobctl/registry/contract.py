@@ -41,19 +41,15 @@ class Contract:
             raise Undecodable(f"no upcaster from version {version}")
         return version
 
-    def upcast(self, payload: Any, version: int | None) -> Any:
-        """The payload at the current version, with no `_v`. What was given is left as it is."""
+    def upcast(self, payload: Any, version: int | None, *, in_place: bool = False) -> Any:
+        """The payload at the current version, with no `_v`."""
         version = self.admit(version)
         if isinstance(payload, dict):
-            payload = {key: value for key, value in payload.items() if key != VERSION_KEY}
-        if version == self.version:
-            return payload
-        if not isinstance(payload, dict):
-            raise Undecodable(f"payload should be object, found {json_type(type(payload))}")
-        return self.run_upcasters(_copy(payload), version)
-
-    def run_upcasters(self, payload: dict[str, Any], version: int) -> dict[str, Any]:
-        """For a payload with no `_v`, of a version that is read. It may be changed in place."""
+            if not in_place:
+                payload = dict(payload) if version == self.version else _copy(dict(payload))
+            payload.pop(VERSION_KEY, None)
+        elif version != self.version:
+            as_object(payload)
         while version != self.version:
             to, function = self.upcasters[version]
             if function is None:
@@ -90,6 +86,12 @@ def _copy(value: Any) -> Any:
     if kind is list:
         return [_copy(each) for each in value]
     return value if kind in (str, int, float, bool) or value is None else deepcopy(value)
+
+
+def as_object(payload: Any) -> dict[str, Any]:
+    if not isinstance(payload, dict):
+        raise Undecodable(f"payload should be object, found {json_type(type(payload))}")
+    return payload
 
 
 def parsed(body: bytes | str | Unreadable) -> Any:

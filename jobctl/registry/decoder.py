@@ -13,9 +13,12 @@ from pathlib import Path
 from typing import NoReturn
 
 import orjson
+from pydantic_core import PydanticSerializationError, to_json
 
 from jobctl.errors import RegistryError
-from jobctl.model import OK, Ruling, Verdict
+from jobctl.formats.payload import MAX_BYTES, TOO_LARGE, call_payload
+from jobctl.model import OK, Body, Call, Entry, Ruling, Unreadable, Verdict
+from jobctl.registry.failures import OPAQUE, PayloadError
 
 _CHUNK = 1 << 16
 _LONGEST_ANSWER = 1 << 20
@@ -23,7 +26,30 @@ _LONGEST_DETAIL = 500
 _SECONDS_TO_EXIT = 1
 
 
-def question(job_id: str, wire_name: str, version: int | None, payload: bytes) -> bytes:
+def payload_for(body: Body, *, has_handler: bool) -> bytes | Ruling:
+    """The bytes to ask a decoder about, or the ruling where there are none."""
+    if body is None:
+        return OK if has_handler else Ruling(Verdict.UNCHECKED, "no payload to give to the decoder")
+    if isinstance(body, Unreadable):
+        return Ruling(body.verdict, body.detail) if body.raw is None else body.raw
+    if isinstance(body, Call):
+        if body.has_opaque:
+            raise PayloadError(OPAQUE)
+        if body.result_at is not None:
+            raise PayloadError("the payload lacks the result of an earlier step")
+        payload = call_payload(body)
+        if body.args and payload is body.kwargs:
+            payload = {"args": body.args, "kwargs": body.kwargs}
+        try:
+            body = to_json(payload)
+        except PydanticSerializationError:
+            raise PayloadError("payload holds binary data, and has no JSON form") from None
+    data = body.encode(errors="surrogatepass") if isinstance(body, str) else bytes(body)
+    return Ruling(TOO_LARGE.verdict, TOO_LARGE.detail) if len(data) > MAX_BYTES else data
+
+
+def _question(entry: Entry, payload: bytes) -> bytes:
+    job_id, wire_name, version, _, _ = entry
     encoded = base64.b64encode(payload).decode()
     asked = {"id": job_id, "wire_name": wire_name, "version": version, "payload_base64": encoded}
     return orjson.dumps(asked, option=orjson.OPT_APPEND_NEWLINE)
@@ -54,7 +80,14 @@ class Decoder:
         self._input, self._output = self._process.stdin, self._process.stdout
         os.set_blocking(self._input.fileno(), False)
 
-    def ask(self, questions: Sequence[bytes]) -> list[Ruling]:
+    def settle(self, entries: Sequence[Entry], found: Sequence[Ruling | bytes]) -> list[Ruling]:
+        """`found`, with the decoder's ruling in place of each payload."""
+        pairs = zip(entries, found, strict=True)
+        questions = [_question(entry, each) for entry, each in pairs if isinstance(each, bytes)]
+        answers = iter(self._ask(questions) if questions else ())
+        return [next(answers) if isinstance(each, bytes) else each for each in found]
+
+    def _ask(self, questions: Sequence[bytes]) -> list[Ruling]:
         if self._output.closed:
             self._fail("has stopped")
         rulings: list[Ruling] = []

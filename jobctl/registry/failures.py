@@ -10,6 +10,8 @@ from jobctl.model import Ruling, Verdict
 _FIELD_NAME = re.compile(r"(?!.*\d{3})[^\W\d][\w-]{0,63}")
 _MOST_LISTED = 5
 
+OPAQUE = "payload holds an object that only the application can rebuild"
+
 
 class PayloadError(JobctlError):
     """A job that this code cannot take."""

@@ -1,28 +1,116 @@
-"""What the rest of jobctl asks of a registry, whatever its source."""
+"""Verdicts from all the registries given: apps say what routes, and contracts what decodes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
 
-from jobctl.model import Entry, Ruling, Schedule
+from jobctl.errors import RegistryError
+from jobctl.model import OK, Body, Entry, Ruling, Schedule, Unreadable, Verdict
+from jobctl.registry.app import NO_HANDLER, App, Handler
+from jobctl.registry.failures import ruling_on
+from jobctl.registry.importing import stdout_to_stderr
+
+if TYPE_CHECKING:  # these need pydantic, which a command with no registry should not wait for
+    from jobctl.registry.contract import Contract
+    from jobctl.registry.decoder import Decoder
 
 
-class Judge(Protocol):
+@dataclass(eq=False)
+class Judge:
+    apps: Sequence[App] = ()
+    contracts: "Mapping[str, Contract]" = field(default_factory=dict)  # by name and by alias
+    decoder: "Decoder | None" = None
     # What its verdicts do not cover, as sentences for the user: "Handlers were not checked."
-    caveats: Sequence[str]
+    caveats: Sequence[str] = ()
+    # Workers are taken to have a guard with a jobctl.Registry, even one with no contract yet.
+    is_guarded: bool = False
+    # The main name of each alias that a guard routes.
+    main_names: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._rule_for = lru_cache(4096)(self._make_rule)
 
     def rule(self, entries: Sequence[Entry]) -> list[Ruling]:
-        """One ruling per entry, in order. A plain `ok` is `records.OK` itself.
+        """One ruling per entry, in order. A plain `ok` is `model.OK` itself.
 
         A bad payload is a ruling, never an error. RegistryError means that the judge broke.
         """
+        rulings: list[Any] = []
+        add, rule_for = rulings.append, self._rule_for
+        with stdout_to_stderr():
+            for _, name, version, _, body in entries:
+                try:
+                    add(rule_for(name, version)(body))
+                except RegistryError:
+                    raise
+                except (Exception, SystemExit) as error:
+                    add(ruling_on(error))
+        return self.decoder.settle(entries, rulings) if self.decoder else rulings
 
     def names_of(self, wire_name: str) -> Sequence[str]:
         """A main name with its aliases. An alias, or an unknown name, alone."""
+        owners: list[Contract | Handler] = [each for app in self.apps for each in app.handlers]
+        owners += self.contracts.values()
+        aliases = (alias for each in owners if each.name == wire_name for alias in each.aliases)
+        return list(dict.fromkeys([wire_name, *aliases]))
 
     def schedules(self) -> Sequence[Schedule] | None:
         """The schedules that the code defines, or None where this registry cannot say."""
+        known = [app.schedules for app in self.apps if app.schedules is not None]
+        return [schedule for each in known for schedule in each] if known else None
 
     def store_options(self, system: str) -> Mapping[str, Any]:
         """What the application's own settings say, as keys of that system's settings table."""
+        tables = (app.options.get(system, {}) for app in reversed(self.apps))
+        return {key: value for table in tables for key, value in table.items()}
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        if self.decoder:
+            self.decoder.close()
+
+    def route(self, name: str) -> Handler | Ruling | None:
+        """None where no registry knows the handlers."""
+        names = dict.fromkeys([name, self.main_names.get(name, name)])
+        found = [app.find(each) for each in names for app in self.apps]
+        # A handler in any app beats "cannot say", which beats "no handler".
+        return min(
+            found, key=lambda each: (isinstance(each, Ruling), each is NO_HANDLER), default=None
+        )
+
+    def parts(self, name: str) -> "tuple[Handler | None, Contract | None]":
+        route = self.route(name)
+        handler = route if isinstance(route, Handler) else None
+        return handler, self.contracts.get(name) or self.contracts.get(
+            handler.name if handler else ""
+        )
+
+    def _make_rule(self, name: str | None, version: int | None) -> Callable[[Body], Any]:
+        """It may raise, and gives bytes where it leaves a body to the decoder."""
+        from jobctl.registry.decision import Decision
+        from jobctl.registry.decoder import payload_for
+
+        if name is None:
+            return _nameless
+        route, (handler, contract) = self.route(name), self.parts(name)
+        if route is NO_HANDLER and contract and self.parts(contract.name)[0]:
+            detail = f"it is an alias of '{contract.name}', but the app has no guard that knows it"
+            return lambda _: Ruling(Verdict.NO_HANDLER, detail)
+        if route is NO_HANDLER or not (contract or handler or (self.decoder and not route)):
+            return lambda _: route or NO_HANDLER
+        if self.decoder and not contract:
+            return partial(payload_for, has_handler=handler is not None)
+        rule = Decision(contract, version, handler, has_registry=self.is_guarded).rule
+        if isinstance(route, Ruling):  # the payload can be judged, but not whether it routes
+            return lambda body: route if (ruling := rule(body)) is OK else ruling
+        return partial(_unless_unreadable, rule) if self.decoder else rule
+
+
+def _nameless(body: Body) -> Ruling:
+    if isinstance(body, Unreadable):
+        return Ruling(body.verdict, body.detail)
+    return Ruling(Verdict.UNDECODABLE, "the job has no readable wire name")
+
+
+def _unless_unreadable(rule: Callable[[Body], Ruling], body: Body) -> Ruling | bytes:
+    return body.raw if isinstance(body, Unreadable) and body.raw is not None else rule(body)

@@ -13,7 +13,7 @@ from typing import Any
 from jobctl.formats.payload import VERSION_KEY
 from jobctl.model import OK, Call, Ruling, Verdict
 from jobctl.registry import declarations, schemas
-from jobctl.registry.failures import PayloadError, Undecodable, label, listed, quoted
+from jobctl.registry.failures import OPAQUE, Undecodable, label, listed, quoted, ruling_on
 from jobctl.registry.models import Model
 from jobctl.registry.schemas import Schema
 
@@ -68,7 +68,7 @@ class Signature:
         self.reads_version = VERSION_KEY in self.keywords or (self.decodes and self.more_keywords)
         self.is_certain = self.intermediary is None
         self._binds = lru_cache(256)(self._bind)
-        self._rulings = lru_cache(256)(self._rule)
+        self._notes = lru_cache(256)(self._note)
 
     @classmethod
     def of(cls, handler: Callable[..., Any], *, supplied: int = 0) -> "Signature | None":
@@ -105,6 +105,10 @@ class Signature:
             return replace(self, intermediary=intermediary)
         return self
 
+    def certain(self) -> "Signature":
+        """This signature, for a call that is known to have reached the function itself."""
+        return replace(self, intermediary=None)
+
     def expects(self, key: str) -> bool:
         """Whether `**kwargs` is declared to take this keyword."""
         return not self.extra_keywords.isdisjoint((key, declarations.ANY_KEYWORD))
@@ -113,57 +117,74 @@ class Signature:
     def types(self) -> dict[str, Schema]:
         return {name: _hint_schema(hint) for name, hint in self.hints.items()}
 
-    def check(self, call: Call) -> None:
-        """Raise Undecodable if the call cannot bind, or PayloadError if that cannot be told."""
-        if problem := self._binds(len(call.args) + (call.result_at is not None), *call.kwargs):
-            raise (Undecodable if problem.verdict is Verdict.UNDECODABLE else PayloadError)(
-                problem.detail
-            )
+    def rule(self, call: Call, model: Model | None = None) -> Ruling:
+        """Raises Undecodable where the handler is certain to refuse the call.
+
+        Where a contract has made the call, its `model` says which keys are lost.
+        """
+        ruling = self._binds(len(call.args) + (call.result_at is not None), *call.kwargs)
+        if ruling.verdict is Verdict.UNDECODABLE:
+            raise Undecodable(ruling.detail)
+        if ruling.verdict is Verdict.UNCHECKED:
+            return ruling
+        if call.has_opaque:
+            return Ruling(Verdict.UNCHECKED, OPAQUE)
+        if self.enforced and (found := self._enforce(call, model)) is not OK:
+            return found
+        return OK if model else ruling
 
     def refuse_misfit(self, call: Call) -> None:
-        """For a worker, which runs what cannot be told: raise Undecodable, and nothing else."""
-        if self.is_certain:
-            self.check(call)
+        self.rule(call)
 
-    def rule(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ruling:
-        ruling = self._rulings(tuple(kwargs), *map(type, args), *map(type, kwargs.values()))
-        if self.enforced and ruling.verdict in (Verdict.OK, Verdict.LOSSY):
-            loss = self.enforce(args, kwargs)
-            return Ruling(Verdict.LOSSY, loss) if loss else ruling
-        return ruling
+    def notes(self, call: Call) -> Ruling:
+        """`ok`, with a note of each argument that is not of its hinted type."""
+        args, kwargs = positional_arguments(call), call.kwargs
+        return self._notes(tuple(kwargs), *map(type, args), *map(type, kwargs.values()))
 
-    def enforce(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], retired: frozenset[str] = frozenset()
-    ) -> str | None:
-        """Run the worker's own checks on a call that binds, and say what is lost."""
-        given = {**dict(zip(self.positional, args, strict=False)), **kwargs}
+    def _enforce(self, call: Call, model: Model | None) -> Ruling:
+        args = positional_arguments(call)
+        given = {**dict(zip(self.positional, args, strict=False)), **call.kwargs}
         loss = None
-        for name, check in self.enforced.items():
-            if given.get(name, AWAITED) is not AWAITED:
-                loss = check(given[name], retired) or loss
-        return loss
+        try:
+            for name, check in self.enforced.items():
+                if given.get(name, AWAITED) is not AWAITED:
+                    loss = check(given[name], model.retired if model else frozenset()) or loss
+        except Undecodable as error:
+            if self.is_certain:
+                raise
+            return Ruling(Verdict.UNCHECKED, f"{error}, unless {self.intermediary} changes that")
+        except Exception as error:  # the worker will meet it too, and retry as it always does
+            return ruling_on(error)
+        return Ruling(Verdict.LOSSY, loss) if loss else OK
 
-    def _bind(self, count: int, *keys: str) -> Ruling | None:
+    def _bind(self, count: int, *keys: str) -> Ruling:
         filled = self.positional[:count]
+        unknown = set(keys) - self.keywords
         problems = []
         if count > len(self.positional) and not self.more_positional:
             problems.append(f"takes {len(self.positional)} positional arguments, given {count}")
         if twice := [key for key in keys if key in filled and key in self.keywords]:
             problems.append(f"gets {quoted(twice)} both by position and by keyword")
-        if not self.more_keywords and (unknown := set(keys) - self.keywords):
+        if unknown and not self.more_keywords:
             problems.append(f"takes no argument {quoted(sorted(map(label, unknown)))}")
-        absent = self.required.difference(filled, self.keywords.intersection(keys))
-        missing = f"needs the missing argument {quoted(sorted(absent))}"
-        detail = "handler " + " and ".join([*problems, missing] if absent else problems)
-        if not self.is_certain and (absent or problems):
-            remedy = "changes that" if problems else "supplies it"
+        given = self.keywords.intersection(keys).union(filled)
+        remedy = "changes that" if problems else "supplies it"
+        if absent := self.required - given:
+            problems.append(f"needs the missing argument {quoted(sorted(absent))}")
+        if problems:
+            detail = "handler " + " and ".join(problems)
+            if self.is_certain:
+                return Ruling(Verdict.UNDECODABLE, detail)
             return Ruling(Verdict.UNCHECKED, f"{detail}, unless {self.intermediary} {remedy}")
-        return Ruling(Verdict.UNDECODABLE, detail) if absent or problems else None
+        swallowed = sorted(label(key) for key in unknown - {VERSION_KEY} if not self.expects(key))
+        defaulted = [name for name in self.hints if name not in given and name != VERSION_KEY]
+        if swallowed and defaulted:
+            detail = f"stored key {quoted(swallowed)} goes to **kwargs"
+            return Ruling(Verdict.LOSSY, f"{detail} while {quoted(defaulted)} takes its default")
+        return OK
 
-    def _rule(self, keys: tuple[str, ...], *kinds: type) -> Ruling:
+    def _note(self, keys: tuple[str, ...], *kinds: type) -> Ruling:
         count = len(kinds) - len(keys)
-        if problem := self._bind(count, *keys):
-            return problem
         given = dict(zip(self.positional, kinds[:count], strict=False))
         given.update(zip(keys, kinds[count:], strict=True))
         notes = [
@@ -173,12 +194,6 @@ class Signature:
             if (found := schemas.json_type(kind)) != kind.__name__
             if not any(schemas.admits(each, found) for each in schemas.branches(self.types[name]))
         ]
-        unnamed = set(keys) - self.keywords - {VERSION_KEY}
-        swallowed = sorted(label(key) for key in unnamed if not self.expects(key))
-        defaulted = [name for name in self.hints if name not in given and name != VERSION_KEY]
-        if swallowed and defaulted:
-            detail = f"stored key {quoted(swallowed)} goes to **kwargs"
-            return Ruling(Verdict.LOSSY, f"{detail} while {quoted(defaulted)} takes its default")
         return Ruling(Verdict.OK, note=listed(notes, "; ")) if notes else OK
 
 

@@ -1,4 +1,4 @@
-"""A verdict predicts the guarded worker."""
+"""The one decision on a job, as a verdict reports it and as a guard acts on it."""
 
 import sys
 import textwrap
@@ -187,7 +187,9 @@ def test_celery_validates_what_a_contract_lets_through(version, payload, verdict
 
     for body in (call, payload):
         assert rule(judge, "place", body, version).verdict == verdict
-    assert app.place.apply(admitted.args, admitted.kwargs).failed() == (verdict == "undecodable")
+    assert isinstance(admitted, Refusal) == (verdict == "undecodable")
+    if verdict != "undecodable":
+        assert app.place.apply(admitted.args, admitted.kwargs).successful()
     assert rule(recorded_judge(judge), "place", call, version).verdict == "unchecked"
 
 

@@ -2,7 +2,6 @@ import functools
 import subprocess
 import sys
 from copy import deepcopy
-from typing import Annotated, Any
 
 import pydantic
 import pytest
@@ -17,7 +16,7 @@ from jobctl.registry.signatures import Signature
 registry = jobctl.Registry()
 
 
-@registry.payload("mail", version=2)
+@registry.payload("mail", version=2, aliases=["post"])
 class Mail(pydantic.BaseModel):
     to: str
     locale: str = "en"
@@ -131,24 +130,18 @@ def test_enqueue_validates_and_keeps_a_stated_version():
             stamp("mail", Call((), {"to": 1}), header=header)
 
 
-def test_a_job_is_surely_admitted_without_running_the_application():
-    own, ran = jobctl.Registry(), []
-    checked = Annotated[str, pydantic.AfterValidator(ran.append)]
-    inner = pydantic.create_model("Inner", at=(Any, pydantic.Field(default_factory=ran.clear)))
-    for name, kind in {"plain": str, "checked": checked, "nested": inner}.items():
-        own.payload(name)(pydantic.create_model("Mail", to=kind, locale=str))
-    sure = functools.partial(Gate(own).surely_admits, version=1, signature=Signature.of(mail))
-    good = Call((), {"to": "a", "locale": "b"})
+def test_a_call_that_has_passed_its_decorator_must_fit():
+    signature = Signature.of(with_session(lambda to, session: None))
+    misfit = functools.partial(Gate().misfit, signature=signature)
 
-    assert sure("plain", good)
-    assert sure("other", good)
-    assert not sure("plain", good, version=2)
-    assert not sure("plain", good, signature=Signature.of(lambda to: None))
-    assert not sure("plain", Call((), {"to": 1, "locale": "b"}))
-    assert not sure("other", Call((), {"to": "a"}))
-    assert not sure("nested", Call((), {"to": {}, "locale": "b"}))
-    assert not sure("checked", good)
-    assert ran == []
+    assert misfit(Call((), {"to": "a", "session": 1})) is None
+    assert misfit(Call((), {"session": 1})).error == "handler needs the missing argument 'to'"
+
+
+def test_an_alias_has_a_main_name():
+    gate = Gate(registry)
+
+    assert [gate.main_name(each) for each in ("post", "mail", "x")] == ["mail", "mail", "x"]
 
 
 def test_wrong_set_up_is_loud():

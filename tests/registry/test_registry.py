@@ -14,8 +14,10 @@ import pytest
 import jobctl
 from jobctl.errors import RegistryError
 from jobctl.formats.payload import MAX_BYTES, TOO_LARGE
+from jobctl.guards.gate import Gate
 from jobctl.model import OK, Call, Opaque
-from jobctl.registry.calls import bind, handler_call, stamp
+from jobctl.registry.app import Handler
+from jobctl.registry.decision import Decision
 from jobctl.registry.signatures import Signature
 from tests.registry.helpers import WELCOME, judge_of, rule
 
@@ -29,12 +31,8 @@ def registry():
 
 
 def upcast_call(contract, call, version, signature=None):
-    bound = bind(contract, call, version, signature)
-    payload = contract.upcast(bound.payload, version)
-    given = handler_call(contract, bound, payload, contract.model.validate(payload), signature)
-    if signature:
-        signature.check(given)
-    return given
+    handler = Handler(contract.name, lambda: signature)
+    return Decision(contract, version, handler, has_registry=True).arguments(call)
 
 
 def test_importing_jobctl_loads_nothing_heavy():
@@ -310,12 +308,11 @@ def test_a_guard_gets_current_arguments_and_keeps_the_stored_ones(registry):
 
 
 def test_a_producer_validates_and_learns_the_version(registry):
-    contract = registry.contract("email:welcome")
-    signature = Signature.of(lambda email, locale: None)
-    assert stamp(contract, Call(("a", "fr"), {}), signature) == 3
-    assert stamp(contract, Call(("fr",), {}, result_at=0), signature) == 3
+    stamp, signature = Gate(registry).stamp, Signature.of(lambda email, locale: None)
+    assert stamp("email:welcome", Call(("a", "fr"), {}), signature) == 3
+    assert stamp("email:welcome", Call(("fr",), {}, result_at=0), signature) == 3
     with pytest.raises(jobctl.Undecodable, match="'locale' is missing"):
-        stamp(contract, Call(("a",), {}), signature)
+        stamp("email:welcome", Call(("a",), {}), signature)
 
 
 def test_a_guard_fills_declared_defaults():

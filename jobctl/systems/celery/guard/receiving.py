@@ -18,7 +18,6 @@ from jobctl.guards.counters import flush_all
 from jobctl.guards.gate import CORRUPT, NO_HANDLER, Refusal, log, require_hooks, version_in
 from jobctl.model import Call, Verdict
 from jobctl.registry.contract import _copy
-from jobctl.registry.failures import Undecodable
 from jobctl.systems.celery.canvas import SIGNATURE_MARK, linked_steps, passed_steps
 from jobctl.systems.celery.guard.broker import Popped
 from jobctl.systems.celery.guard.guard import (
@@ -188,18 +187,7 @@ class _Receiver:
         return None
 
     def _admit(self, name: str, call: Call, version: int | None) -> Call | Refusal:
-        gate, signature = self._guard.gate, self._guard.signature(name)
-        admitted = gate.admit(name, call, version, signature)
-        if isinstance(admitted, Refusal) or signature is None:
-            return admitted
-        if signature.enforced:  # pydantic=True
-            try:
-                signature.rule(admitted.args, admitted.kwargs)
-            except Undecodable as error:
-                return Refusal(error.verdict, str(error))
-            except Exception:  # a validator's own trouble, for the task's retries to deal with
-                log.warning("A validator of '%s' failed.", name, exc_info=True)
-        return admitted
+        return self._guard.gate.admit(name, call, version, self._guard.signature(name))
 
     def _refuse(self, message: Any, refusal: Refusal) -> None:
         job_id = _id_of(message)
