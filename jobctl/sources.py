@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from pydantic import PydanticUndefinedAnnotation, PydanticUserError
+from pydantic import PydanticUserError
 
 from jobctl.compat import manifest
 from jobctl.errors import RegistryError
@@ -73,11 +73,12 @@ def combine(sources: Sequence[object]) -> Judge:
 def _add_contracts(contracts: dict[str, Contract], registry: Registry) -> None:
     for contract in registry.contracts():
         try:
-            contract.model.complete()
-        except (PydanticUserError, PydanticUndefinedAnnotation) as error:
+            _ = contract.model.adapter
+        except (PydanticUserError, NameError) as error:
             raise RegistryError(
-                f"The payload of '{contract.name}' cannot be validated: {error.message}. Each type "
-                "that it names must be imported when the code runs, not only for a type checker."
+                f"The payload of '{contract.name}' cannot be validated: "
+                f"{getattr(error, 'message', error)}. Each type that it names must be imported "
+                "when the code runs, not only for a type checker."
             ) from error
         for name in (contract.name, *contract.aliases):
             if contracts.setdefault(name, contract) is not contract:

@@ -39,8 +39,8 @@ class RecordedModel(Model):
         self._document = document
 
     @cached_property
-    def _described(self) -> tuple[Schema, set[str]]:
-        return schemas.resolve(self._document), set()
+    def schema(self) -> Schema:
+        return schemas.resolve(self._document)
 
     @cached_property
     def is_exact(self) -> bool:

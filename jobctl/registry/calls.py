@@ -160,7 +160,7 @@ def _defaults(
     try:
         plain = model.plain(decoded)
     except (PydanticSerializationError, UnicodeError):  # binary data, or a pickled object
-        plain = model.complete().dump_python(decoded, by_alias=True, warnings=False)
+        plain = model.adapter.dump_python(decoded, by_alias=True, warnings=False)
     defaults = {}
     for name in names:
         if name not in plain:

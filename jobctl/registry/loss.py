@@ -7,14 +7,12 @@ from jobctl.registry import schemas
 from jobctl.registry.failures import label, quoted
 from jobctl.registry.schemas import Schema
 
-# Given a decoded value and its path, says what is lost.
-Finder: TypeAlias = Callable[[Any, str], str | None]
+# Whether the type's own code reads a key of a mapping, though it is no field.
+Reads: TypeAlias = Callable[[object, object], bool]
+# Given a stored value and its path, says what is lost.
+Finder: TypeAlias = Callable[[Any, str, Reads], str | None]
 
 _SEQUENCES = (list, tuple)
-
-
-def describe_loss(dropped: list[str], defaulted: list[str]) -> str:
-    return f"stored key {quoted(dropped)} is dropped while {quoted(defaulted)} takes its default"
 
 
 def loss_finder(root: Schema, retired: frozenset[str]) -> Finder | None:
@@ -27,7 +25,7 @@ def loss_finder(root: Schema, retired: frozenset[str]) -> Finder | None:
         if not any(_defaults(each) for each in schemas.walk(node)):
             return None
         # Stands in for the finder while a type that contains itself is built.
-        made[id(node)] = lambda value, path: made[id(node)](value, path)
+        made[id(node)] = lambda *question: made[id(node)](*question)
         if "anyOf" in node:
             finder = _union([(each, build(each)) for each in schemas.branches(node)])
         elif node.get("type") == "array":
@@ -61,7 +59,7 @@ def _object(
     all_known = known.issuperset
     defaults = {name: schemas.spellings(node, name) for name in _defaults(node)}
 
-    def find(value: Any, path: str) -> str | None:
+    def find(value: Any, path: str, reads: Reads) -> str | None:
         if not isinstance(value, dict):
             return None
         if defaults and not all_known(value):
@@ -70,16 +68,17 @@ def _object(
             dropped = absent and sorted(
                 schemas.join(path, label(key))
                 for key in keys - known
-                if not schemas.is_retired(retired, path, str(key))
+                if not schemas.is_retired(retired, path, str(key)) and not reads(value, key)
             )
             if dropped:
-                return describe_loss(dropped, [schemas.join(path, name) for name in absent])
+                taken = quoted(schemas.join(path, name) for name in absent)
+                return f"stored key {quoted(dropped)} is dropped while {taken} takes its default"
         for key, find_inner in inner:
-            if key in value and (loss := find_inner(value[key], schemas.join(path, key))):
+            if key in value and (loss := find_inner(value[key], schemas.join(path, key), reads)):
                 return loss
         if values:
             for each in value.values():
-                if loss := values(each, schemas.join(path, "*")):
+                if loss := values(each, schemas.join(path, "*"), reads):
                     return loss
         return None
 
@@ -87,17 +86,17 @@ def _object(
 
 
 def _array(leading: list[Finder | None], rest: Finder | None) -> Finder:
-    def find(value: Any, path: str) -> str | None:
+    def find(value: Any, path: str, reads: Reads) -> str | None:
         if not isinstance(value, _SEQUENCES):
             return None
         path += "[]"
         if leading:
             for finder, each in zip(leading, value, strict=False):
-                if finder and (loss := finder(each, path)):
+                if finder and (loss := finder(each, path, reads)):
                     return loss
         elif rest:
             for each in value:
-                if loss := rest(each, path):
+                if loss := rest(each, path, reads):
                     return loss
         return None
 
@@ -105,10 +104,10 @@ def _array(leading: list[Finder | None], rest: Finder | None) -> Finder:
 
 
 def _union(members: list[tuple[Schema, Finder | None]]) -> Finder:
-    def find(value: Any, path: str) -> str | None:
+    def find(value: Any, path: str, reads: Reads) -> str | None:
         # pydantic prefers the member that uses the most keys, so one clean fit is enough.
         losses = [
-            finder(value, path) if finder else None
+            finder(value, path, reads) if finder else None
             for node, finder in members
             if schemas.fits(node, value)
         ]

@@ -1,12 +1,9 @@
 """Validates a payload against a type, and says what is wrong without quoting it."""
 
 import re
-import sys
-import threading
-import typing
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -15,8 +12,9 @@ from pydantic_core import ErrorDetails, PydanticSerializationError, ValidationEr
 from jobctl.formats.payload import VERSION_KEY
 from jobctl.registry import schemas
 from jobctl.registry.failures import Undecodable, label, listed
-from jobctl.registry.loss import Finder, loss_finder
+from jobctl.registry.loss import loss_finder
 from jobctl.registry.schemas import Schema
+from jobctl.registry.typeddicts import allow_typeddicts
 
 # Behind a "before" validator, strict pydantic no longer knows that its input was JSON, and asks
 # for instances of these types.
@@ -26,7 +24,6 @@ _JSON_FORMS = re.compile(
 )
 _UNION_MEMBER = re.compile(r"str|int|float|bool|none|date|datetime|uuid|decimal|[\w-]+\[.*\]")
 _BOUNDS = ("gt", "ge", "lt", "le", "min_length", "max_length", "multiple_of")
-_BUILDING = threading.RLock()
 
 
 class Model:
@@ -35,35 +32,50 @@ class Model:
     def __init__(self, annotation: Any, retired: Collection[str] = ()) -> None:
         self.annotation = annotation
         self.retired = frozenset(retired)
-        with _any_typeddict():
-            self.adapter: TypeAdapter[Any] = TypeAdapter(annotation)
-
-    def complete(self) -> TypeAdapter[Any]:
-        """A type may name others that are defined after it."""
-        if not self.adapter.pydantic_complete:
-            with _any_typeddict():
-                self.adapter.rebuild()
-        return self.adapter
 
     @cached_property
-    def _described(self) -> tuple[Schema, set[str]]:
-        return schemas.schema_of(self.complete())
+    def adapter(self) -> TypeAdapter[Any]:
+        """Made on first use. Raises NameError while it names a type that is not defined."""
+        allow_typeddicts(self.annotation)
+        adapter: TypeAdapter[Any] = TypeAdapter(self.annotation)
+        adapter.rebuild()
+        return adapter
 
-    @property
+    @cached_property
     def schema(self) -> Schema:
-        return self._described[0]
+        return schemas.schema_of(self.adapter)
 
     @cached_property
     def validator(self) -> Any:
-        return self.complete().validator
+        return self.adapter.validator
 
     @cached_property
     def fields(self) -> dict[str, Schema]:
         return schemas.fields(self.schema)
 
     @cached_property
-    def find_loss(self) -> Finder | None:
-        return loss_finder(self.schema, self.retired | self._described[1] | {VERSION_KEY})
+    def find_loss(self) -> Callable[[Any, str], str | None] | None:
+        """Given a valid payload and its path, says what is lost. None where nothing can be."""
+        find = loss_finder(self.schema, self.retired | {VERSION_KEY})
+        return find and (lambda payload, path: find(payload, path, partial(self._reads, payload)))
+
+    def _reads(self, payload: Any, holder: object, key: object) -> bool:
+        """Whether a validator reads a key that is no field: without it, the result is another."""
+        if not self._converts:
+            return False
+        decoded, again, lacking = map(
+            self._decoded, (payload, payload, _without(payload, holder, key))
+        )
+        return bool(decoded == again and decoded != lacking)
+
+    def _decoded(self, payload: Any) -> Any:
+        with suppress(Undecodable):
+            return self.validate(payload)
+        return None
+
+    @cached_property
+    def _converts(self) -> bool:
+        return any(node.get("x-validator") == "before" for node in schemas.walk(self.schema))
 
     @cached_property
     def field_names(self) -> set[str]:
@@ -105,7 +117,7 @@ class Model:
         options: Any = {"mode": "json", "by_alias": True, "round_trip": True, "warnings": False}
         if decoded is None:
             return dict.fromkeys(self.schema.get("properties", ()))
-        return dict(self.complete().dump_python(decoded, **options))
+        return dict(self.adapter.dump_python(decoded, **options))
 
     def _validate(self, payload: Any) -> Any:
         try:
@@ -185,31 +197,16 @@ class Model:
         return f"{subject} fails the check {label(kind)}{bound}"
 
 
+def _without(value: Any, holder: object, key: object) -> Any:
+    """A copy of `value` in which the mapping `holder` lacks `key`."""
+    if isinstance(value, dict):
+        kept = [each for each in value if value is not holder or each != key]
+        return {each: _without(value[each], holder, key) for each in kept}
+    is_sequence = isinstance(value, list | tuple)
+    return [_without(each, holder, key) for each in value] if is_sequence else value
+
+
 def _is_json_form(problem: ErrorDetails) -> bool:
     is_form = _JSON_FORMS.fullmatch(problem["type"])
     takes_number = problem["type"] == "is_instance_of"  # an enum or a decimal
     return bool(is_form) and (takes_number or isinstance(problem["input"], str | list | dict))
-
-
-@contextmanager
-def _any_typeddict() -> Iterator[None]:
-    """Before Python 3.12 pydantic refuses `typing.TypedDict`, and has no setting to allow it.
-
-    All that it cannot see there is pydantic configuration on a TypedDict's base classes.
-    """
-    if sys.version_info >= (3, 12):
-        yield
-        return
-    from pydantic._internal import _decorators, _generate_schema
-
-    schema_names, class_names = vars(_generate_schema), vars(_decorators)
-    with _BUILDING:
-        allowed, bases = schema_names.get("_SUPPORTS_TYPEDDICT"), class_names.get("get_bases")
-        schema_names["_SUPPORTS_TYPEDDICT"] = True
-        class_names["get_bases"] = lambda kind: (
-            () if typing.is_typeddict(kind) else typing.cast(Any, bases)(kind)
-        )
-        try:
-            yield
-        finally:
-            schema_names["_SUPPORTS_TYPEDDICT"], class_names["get_bases"] = allowed, bases

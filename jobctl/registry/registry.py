@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import is_dataclass
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, PydanticUndefinedAnnotation, PydanticUserError
+from pydantic import BaseModel, PydanticUserError
 from typing_extensions import is_typeddict
 
 from jobctl.errors import RegistryError
@@ -212,7 +212,10 @@ def _model(name: str, kind: type, retired: list[str]) -> Model:
             f"The payload of '{name}' must be a pydantic model, a dataclass or a TypedDict. "
             "Put @registry.payload above such a class, and above its @dataclass."
         )
+    model = Model(kind, retired)
     try:
-        return Model(kind, retired)
-    except (PydanticUserError, PydanticUndefinedAnnotation, NameError, RecursionError) as error:
+        with suppress(NameError):  # it may name a type that is defined further down
+            _ = model.adapter
+    except (PydanticUserError, RecursionError) as error:
         raise RegistryError(f"The payload of '{name}' cannot be validated: {error}") from error
+    return model

@@ -18,8 +18,6 @@ from typing import Any, TypeAlias
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from jobctl.registry.failures import literals
-
 Schema: TypeAlias = dict[str, Any]
 
 LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
@@ -49,9 +47,16 @@ _JSON_TYPES = {
 class _Generator(GenerateJsonSchema):
     ignored_warning_kinds = {"skipped-choice", "skipped-discriminator", "non-serializable-default"}  # noqa: RUF012
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.read_by_validators: set[str] = set()
+    _strips = False  # the model in hand sets str_strip_whitespace
+
+    def generate_inner(self, schema: Any) -> Schema:
+        outer = self._strips
+        if "config" in schema:
+            self._strips = schema["config"].get("str_strip_whitespace", False)
+        try:
+            return super().generate_inner(schema)
+        finally:
+            self._strips = outer
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -64,7 +69,6 @@ class _Generator(GenerateJsonSchema):
         return {"x-validator": "before"}
 
     def function_before_schema(self, schema: Any) -> Schema:
-        self.read_by_validators |= literals(schema["function"]["function"])
         return {**self.generate_inner(schema["schema"]), "x-validator": "before"}
 
     function_wrap_schema = function_before_schema
@@ -102,13 +106,15 @@ class _Generator(GenerateJsonSchema):
 
     def dict_schema(self, schema: Any) -> Schema:
         made, keys = super().dict_schema(schema), schema.get("keys_schema", {}).get("type", "any")
+        if "patternProperties" not in made:
+            made.setdefault("additionalProperties", True)  # which pydantic 2.10 leaves unsaid
         # JSON's keys are all strings, so pydantic says nothing of those that it reads as numbers.
         is_described = keys in ("any", "str") or "propertyNames" in made
         return made if is_described else made | {"x-limits": {"keys": keys}}
 
     def str_schema(self, schema: Any) -> Schema:
         made = super().str_schema(schema)
-        strips = schema.get("strip_whitespace", self._config.str_strip_whitespace)
+        strips = schema.get("strip_whitespace", self._strips)
         measured = {"min_length", "max_length", "pattern"} & schema.keys()
         return made | {"x-validator": "before"} if strips and measured else made
 
@@ -147,7 +153,7 @@ def _with_names(made: Schema, inner: Any, owner: Any) -> Schema:
         paths = [[alias]] if isinstance(alias, str) else alias
         paths = paths if isinstance(paths[0], list) else [paths]
         keys = [path[0] for path in paths]
-        if owner.get("config", {}).get("validate_by_name"):
+        if any(map(owner.get("config", {}).get, ("validate_by_name", "populate_by_name"))):
             keys.append(name)
         main = next((key for key in [*keys, name] if key in made.get("properties", ())), None)
         if main is None:
@@ -171,10 +177,8 @@ def _limits(schema: Any) -> Schema:
     return {"x-limits": limits} if limits else {}
 
 
-def schema_of(adapter: TypeAdapter[Any]) -> tuple[Schema, set[str]]:
-    """A type's schema, and the keys that its own validators may read beside its fields."""
-    generator = _Generator()
-    return resolve(generator.generate(adapter.core_schema)), generator.read_by_validators
+def schema_of(adapter: TypeAdapter[Any]) -> Schema:
+    return resolve(_Generator().generate(adapter.core_schema))
 
 
 def _rebuilt(node: Schema, convert: Callable[[Schema, str], Schema]) -> Schema:

@@ -101,7 +101,7 @@ def test_a_decorated_step_may_take_a_result_that_is_no_field():
 @pytest.mark.parametrize("content", [b"\xff", object()])
 def test_defaults_are_filled_beside_a_value_that_has_no_json_form(content):
     own = jobctl.Registry()
-    own.payload("pay")(pydantic.create_model("Pay", content=Any, unit=(str, "EUR")))
+    own.payload("pay")(pydantic.create_model("Pay", content=(Any, ...), unit=(str, "EUR")))
 
     found = run(lambda content, unit: (content, unit), content=content, gate=Gate(own))
 

@@ -109,6 +109,7 @@ class Line(typing.TypedDict):
 
 
 FIELDS = {"n": int, "at": datetime, "id": UUID, "colour": Colour, "price": Decimal}
+DEFINED = {name: (kind, ...) for name, kind in FIELDS.items()}
 VALUES = {
     "n": 10**30,
     "at": datetime(2026, 1, 2, tzinfo=UTC),
@@ -122,9 +123,9 @@ BEFORE = {"first": pydantic.model_validator(mode="before")(lambda cls, data: dat
 @pytest.mark.parametrize(
     "kind",
     [
-        pydantic.create_model("Plain", **FIELDS),
-        pydantic.create_model("Checked", __validators__=BEFORE, **FIELDS),
-        pydantic.create_model("Closed", __config__={"extra": "forbid"}, **FIELDS),
+        pydantic.create_model("Plain", **DEFINED),
+        pydantic.create_model("Checked", __validators__=BEFORE, **DEFINED),
+        pydantic.create_model("Closed", __config__={"extra": "forbid"}, **DEFINED),
         dataclasses.make_dataclass("Data", FIELDS.items()),
         typing.TypedDict("Typed", FIELDS),
     ],
@@ -276,6 +277,7 @@ def test_a_key_that_a_validator_reads_is_not_lost():
             @model_validator(mode="before")
             @classmethod
             def rename(cls, data):
+                data.get("heading")
                 return {"title": data.get("subject", ""), **data}
     """)
     assert rule(judge, "a", {"subject": "x"}) is OK
@@ -381,3 +383,29 @@ def test_a_union_behind_a_before_validator_still_reads_json_forms():
 def test_a_type_that_is_never_defined_is_named():
     with pytest.raises(RegistryError, match=r"payload of 'a' .* 'Missing' is not defined"):
         judge_of('@registry.payload("a")\nclass A(BaseModel):\n    x: "Missing"')
+
+
+Item = typing.TypeVar("Item")
+
+
+class Box(typing.TypedDict, typing.Generic[Item]):
+    item: Item
+
+
+def test_a_typeddict_may_be_generic_and_name_a_type_that_is_defined_later():
+    registry = jobctl.Registry()
+    registry.payload("a")(typing.TypedDict("Boxes", {"n": Box[int], "text": Box[str]}))
+    assert registry.decode("a", {"n": {"item": 1}, "text": {"item": "a"}})["n"] == {"item": 1}
+    with pytest.raises(jobctl.Undecodable, match=r"'n\.item' should be integer"):
+        registry.decode("a", {"n": {"item": "a"}, "text": {"item": "a"}})
+    judge = judge_of("""
+        @registry.payload("a")
+        class A(TypedDict, total=False):
+            b: "Required[B]"
+            c: int
+        class B(TypedDict):
+            n: int
+    """)
+    assert rule(judge, "a", {"b": {"n": 1}}) is OK
+    assert rule(judge, "a", {"b": {}}).verdict == "undecodable"
+    assert rule(judge, "a", {"c": 1}).verdict == "undecodable"
