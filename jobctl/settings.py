@@ -3,6 +3,7 @@
 import os
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from jobctl.errors import UsageError
 from jobctl.formats.files import read_text
 from jobctl.systems import SYSTEMS
-from jobctl.values import choice, duration, known_keys, registry_specs
+from jobctl.values import choice, duration, known_keys, registry_specs, typed_path
 
 _VALUES = ("url", "system", "namespace", "registry", "journal", "timeout", "password_file")
 _TABLES = ("check", "window", *SYSTEMS)
@@ -35,7 +36,16 @@ class Settings:
     def journal(self) -> Path:
         from platformdirs import user_state_path
 
-        return self.named_journal or user_state_path("jobctl") / "journal.jsonl"
+        if self.named_journal:
+            return self.named_journal
+        # With no home folder, platformdirs raises an error or leaves a ~ in the path.
+        with suppress(RuntimeError):
+            if (folder := user_state_path("jobctl")).is_absolute():
+                return folder / "journal.jsonl"
+        raise UsageError(
+            "This user has no home folder to keep the journal in. "
+            "Name a file that lasts with --journal or JOBCTL_JOURNAL."
+        )
 
     @property
     def password(self) -> str | None:
@@ -67,7 +77,7 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
         return file.parent if file and given[key] is None else Path.cwd()
 
     def path(key: str) -> Path | None:
-        return folder(key) / Path(value(key)).expanduser() if value(key) else None
+        return folder(key) / typed_path(value(key)) if value(key) else None
 
     timeout = duration(DEFAULT_TIMEOUT if value("timeout") is None else value("timeout"), "timeout")
     if not timeout:
@@ -113,7 +123,7 @@ def _saved_settings(named: str | None, profile: str | None) -> tuple[Path | None
 
 def _find_file(named: str | None) -> tuple[Path | None, object]:
     if named:
-        file = Path(named).expanduser().absolute()
+        file = typed_path(named).absolute()
         if (table := _own_table(file)) is None:
             raise UsageError(f"{file} has no [tool.jobctl] table.")
         return file, table

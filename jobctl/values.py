@@ -1,10 +1,11 @@
-"""Durations, times, words and settings tables, as people type and read them."""
+"""Durations, rates, words and settings tables, as people type and read them."""
 
 import difflib
-import math
 import re
 from collections.abc import Collection, Iterable, Mapping
-from datetime import UTC, datetime, timedelta
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 from jobctl.errors import UsageError
@@ -12,59 +13,61 @@ from jobctl.errors import UsageError
 Word = TypeVar("Word", bound=str)
 
 _LONGEST = timedelta(days=36500)
+_NUMBER = r"(?:\d+(?:\.\d+)?|\.\d+)"
+_UNITS = {
+    "weeks": "w|wks?|weeks?",
+    "days": "d|days?",
+    "hours": "h|hrs?|hours?",
+    "minutes": "m|mins?|minutes?",
+    "seconds": "s|secs?|seconds?",
+    "milliseconds": "ms|milliseconds?",
+}
+_SPAN = re.compile(
+    "".join(
+        rf"(?:(?P<{unit}>{_NUMBER}) *(?:{words})(?:, +| +and +| *))?"
+        for unit, words in _UNITS.items()
+    ),
+    re.IGNORECASE | re.ASCII,
+)
 
 
 def duration(value: object, name: str) -> timedelta:
     """`90`, `90s`, `1h30m` or `2 days`. A bare number is seconds."""
-    if (span := _span(value)) is None:
+    text = str(value).strip()
+    if (span := typed_span(f"{text}s" if re.fullmatch(_NUMBER, text) else text, name)) is None:
         raise UsageError(f"{name}: '{value}' is not a duration. Write it like 30s, 5m, 2h or 3d.")
     return span
 
 
-def _span(value: object) -> timedelta | None:
-    import pytimeparse2
-
-    # 1:30 could be minutes or hours, and a time of day.
-    if ":" in str(value) or isinstance(value, bool):
+def typed_span(text: str, name: str) -> timedelta | None:
+    """The length of a text that is made of numbers with units, and None for any other."""
+    if re.search(r"\d *M\b", text) and not re.search(r"\d *[hHsS]", text):
+        raise UsageError(f"{name}: '{text}' could be minutes or months. Write it like 3m or 90d.")
+    if re.fullmatch(rf"{_NUMBER} *(?:mos?|months?|y|yrs?|years?)", text, re.IGNORECASE):
+        raise UsageError(f"{name}: '{text}' has no fixed length. Write it in days, like 90d.")
+    if not (text and (found := _SPAN.fullmatch(text))):
         return None
-    seconds = pytimeparse2.parse(str(value).strip().lower())
-    if seconds is None or not math.isfinite(seconds):
-        return None
-    return timedelta(seconds=seconds) if 0 <= seconds <= _LONGEST.total_seconds() else None
+    with suppress(OverflowError):
+        span = timedelta(**{unit: float(n) for unit, n in found.groupdict().items() if n})
+        if span <= _LONGEST:
+            return span
+    return None
 
 
-def moment(value: str, name: str) -> datetime:
-    """A duration ago, a date or a timestamp. One with no offset is in local time."""
-    from dateutil import parser
+def per_second(value: str, name: str) -> float:
+    """Jobs a second, from `50/s`, `600/m`, `10/5s` or `50`."""
+    found = re.fullmatch(rf"({_NUMBER})(?: */ *({_NUMBER})? *([A-Za-z]+))?", value.strip())
+    span = found and typed_span(f"{found[2] or 1}{found[3] or 's'}", name)
+    if not (found and span and float(found[1])):
+        raise UsageError(f"{name}: '{value}' is not a rate. Write it like 50/s or 600/m.")
+    return float(found[1]) / span.total_seconds()
 
-    text = value.strip()
-    if re.fullmatch(r"[\d.]+ ?M( ago)?", text):
-        raise UsageError(f"{name}: '{value}' could be minutes or months. Write it like 3m or 90d.")
-    if not re.fullmatch(r"[\d.]+", text) and (span := _span(text.lower().removesuffix(" ago"))):
-        return datetime.now(UTC) - span
-    year_first = bool(re.match(r"\d{4}", text))
+
+def typed_path(text: str) -> Path:
     try:
-        if re.fullmatch(r"\d{1,7}|\d{9,}", text):
-            raise ValueError(text)
-        readings = {
-            parser.parse(text, dayfirst=day_first and not year_first, tzinfos=_zone).astimezone()
-            for day_first in (False, True)
-        }
-    except (ValueError, OverflowError):
-        raise UsageError(
-            f"{name}: '{value}' is not a time. Write it like 2h, 3d, 2026-01-31 or "
-            "2026-01-31T09:30:00+01:00."
-        ) from None
-    if len(readings) > 1:
-        raise UsageError(f"{name}: '{value}' could be day or month first. Write it as YYYY-MM-DD.")
-    return readings.pop()
-
-
-def _zone(abbreviation: str | None, offset: int | None) -> int | None:
-    # CST is three different zones.
-    if abbreviation and offset is None:
-        raise ValueError(abbreviation)
-    return offset
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise UsageError(f"No home folder is known for '{text}'. Write the path in full.") from None
 
 
 def known_keys(table: object, known: Collection[str], where: str) -> Mapping[str, Any]:

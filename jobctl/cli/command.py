@@ -19,8 +19,9 @@ from jobctl.cli.output import plain
 from jobctl.cli.session import Session
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import UNFINISHED, Selection, State
+from jobctl.moments import moment
 from jobctl.redaction import redact
-from jobctl.values import choices, moment
+from jobctl.values import choices
 
 Failure = Callable[[JobctlError, Session], int]
 
@@ -179,6 +180,11 @@ def _selection(flags: Mapping[str, Any]) -> Selection:
     )
     if since and until and since > until:
         raise UsageError("--since is later than --until, so no job could match. Swap them.")
+    if since and since == until:
+        raise UsageError(
+            "--since and --until are the same instant. A date stands for the start of its day, "
+            "so for one whole day give --until the next."
+        )
     states = [state for state in State if state in UNFINISHED]
     return Selection(
         names=frozenset(map(wire_name, flags["names"] or ())),

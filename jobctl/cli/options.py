@@ -38,7 +38,9 @@ def filters(
     since: Annotated[
         Text, flag("--since", "WHEN", "Parked, or else enqueued, since: 2h, 3d or a date.")
     ] = None,
-    until: Annotated[Text, flag("--until", "WHEN", "The same, up to then.")] = None,
+    until: Annotated[
+        Text, flag("--until", "WHEN", "The same, up to then. A date means 00:00.")
+    ] = None,
 ) -> None:
     """Filters"""
 

@@ -1,6 +1,5 @@
 """`jobctl requeue`."""
 
-import re
 from typing import Annotated
 
 from jobctl.cli import output
@@ -13,7 +12,7 @@ from jobctl.operations.gate import TRIES_A_DAY, Gate, plan_requeue
 from jobctl.operations.plan import parked_selection
 from jobctl.operations.requeue import Pace
 from jobctl.operations.requeue import requeue as move_jobs
-from jobctl.values import choices, duration
+from jobctl.values import choices, duration, per_second
 
 
 def requeue(
@@ -50,7 +49,7 @@ def requeue(
     taken = parked_selection(selection, states_named=session.states_named)
     allowed = choices(allow, (Verdict.LOSSY, Verdict.UNCHECKED), "--allow")
     pace = Pace(
-        per_second=None if rate is None else _per_second(rate),
+        per_second=None if rate is None else per_second(rate, "--rate"),
         canary=canary or 0,
         canary_wait=duration(canary_wait or "5m", "--canary-wait"),
         reset_attempts=reset_attempts,
@@ -74,11 +73,3 @@ def requeue(
         plan.notes += filter(None, [traits.refuses_writes])
     outcome = procedure.carry_out(plan, journal, lambda change: move_jobs(change, plan, pace))
     return procedure.finish(plan, outcome, {"bounced": outcome.bounced, "waiting": outcome.waiting})
-
-
-def _per_second(rate: str) -> float:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:/ *(\d*) *([a-z]+))?", rate.strip().lower())
-    span = found and duration(f"{found[2] or 1}{found[3] or 's'}", "--rate").total_seconds()
-    if not (found and span and float(found[1])):
-        raise UsageError(f"--rate: '{rate}' is not a rate. Write it like 50/s or 600/m.")
-    return float(found[1]) / span

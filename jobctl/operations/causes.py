@@ -2,11 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
 from functools import lru_cache
 
 from jobctl.formats.payload import load_json
-from jobctl.model import PARKED, Body, Call, Job, Verdict
+from jobctl.model import PARKED, Body, Call, Job, Opaque, Unreadable, Verdict
 from jobctl.redaction import redact
 
 _READ = 2000  # characters of an error that are looked at
@@ -32,20 +31,59 @@ _MASKS = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 
+# The masks above make cause ids, and so can never change. Those below come after the id.
+_TYPE = re.compile(
+    r"""
+      [A-Za-z_][\w.]*(?:Error|Exception)\b(?![\w@/-])
+    | (?:Error|Exception)(?=[:(]|$)
+    | (?:[a-z_]\w*\.)+(?:[A-Z]\w*\.|<locals>\.)*[A-Z][A-Za-z]+(?=[:(]|$)
+    | [A-Z]*(?:[A-Z][a-z]{2,}){2,}(?=[:(])
+    """,
+    re.VERBOSE | re.ASCII,
+)
+_LABELLED_SECRET = re.compile(
+    r"""
+    ( (?:key|token|secret|pass(?:word|wd|phrase)|pwd|credentials?|signature|cookie|authorization)
+      (?:\ (?:provided|given|used))?\ ?[:=]\ ?(?:(?:bearer|basic|digest|token)\ )?
+    | \bbearer\ (?:token:?\ )? )
+    [^\s,;)\]]+
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_TOKEN = re.compile(r"(?:[\w+/.~*-]|<(?:id|n|value|address)>)*(?:[\w*]|<(?:id|n|value|address)>)=*")
+_KEY_LIKE = re.compile(
+    r"^(?:[spr]k[_-]|gh[opsur]_|github_pat_|glpat-|xox[a-z]-|whsec_|eyJ|AKIA|ASIA|AIza|SG\.)"
+    r"|_(?:live|test)_[A-Za-z]{8}|[a-z]{20}|[A-Z]{20}|[A-Za-z]\+<|>\+[A-Za-z]|<id>\.<id>\.|==$"
+)
+_CAMEL_CASE = re.compile(r"[a-z]*+(?:[A-Z]++[a-z]{2,}+|Id|By|Of|To|Is|In|On|No|Db)*+[A-Z]*+")
+
 
 def explain(job: Job) -> None:
     """Fill in the job's masked error and, if it is parked, its cause. Needs its body."""
     error = job.error[:_READ] if job.error else None
     # The system wrote that one, from the name alone.
-    values = list(_strings(job.body)) if error and job.reason != Verdict.NO_HANDLER else []
+    may_quote = error and job.reason != Verdict.NO_HANDLER
+    values, is_whole = _strings(job.body) if may_quote else ([], True)
     if error and values:
         error = _without_values(error, values, job.wire_name or "")
     masked, cause = _masked(job.wire_name, job.reason, error)
     job.cause = cause if job.state in PARKED else None
-    # After the cause, which prose in a payload must not split.
-    job.masked_error = (
-        _without_words(masked, values, job.wire_name) if masked and values else masked
-    )
+    if not is_whole:
+        masked = error_type(job.error)
+    elif masked:
+        masked = _without_secrets(masked, job.wire_name or "")
+        # After the cause, which prose in a payload must not split.
+        masked = _without_words(masked, values, job.wire_name) if values else masked
+    job.masked_error = masked
+
+
+def error_type(error: str | None) -> str | None:
+    """The class that an error, whole or masked, starts with: all that mail or a CI log may hold.
+
+    It is None where the first word could as well be a value.
+    """
+    found = _TYPE.match(error[:_SHOWN].strip()) if error else None
+    return found[0] if found else None
 
 
 @lru_cache(maxsize=1024)
@@ -66,6 +104,21 @@ def _mask(found: re.Match[str], kept: set[str]) -> str:
     if found.lastgroup == "kept" or text.strip("'\"") in kept:
         return text
     return "<n>" if re.fullmatch(r"-?[\d.,]+", text) else f"<{found.lastgroup}>"
+
+
+@lru_cache(maxsize=1024)
+def _without_secrets(masked: str, wire_name: str) -> str:
+    """Keys and tokens come from an application's settings, so no payload points them out."""
+
+    def mask(token: re.Match[str]) -> str:
+        is_random = not all(map(_CAMEL_CASE.fullmatch, re.findall("[A-Za-z]{8,}", token[0])))
+        is_secret = (is_random or _KEY_LIKE.search(token[0])) and token[0] not in wire_name
+        return "<value>" if is_secret else token[0]
+
+    kind = error_type(masked) or ""
+    # What is left of a word that was cut short can no longer be recognised.
+    message = re.sub(r"[^\s>]+…$", "…", masked.removeprefix(kind))
+    return kind + _TOKEN.sub(mask, _LABELLED_SECRET.sub(r"\1<value>", message))
 
 
 def _without_values(error: str, values: list[str], wire_name: str) -> str:
@@ -107,21 +160,26 @@ def _blank_out(text: str, error: str) -> str:
     return first
 
 
-def _strings(body: Body) -> Iterator[str]:
-    """The text in a payload, but for the names of its own fields."""
-    payload: object = load_json(body) if isinstance(body, bytes | str) else None
+def _strings(body: Body) -> tuple[list[str], bool]:
+    """The text in a payload, but for the names of its own fields, and whether that is all of it."""
+    payload: object = load_json(body) if isinstance(body, bytes | str) and body else body
     pending = list(payload.values()) if isinstance(payload, dict) else [payload]
     if isinstance(body, Call):
         pending = [*body.args, *body.kwargs.values()]
+    strings: list[str] = []
+    is_whole = not (isinstance(body, Call) and body.has_opaque)
     for _ in range(_MOST_VALUES):
         if not pending:
-            return
+            break
         value = pending.pop()
         if isinstance(value, str):
-            yield value
+            strings.append(value)
         elif isinstance(value, bytes | bytearray):
-            yield value.decode(errors="replace")
+            strings.append(value.decode(errors="replace"))
         elif isinstance(value, dict):
             pending += (*value, *value.values())
         elif isinstance(value, list | tuple | set | frozenset):
             pending.extend(value)
+        elif isinstance(value, Opaque | Unreadable):
+            is_whole = False
+    return strings, is_whole and not pending

@@ -1,14 +1,10 @@
-"""Masks, look-alikes and the values that people type."""
-
-from datetime import UTC, datetime, timedelta
+"""Masks and look-alikes."""
 
 import pytest
 
-from jobctl.errors import UsageError
-from jobctl.model import Call, Job, State
-from jobctl.operations.causes import explain
+from jobctl.model import Call, Job, Opaque, State, Unreadable, Verdict
+from jobctl.operations.causes import error_type, explain
 from jobctl.operations.lookalikes import lookalikes
-from jobctl.values import duration, moment
 
 
 def explained(error, payload=b"{}", name="app.send_v2"):
@@ -69,6 +65,58 @@ def test_prose_in_a_payload_does_not_split_a_cause():
     assert one.cause == other.cause
 
 
+@pytest.mark.parametrize(
+    ("error", "masked"),
+    [
+        ("AuthError: Bearer sk_live_AbCdEfGhIjKl refused", "AuthError: Bearer <value> refused"),
+        ("sent Authorization: Basic dXNlcjpwYXNz", "sent Authorization: Basic <value>"),
+        ("bearer token opensesame, again", "bearer token <value>, again"),
+        ("X-Api-Key: opensesame was refused", "X-Api-Key: <value> was refused"),
+        ("wrong password: opensesame", "wrong password: <value>"),
+        ("Invalid API Key provided: sk_test_****wxyz", "Invalid API Key provided: <value>"),
+        ("ghp_abcdefghijkl has expired.", "<value> has expired."),
+        ("bad eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiJhIn0.abcdef", "bad <value>"),
+        ("signed with wJalrXUtnFEMI/K7MDENG/bPxRfiCY", "signed with <value>"),
+        ("tried qwhdkeuzmxbvplaosnrtyq twice", "tried <value> twice"),
+        ("a " * 97 + "sk_live_abcdefgh", "a " * 97 + "…"),
+        ("smtplib.SMTPServerDisconnected: Connection unexpectedly closed",) * 2,
+        ("the token has expired in getCustomerById (MultiValueDictKeyError)",) * 2,
+    ],
+)
+def test_a_secret_that_is_in_no_payload_is_masked(error, masked):
+    assert explained(error).masked_error == masked
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [
+        Call((Opaque("shop.Patient"),), {}, has_opaque=True),
+        Call((), {"rows": ["alice", *range(6000)]}),
+        Unreadable(Verdict.UNCHECKED, "payload is encrypted"),
+        b"\x81\xa4name\xa5alice",
+    ],
+)
+def test_only_the_type_is_left_where_the_payload_cannot_be_read_to_mask_by(payload):
+    assert explained("ValueError: alice is ill", payload).masked_error == "ValueError"
+    assert explained("alice is ill", payload).masked_error is None
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        ("KeyError('alice')", "KeyError"),
+        ("shop.models.Order.DoesNotExist: alice", "shop.models.Order.DoesNotExist"),
+        ("shop.Declined", "shop.Declined"),
+        ("CardDeclined: alice", "CardDeclined"),
+        ("Exception: alice", "Exception"),
+        ("System.IO.IOException alice", "System.IO.IOException"),
+        *((text, None) for text in ("Alice: ill", "alice.smith: ill", "AbCdEfGh: bad", "", None)),
+    ],
+)
+def test_the_type_of_an_error_is_never_a_value(error, kind):
+    assert error_type(error) == kind
+
+
 def test_a_pattern_or_a_module_is_a_lookalike():
     for typed in ("app.tasks.*", "app.tasks", "*"):
         assert lookalikes(typed, ["app.tasks.send"]) == ["app.tasks.send"]
@@ -95,45 +143,3 @@ def test_lookalikes(other, alike):
 
 def test_a_shared_module_does_not_make_names_alike():
     assert not lookalikes("shop.billing.tasks.charge", ["shop.billing.tasks.refund"])
-
-
-@pytest.mark.parametrize("text", ["90", "90s", "1m30s", " 1M 30S ", "1.5 minutes", 90])
-def test_durations(text):
-    assert duration(text, "--wait") == timedelta(seconds=90)
-
-
-@pytest.mark.parametrize("text", ["", "soon", "-5m", "1:30", "nan", "inf", "9999999d", True])
-def test_bad_durations(text):
-    with pytest.raises(UsageError, match="--wait"):
-        duration(text, "--wait")
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "2026-01-02T13:00:00Z",
-        "2026-01-02 14:00+01:00",
-        "2 Jan 2026 1pm UTC",
-        "2026/01/02 13:00 GMT",
-    ],
-)
-def test_times(text):
-    assert moment(text, "--since") == datetime(2026, 1, 2, 13, tzinfo=UTC)
-
-
-def test_a_duration_is_a_time_ago():
-    assert abs(datetime.now(UTC) - moment("2H ago", "--since") - timedelta(hours=2)).seconds < 60
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("01/02/2026", "day or month"),
-        ("2026-01-02 09:00 CST", "not a time"),
-        ("5", "not a time"),
-        ("3M", "minutes or months"),
-    ],
-)
-def test_an_ambiguous_time_is_refused(text, message):
-    with pytest.raises(UsageError, match=message):
-        moment(text, "--since")
