@@ -170,7 +170,8 @@ class Ledger:
 
 
 def _with_one_connection(client: Any) -> Any:
-    pool = client.connection_pool
+    if not (pool := getattr(client, "connection_pool", None)):
+        return client  # a cluster's client has a pool for each node
     own: Any = redis.BlockingConnectionPool
     return redis.Redis(
         connection_pool=own(1, _TURN, pool.connection_class, **pool.connection_kwargs)

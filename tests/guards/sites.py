@@ -24,10 +24,12 @@ class DramatiqSite(RedisSite):
 import os
 import dramatiq, shop
 from dramatiq.brokers.redis import RedisBroker
-from dramatiq.middleware import CurrentMessage
+from dramatiq.middleware import CurrentMessage, Pipelines, Retries
 from jobctl.guards.dramatiq import install
 
-broker = RedisBroker(url=os.environ["SHOP_URL"], maintenance_chance=1_000_000)
+broker = RedisBroker(
+    url=os.environ["SHOP_URL"], maintenance_chance=1_000_000, middleware=[Pipelines(), Retries()]
+)
 dramatiq.set_broker(broker)
 install(broker, shop.registry)
 broker.add_middleware(CurrentMessage())

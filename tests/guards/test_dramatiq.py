@@ -5,19 +5,23 @@ import pytest
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.brokers.stub import StubBroker
 from dramatiq.middleware import AsyncIO, CurrentMessage, Middleware
-from dramatiq.results import ResultMissing, Results
+from dramatiq.results import ResultFailure, ResultMissing, Results
 from dramatiq.results.backends import RedisBackend
 
 import jobctl as library
 from jobctl.errors import UsageError
 from jobctl.guards import gate
 from jobctl.guards.dramatiq import install
+from jobctl.systems.dramatiq.app import read
+from jobctl.systems.dramatiq.guard import consumer, letters
+from jobctl.systems.dramatiq.keys import KEPT
 from tests.contract.shortcuts import listed
 from tests.support.command import jobctl
-from tests.support.dramatiq_app import message, parked, quick_retries, working
-from tests.support.servers import wait_for
+from tests.support.dramatiq_app import message, parked, quick_retries, usual_middleware, working
+from tests.support.servers import Redis, wait_for
 
 pytestmark = pytest.mark.slow
+RECORDS, SIZES = "dramatiq:jobctl:parked:default", "dramatiq:jobctl:sizes:default"
 
 
 @pytest.fixture
@@ -34,7 +38,7 @@ def runs():
 
 @pytest.fixture
 def broker(bare, redis_url, contracts, runs):
-    broker = RedisBroker(url=redis_url)
+    broker = RedisBroker(url=redis_url, middleware=usual_middleware())
     install(broker, contracts)
     dramatiq.actor(lambda to: runs.append(to), actor_name="mail", broker=broker)
     return broker
@@ -67,7 +71,9 @@ def test_corrupt_messages_are_parked_whole_and_strand_no_healthy_one(bare, broke
     assert len(listed()) == 7
 
 
-def test_each_parking_has_its_cause_and_outlives_the_sweep(bare, broker):
+def test_each_parking_has_its_cause_and_only_a_quarantine_outlives_the_sweep(
+    bare, broker, monkeypatch
+):
     def fail():
         raise KeyError("last")
 
@@ -82,19 +88,159 @@ def test_each_parking_has_its_cause_and_outlives_the_sweep(bare, broker):
     }
     for each in sent.values():
         bare.enqueue(each)
+    monkeypatch.setattr(consumer, "_SWEEP_EVERY", 0)
 
     with working(broker):
-        parked(len(sent))
-    bare.do_fetch("default", 1)
+        jobs = parked(len(sent))
 
-    jobs = parked(len(sent))
     for expected, each in sent.items():
         job = jobs[each.message_id]
         assert (job["state"], job["reason"], job["attempts"]) == expected
-        assert job["expires_at"] is None
+        assert (job["expires_at"] is None) == (job["state"] == "quarantined")
     shown = jobctl("show", sent["dead", "exhausted", 1].message_id, "--json").json
     assert "KeyError: 'last'" in shown["job"]["error"]
     assert "in fail" in str(shown)
+
+    bare.do_fetch("default", 1)
+    with working(broker):
+        wait_for(lambda: not bare.client.exists(SIZES))
+    assert {job["state"] for job in parked(2).values()} == {"quarantined"}
+    assert bare.client.hlen(RECORDS) == 2
+
+
+def test_a_dead_job_that_an_earlier_guard_parked_stays(bare, broker, runs):
+    old = message("mail", options={"redis_message_id": "old"}, to="a")
+    bare.client.hset("dramatiq:default.XQ.msgs", "old", old.encode())
+    bare.client.zadd("dramatiq:default.XQ", {"old": KEPT + 1700000000000})
+    bare.client.hset(
+        RECORDS,
+        "old",
+        '{"format":1,"state":"dead","reason":"exhausted","error":"KeyError: 1",'
+        '"traceback":null,"at":1700000000000,"native":{}}',
+    )
+    bare.enqueue(message("mail", address="b"))
+
+    with working(broker):
+        wait_for(lambda: runs)
+
+    [job] = parked(1).values()
+    assert (job["state"], job["reason"], job["expires_at"]) == ("dead", "exhausted", None)
+
+
+def dropped(client):
+    return {
+        field.partition(b":")[2].decode(): int(value.partition(b":")[0])
+        for field, value in client.hgetall("dramatiq:jobctl:dropped").items()
+    }
+
+
+def test_records_of_dead_jobs_stay_within_their_size_and_a_discard_makes_room(
+    bare, broker, monkeypatch
+):
+    def fail():
+        raise KeyError("x" * 10_000)
+
+    monkeypatch.setattr(letters, "DEAD_RECORD_BYTES", 50_000)
+    monkeypatch.setattr(consumer, "_SWEEP_EVERY", 0)
+    doomed = dramatiq.actor(fail, broker=broker, max_retries=0)
+
+    with working(broker):
+        for _ in range(5):
+            doomed.send()
+        parked(5)
+        broker.enqueue(message("gone"))
+        states = sorted(job["state"] for job in parked(6).values())
+        assert states == ["dead"] * 2 + ["failed"] * 3 + ["quarantined"]
+        wait_for(lambda: dropped(bare.client) == {"fail": 3})
+
+        assert jobctl("discard", "--state", "dead", "--yes").code == 0
+        wait_for(lambda: not bare.client.exists(SIZES))
+        last = doomed.send()
+        assert parked(5)[last.message_id]["state"] == "dead"
+
+
+def test_on_a_nearly_full_redis_jobs_become_plain_dead_letters_and_are_counted(
+    contracts, runs, monkeypatch
+):
+    with Redis() as server:
+        monkeypatch.setenv("JOBCTL_URL", server.url())
+        broker = RedisBroker(url=server.url(), middleware=usual_middleware())
+        install(broker, contracts)
+        client, backend = broker.client, RedisBackend(client=broker.client)
+        broker.add_middleware(Results(backend=backend, store_results=True))
+        mail = dramatiq.actor(lambda to: runs.append(to), actor_name="mail", broker=broker)
+        doomed = dramatiq.actor(lambda: 1 / 0, actor_name="doomed", broker=broker, max_retries=0)
+        with working(broker):
+            earlier = broker.enqueue(message("gone"))
+            parked(1)
+            client.set("ballast", bytes(40 << 20))
+            client.config_set("maxmemory", int(client.info("memory")["used_memory"] * 1.07))
+            broker.enqueue(message("gone"))
+            unfit = mail.send_with_options(payload_version=1)
+            doomed.send()
+            mail.send(to="healthy")
+            jobs = parked(4)
+            wait_for(lambda: runs and dropped(client) == {"gone": 1, "mail": 1, "doomed": 1})
+
+        assert jobs.pop(earlier.message_id)["state"] == "quarantined"
+        assert {(job["state"], bool(job["expires_at"])) for job in jobs.values()} == {
+            ("failed", True)
+        }
+        assert (runs, client.hlen(RECORDS)) == (["healthy"], 1)
+        with pytest.raises(ResultFailure):
+            backend.get_result(unfit)
+
+
+def test_a_dead_job_whose_cause_cannot_be_written_is_not_run_again(bare, broker, runs):
+    bare.client.set(RECORDS, "no hash")
+    dramatiq.actor(
+        lambda: runs.append(1) or 1 / 0, actor_name="doomed", broker=broker, max_retries=0
+    ).send()
+
+    with working(broker):
+        wait_for(lambda: dropped(bare.client))
+
+    assert (runs, [job["state"] for job in listed()]) == ([1], ["failed"])
+
+
+def test_an_alias_runs_its_main_name_and_a_retry_keeps_what_was_stored(bare, broker, runs):
+    def mail(to):
+        runs.append(to)
+        raise KeyError
+
+    del broker.actors["mail"]
+    dramatiq.actor(mail, broker=broker, **quick_retries(1))
+    bare.enqueue(message("handlers.mail", address="old"))
+
+    with working(broker):
+        [job] = parked(1).values()
+
+    assert runs == ["old", "old"]
+    assert (job["wire_name"], job["version"], job["state"]) == ("handlers.mail", 1, "dead")
+
+
+def test_an_alias_with_an_actor_of_its_own_runs_that(bare, broker, runs):
+    dramatiq.actor(
+        lambda to: runs.append(("own", to)), actor_name="handlers.mail", broker=broker
+    ).send(to="a")
+
+    with working(broker):
+        assert wait_for(lambda: runs) == [("own", "a")]
+
+
+def test_a_verdict_knows_that_middleware_may_supply_an_argument(broker):
+    class Inject(Middleware):
+        def before_process_message(self, broker, message):
+            message.kwargs["session"] = "injected"
+
+    def signature():
+        return read(broker).handlers[0].signature
+
+    assert signature().is_certain
+    broker.add_middleware(Inject())
+    assert signature().intermediary == "the middleware Inject"
+    library.passes_arguments(Inject.before_process_message)
+    assert signature().is_certain
 
 
 def test_an_earlier_record_does_not_explain_a_later_parking(bare, broker):
@@ -201,7 +347,7 @@ def test_a_job_that_middleware_sends_is_stamped(broker, runs):
 
 
 def test_an_applications_own_tests_need_no_redis(contracts, runs):
-    broker = StubBroker()
+    broker = StubBroker(usual_middleware())
     install(broker, contracts)
     mail = dramatiq.actor(lambda to: runs.append(to), actor_name="mail", broker=broker)
     with pytest.raises(library.Undecodable):
@@ -250,6 +396,9 @@ def test_install_is_loud_about_what_it_cannot_guard(bare, broker, monkeypatch):
         install(dramatiq.Broker(middleware=[]))
     with pytest.raises(UsageError, match="already installed"):
         install(broker)
+    with monkeypatch.context() as old, pytest.raises(UsageError, match=r"Dramatiq 1\.17 and later"):
+        old.setattr(dramatiq, "__version__", "1.16.0")
+        install(bare)
     monkeypatch.setattr(
         dramatiq.MessageProxy, "__init__", lambda self, m: vars(self).update(_message=m)
     )

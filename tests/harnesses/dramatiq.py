@@ -9,15 +9,15 @@ import dramatiq
 import redis
 from dramatiq import Message, MessageProxy
 from dramatiq.brokers.redis import RedisBroker
-from dramatiq.errors import ActorNotFound
 from dramatiq.middleware import CurrentMessage
 
 from jobctl.batches import batched
 from jobctl.formats.guard import Parking
 from jobctl.guards.dramatiq import install
+from jobctl.guards.gate import NO_HANDLER
 from jobctl.model import UNFINISHED, State
 from tests.harnesses.base import Harness, from_now
-from tests.support.dramatiq_app import working
+from tests.support.dramatiq_app import usual_middleware, working
 from tests.support.redis_keys import snapshot
 from tests.support.workers import RECORDED
 
@@ -45,7 +45,12 @@ class Dramatiq(Harness):
         self.queues, self.orphans = {"default"}, set()
 
     def new_broker(self):
-        return RedisBroker(client=self.client, namespace=self.prefix, maintenance_chance=0)
+        return RedisBroker(
+            client=self.client,
+            namespace=self.prefix,
+            maintenance_chance=0,
+            middleware=usual_middleware(),
+        )
 
     def close(self):
         self.client.close()
@@ -244,11 +249,11 @@ class GuardedDramatiq(Dramatiq):
 
     def park(self, consumer, message, state, error=None):
         if state is State.QUARANTINED:
-            message.stuff_exception(ActorNotFound(message.actor_name))
+            message.jobctl_refusal = NO_HANDLER
             consumer.nack(message)
         else:
             parking = Parking(State.DEAD, "exhausted", error or "RuntimeError: boom")
-            consumer._park(message.options["redis_message_id"], parking)
+            consumer._bury(message, parking)
 
     def snapshot(self):
         self.counters.flush()

@@ -2,10 +2,19 @@
 
 from contextlib import contextmanager
 
+import dramatiq
 from dramatiq import Message, Worker
+from dramatiq.middleware import default_middleware
 
 from tests.contract.shortcuts import listed
 from tests.support.servers import wait_for
+
+RELEASE = tuple(map(int, dramatiq.__version__.split(".")[:3]))
+
+
+def usual_middleware():
+    """Dramatiq 1 has Prometheus by default, which needs its command and listens on a fixed port."""
+    return [kind() for kind in default_middleware if kind.__name__ != "Prometheus"]
 
 
 @contextmanager

@@ -27,3 +27,7 @@ class Keys:
     def parkings(self, queue: bytes) -> bytes:
         """The guard's own hash, by Redis id."""
         return self.prefix + b"jobctl:parked:" + queue
+
+    def record_sizes(self, queue: bytes) -> bytes:
+        """The bytes of each record that goes with its letter, by Redis id, and their `total`."""
+        return self.prefix + b"jobctl:sizes:" + queue

@@ -1,0 +1,42 @@
+"""The guard for Dramatiq on Redis: `install(broker, registry)`, in workers and producers."""
+
+from functools import partial
+
+import dramatiq
+from dramatiq import Message, MessageProxy
+from dramatiq.brokers.redis import RedisBroker
+from dramatiq.brokers.stub import StubBroker
+
+from jobctl.errors import UsageError
+from jobctl.guards.gate import Gate, require_hooks
+from jobctl.guards.ledger import Ledger, NoLedger
+from jobctl.registry.registry import Registry
+from jobctl.systems.dramatiq.guard.actors import Actors
+from jobctl.systems.dramatiq.guard.consumer import Consumer
+from jobctl.systems.dramatiq.guard.delivery import Delivery
+from jobctl.systems.dramatiq.guard.sending import Sender
+from jobctl.systems.dramatiq.releases import require_supported
+
+
+def install(broker: dramatiq.Broker, registry: Registry | None = None) -> None:
+    """Guard a RedisBroker, or the StubBroker of a test. Call it once, before it is used."""
+    require_supported()
+    if not isinstance(broker, RedisBroker | StubBroker):
+        raise UsageError(f"jobctl's guard needs a RedisBroker, not a {type(broker).__name__}.")
+    if any(isinstance(each, Delivery) for each in broker.middleware):
+        raise UsageError("jobctl's guard is already installed on this broker. Install it once.")
+    require_hooks("Dramatiq", MessageProxy(Message("", "", (), {}, {})), "_message", "_exception")
+    gate, patched = Gate(registry), vars(broker)
+    actors = Actors(broker, gate)
+    ledger: Ledger = NoLedger()
+    if isinstance(broker, RedisBroker):
+        require_hooks("Dramatiq", broker, "broker_id", "namespace", "client", "consumer_class")
+        require_hooks("Dramatiq", broker.consume("default"), "queued_message_ids", "queue_name")
+        ledger = Ledger(broker.client, f"{broker.namespace}:")
+        # Middleware cannot see a corrupt message, nor park one in a single step with its cause.
+        patched["consume"] = partial(Consumer, broker, actors, ledger, broker.consume)
+    broker.add_middleware(Delivery(actors, gate, ledger))
+    # Nor can it refuse a job with an error of its own, or route a name.
+    patched["enqueue"] = Sender(actors, gate, ledger, broker.enqueue).enqueue
+    patched["get_actor"] = actors.get
+    patched["jobctl_registry"] = registry

@@ -1,0 +1,126 @@
+"""The guard's writes to one queue. Each moves a claimed message in one step, or not at all."""
+
+from typing import Any
+
+from dramatiq import Message
+from dramatiq.common import dq_name, q_name
+
+from jobctl.formats.guard import Parking
+from jobctl.model import State
+from jobctl.systems.dramatiq.keys import DEAD, DELAYED, Keys
+from jobctl.systems.dramatiq.parkings import score_of
+
+REDIS_ID = "redis_message_id"
+# The most that the records of one queue's dead letters may take. A quarantine is not limited.
+DEAD_RECORD_BYTES = 32 << 20
+
+# KEYS: the records, the sizes of those that are limited, and the dead letters' messages.
+_FORGET = """
+local records, sizes, letters = KEYS[1], KEYS[2], KEYS[3]
+local function forget(id)
+  redis.call('HDEL', records, id)
+  local size = redis.call('HGET', sizes, id)
+  if not size then return end
+  redis.call('HDEL', sizes, id)
+  local total = redis.call('HINCRBY', sizes, 'total', string.format('%d', 0 - size))
+  if total <= 0 then redis.call('HDEL', sizes, 'total') end
+end
+"""
+
+# A nack and the record of its cause. The message leaves the queue last, so an error leaves it
+# claimed. It begins with a removal, so it also runs on a Redis that is full. More KEYS: the dead
+# letters' index, the worker's claims and the queue's messages. ARGV: Redis id, score, record and
+# the limit that applies to it, each '' for none. Returns 1 where the letter has no record.
+_PARK = (
+    _FORGET
+    + """
+local index, claims, messages = KEYS[4], KEYS[5], KEYS[6]
+local id, record, limit = ARGV[1], ARGV[3], tonumber(ARGV[4])
+local message = redis.call('SISMEMBER', claims, id) == 1 and redis.call('HGET', messages, id)
+if message then
+  redis.call('ZCARD', index)
+  forget(id)
+  if limit and (redis.call('HGET', sizes, 'total') or 0) + #record > limit then record = '' end
+  if record ~= '' then redis.call('HSET', records, id, record) end
+  if record ~= '' and limit then
+    redis.call('HSET', sizes, id, #record)
+    redis.call('HINCRBY', sizes, 'total', #record)
+  end
+  redis.call('HSET', letters, id, message)
+  redis.call('ZADD', index, ARGV[2], id)
+  redis.call('HDEL', messages, id)
+end
+redis.call('SREM', claims, id)
+return message and record == '' and 1 or 0
+"""
+)
+
+# ARGV: a cursor. Returns the next one, and how many records have gone.
+_SWEEP = (
+    _FORGET
+    + """
+local page, gone = redis.call('HSCAN', sizes, ARGV[1], 'COUNT', 100), 0
+for at = 1, #page[2], 2 do
+  local id = page[2][at]
+  if id ~= 'total' and redis.call('HEXISTS', letters, id) == 0 then
+    forget(id)
+    gone = gone + 1
+  end
+end
+return {page[1], gone}
+"""
+)
+
+# KEYS: the worker's claims, the queue's messages, and the delay queue's messages and list.
+# ARGV: Redis id, the delayed copy.
+_PUT_OFF = """
+if redis.call('SISMEMBER', KEYS[1], ARGV[1]) == 1 then
+  redis.call('LLEN', KEYS[4])
+  redis.call('HSET', KEYS[3], ARGV[1], ARGV[2])
+  redis.call('RPUSH', KEYS[4], ARGV[1])
+  redis.call('HDEL', KEYS[2], ARGV[1])
+  redis.call('SREM', KEYS[1], ARGV[1])
+end
+"""
+
+
+class Letters:
+    """`consumed` is the name of a queue, or of its delay queue."""
+
+    def __init__(self, broker: Any, consumed: str) -> None:
+        self._client, self._delay_queue = broker.client, dq_name(consumed)
+        encode = broker.client.get_encoder().encode
+        keys, queue = Keys(encode(broker.namespace)), encode(q_name(consumed))
+        part = encode(consumed).removeprefix(queue)
+        self._claims = keys.claims(encode(broker.broker_id), queue, part)
+        self._messages = keys.messages(queue, part)
+        self._dead = (keys.parkings(queue), keys.record_sizes(queue), keys.messages(queue, DEAD))
+        self._index = keys.index(queue, DEAD)
+        self._delayed = (keys.messages(queue, DELAYED), keys.index(queue, DELAYED))
+        self._cursor = 0
+
+    def claimed(self) -> dict[Any, bytes]:
+        """This worker's messages, by Redis id."""
+        ids = list(self._client.smembers(self._claims))
+        stored = self._client.hmget(self._messages, ids) if ids else []
+        return {each: raw for each, raw in zip(ids, stored, strict=True) if raw is not None}
+
+    def park(self, redis_id: Any, parking: Parking, *, is_plain: bool) -> bool:
+        """False if it became a plain dead letter, as asked or for want of room."""
+        limit = DEAD_RECORD_BYTES if parking.state is State.DEAD else ""
+        mark = (parking.at, "") if is_plain else (score_of(parking), parking.dump())
+        keys = (*self._dead, self._index, self._claims, self._messages)
+        return not self._client.eval(_PARK, len(keys), *keys, redis_id, *mark, limit)
+
+    def put_off(self, redis_id: Any, eta: int) -> None:
+        """As a delayed copy, in one step with the acknowledgement, so that it never runs twice."""
+        # Middleware may have changed the arguments in memory.
+        if (raw := self._client.hget(self._messages, redis_id)) is not None:
+            copy = Message.decode(raw).copy(queue_name=self._delay_queue, options={"eta": eta})
+            keys = (self._claims, self._messages, *self._delayed)
+            self._client.eval(_PUT_OFF, len(keys), *keys, redis_id, copy.encode())
+
+    def sweep(self) -> int:
+        """Look at the next few records, and remove those whose letter has gone. Says how many."""
+        self._cursor, gone = self._client.eval(_SWEEP, len(self._dead), *self._dead, self._cursor)
+        return int(gone)

@@ -1,0 +1,42 @@
+"""What an actor takes, for verdicts and for the guard."""
+
+import inspect
+from typing import Any
+
+import dramatiq.asyncio
+from dramatiq import Actor, GenericActor, Middleware
+
+from jobctl.registry.signatures import Signature, overrides
+
+# No middleware of these packages changes the arguments that are stored.
+_HARMLESS = ("dramatiq", "django_dramatiq", "periodiq", "sentry_sdk", "jobctl")
+
+
+def handler_of(actor: Any) -> Any:
+    function = actor.fn
+    # Dramatiq's own wrapper of an async actor passes its arguments on.
+    if getattr(function, "__globals__", None) is vars(dramatiq.asyncio):
+        return function.__wrapped__
+    # A GenericActor is an object that hands its arguments to `perform`.
+    return function if inspect.isroutine(function) else getattr(function, "perform", function)
+
+
+def actor_signature(actor: Any) -> Signature | None:
+    handler, hooks = handler_of(actor), overrides(type(actor), Actor, "__call__")
+    if handler is not actor.fn and not inspect.isroutine(actor.fn):
+        hooks += overrides(type(actor.fn), GenericActor, "__call__")
+    signature = Signature.of(handler)
+    return signature and signature.behind("its __call__", *hooks)
+
+
+def stored_signature(actor: Any, *middleware: type) -> Signature | None:
+    """The same for a stored message, which passes these kinds of middleware first."""
+    signature = actor_signature(actor)
+    for kind in middleware:
+        hooks = [
+            hook
+            for hook in overrides(kind, Middleware, "before_process_message")
+            if getattr(hook, "__module__", "").partition(".")[0] not in _HARMLESS
+        ]
+        signature = signature and signature.behind(f"the middleware {kind.__name__}", *hooks)
+    return signature
