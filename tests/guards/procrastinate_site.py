@@ -10,21 +10,28 @@ class ProcrastinateSite(Deployment):
     has_chains = False
     marks = {"queue": "mail", "priority": 7, "lock": "kept"}  # noqa: RUF012
     glue = """
-import contextvars, os
+import contextvars, functools, os
 import procrastinate, shop
 from jobctl.guards.procrastinate import install
 
 current = contextvars.ContextVar("job")
 
 
-async def remember(call_next, context, worker):
+class App(procrastinate.App):
+    def _worker(self, **options):
+        worker = super()._worker(**options)
+        worker._process_job = functools.partial(remember, worker._process_job)
+        return worker
+
+
+async def remember(process, context):
     current.set(context.job)
-    return await call_next()
+    await process(context)
 
 
-app = procrastinate.App(
+app = App(
     connector=procrastinate.PsycopgConnector(conninfo=os.environ["SHOP_URL"], min_size=1),
-    worker_defaults={"worker_middleware": [remember], "fetch_job_polling_interval": 0.1},
+    worker_defaults={"fetch_job_polling_interval": 0.1},
 )
 install(app, shop.registry)
 for handler in shop.HANDLERS:
@@ -53,7 +60,7 @@ def context():
         self.db.close()
 
     def worker_command(self):
-        return [BIN / "procrastinate", "--app", "app.app", "worker", "--delete-jobs", "always"]
+        return [BIN / "procrastinate", "--app", "app.app", "worker", "--delete-jobs", "successful"]
 
     def break_parking(self):
         self.db.execute("ALTER TABLE jobctl_parked ADD CONSTRAINT broken CHECK (false) NOT VALID")
@@ -64,6 +71,6 @@ def context():
     def recover(self):
         """What Procrastinate's manual has a periodic task do about stalled jobs."""
         self.db.execute(
-            "SELECT procrastinate_retry_job_v2(id, now(), NULL, NULL, NULL)"
+            "SELECT procrastinate_retry_job_v1(id, now(), NULL, NULL, NULL)"
             " FROM procrastinate_jobs WHERE status = 'doing'"
         )

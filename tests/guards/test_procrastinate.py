@@ -1,5 +1,4 @@
 import asyncio
-import threading
 import uuid
 
 import procrastinate
@@ -10,14 +9,18 @@ from procrastinate.testing import InMemoryConnector
 from procrastinate.worker import Worker
 
 from jobctl.errors import StoreError, UsageError
+from jobctl.formats.guard import MOST_NAMES, OTHER_NAMES
 from jobctl.guards.procrastinate import install
 from jobctl.sources import combine
 from jobctl.systems.procrastinate.app import read
+from jobctl.systems.procrastinate.guard import queries
 from tests.contract.shortcuts import counts, listed
 from tests.support.command import jobctl
-from tests.support.servers import wait_for
+from tests.support.procrastinate_releases import needs_guard
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs_guard]
+
+CLEAN_UP = '{"max_hours": 1, "remove_failed": true}'
 
 
 @pytest.fixture
@@ -58,8 +61,8 @@ def insert(db, name, args="{}", queueing_lock=None):
     return db.execute(query, (name, args, queueing_lock)).fetchone()[0]
 
 
-def work(app):
-    app.run_worker(wait=False, install_signal_handlers=False, listen_notify=False)
+def work(app, **options):
+    app.run_worker(wait=False, install_signal_handlers=False, listen_notify=False, **options)
 
 
 def outcomes():
@@ -173,15 +176,113 @@ def test_doctor_prints_the_grants_that_the_guards_tables_need(db, new_app, postg
     assert 'GRANT SELECT ON "shop"."jobctl_guard"' in " ".join(result.out.split())
 
 
-def test_the_set_up_gives_way_to_an_open_transaction(db, new_app, postgres_url, caplog):
-    worker = threading.Thread(target=work, args=(new_app(),))
+def test_the_set_up_waits_for_no_open_transaction(db, new_app, postgres_url):
+    job_id = insert(db, "gone")
     with psycopg.connect(postgres_url) as slow:
-        job_id = insert(slow, "gone")
-        worker.start()
-        wait_for(lambda: "wait for a transaction" in caplog.text or not worker.is_alive())
-    worker.join()
+        insert(slow, "fail")
+        work(new_app())
+        assert outcomes() == {job_id: ("quarantined", "no-handler", 0)}
 
-    assert outcomes() == {job_id: ("quarantined", "no-handler", 0)}
+
+def recorded(db):
+    return {job_id for (job_id,) in db.execute("SELECT job_id::text FROM jobctl_parked")}
+
+
+def test_the_applications_clean_up_takes_the_dead_and_leaves_the_quarantined(db, new_app):
+    quarantined, _, failed_since = insert(db, "gone"), insert(db, "fail"), insert(db, "gone")
+    work(new_app())
+    assert jobctl("requeue", "--id", failed_since, "--force", "--yes").code == 0
+    work(new_app(guarded=False))
+    db.execute("UPDATE procrastinate_events SET at = at - interval '2 hours'")
+    recent = insert(db, "fail")
+    insert(db, "procrastinate.builtin_tasks.remove_old_jobs", CLEAN_UP)
+
+    work(new_app())
+
+    assert outcomes().keys() == recorded(db) == {quarantined, recent}
+
+
+def test_deleting_every_job_spares_only_the_quarantined(db, new_app):
+    job_id, _ = insert(db, "gone"), insert(db, "fail")
+
+    work(new_app(), delete_jobs="always")
+
+    assert outcomes().keys() == recorded(db) == {job_id}
+
+
+def test_a_worker_removes_the_records_of_jobs_that_finished_or_went(db, new_app):
+    kept, deleted, finished = (insert(db, "gone") for _ in range(3))
+    work(new_app())
+    db.execute(f"DELETE FROM procrastinate_jobs WHERE id = {deleted}")
+    db.execute(f"UPDATE procrastinate_jobs SET status = 'succeeded' WHERE id = {finished}")
+
+    work(new_app())
+
+    assert recorded(db) == {kept}
+
+
+def test_past_its_limit_a_dead_job_is_only_failed(db, new_app, monkeypatch):
+    monkeypatch.setattr(queries, "MOST_DEAD_RECORDS", 2)
+    ids = [insert(db, name) for name in ("gone", "fail", "fail", "fail", "gone")]
+
+    work(new_app())
+
+    states = [outcomes()[job_id][0] for job_id in ids]
+    assert states == ["quarantined", "dead", "dead", "failed", "quarantined"]
+
+
+def test_past_its_limit_a_new_name_is_counted_among_the_others(db, new_app):
+    insert(db, "fail")
+    work(new_app())
+    db.execute(
+        "INSERT INTO jobctl_traffic SELECT n, 1, 0, 0 FROM generate_series(2, %s::int) n",
+        [MOST_NAMES],
+    )
+    for name in ("fail", "new", "newer", "newest"):
+        insert(db, name)
+
+    work(new_app())
+
+    counted = db.execute("SELECT wire_name, dequeued FROM jobctl_traffic WHERE dequeued > 0")
+    assert dict(counted.fetchall()) == {"fail": 2, OTHER_NAMES: 3}
+
+
+def test_a_job_fails_as_it_would_bare_when_the_guards_writes_fail(db, new_app, runs):
+    work(new_app())
+    for table in ("jobctl_parked", "jobctl_traffic"):
+        db.execute(f"ALTER TABLE {table} ADD CONSTRAINT broken CHECK (false)")
+    with new_app().open() as app:
+        app.tasks["mail"].defer(to="a")
+        job_id = app.tasks["fail"].defer()
+
+    work(new_app())
+
+    assert (outcomes(), runs) == ({str(job_id): ("failed", None, 1)}, ["a"])
+
+
+def test_counts_do_not_follow_an_app_to_another_connector(db, new_app):
+    with new_app().open() as app:
+        with app.replace_connector(InMemoryConnector()):
+            for _ in range(3):
+                app.tasks["mail"].defer(to="a")
+        app.tasks["fail"].defer()
+
+    assert db.execute("SELECT wire_name, enqueued FROM jobctl_traffic").fetchall() == [("fail", 1)]
+
+
+def test_an_async_job_under_an_alias_of_the_registry_can_be_aborted(db, new_app):
+    app = new_app()
+    del app.tasks["mail"], app.tasks["post"]
+
+    @app.task(name="mail", pass_context=True)
+    async def _(context, to):
+        await app.job_manager.cancel_job_by_id_async(context.job.id, abort=True)
+        await asyncio.sleep(60)
+
+    insert(db, "handlers.mail", '{"address": "old"}')
+    work(app, abort_job_polling_interval=0.05)
+
+    assert db.execute("SELECT status FROM procrastinate_jobs").fetchall() == [("aborted",)]
 
 
 def test_a_periodic_task_is_seen_with_the_version_that_it_writes(db, new_app):
@@ -223,6 +324,8 @@ def test_an_applications_own_tests_need_no_database(new_app, runs):
 def test_install_is_loud_about_what_it_cannot_guard(new_app, monkeypatch):
     with pytest.raises(UsageError, match="already installed"):
         install(new_app())
+    with pytest.raises(UsageError, match="PROCRASTINATE_ON_APP_READY"):
+        install(procrastinate.Blueprint())
     monkeypatch.delattr(Worker, "_persist_job_status")
     with pytest.raises(UsageError, match="lacks _persist_job_status"):
         new_app()

@@ -1,15 +1,14 @@
 """A Procrastinate app as a registry."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from jobctl.formats.payload import version_of
 from jobctl.model import Call, Schedule
 from jobctl.registry.app import App, Handler
-from jobctl.registry.signatures import Signature
 from jobctl.systems.procrastinate.home import home_of
 from jobctl.systems.procrastinate.releases import require_supported
+from jobctl.systems.procrastinate.tasks import task_signature
 
 # The second is `procrastinate.contrib.django:app`.
 CLASSES = ("App", "ProxyApp")
@@ -21,26 +20,19 @@ def read(app: Any) -> App:
     names: dict[int, list[str]] = {}
     for name, task in app.tasks.items():
         names.setdefault(id(task), []).append(name)
-    handlers = [_handler(app.tasks[own[0]], own) for own in names.values()]
+    handlers = [_handler(app, own) for own in names.values()]
     schedules = [_schedule(each) for each in app.periodic_registry.periodic_tasks.values()]
     return App(handlers, schedules, home=home_of(app))
 
 
-def _handler(task: Any, names: list[str]) -> Handler:
+def _handler(app: Any, names: list[str]) -> Handler:
+    task = app.tasks[names[0]]
     main = task.name if task.name in names else names[0]
     return Handler(
         main,
-        partial(_signature, task),
+        partial(task_signature, task, app.worker_defaults),
         aliases=[name for name in names if name != main],
         built_in=getattr(task.func, "__module__", "").startswith("procrastinate."),
-    )
-
-
-def _signature(task: Any) -> Signature | None:
-    found = Signature.of(task.func, supplied=int(task.pass_context))
-    # Procrastinate stores keywords only, so the order of the parameters is free to change.
-    return found and replace(
-        found, positional=found.positional[: found.positional_only], more_positional=False
     )
 
 

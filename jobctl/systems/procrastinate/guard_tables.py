@@ -6,7 +6,7 @@ from jobctl.backends.sql import Database, Table
 from jobctl.backends.sql.times import from_unix
 from jobctl.formats.guard import require_known
 from jobctl.model import State, Traffic
-from jobctl.systems.procrastinate.guard_names import GUARD_TABLE, PARKED_TABLE, TRAFFIC_TABLE
+from jobctl.systems.procrastinate.records import GUARD_TABLE, PARKED_TABLE, TRAFFIC_TABLE, recorded
 
 
 class Guard:
@@ -18,11 +18,7 @@ class Guard:
         self.tables = [each for each in (self._mark, self._traffic, self.parked) if each]
 
     def _recorded(self, column: str) -> str:
-        """A column of the record of `j`'s present parking. A later run makes a record void."""
-        return f"""(
-            SELECT p.{column} FROM {self.parked} p WHERE p.job_id = j.id AND NOT EXISTS (
-                SELECT FROM {self._events} later WHERE later.job_id = p.job_id
-                AND later.id > p.after_event AND later.type::text IN ('retried', 'started')))"""
+        return recorded(column, self.parked, self._events)
 
     def parked_as(self, state: State) -> str:
         """SQL for whether the guard parked `j` in this state."""

@@ -1,64 +1,74 @@
 """The guard for Procrastinate: `install(app, registry)`, in workers and producers."""
 
-from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import procrastinate
 from procrastinate.jobs import Job
-from procrastinate.worker import Worker
 
 from jobctl.errors import UsageError
 from jobctl.formats.payload import VERSION_KEY
-from jobctl.guards.gate import Gate, require_hooks, version_in
+from jobctl.guards.gate import Gate, require_hooks
 from jobctl.model import Call
 from jobctl.registry.registry import Registry
-from jobctl.systems.procrastinate.guard.counting import Counting
-from jobctl.systems.procrastinate.guard.worker import (
-    HOOKS,
-    GuardedWorker,
-    contract_name,
-    signature_of_task,
-)
+from jobctl.systems.procrastinate.guard.counting import counting_for
+from jobctl.systems.procrastinate.guard.retention import spare_the_quarantined
+from jobctl.systems.procrastinate.guard.worker import HOOKS, WorkerGuard, route
+from jobctl.systems.procrastinate.releases import OLDEST_GUARDED, require_supported
+from jobctl.systems.procrastinate.tasks import task_signature
 
 __all__ = ["install"]
 
 
 def install(app: procrastinate.App, registry: Registry | None = None) -> None:
     """Guard an app. Call it once, before the app is opened. It does not touch the database."""
+    require_supported(OLDEST_GUARDED, "jobctl's guard")
+    # Django's `app` is a proxy, and what is set on that does not reach the app.
+    real = getattr(getattr(app, "run_worker", None), "__self__", None)
+    if not isinstance(real, procrastinate.App):
+        raise UsageError(
+            "jobctl's guard takes a procrastinate.App. Under Django, install it in the function "
+            "that PROCRASTINATE_ON_APP_READY names."
+        )
+    _install(real, registry)
+
+
+def _install(app: Any, registry: Registry | None) -> None:
+    from procrastinate.worker import Worker
+
     require_hooks("Procrastinate", app, "_worker")
-    require_hooks("Procrastinate", Worker(app), *HOOKS, "_stop_event", "_job_ids_to_abort")
-    if "_worker" in vars(app):
+    require_hooks("Procrastinate", Worker(app), *HOOKS)
+    if hasattr(app, "jobctl_registry"):
         raise UsageError("jobctl's guard is already installed on this app. Install it once.")
-    gate, counting = Gate(registry), Counting(app)
-    _guard_defers(app, gate, counting)
-    patched: Any = app
-    patched.jobctl_registry = registry
-    connector: Any = app.connector
-    close, close_async, with_connector = app.close, connector.close_async, app.with_connector
-    import_tasks = patched.perform_import_paths
+    gate = Gate(registry)
+    _guard_defers(app, gate)
+    spare_the_quarantined(app.job_manager)
+    new_worker, with_connector = app._worker, app.with_connector
+    import_tasks, open_async, close = app.perform_import_paths, app.open_async, app.close
 
     def perform_import_paths() -> None:
         import_tasks()
         _stamp_schedules(app, gate)
 
-    def worker(**options: Any) -> Worker:
-        return GuardedWorker(gate, counting, app=app, **{**app.worker_defaults, **options})
+    def guarded_worker(**options: Any) -> Any:
+        WorkerGuard(worker := new_worker(**options), gate)
+        return worker
 
-    def flush_and_close() -> None:
-        counting.flush()
-        close()
-
-    async def flush_and_close_async() -> None:
-        await counting.flush_async()
-        await close_async()
-
-    def guarded_copy(connector: Any) -> procrastinate.App:
+    def guarded_copy(connector: Any) -> Any:
         install(copy := with_connector(connector), registry)
         return copy
 
-    patched._worker, patched.with_connector = worker, guarded_copy
-    patched.perform_import_paths = perform_import_paths
-    patched.close, connector.close_async = flush_and_close, flush_and_close_async
+    def watch_and_open(*args: Any, **kwargs: Any) -> Any:
+        counting_for(app.connector)
+        return open_async(*args, **kwargs)
+
+    def flush_and_close() -> None:
+        counting_for(app.connector).flush()
+        close()
+
+    app.jobctl_registry, app.perform_import_paths = registry, perform_import_paths
+    app._worker, app.with_connector = guarded_worker, guarded_copy
+    app.open_async, app.close = watch_and_open, flush_and_close
 
 
 def _stamp_schedules(app: procrastinate.App, gate: Gate) -> None:
@@ -70,45 +80,39 @@ def _stamp_schedules(app: procrastinate.App, gate: Gate) -> None:
             options["task_kwargs"] = {VERSION_KEY: contract.version, **given}
 
 
-def _guard_defers(app: procrastinate.App, gate: Gate, counting: Counting) -> None:
-    manager: Any = app.job_manager
+def _guard_defers(app: Any, gate: Gate) -> None:
+    manager = app.job_manager
     defer, defer_async = manager.batch_defer_jobs, manager.batch_defer_jobs_async
     defer_periodic = manager.defer_periodic_job
+    signature = cache(partial(task_signature, worker_options=app.worker_defaults))
 
     def stamped(job: Job, *, validate: bool = True) -> Job:
-        task = app.tasks.get(job.task_name)
-        name, call = contract_name(gate, job.task_name, task), Call((), job.task_kwargs)
+        name, task = route(app, gate, job.task_name)
         if not (contract := gate.contract(name)):
             return job
         version = job.task_kwargs.get(VERSION_KEY, contract.version)
         if validate:
-            version = gate.stamp(name, call, signature_of_task(task) if task else None)
+            version = gate.stamp(name, Call((), job.task_kwargs), task and signature(task))
         # An unguarded handler refuses `_v`, so version 1 goes without.
         kwargs = {key: value for key, value in job.task_kwargs.items() if key != VERSION_KEY}
         return job.evolve(task_kwargs=kwargs if version == 1 else {**kwargs, VERSION_KEY: version})
 
-    def must_flush(jobs: Sequence[Job]) -> bool:
-        note = counting.counters.note_enqueue
-        return sum(note(job.task_name, version_in(Call((), job.task_kwargs))) for job in jobs) > 0
-
-    def batch_defer_jobs(jobs: list[Job], *args: Any, **kwargs: Any) -> Any:
-        deferred = defer([stamped(job) for job in jobs], *args, **kwargs)
-        if must_flush(deferred):
-            counting.flush()
+    def batch_defer_jobs(jobs: list[Job], *connection: Any, **options: Any) -> Any:
+        deferred = defer([stamped(job) for job in jobs], *connection, **options)
+        counting_for(manager.connector).enqueued(deferred, any((*connection, *options.values())))
         return deferred
 
-    async def batch_defer_jobs_async(jobs: list[Job], *args: Any, **kwargs: Any) -> Any:
-        deferred = await defer_async([stamped(job) for job in jobs], *args, **kwargs)
-        if must_flush(deferred):
-            await counting.flush_async()
+    async def batch_defer_jobs_async(jobs: list[Job], *connection: Any, **options: Any) -> Any:
+        deferred = await defer_async([stamped(job) for job in jobs], *connection, **options)
+        is_given = any((*connection, *options.values()))
+        await counting_for(manager.connector).enqueued_async(deferred, is_given)
         return deferred
 
     async def defer_periodic_job(job: Job, *args: Any, **kwargs: Any) -> Any:
         # An error here would stop the worker. A bad payload is quarantined when it is delivered.
         job = stamped(job, validate=False)
-        job_id = await defer_periodic(job, *args, **kwargs)
-        if job_id and must_flush([job]):
-            await counting.flush_async()
+        if job_id := await defer_periodic(job, *args, **kwargs):
+            await counting_for(manager.connector).enqueued_async([job], False)
         return job_id
 
     manager.batch_defer_jobs = batch_defer_jobs

@@ -1,22 +1,26 @@
 """The guard's tables and statements. Names resolve by search_path, as Procrastinate's own do."""
 
-from jobctl.formats.guard import FORMAT
-from jobctl.systems.procrastinate.guard_names import GUARD_TABLE, PARKED_TABLE, TRAFFIC_TABLE
+from jobctl.formats.guard import FORMAT, MOST_NAMES, OTHER_NAMES
+from jobctl.model import State
+from jobctl.systems.procrastinate.records import GUARD_TABLE, PARKED_TABLE, TRAFFIC_TABLE, recorded
+
+MOST_DEAD_RECORDS = 10_000
+
+IS_SET_UP = f"SELECT to_regclass('{PARKED_TABLE}') IS NOT NULL AS is_set_up"
 
 # Beside procrastinate_jobs. Whoever may read or change jobs may do the same here, so that neither
-# producers nor jobctl need a new grant.
+# producers nor jobctl need a new grant. There is no foreign key: making one waits for every open
+# transaction that has deferred a job, and it would refuse the application's own TRUNCATE.
 SET_UP = f"""
 DO $$
 DECLARE
     granted record;
 BEGIN
-    IF to_regclass('{PARKED_TABLE}') IS NOT NULL THEN RETURN; END IF;
+    IF ({IS_SET_UP}) THEN RETURN; END IF;
     PERFORM set_config('lock_timeout', '10s', true),
             set_config('search_path', relnamespace::regnamespace::text, true),
             pg_advisory_xact_lock(hashtext('{GUARD_TABLE}'))
     FROM pg_class WHERE oid = 'procrastinate_jobs'::regclass;
-    -- The foreign key waits for open transactions, and every enqueue and fetch waits behind it.
-    PERFORM set_config('lock_timeout', '100ms', true);
     BEGIN
         CREATE TABLE {GUARD_TABLE} (format integer PRIMARY KEY, worker_at timestamptz);
     EXCEPTION WHEN duplicate_table OR unique_violation THEN
@@ -27,11 +31,12 @@ BEGIN
         enqueued bigint NOT NULL, dequeued bigint NOT NULL,
         enqueued_at timestamptz, dequeued_at timestamptz);
     CREATE TABLE {PARKED_TABLE} (
-        job_id bigint PRIMARY KEY REFERENCES procrastinate_jobs ON DELETE CASCADE,
+        job_id bigint PRIMARY KEY,
         state text, record text, after_event bigint, put_off_at timestamptz);
     FOR granted IN
         SELECT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role,
-               CASE WHEN privilege_type IN ('INSERT', 'UPDATE') THEN 'SELECT, INSERT, UPDATE'
+               CASE privilege_type WHEN 'INSERT' THEN 'SELECT, INSERT, UPDATE'
+                    WHEN 'UPDATE' THEN 'SELECT, INSERT, UPDATE, DELETE'
                     ELSE privilege_type END AS rights
         FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
         WHERE oid = 'procrastinate_jobs'::regclass
@@ -48,24 +53,25 @@ WITH mark AS (
     INSERT INTO {GUARD_TABLE} AS g VALUES ({FORMAT}, CASE WHEN %(is_worker)s THEN now() END)
     ON CONFLICT (format) DO UPDATE SET worker_at = greatest(g.worker_at, excluded.worker_at))
 INSERT INTO {TRAFFIC_TABLE} AS t
-SELECT name, version, enqueued, dequeued,
-       now() - enqueued_ago * interval '1 second', now() - dequeued_ago * interval '1 second'
+SELECT CASE WHEN has_room THEN name ELSE '{OTHER_NAMES}' END,
+       CASE WHEN has_room THEN version ELSE 0 END, sum(enqueued), sum(dequeued),
+       now() - min(enqueued_ago) * interval '1 second',
+       now() - min(dequeued_ago) * interval '1 second'
 FROM json_to_recordset(%(increments)s::json) AS given (
     name text, version integer, enqueued bigint, dequeued bigint,
-    enqueued_ago float8, dequeued_ago float8)
-ORDER BY 1, 2
+    enqueued_ago float8, dequeued_ago float8),
+LATERAL (
+    SELECT EXISTS (SELECT FROM {TRAFFIC_TABLE} WHERE (wire_name, version) = (name, given.version))
+        OR NOT EXISTS (SELECT FROM {TRAFFIC_TABLE} OFFSET {MOST_NAMES - 1}) AS has_room) room
+GROUP BY 1, 2 ORDER BY 1, 2
 ON CONFLICT (wire_name, version) DO UPDATE SET
     enqueued = t.enqueued + excluded.enqueued, dequeued = t.dequeued + excluded.dequeued,
     enqueued_at = greatest(t.enqueued_at, excluded.enqueued_at),
     dequeued_at = greatest(t.dequeued_at, excluded.dequeued_at)"""
 
-# procrastinate_finish_job_v1 (3.10) and the record of why, in one statement. The record holds
-# only until the job has an event of a new run, later than `after_event`.
-PARK = f"""
-WITH parked AS (
-    UPDATE procrastinate_jobs
-    SET status = 'failed', abort_requested = false, attempts = attempts + %(runs)s
-    WHERE id = %(job_id)s AND status = 'doing' RETURNING id)
+# The record of why the job in `parked` is. It holds only until the job has an event of a new run,
+# later than `after_event`.
+_RECORD = f"""
 INSERT INTO {PARKED_TABLE} (job_id, state, record, after_event)
 SELECT id, %(state)s, %(record)s,
        (SELECT coalesce(max(e.id), 0) FROM procrastinate_events e WHERE e.job_id = parked.id)
@@ -73,6 +79,19 @@ FROM parked
 ON CONFLICT (job_id) DO UPDATE SET
     state = excluded.state, record = excluded.record, after_event = excluded.after_event,
     put_off_at = NULL"""
+
+# As procrastinate_finish_job_v1 (3.10), but it spends no attempt.
+QUARANTINE = f"""
+WITH parked AS (
+    UPDATE procrastinate_jobs SET status = 'failed', abort_requested = false
+    WHERE id = %(job_id)s AND status = 'doing' RETURNING id) {_RECORD}"""
+
+# The worker then fails the job in its own way.
+RECORD_DEATH = f"""
+WITH parked AS (
+    SELECT id FROM procrastinate_jobs WHERE id = %(job_id)s AND NOT EXISTS (
+        SELECT FROM {PARKED_TABLE} WHERE state = '{State.DEAD}' AND job_id <> %(job_id)s
+        OFFSET %(most)s - 1)) {_RECORD}"""
 
 WAITED = f"""
 INSERT INTO {PARKED_TABLE} AS p (job_id, put_off_at) VALUES (%(job_id)s, now())
@@ -85,3 +104,20 @@ UPDATE procrastinate_jobs
 SET status = (CASE WHEN abort_requested THEN 'aborted' ELSE 'todo' END)::procrastinate_job_status,
     abort_requested = false, scheduled_at = now() + %(seconds)s * interval '1 second'
 WHERE id = %(job_id)s AND status = 'doing'"""
+
+# Procrastinate's delete_old_jobs (3.10), for the failed jobs that are not quarantined.
+DELETE_OLD_FAILED = f"""
+DELETE FROM procrastinate_jobs j
+WHERE status = 'failed' AND queue_name = coalesce(%(queue)s::varchar, queue_name)
+  AND (SELECT max(at) FROM procrastinate_events WHERE job_id = j.id)
+      < now() - (%(hours)s || 'HOUR')::interval
+  AND {recorded("state", PARKED_TABLE, "procrastinate_events")}
+      IS DISTINCT FROM '{State.QUARANTINED}'"""
+
+# The records of jobs that have finished or been deleted.
+SWEEP = f"""
+DELETE FROM {PARKED_TABLE} WHERE job_id IN (
+    SELECT job_id FROM {PARKED_TABLE} p WHERE NOT EXISTS (
+        SELECT FROM procrastinate_jobs
+        WHERE id = p.job_id AND status NOT IN ('succeeded', 'cancelled', 'aborted'))
+    FOR UPDATE SKIP LOCKED)"""

@@ -1,140 +1,207 @@
-"""Procrastinate's worker, with a decision before each job and a record of each failure."""
+"""The guard on one worker: a decision before each job, and a record of each failure."""
 
 import asyncio
-from functools import cache
-from typing import Any
+import inspect
+import traceback
+from collections.abc import Awaitable
+from functools import cache, partial
+from typing import Any, TypeVar
 
-from procrastinate import exceptions, jobs
-from procrastinate.worker import Worker
+from procrastinate import jobs
+from procrastinate.exceptions import ConnectorException
 
 from jobctl.errors import StoreError
 from jobctl.formats.guard import Parking
-from jobctl.guards.gate import CORRUPT, NO_HANDLER, Gate, Refusal, log, version_in
-from jobctl.model import Call, State
-from jobctl.registry.signatures import Signature
-from jobctl.systems.procrastinate.guard import queries
-from jobctl.systems.procrastinate.guard.counting import Counting
+from jobctl.guards.gate import CORRUPT, NO_HANDLER, Gate, Refusal, log
+from jobctl.model import Call
+from jobctl.systems.procrastinate.guard import connectors, queries, retention
+from jobctl.systems.procrastinate.guard.counting import counting_for, version_of_job
+from jobctl.systems.procrastinate.tasks import task_signature
 
-HOOKS = ("_process_job", "_log_job_outcome", "_persist_job_status")
+T = TypeVar("T")
+
+HOOKS = (
+    *("_process_job", "_log_job_outcome", "_persist_job_status"),
+    *("_stop_event", "_running_jobs", "_job_ids_to_abort"),
+)
 _AFTER_A_FAILED_PARKING = 1.0  # seconds
 
 
-@cache
-def signature_of_task(task: Any) -> Signature | None:
-    return Signature.of(task.func, supplied=int(task.pass_context))
+def route(app: Any, gate: Gate, name: str) -> tuple[str, Any]:
+    """The name whose contract a job has, and its task or None. An alias shares both."""
+    task = app.tasks.get(name) or app.tasks.get(gate.main_name(name))
+    return task.name if task and not gate.contract(name) else name, task
 
 
-def contract_name(gate: Gate, name: str, task: Any) -> str:
-    """A task's alias shares the task's contract."""
-    return task.name if task and task.name != name and not gate.contract(name) else name
+class WorkerGuard:
+    """Wraps the methods of one worker, so that an application's own worker class is kept."""
 
-
-class GuardedWorker(Worker):
-    def __init__(self, gate: Gate, counting: Counting, **options: Any) -> None:
-        super().__init__(**options)
-        self._gate, self._counting = gate, counting
+    def __init__(self, worker: Any, gate: Gate) -> None:
+        self._worker, self._app, self._gate = worker, worker.app, gate
+        self._signature = cache(partial(task_signature, worker_options=vars(worker)))
         self._errors: dict[int | None, BaseException] = {}
+        for name in ("run", *HOOKS[:3]):
+            setattr(worker, name, partial(getattr(self, name), getattr(worker, name)))
 
-    async def run(self) -> None:
+    @property
+    def _has_database(self) -> bool:
+        return connectors.has_database(self._app.connector)
+
+    async def run(self, run: Any) -> None:
         self._gate.check_registries()
+        if not self._has_database:
+            await run()
+            return
+        connector = self._app.connector
         try:
-            await self._counting.start_worker()
-        except exceptions.ConnectorException as error:
+            await connector.execute_query_async(queries.SET_UP)
+            await connector.execute_query_async(queries.COUNT, is_worker=True, increments="[]")
+        except ConnectorException as error:
             raise StoreError(
                 f"jobctl's guard cannot set up its tables: {error.__cause__ or error}. Run one "
-                "worker as a role that may create tables beside procrastinate_jobs and refer to it."
+                "worker as a role that may create tables beside procrastinate_jobs."
             ) from error
+        await retention.sweep(connector)
+        sweeping = asyncio.create_task(retention.keep_sweeping(connector))
         try:
-            await super().run()  # type: ignore[no-untyped-call]
+            await run()
         finally:
-            await self._counting.flush_async()
+            sweeping.cancel()
+            await counting_for(connector).flush_async()
 
-    async def _process_job(self, context: Any) -> None:
+    async def _process_job(self, process: Any, context: Any) -> None:
         job = context.job
-        task = self.app.tasks.get(job.task_name)
-        call = Call((), job.task_kwargs)
-        version = version_in(call) if isinstance(job.task_kwargs, dict) else None
-        if self._counting.counters.note_dequeue(job.task_name, version):
-            await self._counting.flush_async()
-        admitted = await self._admit(job.task_name, task, call, version)
+        counting_for(self._app.connector).dequeued(job)
+        name, task = route(self._app, self._gate, job.task_name)
+        call, version = Call((), job.task_kwargs), version_of_job(job)
+        if task and job.task_name not in self._app.tasks:
+            job = job.evolve(task_name=self._gate.main_name(job.task_name))
+            # The worker looks here for the task of a job that is to be aborted.
+            context = self._worker._running_jobs[asyncio.current_task()] = context.evolve(job=job)
+        admitted = await self._admit(name, task, call, version)
         if isinstance(admitted, Refusal):
-            await asyncio.shield(self._refuse(job, admitted))
+            await _uninterrupted(self._refuse(job, admitted))
             return
         if admitted is not call:
-            # The row keeps the stored arguments: a retry does not write them.
+            # The row keeps the stored name and arguments: a retry does not write them.
             context = context.evolve(job=job.evolve(task_kwargs=admitted.kwargs))
-        await super()._process_job(context)
+        with self._gate.running(name, admitted, version, self._signature(task)):
+            await process(context)
 
     async def _admit(self, name: str, task: Any, call: Call, version: int | None) -> Call | Refusal:
         if not isinstance(call.kwargs, dict):
             return CORRUPT
         if not task:
             return NO_HANDLER
-        name = contract_name(self._gate, name, task)
-        question = (name, call, version, signature_of_task(task))
-        if (contract := self._gate.contract(name)) and version in contract.upcasters:
-            # An upcaster may query a database, which must not stall the other jobs.
-            return await asyncio.to_thread(self._gate.admit, *question)
-        return self._gate.admit(*question)
+        admit = partial(self._gate.admit, name, call, version, self._signature(task))
+        if not ((contract := self._gate.contract(name)) and version in contract.upcasters):
+            return admit()
+
+        def upcast() -> Call | Refusal:
+            try:
+                return admit()
+            finally:
+                connectors.release_djangos_connections()
+
+        # An upcaster may query a database, which must not stall the other jobs.
+        return await _uninterrupted(asyncio.to_thread(upcast))
 
     async def _refuse(self, job: jobs.Job, refusal: Refusal) -> None:
-        if not self._counting.has_database:
+        if self._has_database:
+            await self._put_off_or_quarantine(job, refusal)
+        else:
             log.error("Job %s is refused: %s.", job.id, refusal.error)
-            await self.app.job_manager.finish_job(job, jobs.Status.FAILED, delete_job=False)
-            return
+            await self._app.job_manager.finish_job(job, jobs.Status.FAILED, delete_job=False)
+        self._worker._job_ids_to_abort.pop(job.id, None)
+
+    async def _put_off_or_quarantine(self, job: jobs.Job, refusal: Refusal) -> None:
         delay = refusal.delay(await self._waited(job)) if refusal.may_pass else None
         # A job cannot be put off while a twin waits with its queueing lock. It is then parked.
         while not (
             (delay and await self._put_off(job, delay))
-            or await self._park(job, refusal.parking())
+            or await self._quarantine(job, refusal)
             or await self._put_off(job, _AFTER_A_FAILED_PARKING)
-            or self._stop_event.is_set()
+            or self._worker._stop_event.is_set()
         ):
             await asyncio.sleep(_AFTER_A_FAILED_PARKING)
 
     async def _waited(self, job: jobs.Job) -> float:
         try:
-            execute: Any = self.app.connector.execute_query_one_async
-            return float((await execute(queries.WAITED, job_id=job.id))["seconds"])
-        except exceptions.ConnectorException as error:
+            row = await self._app.connector.execute_query_one_async(queries.WAITED, job_id=job.id)
+        except ConnectorException as error:
             log.warning("How long job %s has waited is not known: %s", job.id, _kind(error))
             return 0
+        return float(row["seconds"])
 
     async def _put_off(self, job: jobs.Job, seconds: float) -> bool:
         return await self._try("put off", queries.PUT_OFF, job_id=job.id, seconds=seconds)
 
-    async def _park(self, job: jobs.Job, parking: Parking) -> bool:
-        values = {"job_id": job.id, "state": str(parking.state), "record": parking.dump().decode()}
-        runs = int(parking.state is State.DEAD)
-        if is_parked := await self._try("parked", queries.PARK, runs=runs, **values):
-            log.warning("Job %s is %s: %s.", job.id, parking.state, parking.reason)
+    async def _quarantine(self, job: jobs.Job, refusal: Refusal) -> bool:
+        record = _record(job, refusal.parking())
+        if is_parked := await self._try("parked", queries.QUARANTINE, **record):
+            log.warning("Job %s is quarantined: %s.", job.id, refusal.reason)
         return is_parked
 
-    async def _try(self, what: str, query: Any, **arguments: Any) -> bool:
+    async def _try(self, what: str, query: str, **arguments: Any) -> bool:
         try:
-            await self.app.connector.execute_query_async(query, **arguments)
-        except exceptions.ConnectorException as error:
+            await self._app.connector.execute_query_async(query, **arguments)
+        except ConnectorException as error:
             log.error("Job %s could not be %s: %s", arguments["job_id"], what, _kind(error))
             return False
         return True
 
-    def _log_job_outcome(self, *args: Any, **outcome: Any) -> None:
+    def _log_job_outcome(self, log_outcome: Any, **outcome: Any) -> None:
         # The one place at which the worker hands the exception on.
         if isinstance(error := outcome["exc_info"], BaseException):
             self._errors[outcome["context"].job.id] = error
-        super()._log_job_outcome(*args, **outcome)
+        log_outcome(**outcome)
 
-    async def _persist_job_status(self, *args: Any, **outcome: Any) -> None:
+    async def _persist_job_status(self, persist: Any, **outcome: Any) -> None:
         job = outcome["job"]
         error = self._errors.pop(job.id, None)
-        is_dead = outcome["status"] == jobs.Status.FAILED and not outcome["retry_decision"]
-        if not (is_dead and error is not None and self._counting.has_database):
-            await super()._persist_job_status(*args, **outcome)
-            return
-        # Never deleted, whatever --delete-jobs says. Without its record it is at least `failed`.
-        if not await self._park(job, Parking.dead(error)):
-            await self.app.job_manager.finish_job(job, jobs.Status.FAILED, delete_job=False)
-        self._job_ids_to_abort.pop(job.id, None)
+        if error is not None and outcome["status"] == jobs.Status.FAILED:
+            if refusal := self._misfit(job, error):
+                await self._refuse(job, refusal)
+                return
+            is_deleted = self._worker.delete_jobs is jobs.DeleteJobCondition.ALWAYS
+            if self._has_database and not (outcome["retry_decision"] or is_deleted):
+                record, most = _record(job, Parking.dead(error)), queries.MOST_DEAD_RECORDS
+                await self._try("recorded as dead", queries.RECORD_DEATH, most=most, **record)
+        await persist(**outcome)
+
+    def _misfit(self, job: jobs.Job, error: BaseException) -> Refusal | None:
+        """Behind a decorator or middleware, only the call itself shows that a job does not fit."""
+        task = self._app.tasks[job.task_name]
+        if not (_refused_the_call(task.func, error) and (signature := self._signature(task))):
+            return None
+        return self._gate.misfit(Call((), job.task_kwargs), signature)
+
+
+async def _uninterrupted(step: Awaitable[T]) -> T:
+    """An abort that comes meanwhile is kept for what follows, or the job would stay `doing`."""
+    running, is_cancelled = asyncio.ensure_future(step), False
+    while not running.done():
+        try:
+            await asyncio.wait([running])
+        except asyncio.CancelledError:
+            is_cancelled = True
+    if is_cancelled and (current := asyncio.current_task()):
+        current.uncancel()
+        current.cancel()
+    return running.result()
+
+
+def _refused_the_call(handler: Any, error: BaseException) -> bool:
+    """Whether Python could not bind the arguments of the function inside, so that it never ran."""
+    function = inspect.unwrap(handler)
+    if type(error) is not TypeError or not inspect.isfunction(function):
+        return False
+    entered = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return function.__code__ not in entered and str(error).startswith(f"{function.__qualname__}() ")
+
+
+def _record(job: jobs.Job, parking: Parking) -> dict[str, Any]:
+    return {"job_id": job.id, "state": str(parking.state), "record": parking.dump().decode()}
 
 
 def _kind(error: BaseException) -> str:
