@@ -1,7 +1,9 @@
 """Store URLs as people have them, and the same without secrets."""
 
+import difflib
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -23,6 +25,10 @@ _HOST = re.compile(r"(\[[^\]]*\]|[^:]*)(:\d*)?")
 _QUERY_START = re.compile(r"\?\w+=")
 _SECRET_KEY = re.compile(r"pass(?!file)|pwd|secret|token", re.I)
 _LIBPQ_PAIR = re.compile(r"\s*(\w+)\s*=\s*('(?:[^'\\]|\\.)*'|(?:[^\s\\]|\\.)*)")
+SWITCHES = {
+    **dict.fromkeys(("true", "1", "yes", "on"), True),
+    **dict.fromkeys(("false", "0", "no", "off"), False),
+}
 _PUBLIC = {
     "host",
     "hostaddr",
@@ -77,6 +83,25 @@ def parse_address(text: str, *, folder: Path = Path(), password: str | None = No
 def place_of(public: str) -> str:
     """What is the same in two public URLs of one store, whoever logs in and however."""
     return _NOT_THE_PLACE.sub("", public).replace("localhost", "127.0.0.1")
+
+
+def unknown_option(target: str, key: str, known: Collection[str]) -> UsageError:
+    """Names an option of a URL or libpq string, unless it may be a piece of a password."""
+    options = target.partition("?")[2] if _URL.fullmatch(target) else target
+    found = re.search(rf"(?:^|[&\s]){re.escape(key)}\s*=", options)
+    # A password with a raw & or space runs on into what looks like the next option.
+    is_safe = (
+        found
+        and re.fullmatch(r"[A-Za-z_][\w.-]{0,63}", key)
+        and not _SECRET_KEY.search(options[: found.start()])
+        and "@" not in options[found.start() :]
+    )
+    close = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.7)
+    return UsageError(
+        "The store's URL has an option that jobctl does not know"
+        + (f": {key}." if is_safe else ", not named here since it may be part of the password.")
+        + (f" Did you mean {close[0]}?" if close else " Take it out, or correct it.")
+    )
 
 
 def _is_public(key: str) -> bool:

@@ -6,6 +6,8 @@ import pytest
 
 from jobctl import redaction
 from jobctl.backends.address import parse_address, place_of
+from jobctl.backends.redis.url import parse_route
+from jobctl.errors import UsageError
 from jobctl.model import State
 from tests.harnesses.table import HARNESSES
 from tests.support.command import jobctl
@@ -31,6 +33,9 @@ def nothing_remembered(monkeypatch):
         "redis://:{0}@127.0.0.1:{1}/0",
         "redis://:a {0}@127.0.0.1:{1}/zero",
         "rediss://127.0.0.1:{1}/0?password={0}&bogus=1",
+        "redis://127.0.0.1:{1}/0?password=a&{0}=1",
+        "redis://127.0.0.1:{1}/0?password=a&ssl_{0}",
+        "host=127.0.0.1 port={1} password=a {0}=1",
         "unix://missing.sock?password={0}",
         "mysql://me:{0}@127.0.0.1/db",
         "me:{0}@127.0.0.1",
@@ -98,6 +103,32 @@ def test_urls_are_read_as_people_have_them(url, target, public):
     address = parse_address(url)
 
     assert (address.target, address.public) == (target, public)
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("redis://h?database=2", "does not know: database"),
+        ("redis://h?tls=true", "does not know: tls"),
+        ("redis://h?sslmode=require", "does not know: sslmode"),
+        ("rediss://h?ssl_ca_cert=ca.pem", "Did you mean ssl_ca_certs"),
+        ("redis://h?ssl=flase", "ssl in the URL must be true or false"),
+        ("rediss://h?ssl_check_hostname=nope", "ssl_check_hostname in the URL"),
+        ("redis://h/1?db=2", "two databases"),
+        ("redis://h?db=1&DB=2", "gives db twice"),
+        ("redis+ssh://h", "does not know redis.ssh"),
+    ],
+)
+def test_a_redis_option_that_could_change_the_place_or_its_safety_is_refused(url, message):
+    with pytest.raises(UsageError, match=message):
+        parse_route(parse_address(url))
+
+
+def test_a_redis_option_that_tunes_a_client_is_passed_over():
+    tuning = "max_connections=5&socket_timeout=1&health_check_interval=9&protocol=3&client_name=a"
+    server = parse_route(parse_address(f"redis+tls://h/2?db=2&{tuning}")).server
+
+    assert (server.database, server.tls["ssl_cert_reqs"]) == (2, "required")
 
 
 def test_tls_options_stay_in_the_public_url():

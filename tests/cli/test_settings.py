@@ -1,3 +1,7 @@
+import os
+import pwd
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -5,7 +9,9 @@ import pytest
 from jobctl.errors import UsageError
 from jobctl.model import State
 from jobctl.settings import load_settings
+from tests.contract.conftest import REGISTRY
 from tests.support.command import jobctl
+from tests.support.servers import ROOT
 
 FILE = """
 url = "sqlite:///data/queue.db"
@@ -131,3 +137,39 @@ def test_the_files_password_goes_only_to_the_files_server():
 
     assert load_settings({}).password == "hunter2"
     assert load_settings({"url": "redis://staging"}).password is None
+
+
+def test_a_user_with_no_home_is_asked_for_a_journal(queue, monkeypatch):
+    queue.add(State.DEAD, "send-email", [{}])
+    for name in ("HOME", "XDG_STATE_HOME", "JOBCTL_JOURNAL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", lambda uid: {}[uid])
+    requeue = ("requeue", "--state", "dead", "--force", "--yes")
+
+    for words in (requeue, ["history"]):
+        result = jobctl(*words)
+        assert result.code == 2
+        assert "--journal" in result.err
+    assert "Write the path in full" in jobctl(*requeue, "--journal", "~/journal").err
+    assert jobctl("check").code == 0
+    assert "--journal" in jobctl("doctor").text
+    assert jobctl(*requeue, "--journal", "journal").code == 0
+
+
+def test_the_example_crontab_loads_its_settings_and_is_silent_when_all_is_well(queue, tmp_path):
+    queue.add(State.DEAD, "send-email", [{}])
+    Path("app.py").write_text(REGISTRY)
+    Path("jobctl.env").write_text(
+        f"JOBCTL_URL={queue.url}\nJOBCTL_REGISTRY=app:registry\nJOBCTL_JOURNAL=journal\n"
+    )
+    text = (ROOT / "examples/crontab").read_text()
+    for folder in ("/srv/shop", "/etc/shop", "/var/lib/node_exporter/textfile"):
+        text = text.replace(folder, str(tmp_path))
+    commands = [line.split(maxsplit=5)[5] for line in text.splitlines() if " * * " in line]
+    bare = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"}
+
+    for command in commands:
+        done = subprocess.run(["sh", "-c", command], env=bare, cwd="/", capture_output=True)
+        assert (done.returncode, done.stdout + done.stderr) == (0, b"")
+    assert len(commands) == 2
+    assert "jobctl_check_success" in Path("shop.prom").read_text()

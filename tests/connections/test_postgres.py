@@ -100,6 +100,32 @@ def test_a_url_that_libpq_cannot_read_is_wrong_usage(postgres_url, query):
     assert "marker" not in result.text
 
 
+@pytest.mark.parametrize(
+    "query", ["?workaround=supabase-pooler.vercel", "?supa=base-pooler.x&pool_max_conns=5&ssl=off"]
+)
+def test_options_for_other_clients_are_passed_over(queue, query):
+    assert total(jobctl("status", "--json", "--url", queue.url + query)) == 3
+
+
+@pytest.mark.parametrize(
+    ("query", "message"),
+    [
+        ("?currentSchema=shop", "does not know: currentSchema."),
+        ("?sslaccept=strict&password=marker", "does not know: sslaccept."),
+        ("?SSLMode=require", "SSLMode. Did you mean sslmode?"),
+        ("?password=a&marker=b", "may be part of the password"),
+        ("?sslmode=no-verify", "value of sslmode"),
+        ("?ssl=maybe", "value of sslmode"),
+        ("?target_session_attrs=leader", "value of target_session_attrs"),
+    ],
+)
+def test_any_other_option_is_refused_by_name(postgres, query, message):
+    result = jobctl("status", "--url", postgres.url() + query)
+    assert result.code == 2
+    assert message in result.text
+    assert "marker" not in result.text
+
+
 def test_a_database_that_does_not_exist_holds_no_queue(postgres):
     result = jobctl("drain-status", "send-email", "--url", postgres.url("typo"))
     assert result.code == 3

@@ -13,11 +13,13 @@ from tests.support.sql import Sql, new_role
 from tests.support.sql_servers import PgBouncer, Standby, by_way_of
 
 pytestmark = pytest.mark.slow
+RECEIVER = "pg_stat_get_wal_receiver"
 
 
 def test_a_standby_is_read_and_trusted_only_while_it_is_current():
     with Postgres() as primary, closing(Procrastinate(primary.url())) as queue:
-        queue.add(State.FINISHED, "old", [{}])
+        for name in ("old", "gone"):
+            queue.add(State.FINISHED, name, [{}])
         [failed] = queue.add(State.FAILED, "send-email", [{}])
         outsider = new_role(queue.sql, "pg_read_all_data")
         with Standby(primary) as standby, Sql(standby.url()) as replica:
@@ -57,6 +59,19 @@ def test_a_standby_is_read_and_trusted_only_while_it_is_current():
 
             replica("SELECT pg_wal_replay_resume()")
             wait_for(lambda: drain().code == 1, what="the job to reach the standby")
+
+            # As on a reader of Aurora.
+            [(original,)] = queue.sql("SELECT pg_get_functiondef(to_regproc(?))", RECEIVER)
+            raising = "LANGUAGE plpgsql AS $$ BEGIN RAISE feature_not_supported; END $$"
+            queue.sql(original.partition("LANGUAGE")[0] + raising)
+            [(written,)] = queue.sql("SELECT pg_current_wal_lsn()")
+            wait_for(lambda: replica("SELECT pg_last_wal_replay_lsn() >= ?", written)[0][0])
+            for command in ("status", "list", f"show {failed}", "doctor", "export", "check old"):
+                assert (result := jobctl(*command.split(), *on_standby)).code == 0, result.text
+            assert jobctl(*requeue, "--dry-run", "--json").json["requeued"] == 1
+            unproven = jobctl("drain-status", "gone", "--quiet-for", "0", *on_standby)
+            assert unproven.code == 3
+            assert "the cluster's writer" in unproven.text
 
 
 def test_two_runs_of_twenty_batches_share_one_pooled_connection(postgres, postgres_url):

@@ -1,17 +1,28 @@
 """Which Redis servers a URL names, and how to log in to them."""
 
 import os
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from jobctl.backends.address import Address
+from jobctl.backends.address import SWITCHES, Address, unknown_option
 from jobctl.errors import UsageError
-from jobctl.values import known_keys
 
 _TLS_FILES = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
 _TLS_OPTIONS = (*_TLS_FILES, "ssl_password", "ssl_ciphers", "ssl_cert_reqs", "ssl_check_hostname")
-_NO = ("0", "false", "no", "off")
+_OPTIONS = (
+    *("db", "virtual_host", "username", "password", "ssl", *_TLS_OPTIONS),
+    *("master_name", "sentinel_username", "sentinel_password"),
+)
+# What tunes an application's client, and says neither where to connect nor how safely.
+_TUNING = re.compile(
+    r"(?!ssl|tls)\w*(?:timeout|keepalive|retry|retries|pool|connections|interval|_class)\w*"
+    r"|(?:socket|client|encoding|lib|fanout|read|write)_\w+"
+    r"|encoding|charset|decode_responses|protocol|family|single_connection_client"
+)
+_TLS_SCHEMES = {"rediss", "valkeys", "ssl", "tls"}
+_SCHEMES = {"redis", "valkey", "unix", "socket", "sentinel", "cluster", *_TLS_SCHEMES}
 
 
 @dataclass(frozen=True)
@@ -41,15 +52,15 @@ class Route:
 
 
 def parse_route(address: Address) -> Route:
-    """Options that only tune an application's client, such as its pool size, are passed over."""
     scheme, _, rest = address.target.partition("://")
     rest, _, query = rest.partition("?")
     login, _, place = rest.rpartition("@")
     hosts, slash, path = place.partition("/")
     username, _, password = map(unquote, login.partition(":"))
-    pairs = (pair.partition("=") for pair in query.split("&"))
-    options = {key.lower(): unquote(value) for key, _, value in pairs if value}
+    options = _options(address.target, query)
     kinds = set(scheme.split("+"))
+    if not kinds <= _SCHEMES:
+        raise UsageError(f"jobctl does not know {scheme}://. Use redis://, or rediss:// for TLS.")
     server = Endpoint(
         "Redis",
         unquote(slash + path),
@@ -57,16 +68,16 @@ def parse_route(address: Address) -> Route:
         username or options.get("username"),
         address.password or password or options.get("password"),
     )
-    database = options.get("db") or options.get("virtual_host")
+    databases = options.get("db"), options.get("virtual_host")
     if kinds & {"unix", "socket"}:
-        return Route(replace(server, database=_database(database)))
+        return Route(replace(server, database=_database(*databases)))
 
     tls = _tls(options, kinds)
     segments = [unquote(segment) for segment in path.split("/") if segment]
     master_name = options.get("master_name")
     if "sentinel" in kinds and segments and not segments[0].isdigit():
         master_name = segments.pop(0)
-    server = replace(server, tls=tls, database=_database(database or "/".join(segments)))
+    server = replace(server, tls=tls, database=_database(*databases, "/".join(segments)))
     places = _places(hosts, 26379 if "sentinel" in kinds else 6379)
     if "sentinel" in kinds:
         sentinel_login = options.get("sentinel_username"), options.get("sentinel_password")
@@ -80,6 +91,24 @@ def parse_route(address: Address) -> Route:
     return Route(replace(server, host=places[0][0], port=places[0][1]))
 
 
+def _options(target: str, query: str) -> dict[str, str]:
+    options: dict[str, str] = {}
+    for key, _, value in (pair.partition("=") for pair in query.split("&") if pair):
+        name, value = key.lower(), unquote(value)
+        if name not in _OPTIONS:
+            if not _TUNING.fullmatch(name):
+                raise unknown_option(target, key, _OPTIONS)
+        elif value and options.setdefault(name, value) != value:
+            raise UsageError(f"The store's URL gives {name} twice. Keep one.")
+    return options
+
+
+def _is_on(options: dict[str, str], key: str, default: str) -> bool:
+    if (is_on := SWITCHES.get(options.get(key, default).lower())) is None:
+        raise UsageError(f"{key} in the URL must be true or false.")
+    return is_on
+
+
 def _places(hosts: str, default_port: int) -> list[tuple[str, int]]:
     try:
         urls = [urlsplit(f"//{host}") for host in hosts.replace(";", ",").split(",")]
@@ -88,18 +117,21 @@ def _places(hosts: str, default_port: int) -> list[tuple[str, int]]:
         raise UsageError("The URL's host or port is not valid. Write it like host:6379.") from None
 
 
-def _database(text: str | None) -> int:
-    if text and not text.isdecimal():
+def _database(*places: str | None) -> int:
+    """The number in the path or the options. Clients disagree on which of them wins."""
+    texts = [text for text in places if text]
+    if not all(re.fullmatch("[0-9]{1,9}", text) for text in texts):
         raise UsageError("A Redis database is a number. Write the URL like redis://host:6379/0.")
-    return int(text or 0)
+    if len(numbers := set(map(int, texts))) > 1:
+        raise UsageError("The URL names two databases, by its path, db or virtual_host. Keep one.")
+    return max(numbers, default=0)
 
 
 def _tls(options: dict[str, str], kinds: set[str]) -> dict[str, Any] | None:
     """Arguments for redis-py's SSLConnection, which names the options."""
     given = {key: value for key, value in options.items() if key.startswith("ssl_")}
-    known_keys(given, _TLS_OPTIONS, "the URL's TLS options")
     # A TLS option beside redis:// asks for TLS: the password must not go out in the clear.
-    if not (given or kinds & {"rediss", "valkeys"} or options.get("ssl", "no").lower() not in _NO):
+    if not (_is_on(options, "ssl", "no") or given or kinds & _TLS_SCHEMES):
         return None
     required = given.get("ssl_cert_reqs", "required").lower().removeprefix("ssl.")
     required = required.removeprefix("cert_")
@@ -108,5 +140,5 @@ def _tls(options: dict[str, str], kinds: set[str]) -> dict[str, Any] | None:
     for option in _TLS_FILES:
         if option in given and not os.access(given[option], os.R_OK):
             raise UsageError(f"{option} in the URL: cannot read {given[option]}. Check the path.")
-    check_hostname = required != "none" and given.get("ssl_check_hostname", "").lower() not in _NO
+    check_hostname = _is_on(given, "ssl_check_hostname", "yes") and required != "none"
     return {**given, "ssl_cert_reqs": required, "ssl_check_hostname": check_hostname}

@@ -4,7 +4,7 @@ import re
 import sqlite3
 from typing import Any
 
-from jobctl.errors import JobctlError, NoQueueFound, StoreDown, StoreError
+from jobctl.errors import JobctlError, NoQueueFound, StoreDown, StoreError, UsageError
 from jobctl.model import Skip
 from jobctl.redaction import redact
 
@@ -56,6 +56,9 @@ def _from_postgres(error: Any, store: str, timeout: float) -> JobctlError:
         return too_slow(store, timeout)
     if not code and isinstance(error, OperationalError):
         said = redact(" ".join(str(error).partition("\nMultiple connection")[0].split()))
+        if wrong := re.search(r'invalid "?(\w+)"? value:|for connection option "(\w+)"', said):
+            option = wrong[1] or wrong[2]
+            return UsageError(f"Postgres does not take that value of {option}. Check the URL.")
         if missing := re.search(r'database "[^"]*" does not exist|no such database: \S+', said):
             return NoQueueFound(f"No queue found at {store}: {missing[0]}. Check the URL.")
         return StoreDown(f"Cannot reach {store}: {said.rstrip('.')}. Check the URL and the server.")

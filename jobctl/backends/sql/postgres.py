@@ -1,37 +1,47 @@
 """Connecting to Postgres. Nothing here outlives a transaction, so a pooler can sit in between."""
 
-import difflib
 import math
 import os
 import re
 import socket
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any
 
-import psycopg
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from jobctl.backends.address import SWITCHES, Address, unknown_option
+from jobctl.errors import JobctlError, UsageError
 
-from jobctl.backends.address import Address
-from jobctl.errors import UsageError
+try:
+    import psycopg
+    from psycopg.conninfo import conninfo_to_dict, make_conninfo
+except ImportError:
+    raise JobctlError(
+        "Postgres needs psycopg. Installing it here would switch Django away from psycopg2, so "
+        "add it for one command: uv run --no-sync --with 'psycopg[binary]' python -m jobctl ..."
+        if find_spec("psycopg2")
+        else "Postgres needs psycopg. Install it: pip install 'psycopg[binary]'"
+    ) from None
 
 URL = "postgresql+psycopg://"
 ENGINE_OPTIONS = {"use_native_hstore": False}
 Error = psycopg.Error
 
 _LONGEST_LOCK_WAIT = 5.0
-_SSL_MODES = {"true": "require", "1": "require", "false": "disable", "0": "disable"}
-# Options of asyncpg, SQLAlchemy and Prisma that tune a client, and do not say where to connect.
-_OTHER_CLIENTS = {
-    *("async_fallback", "command_timeout", "connection_limit", "pgbouncer", "pool_timeout"),
-    *("prepared_statement_cache_size", "statement_cache_size", "schema", "timeout"),
-}
+# What tunes another client or labels a host's URL, and says neither where to connect nor how
+# safely: asyncpg, SQLAlchemy, Prisma, pgx, Django's URL readers, Vercel and Supabase.
+_TUNING = re.compile(
+    r"async_fallback|(?:command_|socket_)?timeout|connection_limit|pgbouncer|pool_\w+|schema"
+    r"|\w*statement_cache_\w+|max_\w+_lifetime|prepare_threshold|default_query_exec_mode"
+    r"|conn_max_age|conn_health_checks|atomic_requests|disable_server_side_cursors|workaround|supa",
+    re.IGNORECASE,
+)
 
 
 def connect(address: Address, timeout: float, *, write: bool) -> "psycopg.Connection[Any]":
     try:
         settings: dict[str, Any] = conninfo_to_dict(_for_libpq(address.target))
     except psycopg.ProgrammingError as error:
-        raise UsageError(f"Postgres cannot read the store's URL. {_advice(error)}") from None
+        raise _unreadable(address.target, error) from None
     if address.password is not None:
         settings["password"] = address.password
     settings |= {"connect_timeout": math.ceil(timeout), "client_encoding": "UTF8"}
@@ -45,17 +55,12 @@ def at_host(target: str, host: str, port: int) -> str:
     )
 
 
-def _advice(error: Exception) -> str:
-    # libpq quotes the part that it stopped at, which may be a piece of a password.
-    if not (
-        unknown := re.match('invalid (?:URI query parameter:|connection option) "(.*)"', str(error))
-    ):
-        return "Check its quotes and %-escapes."
-    known = [option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()]
-    close = difflib.get_close_matches(unknown[1].lower(), known, n=1)
-    return "It has an option that libpq does not know" + (
-        f": did you mean {close[0]}?" if close else "."
-    )
+def _unreadable(target: str, error: Exception) -> UsageError:
+    # libpq's own words quote the part that it stopped at, which may be a piece of a password.
+    if unknown := re.match('invalid (?:URI query parameter:|connection option) "(.*)"', str(error)):
+        known = [option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()]
+        return unknown_option(target, unknown[1], known)
+    return UsageError("Postgres cannot read the store's URL. Check its quotes and %-escapes.")
 
 
 def _for_libpq(target: str) -> str:
@@ -68,8 +73,10 @@ def _for_libpq(target: str) -> str:
             pairs.append(f"sslmode={value.lower()}")
         elif key == "ssl":
             # First, so that an sslmode beside it decides.
-            pairs.insert(0, f"sslmode={_SSL_MODES.get(value.lower(), value.lower())}")
-        elif key not in _OTHER_CLIENTS:
+            is_on = SWITCHES.get(value.lower())
+            mode = value.lower() if is_on is None else "require" if is_on else "disable"
+            pairs.insert(0, f"sslmode={mode}")
+        elif not _TUNING.fullmatch(key):
             pairs.append(f"{key}={value}")
     return f"{place}?{'&'.join(pairs)}"
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from jobctl.backends.sql.database import Database
 from jobctl.backends.store import LAGGING, BlindSpot, unproven_replica
-from jobctl.errors import JobctlError
+from jobctl.errors import JobctlError, StoreDown, StoreError
 
 _CATCH_UP_SECONDS = 1.0
 _UNPROVEN = unproven_replica("grant this role pg_read_all_stats and a login on the primary")
+_SILENT = unproven_replica("at the cluster's writer")
 
 # A role outside pg_read_all_stats gets the row, but nulls for all that it would tell.
 _RECEIVER = """
@@ -22,6 +23,16 @@ def replica_spots(db: Database) -> list[BlindSpot]:
     """What a read that starts now may miss. It may wait a moment for a standby to catch up."""
     if not db.server.is_standby:
         return []
+    try:
+        return _lag(db)
+    except StoreDown:
+        raise
+    except StoreError:
+        # Aurora's readers share the writer's storage, and refuse any question about WAL.
+        return [_SILENT]
+
+
+def _lag(db: Database) -> list[BlindSpot]:
     if not (receiver := db.rows(_RECEIVER)):
         return [LAGGING]
     [(position, host, port, is_proven)] = receiver
