@@ -18,7 +18,7 @@ from jobctl.guards import gate
 from jobctl.guards.counters import Counters, Increment
 from jobctl.guards.gate import Refusal, log
 
-_NOW = """
+NOW = """
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 """
@@ -26,7 +26,7 @@ local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 # ARGV: the format, 1 if a worker is writing, and then for each increment VERSION:NAME, its two
 # numbers and its two ages in milliseconds ('' for none).
 _ADD = (
-    _NOW
+    NOW
     + f"""
 local function raise(field, value)
   if value > (tonumber(redis.call('HGET', KEYS[1], field)) or 0) then
@@ -53,7 +53,7 @@ _DROPS_HOURS, _DROPS_FIELDS = 48, 1000
 # ARGV: for each name, itself, its number and the age of the last in milliseconds. Jobs are dropped
 # when Redis is full, and a script that has begun with a removal may still write then.
 _DROP = (
-    _NOW
+    NOW
     + f"""
 local hour = math.floor(now / 3600000)
 redis.call('HDEL', KEYS[1], '')
@@ -77,7 +77,7 @@ redis.call('EXPIRE', KEYS[1], {_DROPS_HOURS * 3600})
 
 # KEYS[1] holds when the job was first put off. ARGV: its life in seconds. Returns milliseconds.
 _WAITED = (
-    _NOW
+    NOW
     + """
 local since = tonumber(redis.call('GET', KEYS[1])) or now
 redis.call('SET', KEYS[1], string.format('%d', since), 'EX', ARGV[1])
@@ -98,7 +98,7 @@ class Ledger:
     """
 
     def __init__(self, client: Any, prefix: str, *, may_borrow: bool = False) -> None:
-        self._client = client if may_borrow else client and _with_one_connection(client)
+        self.client = client if may_borrow else client and _with_one_connection(client)
         self._prefix = prefix
         self.counters, self._drops = Counters(self._add), Counters(self._add_drops)
         self._may_ask_info = True
@@ -118,7 +118,7 @@ class Ledger:
         for name, version, enqueued, dequeued, *ages in increments:
             words += [f"{version}:{name}", enqueued, dequeued]
             words += ["" if age is None else int(age * 1000) for age in ages]
-        self._client.eval(_ADD, 1, self._prefix + LEDGER_KEY, *words)
+        self.client.eval(_ADD, 1, self._prefix + LEDGER_KEY, *words)
 
     def is_nearly_full(self) -> bool:
         """Whether Redis uses over 90% of its `maxmemory`. One round trip, and it never raises.
@@ -127,10 +127,10 @@ class Ledger:
         """
         try:
             if self._may_ask_info:
-                memory = self._client.info("memory")
+                memory = self.client.info("memory")
                 used = memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)
                 return bool(0 < memory.get("maxmemory", 0) * _NEARLY_FULL < used)
-            self._client.set(f"{self._prefix}jobctl:absent", "", xx=True)  # stores nothing
+            self.client.set(f"{self._prefix}jobctl:absent", "", xx=True)  # stores nothing
         except redis.ResponseError as error:
             if not self._may_ask_info:
                 return "maxmemory" in str(error)
@@ -149,7 +149,7 @@ class Ledger:
         words: list[int | str] = []
         for each in increments:
             words += [each.name, each.dequeued, int((each.dequeued_ago or 0) * 1000)]
-        self._client.eval(_DROP, 1, self._prefix + DROPPED_KEY, *words)
+        self.client.eval(_DROP, 1, self._prefix + DROPPED_KEY, *words)
 
     def delay(self, job_id: str, refusal: Refusal) -> float | None:
         """Seconds to put a refused job off, or None to quarantine it. Never raises.
@@ -160,9 +160,9 @@ class Ledger:
             return None
         key = f"{self._prefix}jobctl:put-off:{storable(job_id)}"
         try:
-            waited = self._client.eval(_WAITED, 1, key, _MARK_LIFE) / 1000
+            waited = self.client.eval(_WAITED, 1, key, _MARK_LIFE) / 1000
             if waited >= gate.PATIENCE:
-                self._client.delete(key)
+                self.client.delete(key)
         except Exception as error:
             log.warning("How long job %s has waited is not known: %r", job_id, error)
             waited = 0

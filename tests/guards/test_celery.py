@@ -13,7 +13,7 @@ from jobctl.formats.guard import Parking
 from jobctl.guards.gate import NO_HANDLER
 from jobctl.model import State
 from jobctl.systems.celery.guard import HOOKS, install
-from jobctl.systems.celery.guard.broker import Popped
+from jobctl.systems.celery.guard.broker import Delivery
 from jobctl.systems.celery.parked import FOLLOWED_KEY
 from tests.harnesses.celery import CeleryHarness
 from tests.support.celery_app import CeleryApp
@@ -300,8 +300,8 @@ def test_a_job_that_another_worker_has_claimed_since_is_not_put_back(redis_url, 
     queue.add(State.RUNNING, "a", [{}])
     [(tag, claimed_at)] = queue.client.zrange("unacked_index", 0, -1, withscores=True)
 
-    queue.broker.put_back(Popped(b"default", b"stale"), tag, claimed_at - 1)
-    queue.broker.put_back(Popped(b"default", b"own"), tag, claimed_at)
+    queue.broker.put_back(Delivery(b"default", b"stale", "a", tag=tag), claimed_at - 1)
+    queue.broker.put_back(Delivery(b"default", b"own", "a", tag=tag), claimed_at)
 
     assert queue.client.lrange("default", 0, -1) == [b"own"]
     assert not queue.client.exists("unacked", "unacked_index")

@@ -183,7 +183,7 @@ def test_a_ledger_takes_one_connection_and_none_from_the_applications_pool(clien
         )
         assert [each["name"] for each in client.client_list()].count("app") == 2
     application.connection_pool.disconnect()
-    ledger._client.connection_pool.disconnect()
+    ledger.client.connection_pool.disconnect()
 
 
 def test_a_time_limit_that_strikes_during_a_write_reaches_the_job():

@@ -17,7 +17,8 @@ from jobctl.guards.celery import install
 from jobctl.guards.counters import Increment
 from jobctl.guards.gate import CORRUPT, NO_HANDLER
 from jobctl.model import PARKED, UNFINISHED, State
-from jobctl.systems.celery.guard.broker import Broker, Popped
+from jobctl.systems.celery.guard.broker import Broker, Delivery
+from jobctl.systems.celery.guard.retention import Retention
 from jobctl.systems.celery.parked import FOLLOWED_KEY, PARKED_KEY, REQUEUED_AS, made_up_id
 from tests.harnesses.base import Harness, from_now
 from tests.support.redis_keys import snapshot
@@ -42,7 +43,7 @@ class CeleryHarness(Harness):
         self.producer = self.app.amqp.Producer(self.connection)
         self.queues = set()
         self.declare("default")
-        self.broker = Broker(self.app)
+        self.broker = Broker(self.app, Retention())
         self.broker.ledger.announce()
 
     def close(self):
@@ -113,9 +114,9 @@ class CeleryHarness(Harness):
     def park(self, message, parking):
         properties = message["properties"]
         queue, followed_as = properties["delivery_info"]["routing_key"], properties.get(REQUEUED_AS)
-        popped = Popped(queue.encode(), json.dumps(message).encode())
-        job_id, tag = message["headers"]["id"], properties["delivery_tag"]
-        self.broker.park(popped, parking, job_id, tag, followed_as or "")
+        entry = (queue.encode(), json.dumps(message).encode(), message["headers"]["id"])
+        delivery = Delivery(*entry, tag=properties["delivery_tag"], followed_as=followed_as or "")
+        assert self.broker.park(delivery, parking)
 
     def seed(self, state, name, payload, count, *, version=1):
         [model] = self.add(state, name, [payload], version=version)
@@ -208,7 +209,7 @@ class CeleryHarness(Harness):
         if state is State.READY:
             self.client.lpush(self.key("default"), b"42")
         else:
-            self.broker.park(Popped(b"default", b"42"), CORRUPT.parking(), made_up_id(b"42"))
+            self.broker.park(Delivery(b"default", b"42", made_up_id(b"42")), CORRUPT.parking())
         return [truncated["headers"]["id"], made_up_id(b"42")]
 
     def add_overdue(self, name):

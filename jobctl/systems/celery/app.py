@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
-from celery import Task
+from celery import Task, signals
 from pydantic import BaseModel, ValidationError
 
 from jobctl.formats.payload import VERSION_HEADER, version_of
@@ -71,14 +71,27 @@ def _schedule(key: str, entry: Mapping[str, Any]) -> Schedule:
 
 
 def task_signature(task: Any) -> Signature | None:
-    signature = _run_signature(task)
+    """The task's own function, behind the hooks that a worker calls first."""
+    if not (signature := run_signature(task)):
+        return None
     kind = task.__class__  # which sees through a proxy
     for hook in ("before_start", "__call__"):
-        signature = signature and signature.behind(f"its {hook}", *overrides(kind, Task, hook))
-    return signature
+        signature = signature.behind(f"its {hook}", *overrides(kind, Task, hook))
+    return signature.behind("a task_prerun handler", *signal_handlers(signals.task_prerun, task))
 
 
-def _run_signature(task: Any) -> Signature | None:
+def signal_handlers(signal: Any, sender: object) -> list[object]:
+    """The application's. Celery connects some for Django, which leave the arguments alone."""
+    return [
+        each
+        for each in signal._live_receivers(sender)
+        if not str(getattr(each, "__module__", "")).startswith("celery.")
+    ]
+
+
+def run_signature(task: Any) -> Signature | None:
+    if task.Strategy != Task.Strategy:  # as for batches: it makes up the call itself
+        return None
     run = getattr(task, "_orig_run", task.run)  # behind autoretry_for
     function = getattr(run, "__func__", run)
     code = getattr(function, "__code__", None)

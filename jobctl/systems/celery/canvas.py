@@ -42,6 +42,14 @@ class Step(NamedTuple):
     def version(self) -> int | None:
         return version_of(self.own_call, header=self.stamp)
 
+    def set_option(self, name: str, value: object) -> None:
+        # A new mapping, since signatures may share one.
+        self.signature["options"] = {**self.options, name: value}
+
+    def set_stamp(self, version: int | None) -> None:
+        headers = mapping(self.options.get("headers"))
+        self.set_option("headers", {**headers, VERSION_HEADER: version})
+
 
 def mapping(value: object) -> Mapping[str, Any]:
     return value if isinstance(value, dict) else {}
@@ -51,6 +59,10 @@ def linked_steps(links: Mapping[str, Any]) -> Iterator[Step]:
     """Those in a message's `embed`, a protocol 1 body or a signature's options."""
     for key in ("chain", "chord", "callbacks", "link"):
         yield from _steps(links.get(key), "result")
+    yield from errbacks(links)
+
+
+def errbacks(links: Mapping[str, Any]) -> Iterator[Step]:
     for key in ("errbacks", "link_error"):
         yield from _steps(links.get(key), "unknown")
 

@@ -5,8 +5,13 @@ import hashlib
 from jobctl.formats.guard import Parking
 
 # A hash: job id to a Parking, a line break and the message as it stood in its list. The Parking's
-# native `list` is that list's key, without the prefix.
+# native `list` is that list's key, without the prefix. A dead job's also has EXPIRES_AT.
 PARKED_KEY = "jobctl:celery:parked"
+EXPIRES_AT = "expires_at"  # Unix milliseconds. A record without it stays until someone acts.
+# A hash that only the guard uses: how many bytes the dead jobs take, and how far its sweep is.
+SWEEP_KEY = "jobctl:celery:sweep"
+# With a delivery's digest after it: how many of its runs began and have not ended.
+RUNS_KEY = "jobctl:celery:runs:"
 # A hash: the id of each requeued job that has not finished, to `ready` or `retrying`. A running
 # task is in no other key, and a canary has to be followed to its end.
 FOLLOWED_KEY = "jobctl:celery:followed"

@@ -1,15 +1,30 @@
-"""The guard's own writes to the broker."""
+"""The guard's own reads and writes on the broker. Each raises redis.RedisError."""
 
 import hashlib
+import time
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import redis
 
 from jobctl.formats.guard import Parking, storable
-from jobctl.guards.gate import log
-from jobctl.guards.ledger import Ledger
-from jobctl.systems.celery.parked import FOLLOWED_KEY, PARKED_KEY, parked_record
+from jobctl.guards.ledger import NOW, Ledger
+from jobctl.model import State
+from jobctl.systems.celery.guard.retention import SWEEP, Retention
+from jobctl.systems.celery.parked import (
+    EXPIRES_AT,
+    FOLLOWED_KEY,
+    PARKED_KEY,
+    RUNS_KEY,
+    SWEEP_KEY,
+    parked_record,
+)
+
+MOST_LOST_RUNS = 5
+_RUNS_LIFE = timedelta(days=30)  # it must outlast a visibility timeout and a long queue
+_MILLISECOND = timedelta(milliseconds=1)
+_MOST_STEPS = 250  # of the sweep, while a dead job waits for room
 
 # In both moves, KEYS are the claimed messages, their index and where the message goes, and ARGV[1]
 # is its delivery tag. The claim goes last, so that a script that fails has lost nothing.
@@ -25,15 +40,35 @@ if ARGV[2] ~= '' and tonumber(redis.call('ZSCORE', KEYS[2], ARGV[1])) ~= tonumbe
 end
 redis.call('LPUSH', KEYS[3], ARGV[3])
 {_RELEASE}"""
-# KEYS[4]: the followed jobs. ARGV[2]: the record, [3]: the job's id, [4]: its delivery's digest,
-# [5]: the id that it is followed by.
-_PARK = f"""
-local id, earlier = ARGV[3], redis.call('HGET', KEYS[3], ARGV[3])
--- A second delivery replaces the first. Another job with the same id is kept beside it.
-if earlier and not string.find(earlier, ARGV[4], 1, true) then id = id .. '~' .. ARGV[4] end
+# A second delivery replaces the first. Another job with the same id is kept beside it.
+_FIELD_OF = """
+local function field_of(parked, id, digest)
+  local earlier = redis.call('HGET', parked, id)
+  return earlier and not earlier:find(digest, 1, true) and id .. '~' .. digest or id
+end
+"""
+# KEYS[4]: the followed jobs, [5]: the sweep's hash. ARGV[2]: the record, [3]: the job's id,
+# [4]: its delivery's digest, [5]: the id that it is followed by, [6]: the bytes that dead jobs may
+# take, or '' if it is not one. Returns 0 if there is no room.
+_PARK = f"""{NOW}{_FIELD_OF}
+local id, room, sweep = field_of(KEYS[3], ARGV[3], ARGV[4]), tonumber(ARGV[6]), KEYS[5]
+local is_new = redis.call('HEXISTS', KEYS[3], id) == 0
+local taken = tonumber(redis.call('HGET', sweep, 'bytes')) or 0
+if is_new and room and taken + #ARGV[2] > room then return 0 end
 redis.call('HSET', KEYS[3], id, ARGV[2])
 {_RELEASE}
 redis.call('HDEL', KEYS[4], ARGV[5])
+redis.call('HSETNX', sweep, 'swept_to', now)
+if not is_new then
+  redis.call('HDEL', sweep, 'next_at')
+  return 1
+end
+redis.call('HINCRBY', sweep, 'jobs', 1)
+if room then
+  redis.call('HINCRBY', sweep, 'bytes', #ARGV[2])
+  redis.call('HINCRBY', sweep, 'counted', #ARGV[2])
+end
+return 1
 """
 # KEYS[1]: the followed jobs. It is not made again once it has expired.
 _RETRYING = """
@@ -41,50 +76,99 @@ if redis.call('HEXISTS', KEYS[1], ARGV[1]) == 1 then
   redis.call('HSET', KEYS[1], ARGV[1], 'retrying')
 end
 """
+# KEYS: the count of runs, and the parked jobs. ARGV: the job's id and its delivery's digest. Runs
+# that outlast the visibility timeout look lost, so one that ends after all takes the parking back.
+_RUN_ENDED = f"""{_FIELD_OF}
+if (tonumber(redis.call('GET', KEYS[1])) or 0) >= {MOST_LOST_RUNS} then
+  redis.call('HDEL', KEYS[2], field_of(KEYS[2], ARGV[1], ARGV[2]))
+end
+redis.call('DEL', KEYS[1])
+"""
 
 
-class Popped(NamedTuple):
-    """An entry exactly as it stood in its list. The key has no prefix."""
+class Delivery(NamedTuple):
+    """An entry that a worker has popped, exactly as it stood in its list."""
 
-    key: bytes
+    list_key: bytes  # without the prefix
     raw: bytes
+    job_id: str
+    name: str | None = None
+    tag: str = ""  # of Kombu's claim on it
+    followed_as: str = ""  # where `jobctl requeue` put it there
+
+    @property
+    def digest(self) -> str:
+        """The same when Celery delivers it again, and another after a retry or a requeue."""
+        return hashlib.sha256(storable(f"{self.job_id} {self.tag}").encode()).hexdigest()[:12]
 
 
 class Broker:
-    def __init__(self, app: Any) -> None:
-        # Kept open, since closing it would close the pool. Kombu has dealt with TLS and Sentinel.
-        self._connection = app.connection_for_write()
-        channel = self._connection.channel()
-        self._client = redis.Redis(connection_pool=channel.pool)
+    def __init__(self, app: Any, retention: Retention) -> None:
+        # Kombu deals with TLS and Sentinel. The ledger opens the one connection that stays.
+        with app.connection_for_write() as connection:
+            channel = connection.default_channel
+            self._pool = channel.pool  # which a connection through Sentinel refers to weakly
         self._prefix = prefix = channel.global_keyprefix
+        self.ledger = Ledger(redis.Redis(connection_pool=self._pool), prefix)
+        self._client, self._retention = self.ledger.client, retention
         self._claims = (prefix + channel.unacked_key, prefix + channel.unacked_index_key)
-        self._followed = prefix + FOLLOWED_KEY
-        self.ledger = Ledger(self._client, prefix)
+        self._parked, self._followed = prefix + PARKED_KEY, prefix + FOLLOWED_KEY
+        self._sweep = prefix + SWEEP_KEY
 
-    def claimed_at(self, tag: str) -> Any:
+    def claimed_at(self, delivery: Delivery) -> Any:
         """None where Kombu keeps no claims."""
-        return self._client.zscore(self._claims[1], tag)
+        return self._client.zscore(self._claims[1], delivery.tag)
 
-    def put_back(self, popped: Popped, tag: str = "", claimed_at: float | None = None) -> None:
-        keys = (*self._claims, self._prefix.encode() + popped.key)
-        self._client.eval(_PUT_BACK, len(keys), *keys, tag, claimed_at or "", popped.raw)
+    def put_back(self, delivery: Delivery, claimed_at: float | None = None) -> None:
+        keys = (*self._claims, self._prefix.encode() + delivery.list_key)
+        self._client.eval(_PUT_BACK, len(keys), *keys, delivery.tag, claimed_at or "", delivery.raw)
 
-    def park(
-        self, popped: Popped, parking: Parking, job_id: str, tag: str = "", followed_as: str = ""
-    ) -> None:
-        """Store the message and give up its claim, in one step."""
-        delivery = hashlib.sha256(storable(f"{job_id} {tag}").encode()).hexdigest()[:12]
-        parking = replace(parking, native={"list": popped.key.decode(), "delivery": delivery})
-        keys = (*self._claims, self._prefix + PARKED_KEY, self._followed)
-        words = (parked_record(parking, popped.raw), storable(job_id), delivery, followed_as)
-        self._client.eval(_PARK, len(keys), *keys, tag, *words)
+    def park(self, delivery: Delivery, parking: Parking) -> bool:
+        """Store it and give up its claim, in one step. False if dead jobs have no more room."""
+        if parking.state is not State.DEAD:
+            return self._park(delivery, parking, room="")
+        expires_at = time.time_ns() // 1_000_000 + self._retention.span // _MILLISECOND
+        parking, room = replace(parking, native={EXPIRES_AT: expires_at}), self._retention.max_bytes
+        is_unsettled = self.sweep()
+        if self._park(delivery, parking, room):
+            return True
+        if not is_unsettled:
+            return False
+        # Someone may have made room, which only the end of the walk shows.
+        for _ in range(_MOST_STEPS):
+            if not self.sweep():
+                break
+        return self._park(delivery, parking, room)
+
+    def _park(self, delivery: Delivery, parking: Parking, room: int | str) -> bool:
+        native = {**parking.native, "list": delivery.list_key.decode(), "delivery": delivery.digest}
+        record = parked_record(replace(parking, native=native), delivery.raw)
+        keys = (*self._claims, self._parked, self._followed, self._sweep)
+        words = (record, storable(delivery.job_id), delivery.digest, delivery.followed_as, room)
+        return bool(self._client.eval(_PARK, len(keys), *keys, delivery.tag, *words))
+
+    def sweep(self) -> bool:
+        """Take one step, if one is due. True while there are more to take."""
+        pause = self._retention.between_sweeps // _MILLISECOND
+        return bool(self._client.eval(SWEEP, 2, self._parked, self._sweep, pause))
 
     def report(self, followed_as: str, *, is_retrying: bool) -> None:
-        """Tell a waiting `jobctl requeue` how the run of a requeued job ended. Never raises."""
-        try:
-            if is_retrying:
-                self._client.eval(_RETRYING, 1, self._followed, followed_as)
-            else:
-                self._client.hdel(self._followed, followed_as)
-        except redis.RedisError as error:
-            log.warning("The end of requeued job %s was not recorded: %r", followed_as, error)
+        """Tell a waiting `jobctl requeue` how the run of a requeued job ended."""
+        if is_retrying:
+            self._client.eval(_RETRYING, 1, self._followed, followed_as)
+        else:
+            self._client.hdel(self._followed, followed_as)
+
+    def run_began(self, delivery: Delivery) -> None:
+        runs = self._runs(delivery)
+        self._client.pipeline().incr(runs).expire(runs, _RUNS_LIFE).execute()
+
+    def run_ended(self, delivery: Delivery) -> None:
+        words = (storable(delivery.job_id), delivery.digest)
+        self._client.eval(_RUN_ENDED, 2, self._runs(delivery), self._parked, *words)
+
+    def lost_runs(self, delivery: Delivery) -> int:
+        return int(self._client.get(self._runs(delivery)) or 0)
+
+    def _runs(self, delivery: Delivery) -> str:
+        return f"{self._prefix}{RUNS_KEY}{delivery.digest}"

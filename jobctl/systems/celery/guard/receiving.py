@@ -5,89 +5,82 @@ Celery's own signals come too late: `task_unknown` fires after the message has b
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import redis
-from celery import bootsteps
-from celery.signals import task_failure, worker_process_shutdown
+from celery.app.task import Context
 from kombu.exceptions import ContentDisallowed
 from kombu.transport import virtual
 
+from jobctl.formats.guard import Parking
 from jobctl.formats.payload import VERSION_HEADER, version_of
-from jobctl.guards.counters import flush_all
 from jobctl.guards.gate import CORRUPT, NO_HANDLER, Refusal, log, require_hooks, version_in
-from jobctl.model import Call, Verdict
-from jobctl.registry.contract import _copy
-from jobctl.systems.celery.canvas import SIGNATURE_MARK, linked_steps, passed_steps
-from jobctl.systems.celery.guard.broker import Popped
-from jobctl.systems.celery.guard.guard import (
-    ARRIVED,
-    HAS_RETRY,
-    STORED_CALL,
-    Guard,
-    StoredCall,
-    set_option,
+from jobctl.model import Call, State, Verdict
+from jobctl.registry.failures import Undecodable
+from jobctl.systems.celery.canvas import (
+    SIGNATURE_MARK,
+    errbacks,
+    linked_steps,
+    mapping,
+    passed_steps,
 )
-from jobctl.systems.celery.guard.running import (
-    TRY_AGAIN_IN,
-    guard_requests,
-    park,
-    tell_running_tasks,
-)
-from jobctl.systems.celery.parked import ENQUEUED_AT, made_up_id
+from jobctl.systems.celery.guard.broker import MOST_LOST_RUNS, Delivery
+from jobctl.systems.celery.guard.guard import ARRIVED, STORED_CALL, Guard, StoredCall
+from jobctl.systems.celery.guard.keeper import NEARLY_FULL, TRY_AGAIN_IN, Keeper
+from jobctl.systems.celery.guard.requests import Admission
+from jobctl.systems.celery.parked import ENQUEUED_AT, REQUEUED_AS, made_up_id
 
 _NOT_ACCEPTED = Refusal(Verdict.UNDECODABLE, "accept_content does not allow the content type")
 _INVALID = Refusal(Verdict.UNDECODABLE, "the message has an invalid ETA, expiry or body")
-_SEQUENCES = (list, tuple)
+_CRASH_LOOP = f"WorkerLostError: the task lost its process on each of {MOST_LOST_RUNS} runs"
 _SIGNATURE_MARK = SIGNATURE_MARK.encode()
 
 
-def consumer_step(guard: Guard) -> type:
-    class JobctlGuard(bootsteps.Step):  # type: ignore[misc]
-        def __init__(self, consumer: Any, **options: Any) -> None:
-            super().__init__(consumer, **options)
-            guard.gate.check_registries()
-            if guard.is_in_memory:
-                return
-            guard.require_redis()
-            guard.take_over_argument_checks()
-            tell_running_tasks()
-            worker_process_shutdown.connect(_flush_counts)
-            task_failure.connect(_tell_of_retry)
-            create, update = consumer.create_task_handler, consumer.update_strategies
+class _Contents(NamedTuple):
+    """A message in either protocol, as far as it can be read."""
 
-            def update_strategies() -> None:
-                guard_requests(guard, consumer)
-                update()
+    fields: dict[str, Any]  # its name, id and retries
+    call: Call | Refusal
+    links: Any = None
 
-            consumer.update_strategies = update_strategies
-            # It is called again for each new connection.
-            consumer.create_task_handler = lambda: _Receiver(guard, consumer, create).on_message
-
-    return JobctlGuard
+    @property
+    def name(self) -> str | None:
+        return name if isinstance(name := self.fields.get("task"), str) else None
 
 
-def _flush_counts(**_: Any) -> None:
-    flush_all()
+def _read(message: Any) -> _Contents:
+    fields = dict(mapping(message.headers))
+    try:
+        payload = message.payload
+        if isinstance(payload, dict):  # protocol 1
+            fields = {**payload, **message.headers}
+            payload = (payload.get("args", ()), payload.get("kwargs", {}), payload)
+        args, kwargs, links = payload
+    except Exception as error:
+        return _Contents(fields, _NOT_ACCEPTED if isinstance(error, ContentDisallowed) else CORRUPT)
+    is_call = isinstance(args, list | tuple) and isinstance(kwargs, dict)
+    if is_call and fields.get("id") and isinstance(links or {}, dict):
+        return _Contents(fields, Call(args, kwargs), links)
+    return _Contents(fields, CORRUPT)
 
 
-def _tell_of_retry(sender: Any, einfo: Any = None, **_: Any) -> None:
-    """After `retry(throw=False)` a task can still fail. `einfo` goes on to the main process."""
-    if einfo is not None and getattr(sender.request, HAS_RETRY, False):
-        setattr(einfo, HAS_RETRY, True)
+class Receiver:
+    """For one connection to the broker."""
 
-
-class _Receiver:
-    def __init__(self, guard: Guard, consumer: Any, create_handler: Callable[[], Any]) -> None:
-        self._guard, self._consumer, self._broker = guard, consumer, guard.broker
-        self._dequeued = self._broker.ledger.counters.dequeued
-        self._popped: Popped | None = None
+    def __init__(
+        self, guard: Guard, keeper: Keeper, consumer: Any, create_handler: Callable[[], Any]
+    ) -> None:
+        self._guard, self._keeper, self._consumer = guard, keeper, consumer
+        self._broker, self._ledger = keeper.broker, keeper.broker.ledger
+        # The list and the bytes of the entry that is being delivered. A broadcast has none, and
+        # so is never parked: it could not be put back.
+        self._popped: tuple[bytes, bytes] | None = None
         tasks = consumer.task_consumer
         self._native_decode_error, tasks.on_decode_error = tasks.on_decode_error, self._on_corrupt
         consumer.on_invalid_task = self._on_invalid
         self._native = create_handler()
         self._watch_pops(tasks.channel)
-        self._broker.ledger.announce()
+        self._ledger.announce()
 
     def _watch_pops(self, channel: Any) -> None:
         """Keep each entry's bytes and list, and catch one that Kombu cannot make a message of."""
@@ -97,7 +90,7 @@ class _Receiver:
         def parse_response(connection: Any, command: str, **options: Any) -> Any:
             reply = parse(connection, command, **options)
             if reply and command == "BRPOP":
-                self._popped = Popped(*reply)
+                self._popped = reply
             return reply
 
         def read_entry() -> Any:
@@ -106,107 +99,170 @@ class _Receiver:
             except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
                 if self._popped is None:
                     raise
-                return self._park_entry(self._popped)
+                list_key, raw = self._popped
+                return self._park_entry(Delivery(list_key, raw, made_up_id(raw)))
             finally:
                 self._popped = None
 
         channel.client.parse_response, channel.handlers["BRPOP"] = parse_response, read_entry
 
-    def _park_entry(self, popped: Popped) -> None:
+    def _park_entry(self, entry: Delivery) -> None:
         """Kombu has made no claim on this one, so it is nowhere but here."""
+        if self._ledger.is_nearly_full():
+            return self._keeper.count_as_lost(entry, NEARLY_FULL)
         try:
-            self._broker.park(popped, CORRUPT.parking(), made_up_id(popped.raw))
+            self._keeper.park(entry, CORRUPT.parking())
         except redis.RedisError as error:
             log.error("A corrupt entry could not be parked, and stays in its queue: %r", error)
-            self._broker.put_back(popped)
+            self._broker.put_back(entry)
             time.sleep(0.1)  # or the worker would spin on it
-        else:
-            log.error("Quarantined an entry of '%s' that is not a message.", popped.key.decode())
+        return None
 
-    def _take(self, message: Any) -> bool:
-        """False for a broadcast, which came from no list and cannot be put back in one."""
-        message.jobctl_popped, self._popped = self._popped, None
-        return message.jobctl_popped is not None
+    def _take(self, message: Any, name: str | None) -> Delivery | None:
+        popped, self._popped = self._popped, None
+        if popped is None:
+            return None
+        (list_key, raw), properties = popped, message.properties
+        job_id = mapping(message.headers).get("id") or properties.get("correlation_id")
+        tag, followed_as = str(message.delivery_tag), str(properties.get(REQUEUED_AS, ""))
+        return Delivery(list_key, raw, str(job_id or made_up_id(raw)), name, tag, followed_as)
 
     def _on_corrupt(self, message: Any, error: Exception) -> None:
-        if self._take(message):
-            self._refuse(message, CORRUPT)
-        else:
+        delivery = self._take(message, _read(message).name)
+        if not (delivery and self._set_aside(message, delivery, CORRUPT)):
             self._native_decode_error(message, error)
 
     def _on_invalid(self, body: Any, message: Any, error: Exception) -> None:
-        if message.jobctl_popped:
-            self._refuse(message, _INVALID)
-        else:
+        delivery = hasattr(message, "jobctl_admission") and message.jobctl_admission.delivery
+        if not (delivery and self._set_aside(message, delivery, _INVALID)):
             type(self._consumer).on_invalid_task(self._consumer, body, message, error)
 
     def on_message(self, message: Any) -> Any:
-        self._take(message)
-        if (refusal := self._judge(message)) and message.jobctl_popped:
-            return self._refuse(message, refusal)
+        contents = _read(message)
+        delivery = self._take(message, contents.name)
+        version = self._count(message, contents)
+        task = self._task(contents.name)
+        if task is None:
+            refusal = NO_HANDLER if contents.name else contents.call
+            refusal = refusal if isinstance(refusal, Refusal) else CORRUPT
+            is_aside = delivery and self._set_aside(message, delivery, refusal)
+            return None if is_aside else self._native(message)
+        has_steps = self._mark_steps(message, contents, task)
+        admitted = self._admit(contents, version)
+        if isinstance(admitted, Refusal):
+            if delivery is None:
+                return self._native(message)
+            if not self._set_aside(message, delivery, admitted):
+                self._fail(message, contents, task, admitted)
+            return None
+        if delivery and task.acks_late and self._stops_crash_loop(message, delivery):
+            return None
+        is_changed = admitted is not contents.call or task.name != contents.name
+        if is_changed:
+            _hand_over(message, contents, task.name, admitted, version)
+        body = (admitted.args, admitted.kwargs, contents.links) if is_changed or has_steps else None
+        message.jobctl_admission = Admission(self._keeper, delivery, version, body)
         return self._native(message)
 
-    def _judge(self, message: Any) -> Refusal | None:
-        headers = fields = message.headers
-        name = call = None
-        try:
-            name, payload = headers.get("task"), None
-            payload = message.payload
-            if isinstance(payload, dict):  # protocol 1
-                fields = {**payload, **headers}
-                payload = (payload.get("args", ()), payload.get("kwargs", {}), payload)
-            name, (args, kwargs, links) = fields["task"], payload
-            if isinstance(args, _SEQUENCES) and isinstance(kwargs, dict) and fields["id"]:
-                call, has_links = Call(args, kwargs), links and any(links.values())
-            problem = CORRUPT
-        except Exception as error:
-            call, problem = None, _NOT_ACCEPTED if isinstance(error, ContentDisallowed) else CORRUPT
-        if not isinstance(name, str):
-            return problem
-        stamp = headers.get(VERSION_HEADER)
-        version = version_in(call, stamp) if call else stamp and version_of(None, header=stamp)
-        # A producer with no guard leaves no time. The delivery then shows that it may be at work.
-        is_counted = ENQUEUED_AT in message.properties or fields.get("retries")
-        self._dequeued(name, version or None, None if is_counted else time.time())
-        if name not in self._consumer.strategies:
-            return NO_HANDLER
-        if call is None:
-            return problem
-        admitted = self._admit(name, call, version)
-        if isinstance(admitted, Refusal):
-            return admitted
-        if has_links or message.body.find(_SIGNATURE_MARK) >= 0:
-            passed = passed_steps([admitted.args, admitted.kwargs])
-            for step in [*linked_steps(links or {}), *passed]:
-                set_option(step, ARRIVED, True)
-        if admitted is not call:
-            note = StoredCall(f"version {version}")
-            note.stored, note.given = call, Call(_copy(list(admitted.args)), _copy(admitted.kwargs))
-            message.headers = {**headers, STORED_CALL: note}
-        message.jobctl_body = (admitted.args, admitted.kwargs, links)
-        return None
-
-    def _admit(self, name: str, call: Call, version: int | None) -> Call | Refusal:
-        return self._guard.gate.admit(name, call, version, self._guard.signature(name))
-
-    def _refuse(self, message: Any, refusal: Refusal) -> None:
-        job_id = _id_of(message)
-        delay = self._broker.ledger.delay(job_id, refusal)
-        if delay is None and park(self._broker, message, job_id, refusal.parking()):
-            _forget(message)
+    def _count(self, message: Any, contents: _Contents) -> int | None:
+        """Count the delivery, and give its version."""
+        stamp = mapping(message.headers).get(VERSION_HEADER)
+        if isinstance(contents.call, Call):
+            version = version_in(contents.call, stamp)
         else:
-            self._put_off(message, delay or TRY_AGAIN_IN)
+            version = version_of(None, header=stamp) if stamp else None
+        # A producer with no guard leaves no time. The delivery then shows that it may be at work.
+        is_counted = ENQUEUED_AT in message.properties or contents.fields.get("retries")
+        if contents.name:
+            enqueued_at = None if is_counted else time.time()
+            self._ledger.counters.dequeued(contents.name, version, enqueued_at)
+        return version
 
-    def _put_off(self, message: Any, delay: float) -> None:
+    def _task(self, name: str | None) -> Any:
+        task = self._guard.task(name) if name else None
+        # A task that is defined after the worker has started is unknown to it.
+        return task if task is not None and task.name in self._consumer.strategies else None
+
+    def _admit(self, contents: _Contents, version: int | None) -> Call | Refusal:
+        if isinstance(contents.call, Refusal):
+            return contents.call
+        name = str(contents.name)
+        return self._guard.gate.admit(name, contents.call, version, self._guard.signature(name))
+
+    def _mark_steps(self, message: Any, contents: _Contents, task: Any) -> bool:
+        """Have the steps that this job leads to sent as they were written. False if it has none."""
+        links, call, gate = contents.links or {}, contents.call, self._guard.gate
+        steps = list(linked_steps(links)) if any(links.values()) else []
+        if isinstance(call, Call) and message.body.find(_SIGNATURE_MARK) >= 0:
+            # An application's own arguments are left alone, unless a version is at stake.
+            is_built_in = task.name.startswith("celery.")
+            passed = passed_steps([call.args, call.kwargs])
+            steps += [step for step in passed if is_built_in or gate.contract(step.name)]
+        for step in steps:
+            step.set_option(ARRIVED, True)
+        # Celery calls most errbacks itself, and would not find one under an alias.
+        for holder in (links, *(step.options for step in steps)) if steps else ():
+            for errback in errbacks(holder):
+                if (handler := self._guard.task(errback.name)) is not None:
+                    errback.signature["task"] = handler.name
+        return bool(steps)
+
+    def _stops_crash_loop(self, message: Any, delivery: Delivery) -> bool:
+        """One that cannot be kept runs again, as it would without the guard."""
+        try:
+            is_parked = bool(
+                message.delivery_info.get("redelivered")
+                and self._broker.lost_runs(delivery) >= MOST_LOST_RUNS
+                and not self._ledger.is_nearly_full()
+                and self._keeper.park(delivery, Parking(State.DEAD, "crashed", _CRASH_LOOP))
+            )
+        except redis.RedisError as error:
+            log.warning("Job %s runs again, however often it crashed: %r", delivery.job_id, error)
+            return False
+        if is_parked:
+            _forget(message)
+        return is_parked
+
+    def _set_aside(self, message: Any, delivery: Delivery, refusal: Refusal) -> bool:
+        """Quarantine the job or put it off. False if there is no room, and Celery is to drop it."""
+        delay = self._ledger.delay(delivery.job_id, refusal)
+        if delay is not None:
+            self._put_off(message, delivery, delay)
+            return True
+        if self._ledger.is_nearly_full():
+            self._keeper.count_as_lost(delivery, NEARLY_FULL)
+            return False
+        try:
+            self._keeper.park(delivery, refusal.parking())
+        except redis.RedisError as error:
+            log.error("Job %s could not be parked yet: %r", delivery.job_id, error)
+            self._put_off(message, delivery, TRY_AGAIN_IN)
+        else:
+            _forget(message)
+        return True
+
+    def _fail(self, message: Any, contents: _Contents, task: Any, refusal: Refusal) -> None:
+        """As Celery fails a task, but without running it: it may mean something else by now."""
+        request = Context({**message.properties, **contents.fields, **(contents.links or {})})
+        try:
+            error, has_result = Undecodable(refusal.error), not task.ignore_result
+            task.backend.mark_as_failure(
+                request.id, error, request=request, store_result=has_result
+            )
+        except Exception as error:
+            log.warning("The failure of job %s was not recorded: %r", request.id, error)
+        message.reject_log_error(log, self._consumer.connection_errors)
+
+    def _put_off(self, message: Any, delivery: Delivery, delay: float) -> None:
         """Hold the claim, as Celery does for an ETA, and then go to the back of the queue."""
-        tag, qos, timer = str(message.delivery_tag), self._consumer.qos, self._consumer.timer
-        claimed_at = self._broker.claimed_at(tag)
+        qos, timer = self._consumer.qos, self._consumer.timer
+        claimed_at = self._broker.claimed_at(delivery)
 
         def put_back() -> None:
             if message.channel.closed:  # which has put it back
                 return
             try:
-                self._broker.put_back(message.jobctl_popped, tag, claimed_at)
+                self._broker.put_back(delivery, claimed_at)
             except redis.RedisError as error:
                 log.warning("A job that was put off is not back in its queue yet: %r", error)
                 timer.call_after(TRY_AGAIN_IN, put_back)
@@ -218,10 +274,15 @@ class _Receiver:
         timer.call_after(delay, put_back)
 
 
-def _id_of(message: Any) -> str:
-    headers = message.headers if isinstance(message.headers, dict) else {}
-    found = headers.get("id") or message.properties.get("correlation_id")
-    return str(found or made_up_id(message.jobctl_popped.raw))
+def _hand_over(
+    message: Any, contents: _Contents, handler: str, given: Call, version: int | None
+) -> None:
+    """Address the message to its handler, with a note of what a retry must store again."""
+    assert contents.name and isinstance(contents.call, Call)
+    note = StoredCall(f"version {version}")
+    note.name, note.stored, note.given = contents.name, contents.call, given
+    message.headers = {**message.headers, STORED_CALL: note}
+    (message.headers if "task" in message.headers else message.payload)["task"] = handler
 
 
 def _forget(message: Any) -> None:

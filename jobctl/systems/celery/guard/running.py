@@ -1,168 +1,118 @@
-"""Hands a task its upcast arguments, and keeps it as dead if Celery gives up on it."""
+"""What surrounds a task where it runs: in a child process, a thread or a greenlet of the pool."""
 
+import inspect
+import traceback
 from collections.abc import Callable
-from functools import partial, wraps
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
-import redis
-from billiard.einfo import ExceptionWithTraceback
-from celery.exceptions import Ignore, Retry, TimeLimitExceeded, WorkerLostError
-from celery.utils.imports import symbol_by_name
-from celery.worker import state
-from celery.worker.control import Panel
+from celery.exceptions import Ignore
+from pydantic import ValidationError
 
-from jobctl.formats.guard import Parking
-from jobctl.guards.gate import log
-from jobctl.model import State
-from jobctl.systems.celery.guard.broker import Broker
-from jobctl.systems.celery.guard.guard import HAS_RETRY, Guard
-from jobctl.systems.celery.parked import REQUEUED_AS
+from jobctl.guards.gate import Refusal
+from jobctl.model import Call, Verdict
+from jobctl.registry.signatures import Signature
+from jobctl.systems.celery.app import run_signature
+from jobctl.systems.celery.guard.guard import GUARDS, Guard
 
-TRY_AGAIN_IN = 2.0  # seconds, after Redis has refused a write
+# An attribute of a failure, which goes to the main process: the task has sent its own retry.
+HAS_RETRY = "jobctl_has_retry"
 
-# A failure that ends in one of these is not the end of the job, or is an end that was asked for.
-_NOT_DEAD = {"task-retried", "task-succeeded", "task-revoked", "task-cancelled"}
+_CHANGED_BEYOND_FIT = Refusal(
+    Verdict.UNDECODABLE, "the handler does not take the arguments that its decorator gives it"
+)
 
 
-def park(broker: Broker, message: Any, job_id: str, parking: Parking) -> bool:
-    followed_as = str(message.properties.get(REQUEUED_AS, ""))
+class DoesNotBind(Ignore, TypeError):  # type: ignore[misc]
+    """The handler was never entered. As an Ignore, it causes no retry, result or errback."""
+
+
+@dataclass
+class Run:
+    """What the main process tells the pool about a job, and what the guard learns there."""
+
+    app_name: str | None
+    version: int | None
+    may_park: bool
+    name: str = ""
+    task_id: str = ""
+    has_reached_task: bool = False
+    has_retry: bool = False
+
+
+_current: ContextVar[Run | None] = ContextVar("jobctl_celery_run", default=None)
+
+
+def trace_guarded(
+    run: Run, trace: Callable[..., Any], name: str, task_id: str, request: Any, *body: Any
+) -> Any:
+    """What the pool calls in place of Celery's `trace`, which runs a task and all its hooks."""
+    guard, call = GUARDS[run.app_name], Call(request["args"], request["kwargs"])
+    run.name, run.task_id = name, task_id
+    outer = _current.set(run)
     try:
-        broker.park(message.jobctl_popped, parking, job_id, str(message.delivery_tag), followed_as)
-    except redis.RedisError as error:
-        log.error("Job %s could not be parked, which will be tried again: %r", job_id, error)
-        return False
-    log.warning("Job %s is %s (%s).", job_id, parking.state, parking.reason)
-    return True
+        with guard.gate.running(name, call, run.version, guard.signature(name)):
+            result = trace(name, task_id, request, *body)
+    finally:
+        _current.reset(outer)
+    has_failed, failure, _ = result
+    if has_failed and run.has_retry:  # as after `retry(throw=False)`
+        setattr(failure, HAS_RETRY, True)
+    return result
 
 
-def guard_requests(guard: Guard, consumer: Any) -> None:
-    """Put the guard in front of each task's Request class, which may be the application's own."""
-    for task in guard.app.tasks.values():
-        if not issubclass(base := symbol_by_name(task.Request), _Guarded):
-            shared = {"jobctl_guard": guard, "jobctl_consumer": consumer}
-            task.Request = type(base.__name__, (_Guarded, base), shared)
+def note_retry(task_id: str | None) -> None:
+    if (run := _current.get()) and run.task_id == task_id:
+        run.has_retry = True
 
 
-class _Guarded:
-    jobctl_guard: Guard
-    jobctl_consumer: Any
-    # Celery's own.
-    id: str
-    message: Any
-    acknowledged: bool
-    on_success: Any
+def watch_binding(guard: Guard) -> None:
+    """Behind a hook or a decorator, only the call itself shows whether the arguments fit."""
+    for name, task in guard.app.tasks.items():
+        signature = guard.read_signature(task)
+        if signature and not signature.is_certain and (own := run_signature(task)):
+            guard.signature(name)  # kept now, before the wrapper hides it
+            inside_autoretry = "_orig_run" if hasattr(task, "_orig_run") else "run"
+            function = getattr(task, inside_autoretry)
+            setattr(task, inside_autoretry, _watched(guard, name, function, own))
 
-    _has_ended = False
 
-    def __init__(self, message: Any, *args: Any, **options: Any) -> None:
-        if body := getattr(message, "jobctl_body", None):
-            if options.get("decoded"):  # protocol 1, whose links Celery has picked out
-                body = (*body[:2], options["body"][2])
-            # Also where nothing was upcast: the child is spared a second decoding.
-            options["body"], options["decoded"] = body, True
-        super().__init__(message, *args, **options)  # type: ignore[call-arg]
-        if REQUEUED_AS in message.properties:
-            # Celery subclasses this class for speed, and its `on_success` calls no `super`.
-            self.on_success = partial(self._on_followed_result, self.on_success)
+def _watched(
+    guard: Guard, name: str, function: Callable[..., Any], signature: Signature
+) -> Callable[..., Any]:
+    handler = inspect.unwrap(function)
 
-    def _on_followed_result(self, native: Any, result: Any, **options: Any) -> None:
-        native(result, **options)
-        if not self._has_ended:
-            self._report(is_retrying=False)
-
-    def _report(self, *, is_retrying: bool) -> None:
-        if followed_as := self.message.properties.get(REQUEUED_AS):
-            self.jobctl_guard.broker.report(str(followed_as), is_retrying=is_retrying)
-
-    def on_failure(self, exc_info: Any, *args: Any, **options: Any) -> None:
-        native: Any = super()
-        error = exc_info.exception
-        error = error.exc if isinstance(error, ExceptionWithTraceback) else error
-        fail = partial(native.on_failure, exc_info, *args, **options)
-        if getattr(exc_info, HAS_RETRY, False):
-            self._has_ended = True
-            self._report(is_retrying=True)
-        self._end(fail, error, exc_info.traceback)
-
-    def on_timeout(self, soft: bool, timeout: float) -> None:
-        native: Any = super()
-        if soft:
-            native.on_timeout(soft, timeout)
-        else:
-            self._end(partial(native.on_timeout, soft, timeout), TimeLimitExceeded(timeout), None)
-
-    def _end(self, native: Callable[[], None], error: BaseException, trace: str | None) -> None:
-        """Let Celery decide, watch what it does, and hold its acknowledgement back until parked."""
-        if self._has_ended or not getattr(self.message, "jobctl_popped", None):
-            return native()
-        self._has_ended = True
-        request: Any = self
-        events: set[str] = set()
-        held: list[Callable[[], None]] = []
-        send_event, acknowledge, reject = request.send_event, request.acknowledge, request.reject
-
-        def note_event(kind: str, **fields: Any) -> None:
-            events.add(kind)
-            send_event(kind, **fields)
-
-        def hold_reject(requeue: bool = False) -> None:
-            # A task that was acknowledged before it ran cannot go back, whatever is asked.
-            if requeue and not self.acknowledged:
-                events.add("task-retried")
-            held.append(partial(reject, requeue))
-
-        hooks = {
-            "send_event": note_event,
-            "acknowledge": lambda: held.append(acknowledge),
-            "reject": hold_reject,
-        }
-        vars(self).update(hooks)
+    @wraps(function)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        run = _current.get()
+        if run is None or run.name != name or run.has_reached_task:  # the application's own call
+            return function(*args, **kwargs)
+        run.has_reached_task, call = True, Call(args, kwargs)
         try:
-            native()
-        finally:
-            for name in hooks:
-                del vars(self)[name]
-            if events & _NOT_DEAD or isinstance(error, Ignore | Retry) or self._was_stopped(held):
-                self._report(is_retrying="task-retried" in events)
-                for release in held:
-                    release()
-            else:
-                self._keep(_death(error, trace), held)
+            with guard.gate.running(name, call, run.version, signature):  # as hooks have left it
+                return function(*args, **kwargs)
+        except (TypeError, ValidationError) as error:
+            refusal = _why_not_entered(guard, handler, signature, call, error)
+            if not (refusal and run.may_park) or guard.broker.ledger.is_nearly_full():
+                raise
+            raise DoesNotBind(refusal.error) from None
+
+    return watched
+
+
+def _why_not_entered(
+    guard: Guard, handler: Any, signature: Signature, call: Call, error: Exception
+) -> Refusal | None:
+    """None unless it is certain that the handler did not run, for its arguments."""
+    code = getattr(handler, "__code__", None)
+    if not code or any(frame.f_code is code for frame, _ in traceback.walk_tb(error.__traceback__)):
         return None
-
-    def _was_stopped(self, held: list[Any]) -> bool:
-        """Revoked, or cancelled and left claimed, so that it is delivered again."""
-        request: Any = self
-        stays_claimed = not (self.acknowledged or held)
-        return bool(request._already_revoked or (request._already_cancelled and stays_claimed))
-
-    def _keep(self, parking: Parking, held: list[Callable[[], None]]) -> None:
-        if park(self.jobctl_guard.broker, self.message, str(self.id), parking):
-            for release in held:
-                release()
-        else:
-            self.jobctl_consumer.timer.call_after(TRY_AGAIN_IN, self._keep, (parking, held))
-
-
-def _death(error: BaseException, trace: str | None) -> Parking:
-    is_crash = isinstance(error, WorkerLostError | MemoryError) or not isinstance(error, Exception)
-    reason = "crashed" if is_crash else "exhausted"
-    return Parking(State.DEAD, reason, Parking.dead(error).error, trace)
-
-
-def tell_running_tasks() -> None:
-    """Let `--ask-workers` see each running task's whole message, with its version and its chain."""
-    native = Panel.data["active"]
-
-    @wraps(native)
-    def active(panel: Any, jobctl: bool = False, **arguments: Any) -> Any:
-        if not jobctl:
-            return native(panel, **arguments)
-        return [
-            {**request.info(safe=True), "envelope": popped.raw.decode(errors="replace")}
-            if (popped := getattr(request.message, "jobctl_popped", None))
-            else request.info(safe=True)
-            for request in tuple(state.active_requests)
-        ]
-
-    Panel.data["active"] = active
+    if signature.is_certain:
+        return guard.gate.misfit(call, signature)
+    # A decorator may fail after the handler has returned. Python names a function that it cannot
+    # bind arguments to.
+    if isinstance(error, TypeError) and str(error).startswith(f"{handler.__qualname__}() "):
+        return guard.gate.misfit(call, signature) or _CHANGED_BEYOND_FIT
+    return None

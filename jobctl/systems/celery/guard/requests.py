@@ -1,0 +1,191 @@
+"""Follows an admitted job in the worker's main process, and keeps it if Celery gives up on it."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial, wraps
+from typing import Any, NamedTuple
+
+from billiard.einfo import ExceptionWithTraceback
+from celery.concurrency import solo, thread
+from celery.exceptions import Ignore, Retry, TimeLimitExceeded, WorkerLostError
+from celery.utils.imports import symbol_by_name
+
+from jobctl.formats.guard import Parking
+from jobctl.guards.gate import Refusal
+from jobctl.model import State, Verdict
+from jobctl.systems.celery.guard.broker import Delivery
+from jobctl.systems.celery.guard.keeper import Ended, Keeper
+from jobctl.systems.celery.guard.running import HAS_RETRY, DoesNotBind, Run, trace_guarded
+
+# A failure that ends in one of these is not the end of the job, or is an end that was asked for.
+_NOT_DEAD = {"task-retried", "task-succeeded", "task-revoked", "task-cancelled"}
+
+
+class Admission(NamedTuple):
+    """The attribute `jobctl_admission` of a message that goes on to Celery."""
+
+    keeper: Keeper
+    delivery: Delivery | None  # None for a broadcast
+    version: int | None
+    body: tuple[Any, Any, Any] | None  # arguments, keywords and links, unless they are as stored
+
+
+def guard_requests(app: Any) -> None:
+    """Put the guard in front of each task's Request class, which may be the application's own."""
+    for task in app.tasks.values():
+        if not issubclass(base := symbol_by_name(task.Request), GuardedRequest):
+            task.Request = type(base.__name__, (GuardedRequest, base), {})
+
+
+def guard_pool(pool: Any) -> None:
+    """Celery subclasses each Request class for speed, and there starts a task with no `super`."""
+    native = pool.apply_async
+    is_in_process = pool.is_green or isinstance(pool, solo.TaskPool | thread.TaskPool)
+
+    @wraps(native)
+    def apply_async(target: Any, args: Any = None, *more: Any, **options: Any) -> Any:
+        request = getattr(options.get("accept_callback"), "__self__", None)
+        if isinstance(request, GuardedRequest) and (admission := request.admission):
+            run = Run(request.app.main, admission.version, may_park=bool(admission.delivery))
+            target, args = trace_guarded, (run, target, *args)
+            if is_in_process:
+                target = partial(request.run_in_process, target)
+            options["callback"] = partial(request.on_result, options["callback"])
+        return native(target, args, *more, **options)
+
+    pool.apply_async = apply_async
+
+
+class _Intent:
+    """What Celery does about a failure: the events that it sends, and the acknowledgement."""
+
+    def __init__(self) -> None:
+        self.events: set[str] = set()
+        self.held: list[Callable[[], None]] = []
+        self.requeues = False
+
+    def release(self) -> None:
+        for each in self.held:
+            each()
+
+
+class GuardedRequest:
+    # Celery's own.
+    app: Any
+    task: Any
+    acknowledged: bool
+    _already_revoked: bool
+    _already_cancelled: bool
+
+    _has_ended = False
+    _pool_body = None
+
+    def __init__(self, message: Any, *args: Any, **options: Any) -> None:
+        self.admission: Admission | None = getattr(message, "jobctl_admission", None)
+        if body := self.admission and self.admission.body:
+            if options.get("decoded"):  # protocol 1, whose links Celery has picked out
+                body = (*body[:2], options["body"][2])
+            options["body"], options["decoded"] = body, True
+            # The pool would have decoded a body of its own, which nothing here can change.
+            self._pool_body = deepcopy(body)
+        super().__init__(message, *args, **options)  # type: ignore[call-arg]
+
+    @property
+    def body(self) -> Any:
+        return self._pool_body or super().body  # type: ignore[misc]
+
+    def on_accepted(self, *args: Any, **options: Any) -> None:
+        # Only a job that is acknowledged late is delivered again after a crash.
+        if self.admission and self.admission.delivery and self.task.acks_late:
+            self.admission.keeper.run_began(self.admission.delivery)
+        super().on_accepted(*args, **options)  # type: ignore[misc]
+
+    def run_in_process(self, target: Callable[..., Any], *args: Any) -> Any:
+        """Only prefork reports an error of Celery's own, as when it cannot store the failure."""
+        try:
+            return target(*args)
+        except Exception as error:
+            self._fail(lambda: None, error, traceback.format_exc(), has_retry=False)
+            raise
+
+    def on_result(self, native: Callable[..., None], result: Any, **options: Any) -> None:
+        native(result, **options)
+        has_failed = result[0]
+        if self.admission and (delivery := self.admission.delivery) and not has_failed:
+            if self.task.acks_late:
+                self.admission.keeper.run_ended(delivery)
+            self.admission.keeper.report(delivery, is_retrying=False)
+
+    def on_failure(self, exc_info: Any, *args: Any, **options: Any) -> None:
+        error = exc_info.exception
+        error = error.exc if isinstance(error, ExceptionWithTraceback) else error
+        fail = partial(super().on_failure, exc_info, *args, **options)  # type: ignore[misc]
+        self._fail(fail, error, exc_info.traceback, has_retry=hasattr(exc_info, HAS_RETRY))
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        native = partial(super().on_timeout, soft, timeout)  # type: ignore[misc]
+        if soft:
+            native()
+        else:
+            self._fail(native, TimeLimitExceeded(timeout), None, has_retry=False)
+
+    def _fail(
+        self, native: Callable[[], None], error: BaseException, trace: str | None, has_retry: bool
+    ) -> None:
+        """Let Celery decide, watch what it does, and hold its acknowledgement back until parked."""
+        if self._has_ended or not (self.admission and self.admission.delivery):
+            return native()
+        keeper, delivery, intent = self.admission.keeper, self.admission.delivery, _Intent()
+        try:
+            with self._watched(intent):
+                native()
+        finally:
+            # A hard time limit comes here twice, and Celery may decide only the second time.
+            self._has_ended = self.acknowledged or bool(intent.held)
+            comes_back = intent.requeues or not self._has_ended
+            may_loop = comes_back and _is_crash(error) and not self._already_cancelled
+            if self.task.acks_late and not may_loop:
+                keeper.run_ended(delivery)
+            parking = None if comes_back or has_retry else self._parking(error, trace, intent)
+            if parking:
+                keeper.keep(Ended(delivery, parking, intent.release, not self.acknowledged))
+            else:
+                is_retrying = comes_back or has_retry or "task-retried" in intent.events
+                keeper.report(delivery, is_retrying=is_retrying)
+                intent.release()
+        return None
+
+    @contextmanager
+    def _watched(self, intent: _Intent) -> Iterator[None]:
+        request: Any = self
+        send_event, acknowledge, reject = request.send_event, request.acknowledge, request.reject
+
+        def note_event(kind: str, **fields: Any) -> None:
+            intent.events.add(kind)
+            send_event(kind, **fields)
+
+        def hold_reject(requeue: bool = False) -> None:
+            # A task that was acknowledged before it ran cannot go back, whatever is asked.
+            intent.requeues |= requeue and not self.acknowledged
+            intent.held.append(partial(reject, requeue))
+
+        request.send_event, request.reject = note_event, hold_reject
+        request.acknowledge = partial(intent.held.append, acknowledge)
+        try:
+            yield
+        finally:
+            del request.send_event, request.acknowledge, request.reject
+
+    def _parking(self, error: BaseException, trace: str | None, intent: _Intent) -> Parking | None:
+        if isinstance(error, DoesNotBind):
+            return Refusal(Verdict.UNDECODABLE, str(error)).parking()
+        if intent.events & _NOT_DEAD or self._already_revoked or isinstance(error, Ignore | Retry):
+            return None
+        reason = "crashed" if _is_crash(error) else "exhausted"
+        return Parking(State.DEAD, reason, Parking.dead(error).error, trace)
+
+
+def _is_crash(error: BaseException) -> bool:
+    return isinstance(error, WorkerLostError | MemoryError) or not isinstance(error, Exception)
