@@ -8,6 +8,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import redis
+
 from tests.support.command import installed, jobctl
 
 BIN = Path(sys.executable).parent
@@ -238,3 +240,15 @@ class Deployment:
         registries = [word for each in self.registries for word in ("--registry", each)]
         words = ("requeue", *words, *registries, "--url", self.url, "--yes", "--json")
         return installed(*words, cwd=self.home / release, env=self.environment())
+
+
+class RedisSite(Deployment):
+    engine = "redis"
+
+    def __init__(self, url, home):
+        super().__init__(url, home)
+        self.client = redis.Redis.from_url(url)
+
+    def close(self):
+        super().close()
+        self.client.close()

@@ -1,7 +1,6 @@
 """The glue of the RQ deployment."""
 
-from tests.guards.deployment import BIN
-from tests.guards.sites import RedisSite
+from tests.guards.deployment import BIN, RedisSite
 from tests.support.servers import wait_for
 
 

@@ -2,14 +2,11 @@
 
 from contextlib import contextmanager
 
-import dramatiq
 from dramatiq import Message, Worker
 from dramatiq.middleware import default_middleware
 
 from tests.contract.shortcuts import listed
 from tests.support.servers import wait_for
-
-RELEASE = tuple(map(int, dramatiq.__version__.split(".")[:3]))
 
 
 def usual_middleware():

@@ -14,7 +14,7 @@ from jobctl.model import PARKED, Selection, State
 from tests.contract.shortcuts import counts, drain, emails, listed
 from tests.harnesses.dramatiq import Dramatiq
 from tests.support.command import jobctl
-from tests.support.dramatiq_app import message, parked, quick_retries, working
+from tests.support.dramatiq_app import message, parked, quick_retries, usual_middleware, working
 from tests.support.servers import wait_for
 from tests.support.stores import opened
 
@@ -32,7 +32,7 @@ def store(queue):
 
 @pytest.mark.slow
 def test_dead_letters_of_a_real_worker_are_told_apart_and_run_again(queue):
-    broker, runs = RedisBroker(url=queue.url), []
+    broker, runs = RedisBroker(url=queue.url, middleware=usual_middleware()), []
 
     def fail():
         runs.append("fail")

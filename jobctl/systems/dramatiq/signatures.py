@@ -1,6 +1,5 @@
 """What an actor takes, for verdicts and for the guard."""
 
-import inspect
 from typing import Any
 
 import dramatiq.asyncio
@@ -14,16 +13,17 @@ _HARMLESS = ("dramatiq", "django_dramatiq", "periodiq", "sentry_sdk", "jobctl")
 
 def handler_of(actor: Any) -> Any:
     function = actor.fn
+    if isinstance(function, GenericActor):
+        return function.perform
     # Dramatiq's own wrapper of an async actor passes its arguments on.
     if getattr(function, "__globals__", None) is vars(dramatiq.asyncio):
         return function.__wrapped__
-    # A GenericActor is an object that hands its arguments to `perform`.
-    return function if inspect.isroutine(function) else getattr(function, "perform", function)
+    return function
 
 
 def actor_signature(actor: Any) -> Signature | None:
     handler, hooks = handler_of(actor), overrides(type(actor), Actor, "__call__")
-    if handler is not actor.fn and not inspect.isroutine(actor.fn):
+    if isinstance(actor.fn, GenericActor):
         hooks += overrides(type(actor.fn), GenericActor, "__call__")
     signature = Signature.of(handler)
     return signature and signature.behind("its __call__", *hooks)

@@ -1,20 +1,6 @@
-"""The glue of the Dramatiq and Procrastinate deployments."""
+"""The glue of the Dramatiq deployment."""
 
-import redis
-
-from tests.guards.deployment import BIN, Deployment
-
-
-class RedisSite(Deployment):
-    engine = "redis"
-
-    def __init__(self, url, home):
-        super().__init__(url, home)
-        self.client = redis.Redis.from_url(url)
-
-    def close(self):
-        super().close()
-        self.client.close()
+from tests.guards.deployment import BIN, RedisSite
 
 
 class DramatiqSite(RedisSite):
