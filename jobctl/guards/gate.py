@@ -150,9 +150,6 @@ class Gate:
             return Refusal(error.verdict, str(error))
         return None
 
-    def surely_admits(self, *_: object) -> bool:
-        return False
-
     def _make_decision(
         self, contract: Contract | None, version: int | None, signature: Signature | None
     ) -> Decision:

@@ -75,12 +75,11 @@ def _can_name(
     return bool(named)
 
 
-def takes_any_payload(model: Model, signature: Signature | None) -> bool:
-    """Whether every valid payload binds to the handler as keywords, with no further check."""
+def takes_the_fields(model: Model, signature: Signature | None) -> bool:
+    """Whether the fields of any valid payload bind to the handler, with no further check."""
     if signature is None:
         return True
-    is_closed = not model.schema.get("additionalProperties")
-    takes_all = signature.more_keywords or (is_closed and model.fields.keys() <= signature.keywords)
+    takes_all = signature.more_keywords or model.fields.keys() <= signature.keywords
     always_given = signature.keywords.intersection(model.schema.get("required", ()))
     return takes_all and signature.required <= always_given and not signature.enforced
 
@@ -141,11 +140,11 @@ def _respell(model: Model, given: dict[str, Any], signature: Signature | None) -
 
 
 def _is_wanted(model: Model, signature: Signature | None, key: str) -> bool:
-    if key in model.fields:
+    if key in model.fields or (signature and key in signature.hints):
         return True
-    if signature is None:
-        return False
-    return key in signature.hints or (signature.more_keywords and key not in model.retired)
+    # A decorator or hook may be waiting for it.
+    may_be_taken = signature is None or signature.more_keywords or not signature.is_certain
+    return may_be_taken and key not in model.retired
 
 
 def _defaults(

@@ -1,7 +1,7 @@
 """The one decision on a job: a guard acts on it, and a verdict reports it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import orjson
 from pydantic_core import to_json
@@ -17,12 +17,8 @@ _SURELY_SMALL = MAX_BYTES // 4  # characters, of up to four bytes each
 _UNNAMED = "its positional arguments cannot be named"
 
 
-class _Accepted(NamedTuple):
-    """A job that runs. It may still be `lossy` or `unchecked`."""
-
-    call: Call  # what the handler gets
-    ruling: Ruling
-    payload: Mapping[str, Any] | None = None  # as its contract read it
+# Of a job that runs: what its handler gets, the ruling so far, and the payload that was validated.
+_Accepted: TypeAlias = tuple[Call, Ruling, Mapping[str, Any] | None]
 
 
 class Decision:
@@ -44,10 +40,13 @@ class Decision:
         self._contract, self._version, self._handler = contract, version, handler
         self._has_registry, self._kept_types = has_registry, kept_types
         self._signature = signature = handler.signature if handler else None
-        self._can_be_plain = False
+        self._can_be_plain = self._minds_other_keys = False
         self._handed_as_stored = None  # the keywords to which a guard has nothing to add
         if contract and version in contract.versions and contract.model.is_exact:
-            self._can_be_plain = calls.takes_any_payload(contract.model, signature)
+            self._can_be_plain = calls.takes_the_fields(contract.model, signature)
+            if signature and not signature.more_keywords:
+                keeps_them = contract.model.schema.get("additionalProperties")
+                self._minds_other_keys = bool(keeps_them) or not signature.is_certain
             if version == contract.version and not (signature and signature.reads_version):
                 self._handed_as_stored = contract.model.schema.get("properties", {}).keys()
 
@@ -55,7 +54,7 @@ class Decision:
         """What a guard hands to the handler: `call` itself, where nothing changes."""
         if call.kwargs.keys() == self._handed_as_stored and self._is_plain(call):
             return call
-        return self._decide(call).call
+        return self._decide(call)[0]
 
     def rule(self, body: Body) -> Ruling:
         """The verdict, which also says what the job would lose. It may raise any PayloadError."""
@@ -85,7 +84,7 @@ class Decision:
         return Ruling(Verdict.LOSSY, loss) if loss else ruling
 
     def _is_plain(self, body: Any) -> bool:
-        """The one quick exit: valid keywords that lose nothing, for a handler that takes any."""
+        """The one quick exit: valid keywords that lose nothing, and that the handler takes."""
         contract = self._contract
         if not (contract and self._can_be_plain):
             return False
@@ -101,9 +100,12 @@ class Decision:
             model.validator.validate_json(
                 body if payload is None else to_json(payload), strict=True
             )
-            if model.find_loss is None:
+            if model.find_loss is None and not self._minds_other_keys:
                 return True
-            return not model.find_loss(orjson.loads(body) if payload is None else payload, "")
+            payload = orjson.loads(body) if payload is None else payload
+            if self._minds_other_keys and payload.keys() - model.fields.keys() - {VERSION_KEY}:
+                return False
+            return not (model.find_loss and model.find_loss(payload, ""))
         except (ValueError, TypeError, KeyError):
             return False
 
@@ -112,9 +114,9 @@ class Decision:
             return self._by_contract(self._contract, call)
         call = self._as_version_1(call)
         if self._signature:
-            return _Accepted(call, self._signature.rule(call))
+            return call, self._signature.rule(call), None
         hidden = self._handler.hidden if self._handler else None
-        return _Accepted(call, Ruling(Verdict.UNCHECKED, hidden))
+        return call, Ruling(Verdict.UNCHECKED, hidden), None
 
     def _as_version_1(self, call: Call) -> Call:
         """A registry takes a name that it lacks for version 1, unless the handler reads `_v`."""
@@ -140,7 +142,7 @@ class Decision:
                 )
             if version != contract.version:
                 raise Undecodable(f"version {version} cannot be upcast: {_UNNAMED}")
-            return _Accepted(calls.without_stamp(call), Ruling(Verdict.UNCHECKED, _UNNAMED))
+            return calls.without_stamp(call), Ruling(Verdict.UNCHECKED, _UNNAMED), None
         try:
             payload = contract.upcast(bound.payload, version)
         except Undecodable:
@@ -153,7 +155,7 @@ class Decision:
         if version == contract.version and _keys(given) == _keys(call):
             given = call
         awaited = dict.fromkeys(model.fields.keys() & bound.awaited)
-        return _Accepted(given, ruling, payload | awaited)
+        return given, ruling, payload | awaited
 
 
 def _keys(call: Call) -> object:

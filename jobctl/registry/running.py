@@ -53,14 +53,19 @@ class RunningJob:
 
 def version_to_read(contract: Contract, payload: object, stated: int | None) -> int:
     """The version of a payload for which the caller or its `_v` has `stated` one, or none."""
-    own = _in_context.get()
-    is_another_job = own in _in_process and own and own.contract is not contract
-    if contract.version in (1, stated) or contract not in _ever_run or is_another_job:
+    if contract.version in (1, stated) or contract not in _ever_run:
         return stated or 1
+    own = _in_context.get()
+    if own and own in _in_process and own.contract is not contract:
+        return stated or 1  # another name's handler, which the guard gave no such payload
     jobs = [job for job in {own, *_in_process.copy()} if job and job.contract is contract]
+    is_stamped = isinstance(payload, dict) and payload.get(VERSION_KEY) == contract.version
     # A handler may also state the version in its job's header, which the guard has dealt with.
-    if any(stated in (None, job.version) and job.was_given(payload) for job in jobs):
+    if any(
+        stated in (None, job.version) and (is_stamped or job.was_given(payload)) for job in jobs
+    ):
         return contract.version
+    # Another thread may have outlived the job that started it.
     if stated is None and (jobs or threading.current_thread() is not threading.main_thread()):
         raise RegistryError(
             f"This payload of '{contract.name}' has no version, and the guard may have upcast it "

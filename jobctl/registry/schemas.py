@@ -71,7 +71,10 @@ class _Generator(GenerateJsonSchema):
     def function_before_schema(self, schema: Any) -> Schema:
         return {**self.generate_inner(schema["schema"]), "x-validator": "before"}
 
-    function_wrap_schema = function_before_schema
+    def function_wrap_schema(self, schema: Any) -> Schema:
+        is_pydantic_s_own = schema["schema"]["type"] in ("url", "multi-host-url")
+        made = self.generate_inner(schema["schema"])
+        return made if is_pydantic_s_own else {**made, "x-validator": "before"}
 
     def function_after_schema(self, schema: Any) -> Schema:
         return {"x-validator": "after", **self.generate_inner(schema["schema"])}

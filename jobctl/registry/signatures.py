@@ -133,9 +133,6 @@ class Signature:
             return found
         return OK if model else ruling
 
-    def refuse_misfit(self, call: Call) -> None:
-        self.rule(call)
-
     def notes(self, call: Call) -> Ruling:
         """`ok`, with a note of each argument that is not of its hinted type."""
         args, kwargs = positional_arguments(call), call.kwargs

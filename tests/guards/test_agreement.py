@@ -1,14 +1,16 @@
 """The one decision on a job, as a verdict reports it and as a guard acts on it."""
 
+import py_compile
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from jobctl.guards.gate import RICH_TYPES, Gate, Refusal
 from jobctl.model import Call
 from jobctl.registry.signatures import Signature
-from tests.registry.helpers import judge_of, recorded_judge, rule
+from tests.registry.helpers import changes, judge_of, load, recorded_judge, rule, write
 
 APP = """
 class Pay(BaseModel):
@@ -64,6 +66,18 @@ def supplied(session, cents): pass
 @contracted
 @in_unit
 def taken(cents): pass
+def tracing(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        kwargs.pop("trace")
+        return function(*args, **kwargs)
+    return wrapper
+@contracted
+@tracing
+def traced(cents, unit="", scan=b""): pass
+@contracted
+@jobctl.extra_keywords("trace")
+def expecting(cents, **rest): pass
 @in_unit
 def free(cents): pass
 def bare(cents): pass
@@ -103,6 +117,10 @@ CALLS = [
     ("supplied", 1, [1], {}, "undecodable", False),
     ("supplied", 2, [], {"cents": "1"}, "undecodable", False),
     ("taken", 2, [1], {}, "ok", True),
+    ("traced", 2, [], {"cents": 1, "trace": "t"}, "unchecked", True),
+    ("traced", 1, [], {"cents": 1, "trace": "t", "legacy": 1}, "unchecked", True),
+    ("expecting", 2, [], {"cents": 1, "trace": "t"}, "ok", True),
+    ("expecting", 2, [], {"cents": 1, "currency": "USD"}, "lossy", True),
     ("taken", 2, [], {"cents": 1, "unit": "USD"}, "unchecked", True),
     ("free", 1, [], {"cents": 1, "unit": "USD"}, "unchecked", True),
     ("free", 2, [], {"cents": 1}, "future-version", False),
@@ -268,3 +286,65 @@ def test_nan_does_not_pass_for_none(version):
 
     assert rule(judge, "note", call, version).verdict == "undecodable"
     assert isinstance(Gate(sys.modules["app"].registry).admit("note", call, version, None), Refusal)
+
+
+MOVED = """
+import celery
+from jobctl.guards.celery import install
+app = celery.Celery(broker="memory://", set_as_current=False)
+
+@registry.payload("{name}", aliases={aliases})
+class Pay(BaseModel):
+    cents: int
+
+@app.task(name="{name}", shared=False)
+def pay(cents): pass
+"""
+
+
+def test_a_guarded_celery_app_routes_an_alias_to_its_main_name():
+    guarded = "\ninstall(app, registry)"
+    before = judge_of(MOVED.format(name="old.pay", aliases=[]) + guarded, "app:app")
+    moved = MOVED.format(name="new.pay", aliases=["old.pay"])
+    after = judge_of(moved + guarded, "app:app")
+
+    for judge in (after, recorded_judge(after)):
+        assert rule(judge, "old.pay", Call([1], {})).verdict == "ok"
+        assert rule(judge, "old.pay", Call([1, 2], {})).verdict == "undecodable"
+    assert [(each.wire_name, each.breaking) for each in changes(before, after)] == [
+        ("new.pay", False)
+    ]
+    bare = rule(judge_of(moved, "app:app", "app:registry"), "old.pay", Call([1], {}))
+    assert (bare.verdict, "no guard" in bare.detail) == ("no-handler", True)
+
+
+def test_an_alias_with_a_handler_of_its_own_keeps_it():
+    source = """
+    @registry.payload("app.pay", aliases=["app.gone", "other.pay", "app.kept"])
+    class Pay(BaseModel):
+        cents: int
+    def pay(cents): pass
+    def kept(cents, customer): pass
+    """
+    judge = judge_of(source, "app", "app:registry")
+
+    for each in (judge, recorded_judge(judge)):
+        names = ["app.gone", "other.pay", "app.kept"]
+        verdicts = [rule(each, name, {"cents": 1}).verdict for name in names]
+        assert verdicts == ["ok", "ok", "undecodable"]
+
+
+def test_a_decorated_handler_is_judged_the_same_without_its_source():
+    write(APP.replace("    @jobctl.passes_arguments\n", ""))
+    call, found = Call((), {"cents": 1, "unit": "USD"}), []
+    for _ in range(2):
+        ruling = rule(load("app", "app:registry"), "app.passed", call, 2)
+        app = sys.modules.pop("app")
+        admitted = Gate(app.registry).admit("app.passed", call, 2, Signature.of(app.passed))
+        found.append((ruling.verdict, ruling.detail, admitted))
+        if (source := Path("app.py")).exists():
+            py_compile.compile("app.py", "app.pyc")
+            source.unlink()
+
+    detail = "handler takes no argument 'unit', unless its decorator changes that"
+    assert found == [("unchecked", detail, call)] * 2

@@ -1,5 +1,8 @@
 import enum
 import json
+import shutil
+import subprocess
+import sys
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,10 +13,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jobctl import Registry
+from jobctl.compat.changes import compare
 from jobctl.model import State
 from jobctl.sources import combine
 from tests.harnesses.table import TableOnSqlite
-from tests.registry.helpers import WELCOME, changes, judge_of, recorded_judge, rule, write
+from tests.registry.helpers import (
+    WELCOME,
+    changes,
+    judge_of,
+    load,
+    recorded,
+    recorded_judge,
+    rule,
+    write,
+)
 from tests.support.command import jobctl
 
 SEND = """
@@ -305,7 +318,7 @@ def test_a_change_that_is_not_breaking_leaves_old_payloads_decodable(fields, clo
         ("decimal.Decimal", "condecimal(multiple_of=5)", "1"),
         ("datetime.time", "datetime.time = Field(gt=datetime.time(5))", "01:00"),
         ("datetime.timedelta", "datetime.timedelta = Field(gt=datetime.timedelta(1))", "PT1S"),
-        ("AnyUrl", "Annotated[AnyUrl, UrlConstraints(allowed_schemes=['https'])]", "ftp://a.test"),
+        ("AnyUrl", "AnyHttpUrl", "ftp://a.test"),
         ("str", "Annotated[str, PlainValidator(int)]", "x"),
         ("constr(min_length=1)", "constr(min_length=1, strip_whitespace=True)", " "),
         ("Card | Bank", "Card | Bank = Field(discriminator='kind')", {}),
@@ -406,3 +419,36 @@ def test_dropping_a_fields_alias_is_breaking(default, verdict):
     before, after = (judge_of(payload_of(each + default)) for each in (field, "y: int"))
     assert rule(after, "a", {"x": 1}).verdict == verdict
     assert changes(before, after)[0].breaking
+
+
+def test_what_an_earlier_release_wrote_for_a_celery_app_opens_whole_and_is_up_to_date():
+    shutil.copytree(Path(__file__).parent / "released", ".", dirs_exist_ok=True)
+
+    # In a process of its own, since Celery shares the tasks of other tests with every new app.
+    script = (
+        "import jobctl.testing, shop\n"
+        "jobctl.testing.check_contracts(shop.app, shop.registry, fixtures='payloads')"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+    judge = load("jobs.manifest.json")
+    for name, version, payload, verdict in [
+        ("pay", 2, {"cents": 1, "legacy": 1}, "unchecked"),  # it strips a text
+        ("pay", 2, {"cents": 0}, "undecodable"),
+        ("pay", 3, {}, "future-version"),
+        ("ship", 1, {"lines": []}, "ok"),
+        ("mail", 1, {"to": "a"}, "ok"),
+        ("relay", 1, {"to": "a", "subject": "s"}, "lossy"),
+        ("ignore", 1, {"to": "a", "subject": "s"}, "lossy"),
+    ]:
+        assert rule(judge, name, payload, version).verdict == verdict, name
+
+
+def test_declaring_extra_keywords_is_recorded_and_breaks_nothing():
+    handler = "def send(to, title='', **rest): pass"
+    before = judge_of(handler, "app")
+    assert rule(before, "app.send", {"to": "a", "trace": 1}).verdict == "lossy"
+    old = recorded(before)
+
+    new = recorded(judge_of(f"@jobctl.extra_keywords('trace')\n{handler}", "app"))
+
+    assert [each.breaking for each in compare(old, new)] == [False]

@@ -409,3 +409,13 @@ def test_a_typeddict_may_be_generic_and_name_a_type_that_is_defined_later():
     assert rule(judge, "a", {"b": {"n": 1}}) is OK
     assert rule(judge, "a", {"b": {}}).verdict == "undecodable"
     assert rule(judge, "a", {"c": 1}).verdict == "undecodable"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are deferred from 3.14 on")
+@pytest.mark.parametrize(
+    "head", ["class A(BaseModel)", "class A(TypedDict)", "@dataclasses.dataclass\nclass A"]
+)
+def test_a_deferred_annotation_may_name_a_later_type(head):
+    judge = judge_of(f'@registry.payload("a")\n{head}:\n b: B\nclass B(BaseModel):\n n: int')
+    assert rule(judge, "a", {"b": {"n": 1}}) is OK
+    assert rule(judge, "a", {"b": {}}).verdict == "undecodable"

@@ -342,3 +342,25 @@ def test_a_celery_app_says_where_redbeat_keeps_its_schedules():
     options = judge_of(source, "app:app").store_options("celery")
 
     assert options == {"redbeat_redis_url": "redis://127.0.0.1:1/3", "visibility_timeout": 60}
+
+
+def test_a_hint_that_only_a_type_checker_knows_hides_nothing_else():
+    # From Python 3.14 on, a hint is not evaluated until it is read.
+    header = "" if sys.version_info >= (3, 14) else "from __future__ import annotations\n"
+    write("def send(to: str, user: User = None): pass", header=header)
+    judge = load("app")
+
+    assert "'to' is hinted string" in rule(judge, "app.send", {"to": 1, "user": 1}).note
+    assert rule(judge, "app.send", {"user": 1}).verdict == "undecodable"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("@jobctl.decodes\nclass Task: pass", "below the queue's own decorator"),
+        ("@jobctl.extra_keywords\ndef send(**rest): pass", "Name the keywords"),
+    ],
+)
+def test_a_misplaced_declaration_is_refused(source, message):
+    with pytest.raises(RegistryError, match=message):
+        judge_of(source, "app")
