@@ -1,6 +1,7 @@
 """What every guard decides about a job, when it is enqueued and when it is delivered."""
 
 import logging
+from contextlib import suppress
 from datetime import date, time
 from decimal import Decimal
 from functools import lru_cache
@@ -73,6 +74,7 @@ class Gate:
                 raise UsageError(
                     f"A guard takes a jobctl.Registry or None, not a {type(registry).__name__}."
                 )
+        self.has_registry = bool(self._registries)
         self._decision = lru_cache(4096)(self._make_decision)
 
     def contract(self, name: str) -> Contract | None:
@@ -99,6 +101,13 @@ class Gate:
         """Call when a worker starts, so that an upcaster that leads nowhere stops it there."""
         for registry in self._registries:
             registry.contracts()
+
+    def build_validators(self) -> None:
+        """Call before forking, or a process that lives for one job builds them for itself."""
+        for registry in self._registries:
+            for contract in registry.contracts():
+                with suppress(Exception):  # it is met again, by the first job of that name
+                    _ = contract.model.schema, contract.model.validator
 
     def stamp(
         self, name: str, call: Call, signature: Signature | None, header: object = None
@@ -157,6 +166,6 @@ class Gate:
             contract,
             version,
             Handler("", lambda: signature),
-            has_registry=bool(self._registries),
+            has_registry=self.has_registry,
             kept_types=self._kept_types,
         )

@@ -11,6 +11,7 @@ from jobctl.errors import UsageError
 OLDEST = (1, 16)
 OLDEST_FOR_GUARD = (2, 3)
 OLDEST_WITH_CRON = (2, 4)
+OLDEST_FOR_SPAWNED_GUARD = (3, 0)  # before it, the work horse is always RQ's own Worker
 
 
 def require_supported(version: str) -> None:

@@ -11,6 +11,7 @@ from rq.job import Job
 from rq.timeouts import BaseTimeoutException
 
 from jobctl.formats.payload import VERSION_HEADER
+from jobctl.guards.binding import did_not_bind
 from jobctl.guards.gate import CORRUPT, Gate, Refusal, log
 from jobctl.guards.ledger import Ledger
 from jobctl.model import Verdict
@@ -94,6 +95,9 @@ class Delivery:
         except Exception as error:
             if missing and repr(error) == repr(missing):
                 self._refuse_unroutable(error)
+            # Behind a decorator or a job class, only the call shows whether the arguments bind.
+            if did_not_bind(handler, error) and (misfit := self._gate.misfit(admitted, signature)):
+                self._refuse(misfit, error)
             raise
         finally:
             self._keep(stamp)

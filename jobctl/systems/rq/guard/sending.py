@@ -74,7 +74,8 @@ class Queue(rq.Queue):
             self._stamp(job, None)
 
     def _stamp(self, job: Job, handler: object) -> None:
-        if stamp_of(job) is not None and stamp_of(job) == _stamp_of_running_job():
+        given = stamp_of(job)
+        if self._gate.has_registry and given is not None and given == _stamp_of_running_job():
             # A handler or callback passes its own meta on, and that version is not this job's.
             job.meta = {key: value for key, value in job.meta.items() if key != VERSION_HEADER}
         if self._gate.contract(name := str(job.func_name)):

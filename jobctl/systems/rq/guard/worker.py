@@ -9,7 +9,7 @@ from rq.exceptions import DeserializationError
 from rq.job import Job, JobStatus
 from rq.results import Result
 from rq.utils import now, utcformat
-from rq.worker import BaseWorker
+from rq.worker import BaseWorker, SpawnWorker
 
 from jobctl.guards.counters import flush_all
 from jobctl.guards.gate import log, require_hooks
@@ -35,6 +35,9 @@ class Guard(BaseWorker):
         self._jobctl_gate.check_registries()
 
     def work(self, *args: Any, **kwargs: Any) -> bool:
+        if isinstance(self, SpawnWorker):
+            releases.require_installed(releases.OLDEST_FOR_SPAWNED_GUARD, "A guarded SpawnWorker")
+        self._jobctl_gate.build_validators()
         ledger_for(self.connection).announce()
         # A job that is put off comes back only through a scheduler.
         return super().work(*args, **{**kwargs, "with_scheduler": True})
@@ -57,8 +60,9 @@ class Guard(BaseWorker):
                 flush_all()
 
     def prepare_job_execution(self, job: Job, *args: Any, **kwargs: Any) -> None:
-        delivery = current.get()
-        assert delivery
+        if not (delivery := current.get()):  # a subclass has replaced `perform_job`
+            super().prepare_job_execution(job, *args, **kwargs)
+            return
         try:
             super().prepare_job_execution(job, *args, **kwargs)
             delivery.count()
