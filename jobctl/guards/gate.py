@@ -23,7 +23,7 @@ from jobctl.registry.signatures import Signature
 
 log = logging.getLogger("jobctl.guards")
 
-# Celery and RQ deliver these as they are. Dramatiq and Procrastinate have only their JSON forms.
+# Some queues deliver these as they are. The others have only their JSON forms.
 RICH_TYPES = (date, time, Decimal, UUID, bytes)
 PATIENCE = 3600.0  # seconds for which a job is put off before it is quarantined
 _SHORTEST_DELAY, _LONGEST_DELAY = 1.0, 60.0

@@ -6,7 +6,7 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from inspect import Parameter
 from typing import Any
 
@@ -68,6 +68,8 @@ class Signature:
         self.reads_version = VERSION_KEY in self.keywords or (self.decodes and self.more_keywords)
         self.is_certain = self.intermediary is None
         self._binds = lru_cache(256)(self._bind)
+        # One object for each, since decisions are kept by signature.
+        self._behind = cache(lambda intermediary: replace(self, intermediary=intermediary))
         self._notes = lru_cache(256)(self._note)
 
     @classmethod
@@ -102,12 +104,12 @@ class Signature:
     def behind(self, intermediary: str, *hooks: object) -> "Signature":
         """This signature, where `hooks` get the arguments first. They may be declared harmless."""
         if self.is_certain and any(map(declarations.may_change_arguments, hooks)):
-            return replace(self, intermediary=intermediary)
+            return self._behind(intermediary)
         return self
 
     def certain(self) -> "Signature":
         """This signature, for a call that is known to have reached the function itself."""
-        return replace(self, intermediary=None)
+        return self._behind(None)
 
     def expects(self, key: str) -> bool:
         """Whether `**kwargs` is declared to take this keyword."""
