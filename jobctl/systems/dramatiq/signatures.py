@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import dramatiq.asyncio
 from dramatiq import Actor, GenericActor, Middleware
 
 from jobctl.registry.signatures import Signature, overrides
@@ -16,7 +15,7 @@ def handler_of(actor: Any) -> Any:
     if isinstance(function, GenericActor):
         return function.perform
     # Dramatiq's own wrapper of an async actor passes its arguments on.
-    if getattr(function, "__globals__", None) is vars(dramatiq.asyncio):
+    if getattr(function, "__globals__", {}).get("__name__") == "dramatiq.asyncio":
         return function.__wrapped__
     return function
 
