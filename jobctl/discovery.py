@@ -1,22 +1,28 @@
-"""The store and the registry that a Django project's settings give, where the user gave none."""
+"""The store and the registry that an application's own settings give, where the user gave none."""
 
 import os
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
-from jobctl.backends.address import parse_address, place_of
+from jobctl.backends.address import Address, parse_address, place_of
+from jobctl.backends.store import BlindSpot, Store
 from jobctl.errors import UsageError
 from jobctl.model import Home
 from jobctl.registry.importing import DJANGO_SETTINGS, make_importable
-from jobctl.registry.project import Installation, is_set_up
+from jobctl.registry.project import Installation, is_set_up, within
 from jobctl.settings import Settings
-from jobctl.systems import apps
+
+_OTHER_STORE = BlindSpot(
+    "schedules",
+    "The schedules in the application's database were not read: its broker is not this store.",
+    "Use the settings of this store's workers, or check them and add --ignore schedules.",
+)
 
 
 @dataclass(frozen=True)
 class Discovered:
-    """The project's queues that the settings leave to choose from. Only a need makes a choice."""
+    """A Django project's queues that the settings leave to choose from."""
 
     installations: Sequence[Installation] = ()
 
@@ -24,47 +30,90 @@ class Discovered:
     def homes(self) -> list[Home]:
         return [each.home for each in self.installations]
 
-    def home(self) -> Home | None:
-        if len({(each.system, each.url, each.namespace) for each in self.homes}) > 1:
-            raise self._choose()
-        return next(iter(self.homes), None)
-
     def registries(self) -> list[object]:
-        if len({each.system for each in self.homes}) > 1:
-            raise self._choose()
+        if len({home.system for home in self.homes}) > 1:
+            raise _choose(self.homes)
         found = {id(one): one for each in self.installations for one in each.registries}
         return list(found.values())
 
-    def _choose(self) -> UsageError:
-        labels: dict[str, list[str]] = {}
-        for each in self.installations:
-            home, words = each.home, ["--system", each.home.system]
-            siblings = [other for other in self.homes if other.system == home.system]
-            if len({other.url for other in siblings}) > 1 and home.url:
-                words += ["--url", parse_address(home.url).public]
-            if len({other.namespace for other in siblings}) > 1:
-                words += ["--namespace", home.namespace or ""]
-            labels.setdefault(shlex.join(words), []).extend([each.label] * (len(words) > 2))
-        choices = "".join(
-            f"\n  {flags}{f'  # {label}' if (label := ', '.join(some)) else ''}"
-            for flags, some in labels.items()
-        )
-        return UsageError(f"This Django project has several queues. Add one of:{choices}")
+    def guards_with(self, specs: Collection[str]) -> bool:
+        """Whether `specs` are just what the project's own guard is given."""
+        named = {one for each in self.installations for one in each.registries if type(one) is str}
+        return named == set(specs) and len({home.system for home in self.homes}) == 1
 
 
 def discover(settings: Settings) -> Discovered:
     """A command that names its store sets Django up only for a registry that it names too."""
     if not (is_set_up() or (os.environ.get(DJANGO_SETTINGS) and not settings.url)):
         return Discovered()
+    from jobctl.systems import apps
+
     make_importable(settings.registry_folder)
-    found = [each for each in apps.discover() if settings.system in (None, each.home.system)]
+    found = apps.discover()
+    homes = narrowed([each.home for each in found], settings)
+    return Discovered([each for each in found if each.home in homes])
+
+
+def narrowed(homes: Sequence[Home], settings: Settings) -> list[Home]:
+    """Those that the settings point to. A URL or namespace that fits none rules none out."""
+    homes = [home for home in homes if settings.system in (None, home.system)]
     if settings.url:
-        place = _place(settings.url)
-        found = [each for each in found if _place(each.home.url) == place] or found
+        homes = [home for home in homes if is_at(home, parse_address(settings.url))] or homes
     if settings.namespace is not None:
-        found = [each for each in found if each.home.namespace == settings.namespace] or found
-    return Discovered(found)
+        homes = [home for home in homes if home.namespace == settings.namespace] or homes
+    return homes
 
 
-def _place(url: str | None) -> str | None:
-    return url and place_of(parse_address(url).public)
+def store_url(given: str | None, homes: Sequence[Home]) -> str:
+    if given:
+        # A URL that jobctl has printed lacks the password that the application has for it.
+        return next((home.url for home in homes if home.url and _public(home) == given), given)
+    if not homes:
+        raise UsageError(
+            "No store is named. Give --url, set JOBCTL_URL, or put url in a jobctl.toml. "
+            "To try jobctl with no server, run: jobctl demo"
+        )
+    if len({(home.system, _public(home), home.namespace) for home in homes}) > 1:
+        raise _choose(homes)
+    if not homes[0].url:
+        raise UsageError(homes[0].obstacle)
+    return homes[0].url
+
+
+def is_at(home: Home, address: Address) -> bool:
+    return place_of(_public(home)) == place_of(address.public)
+
+
+def attach_home(store: Store, address: Address, homes: Sequence[Home], timeout: float) -> None:
+    """An application's own database is evidence only about the store that it uses."""
+    homes = [home for home in homes if home.system == store.traits.system]
+    for home in homes:
+        if is_at(home, address) and home.namespace in (None, store.traits.namespace):
+            store.home = replace(
+                home,
+                schedules=home.schedules and within(timeout, home.schedules),
+                dropped=home.dropped and within(timeout, home.dropped),
+            )
+            return
+    store.unseen_at_home = [_OTHER_STORE] if any(home.schedules for home in homes) else []
+
+
+def _public(home: Home) -> str:
+    try:
+        return parse_address(home.url or "").public
+    except UsageError:
+        return ""
+
+
+def _choose(homes: Sequence[Home]) -> UsageError:
+    choices: dict[str, list[str]] = {}
+    for home in homes:
+        words = ["--system", home.system]
+        siblings = [other for other in homes if other.system == home.system]
+        if len(set(map(_public, siblings))) > 1:
+            words += ["--url", _public(home) or "URL"]
+        if len({other.namespace for other in siblings}) > 1:
+            words += ["--namespace", home.namespace or ""]
+        choices.setdefault(shlex.join(words), []).extend([home.label] if words[2:] else [])
+    lines = (f"{flags}  # {', '.join(of)}" if any(of) else flags for flags, of in choices.items())
+    return UsageError("\n  ".join(["The application has several queues. Add one of:", *lines]))

@@ -159,6 +159,15 @@ class Schedule:
     # The store shows only that the name has recurred. Whether it still will is decided in code.
     inferred: bool = False
 
+    def is_copied_by(self, stored: "Schedule") -> bool:
+        """Whether `stored` is this definition, and will make the same job."""
+        if (self.id, self.wire_name, self.version) != (stored.id, stored.wire_name, stored.version):
+            return False
+        own, copy = self.body, stored.body
+        if isinstance(own, Call) and isinstance(copy, Call):
+            return (list(own.args), own.kwargs) == (list(copy.args), copy.kwargs)
+        return own == copy
+
 
 @dataclass(slots=True)
 class Count:
@@ -205,6 +214,7 @@ class Home:
     namespace: str | None = None
     # Where there is no URL: why, and what to do.
     obstacle: str | None = None
+    label: str = ""  # tells it from the application's other stores of this system
     # What it keeps in a database of its own, which is evidence only about this store.
     # Each raises JobctlError where that database cannot be read.
     schedules: Callable[[], list[Schedule]] | None = None

@@ -23,13 +23,19 @@ _EXEC = "exec:"
 _IMPORT_PATH = re.compile(r"[\w-]+(\.[\w-]+)*(:\w+(\.\w+)*)?")
 
 
-def load_judge(specs: Sequence[str], *, folder: Path, timeout: float) -> Judge:
-    """`folder` is made importable, and is where files are looked for and a decoder is run."""
-    specs = list(dict.fromkeys(spec.strip() for spec in specs))
+def load_judge(sources: Sequence[object], *, folder: Path, timeout: float) -> Judge:
+    """`sources` are as --registry names them, or already imported.
+
+    `folder` is made importable, and is where files are looked for and a decoder is run.
+    """
+    imported = [each for each in sources if not isinstance(each, str)]
+    specs = list(dict.fromkeys(each.strip() for each in sources if isinstance(each, str)))
     commands = [spec.removeprefix(_EXEC) for spec in specs if spec.startswith(_EXEC)]
     if len(commands) > 1:
         raise RegistryError("Only one exec: decoder can be used at a time. Leave the others out.")
-    judge = combine([_load(spec, folder) for spec in specs if not spec.startswith(_EXEC)])
+    judge = combine(
+        imported + [_load(spec, folder) for spec in specs if not spec.startswith(_EXEC)]
+    )
     if commands:
         judge.decoder = Decoder(commands[0], folder, timeout)
     return judge

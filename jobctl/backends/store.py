@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from jobctl.backends.counting import tally
 from jobctl.batches import batched
-from jobctl.model import Count, Entry, Job, Schedule, Selection, Skip, State, Traffic
+from jobctl.model import Count, Entry, Home, Job, Schedule, Selection, Skip, State, Traffic
 
 BATCH = 1000
 
@@ -59,7 +59,7 @@ class BlindSpot(NamedTuple):
     other      anything else that an answer about a drain should name
     """
 
-    hides: Literal["running", "recent", "lag", "parked", "unrouted", "causes", "other"]
+    hides: Literal["running", "schedules", "recent", "lag", "parked", "unrouted", "causes", "other"]
     what: str
     remedy: str = ""
 
@@ -107,6 +107,10 @@ class Store(Protocol):
     """
 
     traits: Traits
+    # Set once it is open: the application's own record of this store, if it keeps its jobs here.
+    home: Home | None = None
+    # Set once it is open: what the application holds that may or may not be about this store.
+    unseen_at_home: Sequence[BlindSpot] = ()
 
     def now(self) -> datetime:
         """The store's clock."""

@@ -7,6 +7,7 @@ from jobctl.backends.store import Finding
 from jobctl.cli import output
 from jobctl.cli.session import Session
 from jobctl.errors import JobctlError, RegistryError, UsageError
+from jobctl.operations.select import blind_spots
 from jobctl.redaction import redact
 
 _STYLES = {"ok": "", "note": "yellow", "problem": "red"}
@@ -55,7 +56,8 @@ def _registry(session: Session) -> Iterator[Finding]:
         yield Finding("registry", "problem", " ".join(str(error).split()))
         return
     if judge:
-        yield Finding("registry", "ok", f"Loaded {', '.join(session.settings.registry)}.")
+        loaded = ", ".join(session.settings.registry) or "the Django project's tasks"
+        yield Finding("registry", "ok", f"Loaded {loaded}.")
         yield from (Finding("registry", "note", caveat) for caveat in judge.caveats)
     else:
         fix = "Give --registry, or set registry in jobctl.toml."
@@ -76,5 +78,5 @@ def _store(session: Session) -> Iterator[Finding]:
     yield Finding("connection", "ok", source["url"])
     yield Finding("system", "ok", f"{source['system']}, in the namespace '{source['namespace']}'.")
     yield from store.examine()
-    for spot in store.blind_spots():
+    for spot in blind_spots(store):
         yield Finding("blind spot", "note", spot.what, spot.remedy)

@@ -13,8 +13,9 @@ from jobctl.backends.address import Address, parse_address
 from jobctl.backends.store import Options, Store
 from jobctl.cli import output
 from jobctl.cli.options import SETTINGS_WITH_A_VALUE
+from jobctl.discovery import Discovered, attach_home, discover, is_at, narrowed, store_url
 from jobctl.errors import UsageError
-from jobctl.model import Selection
+from jobctl.model import Home, Selection
 from jobctl.settings import Settings, load_settings
 from jobctl.systems import open_store
 
@@ -52,24 +53,38 @@ class Session(ExitStack):
         return load_settings({key[2:].replace("-", "_"): each for key, each in self._given.items()})
 
     @cached_property
+    def project(self) -> Discovered:
+        return discover(self.settings)
+
+    @cached_property
+    def homes(self) -> list[Home]:
+        """Where the application keeps its jobs: by the registry's apps, or else by Django's."""
+        apps = self.judge.apps if self.settings.registry and self.judge else ()
+        return narrowed([app.home for app in apps if app.home], self.settings) or self.project.homes
+
+    @cached_property
     def address(self) -> Address:
         settings = self.settings
-        if not settings.url:
-            raise UsageError(
-                "No store is named. Give --url, set JOBCTL_URL, or put url in a jobctl.toml. "
-                "To try jobctl with no server, run: jobctl demo"
-            )
-        return parse_address(settings.url, folder=settings.url_folder, password=settings.password)
+        url = store_url(settings.url, self.homes)
+        return parse_address(url, folder=settings.url_folder, password=settings.password)
 
     @cached_property
     def judge(self) -> "Judge | None":
-        specs = self.settings.registry
-        return self.load_judge(specs, self.settings.registry_folder) if specs else None
+        specs, folder = self.settings.registry, self.settings.registry_folder
+        if not specs:
+            # --registry "" asks for none.
+            found = [] if self._given["--registry"] else self.project.registries()
+            return self.load_judge(found, folder) if found else None
+        judge = self.load_judge(specs, folder)
+        # JOBCTL_REGISTRY may be set for a guard, which leaves the handlers to the project.
+        if not (judge.apps or self._given["--registry"]) and self.project.guards_with(specs):
+            return self.load_judge(self.project.registries(), folder)
+        return judge
 
-    def load_judge(self, specs: Iterable[str], folder: Path) -> "Judge":
+    def load_judge(self, sources: Iterable[object], folder: Path) -> "Judge":
         from jobctl.sources import load_judge
 
-        judge = load_judge(list(specs), folder=folder, timeout=self.settings.timeout)
+        judge = load_judge(list(sources), folder=folder, timeout=self.settings.timeout)
         return self.enter_context(closing(judge))
 
     def required_judge(self, otherwise: str = "") -> "Judge":
@@ -88,15 +103,22 @@ class Session(ExitStack):
             from_app = judge.store_options(system) if judge else {}
             return Options({**from_app, **settings.tables[system]}, self.ask_workers)
 
-        return self.enter_context(
+        homes = [home for home in self.homes if is_at(home, address)]
+        system, namespace = settings.system, settings.namespace
+        if len({(home.system, home.namespace) for home in homes}) == 1:
+            system = homes[0].system
+            namespace = homes[0].namespace if namespace is None else namespace
+        store = self.enter_context(
             open_store(
                 address,
-                system=settings.system,
-                namespace=settings.namespace,
+                system=system,
+                namespace=namespace,
                 timeout=settings.timeout,
                 options_for=options_for,
             )
         )
+        attach_home(store, address, self.homes, settings.timeout)
+        return store
 
     @property
     def source(self) -> dict[str, str]:
@@ -119,9 +141,13 @@ class Session(ExitStack):
         output.say(f"{source['system']}{place} at {source['url']}", "dim", wrap=False)
 
     def print_caveats(self) -> None:
-        if self.judge and self.judge.caveats:
+        unseen = self.store.unseen_at_home if "store" in vars(self) else ()
+        if caveats := [
+            *(self.judge.caveats if self.judge else ()),
+            *(each.what for each in unseen),
+        ]:
             output.say()
-            for caveat in self.judge.caveats:
+            for caveat in caveats:
                 output.say(caveat, "dim")
 
     def print_next(

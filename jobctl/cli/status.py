@@ -33,11 +33,12 @@ def status(
         return _watch(session, selection, duration(interval, "--interval").total_seconds())
     store = session.store
     counts = select_counts(store, selection)
-    schedules = select_schedules(store, session.judge, selection)
+    unseen: list[str] = []
+    schedules = select_schedules(store, session.judge, selection, unseen)
     traffic = [
         each for each in store.traffic() if selection.admits_payload(each.wire_name, each.version)
     ]
-    unseen = [str(spot) for spot in hidden(store, "running", "recent", "lag", "parked")]
+    unseen += map(str, hidden(store, "running", "recent", "lag", "parked", "schedules"))
     if session.wants_json:
         session.print_json(
             {

@@ -10,7 +10,7 @@ from jobctl.backends.store import Store
 from jobctl.errors import StoreDown
 from jobctl.model import IN_FLIGHT, PARKED, UNFINISHED, Count, Schedule, Selection, State
 from jobctl.operations.lookalikes import meant_instead
-from jobctl.operations.select import select_schedules
+from jobctl.operations.select import blind_spots, select_schedules
 from jobctl.registry.judge import Judge
 from jobctl.values import counted, duration, known_keys, spoken
 
@@ -197,9 +197,12 @@ def _weigh_time(drain: Drain, question: Question) -> None:
 
 def _weigh_blind_spots(drain: Drain, store: Store, question: Question) -> None:
     drain.cannot_see.append("Code that still enqueues this name, but has not done so lately.")
-    for spot in store.blind_spots():
+    for spot in blind_spots(store):
         text = str(spot)
-        if spot.hides in ("running", "recent", "lag") and spot.hides not in question.ignore:
+        if (
+            spot.hides in ("running", SCHEDULES, "recent", "lag")
+            and spot.hides not in question.ignore
+        ):
             drain.doubts.append(text)
         elif spot.hides in ("other", "parked"):
             drain.cannot_see.append(text)

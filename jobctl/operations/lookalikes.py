@@ -18,7 +18,8 @@ _ALIKE = 0.8
 def meant_instead(store: Store, judge: Judge | None, name: str) -> list[str]:
     """The look-alikes of a name that has left no trace in the store."""
     everything = Selection(states=frozenset(State))
-    traces = (store.counts(everything), select_schedules(store, judge, everything), store.traffic())
+    schedules = select_schedules(store, judge, everything, unread=[])
+    traces = (store.counts(everything), schedules, store.traffic())
     known = {each.wire_name for trace in traces for each in trace}
     return [
         other

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from jobctl.backends.counting import tally
 from jobctl.backends.store import BATCH, BlindSpot, Store
 from jobctl.batches import batched
+from jobctl.errors import JobctlError
 from jobctl.model import Count, Entry, Job, Schedule, Selection, State
 from jobctl.operations.causes import explain
 from jobctl.registry.judge import Judge
@@ -50,13 +51,25 @@ def select_entries(store: Store, selection: Selection) -> Iterator[list[Entry]]:
             yield [entry for entry in batch if entry[3] is not finished]
 
 
-def select_schedules(store: Store, judge: Judge | None, selection: Selection) -> list[Schedule]:
-    """The store's schedules and the code's. The code settles those that the store only hints at."""
+def select_schedules(
+    store: Store, judge: Judge | None, selection: Selection, unread: list[str] | None = None
+) -> list[Schedule]:
+    """The store's schedules, the application's database's and the code's.
+
+    The code settles those that the store only hints at. A database that cannot be read is an
+    error, unless the caller takes the reason in `unread`.
+    """
     schedules = store.schedules()
+    try:
+        schedules += store.home.schedules() if store.home and store.home.schedules else []
+    except JobctlError as error:
+        if unread is None:
+            raise
+        unread.append(str(error))
     if judge and (defined := judge.schedules()) is not None:
         schedules = [each for each in schedules if not each.inferred]
-        stored = {(each.id, each.wire_name) for each in schedules}
-        schedules += [each for each in defined if (each.id, each.wire_name) not in stored]
+        # A stored copy that differs goes on firing until its scheduler restarts, so both count.
+        schedules += [each for each in defined if not any(map(each.is_copied_by, schedules))]
     return [
         each
         for each in schedules
@@ -65,8 +78,12 @@ def select_schedules(store: Store, judge: Judge | None, selection: Selection) ->
     ]
 
 
+def blind_spots(store: Store) -> list[BlindSpot]:
+    return [*store.blind_spots(), *store.unseen_at_home]
+
+
 def hidden(store: Store, *kinds: str) -> list[BlindSpot]:
-    return [spot for spot in store.blind_spots() if spot.hides in kinds]
+    return [spot for spot in blind_spots(store) if spot.hides in kinds]
 
 
 def _needs_whole_jobs(selection: Selection) -> bool:

@@ -2,16 +2,20 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from threading import Thread
+from typing import Any, TypeVar
 
 from jobctl.errors import JobctlError
 from jobctl.model import Home
 from jobctl.redaction import redact, remember
 from jobctl.registry.importing import stdout_to_stderr
+
+Rows = TypeVar("Rows")
 
 
 @dataclass(frozen=True)
@@ -21,8 +25,6 @@ class Installation:
     home: Home
     # What --registry would name: import paths, or the objects themselves. No task is loaded yet.
     registries: Sequence[object]
-    # Tells it from the same system's others.
-    label: str = ""
 
 
 def is_set_up() -> bool:
@@ -35,7 +37,10 @@ def is_installed(app: str) -> bool:
 
 @contextmanager
 def reading(label: str, what: str) -> Iterator[Any]:
-    """The rows of the model `app.Model`. Any failure is an error that names `what` they are."""
+    """The rows of the model `app.Model`, for a read that runs `within` a time limit.
+
+    Any failure is an error that names `what` they are.
+    """
     from django.apps import apps
     from django.db import connections
 
@@ -48,14 +53,35 @@ def reading(label: str, what: str) -> Iterator[Any]:
     if database.vendor == "sqlite" and not (name.startswith("file:") or os.path.isfile(name)):
         raise JobctlError(f"{what} cannot be read: {name} does not exist. {advice}")
     try:
-        with stdout_to_stderr():
-            yield rows
+        yield rows
     except Exception as error:
         raise JobctlError(f"{what} cannot be read: {_reason(error)}. {advice}") from error
     finally:
-        # The next read, in a long wait, must not depend on this connection's survival.
-        if not database.in_atomic_block:
-            database.close()
+        database.close()
+
+
+def within(seconds: float, read: Callable[..., Rows]) -> Callable[..., Rows]:
+    """Django has no time limit on a query, so a read gets a thread that can be left behind."""
+
+    def bounded(*arguments: Any) -> Rows:
+        outcome: Future[Rows] = Future()
+
+        def attempt() -> None:
+            try:
+                outcome.set_result(read(*arguments))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        with stdout_to_stderr():
+            Thread(target=attempt, daemon=True).start()
+            if not wait([outcome], seconds).done:
+                raise JobctlError(
+                    f"Django's database did not answer within {seconds:g}s. Check it, or give a "
+                    "longer --timeout."
+                )
+        return outcome.result()
+
+    return bounded
 
 
 def _reason(error: Exception) -> str:

@@ -21,7 +21,7 @@ def discover() -> list[Installation]:
     if apps := _apps():
         from jobctl.systems.celery.home import home_of
 
-        return [Installation(home_of(app), [app], f"the app {app.main}") for app in apps]
+        return [Installation(home_of(app), [app]) for app in apps]
     if hasattr(settings, "CELERY_BROKER_URL") or is_installed("django_celery_beat"):
         return [Installation(Home("celery", None, obstacle=_NOT_FOUND), [])]
     return []

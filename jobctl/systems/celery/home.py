@@ -22,6 +22,7 @@ def home_of(app: Any) -> Home:
         "celery",
         partial(_broker_url, app),
         namespace=(app.conf.broker_transport_options or {}).get("global_keyprefix") or "",
+        label=str(app.main or ""),
         schedules=partial(read_periodic_tasks, app) if has_beat else None,
         dropped=read_dropped if has_results else None,
     )

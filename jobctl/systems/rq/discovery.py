@@ -31,14 +31,12 @@ def discover() -> list[Installation]:
     def url(queue: str) -> str:
         return redis_client_url(get_connection(queue))
 
-    guards = getattr(settings, "JOBCTL_REGISTRY", None) or os.environ.get("JOBCTL_REGISTRY", "")
-    registries = [Project(), *registry_specs(guards)[0]]
-    return [
-        Installation(
-            locate("rq", partial(url, queue), namespace="rq"), registries, f"queue {queue}"
-        )
-        for queue in queues
-    ]
+    # As the guard reads it.
+    guards = os.environ.get("JOBCTL_REGISTRY") or getattr(settings, "JOBCTL_REGISTRY", None) or ""
+    specs, decoder = registry_specs(guards if isinstance(guards, str) else ",".join(guards))
+    registries = [Project(), *filter(None, [*specs, decoder])]
+    homes = (locate("rq", partial(url, name), namespace="rq", label=name) for name in queues)
+    return [Installation(home, registries) for home in homes]
 
 
 class Project(App):
