@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails, PydanticSerializationError, ValidationEr
 from jobctl.formats.payload import VERSION_KEY
 from jobctl.registry import schemas
 from jobctl.registry.failures import Undecodable, label, listed
-from jobctl.registry.loss import loss_finder
+from jobctl.registry.loss import LossFinder
 from jobctl.registry.schemas import Schema
 from jobctl.registry.typeddicts import allow_typeddicts
 
@@ -56,8 +56,8 @@ class Model:
     @cached_property
     def find_loss(self) -> Callable[[Any, str], str | None] | None:
         """Given a valid payload and its path, says what is lost. None where nothing can be."""
-        find = loss_finder(self.schema, self.retired | {VERSION_KEY})
-        return find and (lambda payload, path: find(payload, path, partial(self._reads, payload)))
+        finder = LossFinder(self.schema, self.retired | {VERSION_KEY}, self._reads)
+        return finder.find if finder.can_lose else None
 
     def _reads(self, payload: Any, holder: object, key: object) -> bool:
         """Whether a validator reads a key that is no field: without it, the result is another."""
