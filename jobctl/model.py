@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple, TypeAlias
 
 
@@ -107,6 +107,10 @@ class Skip(StrEnum):
     PRESENT = "already-present"
 
 
+# One job, whole, in the system's own terms and as plain JSON values. It is stored in archives.
+Record: TypeAlias = dict[str, Any]
+
+
 @dataclass(slots=True)
 class Job:
     """One stored job. Times carry an offset; None means unknown."""
@@ -118,6 +122,13 @@ class Job:
     state: State
     native_state: str
     body: Body = None
+    size: int = 0  # about how many bytes it takes in memory, by which batches are bounded
+    # For a name inside another job (a chain step, a callback): the state of that job.
+    host_state: State | None = None
+    # Known on sight to be unmovable. MISSING marks an index entry whose job is gone.
+    obstacle: Skip | None = None
+
+    # The rest, and any obstacle but MISSING, are details: a read gives them when it is asked to.
     attempts: int | None = None
     reason: str | None = None
     error: str | None = None  # the whole message, values included, but no stack trace
@@ -126,23 +137,42 @@ class Job:
     failed_at: datetime | None = None
     expires_at: datetime | None = None
     stalled: bool = False
-    # The store's note to itself of this parking, and whatever else it needs to move the job
-    # without `body`. A move is refused once it no longer matches. It holds no payload value.
+    # It differs for each parking, and a change is refused once it no longer matches.
     token: str = ""
-    # Known on sight to be unmovable. MISSING marks an index entry whose job is gone.
-    obstacle: Skip | None = None
+    # Whatever else the adapter needs to change the job without `body`, such as where it is.
+    native: Any = None
     # Parked jobs that share a bundle can only be requeued together.
     bundle: str | None = None
-    # For a name inside another job (a chain step, a callback): the state of that job.
-    host_state: State | None = None
+
     # Filled by operations, not by adapters: `error` with its values masked, and the id of that.
     masked_error: str | None = None
     cause: str | None = None
+    record: Record | None = None  # of a job that is in an archive, and not in the store
 
     def entry(self) -> Entry:
         # A step inside a parked job runs no sooner than its host, so it is judged as parked.
-        state = self.host_state if self.host_state in PARKED else self.state
-        return (self.id, self.wire_name, self.version, state or self.state, self.body)
+        host = self.host_state
+        state = host if host and host in PARKED else self.state
+        return (self.id, self.wire_name, self.version, state, self.body)
+
+
+class Destination(Enum):
+    QUEUE = auto()  # ready to run, as the system's own retry leaves it
+    NOWHERE = auto()
+    AS_RECORDED = auto()  # back in the store, as its `record` has it
+
+
+@dataclass(frozen=True, slots=True)
+class Edit:
+    """What to change about each of some jobs."""
+
+    to: Destination
+    reset_attempts: bool = False
+
+
+REQUEUE = Edit(Destination.QUEUE)
+DISCARD = Edit(Destination.NOWHERE)
+RESTORE = Edit(Destination.AS_RECORDED)
 
 
 @dataclass(frozen=True, slots=True)

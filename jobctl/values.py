@@ -57,7 +57,7 @@ def typed_span(text: str, name: str) -> timedelta | None:
 def per_second(value: str, name: str) -> float:
     """Jobs a second, from `50/s`, `600/m`, `10/5s` or `50`."""
     found = re.fullmatch(rf"({_NUMBER})(?: */ *({_NUMBER})? *([A-Za-z]+))?", value.strip())
-    span = found and typed_span(f"{found[2] or 1}{found[3] or 's'}", name)
+    span = found and typed_span(f"{found[2] or 1}{found[3] or 's'}".lower(), name)
     if not (found and span and float(found[1])):
         raise UsageError(f"{name}: '{value}' is not a rate. Write it like 50/s or 600/m.")
     return float(found[1]) / span.total_seconds()

@@ -1,13 +1,22 @@
 """Counts made from jobs, and from other counts."""
 
+from collections import Counter
 from collections.abc import Iterable
 from datetime import datetime
+from operator import attrgetter
 
 from jobctl.model import Count, Job, Skip, State
 
+_kind = attrgetter("wire_name", "version", "state", "obstacle")
 
-def tally(jobs: Iterable[Job]) -> list[Count]:
-    """Timed counts of jobs that have been read."""
+
+def tally(jobs: Iterable[Job], *, timed: bool = True) -> list[Count]:
+    """Counts of jobs that have been read, which for `timed` ones must have their details."""
+    if not timed:
+        return merged(
+            Count(name, version, state, number, number * (obstacle is Skip.MISSING))
+            for (name, version, state, obstacle), number in Counter(map(_kind, jobs)).items()
+        )
     counts: dict[tuple[str | None, int | None, State], Count] = {}
     for job in jobs:
         key = (job.wire_name, job.version, job.state)

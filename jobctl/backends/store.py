@@ -1,4 +1,4 @@
-"""What an adapter owes the rest of jobctl.
+"""What an adapter owes the rest of jobctl: one read, `jobs`, and one write, `apply`.
 
 An adapter translates and moves jobs. Filtering, masking, verdicts, plans and the journal are not
 its business. It raises only the errors of `jobctl.errors`, and a read never writes.
@@ -9,14 +9,21 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, Protocol
 
+from jobctl.backends.address import Address
 from jobctl.backends.counting import tally
-from jobctl.batches import batched
-from jobctl.model import Count, Entry, Home, Job, Schedule, Selection, Skip, State, Traffic
-
-BATCH = 1000
-
-# One job, whole, in the system's own terms and as plain JSON values. It is stored in archives.
-Record = dict[str, Any]
+from jobctl.model import (
+    Count,
+    Dropped,
+    Edit,
+    Home,
+    Job,
+    Record,
+    Schedule,
+    Selection,
+    Skip,
+    State,
+    Traffic,
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,8 @@ class Traits:
     can_reset_attempts: bool = False
     # Set where `expires_at` rests on a default that the store does not confirm.
     expiry_assumed: bool = False
+    # False where nothing in the store shows that a running job's worker has gone.
+    sees_stalls: bool = True
     # Counts in a row that must be empty to prove a drain. 1 needs a snapshot, or a walk over
     # the jobs themselves that cannot miss one as it moves.
     drain_passes: int = 1
@@ -51,6 +60,7 @@ class BlindSpot(NamedTuple):
     """Something that the store does not show, and how to get to see it.
 
     running    running jobs: a drain cannot be told
+    schedules  definitions that will make more jobs: a drain cannot be told
     recent     perhaps the latest writes, on a replica: a drain cannot be told
     lag        the latest writes, on a replica that is known to lag: nothing can be vouched for
     parked     the system keeps no parked jobs: they cannot be listed
@@ -79,6 +89,13 @@ def unproven_replica(otherwise: str) -> BlindSpot:
     return BlindSpot("recent", what, f"Point --url at the primary, or {otherwise}.")
 
 
+class Traces(NamedTuple):
+    """What one look for a drain has found."""
+
+    counts: list[Count]  # timed, and of finished jobs too
+    blind_spots: Sequence[BlindSpot] = ()  # those that only this look could show
+
+
 class Finding(NamedTuple):
     """One line of `jobctl doctor`."""
 
@@ -89,21 +106,22 @@ class Finding(NamedTuple):
 
 
 class Preview(NamedTuple):
-    """What a requeue would meet."""
+    """What an edit would meet."""
 
     skips: Mapping[str, Skip]  # by job id
     notes: Sequence[str] = ()  # for the plan: a paused queue, children that will not come back
+    details: Mapping[str, str] = {}  # by job id, where a skip needs explaining
 
 
 class Store(Protocol):
     """One queue. Adapters subclass this, and replace a default where the store can do better.
 
-    A read may return more than its Selection asks for, since operations filter again, with one
-    exception: `counts` and `entries` must honour `queues`. They are never given `ids`, `causes`,
-    `since` or `until`. Jobs with no wire name are returned whichever names are asked for.
+    A read may return more than its Selection asks for, since operations filter again. Only
+    `counts` must honour `queues`, and it is never given `ids`, `causes`, `since` or `until`. Jobs
+    with no wire name are returned whichever names are asked for.
 
     The methods that take jobs get about a batch of them, with distinct ids and whole bundles, as
-    `jobs` gave them but with no `body`. Those that change them return the ids that they skipped.
+    `jobs` gave them with details, but with no `body`.
     """
 
     traits: Traits
@@ -111,26 +129,37 @@ class Store(Protocol):
     home: Home | None = None
     # Set once it is open: what the application holds that may or may not be about this store.
     unseen_at_home: Sequence[BlindSpot] = ()
+    address: Address
+
+    @property
+    def source(self) -> dict[str, str]:
+        """The store, as JSON documents, the journal and archives name it."""
+        traits = self.traits
+        return {"system": traits.system, "url": self.address.public, "namespace": traits.namespace}
 
     def now(self) -> datetime:
         """The store's clock."""
 
-    def jobs(self, selection: Selection) -> Iterator[Job]:
-        """Each job once, in bounded batches and flat memory. A corrupt job is a job too."""
+    def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
+        """Each job once, in flat memory. A corrupt job is a job too.
+
+        `Job` says which of its fields may be left out unless `details` are asked for.
+        """
 
     def counts(self, selection: Selection, *, timed: bool = False) -> list[Count]:
-        """Counts that agree with `jobs`. A drain asks for them `timed`, with FINISHED."""
-        jobs = self.jobs(selection)
-        return tally(job for job in jobs if not selection.queues or job.queue in selection.queues)
+        """Replace this only where the server can count by itself."""
+        jobs = self.jobs(selection, details=timed)
+        if selection.queues:
+            jobs = (job for job in jobs if job.queue in selection.queues)
+        return tally(jobs, timed=timed)
 
-    def entries(self, selection: Selection) -> Iterator[list[Entry]]:
-        """The same jobs as `jobs`, in batches, with only what a verdict needs.
+    def traces(self, names: frozenset[str]) -> Traces:
+        """For a drain, which may need a harder look than a count does."""
+        return Traces(self.counts(Selection(names=names, states=frozenset(State)), timed=True))
 
-        Any parked state may stand for another.
-        """
-        jobs = self.jobs(selection)
-        queues = selection.queues
-        return batched((job.entry() for job in jobs if not queues or job.queue in queues), BATCH)
+    def renew(self) -> None:
+        """Forget where jobs were found to be kept. A command that polls calls it between looks."""
+        return
 
     def schedules(self) -> list[Schedule]:
         return []
@@ -139,8 +168,16 @@ class Store(Protocol):
         """What a guard has counted."""
         return []
 
+    def dropped(self, since: datetime) -> list[Dropped] | None:
+        """The jobs that the queue threw away. None if it may have, and nothing shows them."""
+        return []
+
+    def shortage(self) -> str | None:
+        """Why a guard could not keep a job that it refused now, as a sentence."""
+        return None
+
     def blind_spots(self) -> list[BlindSpot]:
-        """Asked after the jobs were read, so that it can speak of that read."""
+        """What a read that starts now may miss. It may wait a moment for a replica to catch up."""
         return []
 
     def describe(self, job: Job) -> dict[str, Any]:
@@ -157,15 +194,19 @@ class Store(Protocol):
         """Every job that moves when this bundle does."""
         return iter(())
 
-    def preview(self, jobs: Sequence[Job]) -> Preview:
-        """Predict `requeue`'s skips beyond each job's `obstacle`, by reading only.
+    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
+        """Predict `apply`'s skips beyond each job's `obstacle`, by reading only.
 
         One plan's batches come in order, so that twins in different batches can be noticed.
         """
         return Preview({})
 
-    def requeue(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
-        """Move each job in one atomic step, if its `token` still holds, and wake the workers."""
+    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
+        """Change each job in one atomic step, and return the ids that were skipped.
+
+        A stored job is changed only if its `token` still holds. One that comes back from its
+        `record` must not be in the store.
+        """
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         """Where requeued jobs are now. An id that is left out has finished."""
@@ -174,13 +215,3 @@ class Store(Protocol):
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
         """Jobs of any state, whole. One that is gone is left out."""
-
-    def protected(self, jobs: Sequence[Job]) -> Mapping[str, str]:
-        """The parked jobs that the system's own rules forbid deleting, each with the reason."""
-        return {}
-
-    def discard(self, jobs: Sequence[Job]) -> Mapping[str, Skip]:
-        """Delete each parked job in one atomic step, if its `token` still holds."""
-
-    def restore(self, records: Mapping[str, Record]) -> Mapping[str, Skip]:
-        """Park dumped jobs again as they were, each atomically, unless the id is in the store."""

@@ -1,7 +1,6 @@
 """`jobctl export`, `discard` and `restore`."""
 
 import sys
-import time
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -9,17 +8,16 @@ from typing import Annotated
 from typer import Argument
 
 from jobctl.cli import output
-from jobctl.cli.changes import Procedure
+from jobctl.cli.changes import run_change
 from jobctl.cli.options import DryRun, Limit, Text, Yes, flag
 from jobctl.cli.session import Session
 from jobctl.errors import UsageError
 from jobctl.model import Selection
 from jobctl.operations import archive as archives
-from jobctl.operations import discard as discarding
-from jobctl.operations import restore as restoring
+from jobctl.operations.discard import Discard
 from jobctl.operations.lines import DurableLines
 from jobctl.operations.plan import parked_selection
-from jobctl.values import counted
+from jobctl.values import counted, typed_path
 
 
 def export(
@@ -40,7 +38,7 @@ def export(
     lines = path and session.enter_context(closing(DurableLines(path, new=True)))
     total = 0
     with output.progress("Exporting") as progress:
-        for count, text in archives.export(store, session.source, selection, progress):
+        for count, text in archives.export(store, selection, progress):
             if lines:
                 lines.append(text)
             else:
@@ -70,19 +68,8 @@ def discard(
     Example: jobctl discard --state dead --cause 3f2a9c1b
     """
     taken = parked_selection(selection, states_named=session.states_named)
-    procedure = Procedure(session, "discard", dry_run, yes, selection)
-    journal = procedure.begin()
-    name = f"discarded-{time.strftime('%Y%m%d-%H%M%S')}-{journal.run}.jsonl"
-    path = _new_file(archive) if archive else journal.path.with_name(name)
-    with output.progress("Planning") as progress:
-        plan = discarding.plan_discard(session.store, taken, limit, progress)
-    if plan.size and not dry_run:
-        plan.note(f"They are saved first, in {path}")
-    outcome = procedure.carry_out(
-        plan, journal, lambda change: discarding.discard(change, plan, path)
-    )
-    procedure.undo = ("restore", path)
-    return procedure.finish(plan, outcome, {"archive": str(path) if path.exists() else None})
+    change = Discard(taken, limit, _new_file(archive) if archive else None)
+    return run_change(session, change, selection, dry_run=dry_run, yes=yes)
 
 
 def restore(
@@ -99,17 +86,14 @@ def restore(
     \b
     Example: jobctl restore discarded.jsonl
     """
-    procedure = Procedure(session, "restore", dry_run, yes=True)
-    journal = procedure.begin()
-    restoration = restoring.plan_restore(Path(file).expanduser().absolute(), journal, force=force)
-    outcome = procedure.carry_out(
-        restoration.plan, journal, lambda change: restoring.restore(change, restoration)
-    )
-    return procedure.finish(restoration.plan, outcome, {})
+    from jobctl.operations.restore import Restore  # which loads pydantic
+
+    change = Restore(typed_path(file).absolute(), force)
+    return run_change(session, change, Selection(), dry_run=dry_run, yes=True)
 
 
 def _new_file(name: str) -> Path:
-    path = Path(name).expanduser().absolute()
+    path = typed_path(name).absolute()
     if path.exists():
         raise UsageError(f"{path} exists, and is never overwritten. Name a new file.")
     return path

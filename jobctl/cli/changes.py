@@ -1,11 +1,8 @@
 """What the commands that change the store share: the plan, the question and the report."""
 
-import signal
 import sys
-import threading
-from collections.abc import Callable, Mapping
 from contextlib import nullcontext, redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 import typer
 
@@ -15,101 +12,88 @@ from jobctl.cli.listing import print_groups
 from jobctl.cli.session import Session
 from jobctl.errors import UsageError
 from jobctl.model import Selection
-from jobctl.operations.change import Change, Outcome, require_writable
-from jobctl.operations.journal import DONE, Journal
+from jobctl.operations.causes import error_type
+from jobctl.operations.change import Change, Outcome, make_change
+from jobctl.operations.journal import DONE
+from jobctl.operations.listing import Group
 from jobctl.operations.plan import Plan
 from jobctl.values import counted
 
 
+def run_change(
+    session: Session, change: Change, selection: Selection, *, dry_run: bool, yes: bool
+) -> int:
+    """`selection` is as it was typed, for the commands to paste."""
+    store, asks = session.store, not (dry_run or yes)
+    if asks and not (sys.stdin and sys.stdin.isatty()):
+        raise UsageError(
+            "There is no terminal to ask on. See the plan with --dry-run, then add --yes."
+        )
+    terminal = Terminal(session, change.action, dry_run, asks, selection)
+    outcome = make_change(change, store, session.settings.journal, terminal, dry_run=dry_run)
+    terminal.report(outcome)
+    if outcome.error:
+        report_failure(outcome.error)
+    return outcome.exit_code
+
+
 @dataclass
-class Procedure:
-    """One change, from the first check to the exit code."""
+class Terminal:
+    """The Operator of a change that is run as a command."""
 
     session: Session
     action: str
     dry_run: bool
-    yes: bool
-    selection: Selection = field(default_factory=Selection)
-    undo: tuple[object, ...] = ()  # the command that takes the change back
+    asks: bool
+    selection: Selection
 
-    def begin(self) -> Journal:
-        """Refuse, before any work, a run that could not be carried out."""
-        session = self.session
-        store = session.store
-        if not self.dry_run:
-            if not self.yes and not (sys.stdin and sys.stdin.isatty()):
-                raise UsageError(
-                    "There is no terminal to ask on. See the plan with --dry-run, then add --yes."
-                )
-            require_writable(store)
-        return Journal(session.settings.journal, session.source, self.action)
+    progress = staticmethod(output.progress)
 
-    def carry_out(self, plan: Plan, journal: Journal, act: Callable[[Change], None]) -> Outcome:
-        outcome = Outcome(plan.size + plan.skipped.total(), skipped=plan.skipped.copy())
-        asks = bool(plan.size) and not (self.dry_run or self.yes)
-        if asks or not self.session.wants_json:
-            with redirect_stdout(sys.stderr) if self.session.wants_json else nullcontext():
-                self._print_plan(plan)
-        if self.dry_run:
-            outcome.changed = plan.size
-        elif asks and not self._confirmed(plan):
-            outcome.skipped["declined"] = plan.size
-        elif plan.size:
-            self._act(journal, outcome, plan.size, act)
-        return outcome
+    def tell(self, text: str) -> None:
+        output.note(text)
 
-    def finish(self, plan: Plan, outcome: Outcome, more: Mapping[str, object]) -> int:
-        """Report the outcome, and return the exit code."""
-        session = self.session
-        if session.wants_json:
-            session.print_json(
-                {
-                    "dry_run": self.dry_run,
-                    "selected": outcome.selected,
-                    DONE[self.action]: outcome.changed,
-                    "skipped": outcome.skipped,
-                    **more,
-                    "stopped": outcome.stopped,
-                    "groups": plan.taken.groups,
-                    "skips": plan.skips,
-                    "notes": plan.notes,
-                }
-            )
-            for text in filter(None, (outcome.stopped, *self._elsewhere(plan))):
-                output.note(text)
-        else:
-            self._print_outcome(plan, outcome)
-        if outcome.error:
-            return report_failure(outcome.error)
-        named = self.selection.names or self.selection.causes
-        named_in_vain = plan.mistyped or (plan.elsewhere and named)
-        return int(bool(outcome.skipped or outcome.bounced or outcome.stopped or named_in_vain))
-
-    def _confirmed(self, plan: Plan) -> bool:
+    def agrees_to(self, plan: Plan) -> bool:
+        asks, wants_json = self.asks and bool(plan.size), self.session.wants_json
+        is_watched = self.dry_run and sys.stdout.isatty() and self.action != "restore"
+        if asks or not wants_json:
+            with redirect_stdout(sys.stderr) if wants_json else nullcontext():
+                self._print_plan(plan, is_read_now=asks or is_watched)
         sys.stdout.flush()
-        return typer.confirm(f"\n{self.action.capitalize()} {counted(plan.size)}?", err=True)
+        question = f"\n{self.action.capitalize()} {counted(plan.size)}?"
+        return not asks or typer.confirm(question, err=True)
 
-    def _act(
-        self, journal: Journal, outcome: Outcome, size: int, act: Callable[[Change], None]
-    ) -> None:
-        interrupt = threading.Event()
-        sys.stdout.flush()
-        before = {
-            number: signal.signal(number, lambda *_: interrupt.set())
-            for number in (signal.SIGINT, signal.SIGTERM)
+    def report(self, outcome: Outcome) -> None:
+        plan = outcome.plan
+        if not self.session.wants_json:
+            return self._print_outcome(outcome)
+        own: dict[str, dict[str, object]] = {
+            "requeue": {"bounced": outcome.bounced, "waiting": outcome.waiting},
+            "discard": {
+                "archive": str(plan.archive) if plan.archive and plan.archive.exists() else None
+            },
         }
-        try:
-            with output.progress(self.action.capitalize(), size) as progress:
-                act(Change(self.session.store, journal, outcome, interrupt, progress, output.note))
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        self.session.print_json(
+            {
+                "dry_run": self.dry_run,
+                "selected": outcome.selected,
+                DONE[self.action]: outcome.changed,
+                "skipped": outcome.skipped,
+                **own.get(self.action, {}),
+                "stopped": outcome.stopped,
+                "groups": _for_a_log(plan),
+                "skips": plan.skips,
+                "notes": plan.notes,
+            }
+        )
+        for text in filter(None, (outcome.stopped, *self._elsewhere(plan))):
+            output.note(text)
+        return None
 
-    def _print_plan(self, plan: Plan) -> None:
+    def _print_plan(self, plan: Plan, *, is_read_now: bool) -> None:
         self.session.print_heading()
         output.say()
         output.say(f"Plan: {self.action} {counted(plan.size)}.", "bold")
-        print_groups(plan.taken.groups, with_state=True)
+        print_groups(plan.taken.groups if is_read_now else _for_a_log(plan), with_state=True)
         if plan.skipped:
             output.say()
             output.say(f"Leave {counted(plan.skipped.total())}:", "bold")
@@ -120,7 +104,9 @@ class Procedure:
                 output.say(text, indent=18)
                 if each.detail:
                     output.say(f"{'':18}{each.detail}", "dim")
-        if notes := [*plan.notes, *self._elsewhere(plan)]:
+        saved = plan.archive and plan.size and not self.dry_run
+        where = [f"They are saved first, in {plan.archive}"] if saved else []
+        if notes := [*plan.notes, *where, *self._elsewhere(plan)]:
             output.say()
             for text in notes:
                 output.say(f"- {text}")
@@ -131,8 +117,8 @@ class Procedure:
             for (name, state), count in plan.elsewhere.items()
         ]
 
-    def _print_outcome(self, plan: Plan, outcome: Outcome) -> None:
-        session, done = self.session, DONE[self.action]
+    def _print_outcome(self, outcome: Outcome) -> None:
+        session, plan, done = self.session, outcome.plan, DONE[self.action]
         output.say()
         if self.dry_run:
             output.say(f"Dry run: {counted(outcome.changed)} would be {done}.", "bold")
@@ -146,8 +132,8 @@ class Procedure:
             output.say(f"Workers have yet to finish {counted(outcome.waiting)}.")
         if outcome.stopped:
             output.say(f"Stopped early. {outcome.stopped}", "red")
-        if self.undo and outcome.changed and not self.dry_run:
-            session.print_next(*self.undo, label="To undo")
+        if plan.archive and outcome.changed and not self.dry_run:
+            session.print_next("restore", plan.archive, label="To undo")
         if (self.dry_run and plan.size) or outcome.error:
             # An archive is never written twice.
             spent = ("dry_run", "archive") if outcome.error else ("dry_run",)
@@ -160,3 +146,11 @@ class Procedure:
             session.print_next("show", plan.skips[0].sample_ids[0])
         else:
             session.print_next("status", *sorted(self.selection.names))
+
+
+def _for_a_log(plan: Plan) -> list[Group]:
+    """Output that nobody is asked about may be mailed, so it has only each error's type."""
+    return [
+        replace(group, error=error_type(group.error)) if group.cause else group
+        for group in plan.taken.groups
+    ]

@@ -31,8 +31,8 @@ def check(
     ] = None,
 ) -> int:
     """Exits 0 OK, 1 WARNING, 2 CRITICAL or 3 UNKNOWN, and ends within --timeout. A metric is a
-    state, in-flight, stalled, oldest-ready, recently-failed, expiring, will-fail, lossy or
-    unchecked. A limit of `off` silences one.
+    state, in-flight, stalled, oldest-ready, recently-failed, expiring, dropped, will-fail, lossy
+    or unchecked. A limit of `off` silences one.
 
     \b
     Example: jobctl check --quiet --warn dead=100 --crit oldest-ready=15m
@@ -147,6 +147,7 @@ _NEXT_STEP = {
     "expiring": ("list", "--state", "quarantined,dead,failed"),
     "stalled": ("list", "--state", "running"),
     "in-flight": ("status",),
+    "dropped": ("doctor",),
     OLDEST_READY: ("doctor",),
     **dict.fromkeys(checking.NEED_A_REGISTRY, ("decode",)),
 }

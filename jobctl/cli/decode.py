@@ -8,7 +8,7 @@ from jobctl.cli import output
 from jobctl.cli.options import Texts, flag
 from jobctl.cli.session import Session
 from jobctl.model import Selection, Verdict
-from jobctl.operations.decode import Finding, Report
+from jobctl.operations.decode import Report, VerdictGroup
 from jobctl.operations.decode import decode as decode_store
 from jobctl.operations.lookalikes import mistyped
 from jobctl.operations.select import hidden
@@ -36,16 +36,14 @@ def decode(
     judges = [session.required_judge()]
     if rollback:
         judges.append(session.load_judge(rollback, Path.cwd()))
+    doubts = list(map(str, hidden(session.store, "lag")))
     with output.progress("Decoding") as progress:
         reports = decode_store(session.store, judges, selection, progress)
     standing = [
         each.standing(with_parked=session.states_named, allowed=allowed) for each in reports
     ]
     verdicts = {finding.verdict for findings in standing for finding in findings}
-    doubts = [
-        *map(str, hidden(session.store, "lag")),
-        *mistyped(session.store, judges[0], selection),
-    ]
+    doubts += mistyped(session.store, judges[0], selection)
     code = 1 if verdicts - {Verdict.UNCHECKED} else 3 if verdicts or doubts else 0
     if session.wants_json:
         document = _document(reports[0]) | {"caveats": [*judges[0].caveats, *doubts]}
@@ -75,7 +73,7 @@ def _document(report: Report) -> dict[str, Any]:
 
 
 def _print_report(
-    title: str, report: Report, standing: Collection[Finding], allowed: Collection[Verdict]
+    title: str, report: Report, standing: Collection[VerdictGroup], allowed: Collection[Verdict]
 ) -> None:
     output.say()
     checked = counted(report.verdicts.total())

@@ -4,7 +4,6 @@ import os
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
@@ -13,6 +12,7 @@ from jobctl.cli import output
 from jobctl.cli.session import Session
 from jobctl.demo import make_demo
 from jobctl.errors import JobctlError
+from jobctl.values import typed_path
 
 _TOUR = (
     ("What is there?", "status"),
@@ -35,7 +35,7 @@ def demo(
     \b
     Example: jobctl demo
     """
-    path = Path(folder).expanduser()
+    path = typed_path(folder)
     make_demo(path)
     if session.wants_json:
         session.print_json({"folder": str(path.absolute())})

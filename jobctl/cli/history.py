@@ -8,7 +8,9 @@ from jobctl.cli import output
 from jobctl.cli.options import flag
 from jobctl.cli.session import Session
 from jobctl.model import Selection
-from jobctl.operations.history import UNKNOWN, changes, runs
+from jobctl.operations.history import UNKNOWN
+from jobctl.operations.history import history as read_history
+from jobctl.operations.journal import JournalFile
 
 _ROWS = 50
 
@@ -26,19 +28,21 @@ def history(
     Example: jobctl history --id 1042
     """
     path = session.settings.journal
-    found = runs(path, selection)
-    shown = found[-(limit or (len(found) if session.wants_json else _ROWS)) :]
-    run_ids = {run.run for run in shown}
-    jobs = (each for each in changes(path, selection) if each["run"] in run_ids)
+    file = JournalFile(path)
+    shown, has_earlier, jobs = read_history(
+        file, selection, limit or _ROWS * (not session.wants_json)
+    )
+    if file.warning:
+        output.note(file.warning)
     if session.wants_json:
         session.print_json({"journal": str(path), "runs": shown, "jobs": jobs})
         return 0
     output.say(f"Journal: {path}", "dim", wrap=False)
     output.say()
-    if not found:
+    if not shown:
         output.say("No changes are recorded.")
-    if len(found) > len(shown):
-        output.say(f"... {len(found) - len(shown):,} earlier runs. Use --limit N, or --json.")
+    if has_earlier:
+        output.say("... and earlier runs. Use --limit N, or --json.")
     for run in shown:
         output.say(f"{output.when(run.at)}  {run.action} by {run.who}", "bold", indent=2)
         outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in run.outcomes.items())
@@ -48,7 +52,7 @@ def history(
             output.say(f"  archive: {run.archive}", "dim", wrap=False)
         if UNKNOWN in run.outcomes:
             output.say("  It was cut off, or is still running. Running it again is safe.", "yellow")
-    if found and (selection.ids or selection.causes):
+    if shown and (selection.ids or selection.causes):
         _print_jobs(sorted(deque(jobs, maxlen=_ROWS), key=lambda job: job["at"]))
     session.print_next("status")
     return 0

@@ -2,16 +2,13 @@
 
 from typing import Annotated
 
-from jobctl.cli import output
-from jobctl.cli.changes import Procedure
+from jobctl.cli.changes import run_change
 from jobctl.cli.options import DryRun, Limit, Text, Texts, Yes, flag
 from jobctl.cli.session import Session
-from jobctl.errors import UsageError
-from jobctl.model import Selection, Verdict
-from jobctl.operations.gate import TRIES_A_DAY, Gate, plan_requeue
+from jobctl.model import Destination, Edit, Selection, Verdict
 from jobctl.operations.plan import parked_selection
-from jobctl.operations.requeue import Pace
-from jobctl.operations.requeue import requeue as move_jobs
+from jobctl.operations.requeue import Pace, Requeue
+from jobctl.operations.requeue_plan import TRIES_A_DAY, Conditions
 from jobctl.values import choices, duration, per_second
 
 
@@ -52,24 +49,8 @@ def requeue(
         per_second=None if rate is None else per_second(rate, "--rate"),
         canary=canary or 0,
         canary_wait=duration(canary_wait or "5m", "--canary-wait"),
-        reset_attempts=reset_attempts,
     )
     judge = None if force else session.required_judge("Or add --force to requeue unchecked.")
-    procedure = Procedure(session, "requeue", dry_run, yes, selection)
-    journal = procedure.begin()
-    traits = session.store.traits
-    if reset_attempts and not traits.can_reset_attempts:
-        raise UsageError(
-            f"{traits.system} does not allow --reset-attempts. "
-            f"Without it, each job gets {traits.runs_after_requeue}."
-        )
-    gate = Gate(judge, allowed, tries or TRIES_A_DAY, limit)
-    with output.progress("Planning") as progress:
-        plan = plan_requeue(session.store, taken, gate, journal, progress)
-    if plan.size:
-        runs = "a fresh retry budget" if reset_attempts else traits.runs_after_requeue
-        plan.notes += [f"Each job gets {runs}."]
-        plan.notes += judge.caveats if judge else ["Payloads and handlers were not checked."]
-        plan.notes += filter(None, [traits.refuses_writes])
-    outcome = procedure.carry_out(plan, journal, lambda change: move_jobs(change, plan, pace))
-    return procedure.finish(plan, outcome, {"bounced": outcome.bounced, "waiting": outcome.waiting})
+    conditions = Conditions(judge, allowed, tries or TRIES_A_DAY, limit)
+    change = Requeue(taken, conditions, pace, Edit(Destination.QUEUE, reset_attempts))
+    return run_change(session, change, selection, dry_run=dry_run, yes=yes)

@@ -32,13 +32,14 @@ def status(
     if watch:
         return _watch(session, selection, duration(interval, "--interval").total_seconds())
     store = session.store
+    unseen = [
+        str(spot) for spot in hidden(store, "running", "recent", "lag", "parked", "schedules")
+    ]
     counts = select_counts(store, selection)
-    unseen: list[str] = []
     schedules = select_schedules(store, session.judge, selection, unseen)
     traffic = [
         each for each in store.traffic() if selection.admits_payload(each.wire_name, each.version)
     ]
-    unseen += map(str, hidden(store, "running", "recent", "lag", "parked", "schedules"))
     if session.wants_json:
         session.print_json(
             {
@@ -153,6 +154,7 @@ def _watch(session: Session, selection: Selection, interval: float) -> int:
     try:
         while True:
             began = time.monotonic()
+            store.renew()
             counts = select_counts(store, selection)
             sizes: Counter[Key] = Counter()
             for each in counts:

@@ -13,6 +13,7 @@ from jobctl.formats.text import valid_unicode
 from jobctl.model import Job, State
 
 FORMAT = 1
+NEARLY_FULL = 0.9  # of maxmemory: past it, a guard keeps nothing more on Redis
 
 # On Redis, after the queue's own key prefix. The hash has the fields `format`, `worker` (when a
 # guarded worker was last heard from) and `MEASURE:VERSION:NAME`. Times are Unix milliseconds, and

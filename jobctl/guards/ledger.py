@@ -11,6 +11,7 @@ from jobctl.formats.guard import (
     LEDGER_KEY,
     MEASURES,
     MOST_NAMES,
+    NEARLY_FULL,
     OTHER_NAMES,
     storable,
 )
@@ -85,7 +86,6 @@ return now - since
 """
 )
 _MARK_LIFE = 86400  # seconds; it must outlast a long queue
-_NEARLY_FULL = 0.9  # of maxmemory
 _TURN = 5  # seconds that a thread waits for the ledger's connection
 
 
@@ -129,7 +129,7 @@ class Ledger:
             if self._may_ask_info:
                 memory = self.client.info("memory")
                 used = memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)
-                return bool(0 < memory.get("maxmemory", 0) * _NEARLY_FULL < used)
+                return bool(0 < memory.get("maxmemory", 0) * NEARLY_FULL < used)
             self.client.set(f"{self._prefix}jobctl:absent", "", xx=True)  # stores nothing
         except redis.ResponseError as error:
             if not self._may_ask_info:

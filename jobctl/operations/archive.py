@@ -8,14 +8,13 @@ from typing import Any
 
 import orjson
 
-from jobctl.backends.store import BATCH, Record, Store
-from jobctl.batches import batched
+from jobctl.backends.store import Store
+from jobctl.batches import job_batches
 from jobctl.errors import UsageError
-from jobctl.model import Job, Selection
+from jobctl.model import Job, Record, Selection
 from jobctl.operations.documents import job_document, payload_document
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.select import select_jobs
-from jobctl.operations.shapes import JOB, STORE, has_shape
 
 FORMAT = 1
 EXPORT = "export"
@@ -23,20 +22,19 @@ SAVED = "saved"  # a job that discard was about to delete
 DELETED = "deleted"  # ids that it then did delete
 KEPT = "kept"  # and those that it did not
 RESTORED = "restored"
-_SAVED_LINE = {**JOB, "at": datetime, "store": STORE, "native_state": str, "record": dict}
 
 
 def export(
-    store: Store, source: Mapping[str, str], selection: Selection, progress: Progress = unwatched
+    store: Store, selection: Selection, progress: Progress = unwatched
 ) -> Iterator[tuple[int, bytes]]:
     """Batches of JSON lines, each with how many jobs it holds."""
     # A name inside another job is saved with that job.
     whole = (job for job in select_jobs(store, selection) if job.host_state is None)
-    for jobs in batched(whole, BATCH):
+    for jobs in job_batches(whole):
         payloads = {job.id: payload_document(job.body) for job in jobs}
         records = store.dump(jobs)
         lines = [
-            job_line(EXPORT, source, job, records[job.id], payload=payloads[job.id])
+            job_line(EXPORT, store.source, job, records[job.id], payload=payloads[job.id])
             for job in jobs
             if job.id in records
         ]
@@ -72,6 +70,8 @@ def read_archive(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
 
 
 def _parsed(text: bytes, path: Path) -> dict[str, Any] | None:
+    from jobctl.operations.shapes import MarkLine, SavedLine, checked  # pydantic is slow to load
+
     try:
         line = orjson.loads(text)
     except orjson.JSONDecodeError:
@@ -87,4 +87,4 @@ def _parsed(text: bytes, path: Path) -> dict[str, Any] | None:
             f"{path} is not an archive of format {FORMAT}. Give one that `jobctl discard` wrote, "
             "or upgrade jobctl."
         )
-    return line if has_shape(line, _SAVED_LINE if kind == SAVED else {"ids": [str]}) else None
+    return checked({**line, "size": len(text)}, SavedLine if kind == SAVED else MarkLine)

@@ -1,19 +1,48 @@
-"""What requeue, discard and restore share: the journal around each batch, and the tally."""
+"""Every change to a store: refuse, plan, confirm, and then journal and apply each batch."""
 
+import signal
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
 
 from jobctl.backends.store import Store
 from jobctl.errors import JobctlError
-from jobctl.model import Job
+from jobctl.model import Edit, Job, Skip
 from jobctl.operations.journal import Journal
-from jobctl.operations.progress import Progress, unwatched
+from jobctl.operations.plan import Plan
+from jobctl.operations.progress import Progress
 
 STOPPED = "stopped"
 UNKNOWN = "outcome-unknown"
+
+
+class Operator(Protocol):
+    """Whoever runs the change: a person, or cron."""
+
+    def progress(
+        self, doing: str, total: int | None = None
+    ) -> AbstractContextManager[Progress]: ...
+
+    def tell(self, text: str) -> None: ...
+
+    def agrees_to(self, plan: Plan) -> bool:
+        """Show the plan, and ask if that is needed."""
+
+
+class Change(Protocol):
+    """One kind of change: which jobs it takes, and what goes with each batch of them."""
+
+    action: str  # its name in the journal
+    edit: Edit
+
+    def plan(self, store: Store, journal: Journal, progress: Progress) -> Plan: ...
+
+    def carry_out(self, run: "Run") -> None:
+        """Hand the plan's batches to `run.apply`. It may raise Stop."""
 
 
 class Stop(Exception):
@@ -22,7 +51,7 @@ class Stop(Exception):
 
 @dataclass
 class Outcome:
-    selected: int
+    plan: Plan
     changed: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     bounced: int = 0
@@ -30,25 +59,70 @@ class Outcome:
     stopped: str | None = None  # why the rest was left
     error: JobctlError | None = None
 
+    @property
+    def selected(self) -> int:
+        return self.plan.size + self.plan.skipped.total()
+
+    @property
+    def exit_code(self) -> int:
+        if self.error:
+            return self.error.exit_code
+        return int(bool(self.skipped or self.bounced or self.stopped or self.plan.named_in_vain))
+
+
+def make_change(
+    change: Change, store: Store, journal_file: Path, operator: Operator, *, dry_run: bool
+) -> Outcome:
+    if store.traits.refuses_writes and not dry_run:
+        raise JobctlError(f"Nothing was changed. {store.traits.refuses_writes}")
+    journal = Journal(journal_file, store.source, change.action)
+    with operator.progress("Planning") as progress:
+        plan = change.plan(store, journal, progress)
+    for text in filter(None, [store.traits.refuses_writes, journal.file.warning]):
+        plan.note(text)
+    outcome = Outcome(plan, skipped=plan.skipped.copy())
+    if not operator.agrees_to(plan):
+        outcome.skipped["declined"] = plan.size
+    elif dry_run:
+        outcome.changed = plan.size
+    elif plan.size:
+        with (
+            closing(journal),
+            _interruption() as interrupt,
+            operator.progress(change.action.capitalize(), plan.size) as progress,
+        ):
+            try:
+                change.carry_out(
+                    Run(store, change.edit, journal, outcome, operator, interrupt, progress)
+                )
+            except Stop as stop:
+                outcome.stopped = str(stop)
+            except JobctlError as error:
+                outcome.error = error
+        if rest := outcome.selected - outcome.changed - outcome.skipped.total():
+            outcome.skipped[STOPPED] += rest
+    return outcome
+
 
 @dataclass
-class Change:
-    """One run against the store."""
+class Run:
+    """A plan that is being carried out."""
 
     store: Store
+    edit: Edit
     journal: Journal
     outcome: Outcome
-    interrupt: threading.Event = field(default_factory=threading.Event)
-    progress: Progress = unwatched
-    announce: Callable[[str], None] = lambda _: None
+    operator: Operator
+    interrupt: threading.Event
+    progress: Progress
 
     def apply(
-        self, jobs: Sequence[Job], act: Callable[[], Mapping[str, str]], **noted: object
+        self, jobs: Sequence[Job], *, left: Mapping[str, Skip] = {}, archive: Path | None = None
     ) -> list[Job]:
-        """Do `act` to a batch, with the journal written first. Returns the jobs that changed."""
-        self.journal.intend(jobs, **noted)
+        """Journal a batch, and then change all but those that are `left`. Gives the changed."""
+        self.journal.intend(jobs, archive)
         try:
-            skipped = act()
+            skipped = {**left, **self.store.apply([j for j in jobs if j.id not in left], self.edit)}
         except JobctlError:
             # The store may have committed and lost its reply.
             self.outcome.skipped[UNKNOWN] += len(jobs)
@@ -65,22 +139,16 @@ class Change:
         if self.interrupt.wait(max(0, seconds)):
             raise Stop("Interrupted.")
 
-    @contextmanager
-    def accounted(self) -> Iterator[None]:
-        """However the run ends, the outcome adds up to what was selected."""
-        outcome = self.outcome
-        try:
-            yield
-        except Stop as stop:
-            outcome.stopped = str(stop)
-        except JobctlError as error:
-            outcome.error = error
-        finally:
-            self.journal.close()
-        if rest := outcome.selected - outcome.changed - outcome.skipped.total():
-            outcome.skipped[STOPPED] += rest
 
-
-def require_writable(store: Store) -> None:
-    if store.traits.refuses_writes:
-        raise JobctlError(f"Nothing was changed. {store.traits.refuses_writes}")
+@contextmanager
+def _interruption() -> Iterator[threading.Event]:
+    interrupt = threading.Event()
+    before = {
+        number: signal.signal(number, lambda *_: interrupt.set())
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield interrupt
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

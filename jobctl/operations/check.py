@@ -12,7 +12,7 @@ from jobctl.errors import UsageError
 from jobctl.model import IN_FLIGHT, PARKED, Count, Selection, State, Traffic, Verdict
 from jobctl.operations.decode import decode
 from jobctl.operations.lookalikes import mistyped
-from jobctl.operations.select import hidden, select_counts, select_jobs
+from jobctl.operations.select import hidden, select_counts, select_dropped, select_jobs
 from jobctl.registry.judge import Judge
 from jobctl.values import choice, counted, duration, known_keys, spoken
 
@@ -25,6 +25,7 @@ METRICS = {
     OLDEST_READY: "a ready job has waited for {}",
     "recently-failed": "{} failed in the last day",
     "expiring": "{} parked and due to be purged within 48 hours",
+    "dropped": "{} thrown away by the queue in the last day",
     "will-fail": "{} in flight or scheduled will not decode",
     "lossy": "{} in flight or scheduled will lose data",
     "unchecked": "{} in flight or scheduled cannot be judged by the registry",
@@ -52,6 +53,7 @@ Limits: TypeAlias = dict[tuple[str, Level], float | None]
 _DEFAULTS: Limits = {
     ("quarantined", Level.CRITICAL): 0,
     ("will-fail", Level.CRITICAL): 0,
+    ("dropped", Level.CRITICAL): 0,
     ("lossy", Level.WARNING): 0,
     ("stalled", Level.WARNING): 0,
     (OLDEST_READY, Level.WARNING): 3600,
@@ -64,7 +66,7 @@ _DEFAULTS: Limits = {
 class Policy:
     overall: Limits
     by_name: Mapping[str, Limits]
-    needs_registry: bool = False
+    asked_for: frozenset[str] = frozenset()  # the metrics that the user has set a limit on
 
 
 @dataclass(frozen=True)
@@ -111,12 +113,13 @@ def read_policy(table: object, flags: Mapping[str, Iterable[str]]) -> Policy:
     for name, own in known_keys(names, names, "[check.names]").items():
         where = f'[check.names."{name}"]'
         by_name[name] = _limits(known_keys(own, _KEYS, where), f"{where} ")
-    needs_registry = any(
-        metric in NEED_A_REGISTRY and limit is not None
+    asked_for = frozenset(
+        metric
         for limits in (overall, *by_name.values())
         for (metric, _), limit in limits.items()
+        if limit is not None
     )
-    return Policy(defaults | overall, by_name, needs_registry)
+    return Policy(defaults | overall, by_name, asked_for)
 
 
 def _limits(table: Mapping[str, object], where: str) -> Limits:
@@ -142,8 +145,10 @@ def _limit(metric: str, text: str, name: str) -> float | None:
 
 
 def check(store: Store, judge: Judge | None, selection: Selection, policy: Policy) -> Health:
-    if not judge and policy.needs_registry:
+    if not (judge or policy.asked_for.isdisjoint(NEED_A_REGISTRY)):
         raise UsageError(f"A limit on {', '.join(NEED_A_REGISTRY)} needs --registry.")
+    blind = ("lag",) if judge else ("lag", "parked", "unrouted")
+    doubts = list(map(str, hidden(store, *blind)))
     health = _measure(store, judge, selection)
     for metric, values in health.values.items():
         own = {
@@ -155,8 +160,11 @@ def check(store: Store, judge: Judge | None, selection: Selection, policy: Polic
         health.problems += _breach(metric, rest, policy.overall)
         for name, limits in own.items():
             health.problems += _breach(metric, Counter({name: values[name]}), limits)
-    blind = ("lag",) if judge else ("lag", "parked", "unrouted")
-    doubts = [*map(str, hidden(store, *blind)), *mistyped(store, judge, selection)]
+    if shortage := store.shortage():
+        health.problems.append(Problem(Level.CRITICAL, shortage))
+    doubts += mistyped(store, judge, selection)
+    unmeasured = sorted(policy.asked_for - health.values.keys())
+    doubts += (f"{metric} has a limit, and this store does not show it." for metric in unmeasured)
     health.problems += (Problem(Level.UNKNOWN, doubt) for doubt in doubts)
     health.problems.sort(key=lambda problem: _WORST_FIRST.index(problem.level))
     return health
@@ -193,6 +201,12 @@ def _measure(store: Store, judge: Judge | None, selection: Selection) -> Health:
                 values["recently-failed"][job.wire_name] += 1
             if job.expires_at and job.expires_at - now < _SOON:
                 values["expiring"][job.wire_name] += 1
+    if not store.traits.sees_stalls and values[State.RUNNING].total():
+        del values["stalled"]
+    if (dropped := select_dropped(store, selection, now - _RECENT)) is None:
+        del values["dropped"]
+    for name, number, _ in dropped or ():
+        values["dropped"][name] += number
     if judge:
         [report] = decode(store, [judge], selection)
         health.verdicts = report.verdicts

@@ -16,7 +16,7 @@ _MOST_FINDINGS = 1000
 
 
 @dataclass
-class Finding:
+class VerdictGroup:
     wire_name: str | None
     version: int | None
     verdict: Verdict
@@ -33,17 +33,17 @@ class Report:
     def __init__(self) -> None:
         self.verdicts: Counter[Verdict] = Counter()  # of jobs
         self.schedules_checked = 0
-        self._findings: dict[tuple[object, ...], Finding] = {}
+        self._findings: dict[tuple[object, ...], VerdictGroup] = {}
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[VerdictGroup]:
         return [each for each in self._sorted() if each.verdict is not Verdict.OK]
 
     @property
-    def notes(self) -> list[Finding]:
+    def notes(self) -> list[VerdictGroup]:
         return [each for each in self._sorted() if each.verdict is Verdict.OK]
 
-    def standing(self, *, with_parked: bool, allowed: Collection[Verdict]) -> list[Finding]:
+    def standing(self, *, with_parked: bool, allowed: Collection[Verdict]) -> list[VerdictGroup]:
         """The findings that count. An old failure does not block a deploy unless asked about."""
         return [
             each
@@ -72,13 +72,13 @@ class Report:
 
     def _finding(
         self, name: str | None, version: int | None, ruling: Ruling, schedule: bool
-    ) -> Finding:
+    ) -> VerdictGroup:
         key = (name, version, ruling.verdict, ruling.detail or ruling.note, schedule)
         if key not in self._findings and len(self._findings) >= _MOST_FINDINGS:
             key = (name, version, ruling.verdict, "other details", schedule)
-        return self._findings.get(key) or self._findings.setdefault(key, Finding(*key))
+        return self._findings.get(key) or self._findings.setdefault(key, VerdictGroup(*key))
 
-    def _sorted(self) -> list[Finding]:
+    def _sorted(self) -> list[VerdictGroup]:
         return sorted(
             self._findings.values(),
             key=lambda each: (each.wire_name or "", each.version or 0, -each.count),

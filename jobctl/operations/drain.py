@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from jobctl.backends.counting import latest
-from jobctl.backends.store import Store
-from jobctl.errors import StoreDown
-from jobctl.model import IN_FLIGHT, PARKED, UNFINISHED, Count, Schedule, Selection, State
+from jobctl.backends.store import BlindSpot, Store
+from jobctl.errors import JobctlError, StoreDown
+from jobctl.formats.guard import OTHER_NAMES
+from jobctl.model import IN_FLIGHT, PARKED, UNFINISHED, Count, Dropped, Schedule, Selection, State
 from jobctl.operations.lookalikes import meant_instead
-from jobctl.operations.select import blind_spots, select_schedules
+from jobctl.operations.select import blind_spots, select_dropped, select_schedules
 from jobctl.registry.judge import Judge
 from jobctl.values import counted, duration, known_keys, spoken
 
@@ -23,6 +24,7 @@ _EVERY_STATE = frozenset(State)
 _WINDOW_SPANS = ("backlog", "scheduled", "retry", "dead", "rollback")
 _PAUSE_BETWEEN_PASSES = 0.05
 _LONGEST_POLL = 5.0
+_LOOK_BACK = timedelta(days=30)  # for dropped jobs
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,7 @@ def wait_for_drain(
             if began >= deadline:
                 raise
             time.sleep(poll)
+            store.renew()
             idle_since = time.monotonic()
             continue
         if drain.counts:
@@ -115,6 +118,7 @@ def wait_for_drain(
         if drain.drained or (drain.drained is None and drain.lookalikes) or began >= deadline:
             return drain
         report(drain)
+        store.renew()
         # Rest at least as long as the count took, to leave a struggling store half its time.
         now = time.monotonic()
         time.sleep(max(0, min(max(poll, now - began), deadline - now)))
@@ -123,13 +127,15 @@ def wait_for_drain(
 def _look(store: Store, judge: Judge | None, question: Question) -> Drain:
     names = frozenset(judge.names_of(question.name) if judge else [question.name])
     wanted = Selection(names=names, versions=question.versions, states=_EVERY_STATE)
+    spots = blind_spots(store)
     # Schedules come first: a job that a since removed schedule made is then still counted.
     schedules = [] if SCHEDULES in question.ignore else select_schedules(store, judge, wanted)
-    seen = store.counts(Selection(names=names, states=_EVERY_STATE), timed=True)
-    traffic = [each for each in store.traffic() if each.wire_name in names]
+    seen, more_spots = store.traces(names)
+    # Past a guard's limit on names, any of them may be counted among the others.
+    traffic = [each for each in store.traffic() if each.wire_name in (*names, OTHER_NAMES)]
     own = [each for each in seen if wanted.admits_payload(each.wire_name, each.version)]
     states = UNFINISHED - question.ignore
-    written = [each for each in traffic if wanted.admits_payload(each.wire_name, each.version)]
+    written = [each for each in traffic if wanted.admits_payload(question.name, each.version)]
     drain = Drain(
         names=sorted(names),
         as_of=store.now(),
@@ -140,15 +146,16 @@ def _look(store: Store, judge: Judge | None, question: Question) -> Drain:
         ),
     )
     _weigh_contents(drain)
+    dropped = _weigh_dropped(drain, store, wanted)
     _weigh_time(drain, question)
-    _weigh_blind_spots(drain, store, question)
+    _weigh_blind_spots(drain, [*spots, *more_spots], question)
     nameless = sum(e.count - e.orphans for e in seen if e.wire_name is None and e.state in states)
     if nameless and UNREADABLE not in question.ignore:
         drain.doubts.append(
             f"The name of {counted(nameless)} cannot be read, and may be this one. "
             f"Look with `jobctl list`, then add --ignore {UNREADABLE}."
         )
-    has_trace = schedules or traffic or any(each.wire_name in names for each in seen)
+    has_trace = schedules or traffic or dropped or any(each.wire_name in names for each in seen)
     if not has_trace:
         _weigh_lookalikes(drain, store, judge, question)
     return drain
@@ -170,6 +177,22 @@ def _weigh_contents(drain: Drain) -> None:
             "This name has recurred, and its schedule is defined in code. Give the application "
             f"as --registry or, once the schedule is gone, add --ignore {SCHEDULES}."
         )
+
+
+def _weigh_dropped(drain: Drain, store: Store, wanted: Selection) -> list[Dropped]:
+    """A job that was dropped a moment ago shows that producers still send its name."""
+    try:
+        found = select_dropped(store, wanted, drain.as_of - _LOOK_BACK) or []
+    except JobctlError as error:
+        drain.cannot_see.append(f"Jobs that the queue threw away. {error}")
+        return []
+    dropped = [each for each in found if each.wire_name]
+    for name, number, last in dropped:
+        drain.last_enqueued_at = latest(drain.last_enqueued_at, last)
+        when = f", the last {spoken(drain.as_of - last)} ago" if last else ""
+        what = f"{counted(number)} named {name} that the queue dropped{when}."
+        drain.cannot_see.append(f"{what} They cannot be requeued.")
+    return dropped
 
 
 def _weigh_time(drain: Drain, question: Question) -> None:
@@ -195,9 +218,9 @@ def _weigh_time(drain: Drain, question: Question) -> None:
         drain.remove_after, drain.decided_by = max(ends)
 
 
-def _weigh_blind_spots(drain: Drain, store: Store, question: Question) -> None:
+def _weigh_blind_spots(drain: Drain, spots: list[BlindSpot], question: Question) -> None:
     drain.cannot_see.append("Code that still enqueues this name, but has not done so lately.")
-    for spot in blind_spots(store):
+    for spot in dict.fromkeys(spots):
         text = str(spot)
         if (
             spot.hides in ("running", SCHEDULES, "recent", "lag")

@@ -1,20 +1,20 @@
 """What did jobctl change?"""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from jobctl.model import Selection, State
-from jobctl.operations.journal import DONE, read_journal
+from jobctl.model import Selection
+from jobctl.operations.journal import DONE, JournalFile, Line
 
 UNKNOWN = "unknown"
+_OF_A_RUN = ("run", "at", "who", "action", "store", "archive")
 
 
 @dataclass
-class Run:
+class PastRun:
     run: str
     at: datetime
     who: str
@@ -25,49 +25,70 @@ class Run:
     wire_names: list[str | None] = field(default_factory=list)
 
 
-def changes(path: Path, selection: Selection) -> Iterator[dict[str, Any]]:
+class History(NamedTuple):
+    runs: list[PastRun]  # oldest first
+    has_earlier: bool
+    jobs: Iterator[dict[str, Any]]  # those of the runs, read when they are asked for
+
+
+def history(file: JournalFile, selection: Selection, limit: int | None) -> History:
+    """The last `limit` runs that touched a selected job. It reads back no further than them."""
+    found: dict[str, PastRun] = {}
+    begun, start = set(), 0
+    for start, intent, outcome in _batches_backwards(file, selection.since):  # noqa: B007
+        for change in _changes(intent, outcome, selection):
+            run = found.setdefault(change["run"], PastRun(*map(change.__getitem__, _OF_A_RUN)))
+            run.at = change["at"]
+            run.outcomes[change["outcome"]] += 1
+            if change["wire_name"] not in run.wire_names:
+                run.wire_names.append(change["wire_name"])
+        if intent["batch"] == 1 and intent["run"] in found:
+            begun.add(intent["run"])
+            if limit and len(found) > limit and begun >= {r.run for r in _last(found, limit)}:
+                break
+    runs = _last(found, limit or len(found))
+    ids = {run.run for run in runs}
+    lines = (line for line in file.forwards(start, selection.since) if line["run"] in ids)
+    return History(runs, len(found) > len(runs), changes(lines, selection))
+
+
+def _last(found: dict[str, PastRun], limit: int) -> list[PastRun]:
+    return sorted(found.values(), key=lambda run: run.at, reverse=True)[:limit][::-1]
+
+
+def _batches_backwards(
+    file: JournalFile, since: datetime | None
+) -> Iterator[tuple[int, Line, Line | None]]:
+    outcomes: dict[tuple[str, int], Line] = {}
+    for start, line in file.backwards(since):
+        if line["event"] == "outcome":
+            outcomes[line["run"], line["batch"]] = line
+        else:
+            yield start, line, outcomes.pop((line["run"], line["batch"]), None)
+
+
+def changes(lines: Iterable[Line], selection: Selection) -> Iterator[dict[str, Any]]:
     """Each selected job that a run set out to change, with the outcome. Errors are masked."""
-    for intent, outcome in _batches(path, selection.since):
-        if selection.until and intent["at"] > selection.until:
-            continue
-        run = {key: intent.get(key) for key in ("run", "at", "who", "action", "store", "archive")}
-        for job in intent["jobs"]:
-            if _selected(job, selection):
-                result = outcome and outcome["skipped"].get(job["id"], DONE[intent["action"]])
-                job["error"] = job.pop("masked_error")
-                yield {**job, **run, "outcome": str(result or UNKNOWN)}
-
-
-def runs(path: Path, selection: Selection) -> list[Run]:
-    """The runs that touched a selected job, oldest first."""
-    found: dict[str, Run] = {}
-    for change in changes(path, selection):
-        if change["run"] not in found:
-            fields = ("run", "at", "who", "action", "store", "archive")
-            found[change["run"]] = Run(*(change[name] for name in fields))
-        run = found[change["run"]]
-        run.outcomes[change["outcome"]] += 1
-        if change["wire_name"] not in run.wire_names:
-            run.wire_names.append(change["wire_name"])
-    return sorted(found.values(), key=lambda run: run.at)
-
-
-def _batches(
-    path: Path, since: datetime | None
-) -> Iterator[tuple[dict[str, Any], dict[str, Any] | None]]:
-    """Each intent with its outcome. A run that was cut off leaves one intent without."""
-    open_intents: dict[tuple[str, int], dict[str, Any]] = {}
-    for line in read_journal(path, since=since):
+    intents: dict[tuple[str, int], Line] = {}
+    for line in lines:
         key = (line["run"], line["batch"])
         if line["event"] == "intent":
-            open_intents[key] = line
-        elif key in open_intents:
-            yield open_intents.pop(key), line
-    yield from ((intent, None) for intent in open_intents.values())
+            intents[key] = line
+        elif key in intents:
+            yield from _changes(intents.pop(key), line, selection)
+    for intent in intents.values():  # of runs that were cut off
+        yield from _changes(intent, None, selection)
 
 
-def _selected(job: dict[str, Any], selection: Selection) -> bool:
+def _changes(intent: Line, outcome: Line | None, selection: Selection) -> Iterator[dict[str, Any]]:
+    if selection.until and intent["at"] > selection.until:
+        return
+    run, done = {key: intent.get(key) for key in _OF_A_RUN}, DONE.get(intent["action"], "changed")
     asked = ((selection.ids, "id"), (selection.queues, "queue"), (selection.causes, "cause"))
-    return selection.admits(job["wire_name"], job["version"], State(job["state"])) and all(
-        not values or job[key] in values for values, key in asked
-    )
+    for job in intent["jobs"]:
+        if selection.admits(job["wire_name"], job["version"], job["state"]) and all(
+            not values or job[key] in values for values, key in asked
+        ):
+            job["error"] = job.pop("masked_error")
+            result = outcome["skipped"].get(job["id"], done) if outcome else UNKNOWN
+            yield {**job, **run, "outcome": result}

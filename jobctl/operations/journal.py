@@ -1,15 +1,17 @@
 """The record of what jobctl changed. docs/formats.md describes its lines."""
 
+import codecs
 import getpass
 import os
 import re
 import socket
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from datetime import UTC, datetime
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
+from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeAlias
 
 import orjson
 
@@ -17,31 +19,26 @@ from jobctl.backends.address import place_of
 from jobctl.errors import JobctlError
 from jobctl.model import Job
 from jobctl.operations.lines import DurableLines
-from jobctl.operations.shapes import JOB, STORE, has_shape
 from jobctl.redaction import redact
 from jobctl.spill import IdTally
 
 FORMAT = 1
 DONE = {"requeue": "requeued", "discard": "discarded", "restore": "restored"}
-_EVENTS = {"intent": {"jobs": [JOB]}, "outcome": {"changed": [str], "skipped": dict}}
-_EVERY_LINE = {
-    "at": datetime,
-    "event": frozenset(_EVENTS),
-    "action": frozenset(DONE),
-    "run": str,
-    "batch": int,
-    "who": str,
-    "store": STORE,
-}
-_HEAD = re.compile(rb'\{"format":1,"at":"([^"]+)","event":"(\w+)"')
+# Runs that share a journal write their lines a little out of order.
+_DISORDER = timedelta(days=1)
+_BLOCK = 1 << 16
+_AT = re.compile(rb'\{"format":1,"at":"([^"]+)"')
 _redacted = lru_cache(maxsize=256)(redact)
+
+
+Line: TypeAlias = dict[str, Any]
 
 
 class Journal:
     """One run's lines: an intent before each batch, and its outcome after."""
 
     def __init__(self, path: Path, store: Mapping[str, str], action: str) -> None:
-        self.path = path
+        self.file = JournalFile(path)
         self.store = store
         self.action = action
         self.run = os.urandom(4).hex()
@@ -49,7 +46,8 @@ class Journal:
         self._batch = 0
         self._at = datetime.now(UTC)
 
-    def intend(self, jobs: Sequence[Job], **more: object) -> None:
+    def intend(self, jobs: Sequence[Job], archive: Path | None) -> None:
+        more = {"archive": str(archive)} if archive else {}
         self._batch += 1
         self._at = datetime.now(UTC)
         self._write("intent", {**more, "jobs": [_job_line(job) for job in jobs]}, sync=True)
@@ -69,13 +67,14 @@ class Journal:
     def requeues_since(self, since: datetime) -> IdTally:
         """How often each job of this store has been requeued."""
         tally = IdTally()
-        for line in read_journal(self.path, since=since, event="outcome"):
-            if line["action"] == "requeue" and self.is_about(line["store"]):
+        for _, line in self.file.backwards(since, b'"event":"intent"'):
+            is_requeue = (line["event"], line["action"]) == ("outcome", "requeue")
+            if is_requeue and self.is_about(line["store"]):
                 tally.add(line["changed"])
         return tally
 
     def _write(self, event: str, content: Mapping[str, object], *, sync: bool) -> None:
-        self._lines = self._lines or DurableLines(self.path)
+        self._lines = self._lines or DurableLines(self.file.path)
         line = {
             "format": FORMAT,
             "at": self._at,
@@ -90,37 +89,86 @@ class Journal:
         self._lines.append(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE), sync=sync)
 
 
-def read_journal(
-    path: Path, *, since: datetime | None = None, event: str | None = None
-) -> Iterator[dict[str, Any]]:
-    """The journal's lines, without any that is damaged, as when a crash cut it short."""
-    try:
-        with path.open("rb") as file:
-            for text in file:
-                # Lines are long, so the unwanted ones are passed over unparsed.
-                with suppress(ValueError, TypeError):
-                    head = _HEAD.match(text)
-                    if head and event and head[2].decode() != event:
-                        continue
-                    if head and since and datetime.fromisoformat(head[1].decode()) < since:
-                        continue
-                    line = _checked(orjson.loads(text.removeprefix(b"\xef\xbb\xbf")), path)
-                    if event in (None, line["event"]) and line["at"] >= (since or line["at"]):
-                        yield line
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        raise JobctlError(f"Cannot read the journal {path}: {error.strerror}.") from None
+class JournalFile:
+    """Reads the lines, but for any that is damaged, as when a crash cut it short."""
 
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._strange: set[str] = set()
 
-def _checked(line: Any, path: Path) -> dict[str, Any]:
-    if not isinstance(line, dict) or line.get("format") != FORMAT:
-        raise JobctlError(
-            f"{path} is not a journal of format {FORMAT}. Upgrade jobctl, or check --journal."
+    @property
+    def warning(self) -> str | None:
+        """About the lines that were met so far, if a later release wrote some."""
+        if not self._strange:
+            return None
+        kinds = ", ".join(sorted(self._strange)[:10])
+        return (
+            f"{self.path} has lines of a kind that this jobctl does not know ({kinds}). Upgrade it."
         )
-    if not (has_shape(line, _EVERY_LINE) and has_shape(line, _EVENTS[line["event"]])):
-        raise ValueError("a damaged line")
-    return {**line, "at": datetime.fromisoformat(line["at"])}
+
+    def forwards(self, start: int = 0, since: datetime | None = None) -> Iterator[Line]:
+        with self._opened() as file:
+            file.seek(start)
+            wanted = (text for text in file if not _is_before(text, since))
+            yield from filter(None, map(self._parse, wanted))
+
+    def backwards(
+        self, since: datetime | None, unwanted: bytes | None = None
+    ) -> Iterator[tuple[int, Line]]:
+        """Each line with its offset, newest first. Those that hold `unwanted` are not parsed."""
+        with self._opened() as file:
+            for start, text in _lines_backwards(file):
+                if _is_before(text, since):
+                    if since and _is_before(text, since - _DISORDER):
+                        return
+                elif not (unwanted and unwanted in text[:100]) and (line := self._parse(text)):
+                    yield start, line
+
+    @contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        try:
+            with self.path.open("rb") if os.path.lexists(self.path) else BytesIO() as file:
+                yield file
+        except OSError as error:
+            raise JobctlError(f"Cannot read the journal {self.path}: {error.strerror}.") from None
+
+    def _parse(self, text: bytes) -> Line | None:
+        try:
+            line = orjson.loads(text.removeprefix(codecs.BOM_UTF8))
+        except orjson.JSONDecodeError:
+            return None
+        if not isinstance(line, dict) or line.get("format") != FORMAT:
+            raise JobctlError(
+                f"{self.path} is not a journal of format {FORMAT}. "
+                "Upgrade jobctl, or check --journal."
+            )
+        from jobctl.operations import shapes  # pydantic is slow to load
+
+        event, action = str(line.get("event")), str(line.get("action"))
+        shape = {"intent": shapes.IntentLine, "outcome": shapes.OutcomeLine}.get(event)
+        if not shape or action not in DONE:
+            self._strange.add(f"{action} {event}"[:50])
+        return shapes.checked(line, shape) if shape else None
+
+
+def _is_before(text: bytes, since: datetime | None) -> bool:
+    """By the start of a line, since lines are long."""
+    with suppress(ValueError, TypeError):
+        if since and (head := _AT.match(text.removeprefix(codecs.BOM_UTF8))):
+            return datetime.fromisoformat(head[1].decode()) < since
+    return False
+
+
+def _lines_backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    start, rest = file.seek(0, os.SEEK_END), b""
+    while start:
+        end, start = start + len(rest), max(0, start - max(_BLOCK, len(rest)))
+        file.seek(start)
+        rest, *whole = (file.read(end - len(rest) - start) + rest).split(b"\n")
+        for text in reversed(whole):
+            yield end - len(text), text
+            end -= len(text) + 1
+    yield 0, rest
 
 
 def _identity(store: Mapping[str, str]) -> tuple[str, ...]:

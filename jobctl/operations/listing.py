@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jobctl.backends.store import BATCH, Store
-from jobctl.batches import batched
+from jobctl.backends.store import Store
+from jobctl.batches import BATCH, batched, job_batches
 from jobctl.model import Job, Ruling, Selection, State, Verdict
 from jobctl.operations.documents import job_document
 from jobctl.operations.progress import Progress, unwatched
@@ -79,7 +79,7 @@ def list_jobs(
 
     def listed() -> Iterator[tuple[Job, Ruling | None]]:
         widened = replace(selection, states=selection.states | apart)
-        for batch in batched(select_jobs(store, widened), BATCH):
+        for batch in job_batches(select_jobs(store, widened)):
             for job, ruling in zip(batch, _rulings(store, judge, batch), strict=True):
                 job.body = None
                 if job.state in apart:

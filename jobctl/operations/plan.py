@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import orjson
 
 from jobctl.backends.store import Store
 from jobctl.errors import JobctlError, UsageError
-from jobctl.model import PARKED, Job, Selection, State
+from jobctl.model import PARKED, Edit, Job, Selection, State
 from jobctl.operations.listing import Causes
 from jobctl.operations.lookalikes import lookalikes
 from jobctl.operations.select import hidden, select_counts, select_jobs
@@ -64,7 +65,9 @@ class Plan:
         self.taken = Causes()
         self.skipped: Counter[str] = Counter()
         self.notes: list[str] = []
-        self.mistyped = False  # a filter took nothing, and looks like a slip
+        self.archive: Path | None = None  # where the jobs are saved first
+        # A filter took nothing, and looks like a slip.
+        self.named_in_vain = False
         # Parked jobs that the filters would take, but for their state: by wire name and state.
         self.elsewhere: Counter[tuple[str | None, State]] = Counter()
         self._skips: dict[tuple[str, str | None, str | None], Skipped] = {}
@@ -77,6 +80,18 @@ class Plan:
     @property
     def skips(self) -> list[Skipped]:
         return sorted(self._skips.values(), key=lambda each: -each.count)
+
+    def foresee(self, store: Store, jobs: Sequence[Job], edit: Edit) -> list[Job]:
+        """Note what the store would say, and give the jobs that it would not skip."""
+        if not jobs:
+            return []
+        preview = store.preview(jobs, edit)
+        for note in preview.notes:
+            self.note(note)
+        for job in jobs:
+            if job.id in preview.skips:
+                self.skip(job.id, job.wire_name, preview.skips[job.id], preview.details.get(job.id))
+        return [job for job in jobs if job.id not in preview.skips]
 
     def take(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
@@ -117,6 +132,9 @@ def candidates(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
     """The selected jobs. Read to its end, it also tells the plan what was asked for in vain."""
     for spot in hidden(store, "parked"):
         raise JobctlError(str(spot))
+    for word, at in (("since", selection.since), ("until", selection.until)):
+        if at:
+            plan.note(f"--{word} is {at.astimezone():%A %Y-%m-%d %H:%M:%S %z}.")
     missing_ids, missing_names, found = set(selection.ids), set(selection.names), False
     for job in select_jobs(store, selection):
         # An unreadable version counts against every version, but is not changed on a guess.
@@ -130,6 +148,7 @@ def candidates(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
         plan.skip(job_id, None, NOT_PARKED, "no parked job that the filters take has this id")
     if missing_names or not (found or selection.ids):
         _look_elsewhere(store, replace(selection, names=frozenset(missing_names)), plan)
+        plan.named_in_vain |= bool(plan.elsewhere and (selection.names or selection.causes))
 
 
 def _look_elsewhere(store: Store, selection: Selection, plan: Plan) -> None:
@@ -147,5 +166,5 @@ def _look_elsewhere(store: Store, selection: Selection, plan: Plan) -> None:
     traced = {each.wire_name for each in store.counts(known)} if unparked and others else set()
     for name in sorted(unparked - traced):
         if alike := lookalikes(name, others):
-            plan.mistyped = True
+            plan.named_in_vain = True
             plan.note(f"No parked job is named {name}. Did you mean {' or '.join(alike)}?")

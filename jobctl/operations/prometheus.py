@@ -20,6 +20,7 @@ _PER_NAME = {
     "stalled": ("stalled_jobs", "Running jobs whose worker has gone silent."),
     "recently-failed": ("recently_failed_jobs", "Jobs that became failed in the last day."),
     "expiring": ("expiring_jobs", "Parked jobs that the store will purge within 48 hours."),
+    "dropped": ("dropped_jobs", "Jobs that the queue threw away in the last day."),
     "will-fail": ("will_fail_jobs", "Jobs in flight and schedules that will not decode."),
     "lossy": ("lossy_jobs", "Jobs in flight and schedules that decode but lose data."),
 }

@@ -1,4 +1,4 @@
-"""Carries out a requeue's plan, at a pace, and stops if the jobs come back."""
+"""Puts parked jobs back, at a pace, and stops if they are parked again."""
 
 import math
 import time
@@ -6,18 +6,21 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from itertools import chain, islice
 
-from jobctl.backends.store import BATCH
-from jobctl.batches import batched, read_ahead
-from jobctl.errors import JobctlError
-from jobctl.model import IN_FLIGHT, PARKED, Job, State
-from jobctl.operations.change import Change, Stop
+from jobctl.backends.store import Store
+from jobctl.batches import BATCH, job_batches, read_ahead
+from jobctl.errors import UsageError
+from jobctl.model import IN_FLIGHT, PARKED, REQUEUE, Edit, Job, Selection, State
+from jobctl.operations.change import Run, Stop
+from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan
+from jobctl.operations.progress import Progress
+from jobctl.operations.requeue_plan import Conditions, Planner
 from jobctl.spill import IdTally
 from jobctl.values import counted, spoken
 
+_SHORTEST_BATCH, _LONGEST_BATCH = 0.05, 1.5  # in seconds of a --rate
 _WATCH_EVERY = 0.5  # seconds
 SHORTEST_WATCH = 1.0
 _WATCHED = 400  # moved jobs, evenly spread
@@ -30,47 +33,66 @@ class Pace:
     per_second: float | None = None
     canary: int = 0
     canary_wait: timedelta = timedelta(minutes=5)
-    reset_attempts: bool = False
 
 
-def requeue(change: Change, plan: Plan, pace: Pace) -> None:
-    store, outcome = change.store, change.outcome
-    watch = _BounceWatch(change, plan)
-    canaries: list[Job] | None = [] if pace.canary else None
-    size = min(BATCH, math.ceil(pace.per_second / 20)) if pace.per_second else BATCH
-    due = time.monotonic()
-    done = 0
+@dataclass
+class Requeue:
+    selection: Selection
+    conditions: Conditions
+    pace: Pace = Pace()
+    edit: Edit = REQUEUE
+    action = "requeue"
 
-    def next_size() -> int:
-        return size if canaries is None else min(size, pace.canary - len(canaries))
+    def plan(self, store: Store, journal: Journal, progress: Progress) -> Plan:
+        traits, judge, resets = store.traits, self.conditions.judge, self.edit.reset_attempts
+        if resets and not traits.can_reset_attempts:
+            raise UsageError(
+                f"{traits.system} does not allow --reset-attempts. "
+                f"Without it, each job gets {traits.runs_after_requeue}."
+            )
+        plan = Planner(store, self.edit, self.conditions, journal).make(self.selection, progress)
+        if plan.size:
+            runs = "a fresh retry budget" if resets else traits.runs_after_requeue
+            plan.notes += [f"Each job gets {runs}."]
+            plan.notes += judge.caveats if judge else ["Payloads and handlers were not checked."]
+        return plan
 
-    with change.accounted():
-        for planned in read_ahead(plan.batches):
-            while planned:
-                jobs, planned = _cut(planned, next_size())
-                change.pause(due - time.monotonic())
-                watch.look()
-                moved = change.apply(
-                    jobs, partial(store.requeue, jobs, reset_attempts=pace.reset_attempts)
-                )
-                done += len(jobs)
-                watch.add(jobs, moved)
-                if canaries is not None:
-                    canaries += moved
-                    if len(canaries) >= pace.canary or done == plan.size:
-                        _await_canaries(change, canaries, pace.canary_wait)
-                        canaries = None
-                if pace.per_second:
-                    # Time lost to a slow store is not made up in a burst.
-                    due = max(due + len(jobs) / pace.per_second, time.monotonic())
-    if outcome.error is None:
+    def carry_out(self, run: Run) -> None:
+        watch = _BounceWatch(run)
         try:
-            watch.linger()
-            states = Counter(watch.states_of_all())
-            outcome.bounced = sum(states[state] for state in PARKED)
-            outcome.waiting = sum(states[state] for state in IN_FLIGHT)
-        except JobctlError as error:
-            outcome.error = error
+            _move(run, self.pace, watch)
+        except Stop:
+            watch.conclude()
+            raise
+        watch.conclude()
+
+
+def _move(run: Run, pace: Pace, watch: "_BounceWatch") -> None:
+    plan = run.outcome.plan
+    canaries: list[Job] | None = [] if pace.canary else None
+    due, done, batch_takes = time.monotonic(), 0, _SHORTEST_BATCH
+    for planned in read_ahead(plan.batches):
+        while planned:
+            # Over a slow link a batch takes longer, and must be larger to keep the rate up.
+            size = math.ceil(pace.per_second * batch_takes) if pace.per_second else BATCH
+            size = size if canaries is None else min(size, pace.canary - len(canaries))
+            jobs, planned = _cut(planned, size)
+            run.pause(due - time.monotonic())
+            began = time.monotonic()
+            watch.look()
+            watch.add(jobs, moved := run.apply(jobs))
+            done += len(jobs)
+            batch_takes = min(
+                max(1.5 * (time.monotonic() - began), _SHORTEST_BATCH), _LONGEST_BATCH
+            )
+            if canaries is not None:
+                canaries += moved
+                if len(canaries) >= pace.canary or done == plan.size:
+                    _await_canaries(run, canaries, pace.canary_wait)
+                    canaries = None
+            if pace.per_second:
+                # Time lost to a slow store is not made up in a burst.
+                due = max(due, began) + len(jobs) / pace.per_second
 
 
 def _cut(jobs: list[Job], size: int) -> tuple[list[Job], list[Job]]:
@@ -80,16 +102,16 @@ def _cut(jobs: list[Job], size: int) -> tuple[list[Job], list[Job]]:
     return jobs[:size], jobs[size:]
 
 
-def _await_canaries(change: Change, canaries: list[Job], limit: timedelta) -> None:
-    change.announce(f"Waiting up to {spoken(limit)} for {counted(len(canaries), 'canary job')}.")
+def _await_canaries(run: Run, canaries: list[Job], limit: timedelta) -> None:
+    run.operator.tell(f"Waiting up to {spoken(limit)} for {counted(len(canaries), 'canary job')}.")
     deadline = time.monotonic() + limit.total_seconds()
     # A job can be out of sight for a moment between two states, so gone must be seen to last.
-    passes_needed = passes_left = change.store.traits.drain_passes
+    passes_needed = passes_left = run.store.traits.drain_passes
     while True:
         states = [
             state
-            for batch in batched(canaries, BATCH)
-            for state in change.store.states(batch).values()
+            for batch in job_batches(canaries)
+            for state in run.store.states(batch).values()
             if state is not State.FINISHED
         ]
         if back := sum(state in _CAME_BACK for state in states):
@@ -102,16 +124,15 @@ def _await_canaries(change: Change, canaries: list[Job], limit: timedelta) -> No
                 f"Workers did not finish {counted(len(states), 'canary job')} in {spoken(limit)}. "
                 "Check that one serves the queue, or raise --canary-wait."
             )
-        change.pause(0.2)
+        run.pause(0.2)
 
 
 class _BounceWatch:
     """Follows the moved jobs: a sample of them during the run, and all at its end."""
 
-    def __init__(self, change: Change, plan: Plan) -> None:
-        self._store = change.store
+    def __init__(self, run: Run) -> None:
+        self._store, self._outcome = run.store, run.outcome
         # The moved jobs are the first `_tried` of the plan, but for those that were left.
-        self._plan = plan
         self._tried = 0
         self._left = IdTally()
         self._sample: list[Job] = []
@@ -145,16 +166,22 @@ class _BounceWatch:
         now = time.monotonic()
         self._next_look = now + max(_WATCH_EVERY, 10 * (now - began))
 
-    def linger(self) -> None:
+    def conclude(self) -> None:
+        self._linger()
+        states = Counter(self._states_of_all())
+        self._outcome.bounced = sum(states[state] for state in PARKED)
+        self._outcome.waiting = sum(states[state] for state in IN_FLIGHT)
+
+    def _linger(self) -> None:
         """A short run would otherwise end before any worker could send a job back."""
         while self._sample and time.monotonic() < self._began + SHORTEST_WATCH:
             if IN_FLIGHT.isdisjoint(self._store.states(self._sample).values()):
                 return
             time.sleep(0.1)
 
-    def states_of_all(self) -> Iterator[State]:
-        tried = islice(chain.from_iterable(self._plan.batches), self._tried)
-        for jobs in read_ahead(batched(tried, BATCH)):
+    def _states_of_all(self) -> Iterator[State]:
+        tried = islice(chain.from_iterable(self._outcome.plan.batches), self._tried)
+        for jobs in read_ahead(job_batches(tried)):
             left = self._left.counts([job.id for job in jobs])
             if moved := [job for job in jobs if job.id not in left] if left else jobs:
                 yield from self._store.states(moved).values()

@@ -1,26 +1,26 @@
 """Parks discarded jobs again, once only."""
 
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jobctl.backends.store import BATCH, Record
-from jobctl.batches import batched
+from jobctl.backends.store import Store
+from jobctl.batches import BATCH, batched, job_batches
 from jobctl.errors import UsageError
-from jobctl.model import Job, Selection, Skip, State
+from jobctl.model import RESTORE, Job, Selection, Skip
 from jobctl.operations.archive import DELETED, KEPT, RESTORED, SAVED, mark_line, read_archive
-from jobctl.operations.change import UNKNOWN, Change
+from jobctl.operations.change import UNKNOWN, Run
 from jobctl.operations.history import changes
 from jobctl.operations.journal import Journal
 from jobctl.operations.lines import DurableLines
 from jobctl.operations.plan import Plan
-from jobctl.operations.shapes import JOB
-from jobctl.spill import IdTally, Spool
+from jobctl.operations.progress import Progress
+from jobctl.operations.shapes import JobShape
+from jobctl.spill import IdTally
 
+_ALSO_SAVED = ("native_state", "record", "size")
 ALREADY_RESTORED = "already-restored"
 _IN_DOUBT = (
     "the discard was cut off, so they may have stayed and run since; if not, --force restores them"
@@ -28,82 +28,75 @@ _IN_DOUBT = (
 
 
 @dataclass
-class Restoration:
+class Restore:
     path: Path
-    plan: Plan
-    records: Spool[dict[str, Record]]  # batch by batch, beside the plan's
+    force: bool = False
+    action = "restore"
+    edit = RESTORE
 
-
-def plan_restore(path: Path, journal: Journal, *, force: bool) -> Restoration:
-    restoration = Restoration(path, Plan(), Spool())
-    plan = restoration.plan
-    marks = {kind: IdTally() for kind in (DELETED, KEPT, RESTORED)}
-    first = None
-    for number, line in read_archive(path):
-        if line is None:
-            plan.skip(f"line {number}", None, Skip.CORRUPT, "the line is damaged or cut short")
-        elif line["kind"] == SAVED:
-            first = first or line
-            _require_same_store(line["store"], journal, force)
-        else:
-            marks[line["kind"]].add(line["ids"])
-    if first is None:
-        if plan.skipped:
-            raise UsageError(f"{path} holds no job. Give an archive that `jobctl discard` wrote.")
-        return restoration
-    lived_on = _lived_on(journal, datetime.fromisoformat(first["at"]))
-    for lines in batched(_saved_lines(path), BATCH):
-        ids = [line["id"] for line in lines]
-        deleted, kept, restored = (tally.counts(ids) for tally in marks.values())
-        journalled = lived_on.counts(list(map(_parking, lines)))
-        taken = []
-        for line in (each for each in lines if each["id"] not in kept):
-            if line["id"] in restored or _parking(line) in journalled:
-                plan.skip(line["id"], line["wire_name"], ALREADY_RESTORED)
-            elif line["id"] in deleted or force:
-                taken.append(line)
+    def plan(self, store: Store, journal: Journal, progress: Progress) -> Plan:
+        plan, first = Plan(), None
+        marks = {kind: IdTally() for kind in (DELETED, KEPT, RESTORED)}
+        for number, line in read_archive(self.path):
+            if line is None:
+                plan.skip(f"line {number}", None, Skip.CORRUPT, "the line is damaged or cut short")
+            elif line["kind"] == SAVED:
+                first = first or line["at"]
+                _require_same_store(line["store"], journal, self.force)
             else:
-                plan.skip(line["id"], line["wire_name"], UNKNOWN, _IN_DOUBT)
-        if taken:
-            plan.take([_job(line) for line in taken])
-            restoration.records.append({line["id"]: line["record"] for line in taken})
-    return restoration
+                marks[line["kind"]].add(line["ids"])
+        if first is None:
+            if plan.skipped:
+                advice = "Give an archive that `jobctl discard` wrote."
+                raise UsageError(f"{self.path} holds no job. {advice}")
+            return plan
+        lived_on, seen = _lived_on(journal, first), IdTally()
+        saved = (line for _, line in read_archive(self.path) if line and line["kind"] == SAVED)
+        for batch in job_batches(map(_job, saved)):
+            # Each job once, even where two copies of an archive were joined.
+            by_id = {job.id: job for job in batch}
+            ids = seen.fresh(list(by_id))
+            deleted, kept, restored = (tally.counts(ids) for tally in marks.values())
+            journalled = lived_on.counts([_parking(j.id, j.wire_name, j.failed_at) for j in batch])
+            taken = []
+            for job in (by_id[each] for each in ids if each not in kept):
+                if (
+                    job.id in restored
+                    or _parking(job.id, job.wire_name, job.failed_at) in journalled
+                ):
+                    plan.skip(job.id, job.wire_name, ALREADY_RESTORED)
+                elif job.id in deleted or self.force:
+                    taken.append(job)
+                else:
+                    plan.skip(job.id, job.wire_name, UNKNOWN, _IN_DOUBT)
+            plan.take(plan.foresee(store, taken, self.edit))
+            progress(len(batch))
+        return plan
+
+    def carry_out(self, run: Run) -> None:
+        with closing(DurableLines(self.path)) as archive:
+            for jobs in run.outcome.plan.batches:
+                run.pause()
+                if restored := run.apply(jobs, archive=self.path):
+                    archive.append(mark_line(RESTORED, [job.id for job in restored]))
 
 
 def _lived_on(journal: Journal, since: datetime) -> IdTally:
     """The journal covers a copy of the archive, and a run that died before it wrote its mark."""
     tally = IdTally()
     revivals = (
-        change
-        for change in changes(journal.path, Selection(since=since))
+        _parking(change["id"], change["wire_name"], change["failed_at"])
+        for change in changes(journal.file.forwards(since=since), Selection())
         if change["outcome"] in ("restored", "requeued") and journal.is_about(change["store"])
     )
-    for batch in batched(map(_parking, revivals), BATCH):
+    for batch in batched(revivals, BATCH):
         tally.add(batch)
     return tally
 
 
-def _parking(job: dict[str, Any]) -> str:
+def _parking(job_id: str, wire_name: str | None, failed_at: datetime | None) -> str:
     # A table may give a deleted job's id to a new one.
-    return repr((job["id"], job["wire_name"], job["failed_at"]))
-
-
-def restore(change: Change, restoration: Restoration) -> None:
-    with change.accounted(), closing(DurableLines(restoration.path)) as archive:
-        for jobs, records in zip(restoration.plan.batches, restoration.records, strict=True):
-            change.pause()
-            act = partial(change.store.restore, records)
-            if restored := change.apply(jobs, act, archive=str(archive.path)):
-                archive.append(mark_line(RESTORED, [job.id for job in restored]))
-
-
-def _saved_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Each job once, even where two copies of an archive were joined."""
-    seen = IdTally()
-    saved = (line for _, line in read_archive(path) if line and line["kind"] == SAVED)
-    for lines in batched(saved, BATCH):
-        by_id = {line["id"]: line for line in lines}
-        yield from map(by_id.__getitem__, seen.fresh(list(by_id)))
+    return repr((job_id, wire_name, failed_at and failed_at.timestamp()))
 
 
 def _require_same_store(source: dict[str, str], journal: Journal, force: bool) -> None:
@@ -120,7 +113,4 @@ def _require_same_store(source: dict[str, str], journal: Journal, force: bool) -
 
 
 def _job(line: dict[str, Any]) -> Job:
-    job = Job(**{key: line[key] for key in (*JOB, "native_state")})
-    job.state = State(job.state)
-    job.failed_at = line["failed_at"] and datetime.fromisoformat(line["failed_at"])
-    return job
+    return Job(**{key: line[key] for key in (*JobShape.__annotations__, *_ALSO_SAVED)})

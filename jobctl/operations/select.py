@@ -1,25 +1,21 @@
 """Reads a store through the filters, so that they mean the same on every system."""
 
 from collections.abc import Iterator
+from datetime import datetime
 
 from jobctl.backends.counting import tally
-from jobctl.backends.store import BATCH, BlindSpot, Store
-from jobctl.batches import batched
+from jobctl.backends.store import BlindSpot, Store
+from jobctl.batches import job_batches
 from jobctl.errors import JobctlError
-from jobctl.model import Count, Entry, Job, Schedule, Selection, State
+from jobctl.model import Count, Dropped, Entry, Job, Schedule, Selection, State
 from jobctl.operations.causes import explain
 from jobctl.registry.judge import Judge
 
 
 def select_jobs(store: Store, selection: Selection) -> Iterator[Job]:
-    """The selected jobs, with their causes."""
-    for job in store.jobs(selection):
-        if (
-            selection.admits(job.wire_name, job.version, job.state)
-            and (not selection.queues or job.queue in selection.queues)
-            and (not selection.ids or job.id in selection.ids)
-            and (not (selection.since or selection.until) or _in_period(job, selection))
-        ):
+    """The selected jobs, with their details and causes."""
+    for job in _admitted(store, selection, details=True):
+        if (not selection.ids or job.id in selection.ids) and _in_period(job, selection):
             explain(job)
             if job.attempts and job.attempts.bit_length() > 63:
                 job.attempts = None  # damaged, and more than JSON output can hold
@@ -27,8 +23,16 @@ def select_jobs(store: Store, selection: Selection) -> Iterator[Job]:
                 yield job
 
 
+def _admitted(store: Store, selection: Selection, *, details: bool) -> Iterator[Job]:
+    states, queues = selection.states, selection.queues
+    jobs = (job for job in store.jobs(selection, details=details) if job.state in states)
+    if selection.names or selection.versions:
+        jobs = (job for job in jobs if selection.admits_payload(job.wire_name, job.version))
+    return (job for job in jobs if job.queue in queues) if queues else jobs
+
+
 def select_counts(store: Store, selection: Selection, *, timed: bool = False) -> list[Count]:
-    if _needs_whole_jobs(selection):
+    if _needs_details(selection):
         counts = tally(select_jobs(store, selection))
     else:
         counts = store.counts(selection, timed=timed)
@@ -39,16 +43,25 @@ def select_counts(store: Store, selection: Selection, *, timed: bool = False) ->
 
 
 def select_entries(store: Store, selection: Selection) -> Iterator[list[Entry]]:
-    if _needs_whole_jobs(selection) or selection.states != Selection().states:
-        # An entry of a nested name carries its host's state, which the filter must not see.
-        yield from batched((job.entry() for job in select_jobs(store, selection)), BATCH)
-    elif selection.names or selection.versions:
-        for batch in store.entries(selection):
-            yield [entry for entry in batch if selection.admits(*entry[1:4])]
+    """What verdicts need of the selected jobs, a batch at a time."""
+    if _needs_details(selection):
+        jobs = select_jobs(store, selection)
     else:
-        finished = State.FINISHED
-        for batch in store.entries(selection):
-            yield [entry for entry in batch if entry[3] is not finished]
+        jobs = _admitted(store, selection, details=False)
+    return (list(map(Job.entry, batch)) for batch in job_batches(jobs))
+
+
+def select_dropped(store: Store, selection: Selection, since: datetime) -> list[Dropped] | None:
+    """None where the queue may have thrown jobs away, and nothing shows them."""
+    found = store.dropped(since)
+    if store.home and store.home.dropped:
+        found = [*(found or ()), *store.home.dropped(since)]
+    if found is None:
+        return None
+    # One job may show in several places, so each name gets the highest of its counts.
+    by_name = {each.wire_name: each for each in sorted(found, key=lambda each: each.number)}
+    names = selection.names
+    return [each for name, each in by_name.items() if not names or name is None or name in names]
 
 
 def select_schedules(
@@ -86,10 +99,12 @@ def hidden(store: Store, *kinds: str) -> list[BlindSpot]:
     return [spot for spot in blind_spots(store) if spot.hides in kinds]
 
 
-def _needs_whole_jobs(selection: Selection) -> bool:
+def _needs_details(selection: Selection) -> bool:
     return bool(selection.ids or selection.causes or selection.since or selection.until)
 
 
 def _in_period(job: Job, selection: Selection) -> bool:
+    if not (selection.since or selection.until):
+        return True
     at = job.failed_at or job.enqueued_at
     return at is not None and (selection.since or at) <= at <= (selection.until or at)

@@ -1,39 +1,74 @@
-"""Whether a line read back from the journal or an archive is as jobctl wrote it."""
+"""What the journal and archives say of a store and of a job, for when they are read back."""
 
 from datetime import datetime
-from typing import Any
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import AwareDatetime, BeforeValidator, StrictInt, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
 
 from jobctl.model import State
 
-Text = str | None
-Number = int | None
-# What both kinds of file say of a store and of a job, as shapes for `has_shape`.
-STORE = {"system": str, "url": str, "namespace": str}
-JOB = {
-    "id": str,
-    "state": frozenset(State),
-    "version": Number,
-    "attempts": Number,
-    "failed_at": (type(None), datetime),
-    **dict.fromkeys(("wire_name", "queue", "reason", "cause", "error", "masked_error"), Text),
-}
+# pydantic alone would take a number for a time.
+Time = Annotated[AwareDatetime, BeforeValidator(lambda text: datetime.fromisoformat(str(text)))]
 
 
-def has_shape(value: Any, shape: Any) -> bool:
-    """A shape is a type, a set of words, or shapes: a tuple of choices, a list, a dict."""
-    if isinstance(shape, dict):
-        return isinstance(value, dict) and all(
-            key in value and has_shape(value[key], each) for key, each in shape.items()
-        )
-    if isinstance(shape, list):
-        return isinstance(value, list) and all(has_shape(each, shape[0]) for each in value)
-    if isinstance(shape, tuple):
-        return any(has_shape(value, each) for each in shape)
-    if isinstance(shape, frozenset):
-        return isinstance(value, str) and value in shape
-    if shape is datetime:
-        try:
-            return datetime.fromisoformat(value).tzinfo is not None
-        except (TypeError, ValueError):
-            return False
-    return isinstance(value, shape)
+class StoreShape(TypedDict):
+    system: str
+    url: str
+    namespace: str
+
+
+class JobShape(TypedDict):
+    id: str
+    wire_name: str | None
+    version: StrictInt | None
+    queue: str | None
+    state: State
+    attempts: StrictInt | None
+    failed_at: Time | None
+    reason: str | None
+    cause: str | None
+    error: str | None
+    masked_error: str | None
+
+
+class SavedLine(JobShape):
+    at: Time
+    store: StoreShape
+    native_state: str
+    record: dict[str, Any]
+
+
+class MarkLine(TypedDict):
+    ids: list[str]
+
+
+class JournalLine(TypedDict):
+    at: Time
+    event: str
+    action: str
+    run: str
+    batch: StrictInt
+    who: str
+    store: StoreShape
+
+
+class IntentLine(JournalLine):
+    jobs: list[JobShape]
+
+
+class OutcomeLine(JournalLine):
+    changed: list[str]
+    skipped: dict[str, str]
+
+
+_adapter = cache(TypeAdapter)
+
+
+def checked(line: dict[str, Any], shape: type) -> dict[str, Any] | None:
+    """The line with its times and states read, or None if it is damaged."""
+    try:
+        return {**line, **_adapter(shape).validate_python(line)}
+    except ValidationError:
+        return None

@@ -148,13 +148,13 @@ def test_a_journal_cut_short_by_a_crash_is_still_read_and_written(queue, journal
 def test_a_job_that_discard_saved_but_left_is_never_restored(queue, monkeypatch):
     """It is requeued between being saved and being deleted, runs, and is purged."""
     first, second = queue.add(State.QUARANTINED, "send-email", emails(2))
-    delete = SqlStore.discard
+    delete = SqlStore.apply
 
-    def too_late(store, jobs):
+    def too_late(store, jobs, edit):
         queue.sql(f"DELETE FROM jobs WHERE id = {first}")
-        return delete(store, jobs)
+        return delete(store, jobs, edit)
 
-    monkeypatch.setattr(SqlStore, "discard", too_late)
+    monkeypatch.setattr(SqlStore, "apply", too_late)
     assert jobctl("discard", "--yes", "--archive", "saved.jsonl").code == 1
 
     assert jobctl("restore", "saved.jsonl", "--force").code == 0

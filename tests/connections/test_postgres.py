@@ -9,14 +9,14 @@ import pytest
 import trustme
 
 from jobctl.errors import StoreDown, StoreError
-from jobctl.model import Selection, State
+from jobctl.model import DISCARD, Selection, State
 from tests.harnesses.backwave import BackWaveOnPostgres
 from tests.harnesses.procrastinate import Procrastinate
 from tests.harnesses.table import TableOnPostgres
 from tests.support.command import installed, jobctl
 from tests.support.sql import Sql, documented_grants, new_role
 from tests.support.sql_servers import SecuredPostgres
-from tests.support.stores import opened
+from tests.support.stores import opened, restore
 
 PASSWORD = "marker-p@ss:w/rd"
 FORCE = ("--force", "--yes", "--json")
@@ -152,9 +152,9 @@ def test_the_documented_privileges_are_enough_and_each_step_needs_its_own(kind, 
 
         before = queue.snapshot()
         with opened(new_role(queue.sql, *to_read, *to_requeue, *to_discard)) as store:
-            jobs = list(store.jobs(Selection(ids=frozenset({second}))))
+            jobs = list(store.jobs(Selection(ids=frozenset({second})), details=True))
             records = store.dump(jobs)
-            assert store.discard(jobs) == store.restore(records) == {}
+            assert store.apply(jobs, DISCARD) == restore(store, records) == {}
         assert queue.snapshot() == before
 
 

@@ -9,7 +9,7 @@ import redis
 import trustme
 
 from jobctl.backends.address import parse_address
-from jobctl.backends.redis import Recent, RedisServer, glob_escape
+from jobctl.backends.redis import Recent, RedisServer
 from jobctl.errors import StoreDown
 from jobctl.model import State
 from tests.harnesses.rq import RqHarness
@@ -292,7 +292,7 @@ def test_a_write_whose_reply_is_lost_is_not_sent_again(redis_server, redis_url):
             connect(f"redis://127.0.0.1:{listener.getsockname()[1]}") as server,
             pytest.raises(StoreDown, match="may have been applied"),
         ):
-            server.run("return {redis.call('INCR', KEYS[1])}", b"runs", (), [("row",)])
+            server.script("return redis.call('INCR', KEYS[1])", b"runs", ())
     assert redis.Redis.from_url(redis_url).get("runs") == b"1"
 
 
@@ -316,8 +316,7 @@ def test_a_prefix_is_not_taken_for_a_glob(redis_url):
     kept = [b"a[1]*:%d" % n for n in range(3000)]
     redis.Redis.from_url(redis_url).mset(dict.fromkeys([*kept, "a1:other"], 1))
     with connect(redis_url) as server:
-        pages = server.scan(glob_escape(b"a[1]*:") + b"*")
-        assert sorted(key for page in pages for key in page) == sorted(kept)
+        assert sorted(server.keyspace.starting(b"a[1]*:")) == sorted(kept)
 
 
 def test_what_redis_repeats_as_a_table_shrinks_is_given_once(redis_url):

@@ -4,7 +4,7 @@ import subprocess
 from collections import Counter
 from datetime import datetime
 
-from jobctl.model import IN_FLIGHT, Selection, State
+from jobctl.model import DISCARD, IN_FLIGHT, REQUEUE, Selection, State
 from tests.contract.shortcuts import counts, emails, ids, listed, needs, parked_ids, requeue, worker
 from tests.support.command import JOBCTL, jobctl
 from tests.support.stores import opened
@@ -60,12 +60,12 @@ def test_a_move_is_refused_once_the_job_is_not_as_the_plan_saw_it(queue):
     """The job is requeued by someone else, then parked again, then finished."""
     [job_id] = queue.add(queue.stranded, "send-email", emails(1))
     with opened(queue.url) as store:
-        planned = list(store.jobs(Selection(ids=frozenset({job_id}))))
+        planned = list(store.jobs(Selection(ids=frozenset({job_id})), details=True))
 
         def assert_refused():
             before = queue.snapshot()
-            assert job_id in store.requeue(planned, reset_attempts=False)
-            assert job_id in store.discard(planned)
+            assert job_id in store.apply(planned, REQUEUE)
+            assert job_id in store.apply(planned, DISCARD)
             assert queue.snapshot() == before
 
         assert requeue(queue, "--force").json["requeued"] == 1

@@ -14,10 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
+from jobctl import batches
 from jobctl.cli.main import main
 from jobctl.model import IN_FLIGHT, PARKED, State
-from jobctl.operations import discard as discarding
-from jobctl.operations import requeue as requeuing
 from tests.contract.shortcuts import emails, ids
 from tests.faults.relay import Relay
 from tests.support.command import jobctl
@@ -135,7 +134,7 @@ class _Round:
         def run():
             try:
                 sys.stdout = sys.stderr = (self.folder / "log").open("a", buffering=1)
-                requeuing.BATCH = discarding.BATCH = _BATCH
+                batches.BATCH = _BATCH
                 if action == "requeue" and self.is_paced:
                     words.extend(["--rate", f"{_BATCH * 20}/s"])
                 if room:

@@ -41,7 +41,7 @@ def test_a_job_that_keeps_moving_is_never_drained(harness, request):
 
 def test_the_harness_notices_a_missing_state_guard(monkeypatch):
     [harness] = [each for each in all_harnesses() if each.label == "table-sqlite"]
-    monkeypatch.setattr(SqlStore, "_if_unchanged", lambda _, act, jobs: act(list(jobs.values())))
+    monkeypatch.setattr(SqlStore, "_changed", lambda _, jobs: {})
 
     with pytest.raises(AssertionError, match="doubled"):
         for seed in range(30):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.model import PARKED, Selection, Skip, State
+from jobctl.model import DISCARD, PARKED, Selection, Skip, State
 from tests.harnesses.backwave import BackWave
 from tests.support.command import jobctl
 from tests.support.sql import Sql
@@ -36,7 +36,7 @@ def queue(install):
 
 def parked(queue, **settings):
     with opened(queue.url, system="backwave", **settings) as store:
-        return list(store.jobs(Selection(states=PARKED)))
+        return list(store.jobs(Selection(states=PARKED), details=True))
 
 
 def table(queue, name, where="true"):
@@ -208,7 +208,7 @@ def test_a_workflow_member_is_kept_until_all_have_ended_and_is_not_discarded(que
     [job] = parked(queue)
     assert job.expires_at - job.failed_at > timedelta(days=27)
     with opened(queue.url) as store:
-        assert store.discard([job]) == {member: Skip.PROTECTED}
+        assert store.apply([job], DISCARD) == {member: Skip.PROTECTED}
 
 
 def test_the_plan_names_a_paused_queue_and_children_that_will_not_come_back(queue):
@@ -258,7 +258,7 @@ def test_a_job_is_stalled_once_its_lease_has_lapsed(queue):
     queue.add(State.RUNNING, "send-email", [{}, {}])
     queue.run(f"UPDATE @jobs SET lease_expiry = {queue.time(seconds=-1)} WHERE sequence = 1")
     with opened(queue.url) as store:
-        assert [job.stalled for job in store.jobs(Selection())] == [True, False]
+        assert [job.stalled for job in store.jobs(Selection(), details=True)] == [True, False]
 
 
 def test_another_tool_s_version_table_is_not_a_queue(url):

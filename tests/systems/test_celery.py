@@ -70,7 +70,7 @@ def test_every_protocol_serializer_and_codec_gives_the_same_job(producer):
 
     assert counts() == {("a", 2, "retrying"): 16}
     with opened(app.conf.broker_url) as store:
-        bodies = [job.body for job in store.jobs(Selection())]
+        bodies = [job.body for job in store.jobs(Selection(), details=True)]
     assert [(list(b.args), b.kwargs) for b in bodies] == [([1], {**values, "_v": 2})] * 16
 
 
@@ -139,7 +139,9 @@ def test_names_inside_other_jobs_are_blocked_and_stop_a_drain(producer, redis_ur
     assert found == Counter((job["wire_name"], job["version"], job["state"]) for job in listed())
     assert jobctl("drain-status", "total", "--ignore", "running").code == 1
     with opened(redis_url) as store:
-        steps = {job.wire_name: job for job in store.jobs(Selection()) if job.host_state}
+        steps = {
+            job.wire_name: job for job in store.jobs(Selection(), details=True) if job.host_state
+        }
     assert [steps[name].body.result_at for name in ("second", "left", "last")] == [0, 0, None]
     assert steps["alarm"].body is None
 
@@ -186,7 +188,7 @@ def test_bodies_that_cannot_be_opened_are_unchecked(queue):
 def test_no_job_is_missed_or_repeated_while_the_list_shifts(queue):
     waiting = queue.add(State.READY, "a", emails(1500))
     with opened(queue.url) as store:
-        jobs = store.jobs(Selection())
+        jobs = store.jobs(Selection(), details=True)
         seen = [next(jobs).id for _ in range(10)]
         queue.add(State.READY, "late", emails(700))
         for raw in queue.client.rpop("default", 900):

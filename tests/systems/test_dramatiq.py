@@ -10,7 +10,7 @@ import dramatiq
 import pytest
 from dramatiq.brokers.redis import RedisBroker
 
-from jobctl.model import PARKED, Selection, State
+from jobctl.model import PARKED, REQUEUE, Selection, State
 from tests.contract.shortcuts import counts, drain, emails, listed
 from tests.harnesses.dramatiq import Dramatiq
 from tests.support.command import jobctl
@@ -134,13 +134,15 @@ def test_the_quick_entries_agree_with_the_jobs(queue, store, number):
         queue.add(state, "a", [{"n": number}], version=2)
     queue.add_corrupt(State.READY)
 
-    entries = [entry for batch in store.entries(Selection()) for entry in batch]
+    entries = [job.entry() for job in store.jobs(Selection())]
 
     def told(entry):
         """As text, since a float can equal an integer."""
         return repr((*entry[:3], entry[3] in PARKED or entry[3], entry[4]))
 
-    assert sorted(map(told, entries)) == sorted(told(j.entry()) for j in store.jobs(Selection()))
+    assert sorted(map(told, entries)) == sorted(
+        told(j.entry()) for j in store.jobs(Selection(), details=True)
+    )
 
 
 def test_a_namespace_inside_another_is_its_own(queue):
@@ -209,7 +211,9 @@ def test_a_count_for_a_drain_does_not_miss_a_job_that_keeps_moving(queue, store,
     thread.start()
     try:
         for _ in range(10 if backlog else 200):
-            assert "cycling" in {each.wire_name for each in store.counts(Selection(), timed=True)}
+            assert "cycling" in {
+                each.wire_name for each in store.traces(frozenset({"cycling"})).counts
+            }
     finally:
         stop.set()
         thread.join()
@@ -217,8 +221,8 @@ def test_a_count_for_a_drain_does_not_miss_a_job_that_keeps_moving(queue, store,
 
 def test_a_requeued_job_is_followed_under_its_new_redis_id(queue, store):
     ids = queue.add(State.FAILED, "a", emails(5))
-    jobs = list(store.jobs(Selection()))
-    assert store.requeue(jobs, reset_attempts=False) == {}
+    jobs = list(store.jobs(Selection(), details=True))
+    assert store.apply(jobs, REQUEUE) == {}
     waiting, finished, retrying, due_again, dead_again = ids
 
     for job_id in (finished, retrying, dead_again):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.model import Selection, Skip, State
+from jobctl.model import REQUEUE, Selection, Skip, State
 from tests.contract.conftest import registry  # noqa: F401
 from tests.contract.shortcuts import counts, drain, emails, ids, listed, parked_ids
 from tests.harnesses.base import from_now
@@ -184,7 +184,9 @@ def test_doctor_sees_the_worker_of_a_queue(queue):
 
 
 def planned(store):
-    return list(store.jobs(Selection(states=frozenset({State.DEAD, State.QUARANTINED}))))
+    return list(
+        store.jobs(Selection(states=frozenset({State.DEAD, State.QUARANTINED})), details=True)
+    )
 
 
 def test_crashed_jobs_stay_when_another_has_joined_them_since_the_plan(queue):
@@ -196,7 +198,7 @@ def test_crashed_jobs_stay_when_another_has_joined_them_since_the_plan(queue):
         jobs = planned(store)
         queue.native("sweep")
 
-        skipped = store.requeue(jobs, reset_attempts=False)
+        skipped = store.apply(jobs, REQUEUE)
 
     assert skipped == dict.fromkeys(crashed, Skip.CHANGED)
     assert ids("--state", "ready") == [other]
@@ -209,7 +211,7 @@ def test_crashed_jobs_stay_together_when_one_is_skipped(queue):
     with opened(queue.url) as store:
         jobs = planned(store)
         queue.edit(overdue, deadline_ms=1)
-        skipped = store.requeue(jobs, reset_attempts=False)
+        skipped = store.apply(jobs, REQUEUE)
 
     assert skipped == {overdue: Skip.EXPIRED, twin: Skip.CHANGED}
     assert requeue().json["skipped"] == {"expired": 1, "bundle-held-back": 1}
@@ -272,7 +274,7 @@ def test_the_move_itself_checks_what_the_plan_checked(queue):
         queue.add_crashed(NAME, emails(1, 1))
         live = queue.add_unique(State.READY, NAME, "held")
 
-        skipped = store.requeue(jobs, reset_attempts=False)
+        skipped = store.apply(jobs, REQUEUE)
 
     assert skipped == {
         overdue: Skip.EXPIRED,

@@ -8,12 +8,12 @@ import pytest
 
 from jobctl.backends.counting import tally
 from jobctl.errors import StoreError
-from jobctl.model import PARKED, Selection, Skip, State
+from jobctl.model import DISCARD, PARKED, REQUEUE, Destination, Edit, Selection, Skip, State
 from jobctl.systems.procrastinate.schema import STATUSES
 from tests.harnesses.base import from_now
 from tests.harnesses.procrastinate import Procrastinate
 from tests.support.command import jobctl
-from tests.support.stores import opened
+from tests.support.stores import opened, restore
 
 
 @pytest.fixture
@@ -30,11 +30,11 @@ def store(queue):
 
 
 def parked(store):
-    return list(store.jobs(Selection(states=PARKED)))
+    return list(store.jobs(Selection(states=PARKED), details=True))
 
 
 def requeue(store, jobs=None, reset_attempts=False):
-    return store.requeue(jobs or parked(store), reset_attempts=reset_attempts)
+    return store.apply(jobs or parked(store), Edit(Destination.QUEUE, reset_attempts))
 
 
 def fail(queue, /, **options):
@@ -90,7 +90,7 @@ def test_idle_workers_are_notified_as_of_a_new_job(queue, store):
 def test_a_job_that_holds_its_own_locks_moves(queue, store):
     """Field case 15, first half."""
     fail(queue, lock="customer", queueing_lock="customer")
-    assert store.preview(parked(store)).skips == requeue(store) == {}
+    assert store.preview(parked(store), REQUEUE).skips == requeue(store) == {}
     assert len(queue.work()) == 1
 
 
@@ -108,7 +108,10 @@ def test_twins_are_noticed_across_batches_and_the_older_moves(queue, store):
     _, younger = (fail(queue, queueing_lock="customer") for _ in range(2))
     jobs = parked(store)
     for _ in range(2):
-        assert [store.preview([job]).skips for job in jobs] == [{}, {younger: Skip.CONFLICT}]
+        assert [store.preview([job], REQUEUE).skips for job in jobs] == [
+            {},
+            {younger: Skip.CONFLICT},
+        ]
     assert requeue(store) == {younger: Skip.CONFLICT}
 
 
@@ -133,9 +136,9 @@ def test_a_worker_that_leaves_spoils_neither_a_plan_nor_an_archive(queue, store)
     fail(queue), fail(queue)
     kept, discarded = parked(store)
     records = store.dump([discarded])
-    assert store.discard([discarded]) == {}
+    assert store.apply([discarded], DISCARD) == {}
     queue.sql("SELECT procrastinate_unregister_worker_v1(?)", queue.worker_id)
-    assert requeue(store, [kept]) == store.restore(records) == {}
+    assert requeue(store, [kept]) == restore(store, records) == {}
     assert [job.id for job in parked(store)] == [discarded.id]
 
 
@@ -151,19 +154,20 @@ def test_blocked_jobs_are_those_that_a_worker_would_not_fetch(queue, store):
     queue.add(State.BLOCKED, "send-email", [{}])
 
     wanted = Selection(names=frozenset({"send-email"}))
-    jobs = list(store.jobs(wanted))
+    jobs = list(store.jobs(wanted, details=True))
     assert {job.id for job in jobs if job.state is State.READY} == ready
     assert sum(job.state is State.BLOCKED for job in jobs) == 4
-    assert [entry for batch in store.entries(wanted) for entry in batch] == [
-        j.entry() for j in jobs
-    ]
+    assert [job.entry() for job in store.jobs(wanted)] == [j.entry() for j in jobs]
     assert sorted(map(repr, store.counts(wanted, timed=True))) == sorted(map(repr, tally(jobs)))
     assert {job_id for job_id, _ in queue.work()} == ready
 
 
 def test_a_job_is_stalled_once_its_worker_is_silent_or_gone(queue, store):
     def stalled():
-        [job], [count] = store.jobs(Selection()), store.counts(Selection(), timed=True)
+        [job], [count] = (
+            store.jobs(Selection(), details=True),
+            store.counts(Selection(), timed=True),
+        )
         assert count.stalled == job.stalled
         return job.stalled
 

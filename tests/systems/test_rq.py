@@ -17,14 +17,14 @@ from rq.job import Job
 from rq.serializers import JSONSerializer
 
 from jobctl.backends.counting import tally
-from jobctl.model import Selection, Skip, State
+from jobctl.model import DISCARD, REQUEUE, Selection, Skip, State
 from jobctl.systems.rq.payloads import glance, read_call
 from tests.harnesses.base import from_now
 from tests.harnesses.rq import RqHarness, lease
 from tests.support.command import jobctl
 from tests.support.rq_app import RELEASE, RQ, deploy, runs, since, work, worker
 from tests.support.servers import wait_for
-from tests.support.stores import opened
+from tests.support.stores import opened, restore
 
 EVERYTHING = Selection(states=frozenset(State))
 SEND = "def send(to):\n    record(to)\n"
@@ -59,7 +59,9 @@ def test_the_quick_count_agrees_with_the_jobs(rq):
 
     with opened(rq.url, system="rq") as store:
         for selection in (EVERYTHING, Selection(queues=frozenset({"mail"}))):
-            assert plain(store.counts(selection)) == plain(tally(store.jobs(selection)))
+            assert plain(store.counts(selection)) == plain(
+                tally(store.jobs(selection, details=True))
+            )
 
 
 def test_one_queue_holds_both_serializers_and_unzipped_data(rq):
@@ -123,7 +125,7 @@ def test_a_lapsed_lease_is_stalled(rq):
     silent, _ = rq.add(State.RUNNING, "a", [{}, {}])
     rq.client.zadd("rq:wip:default", {lease(silent): time.time() - 5})
     with opened(rq.url, system="rq") as store:
-        assert [job.id for job in store.jobs(Selection()) if job.stalled] == [silent]
+        assert [job.id for job in store.jobs(Selection(), details=True) if job.stalled] == [silent]
 
 
 @since(2, 12, "memory of a cron definition")
@@ -156,9 +158,9 @@ def test_a_recurring_job_of_rq_scheduler_blocks_the_drain_between_its_runs(rq):
 def test_a_job_that_rq_itself_is_requeueing_is_left_to_it(rq):
     [job_id] = rq.add(State.QUARANTINED, "a", [{}])
     with opened(rq.url, system="rq") as store:
-        jobs = list(store.jobs(Selection()))
+        jobs = list(store.jobs(Selection(), details=True))
         rq.client.zrem("rq:failed:default", job_id)
-        assert store.requeue(jobs, reset_attempts=False) == {job_id: Skip.CHANGED}
+        assert store.apply(jobs, REQUEUE) == {job_id: Skip.CHANGED}
 
 
 def test_a_move_that_would_fail_halfway_leaves_the_job_parked(rq):
@@ -200,12 +202,12 @@ def test_discard_matches_rq_and_restore_undoes_it(rq):
     rq.work(fail=True)
     before = rq.snapshot()
     with opened(rq.url, system="rq") as store:
-        jobs = list(store.jobs(Selection(ids=frozenset({parent.id}))))
+        jobs = list(store.jobs(Selection(ids=frozenset({parent.id})), details=True))
         records = json.loads(json.dumps(store.dump(jobs)))
-        assert store.discard(jobs) == {}
+        assert store.apply(jobs, DISCARD) == {}
         discarded = rq.snapshot()
-        assert store.restore({parent.id: {"keys": {"job": 1}}}) == {parent.id: Skip.CORRUPT}
-        assert store.restore(records) == {}
+        assert restore(store, {parent.id: {"keys": {"job": 1}}}) == {parent.id: Skip.CORRUPT}
+        assert restore(store, records) == {}
     assert rq.snapshot() == before
     Job.fetch(parent.id, rq.connection).delete()
     rq.client.delete(f"rq:results:{parent.id}")  # which RQ before 3.0 leaves behind
@@ -262,8 +264,8 @@ def test_a_job_about_to_be_purged_outlives_its_purge_time_and_runs(rq):
     work(rq.url)
     with opened(rq.url, system="rq") as store:
         rq.client.expire(job.key, 3)
-        [parked] = store.jobs(Selection())
-        assert store.requeue([parked], reset_attempts=False) == {}
+        [parked] = store.jobs(Selection(), details=True)
+        assert store.apply([parked], REQUEUE) == {}
     wait_for(lambda: from_now(seconds=-1) > parked.expires_at, what="the purge time")
     deploy(SEND)
     work(rq.url)
@@ -287,7 +289,7 @@ def test_retries_under_a_real_worker(rq):
     assert runs().count("x") == 3 + 1
     assert listed()["exhausted"]["state"] == "dead"
     with opened(rq.url, system="rq") as store:
-        [job] = store.jobs(Selection(ids=frozenset({"exhausted"})))
+        [job] = store.jobs(Selection(ids=frozenset({"exhausted"})), details=True)
         assert [entry["error"] for entry in store.describe(job)["history"]] == ["OSError: down"] * 2
 
 
@@ -351,7 +353,9 @@ def test_a_running_job_is_one_job_whatever_its_id(rq):
             assert {i: job["state"] for i, job in listed().items()} == {job_id: "running"}
             [member] = rq.client.zrange("rq:wip:default", 0, -1)
             rq.client.zadd("rq:wip:default", {member: 1})
-            assert [(job.id, job.stalled) for job in store.jobs(Selection())] == [(job_id, True)]
+            assert [(job.id, job.stalled) for job in store.jobs(Selection(), details=True)] == [
+                (job_id, True)
+            ]
             rq.client.delete(job.key)
             assert {i: job["wire_name"] for i, job in listed().items()} == {job_id: None}
         finally:

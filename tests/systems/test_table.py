@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from jobctl.errors import NoQueueFound, UsageError
-from jobctl.model import PARKED, Selection, Skip, State
+from jobctl.model import DISCARD, PARKED, REQUEUE, Selection, Skip, State
 from tests.harnesses.base import from_now
 from tests.support.command import jobctl
 from tests.support.sql import Sql
-from tests.support.stores import opened
+from tests.support.stores import opened, restore
 
 LEAST = "id integer PRIMARY KEY, wire_name text, payload text, state text"
 
@@ -26,11 +26,11 @@ def sql(request):
 
 
 def parked(store):
-    return list(store.jobs(Selection(states=PARKED)))
+    return list(store.jobs(Selection(states=PARKED), details=True))
 
 
 def requeue(store, jobs=None):
-    return store.requeue(parked(store) if jobs is None else jobs, reset_attempts=False)
+    return store.apply(parked(store) if jobs is None else jobs, REQUEUE)
 
 
 def test_four_columns_are_enough(sql):
@@ -123,7 +123,7 @@ def test_ids_of_each_type_are_paged_and_found(sql, kind):
     with opened(sql.url) as store:
         assert sorted(job.id for job in parked(store)) == sorted(ids)
         asked = frozenset({ids[7], "no such id", "9" * 30, "70000", "\0", "\udc80"})
-        jobs = list(store.jobs(Selection(ids=asked)))
+        jobs = list(store.jobs(Selection(ids=asked), details=True))
         assert requeue(store, jobs) == {}
         assert store.states(jobs) == {ids[7]: State.READY}
 
@@ -147,7 +147,7 @@ def test_a_row_is_left_alone_while_a_worker_holds_its_twin(postgres_url, action,
         sql(f"INSERT INTO {'more' if inherited else 'jobs'} VALUES (1, 'b', '{{}}', 'running')")
         with sql.transaction(), opened(sql.url) as store:
             sql("SELECT FROM jobs WHERE state = 'running' FOR UPDATE")
-            skips = requeue(store) if action == "requeue" else store.discard(parked(store))
+            skips = requeue(store) if action == "requeue" else store.apply(parked(store), DISCARD)
 
     assert skips == {"1": Skip.CHANGED}
 
@@ -161,10 +161,10 @@ def test_a_row_that_the_table_refuses_does_not_stop_a_restore(sql, damage):
     sql("INSERT INTO jobs VALUES (1, 'a', '{}', 'dead'), (2, 'a', '{}', 'dead')")
     with opened(sql.url) as store:
         records = store.dump(parked(store))
-        store.discard(parked(store))
+        store.apply(parked(store), DISCARD)
         records["1"]["row"] |= damage
 
-        assert store.restore(records) == {"1": Skip.CORRUPT}
+        assert restore(store, records) == {"1": Skip.CORRUPT}
     assert sql.column("SELECT id FROM jobs") == [2]
 
 
@@ -192,7 +192,7 @@ def test_times_are_read_and_written_in_the_form_that_the_table_has(sql, form, mo
     sql("INSERT INTO jobs VALUES (2, 'a', '{}', 'dead', NULL)")
     with opened(sql.url) as store:
         assert requeue(store) == {}
-        waiting, moved = store.jobs(Selection())
+        waiting, moved = store.jobs(Selection(), details=True)
         [count] = (c for c in store.counts(Selection(), timed=True) if c.state is waiting.state)
     assert (waiting.state, moved.state) == (State.SCHEDULED, State.READY)
     assert waiting.due_at.replace(microsecond=0) == later
@@ -247,7 +247,7 @@ def test_a_job_that_was_parked_again_is_not_moved_even_with_no_failed_at(sql):
         assert requeue(store, plan) == {}
         # SQLite keeps no row version, so there some column has to differ.
         sql(f"UPDATE jobs SET state = 'dead', touched = {int(not sql.is_postgres)}")
-        assert requeue(store, plan) == store.discard(plan) == {"1": Skip.CHANGED}
+        assert requeue(store, plan) == store.apply(plan, DISCARD) == {"1": Skip.CHANGED}
 
 
 def test_a_conflict_never_replaces_the_other_row(sqlite_url):
@@ -266,7 +266,7 @@ def test_a_job_that_other_rows_refer_to_is_not_discarded(sql, rule):
     sql("INSERT INTO jobs VALUES (1, 'a', '{}', 'dead'), (2, 'a', '{}', 'dead')")
     sql("INSERT INTO notes VALUES (1)")
     with opened(sql.url) as store:
-        assert store.discard(parked(store)) == {"1": Skip.PROTECTED}
+        assert store.apply(parked(store), DISCARD) == {"1": Skip.PROTECTED}
     assert sql.column("SELECT id FROM jobs") == sql.column("SELECT job FROM notes") == [1]
 
 

@@ -9,10 +9,10 @@ import pytest
 from jobctl.backends.sql import store as sql_store
 from jobctl.errors import UsageError
 from jobctl.formats.payload import MAX_DEPTH, version_of
-from jobctl.model import PARKED, Selection, Skip
+from jobctl.model import DISCARD, PARKED, Selection, Skip
 from tests.support.command import jobctl
 from tests.support.sql import Sql
-from tests.support.stores import opened
+from tests.support.stores import opened, restore
 
 
 def nested(depth):
@@ -43,8 +43,8 @@ def store_payloads(sql, kind, payloads):
 
 def assert_versions_agree(url):
     with opened(url) as store:
-        jobs = list(store.jobs(Selection()))
-        entries = [entry for batch in store.entries(Selection()) for entry in batch]
+        jobs = list(store.jobs(Selection(), details=True))
+        entries = [job.entry() for job in store.jobs(Selection())]
         counts = store.counts(Selection())
     expected = {job.wire_name: version_of(job.body) for job in jobs}
     assert {job.wire_name: job.version for job in jobs} == expected
@@ -107,7 +107,13 @@ def test_a_version_column_comes_before_the_payload(request, engine):
             list(enumerate([3, 0, None, -1, -2])),
         )
     with opened(url) as store:
-        assert [job.version for job in store.jobs(Selection())] == [3, 1, 9, None, None]
+        assert [job.version for job in store.jobs(Selection(), details=True)] == [
+            3,
+            1,
+            9,
+            None,
+            None,
+        ]
         counts = [(each.version, each.count) for each in store.counts(Selection(), timed=True)]
         assert Counter(counts) == Counter([(3, 1), (1, 1), (9, 1), (None, 2)])
 
@@ -141,16 +147,16 @@ def test_a_row_comes_back_from_json_as_it_was(request, engine, monkeypatch):
         before = sql.everything()
         monkeypatch.setenv("PGOPTIONS", "-c DateStyle=SQL,DMY -c extra_float_digits=-3")
         with opened(url) as store:
-            jobs = list(store.jobs(Selection(states=PARKED)))
+            jobs = list(store.jobs(Selection(states=PARKED), details=True))
             archive = orjson.dumps(store.dump(jobs))
-            assert store.discard(jobs) == {}
+            assert store.apply(jobs, DISCARD) == {}
         monkeypatch.delenv("PGOPTIONS")
         with opened(url) as store:
             for change in ((b'"dead"', b'"ready"'), (b"row", b"x")):
-                skips = store.restore(orjson.loads(archive.replace(*change)))
+                skips = restore(store, orjson.loads(archive.replace(*change)))
                 assert skips == dict.fromkeys(orjson.loads(archive), Skip.CORRUPT)
             with pytest.raises(UsageError, match="archive has the column 'task'"):
-                store.restore(orjson.loads(archive.replace(b'"wire_name"', b'"task"')))
+                restore(store, orjson.loads(archive.replace(b'"wire_name"', b'"task"')))
             assert sql("SELECT id FROM jobs") == []
-            assert store.restore(orjson.loads(archive)) == {}
+            assert restore(store, orjson.loads(archive)) == {}
         assert sql.everything() == before

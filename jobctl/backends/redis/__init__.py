@@ -1,23 +1,23 @@
 """What the adapters on Redis share.
 
-`RedisServer` runs commands and scripts. `RedisStore` is the start of a Store: an adapter reads
-its own keys, and writes a script for each change.
+`RedisServer` runs commands, its `keyspace` finds keys, and `walks` reads large ones. `RedisStore`
+is the start of a Store: an adapter reads its own keys, and describes each change as a `Write`.
 """
 
+from jobctl.backends.redis.keyspace import Recent
 from jobctl.backends.redis.link import Command, Word
-from jobctl.backends.redis.scans import Recent, glob_escape, landmark
-from jobctl.backends.redis.server import SCRIPT_BATCH, RedisServer, pairs, text
+from jobctl.backends.redis.server import RedisServer, pairs, text
 from jobctl.backends.redis.store import RedisStore, spellings
+from jobctl.backends.redis.writes import Write, expect
 
 __all__ = [
-    "SCRIPT_BATCH",
     "Command",
     "Recent",
     "RedisServer",
     "RedisStore",
     "Word",
-    "glob_escape",
-    "landmark",
+    "Write",
+    "expect",
     "pairs",
     "spellings",
     "text",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jobctl.backends.redis.link import Denied
 from jobctl.backends.redis.server import RedisServer, pairs, text
 from jobctl.backends.store import Finding
-from jobctl.errors import StoreError
+from jobctl.errors import StoreDown, StoreError
 
 # ARGV: command names. Returns those that the user may not run on KEYS[1]. Runs none of them.
 _DENIED = """
@@ -38,17 +38,31 @@ def examine_server(
     ]
 
 
-def _eviction(server: RedisServer, key: bytes) -> Finding:
-    link = server.nodes.owner(key)
+def memory_in_use(server: RedisServer, key: bytes) -> float:
+    """As a share of maxmemory. 0 where none is set, or this user may not ask."""
+    facts = _memory_facts(server, key)
+    limit = int(facts.get(b"maxmemory", 0))
+    return limit and int(facts.get(b"used-memory", 0)) / limit
+
+
+def _memory_facts(server: RedisServer, key: bytes) -> dict[bytes, bytes]:
     try:
-        settings = pairs(link.call("CONFIG", "GET", "maxmemory*"))
+        lines = server.nodes.owner(key).call("INFO", "memory").replace(b"_", b"-").splitlines()
+    except StoreDown:
+        raise
+    except StoreError:
+        return {}
+    return dict(line.partition(b":")[::2] for line in lines)
+
+
+def _eviction(server: RedisServer, key: bytes) -> Finding:
+    try:
+        settings = pairs(server.nodes.owner(key).call("CONFIG", "GET", "maxmemory*"))
     except StoreError:  # hosted services remove CONFIG
-        try:
-            lines = link.call("INFO", "memory").replace(b"_", b"-").splitlines()
-        except StoreError:
-            unknown = "The eviction policy cannot be read without CONFIG GET or INFO."
-            return Finding("eviction", "note", unknown, "Check that it is noeviction.")
-        settings = dict(line.partition(b":")[::2] for line in lines)
+        settings = _memory_facts(server, key)
+    if not settings:
+        unknown = "The eviction policy cannot be read without CONFIG GET or INFO."
+        return Finding("eviction", "note", unknown, "Check that it is noeviction.")
     policy = text(settings.get(b"maxmemory-policy", b"unknown"))
     if policy == "noeviction":
         return Finding("eviction", "ok", "maxmemory-policy is noeviction.")
@@ -68,7 +82,7 @@ def _privileges(
     if server.nodes.first.version < (7,):
         return Finding("privileges", "note", "Can read. Only Redis 7 tells if a user can requeue.")
     try:
-        denied = [text(name) for name in server.run(_DENIED, key, (), [commands])]
+        denied = [text(name) for name in server.script(_DENIED, key, commands)]
     except Denied:
         denied = ["EVAL", *commands]
     if not denied:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from datetime import datetime
 
+from jobctl.backends.redis import walks
 from jobctl.backends.redis.server import RedisServer, pairs, text
 from jobctl.backends.store import Finding
 from jobctl.backends.wording import guard_finding
@@ -35,7 +36,8 @@ class GuardLedger:
 
     def traffic(self) -> list[Traffic]:
         rows: dict[tuple[str, int], dict[str, bytes]] = defaultdict(dict)
-        for page in self._server.items("HSCAN", self._key):
+        for pages in walks.hashes(self._server, [self._key]):
+            page = pages[self._key]
             require_known(_number(page.get(b"format")))
             for field, value in page.items():
                 measure, _, rest = field.partition(b":")

@@ -1,18 +1,18 @@
 """One connection to one Redis server, and the one place where its errors are translated.
 
-Commands are packed and replies parsed here, with hiredis: that is several times as fast as a
-redis-py pipeline, and nothing is ever sent a second time. Importing redis-py would add a third to
-jobctl's start-up, so it is loaded only to set up TLS.
+It is redis-py's `Connection` without the client around it, which would send a command again
+after a lost reply.
 """
 
+import marshal
 import re
-import select
-import socket
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, cast
+from dataclasses import dataclass, field
+from typing import Any
 
-import hiredis
+import redis
+from redis import exceptions
 
 from jobctl.backends.redis.url import Endpoint
 from jobctl.errors import JobctlError, StoreDown, StoreError, UsageError
@@ -22,33 +22,33 @@ Word = bytes | str | int | float
 Command = Sequence[Word]
 
 _OLDEST = (6, 2)
+# Releases that know RESP3 have to be told not to speak it.
+_RESP2 = {"protocol": 2} if redis.VERSION >= (5,) else {}
+_RESHARDING = (exceptions.AskError, exceptions.TryAgainError)
+_UNAVAILABLE = ("BUSY", "MASTERDOWN", "CLUSTERDOWN")
 
 
 class Denied(StoreError):
     """The user's ACL forbids a command or a key."""
 
 
-def pack(command: Command) -> bytes:
-    words: Any = tuple(command)
-    return cast(bytes, hiredis.pack_command(words))
-
-
-class _Refusal(Exception):
-    """An error reply, as it stands among the other replies."""
-
-
+@dataclass
 class Batch:
     """Commands that have been sent, and their replies once they have been read."""
 
-    def __init__(self, link: "Link", size: int, label: str) -> None:
-        self.link, self.size, self.label = link, size, label
-        self.replies: list[Any] = []
-        self.failure: JobctlError | None = None
-        self.reply_bytes = 0
+    link: "Link"
+    size: int
+    label: str
+    # Once the replies weigh more than this, the rest are dropped as they arrive.
+    most_bytes: int | None = None
+    weight: int = 0
+    replies: list[Any] = field(default_factory=list)
+    failure: JobctlError | None = None
+    is_read: bool = False
 
     def result(self) -> list[Any]:
-        """One reply per command. A read of a key that has another type gives None."""
-        while not self.failure and len(self.replies) < self.size:
+        """A read of a key that has another type gives None."""
+        while not (self.is_read or self.failure):
             self.link.receive()
         if self.failure:
             raise self.failure
@@ -59,55 +59,22 @@ class Link:
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self.endpoint, self._timeout = endpoint, timeout
         self._waiting: deque[Batch] = deque()
-        self._refused = False
-        self._reader = hiredis.Reader(replyError=self._refusal)
-        try:
-            self._socket = self._open()
-        except (OSError, UnicodeError) as error:
-            raise self._down(error) from None
+        self._connection = _connection(endpoint, timeout)
+        self._is_open = True
         try:
             self._greet()
         except BaseException:
             self.close()
             raise
 
-    def _open(self) -> socket.socket:
-        at = self.endpoint
-        if at.port is None:
-            with socket.socket(socket.AF_UNIX) as local:
-                local.settimeout(self._timeout)
-                local.connect(at.host)
-                return local.dup()
-        if at.tls is not None:
-            return self._open_tls(at.port, at.tls)
-        remote = socket.create_connection((at.host, at.port), self._timeout)
-        remote.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        return remote
-
-    def _open_tls(self, port: int, options: dict[str, Any]) -> socket.socket:
-        import redis
-
-        try:
-            # It is kept, since it closes its socket when it goes.
-            self._tls: Any = cast(Any, redis.SSLConnection)(
-                host=self.endpoint.host,
-                port=port,
-                socket_timeout=self._timeout,
-                socket_connect_timeout=self._timeout,
-                redis_connect_func=lambda _: None,  # `_greet` does the handshake
-                **options,
-            )
-            self._tls.connect()
-        except redis.TimeoutError:
-            raise TimeoutError from None
-        except redis.RedisError as error:
-            raise OSError(str(error)) from None
-        return cast(socket.socket, self._tls._sock)
-
     def _greet(self) -> None:
         at = self.endpoint
-        if at.password or at.username:
-            self.call("AUTH", *([at.username] if at.username else []), at.password or "")
+        try:
+            self._connection.connect()
+        except exceptions.ResponseError:  # AUTH is all that it has to send
+            raise self._refused_login() from None
+        except (redis.RedisError, OSError, UnicodeError) as error:
+            raise self._down(error) from None
         # No ACL can deny HELLO, unlike INFO and ROLE.
         hello = self.call("HELLO", 2)
         facts = dict(zip(hello[::2], hello[1::2], strict=True))
@@ -123,53 +90,53 @@ class Link:
             self.call("SELECT", at.database)
 
     def close(self) -> None:
-        self._socket.close()
+        self._is_open = False
+        self._connection.disconnect()
 
     def is_usable(self) -> bool:
         """False once either side has hung up, as a server does on an idle client."""
-        if self._socket.fileno() < 0:
+        try:
+            return self._is_open and (bool(self._waiting) or not self._connection.can_read())
+        except redis.RedisError:
             return False
-        return bool(self._waiting) or not select.select([self._socket], [], [], 0)[0]
+
+    def pack(self, command: Command) -> bytes:
+        return b"".join(self._connection.pack_command(*command))
 
     def call(self, *command: Word) -> Any:
-        return self.send(pack(command), 1, str(command[0])).result()[0]
+        return self.send([self.pack(command)], str(command[0])).result()[0]
 
-    def send(self, packed: bytes, size: int, label: str) -> Batch:
-        """Send `size` commands. The server works on them until their result is asked for."""
-        batch = Batch(self, size, label)
+    def send(self, packed: Sequence[bytes], label: str, most_bytes: int | None = None) -> Batch:
+        """The server works on these commands until their result is asked for."""
+        batch = Batch(self, len(packed), label, most_bytes)
         self._waiting.append(batch)
         try:
-            self._socket.sendall(packed)
+            if not self._is_open:  # redis-py would connect again, to database 0
+                raise redis.ConnectionError("the connection was lost")
+            self._connection.send_packed_command([b"".join(packed)], check_health=False)
         except BaseException as error:
             self._abandon(error)
         return batch
 
     def receive(self) -> None:
         """Read the replies of the oldest batch."""
-        batch, reader = self._waiting[0], self._reader
-        replies, parse = batch.replies, reader.gets
-        self._refused = False
-        try:
-            for _ in range(batch.size):
-                while (reply := parse()) is False:
-                    if not (data := self._socket.recv(1 << 18)):
-                        raise ConnectionError("the server closed the connection")
-                    batch.reply_bytes += len(data)
-                    reader.feed(data)
-                replies.append(reply)
-        except BaseException as error:
-            return self._abandon(error)
-        self._waiting.popleft()
-        for position, reply in enumerate(replies if self._refused else ()):
-            if isinstance(reply, _Refusal):
-                replies[position] = None
-                if batch.label == "EVAL" or not str(reply).startswith("WRONGTYPE"):
-                    batch.failure = batch.failure or self._translate(str(reply), batch.label)
+        batch, read = self._waiting[0], self._connection.read_response
+        for _ in range(batch.size):
+            try:
+                reply = read()
+            except exceptions.ResponseError as error:
+                reply = None
+                if batch.label == "EVAL" or not str(error).startswith("WRONGTYPE"):
+                    batch.failure = batch.failure or self._translate(error, batch.label)
+            except BaseException as error:
+                return self._abandon(error)
+            if batch.most_bytes is None:
+                batch.replies.append(reply)
+            elif batch.weight <= batch.most_bytes:
+                batch.replies.append(reply)
+                batch.weight += len(marshal.dumps(reply, 2))  # the quickest way to weigh it
+        self._waiting.popleft().is_read = True
         return None
-
-    def _refusal(self, message: str) -> _Refusal:
-        self._refused = True
-        return _Refusal(message)
 
     def _abandon(self, error: BaseException) -> None:
         """Replies can no longer be matched to commands, so the connection is of no more use."""
@@ -177,15 +144,26 @@ class Link:
         while self._waiting:
             batch = self._waiting.popleft()
             batch.failure = self._down(error, changing=batch.label == "EVAL")
-        if not isinstance(error, OSError | hiredis.ProtocolError):
+        if not isinstance(error, redis.RedisError | OSError):
             raise error
 
+    def _refused_login(self) -> StoreDown:
+        # The server's own words can repeat the password.
+        at = self.endpoint
+        where = "sentinel_password" if "Sentinel" in at.role else "the user and password"
+        problem = "refused the login" if at.password or at.username else "needs a password"
+        return StoreDown(f"{_sentence(at)} {problem}. Check {where} in the URL.")
+
     def _down(self, error: BaseException, *, changing: bool = False) -> StoreDown:
+        if isinstance(error, redis.AuthenticationError):
+            return self._refused_login()
         cause = str(error).rstrip(". ")
-        if isinstance(error, TimeoutError):
+        if isinstance(error, redis.TimeoutError):
             cause = f"no answer within {self._timeout:g} s (--timeout)"
         if changing:
             advice = "The last batch may have been applied. Run the command again to finish."
+        elif isinstance(error, redis.BusyLoadingError):
+            advice = "Try again once it has."
         elif "CERTIFICATE_VERIFY_FAILED" in cause:
             advice = "Use the name in its certificate. For a private CA, add ?ssl_ca_certs=FILE."
         elif "CERTIFICATE_REQUIRED" in cause:
@@ -194,31 +172,39 @@ class Link:
             advice = "Check the host and port, and whether it needs TLS (rediss://) or not."
         return StoreDown(redact(f"Cannot reach {self.endpoint}: {cause}. {advice}"))
 
-    def _translate(self, message: str, label: str) -> JobctlError:
-        at, code = self.endpoint, message.partition(" ")[0]
-        # The server's own words for these can repeat the password.
-        if label == "AUTH" or code in ("NOAUTH", "WRONGPASS"):
-            where = "sentinel_password" if "Sentinel" in at.role else "the user and password"
-            problem = "refused the login" if label == "AUTH" else "needs a password"
-            if "without any password" in message:
-                problem += ", since it has no password"
-            return StoreDown(f"{_sentence(at)} {problem}. Check {where} in the URL.")
-        if code == "NOPERM":
+    def _translate(self, error: exceptions.ResponseError, label: str) -> JobctlError:
+        at, message = _sentence(self.endpoint), str(error)
+        if isinstance(error, exceptions.NoPermissionError) or message.startswith("NOPERM"):
             if named := re.search(r"run the '([^']+)' command", message):
                 what, grant = named[1].upper().replace("|", " "), f"+{named[1].lower()}"
             else:
                 what, grant = f"{label} on a key", "the queue's keys (~PREFIX*)"
-            return Denied(f"{_sentence(at)} denies this user {what}. Grant it {grant}.")
-        if code in ("MOVED", "ASK", "TRYAGAIN"):
+            return Denied(f"{at} denies this user {what}. Grant it {grant}.")
+        if isinstance(error, _RESHARDING) or message.startswith(("MOVED", "ASK", "TRYAGAIN")):
             return StoreError("The Cluster is moving keys between nodes. Try again afterwards.")
         if label == "HELLO" and "unknown command" in message:
-            return StoreError(f"{_sentence(at)} has no HELLO. jobctl needs Redis 6.2 or later.")
+            return StoreError(f"{at} has no HELLO. jobctl needs Redis 6.2 or later.")
         if label == "SELECT":
-            return StoreError(f"{_sentence(at)} has no database {at.database}. Check the URL.")
-        unavailable = code in ("LOADING", "BUSY", "MASTERDOWN", "CLUSTERDOWN") or label == "HELLO"
+            return StoreError(f"{at} has no database {self.endpoint.database}. Check the URL.")
+        is_down = isinstance(error, exceptions.ClusterDownError) or message.startswith(_UNAVAILABLE)
         reason = message.partition(" script: ")[0].partition(", with args")[0]
-        kind = StoreDown if unavailable else StoreError
-        return kind(redact(f"{_sentence(at)} refused {label}: {reason}"))
+        kind = StoreDown if is_down or label == "HELLO" else StoreError
+        return kind(redact(f"{at} refused {label}: {reason}"))
+
+
+def _connection(at: Endpoint, timeout: float) -> Any:
+    settings: dict[str, Any] = {
+        "username": at.username,
+        "password": at.password or ("" if at.username else None),
+        "socket_timeout": timeout,
+        "socket_connect_timeout": timeout,
+        **_RESP2,
+    }
+    kinds: Any = redis
+    if at.port is None:
+        return kinds.UnixDomainSocketConnection(path=at.host, **settings)
+    kind = kinds.Connection if at.tls is None else kinds.SSLConnection
+    return kind(host=at.host, port=at.port, **settings, **(at.tls or {}))
 
 
 def _sentence(endpoint: Endpoint) -> str:

@@ -1,16 +1,12 @@
 """Whole Redis keys as plain JSON values, and the way back."""
 
 import base64
-from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import orjson
-
-from jobctl.backends.redis.link import Command, Word
+from jobctl.backends.redis.link import Command
 from jobctl.backends.redis.server import RedisServer
-from jobctl.backends.store import Record
-from jobctl.model import Skip
+from jobctl.model import Record
 
 _READS: dict[bytes, Command] = {
     b"string": ("GET",),
@@ -22,49 +18,6 @@ _READS: dict[bytes, Command] = {
 }
 _ADDS = {"string": "SET", "hash": "HSET", "list": "RPUSH", "set": "SADD", "zset": "ZADD"}
 _WORDS_PER_COMMAND = 1000  # Lua unpacks only so many
-
-# ARGV: per job, how many of its commands are look-ups, the JSON list of its commands' lengths, and
-# then their words. Returns for each job a Skip, or '' if it was written.
-_WRITE_UNLESS_PRESENT = """
-local kinds = {HSET = 'hash', RPUSH = 'list', LPUSH = 'list', SADD = 'set', ZADD = 'zset'}
-local jobs, at = {}, 1
-while at <= #ARGV do
-  local commands, lengths = {lookups = tonumber(ARGV[at])}, cjson.decode(ARGV[at + 1])
-  at = at + 2
-  for i, length in ipairs(lengths) do
-    commands[i] = {unpack(ARGV, at, at + length - 1)}
-    permit(unpack(commands[i]))
-    at = at + length
-  end
-  jobs[#jobs + 1] = commands
-end
-local results = {}
-for j, commands in ipairs(jobs) do
-  local result, replaced, first_write = '', {}, commands.lookups + 1
-  for i = 1, commands.lookups do
-    if redis.pcall(unpack(commands[i])) == 1 then result = 'already-present' end
-  end
-  for i = first_write, #commands do
-    local name, key = commands[i][1], commands[i][2]
-    if name == 'DEL' then replaced[key] = true end
-    if result == '' and kinds[name] and not replaced[key] and not holds(key, kinds[name]) then
-      result = 'corrupt'
-    end
-  end
-  if result == '' then
-    for i = first_write, #commands do redis.call(unpack(commands[i])) end
-  end
-  results[j] = result
-end
-return results
-"""
-
-
-class Rewrite(NamedTuple):
-    """The commands that put one job back, unless one of the look-ups in `present` gives 1."""
-
-    present: Sequence[Command]
-    commands: Sequence[Command]
 
 
 def to_plain(value: Any) -> Any:
@@ -122,30 +75,3 @@ def key_commands(key: bytes, record: Record) -> list[Command]:
     if record["expires_ms"] is not None:
         commands.append(("PEXPIREAT", key, int(record["expires_ms"])))
     return commands
-
-
-def restore_records(
-    server: RedisServer,
-    key: bytes,
-    records: Mapping[str, Record],
-    rewrite: Callable[[str, Record], Rewrite | Skip],
-) -> dict[str, Skip]:
-    """Apply each job's Rewrite atomically, and return the skips. `key` picks the node.
-
-    On a damaged record, `rewrite` raises ValueError, TypeError or KeyError.
-    """
-    skips: dict[str, Skip] = {}
-    rows: dict[str, list[Word]] = {}
-    for job_id, record in records.items():
-        try:
-            found = rewrite(job_id, record)
-        except (ValueError, TypeError, KeyError):
-            found = Skip.CORRUPT
-        if isinstance(found, Skip):
-            skips[job_id] = found
-            continue
-        commands = (*found.present, *found.commands)
-        lengths = orjson.dumps(list(map(len, commands)))
-        rows[job_id] = [len(found.present), lengths, *chain.from_iterable(commands)]
-    # A job takes many more commands to write than to move.
-    return skips | server.change(_WRITE_UNLESS_PRESENT, key, (), rows, per_call=50)

@@ -1,35 +1,46 @@
 """What a Store on Redis does whatever its system."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 
-from jobctl.backends.redis.doctor import examine_server
+from jobctl.backends.redis.doctor import examine_server, memory_in_use
+from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.backends.redis.server import RedisServer
+from jobctl.backends.redis.writes import Write, write
 from jobctl.backends.store import BlindSpot, Finding, Store, Traits
-from jobctl.model import Count, Selection
+from jobctl.formats.guard import NEARLY_FULL
+from jobctl.model import Dropped, Job, Skip, Traffic
 
 
 class RedisStore(Store):
-    """An adapter supplies `jobs` and the changes, and adds to `blind_spots` and `examine`."""
+    """An adapter supplies `jobs`, `apply` and `dump`, and adds to `blind_spots` and `examine`."""
+
+    ledger: GuardLedger | None = None  # where the system has a guard
 
     def __init__(
         self, server: RedisServer, traits: Traits, key: bytes, requeue_commands: Sequence[str]
     ) -> None:
         """`doctor` asks if this user may run `requeue_commands` on `key`, one of the queue's."""
-        self.server = server
-        self.traits = traits
+        self.server, self.address, self.traits = server, server.address, traits
         self._key, self._requeue_commands = key, requeue_commands
 
     def now(self) -> datetime:
         return self.server.now()
 
-    def counts(self, selection: Selection, *, timed: bool = False) -> list[Count]:
-        self.server.catch_up()
-        return self.count(selection, timed=timed)
+    def renew(self) -> None:
+        self.server.keyspace.forget()
 
-    def count(self, selection: Selection, *, timed: bool) -> list[Count]:
-        """Replace this and not `counts`, which first learns whether a replica can be trusted."""
-        return super().counts(selection, timed=timed)
+    def traffic(self) -> list[Traffic]:
+        return self.ledger.traffic() if self.ledger else []
+
+    def dropped(self, since: datetime) -> list[Dropped] | None:
+        return self.ledger.dropped(since) if self.ledger else []
+
+    def shortage(self) -> str | None:
+        is_guarded = self.ledger and self.ledger.last_worker()
+        if is_guarded and (share := memory_in_use(self.server, self._key)) > NEARLY_FULL:
+            return f"Redis uses {share:.0%} of its maxmemory, so guards cannot keep refused jobs"
+        return None
 
     def blind_spots(self) -> list[BlindSpot]:
         return self.server.blind_spots()
@@ -37,6 +48,22 @@ class RedisStore(Store):
     def examine(self) -> list[Finding]:
         refusal = self.traits.refuses_writes
         return examine_server(self.server, self._key, self._requeue_commands, refusal)
+
+    def write_each(
+        self, jobs: Sequence[Job], plan: Callable[[Job], Write | Skip]
+    ) -> dict[str, Skip]:
+        """For `apply`. On a damaged record, `plan` raises ValueError, TypeError or KeyError."""
+        writes, skips = {}, {}
+        for job in jobs:
+            try:
+                planned = plan(job)
+            except (ValueError, TypeError, KeyError):
+                planned = Skip.CORRUPT
+            if isinstance(planned, Write):
+                writes[job.id] = planned
+            else:
+                skips[job.id] = planned
+        return skips | write(self.server, self._key, writes)
 
 
 def spellings(prefix: str) -> tuple[str, str]:

@@ -1,11 +1,10 @@
 """A Store for any system that keeps one job to a row."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from functools import partial
 from operator import itemgetter
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from jobctl.backends.counting import tally
 from jobctl.backends.sql.catalog import quote
@@ -15,16 +14,26 @@ from jobctl.backends.sql.failures import BadValue, Violation, damaged_record
 from jobctl.backends.sql.layout import STATES, Ids, Layout, as_text, storable, stored_ids
 from jobctl.backends.sql.paging import pages
 from jobctl.backends.sql.rows import dump_rows, insert_rows
-from jobctl.backends.sql.stamps import body_sql, read_stamp, stamp_sql
+from jobctl.backends.sql.stamps import read_stamp
 from jobctl.backends.sql.standby import replica_spots
 from jobctl.backends.sql.times import from_unix
-from jobctl.backends.store import BlindSpot, Record, Store, Traits
+from jobctl.backends.store import BlindSpot, Preview, Store, Traits
 from jobctl.batches import read_ahead
 from jobctl.errors import JobctlError, StoreError
 from jobctl.formats.payload import version_of
-from jobctl.model import PARKED, Count, Entry, Job, Selection, Skip, State
+from jobctl.model import (
+    DISCARD,
+    PARKED,
+    Count,
+    Destination,
+    Edit,
+    Job,
+    Record,
+    Selection,
+    Skip,
+    State,
+)
 
-T = TypeVar("T")
 Skips = dict[str, Skip]
 
 _MOST_IDS = 5000  # more than this are not sent as a filter
@@ -36,24 +45,27 @@ class SqlStore(Store):
     """An adapter supplies `holding`, `move` and `examine`, and may replace the other hooks."""
 
     def __init__(self, db: Database, layout: Layout, traits: Traits) -> None:
-        self.db = db
+        self.db, self.address = db, db.address
         self.layout = layout
         self.traits = traits
         self.id_sql = as_text(db, layout.id)
         # Whether `j` is one of the jobs in the parameter `ids`, which `self.ids` makes.
         self.chosen = db.among(str(layout.id), "ids")
-        self._missed: list[BlindSpot] | None = None  # by the last read
 
     def holding(self, states: frozenset[State]) -> str:
         """SQL for the rows that may be in one of `states`, or in a state that is not known."""
         raise NotImplementedError
 
-    def move(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
+    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         """Requeue jobs that are locked and still parked as they were, in the open transaction."""
         raise NotImplementedError
 
     def complete(self, job: Job, extras: Sequence[Any]) -> None:
         """Fill in what SQL did not, from the values of the layout's `extras`."""
+
+    def foresee(self, jobs: Sequence[Job]) -> Preview:
+        """What `move` would meet."""
+        return Preview({})
 
     def protections(self) -> Mapping[str, str]:
         """Each reason why a job may not be deleted, with the SQL that tests for it."""
@@ -73,7 +85,6 @@ class SqlStore(Store):
 
     def where(self, selection: Selection) -> tuple[str, dict[str, Any]]:
         """The condition for a selection, and its parameters. Every read starts here."""
-        self._missed = replica_spots(self.db)
         among, layout = self.db.among, self.layout
         tests = [self.holding(selection.states)]
         parameters: dict[str, Any] = {}
@@ -97,77 +108,44 @@ class SqlStore(Store):
         except BadValue:
             # Some payload is not JSON, so each has to be read here.
             with self.db.reading():
-                return tally(self._jobs(where, parameters))
+                return tally(self.read(where, parameters, details=True, ahead=False))
 
     def count(self, where: str, parameters: Mapping[str, Any], *, timed: bool) -> list[Count]:
         return count_jobs(self.db, self.layout, where, parameters, timed=timed)
 
-    def jobs(self, selection: Selection) -> Iterator[Job]:
-        return self._jobs(*self.where(selection), ahead=True)
+    def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
+        return self.read(*self.where(selection), details=details)
 
-    def _jobs(
-        self, where: str, parameters: Mapping[str, Any], *, ahead: bool = False
+    def read(
+        self, where: str, parameters: Mapping[str, Any], *, details: bool, ahead: bool = True
     ) -> Iterator[Job]:
-        layout = self.layout
-        more = [
-            *(layout.queue, layout.native_state, layout.attempts, layout.reason, layout.error),
-            *map(self.db.unix, (layout.enqueued_at, layout.due_at, layout.failed_at)),
-            *(layout.stalled, layout.token, *layout.extras),
-        ]
-        for page in self._pages(more, layout.joins, where, parameters, ahead=ahead):
-            for row in page:
-                _, body, job_id, name, stamp, state, queue, native, attempts, reason = row[:10]
-                error, enqueued_at, due_at, failed_at, stalled, token = row[10:16]
-                job = Job(
-                    job_id,
-                    name,
-                    _version(stamp, body),
-                    queue,
-                    STATES[state],
-                    native,
-                    body,
-                    attempts,
-                    reason,
-                    error,
-                    from_unix(enqueued_at),
-                    from_unix(due_at),
-                    from_unix(failed_at),
-                    None,
-                    bool(stalled),
-                    token,
-                )
-                self.complete(job, row[16:])
-                yield job
-
-    def entries(self, selection: Selection) -> Iterator[list[Entry]]:
-        for page in self._pages([], "", *self.where(selection), ahead=True):
-            _, bodies, ids, names, stamps, states = zip(*page, strict=True)
-            versions = map(_version, stamps, bodies) if None in stamps else map(read_stamp, stamps)
-            yield list(
-                zip(ids, names, versions, map(STATES.__getitem__, states), bodies, strict=True)
-            )
-
-    def _pages(
-        self,
-        more: Sequence[str],
-        joins: str,
-        where: str,
-        parameters: Mapping[str, Any],
-        *,
-        ahead: bool,
-    ) -> Iterator[list[Row]]:
         """Another thread reads `ahead`, so that is not for use inside a transaction."""
         db, layout = self.db, self.layout
+        columns = [layout.state, self.id_sql, layout.wire_name]
+        columns += (layout.queue, layout.native_state)
+        if details:
+            columns += (layout.attempts, layout.reason, layout.error, layout.token, layout.stalled)
+            columns += map(db.unix, (layout.enqueued_at, layout.due_at, layout.failed_at))
+            columns += layout.extras
+        source = f"FROM {layout.table} j {layout.joins if details else ''} WHERE {where}"
         # While the caller works on one page, Postgres has time to find the versions of the next.
-        parsing = (True, False) if ahead and db.is_postgres else (False,)
-        head = f"{layout.key}, {body_sql(db, layout.payload)}, {self.id_sql}, {layout.wire_name}"
-        rest = f"{', '.join([layout.state, *more])} FROM {layout.table} j {joins} WHERE {where}"
-        selects = [f"SELECT {head}, {stamp_sql(db, layout, parse=p)}, {rest}" for p in parsing]
-        found = pages(db, selects, str(layout.key), parameters)
-        for page in read_ahead(found) if ahead else found:
-            if None in map(itemgetter(5), page):
+        parse = ahead and db.is_postgres
+        found = pages(db, layout, f"{', '.join(columns)} {source}", parameters, parse=parse)
+        for page in filter(None, read_ahead(found) if ahead else found):
+            _, bodies, stamps, states, ids, names, queues, natives, *_ = zip(*page, strict=True)
+            if None in states:
                 raise self._unknown_state()
-            yield page
+            versions = map(_version, stamps, bodies) if None in stamps else map(read_stamp, stamps)
+            known = map(STATES.__getitem__, states)
+            jobs = map(Job, ids, names, versions, queues, known, natives, bodies, map(len, bodies))
+            yield from map(self._with_details, jobs, page) if details else jobs
+
+    def _with_details(self, job: Job, row: Row) -> Job:
+        job.attempts, job.reason, job.error, job.token, stalled = row[8:13]
+        job.enqueued_at, job.due_at, job.failed_at = map(from_unix, row[13:16])
+        job.stalled = bool(stalled)
+        self.complete(job, row[16:])
+        return job
 
     def _unknown_state(self) -> JobctlError:
         layout = self.layout
@@ -178,7 +156,7 @@ class SqlStore(Store):
         return self.unknown_state(["NULL" if value is None else repr(value) for (value,) in rows])
 
     def blind_spots(self) -> list[BlindSpot]:
-        return replica_spots(self.db) if self._missed is None else list(self._missed)
+        return replica_spots(self.db)
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         found = dict(self._select(self.layout.state, self.ids(jobs)))
@@ -191,35 +169,45 @@ class SqlStore(Store):
         source = f"{self.layout.table} j {joins} WHERE {self.chosen} {tail}"
         return self.db.rows(f"SELECT {self.id_sql}, {values} FROM {source}", ids=ids)
 
-    def requeue(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
-        move = partial(self.move, reset_attempts=reset_attempts)
-        return self._change({job.id: job for job in jobs}, partial(self._if_unchanged, move))
+    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
+        if edit.to is Destination.QUEUE:
+            return self.foresee(jobs)
+        if edit.to is Destination.AS_RECORDED:
+            return Preview(self._present(jobs))
+        reasons = self._protected(jobs)
+        return Preview(dict.fromkeys(reasons, Skip.PROTECTED), details=reasons)
 
-    def discard(self, jobs: Sequence[Job]) -> Mapping[str, Skip]:
-        by_id = {job.id: job for job in jobs}
-        return self._change(by_id, partial(self._if_unchanged, self._delete))
-
-    def restore(self, records: Mapping[str, Record]) -> Mapping[str, Skip]:
-        return self._change(records, self._insert)
-
-    def _change(self, items: Mapping[str, T], step: Callable[[Mapping[str, T]], Skips]) -> Skips:
-        """Run `step` in one transaction. If one job makes it fail, find that job by halving."""
-        if not items:
+    def apply(self, jobs: Sequence[Job], edit: Edit) -> Skips:
+        """In one transaction. If one job makes that fail, it is found by halving."""
+        if not jobs:
             return {}
         if self.traits.refuses_writes:
             raise StoreError(f"Nothing was changed. {self.traits.refuses_writes}")
         try:
             with self.db.writing(self.layout.table.schema):
-                return step(items)
+                return self._write(jobs, edit)
         except Violation as violation:
-            if len(items) == 1:
-                return dict.fromkeys(items, violation.skip)
-        pairs, half = list(items.items()), len(items) // 2
-        return self._change(dict(pairs[:half]), step) | self._change(dict(pairs[half:]), step)
+            if len(jobs) == 1:
+                return {jobs[0].id: violation.skip}
+        half = len(jobs) // 2
+        return self.apply(jobs[:half], edit) | self.apply(jobs[half:], edit)
 
-    def _if_unchanged(
-        self, act: Callable[[Sequence[Job]], Mapping[str, Skip]], jobs: Mapping[str, Job]
-    ) -> Skips:
+    def _write(self, jobs: Sequence[Job], edit: Edit) -> Skips:
+        is_restore = edit.to is Destination.AS_RECORDED
+        skips = self._present(jobs) if is_restore else self._changed(jobs)
+        if not (free := [job for job in jobs if job.id not in skips]):
+            return skips
+        if is_restore:
+            self.insert({job.id: job.record or {} for job in free})
+            return skips
+        return {**skips, **(self._delete(free) if edit == DISCARD else self.move(free, edit))}
+
+    def _present(self, jobs: Sequence[Job]) -> Skips:
+        return {job_id: Skip.PRESENT for job_id, _ in self._select("1", self.ids(jobs))}
+
+    def _changed(self, planned: Sequence[Job]) -> Skips:
+        """Lock the jobs that are still parked as they were seen, and give the others."""
+        jobs = {job.id: job for job in planned}
         layout = self.layout
         ids = stored_ids(self.db, layout.id, jobs)
         # Whoever holds a row's lock is changing it.
@@ -238,10 +226,7 @@ class SqlStore(Store):
             if state in _PARKED and rows_of[job_id] == 1 and job_id in jobs
             if token == jobs[job_id].token
         }
-        skips = {job_id: Skip.CHANGED for job_id in jobs if job_id not in held}
-        if held:
-            skips |= act([job for job in jobs.values() if job.id in held])
-        return skips
+        return {job_id: Skip.CHANGED for job_id in jobs if job_id not in held}
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
         db, layout, ids = self.db, self.layout, self.ids(jobs)
@@ -259,7 +244,7 @@ class SqlStore(Store):
                         records[job_id][part].append(row)
         return records
 
-    def protected(self, jobs: Sequence[Job]) -> Mapping[str, str]:
+    def _protected(self, jobs: Sequence[Job]) -> Mapping[str, str]:
         return {
             job_id: reason
             for reason, test in self.protections().items()
@@ -268,7 +253,7 @@ class SqlStore(Store):
 
     def _delete(self, jobs: Sequence[Job]) -> Skips:
         db, layout = self.db, self.layout
-        kept = set(self.protected(jobs))
+        kept = set(self._protected(jobs))
         ids = self.ids([job for job in jobs if job.id not in kept])
         for table, name in layout.dependents.values():
             db.rows(f"DELETE FROM {table} WHERE {db.among(quote(name), 'ids')}", ids=ids)
@@ -277,14 +262,12 @@ class SqlStore(Store):
         kept |= {job_id for job_id, _ in self._select("1", ids)}
         return dict.fromkeys(kept, Skip.PROTECTED)
 
-    def _insert(self, records: Mapping[str, Record]) -> Skips:
+    def insert(self, records: Mapping[str, Record]) -> None:
+        """Put back jobs that are known to be absent, in the open transaction."""
         db, layout = self.db, self.layout
-        ids = stored_ids(db, layout.id, records)
-        present = {job_id: Skip.PRESENT for job_id, _ in self._select("1", ids)}
-        absent = {job_id: record for job_id, record in records.items() if job_id not in present}
-        parts = [(layout.table, [record.get("row") for record in absent.values()])]
+        parts = [(layout.table, [record.get("row") for record in records.values()])]
         for part, (table, _) in layout.dependents.items():
-            parts.append((table, [row for each in absent.values() for row in each.get(part, ())]))
+            parts.append((table, [row for each in records.values() for row in each.get(part, ())]))
         for table, rows in parts:
             if not all(row and isinstance(row, dict) for row in rows):
                 raise damaged_record()
@@ -292,10 +275,9 @@ class SqlStore(Store):
                 insert_rows(db, table, cast("list[Record]", rows))
             except BadValue:
                 raise damaged_record() from None
-        states = dict(self._select(layout.state, ids))
-        if any(states.get(job_id) not in _PARKED for job_id in absent):
+        states = dict(self._select(layout.state, stored_ids(db, layout.id, records)))
+        if any(states.get(job_id) not in _PARKED for job_id in records):
             raise damaged_record()
-        return present
 
 
 def _version(stamp: str | None, body: bytes | str) -> int | None:

@@ -12,7 +12,7 @@ from jobctl.backends.sql.times import from_unix
 from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
 from jobctl.backends.wording import paused_finding, paused_note
 from jobctl.formats.payload import version_of
-from jobctl.model import Job, Schedule, Skip, State
+from jobctl.model import Edit, Job, Schedule, Skip, State
 from jobctl.systems.backwave.requeue import has_history, requeue
 from jobctl.systems.backwave.schema import CODES, Schema, find_table, state_word
 from jobctl.values import duration, known_keys
@@ -129,7 +129,7 @@ class BackWaveStore(SqlStore):
         rows = self.db.rows(f"SELECT queue FROM {limits} WHERE paused ORDER BY 1") if limits else []
         return [queue for (queue,) in rows]
 
-    def preview(self, jobs: Sequence[Job]) -> Preview:
+    def foresee(self, jobs: Sequence[Job]) -> Preview:
         queues = {job.queue for job in jobs}
         notes = [paused_note(queue) for queue in self._paused_queues if queue in queues]
         if children := self._cancelled_children(jobs):
@@ -173,7 +173,7 @@ class BackWaveStore(SqlStore):
             ids=self.ids(jobs),
         )
 
-    def move(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
+    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         requeue(self.db, self._schema, self.ids(jobs))
         return {}
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from jobctl.backends.address import parse_address
-from jobctl.backends.redis import RedisServer, landmark, text
+from jobctl.backends.redis import RedisServer as Server
+from jobctl.backends.redis import text
+from jobctl.backends.redis.legacy import RedisServer, landmark
 from jobctl.errors import JobctlError, UsageError
 from jobctl.formats.payload import load_json
 from jobctl.formats.text import valid_unicode
@@ -30,8 +32,8 @@ def _server_at(url: str | None, setting: str, broker: RedisServer) -> Iterator[R
     address = parse_address(url)
     if address.engine != "redis":
         raise UsageError(f"[celery] {setting} must be a Redis URL. Leave it out for another store.")
-    with closing(RedisServer(address, min(_TIMEOUT, broker.timeout))) as server:
-        yield server
+    with closing(Server(address, min(_TIMEOUT, broker.timeout))) as server:
+        yield RedisServer(server)
 
 
 @dataclass

@@ -8,7 +8,8 @@ from functools import cached_property
 from os import fsencode
 from typing import Any
 
-from jobctl.backends.redis import RedisServer, glob_escape, landmark, text
+from jobctl.backends.redis import text
+from jobctl.backends.redis.legacy import RedisServer, glob_escape, landmark
 from jobctl.errors import UsageError
 from jobctl.formats.payload import load_json
 from jobctl.systems.celery.messages import is_envelope, read_message

@@ -8,11 +8,11 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 
-from jobctl.backends.redis import SCRIPT_BATCH, Word
-from jobctl.backends.redis.records import Rewrite, from_plain, restore_records, to_plain
-from jobctl.backends.store import Record
+from jobctl.backends.redis import Word
+from jobctl.backends.redis.legacy import SCRIPT_BATCH, Rewrite, restore_records
+from jobctl.backends.redis.records import from_plain, to_plain
 from jobctl.formats.payload import load_json
-from jobctl.model import Job, Skip
+from jobctl.model import Job, Record, Skip
 from jobctl.systems.celery.layout import Layout
 from jobctl.systems.celery.messages import is_envelope
 from jobctl.systems.celery.parked import ENQUEUED_AT, REQUEUED_AS, read_parked

@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jobctl.backends.redis import Recent, text
-from jobctl.backends.store import BATCH
-from jobctl.batches import batched
+from jobctl.batches import BATCH, batched
 from jobctl.formats.guard import from_milliseconds
 from jobctl.formats.text import valid_unicode
 from jobctl.model import (

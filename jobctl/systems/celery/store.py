@@ -7,12 +7,26 @@ from os import fsdecode
 from typing import Any
 
 from jobctl.backends.counting import tally
-from jobctl.backends.redis import RedisServer, RedisStore
 from jobctl.backends.redis.ledger import GuardLedger
+from jobctl.backends.redis.legacy import RedisServer, RedisStore
 from jobctl.backends.redis.records import to_plain
-from jobctl.backends.store import BATCH, BlindSpot, Finding, Options, Preview, Record, Store, Traits
+from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
+from jobctl.batches import BATCH
 from jobctl.formats.text import valid_unicode
-from jobctl.model import PARKED, Count, Entry, Job, Schedule, Selection, Skip, State, Traffic
+from jobctl.model import (
+    PARKED,
+    Count,
+    Destination,
+    Edit,
+    Entry,
+    Job,
+    Record,
+    Schedule,
+    Selection,
+    Skip,
+    State,
+    Traffic,
+)
 from jobctl.systems.celery import moves
 from jobctl.systems.celery.beside import Dropped, find_dropped, read_redbeat
 from jobctl.systems.celery.layout import Layout, Settings, prefixes
@@ -37,7 +51,7 @@ _SHOWN_NAMES = 10
 class CeleryStore(RedisStore):
     def __init__(self, layout: Layout, namespace: str, *, asks_workers: bool) -> None:
         self._layout, self._asks_workers = layout, asks_workers
-        self._ledger = GuardLedger(layout.server, layout.prefix)
+        self._ledger = self.ledger = GuardLedger(layout.server.server, layout.prefix)
         self._last_read: Reading | None = None
         self._answers: Answers | None = None
         self._draining: frozenset[str] = frozenset()
@@ -64,7 +78,7 @@ class CeleryStore(RedisStore):
         self._answers = ask_workers(self._layout) if self._asks_workers else None
         return self._answers.running if self._answers else []
 
-    def jobs(self, selection: Selection) -> Iterator[Job]:
+    def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
         for found in self._read(selection).found():
             if found.stored is not None:
                 self._latest[found.identity] = found.stored
@@ -122,6 +136,10 @@ class CeleryStore(RedisStore):
         return self._results[1]
 
     def blind_spots(self) -> list[BlindSpot]:
+        spots = self.late_spots()
+        return [each for each in spots if each.hides != "other" and not self._asks_workers]
+
+    def late_spots(self) -> list[BlindSpot]:
         spots = [*super().blind_spots(), *self._running_spots()]
         if not (self._ledger.last_worker() or self.server.call("EXISTS", self._layout.parked)):
             keeps_nothing = "Without jobctl's guard, Celery keeps nothing of a task that fails."
@@ -198,7 +216,9 @@ class CeleryStore(RedisStore):
         findings.append(Finding("queues", "ok", f"Found {', '.join(sorted(queues)) or 'none'}."))
         return [*findings, self._ledger.examine(_INSTALL)]
 
-    def preview(self, jobs: Sequence[Job]) -> Preview:
+    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
+        if edit.to is not Destination.QUEUE:
+            return Preview({})
         notes = []
         for state in {job.state for job in jobs if job.token.endswith(IN_CHORD)}:
             notes.append(
@@ -232,6 +252,7 @@ class CeleryStore(RedisStore):
 
 
 def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
+    server = RedisServer(server)
     settings = Settings.read(options.table)
     found = sorted(map(fsdecode, prefixes(server)))
     wanted = settings.global_keyprefix if namespace is None else namespace
@@ -242,5 +263,6 @@ def detect(server: RedisServer, namespace: str | None, options: Options) -> list
 
 
 def attach(server: RedisServer, namespace: str, options: Options) -> Store:
+    server = RedisServer(server)
     layout = Layout(server, namespace, Settings.read(options.table))
     return CeleryStore(layout, namespace, asks_workers=options.ask_workers)

@@ -1,361 +1,222 @@
 """One read of Dramatiq's jobs, from the hashes that hold the messages."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
-from datetime import timedelta
+from collections.abc import Iterator, Mapping
 from functools import cached_property
-from itertools import filterfalse
 from typing import Any, NamedTuple
 
-import orjson
-
-from jobctl.backends.counting import merged, tally
-from jobctl.backends.redis import RedisServer, pairs, text
-from jobctl.backends.store import BATCH
-from jobctl.batches import batched
+from jobctl.backends.redis import Command, pairs, text, walks
+from jobctl.batches import BATCH, BATCH_BYTES
 from jobctl.formats.guard import Parking, from_milliseconds
-from jobctl.formats.payload import has_long_number
-from jobctl.model import (
-    PARKED,
-    Call,
-    Count,
-    Entry,
-    Job,
-    Selection,
-    Skip,
-    State,
-    Unreadable,
-    Verdict,
-)
+from jobctl.model import PARKED, Job, Selection, Skip, State, Unreadable, Verdict
 from jobctl.spill import IdTally
 from jobctl.systems.dramatiq import messages
-from jobctl.systems.dramatiq.keys import DEAD, DELAYED, KEPT, READY, Keys
+from jobctl.systems.dramatiq.keys import DEAD, DELAYED, KEPT, READY
+from jobctl.systems.dramatiq.messages import Fields
+from jobctl.systems.dramatiq.namespace import Namespace
 from jobctl.systems.dramatiq.parkings import parking_of
-from jobctl.systems.dramatiq.survey import Survey
 
-# Dramatiq's default heartbeat_timeout.
-_SILENCE_MS = 60_000
 _TWIN_MARK = "~"
-_STATES_IN = {
-    READY: {State.READY, State.RUNNING},
-    DELAYED: {State.SCHEDULED, State.RETRYING},
-    DEAD: set(PARKED),
+# In the order in which a job mostly moves: the native state, and the states that it can mean.
+_PARTS = {
+    DELAYED: ("delayed", State.SCHEDULED, {State.SCHEDULED, State.RETRYING}),
+    READY: ("queued", State.READY, {State.READY, State.RUNNING}),
+    DEAD: ("dead-lettered", State.FAILED, PARKED),
 }
-_FIRST_GUESS = {READY: State.READY, DELAYED: State.SCHEDULED, DEAD: State.FAILED}
-# On a first try, and on a retry.
-_PLAIN_STATES = {
-    READY: (State.READY, State.READY),
-    DELAYED: (State.SCHEDULED, State.RETRYING),
-    DEAD: (State.FAILED, State.FAILED),  # a verdict need not know why
-}
-_NATIVE = {READY: "queued", DELAYED: "delayed", DEAD: "dead-lettered"}
-_GONE = Unreadable(Verdict.UNDECODABLE, "the dead letter has no message")
 
-# Queue, part, and messages by Redis id. A dead letter's may be None.
-Page = tuple[bytes, bytes, dict[bytes, Any]]
+# Messages by queue and Redis id. A dead letter's may be None.
+Pages = Mapping[bytes, Mapping[bytes, Any]]
+Mark = tuple[bytes | None, Parking | None]  # a dead letter's score, and a guard's record of it
 
 
 class Place(NamedTuple):
-    """Where a message is stored. As JSON it is a job's token."""
+    """Where a message is stored."""
 
-    queue: str
-    part: str
-    field: str  # the Redis id
-    score: str = ""  # of a dead letter: it differs for each parking
-    is_delayed: bool = False  # the message names the delay queue as its own
-
-    @classmethod
-    def of(cls, job: Job) -> "Place":
-        return cls(*orjson.loads(job.token))
-
-    @property
-    def raw(self) -> tuple[bytes, bytes, bytes]:
-        queue, part, field = (each.encode("latin-1") for each in self[:3])
-        return queue, part, field
-
-
-@dataclass
-class Source:
-    server: RedisServer
-    keys: Keys
-    survey: Survey
-    dead_message_ttl: timedelta
+    queue: bytes
+    part: bytes
+    field: bytes  # the Redis id
+    names_delay_queue: bool  # as its own, so that a worker would acknowledge it there
 
 
 class Reading:
-    def __init__(self, source: Source, selection: Selection) -> None:
-        self._source, self._selection = source, selection
-        self._server, self._keys = source.server, source.keys
-        self._now_ms = source.server.now().timestamp() * 1000
-        self._with_nested = State.BLOCKED in selection.states
+    def __init__(self, space: Namespace, selection: Selection, *, details: bool) -> None:
+        self._space, self._server, self._keys = space, space.server, space.keys
+        self._selection, self._details = selection, details
+        # By queue and part: how many messages were read, and their bytes.
+        self._counts: Counter[tuple[bytes, bytes]] = Counter()
+        self._weights: Counter[tuple[bytes, bytes]] = Counter()
 
-    def jobs(self, pages: Iterable[Page] | None = None) -> Iterator[Job]:
-        """Each stored message once. Of two with one message id, the later gets a longer id."""
-        fields, ids = self._seen
-        for queue, part, stored in self._narrowed(self._pages() if pages is None else pages):
-            # A message keeps its Redis id when it is parked or requeued in the midst of the read.
-            spelled = {(queue + b" " + field).decode("latin-1"): field for field in stored}
-            fresh = {spelled[each]: stored[spelled[each]] for each in fields.fresh(list(spelled))}
-            read = list(self.read(queue, part, fresh))
-            first = set(ids.fresh([job.id for job, _, _ in read]))
-            for (job, message, has_opaque), field in zip(read, fresh, strict=True):
-                longer = f"{job.id}{_TWIN_MARK}{text(field)}"
-                if job.id not in first or longer in self._selection.ids:
-                    job.id = longer
-                first.discard(job.id)
+    def jobs(self) -> Iterator[Job]:
+        wanted = self._selection
+        self._space.survey()
+        # Any message can name a job of any queue.
+        reads_all = State.BLOCKED in wanted.states
+        queues = sorted(
+            queue
+            for queue in self._space.queues
+            if reads_all or not wanted.queues or text(queue) in wanted.queues
+        )
+        for part, (_, _, states) in _PARTS.items():
+            if reads_all or states & wanted.states:
+                yield from self.part(part, queues)
+        if PARKED & wanted.states:
+            yield from self._orphans(queues)
+
+    def part(self, part: bytes, queues: list[bytes]) -> Iterator[Job]:
+        queue_of = {self._keys.messages(queue, part): queue for queue in queues}
+        for pages in walks.hashes(self._server, queue_of):
+            yield from self.read(part, {queue_of[key]: page for key, page in pages.items()})
+
+    def missed(self) -> Iterator[Job]:
+        """After `jobs`. A retry moves a job between two hashes, so a walk can miss it in both.
+
+        The small hashes are therefore read again in one transaction, which cannot.
+        """
+        small, count, weight = [], 0, 0
+        hashes = [(queue, part) for queue in sorted(self._space.queues) for part in _PARTS]
+        for each in sorted(hashes, key=self._weights.__getitem__):
+            count, weight = count + self._counts[each], weight + self._weights[each]
+            if count <= BATCH and weight <= BATCH_BYTES:
+                small.append(each)
+        replies = self._server.each_at_once("HGETALL", [self._keys.messages(*e) for e in small])
+        found = dict(zip(small, replies, strict=True))
+        for part in _PARTS:
+            pages = {
+                queue: pairs(flat) for (queue, at), flat in found.items() if at == part and flat
+            }
+            yield from self.read(part, pages)
+
+    def _orphans(self, queues: list[bytes]) -> Iterator[Job]:
+        keys = self._keys
+        queue_of = {keys.index(queue, DEAD): queue for queue in queues}
+        accounted = {index: self._counts[queue, DEAD] for index, queue in queue_of.items()}
+        gone: dict[bytes, dict[bytes, None]] = {}
+        for index, field, _ in walks.orphans(
+            self._server,
+            accounted,
+            lambda index, field: ("HEXISTS", keys.messages(queue_of[index], DEAD), field),
+        ):
+            gone.setdefault(queue_of[index], {})[field] = None
+        return self.read(DEAD, gone)
+
+    def read(self, part: bytes, pages: Pages) -> Iterator[Job]:
+        native, first_guess, _ = _PARTS[part]
+        marks = self._marks(pages) if part == DEAD else {}
+        claims = self._claims if part == READY and pages else {}
+        names, details, is_delayed = self._selection.names, self._details, part == DELAYED
+        for queue, page in pages.items():
+            self._counts[queue, part] += len(page)
+            self._weights[queue, part] += sum(map(len, filter(None, page.values())))
+            queue_name, found = text(queue), []
+            for field, raw in page.items():
+                job, fields = messages.read_job(raw, field, queue_name, first_guess, native)
+                is_host = fields and not messages.NESTING_OPTIONS.isdisjoint(fields["options"])
+                if names and fields and not (is_host or job.wire_name in names):
+                    continue
+                if marks:
+                    _explain(job, fields, marks[queue][field][1])
+                elif is_delayed and fields and messages.retries(fields):
+                    job.state = State.RETRYING
+                elif field in claims:
+                    job.state, job.native_state = State.RUNNING, "claimed"
+                    job.stalled = claims[field]
+                if details:
+                    mark = marks[queue][field] if marks else (None, None)
+                    self._add_details(job, fields, Place(queue, part, field, False), mark)
+                    found.append((job, fields if is_host else None))
+                    continue
                 yield job
-                if message and not messages.NESTING_OPTIONS.isdisjoint(message["options"]):
-                    yield from messages.nested_jobs(job, message, has_opaque)
+                if fields and is_host:
+                    yield from messages.nested_jobs(job, fields)
+            for job, fields in self._once_each(found):
+                yield job
+                yield from messages.nested_jobs(job, fields) if fields else ()
+
+    @cached_property
+    def _claims(self) -> dict[bytes, bool]:
+        return {each.field: each.is_silent for each in self._space.claims(of_delayed=False)}
+
+    def _marks(self, pages: Pages) -> dict[bytes, dict[bytes, Mark]]:
+        keys = self._keys
+        commands: list[Command] = []
+        for queue, page in pages.items():
+            commands.append(("ZMSCORE", keys.index(queue, DEAD), *page))
+            commands.append(("HMGET", keys.parkings(queue), *page))
+        replies, marks = iter(self._server.pipeline(commands)), {}
+        for queue, page in pages.items():
+            both = [next(replies) or [None] * len(page) for _ in range(2)]
+            marks[queue] = {
+                field: (score, parking_of(score, record))
+                for field, score, record in zip(page, *both, strict=True)
+            }
+        return marks
 
     @cached_property
     def _seen(self) -> tuple[IdTally, IdTally]:
-        """The Redis ids and the message ids that `jobs` has met."""
+        """The Redis ids and the message ids that have been met."""
         return IdTally(), IdTally()
 
-    def entries(self) -> Iterator[list[Entry]]:
-        """The usual messages are judged without making a Job."""
-        queues = self._selection.queues
-        for queue, part, stored in self._pages():
-            raws = stored.values()
-            if self._is_asked(queue) and None not in raws and not has_long_number(b" ".join(raws)):
-                claimed = self._take_claimed(stored)
-                kept: list[messages.Fields] = []
-                found, others = messages.skim(stored, kept)
-                fields = filterfalse(others.__contains__, stored)
-                yield [
-                    (
-                        _job_id(message, field),
-                        name,
-                        version,
-                        _PLAIN_STATES[part][is_retry],
-                        Call(message["args"], message["kwargs"]),
-                    )
-                    for field, message, (name, version, is_retry) in zip(
-                        fields, kept, found, strict=True
-                    )
-                ]
-                stored = claimed | others
-            if stored:
-                jobs = self.jobs([(queue, part, stored)])
-                yield [job.entry() for job in jobs if not queues or job.queue in queues]
+    def _once_each(
+        self, found: list[tuple[Job, Fields | None]]
+    ) -> Iterator[tuple[Job, Fields | None]]:
+        """Of two messages with one id, the later gets a longer id."""
+        if not found:
+            return
+        # A message keeps its Redis id when it is parked or requeued in the midst of the read.
+        places = {(b"%b %b" % each[0].native[:3:2]).decode("latin-1"): each for each in found}
+        fresh = [places[each] for each in self._seen[0].fresh(list(places))]
+        first = set(self._seen[1].fresh([job.id for job, _ in fresh]))
+        for job, fields in fresh:
+            longer = f"{job.id}{_TWIN_MARK}{text(job.native.field)}"
+            if job.id not in first or longer in self._selection.ids:
+                job.id = longer
+            first.discard(job.id)
+            yield job, fields
 
-    def counts(self, *, timed: bool) -> list[Count]:
-        plain: Counter[tuple[str, int, State]] = Counter()
-        pages = self._pages_for_a_drain() if timed else self._count_plain(plain)
-        queues = self._selection.queues
-        counts = tally(job for job in self.jobs(pages) if not queues or job.queue in queues)
-        return merged([*counts, *(Count(*key, number) for key, number in plain.items())])
+    def _add_details(self, job: Job, fields: Fields | None, place: Place, mark: Mark) -> None:
+        job.native, (score, parking) = place, mark
+        if fields:
+            job.enqueued_at = from_milliseconds(fields.get("message_timestamp"))
+            job.attempts = messages.retries(fields)
+            if fields["queue_name"] == text(place.queue + DELAYED):
+                job.native = place._replace(names_delay_queue=True)
+            if place.part == DELAYED:
+                job.due_at = from_milliseconds(fields["options"].get("eta"))
+        if place.part != DEAD:
+            return
+        job.obstacle = job.obstacle or self._obstacle(job, fields, place)
+        if job.state is State.FAILED or job.attempts is None:
+            job.attempts = None
+        else:
+            job.attempts += not parking or parking.reason == "exhausted"
+        if score:
+            job.token, job.failed_at = text(score), from_milliseconds(float(score) % KEPT)
+            if job.failed_at and float(score) < KEPT:
+                job.expires_at = job.failed_at + self._space.dead_message_ttl
 
-    def _count_plain(self, plain: Counter[tuple[str, int, State]]) -> Iterator[Page]:
-        """Count the usual messages without making a Job, and yield the others."""
-        for queue, part, stored in self._pages():
-            if not self._is_asked(queue):
-                yield queue, part, stored
-            elif part == DEAD:
-                yield queue, part, self._count_dead(plain, queue, stored)
-            else:
-                claimed = self._take_claimed(stored)
-                found, others = messages.skim(stored)
-                for (name, version, is_retry), number in Counter(found).items():
-                    plain[name, version, _PLAIN_STATES[part][is_retry]] += number
-                yield queue, part, claimed | others
-
-    def _count_dead(
-        self, plain: Counter[tuple[str, int, State]], queue: bytes, stored: dict[bytes, Any]
-    ) -> dict[bytes, Any]:
-        """Count the usual dead letters by why they are parked, and return the others."""
-        kept: list[messages.Fields] = []
-        found, others = messages.skim(stored, kept)
-        parkings = self._parkings(queue, list(filterfalse(others.__contains__, stored)))
-        for (name, version, _), message, (_, parking) in zip(found, kept, parkings, strict=True):
-            failure = parking or messages.last_failure(message["options"])
-            plain[name, version, failure.state] += 1
-        return others
-
-    def _take_claimed(self, stored: dict[bytes, Any]) -> dict[bytes, Any]:
-        return {field: stored.pop(field) for field in stored.keys() & self.claims.keys()}
-
-    def _narrowed(self, pages: Iterable[Page]) -> Iterator[Page]:
-        """Without the usual messages of names that were not asked for."""
-        names = self._selection.names
-        for queue, part, stored in pages:
-            if names:
-                found, others = messages.skim(stored)
-                usual = zip(filterfalse(others.__contains__, stored), found, strict=True)
-                stored = others | {field: stored[field] for field, of in usual if of[0] in names}
-            if stored:
-                yield queue, part, stored
-
-    def _is_asked(self, queue: bytes) -> bool:
-        return not self._selection.queues or text(queue) in self._selection.queues
-
-    def _hashes(self) -> list[tuple[bytes, bytes]]:
-        """In the order in which a job mostly moves. Any message can name a job of any queue."""
-        self._source.survey.renew(self._server, self._keys)
-        return [
-            (queue, part)
-            for queue in sorted(self._source.survey.queues)
-            for part in (DELAYED, READY, DEAD)
-            if self._with_nested
-            or (self._is_asked(queue) and _STATES_IN[part] & self._selection.states)
-        ]
-
-    def _pages(self, hashes: Iterable[tuple[bytes, bytes]] | None = None) -> Iterator[Page]:
-        for queue, part in self._hashes() if hashes is None else hashes:
-            for stored in self._server.items("HSCAN", self._keys.messages(queue, part)):
-                yield queue, part, stored
-            if part == DEAD:
-                yield from self._orphans(queue)
-
-    def _orphans(self, queue: bytes) -> Iterator[Page]:
-        index, stored = self._keys.index(queue, DEAD), self._keys.messages(queue, DEAD)
-        indexed, held = self._server.pipeline([("ZCARD", index), ("HLEN", stored)])
-        for page in self._server.items("ZSCAN", index) if indexed and indexed != held else ():
-            found = self._server.pipeline([("HEXISTS", stored, field) for field in page])
-            absent = [field for field, is_held in zip(page, found, strict=True) if not is_held]
-            # One that has just been requeued has left the index too.
-            scores = self._server.call("ZMSCORE", index, *absent) if absent else []
-            yield queue, DEAD, {f: None for f, score in zip(absent, scores, strict=True) if score}
-
-    def _pages_for_a_drain(self) -> Iterator[Page]:
-        """A retry moves a job between two hashes, under a new key, so a scan can miss it.
-
-        Small hashes are therefore read in one transaction, which cannot. Where one is large, the
-        delayed and the ready are both read again after it, unless they are the large one.
-        """
-        hashes = self._hashes()
-        keys = [self._keys.messages(*each) for each in hashes]
-        room = BATCH
-        small: list[tuple[bytes, bytes]] = []
-        large: list[tuple[bytes, bytes]] = []
-        sizes = (size for some in batched(keys, BATCH) for size in self._server.each("HLEN", some))
-        for size, each in sorted(zip((size or 0 for size in sizes), hashes, strict=True)):
-            room -= size + 1
-            (small if room >= 0 else large).append(each)
-        yield from self._snapshot(small)
-        if large:
-            yield from self._pages(large)
-            yield from self._snapshot(small)
-        for queue in (queue for queue, part in small if part == DEAD):
-            yield from self._orphans(queue)
-
-    def _snapshot(self, hashes: list[tuple[bytes, bytes]]) -> Iterator[Page]:
-        keys = [self._keys.messages(*each) for each in hashes]
-        replies = self._server.each_at_once("HGETALL", keys)
-        for (queue, part), reply in zip(hashes, replies, strict=True):
-            yield queue, part, pairs(reply if isinstance(reply, list) else None)
-
-    @cached_property
-    def claims(self) -> dict[bytes, bool]:
-        """The ids that workers hold, apart from delayed ones, and whether the holder is silent."""
-        return {
-            field: is_silent
-            for key, consumed, is_silent in self.holders()
-            if not consumed.endswith(DELAYED)
-            for page in self._server.members(key)
-            for field in page
-        }
-
-    def holders(self) -> Iterator[tuple[bytes, bytes, bool]]:
-        """Each set of claims: its key, the queue consumed, and whether its worker is silent."""
-        for some in batched(self._source.survey.claims, BATCH):
-            workers = [worker for _, worker, _ in some]
-            beats = self._server.call("ZMSCORE", self._keys.heartbeats, *workers)
-            for (key, _, consumed), beat in zip(some, beats or [0] * len(some), strict=True):
-                yield key, consumed, float(beat or 0) < self._now_ms - _SILENCE_MS
-
-    def read(
-        self, queue: bytes, part: bytes, stored: dict[bytes, Any]
-    ) -> Iterator[tuple[Job, messages.Fields | None, bool]]:
-        """Each job, with its message's fields and whether they hold an Opaque."""
-        parkings = self._parkings(queue, stored) if part == DEAD else [(None, None)] * len(stored)
-        name, native, state = text(queue), _NATIVE[part], _FIRST_GUESS[part]
-        where = queue.decode("latin-1"), part.decode()
-        for (field, raw), (score, parking) in zip(stored.items(), parkings, strict=True):
-            fields, has_opaque = (_GONE, False) if raw is None else messages.read_fields(raw)
-            message = None if isinstance(fields, Unreadable) else fields
-            if isinstance(fields, Unreadable):
-                job = Job(text(field), None, None, None, state, native, fields)
-            else:
-                call = Call(fields["args"], fields["kwargs"], None, has_opaque)
-                job = messages.as_job(fields, _job_id(fields, field), state, native, call)
-                job.attempts = messages.retries(fields["options"])
-            job.queue = name
-            if part == DEAD:
-                self._explain(job, message, field, score, parking)
-            elif part == DELAYED and message:
-                job.due_at = from_milliseconds(message["options"].get("eta"))
-                job.state = State.RETRYING if job.attempts else state
-            elif part == READY and field in self.claims:
-                job.state, job.native_state = State.RUNNING, "claimed"
-                job.stalled = self.claims[field]
-            is_delayed = message is not None and message["queue_name"] == name + text(DELAYED)
-            place = (*where, field.decode("latin-1"), text(score or b""), is_delayed)
-            job.token = orjson.dumps(place).decode()
-            yield job, message, has_opaque
-
-    def _parkings(
-        self, queue: bytes, fields: Collection[bytes]
-    ) -> list[tuple[bytes | None, Parking | None]]:
-        """Each dead letter's score, and what a guard recorded of it."""
-        if not fields:
-            return []
-        found = self._server.pipeline(
-            [
-                ("ZMSCORE", self._keys.index(queue, DEAD), *fields),
-                ("HMGET", self._keys.parkings(queue), *fields),
-            ]
-        )
-        marks = zip(*(each or [None] * len(fields) for each in found), strict=True)
-        return [(score, parking_of(score, record)) for score, record in marks]
-
-    def _explain(
-        self,
-        job: Job,
-        message: messages.Fields | None,
-        field: bytes,
-        score: bytes | None,
-        parking: Parking | None,
-    ) -> None:
-        job.attempts = None
-        parked_ms = float(score) if score else None
-        if parking:
-            parking.explain(job)
-            if message:
-                has_run = parking.state is State.DEAD and parking.reason == "exhausted"
-                job.attempts = messages.retries(message["options"]) + has_run
-        elif message:
-            job.state, job.reason, job.error = messages.last_failure(message["options"])
-            if job.state is not State.FAILED:
-                job.attempts = messages.retries(message["options"]) + 1
-        if parked_ms and parked_ms >= KEPT:
-            job.failed_at = from_milliseconds(parked_ms - KEPT)
-        elif parked_ms:
-            job.failed_at = from_milliseconds(parked_ms)
-            job.expires_at = job.failed_at and job.failed_at + self._source.dead_message_ttl
-        job.obstacle = self._obstacle(job, message, field)
-
-    def _obstacle(self, job: Job, message: messages.Fields | None, field: bytes) -> Skip | None:
-        if message is None:
+    def _obstacle(self, job: Job, fields: Fields | None, place: Place) -> Skip | None:
+        if fields is None:
             is_corrupt = isinstance(job.body, Unreadable) and job.body.verdict != Verdict.UNCHECKED
-            return Skip.MISSING if job.body is _GONE else Skip.CORRUPT if is_corrupt else None
+            return Skip.CORRUPT if is_corrupt else None
         # A worker acknowledges by the id and the queue that the message itself names.
-        options = message["options"]
-        own_queues = (job.queue, f"{job.queue}{text(DELAYED)}")
-        if (
-            options.get("redis_message_id") != text(field)
-            or message["queue_name"] not in own_queues
+        options = fields["options"]
+        if options.get("redis_message_id") != text(place.field) or not (
+            fields["queue_name"] == job.queue or job.native.names_delay_queue
         ):
             return Skip.CORRUPT
         limit = options.get("max_age")
         if limit and type(limit) in (int, float) and job.enqueued_at:
-            return (
-                Skip.EXPIRED if self._now_ms - job.enqueued_at.timestamp() * 1000 >= limit else None
-            )
+            age = (self._now - job.enqueued_at.timestamp()) * 1000
+            return Skip.EXPIRED if age >= limit else None
         return None
 
+    @cached_property
+    def _now(self) -> float:
+        return self._server.now().timestamp()
 
-def _job_id(message: messages.Fields, field: bytes) -> str:
-    known = message.get("message_id")
-    return messages.plain(known) if known and type(known) is str else text(field)
+
+def _explain(job: Job, fields: Fields | None, parking: Parking | None) -> None:
+    if parking:
+        job.state, job.reason, job.error = parking.state, parking.reason, parking.error
+    elif fields:
+        job.state, job.reason, job.error = messages.last_failure(fields)

@@ -3,24 +3,27 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
+from itertools import chain
 from os import fsdecode
 from typing import Any
 
-from jobctl.backends.redis import RedisServer, RedisStore, landmark, spellings, text
+from jobctl.backends.counting import tally
+from jobctl.backends.redis import RedisServer, RedisStore, spellings, text
 from jobctl.backends.redis.ledger import GuardLedger
-from jobctl.backends.store import BlindSpot, Finding, Options, Record, Store, Traits
-from jobctl.formats.guard import from_milliseconds
-from jobctl.model import Count, Entry, Job, Selection, Skip, State, Traffic, Unreadable
-from jobctl.systems.dramatiq import messages, moves
+from jobctl.backends.store import BlindSpot, Finding, Options, Store, Traces, Traits
+from jobctl.errors import UsageError
+from jobctl.formats.guard import from_milliseconds, storable
+from jobctl.model import Destination, Edit, Job, Record, Selection, Skip, State
+from jobctl.systems.dramatiq import messages, writes
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, READY, Keys
+from jobctl.systems.dramatiq.namespace import Namespace
 from jobctl.systems.dramatiq.parkings import parking_of
-from jobctl.systems.dramatiq.reading import Place, Reading, Source
-from jobctl.systems.dramatiq.survey import Survey
+from jobctl.systems.dramatiq.reading import Reading
 from jobctl.systems.dramatiq.tracking import Tracker
 from jobctl.values import counted, duration, known_keys, spoken
 
-_HEARTBEATS = landmark(rb":__heartbeats__$")
 _DEFAULT_TTL = timedelta(days=7)
+_LONGEST_BARE_TTL = 366 * 86400  # seconds; more is likely to be milliseconds
 _INSTALL = "Call jobctl.guards.dramatiq.install(broker) in workers and producers."
 _SHOWN_OPTIONS = ("max_retries", "max_age", "time_limit", "min_backoff", "max_backoff")
 _BLIND_SPOTS = (
@@ -33,12 +36,33 @@ _BLIND_SPOTS = (
 )
 
 
+def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
+    if namespace is None:
+        found = server.keyspace.search(rb":__heartbeats__$")
+        return [fsdecode(key).rpartition(":")[0] for key in found]
+    named = [each for each in spellings(namespace) if server.call("ZCARD", Keys(each).heartbeats)]
+    return named[:1]
+
+
+def attach(server: RedisServer, namespace: str, options: Options) -> Store:
+    given = known_keys(options.table, ("dead_message_ttl",), "[dramatiq]").get("dead_message_ttl")
+    if str(given).isdecimal() and int(str(given)) > _LONGEST_BARE_TTL:
+        raise UsageError(
+            f"[dramatiq] dead_message_ttl: {given} could be seconds, or milliseconds as in "
+            "Dramatiq. Write it like 7d."
+        )
+    ttl = None if given is None else duration(given, "[dramatiq] dead_message_ttl")
+    return DramatiqStore(server, namespace, ttl)
+
+
 class DramatiqStore(RedisStore):
+    ledger: GuardLedger
+
     def __init__(self, server: RedisServer, namespace: str, ttl: timedelta | None) -> None:
-        self._keys = Keys(namespace)
-        self._source = Source(server, self._keys, Survey(), _DEFAULT_TTL if ttl is None else ttl)
-        self._ledger = GuardLedger(server, self._keys.prefix)
-        self._tracker = Tracker(self._source)
+        self._space = Namespace(server, namespace, _DEFAULT_TTL if ttl is None else ttl)
+        self._keys, self._tracker = self._space.keys, Tracker(self._space)
+        self.ledger = GuardLedger(server, self._keys.prefix)
+        self.ledger.last_worker()  # refuses a newer format
         traits = Traits(
             system="dramatiq",
             namespace=namespace,
@@ -47,38 +71,40 @@ class DramatiqStore(RedisStore):
             drain_passes=3,
             refuses_writes=server.refuses_writes(namespace, runs_on_cluster=True),
         )
-        super().__init__(server, traits, self._keys.heartbeats, moves.REQUEUE_COMMANDS)
+        super().__init__(server, traits, self._keys.heartbeats, writes.REQUEUE_COMMANDS)
 
-    def _read(self, selection: Selection) -> Reading:
-        self._ledger.last_worker()  # refuses a newer format
-        return Reading(self._source, selection)
+    def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
+        return Reading(self._space, selection, details=details).jobs()
 
-    def jobs(self, selection: Selection) -> Iterator[Job]:
-        return self._read(selection).jobs()
+    def traces(self, names: frozenset[str]) -> Traces:
+        reading = Reading(self._space, Selection(names=names), details=True)
+        counts = tally(chain(reading.jobs(), reading.missed()))
+        # A long walk misses a queue whose only job changes keys meanwhile. That takes a worker.
+        if (age := self.server.keyspace.age) and self._space.active_within(age):
+            self.renew()
+        return Traces(counts)
 
-    def count(self, selection: Selection, *, timed: bool) -> list[Count]:
-        return self._read(selection).counts(timed=timed)
-
-    def entries(self, selection: Selection) -> Iterator[list[Entry]]:
-        return self._read(selection).entries()
+    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
+        if edit.to is Destination.QUEUE:
+            self._tracker.expect(jobs)
+        return self.write_each(jobs, writes.planner(self._space, jobs, edit))
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         return self._tracker.states(jobs)
 
-    def traffic(self) -> list[Traffic]:
-        return self._ledger.traffic()
+    def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
+        return writes.dump(self._space, jobs)
 
     def blind_spots(self) -> list[BlindSpot]:
         return [*super().blind_spots(), *_BLIND_SPOTS]
 
     def describe(self, job: Job) -> dict[str, Any]:
-        place, keys = Place.of(job), self._keys
-        queue, part, field = place.raw
+        keys, (queue, part, field, _) = self._keys, job.native
         raw, record = self.server.pipeline(
             [("HGET", keys.messages(queue, part), field), ("HGET", keys.parkings(queue), field)]
         )
-        fields, _ = messages.read_fields(raw or b"")
-        options = {} if isinstance(fields, Unreadable) or job.host_state else fields["options"]
+        _, fields = messages.read_job(raw, field, "", job.state, "")
+        options = fields["options"] if fields and not job.host_state else {}
         details = {name: options[name] for name in _SHOWN_OPTIONS if type(options.get(name)) is int}
         details["redis_message_id"] = text(field)
         events = (
@@ -87,69 +113,34 @@ class DramatiqStore(RedisStore):
             ("parked", job.failed_at),
         )
         details["history"] = [{"at": at, "event": event} for event, at in events if at]
-        parking = parking_of(place.score.encode(), record) if part == DEAD else None
-        stored = parking.traceback if parking and not job.host_state else options.get("traceback")
-        if isinstance(stored, str):
-            details["traceback"] = messages.plain(stored)
+        parking = parking_of(job.token.encode(), record) if part == DEAD else None
+        if isinstance(stored := parking.traceback if parking else options.get("traceback"), str):
+            details["traceback"] = storable(stored)
         return details
 
     def examine(self) -> list[Finding]:
-        self._source.survey.renew(self.server, self._keys)
-        ttl = spoken(self._source.dead_message_ttl)
-        retention = f"Dead letters that no guard parked are deleted after {ttl}"
-        findings = [
-            *super().examine(),
-            self._ledger.examine(_INSTALL),
-            Finding("retention", "ok", f"{retention}."),
-        ]
+        text = f"Dead letters are deleted after {spoken(self._space.dead_message_ttl)}"
+        retention = Finding("retention", "ok", f"{text}.")
         if self.traits.expiry_assumed:
             fix = "Give the broker as --registry, or set dead_message_ttl under [dramatiq]."
-            findings[-1] = Finding("retention", "note", f"{retention}, by default.", fix)
-        return [*findings, *self._examine_queues()]
+            retention = Finding("retention", "note", f"{text}, by default.", fix)
+        return [*super().examine(), self.ledger.examine(_INSTALL), retention, *self._queues()]
 
-    def _examine_queues(self) -> Iterator[Finding]:
-        call, keys = self.server.call, self._keys
-        stranded: Counter[bytes] = Counter()
-        served = set()
-        for key, consumed, is_silent in Reading(self._source, Selection()).holders():
-            if is_silent:
-                stranded[consumed.removesuffix(DELAYED)] += call("SCARD", key) or 0
-            else:
-                served.add(consumed.removesuffix(DELAYED))
-        for queue in sorted(self._source.survey.queues):
-            if stranded[queue]:
-                what = f"A silent worker holds {counted(stranded[queue])} of '{text(queue)}'."
+    def _queues(self) -> Iterator[Finding]:
+        self._space.survey()
+        held = Counter(
+            (claim.consumed.removesuffix(DELAYED), claim.is_silent)
+            for claim in self._space.claims(of_delayed=True)
+        )
+        queues = sorted(self._space.queues)
+        lengths = self.server.each("LLEN", [self._keys.index(queue, READY) for queue in queues])
+        for queue, waiting in zip(queues, lengths, strict=True):
+            if stranded := held[queue, True]:
+                what = f"A silent worker holds {counted(stranded)} of '{text(queue)}'."
                 fix = "Dramatiq frees them on about one in 1,000 fetches from that queue."
                 yield Finding("queues", "problem", what, fix)
             # Dramatiq keeps no list of workers, so this is a hint and no proof.
-            if queue not in served and (waiting := call("LLEN", keys.index(queue, READY))):
+            if waiting and not held[queue, False]:
                 what = f"No worker holds a job of '{text(queue)}', which has {waiting:,} waiting."
                 fix = "A worker serves only the queues that its actors declare."
                 yield Finding("queues", "note", what, fix)
-
-    def requeue(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
-        self._tracker.expect(jobs)
-        return moves.requeue(self._source, jobs)
-
-    def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
-        return moves.dump(self._source, jobs)
-
-    def discard(self, jobs: Sequence[Job]) -> Mapping[str, Skip]:
-        return moves.discard(self._source, jobs)
-
-    def restore(self, records: Mapping[str, Record]) -> Mapping[str, Skip]:
-        return moves.restore(self._source, records)
-
-
-def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
-    if namespace is None:
-        return [fsdecode(key).rpartition(":")[0] for key in server.search(_HEARTBEATS)]
-    return [each for each in spellings(namespace) if server.call("ZCARD", Keys(each).heartbeats)][
-        :1
-    ]
-
-
-def attach(server: RedisServer, namespace: str, options: Options) -> Store:
-    given = known_keys(options.table, ("dead_message_ttl",), "[dramatiq]").get("dead_message_ttl")
-    ttl = None if given is None else duration(given, "[dramatiq] dead_message_ttl")
-    return DramatiqStore(server, namespace, ttl)

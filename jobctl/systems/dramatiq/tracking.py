@@ -4,85 +4,80 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from jobctl.backends.store import BATCH
+from jobctl.backends.redis import Command
+from jobctl.batches import BATCH, batched, job_batches
 from jobctl.model import Job, Selection, State
 from jobctl.spill import IdTally
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, KEPT, READY
-from jobctl.systems.dramatiq.reading import Page, Place, Reading, Source
+from jobctl.systems.dramatiq.namespace import Namespace
+from jobctl.systems.dramatiq.reading import Reading
 
 # So many jobs at once are the tally at the end of a run, which asks batch after batch.
 _MANY = BATCH // 2
+_MOST_PARKED = 10 * BATCH  # of those that were retried first, and so changed their Redis id
 
 
 class Tracker:
     """A job keeps its Redis id until it is retried. After that it can only be searched for."""
 
-    def __init__(self, source: Source) -> None:
-        self._source, self._server, self._keys = source, source.server, source.keys
-        self._parked_since: dict[bytes, float] = defaultdict(float)
-        self._searches: dict[bytes, tuple[float, dict[State, IdTally]]] = {}
+    def __init__(self, space: Namespace) -> None:
+        self._space, self._server, self._keys = space, space.server, space.keys
+        self._queues: set[bytes] = set()
+        self._parked_since = 0.0
+        self._found: dict[State, IdTally] = {}
+        self._good_until = 0.0
 
     def expect(self, jobs: Sequence[Job]) -> None:
         """Whatever parks these jobs again does so later than any of them was parked."""
-        for place in map(Place.of, jobs):
-            queue, parked_at = place.raw[0], float(place.score or 0) % KEPT
-            self._parked_since[queue] = max(self._parked_since[queue], parked_at)
+        self._queues.update(job.native.queue for job in jobs)
+        self._parked_since = max([self._parked_since, *(float(j.token or 0) % KEPT for j in jobs)])
 
     def states(self, jobs: Sequence[Job]) -> dict[str, State]:
-        by_queue: dict[bytes, dict[bytes, str]] = defaultdict(dict)
-        for job in jobs:
-            queue, _, field = Place.of(job).raw
-            by_queue[queue][field] = job.id
-        states: dict[str, State] = {}
-        for queue, ids in by_queue.items():
-            live = self._keys.messages(queue, READY)
-            held = self._server.pipeline([("HEXISTS", live, field) for field in ids])
-            rest = {f: ids[f] for f, is_held in zip(ids, held, strict=True) if not is_held}
-            # Waiting or running: either way a worker is not done with it.
-            states |= {ids[field]: State.READY for field in ids.keys() - rest.keys()}
-            if not rest:
-                continue
-            _, _, parked = self._fetch(queue, DEAD, list(rest))
-            read = Reading(self._source, Selection()).read(queue, DEAD, parked)
-            states |= {rest.pop(f): job.state for f, (job, _, _) in zip(parked, read, strict=True)}
-            if rest:
-                for state, found in self._search(queue, reuse=len(jobs) > _MANY).items():
-                    states |= dict.fromkeys(found.counts(list(rest.values())), state)
+        messages = self._keys.messages
+        held = self._server.pipeline(
+            [("HEXISTS", messages(job.native.queue, READY), job.native.field) for job in jobs]
+        )
+        # Waiting or running: either way a worker is not done with it.
+        states = {job.id: State.READY for job, is_held in zip(jobs, held, strict=True) if is_held}
+        rest = {job.native.field: job for job in jobs if job.id not in states}
+        reading = Reading(self._space, Selection(), details=True)
+        for queue in {job.native.queue for job in rest.values()}:
+            for again in self._fetch(reading, queue, DEAD, list(rest)):
+                if not again.host_state:
+                    states[rest.pop(again.native.field).id] = again.state
+        if rest:
+            if len(jobs) <= _MANY or time.monotonic() >= self._good_until:
+                self._search()
+            for state, ids in self._found.items():
+                states |= dict.fromkeys(ids.counts([job.id for job in rest.values()]), state)
         return states
 
-    def _search(self, queue: bytes, *, reuse: bool) -> dict[State, IdTally]:
-        """The ids of the queue's jobs that may have been retried, by state."""
-        good_until, found = self._searches.get(queue, (0, {}))
-        began = time.monotonic()
-        if not reuse or began >= good_until:
-            found, reading = defaultdict(IdTally), Reading(self._source, Selection())
-            for page in self._retried(queue):
-                ids = defaultdict(list)
-                for job, _, _ in reading.read(*page):
-                    ids[job.state].append(job.id)
-                for state, some in ids.items():
-                    found[state].add(some)
-            self._searches[queue] = began + 10 * (time.monotonic() - began), found
-        return found
+    def _search(self) -> None:
+        began, self._found = time.monotonic(), defaultdict(IdTally)
+        for jobs in job_batches(self._retried()):
+            for state in {job.state for job in jobs}:
+                self._found[state].add([job.id for job in jobs if job.state is state])
+        self._good_until = began + 10 * (time.monotonic() - began)
 
-    def _retried(self, queue: bytes) -> Iterator[Page]:
+    def _retried(self) -> Iterator[Job]:
         """In the order in which a retry moves: delayed, the end of the line, claimed, parked."""
-        server, keys, survey = self._server, self._keys, self._source.survey
-        for stored in server.items("HSCAN", keys.messages(queue, DELAYED)):
-            yield queue, DELAYED, stored
-        yield self._fetch(queue, READY, server.call("LRANGE", keys.index(queue, READY), -BATCH, -1))
-        survey.renew(server, keys)
-        for key in (key for key, _, consumed in survey.claims if consumed == queue):
-            for fields in server.members(key):
-                yield self._fetch(queue, READY, fields)
-        since, index = self._parked_since[queue], keys.index(queue, DEAD)
-        for low, high in ((since, KEPT), (since + KEPT, "+inf")):
-            done = 0
-            while fields := server.call("ZRANGEBYSCORE", index, low, high, "LIMIT", done, BATCH):
-                yield self._fetch(queue, DEAD, fields)
-                done += len(fields)
+        keys, queues = self._keys, sorted(self._queues)
+        reading = Reading(self._space, Selection(), details=False)
+        yield from reading.part(DELAYED, queues)
+        workers, lookups = self._space.active_within(), dict[Command, tuple[bytes, bytes]]()
+        for queue in queues:
+            lookups["LRANGE", keys.index(queue, READY), -BATCH, -1] = queue, READY
+            lookups |= {("SMEMBERS", keys.claims(w, queue, READY)): (queue, READY) for w in workers}
+            for low in (0, KEPT):
+                span = (low + KEPT, low + self._parked_since, "LIMIT", 0, _MOST_PARKED)
+                lookups["ZREVRANGEBYSCORE", keys.index(queue, DEAD), *span] = queue, DEAD
+        for place, ids in zip(lookups.values(), self._server.pipeline(list(lookups)), strict=True):
+            for fields in batched(ids or (), BATCH):
+                yield from self._fetch(reading, *place, fields)
 
-    def _fetch(self, queue: bytes, part: bytes, fields: list[bytes] | None) -> Page:
-        found = fields and self._server.call("HMGET", self._keys.messages(queue, part), *fields)
-        both = zip(fields or (), found or (), strict=False)
-        return queue, part, {field: raw for field, raw in both if raw is not None}
+    def _fetch(
+        self, reading: Reading, queue: bytes, part: bytes, fields: list[bytes]
+    ) -> Iterator[Job]:
+        raws = self._server.call("HMGET", self._keys.messages(queue, part), *fields) or ()
+        page = {field: raw for field, raw in zip(fields, raws, strict=False) if raw}
+        return reading.read(part, {queue: page} if page else {})

@@ -8,10 +8,11 @@ from typing import Any
 
 from jobctl.backends.sql import Database, Layout, SqlStore, Table, health, state_case
 from jobctl.backends.sql.failures import damaged_record
-from jobctl.backends.store import BATCH, BlindSpot, Finding, Options, Preview, Record, Store
+from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store
+from jobctl.batches import BATCH
 from jobctl.errors import StoreError
 from jobctl.formats.payload import as_version
-from jobctl.model import PARKED, Count, Entry, Job, Schedule, Selection, Skip, State
+from jobctl.model import PARKED, Count, Edit, Job, Record, Schedule, Skip, State
 from jobctl.spill import IdTally
 from jobctl.systems.headgate import jobs as meaning
 from jobctl.systems.headgate import obstacles
@@ -130,18 +131,16 @@ class HeadgateStore(SqlStore):
             totals[kind, version, meaning.state_of(native, False)] += number - due
         return [Count(*key, number) for key, number in totals.items() if number]
 
-    def entries(self, selection: Selection) -> Iterator[list[Entry]]:
-        batches: Iterator[list[Any]] = super().entries(selection)
-        for batch in batches:
-            yield [
-                (e[0], e[1], e[2], e[3], body_of(e[4])) if e[4].startswith(ENCRYPTED) else e
-                for e in batch
-            ]
+    def read(
+        self, where: str, parameters: Mapping[str, Any], *, details: bool, ahead: bool = True
+    ) -> Iterator[Job]:
+        for job in super().read(where, parameters, details=details, ahead=ahead):
+            if type(job.body) is bytes and job.body.startswith(ENCRYPTED):
+                job.body = body_of(job.body)
+            yield job
 
     def complete(self, job: Job, extras: Sequence[Any]) -> None:
         outcome, at_ms, finalized_ms, retention_ms, fingerprint = extras
-        if isinstance(job.body, bytes):
-            job.body = body_of(job.body)
         if job.state in PARKED:
             meaning.complete_parked(job, outcome, at_ms, finalized_ms, retention_ms, fingerprint)
         if job.bundle:
@@ -195,7 +194,9 @@ class HeadgateStore(SqlStore):
             # No index leads from a fingerprint to its crashed jobs, so one scan serves many.
             self._bundles = self._crashed([name, *self._bundles_seen])
         ids = self._bundles.pop(name, [])
-        return self._jobs(f"{self.chosen} AND {_IS_CRASHED}", {"ids": ids})
+        return self.read(
+            f"{self.chosen} AND {_IS_CRASHED}", {"ids": ids}, details=True, ahead=False
+        )
 
     def _crashed(self, fingerprints: list[str]) -> dict[str, list[str]]:
         """The ids of each fingerprint's crashed jobs."""
@@ -226,7 +227,7 @@ class HeadgateStore(SqlStore):
         )
         return {job_id: obstacles.Hindrance(*facts) for job_id, *facts in rows}
 
-    def preview(self, jobs: Sequence[Job]) -> Preview:
+    def foresee(self, jobs: Sequence[Job]) -> Preview:
         freed = []
         with self.db.reading():
             skipped = obstacles.skips(jobs, self._hindrances(jobs), self._claimed)
@@ -238,7 +239,7 @@ class HeadgateStore(SqlStore):
                 )
         return obstacles.preview(jobs, skipped, self._queues, _firsts(freed))
 
-    def move(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
+    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         hindrances = self._hindrances(jobs)
         skipped = obstacles.skips(jobs, hindrances, IdTally()) if hindrances else {}
         bundles: dict[str, set[str]] = defaultdict(set)
@@ -291,13 +292,13 @@ class HeadgateStore(SqlStore):
             found = dict(self._select(f"ARRAY({tags})", self.ids(jobs))) if table else {}
         return {key: {**record, "tags": found.get(key, [])} for key, record in records.items()}
 
-    def _insert(self, records: Mapping[str, Record]) -> dict[str, Skip]:
-        present = super()._insert(records)
+    def insert(self, records: Mapping[str, Record]) -> None:
+        super().insert(records)
         for job_id, record in records.items():
             tags = record.get("tags", [])
             if not (isinstance(tags, list) and all(isinstance(tag, str) for tag in tags)):
                 raise damaged_record()
-            if tags and job_id not in present:
+            if tags:
                 self.db.rows(
                     f"INSERT INTO {self._table('job_tag')} (job_id, tag)"
                     f" SELECT id, unnest(CAST(:tags AS text[])) FROM {self.layout.table}"
@@ -305,7 +306,6 @@ class HeadgateStore(SqlStore):
                     tags=tags,
                     id=job_id,
                 )
-        return present
 
 
 def _firsts(rows: Sequence[tuple[Any, ...]]) -> list[str]:

@@ -7,10 +7,22 @@ from os import fsdecode
 from typing import Any
 
 from jobctl.backends.counting import tally
-from jobctl.backends.redis import RedisServer, RedisStore, landmark, pairs, spellings, text
-from jobctl.backends.store import BATCH, BlindSpot, Finding, Options, Preview, Record, Store
-from jobctl.batches import batched
-from jobctl.model import Count, Entry, Job, Schedule, Selection, Skip, State
+from jobctl.backends.redis import pairs, spellings, text
+from jobctl.backends.redis.legacy import RedisServer, RedisStore, landmark
+from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store
+from jobctl.batches import BATCH, batched
+from jobctl.model import (
+    Count,
+    Destination,
+    Edit,
+    Entry,
+    Job,
+    Record,
+    Schedule,
+    Selection,
+    Skip,
+    State,
+)
 from jobctl.spill import IdTally
 from jobctl.systems.headgate import jobs as meaning
 from jobctl.systems.headgate import obstacles, redis_moves
@@ -24,6 +36,7 @@ _SCHEDULE_FIELDS = ("kind", "queue", "spec", "next_run_ms", "paused", "payload")
 
 
 def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
+    server = RedisServer(server)
     if namespace is None:
         return sorted(_search(server))
     listed = [prefix for prefix in spellings(namespace) if _lists_queues(server, Keys(prefix))]
@@ -31,6 +44,7 @@ def detect(server: RedisServer, namespace: str | None, options: Options) -> list
 
 
 def attach(server: RedisServer, namespace: str, options: Options) -> Store:
+    server = RedisServer(server)
     known_keys(options.table, (), "[headgate]")
     return HeadgateStore(server, namespace)
 
@@ -73,7 +87,7 @@ class HeadgateStore(RedisStore):
     def _read(self, selection: Selection) -> Reading:
         return Reading(self.server, self._keys, selection)
 
-    def jobs(self, selection: Selection) -> Iterator[Job]:
+    def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
         return self._read(selection).jobs()
 
     def count(self, selection: Selection, *, timed: bool) -> list[Count]:
@@ -148,7 +162,9 @@ class HeadgateStore(RedisStore):
                 found[job.id] = obstacles.Hindrance(is_overdue, is_blocked, key, bool(is_held))
         return found
 
-    def preview(self, jobs: Sequence[Job]) -> Preview:
+    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
+        if edit.to is not Destination.QUEUE:
+            return Preview({})
         skipped: dict[str, Skip] = {}
         for batch in batched(jobs, BATCH):
             skipped |= obstacles.skips(batch, self._hindrances(batch), self._claimed)

@@ -4,18 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from jobctl.backends.redis import SCRIPT_BATCH, Command, RedisServer, pairs, text
-from jobctl.backends.redis.records import (
-    Rewrite,
-    dump_keys,
-    from_plain,
-    key_commands,
-    restore_records,
-)
-from jobctl.backends.store import Record
+from jobctl.backends.redis import Command, pairs, text
+from jobctl.backends.redis.legacy import SCRIPT_BATCH, RedisServer, Rewrite, restore_records
+from jobctl.backends.redis.records import dump_keys, from_plain, key_commands
 from jobctl.batches import batched
 from jobctl.formats.payload import load_json
-from jobctl.model import Job, Skip
+from jobctl.model import Job, Record, Skip
 from jobctl.systems.headgate.jobs import CRASHED, NATIVE_PARKED, integer
 from jobctl.systems.headgate.redis_reading import Keys
 
@@ -213,7 +207,7 @@ def discard(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, S
 
 def dump(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, Record]:
     job_keys = keys.jobs(job.id for job in jobs)
-    found = dump_keys(server, job_keys)
+    found = dump_keys(server.server, job_keys)
     return {job.id: found[key] for job, key in zip(jobs, job_keys, strict=True) if key in found}
 
 

@@ -11,9 +11,9 @@ from os import fsencode
 from typing import Any, NamedTuple
 
 from jobctl.backends.counting import merged, tally
-from jobctl.backends.redis import RedisServer, glob_escape, text
-from jobctl.backends.store import BATCH
-from jobctl.batches import batched
+from jobctl.backends.redis import text
+from jobctl.backends.redis.legacy import RedisServer, glob_escape
+from jobctl.batches import BATCH, batched
 from jobctl.formats.payload import as_version
 from jobctl.model import PARKED, Count, Entry, Job, Selection, Skip, State, Unreadable, Verdict
 from jobctl.systems.headgate import jobs as meaning

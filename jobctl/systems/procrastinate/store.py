@@ -6,11 +6,11 @@ from typing import Any
 from jobctl.backends.counting import merged
 from jobctl.backends.sql import Database, SqlStore, health
 from jobctl.backends.sql.times import from_unix
-from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Record, Store, Traits
+from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
 from jobctl.backends.wording import guard_finding
-from jobctl.batches import batched
+from jobctl.batches import job_batches
 from jobctl.formats.guard import Parking
-from jobctl.model import Count, Entry, Job, Schedule, Selection, Skip, State, Traffic
+from jobctl.model import Count, Edit, Job, Record, Schedule, Selection, Skip, State, Traffic
 from jobctl.spill import IdTally
 from jobctl.systems.procrastinate.locks import Waiting, count_locked
 from jobctl.systems.procrastinate.schema import HAS_QUEUEING_LOCK, JOBS, Schema
@@ -57,21 +57,14 @@ class ProcrastinateStore(SqlStore):
                 settled += count_locked(self.db, self.layout, where, parameters, timed=timed)
         return merged(settled)
 
-    def jobs(self, selection: Selection) -> Iterator[Job]:
+    def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
         waiting = Waiting(self.db, self.layout)
-        for jobs in batched(super().jobs(selection), 100):
+        for jobs in job_batches(super().jobs(selection, details=details)):
             free = waiting.first_in_line([job.id for job in jobs if job.state is State.BLOCKED])
-            for job in jobs:
+            for job in jobs if free else ():
                 if job.id in free:
                     job.state = State.READY
-                yield job
-
-    def entries(self, selection: Selection) -> Iterator[list[Entry]]:
-        waiting, blocked = Waiting(self.db, self.layout), State.BLOCKED
-        for entries in super().entries(selection):
-            if free := waiting.first_in_line([each[0] for each in entries if each[3] is blocked]):
-                entries = [(*e[:3], State.READY, e[4]) if e[0] in free else e for e in entries]
-            yield entries
+            yield from jobs
 
     def complete(self, job: Job, extras: Sequence[Any]) -> None:
         if extras[0] and (parking := Parking.load(extras[0])):
@@ -133,7 +126,7 @@ class ProcrastinateStore(SqlStore):
             return findings
         return [*findings, guard_finding(schema.guard.last_worker(), db.now(), _INSTALL)]
 
-    def preview(self, jobs: Sequence[Job]) -> Preview:
+    def foresee(self, jobs: Sequence[Job]) -> Preview:
         if not (jobs := [job for job in jobs if job.token.endswith(HAS_QUEUEING_LOCK)]):
             return Preview({})
         rows = self.db.rows(
@@ -154,12 +147,12 @@ class ProcrastinateStore(SqlStore):
                 self._planned_locks.add(claim)
         return Preview(skips)
 
-    def move(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
+    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         """As procrastinate_retry_job_v2 (3.10), whose events come from triggers, plus a wake-up."""
         changes = "status = 'todo', scheduled_at = now(), attempts = "
         # A job that never reached its handler has no attempt to pay for.
         spent = f"({self.schema.guard.parked_as(State.QUARANTINED)} IS NOT TRUE)::int"
-        changes += "0" if reset_attempts else f"attempts + {spent}"
+        changes += "0" if edit.reset_attempts else f"attempts + {spent}"
         if "abort_requested" in self.schema.jobs.columns:
             # A job that failed while being aborted keeps this flag, which `todo` does not allow.
             changes += ", abort_requested = false"
@@ -176,10 +169,10 @@ class ProcrastinateStore(SqlStore):
         )
         return {}
 
-    def restore(self, records: Mapping[str, Record]) -> Mapping[str, Skip]:
+    def insert(self, records: Mapping[str, Record]) -> None:
         workers = self.schema.workers
         known = {row[0] for row in self.db.rows(f"SELECT id FROM {workers}")} if workers else set()
-        return super().restore(
+        super().insert(
             {job_id: _without_lost_worker(record, known) for job_id, record in records.items()}
         )
 

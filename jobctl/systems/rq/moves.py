@@ -5,17 +5,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from jobctl.backends.redis import Command, RedisServer, pairs
-from jobctl.backends.redis.records import (
-    Rewrite,
-    dump_keys,
-    from_plain,
-    key_commands,
-    restore_records,
-    to_plain,
-)
-from jobctl.backends.store import Record
-from jobctl.model import Job, Skip
+from jobctl.backends.redis import Command, pairs
+from jobctl.backends.redis.legacy import RedisServer, Rewrite, restore_records
+from jobctl.backends.redis.records import dump_keys, from_plain, key_commands, to_plain
+from jobctl.model import Job, Record, Skip
 from jobctl.systems.rq.keys import PARKED_STATUSES, Keys, write_time
 from jobctl.systems.rq.reading import host_id
 
@@ -200,7 +193,7 @@ def _run(server: RedisServer, keys: Keys, script: str, jobs: Sequence[Job]) -> d
 
 def dump(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, Record]:
     owned = [keys.owned_by(host_id(job)) for job in jobs]
-    found = dump_keys(server, [key for roles in owned for key in roles.values()])
+    found = dump_keys(server.server, [key for roles in owned for key in roles.values()])
     scores = server.pipeline(
         [("ZSCORE", keys.of(b"failed", (job.queue or "").encode()), job.id) for job in jobs]
     )

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from jobctl.backends.redis import RedisServer, text
-from jobctl.backends.store import BATCH
+from jobctl.backends.redis import text
+from jobctl.backends.redis.legacy import RedisServer
+from jobctl.batches import BATCH
 from jobctl.model import Job, Skip, State, Unreadable, Verdict
 from jobctl.spill import IdTally
 from jobctl.systems.rq.keys import Keys, leased_id

@@ -11,9 +11,9 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from jobctl.backends.counting import merged, tally
-from jobctl.backends.redis import RedisServer, glob_escape, text
-from jobctl.backends.store import BATCH
-from jobctl.batches import batched
+from jobctl.backends.redis import text
+from jobctl.backends.redis.legacy import RedisServer, glob_escape
+from jobctl.batches import BATCH, batched
 from jobctl.formats.guard import Parking
 from jobctl.model import (
     PARKED,

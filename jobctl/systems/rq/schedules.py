@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jobctl.backends.redis import RedisServer, text
+from jobctl.backends.redis import text
+from jobctl.backends.redis.legacy import RedisServer
 from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
 from jobctl.formats.text import valid_unicode
 from jobctl.model import Body, Call, Schedule, Unreadable, Verdict

@@ -6,19 +6,23 @@ from os import fsdecode
 from typing import Any
 
 from jobctl.backends.counting import tally
-from jobctl.backends.redis import (
-    RedisServer,
-    RedisStore,
-    glob_escape,
-    landmark,
-    pairs,
-    spellings,
-    text,
-)
+from jobctl.backends.redis import pairs, spellings, text
 from jobctl.backends.redis.ledger import GuardLedger
-from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Record, Store, Traits
+from jobctl.backends.redis.legacy import RedisServer, RedisStore, glob_escape, landmark
+from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
 from jobctl.backends.wording import unserved_note
-from jobctl.model import Count, Job, Schedule, Selection, Skip, State, Traffic
+from jobctl.model import (
+    Count,
+    Destination,
+    Edit,
+    Job,
+    Record,
+    Schedule,
+    Selection,
+    Skip,
+    State,
+    Traffic,
+)
 from jobctl.systems.rq import failures, moves, releases
 from jobctl.systems.rq.keys import Keys, entry_time
 from jobctl.systems.rq.reading import Reading, host_id, queue_names
@@ -38,7 +42,7 @@ _PRIVATE_FIELDS = ("description", "rate_limit_key")
 class RqStore(RedisStore):
     def __init__(self, server: RedisServer, namespace: str) -> None:
         self._keys = Keys(namespace)
-        self._ledger = GuardLedger(server, self._keys.prefix)
+        self._ledger = self.ledger = GuardLedger(server.server, self._keys.prefix)
         self._last_read: Reading | None = None
         self._noted_queues: set[str] = set()
         traits = Traits(
@@ -53,7 +57,7 @@ class RqStore(RedisStore):
         self._last_read = Reading(self.server, self._keys, selection)
         return self._last_read
 
-    def jobs(self, selection: Selection) -> Iterator[Job]:
+    def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
         return self._read(selection).jobs()
 
     def count(self, selection: Selection, *, timed: bool) -> list[Count]:
@@ -67,6 +71,9 @@ class RqStore(RedisStore):
 
     def traffic(self) -> list[Traffic]:
         return self._ledger.traffic()
+
+    def late_spots(self) -> list[BlindSpot]:
+        return [each for each in self.blind_spots() if each.hides == "other"]
 
     def blind_spots(self) -> list[BlindSpot]:
         unseen = ["An `rq cron` definition that has not yet fired, while its scheduler is stopped."]
@@ -138,7 +145,9 @@ class RqStore(RedisStore):
         pages = self.server.members(self._keys.of(b"workers", queue))
         return any(len(self.server.absent(page)) < len(page) for page in pages)
 
-    def preview(self, jobs: Sequence[Job]) -> Preview:
+    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
+        if edit.to is not Destination.QUEUE:
+            return Preview({})
         notes = []
         for queue in sorted({job.queue or "" for job in jobs} - self._noted_queues):
             self._noted_queues.add(queue)
@@ -164,6 +173,7 @@ class RqStore(RedisStore):
 
 
 def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
+    server = RedisServer(server)
     if namespace is None:
         prefixes = [fsdecode(key).removesuffix(":queues") for key in server.search(_QUEUE_SETS)]
         return [prefix for prefix in prefixes if _holds_rq(server, Keys(prefix))]
@@ -181,6 +191,7 @@ def _worker_releases(server: RedisServer, keys: Keys) -> list[str]:
 
 
 def attach(server: RedisServer, namespace: str, options: Options) -> Store:
+    server = RedisServer(server)
     known_keys(options.table, (), "[rq]")
     for version in _worker_releases(server, Keys(namespace)):
         releases.require_supported(version)

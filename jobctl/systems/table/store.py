@@ -19,7 +19,7 @@ from jobctl.backends.sql.catalog import quote
 from jobctl.backends.store import BlindSpot, Finding, Options, Store, Traits
 from jobctl.batches import batched
 from jobctl.errors import JobctlError, UsageError
-from jobctl.model import PARKED, Job, Skip, State
+from jobctl.model import PARKED, Edit, Job, Skip, State
 from jobctl.systems.table.clock import Clock
 from jobctl.systems.table.settings import Settings, find_column, read_settings
 
@@ -127,7 +127,7 @@ class TableStore(SqlStore):
         elif not job.reason and (start := _REASON.match(job.error or "")):
             job.reason = _reason(job.state, start[1])
 
-    def move(self, jobs: Sequence[Job], *, reset_attempts: bool) -> Mapping[str, Skip]:
+    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         columns, db = self._columns, self.db
         parameters: dict[str, Any] = {"ready": self._ready_value()}
         changes = {columns["state"]: ":ready"}

@@ -3,14 +3,15 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 
-from jobctl.backends.store import BATCH, Store
-from jobctl.batches import batched
-from jobctl.model import OK, Job, Selection, Verdict
+from jobctl.backends.store import Store
+from jobctl.batches import BATCH, job_batches
+from jobctl.model import OK, Edit, Job, Selection, Verdict
 from jobctl.operations.causes import explain
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan, candidates
-from jobctl.operations.progress import Progress, unwatched
+from jobctl.operations.progress import Progress
 from jobctl.operations.verdicts import rule
 from jobctl.registry.judge import Judge
 from jobctl.spill import IdTally
@@ -22,37 +23,35 @@ HELD_BACK = "bundle-held-back"
 
 
 @dataclass(frozen=True)
-class Gate:
+class Conditions:
     judge: Judge | None  # None lets every verdict pass
     allowed: Collection[Verdict] = ()
     tries_a_day: int = TRIES_A_DAY
     limit: int | None = None
 
 
-def plan_requeue(
-    store: Store, selection: Selection, gate: Gate, journal: Journal, progress: Progress = unwatched
-) -> Plan:
-    planner = _Planner(store, gate, journal)
-    for batch in batched(candidates(store, selection, planner.plan), BATCH):
-        planner.consider([job for job in batch if job.bundle is None])
-        planner.consider_bundles([job.bundle for job in batch if job.bundle])
-        progress(len(batch))
-        if planner.room == 0:
-            break
-    return planner.plan
-
-
-class _Planner:
-    def __init__(self, store: Store, gate: Gate, journal: Journal) -> None:
-        self.store = store
-        self.gate = gate
+class Planner:
+    def __init__(self, store: Store, edit: Edit, conditions: Conditions, journal: Journal) -> None:
+        self.store, self.edit, self.conditions, self.journal = store, edit, conditions, journal
         self.plan = Plan()
         self._bundles = IdTally()
-        self.tries = journal.requeues_since(datetime.now(UTC) - timedelta(days=1))
+
+    def make(self, selection: Selection, progress: Progress) -> Plan:
+        for batch in job_batches(candidates(self.store, selection, self.plan)):
+            self.consider([job for job in batch if job.bundle is None])
+            self.consider_bundles([job.bundle for job in batch if job.bundle])
+            progress(len(batch))
+            if self.room == 0:
+                break
+        return self.plan
+
+    @cached_property
+    def tries(self) -> IdTally:
+        return self.journal.requeues_since(datetime.now(UTC) - timedelta(days=1))
 
     @property
     def room(self) -> int | None:
-        return None if self.gate.limit is None else self.gate.limit - self.plan.size
+        return None if self.conditions.limit is None else self.conditions.limit - self.plan.size
 
     def consider(self, jobs: Sequence[Job]) -> None:
         # Under a limit, no more jobs are looked at than could still be taken.
@@ -93,7 +92,7 @@ class _Planner:
         return []
 
     def _passing(self, jobs: Sequence[Job]) -> list[Job]:
-        judge, skip = self.gate.judge, self.plan.skip
+        judge, skip = self.conditions.judge, self.plan.skip
         rulings = rule(self.store, judge, [j.entry() for j in jobs]) if judge else [OK] * len(jobs)
         tries = self.tries.counts([job.id for job in jobs])
         passing = []
@@ -101,19 +100,11 @@ class _Planner:
             job.body = None
             if job.obstacle:
                 skip(job.id, job.wire_name, job.obstacle)
-            elif ruling.verdict is not Verdict.OK and ruling.verdict not in self.gate.allowed:
+            elif ruling.verdict is not Verdict.OK and ruling.verdict not in self.conditions.allowed:
                 skip(job.id, job.wire_name, ruling.verdict, ruling.detail)
-            elif tries.get(job.id, 0) >= self.gate.tries_a_day:
+            elif tries.get(job.id, 0) >= self.conditions.tries_a_day:
                 detail = f"requeued {counted(tries[job.id], 'time')} in a day; --tries allows more"
                 skip(job.id, job.wire_name, KEEPS_FAILING, detail)
             else:
                 passing.append(job)
-        if not passing:
-            return passing
-        preview = self.store.preview(passing)
-        for note in preview.notes:
-            self.plan.note(note)
-        for job in passing:
-            if job.id in preview.skips:
-                skip(job.id, job.wire_name, preview.skips[job.id])
-        return [job for job in passing if job.id not in preview.skips]
+        return self.plan.foresee(self.store, passing, self.edit)
