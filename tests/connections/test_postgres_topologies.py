@@ -13,7 +13,13 @@ from tests.support.sql import Sql, new_role
 from tests.support.sql_servers import PgBouncer, Standby, by_way_of
 
 pytestmark = pytest.mark.slow
-RECEIVER = "pg_stat_get_wal_receiver"
+
+AS_ON_AURORA = """
+    SET allow_system_table_mods = on;
+    CREATE TABLE receiver AS TABLE pg_stat_wal_receiver;
+    CREATE FUNCTION refuse() RETURNS SETOF receiver LANGUAGE plpgsql
+        AS $$ BEGIN RAISE feature_not_supported; END $$;
+    CREATE OR REPLACE VIEW pg_catalog.pg_stat_wal_receiver AS SELECT * FROM refuse()"""
 
 
 def test_a_standby_is_read_and_trusted_only_while_it_is_current():
@@ -60,10 +66,7 @@ def test_a_standby_is_read_and_trusted_only_while_it_is_current():
             replica("SELECT pg_wal_replay_resume()")
             wait_for(lambda: drain().code == 1, what="the job to reach the standby")
 
-            # As on a reader of Aurora.
-            [(original,)] = queue.sql("SELECT pg_get_functiondef(to_regproc(?))", RECEIVER)
-            raising = "LANGUAGE plpgsql AS $$ BEGIN RAISE feature_not_supported; END $$"
-            queue.sql(original.partition("LANGUAGE")[0] + raising)
+            queue.sql(AS_ON_AURORA)
             [(written,)] = queue.sql("SELECT pg_current_wal_lsn()")
             wait_for(lambda: replica("SELECT pg_last_wal_replay_lsn() >= ?", written)[0][0])
             for command in ("status", "list", f"show {failed}", "doctor", "export", "check old"):

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -46,3 +47,16 @@ class Environment:
 
     def add_jobctl(self, extra=""):
         self.add(f"{ROOT}[{extra}]" if extra else ROOT)
+
+    def sync(self, lines):
+        """Hold exactly these requirements. What is already there keeps its bytecode."""
+        uv("pip", "sync", "--python", self.python, "-", input="\n".join(lines))
+
+
+def resolve(*requirements, lowest=False, python=sys.executable):
+    """One line for each package that would be installed. Give such lines to keep their pins."""
+    strategy = "lowest-direct" if lowest else "highest"
+    words = ("--python", python, "--resolution", strategy, "--no-header", "--no-annotate")
+    with tempfile.NamedTemporaryFile("r", suffix=".txt") as lock:
+        uv("pip", "compile", "-", *words, "-o", lock.name, input="\n".join(requirements))
+        return Path(lock.name).read_text().splitlines()
