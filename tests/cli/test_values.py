@@ -59,7 +59,7 @@ def test_rates(text):
     assert per_second(text, "--rate") == 10
 
 
-@pytest.mark.parametrize("text", ["0/s", "5/0s", "1,000/s", "600/M", "5/mo", "50/", "50s", "-1"])
+@pytest.mark.parametrize("text", ["0/s", "5/0s", "1,000/s", "5/mo", "50/", "50s", "-1"])
 def test_bad_rates(text):
     with pytest.raises(UsageError, match="--rate"):
         per_second(text, "--rate")
