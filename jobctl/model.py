@@ -263,6 +263,7 @@ class Selection:
     causes: frozenset[str] = frozenset()
     since: datetime | None = None
     until: datetime | None = None
+    states_named: bool = False  # by the user, and not by default
 
     def admits(self, wire_name: str | None, version: int | None, state: State) -> bool:
         return state in self.states and self.admits_payload(wire_name, version)

@@ -55,7 +55,7 @@ class Settings:
 def load_settings(flags: Mapping[str, Any]) -> Settings:
     """`flags` holds what the command line gave, and None for the rest."""
     given = {key: _from_environment(key) for key in (*_VALUES, "config", "profile")}
-    given |= {key: value for key, value in flags.items() if value is not None}
+    given |= {key: flags[key] for key in given if flags.get(key) not in (None, [], ())}
     for key in ("url", "config", "profile", "journal", "password_file"):
         # Another store, or another journal, must not silently take this one's place.
         if given[key] == "":

@@ -10,16 +10,16 @@ import typer
 from typer.core import TyperCommand
 
 from jobctl.cli.completion import SCRIPTS
-from jobctl.cli.main import Group
+from jobctl.cli.main import CommandGroup
 
 ROOT = Path(__file__).resolve().parents[1]
 COMPLETIONS = {"bash": "jobctl.bash", "zsh": "_jobctl", "fish": "jobctl.fish"}
 
 
-def commands(group: Group, path: str = "jobctl") -> Iterator[tuple[str, TyperCommand]]:
+def commands(group: CommandGroup, path: str = "jobctl") -> Iterator[tuple[str, TyperCommand]]:
     for name in group.table:
         command = group.load(name)
-        if isinstance(command, Group):
+        if isinstance(command, CommandGroup):
             yield from commands(command, f"{path} {name}")
         else:
             yield f"{path} {name}", command
@@ -27,7 +27,7 @@ def commands(group: Group, path: str = "jobctl") -> Iterator[tuple[str, TyperCom
 
 def reference() -> str:
     pages, shared = [], {}
-    for path, command in commands(Group()):
+    for path, command in commands(CommandGroup()):
         text = command.get_help(typer.Context(command, info_name=path, terminal_width=92))
         for title in ("Settings", "Filters"):
             text, found, flags = text.partition(f"\n\n{title}:\n")

@@ -10,18 +10,20 @@ from typer import Argument
 from jobctl.cli import output
 from jobctl.cli.changes import run_change
 from jobctl.cli.options import DryRun, Limit, Text, Yes, flag
-from jobctl.cli.session import Session
+from jobctl.cli.printer import Printer
 from jobctl.errors import UsageError
 from jobctl.model import Selection
 from jobctl.operations import archive as archives
 from jobctl.operations.discard import Discard
 from jobctl.operations.lines import DurableLines
 from jobctl.operations.plan import parked_selection
+from jobctl.session import Session
 from jobctl.values import counted, typed_path
 
 
 def export(
     session: Session,
+    printer: Printer,
     selection: Selection,
     file: Annotated[
         Text, flag("--output -o", "FILE", "Write a new private file, not standard output.")
@@ -44,8 +46,8 @@ def export(
             else:
                 sys.stdout.write(output.safe_json(text))
             total += count
-    if path and session.wants_json:
-        session.print_json({"exported": total, "file": str(path)})
+    if path and printer.wants_json:
+        printer.json({"exported": total, "file": str(path)})
     else:
         output.note(f"Exported {counted(total)}{f' to {path}' if path else ''}.")
     return 0
@@ -53,6 +55,7 @@ def export(
 
 def discard(
     session: Session,
+    printer: Printer,
     selection: Selection,
     dry_run: DryRun = False,
     yes: Yes = False,
@@ -67,13 +70,14 @@ def discard(
     \b
     Example: jobctl discard --state dead --cause 3f2a9c1b
     """
-    taken = parked_selection(selection, states_named=session.states_named)
+    taken = parked_selection(selection)
     change = Discard(taken, limit, _new_file(archive) if archive else None)
-    return run_change(session, change, selection, dry_run=dry_run, yes=yes)
+    return run_change(session, printer, change, selection, dry_run=dry_run, yes=yes)
 
 
 def restore(
     session: Session,
+    printer: Printer,
     file: Annotated[str, Argument(metavar="FILE", help="An archive that discard wrote.")],
     dry_run: DryRun = False,
     force: Annotated[
@@ -89,7 +93,7 @@ def restore(
     from jobctl.operations.restore import Restore  # which loads pydantic
 
     change = Restore(typed_path(file).absolute(), force)
-    return run_change(session, change, Selection(), dry_run=dry_run, yes=True)
+    return run_change(session, printer, change, Selection(), dry_run=dry_run, yes=True)
 
 
 def _new_file(name: str) -> Path:

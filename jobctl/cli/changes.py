@@ -9,19 +9,26 @@ import typer
 from jobctl.cli import output
 from jobctl.cli.command import report_failure
 from jobctl.cli.listing import print_groups
-from jobctl.cli.session import Session
+from jobctl.cli.printer import Printer
 from jobctl.errors import UsageError
 from jobctl.model import Selection
 from jobctl.operations.causes import error_type
 from jobctl.operations.change import Change, Outcome, make_change
 from jobctl.operations.journal import DONE
-from jobctl.operations.listing import Group
+from jobctl.operations.listing import CauseGroup
 from jobctl.operations.plan import Plan
+from jobctl.session import Session
 from jobctl.values import counted
 
 
 def run_change(
-    session: Session, change: Change, selection: Selection, *, dry_run: bool, yes: bool
+    session: Session,
+    printer: Printer,
+    change: Change,
+    selection: Selection,
+    *,
+    dry_run: bool,
+    yes: bool,
 ) -> int:
     """`selection` is as it was typed, for the commands to paste."""
     store, asks = session.store, not (dry_run or yes)
@@ -29,7 +36,7 @@ def run_change(
         raise UsageError(
             "There is no terminal to ask on. See the plan with --dry-run, then add --yes."
         )
-    terminal = Terminal(session, change.action, dry_run, asks, selection)
+    terminal = Terminal(printer, change.action, dry_run, asks, selection)
     outcome = make_change(change, store, session.settings.journal, terminal, dry_run=dry_run)
     terminal.report(outcome)
     if outcome.error:
@@ -41,7 +48,7 @@ def run_change(
 class Terminal:
     """The Operator of a change that is run as a command."""
 
-    session: Session
+    printer: Printer
     action: str
     dry_run: bool
     asks: bool
@@ -53,7 +60,7 @@ class Terminal:
         output.note(text)
 
     def agrees_to(self, plan: Plan) -> bool:
-        asks, wants_json = self.asks and bool(plan.size), self.session.wants_json
+        asks, wants_json = self.asks and bool(plan.size), self.printer.wants_json
         is_watched = self.dry_run and sys.stdout.isatty() and self.action != "restore"
         if asks or not wants_json:
             with redirect_stdout(sys.stderr) if wants_json else nullcontext():
@@ -64,7 +71,7 @@ class Terminal:
 
     def report(self, outcome: Outcome) -> None:
         plan = outcome.plan
-        if not self.session.wants_json:
+        if not self.printer.wants_json:
             return self._print_outcome(outcome)
         own: dict[str, dict[str, object]] = {
             "requeue": {"bounced": outcome.bounced, "waiting": outcome.waiting},
@@ -72,7 +79,7 @@ class Terminal:
                 "archive": str(plan.archive) if plan.archive and plan.archive.exists() else None
             },
         }
-        self.session.print_json(
+        self.printer.json(
             {
                 "dry_run": self.dry_run,
                 "selected": outcome.selected,
@@ -90,7 +97,7 @@ class Terminal:
         return None
 
     def _print_plan(self, plan: Plan, *, is_read_now: bool) -> None:
-        self.session.print_heading()
+        self.printer.heading()
         output.say()
         output.say(f"Plan: {self.action} {counted(plan.size)}.", "bold")
         print_groups(plan.taken.groups if is_read_now else _for_a_log(plan), with_state=True)
@@ -118,7 +125,7 @@ class Terminal:
         ]
 
     def _print_outcome(self, outcome: Outcome) -> None:
-        session, plan, done = self.session, outcome.plan, DONE[self.action]
+        printer, plan, done = self.printer, outcome.plan, DONE[self.action]
         output.say()
         if self.dry_run:
             output.say(f"Dry run: {counted(outcome.changed)} would be {done}.", "bold")
@@ -133,22 +140,22 @@ class Terminal:
         if outcome.stopped:
             output.say(f"Stopped early. {outcome.stopped}", "red")
         if plan.archive and outcome.changed and not self.dry_run:
-            session.print_next("restore", plan.archive, label="To undo")
+            printer.next_step("restore", plan.archive, label="To undo")
         if (self.dry_run and plan.size) or outcome.error:
             # An archive is never written twice.
             spent = ("dry_run", "archive") if outcome.error else ("dry_run",)
-            session.print_again(without=spent, selection=self.selection)
+            printer.again(without=spent, selection=self.selection)
         elif plan.elsewhere and not plan.size:
             _, state = plan.elsewhere.most_common(1)[0][0]
             words, without = ("--state", state, "--dry-run"), ("states", "yes", "dry_run")
-            session.print_again(*words, without=without, selection=self.selection)
+            printer.again(*words, without=without, selection=self.selection)
         elif plan.skips and plan.skips[0].wire_name and self.action != "restore":
-            session.print_next("show", plan.skips[0].sample_ids[0])
+            printer.next_step("show", plan.skips[0].sample_ids[0])
         else:
-            session.print_next("status", *sorted(self.selection.names))
+            printer.next_step("status", *sorted(self.selection.names))
 
 
-def _for_a_log(plan: Plan) -> list[Group]:
+def _for_a_log(plan: Plan) -> list[CauseGroup]:
     """Output that nobody is asked about may be mailed, so it has only each error's type."""
     return [
         replace(group, error=error_type(group.error)) if group.cause else group

@@ -10,18 +10,20 @@ from typing import Annotated
 
 from jobctl.cli import output
 from jobctl.cli.options import Text, Texts, flag
-from jobctl.cli.session import Session
+from jobctl.cli.printer import Printer
 from jobctl.errors import JobctlError, StoreDown
 from jobctl.model import Selection
 from jobctl.operations import check as checking
 from jobctl.operations.check import OLDEST_READY, Health, Level, Policy, Problem
 from jobctl.redaction import redact
+from jobctl.session import Session
 
 _STATUS_PROBLEMS = 3
 
 
 def check(
     session: Session,
+    printer: Printer,
     selection: Selection,
     warn: Annotated[Texts, flag("--warn", "METRIC=LIMIT", "WARNING above this.")] = None,
     crit: Annotated[Texts, flag("--crit", "METRIC=LIMIT", "CRITICAL above this.")] = None,
@@ -40,39 +42,39 @@ def check(
     policy = checking.read_policy(
         session.settings.tables["check"], {"warn": warn or (), "crit": crit or ()}
     )
-    with _deadline(session):
+    with _deadline(printer):
         health = checking.check(session.store, session.judge, selection, policy)
-    return _report(session, health, policy)
+    return _report(printer, health, policy)
 
 
-def _on_failure(error: JobctlError, session: Session) -> int:
+def _on_failure(error: JobctlError, printer: Printer) -> int:
     level = Level.CRITICAL if isinstance(error, StoreDown) else Level.UNKNOWN
     problem = Problem(level, " ".join(redact(str(error)).split()))
-    return _report(session, Health([problem]), Policy({}, {}))
+    return _report(printer, Health([problem]), Policy({}, {}))
 
 
 check.on_failure = _on_failure  # type: ignore[attr-defined]
 
 
-def _report(session: Session, health: Health, policy: Policy) -> int:
-    if path := session.flags.get("prometheus"):
+def _report(printer: Printer, health: Health, policy: Policy) -> int:
+    if path := printer.flags.get("prometheus"):
         _write_metrics(Path(path), health)
-    if health.level is Level.OK and session.flags.get("quiet"):
+    if health.level is Level.OK and printer.flags.get("quiet"):
         return health.level
     # The exit code is the answer, even where nothing can be printed.
     with suppress(OSError):
-        if session.wants_json:
-            _print_json(session, health)
+        if printer.wants_json:
+            _print_json(printer, health)
         else:
-            _print_status(session, health, policy)
+            _print_status(printer, health, policy)
         sys.stdout.flush()
     return health.level
 
 
 @contextmanager
-def _deadline(session: Session) -> Iterator[None]:
+def _deadline(printer: Printer) -> Iterator[None]:
     """Report and end the process in time, whatever the main thread is stuck in."""
-    timeout, stdout = session.settings.timeout, os.dup(1)
+    timeout, stdout = printer.session.settings.timeout, os.dup(1)
     one_report = threading.Lock()
 
     def give_up() -> None:
@@ -81,7 +83,7 @@ def _deadline(session: Session) -> Iterator[None]:
                 text = f"No answer within --timeout ({timeout:g}s): the store is down or slow."
                 # A registry that hangs while it loads has standard output pointed elsewhere.
                 sys.stdout = os.fdopen(stdout, "w")
-                _on_failure(StoreDown(text), session)
+                _on_failure(StoreDown(text), printer)
             finally:
                 os._exit(Level.CRITICAL)
 
@@ -106,8 +108,8 @@ def _write_metrics(path: Path, health: Health) -> None:
         health.problems.append(Problem(Level.UNKNOWN, f"Cannot write {path}: {error.strerror}."))
 
 
-def _print_json(session: Session, health: Health) -> None:
-    session.print_json(
+def _print_json(printer: Printer, health: Health) -> None:
+    printer.json(
         {
             "status": health.level.name,
             "problems": [{**vars(each), "level": each.level.name} for each in health.problems],
@@ -116,7 +118,7 @@ def _print_json(session: Session, health: Health) -> None:
     )
 
 
-def _print_status(session: Session, health: Health, policy: Policy) -> None:
+def _print_status(printer: Printer, health: Health, policy: Policy) -> None:
     totals = {name: checking.overall(name, each) for name, each in health.values.items()}
     problems = health.problems
     summary = "; ".join(each.text for each in problems[:_STATUS_PROBLEMS])
@@ -132,12 +134,12 @@ def _print_status(session: Session, health: Health, policy: Policy) -> None:
         return
     for each in problems:
         print(f"{each.level.name}: {_one_line(each.text)}")
-    if not session.judge:
+    if not printer.session.judge:
         print("No registry is set, so payloads were not checked.")
     elif totals["unchecked"]:
         print(f"{checking.described('unchecked', totals['unchecked'])}.")
     if worst := next((each.metric for each in problems if each.metric), None):
-        session.print_next(*_NEXT_STEP.get(worst, ("list", "--state", worst)))
+        printer.next_step(*_NEXT_STEP.get(worst, ("list", "--state", worst)))
 
 
 _NEXT_STEP = {

@@ -1,7 +1,7 @@
 """Turns a function into a command.
 
-The function takes a `session`, a `selection` if it wants the filters, and flags of its own. It
-returns the exit code. Its docstring is the help that follows the summary.
+The function takes flags of its own, and whichever it needs of `session`, `printer` and `selection`.
+It returns the exit code. Its docstring is the help that follows the summary.
 """
 
 import inspect
@@ -16,14 +16,15 @@ from typer.core import TyperCommand
 
 from jobctl.cli import options
 from jobctl.cli.output import plain
-from jobctl.cli.session import Session
+from jobctl.cli.printer import Printer
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import UNFINISHED, Selection, State
 from jobctl.moments import moment
 from jobctl.redaction import redact
+from jobctl.session import Session
 from jobctl.values import choices
 
-Failure = Callable[[JobctlError, Session], int]
+Failure = Callable[[JobctlError, Printer], int]
 
 _SHARED = {
     group.__doc__: inspect.signature(group).parameters
@@ -35,30 +36,30 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
     """`function.on_failure`, if set, reports errors in the command's own way."""
     fail: Failure = getattr(function, "on_failure", lambda error, _: report_failure(error))
     own = dict(inspect.signature(function).parameters)
-    del own["session"]
-    selects = own.pop("selection", None) is not None
+    wanted = [key for key in ("session", "printer", "selection") if own.pop(key, None)]
+    selects = "selection" in wanted
     shared = [*(_SHARED["Filters"].values() if selects else ()), *_SHARED["Settings"].values()]
 
     def call(context: typer.Context, **flags: Any) -> None:
-        arguments = {key: flags[key] for key in own}
         spellings = {
             each.name: each.opts[0] if each.param_type_name == "option" else None
             for each in command.params
             if each.name
         }
-        session = Session(flags, name, spellings, context.obj)
+        session = Session(flags)
+        printer = Printer(session, flags, name, spellings, context.obj)
         try:
             with session:
-                if selects:
-                    arguments["selection"] = _selection(flags)
-                code = function(session, **arguments)
+                given = flags | {"session": session, "printer": printer}
+                given["selection"] = selects and _selection(flags)
+                code = function(**{key: given[key] for key in (*wanted, *own)})
                 sys.stdout.flush()
         except BrokenPipeError:
             code = 141
         except typer.Abort:
             raise
         except Exception as error:
-            code = fail(_as_jobctl_error(error), session)
+            code = fail(_as_jobctl_error(error), printer)
         raise typer.Exit(code)
 
     required = {key for key, each in own.items() if each.default is each.empty}
@@ -129,7 +130,7 @@ class _Command(TyperCommand):
                 raise
             message = f"{error.format_message().rstrip('.')}. See: {ctx.command_path} --help"
             wrong = UsageError(message.replace("?.", "?"))
-            raise typer.Exit(self.fail(wrong, Session(ctx.params))) from None
+            raise typer.Exit(self.fail(wrong, Printer(Session(ctx.params), ctx.params))) from None
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = (each for each in self.params if each.param_type_name == "argument")
@@ -195,4 +196,5 @@ def _selection(flags: Mapping[str, Any]) -> Selection:
         causes=frozenset(cause.strip().lower() for cause in flags["causes"] or ()),
         since=since,
         until=until,
+        states_named=bool(flags["states"]),
     )

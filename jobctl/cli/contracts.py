@@ -10,7 +10,7 @@ from typer import Argument
 from jobctl.cli import output
 from jobctl.cli.drain import Ignore, QuietFor, drain_terms
 from jobctl.cli.options import Texts, flag
-from jobctl.cli.session import Session
+from jobctl.cli.printer import Printer
 from jobctl.compat.capture import FAILING
 from jobctl.compat.changes import Impact, Review, review
 from jobctl.compat.fixtures import DEFAULT_FOLDER, check_fixtures
@@ -20,6 +20,7 @@ from jobctl.formats.files import replace_text
 from jobctl.operations.contracts import capture, undrained
 from jobctl.operations.drain import Drain
 from jobctl.registry.judge import Judge
+from jobctl.session import Session
 from jobctl.values import counted
 
 File = Annotated[Path, Argument(metavar="[FILE]", help=f"The manifest ({DEFAULT_FILE}).")]
@@ -27,7 +28,7 @@ Folder = Annotated[Path, Argument(metavar="[DIR]", help=f"The fixtures ({DEFAULT
 _FILE, _FOLDER = Path(DEFAULT_FILE), Path(DEFAULT_FOLDER)
 
 
-def manifest_check(session: Session, file: File = _FILE) -> int:
+def manifest_check(session: Session, printer: Printer, file: File = _FILE) -> int:
     """Needs no store, and never writes. Exits 1 if the code breaks payloads that the manifest
     records, or if the manifest is outdated.
 
@@ -35,11 +36,11 @@ def manifest_check(session: Session, file: File = _FILE) -> int:
     Example: jobctl manifest check --registry app.jobs:registry
     """
     reviewed = review(_code(session, file), file)
-    if session.wants_json:
-        session.print_json(_document(file, reviewed))
+    if printer.wants_json:
+        printer.json(_document(file, reviewed))
     elif reviewed.recorded is None:
         output.say(f"{file} does not exist yet.", "bold yellow")
-        session.print_next("manifest", "write", *_unless_default(file))
+        printer.next_step("manifest", "write", *_unless_default(file))
     elif reviewed.changes:
         _print_changes(reviewed.changes)
         if reviewed.breaking:
@@ -47,15 +48,16 @@ def manifest_check(session: Session, file: File = _FILE) -> int:
         else:
             output.say(f"Nothing breaks, but {file} is outdated.", "bold yellow")
         command = "check" if reviewed.breaking else "write"
-        session.print_next("manifest", command, *_unless_default(file))
+        printer.next_step("manifest", command, *_unless_default(file))
     else:
         output.say(f"{file} is up to date: {_size(reviewed)}.", "bold green")
-        session.print_next("fixtures", "check")
+        printer.next_step("fixtures", "check")
     return int(bool(reviewed.changes))
 
 
 def manifest_write(
     session: Session,
+    printer: Printer,
     file: File = _FILE,
     accept: Annotated[
         Texts, flag("--accept", "NAME", "Record this wire name's breaking changes.")
@@ -82,21 +84,22 @@ def manifest_write(
         replace_text(file, reviewed.updated.text())
     if allowed and drops and not session.settings.url:
         output.note("No store is set, so whether the dropped jobs have drained was not checked.")
-    if session.wants_json:
+    if printer.wants_json:
         held = [
             {"wire_name": c.wire_name, "version": c.version, "reasons": [*d.reasons, *d.doubts]}
             for c, d in waiting
         ]
         outcome = {"written": written, "outdated": not allowed, "not_drained": held}
-        session.print_json(_document(file, reviewed) | outcome)
+        printer.json(_document(file, reviewed) | outcome)
     else:
-        _print_written(session, file, reviewed, refused, waiting)
+        _print_written(printer, file, reviewed, refused, waiting)
     only_in_doubt = not refused and all(drain.drained is None for _, drain in waiting)
     return 0 if allowed else 3 if only_in_doubt else 1
 
 
 def fixtures_capture(
     session: Session,
+    printer: Printer,
     folder: Folder = _FOLDER,
     raw: Annotated[bool, flag("--raw", None, "Keep the real values.")] = False,
 ) -> int:
@@ -116,14 +119,14 @@ def fixtures_capture(
             "a registry."
         )
     skipped = sorted(collected.skipped.items(), key=str)
-    if session.wants_json:
+    if printer.wants_json:
         left_out = [
             {"wire_name": name, "version": version, "reason": why, "count": count}
             for (name, version, why), count in skipped
         ]
-        session.print_json({"written": list(map(str, collected.written)), "skipped": left_out})
+        printer.json({"written": list(map(str, collected.written)), "skipped": left_out})
     else:
-        session.print_heading()
+        printer.heading()
         output.say()
         for path in collected.written:
             output.say(path, wrap=False)
@@ -132,11 +135,11 @@ def fixtures_capture(
             output.say(f"Left out {counted(count)} of {subject}: {why}.", "yellow")
         values = "real" if raw else "stand-in"
         output.say(f"Saved {counted(len(collected.written), 'new fixture')}, with {values} values.")
-        session.print_next("fixtures", "check", *_unless_default(folder))
+        printer.next_step("fixtures", "check", *_unless_default(folder))
     return int(any(why != FAILING for _, _, why in collected.skipped))
 
 
-def fixtures_check(session: Session, folder: Folder = _FOLDER) -> int:
+def fixtures_check(session: Session, printer: Printer, folder: Folder = _FOLDER) -> int:
     """Needs no store. Exits 1 if a fixture is not ok, or if a version that the registry reads has
     none, and 3 if some cannot be judged.
 
@@ -145,10 +148,10 @@ def fixtures_check(session: Session, folder: Folder = _FOLDER) -> int:
     """
     outcome = check_fixtures(session.required_judge(), folder)
     code = 1 if outcome.breaking else 3 if outcome.problems else 0
-    if session.wants_json:
+    if printer.wants_json:
         findings = [each._asdict() for each in outcome.problems]
         summary = {"checked": outcome.checked, "breaking": outcome.breaking}
-        session.print_json(summary | {"findings": findings})
+        printer.json(summary | {"findings": findings})
         return code
     for each in outcome.problems:
         subject = each.file or f"{each.wire_name} {output.version_of(each.version)}"
@@ -157,11 +160,11 @@ def fixtures_check(session: Session, folder: Folder = _FOLDER) -> int:
     result = counted(len(outcome.problems), "finding") if code else "all decode"
     checked = counted(outcome.checked, "fixture")
     output.say(f"Checked {checked}: {result}.", "bold red" if code else "bold green")
-    session.print_caveats()
+    printer.caveats()
     if any(each.verdict == "missing" for each in outcome.problems):
-        session.print_next("fixtures", "capture", *_unless_default(folder))
+        printer.next_step("fixtures", "capture", *_unless_default(folder))
     else:
-        session.print_next("manifest", "check")
+        printer.next_step("manifest", "check")
     return code
 
 
@@ -213,7 +216,7 @@ def _print_changes(changes: list[Impact], *, written: bool = False) -> None:
 
 
 def _print_written(
-    session: Session,
+    printer: Printer,
     file: Path,
     reviewed: Review,
     refused: list[str],
@@ -229,13 +232,13 @@ def _print_written(
     if waiting:
         change = waiting[0][0]
         version = ("--version", change.version) if change.version else ()
-        session.print_next("drain-status", change.wire_name, *version)
+        printer.next_step("drain-status", change.wire_name, *version)
     elif refused:
         accepts = " ".join(f"--accept {shlex.quote(name)}" for name in refused)
         output.say("Not written: the change is breaking.", "bold red")
         output.say(f"If no stored job is affected, add {accepts}.")
-        session.print_next("decode", *refused)
+        printer.next_step("decode", *refused)
     else:
         done = f"Wrote {file}" if reviewed.changes else f"{file} is up to date"
         output.say(f"{done}: {_size(reviewed)}.", "bold green")
-        session.print_next("manifest", "check", *_unless_default(file))
+        printer.next_step("manifest", "check", *_unless_default(file))

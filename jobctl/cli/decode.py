@@ -6,12 +6,13 @@ from typing import Annotated, Any
 
 from jobctl.cli import output
 from jobctl.cli.options import Texts, flag
-from jobctl.cli.session import Session
+from jobctl.cli.printer import Printer
 from jobctl.model import Selection, Verdict
 from jobctl.operations.decode import Report, VerdictGroup
 from jobctl.operations.decode import decode as decode_store
 from jobctl.operations.lookalikes import mistyped
 from jobctl.operations.select import hidden
+from jobctl.session import Session
 from jobctl.values import choices, counted
 
 _SHOWN = 50
@@ -19,6 +20,7 @@ _SHOWN = 50
 
 def decode(
     session: Session,
+    printer: Printer,
     selection: Selection,
     allow: Annotated[Texts, flag("--allow", "VERDICT", "Accept this verdict.")] = None,
     rollback: Annotated[
@@ -40,25 +42,25 @@ def decode(
     with output.progress("Decoding") as progress:
         reports = decode_store(session.store, judges, selection, progress)
     standing = [
-        each.standing(with_parked=session.states_named, allowed=allowed) for each in reports
+        each.standing(with_parked=selection.states_named, allowed=allowed) for each in reports
     ]
     verdicts = {finding.verdict for findings in standing for finding in findings}
     doubts += mistyped(session.store, judges[0], selection)
     code = 1 if verdicts - {Verdict.UNCHECKED} else 3 if verdicts or doubts else 0
-    if session.wants_json:
+    if printer.wants_json:
         document = _document(reports[0]) | {"caveats": [*judges[0].caveats, *doubts]}
-        session.print_json(document | ({"rollback": _document(reports[1])} if rollback else {}))
+        printer.json(document | ({"rollback": _document(reports[1])} if rollback else {}))
         return code
-    session.print_heading()
+    printer.heading()
     for title, report, findings in zip(
         ("this code", "the rollback"), reports, standing, strict=False
     ):
         _print_report(title, report, findings, allowed)
-    session.print_caveats()
+    printer.caveats()
     for doubt in doubts:
         output.note(doubt)
     first = next((each for findings in standing for each in findings if not each.schedule), None)
-    session.print_next(*(("show", first.sample_ids[0]) if first else ("status",)))
+    printer.next_step(*(("show", first.sample_ids[0]) if first else ("status",)))
     return code
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument
 
 from jobctl.cli import output
-from jobctl.cli.session import Session
+from jobctl.cli.printer import Printer
 from jobctl.demo import make_demo
 from jobctl.errors import JobctlError
 from jobctl.values import typed_path
@@ -24,7 +24,7 @@ _TOUR = (
 
 
 def demo(
-    session: Session,
+    printer: Printer,
     folder: Annotated[
         str, Argument(metavar="[DIR]", help="Where to make it (jobctl-demo).", show_default=False)
     ] = "jobctl-demo",
@@ -37,8 +37,8 @@ def demo(
     """
     path = typed_path(folder)
     make_demo(path)
-    if session.wants_json:
-        session.print_json({"folder": str(path.absolute())})
+    if printer.wants_json:
+        printer.json({"folder": str(path.absolute())})
         return 0
     # The user's own settings may name production, and outrank the demo's file.
     theirs = sorted(name for name in os.environ if name.startswith("JOBCTL_"))

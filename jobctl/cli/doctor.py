@@ -5,15 +5,16 @@ from collections.abc import Iterator
 
 from jobctl.backends.store import Finding
 from jobctl.cli import output
-from jobctl.cli.session import Session
+from jobctl.cli.printer import Printer
 from jobctl.errors import JobctlError, RegistryError, UsageError
 from jobctl.operations.select import blind_spots
 from jobctl.redaction import redact
+from jobctl.session import Session
 
 _STYLES = {"ok": "", "note": "yellow", "problem": "red"}
 
 
-def doctor(session: Session) -> int:
+def doctor(session: Session, printer: Printer) -> int:
     """Looks at the connection, the queue system, privileges, the registry, the journal and blind
     spots. It changes nothing. Exits 1 on a problem, and 3 if the store cannot be read.
 
@@ -35,8 +36,8 @@ def doctor(session: Session) -> int:
         findings.append(Finding("store", "problem", " ".join(str(error).split())))
         code = error.exit_code
     findings = [each._replace(text=redact(each.text)) for each in findings]
-    if session.wants_json:
-        session.print_json({"findings": [each._asdict() for each in findings]})
+    if printer.wants_json:
+        printer.json({"findings": [each._asdict() for each in findings]})
         return code
     indent = 9 + max(len(each.topic) for each in findings) + 2
     for each in findings:
@@ -44,7 +45,7 @@ def doctor(session: Session) -> int:
         output.say(f"{label:{indent}}{each.text}", _STYLES[each.level], indent=indent)
         if each.fix:
             output.say(f"{'':{indent}}Fix: {each.fix}", indent=indent)
-    session.print_next("doctor" if code else "status")
+    printer.next_step("doctor" if code else "status")
     return code
 
 
@@ -74,7 +75,7 @@ def _journal(session: Session) -> Finding:
 
 
 def _store(session: Session) -> Iterator[Finding]:
-    store, source = session.store, session.source
+    store, source = session.store, session.store.source
     yield Finding("connection", "ok", source["url"])
     yield Finding("system", "ok", f"{source['system']}, in the namespace '{source['namespace']}'.")
     yield from store.examine()

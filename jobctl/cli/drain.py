@@ -6,11 +6,12 @@ from typing import Annotated
 from jobctl.cli import output
 from jobctl.cli.command import wire_name
 from jobctl.cli.options import Text, Texts, Versions, argument, flag
-from jobctl.cli.session import Session
+from jobctl.cli.printer import Printer
 from jobctl.cli.status import count_table, print_schedules
 from jobctl.operations import drain as draining
 from jobctl.operations.documents import count_document, schedule_document
 from jobctl.operations.drain import IGNORABLE, Drain, Question, read_window
+from jobctl.session import Session
 from jobctl.values import choices, duration, spoken
 
 _ANSWERS = {
@@ -37,6 +38,7 @@ def drain_terms(session: Session, quiet_for: str, ignore: Texts) -> Question:
 
 def drain_status(
     session: Session,
+    printer: Printer,
     name: Annotated[str, argument("NAME", "The wire name.")],
     versions: Versions = None,
     wait: Annotated[Text, flag("--wait", "SPAN", "Wait this long for the drain.")] = None,
@@ -70,19 +72,19 @@ def drain_status(
                 limit,
                 lambda so_far: show(f"Waiting. {(so_far.reasons or so_far.doubts)[0]}"),
             )
-    if session.wants_json:
-        _print_json(session, drain)
+    if printer.wants_json:
+        _print_json(printer, drain)
     else:
-        _print_answer(session, question, drain)
+        _print_answer(session, printer, question, drain)
     return _ANSWERS[drain.drained][2]
 
 
-def _print_json(session: Session, drain: Drain) -> None:
+def _print_json(printer: Printer, drain: Drain) -> None:
     fields = (
         *("drained", "names", "in_flight", "parked", "last_due_at", "last_enqueued_at"),
         *("remove_after", "decided_by", "reasons", "doubts", "lookalikes", "cannot_see"),
     )
-    session.print_json(
+    printer.json(
         {name: getattr(drain, name) for name in fields}
         | {
             "counts": list(map(count_document, drain.counts)),
@@ -91,12 +93,12 @@ def _print_json(session: Session, drain: Drain) -> None:
     )
 
 
-def _print_answer(session: Session, question: Question, drain: Drain) -> None:
+def _print_answer(session: Session, printer: Printer, question: Question, drain: Drain) -> None:
     answer, style, _ = _ANSWERS[drain.drained]
     subject = " ".join([question.name, *map(output.version_of, sorted(question.versions))])
     if aliases := [name for name in drain.names if name != question.name]:
         subject += f" (with {', '.join(aliases)})"
-    session.print_heading()
+    printer.heading()
     output.say()
     output.say(f"{answer}: {subject}", style)
     for text in (*drain.reasons, *drain.doubts):
@@ -118,11 +120,11 @@ def _print_answer(session: Session, question: Question, drain: Drain) -> None:
         output.say(f"- {text}", "dim")
     versions = [word for each in sorted(question.versions) for word in ("--version", each)]
     if drain.lookalikes:
-        session.print_next("drain-status", drain.lookalikes[0], *versions)
+        printer.next_step("drain-status", drain.lookalikes[0], *versions)
     elif drain.counts:
-        session.print_next("list", *drain.names, *versions)
+        printer.next_step("list", *drain.names, *versions)
     elif drain.drained is False and not drain.schedules and not question.window:
         wait = spoken(question.quiet_for * 3).replace(" ", "")
-        session.print_again("--wait", wait, without=("wait",))
+        printer.again("--wait", wait, without=("wait",))
     else:
-        session.print_next("decode" if drain.drained and session.judge else "status")
+        printer.next_step("decode" if drain.drained and session.judge else "status")

@@ -6,17 +6,19 @@ from typing import Annotated, Any
 
 from jobctl.cli import output
 from jobctl.cli.options import flag
-from jobctl.cli.session import Session
+from jobctl.cli.printer import Printer
 from jobctl.model import Selection
 from jobctl.operations.history import UNKNOWN
 from jobctl.operations.history import history as read_history
 from jobctl.operations.journal import JournalFile
+from jobctl.session import Session
 
 _ROWS = 50
 
 
 def history(
     session: Session,
+    printer: Printer,
     selection: Selection,
     limit: Annotated[
         int | None, flag("--limit", "N", "Show the last N runs (50; with --json, all).", min=1)
@@ -30,12 +32,12 @@ def history(
     path = session.settings.journal
     file = JournalFile(path)
     shown, has_earlier, jobs = read_history(
-        file, selection, limit or _ROWS * (not session.wants_json)
+        file, selection, limit or _ROWS * (not printer.wants_json)
     )
     if file.warning:
         output.note(file.warning)
-    if session.wants_json:
-        session.print_json({"journal": str(path), "runs": shown, "jobs": jobs})
+    if printer.wants_json:
+        printer.json({"journal": str(path), "runs": shown, "jobs": jobs})
         return 0
     output.say(f"Journal: {path}", "dim", wrap=False)
     output.say()
@@ -54,7 +56,7 @@ def history(
             output.say("  It was cut off, or is still running. Running it again is safe.", "yellow")
     if shown and (selection.ids or selection.causes):
         _print_jobs(sorted(deque(jobs, maxlen=_ROWS), key=lambda job: job["at"]))
-    session.print_next("status")
+    printer.next_step("status")
     return 0
 
 

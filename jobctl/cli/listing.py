@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 from jobctl.cli import output
 from jobctl.cli.options import flag
-from jobctl.cli.session import Session
+from jobctl.cli.printer import Printer
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import Selection, State, Verdict
-from jobctl.operations.listing import Group, Listing, list_jobs
+from jobctl.operations.listing import CauseGroup, Listing, list_jobs
 from jobctl.operations.select import hidden
+from jobctl.session import Session
 from jobctl.values import counted
 
 _ROWS = 50
@@ -21,34 +22,38 @@ Rows = Annotated[
 ]
 
 
-def list_all(session: Session, selection: Selection, limit: Rows = None) -> int:
+def list_all(session: Session, printer: Printer, selection: Selection, limit: Rows = None) -> int:
     """With a registry, each job also gets its verdict as of today.
 
     \b
     Example: jobctl list send-email --state scheduled
     """
-    return _list(session, selection, limit, None)
+    return _list(session, printer, selection, limit, None)
 
 
-def list_quarantined(session: Session, selection: Selection, limit: Rows = None) -> int:
+def list_quarantined(
+    session: Session, printer: Printer, selection: Selection, limit: Rows = None
+) -> int:
     """Jobs that are parked with no recorded cause are shown apart.
 
     \b
     Example: jobctl quarantine list --since 2h
     """
-    return _list(session, selection, limit, State.QUARANTINED)
+    return _list(session, printer, selection, limit, State.QUARANTINED)
 
 
-def list_dead(session: Session, selection: Selection, limit: Rows = None) -> int:
+def list_dead(session: Session, printer: Printer, selection: Selection, limit: Rows = None) -> int:
     """Jobs that are parked with no recorded cause are shown apart.
 
     \b
     Example: jobctl dead list send-email
     """
-    return _list(session, selection, limit, State.DEAD)
+    return _list(session, printer, selection, limit, State.DEAD)
 
 
-def _list(session: Session, selection: Selection, limit: int | None, only: State | None) -> int:
+def _list(
+    session: Session, printer: Printer, selection: Selection, limit: int | None, only: State | None
+) -> int:
     if only:
         if only not in selection.states:
             raise UsageError(f"This lists {only} jobs. For other states: jobctl list --state STATE")
@@ -60,22 +65,22 @@ def _list(session: Session, selection: Selection, limit: int | None, only: State
             session.store,
             session.judge,
             selection,
-            limit=_ROWS if limit is None and not session.wants_json else limit,
+            limit=_ROWS if limit is None and not printer.wants_json else limit,
             with_unexplained=only is not None,
             progress=progress,
         )
     remedy = " ".join(str(spot) for spot in hidden(session.store, "causes"))
-    if session.wants_json:
+    if printer.wants_json:
         document: dict[str, Any] = {"total": listing.listed.total, "groups": listing.listed.groups}
         if only:
             apart = listing.unexplained
             document["unexplained"] = {"total": apart.total, "groups": apart.groups}
             document["unexplained"]["remedy"] = remedy if apart.total and remedy else None
         document["expiry_assumed"] = session.store.traits.expiry_assumed
-        session.print_json(document | {"jobs": iter(listing.jobs)})
+        printer.json(document | {"jobs": iter(listing.jobs)})
         return 0
     jobs = list(listing.jobs)
-    session.print_heading()
+    printer.heading()
     output.say()
     output.say(f"{counted(listing.listed.total, f'{only} job' if only else 'job')}.", "bold")
     print_groups(listing.listed.groups, with_state=not only)
@@ -93,12 +98,12 @@ def _list(session: Session, selection: Selection, limit: int | None, only: State
         if remedy:
             output.say()
             output.say(remedy)
-    session.print_caveats()
-    _print_next(session, selection, listing, jobs)
+    printer.caveats()
+    _print_next(printer, selection, listing, jobs)
     return 0
 
 
-def print_groups(groups: Sequence[Group], *, with_state: bool = False) -> None:
+def print_groups(groups: Sequence[CauseGroup], *, with_state: bool = False) -> None:
     if groups:
         output.say()
     for group in groups[:_GROUPS]:
@@ -139,17 +144,17 @@ def _print_jobs(jobs: Sequence[Mapping[str, Any]], total: int, *, with_state: bo
 
 
 def _print_next(
-    session: Session, selection: Selection, listing: Listing, jobs: Sequence[Mapping[str, Any]]
+    printer: Printer, selection: Selection, listing: Listing, jobs: Sequence[Mapping[str, Any]]
 ) -> None:
     groups = listing.listed.groups + listing.unexplained.groups
     movable = {group.state for group in groups if group.verdicts.get(Verdict.OK)}
     if movable:
         state = min(movable, key=list(State).index)
         flags = () if state is State.QUARANTINED and not selection.ids else ("--state", state)
-        session.print_next("requeue", *flags, "--dry-run", filters=selection)
+        printer.next_step("requeue", *flags, "--dry-run", filters=selection)
     elif jobs:
-        session.print_next("show", jobs[0]["id"])
+        printer.next_step("show", jobs[0]["id"])
     elif listing.unexplained.total:
-        session.print_next("list", "--state", State.FAILED, filters=selection)
+        printer.next_step("list", "--state", State.FAILED, filters=selection)
     else:
-        session.print_next("status")
+        printer.next_step("status")

@@ -61,14 +61,14 @@ COMMANDS: Commands = {
 
 
 @dataclass(frozen=True)
-class Group:
+class CommandGroup:
     summary: str = "Find, explain and requeue the background jobs that a deploy stranded."
     table: Commands = field(default_factory=lambda: COMMANDS)
 
-    def load(self, name: str) -> "TyperCommand | Group":
+    def load(self, name: str) -> "TyperCommand | CommandGroup":
         summary, target = self.table[name]
         if not isinstance(target, str):
-            return Group(summary, target)
+            return CommandGroup(summary, target)
         from jobctl.cli.command import build_command
 
         module, _, function = target.partition(":")
@@ -97,9 +97,9 @@ def main(arguments: Sequence[str], program: str = "jobctl") -> int:
 
     `program` is what the user typed before `arguments`. Help and commands to paste start with it.
     """
-    command: TyperCommand | Group = Group()
+    command: TyperCommand | CommandGroup = CommandGroup()
     words, path = list(arguments), program
-    while isinstance(command, Group):
+    while isinstance(command, CommandGroup):
         # Settings may come before the command's name, and are left for it to read.
         at = 0
         while at < len(words) and words[at].startswith("-"):
@@ -120,7 +120,7 @@ def main(arguments: Sequence[str], program: str = "jobctl") -> int:
     return JobctlError.exit_code
 
 
-def _without_a_command(group: Group, words: list[str], path: str) -> int:
+def _without_a_command(group: CommandGroup, words: list[str], path: str) -> int:
     if "--version" in words:
         from importlib.metadata import version
 
@@ -138,7 +138,7 @@ def run(arguments: Sequence[str] | None = None, program: str = "jobctl") -> None
     # A thread that reads ahead would wait 5 ms for its turn before each word to the server.
     sys.setswitchinterval(0.0001)
     if line := os.environ.get(completion.LINE_VARIABLE):
-        print("\n".join(completion.candidates(Group(), line)))
+        print("\n".join(completion.candidates(CommandGroup(), line)))
         return
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
     code = main(sys.argv[1:] if arguments is None else arguments, program)

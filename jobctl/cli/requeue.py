@@ -4,16 +4,18 @@ from typing import Annotated
 
 from jobctl.cli.changes import run_change
 from jobctl.cli.options import DryRun, Limit, Text, Texts, Yes, flag
-from jobctl.cli.session import Session
+from jobctl.cli.printer import Printer
 from jobctl.model import Destination, Edit, Selection, Verdict
 from jobctl.operations.plan import parked_selection
 from jobctl.operations.requeue import Pace, Requeue
 from jobctl.operations.requeue_plan import TRIES_A_DAY, Conditions
+from jobctl.session import Session
 from jobctl.values import choices, duration, per_second
 
 
 def requeue(
     session: Session,
+    printer: Printer,
     selection: Selection,
     dry_run: DryRun = False,
     yes: Yes = False,
@@ -43,7 +45,7 @@ def requeue(
     \b
     Example: jobctl requeue send-email --registry app.jobs:registry --dry-run
     """
-    taken = parked_selection(selection, states_named=session.states_named)
+    taken = parked_selection(selection)
     allowed = choices(allow, (Verdict.LOSSY, Verdict.UNCHECKED), "--allow")
     pace = Pace(
         per_second=None if rate is None else per_second(rate, "--rate"),
@@ -53,4 +55,4 @@ def requeue(
     judge = None if force else session.required_judge("Or add --force to requeue unchecked.")
     conditions = Conditions(judge, allowed, tries or TRIES_A_DAY, limit)
     change = Requeue(taken, conditions, pace, Edit(Destination.QUEUE, reset_attempts))
-    return run_change(session, change, selection, dry_run=dry_run, yes=yes)
+    return run_change(session, printer, change, selection, dry_run=dry_run, yes=yes)

@@ -5,13 +5,10 @@ from typing import Annotated
 from typer import Argument
 
 from jobctl.cli.completion import SCRIPTS
-from jobctl.cli.session import Session
 from jobctl.values import choice
 
 
-def completion(
-    session: Session, shell: Annotated[str, Argument(metavar="SHELL", help="bash, zsh or fish.")]
-) -> int:
+def completion(shell: Annotated[str, Argument(metavar="SHELL", help="bash, zsh or fish.")]) -> int:
     """It completes commands and flags, and wire names from the store.
 
     \b

@@ -10,15 +10,17 @@ from typer import Argument
 from jobctl.cli import output
 from jobctl.cli.command import wire_name
 from jobctl.cli.options import flag
-from jobctl.cli.session import Session
+from jobctl.cli.printer import Printer
 from jobctl.errors import NotFound
 from jobctl.model import PARKED, Verdict
 from jobctl.operations.documents import whole_job_document
 from jobctl.operations.listing import find_job
+from jobctl.session import Session
 
 
 def show(
     session: Session,
+    printer: Printer,
     job_id: Annotated[str, Argument(metavar="ID", help="The job's id.", show_default=False)],
     payload: Annotated[bool, flag("--payload", None, "Show the payload's values too.")] = False,
 ) -> int:
@@ -34,19 +36,19 @@ def show(
     document = whole_job_document(job, ruling, session.store.describe(job), payload=payload)
     if job.expires_at:
         document["expiry_assumed"] = session.store.traits.expiry_assumed
-    if session.wants_json:
-        session.print_json({"job": document})
+    if printer.wants_json:
+        printer.json({"job": document})
         return 0
-    session.print_heading()
+    printer.heading()
     output.say()
     _print_job(document)
-    session.print_caveats()
+    printer.caveats()
     if job.state in PARKED and ruling and ruling.verdict is Verdict.OK:
-        session.print_next("requeue", "--id", job.id, "--dry-run")
+        printer.next_step("requeue", "--id", job.id, "--dry-run")
     elif job.cause:
-        session.print_next("list", "--cause", job.cause)
+        printer.next_step("list", "--cause", job.cause)
     else:
-        session.print_next(*(("drain-status", job.wire_name) if job.wire_name else ("status",)))
+        printer.next_step(*(("drain-status", job.wire_name) if job.wire_name else ("status",)))
     return 0
 
 

@@ -8,10 +8,11 @@ from typing import Annotated, Any
 
 from jobctl.cli import output
 from jobctl.cli.options import flag
-from jobctl.cli.session import Session
+from jobctl.cli.printer import Printer
 from jobctl.model import IN_FLIGHT, PARKED, Count, Schedule, Selection, State, Traffic
 from jobctl.operations.documents import count_document, schedule_document
 from jobctl.operations.select import hidden, select_counts, select_schedules
+from jobctl.session import Session
 from jobctl.values import counted, duration
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -22,6 +23,7 @@ Key = tuple[str | None, int | None]
 
 def status(
     session: Session,
+    printer: Printer,
     selection: Selection,
     watch: Annotated[bool, flag("--watch", None, "Keep counting, and show each trend.")] = False,
     interval: Annotated[str, flag("--interval", "SPAN", "Time between counts (2s).")] = "2s",
@@ -30,7 +32,7 @@ def status(
     Example: jobctl status --url redis://localhost:6379/0
     """
     if watch:
-        return _watch(session, selection, duration(interval, "--interval").total_seconds())
+        return _watch(session, printer, selection, duration(interval, "--interval").total_seconds())
     store = session.store
     unseen = [
         str(spot) for spot in hidden(store, "running", "recent", "lag", "parked", "schedules")
@@ -40,8 +42,8 @@ def status(
     traffic = [
         each for each in store.traffic() if selection.admits_payload(each.wire_name, each.version)
     ]
-    if session.wants_json:
-        session.print_json(
+    if printer.wants_json:
+        printer.json(
             {
                 "counts": list(map(count_document, counts)),
                 "schedules": list(map(schedule_document, schedules)),
@@ -50,7 +52,7 @@ def status(
             }
         )
         return 0
-    session.print_heading()
+    printer.heading()
     output.say()
     if counts:
         output.print_table(*count_table(counts))
@@ -62,7 +64,7 @@ def status(
         output.say()
     for text in unseen:
         output.note(text)
-    session.print_next(*_next_step(session, counts), filters=selection if counts else None)
+    printer.next_step(*_next_step(session, counts), filters=selection if counts else None)
     return 0
 
 
@@ -138,16 +140,16 @@ def _next_step(session: Session, counts: Sequence[Count]) -> tuple[str, ...]:
     return ("doctor",) if not states else ("decode",) if session.judge else ("list",)
 
 
-def _watch(session: Session, selection: Selection, interval: float) -> int:
+def _watch(session: Session, printer: Printer, selection: Selection, interval: float) -> int:
     from rich.console import Group
     from rich.live import Live
     from rich.text import Text
 
     store = session.store
     history: dict[Key, deque[int]] = defaultdict(lambda: deque(maxlen=_TREND_LENGTH))
-    on_screen = sys.stdout.isatty() and not session.wants_json
-    if not session.wants_json:
-        session.print_heading()
+    on_screen = sys.stdout.isatty() and not printer.wants_json
+    if not printer.wants_json:
+        printer.heading()
     live = Live(console=output.console(), auto_refresh=False)
     if on_screen:
         session.enter_context(live)
@@ -163,12 +165,10 @@ def _watch(session: Session, selection: Selection, interval: float) -> int:
                 history[key].append(sizes[key])
             layout = count_table(counts, {key: _trend(seen) for key, seen in history.items()})
             footer = f"{time.strftime('%X')}  {_totals(counts)} Ctrl-C ends."
-            if session.wants_json:
+            if printer.wants_json:
                 document: dict[str, Any] = {"counts": list(map(count_document, counts))}
                 schedules = select_schedules(store, session.judge, selection)
-                session.print_json(
-                    document | {"schedules": list(map(schedule_document, schedules))}
-                )
+                printer.json(document | {"schedules": list(map(schedule_document, schedules))})
             elif on_screen:
                 live.update(Group(output.table(*layout), Text(footer, "dim")), refresh=True)
             else:

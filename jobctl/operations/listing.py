@@ -20,7 +20,7 @@ MOST_GROUPS = 1000
 
 
 @dataclass
-class Group:
+class CauseGroup:
     cause: str | None
     wire_name: str | None
     state: State
@@ -35,7 +35,7 @@ class Causes:
 
     def __init__(self) -> None:
         self.total = 0
-        self._groups: dict[tuple[str | None, State], Group] = {}
+        self._groups: dict[tuple[str | None, State], CauseGroup] = {}
 
     def add(self, job: Job, ruling: Ruling | None = None) -> None:
         self.total += 1
@@ -43,16 +43,16 @@ class Causes:
             return
         group = self._groups.get((job.cause, job.state))
         if group is None:
-            group = Group(job.cause, job.wire_name, job.state, job.reason, job.masked_error)
+            group = CauseGroup(job.cause, job.wire_name, job.state, job.reason, job.masked_error)
             if len(self._groups) >= MOST_GROUPS:
-                group = Group(None, None, job.state, None, "other causes")
+                group = CauseGroup(None, None, job.state, None, "other causes")
             group = self._groups.setdefault((group.cause, job.state), group)
         group.count += 1
         if ruling:
             group.verdicts[ruling.verdict] = group.verdicts.get(ruling.verdict, 0) + 1
 
     @property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[CauseGroup]:
         return sorted(self._groups.values(), key=lambda group: (-group.count, group.cause or ""))
 
 

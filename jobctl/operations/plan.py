@@ -114,9 +114,9 @@ class Plan:
             self.notes.append(text)
 
 
-def parked_selection(selection: Selection, *, states_named: bool) -> Selection:
+def parked_selection(selection: Selection) -> Selection:
     """Quarantined jobs, unless states or ids name others."""
-    if not states_named:
+    if not selection.states_named:
         return replace(
             selection, states=PARKED if selection.ids else frozenset({State.QUARANTINED})
         )

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from jobctl.cli.completion import candidates
-from jobctl.cli.main import COMMANDS, Group
+from jobctl.cli.main import COMMANDS, CommandGroup
 from jobctl.model import State
 from scripts.generate import commands, generated
 from tests.support.command import JOBCTL
@@ -27,9 +27,9 @@ def test_generated_files_match_the_command_line():
 
 
 def test_every_flag_of_every_command_is_offered():
-    for path, command in commands(Group()):
+    for path, command in commands(CommandGroup()):
         flags = {name for each in command.params for name in each.opts if name.startswith("--")}
-        assert set(candidates(Group(), f"{path} --")) == flags | {"--help"}
+        assert set(candidates(CommandGroup(), f"{path} --")) == flags | {"--help"}
 
 
 @pytest.mark.parametrize("shell", DRIVERS)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.cli.main import Group
+from jobctl.cli.main import CommandGroup
 from jobctl.model import UNFINISHED, Verdict
 from tests.support.command import jobctl
 from tests.support.servers import ROOT
@@ -77,10 +77,10 @@ def test_every_command_in_the_examples_and_docs_parses():
     checked = 0
 
     for line in re.findall(r"jobctl ([a-z-]+ [^\n`|)]*--[^\n`|)]*)", text):
-        command, words = Group(), line.split("#")[0].split()
-        while isinstance(command, Group) and words[0] in command.table:
+        command, words = CommandGroup(), line.split("#")[0].split()
+        while isinstance(command, CommandGroup) and words[0] in command.table:
             command = command.load(words.pop(0))
-        if not isinstance(command, Group):
+        if not isinstance(command, CommandGroup):
             known = {"--help", *(name for each in command.params for name in each.opts)}
             assert set(re.findall(r"(?<!\S)--[a-z-]+", " ".join(words))) <= known, line
             checked += 1

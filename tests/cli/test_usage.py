@@ -2,14 +2,14 @@
 
 import pytest
 
-from jobctl.cli.main import COMMANDS, Group
+from jobctl.cli.main import COMMANDS, CommandGroup
 from jobctl.model import State
 from scripts.generate import commands
 from tests.support.command import jobctl
 
 
 def test_every_command_has_help():
-    for path, _ in commands(Group()):
+    for path, _ in commands(CommandGroup()):
         result = jobctl(*path.split()[1:], "-h")
         assert result.code == 0
         assert result.out.startswith(f"Usage: {path} [OPTIONS]")

@@ -1,0 +1,90 @@
+"""What every command prints: its JSON envelope, its heading, and a command to paste."""
+
+import shlex
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from jobctl import redaction
+from jobctl.cli import output
+from jobctl.cli.options import SETTINGS_WITH_A_VALUE
+from jobctl.model import Selection
+from jobctl.session import Session
+
+_CARRIED_FILTERS = ("versions", "queues", "causes", "since", "until")
+
+
+@dataclass
+class Printer:
+    session: Session
+    flags: Mapping[str, Any]
+    command: str = ""
+    # How each of `flags` is typed: its option's name, or None for an argument.
+    spellings: Mapping[str, str | None] = field(default_factory=dict)
+    program: str = "jobctl"
+    _has_offered: bool = False  # a command to paste
+
+    @property
+    def wants_json(self) -> bool:
+        return bool(self.flags.get("json"))
+
+    def json(self, document: Mapping[str, Any]) -> None:
+        """A command's answer. `store` is null where the command opened none."""
+        store = self.session.opened
+        output.print_json({"store": store and store.source, "as_of": datetime.now(UTC), **document})
+
+    def heading(self) -> None:
+        source = self.session.store.source
+        place = f" ({source['namespace']})" if source["namespace"] else ""
+        output.say(f"{source['system']}{place} at {source['url']}", "dim", wrap=False)
+
+    def caveats(self) -> None:
+        judge, store = self.session.judge, self.session.opened
+        unseen = [each.what for each in store.unseen_at_home] if store else []
+        if caveats := [*(judge.caveats if judge else ()), *unseen]:
+            output.say()
+            for caveat in caveats:
+                output.say(caveat, "dim")
+
+    def next_step(
+        self, *words: object, filters: Selection | None = None, label: str = "Next"
+    ) -> None:
+        """End with a command to paste. It carries this run's settings, and its `filters`."""
+        if filters and "names" in self.flags:
+            words += (*sorted(filters.names), *_repeated("--id", sorted(filters.ids)))
+            words += self._typed(*_CARRIED_FILTERS)
+        given = {name: self.flags.get(name[2:].replace("-", "_")) for name in SETTINGS_WITH_A_VALUE}
+        output.say()
+        if (url := given["--url"]) and url != redaction.redact(url):
+            given["--url"] = self.session.address.public
+            if not self._has_offered:
+                output.say("The password is left out below. JOBCTL_URL saves retyping it.", "dim")
+        self._has_offered = True
+        words += tuple(word for name, value in given.items() for word in _repeated(name, value))
+        output.say(f"{label}: {self.program} {shlex.join(map(str, words))}", "bold", wrap=False)
+
+    def again(
+        self, *words: object, without: Collection[str], selection: Selection | None = None
+    ) -> None:
+        """End with this same command, `without` some of its flags."""
+        left_out = {*without, *((*_CARRIED_FILTERS, "names", "ids") if selection else ())}
+        own = self._typed(
+            *(
+                key
+                for key, spelling in self.spellings.items()
+                if key not in left_out and spelling not in SETTINGS_WITH_A_VALUE
+            )
+        )
+        self.next_step(self.command, *own, *words, filters=selection)
+
+    def _typed(self, *keys: str) -> tuple[str, ...]:
+        return tuple(w for key in keys for w in _repeated(self.spellings[key], self.flags[key]))
+
+
+def _repeated(name: str | None, value: object) -> list[str]:
+    """A flag, or with no name an argument, as it is typed."""
+    if isinstance(value, bool):
+        return [str(name)] if value else []
+    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return [word for each in values for word in (name, str(each)) if word is not None]
