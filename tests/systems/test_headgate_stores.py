@@ -126,7 +126,7 @@ def test_redis_least_privileges(kv, user):
 
 
 def test_redis_names_a_denied_write_before_anything_changes(kv, user):
-    kv.add(State.QUARANTINED, NAME, emails(1))
+    kv.add_crashed(NAME, emails(1), unique_key="k")
     before = kv.snapshot()
 
     for command in ("set", "hset", "hdel", "hincrby", "sadd", "srem", "zadd", "zrem", "del"):
@@ -189,11 +189,13 @@ def test_redis_leaves_a_job_parked_if_its_move_would_fail_halfway(kv):
     kv.client.set("headgate:unique:own", holder)
     stuck = kv.add(State.QUARANTINED, NAME, emails(1, 1), queue="broken")
     kv.client.set("headgate:avail:broken:", "no index")
+    stuck += kv.add(State.QUARANTINED, NAME, emails(1, 2), queue="miscounted")
+    kv.client.hset("headgate:enqueue:miscounted", "entered", "01")
 
     result = requeue()
 
-    assert (result.json["requeued"], result.json["skipped"]) == (1, {"corrupt": 1})
-    assert ids("--state", "quarantined") == stuck
+    assert (result.json["requeued"], result.json["skipped"]) == (1, {"corrupt": 2})
+    assert ids("--state", "quarantined") == sorted(stuck)
 
 
 def test_redis_releases_a_fingerprint_that_lists_a_lost_job(kv):

@@ -1,5 +1,6 @@
 """What stands between a parked job and a worker, whichever store tells of it."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -37,6 +38,29 @@ def skips(
             found[job.id] = Skip.PROTECTED
         elif each.unique_key and (each.key_is_held or not claimed.fresh([each.unique_key.hex()])):
             found[job.id] = Skip.CONFLICT
+    return found
+
+
+def bundles(jobs: Sequence[Job]) -> dict[str, list[Job]]:
+    """The crashed jobs, by fingerprint."""
+    found = defaultdict(list)
+    for job in jobs:
+        if job.bundle:
+            found[job.bundle].append(job)
+    return found
+
+
+def held_back(
+    planned: Mapping[str, Sequence[Job]],
+    crashed: Mapping[str, Sequence[str]],
+    skipped: Collection[str],
+) -> dict[str, Skip]:
+    """The rest of each bundle that has a skipped job, or whose ids now differ from the plan's."""
+    found: dict[str, Skip] = {}
+    for fingerprint, jobs in planned.items():
+        free = {job.id for job in jobs if job.id not in skipped}
+        if len(free) < len(jobs) or free != set(crashed.get(fingerprint, ())):
+            found |= dict.fromkeys(free, Skip.CHANGED)
     return found
 
 

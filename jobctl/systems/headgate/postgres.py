@@ -1,7 +1,7 @@
 """Headgate on Postgres."""
 
 import hashlib
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -240,16 +240,9 @@ class HeadgateStore(SqlStore):
         return obstacles.preview(jobs, skipped, self._queues, _firsts(freed))
 
     def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
-        hindrances = self._hindrances(jobs)
-        skipped = obstacles.skips(jobs, hindrances, IdTally()) if hindrances else {}
-        bundles: dict[str, set[str]] = defaultdict(set)
-        for job in jobs:
-            if job.bundle:
-                bundles[job.bundle].add(job.id)
-        stored = self._crashed(list(bundles)) if bundles else {}
-        for fingerprint, ids in bundles.items():
-            if ids != set(stored.get(fingerprint, ())) or ids & skipped.keys():
-                skipped = dict.fromkeys(ids, Skip.CHANGED) | skipped
+        skipped = obstacles.skips(jobs, self._hindrances(jobs), IdTally())
+        if bundles := obstacles.bundles(jobs):
+            skipped |= obstacles.held_back(bundles, self._crashed(list(bundles)), skipped)
         if moving := [job for job in jobs if job.id not in skipped]:
             self._make_available(moving)
         return skipped
