@@ -136,7 +136,7 @@ class Job:
     due_at: datetime | None = None
     failed_at: datetime | None = None
     expires_at: datetime | None = None
-    stalled: bool = False
+    stalled: bool | None = False  # None where the store cannot tell
     # It differs for each parking, and a change is refused once it no longer matches.
     token: str = ""
     # Whatever else the adapter needs to change the job without `body`, such as where it is.

@@ -23,7 +23,7 @@ def tally(jobs: Iterable[Job], *, timed: bool = True) -> list[Count]:
         count = counts.get(key) or counts.setdefault(key, Count(*key))
         count.count += 1
         count.orphans += job.obstacle is Skip.MISSING
-        count.stalled += job.stalled
+        count.stalled += bool(job.stalled)
         if since := job.due_at or job.enqueued_at:
             count.waiting_since = min(since, count.waiting_since or since)
         if job.due_at:

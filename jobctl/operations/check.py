@@ -201,7 +201,7 @@ def _measure(store: Store, judge: Judge | None, selection: Selection) -> Health:
                 values["recently-failed"][job.wire_name] += 1
             if job.expires_at and job.expires_at - now < _SOON:
                 values["expiring"][job.wire_name] += 1
-    if not store.traits.sees_stalls and values[State.RUNNING].total():
+    if not store.traits.sees_stalls:
         del values["stalled"]
     if (dropped := select_dropped(store, selection, now - _RECENT)) is None:
         del values["dropped"]

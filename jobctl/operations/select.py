@@ -17,6 +17,8 @@ def select_jobs(store: Store, selection: Selection) -> Iterator[Job]:
     for job in _admitted(store, selection, details=True):
         if (not selection.ids or job.id in selection.ids) and _in_period(job, selection):
             explain(job)
+            if job.state is State.RUNNING and not store.traits.sees_stalls:
+                job.stalled = None
             if job.attempts and job.attempts.bit_length() > 63:
                 job.attempts = None  # damaged, and more than JSON output can hold
             if not selection.causes or job.cause in selection.causes:

@@ -70,6 +70,7 @@ class TableStore(SqlStore):
             if "attempts" in columns
             else "as many runs as the application gives it",
             can_reset_attempts="attempts" in columns,
+            sees_stalls=False,
             refuses_writes=db.refuses_writes or (None if self._values({State.READY}) else no_ready),
         )
         super().__init__(db, layout, traits)
