@@ -7,10 +7,16 @@ from procrastinate.jobs import Job
 
 from jobctl.model import State
 from tests.harnesses.base import from_now
+from tests.support.procrastinate_releases import RELEASE
 from tests.support.sql import SqlHarness, stamped, unstamped
 from tests.support.workers import RECORDED, forked_worker
 
-COLUMNS = "queue_name, task_name, args, status, scheduled_at, attempts, worker_id, lock"
+HAS_WORKERS = RELEASE >= (3, 1)
+COLUMNS = "queue_name, task_name, args, status, scheduled_at, attempts, lock"
+COLUMNS += ", worker_id" * HAS_WORKERS
+V1 = "_v1" if RELEASE >= (3, 0) else ""  # ends the names of the SQL functions
+# A failed job that is put back gets an event from the release that can retry one.
+RETRIED = ["retried"] if RELEASE >= (3, 4) else []
 
 
 class Procrastinate(SqlHarness):
@@ -27,11 +33,15 @@ class Procrastinate(SqlHarness):
         connector = procrastinate.SyncPsycopgConnector(**self.place, min_size=1, max_size=2)
         self.app = procrastinate.App(connector=connector).open()
         self.app.schema_manager.apply_schema()
-        # Its heartbeat stays fresh, however long a test takes.
-        [self.worker_id] = self.sql.column(
-            "INSERT INTO procrastinate_workers (last_heartbeat) VALUES (?) RETURNING id",
-            from_now(days=1),
-        )
+        self.taken, self.fetch = "status = 'doing'", f"procrastinate_fetch_job{V1}(NULL)"
+        if HAS_WORKERS:
+            # Its heartbeat stays fresh, however long a test takes.
+            [self.worker_id] = self.sql.column(
+                "INSERT INTO procrastinate_workers (last_heartbeat) VALUES (?) RETURNING id",
+                from_now(days=1),
+            )
+            self.taken += f", worker_id = {self.worker_id}"
+            self.fetch = f"procrastinate_fetch_job_v2(NULL, {self.worker_id})"
 
     def close(self):
         self.app.close()
@@ -40,7 +50,10 @@ class Procrastinate(SqlHarness):
     def defer(self, name, payloads, *, queue="default", **options):
         options = {"lock": None, "queueing_lock": None, **options}
         jobs = [Job(queue=queue, task_name=name, task_kwargs=each, **options) for each in payloads]
-        return [job.id for job in self.app.job_manager.batch_defer_jobs(jobs)] if jobs else []
+        manager = self.app.job_manager
+        if RELEASE < (3, 2) or not jobs:
+            return [manager.defer_job(job).id for job in jobs]
+        return [job.id for job in manager.batch_defer_jobs(jobs)]
 
     def add(self, state, name, payloads, *, version=1, queue="default", error=None, due_at=None):
         if state in (State.SCHEDULED, State.RETRYING):
@@ -64,17 +77,16 @@ class Procrastinate(SqlHarness):
 
     def start(self, ids):
         self.sql(
-            "UPDATE procrastinate_jobs SET status = 'doing', scheduled_at = NULL, worker_id = ?"
-            " WHERE id = ANY(?)",
-            *(self.worker_id, ids),
+            f"UPDATE procrastinate_jobs SET {self.taken}, scheduled_at = NULL WHERE id = ANY(?)",
+            ids,
         )
 
     def retry(self, ids, due_at):
-        call = "procrastinate_retry_job_v2(id, ?, NULL, NULL, NULL)"
+        call = f"procrastinate_retry_job{'_v2' if RETRIED else V1}(id, ?, NULL, NULL, NULL)"
         self.sql(f"SELECT {call} FROM unnest(?::bigint[]) id", due_at, ids)
 
     def finish(self, ids, status):
-        call = f"procrastinate_finish_job_v1(id, '{status}', false)"
+        call = f"procrastinate_finish_job{V1}(id, '{status}', false)"
         self.sql(f"SELECT {call} FROM unnest(?::bigint[]) id", ids)
 
     def seed(self, state, name, payload, count, *, version=1):
@@ -95,12 +107,11 @@ class Procrastinate(SqlHarness):
 
     def work(self, *, fail=False):
         taken = self.sql(
-            f"UPDATE procrastinate_jobs SET status = 'doing', worker_id = {self.worker_id}"
+            f"UPDATE procrastinate_jobs SET {self.taken}"
             " WHERE status = 'todo' AND lock IS NULL AND (scheduled_at > now()) IS NOT TRUE"
             " RETURNING id, args"
         )
-        fetch = f"procrastinate_fetch_job_v2(NULL, {self.worker_id})"
-        while locked := self.sql(f"SELECT id, args FROM {fetch} WHERE id > 0"):
+        while locked := self.sql(f"SELECT id, args FROM {self.fetch} WHERE id > 0"):
             taken += locked
         self.finish([job_id for job_id, _ in taken], "failed" if fail else "succeeded")
         return [(str(job_id), unstamped(args)) for job_id, args in taken]
@@ -114,7 +125,7 @@ class Procrastinate(SqlHarness):
             async def handler(context, **payload):
                 record(context.job.id, payload)
 
-            app.run_worker(fetch_job_polling_interval=0.02)
+            app.run_worker(**{"fetch_job_polling_interval" if V1 else "timeout": 0.02})
 
         return forked_worker(serve)
 
@@ -124,7 +135,10 @@ class Procrastinate(SqlHarness):
         self.retry(ids, from_now(hours=1))
         self.start(ids)
         self.finish(ids, "failed")
-        self.retry(ids, from_now())
+        if RETRIED:
+            self.retry(ids, from_now())
+        else:
+            self.sql(f"UPDATE procrastinate_jobs SET status = 'todo' WHERE id = {job_id}")
 
     def verify(self):
         """Each job's events tell a possible story, which ends in its status."""
@@ -132,7 +146,7 @@ class Procrastinate(SqlHarness):
             None: {"deferred"},
             **dict.fromkeys(("deferred", "deferred_for_retry", "retried"), ("started",)),
             "started": {"deferred_for_retry", "failed", "succeeded"},
-            "failed": {"retried"},
+            "failed": {*RETRIED} or {"started"},
         }
         for status, events in self.sql(
             "SELECT status, ARRAY(SELECT type::text FROM procrastinate_events"
@@ -142,7 +156,8 @@ class Procrastinate(SqlHarness):
                 events
             )
             ends = {"started": "doing", "failed": "failed", "succeeded": "succeeded"}
-            assert status == ends.get(events[-1], "todo"), events
+            is_put_back = not RETRIED and (status, events[-1]) == ("todo", "failed")
+            assert is_put_back or status == ends.get(events[-1], "todo"), events
 
     def add_unique(self, state, name, key):
         [job_id] = self.add(state, name, [{}])

@@ -9,7 +9,7 @@ import pytest
 
 from jobctl.model import State
 from tests.harnesses.base import from_now
-from tests.harnesses.procrastinate import Procrastinate
+from tests.harnesses.procrastinate import RETRIED, Procrastinate
 from tests.support.command import installed, jobctl
 from tests.support.servers import wait_for
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 APP = """
 import procrastinate
 
-app = procrastinate.App(connector=procrastinate.PsycopgConnector(conninfo={url!r}))
+app = procrastinate.App(connector=procrastinate.PsycopgConnector(conninfo={url!r}, kwargs={{}}))
 
 def ran(what):
     with open("runs.log", "a") as log:
@@ -130,4 +130,8 @@ def test_an_exhausted_job_gets_the_documented_runs_and_keeps_its_history(queue):
     job = jobctl("show", job_id, "--json").json["job"]
     events = [each["event"] for each in job["history"]]
     assert (job["state"], job["runs"]) == ("failed", 7)
-    assert (events[0], events.count("failed"), events.count("retried")) == ("deferred", 3, 2)
+    assert (events[0], events.count("failed"), events.count("retried")) == (
+        "deferred",
+        3,
+        2 * len(RETRIED),
+    )

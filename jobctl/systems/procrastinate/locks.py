@@ -1,6 +1,7 @@
-"""Which due jobs wait for another job with their lock.
+"""Which due jobs wait for another job with their lock, and which locks stop a requeue.
 
-No index covers that question, so it is put once for all jobs, and only when some job has a lock.
+No index covers the first question, so it is put once for all jobs, and only when some job has a
+lock.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -9,34 +10,43 @@ from typing import Any
 
 from jobctl.backends.sql import Database, Layout, state_case
 from jobctl.backends.sql.counting import count_jobs
-from jobctl.backends.sql.layout import STATES
+from jobctl.backends.sql.layout import STATES, Ids
 from jobctl.model import Count, State
 from jobctl.spill import IdTally
+from jobctl.systems.procrastinate.schema import Schema
+
+_LIVE = "status IN ('todo', 'doing', 'aborting')"
 
 
-def _lines(layout: Layout) -> str:
-    """Each live job with a lock, and its place in line as procrastinate_fetch_job_v2 sees it."""
-    priority = "priority DESC, " if "priority" in layout.table.columns else ""
+def _lines(schema: Schema) -> str:
+    """Each live job with a lock, and its place in line as this release's fetch sees it."""
+    priority = "priority DESC, " if schema.release.locks_by_priority else ""
     return f"""(
         SELECT *, row_number() OVER (PARTITION BY lock ORDER BY status = 'todo', {priority}id) place
-        FROM {layout.table} WHERE lock IS NOT NULL AND status IN ('todo', 'doing'))"""
+        FROM {schema.jobs} WHERE lock IS NOT NULL AND {_LIVE})"""
 
 
 def count_locked(
-    db: Database, layout: Layout, where: str, parameters: Mapping[str, Any], *, timed: bool
+    db: Database,
+    schema: Schema,
+    layout: Layout,
+    where: str,
+    parameters: Mapping[str, Any],
+    *,
+    timed: bool,
 ) -> list[Count]:
     """The jobs that the layout calls blocked, split into those that are and those that are not."""
     exact = replace(layout, state=state_case(("j.place > 1", State.BLOCKED), ("true", State.READY)))
     where = f"{where} AND {layout.state} = {STATES.index(State.BLOCKED)}"
-    return count_jobs(db, exact, where, parameters, timed=timed, source=_lines(layout))
+    return count_jobs(db, exact, where, parameters, timed=timed, source=_lines(schema))
 
 
 class Waiting:
     """The jobs that are not first in line, as of the first time that it matters."""
 
-    def __init__(self, db: Database, layout: Layout) -> None:
+    def __init__(self, db: Database, schema: Schema) -> None:
         self._db = db
-        self._layout = layout
+        self._schema = schema
         self._ids: IdTally | None = None
 
     def first_in_line(self, ids: Sequence[str]) -> Collection[str]:
@@ -44,9 +54,30 @@ class Waiting:
             return ()
         if self._ids is None:
             self._ids = IdTally()
-            query = f"SELECT id::text FROM {_lines(self._layout)} j WHERE place > 1"
+            query = f"SELECT id::text FROM {_lines(self._schema)} j WHERE place > 1"
             with self._db.reading():
                 self._db.rows(f"DECLARE waiting NO SCROLL CURSOR FOR {query}")
                 while rows := self._db.rows("FETCH 10000 FROM waiting"):
                     self._ids.add([job_id for (job_id,) in rows])
         return set(ids) - self._ids.counts(ids).keys()
+
+
+def overtaken(db: Database, schema: Schema, ids: Ids, *, hold: bool = False) -> list[str]:
+    """Those of `ids` that would stop every worker, because a newer job runs with their lock.
+
+    With `hold`, the job at the head of each line cannot start until the transaction ends.
+    """
+    if schema.release.locks_by_priority:
+        return []
+    chosen = f"SELECT id, lock FROM {schema.jobs} WHERE {db.among('id', 'ids')}"
+    rows = db.rows(
+        f"""WITH heads AS MATERIALIZED (
+                SELECT id, lock, status FROM {schema.jobs} WHERE id IN (
+                    SELECT min(id) FROM {schema.jobs}
+                    WHERE {_LIVE} AND lock IN (SELECT lock FROM ({chosen}) j) GROUP BY lock, status)
+                ORDER BY id {"FOR SHARE" if hold else ""})
+            SELECT j.id::text FROM ({chosen}) j JOIN heads USING (lock)
+            WHERE heads.id > j.id AND heads.status IN ('doing', 'aborting')""",
+        ids=ids,
+    )
+    return [job_id for (job_id,) in rows]

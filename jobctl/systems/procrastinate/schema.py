@@ -4,9 +4,9 @@ from jobctl.backends.sql import Database, Layout, Table, state_case, waiting_cas
 from jobctl.errors import StoreError
 from jobctl.model import PARKED, State
 from jobctl.systems.procrastinate.guard_tables import Guard
+from jobctl.systems.procrastinate.releases import release_of
 
 JOBS = "procrastinate_jobs"
-HAS_QUEUEING_LOCK = "/locked"  # ends a token
 
 STATUSES = {
     "todo": {State.READY, State.SCHEDULED, State.RETRYING, State.BLOCKED},
@@ -31,22 +31,22 @@ class Schema:
 
         self.name = name
         self.jobs = required(JOBS)
+        self.release = release_of(db, self.jobs)
         self.events = required("procrastinate_events")
         self.defers = required("procrastinate_periodic_defers")
-        self.workers = db.table(name, "procrastinate_workers")  # since 3.1
+        self.workers = db.table(name, "procrastinate_workers")
         self.guard = Guard(db, name, self.events)
 
     def has_status(self, states: set[State]) -> str:
         """SQL for the rows whose status can mean nothing but `states`."""
-        labels = self.jobs.columns["status"].labels
-        words = [f"'{w}'" for w, means in STATUSES.items() if means <= states and w in labels]
+        words = [f"'{w}'" for w, means in STATUSES.items() if means <= states]
         return f"j.status IN ({', '.join(words)})" if words else "false"
 
     def layout(self) -> Layout:
         """A due job with a lock is `blocked` here. Only `locks` can tell whether it really is."""
         columns, guard = self.jobs.columns, self.guard
         stalled = "false"
-        if self.workers:
+        if self.release.has_heartbeats:
             alive = f"SELECT id FROM {self.workers} WHERE last_heartbeat > now() - {_SILENCE}"
             stalled = f"j.status = 'doing' AND (j.worker_id IN ({alive})) IS NOT TRUE"
         due = state_case(("j.lock IS NULL", State.READY), ("true", State.BLOCKED))
@@ -67,20 +67,21 @@ class Schema:
             ),
             native_state="j.status::text",
             # Not xmin: a worker that shuts down rewrites every job that it has run.
-            token=f"""concat(j.attempts, '/', e.latest,
-                CASE WHEN j.queueing_lock IS NOT NULL THEN '{HAS_QUEUEING_LOCK}' END)""",
+            token="concat(j.attempts, '/', e.latest)",
             attempts="j.attempts",
             stalled=stalled,
             due_at="j.scheduled_at",
             failed_at="CASE WHEN j.status = 'failed' THEN e.failed_at END",
             enqueued_at="e.deferred_at",
             enqueued_in_order=True,
-            # A job that is failed without having started gets the event `cancelled`.
+            # A job that is failed without having started gets the event `cancelled`. On 2.x, one
+            # that fails while it is being aborted gets none.
             joins=f"""CROSS JOIN LATERAL (
                 SELECT max(id) AS latest, min(at) FILTER (WHERE type = 'deferred') AS deferred_at,
-                       max(at) FILTER (WHERE type IN ('failed', 'cancelled')) AS failed_at
+                       max(at) FILTER (WHERE type IN ('failed', 'cancelled', 'abort_requested'))
+                           AS failed_at
                 FROM {self.events} WHERE job_id = j.id) e""",
-            extras=(guard.record,),
+            extras=(guard.record, "j.lock IS NOT NULL", "j.queueing_lock IS NOT NULL"),
             dependents={
                 "events": (self.events, "job_id"),
                 **({"guard": (guard.parked, "job_id")} if guard.parked else {}),

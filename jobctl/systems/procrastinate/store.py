@@ -1,7 +1,7 @@
 """Reads and requeues Procrastinate's jobs."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jobctl.backends.counting import merged
 from jobctl.backends.sql import Database, SqlStore, health
@@ -12,8 +12,9 @@ from jobctl.batches import job_batches
 from jobctl.formats.guard import Parking
 from jobctl.model import Count, Edit, Job, Record, Schedule, Selection, Skip, State, Traffic
 from jobctl.spill import IdTally
-from jobctl.systems.procrastinate.locks import Waiting, count_locked
-from jobctl.systems.procrastinate.schema import HAS_QUEUEING_LOCK, JOBS, Schema
+from jobctl.systems.procrastinate.locks import Waiting, count_locked, overtaken
+from jobctl.systems.procrastinate.releases import CHANNELS
+from jobctl.systems.procrastinate.schema import JOBS, Schema
 from jobctl.values import known_keys
 
 _INSTALL = "Call jobctl.guards.procrastinate.install(app) in workers and producers."
@@ -31,6 +32,13 @@ _BLIND_SPOTS = (
 )
 
 
+class _Locks(NamedTuple):
+    """A job's `native`. Most jobs have neither lock, and their requeue asks about none."""
+
+    has_lock: bool
+    has_queueing_lock: bool
+
+
 class ProcrastinateStore(SqlStore):
     def __init__(self, db: Database, schema: Schema) -> None:
         traits = Traits(
@@ -38,6 +46,7 @@ class ProcrastinateStore(SqlStore):
             schema.name,
             runs_after_requeue="one more run, plus any retries that it has not used up",
             can_reset_attempts=True,
+            sees_stalls=schema.release.has_heartbeats,
             internal_names=("builtin:procrastinate.", "procrastinate.builtin_tasks."),
             refuses_writes=db.refuses_writes,
         )
@@ -54,11 +63,13 @@ class ProcrastinateStore(SqlStore):
             counts = super().count(where, parameters, timed=timed)
             settled = [count for count in counts if count.state is not State.BLOCKED]
             if len(settled) < len(counts):
-                settled += count_locked(self.db, self.layout, where, parameters, timed=timed)
+                settled += count_locked(
+                    self.db, self.schema, self.layout, where, parameters, timed=timed
+                )
         return merged(settled)
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
-        waiting = Waiting(self.db, self.layout)
+        waiting = Waiting(self.db, self.schema)
         for jobs in job_batches(super().jobs(selection, details=details)):
             free = waiting.first_in_line([job.id for job in jobs if job.state is State.BLOCKED])
             for job in jobs if free else ():
@@ -67,7 +78,9 @@ class ProcrastinateStore(SqlStore):
             yield from jobs
 
     def complete(self, job: Job, extras: Sequence[Any]) -> None:
-        if extras[0] and (parking := Parking.load(extras[0])):
+        record, *locks = extras
+        job.native = _Locks(*locks)
+        if record and (parking := Parking.load(record)):
             job.reason, job.error = parking.reason, parking.error
 
     def traffic(self) -> list[Traffic]:
@@ -109,7 +122,7 @@ class ProcrastinateStore(SqlStore):
     def examine(self) -> list[Finding]:
         db, schema = self.db, self.schema
         read = [schema.jobs, schema.events, schema.defers, *filter(None, [schema.workers])]
-        release = "3.1 or newer" if schema.workers else "3.0 or older, which hides stalled jobs"
+        release = schema.release.name
         findings = [
             health.server(db),
             Finding("system", "ok", f"Procrastinate in the schema {schema.name}: {release}"),
@@ -127,8 +140,19 @@ class ProcrastinateStore(SqlStore):
         return [*findings, guard_finding(schema.guard.last_worker(), db.now(), _INSTALL)]
 
     def foresee(self, jobs: Sequence[Job]) -> Preview:
-        if not (jobs := [job for job in jobs if job.token.endswith(HAS_QUEUEING_LOCK)]):
-            return Preview({})
+        skips = self._overtaken(jobs)
+        return Preview(skips | self._twinned([job for job in jobs if job.id not in skips]))
+
+    def _overtaken(self, jobs: Sequence[Job], *, hold: bool = False) -> dict[str, Skip]:
+        if not (jobs := [job for job in jobs if job.native.has_lock]):
+            return {}
+        found = overtaken(self.db, self.schema, self.ids(jobs), hold=hold)
+        return dict.fromkeys(found, Skip.CONFLICT)
+
+    def _twinned(self, jobs: Sequence[Job]) -> dict[str, Skip]:
+        """Those whose queueing lock a waiting job holds, or an earlier job of the plan will."""
+        if not (jobs := [job for job in jobs if job.native.has_queueing_lock]):
+            return {}
         rows = self.db.rows(
             f"""SELECT j.id::text, j.queueing_lock, EXISTS (
                     SELECT FROM {self.schema.jobs} twin
@@ -145,29 +169,30 @@ class ProcrastinateStore(SqlStore):
                 skips[job_id] = Skip.CONFLICT
             else:
                 self._planned_locks.add(claim)
-        return Preview(skips)
+        return skips
 
     def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         """As procrastinate_retry_job_v2 (3.10), whose events come from triggers, plus a wake-up."""
+        skips = self._overtaken(jobs, hold=True)
         changes = "status = 'todo', scheduled_at = now(), attempts = "
         # A job that never reached its handler has no attempt to pay for.
         spent = f"({self.schema.guard.parked_as(State.QUARANTINED)} IS NOT TRUE)::int"
         changes += "0" if edit.reset_attempts else f"attempts + {spent}"
-        if "abort_requested" in self.schema.jobs.columns:
+        if self.schema.release.has_abort_flag:
             # A job that failed while being aborted keeps this flag, which `todo` does not allow.
             changes += ", abort_requested = false"
+        channels = ", ".join(f"'{every}', '{one}' || queue_name" for every, one in CHANNELS)
         self.db.rows(
             f"""WITH moved AS (
                     UPDATE {self.schema.jobs} j SET {changes} WHERE {self.chosen}
                     RETURNING id, queue_name)
                 SELECT pg_notify(
                     channel, json_build_object('type', 'job_inserted', 'job_id', min(id))::text)
-                FROM moved, unnest(ARRAY[
-                    'procrastinate_any_queue_v1', 'procrastinate_queue_v1#' || queue_name]) channel
+                FROM moved, unnest(ARRAY[{channels}]) channel
                 WHERE octet_length(channel) < 64 GROUP BY channel""",
-            ids=self.ids(jobs),
+            ids=self.ids([job for job in jobs if job.id not in skips]),
         )
-        return {}
+        return skips
 
     def insert(self, records: Mapping[str, Record]) -> None:
         workers = self.schema.workers
