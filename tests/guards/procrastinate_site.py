@@ -30,7 +30,9 @@ async def remember(process, context):
 
 
 app = App(
-    connector=procrastinate.PsycopgConnector(conninfo=os.environ["SHOP_URL"], min_size=1),
+    connector=procrastinate.PsycopgConnector(
+        conninfo=os.environ["SHOP_URL"], min_size=1, kwargs={}
+    ),
     worker_defaults={"fetch_job_polling_interval": 0.1},
 )
 install(app, shop.registry)

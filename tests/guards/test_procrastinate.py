@@ -1,5 +1,8 @@
 import asyncio
+import sys
 import uuid
+from pathlib import Path
+from types import SimpleNamespace
 
 import procrastinate
 import psycopg
@@ -110,6 +113,25 @@ def test_a_record_goes_with_its_job_and_explains_one_parking(db, new_app):
     assert jobctl("requeue", "--force", "--yes", "--reset-attempts").code == 0
     work(new_app(guarded=False))
     assert outcomes() == {job_id: ("failed", None, 1)}
+
+
+def test_the_tables_of_the_released_guard_are_read_and_added_to(db, new_app):
+    gone, dead, put_off = (insert(db, name) for name in ("gone", "fail", "fail"))
+    db.execute(f"UPDATE procrastinate_jobs SET status = 'failed' WHERE id <> {put_off}")
+    db.execute(f"UPDATE procrastinate_jobs SET scheduled_at = '2999-01-01' WHERE id = {put_off}")
+    db.execute((Path(__file__).parent / "released/procrastinate-1.sql").read_text())
+    new = insert(db, "gone")
+
+    work(new_app())
+
+    assert {job_id: found[:2] for job_id, found in outcomes().items()} == {
+        **dict.fromkeys((gone, new), ("quarantined", "no-handler")),
+        dead: ("dead", "exhausted"),
+        put_off: ("scheduled", None),
+    }
+    assert "shop/tasks.py" in jobctl("show", dead, "--json").json["job"]["traceback"]
+    traffic = jobctl("status", "--json").json["traffic"]
+    assert [each["dequeued"] for each in traffic if each["wire_name"] == "gone"] == [2]
 
 
 def test_a_future_version_whose_twin_waits_is_parked(db, new_app):
@@ -268,6 +290,18 @@ def test_counts_do_not_follow_an_app_to_another_connector(db, new_app):
         app.tasks["fail"].defer()
 
     assert db.execute("SELECT wire_name, enqueued FROM jobctl_traffic").fetchall() == [("fail", 1)]
+
+
+def test_a_verdict_and_a_worker_agree_on_an_alias_of_the_registry(db, new_app, runs, monkeypatch):
+    monkeypatch.setitem(
+        sys.modules, "shop", SimpleNamespace(app=new_app(), bare=new_app(guarded=False))
+    )
+    insert(db, "handlers.mail", '{"address": "old"}')
+
+    verdicts = [listed("--registry", f"shop:{name}")[0]["verdict"] for name in ("app", "bare")]
+    work(new_app())
+
+    assert (verdicts, runs) == (["ok", "no-handler"], ["old"])
 
 
 def test_an_async_job_under_an_alias_of_the_registry_can_be_aborted(db, new_app):

@@ -1,8 +1,6 @@
 """The guard on one worker: a decision before each job, and a record of each failure."""
 
 import asyncio
-import inspect
-import traceback
 from collections.abc import Awaitable
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -12,6 +10,7 @@ from procrastinate.exceptions import ConnectorException
 
 from jobctl.errors import StoreError
 from jobctl.formats.guard import Parking
+from jobctl.guards.binding import did_not_bind
 from jobctl.guards.gate import CORRUPT, NO_HANDLER, Gate, Refusal, log
 from jobctl.model import Call
 from jobctl.systems.procrastinate.guard import connectors, queries, retention
@@ -172,9 +171,9 @@ class WorkerGuard:
     def _misfit(self, job: jobs.Job, error: BaseException) -> Refusal | None:
         """Behind a decorator or middleware, only the call itself shows that a job does not fit."""
         task = self._app.tasks[job.task_name]
-        if not (_refused_the_call(task.func, error) and (signature := self._signature(task))):
+        if not did_not_bind(task.func, error):
             return None
-        return self._gate.misfit(Call((), job.task_kwargs), signature)
+        return self._gate.misfit(Call((), job.task_kwargs), self._signature(task))
 
 
 async def _uninterrupted(step: Awaitable[T]) -> T:
@@ -189,15 +188,6 @@ async def _uninterrupted(step: Awaitable[T]) -> T:
         current.uncancel()
         current.cancel()
     return running.result()
-
-
-def _refused_the_call(handler: Any, error: BaseException) -> bool:
-    """Whether Python could not bind the arguments of the function inside, so that it never ran."""
-    function = inspect.unwrap(handler)
-    if type(error) is not TypeError or not inspect.isfunction(function):
-        return False
-    entered = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return function.__code__ not in entered and str(error).startswith(f"{function.__qualname__}() ")
 
 
 def _record(job: jobs.Job, parking: Parking) -> dict[str, Any]:
