@@ -1,4 +1,5 @@
 import time
+import uuid
 
 import dramatiq
 import pytest
@@ -132,6 +133,45 @@ def dropped(client):
         field.partition(b":")[2].decode(): int(value.partition(b":")[0])
         for field, value in client.hgetall("dramatiq:jobctl:dropped").items()
     }
+
+
+def test_requeue_discard_and_restore_keep_the_sizes_right(bare, broker, redis_url, monkeypatch):
+    def fail():
+        raise KeyError("last")
+
+    def assert_counted(number):
+        records = bare.client.hgetall(RECORDS)
+        sizes = {key: len(each) for key, each in records.items() if b'"state":"dead"' in each}
+        assert len(sizes) == number
+        expected = sizes | {b"total": sum(sizes.values())} if sizes else {}
+        assert {key: int(each) for key, each in bare.client.hgetall(SIZES).items()} == expected
+
+    doomed = dramatiq.actor(fail, broker=broker, max_retries=0)
+    first, second, _ = (doomed.send().message_id for _ in range(3))
+    broker.enqueue(message("gone"))
+    with working(broker):
+        parked(4)
+    user = uuid.uuid4().hex
+    rules = "~dramatiq:* +@read -keys -memory +select +eval +hset +hdel +zrem +rpush +zadd"
+    bare.client.execute_command(f"ACL SETUSER {user} on >secret {rules}")
+    url = ("--url", redis_url.replace("//", f"//{user}:secret@"))
+
+    for words, left in (
+        (("requeue", "--id", first, "--force", "--yes"), 2),
+        (("discard", "--id", second, "--yes", "--archive", "one.jsonl"), 1),
+        (("discard", "--state", "dead,quarantined", "--yes", "--archive", "rest.jsonl"), 0),
+        (("restore", "one.jsonl"), 1),
+        (("restore", "rest.jsonl"), 2),
+    ):
+        assert jobctl(*words, *url).code == 0
+        assert_counted(left)
+
+    bare.do_fetch("default", 1)  # takes the requeued job, and sweeps away the dead letters
+    monkeypatch.setattr(consumer, "_SWEEP_EVERY", 0)
+    with working(broker):
+        wait_for(lambda: not bare.client.exists(SIZES))
+    assert [job["state"] for job in parked(1).values()] == ["quarantined"]
+    assert bare.client.hlen(RECORDS) == 1
 
 
 def test_records_of_dead_jobs_stay_within_their_size_and_a_discard_makes_room(

@@ -87,7 +87,9 @@ class DramatiqStore(RedisStore):
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         if edit.to is Destination.QUEUE:
             self._tracker.expect(jobs)
-        return self.write_each(jobs, writes.planner(self._space, jobs, edit))
+        skips = self.write_each(jobs, writes.planner(self._space, jobs, edit))
+        writes.recount(self._space, [job for job in jobs if job.id not in skips])
+        return skips
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         return self._tracker.states(jobs)

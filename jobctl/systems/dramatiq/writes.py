@@ -3,14 +3,32 @@
 import math
 from collections.abc import Callable, Sequence
 
-from jobctl.backends.redis import Command, Write, expect
+from jobctl.backends.redis import Command, Word, Write, expect
 from jobctl.backends.redis.records import from_plain, to_plain
-from jobctl.model import Destination, Edit, Job, Record, Skip
+from jobctl.model import Destination, Edit, Job, Record, Skip, State
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, KEPT, READY
 from jobctl.systems.dramatiq.namespace import Namespace
 from jobctl.systems.dramatiq.parkings import parking_of
 
 REQUEUE_COMMANDS = ("HSET", "HDEL", "ZREM", "RPUSH")
+
+# Brings the guard's sizes in line with its records. A record counts while its letter can expire.
+# It writes with HSET and HDEL alone, as a requeue does, and removes first, as a full Redis needs.
+# ARGV, for each letter: its queue's records, sizes and index of dead letters, and its Redis id.
+_RECOUNT = f"""
+for at = 1, #ARGV, 4 do
+  local records, sizes, index, id = unpack(ARGV, at, at + 3)
+  local can_expire = (tonumber(redis.call('ZSCORE', index, id)) or {KEPT}) < {KEPT}
+  local size = can_expire and redis.call('HSTRLEN', records, id) or 0
+  local counted = tonumber(redis.call('HGET', sizes, id)) or 0
+  if size ~= counted then
+    local total = (tonumber(redis.call('HGET', sizes, 'total')) or 0) + size - counted
+    redis.call('HDEL', sizes, id, 'total')
+    if size > 0 then redis.call('HSET', sizes, id, size) end
+    if total > 0 then redis.call('HSET', sizes, 'total', string.format('%d', total)) end
+  end
+end
+"""
 
 
 def planner(space: Namespace, jobs: Sequence[Job], edit: Edit) -> Callable[[Job], Write | Skip]:
@@ -49,7 +67,7 @@ def planner(space: Namespace, jobs: Sequence[Job], edit: Edit) -> Callable[[Job]
 
 
 def _restore(space: Namespace, record: Record, swept_until: float) -> Write | Skip:
-    keys, queue, field = space.keys, from_plain(record["queue"]), from_plain(record["redis_id"])
+    keys, (queue, field) = space.keys, _place_in(record)
     score = None if record["score"] is None else float(record["score"])
     if record["part"] != DEAD.decode() or math.isnan(score or 0):
         return Skip.CORRUPT
@@ -63,6 +81,29 @@ def _restore(space: Namespace, record: Record, swept_until: float) -> Write | Sk
         return Skip.EXPIRED
     absent = [expect(0, "HEXISTS", key, field, otherwise=Skip.PRESENT) for key in (dead, live)]
     return Write(absent, commands)
+
+
+def recount(space: Namespace, jobs: Sequence[Job]) -> None:
+    """For jobs that were edited. The guard limits and sweeps only records whose sizes it has."""
+    keys = space.keys
+    words: list[Word] = []
+    for job in jobs:
+        if job.state is State.DEAD:
+            queue, field = (
+                _place_in(job.record) if job.record else (job.native.queue, job.native.field)
+            )
+            words += (
+                keys.parkings(queue),
+                keys.record_sizes(queue),
+                keys.index(queue, DEAD),
+                field,
+            )
+    if words:
+        space.server.script(_RECOUNT, keys.heartbeats, words)
+
+
+def _place_in(record: Record) -> tuple[bytes, bytes]:
+    return from_plain(record["queue"]), from_plain(record["redis_id"])
 
 
 def dump(space: Namespace, jobs: Sequence[Job]) -> dict[str, Record]:
