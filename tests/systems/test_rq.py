@@ -1,13 +1,11 @@
 """What is particular to RQ. The contract suite covers what every system shares."""
 
 import json
-import pickle
 import re
 import subprocess
 import time
 import zlib
 from datetime import datetime
-from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 
@@ -18,7 +16,6 @@ from rq.serializers import JSONSerializer
 
 from jobctl.backends.counting import tally
 from jobctl.model import DISCARD, REQUEUE, Selection, Skip, State
-from jobctl.systems.rq.payloads import glance, read_call
 from tests.harnesses.base import from_now
 from tests.harnesses.rq import RqHarness, lease
 from tests.support.command import jobctl
@@ -380,24 +377,38 @@ def test_a_worker_of_an_older_release_is_refused_in_one_sentence(rq):
         assert re.search(r"RQ 1\.16 and later, .* 1\.15\.1\.$", refused.text)
 
 
-@pytest.mark.parametrize("meta", [None, {}, {"payload_version": 3}, {"payload_version": "x"}])
-def test_a_glance_at_a_job_tells_what_reading_it_does(meta):
-    stored_meta = meta if meta is None else pickle.dumps(meta)
-    calls = [
-        ("app.send", None, args, kwargs)
-        for args in ((), ({"_v": 4},), (Decimal(1),))
-        for kwargs in ({}, {"_v": 2}, {"_v": "x"}, {"to_v": 5}, {"a": {"_v": 6}})
-    ]
-    for call in (*calls, ("sénd", None, (), {}), ("send", Decimal(1), (), {}), ("a", None)):
-        whole = pickle.dumps(call, 5)
-        for raw in (whole, whole[:-3]):
-            data = zlib.compress(raw)
-            assert glance(data, stored_meta) == read_call(data, stored_meta)[:2], call
-
-
 def test_a_queued_id_whose_job_is_gone_can_be_shown(rq):
     rq.client.rpush("rq:queue:default", "gone")
 
     shown = jobctl("show", "gone", "--json").json["job"]
 
     assert (shown["state"], shown["wire_name"]) == ("ready", None)
+
+
+def test_an_id_without_a_job_is_found_beside_a_job_that_no_index_lists(rq):
+    rq.add(State.READY, "a", [{}])
+    rq.add(State.SCHEDULED, "a", [{}])
+    rq.client.delete("rq:queue:default", "rq:scheduled:default")
+    rq.client.rpush("rq:queue:default", "was-queued")
+    rq.client.zadd("rq:scheduled:default", {"was-scheduled": 1})
+    nameless = {job_id for job_id, job in listed().items() if not job["wire_name"]}
+    assert nameless == {"was-queued", "was-scheduled"}
+
+
+def test_a_drain_sees_a_job_that_replaced_another_after_the_walk(rq):
+    rq.client.mset({f"cache:{n}": "" for n in range(30_000)})
+    Worker([rq.queue()], name="busy", connection=rq.connection).register_birth()
+    first = rq.queue().enqueue("a")
+    with opened(rq.url, system="rq") as store:
+        assert [job.id for job in store.jobs(Selection())] == [first.id]
+        rq.add(State.SCHEDULED, "a", [{}])
+        first.delete()
+        counts, _ = store.traces(frozenset({"a"}))
+    assert [(each.state, each.count) for each in counts] == [(State.SCHEDULED, 1)]
+
+
+def test_a_job_weighs_what_it_takes_once_unzipped(rq):
+    rq.queue().enqueue("a", text="x" * 1_000_000, description="-")
+    with opened(rq.url, system="rq") as store:
+        [job] = store.jobs(Selection())
+    assert 1_000_000 < job.size < 1_001_000

@@ -5,7 +5,7 @@ and keys that have nothing more are left out.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jobctl.backends.redis.keyspace import Recent
@@ -57,6 +57,16 @@ def lists(
 def members(server: RedisServer, key: bytes) -> list[bytes]:
     """All of one small set, such as that of the queues."""
     return [member for pages in sets(server, [key]) for member in pages.get(key, ())]
+
+
+def absent(server: RedisServer, keys: Sequence[bytes]) -> set[bytes]:
+    """Those of about a round of keys that do not exist."""
+    # Mostly all are there or none is, which one command can tell unless they are on several nodes.
+    if keys and not server.nodes.is_cluster:
+        number = server.call("EXISTS", *keys)
+        if number in (0, len(keys)):
+            return set() if number else set(keys)
+    return {key for key, found in zip(keys, server.each("EXISTS", keys), strict=True) if not found}
 
 
 def orphans(

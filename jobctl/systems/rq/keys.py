@@ -3,9 +3,13 @@
 import re
 from datetime import UTC, datetime
 from os import fsencode
+from typing import NamedTuple
+
+from jobctl.model import Job
 
 PARKED_STATUSES = (b"failed", b"stopped")
 PARKING_FIELD = "jobctl_parking"  # the guard's record, in the job's own hash
+CALLBACK_MARK = "#"  # in the id of a callback, after that of its job
 _RUN_ID = re.compile(rb":[0-9a-f]{32}$")
 
 
@@ -16,18 +20,35 @@ class Keys:
         self.job = self.prefix + b"job:"
         self.results = self.prefix + b"results:"
         self.queue = self.prefix + b"queue:"
+        self.failed = self.prefix + b"failed:"
 
     def of(self, *parts: bytes) -> bytes:
         return self.prefix + b":".join(parts)
 
+    def relatives(self, job_id: bytes) -> tuple[bytes, bytes]:
+        """The sets of a job's dependents and of its dependencies."""
+        return self.job + job_id + b":dependents", self.job + b":" + job_id + b":dependencies"
+
     def owned_by(self, job_id: bytes) -> dict[str, bytes]:
-        """The keys that go when RQ deletes a job."""
-        return {
-            "job": self.job + job_id,
-            "results": self.results + job_id,
-            "dependents": self.job + job_id + b":dependents",
-            "dependencies": self.job + b":" + job_id + b":dependencies",
-        }
+        """The keys that go when RQ deletes a job, by their names in an archive."""
+        owned = (self.job + job_id, self.results + job_id, *self.relatives(job_id))
+        return dict(zip(("job", "results", "dependents", "dependencies"), owned, strict=True))
+
+
+class Standing(NamedTuple):
+    """Where a job is, and what else a write needs to know of it: `Job.native`."""
+
+    queue: bytes
+    status: bytes | None  # None where there is no hash
+    score: bytes | None = None  # in the registry of that status, if it is listed there
+    ttl: bytes | None = None
+    group: bytes | None = None
+    limit: tuple[bytes, bytes] | None = None  # a rate limit's key, and its number of slots
+
+
+def host_id(job: Job) -> bytes:
+    """The id of the hash that holds this job or callback."""
+    return (job.id.rpartition(CALLBACK_MARK)[0] if job.host_state else job.id).encode()
 
 
 def leased_id(member: bytes) -> bytes:

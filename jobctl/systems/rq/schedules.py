@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jobctl.backends.redis import text
-from jobctl.backends.redis.legacy import RedisServer
+from jobctl.backends.redis import RedisServer, text, walks
 from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
 from jobctl.formats.text import valid_unicode
 from jobctl.model import Body, Call, Schedule, Unreadable, Verdict
@@ -18,18 +17,25 @@ def read_schedules(server: RedisServer, keys: Keys) -> list[Schedule]:
     return [*_of_rq_cron(server, keys), *_of_rq_scheduler(server, keys)]
 
 
+def _scores(server: RedisServer, key: bytes) -> dict[bytes, bytes]:
+    rounds = walks.sorted_sets(server, [key])
+    return {member: score for pages in rounds for member, score in pages[key].items()}
+
+
 def _of_rq_scheduler(server: RedisServer, keys: Keys) -> Iterator[Schedule]:
     """It enqueues one job again and again, which between its runs looks finished."""
-    for page in server.items("ZSCAN", keys.of(b"scheduler", b"scheduled_jobs")):
-        metas = server.each("HGET", [keys.job + job_id for job_id in page], "meta")
-        for (job_id, due), meta in zip(page.items(), metas, strict=True):
-            options = deserialize(meta)[0] if meta else None
-            if isinstance(options, dict) and (spec := _spec(options, "cron_string")):
-                data, origin = server.call("HMGET", keys.job + job_id, "data", "origin")
-                name, version, body = read_call(data, meta)
-                if name:
-                    queue, next_at = text(origin or b"default"), from_seconds(due)
-                    yield Schedule(text(job_id), name, version, queue, spec, next_at, body)
+    for pages in walks.sorted_sets(server, [keys.of(b"scheduler", b"scheduled_jobs")]):
+        due = {keys.job + each: at for page in pages.values() for each, at in page.items()}
+        for job_keys, rows in server.stream("HMGET", due, "data", "meta", "origin"):
+            for key, row in zip(job_keys, rows, strict=True):
+                data, meta, origin = row or (None, None, None)
+                options = deserialize(meta)[0] if meta else None
+                if isinstance(options, dict) and (spec := _spec(options, "cron_string")):
+                    name, version, body, _ = read_call(data, meta)
+                    job_id, queue = text(key.removeprefix(keys.job)), text(origin or b"default")
+                    next_at = from_seconds(due[key])
+                    if name:
+                        yield Schedule(job_id, name, version, queue, spec, next_at, body)
 
 
 def _spec(options: dict[str, Any], cron_field: str) -> str | None:
@@ -40,19 +46,18 @@ def _spec(options: dict[str, Any], cron_field: str) -> str | None:
 def _of_rq_cron(server: RedisServer, keys: Keys) -> list[Schedule]:
     """Its definitions live in code, and a running scheduler publishes a copy."""
     published: list[Schedule] = []
-    for page in server.items("ZSCAN", keys.of(b"cron_schedulers")):
-        hashes = [keys.of(b"cron_scheduler", name) for name in page]
-        for stored in server.each("HGET", hashes, "cron_jobs"):
-            definitions = load_json(stored or b"[]")
-            for definition in definitions if isinstance(definitions, list) else ():
-                if isinstance(definition, dict) and definition.get("func_name"):
-                    published.append(_published(definition))
+    schedulers = _scores(server, keys.of(b"cron_schedulers"))
+    hashes = [keys.of(b"cron_scheduler", name) for name in schedulers]
+    for stored in server.each("HGET", hashes, "cron_jobs"):
+        definitions = load_json(stored or b"[]")
+        for definition in definitions if isinstance(definitions, list) else ():
+            if isinstance(definition, dict) and definition.get("func_name"):
+                published.append(_published(definition))
     # Several schedulers may run the same configuration.
     schedules = list({(s.id, s.queue, s.spec, repr(s.body)): s for s in published}.values())
     known = {each.id for each in schedules}
-    for page in server.items("ZSCAN", keys.of(b"cron_jobs")):
-        schedules += [_inferred(server, keys, name) for name in page if text(name) not in known]
-    return schedules
+    fired = [name for name in _scores(server, keys.of(b"cron_jobs")) if text(name) not in known]
+    return [*schedules, *_inferred(server, keys, fired)]
 
 
 def _nested(definition: dict[str, Any], field: str, default: Any) -> Any:
@@ -76,12 +81,12 @@ def _published(definition: dict[str, Any]) -> Schedule:
     )
 
 
-def _inferred(server: RedisServer, keys: Keys, name: bytes) -> Schedule:
-    """A definition that has fired, and that no running scheduler lists.
+def _inferred(server: RedisServer, keys: Keys, names: list[bytes]) -> Iterator[Schedule]:
+    """Definitions that have fired, and that no running scheduler lists.
 
-    Its name is the function's path unless it was given another, which its last job tells.
+    A name is the function's path unless it was given another, which its last job tells.
     """
-    wire_name = None
-    for job_id in server.call("ZRANGE", keys.of(b"cron_job", name, b"jobs"), -1, -1) or ():
-        wire_name = read_call(server.call("HGET", keys.job + job_id, "data"), None)[0]
-    return Schedule(text(name), wire_name or text(name), None, inferred=True)
+    lasts = server.each("ZRANGE", [keys.of(b"cron_job", name, b"jobs") for name in names], -1, -1)
+    batches = server.stream("HGET", [keys.job + (ids[0] if ids else b"") for ids in lasts], "data")
+    for name, data in zip(names, (each for _, some in batches for each in some), strict=True):
+        yield Schedule(text(name), read_call(data, None)[0] or text(name), None, inferred=True)

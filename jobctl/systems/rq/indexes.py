@@ -1,0 +1,118 @@
+"""RQ's lists and registries, read for all queues at once. They hold ids, and no more."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
+from itertools import chain
+
+from jobctl.backends.redis import Command, RedisServer, text, walks
+from jobctl.batches import BATCH, batched
+from jobctl.model import Job, Skip, State, Unreadable, Verdict
+from jobctl.spill import IdTally
+from jobctl.systems.rq.keys import Keys, Standing, leased_id
+
+_GONE = Unreadable(Verdict.UNCHECKED, "the job has expired or was deleted, and only its id is left")
+_REGISTRIES = {
+    b"wip": State.RUNNING,
+    b"scheduled": State.SCHEDULED,
+    b"deferred": State.BLOCKED,
+    b"ready": State.BLOCKED,
+    b"failed": State.FAILED,
+}
+
+
+class Indexes:
+    def __init__(self, server: RedisServer, keys: Keys) -> None:
+        self._server, self._keys = server, keys
+
+    @cached_property
+    def queues(self) -> list[bytes]:
+        # Other systems have a set of this name too, but only RQ's members are whole keys.
+        start, members = self._keys.queue, walks.members(self._server, self._keys.queues)
+        return sorted(key.removeprefix(start) for key in members if key.startswith(start))
+
+    @cached_property
+    def claimed(self) -> set[bytes]:
+        """The few jobs that a worker has popped and not yet started."""
+        lists = [self._keys.of(b"queue", queue, b"intermediate") for queue in self.queues]
+        return {each for ids in self._server.each("LRANGE", lists, 0, BATCH) for each in ids or ()}
+
+    @cached_property
+    def leases(self) -> dict[bytes, float]:
+        """When each running job's lease ends. There are about as many as there are workers."""
+        rounds = walks.sorted_sets(self._server, [self._keys.of(b"wip", q) for q in self.queues])
+        runs = (run for pages in rounds for page in pages.values() for run in page.items())
+        ends = sorted((float(end), leased_id(member)) for member, end in runs)
+        return {job_id: end for end, job_id in ends}
+
+    def served(self, queues: Collection[bytes]) -> set[bytes]:
+        """Those that a worker reads. A worker's key expires when it goes silent."""
+        queue_of = {self._keys.of(b"workers", queue): queue for queue in queues}
+        rounds = walks.sets(self._server, queue_of)
+        readers = {(key, each) for pages in rounds for key, page in pages.items() for each in page}
+        silent = walks.absent(self._server, list({worker for _, worker in readers}))
+        return {queue_of[key] for key, worker in readers if worker not in silent}
+
+    def in_flight(self) -> Iterator[bytes]:
+        """Ids, in the order in which a job moves. One that moves meanwhile may come twice."""
+        server, keys = self._server, self._keys
+        waiting = [keys.of(kind, q) for kind in (b"deferred", b"scheduled") for q in self.queues]
+        for pages in walks.sorted_sets(server, waiting):
+            yield from chain.from_iterable(pages.values())
+        for lists in walks.lists(server, [keys.queue + q for q in self.queues], popped_left=True):
+            yield from chain.from_iterable(lists.values())
+        yield from self.claimed
+        yield from self.leases
+
+    def orphans(
+        self, queues: list[bytes], states: Collection[State], accounted: Mapping[bytes, int]
+    ) -> Iterator[Job]:
+        """Entries whose job is gone. `accounted` says how many of a registry's have a job."""
+        keys, seen = self._keys, IdTally()
+        places = {
+            keys.of(registry, queue): (registry, queue)
+            for registry, state in _REGISTRIES.items()
+            for queue in (queues if state in states else ())
+        }
+
+        def id_in(key: bytes, member: bytes) -> bytes:
+            return leased_id(member) if places[key][0] == b"wip" else member
+
+        registered = (
+            _orphan(id_in(key, member), *places[key], score)
+            for key, member, score in walks.orphans(
+                self._server,
+                {key: accounted.get(key, 0) for key in places},
+                lambda key, member: ("EXISTS", keys.job + id_in(key, member)),
+            )
+        )
+        queued = self._queued_orphans(queues if State.READY in states else [])
+        for jobs in batched(chain(queued, registered), BATCH):
+            by_id = {job.id: job for job in jobs}
+            yield from (by_id[each] for each in seen.fresh(list(by_id)))
+
+    def _queued_orphans(self, queues: list[bytes]) -> Iterator[Job]:
+        server, queue_of = self._server, {self._keys.queue + queue: queue for queue in queues}
+        start = self._keys.job
+        depth: Counter[bytes] = Counter()
+        for pages in walks.lists(server, queue_of, popped_left=True):
+            job_keys = [start + each for page in pages.values() for each in page]
+            gone = {key.removeprefix(start) for key in walks.absent(server, job_keys)}
+            # A worker may have popped, run and deleted a job since the page was read. An id that
+            # is still in the list is at most a little further from the tail.
+            again: dict[bytes, Command] = {
+                key: ("LRANGE", key, -depth[key] - len(page) - 2 * BATCH, -depth[key] - 1)
+                for key, page in pages.items()
+                if not gone.isdisjoint(page)
+            }
+            for key, left in zip(again, server.pipeline(list(again.values())), strict=True):
+                for job_id in sorted(gone.intersection(left or ())):
+                    yield _orphan(job_id, b"queued", queue_of[key], None)
+            depth.update({key: len(page) for key, page in pages.items()})
+
+
+def _orphan(job_id: bytes, index: bytes, queue: bytes, score: bytes | None) -> Job:
+    state = _REGISTRIES.get(index, State.READY)
+    job = Job(text(job_id), None, None, text(queue), state, text(index), _GONE)
+    job.error, job.obstacle, job.native = _GONE.detail, Skip.MISSING, Standing(queue, None, score)
+    return job
