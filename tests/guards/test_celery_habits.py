@@ -33,6 +33,21 @@ def _(old):
     return {**old, "cents": old["cents"] * 100}
 
 
+@registry.payload("tip", version=2)
+class Tip(pydantic.BaseModel):
+    cents: int
+
+
+@registry.upcaster("tip", 1)
+def _(old):
+    return {"cents": old["euros"] * 100}
+
+
+@task(name="tip")
+def tip(cents):
+    record("renamed", cents=cents)
+
+
 @celery.shared_task(name="pay", bind=True)
 def pay(self, key, cents, done=()):
     record(key, cents=cents, done=done, args=self.request.args, headers=self.request.headers)
@@ -81,20 +96,74 @@ pay.delay("reraises", 300)
 def test_beat_sends_each_entry_in_the_version_that_jobctl_shows(site):
     site.python(
         "import redbeat; note.delay(key='first')\n"
-        "redbeat.RedBeatSchedulerEntry('stored', 'pay', 1, args=['stored', 3], app=app).save()"
+        "redbeat.RedBeatSchedulerEntry('stored', 'pay', 1, args=['stored', 3], app=app).save()\n"
+        "redbeat.RedBeatSchedulerEntry('renamed', 'tip', 1, kwargs={'euros': 3}, app=app).save()"
     )
     schedules = site.ask_with_app("status").json["schedules"]
-    assert {each["id"]: each["version"] for each in schedules} == {"in-code": 2, "stored": 1}
+    versions = {each["id"]: each["version"] for each in schedules}
+    assert versions == {"in-code": 2, "stored": 1, "renamed": 1}
+    assert site.ask_with_app("decode").code == 0
     site.start("--without-mingle", "-P", "solo")
     beat = [sys.executable, "-B", "-m", "celery", "-q", "-A", "app", "beat", "--max-interval=1"]
     site.workers.append(subprocess.Popen(beat, start_new_session=True))
 
-    site.await_runs("in-code", "stored")
+    site.await_runs(*versions)
 
-    assert {run["cents"] for run in site.runs("in-code") + site.runs("stored")} == {300}
+    assert {run["cents"] for key in versions for run in site.runs(key)} == {300}
     assert {(each["id"], each["version"]) for each in site.ask("status").json["schedules"]} >= {
         ("in-code", 2)
     }
+
+
+HOOKED = """
+import jobctl.guards.celery
+
+jobctl.guards.celery.install(app)
+
+
+class Logging(celery.Task):
+    def before_start(self, task_id, args, kwargs):
+        record("starting")
+
+
+@task(name="logged", base=Logging, autoretry_for=(Exception,))
+def logged(cents): ...
+
+
+@task(name="traced")
+def traced(key):
+    record(key)
+
+
+@task(name="open")
+def takes_all(**kwargs):
+    record("open", kwargs=kwargs)
+
+
+@celery.signals.task_prerun.connect(sender=app.tasks["traced"])
+def take_trace(kwargs, **_):
+    del kwargs["trace"]
+"""
+
+
+def test_with_no_registry_a_call_is_left_alone_until_it_fails_to_bind(site):
+    site.write(HOOKED)
+    site.python(
+        """
+app.send_task("logged", kwargs={"euros": 1}, task_id="renamed")
+app.send_task("traced", kwargs={"key": "traced", "trace": 1})
+app.send_task("open", kwargs={"_v": 2})
+"""
+    )
+    [finding] = site.ask_with_app("decode", "logged").json["findings"]
+    assert (finding["verdict"], "before_start" in finding["detail"]) == ("unchecked", True)
+    site.start("--without-mingle", "-P", "solo")
+
+    site.await_runs("traced", "open")
+
+    [job] = wait_for(lambda: site.jobs("--state", "quarantined,dead")).values()
+    assert (job["id"], job["state"], job["reason"]) == ("renamed", "quarantined", "undecodable")
+    assert (len(site.runs("starting")), site.runs("open")[0]["kwargs"]) == (1, {"_v": 2})
 
 
 def test_an_applications_own_tests_need_no_redis():
