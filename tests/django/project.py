@@ -29,6 +29,15 @@ CELERY_APP = """
     app.config_from_object("django.conf:settings", namespace="CELERY")
     app.autodiscover_tasks()
 """
+GUARDED_CELERY_APP = f"""{CELERY_APP}
+    from jobctl.guards.celery import install
+    from config.contracts import registry
+
+    install(app, registry)
+"""
+CELERY = ("-m", "celery", "-A", "config")
+CELERY_WORKER = (*CELERY, "worker", "--concurrency=2", "--without-mingle", "--loglevel=info")
+CELERY_BEAT = (*CELERY, "beat", "--loglevel=info")
 MODELS = """
     from django.db import models
 

@@ -9,8 +9,8 @@ from contextlib import closing
 import pytest
 import redis
 
-from tests.django.project import CELERY_APP, Project, findings, needs
-from tests.support.servers import free_port
+from tests.django.project import CELERY_APP, CELERY_WORKER, Project, findings, needs
+from tests.support.servers import free_port, wait_for
 
 pytestmark = needs("django_celery_beat", "django_celery_results")
 
@@ -146,6 +146,19 @@ def test_rows_that_cannot_be_read_never_pass_for_none(project):
     assert "django-celery-beat's schedules cannot be read" in result.text
     status = project.jobctl("status", "--json").json
     assert status["counts"] and "cannot be read" in status["cannot_see"][0]
+
+
+def test_tasks_that_a_bare_worker_dropped_show_in_the_results(project, redis_url):
+    project.set(CELERY_RESULT_BACKEND="django-db")
+    for _ in range(3):
+        send(redis_url, "shop.gone")
+    send(redis_url, "shop.tasks.remind")
+    with project.serving(*CELERY_WORKER) as log:
+        wait_for(lambda: log().count("succeeded in") == 2, what="the known tasks to run")
+
+    result = project.jobctl("check", "shop.gone", "--json")
+
+    assert (result.code, result.json["metrics"]["dropped"]) == (2, 3)
 
 
 def test_the_plain_command_sets_django_up(project, redis_url):
