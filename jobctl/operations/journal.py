@@ -28,6 +28,9 @@ DONE = {"requeue": "requeued", "discard": "discarded", "restore": "restored"}
 _DISORDER = timedelta(days=1)
 _BLOCK = 1 << 16
 _AT = re.compile(rb'\{"format":1,"at":"([^"]+)"')
+_KNOWN_INTENT = re.compile(
+    rb'.{0,100}"event":"intent".{0,100}"action":"(?:%b)"' % "|".join(DONE).encode()
+)
 _redacted = lru_cache(maxsize=256)(redact)
 
 
@@ -67,7 +70,7 @@ class Journal:
     def requeues_since(self, since: datetime) -> IdTally:
         """How often each job of this store has been requeued."""
         tally = IdTally()
-        for _, line in self.file.backwards(since, b'"event":"intent"'):
+        for _, line in self.file.backwards(since, intents=False):
             is_requeue = (line["event"], line["action"]) == ("outcome", "requeue")
             if is_requeue and self.is_about(line["store"]):
                 tally.add(line["changed"])
@@ -113,15 +116,15 @@ class JournalFile:
             yield from filter(None, map(self._parse, wanted))
 
     def backwards(
-        self, since: datetime | None, unwanted: bytes | None = None
+        self, since: datetime | None, *, intents: bool = True
     ) -> Iterator[tuple[int, Line]]:
-        """Each line with its offset, newest first. Those that hold `unwanted` are not parsed."""
+        """Each line with its offset, newest first. Intents are long, and can be passed over."""
         with self._opened() as file:
             for start, text in _lines_backwards(file):
                 if _is_before(text, since):
                     if since and _is_before(text, since - _DISORDER):
                         return
-                elif not (unwanted and unwanted in text[:100]) and (line := self._parse(text)):
+                elif (intents or not _KNOWN_INTENT.match(text)) and (line := self._parse(text)):
                     yield start, line
 
     @contextmanager
