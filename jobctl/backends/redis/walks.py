@@ -4,7 +4,7 @@ Each function yields rounds: by key, its next page. A round is bounded in entrie
 and keys that have nothing more are left out.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +14,7 @@ from jobctl.backends.redis.server import RedisServer, pairs
 from jobctl.batches import BATCH, BATCH_BYTES, fitting
 
 _MOST_KEYS = _MOST_ENTRIES = 10 * BATCH  # in a round
-_LONGEST_STEP = 2 * BATCH
+_FIRST_STEP, _LONGEST_STEP = 4, 2 * BATCH
 
 
 def hashes(server: RedisServer, keys: Iterable[bytes]) -> Iterator[dict[bytes, dict[bytes, bytes]]]:
@@ -121,30 +121,35 @@ def _rounds(
 ) -> Iterator[dict[bytes, list[bytes]]]:
     """`ask` takes a key, a cursor and a step. `read` gives a page and the next cursor, or 0."""
 
-    def send(width: int) -> tuple[list[tuple[bytes, int]], int, Any]:
+    def send(width: int) -> tuple[list[tuple[bytes, int]], list[int], Any]:
         some = [unread.popleft() for _ in range(min(width, len(unread)))]
-        step = max(1, min(_LONGEST_STEP, entries // max(1, len(some))))
-        return some, step, server.ask_pipeline([ask(*each, step) for each in some], BATCH_BYTES)
+        share = max(1, min(_LONGEST_STEP, entries // max(1, len(some))))
+        # A reply is weighed only once it is here, so a step at most doubles what a key has given.
+        # Since a scan is in no order, a page then holds few large values, however rare they are.
+        steps = [min(share, max(trusted, taken[key])) for key, _ in some]
+        commands = [ask(*each, step) for each, step in zip(some, steps, strict=True)]
+        return some, steps, server.ask_pipeline(commands, BATCH_BYTES)
 
     unread = deque((key, 0) for key in keys)
-    answered = taken = weight = 0
-    asked, step, collect = send(_MOST_KEYS)
+    taken: Counter[bytes] = Counter()
+    trusted, answered, weight = max(entries, _FIRST_STEP), 0, 0
+    asked, steps, collect = send(_MOST_KEYS)
     while asked:
         replies, more_weight = collect()
         unread.extendleft(reversed(asked[len(replies) :]))
         pages, going_on = {}, []
-        for (key, cursor), reply in zip(asked, replies, strict=False):
+        for (key, cursor), step, reply in zip(asked, steps, replies, strict=False):
             page, cursor = read(reply, cursor, step) if reply else ([], 0)
             if page:
                 pages[key] = page
+                taken[key] += min(step, len(page))
             if cursor:
                 going_on.append((key, cursor))
         unread.extendleft(reversed(going_on))
         # By all that was read so far, since a page of small values says little of the next.
         answered, weight = answered + len(replies), weight + more_weight
-        taken += sum(map(len, pages.values()))
-        entries = fitting(taken, weight, _MOST_ENTRIES)
+        entries = fitting(taken.total(), weight, _MOST_ENTRIES)
         # The server works on the next round while the caller works on this one.
-        asked, step, collect = send(fitting(answered, weight, _MOST_KEYS))
+        asked, steps, collect = send(fitting(answered, weight, _MOST_KEYS))
         if pages:
             yield pages
