@@ -1,4 +1,4 @@
-"""Every test here runs on every harness. `@needs` narrows that to those with a feature or state."""
+"""Every test here runs on every harness. `@needs` narrows that by feature, state or engine."""
 
 import os
 from pathlib import Path
@@ -31,10 +31,15 @@ class Resize(pydantic.BaseModel):
 """
 
 
+def _abilities(harness):
+    server = () if harness.engine == "sqlite" else ("server",)
+    return {*harness.features, *harness.states, harness.engine, *server}
+
+
 def pytest_generate_tests(metafunc):
     if "queue" in metafunc.fixturenames:
         needs = {each for mark in metafunc.definition.iter_markers("needs") for each in mark.args}
-        able = [each for each in all_harnesses() if needs <= {*each.features, *each.states}]
+        able = [each for each in all_harnesses() if needs <= _abilities(each)]
         metafunc.parametrize("queue", able, ids=[each.label for each in able], indirect=True)
 
 

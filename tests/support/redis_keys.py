@@ -23,3 +23,10 @@ def snapshot(client):
         pipe.pexpiretime(key)
     replies = pipe.execute()
     return dict(zip(kinds, zip(replies[::2], replies[1::2], strict=True), strict=True))
+
+
+def add_other_keys(client, count):
+    """An application's cache, beside the queue."""
+    fill = "for n = tonumber(ARGV[1]), tonumber(ARGV[2]) do redis.call('SET', 'cache:' .. n, n) end"
+    for start in range(0, count, 50_000):
+        client.eval(fill, 0, start + 1, min(count, start + 50_000))
