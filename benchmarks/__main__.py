@@ -6,26 +6,28 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks import extremes, released
 from benchmarks.report import Report
 from benchmarks.runs import HERE, Runner, WrongAnswer
-from benchmarks.stores import HARNESSES, durable_server
+from benchmarks.stores import HARNESSES, durable_server, quick_server
 from benchmarks.works import READS, Bench, start_up
 
-WORKS = ("start-up", *READS, "worker", "requeue", "memory", "tenfold", "guards")
+DEFAULT = ("start-up", "released", "slow-link", "large-jobs")
+WORKS = (*DEFAULT, *READS, "worker", "memory", "tenfold", "guards")
 
 
 def parse_options():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"of {', '.join(WORKS)}")
     parser.add_argument("--store", action="append", choices=HARNESSES, help="repeatable")
-    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of jobs")
-    parser.add_argument("--rounds", type=int, default=3, help="runs to take the best of")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies every size")
+    parser.add_argument("--rounds", type=int, default=2, help="runs to take the best of")
     options = parser.parse_args()
     if unknown := set(options.works) - set(WORKS):
         parser.error(f"no such work: {', '.join(unknown)}")
     if options.scale <= 0 or options.rounds < 1:
         parser.error("--scale and --rounds must be positive")
-    options.works = set(options.works or WORKS[:-2])
+    options.works = set(options.works or DEFAULT)
     return options
 
 
@@ -33,19 +35,25 @@ def measure(options, runner, report):
     works = options.works
     if "start-up" in works:
         start_up(runner, report, options.rounds)
-    for label in (options.store or HARNESSES) if works - {"start-up", "guards"} else ():
-        harness = HARNESSES[label]
-        with durable_server(harness.engine) as server:
-            bench = Bench(
-                runner, report, server, harness, scale=options.scale, rounds=options.rounds
-            )
-            bench.reads(works)
-            if "requeue" in works:
-                bench.requeue()
-            if "memory" in works:
-                bench.memory()
-            if "tenfold" in works:
-                bench.tenfold()
+    release = released.install(runner.folder / "released") if "released" in works else None
+    for harness in map(HARNESSES.get, options.store or HARNESSES):
+        if works & {"released", *READS, "worker", "memory", "tenfold"}:
+            with durable_server(harness.engine) as server:
+                bench = Bench(
+                    runner, report, server, harness, scale=options.scale, rounds=options.rounds
+                )
+                if release:
+                    bench.released(release)
+                bench.reads(works)
+                if "memory" in works:
+                    bench.memory()
+                if "tenfold" in works:
+                    bench.tenfold()
+        far = extremes.crowded_redis if harness.engine == "redis" else extremes.paced_requeue
+        for work, measure_it in (("slow-link", far), ("large-jobs", extremes.large_jobs)):
+            if work in works:
+                with quick_server(harness.engine) as server:
+                    measure_it(runner, report, server, harness, options.scale)
 
 
 def main():

@@ -2,15 +2,11 @@
 
 from collections import Counter
 
-import redis
-
-from benchmarks.runs import BIN, expect
-from benchmarks.stores import DRAINED_NAME, execute
+from benchmarks.runs import expect
+from benchmarks.stores import DRAINED_NAME
 from jobctl.model import PARKED, State
-from tests.support import headgate
 
 REGISTRY = ("--registry", "contracts:registry")
-_PARKED_IDS = "SELECT ulid FROM headgate_job WHERE state = 'undecodable' ORDER BY id"
 
 
 class Commands:
@@ -40,13 +36,13 @@ class Commands:
         return run._replace(output="")
 
     def requeue(self):
-        def move(url):
+        ready = {(*key[:2], State.READY): count for key, count in self.stock.counts.items()}
+        with self.stock.disposable() as url:
             words = ("requeue", "--state", self.stock.harness.stranded, "--yes", *REGISTRY)
             run = self.runner.jobctl(url, *words)
             expect(run.answer["requeued"], self.stock.size, "requeue")
-            return run
-
-        return self._moving(move)
+            self._counted(self._counter, url, ready)
+        return run
 
     def bare_status(self):
         script = "count_rq" if self.stock.system == "rq" else self._counter
@@ -61,36 +57,9 @@ class Commands:
         expect(run.answer, {"ok": self.stock.size}, script)
         return run
 
-    def bare_update(self):
-        return self._moving(lambda url: self.runner.script("update_sql", self.stock.system, url))
-
-    def native_retry(self):
-        def move(url):
-            if self.stock.system == "rq":
-                return self.runner.run(BIN / "rq", "requeue", "--all", "--queue=default", "-u", url)
-            if self.stock.system != "headgate":
-                return self.runner.script(f"retry_{self.stock.system}", url)
-            if self.stock.is_postgres:
-                namespace, ids = "", [job_id for (job_id,) in execute(url, _PARKED_IDS)]
-            else:
-                with redis.Redis.from_url(url) as client:
-                    parked = client.zrange("headgate:idx:default:undecodable", 0, -1)
-                namespace, ids = "headgate", map(bytes.decode, parked)
-            program = headgate.app("release")
-            return self.runner.run(program, "retry", url, namespace, lines="\n".join(ids))
-
-        return self._moving(move)
-
     @property
     def _counter(self):
         return "count_sql" if self.stock.is_postgres else "count_redis"
-
-    def _moving(self, move):
-        ready = {(*key[:2], State.READY): count for key, count in self.stock.counts.items()}
-        with self.stock.disposable() as url:
-            run = move(url)
-            self._counted(self._counter, url, ready)
-        return run
 
     def _counted(self, script, url, wanted, *more):
         run = self.runner.script(script, self.stock.system, url, *more)

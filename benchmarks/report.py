@@ -9,13 +9,27 @@ _GROWTH = "Work | Store | Jobs | Times | Growth | Peak MB | Result"
 _MEMORY = "Store | Jobs | `list` | `status` | `decode` | `requeue` | Result"
 _PAUSES = "Store | Jobs | What | Longest | Limit | Result"
 _WORKERS = "Store | Jobs | Alone, jobs/s | During `status` | During `decode`"
+_RELEASED = "Work | Store | Jobs | Now | Released | Ratio | Ratio of CPU time | Result"
+_SLOW_LINK = "Work | Store | Queues | Other keys | Round trips | Time | Slowest call | Result"
+_RATE = "Store | Jobs | Asked for, jobs/s | Reached | Result"
+_LARGE_READS = ("status", "list", "show", "decode", "drain-status", "check", "export")
+_LARGE_READS += ("requeue --dry-run",)
+_LARGE = f"Store | Jobs | {' | '.join(f'`{each}`' for each in _LARGE_READS)} | Result"
 _TITLES = {
-    _SPEED: "Speed",
+    _RELEASED: "Beside the release",
+    _SLOW_LINK: "A crowded Redis over a slow link",
+    _RATE: "A rate over a slow link",
+    _LARGE: "Large jobs: peak memory, MB",
+    _SPEED: "Beside a bare script",
     _GROWTH: "Ten times the jobs",
     _MEMORY: "Peak memory, MB",
     _PAUSES: "Holding the store up",
     _WORKERS: "A live worker",
 }
+MOST_SLOWDOWN = 1.3
+ROUND_TRIPS, SLOWEST_CALL = 400, 0.05
+LEAST_SHARE_OF_RATE = 0.9
+LARGE_MEGABYTES = 300
 MOST_GROWTH = 12
 # Memory is flat if it grows by less than this. Batches and caches are not yet full at 3,000 jobs.
 FLAT = 1.5
@@ -47,6 +61,32 @@ class Report:
         self._add(
             *(_SPEED, f"`{work}`", label, f"{size:,}" if size else "", _time(ours)),
             *(target.baseline, _time(theirs), *cells, _result(is_met), f"{ours.megabytes:.0f}"),
+        )
+
+    def released(self, work, label, size, ours, theirs):
+        ratio = ours.seconds / theirs.seconds
+        self._add(
+            *(_RELEASED, f"`{work}`", label, f"{size:,}", _time(ours), _time(theirs)),
+            *(f"{ratio:.2f}", f"{ours.cpu_seconds / theirs.cpu_seconds:.2f}"),
+            _result(ratio <= MOST_SLOWDOWN),
+        )
+
+    def slow_link(self, work, label, sizes, round_trips, run, slowest):
+        self._add(
+            *(_SLOW_LINK, f"`{work}`", label, *(f"{each:,}" for each in (*sizes, round_trips))),
+            *(_time(run), f"{slowest * 1000:.0f} ms"),
+            _result(round_trips < ROUND_TRIPS and slowest <= SLOWEST_CALL),
+        )
+
+    def rate(self, label, size, asked, reached):
+        is_met = reached >= LEAST_SHARE_OF_RATE * asked
+        self._add(_RATE, label, f"{size:,}", str(asked), f"{reached:.0f}", _result(is_met))
+
+    def large_jobs(self, label, count, size, runs):
+        peaks = [runs[each].megabytes for each in _LARGE_READS]
+        self._add(
+            *(_LARGE, label, f"{count} of {size / 1e6:g} MB", *(f"{each:.0f}" for each in peaks)),
+            _result(max(peaks) < LARGE_MEGABYTES),
         )
 
     def growth(self, work, label, size, small, large):

@@ -33,8 +33,8 @@ class Run(NamedTuple):
 
 
 class Runner:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, program=BIN / "jobctl"):
+        self.folder, self.program = folder, program
         self.journal = folder / "journal.jsonl"
         ignored = ("JOBCTL_", "PG", "PYTHON")
         self.env = {
@@ -45,11 +45,12 @@ class Runner:
             "PYTHONPYCACHEPREFIX": str(folder / "bytecode"),
         }
 
-    def run(self, *command, code=0, lines=None, **env):
+    def run(self, *command, code=0, **env):
+        """`code` is the exit code that is expected, or several."""
         report = self.folder / "report"
         done = subprocess.run(
             [sys.executable, "-I", "-S", HERE / "stopwatch.py", report, *command],
-            input=lines or "",
+            input="",
             env=self.env | env,
             cwd=self.folder,
             capture_output=True,
@@ -57,14 +58,14 @@ class Runner:
         )
         done.check_returncode()
         seconds, cpu_seconds, kibibytes, found = map(float, report.read_text().split())
-        if found != code:
+        if found not in (code if isinstance(code, tuple) else [code]):
             said = (done.stdout + done.stderr)[-2000:]
             raise WrongAnswer(f"{' '.join(map(str, command))} exited {found:.0f}:\n{said}")
         return Run(seconds, cpu_seconds, kibibytes * 1024 / 1e6, done.stdout)
 
     def jobctl(self, url, *words, code=0):
         self.journal.unlink(missing_ok=True)
-        return self.run(BIN / "jobctl", *words, "--url", url, "--json", code=code)
+        return self.run(self.program, *words, "--url", url, "--json", code=code)
 
     def script(self, name, *words):
         return self.run(sys.executable, SCRIPTS / f"{name}.py", *words)

@@ -18,7 +18,7 @@ HARNESSES = {
     if harness.engine != "sqlite" and not harness.label.endswith("-guarded")
 }
 
-_PAYLOAD = {
+PAYLOAD = {
     "account": "7f3c2a9e-51d4-4b8a-9c6e-2d1f0a8b7c35",
     "email": "firstname.lastname@example.com",
     "subject": "Your order has shipped",
@@ -26,7 +26,7 @@ _PAYLOAD = {
     "urgent": False,
     "tags": ["orders", "shipping"],
 }
-_OLD_EMAIL = {"address" if key == "email" else key: value for key, value in _PAYLOAD.items()}
+_OLD_EMAIL = {"address" if key == "email" else key: value for key, value in PAYLOAD.items()}
 
 DRAINED_NAME = "app.sync_account"
 
@@ -68,11 +68,16 @@ def durable_server(engine):
     return Redis("--save", "3600 1 300 100 60 10000", "--lazyfree-lazy-user-flush", "yes")
 
 
+def quick_server(engine):
+    """For figures that writing to a disk has no part in."""
+    return Postgres() if engine == "postgres" else Redis()
+
+
 class Stock:
     """`size` jobs of a mix, in a database of their own. Use it as a context manager."""
 
-    def __init__(self, server, harness, mix, size):
-        self.server, self.harness, self.size = server, harness, size
+    def __init__(self, server, harness, mix, size, payload=PAYLOAD):
+        self.server, self.harness, self.size, self._payload = server, harness, size, payload
         self.system = harness.system
         self.is_postgres = harness.engine == "postgres"
         self.counts = Counter({kind[:3]: size * kind.percent // 100 for kind in mix(harness)})
@@ -82,7 +87,8 @@ class Stock:
         self.url = self.server.new_database()
         with closing(self.harness(self.url)) as queue:
             for (name, version, state), count in self.counts.items():
-                payload = _OLD_EMAIL if (name, version) == ("app.send_email", 1) else _PAYLOAD
+                is_old = (name, version) == ("app.send_email", 1)
+                payload = _OLD_EMAIL if is_old else self._payload
                 queue.seed(state, name, payload, count, version=version)
         if self.is_postgres:
             execute(self.url, "VACUUM ANALYZE", "CHECKPOINT")
@@ -114,6 +120,8 @@ def _take_snapshot(url):
     """Or the snapshot that seeding sets off would take a core from whichever run came first."""
     with redis.Redis.from_url(url, socket_timeout=None) as client:
         [rules] = client.config_get("save").values()
+        if not rules:
+            return
         client.config_set("save", "")
         while client.info("persistence")["rdb_bgsave_in_progress"]:
             time.sleep(0.1)
@@ -122,8 +130,6 @@ def _take_snapshot(url):
 
 
 def execute(url, *statements):
-    """The rows of the last statement."""
     with psycopg.connect(url, autocommit=True) as connection:
         for statement in statements:
-            cursor = connection.execute(statement)
-        return cursor.fetchall() if cursor.description else []
+            connection.execute(statement)

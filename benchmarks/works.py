@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import contextmanager
-from functools import partial
 
 from benchmarks import guests
 from benchmarks.commands import Commands
@@ -10,21 +9,13 @@ from benchmarks.report import Target
 from benchmarks.runs import BIN, expect, race, typical
 from benchmarks.stores import Stock, backlog, stranded
 
-# A command's first run also compiles its bytecode, so small stores get two rounds.
+# A command's first run also compiles its bytecode, so some works get two rounds at least.
 _WARM = 2
 READS = ("status", "drain-status", "decode")
 _REQUEUED = 100_000
+# Smaller stores beside the release, which keeps the default run short.
+_COMPARED_SHARE, _COMPARED_REQUEUED = 0.25, 20_000
 _IMPORTS = Target("importing typer and rich", 1.5)
-_RQ_REQUEUE = "`rq requeue --all`"
-_OWN_RETRY = "its retry, in a loop"
-# By system and number of jobs. Celery and Dramatiq have no retry of their own for a parked job.
-_NATIVE_RETRIES = {
-    ("rq", 100_000): Target(_RQ_REQUEUE, 10, faster=True),
-    ("rq", 20_000): Target(_RQ_REQUEUE, 5, faster=True),
-    ("procrastinate", 100_000): Target(_OWN_RETRY, 7, faster=True),
-    ("backwave", 20_000): Target(_OWN_RETRY, 5, faster=True),
-    ("headgate", 20_000): Target(_OWN_RETRY, 5, faster=True),
-}
 
 
 def start_up(runner, report, rounds):
@@ -104,22 +95,17 @@ class Bench:
             large = commands.requeue()
         self.report.growth("requeue", self.label, commands.stock.size, small, large)
 
-    def requeue(self):
-        # Headgate's trigger rewrites one counter for each row, so a single UPDATE is quadratic.
-        updated = 20_000 if self.harness.system == "headgate" else _REQUEUED
-        for size in (_REQUEUED, 20_000):
-            baselines = {}
-            if native := _NATIVE_RETRIES.get((self.harness.system, size)):
-                baselines[Commands.native_retry] = native
-            if self.is_postgres and size == updated:
-                baselines[Commands.bare_update] = Target("one `UPDATE`", 3)
-            if not baselines:
-                continue
-            with self._seeded(stranded, size) as commands:
-                theirs = [partial(way, commands) for way in baselines]
-                ours, *runs = race(self.rounds, commands.requeue, *theirs)
-            for run, target in zip(runs, baselines.values(), strict=True):
-                self.report.speed("requeue", self.label, commands.stock.size, ours, run, target)
+    def released(self, runner):
+        """`runner` runs the released jobctl."""
+        for mix, size, works in (
+            (backlog, self.backlog * _COMPARED_SHARE, ("status", "decode")),
+            (stranded, _COMPARED_REQUEUED, ("requeue",)),
+        ):
+            with self._seeded(mix, size) as ours:
+                both = (ours, Commands(runner, ours.stock))
+                for work in works:
+                    runs = race(max(_WARM, self.rounds), *(getattr(each, work) for each in both))
+                    self.report.released(work, self.label, ours.stock.size, *runs)
 
     def memory(self):
         """Each command on 3,000 and on 300,000 parked jobs."""

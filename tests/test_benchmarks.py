@@ -13,21 +13,22 @@ from tests.support.servers import ROOT
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("store", "more"), [("table-postgres", ["drain-status"]), ("rq", ["start-up", "tenfold"])]
+    ("store", "works", "tables"),
+    [
+        ("table-postgres", "drain-status decode slow-link", ["bare script", "A rate"]),
+        ("rq", "start-up tenfold slow-link large-jobs", ["200 → 2,000", "crowded", "Large jobs"]),
+    ],
 )
-def test_the_suite_runs_at_a_tiny_scale(store, more):
-    works = ["status", "decode", "requeue", *more]
+def test_the_suite_runs_at_a_tiny_scale(store, works, tables):
     flags = ["--store", store, "--scale", "0.001", "--rounds", "1"]
     done = subprocess.run(
-        [sys.executable, "-m", "benchmarks", *works, *flags],
+        [sys.executable, "-m", "benchmarks", *works.split(), *flags],
         cwd=ROOT,
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    measured = {row.split("`")[1] for row in done.stdout.splitlines() if row.startswith("| `")}
-    assert measured >= {"status", "decode", "requeue", "--help" if store == "rq" else more[0]}
-    assert ("200 → 2,000" in done.stdout) == ("tenfold" in more)
+    assert [each for each in tables if each in done.stdout] == tables
 
 
 @pytest.mark.slow

@@ -60,7 +60,13 @@ class Headgate(Harness):
             }
             for each in payloads
         ]
-        self.native("enqueue", jobs=jobs)
+        # The same goes for larger payloads.
+        large = {job["id"]: job["payload"] for job in jobs if len(job["payload"]) > 1 << 20}
+        self.native(
+            "enqueue", jobs=[j | {"payload": "{}"} if j["id"] in large else j for j in jobs]
+        )
+        for job_id, payload in large.items():
+            self.edit(job_id, payload=payload.encode())
         for job in jobs if kind != name else ():
             self.edit(job["id"], kind=name)
         return [job["id"] for job in jobs]

@@ -9,13 +9,11 @@ from contextlib import contextmanager
 from tests.support.servers import ROOT, skip_outside_ci
 
 
-def app(profile="debug"):
-    """The program's path. The benchmarks ask for the "release" build."""
-    path = ROOT / ".tools" / "headgate" / profile / "headgate-app"
-    flag = " --release" if profile == "release" else ""
+def app():
+    path = ROOT / ".tools" / "headgate" / "debug" / "headgate-app"
     if not path.exists():
         skip_outside_ci("the Headgate program is not built")
-    assert path.exists(), f"the Headgate program is not built: run scripts/build-headgate-app{flag}"
+    assert path.exists(), "the Headgate program is not built: run scripts/build-headgate-app"
     return str(path)
 
 
@@ -52,10 +50,10 @@ class Native:
         print(line, file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
 
-    def one_at_a_time(self, command, words, profile="debug"):
+    def one_at_a_time(self, command, words):
         """Headgate's "retry" of each id, or its "release" of each fingerprint."""
         lines = "".join(f"{word}\n" for word in words)
-        subprocess.run([app(profile), command, *self.place], input=lines, text=True, check=True)
+        subprocess.run([app(), command, *self.place], input=lines, text=True, check=True)
 
     @contextmanager
     def worker(self, *flags):
