@@ -206,3 +206,15 @@ def test_redis_releases_a_fingerprint_that_lists_a_lost_job(kv):
 
     assert (result.json["requeued"], result.json["skipped"]) == (1, {"missing-body": 1})
     assert [job_id for job_id, _ in kv.work()] == [kept]
+
+
+def test_redis_releases_a_fingerprint_once_the_index_of_its_queue_is_mended(kv):
+    crashed = kv.add_crashed(NAME, [{}, {}], queue="broken")
+    kv.client.set("headgate:avail:broken:", "no index")
+    before = kv.snapshot()
+
+    assert requeue().json["skipped"] == {"corrupt": 2}
+    assert kv.snapshot() == before
+    kv.client.delete("headgate:avail:broken:")
+    assert requeue().json["requeued"] == 2
+    assert sorted(job_id for job_id, _ in kv.work()) == sorted(crashed)

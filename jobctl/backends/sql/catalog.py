@@ -24,11 +24,7 @@ POSTGRES_OID = """(
 _POSTGRES_COLUMNS = f"""
     SELECT a.attname, base.typname, a.attnotnull, pg_get_expr(d.adbin, d.adrelid),
            a.attgenerated <> '',
-           ARRAY(SELECT enumlabel::text FROM pg_enum WHERE enumtypid = base.oid),
-           EXISTS (SELECT FROM pg_index i JOIN pg_class c ON c.oid = i.indrelid
-                   WHERE (i.indrelid, i.indnatts, i.indkey[0]) = (a.attrelid, 1, a.attnum)
-                     AND i.indisunique AND i.indisvalid AND i.indpred IS NULL
-                     AND (c.relkind = 'p' OR NOT c.relhassubclass))
+           ARRAY(SELECT enumlabel::text FROM pg_enum WHERE enumtypid = base.oid)
     FROM pg_attribute a
     JOIN pg_type t ON t.oid = a.atttypid
     JOIN pg_type base ON base.oid = coalesce(nullif(t.typbasetype, 0), t.oid)
@@ -36,7 +32,7 @@ _POSTGRES_COLUMNS = f"""
     WHERE a.attrelid = {POSTGRES_OID} AND a.attnum > 0 AND NOT a.attisdropped
     ORDER BY a.attnum"""
 _SQLITE_COLUMNS = """
-    SELECT name, lower(type), "notnull", dflt_value, hidden > 0, NULL, false
+    SELECT name, lower(type), "notnull", dflt_value, hidden > 0, NULL
     FROM pragma_table_xinfo(:name, :schema)"""
 
 _POSTGRES_REFERRERS = f"""
@@ -71,7 +67,6 @@ class Column:
     default: str | None
     generated: bool
     labels: tuple[str, ...]  # of an enum
-    is_unique: bool  # known only on Postgres
 
     def __str__(self) -> str:
         """In a statement that calls the jobs table `j`."""
@@ -103,16 +98,8 @@ class Table:
         query = _POSTGRES_COLUMNS if self._db.is_postgres else _SQLITE_COLUMNS
         rows = self._db.rows(query, schema=self.schema, name=self.name)
         return {
-            name: Column(
-                name,
-                kind,
-                bool(required),
-                default,
-                bool(generated),
-                tuple(enum or ()),
-                bool(unique),
-            )
-            for name, kind, required, default, generated, enum, unique in rows
+            name: Column(name, kind, bool(required), default, bool(generated), tuple(enum or ()))
+            for name, kind, required, default, generated, enum in rows
         }
 
     @cached_property

@@ -39,8 +39,7 @@ class Layout:
     # `enqueued_at` is a look-up in another table and grows with `key`, so that a count needs it
     # for two jobs of each group.
     enqueued_in_order: bool = False
-    # Joins that only whole jobs and tokens need. Counts and entries go without them.
-    # Without joins, `state` and `token` must come from the row alone.
+    # Joins that only details and tokens need. Counts go without them.
     joins: str = ""
     extras: tuple[str, ...] = ()  # more values for SqlStore.complete
     # Rows that are dumped, deleted and restored with a job: the table, and its column of job ids.
@@ -83,8 +82,6 @@ def stored_ids(db: Database, column: Column, ids: Iterable[str]) -> Ids:
     texts = list(ids)
     if db.is_postgres and column.is_integer:
         bound = 2 ** (8 * int(column.type[-1]) - 1)
-        if _are_all_short_numbers(texts, len(str(bound)) - 1):
-            return _array(texts)
         return _array(text for text in texts if _is_integer(text) and -bound <= int(text) < bound)
     if db.is_postgres and column.type == "uuid":
         return _array(filter(_is_uuid, texts))
@@ -94,13 +91,6 @@ def stored_ids(db: Database, column: Column, ids: Iterable[str]) -> Ids:
     numbers = [int(text) for text in texts if _is_integer(text) and abs(int(text)) < 2**63]
     blobs = [bytes.fromhex(text) for text in texts if re.fullmatch("([0-9a-f]{2}){8,}", text)]
     return [*storable(texts), *numbers, *blobs]
-
-
-def _are_all_short_numbers(texts: list[str], digits: int) -> bool:
-    """One match for a whole batch, which is the usual case."""
-    joined = ",".join([*texts, ""])
-    pattern = f"(?:[1-9][0-9]{{0,{digits - 1}}},)*"
-    return joined.count(",") == len(texts) and bool(re.fullmatch(pattern, joined))
 
 
 def _array(plain: Iterable[str]) -> str:

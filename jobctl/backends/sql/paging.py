@@ -1,9 +1,9 @@
 """Reading a table in key order, a short transaction for each page."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from operator import itemgetter
 from typing import Any
 
+from jobctl.backends.sql.catalog import Column
 from jobctl.backends.sql.database import Database, Row
 from jobctl.backends.sql.failures import BadValue
 from jobctl.backends.sql.layout import Layout
@@ -12,9 +12,7 @@ from jobctl.batches import fitting
 
 _FIRST_ROWS = 32
 _MOST_ROWS = 4000
-_LARGE = 16 << 10  # bytes of a payload as it is stored, which may be compressed
-
-_body = itemgetter(1)
+_LARGE = 16 << 10  # bytes of a payload
 
 
 def pages(
@@ -22,16 +20,17 @@ def pages(
 ) -> Iterator[list[Row]]:
     """Rows of the key, the payload and its stamp, and then `rest`, which ends in a WHERE clause.
 
-    A page leaves out large payloads, which follow it a few at a time. So no page is much heavier
-    than the one before it. With `parse`, the server looks for stamps where it can.
+    A page leaves out large payloads, which follow it, the largest first. So no batch is much
+    heavier for each row than the one by which it was sized. With `parse`, the server looks for
+    the stamps of small payloads, in a transaction of its own that may fail.
     """
-    key, payload = layout.key, layout.payload
-    stored = f"pg_column_size({payload})" if db.is_postgres else f"length(CAST({payload} AS blob))"
+    key, size = layout.key, _size_sql(db, layout.payload)
+    is_listed = db.among(str(key), "large")
 
-    def fetch(tail: str, values: Mapping[str, Any], *, left_out: str, parse: bool) -> list[Row]:
+    def fetch(tail: str, *, left_out: str, parse: bool, **values: Any) -> list[Row]:
         body, stamp = (
             f"CASE WHEN {left_out} THEN NULL ELSE {each} END"
-            for each in (body_sql(db, payload), stamp_sql(db, layout, parse=parse))
+            for each in (body_sql(db, layout.payload), stamp_sql(db, layout, parse=parse))
         )
         try:
             with db.reading():
@@ -43,26 +42,38 @@ def pages(
         except BadValue:
             if not parse:
                 raise
-            return fetch(tail, values, left_out=left_out, parse=False)  # some payload is not JSON
+            return fetch(tail, left_out=left_out, parse=False, **values)  # some payload is not JSON
 
-    size, large_size, seen = _FIRST_ROWS, 1, 0
+    def large_ones(keys: list[Any]) -> Iterator[list[Row]]:
+        query = f"SELECT {key} FROM {layout.table} j WHERE {is_listed} ORDER BY {size} DESC, {key}"
+        keys, count = [row[0] for row in db.rows(query, large=keys)], 1
+        while keys:
+            some, keys = keys[:count], keys[count:]
+            tail = f"AND {is_listed} ORDER BY {key}"
+            yield (rows := fetch(tail, left_out="false", parse=False, large=some))
+            count = fitting(len(rows), _weight(rows), _MOST_ROWS)
+
+    limit, seen = _FIRST_ROWS, 0
     after: dict[str, Any] = {}
     while True:
-        tail = f"{f'AND {key} > :after' if after else ''} ORDER BY {key} LIMIT {size}"
-        rows = fetch(tail, after, left_out=f"{stored} > {_LARGE}", parse=parse)
-        large = [row[0] for row in rows if row[1] is None] if None in map(_body, rows) else []
-        small = [row for row in rows if row[1] is not None] if large else rows
-        yield small
-        while large:
-            some, large = large[:large_size], large[large_size:]
-            tail = f"AND {db.among(str(key), 'large')} ORDER BY {key}"
-            yield (found := fetch(tail, {"large": some}, left_out="false", parse=False))
-            large_size = fitting(len(some), _weight(found), _MOST_ROWS)
-        if len(rows) < size:
+        tail = f"{f'AND {key} > :after' if after else ''} ORDER BY {key} LIMIT {limit}"
+        rows = fetch(tail, left_out=f"{size} > {_LARGE}", parse=parse, **after)
+        yield (small := [row for row in rows if row[1] is not None])
+        if len(small) < len(rows):
+            yield from large_ones([row[0] for row in rows if row[1] is None])
+        if len(rows) < limit:
             return
-        seen += size
-        after, size = {"after": rows[-1][0]}, fitting(size, _weight(small), _MOST_ROWS)
+        seen += limit
+        after, limit = {"after": rows[-1][0]}, fitting(limit, _weight(small), _MOST_ROWS)
+
+
+def _size_sql(db: Database, payload: Column) -> str:
+    """Bytes, as far as the server knows them without reading the payload."""
+    if not db.is_postgres:
+        return f"length(CAST({payload} AS blob))"
+    is_exact = payload.type in ("bytea", "text", "varchar")
+    return f"octet_length({payload})" if is_exact else f"pg_column_size({payload})"
 
 
 def _weight(rows: Sequence[Row]) -> int:
-    return sum(map(len, map(_body, rows)))
+    return sum(len(row[1]) for row in rows)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from operator import itemgetter
+from itertools import chain
 from typing import Any, cast
 
 from jobctl.backends.counting import tally
@@ -108,18 +108,20 @@ class SqlStore(Store):
         except BadValue:
             # Some payload is not JSON, so each has to be read here.
             with self.db.reading():
-                return tally(self.read(where, parameters, details=True, ahead=False))
+                return tally(chain.from_iterable(self._pages(selection, details=True, parse=False)))
 
     def count(self, where: str, parameters: Mapping[str, Any], *, timed: bool) -> list[Count]:
         return count_jobs(self.db, self.layout, where, parameters, timed=timed)
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
-        return self.read(*self.where(selection), details=details)
+        # While the caller works on one page, Postgres has time to find the versions of the next.
+        found = self._pages(selection, details=details, parse=self.db.is_postgres)
+        return chain.from_iterable(read_ahead(found))
 
-    def read(
-        self, where: str, parameters: Mapping[str, Any], *, details: bool, ahead: bool = True
-    ) -> Iterator[Job]:
-        """Another thread reads `ahead`, so that is not for use inside a transaction."""
+    def _pages(
+        self, selection: Selection, *, details: bool, parse: bool
+    ) -> Iterator[Iterator[Job]]:
+        where, parameters = self.where(selection)
         db, layout = self.db, self.layout
         columns = [layout.state, self.id_sql, layout.wire_name]
         columns += (layout.queue, layout.native_state)
@@ -128,17 +130,15 @@ class SqlStore(Store):
             columns += map(db.unix, (layout.enqueued_at, layout.due_at, layout.failed_at))
             columns += layout.extras
         source = f"FROM {layout.table} j {layout.joins if details else ''} WHERE {where}"
-        # While the caller works on one page, Postgres has time to find the versions of the next.
-        parse = ahead and db.is_postgres
-        found = pages(db, layout, f"{', '.join(columns)} {source}", parameters, parse=parse)
-        for page in filter(None, read_ahead(found) if ahead else found):
+        rest = f"{', '.join(columns)} {source}"
+        for page in filter(None, pages(db, layout, rest, parameters, parse=parse)):
             _, bodies, stamps, states, ids, names, queues, natives, *_ = zip(*page, strict=True)
             if None in states:
                 raise self._unknown_state()
             versions = map(_version, stamps, bodies) if None in stamps else map(read_stamp, stamps)
             known = map(STATES.__getitem__, states)
             jobs = map(Job, ids, names, versions, queues, known, natives, bodies, map(len, bodies))
-            yield from map(self._with_details, jobs, page) if details else jobs
+            yield map(self._with_details, jobs, page) if details else jobs
 
     def _with_details(self, job: Job, row: Row) -> Job:
         job.attempts, job.reason, job.error, job.token, stalled = row[8:13]
@@ -205,28 +205,19 @@ class SqlStore(Store):
     def _present(self, jobs: Sequence[Job]) -> Skips:
         return {job_id: Skip.PRESENT for job_id, _ in self._select("1", self.ids(jobs))}
 
-    def _changed(self, planned: Sequence[Job]) -> Skips:
+    def _changed(self, jobs: Sequence[Job]) -> Skips:
         """Lock the jobs that are still parked as they were seen, and give the others."""
-        jobs = {job.id: job for job in planned}
-        layout = self.layout
-        ids = stored_ids(self.db, layout.id, jobs)
-        # Whoever holds a row's lock is changing it.
-        lock = "FOR NO KEY UPDATE SKIP LOCKED" if self.db.is_postgres else ""
-        if lock and (layout.joins or not layout.id.is_unique):
-            # Locking reads the row again, but neither other tables nor a row that it skips.
-            locked, lock = self._select("1", ids, tail=lock), ""
-            if len(locked) < len(jobs):
-                ids = stored_ids(self.db, layout.id, (row[0] for row in locked))
-        found = self._select(f"{layout.state}, {layout.token}", ids, layout.joins, lock)
+        layout, ids = self.layout, self.ids(jobs)
+        if self.db.is_postgres:
+            # Whoever holds a row's lock is changing it. The token is read afterwards, since
+            # locking sees the latest of the row, but not of other tables.
+            locked = self._select("1", ids, tail="FOR NO KEY UPDATE SKIP LOCKED")
+            ids = stored_ids(self.db, layout.id, (job_id for job_id, _ in locked))
+        found = self._select(f"{layout.state}, {layout.token}", ids, layout.joins)
         # An id that several rows share would take them all along.
-        rows_of = Counter(map(itemgetter(0), found))
-        held = {
-            job_id
-            for job_id, state, token in found
-            if state in _PARKED and rows_of[job_id] == 1 and job_id in jobs
-            if token == jobs[job_id].token
-        }
-        return {job_id: Skip.CHANGED for job_id in jobs if job_id not in held}
+        rows_of = Counter(job_id for job_id, _, _ in found)
+        tokens = {i: token for i, state, token in found if state in _PARKED and rows_of[i] == 1}
+        return {job.id: Skip.CHANGED for job in jobs if tokens.get(job.id) != job.token}
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
         db, layout, ids = self.db, self.layout, self.ids(jobs)

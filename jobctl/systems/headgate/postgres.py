@@ -1,7 +1,6 @@
 """Headgate on Postgres."""
 
 import hashlib
-from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -9,10 +8,8 @@ from typing import Any
 from jobctl.backends.sql import Database, Layout, SqlStore, Table, health, state_case
 from jobctl.backends.sql.failures import damaged_record
 from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store
-from jobctl.batches import BATCH
 from jobctl.errors import StoreError
-from jobctl.formats.payload import as_version
-from jobctl.model import PARKED, Count, Edit, Job, Record, Schedule, Skip, State
+from jobctl.model import PARKED, Edit, Job, Record, Schedule, Selection, Skip, State
 from jobctl.spill import IdTally
 from jobctl.systems.headgate import jobs as meaning
 from jobctl.systems.headgate import obstacles
@@ -23,7 +20,6 @@ NEWEST = 13
 _SIGNATURE = {"ulid", "kind", "schema_version", "fingerprint"}
 _NOW_MS = "CAST(date_part('epoch', now()) * 1000 AS bigint)"
 _IS_DUE = f"j.scheduled_at_ms <= (SELECT {_NOW_MS})"
-_IS_CRASHED = f"j.state = '{CRASHED}'"
 _WAITING = "('available', 'scheduled', 'retryable')"
 _TO_READ = ("job", "job_tag", "schedule", "quarantine", "queue_state", "worker", "schema_migration")
 _TO_REQUEUE = {
@@ -84,8 +80,6 @@ class HeadgateStore(SqlStore):
     def __init__(self, db: Database, schema: str) -> None:
         self.db, self._schema = db, schema
         self._claimed = IdTally()
-        self._bundles_seen: deque[str] = deque(maxlen=BATCH)
-        self._bundles: dict[str, list[str]] = {}
         self._version = 0
         if history := self._find("schema_migration"):
             self._version = db.value(f"SELECT max(version) FROM {history} WHERE line = 'main'") or 0
@@ -114,27 +108,8 @@ class HeadgateStore(SqlStore):
             return f"j.state NOT IN ({', '.join(others)})" if others else "true"
         return f"j.state IN ({', '.join(wanted) or 'NULL'})"
 
-    def count(self, where: str, parameters: Mapping[str, Any], *, timed: bool) -> list[Count]:
-        if timed:
-            return super().count(where, parameters, timed=timed)
-        # Grouping by bare columns is much the quickest.
-        rows = self.db.rows(
-            f"""SELECT kind, schema_version, CAST(state AS text), count(*),
-                       count(*) FILTER (WHERE j.state IN {DEFERRED} AND {_IS_DUE})
-                FROM {self.layout.table} j WHERE {where} GROUP BY kind, schema_version, j.state""",
-            **parameters,
-        )
-        totals: Counter[tuple[str, int | None, State]] = Counter()
-        for kind, stored, native, number, due in rows:
-            version = as_version(stored or 1)
-            totals[kind, version, State.READY] += due
-            totals[kind, version, meaning.state_of(native, False)] += number - due
-        return [Count(*key, number) for key, number in totals.items() if number]
-
-    def read(
-        self, where: str, parameters: Mapping[str, Any], *, details: bool, ahead: bool = True
-    ) -> Iterator[Job]:
-        for job in super().read(where, parameters, details=details, ahead=ahead):
+    def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
+        for job in super().jobs(selection, details=details):
             if type(job.body) is bytes and job.body.startswith(ENCRYPTED):
                 job.body = body_of(job.body)
             yield job
@@ -143,8 +118,6 @@ class HeadgateStore(SqlStore):
         outcome, at_ms, finalized_ms, retention_ms, fingerprint = extras
         if job.state in PARKED:
             meaning.complete_parked(job, outcome, at_ms, finalized_ms, retention_ms, fingerprint)
-        if job.bundle:
-            self._bundles_seen.append(job.bundle)
 
     def schedules(self) -> list[Schedule]:
         rows = self.db.rows(
@@ -190,22 +163,20 @@ class HeadgateStore(SqlStore):
         return obstacles.Queues(_firsts(paused), _firsts(served))
 
     def bundle(self, name: str) -> Iterator[Job]:
-        if name not in self._bundles:
-            # No index leads from a fingerprint to its crashed jobs, so one scan serves many.
-            self._bundles = self._crashed([name, *self._bundles_seen])
-        ids = self._bundles.pop(name, [])
-        return self.read(
-            f"{self.chosen} AND {_IS_CRASHED}", {"ids": ids}, details=True, ahead=False
-        )
+        if ids := frozenset(self._bundles.get(name, ())):
+            dead = self.jobs(Selection(ids=ids, states=frozenset({State.DEAD})), details=True)
+            yield from (job for job in dead if job.bundle == name)
 
-    def _crashed(self, fingerprints: list[str]) -> dict[str, list[str]]:
+    @cached_property
+    def _bundles(self) -> dict[str, list[str]]:
+        """For a plan. No index leads from a fingerprint to its jobs, so one scan serves all."""
+        return self._crashed("true")
+
+    def _crashed(self, where: str, **parameters: Any) -> dict[str, list[str]]:
         """The ids of each fingerprint's crashed jobs."""
-        rows = self.db.rows(
-            f"SELECT fingerprint, array_agg(ulid) FROM {self.layout.table} j"
-            f" WHERE {_IS_CRASHED} AND fingerprint = ANY(:fingerprints) GROUP BY 1",
-            fingerprints=fingerprints,
-        )
-        return dict(rows)
+        source = f"{self.layout.table} WHERE state = '{CRASHED}' AND {where}"
+        query = f"SELECT fingerprint, array_agg(ulid) FROM {source} GROUP BY 1"
+        return dict(self.db.rows(query, **parameters))
 
     def _hindrances(self, jobs: Sequence[Job]) -> dict[str, obstacles.Hindrance]:
         table = self.layout.table
@@ -231,7 +202,7 @@ class HeadgateStore(SqlStore):
         freed = []
         with self.db.reading():
             skipped = obstacles.skips(jobs, self._hindrances(jobs), self._claimed)
-            if fingerprints := sorted({job.bundle for job in jobs if job.bundle}):
+            if fingerprints := sorted(obstacles.bundles(jobs)):
                 freed = self.db.rows(
                     f"SELECT ulid FROM {self.layout.table} WHERE state IN {_WAITING}"
                     f" AND fingerprint = ANY(:fingerprints) LIMIT {obstacles.NAMED_JOBS + 1}",
@@ -242,7 +213,8 @@ class HeadgateStore(SqlStore):
     def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         skipped = obstacles.skips(jobs, self._hindrances(jobs), IdTally())
         if bundles := obstacles.bundles(jobs):
-            skipped |= obstacles.held_back(bundles, self._crashed(list(bundles)), skipped)
+            crashed = self._crashed("fingerprint = ANY(:names)", names=list(bundles))
+            skipped |= obstacles.held_back(bundles, crashed, skipped)
         if moving := [job for job in jobs if job.id not in skipped]:
             self._make_available(moving)
         return skipped

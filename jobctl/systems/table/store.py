@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 from jobctl.backends.sql import (
@@ -196,7 +195,6 @@ class TableStore(SqlStore):
         ]
 
 
-@lru_cache(256)
 def _reason(state: State, spelling: str) -> str | None:
     letters = re.sub("[-_ ]", "", spelling.lower())
     return next((w for w in _REASONS.get(state, ()) if w.replace("-", "") == letters), None)
