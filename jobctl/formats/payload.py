@@ -33,10 +33,10 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 def load_json(raw: bytes | str) -> Any:
     """The value, with every integer exact, or an Unreadable. Never raises."""
     data = raw.encode(errors="surrogatepass") if isinstance(raw, str) else raw
-    if len(data) > MAX_DEPTH and (refusal := beyond_limits(data)):
+    if len(data) > MAX_DEPTH and (refusal := _beyond_limits(data)):
         return refusal
     # orjson refuses the NaN that Python writes.
-    if not has_long_number(data):
+    if not _has_long_number(data):
         try:
             return orjson.loads(data)
         except orjson.JSONDecodeError:
@@ -47,7 +47,7 @@ def load_json(raw: bytes | str) -> Any:
         return NOT_JSON
 
 
-def has_long_number(data: bytes) -> bool:
+def _has_long_number(data: bytes) -> bool:
     """Whether JSON text may hold an integer beyond 64 bits, which orjson turns into a float."""
     return _LONG_NUMBER in data.translate(_DIGITS_TO_ZERO)
 
@@ -57,7 +57,7 @@ def _exact_integer(digits: str) -> int | Decimal:
     return int(digits) if len(digits) <= 4000 else Decimal(digits)
 
 
-def beyond_limits(data: bytes) -> Unreadable | None:
+def _beyond_limits(data: bytes) -> Unreadable | None:
     """Whether JSON text is too large or too deep to parse."""
     if len(data) > MAX_BYTES:
         return TOO_LARGE

@@ -81,7 +81,7 @@ def list_jobs(
         widened = replace(selection, states=selection.states | apart)
         for batch in job_batches(select_jobs(store, widened)):
             for job, ruling in zip(batch, _rulings(store, judge, batch), strict=True):
-                job.body = None
+                job.body = job.native = None  # either may be as large as the job
                 if job.state in apart:
                     listing.unexplained.add(job, ruling)
                     continue

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from jobctl.backends.counting import tally
+from jobctl.backends.counting import latest, tally
 from jobctl.backends.store import BlindSpot, Store
 from jobctl.batches import job_batches
 from jobctl.errors import JobctlError
@@ -61,7 +61,10 @@ def select_dropped(store: Store, selection: Selection, since: datetime) -> list[
     if found is None:
         return None
     # One job may show in several places, so each name gets the highest of its counts.
-    by_name = {each.wire_name: each for each in sorted(found, key=lambda each: each.number)}
+    by_name: dict[str | None, Dropped] = {}
+    for name, number, last_at in found:
+        other = by_name.get(name, Dropped(name, 0, None))
+        by_name[name] = Dropped(name, max(number, other.number), latest(last_at, other.last_at))
     names = selection.names
     return [each for name, each in by_name.items() if not names or name is None or name in names]
 

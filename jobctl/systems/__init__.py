@@ -7,6 +7,9 @@ Each system's module has two functions:
 
 `backend` is a `backends.sql.Database` or a `backends.redis.RedisServer`. Given a namespace,
 `detect` only confirms it, which is much cheaper than a search.
+
+A module may also have `detect_by_content`, which is called as `detect` is, but only where no
+system has found its own marks. It may look into keys that belong to other programs.
 """
 
 import shlex
@@ -55,11 +58,16 @@ def open_store(
         for name in ([system] if system else possible)
     }
     with closing(_connect(address, timeout)) as backend:
-        found = [
-            (name, space)
-            for name, adapter in adapters.items()
-            for space in adapter.detect(backend, namespace, options_for(name))
-        ]
+
+        def found_by(way: str) -> list[tuple[str, str]]:
+            return [
+                (name, space)
+                for name, adapter in adapters.items()
+                if (detect := getattr(adapter, way, None))
+                for space in detect(backend, namespace, options_for(name))
+            ]
+
+        found = found_by("detect") or found_by("detect_by_content")
         if not found:
             under = "" if namespace is None else f" under the namespace '{namespace}'"
             raise NoQueueFound(

@@ -7,7 +7,7 @@ import pickle
 import subprocess
 import sys
 from collections import Counter
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from uuid import UUID
@@ -15,19 +15,22 @@ from uuid import UUID
 import celery
 import kombu.pools
 import pytest
+import redis
 from celery import chain, chord, group
-from hypothesis import given
-from hypothesis import strategies as st
+from celery.exceptions import NotRegistered
 
+from jobctl.formats.guard import Parking
 from jobctl.model import Selection, State
-from jobctl.systems.celery.glance import glance
-from jobctl.systems.celery.messages import read_message
+from jobctl.systems.celery.guard.broker import Broker, Delivery
+from jobctl.systems.celery.guard.retention import Retention
+from jobctl.systems.celery.parked import PARKED_KEY, SWEEP_KEY
 from tests.contract.shortcuts import counts, drain, emails, listed
 from tests.harnesses.base import from_now
 from tests.harnesses.celery import CeleryHarness
 from tests.harnesses.dramatiq import GuardedDramatiq
 from tests.harnesses.rq import RqHarness
 from tests.support.command import jobctl
+from tests.support.servers import wait_for
 from tests.support.stores import opened
 
 
@@ -275,28 +278,136 @@ def test_neither_celery_nor_kombu_is_imported(queue):
     assert (done.returncode, len(queue.work())) == (0, 1)
 
 
-def test_a_glance_never_disagrees_with_a_full_read(queue):
-    words = st.sampled_from(["_v", "a", 'é"\\', "payload_version", "}", '"stamps": {}', "__type__"])
-    values = st.sampled_from([0, 2, "2", True, None, 2**70 + 1, {"payload_version": 3}]) | words
-    etas = st.sampled_from([None, from_now(hours=1), from_now(hours=-1)])
-    mappings = st.dictionaries(words, values, max_size=2)
-    glanced = []
+@pytest.mark.parametrize("state", [State.READY, State.RUNNING, State.DEAD])
+def test_counts_and_lists_agree_on_a_body_that_is_damaged_in_its_middle(queue, state):
+    message = queue.message("a", {"to": "someone"})
+    body = base64.b64decode(message["body"]).replace(b'"someone"', b'"some"one')
+    queue.store({**message, "body": base64.b64encode(body).decode()}, state, queue.client)
 
-    @given(words, mappings, mappings, etas, st.sampled_from([0, 1, 12]), st.booleans())
-    def check(name, payload, headers, eta, retries, is_claimed):
-        message = queue.message(name, payload, headers=headers, eta=eta, retries=retries)
-        raw = json.dumps([message, "", "default"] if is_claimed else message).encode()
-        full = read_message(raw, is_claimed=is_claimed)
-        state = State.RUNNING if is_claimed else State.READY
-        if eta and eta > from_now():
-            state = State.RETRYING if retries else State.SCHEDULED
-        for page in ([raw], [raw, raw[:-9]]):
-            positions, kinds, others, *_ = seen = glance(page, from_now(), is_claimed=is_claimed)
-            assert list(others) == list(range(bool(positions), len(page)))
-            if positions:
-                assert (positions, kinds[0]) == ({full.identity: 0}, (name, full.version, state))
-                assert seen.contents[0][:2] == [full.body.args, full.body.kwargs]
-                glanced.append(raw)
+    assert counts() == {("a", None, state): 1}
+    assert [(job["wire_name"], job["version"]) for job in listed()] == [("a", None)]
 
-    check()
-    assert glanced
+
+@pytest.mark.parametrize("prefix", ["", "shop:"])
+def test_a_queue_that_no_client_has_declared_is_found(producer, redis_url, request, prefix):
+    app = producer(broker_transport_options={"global_keyprefix": prefix})
+    with redis.Redis.from_url(redis_url) as client:
+        client.lpush("searches", '{"body": "a", "properties": {}}', "b")
+        assert jobctl("status", "--system", "celery").code == 3
+        for _ in range(2):
+            app.send_task("a")
+        client.delete(*client.keys("*_kombu.binding*"))
+
+    assert counts() == counts("--system", "celery") == {("a", 1, "ready"): 2}
+    assert [job["queue"] for job in listed("--namespace", prefix.rstrip(":"))] == ["celery"] * 2
+    assert jobctl("status", "--namespace", "other").code == 3
+
+    rq = RqHarness(redis_url)
+    request.addfinalizer(rq.close)
+    rq.add(State.READY, "of-rq", [{}])
+    assert counts() == {("of-rq", 1, "ready"): 1}
+    assert counts("--system", "celery") == {("a", 1, "ready"): 2}
+
+
+def test_a_list_with_another_priority_is_found_after_the_keyspace_was_walked(producer, queue):
+    app = producer(broker_transport_options={"priority_steps": list(range(10))})
+    queue.client.mset({f"cache:{number}": "" for number in range(25_000)})
+    with opened(queue.url, system="celery") as store:
+        assert store.counts(Selection()) == []
+        app.send_task("a", queue="default", priority=5)
+
+        assert [job.queue for job in store.jobs(Selection())] == ["default"]
+
+
+@pytest.mark.parametrize("serializer", ["json", "pickle"])
+def test_check_counts_the_tasks_that_results_show_as_dropped(producer, redis_url, serializer):
+    elsewhere = f"{redis_url.rpartition('/')[0]}/2"
+    app = producer(result_backend=elsewhere, result_serializer=serializer)
+    app.conf.result_accept_content = [serializer]
+    app.backend.client.flushdb()
+    app.send_task("a", ignore_result=True)
+    Path("jobs.manifest").write_text("a => App.A\n")
+
+    def check():
+        found = jobctl("check", "--json", "--registry", "jobs.manifest", "--crit", "dropped=0").json
+        return found["status"], [each["value"] for each in found["problems"]]
+
+    assert check() == ("UNKNOWN", [None])
+    Path("jobctl.toml").write_text(f'[celery]\nresult_backend = "{elsewhere}"')
+    app.backend.mark_as_done("done", "NotRegistered")
+    assert check() == ("OK", [])
+    for task_id in ("one", "two"):
+        app.backend.mark_as_failure(task_id, NotRegistered("removed"))
+    assert check() == ("CRITICAL", [2])
+    app.backend.client.flushdb()
+
+
+def test_results_and_the_guard_count_a_dropped_task_once_and_for_a_day(queue, producer):
+    backend = producer(result_backend=queue.url).backend
+    for task_id, name in (("old", "forgotten"), ("new", "both"), ("bare", "unguarded")):
+        backend.mark_as_failure(task_id, NotRegistered(name))
+    backend.mark_as_failure("ran", NotRegistered("looked-up"), traceback="Traceback")
+    old = json.loads(queue.client.get("celery-task-meta-old"))
+    old["date_done"] = from_now(hours=-25).isoformat()
+    queue.client.set("celery-task-meta-old", json.dumps(old))
+    for name in ("both", "no-room"):
+        queue.broker.ledger.dropped(name)
+    wait_for(lambda: queue.client.hlen("jobctl:dropped") == 2)
+
+    [problem] = jobctl("check", "--json").json["problems"]
+
+    assert (problem["metric"], problem["value"]) == ("dropped", 3)
+    assert sorted(problem["wire_names"]) == ["both", "no-room", "unguarded"]
+
+
+def park_dead(queue, job_id, span):
+    raw = json.dumps(queue.message("a", {"pad": job_id * 50}, task_id=job_id)).encode()
+    parking = Parking(State.DEAD, "exhausted", "RuntimeError: boom")
+    assert Broker(queue.app, Retention(span)).park(Delivery(b"default", raw, job_id), parking)
+
+
+def test_only_dead_jobs_with_a_retention_expire(queue):
+    park_dead(queue, "soon", timedelta(hours=1))
+    [quarantined] = queue.add(State.QUARANTINED, "a", [{}])
+    released = Parking(State.DEAD, "exhausted", "boom", native={"list": "default"}).dump()
+    raw = json.dumps(queue.message("a", {}, task_id="released")).encode()
+    queue.client.hset(PARKED_KEY, "released", released + b"\n" + raw)
+
+    expiries = {job["id"]: job["expires_at"] for job in listed()}
+
+    assert from_now() < datetime.fromisoformat(expiries.pop("soon")) <= from_now(hours=1)
+    assert expiries == {quarantined: None, "released": None}
+    assert "1 job parked and due to be purged" in jobctl("check").text
+
+
+def test_the_guard_weighs_dead_jobs_rightly_after_each_change(queue):
+    def assert_weighed():
+        while queue.broker.sweep():
+            pass
+        stored = sum(map(len, queue.client.hvals(PARKED_KEY)))
+        assert int(queue.client.hget(SWEEP_KEY, "bytes")) == stored
+
+    for job_id in ("a", "bb", "ccc", "dddd"):
+        park_dead(queue, job_id, timedelta(days=1))
+    assert_weighed()
+    assert jobctl("requeue", "--id", "a", "--force", "--yes").code == 0
+    assert_weighed()
+    assert jobctl("discard", "--id", "bb", "--yes", "--archive", "first").code == 0
+    assert_weighed()
+    # Their number is the same after these two.
+    assert jobctl("discard", "--id", "ccc", "--yes", "--archive", "second").code == 0
+    assert jobctl("restore", "first").code == 0
+    assert_weighed()
+
+
+def test_a_job_that_is_restored_after_its_time_stays(queue):
+    park_dead(queue, "kept", timedelta(days=1))
+    park_dead(queue, "late", timedelta(seconds=-1))
+    assert jobctl("discard", "--id", "late", "--yes", "--archive", "saved").code == 0
+    queue.client.hset(SWEEP_KEY, "swept_to", 0)
+
+    assert jobctl("restore", "saved").code == 0
+    while queue.broker.sweep():
+        pass
+
+    assert shown("late")["expires_at"] is None

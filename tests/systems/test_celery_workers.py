@@ -82,13 +82,15 @@ for key, immutable in (("step", False), ("short-step", True)):
 
     assert {run["key"] for run in site.runs()} == {"first", "hint", "coerced", "step"}
     assert site.ask("check").json["status"] == "UNKNOWN"
-    assert site.ask_with_app("check").json["status"] == "OK"
+    check = site.ask_with_app("check").json
+    assert check["status"] == "CRITICAL"
+    assert [(each["metric"], each["value"]) for each in check["problems"]] == [("dropped", 2)]
     assert "set result_backend" in site.ask("quarantine", "list").text
     listing = site.ask_with_app("quarantine", "list")
     assert listing.code == 3
     assert "2 tasks dropped as unregistered: removed (2)" in listing.text
     drain = site.ask_with_app("drain-status", "removed", "--ignore", "running")
-    assert (drain.code, "2 tasks named removed that workers dropped" in drain.text) == (1, True)
+    assert (drain.code, "2 jobs named removed that the queue dropped" in drain.text) == (1, True)
 
 
 def test_only_the_workers_can_tell_what_is_running(site):

@@ -26,8 +26,8 @@ from jobctl.systems.celery.canvas import SIGNATURE_MARK, Step, linked_steps, map
 from jobctl.systems.celery.parked import made_up_id
 
 JSON = "application/json"
-BEFORE_TAG = "\x1f"
-NOT_AN_ENVELOPE = Unreadable(Verdict.UNDECODABLE, "the entry is not a Kombu message")
+_SIGNATURE_MARK = SIGNATURE_MARK.encode()
+_NOT_AN_ENVELOPE = Unreadable(Verdict.UNDECODABLE, "the entry is not a Kombu message")
 _NOT_BASE64 = Unreadable(Verdict.UNDECODABLE, "the body is not base64")
 _NOT_A_CALL = Unreadable(Verdict.UNDECODABLE, "the body is not a task's arguments")
 _BAD_VALUE = Unreadable(Verdict.UNDECODABLE, "a date, decimal or UUID in the body is malformed")
@@ -55,34 +55,22 @@ _SIGNATURE = "celery.canvas.signature"
 @dataclass(slots=True)
 class Message:
     id: str
+    name: str | None
+    version: int | None
     body: Call | Unreadable
-    envelope: Mapping[str, Any] = field(default_factory=dict)
-    # Name, id, ETA and retries: the headers in protocol 2, and the body in protocol 1.
+    size: int  # as stored, and unpacked
+    headers: Mapping[str, Any] = field(default_factory=dict)
+    properties: Mapping[str, Any] = field(default_factory=dict)
+    # ETA, expiry and retries: the headers in protocol 2, and the body in protocol 1.
     fields: Mapping[str, Any] = field(default_factory=dict)
     links: Mapping[str, Any] = field(default_factory=dict)
     has_signatures: bool = False
-
-    @property
-    def name(self) -> str | None:
-        name = self.fields.get("task")
-        return valid_unicode(name) if isinstance(name, str) else None
-
-    @property
-    def headers(self) -> Mapping[str, Any]:
-        return mapping(self.envelope.get("headers"))
-
-    @property
-    def properties(self) -> Mapping[str, Any]:
-        return mapping(self.envelope.get("properties"))
+    is_envelope: bool = True
 
     @property
     def identity(self) -> str:
         """One delivery. A retry has the same id, and some clients give every message one tag."""
-        return f"{self.id}{BEFORE_TAG}{valid_unicode(self.properties.get('delivery_tag'))}"
-
-    @property
-    def version(self) -> int | None:
-        return version_of(self.body, header=self.headers.get(VERSION_HEADER))
+        return f"{self.id} {self.properties.get('delivery_tag')!r}"
 
     @property
     def retries(self) -> int:
@@ -115,23 +103,39 @@ def read_message(raw: bytes, *, is_claimed: bool = False) -> Message:
         envelope = envelope[0]
     if not is_envelope(envelope):
         is_too_much = isinstance(envelope, Unreadable) and envelope.verdict is Verdict.UNCHECKED
-        return Message(made_up_id(raw), envelope if is_too_much else NOT_AN_ENVELOPE)
+        why = envelope if is_too_much else _NOT_AN_ENVELOPE
+        return Message(made_up_id(raw), None, None, why, len(raw), is_envelope=False)
     data = _unpacked(envelope)
     content, has_opaque = _loaded(envelope, data)
-    headers = mapping(envelope.get("headers"))
-    fields, parts = headers, content
+    fields = headers = mapping(envelope.get("headers"))
     if isinstance(content, dict):
         fields = {**content, **headers}
-        parts = (content.get("args", ()), content.get("kwargs", {}), content)
-    task_id = fields.get("id") or envelope["properties"].get("correlation_id")
-    message = Message(valid_unicode(task_id or made_up_id(raw)), _NOT_A_CALL, envelope, fields)
-    message.has_signatures = isinstance(data, bytes) and SIGNATURE_MARK.encode() in data
-    match parts:
-        case Unreadable():
-            message.body = parts
-        case [list() | tuple() as args, dict() as kwargs, dict() | None as links]:
-            message.body, message.links = Call(args, kwargs, None, has_opaque), links or {}
-    return message
+        content = (content.get("args", ()), content.get("kwargs", {}), content)
+    body, links = _call(content, has_opaque)
+    name, properties = fields.get("task"), envelope["properties"]
+    unpacked = data if isinstance(data, bytes) else b""
+    return Message(
+        valid_unicode(fields.get("id") or properties.get("correlation_id") or made_up_id(raw)),
+        valid_unicode(name) if isinstance(name, str) else None,
+        version_of(body, header=headers.get(VERSION_HEADER)),
+        body,
+        len(raw) + len(unpacked),
+        headers,
+        properties,
+        fields,
+        links,
+        _SIGNATURE_MARK in unpacked,
+    )
+
+
+def _call(content: Any, has_opaque: bool) -> tuple[Call | Unreadable, Mapping[str, Any]]:
+    """A body's arguments, and its links to other tasks."""
+    if isinstance(content, (list, tuple)) and len(content) == 3:
+        args, kwargs, links = content
+        are_links = isinstance(links, dict) or links is None
+        if isinstance(args, (list, tuple)) and isinstance(kwargs, dict) and are_links:
+            return Call(args, kwargs, None, has_opaque), links or {}
+    return content if isinstance(content, Unreadable) else _NOT_A_CALL, {}
 
 
 def read_content(envelope: Mapping[str, Any]) -> Any:

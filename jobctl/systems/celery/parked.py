@@ -1,14 +1,15 @@
 """What Celery's guard stores. Keys follow the broker's `global_keyprefix`."""
 
 import hashlib
+from datetime import datetime
 
-from jobctl.formats.guard import Parking
+from jobctl.formats.guard import Parking, from_milliseconds
 
 # A hash: job id to a Parking, a line break and the message as it stood in its list. The Parking's
 # native `list` is that list's key, without the prefix. A dead job's also has EXPIRES_AT.
 PARKED_KEY = "jobctl:celery:parked"
 EXPIRES_AT = "expires_at"  # Unix milliseconds. A record without it stays until someone acts.
-# A hash that only the guard uses: how many bytes the dead jobs take, and how far its sweep is.
+# A hash: how many bytes the dead jobs take, and how far the guard's sweep is.
 SWEEP_KEY = "jobctl:celery:sweep"
 # With a delivery's digest after it: how many of its runs began and have not ended.
 RUNS_KEY = "jobctl:celery:runs:"
@@ -28,6 +29,14 @@ def parked_record(parking: Parking, message: bytes) -> bytes:
 def read_parked(record: bytes) -> tuple[Parking | None, bytes]:
     head, _, message = record.partition(b"\n")
     return Parking.load(head), message
+
+
+def expiry(parking: Parking) -> datetime | None:
+    return from_milliseconds(parking.native.get(EXPIRES_AT))
+
+
+def fingerprint(record: bytes) -> str:
+    return hashlib.sha1(record, usedforsecurity=False).hexdigest()
 
 
 def made_up_id(message: bytes) -> str:

@@ -10,11 +10,12 @@ from typing import Any
 import orjson
 
 from jobctl.backends.redis import text
+from jobctl.backends.store import BlindSpot
 from jobctl.errors import StoreError
 from jobctl.formats.payload import load_json
 from jobctl.systems.celery.canvas import mapping
-from jobctl.systems.celery.layout import BINDING, BINDINGS, Layout
 from jobctl.systems.celery.messages import JSON, is_envelope, read_content
+from jobctl.systems.celery.namespace import Namespace
 from jobctl.values import counted
 
 PATIENCE = 5.0  # seconds
@@ -28,16 +29,28 @@ class Answers:
     # Why more may be running.
     doubt: str | None = None
 
+    def blind_spots(self) -> Iterator[BlindSpot]:
+        if self.doubt:
+            yield BlindSpot("running", self.doubt, "Try again, or add --ignore running.")
+        unguarded = [each for each in self.running if "envelope" not in each]
+        if untold := sum(bool(each.get("acknowledged")) for each in unguarded):
+            what = (
+                f"{counted(untold, 'task')} running without the guard, whose workers do not tell "
+                "what is chained after them."
+            )
+            remedy = "If this name is never a step or a callback, add --ignore running."
+            yield BlindSpot("running", what, remedy)
 
-def ask_workers(layout: Layout) -> Answers:
-    server = layout.server
+
+def ask_workers(space: Namespace) -> Answers:
+    server = space.server
     if server.is_replica or server.nodes.is_cluster:
         return Answers(doubt="Workers can only be asked through the server that they use.")
     # Replies come through no exchange, so no binding is left behind, and late ones expire.
     route = f"jobctl-{uuid.uuid4()}.pidbox"
-    inbox = layout.prefix + route.encode()
+    inbox = space.prefix + route.encode()
     server.pipeline([("LPUSH", inbox, ""), ("EXPIRE", inbox, _LATE_REPLIES_KEPT)])
-    asked = sum(server.call("PUBLISH", each, _question(route)) for each in _channels(layout))
+    asked = sum(server.call("PUBLISH", each, _question(route)) for each in _channels(space))
     deadline = time.monotonic() + PATIENCE
     while (replied := server.call("LLEN", inbox) - 1) < asked and time.monotonic() < deadline:
         time.sleep(0.02)
@@ -50,16 +63,15 @@ def ask_workers(layout: Layout) -> Answers:
     if answered < asked:
         answers.doubt = f"{asked - answered} of {counted(asked, 'worker')} did not answer."
     else:
-        answers.doubt = _unasked(layout, answered)
+        answers.doubt = _unasked(space, answered)
     return answers
 
 
-def _channels(layout: Layout) -> Iterator[bytes]:
-    start, server = layout.prefix + BINDING, layout.server
-    keys = (key for key in server.search(BINDINGS) if key.startswith(start))
-    for exchange in {b"celery.pidbox", *(key.removeprefix(start) for key in keys)}:
+def _channels(space: Namespace) -> Iterator[bytes]:
+    database = space.server.nodes.first.endpoint.database
+    for exchange in {b"celery.pidbox", *space.exchanges}:
         if exchange.endswith(b".pidbox") and not exchange.startswith(b"reply."):
-            yield b"%b/%d.%b" % (layout.prefix, server.nodes.first.endpoint.database, exchange)
+            yield b"%b/%d.%b" % (space.prefix, database, exchange)
 
 
 def _question(route: str) -> bytes:
@@ -84,9 +96,9 @@ def _tasks_by_worker(replies: list[bytes]) -> Iterator[list[Any]]:
         yield from (each for each in mapping(read_content(envelope)).values() if type(each) is list)
 
 
-def _unasked(layout: Layout, answered: int) -> str | None:
+def _unasked(space: Namespace, answered: int) -> str | None:
     """A worker that is shutting down, or has remote control off, shows only as a connection."""
-    link = layout.server.nodes.first
+    link = space.server.nodes.first
     try:
         lines = text(link.call("CLIENT", "LIST", "TYPE", "normal")).splitlines()
     except StoreError:  # hosted services remove CLIENT

@@ -1,0 +1,52 @@
+"""RedBeat's schedules. Its keys ignore the broker's prefix."""
+
+from datetime import UTC, datetime
+
+from jobctl.backends.redis import RedisServer, text, walks
+from jobctl.formats.payload import load_json
+from jobctl.formats.text import valid_unicode
+from jobctl.model import Schedule
+from jobctl.systems.celery.canvas import Step, mapping
+
+_INDEX = b":schedule"
+
+
+def read_redbeat(server: RedisServer) -> list[Schedule]:
+    """Every definition, disabled ones too."""
+    alike = sorted({b"redbeat:" + _INDEX, *server.keyspace.search(_INDEX + b"$")})
+    # Unlike another system's sorted set, RedBeat's names keys that have its own prefix.
+    indexes = [
+        index
+        for index, first in zip(alike, server.each("ZRANGE", alike, 0, 9), strict=True)
+        if any(key.startswith(index.removesuffix(_INDEX)) for key in first or ())
+    ]
+    schedules = []
+    for pages in walks.sorted_sets(server, indexes):
+        entries = {
+            key: (text(key.removeprefix(prefix)), score)
+            for index, page in pages.items()
+            for key, score in page.items()
+            if key.startswith(prefix := index.removesuffix(_INDEX))
+        }
+        for keys, stored in server.stream("HGET", entries, "definition"):
+            for key, raw in zip(keys, stored, strict=True):
+                definition = load_json(raw or b"")
+                if isinstance(definition, dict) and definition.get("task"):
+                    schedules.append(_schedule(Step(definition, "nothing"), *entries[key]))
+    return sorted(schedules, key=lambda each: each.id)
+
+
+def _schedule(step: Step, name: str, score: bytes) -> Schedule:
+    timing = dict(mapping(step.signature.get("schedule")))
+    spec = " ".join([str(timing.pop("__type__", "")), *(f"{k}={v}" for k, v in timing.items())])
+    queue, due = step.options.get("queue"), float(score)
+    return Schedule(
+        # An unnamed entry's key is its call, values and all.
+        id=valid_unicode(step.name) if name.startswith(f"{step.name}(") else name,
+        wire_name=valid_unicode(step.name),
+        version=step.version,
+        queue=valid_unicode(queue) if queue else None,
+        spec=valid_unicode(spec if step.signature.get("enabled", True) else f"{spec} (disabled)"),
+        next_at=datetime.fromtimestamp(due, UTC) if 0 < due < 2**35 else None,
+        body=step.own_call,
+    )
