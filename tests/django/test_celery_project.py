@@ -145,7 +145,7 @@ def test_rows_that_cannot_be_read_never_pass_for_none(project):
     assert (result.code, "marker" in result.text) == (3, False), result.text
     assert "django-celery-beat's schedules cannot be read" in result.text
     status = project.jobctl("status", "--json").json
-    assert status["counts"] and "cannot be read" in status["cannot_see"][0]
+    assert status["counts"] and any("cannot be read" in each for each in status["cannot_see"])
 
 
 def test_tasks_that_a_bare_worker_dropped_show_in_the_results(project, redis_url):
