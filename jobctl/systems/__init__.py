@@ -52,7 +52,6 @@ def open_store(
             f"{system} does not run on {address.engine}. "
             f"Check the URL, or give --system one of: {', '.join(possible)}."
         )
-    # All are imported before any is asked, so that one search of Redis finds every `landmark`.
     adapters = {
         name: import_module(f"{__name__}.{SYSTEMS[name][address.engine]}")
         for name in ([system] if system else possible)
