@@ -230,7 +230,8 @@ def test_counting_holds_no_connection_and_joins_no_transaction(project, driver, 
     done = project.run("requests.py", database=database, SHOP_PSYCOPG2="1" * (driver != "psycopg"))
 
     left = {"driver": driver, "jobs": [3, 3, 5, 5], "connections": 1, "threads": []}
-    assert (json.loads(done.stdout), done.stderr) == (left, "")
+    # The Django connector of Procrastinate 3.2.1 prints its queries.
+    assert (json.loads(done.stdout.splitlines()[-1]), done.stderr) == (left, "")
 
 
 @needs_pool

@@ -52,6 +52,8 @@ class Row:
                 wanted += requirements(system, self.release)
             else:
                 wanted += requirements(system, releases[0]) if self.is_oldest else [system]
+        if self.system == "procrastinate":
+            wanted.append("psycopg>=3.1.8")  # the least that the tests' Django takes
         if self.is_oldest:
             wanted = resolve(*wanted, lowest=True, python=python)
         return resolve(*wanted, *_tools(), python=python)

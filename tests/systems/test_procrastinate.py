@@ -11,9 +11,13 @@ from jobctl.errors import StoreError
 from jobctl.model import DISCARD, PARKED, REQUEUE, Destination, Edit, Selection, Skip, State
 from jobctl.systems.procrastinate.schema import STATUSES
 from tests.harnesses.base import from_now
-from tests.harnesses.procrastinate import Procrastinate
+from tests.harnesses.procrastinate import V1, Procrastinate
 from tests.support.command import jobctl
+from tests.support.procrastinate_releases import RELEASE, since
+from tests.support.servers import wait_for
 from tests.support.stores import opened, restore
+
+needs_heartbeats = since(3, 1, "The table of workers")
 
 
 @pytest.fixture
@@ -58,6 +62,7 @@ def test_a_status_from_a_newer_release_is_named(queue):
     assert "'paused'" in result.text
 
 
+@since(3, 4, "The retry of a failed job")
 def test_a_requeue_leaves_what_the_native_retry_leaves(queue, store):
     ours, theirs = (fail(queue, queue="mail", priority=5, lock="customer") for _ in range(2))
     assert requeue(store, parked(store)[:1]) == {}
@@ -79,8 +84,10 @@ def test_idle_workers_are_notified_as_of_a_new_job(queue, store):
     channels = {"procrastinate_any_queue_v1", "procrastinate_queue_v1#mail"}
     for channel in channels:
         queue.sql(f'LISTEN "{channel}"')
+    heard = []
+    queue.sql.connection.add_notify_handler(heard.append)
     requeue(store)
-    heard = queue.sql.connection.notifies(timeout=60, stop_after=2)
+    wait_for(lambda: queue.sql("SELECT 1") and len(heard) == 2)
     message = {"type": "job_inserted", "job_id": int(job_id)}
     assert {each.channel: json.loads(each.payload) for each in heard} == dict.fromkeys(
         channels, message
@@ -94,6 +101,7 @@ def test_a_job_that_holds_its_own_locks_moves(queue, store):
     assert len(queue.work()) == 1
 
 
+@since(3, 4, "The event of a retry")
 def test_a_move_that_fails_halfway_leaves_the_job_parked(queue, store):
     """Field case 15, second half: the row has changed by the time its event is refused."""
     fail(queue, queueing_lock="customer")
@@ -118,7 +126,10 @@ def test_twins_are_noticed_across_batches_and_the_older_moves(queue, store):
 def test_a_job_that_failed_while_being_aborted_moves(queue, store):
     [job_id] = queue.add(State.RUNNING, "send-email", [{}])
     queue.app.job_manager.cancel_job_by_id(int(job_id), abort=True)
-    queue.retry([int(job_id)], from_now())
+    if RELEASE < (3, 0):
+        queue.finish([int(job_id)], "failed")
+    else:
+        queue.retry([int(job_id)], from_now())
     assert requeue(store) == {}
     assert len(queue.work()) == 1
 
@@ -132,6 +143,7 @@ def test_a_job_that_failed_again_with_the_same_attempts_is_not_moved(queue, stor
     assert requeue(store, plan) == {job_id: Skip.CHANGED}
 
 
+@needs_heartbeats
 def test_a_worker_that_leaves_spoils_neither_a_plan_nor_an_archive(queue, store):
     fail(queue), fail(queue)
     kept, discarded = parked(store)
@@ -147,10 +159,10 @@ def test_blocked_jobs_are_those_that_a_worker_would_not_fetch(queue, store):
         return str(queue.defer("send-email", [{}], **options)[0])
 
     first, _ = defer(lock="line"), defer(lock="line")
-    _, urgent = defer(lock="priority"), defer(lock="priority", priority=9)
+    older, urgent = defer(lock="priority"), defer(lock="priority", priority=9)
     defer(lock="later", scheduled_at=from_now(days=3)), defer(lock="later")
     fail(queue, lock="failed")
-    ready = {first, urgent, defer(lock="failed"), defer()}
+    ready = {first, urgent if RELEASE >= (3, 3) else older, defer(lock="failed"), defer()}
     queue.add(State.BLOCKED, "send-email", [{}])
 
     wanted = Selection(names=frozenset({"send-email"}))
@@ -162,6 +174,7 @@ def test_blocked_jobs_are_those_that_a_worker_would_not_fetch(queue, store):
     assert {job_id for job_id, _ in queue.work()} == ready
 
 
+@needs_heartbeats
 def test_a_job_is_stalled_once_its_worker_is_silent_or_gone(queue, store):
     def stalled():
         [job], [count] = (
@@ -179,19 +192,9 @@ def test_a_job_is_stalled_once_its_worker_is_silent_or_gone(queue, store):
     assert stalled()
 
 
-def test_a_schema_from_before_heartbeats_is_read_and_requeued(queue):
-    fail(queue)
-    queue.sql("ALTER TABLE procrastinate_jobs DROP worker_id, DROP abort_requested CASCADE")
-    queue.sql("DROP TABLE procrastinate_workers")
-    with opened(queue.url) as store:
-        assert requeue(store) == {}
-        assert [each.state for each in store.counts(Selection(), timed=True)] == [State.READY]
-
-
 def test_only_the_app_settles_whether_a_name_that_has_recurred_still_will(queue):
-    queue.sql(
-        "SELECT procrastinate_defer_periodic_job_v2('q', NULL, NULL, 'report', 0, '', 60, '{}')"
-    )
+    defer = f"procrastinate_defer_periodic_job{'_v2' if RELEASE >= (3, 2) else V1}"
+    queue.sql(f"SELECT {defer}('q', NULL, NULL, 'report', 0, '', 60, '{{}}')")
     queue.work()
     code = (
         "import procrastinate\n"
