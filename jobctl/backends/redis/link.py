@@ -101,7 +101,9 @@ class Link:
             return False
 
     def pack(self, command: Command) -> bytes:
-        return b"".join(self._connection.pack_command(*command))
+        # redis-py's own packing would take a third of a requeue's time.
+        words = [word if isinstance(word, bytes) else str(word).encode() for word in command]
+        return b"*%d\r\n" % len(words) + b"".join([b"$%d\r\n%b\r\n" % (len(w), w) for w in words])
 
     def call(self, *command: Word) -> Any:
         return self.send([self.pack(command)], str(command[0])).result()[0]
