@@ -26,12 +26,6 @@ LARGE_JOBS, MOST_MEGABYTES = 64, 28  # together they weigh 32
 START_OF_A_WALK = re.compile(rb"\r\nSCAN\r\n\$1\r\n0\r\n\$5\r\nMATCH\r\n")
 
 
-@pytest.fixture(autouse=True)
-def celery_falls_short(request):
-    if request.node.name.endswith(("queues[celery]", "at_a_time[celery]")):
-        request.applymarker(pytest.mark.xfail(reason="Celery's store reads one queue at a time"))
-
-
 def links_of_reads(queue, jobs):
     """The link that each command went over. The store has `jobs` ready emails."""
     links = {}
