@@ -193,7 +193,7 @@ def test_a_stamp_holds_where_rq_cannot_read_the_rest_of_the_meta(queue, redis_ur
     assert runs() == ["a"]
 
 
-def test_a_redis_that_is_nearly_full_quarantines_nothing():
+def test_a_redis_that_is_nearly_full_leaves_refused_jobs_to_rq(monkeypatch):
     deploy(HANDLERS, "handlers")
     with Redis() as server, redis.Redis.from_url(server.url()) as connection:
         queue = rq.Queue(connection=connection)
@@ -201,17 +201,32 @@ def test_a_redis_that_is_nearly_full_quarantines_nothing():
         gone = queue.enqueue("handlers.gone", retry=rq.Retry(1), **options)
         invalid = queue.enqueue("handlers.mail", to=1, meta={"payload_version": 2}, **options)
         newer = queue.enqueue("handlers.mail", to="a", meta={"payload_version": 3})
+        misfit = queue.enqueue("handlers.fail", renamed=1, **options)
+        overdue = queue.enqueue("handlers.mail", to="b", meta={"payload_version": 3}, **options)
+        connection.set(f"rq:jobctl:put-off:{overdue.id}", 1)
         connection.setrange("ballast", 60_000_000, "x")
         connection.config_set("maxmemory", int(connection.info()["used_memory"] * 1.06))
 
         guarded(server.url())
 
-        assert all(0 < connection.ttl(job.key) <= 600 for job in (gone, invalid))
-        assert (runs(), newer.get_status()) == (["callback"] * 3, "scheduled")
+        assert all(0 < connection.ttl(job.key) <= 600 for job in (gone, invalid, misfit, overdue))
+        assert (runs(), newer.get_status()) == (["callback"] * 5, "scheduled")
         dropped = connection.hgetall("rq:" + DROPPED_KEY)
         assert {
             field.partition(b":")[2]: value.partition(b":")[0] for field, value in dropped.items()
-        } == {b"handlers.gone": b"1", b"handlers.mail": b"1"}
+        } == {b"handlers.gone": b"1", b"handlers.mail": b"2", b"handlers.fail": b"1"}
+        monkeypatch.setenv("JOBCTL_URL", server.url())
+        assert {
+            i: job["reason"] for i, job in by_id().items() if job["state"] == "quarantined"
+        } == {
+            gone.id: "no-handler",
+            invalid.id: "undecodable",
+            misfit.id: "undecodable",
+            overdue.id: "future-version",
+        }
+        check = jobctl("check")
+        assert check.code == 2
+        assert "maxmemory" in check.text and "dropped=4" in check.text
 
 
 @since(3, 0, "rate limits")

@@ -26,6 +26,8 @@ _WITHOUT_TRACEBACK = {
 NO_TRACEBACK = frozenset(_WITHOUT_TRACEBACK.values())
 _SUCCESS_FRAMES = ("success_callback", "execute_success_callback")
 _UNREADABLE = "rq.exceptions.DeserializationError"
+_GUARD_FILE = "jobctl/systems/rq/guard/delivery.py"
+_NEWER = "jobctl.registry.failures.FutureVersion"
 _CACHED_BYTES = 8192
 
 
@@ -107,6 +109,12 @@ def _below_execute(raised: Raised) -> tuple[Frame, ...] | None:
 
 
 def _kept_from_handler(raised: Raised) -> Verdict | None:
+    # A guard that has no room for a job that it refuses leaves it to fail.
+    in_guard = {frame.function for frame in raised.frames if frame.path.endswith(_GUARD_FILE)}
+    if "_refuse_unroutable" in in_guard:
+        return Verdict.NO_HANDLER
+    if "_refuse" in in_guard:
+        return Verdict.FUTURE_VERSION if raised.message.startswith(_NEWER) else Verdict.UNDECODABLE
     below = _below_execute(raised)
     is_unreadable = raised.message.startswith(_UNREADABLE)
     if below is None:

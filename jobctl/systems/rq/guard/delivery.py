@@ -15,7 +15,7 @@ from jobctl.guards.binding import did_not_bind
 from jobctl.guards.gate import CORRUPT, Gate, Refusal, log
 from jobctl.guards.ledger import Ledger
 from jobctl.model import Verdict
-from jobctl.registry.failures import Undecodable
+from jobctl.registry.failures import FutureVersion, Undecodable
 from jobctl.systems.rq.guard.jobs import (
     call_of,
     own_executes,
@@ -81,7 +81,8 @@ class Delivery:
         signature = signature_of(type(job), handler)
         admitted = self._gate.admit(name, call, version, signature)
         if isinstance(admitted, Refusal):
-            self._refuse(admitted, Undecodable(admitted.error))
+            kind = FutureVersion if admitted.reason is Verdict.FUTURE_VERSION else Undecodable
+            self._refuse(admitted, kind(admitted.error))
         if admitted is not call:
             # Not through the setters, which would have a retry store these as the payload.
             job._args, job._kwargs = tuple(admitted.args), dict(admitted.kwargs)
@@ -120,10 +121,14 @@ class Delivery:
         self._refuse(Refusal(Verdict.NO_HANDLER, f"{type(error).__name__}: {error}"), error)
 
     def _refuse(self, refusal: Refusal, error: Exception) -> NoReturn:
-        """Raises Refused, or else `error`, with which the job fails as any other does."""
+        """Raises Refused, or else `error`, with which the job fails as any other does.
+
+        The store then tells the refusal by this method's frame in the traceback, and by that of
+        `_refuse_unroutable`.
+        """
         job = self.job
         cause = error.__cause__ if isinstance(error, DeserializationError) else error
-        may_pass = not isinstance(cause, (*_LASTING, Undecodable))
+        may_pass = not isinstance(cause, (*_LASTING, Undecodable, FutureVersion))
         if isinstance(cause, BaseTimeoutException) or (may_pass and job.should_retry):
             raise error
         delay = self._ledger.delay(job.id, refusal)
