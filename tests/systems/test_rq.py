@@ -299,7 +299,14 @@ def test_a_job_between_its_repeats_is_scheduled(rq):
     rq.queue().enqueue("tasks.send", to="z", repeat=Repeat(times=2, interval=3600))
     work(rq.url)
     assert runs() == ["z"]
-    assert [job["state"] for job in listed().values()] == ["scheduled"]
+    [(job_id, job)] = listed().items()
+    assert job["state"] == "scheduled"
+
+    rq.client.hset(Job.key_for(job_id), "status", "finished")  # as RQ 2.3 leaves it
+    assert listed() == {job_id: job}
+    assert jobctl("drain-status", "tasks.send", "--quiet-for", "0").code == 1
+    rq.client.delete("rq:scheduled:default")
+    assert listed() == {}
 
 
 @pytest.mark.slow

@@ -117,7 +117,8 @@ def parked(tmp_path_factory):
         client.zadd("rq:wip:default", {lease("abandoned"): 1})
         queue.remove("stuck")
         client.rpush(queue.intermediate_queue_key, "stuck")
-        client.set(queue.intermediate_queue.get_first_seen_key("stuck"), 1)
+        if hasattr(queue, "intermediate_queue"):  # older releases give such a job no time
+            client.set(queue.intermediate_queue.get_first_seen_key("stuck"), 1)
         with worker(server.url()):
             wait_for(lambda: jobs["stopped"].get_status() == "started", what="the last job")
 

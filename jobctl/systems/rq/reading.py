@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from jobctl.backends.redis import RedisServer, text
+from jobctl.backends.redis import Command, RedisServer, text
 from jobctl.formats.guard import Parking
 from jobctl.model import (
     PARKED,
@@ -133,12 +133,38 @@ class Reading:
                     continue
                 row = JobHash(*reply)
                 # A late heartbeat leaves a stub of a deleted job.
-                if not (row.status or row.data) or (queues and row.origin not in queues):
-                    continue
-                state, _ = _STATUSES.get(row.status, _ANY_OTHER)
-                if state in wanted or (with_callbacks and any(row.callbacks)):
+                if (row.status or row.data) and (not queues or row.origin in queues):
                     rows[key[start:]] = row
-            yield from self._unpack(rows)
+            rows |= dict(self._with_true_status(rows))
+            yield from self._unpack(
+                {
+                    job_id: row
+                    for job_id, row in rows.items()
+                    if _STATUSES.get(row.status, _ANY_OTHER)[0] in wanted
+                    or (with_callbacks and any(row.callbacks))
+                }
+            )
+
+    def _with_true_status(self, rows: dict[bytes, JobHash]) -> Iterator[tuple[bytes, JobHash]]:
+        """Older releases schedule a repeat, or a job made by hand, without setting its status."""
+        doubtful = {
+            job_id: row
+            for job_id, row in rows.items()
+            if (row.repeats_left and row.status == b"finished")
+            or (not row.enqueued_at and row.status == b"queued")
+        }
+        commands: list[Command] = []
+        for job_id, row in doubtful.items():
+            # In this order, so that a job that has just left the registry shows in its hash.
+            commands.append(("ZSCORE", self._keys.of(b"scheduled", row.origin or b""), job_id))
+            commands.append(("HMGET", self._keys.job + job_id, "status", "repeats_left"))
+        replies = iter(self._server.pipeline(commands))
+        for (job_id, row), score, again in zip(doubtful.items(), replies, replies, strict=True):
+            status, repeats_left = again or (None, None)
+            if score or (status and repeats_left != row.repeats_left):
+                yield job_id, row._replace(status=b"scheduled")
+            elif status in (b"queued", b"started"):
+                yield job_id, row._replace(status=status)
 
     def _unpack(self, rows: dict[bytes, JobHash]) -> Iterator[Job]:
         """One at a time, since a payload can be a thousand times its stored size."""
