@@ -8,7 +8,7 @@ from jobctl.backends.sql.database import Database, Row
 from jobctl.backends.sql.failures import BadValue
 from jobctl.backends.sql.layout import Layout
 from jobctl.backends.sql.stamps import body_sql, stamp_sql
-from jobctl.batches import fitting
+from jobctl.batches import fitting, read_ahead
 
 _FIRST_ROWS = 32
 _MOST_ROWS = 4000
@@ -16,25 +16,25 @@ _LARGE = 16 << 10  # bytes of a payload
 
 
 def pages(
-    db: Database, layout: Layout, rest: str, parameters: Mapping[str, Any], *, parse: bool
+    db: Database, layout: Layout, rest: str, parameters: Mapping[str, Any], *, ahead: bool
 ) -> Iterator[list[Row]]:
     """Rows of the key, the payload and its stamp, and then `rest`, which ends in a WHERE clause.
 
     A page leaves out large payloads, which follow it, the largest first. So no batch is much
-    heavier for each row than the one by which it was sized. With `parse`, the server looks for
-    the stamps of small payloads, in a transaction of its own that may fail.
+    heavier for each row than the one by which it was sized. Another thread reads the pages
+    `ahead`, so that is not for use inside a transaction.
     """
     key, size = layout.key, _size_sql(db, layout.payload)
     is_listed = db.among(str(key), "large")
 
-    def fetch(tail: str, *, left_out: str, parse: bool, **values: Any) -> list[Row]:
+    def fetch(tail: str, *, left_out: str, parse: bool, is_long: bool, **values: Any) -> list[Row]:
         body, stamp = (
             f"CASE WHEN {left_out} THEN NULL ELSE {each} END"
             for each in (body_sql(db, layout.payload), stamp_sql(db, layout, parse=parse))
         )
         try:
             with db.reading():
-                if seen > _MOST_ROWS:
+                if is_long:
                     # A planner that expects few rows would scan and sort the rest each time.
                     db.set_local(enable_sort="off", max_parallel_workers_per_gather="0")
                 query = f"SELECT {key}, {body}, {stamp}, {rest} {tail}"
@@ -42,7 +42,8 @@ def pages(
         except BadValue:
             if not parse:
                 raise
-            return fetch(tail, left_out=left_out, parse=False, **values)  # some payload is not JSON
+            # Some payload is not JSON.
+            return fetch(tail, left_out=left_out, parse=False, is_long=is_long, **values)
 
     def large_ones(keys: list[Any]) -> Iterator[list[Row]]:
         query = f"SELECT {key} FROM {layout.table} j WHERE {is_listed} ORDER BY {size} DESC, {key}"
@@ -50,21 +51,27 @@ def pages(
         while keys:
             some, keys = keys[:count], keys[count:]
             tail = f"AND {is_listed} ORDER BY {key}"
-            yield (rows := fetch(tail, left_out="false", parse=False, large=some))
+            yield (rows := fetch(tail, left_out="false", parse=False, is_long=False, large=some))
             count = fitting(len(rows), _weight(rows), _MOST_ROWS)
 
-    limit, seen = _FIRST_ROWS, 0
-    after: dict[str, Any] = {}
-    while True:
-        tail = f"{f'AND {key} > :after' if after else ''} ORDER BY {key} LIMIT {limit}"
-        rows = fetch(tail, left_out=f"{size} > {_LARGE}", parse=parse, **after)
-        yield (small := [row for row in rows if row[1] is not None])
-        if len(small) < len(rows):
-            yield from large_ones([row[0] for row in rows if row[1] is None])
-        if len(rows) < limit:
-            return
-        seen += limit
-        after, limit = {"after": rows[-1][0]}, fitting(limit, _weight(small), _MOST_ROWS)
+    def scan() -> Iterator[list[Row]]:
+        # While the caller works on one page, Postgres has time to find the versions of the next.
+        parse, left_out = ahead and db.is_postgres, f"{size} > {_LARGE}"
+        limit, seen = _FIRST_ROWS, 0
+        after: dict[str, Any] = {}
+        while True:
+            tail = f"{f'AND {key} > :after' if after else ''} ORDER BY {key} LIMIT {limit}"
+            rows = fetch(tail, left_out=left_out, parse=parse, is_long=seen > _MOST_ROWS, **after)
+            yield rows
+            if len(rows) < limit:
+                return
+            seen += limit
+            after, limit = {"after": rows[-1][0]}, fitting(limit, _weight(rows), _MOST_ROWS)
+
+    for page in read_ahead(scan()) if ahead else scan():
+        yield [row for row in page if row[1] is not None]
+        if large := [row[0] for row in page if row[1] is None]:
+            yield from large_ones(large)
 
 
 def _size_sql(db: Database, payload: Column) -> str:
@@ -76,4 +83,4 @@ def _size_sql(db: Database, payload: Column) -> str:
 
 
 def _weight(rows: Sequence[Row]) -> int:
-    return sum(len(row[1]) for row in rows)
+    return sum(len(row[1]) for row in rows if row[1])

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from itertools import chain
 from typing import Any, cast
 
 from jobctl.backends.counting import tally
@@ -18,7 +17,6 @@ from jobctl.backends.sql.stamps import read_stamp
 from jobctl.backends.sql.standby import replica_spots
 from jobctl.backends.sql.times import from_unix
 from jobctl.backends.store import BlindSpot, Preview, Store, Traits
-from jobctl.batches import read_ahead
 from jobctl.errors import JobctlError, StoreError
 from jobctl.formats.payload import version_of
 from jobctl.model import (
@@ -108,19 +106,15 @@ class SqlStore(Store):
         except BadValue:
             # Some payload is not JSON, so each has to be read here.
             with self.db.reading():
-                return tally(chain.from_iterable(self._pages(selection, details=True, parse=False)))
+                return tally(self._read(selection, details=True, ahead=False))
 
     def count(self, where: str, parameters: Mapping[str, Any], *, timed: bool) -> list[Count]:
         return count_jobs(self.db, self.layout, where, parameters, timed=timed)
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
-        # While the caller works on one page, Postgres has time to find the versions of the next.
-        found = self._pages(selection, details=details, parse=self.db.is_postgres)
-        return chain.from_iterable(read_ahead(found))
+        return self._read(selection, details=details, ahead=True)
 
-    def _pages(
-        self, selection: Selection, *, details: bool, parse: bool
-    ) -> Iterator[Iterator[Job]]:
+    def _read(self, selection: Selection, *, details: bool, ahead: bool) -> Iterator[Job]:
         where, parameters = self.where(selection)
         db, layout = self.db, self.layout
         columns = [layout.state, self.id_sql, layout.wire_name]
@@ -131,14 +125,14 @@ class SqlStore(Store):
             columns += layout.extras
         source = f"FROM {layout.table} j {layout.joins if details else ''} WHERE {where}"
         rest = f"{', '.join(columns)} {source}"
-        for page in filter(None, pages(db, layout, rest, parameters, parse=parse)):
+        for page in filter(None, pages(db, layout, rest, parameters, ahead=ahead)):
             _, bodies, stamps, states, ids, names, queues, natives, *_ = zip(*page, strict=True)
             if None in states:
                 raise self._unknown_state()
             versions = map(_version, stamps, bodies) if None in stamps else map(read_stamp, stamps)
             known = map(STATES.__getitem__, states)
             jobs = map(Job, ids, names, versions, queues, known, natives, bodies, map(len, bodies))
-            yield map(self._with_details, jobs, page) if details else jobs
+            yield from map(self._with_details, jobs, page) if details else jobs
 
     def _with_details(self, job: Job, row: Row) -> Job:
         job.attempts, job.reason, job.error, job.token, stalled = row[8:13]
