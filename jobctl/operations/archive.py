@@ -31,15 +31,19 @@ def export(
     # A name inside another job is saved with that job.
     whole = (job for job in select_jobs(store, selection) if job.host_state is None)
     for jobs in job_batches(whole):
-        payloads = {job.id: payload_document(job.body) for job in jobs}
-        records = store.dump(jobs)
-        lines = [
-            job_line(EXPORT, store.source, job, records[job.id], payload=payloads[job.id])
-            for job in jobs
-            if job.id in records
-        ]
-        yield len(lines), b"".join(lines)
+        yield _exported(store, jobs)
         progress(len(jobs))
+
+
+def _exported(store: Store, jobs: Sequence[Job]) -> tuple[int, bytes]:
+    """Apart from `export`, so that one batch's records are freed before the next is read."""
+    records = store.dump(jobs)
+    lines = [
+        job_line(EXPORT, store.source, job, records[job.id], payload=payload_document(job.body))
+        for job in jobs
+        if job.id in records
+    ]
+    return len(lines), b"".join(lines)
 
 
 def job_line(
