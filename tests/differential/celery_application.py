@@ -28,7 +28,8 @@ LOG = Path("events.log")
 
 app = celery.Celery("shop", broker=BROKER, backend=os.environ["SHOP_RESULTS"])
 app.conf.update(
-    broker_pool_limit=1,
+    # With one connection for many threads, an older worker hangs even without the guard.
+    broker_pool_limit=10 if POOL in ("threads", "gevent") and __name__ != "__main__" else 1,
     task_routes={"routed*": {"queue": "mail", "headers": {"team": "mail"}}},
     result_chord_retry_interval=0.1,
 )
@@ -50,7 +51,7 @@ def _(old):
 
 
 for name in ("routed.typed", "tenanted"):
-    registry.payload(name)(pydantic.create_model("Count", n=int))
+    registry.payload(name)(pydantic.create_model("Count", n=(int, ...)))
 
 
 def record(task_id, *event):
@@ -355,7 +356,6 @@ def control_connection():
 
 def await_quiet(client):
     """Until nothing waits or runs, and nothing has happened since the same was last seen."""
-    # A worker whose one connection is in use gives no answer, which counts as busy.
     ask = app.control.inspect(["worker@test"], timeout=2, connection=control_connection())
     sizes = []
     while len(sizes) < 3 or len(set(sizes[-3:])) > 1:
@@ -377,8 +377,12 @@ def observe():
         sender.join()
     await_quiet(client)
     job("first", "fans_out").delay()
+    # An answer that is sent while the job sends its own would take a second connection.
+    while '["first", "postrun"' not in LOG.read_text():
+        time.sleep(0.05)
     await_quiet(client)
-    connections = sum(each["db"] == BROKER.rpartition("/")[2] for each in client.client_list())
+    database = BROKER.rpartition("/")[2]
+    connections = [each["cmd"] for each in client.client_list() if each["db"] == database]
     send_all()
     await_quiet(client)
     job("other-app", "early", "other-app").delay()

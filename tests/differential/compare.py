@@ -26,4 +26,4 @@ def compare(bare, guarded, expected):
             continue
         difference, under_the_guard = expected[scenario]
         assert difference in listed_differences(), f"docs/guards.md lacks `{difference}`"
-        assert guarded[scenario] == under_the_guard != observed, scenario
+        assert guarded[scenario] == under_the_guard != observed, (scenario, guarded[scenario])

@@ -82,6 +82,12 @@ def test_the_guard_changes_only_what_the_manual_lists(pool, redis_server, redis_
         }
         bare, guarded = (observed(driver, url) for url, driver in drivers.items())
 
+    # The guard's connections last sent EVAL, which Kombu never does. Kombu's own vary with timing.
+    assert len(guarded["connections"]) - guarded["connections"].count("eval") == pytest.approx(
+        len(bare["connections"]), abs=2
+    )
+    for seen in (bare, guarded):
+        seen["connections"] = [seen["connections"].count("eval")]
     dead = dict.fromkeys(EXHAUSTED, "exhausted")
     if pool == "prefork":
         dead |= {"early-die": "crashed", "late-die": "crashed", "late-hang": "exhausted"}
@@ -102,6 +108,6 @@ def test_the_guard_changes_only_what_the_manual_lists(pool, redis_server, redis_
         "old-version": ("upcast", paid),
         "old-name": ("alias", paid),
         "invalid": ("refused-enqueue", [["refused", "Undecodable"], ["result", "PENDING"]]),
-        "connections": ("connection", bare["connections"] + processes),
+        "connections": ("connection", [processes]),
     }
     compare(bare, guarded, expected)

@@ -139,6 +139,9 @@ def test_rows_that_cannot_be_read_never_pass_for_none(project):
     assert drain(project, "shop.later").code == 3
     assert not (project.folder / "absent.sqlite3").exists()
 
+
+def test_a_database_that_is_down_is_named_without_its_password(project):
+    pytest.importorskip("psycopg", "3.1.8")  # which Django asks for
     down = {"HOST": "127.0.0.1", "PORT": free_port(), "NAME": "shop", "PASSWORD": "marker-1"}
     project.set(DATABASES={"default": {"ENGINE": "django.db.backends.postgresql", **down}})
     result = drain(project, "shop.later")

@@ -11,6 +11,7 @@ from jobctl.guards.gate import RICH_TYPES, Gate, Refusal
 from jobctl.model import Call
 from jobctl.registry.signatures import Signature
 from tests.registry.helpers import changes, judge_of, load, recorded_judge, rule, write
+from tests.support.celery_app import HAS_PYDANTIC
 
 APP = """
 class Pay(BaseModel):
@@ -198,6 +199,7 @@ def place(order: Order): pass
         (1, {"n": "many"}, "undecodable"),
     ],
 )
+@pytest.mark.skipif(not HAS_PYDANTIC, reason="Celery 5.5 brought pydantic=True")
 def test_celery_validates_what_a_contract_lets_through(version, payload, verdict):
     judge = judge_of(VALIDATED, "app:app", "app:registry")
     app, call = sys.modules["app"], Call((), payload)

@@ -125,7 +125,8 @@ send("removed", task_id="unknown", countdown=86400)
 send("note", kwargs={"key": "refused"}, task_id="refused", serializer="pickle")
 send("note", kwargs={"title": "x"}, task_id="renamed")
 send("note", kwargs={"key": "x"}, task_id="bad-eta", eta="soon")
-send("validated", [{"width": "x"}], task_id="invalid")
+has_pydantic = celery.VERSION >= (5, 5)
+send("validated", [{"width": "x"}] if has_pydantic else [], task_id="invalid")
 send("pay", kwargs={"key": "x"}, task_id="future", headers={"payload_version": 3})
 for task_id in ("bad-json", "bad-codec", "bad-base64"):
     send("note", task_id=task_id, queue="aside")
@@ -205,7 +206,9 @@ pay.delay("positional", 300)
 old("own-retry").delay()
 old("forwards").delay()
 early = celery.Celery(broker=app.conf.broker_url, task_protocol=1)
-early.send_task("pay", kwargs={"key": "old-protocol", "euros": 3}, compression="zlib")
+# Some releases pass this header on to a retry that they do not compress, and so spoil it.
+compression = None if celery.app.task.Context(compression="zlib").headers else "zlib"
+early.send_task("pay", kwargs={"key": "old-protocol", "euros": 3}, compression=compression)
 try:
     (note.s(key="never") | pay.si(key="x", cents="3")).delay()
 except jobctl.Undecodable:

@@ -174,7 +174,7 @@ from celery.contrib.testing.worker import start_worker
 app, registry = celery.Celery(broker="memory://", backend="cache+memory://"), jobctl.Registry()
 app.conf.broker_transport_options = {"polling_interval": 0.01}
 jobctl.guards.celery.install(app, registry)
-registry.payload("mail")(pydantic.create_model("Mail", to=str))
+registry.payload("mail")(pydantic.create_model("Mail", to=(str, ...)))
 
 
 @app.task(name="mail")

@@ -9,6 +9,7 @@ import pytest
 from jobctl.errors import RegistryError
 from jobctl.model import OK, Call, Opaque, State, Unreadable, Verdict
 from tests.registry.helpers import WELCOME, judge_of, load, recorded_judge, rule, write
+from tests.support.celery_app import HAS_PYDANTIC
 
 HANDLERS = """
 def passing(function):
@@ -226,9 +227,9 @@ def test_a_celery_app():
         ("add", [1], "undecodable"),
         ("lax", [{"n": "1"}, "x"], "ok"),
         ("lax", [None], "ok"),
-        ("lax", [{"n": "x"}], "undecodable"),
-        ("lax", [{"n": 1, "remark": ""}], "lossy"),
-        ("strict", [{"n": "1"}], "undecodable"),
+        ("lax", [{"n": "x"}], "undecodable" if HAS_PYDANTIC else "ok"),
+        ("lax", [{"n": 1, "remark": ""}], "lossy" if HAS_PYDANTIC else "ok"),
+        ("strict", [{"n": "1"}], "undecodable" if HAS_PYDANTIC else "ok"),
     ]:
         assert rule(judge, name, Call(args, {})).verdict == verdict, (name, args)
         if verdict == "undecodable":
@@ -239,7 +240,8 @@ def test_a_celery_app():
     assert rule(judge, "add", Call([1], {}, result_at=0)) is OK
     assert rule(judge, "add", Call([1, 2], {}, result_at=0)).verdict == "undecodable"
     assert rule(judge, "strict", Call([], {}, result_at=0)) is OK
-    assert rule(recorded_judge(judge), "strict", Call([{"n": 1}], {})).verdict == "unchecked"
+    recorded = rule(recorded_judge(judge), "strict", Call([{"n": 1}], {}))
+    assert recorded.verdict == ("unchecked" if HAS_PYDANTIC else "ok")
     assert [(each.id, each.body) for each in judge.schedules()] == [("night", Call((1,), {}))]
     options = {"global_keyprefix": "shop:", "result_backend": "redis://localhost:1/2"}
     options["visibility_timeout"] = 5

@@ -8,10 +8,14 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import celery
 import redis
 
 from tests.support.command import installed, jobctl
 from tests.support.servers import wait_for
+
+# An older Celery takes `pydantic=True` and does nothing with it.
+HAS_PYDANTIC = celery.VERSION >= (5, 5)
 
 _HEAD = """
 import functools, json, os, pathlib, signal, time

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import redis
 
-from tests.support.celery_app import CeleryApp
+from tests.support.celery_app import HAS_PYDANTIC, CeleryApp
 from tests.support.redis_keys import snapshot
 from tests.support.servers import wait_for
 
@@ -69,7 +69,8 @@ for key, immutable in (("step", False), ("short-step", True)):
     verdicts = {job["id"]: job["verdict"] for job in jobs if job["wire_name"] != "note"}
     assert verdicts == {
         **dict.fromkeys(["hint", "coerced", "step"], "ok"),
-        **dict.fromkeys(["renamed", "invalid", "short-step"], "undecodable"),
+        **dict.fromkeys(["renamed", "short-step"], "undecodable"),
+        "invalid": "undecodable" if HAS_PYDANTIC else "ok",
         **dict.fromkeys(["gone", "gone-too"], "no-handler"),
     }
     assert site.ask_with_app("drain-status", "report", "--ignore", "running").code == 1
@@ -80,7 +81,8 @@ for key, immutable in (("step", False), ("short-step", True)):
     keys = [f"celery-task-meta-{key}" for key in verdicts if key != "short-step"]
     wait_for(lambda: results.exists(*keys, "celery-task-meta-before-short-step") == len(keys) + 1)
 
-    assert {run["key"] for run in site.runs()} == {"first", "hint", "coerced", "step"}
+    fine = {key for key, verdict in verdicts.items() if verdict == "ok"}
+    assert {run["key"] for run in site.runs()} == {"first", *fine}
     assert site.ask("check").json["status"] == "UNKNOWN"
     check = site.ask_with_app("check").json
     assert check["status"] == "CRITICAL"
