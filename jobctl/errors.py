@@ -27,8 +27,16 @@ class StoreDown(StoreError):
     """The store cannot be reached, refused the login or did not answer in time."""
 
 
+class WriteRefused(StoreError):
+    """The store refused a batch, and is known to have changed none of it."""
+
+
 class NoQueueFound(JobctlError):
     """The store holds no queue that jobctl knows."""
+
+
+class Unchangeable(Exception):
+    """One job cannot be edited so. The text says why, and holds no payload value."""
 
 
 class RegistryError(JobctlError):

@@ -90,21 +90,26 @@ class Unreadable:
 # None is a bare name whose arguments the system supplies, such as a callback.
 Body: TypeAlias = bytes | str | Call | Unreadable | None
 
-# The least that a verdict needs: id, wire name, version, state, body. A plain tuple, because
-# `decode` handles millions.
-Entry: TypeAlias = tuple[str, str | None, int | None, State, Body]
+
+class Payload(NamedTuple):
+    """What an edit is to store."""
+
+    call: Call
+    version: int | None  # to stamp it with. None leaves the stamp as it is
 
 
 class Skip(StrEnum):
     """Why a store did not change a job."""
 
-    CHANGED = "changed"  # no longer parked as the plan saw it
+    CHANGED = "changed"  # no longer as the plan saw it
     CONFLICT = "unique-conflict"
     EXPIRED = "expired"
     MISSING = "missing-body"
     CORRUPT = "corrupt"
     PROTECTED = "protected"  # the system's own rules forbid it
     PRESENT = "already-present"
+    CLAIMED = "claimed"  # a live worker holds the job or a copy of it, or may
+    UNSUPPORTED = "unsupported"  # the system, or the job's encoding, does not allow this change
 
 
 # One job, whole, in the system's own terms and as plain JSON values. It is stored in archives.
@@ -127,6 +132,7 @@ class Job:
     host_state: State | None = None
     # Known on sight to be unmovable. MISSING marks an index entry whose job is gone.
     obstacle: Skip | None = None
+    stalled: bool | None = False  # None where the store cannot tell
 
     # The rest, and any obstacle but MISSING, are details: a read gives them when it is asked to.
     attempts: int | None = None
@@ -136,8 +142,10 @@ class Job:
     due_at: datetime | None = None
     failed_at: datetime | None = None
     expires_at: datetime | None = None
-    stalled: bool | None = False  # None where the store cannot tell
-    # It differs for each parking, and a change is refused once it no longer matches.
+    holder: str | None = None  # the id of the worker that has it
+    # The holder's last sign of life, set only as proof that its heartbeat or lease has lapsed.
+    silent_since: datetime | None = None
+    # It differs once the job has been taken, parked again or edited, and a change is then refused.
     token: str = ""
     # Whatever else the adapter needs to change the job without `body`, such as where it is.
     native: Any = None
@@ -147,19 +155,24 @@ class Job:
     # Filled by operations, not by adapters: `error` with its values masked, and the id of that.
     masked_error: str | None = None
     cause: str | None = None
-    record: Record | None = None  # of a job that is in an archive, and not in the store
+    record: Record | None = None  # what a restore or an edit is to store
 
-    def entry(self) -> Entry:
-        # A step inside a parked job runs no sooner than its host, so it is judged as parked.
-        host = self.host_state
-        state = host if host and host in PARKED else self.state
-        return (self.id, self.wire_name, self.version, state, self.body)
+    @classmethod
+    def bare(cls, wire_name: str | None, version: int | None, body: Body = None) -> "Job":
+        """One that is in no store, to ask a registry about."""
+        return cls(wire_name or "", wire_name, version, None, State.READY, "", body)
+
+    @property
+    def waits_for_a_person(self) -> bool:
+        """Parked, or a step inside a parked job."""
+        return self.state in PARKED or self.host_state in PARKED
 
 
 class Destination(Enum):
     QUEUE = auto()  # ready to run, as the system's own retry leaves it
     NOWHERE = auto()
     AS_RECORDED = auto()  # back in the store, as its `record` has it
+    IN_PLACE = auto()  # it stays, with the name, queue, due time and payload of its `record`
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,11 +181,31 @@ class Edit:
 
     to: Destination
     reset_attempts: bool = False
+    # The jobs are stalled. One with a `silent_since` is taken only while its holder is silent.
+    takes_back: bool = False
+    is_forced: bool = False  # so is one without, since the user has named it
+    # For `Store.revised`.
+    name: str | None = None
+    queue: str | None = None
+    due: datetime | None = None
+    is_due_now: bool = False
 
 
 REQUEUE = Edit(Destination.QUEUE)
 DISCARD = Edit(Destination.NOWHERE)
 RESTORE = Edit(Destination.AS_RECORDED)
+REPLACE = Edit(Destination.IN_PLACE)
+
+
+class Repair(StrEnum):
+    """The changes that a system may or may not allow. Each completes "jobctl cannot ..."."""
+
+    NAME = "change a job's name"
+    QUEUE = "change a job's queue"
+    DUE = "change a job's due time"
+    PAYLOAD = "change a job's payload"
+    CANCEL = "discard a waiting job"
+    TAKE_BACK = "take a job back from a silent worker"
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,15 +234,17 @@ class Schedule:
 
 @dataclass(slots=True)
 class Count:
-    """How many jobs share a wire name, version and state."""
+    """How many jobs share a wire name, version, state and queue."""
 
     wire_name: str | None
     version: int | None
     state: State
     count: int = 0
     orphans: int = 0  # of those, index entries whose job is gone
-    # The rest is filled only when a timed count is asked for.
     stalled: int = 0
+    queue: str | None = None
+    # The rest is filled only when a timed count is asked for.
+    untimed: bool = False  # some have neither a due time nor an enqueue time
     waiting_since: datetime | None = None  # the earliest due time, or else enqueue time
     last_due_at: datetime | None = None
     last_enqueued_at: datetime | None = None
@@ -225,6 +260,34 @@ class Traffic:
     dequeued: int
     last_enqueued_at: datetime | None
     last_dequeued_at: datetime | None
+
+
+class WorkerState(StrEnum):
+    LIVE = "live"
+    STOPPING = "stopping"  # it takes no more jobs
+    SILENT = "silent"  # its heartbeat has lapsed: it is gone, or only paused
+
+
+EVERY_QUEUE = "*"
+
+
+@dataclass(slots=True)
+class Worker:
+    """None means unknown."""
+
+    id: str
+    host: str | None = None
+    pid: int | None = None
+    queues: tuple[str, ...] | None = None
+    state: WorkerState = WorkerState.LIVE
+    started_at: datetime | None = None
+    seen_at: datetime | None = None
+    guarded: bool | None = None
+    release: str | None = None  # a short id of the manifest that it has published
+    native: Any = None  # what its guard has recorded for this system's own store
+
+    def reads(self, queue: str) -> bool | None:
+        return None if self.queues is None else queue in self.queues or EVERY_QUEUE in self.queues
 
 
 class Dropped(NamedTuple):
@@ -263,6 +326,8 @@ class Selection:
     causes: frozenset[str] = frozenset()
     since: datetime | None = None
     until: datetime | None = None
+    stalled: bool = False
+    where: tuple[tuple[tuple[str, ...], str], ...] = ()  # paths in the payload, and their values
     states_named: bool = False  # by the user, and not by default
 
     def admits(self, wire_name: str | None, version: int | None, state: State) -> bool:

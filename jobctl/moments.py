@@ -1,4 +1,4 @@
-"""A time in the past, as people type one. What could mean two things is refused.
+"""A time, as people type one. What could mean two things is refused.
 
 dateutil makes a time of almost any text, and fills what is missing from today's date. So each
 word is checked first, and each text is read in every way that dateutil offers.
@@ -18,21 +18,25 @@ _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _WORD = re.compile(rf"{_MONTH}|{_WEEKDAY}|am|pm|at|of|st|nd|rd|th|t|z|utc|gmt")
 _CLOCK = r"(?:\d\d?(?::\d\d){0,2} ?[ap]m|\d\d?(?::\d\d){1,2}) ?(?:z|utc|gmt|[+-][\d:]+)?"
 _NAMED_DAY = re.compile(
-    rf"(?:(today|yesterday)|(?:last )?{_WEEKDAY}|(?=\d))(?:,? ?(?:at )?({_CLOCK}))?"
+    rf"(?:(today|yesterday|tomorrow)|(?:last )?{_WEEKDAY}|(?=\d))(?:,? ?(?:at )?({_CLOCK}))?"
 )
 
 
-def moment(value: str, name: str, now: datetime | None = None) -> datetime:
-    """A duration ago, a day or a timestamp. A day is its start, and no offset means local time."""
+def moment(value: str, name: str, now: datetime | None = None, *, ahead: bool = False) -> datetime:
+    """A duration, a day or a timestamp, in the past or else `ahead`.
+
+    A day is its start, and no offset means local time.
+    """
     now = now or datetime.now().astimezone()
     text = " ".join(value.split())
     if text.lower() == "now":
         return now
-    if (span := typed_span(re.sub("(?i) ago$", "", text), name)) is not None:
-        return now - span
+    bare = re.sub(r"(?i)^(?:in |\+)" if ahead else "(?i) ago$", "", text)
+    if (span := typed_span(bare, name)) is not None:
+        return now + span if ahead else now - span
     try:
         # dateutil follows POSIX, where UTC+2 is west of Greenwich.
-        at = _read(re.sub(r"(?:utc|gmt)(?=[+-]\d)", "", text.lower()), now)
+        at = _read(re.sub(r"(?:utc|gmt)(?=[+-]\d)", "", text.lower()), now, ahead)
     except _Unclear as why:
         raise UsageError(f"{name}: '{value}' {why}") from None
     except (ValueError, OverflowError):
@@ -40,7 +44,12 @@ def moment(value: str, name: str, now: datetime | None = None) -> datetime:
             f"{name}: '{value}' is not a time. Write it like 2h, 3d, 2026-01-31 or "
             "2026-01-31T09:30:00+01:00."
         ) from None
-    if at > now + _CLOCK_SKEW:
+    if ahead and at < now - _CLOCK_SKEW:
+        raise UsageError(
+            f"{name}: '{value}' would be {at:%Y-%m-%d %H:%M %Z}, which has passed. "
+            "Write a time to come in full, or now."
+        )
+    if at > now + _CLOCK_SKEW and not ahead:
         raise UsageError(
             f"{name}: '{value}' would be {at:%Y-%m-%d %H:%M %Z}, which is still to come. "
             f"Write a past time in full, or leave {name} out."
@@ -52,9 +61,11 @@ class _Unclear(Exception):
     """Carries the rest of a sentence that starts with the text."""
 
 
-def _read(text: str, now: datetime) -> datetime:
+def _read(text: str, now: datetime, ahead: bool) -> datetime:
     if named := _NAMED_DAY.fullmatch(text):
-        at = _on_a_named_day(named[1] or named[2], named[3], now)
+        at = _on_a_named_day(
+            named[1] or named[2], named[3], now, ahead and not text.startswith("last")
+        )
     else:
         at = _on_a_date(text, now)
     if at.replace(fold=0).astimezone() != at.replace(fold=1).astimezone():
@@ -62,16 +73,19 @@ def _read(text: str, now: datetime) -> datetime:
     return at.astimezone()
 
 
-def _on_a_named_day(day: str | None, clock: str | None, now: datetime) -> datetime:
+def _on_a_named_day(day: str | None, clock: str | None, now: datetime, ahead: bool) -> datetime:
     if not day and re.fullmatch(r"\d:\d\d", clock or ""):
         raise _Unclear(
             "could be a duration or a time of day. Write it like 1h30m, 01:30 or 1:30pm."
         )
     at = _parsed(clock, now.date()).timetz() if clock else time()
     today = now.astimezone(at.tzinfo).date()
-    back = int(day == "yesterday")
+    back = {"yesterday": 1, "tomorrow": -1}.get(day or "", 0)
     if day in _WEEKDAYS and not (back := (today.weekday() - _WEEKDAYS.index(day)) % 7):
-        raise _Unclear("could be today or a week ago. Write today, or the date as YYYY-MM-DD.")
+        other = "in a week" if ahead else "a week ago"
+        raise _Unclear(f"could be today or {other}. Write today, or the date as YYYY-MM-DD.")
+    if day in _WEEKDAYS and ahead:
+        back -= 7
     return datetime.combine(today - timedelta(days=back), at)
 
 

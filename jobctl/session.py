@@ -1,5 +1,6 @@
 """What a run's settings lead to: its registry and its store, each opened once it is needed."""
 
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from functools import cached_property
@@ -11,19 +12,21 @@ from jobctl.backends.store import Options, Store
 from jobctl.discovery import Discovered, attach_home, discover, is_at, narrowed, store_url
 from jobctl.errors import UsageError
 from jobctl.model import Home
+from jobctl.operations.verdicts import NEEDS_A_REGISTRY
 from jobctl.settings import Settings, load_settings
 from jobctl.systems import open_store
 
 if TYPE_CHECKING:
+    from jobctl.operations.deployed import Deployed
     from jobctl.registry.judge import Judge
+
+WORKERS = "@workers"
 
 
 class Session(ExitStack):
     def __init__(self, flags: Mapping[str, Any]) -> None:
         super().__init__()
         self._flags = flags
-        # Set before `store` is first used, by a command that may send workers a message.
-        self.ask_workers = False
 
     @cached_property
     def settings(self) -> Settings:
@@ -36,7 +39,7 @@ class Session(ExitStack):
     @cached_property
     def homes(self) -> list[Home]:
         """Where the application keeps its jobs: by the registry's apps, or else by Django's."""
-        apps = self.judge.apps if self.settings.registry and self.judge else ()
+        apps = self.code.apps if self._specs and self.code else ()
         return narrowed([app.home for app in apps if app.home], self.settings) or self.project.homes
 
     @cached_property
@@ -46,11 +49,51 @@ class Session(ExitStack):
         return parse_address(url, folder=settings.url_folder, password=settings.password)
 
     @cached_property
+    def _specs(self) -> list[str]:
+        return [each for each in self.settings.registry if each.strip().lower() != WORKERS]
+
+    @property
+    def judges_by_workers(self) -> bool:
+        return any(each.strip().lower() == WORKERS for each in self.settings.registry)
+
+    @cached_property
     def judge(self) -> "Judge | None":
-        specs, folder = self.settings.registry, self.settings.registry_folder
+        """All the registries that are set."""
+        return self._deployed() if self.judges_by_workers else self.code
+
+    def judge_or_workers(self) -> "Judge | None":
+        """For a question about the present, which guarded workers can answer themselves."""
+        if (
+            not (self.judge or self._flags.get("registry"))
+            and (deployed := self._deployed()).manifests
+        ):
+            self.judge = deployed
+        return self.judge
+
+    def _deployed(self) -> "Deployed":
+        from jobctl.operations.deployed import Deployed  # which loads pydantic
+
+        return Deployed(self.store, self.code)
+
+    def leave_out_registry(self, file: Path) -> None:
+        """A manifest that is compared with the code would always agree with itself."""
+        folder, itself = self.settings.registry_folder, os.path.realpath(file)
+        others = [each for each in self._specs if os.path.realpath(folder / each) != itself]
+        if self._specs and not others:
+            raise UsageError(
+                f"The registry is {file} itself. Give the code to compare it with, "
+                "such as --registry app.jobs:registry."
+            )
+        self._specs = others
+
+    @cached_property
+    def code(self) -> "Judge | None":
+        """The registries but for the workers."""
+        specs, folder = self._specs, self.settings.registry_folder
         if not specs:
             # --registry "" asks for none.
-            found = [] if self._flags.get("registry") else self.project.registries()
+            is_set = self._flags.get("registry") or self.judges_by_workers
+            found = [] if is_set else self.project.registries()
             return self.load_judge(found, folder) if found else None
         judge = self.load_judge(specs, folder)
         # JOBCTL_REGISTRY may be set for a guard, which leaves the handlers to the project.
@@ -64,21 +107,19 @@ class Session(ExitStack):
         judge = load_judge(list(sources), folder=folder, timeout=self.settings.timeout)
         return self.enter_context(closing(judge))
 
-    def required_judge(self, otherwise: str = "") -> "Judge":
+    def required_judge(self) -> "Judge":
         if not self.judge:
-            raise UsageError(
-                "This needs your code's registry: --registry app.jobs:registry (a jobctl.Registry "
-                f"or a queue's app), a module of handlers, or a manifest. {otherwise}".strip()
-            )
+            raise UsageError(NEEDS_A_REGISTRY)
         return self.judge
 
     @cached_property
     def store(self) -> Store:
-        settings, address, judge = self.settings, self.address, self.judge
+        settings, address, judge = self.settings, self.address, self.code
 
         def options_for(system: str) -> Options:
             from_app = judge.store_options(system) if judge else {}
-            return Options({**from_app, **settings.tables[system]}, self.ask_workers)
+            table = {**from_app, **settings.tables[system]}
+            return Options(table, settings.ask_workers, judge and judge.native(system))
 
         homes = [home for home in self.homes if is_at(home, address)]
         system, namespace = settings.system, settings.namespace

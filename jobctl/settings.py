@@ -13,7 +13,12 @@ from jobctl.formats.files import read_text
 from jobctl.systems import SYSTEMS
 from jobctl.values import choice, duration, known_keys, registry_specs, typed_path
 
-_VALUES = ("url", "system", "namespace", "registry", "journal", "timeout", "password_file")
+_VALUES = (
+    *("url", "system", "namespace", "registry", "journal", "timeout", "password_file"),
+    *("ignore", "ask_workers"),
+)
+_LISTS = ("registry", "ignore")
+_SWITCH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _TABLES = ("check", "window", *SYSTEMS)
 DEFAULT_TIMEOUT = "30s"
 
@@ -29,6 +34,8 @@ class Settings:
     registry_folder: Path
     named_journal: Path | None
     timeout: float
+    ignore: tuple[str, ...]
+    ask_workers: bool
     tables: Mapping[str, Mapping[str, Any]]
     file: Path | None
 
@@ -55,7 +62,7 @@ class Settings:
 def load_settings(flags: Mapping[str, Any]) -> Settings:
     """`flags` holds what the command line gave, and None for the rest."""
     given = {key: _from_environment(key) for key in (*_VALUES, "config", "profile")}
-    given |= {key: flags[key] for key in given if flags.get(key) not in (None, [], ())}
+    given |= {key: flags[key] for key in given if flags.get(key) not in (None, [], (), False)}
     for key in ("url", "config", "profile", "journal", "password_file"):
         # Another store, or another journal, must not silently take this one's place.
         if given[key] == "":
@@ -79,20 +86,26 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
     def path(key: str) -> Path | None:
         return folder(key) / typed_path(value(key)) if value(key) else None
 
+    def texts(key: str) -> tuple[str, ...]:
+        return tuple(
+            filter(None, [value(key)] if isinstance(value(key), str) else value(key) or ())
+        )
+
     timeout = duration(DEFAULT_TIMEOUT if value("timeout") is None else value("timeout"), "timeout")
     if not timeout:
         raise UsageError("timeout: give more than 0, such as 30s.")
-    registry = value("registry") or ()
     return Settings(
         url=value("url"),
         url_folder=folder("url"),
         password_file=path("password_file"),
         system=choice(value("system"), SYSTEMS, "system") if value("system") else None,
         namespace=value("namespace"),
-        registry=tuple(filter(None, [registry] if isinstance(registry, str) else registry)),
+        registry=texts("registry"),
         registry_folder=folder("registry"),
         named_journal=path("journal"),
         timeout=timeout.total_seconds(),
+        ignore=texts("ignore"),
+        ask_workers=_SWITCH[choice(value("ask_workers") or False, _SWITCH, "ask_workers")],
         tables={name: saved.get(name, {}) for name in _TABLES},
         file=file,
     )
@@ -151,8 +164,8 @@ def _checked(table: object, more_tables: tuple[str, ...], where: str) -> dict[st
         if key not in _VALUES:
             if not isinstance(value, dict):
                 raise UsageError(f"'{key}' in {where} must be a table, written [{key}].")
-        elif key != "timeout":
-            texts = value if key == "registry" and isinstance(value, list) else [value]
+        elif key not in ("timeout", "ask_workers"):
+            texts = value if key in _LISTS and isinstance(value, list) else [value]
             if not all(isinstance(text, str) for text in texts):
                 raise UsageError(f"'{key}' in {where} must be text in quotes.")
     return settings

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from pydantic import PydanticUserError
-
 from jobctl.compat import manifest
 from jobctl.errors import RegistryError
 from jobctl.formats.files import read_text
 from jobctl.registry.app import App
-from jobctl.registry.contract import Contract
+from jobctl.registry.combining import Recorded, judge_of
 from jobctl.registry.decoder import Decoder
 from jobctl.registry.importing import import_application, loading, make_importable
 from jobctl.registry.judge import Judge
@@ -43,52 +41,14 @@ def load_judge(sources: Sequence[object], *, folder: Path, timeout: float) -> Ju
 
 def combine(sources: Sequence[object]) -> Judge:
     """The judge of registries, apps and modules that are already imported."""
-    live = [_app(each) for each in sources if not isinstance(each, Registry | manifest.Recorded)]
-    contracts: dict[str, Contract] = {}
-    recorded = [each for each in sources if isinstance(each, manifest.Recorded)]
     # A guarded app decodes through its guard's registry, whether or not that is given too.
     guards = [getattr(each, "jobctl_registry", None) for each in sources if apps.system_of(each)]
-    given = [*sources, *filter(None, guards)]
-    for source in given:
-        if isinstance(source, Registry):
-            _add_contracts(contracts, source)
-    # The code outranks a record of it.
-    routing = live or [each.app for each in recorded if each.app]
-    for each in recorded:
-        contracts = each.contracts | contracts
-    has_registry = bool(contracts) or any(isinstance(each, Registry) for each in given)
-    has_registry |= any(each.guarded for each in recorded)
-    caveats = [caveat for app in routing for caveat in app.caveats]
-    if contracts and not routing:
-        caveats.append("Handlers were not checked: the registry describes only payloads.")
-    elif has_registry and live:
-        caveats.append("Workers are taken to decode through the registry, as a guard does.")
-    is_guarded = has_registry and any(app.takes_guard for app in routing)
-    # An app shows the registry of its guard. A module cannot, so any that is given counts.
-    routers = given if any(app.modules for app in routing) else guards
-    main_names = {
-        alias: contract.name
-        for registry in routers
-        if isinstance(registry, Registry)
-        for contract in registry.contracts()
-        for alias in contract.aliases
-    }
-    return Judge(routing, contracts, None, caveats, is_guarded, main_names)
-
-
-def _add_contracts(contracts: dict[str, Contract], registry: Registry) -> None:
-    for contract in registry.contracts():
-        try:
-            _ = contract.model.adapter
-        except (PydanticUserError, NameError) as error:
-            raise RegistryError(
-                f"The payload of '{contract.name}' cannot be validated: "
-                f"{getattr(error, 'message', error)}. Each type that it names must be imported "
-                "when the code runs, not only for a type checker."
-            ) from error
-        for name in (contract.name, *contract.aliases):
-            if contracts.setdefault(name, contract) is not contract:
-                raise RegistryError(f"'{name}' is in two of the registries. Keep it in one.")
+    return judge_of(
+        [_app(each) for each in sources if not isinstance(each, Registry | Recorded)],
+        of_guards=[each for each in guards if isinstance(each, Registry)],
+        registries=[each for each in sources if isinstance(each, Registry)],
+        recorded=[each for each in sources if isinstance(each, Recorded)],
+    )
 
 
 def _app(source: object) -> App:
@@ -125,7 +85,7 @@ def _load(spec: str, folder: Path) -> object:
         text = read_text(path, RegistryError)
         if path.suffix == ".json" or text.lstrip().startswith("{"):
             return manifest.as_registry(manifest.parse(text, path, RegistryError))
-        return manifest.Recorded(apps.read_names(text, path), {})
+        return Recorded(apps.read_names(text, path), {})
     make_importable(folder)
     name, _, attribute = spec.partition(":")
     module = import_application(name)

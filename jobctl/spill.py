@@ -4,7 +4,7 @@ import pickle
 import sqlite3
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
 import orjson
@@ -67,6 +67,32 @@ class IdTally:
         unseen = [each for each in dict.fromkeys(ids) if each not in seen]
         self.add(unseen)
         return unseen
+
+    def __del__(self) -> None:
+        self._db.close()
+
+
+class Shelf(Generic[T]):
+    """Items by id."""
+
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("")
+        self._db.execute("PRAGMA journal_mode = OFF")
+        self._db.execute("CREATE TABLE items (id TEXT PRIMARY KEY, item BLOB)")
+
+    def put(self, items: Mapping[str, T]) -> None:
+        rows = ((key, pickle.dumps(item)) for key, item in items.items())
+        self._db.executemany("REPLACE INTO items VALUES (?, ?)", rows)
+
+    def take(self, ids: Sequence[str]) -> dict[str, T]:
+        """Remove those of `ids` that are there, and give them."""
+        asked, among = (orjson.dumps(ids).decode(),), "id IN (SELECT value FROM json_each(?))"
+        rows = self._db.execute(f"SELECT id, item FROM items WHERE {among}", asked).fetchall()
+        self._db.execute(f"DELETE FROM items WHERE {among}", asked)
+        return {key: pickle.loads(item) for key, item in rows}
+
+    def __iter__(self) -> Iterator[T]:
+        return (pickle.loads(item) for (item,) in self._db.execute("SELECT item FROM items"))
 
     def __del__(self) -> None:
         self._db.close()

@@ -2,30 +2,36 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import datetime
 from operator import attrgetter
 
 from jobctl.model import Count, Job, Skip, State
 
-_kind = attrgetter("wire_name", "version", "state", "obstacle")
+_kind = attrgetter("wire_name", "version", "state", "obstacle", "stalled", "queue")
+_Key = tuple[str | None, int | None, State, str | None]
 
 
 def tally(jobs: Iterable[Job], *, timed: bool = True) -> list[Count]:
     """Counts of jobs that have been read, which for `timed` ones must have their details."""
     if not timed:
         return merged(
-            Count(name, version, state, number, number * (obstacle is Skip.MISSING))
-            for (name, version, state, obstacle), number in Counter(map(_kind, jobs)).items()
+            Count(name, version, state, n, n * (obstacle is Skip.MISSING), n * bool(stalled), queue)
+            for (name, version, state, obstacle, stalled, queue), n in Counter(
+                map(_kind, jobs)
+            ).items()
         )
-    counts: dict[tuple[str | None, int | None, State], Count] = {}
+    counts: dict[_Key, Count] = {}
     for job in jobs:
-        key = (job.wire_name, job.version, job.state)
-        count = counts.get(key) or counts.setdefault(key, Count(*key))
+        key = (job.wire_name, job.version, job.state, job.queue)
+        count = counts.get(key) or counts.setdefault(key, Count(*key[:3], queue=job.queue))
         count.count += 1
         count.orphans += job.obstacle is Skip.MISSING
         count.stalled += bool(job.stalled)
         if since := job.due_at or job.enqueued_at:
             count.waiting_since = min(since, count.waiting_since or since)
+        else:
+            count.untimed = True
         if job.due_at:
             count.last_due_at = max(job.due_at, count.last_due_at or job.due_at)
         if job.enqueued_at:
@@ -34,18 +40,23 @@ def tally(jobs: Iterable[Job], *, timed: bool = True) -> list[Count]:
 
 
 def merged(counts: Iterable[Count]) -> list[Count]:
-    """One count for each wire name, version and state. The first of each takes in the rest."""
-    totals: dict[tuple[str | None, int | None, State], Count] = {}
+    """One count for each wire name, version, state and queue. The first takes in the rest."""
+    totals: dict[_Key, Count] = {}
     for count in counts:
-        total = totals.setdefault((count.wire_name, count.version, count.state), count)
+        total = totals.setdefault((count.wire_name, count.version, count.state, count.queue), count)
         if total is not count:
             total.count += count.count
             total.orphans += count.orphans
             total.stalled += count.stalled
+            total.untimed |= count.untimed
             total.waiting_since = earliest(total.waiting_since, count.waiting_since)
             total.last_due_at = latest(total.last_due_at, count.last_due_at)
             total.last_enqueued_at = latest(total.last_enqueued_at, count.last_enqueued_at)
     return list(totals.values())
+
+
+def over_queues(counts: Iterable[Count]) -> list[Count]:
+    return merged(replace(each, queue=None) for each in counts)
 
 
 def earliest(*times: datetime | None) -> datetime | None:

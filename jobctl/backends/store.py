@@ -6,18 +6,23 @@ its business. It raises only the errors of `jobctl.errors`, and a read never wri
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Literal, NamedTuple, Protocol
 
 from jobctl.backends.address import Address
 from jobctl.backends.counting import tally
+from jobctl.backends.evidence import Fleet, Places, Traces
+from jobctl.errors import Unchangeable
 from jobctl.model import (
+    Call,
     Count,
     Dropped,
     Edit,
     Home,
     Job,
+    Payload,
     Record,
+    Repair,
     Schedule,
     Selection,
     Skip,
@@ -34,6 +39,8 @@ class Options:
     table: Mapping[str, Any] = field(default_factory=dict)
     # Workers may be sent a message to learn what the store hides.
     ask_workers: bool = False
+    # What this system's own reader has learnt from the application, if that is a registry.
+    app: Any = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,9 @@ class Traits:
     expiry_assumed: bool = False
     # False where nothing in the store shows that a running job's worker has gone.
     sees_stalls: bool = True
+    # A job that is due further ahead than this is delivered again meanwhile, and so runs twice.
+    redelivers_after: timedelta | None = None
+    repairs: frozenset[Repair] = frozenset()
     # Counts in a row that must be empty to prove a drain. 1 needs a snapshot, or a walk over
     # the jobs themselves that cannot miss one as it moves.
     drain_passes: int = 1
@@ -57,19 +67,18 @@ class Traits:
 
 
 class BlindSpot(NamedTuple):
-    """Something that the store does not show, and how to get to see it.
+    """Something that a read does not show, and how to get to see it. For drains, see `Places`.
 
-    running    running jobs: a drain cannot be told
-    schedules  definitions that will make more jobs: a drain cannot be told
+    running    running jobs
+    schedules  definitions that will make more jobs
     recent     perhaps the latest writes, on a replica: a drain cannot be told
     lag        the latest writes, on a replica that is known to lag: nothing can be vouched for
     parked     the system keeps no parked jobs: they cannot be listed
     unrouted   a job with no handler is never parked: only a registry finds it
     causes     why `failed` jobs failed
-    other      anything else that an answer about a drain should name
     """
 
-    hides: Literal["running", "schedules", "recent", "lag", "parked", "unrouted", "causes", "other"]
+    hides: Literal["running", "schedules", "recent", "lag", "parked", "unrouted", "causes"]
     what: str
     remedy: str = ""
 
@@ -87,13 +96,6 @@ LAGGING = BlindSpot(
 def unproven_replica(otherwise: str) -> BlindSpot:
     what = "This server is a replica, and may lack the latest jobs."
     return BlindSpot("recent", what, f"Point --url at the primary, or {otherwise}.")
-
-
-class Traces(NamedTuple):
-    """What one look for a drain has found."""
-
-    counts: list[Count]  # timed, and of finished jobs too
-    blind_spots: Sequence[BlindSpot] = ()  # those that only this look could show
 
 
 class Finding(NamedTuple):
@@ -154,8 +156,23 @@ class Store(Protocol):
         return tally(jobs, timed=timed)
 
     def traces(self, names: frozenset[str]) -> Traces:
-        """For a drain, which may need a harder look than a count does."""
-        return Traces(self.counts(Selection(names=names, states=frozenset(State)), timed=True))
+        """For a drain. Replace this where it needs a harder look than a count does."""
+        counts = self.counts(Selection(names=names, states=frozenset(State)), timed=True)
+        return Traces(counts, self.places())
+
+    def places(self) -> Places:
+        """For `traces`, once it has counted: what was not seen into."""
+
+    def fleet(self) -> Fleet:
+        """The workers, as of now. What the user may not read is a gap, and no error."""
+
+    def manifests(self, releases: Sequence[str]) -> Mapping[str, str]:
+        """The text of those that guarded workers have published."""
+        return {}
+
+    def may_evict(self) -> bool | None:
+        """Whether the server may drop jobs to free memory. None if it does not say."""
+        return False
 
     def renew(self) -> None:
         """Forget where jobs were found to be kept. A command that polls calls it between looks."""
@@ -205,7 +222,8 @@ class Store(Protocol):
         """Change each job in one atomic step, and return the ids that were skipped.
 
         A stored job is changed only if its `token` still holds. One that comes back from its
-        `record` must not be in the store.
+        `record` must not be in the store. A job that a live worker holds is never touched.
+        IN_PLACE goes by each `record` alone, which is from `revised`, or from an earlier `dump`.
         """
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
@@ -215,3 +233,15 @@ class Store(Protocol):
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
         """Jobs of any state, whole. One that is gone is left out."""
+
+    def payload_of(self, record: Record) -> Call:
+        """A record's arguments, as values that `revised` writes back exactly.
+
+        A payload that is one JSON object is its keywords. Raises Unchangeable.
+        """
+        raise Unchangeable(f"jobctl cannot edit {self.traits.system} jobs")
+
+    def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
+        """`record` with the edit's name, queue and due time and that payload, in every field that
+        repeats them. It asks the server nothing for each job, and raises Unchangeable."""
+        raise Unchangeable(f"jobctl cannot edit {self.traits.system} jobs")

@@ -12,13 +12,15 @@ from jobctl.cli.changes import run_change
 from jobctl.cli.options import DryRun, Limit, Text, Yes, flag
 from jobctl.cli.printer import Printer
 from jobctl.errors import UsageError
-from jobctl.model import Selection
+from jobctl.model import Destination, Edit, Selection
 from jobctl.operations import archive as archives
 from jobctl.operations.discard import Discard
 from jobctl.operations.lines import DurableLines
-from jobctl.operations.plan import parked_selection
+from jobctl.operations.plan import changeable
 from jobctl.session import Session
 from jobctl.values import counted, typed_path
+
+Archive = Annotated[Text, flag("--archive", "FILE", "Save the jobs here, not beside the journal.")]
 
 
 def export(
@@ -36,7 +38,7 @@ def export(
     Example: jobctl export send-email --state dead -o dead.jsonl
     """
     store = session.store
-    path = _new_file(file) if file and file != "-" else None
+    path = new_file(file) if file and file != "-" else None
     lines = path and session.enter_context(closing(DurableLines(path, new=True)))
     total = 0
     with output.progress("Exporting") as progress:
@@ -60,32 +62,36 @@ def discard(
     dry_run: DryRun = False,
     yes: Yes = False,
     limit: Limit = None,
-    archive: Annotated[
-        Text, flag("--archive", "FILE", "Save the jobs here, not beside the journal.")
-    ] = None,
+    archive: Archive = None,
+    force: Annotated[
+        bool, flag("--force", None, "With --stalled and --id: its worker is known to be gone.")
+    ] = False,
 ) -> int:
-    """Takes quarantined jobs, unless --state or --id names other parked ones. It shows the plan
-    and asks first. A job is deleted only once the archive holds it.
+    """Takes quarantined jobs, unless --state, --id or --stalled names others. --state ready,
+    scheduled, retrying or blocked cancels waiting jobs. It shows the plan and asks first. A job is
+    deleted only once the archive holds it.
 
     \b
     Example: jobctl discard --state dead --cause 3f2a9c1b
     """
-    taken = parked_selection(selection)
-    change = Discard(taken, limit, _new_file(archive) if archive else None)
+    taken = changeable(selection, cancels=True)
+    edit = Edit(Destination.NOWHERE, takes_back=taken.stalled, is_forced=force)
+    change = Discard(taken, edit, limit, new_file(archive) if archive else None, session.code)
     return run_change(session, printer, change, selection, dry_run=dry_run, yes=yes)
 
 
 def restore(
     session: Session,
     printer: Printer,
-    file: Annotated[str, Argument(metavar="FILE", help="An archive that discard wrote.")],
+    file: Annotated[str, Argument(metavar="FILE", help="An archive that discard or edit wrote.")],
     dry_run: DryRun = False,
     force: Annotated[
-        bool, flag("--force", None, "Accept another address, and jobs whose discard was cut off.")
+        bool, flag("--force", None, "Accept another address or journal, or a cut-off discard.")
     ] = False,
-    yes: Annotated[bool, flag("--yes -y", None, "Accepted: a restore never asks.")] = False,
+    yes: Yes = False,
 ) -> int:
-    """The jobs come back parked, as they were, and once only: the archive records each restore.
+    """The jobs come back as they were, and once only: the archive records each restore. It asks
+    first where that puts jobs in flight. An edit is undone where a job is still as it left it.
 
     \b
     Example: jobctl restore discarded.jsonl
@@ -93,10 +99,10 @@ def restore(
     from jobctl.operations.restore import Restore  # which loads pydantic
 
     change = Restore(typed_path(file).absolute(), force)
-    return run_change(session, printer, change, Selection(), dry_run=dry_run, yes=True)
+    return run_change(session, printer, change, Selection(), dry_run=dry_run, yes=yes)
 
 
-def _new_file(name: str) -> Path:
+def new_file(name: str) -> Path:
     path = typed_path(name).absolute()
     if path.exists():
         raise UsageError(f"{path} exists, and is never overwritten. Name a new file.")

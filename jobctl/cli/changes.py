@@ -3,6 +3,7 @@
 import sys
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
 import typer
 
@@ -18,7 +19,9 @@ from jobctl.operations.journal import DONE
 from jobctl.operations.listing import CauseGroup
 from jobctl.operations.plan import Plan
 from jobctl.session import Session
-from jobctl.values import counted
+from jobctl.values import counted, spoken
+
+_KINDS = 20
 
 
 def run_change(
@@ -32,16 +35,22 @@ def run_change(
 ) -> int:
     """`selection` is as it was typed, for the commands to paste."""
     store, asks = session.store, not (dry_run or yes)
-    if asks and not (sys.stdin and sys.stdin.isatty()):
-        raise UsageError(
-            "There is no terminal to ask on. See the plan with --dry-run, then add --yes."
-        )
+    # Only a restore's plan shows whether it has to ask.
+    if asks and change.action != "restore":
+        _require_terminal()
     terminal = Terminal(printer, change.action, dry_run, asks, selection)
     outcome = make_change(change, store, session.settings.journal, terminal, dry_run=dry_run)
     terminal.report(outcome)
     if outcome.error:
         report_failure(outcome.error)
     return outcome.exit_code
+
+
+def _require_terminal() -> None:
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise UsageError(
+            "There is no terminal to ask on. See the plan with --dry-run, then add --yes."
+        )
 
 
 @dataclass
@@ -60,7 +69,10 @@ class Terminal:
         output.note(text)
 
     def agrees_to(self, plan: Plan) -> bool:
-        asks, wants_json = self.asks and bool(plan.size), self.printer.wants_json
+        asks = self.asks and plan.needs_consent and bool(plan.size)
+        wants_json = self.printer.wants_json
+        if asks:
+            _require_terminal()
         is_watched = self.dry_run and sys.stdout.isatty() and self.action != "restore"
         if asks or not wants_json:
             with redirect_stdout(sys.stderr) if wants_json else nullcontext():
@@ -73,11 +85,12 @@ class Terminal:
         plan = outcome.plan
         if not self.printer.wants_json:
             return self._print_outcome(outcome)
+        archive = str(plan.archive) if plan.archive and plan.archive.exists() else None
+        verdicts = [{"before": a, "after": b, "count": n} for (a, b), n in plan.verdicts.items()]
         own: dict[str, dict[str, object]] = {
             "requeue": {"bounced": outcome.bounced, "waiting": outcome.waiting},
-            "discard": {
-                "archive": str(plan.archive) if plan.archive and plan.archive.exists() else None
-            },
+            "discard": {"archive": archive},
+            "edit": {"archive": archive, "changes": plan.changes, "verdicts": verdicts},
         }
         self.printer.json(
             {
@@ -89,7 +102,7 @@ class Terminal:
                 "stopped": outcome.stopped,
                 "groups": _for_a_log(plan),
                 "skips": plan.skips,
-                "notes": plan.notes,
+                "notes": [*plan.notes, *_silence(plan)],
             }
         )
         for text in filter(None, (outcome.stopped, *self._elsewhere(plan))):
@@ -101,6 +114,20 @@ class Terminal:
         output.say()
         output.say(f"Plan: {self.action} {counted(plan.size)}.", "bold")
         print_groups(plan.taken.groups if is_read_now else _for_a_log(plan), with_state=True)
+        if plan.in_flight:
+            output.say()
+        for (name, state), count in plan.in_flight.most_common(_KINDS):
+            output.say(f"{'-' * 8}  {counted(count)}  {output.name_of(name)}  {state}", wrap=False)
+        if len(plan.in_flight) > _KINDS:
+            output.say(f"... and {len(plan.in_flight) - _KINDS:,} more names and states.")
+        if plan.size and plan.changes:
+            output.say()
+            for text in plan.changes:
+                output.say(f"Change    {text}", indent=10)
+            for (before, after), count in plan.verdicts.most_common():
+                output.say(
+                    f"Verdict   {before} now, {after} afterwards: {counted(count)}", indent=10
+                )
         if plan.skipped:
             output.say()
             output.say(f"Leave {counted(plan.skipped.total())}:", "bold")
@@ -113,7 +140,7 @@ class Terminal:
                     output.say(f"{'':18}{each.detail}", "dim")
         saved = plan.archive and plan.size and not self.dry_run
         where = [f"They are saved first, in {plan.archive}"] if saved else []
-        if notes := [*plan.notes, *where, *self._elsewhere(plan)]:
+        if notes := [*plan.notes, *_silence(plan), *where, *self._elsewhere(plan)]:
             output.say()
             for text in notes:
                 output.say(f"- {text}")
@@ -141,7 +168,10 @@ class Terminal:
             output.say(f"Stopped early. {outcome.stopped}", "red")
         if plan.archive and outcome.changed and not self.dry_run:
             printer.next_step("restore", plan.archive, label="To undo")
-        if (self.dry_run and plan.size) or outcome.error:
+        if ((self.dry_run and plan.size) or outcome.error) and printer.flags.get("set_arg"):
+            # Its values do not belong in a log.
+            output.say(f"Run it again{' without --dry-run' * self.dry_run}.", "bold")
+        elif (self.dry_run and plan.size) or outcome.error:
             # An archive is never written twice.
             spent = ("dry_run", "archive") if outcome.error else ("dry_run",)
             printer.again(without=spent, selection=self.selection)
@@ -153,6 +183,14 @@ class Terminal:
             printer.next_step("show", plan.skips[0].sample_ids[0])
         else:
             printer.next_step("status", *sorted(self.selection.names))
+
+
+def _silence(plan: Plan) -> list[str]:
+    if not (times := sorted(filter(None, plan.silences))):
+        return []
+    newest, oldest = (spoken(datetime.now(UTC) - at) for at in (times[-1], times[0]))
+    span = newest if newest == oldest else f"{newest} to {oldest}"
+    return [f"Their workers have been silent for {span}. A silent worker may only be paused."]
 
 
 def _for_a_log(plan: Plan) -> list[CauseGroup]:

@@ -14,7 +14,10 @@ from jobctl.cli.printer import Printer
 from jobctl.errors import JobctlError, StoreDown
 from jobctl.model import Selection
 from jobctl.operations import check as checking
-from jobctl.operations.check import OLDEST_READY, Health, Level, Policy, Problem
+from jobctl.operations import repairs
+from jobctl.operations.check import Health, Level, Policy, Problem
+from jobctl.operations.measures import METRICS, NEED_A_REGISTRY, OLDEST_READY
+from jobctl.operations.select import with_patterns
 from jobctl.redaction import redact
 from jobctl.session import Session
 
@@ -24,7 +27,7 @@ _STATUS_PROBLEMS = 3
 def check(
     session: Session,
     printer: Printer,
-    selection: Selection,
+    filters: Selection,
     warn: Annotated[Texts, flag("--warn", "METRIC=LIMIT", "WARNING above this.")] = None,
     crit: Annotated[Texts, flag("--crit", "METRIC=LIMIT", "CRITICAL above this.")] = None,
     quiet: Annotated[bool, flag("--quiet -q", None, "Print nothing when all is well.")] = False,
@@ -33,8 +36,9 @@ def check(
     ] = None,
 ) -> int:
     """Exits 0 OK, 1 WARNING, 2 CRITICAL or 3 UNKNOWN, and ends within --timeout. A metric is a
-    state, in-flight, stalled, oldest-ready, recently-failed, expiring, dropped, will-fail, lossy
-    or unchecked. A limit of `off` silences one.
+    state, in-flight, stalled, oldest-ready, unserved, overdue, will-repeat, recently-failed,
+    recently-crashed, recently-dead, expiring, dropped, evictable, will-fail, lossy or unchecked.
+    A limit of `off` silences one. With no registry, guarded workers give the verdicts.
 
     \b
     Example: jobctl check --quiet --warn dead=100 --crit oldest-ready=15m
@@ -43,7 +47,8 @@ def check(
         session.settings.tables["check"], {"warn": warn or (), "crit": crit or ()}
     )
     with _deadline(printer):
-        health = checking.check(session.store, session.judge, selection, policy)
+        store, judge = session.store, session.judge_or_workers()
+        health = checking.check(store, judge, with_patterns(store, judge, filters), policy)
     return _report(printer, health, policy)
 
 
@@ -113,24 +118,41 @@ def _print_json(printer: Printer, health: Health) -> None:
         {
             "status": health.level.name,
             "problems": [{**vars(each), "level": each.level.name} for each in health.problems],
-            "metrics": {name: checking.overall(name, each) for name, each in health.values.items()},
+            "metrics": _totals(health),
         }
     )
 
 
+def _totals(health: Health) -> dict[str, int | None]:
+    return {metric: health.measures.total(metric) for metric in METRICS} if health.measures else {}
+
+
+def _all_clear(totals: dict[str, int | None]) -> str:
+    """It claims only what was checked."""
+    claims = [checking.described("in-flight", totals["in-flight"] or 0)]
+    if totals["quarantined"] == 0:
+        claims.append("none quarantined")
+    if totals["unchecked"] is None:
+        claims.append("payloads not checked")
+    elif totals["unchecked"]:
+        claims.append(f"{totals['unchecked']:,} not checked")
+    elif not (totals["will-fail"] or totals["lossy"]):
+        claims.append("all decode")
+    return ", ".join(claims)
+
+
 def _print_status(printer: Printer, health: Health, policy: Policy) -> None:
-    totals = {name: checking.overall(name, each) for name, each in health.values.items()}
-    problems = health.problems
-    summary = "; ".join(each.text for each in problems[:_STATUS_PROBLEMS])
-    summary = summary or f"{checking.described('in-flight', totals['in-flight'])}, none stranded"
+    totals, problems = _totals(health), health.problems
+    summary = "; ".join(each.text for each in problems[:_STATUS_PROBLEMS]) or _all_clear(totals)
     performance = []
     for metric, value in totals.items():
         limits = (policy.overall.get((metric, level)) for level in (Level.WARNING, Level.CRITICAL))
         bounds = ";".join("" if limit is None else f"{limit:.0f}" for limit in limits)
-        performance.append(f"{metric}={value}{'s' * (metric == OLDEST_READY)};{bounds};0")
+        shown = "U" if value is None else f"{value}{'s' * (metric == OLDEST_READY)}"
+        performance.append(f"{metric}={shown};{bounds};0")
     data = f" | {' '.join(performance)}" if performance else ""
     print(f"JOBCTL {health.level.name} - {_one_line(summary)}{data}")
-    if not health.as_of:
+    if not health.measures:
         return
     for each in problems:
         print(f"{each.level.name}: {_one_line(each.text)}")
@@ -138,7 +160,10 @@ def _print_status(printer: Printer, health: Health, policy: Policy) -> None:
         print("No registry is set, so payloads were not checked.")
     elif totals["unchecked"]:
         print(f"{checking.described('unchecked', totals['unchecked'])}.")
-    if worst := next((each.metric for each in problems if each.metric), None):
+    worst = next((each.metric for each in problems if each.metric), None)
+    if worst == "stalled" and (repair := repairs.for_stalled(printer.session.store)):
+        printer.next_step(*repair)
+    elif worst:
         printer.next_step(*_NEXT_STEP.get(worst, ("list", "--state", worst)))
 
 
@@ -147,11 +172,17 @@ _NEXT_STEP = {
     "dead": ("dead", "list"),
     "recently-failed": ("list", "--state", "failed", "--since", "1d"),
     "expiring": ("list", "--state", "quarantined,dead,failed"),
-    "stalled": ("list", "--state", "running"),
+    "stalled": ("list", "--stalled"),
+    "unserved": ("workers",),
+    "overdue": ("workers",),
+    "will-repeat": ("list", "--state", "scheduled,retrying"),
+    "recently-crashed": ("dead", "list", "--since", "1d"),
+    "recently-dead": ("dead", "list", "--since", "1d"),
+    "evictable": ("doctor",),
     "in-flight": ("status",),
     "dropped": ("doctor",),
-    OLDEST_READY: ("doctor",),
-    **dict.fromkeys(checking.NEED_A_REGISTRY, ("decode",)),
+    OLDEST_READY: ("workers",),
+    **dict.fromkeys(NEED_A_REGISTRY, ("decode",)),
 }
 
 

@@ -1,6 +1,7 @@
 """Turns a function into a command.
 
 The function takes flags of its own, and whichever it needs of `session`, `printer` and `selection`.
+As `filters` it gets that selection with its patterns as typed, and no store is opened for it.
 It returns the exit code. Its docstring is the help that follows the summary.
 """
 
@@ -18,8 +19,10 @@ from jobctl.cli import options
 from jobctl.cli.output import plain
 from jobctl.cli.printer import Printer
 from jobctl.errors import JobctlError, UsageError
+from jobctl.formats import paths
 from jobctl.model import UNFINISHED, Selection, State
 from jobctl.moments import moment
+from jobctl.operations.select import is_pattern, with_patterns
 from jobctl.redaction import redact
 from jobctl.session import Session
 from jobctl.values import choices
@@ -36,8 +39,8 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
     """`function.on_failure`, if set, reports errors in the command's own way."""
     fail: Failure = getattr(function, "on_failure", lambda error, _: report_failure(error))
     own = dict(inspect.signature(function).parameters)
-    wanted = [key for key in ("session", "printer", "selection") if own.pop(key, None)]
-    selects = "selection" in wanted
+    wanted = [key for key in ("session", "printer", "selection", "filters") if own.pop(key, None)]
+    selects = "selection" in wanted or "filters" in wanted
     shared = [*(_SHARED["Filters"].values() if selects else ()), *_SHARED["Settings"].values()]
 
     def call(context: typer.Context, **flags: Any) -> None:
@@ -51,7 +54,10 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
         try:
             with session:
                 given = flags | {"session": session, "printer": printer}
-                given["selection"] = selects and _selection(flags)
+                if selects:
+                    given["selection"] = given["filters"] = typed = _selection(flags)
+                    if "selection" in wanted and any(map(is_pattern, typed.names)):
+                        given["selection"] = with_patterns(session.store, session.code, typed)
                 code = function(**{key: given[key] for key in (*wanted, *own)})
                 sys.stdout.flush()
         except BrokenPipeError:
@@ -196,5 +202,7 @@ def _selection(flags: Mapping[str, Any]) -> Selection:
         causes=frozenset(cause.strip().lower() for cause in flags["causes"] or ()),
         since=since,
         until=until,
+        stalled=flags["stalled"],
+        where=tuple(paths.assignment(each, "--where") for each in flags["where"] or ()),
         states_named=bool(flags["states"]),
     )

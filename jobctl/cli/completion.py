@@ -94,7 +94,10 @@ def _wire_names(flags: Mapping[str, Any]) -> Iterable[str]:
     from jobctl.session import Session
 
     # Pressing Tab must neither hang nor import the application.
-    with suppress(JobctlError), Session({**flags, "timeout": "2s", "registry": [""]}) as session:
+    with (
+        suppress(JobctlError),
+        Session({**flags, "timeout": "2s", "registry": [""], "ask_workers": "no"}) as session,
+    ):
         names = {each.wire_name or "" for each in session.store.counts(Selection())}
         # A name goes onto the command line as it is, where a shell would act on some characters.
         return [name for name in names if shlex.quote(name) == name and name[0] != "-"]

@@ -1,6 +1,5 @@
 """`jobctl manifest` and `jobctl fixtures`."""
 
-import os
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,6 +18,7 @@ from jobctl.errors import UsageError
 from jobctl.formats.files import replace_text
 from jobctl.operations.contracts import capture, undrained
 from jobctl.operations.drain import Drain
+from jobctl.operations.verdicts import NEEDS_A_REGISTRY
 from jobctl.registry.judge import Judge
 from jobctl.session import Session
 from jobctl.values import counted
@@ -110,7 +110,7 @@ def fixtures_capture(
     Example: jobctl fixtures capture --registry app.jobs:registry
     """
     with output.progress("Capturing") as progress:
-        judge = session.judge
+        judge = session.code
         collected = capture(session.store, judge, folder, raw=raw, progress=progress)
     if collected.written and not (raw or judge):
         output.note(
@@ -169,19 +169,10 @@ def fixtures_check(session: Session, printer: Printer, folder: Folder = _FOLDER)
 
 
 def _code(session: Session, file: Path) -> Judge:
-    """The registries but for the manifest itself, which would always agree with itself."""
-    settings = session.settings
-    folder, itself = settings.registry_folder, os.path.realpath(file)
-    specs = [each for each in settings.registry if os.path.realpath(folder / each) != itself]
-    if len(specs) == len(settings.registry):
-        return session.required_judge()
-    if not specs:
-        raise UsageError(
-            f"The registry is {file} itself. Give the code to compare it with, "
-            "such as --registry app.jobs:registry."
-        )
-    session.judge = session.load_judge(specs, folder)
-    return session.judge
+    session.leave_out_registry(file)
+    if not session.code:
+        raise UsageError(NEEDS_A_REGISTRY)
+    return session.code
 
 
 def _unless_default(path: Path) -> list[Path]:
@@ -227,7 +218,7 @@ def _print_written(
         subject = change.wire_name + (f" v{change.version}" if change.version else "")
         state = "is not drained" if drain.drained is False else "may not be drained"
         output.say(f"Not written: {subject} {state}.", "bold red")
-        for text in (*drain.reasons, *drain.doubts):
+        for text in drain.reasons or drain.doubts:
             output.say(f"- {text}")
     if waiting:
         change = waiting[0][0]

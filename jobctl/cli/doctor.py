@@ -51,18 +51,23 @@ def doctor(session: Session, printer: Printer) -> int:
 
 def _registry(session: Session) -> Iterator[Finding]:
     try:
-        judge = session.judge
+        judge = session.code
     except RegistryError as error:
-        session.judge = None  # the store can still be examined
+        session.code = None  # the store can still be examined
         yield Finding("registry", "problem", " ".join(str(error).split()))
         return
     if judge:
         loaded = ", ".join(session.settings.registry) or "the Django project's tasks"
         yield Finding("registry", "ok", f"Loaded {loaded}.")
         yield from (Finding("registry", "note", caveat) for caveat in judge.caveats)
-    else:
+    elif not session.judges_by_workers:
         fix = "Give --registry, or set registry in jobctl.toml."
-        yield Finding("registry", "note", "None: decode cannot run and requeue needs --force.", fix)
+        yield Finding(
+            "registry",
+            "note",
+            "None: decode cannot run, and requeue needs guarded workers or --force.",
+            fix,
+        )
 
 
 def _journal(session: Session) -> Finding:
@@ -81,3 +86,5 @@ def _store(session: Session) -> Iterator[Finding]:
     yield from store.examine()
     for spot in blind_spots(store):
         yield Finding("blind spot", "note", spot.what, spot.remedy)
+    if gap := store.fleet().gap:
+        yield Finding("workers", "note", gap.what, gap.step or "")

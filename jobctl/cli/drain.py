@@ -1,6 +1,5 @@
 """`jobctl drain-status`."""
 
-from dataclasses import replace
 from typing import Annotated
 
 from jobctl.cli import output
@@ -9,28 +8,25 @@ from jobctl.cli.options import Text, Texts, Versions, argument, flag
 from jobctl.cli.printer import Printer
 from jobctl.cli.status import count_table, print_schedules
 from jobctl.operations import drain as draining
+from jobctl.operations import repairs
 from jobctl.operations.documents import count_document, schedule_document
-from jobctl.operations.drain import IGNORABLE, Drain, Question, read_window
+from jobctl.operations.drain import IGNORABLE, Drain, Question, Terms, read_window
 from jobctl.session import Session
 from jobctl.values import choices, duration, spoken
 
-_ANSWERS = {
-    True: ("Drained", "bold green", 0),
-    False: ("Not drained", "bold red", 1),
-    None: ("Cannot tell", "bold yellow", 3),
-}
+_ANSWERS = {0: ("Drained", "green"), 1: ("Not drained", "red"), 3: ("Cannot tell", "yellow")}
 
 QuietFor = Annotated[
     str, flag("--quiet-for", "SPAN", "How long ago the last enqueue must be (5m; 0 for any).")
 ]
-Ignore = Annotated[Texts, flag("--ignore", "STATE", "Leave out a state, schedules or unreadable.")]
+Ignore = Annotated[
+    Texts, flag("--ignore", "WHAT", "Leave out a state, schedules, unreadable or unseen.")
+]
 
 
-def drain_terms(session: Session, quiet_for: str, ignore: Texts) -> Question:
-    """What counts as drained, for a name that is still to be filled in."""
-    return Question(
-        name="",
-        ignore=choices(ignore, IGNORABLE, "--ignore"),
+def drain_terms(session: Session, quiet_for: str, ignore: Texts) -> Terms:
+    return Terms(
+        ignore=choices(session.settings.ignore, IGNORABLE, "--ignore" if ignore else "ignore"),
         quiet_for=duration(quiet_for, "--quiet-for"),
         window=read_window(session.settings.tables["window"]),
     )
@@ -45,9 +41,6 @@ def drain_status(
     quiet_for: QuietFor = "5m",
     ignore: Ignore = None,
     exact: Annotated[bool, flag("--exact", None, "Do not suspect a mistyped name.")] = False,
-    ask_workers: Annotated[
-        bool, flag("--ask-workers", None, "Ask workers for running jobs that the store hides.")
-    ] = False,
 ) -> int:
     """Drained means that no job in flight, no parked job and no schedule has the name, and that
     producers have gone quiet. Exits 0 if so, 1 if not, and 3 if it cannot tell.
@@ -56,27 +49,28 @@ def drain_status(
     Example: jobctl drain-status email:welcome --version 1 --wait 10m
     """
     terms = drain_terms(session, quiet_for, ignore)
-    question = replace(terms, name=wire_name(name), versions=frozenset(versions or ()), exact=exact)
-    session.ask_workers = ask_workers
+    question = Question(wire_name(name), frozenset(versions or ()), exact)
     if wait is None:
-        drain = draining.drain_status(session.store, session.judge, question)
+        [drain] = draining.drain_status(session.store, session.judge, [question], terms)
     else:
         limit = duration(wait, "--wait")
-        if limit < question.quiet_for:
+        if limit < terms.quiet_for:
             output.note("--wait is shorter than --quiet-for, so it cannot end in a drain.")
         with output.waiting() as show:
             drain = draining.wait_for_drain(
                 session.store,
                 session.judge,
                 question,
+                terms,
                 limit,
                 lambda so_far: show(f"Waiting. {(so_far.reasons or so_far.doubts)[0]}"),
             )
     if printer.wants_json:
         _print_json(printer, drain)
     else:
-        _print_answer(session, printer, question, drain)
-    return _ANSWERS[drain.drained][2]
+        _print_answer(printer, drain)
+        _print_next(session, printer, drain, terms)
+    return drain.exit_code
 
 
 def _print_json(printer: Printer, drain: Drain) -> None:
@@ -93,15 +87,15 @@ def _print_json(printer: Printer, drain: Drain) -> None:
     )
 
 
-def _print_answer(session: Session, printer: Printer, question: Question, drain: Drain) -> None:
-    answer, style, _ = _ANSWERS[drain.drained]
+def _print_answer(printer: Printer, drain: Drain) -> None:
+    (answer, colour), question = _ANSWERS[drain.exit_code], drain.question
     subject = " ".join([question.name, *map(output.version_of, sorted(question.versions))])
     if aliases := [name for name in drain.names if name != question.name]:
         subject += f" (with {', '.join(aliases)})"
     printer.heading()
     output.say()
-    output.say(f"{answer}: {subject}", style)
-    for text in (*drain.reasons, *drain.doubts):
+    output.say(f"{answer}: {subject}", f"bold {colour}")
+    for text in drain.reasons or drain.doubts:
         output.say(f"- {text}")
     if drain.counts:
         output.say()
@@ -114,17 +108,24 @@ def _print_answer(session: Session, printer: Printer, question: Question, drain:
         rule, _, window = str(drain.decided_by).partition(".")
         rule = f"{window} {rule}" if window else rule
         output.say(f"Not before {output.when(drain.remove_after)}, by the {rule}.")
-    output.say()
-    output.say("Not seen by this answer:", "dim")
-    for text in drain.cannot_see:
-        output.say(f"- {text}", "dim")
+    if drain.drained:
+        output.say()
+        output.say("Not seen by this answer:", "dim")
+        for text in drain.cannot_see:
+            output.say(f"- {text}", "dim")
+
+
+def _print_next(session: Session, printer: Printer, drain: Drain, terms: Terms) -> None:
+    question = drain.question
     versions = [word for each in sorted(question.versions) for word in ("--version", each)]
     if drain.lookalikes:
         printer.next_step("drain-status", drain.lookalikes[0], *versions)
+    elif repair := repairs.for_drain(session.store, session.code, drain):
+        printer.next_step(*repair)
     elif drain.counts:
         printer.next_step("list", *drain.names, *versions)
-    elif drain.drained is False and not drain.schedules and not question.window:
-        wait = spoken(question.quiet_for * 3).replace(" ", "")
+    elif drain.drained is False and not drain.schedules and not terms.window:
+        wait = spoken(terms.quiet_for * 3).replace(" ", "")
         printer.again("--wait", wait, without=("wait",))
     else:
         printer.next_step("decode" if drain.drained and session.judge else "status")

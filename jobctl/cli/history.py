@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from jobctl.cli import output
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
+from jobctl.errors import UsageError
 from jobctl.model import Selection
 from jobctl.operations.history import UNKNOWN
 from jobctl.operations.history import history as read_history
@@ -19,7 +20,7 @@ _ROWS = 50
 def history(
     session: Session,
     printer: Printer,
-    selection: Selection,
+    filters: Selection,
     limit: Annotated[
         int | None, flag("--limit", "N", "Show the last N runs (50; with --json, all).", min=1)
     ] = None,
@@ -29,10 +30,14 @@ def history(
     \b
     Example: jobctl history --id 1042
     """
+    if filters.where or filters.stalled:
+        raise UsageError(
+            "The journal holds no payloads or workers. Leave out --where and --stalled."
+        )
     path = session.settings.journal
     file = JournalFile(path)
     shown, has_earlier, jobs = read_history(
-        file, selection, limit or _ROWS * (not printer.wants_json)
+        file, filters, limit or _ROWS * (not printer.wants_json)
     )
     if file.warning:
         output.note(file.warning)
@@ -54,7 +59,7 @@ def history(
             output.say(f"  archive: {run.archive}", "dim", wrap=False)
         if UNKNOWN in run.outcomes:
             output.say("  It was cut off, or is still running. Running it again is safe.", "yellow")
-    if shown and (selection.ids or selection.causes):
+    if shown and (filters.ids or filters.causes):
         _print_jobs(sorted(deque(jobs, maxlen=_ROWS), key=lambda job: job["at"]))
     printer.next_step("status")
     return 0

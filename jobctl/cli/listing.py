@@ -132,13 +132,9 @@ def _print_jobs(jobs: Sequence[Mapping[str, Any]], total: int, *, with_state: bo
         "WHEN": [job["failed_at"] or job["due_at"] or job["enqueued_at"] for job in jobs],
         "VERDICT": [job.get("verdict") for job in jobs],
     }
-    columns = {header: cells for header, cells in columns.items() if any(cells)}
-    # An id that wraps cannot be copied, so a narrow screen loses other columns first.
-    for spare in ("QUEUE", "WHEN", "CAUSE", "V"):
-        if not output.fits(list(columns), list(zip(*columns.values(), strict=True))):
-            columns.pop(spare, None)
     output.say()
-    output.print_table(list(columns), zip(*columns.values(), strict=True))
+    # An id that wraps cannot be copied, so a narrow screen loses other columns first.
+    output.print_columns(columns, spare=("QUEUE", "WHEN", "CAUSE", "V"))
     if total > len(jobs):
         output.say(f"... and {total - len(jobs):,} more. Use --limit N, or --json for all.")
 
@@ -152,6 +148,8 @@ def _print_next(
         state = min(movable, key=list(State).index)
         flags = () if state is State.QUARANTINED and not selection.ids else ("--state", state)
         printer.next_step("requeue", *flags, "--dry-run", filters=selection)
+    elif listing.repair:
+        printer.next_step(*listing.repair)
     elif jobs:
         printer.next_step("show", jobs[0]["id"])
     elif listing.unexplained.total:

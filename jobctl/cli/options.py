@@ -29,7 +29,9 @@ Yes = Annotated[bool, flag("--yes -y", None, "Do not ask. Needed where there is 
 
 
 def filters(
-    names: Annotated[Texts, argument("[NAME]...", "Only these wire names.")] = None,
+    names: Annotated[
+        Texts, argument("[NAME]...", "Only these wire names, or patterns: billing.*")
+    ] = None,
     versions: Versions = None,
     queues: Annotated[Texts, flag("--queue", "NAME", "Only this queue.")] = None,
     states: Annotated[Texts, flag("--state", "STATE", "Only this state.")] = None,
@@ -41,6 +43,10 @@ def filters(
     until: Annotated[
         Text, flag("--until", "WHEN", "The same, up to then. A date means 00:00.")
     ] = None,
+    where: Annotated[
+        Texts, flag("--where", "PATH=VALUE", "Only this in the payload: customer.id=42.")
+    ] = None,
+    stalled: Annotated[bool, flag("--stalled", None, "Only jobs of a silent worker.")] = False,
 ) -> None:
     """Filters"""
 
@@ -52,7 +58,7 @@ def settings(
         Text, flag("--namespace", "NAME", "Schema, table prefix or key prefix. Detected.")
     ] = None,
     registry: Annotated[
-        Texts, flag("--registry", "SOURCE", "module:object, module, manifest or exec:COMMAND.")
+        Texts, flag("--registry", "SOURCE", "module[:object], manifest, exec:COMMAND or @workers.")
     ] = None,
     journal: Annotated[Text, flag("--journal", "FILE", "Where changes are recorded.")] = None,
     config: Annotated[Text, flag("--config", "FILE", "The settings file.")] = None,
@@ -61,6 +67,9 @@ def settings(
     password_file: Annotated[
         Text, flag("--password-file", "FILE", "Read the store's password from a file.")
     ] = None,
+    ask_workers: Annotated[
+        bool, flag("--ask-workers", None, "Ask workers for what the store hides.")
+    ] = False,
     json: Annotated[bool, flag("--json", None, "Print JSON.")] = False,
 ) -> None:
     """Settings"""

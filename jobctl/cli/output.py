@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from jobctl.operations.progress import Progress
 
 _COLOURS = {
-    **dict.fromkeys(("ok", "requeued", "restored"), "green"),
+    **dict.fromkeys(("ok", "requeued", "restored", "live"), "green"),
     **dict.fromkeys(("lossy", "unchecked", "failed", "note", "unknown"), "yellow"),
-    **dict.fromkeys(("quarantined", "dead", "problem"), "red"),
+    **dict.fromkeys(("quarantined", "dead", "problem", "silent", "stalled"), "red"),
     **dict.fromkeys(("no-handler", "undecodable", "future-version"), "red"),
 }
 # What orjson leaves raw and a terminal would act on: DEL, C1 controls, and direction overrides.
@@ -114,6 +114,15 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         screen.print(table(headers, rows))
     for line in captured.get().splitlines():
         print(line.rstrip())
+
+
+def print_columns(columns: Mapping[str, Sequence[object]], *, spare: Sequence[str]) -> None:
+    """A table without its empty columns. A narrow screen loses the `spare` ones too, in turn."""
+    kept = {header: cells for header, cells in columns.items() if any(cells)}
+    for header in spare:
+        if not fits(list(kept), list(zip(*kept.values(), strict=True))):
+            kept.pop(header, None)
+    print_table(list(kept), zip(*kept.values(), strict=True))
 
 
 def _cell(value: object) -> str:

@@ -12,7 +12,7 @@ from jobctl.cli.options import SETTINGS_WITH_A_VALUE
 from jobctl.model import Selection
 from jobctl.session import Session
 
-_CARRIED_FILTERS = ("versions", "queues", "causes", "since", "until")
+_CARRIED_FILTERS = ("versions", "queues", "causes", "since", "until", "where", "stalled")
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Printer:
         output.say(f"{source['system']}{place} at {source['url']}", "dim", wrap=False)
 
     def caveats(self) -> None:
-        judge, store = self.session.judge, self.session.opened
+        judge, store = self.session.code, self.session.opened
         unseen = [each.what for each in store.unseen_at_home] if store else []
         if caveats := [*(judge.caveats if judge else ()), *unseen]:
             output.say()
@@ -55,6 +55,7 @@ class Printer:
             words += (*sorted(filters.names), *_repeated("--id", sorted(filters.ids)))
             words += self._typed(*_CARRIED_FILTERS)
         given = {name: self.flags.get(name[2:].replace("-", "_")) for name in SETTINGS_WITH_A_VALUE}
+        given["--ask-workers"] = self.flags.get("ask_workers")
         output.say()
         if (url := given["--url"]) and url != redaction.redact(url):
             given["--url"] = self.session.address.public
@@ -68,7 +69,11 @@ class Printer:
         self, *words: object, without: Collection[str], selection: Selection | None = None
     ) -> None:
         """End with this same command, `without` some of its flags."""
-        left_out = {*without, *((*_CARRIED_FILTERS, "names", "ids") if selection else ())}
+        left_out = {
+            "ask_workers",
+            *without,
+            *((*_CARRIED_FILTERS, "names", "ids") if selection else ()),
+        }
         own = self._typed(
             *(
                 key

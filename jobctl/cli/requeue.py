@@ -1,16 +1,31 @@
 """`jobctl requeue`."""
 
+from dataclasses import replace
 from typing import Annotated
 
+from jobctl.cli import output
 from jobctl.cli.changes import run_change
 from jobctl.cli.options import DryRun, Limit, Text, Texts, Yes, flag
 from jobctl.cli.printer import Printer
 from jobctl.model import Destination, Edit, Selection, Verdict
-from jobctl.operations.plan import parked_selection
+from jobctl.operations.plan import changeable
 from jobctl.operations.requeue import Pace, Requeue
-from jobctl.operations.requeue_plan import TRIES_A_DAY, Conditions
+from jobctl.operations.requeue_plan import TRIES_A_DAY
+from jobctl.operations.rollout import await_workers
+from jobctl.operations.screening import Conditions
 from jobctl.session import Session
 from jobctl.values import choices, duration, per_second
+
+Allow = Annotated[Texts, flag("--allow", "VERDICT", "Also take lossy or unchecked jobs.")]
+Rate = Annotated[Text, flag("--rate", "RATE", "No faster than this: 50/s, 600/m.")]
+
+
+def conditions_of(
+    session: Session, allow: Texts, *, force: bool, limit: int | None, needs_code: bool = False
+) -> Conditions:
+    allowed = choices(allow, (Verdict.LOSSY, Verdict.UNCHECKED), "--allow")
+    code = session.code if needs_code or not force else None
+    return Conditions(code, session.judges_by_workers, force, allowed, limit=limit)
 
 
 def requeue(
@@ -19,12 +34,13 @@ def requeue(
     selection: Selection,
     dry_run: DryRun = False,
     yes: Yes = False,
-    allow: Annotated[
-        Texts, flag("--allow", "VERDICT", "Also move lossy or unchecked jobs.")
-    ] = None,
+    allow: Allow = None,
     force: Annotated[bool, flag("--force", None, "Move jobs whatever their verdict.")] = False,
     limit: Limit = None,
-    rate: Annotated[Text, flag("--rate", "RATE", "No faster than this: 50/s, 600/m.")] = None,
+    rate: Rate = None,
+    wait: Annotated[
+        Text, flag("--wait", "SPAN", "First wait for workers that can all take the jobs.")
+    ] = None,
     canary: Annotated[
         int | None, flag("--canary", "N", "Move N first, and go on only if they succeed.", min=1)
     ] = None,
@@ -38,21 +54,28 @@ def requeue(
         int | None, flag("--tries", "N", "Requeue one job at most N times a day (3).", min=1)
     ] = None,
 ) -> int:
-    """Takes quarantined jobs, unless --state or --id names others, and moves those that the
-    registry says will now decode. It shows the plan and asks first. Exits 1 if a job was skipped
-    or came back.
+    """Takes quarantined jobs, unless --state, --id or --stalled names others, and moves those that
+    the registry says will now decode. With no registry, guarded workers say. It shows the plan and
+    asks first. Exits 1 if a job was skipped or came back.
 
     \b
     Example: jobctl requeue send-email --registry app.jobs:registry --dry-run
     """
-    taken = parked_selection(selection)
-    allowed = choices(allow, (Verdict.LOSSY, Verdict.UNCHECKED), "--allow")
+    taken = changeable(selection)
     pace = Pace(
         per_second=None if rate is None else per_second(rate, "--rate"),
         canary=canary or 0,
         canary_wait=duration(canary_wait or "5m", "--canary-wait"),
     )
-    judge = None if force else session.required_judge("Or add --force to requeue unchecked.")
-    conditions = Conditions(judge, allowed, tries or TRIES_A_DAY, limit)
-    change = Requeue(taken, conditions, pace, Edit(Destination.QUEUE, reset_attempts))
+    conditions = conditions_of(session, allow, force=force, limit=limit)
+    edit = Edit(Destination.QUEUE, reset_attempts, takes_back=taken.stalled, is_forced=force)
+    change = Requeue(taken, conditions, tries or TRIES_A_DAY, pace, edit)
+    if wait is not None:
+        patience = duration(wait, "--wait")
+
+        def wait_for_workers() -> None:
+            with output.waiting() as show:
+                await_workers(session.store, conditions.code, taken, patience, show)
+
+        change.conditions, change.wait = replace(conditions, needs_workers=True), wait_for_workers
     return run_change(session, printer, change, selection, dry_run=dry_run, yes=yes)

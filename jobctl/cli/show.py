@@ -13,6 +13,7 @@ from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
 from jobctl.errors import NotFound
 from jobctl.model import PARKED, Verdict
+from jobctl.operations import repairs
 from jobctl.operations.documents import whole_job_document
 from jobctl.operations.listing import find_job
 from jobctl.session import Session
@@ -21,7 +22,9 @@ from jobctl.session import Session
 def show(
     session: Session,
     printer: Printer,
-    job_id: Annotated[str, Argument(metavar="ID", help="The job's id.", show_default=False)],
+    job_id: Annotated[
+        str, Argument(metavar="ID", help="The job's id, or the start of it.", show_default=False)
+    ],
     payload: Annotated[bool, flag("--payload", None, "Show the payload's values too.")] = False,
 ) -> int:
     """The error is shown whole, and may quote values.
@@ -43,7 +46,9 @@ def show(
     output.say()
     _print_job(document)
     printer.caveats()
-    if job.state in PARKED and ruling and ruling.verdict is Verdict.OK:
+    if job.silent_since and (repair := repairs.for_stalled(session.store)):
+        printer.next_step(*repair, "--id", job.id)
+    elif job.state in PARKED and ruling and ruling.verdict is Verdict.OK:
         printer.next_step("requeue", "--id", job.id, "--dry-run")
     elif job.cause:
         printer.next_step("list", "--cause", job.cause)

@@ -6,12 +6,14 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
+from jobctl.backends.counting import over_queues
 from jobctl.cli import output
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
 from jobctl.model import IN_FLIGHT, PARKED, Count, Schedule, Selection, State, Traffic
 from jobctl.operations.documents import count_document, schedule_document
-from jobctl.operations.select import hidden, select_counts, select_schedules
+from jobctl.operations.select import hidden, sees_stalls, select_counts, select_schedules
+from jobctl.operations.workers import Service, due_queues, nobody_reads, service
 from jobctl.session import Session
 from jobctl.values import counted, duration
 
@@ -37,7 +39,10 @@ def status(
     unseen = [
         str(spot) for spot in hidden(store, "running", "recent", "lag", "parked", "schedules")
     ]
-    counts = select_counts(store, selection)
+    by_queue = select_counts(store, selection, by_queue=True)
+    counts, due = over_queues(by_queue), due_queues(by_queue)
+    served = service(store.fleet(), due) if due else Service([], [])
+    stalled = sum(each.stalled for each in counts)
     schedules = select_schedules(store, session.judge, selection, unseen)
     traffic = [
         each for each in store.traffic() if selection.admits_payload(each.wire_name, each.version)
@@ -48,6 +53,8 @@ def status(
                 "counts": list(map(count_document, counts)),
                 "schedules": list(map(schedule_document, schedules)),
                 "traffic": traffic,
+                "stalled": stalled or (0 if sees_stalls(store) else None),
+                "unserved": served.shown,
                 "cannot_see": unseen,
             }
         )
@@ -58,6 +65,8 @@ def status(
         output.print_table(*count_table(counts))
         output.say()
     output.say(_totals(counts))
+    if served.unserved:
+        output.say(f"Jobs are due. {nobody_reads(served.unserved)}", "red")
     print_schedules(schedules)
     _print_traffic(traffic)
     if unseen:
@@ -126,13 +135,17 @@ def _print_traffic(traffic: Sequence[Traffic]) -> None:
 def _totals(counts: Sequence[Count]) -> str:
     in_flight = sum(each.count for each in counts if each.state in IN_FLIGHT)
     parked = sum(each.count for each in counts if each.state in PARKED)
-    return f"{counted(in_flight)} in flight, {parked:,} parked."
+    stalled = sum(each.stalled for each in counts)
+    held = f" ({stalled:,} stalled under a silent worker)" if stalled else ""
+    return f"{counted(in_flight)} in flight{held}, {parked:,} parked."
 
 
 def _next_step(session: Session, counts: Sequence[Count]) -> tuple[str, ...]:
     states = {each.state for each in counts}
     if State.QUARANTINED in states:
         return ("quarantine", "list")
+    if any(each.stalled for each in counts):
+        return ("list", "--stalled")
     if State.DEAD in states:
         return ("dead", "list")
     if State.FAILED in states:

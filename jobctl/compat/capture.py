@@ -14,7 +14,7 @@ from jobctl.compat.standins import Masker
 from jobctl.errors import UsageError
 from jobctl.formats.files import as_text
 from jobctl.formats.payload import VERSION_KEY, load_json
-from jobctl.model import Body, Call, Entry, Ruling, State, Unreadable, Verdict
+from jobctl.model import Body, Call, Job, Ruling, Unreadable, Verdict
 from jobctl.registry import schemas
 from jobctl.registry.failures import literals, looks_like_field
 from jobctl.registry.importing import stdout_to_stderr
@@ -106,23 +106,21 @@ class Collector:
         self._tries: Counter[Hashable] = Counter()
         with stdout_to_stderr():
             saved = fixtures.read_fixtures(folder)
-            for fixture, ruling in zip(saved, self._rule([f.entry for f in saved]), strict=True):
+            for fixture, ruling in zip(saved, self._rule([f.job for f in saved]), strict=True):
                 # One that fails, as if captured with no registry, stands for no stored payload.
                 if ruling.verdict in _USABLE and (body := self._opened(fixture.body)) is not None:
                     shape = self._shape(fixture.wire_name, body)
                     self._shapes[fixture.wire_name, fixture.version].add(shape)
 
-    def add(self, entries: Sequence[Entry]) -> None:
+    def add(self, jobs: Sequence[Job]) -> None:
         with stdout_to_stderr():
-            for entry, ruling in zip(entries, self._rule(entries), strict=True):
-                _, name, version, _, body = entry
+            for job, ruling in zip(jobs, self._rule(jobs), strict=True):
+                name, version, body = job.wire_name, job.version, job.body
                 if body is not None and (why := self._take(name, version, body, ruling.verdict)):
                     self.skipped[name, version, why] += 1
 
-    def _rule(self, entries: Sequence[Entry]) -> list[Ruling]:
-        return (
-            self._judge.rule(entries) if self._judge else [Ruling(Verdict.UNCHECKED)] * len(entries)
-        )
+    def _rule(self, jobs: Sequence[Job]) -> list[Ruling]:
+        return self._judge.rule(jobs) if self._judge else [Ruling(Verdict.UNCHECKED)] * len(jobs)
 
     def _opened(self, body: Body) -> Call | bytes | None:
         if isinstance(body, Call):
@@ -159,10 +157,10 @@ class Collector:
                 text = as_text(to_jsonable_python(fixtures.document_of(candidate)))
             except (PydanticSerializationError, ValueError):
                 return UNREADABLE
-            entry = ("", name, version, State.READY, fixtures.body_of(text, self._folder))
-            if self._rule([entry])[0].verdict in (verdict, Verdict.OK):
+            job = Job.bare(name, version, fixtures.body_of(text, self._folder))
+            if self._rule([job])[0].verdict in (verdict, Verdict.OK):
                 # The file's shape can differ from the payload's, and a second run compares both.
-                saved = self._shape(name, self._opened(entry[4]) or candidate)
+                saved = self._shape(name, self._opened(job.body) or candidate)
                 if saved not in known:
                     self._write(name, version, text)
                 known.update((shape, saved))

@@ -12,6 +12,7 @@ from jobctl.errors import UsageError
 from jobctl.formats.files import read_text
 from jobctl.registry import schemas
 from jobctl.registry.failures import quoted
+from jobctl.registry.importing import stdout_to_stderr
 from jobctl.registry.judge import Judge
 from jobctl.registry.schemas import Schema
 
@@ -51,7 +52,8 @@ class Review(NamedTuple):
 def review(judge: Judge, path: Path) -> Review:
     """Compare the code with the file, which need not exist. Nothing is written."""
     old = manifest.parse(read_text(path), path) if path.exists() else None
-    new = manifest.describe(judge, old.owners() if old else ())
+    with stdout_to_stderr():
+        new = manifest.describe(judge, old.owners() if old else ())
     if old is None:
         return Review(old, new, compare(Manifest(format=manifest.FORMAT, jobs={}), new))
     try:

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from jobctl.errors import UsageError
 from jobctl.formats.files import read_text
 from jobctl.formats.payload import load_json
-from jobctl.model import Call, Entry, State, Verdict
+from jobctl.model import Call, Job, State, Verdict
 from jobctl.registry.judge import Judge
 
 DEFAULT_FOLDER = "tests/payloads"
@@ -32,8 +32,8 @@ class Fixture(NamedTuple):
     body: Call | str | bytes
 
     @property
-    def entry(self) -> Entry:
-        return str(self.path), self.wire_name, self.version, State.READY, self.body
+    def job(self) -> Job:
+        return Job(str(self.path), self.wire_name, self.version, None, State.READY, "", self.body)
 
 
 class FixtureProblem(NamedTuple):
@@ -112,12 +112,12 @@ def read_fixtures(folder: Path) -> list[Fixture]:
 
 def check_fixtures(judge: Judge, folder: Path) -> FixtureCheck:
     fixtures = read_fixtures(folder)
-    entries = [each.entry for each in fixtures]
+    rulings = judge.rule([each.job for each in fixtures])
     problems = [
         FixtureProblem(
             fixture.wire_name, fixture.version, ruling.verdict, ruling.detail, str(fixture.path)
         )
-        for fixture, ruling in zip(fixtures, judge.rule(entries), strict=True)
+        for fixture, ruling in zip(fixtures, rulings, strict=True)
         if ruling.verdict is not Verdict.OK
     ]
     covered = {(each.wire_name, each.version) for each in fixtures}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveInt, ValidationError
 
@@ -13,9 +13,9 @@ from jobctl.errors import JobctlError, UsageError
 from jobctl.formats.files import as_text
 from jobctl.registry import schemas
 from jobctl.registry.app import App, Handler
+from jobctl.registry.combining import Recorded
 from jobctl.registry.contract import Contract, Upcaster
 from jobctl.registry.failures import PayloadError
-from jobctl.registry.importing import stdout_to_stderr
 from jobctl.registry.judge import Judge
 from jobctl.registry.signatures import Signature
 
@@ -140,14 +140,6 @@ class Manifest(_Record):
         return {each: name for name, job in self.jobs.items() for each in (*job.aliases, name)}
 
 
-class Recorded(NamedTuple):
-    """A file as a registry."""
-
-    app: App | None
-    contracts: dict[str, Contract]
-    guarded: bool = False
-
-
 def parse(text: str, path: Path, failure: type[JobctlError] = UsageError) -> Manifest:
     try:
         document = json.loads(text)
@@ -169,17 +161,16 @@ def parse(text: str, path: Path, failure: type[JobctlError] = UsageError) -> Man
 def describe(judge: Judge, recorded: Iterable[str] = ()) -> Manifest:
     """What the code says today. `recorded` are the names in the file."""
     jobs: dict[str, JobRecord] = {}
-    with stdout_to_stderr():
-        names = [*recorded, *judge.contracts]
-        for handler in (each for app in judge.apps for each in app.listing(names)):
-            jobs.setdefault(handler.name, _record(judge.contracts.get(handler.name), handler))
-        taken = {alias for job in jobs.values() for alias in job.aliases}.union(jobs)
-        for alias, name in judge.main_names.items():
-            if name in jobs and alias not in taken:
-                jobs[name].aliases = sorted([*jobs[name].aliases, alias])
-        if not judge.apps:
-            own = dict.fromkeys(judge.contracts.values())
-            jobs = {contract.name: _record(contract, None) for contract in own}
+    names = [*recorded, *judge.contracts]
+    for handler in (each for app in judge.apps for each in app.listing(names)):
+        jobs.setdefault(handler.name, _record(judge.contracts.get(handler.name), handler))
+    taken = {alias for job in jobs.values() for alias in job.aliases}.union(jobs)
+    for alias, name in judge.main_names.items():
+        if name in jobs and alias not in taken:
+            jobs[name].aliases = sorted([*jobs[name].aliases, alias])
+    if not judge.apps:
+        own = dict.fromkeys(judge.contracts.values())
+        jobs = {contract.name: _record(contract, None) for contract in own}
     if not jobs:
         raise UsageError(
             "The registry lists no wire names, so there is nothing to record. Give a --registry "

@@ -1,4 +1,4 @@
-"""Files of whole jobs: exports, and the archives that discard writes. See docs/formats.md."""
+"""Files of whole jobs: exports, and the archives of discard and edit. See docs/formats.md."""
 
 import codecs
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,9 @@ FORMAT = 1
 EXPORT = "export"
 SAVED = "saved"  # a job that discard was about to delete
 DELETED = "deleted"  # ids that it then did delete
-KEPT = "kept"  # and those that it did not
+ORIGINAL = "original"  # a job that edit was about to change
+EDITED = "edited"  # ids that it then did change
+KEPT = "kept"  # ids that either left as they were
 RESTORED = "restored"
 
 
@@ -74,7 +76,7 @@ def read_archive(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
 
 
 def _parsed(text: bytes, path: Path) -> dict[str, Any] | None:
-    from jobctl.operations.shapes import MarkLine, SavedLine, checked  # pydantic is slow to load
+    from jobctl.operations import shapes  # pydantic is slow to load
 
     try:
         line = orjson.loads(text)
@@ -84,11 +86,15 @@ def _parsed(text: bytes, path: Path) -> dict[str, Any] | None:
     if kind == EXPORT:
         raise UsageError(
             f"{path} is an export. Its jobs stayed in the store and may have run since, so it "
-            "cannot be restored. Give an archive that `jobctl discard` wrote."
+            "cannot be restored. Give an archive that discard or edit wrote."
         )
-    if kind not in (SAVED, DELETED, KEPT, RESTORED) or line.get("format") != FORMAT:
+    if (
+        kind not in (SAVED, DELETED, ORIGINAL, EDITED, KEPT, RESTORED)
+        or line.get("format") != FORMAT
+    ):
         raise UsageError(
-            f"{path} is not an archive of format {FORMAT}. Give one that `jobctl discard` wrote, "
+            f"{path} is not an archive of format {FORMAT}. Give one that discard or edit wrote, "
             "or upgrade jobctl."
         )
-    return checked({**line, "size": len(text)}, SavedLine if kind == SAVED else MarkLine)
+    shape = {SAVED: shapes.SavedLine, ORIGINAL: shapes.OriginalLine}.get(kind, shapes.MarkLine)
+    return shapes.checked({**line, "size": len(text)}, shape)

@@ -1,16 +1,19 @@
 """Every change to a store: refuse, plan, confirm, and then journal and apply each batch."""
 
+import math
 import signal
 import threading
+import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from jobctl.backends.store import Store
-from jobctl.errors import JobctlError
+from jobctl.batches import BATCH, read_ahead
+from jobctl.errors import JobctlError, WriteRefused
 from jobctl.model import Edit, Job, Skip
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan
@@ -18,6 +21,8 @@ from jobctl.operations.progress import Progress
 
 STOPPED = "stopped"
 UNKNOWN = "outcome-unknown"
+REFUSED = "refused"
+_SHORTEST_BATCH, _LONGEST_BATCH = 0.05, 1.5  # in seconds of a --rate
 
 
 class Operator(Protocol):
@@ -123,6 +128,10 @@ class Run:
         self.journal.intend(jobs, archive)
         try:
             skipped = {**left, **self.store.apply([j for j in jobs if j.id not in left], self.edit)}
+        except WriteRefused:
+            self.outcome.skipped[REFUSED] += len(jobs)
+            self.journal.conclude([], dict.fromkeys((job.id for job in jobs), REFUSED))
+            raise
         except JobctlError:
             # The store may have committed and lost its reply.
             self.outcome.skipped[UNKNOWN] += len(jobs)
@@ -134,10 +143,36 @@ class Run:
         self.progress(len(jobs))
         return changed
 
+    def paced(
+        self, per_second: float | None = None, most: Callable[[], int] = lambda: BATCH
+    ) -> Iterator[list[Job]]:
+        """The plan's jobs, no faster than that, in batches of at `most` so many."""
+        due, batch_takes = time.monotonic(), _SHORTEST_BATCH
+        for planned in read_ahead(self.outcome.plan.batches):
+            while planned:
+                # Over a slow link a batch takes longer, and must be larger to keep the rate up.
+                size = math.ceil(per_second * batch_takes) if per_second else BATCH
+                jobs, planned = _cut(planned, min(size, most()))
+                self.pause(due - time.monotonic())
+                began = time.monotonic()
+                yield jobs
+                took = time.monotonic() - began
+                batch_takes = min(max(1.5 * took, _SHORTEST_BATCH), _LONGEST_BATCH)
+                if per_second:
+                    # Time lost to a slow store is not made up in a burst.
+                    due = max(due, began) + len(jobs) / per_second
+
     def pause(self, seconds: float = 0) -> None:
         """Between two batches: the only place where an interrupt takes effect."""
         if self.interrupt.wait(max(0, seconds)):
             raise Stop("Interrupted.")
+
+
+def _cut(jobs: list[Job], size: int) -> tuple[list[Job], list[Job]]:
+    """The first `size` jobs, and more where that would split a bundle."""
+    while size < len(jobs) and jobs[size].bundle and jobs[size].bundle == jobs[size - 1].bundle:
+        size += 1
+    return jobs[:size], jobs[size:]
 
 
 @contextmanager

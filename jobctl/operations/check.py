@@ -1,38 +1,27 @@
-"""Is all well? Measurements, and the limits that turn them into problems."""
+"""Is all well? The limits that turn measures into problems."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
+from dataclasses import dataclass
+from datetime import timedelta
 from enum import IntEnum
 from typing import TypeAlias
 
 from jobctl.backends.store import Store
 from jobctl.errors import UsageError
-from jobctl.model import IN_FLIGHT, PARKED, Count, Selection, State, Traffic, Verdict
-from jobctl.operations.decode import decode
+from jobctl.model import Selection
 from jobctl.operations.lookalikes import mistyped
-from jobctl.operations.select import hidden, select_counts, select_dropped, select_jobs
+from jobctl.operations.measures import (
+    METRICS,
+    NEED_A_REGISTRY,
+    OLDEST_READY,
+    Measures,
+    measure,
+    overall,
+)
+from jobctl.operations.select import hidden
 from jobctl.registry.judge import Judge
 from jobctl.values import choice, counted, duration, known_keys, spoken
-
-OLDEST_READY = "oldest-ready"
-# How each is said, with room for "2 jobs" or for a duration.
-METRICS = {
-    **{state.value: f"{{}} {state.value}" for state in State if state is not State.FINISHED},
-    "in-flight": "{} in flight",
-    "stalled": "{} stalled",
-    OLDEST_READY: "a ready job has waited for {}",
-    "recently-failed": "{} failed in the last day",
-    "expiring": "{} parked and due to be purged within 48 hours",
-    "dropped": "{} thrown away by the queue in the last day",
-    "will-fail": "{} in flight or scheduled will not decode",
-    "lossy": "{} in flight or scheduled will lose data",
-    "unchecked": "{} in flight or scheduled cannot be judged by the registry",
-}
-NEED_A_REGISTRY = ("will-fail", "lossy", "unchecked")
-_RECENT = timedelta(days=1)
-_SOON = timedelta(hours=48)
 
 
 class Level(IntEnum):
@@ -57,7 +46,12 @@ _DEFAULTS: Limits = {
     ("lossy", Level.WARNING): 0,
     ("stalled", Level.WARNING): 0,
     (OLDEST_READY, Level.WARNING): 3600,
+    ("unserved", Level.WARNING): 0,
+    ("overdue", Level.WARNING): 0,
+    ("will-repeat", Level.WARNING): 0,
     ("recently-failed", Level.WARNING): 0,
+    ("recently-crashed", Level.WARNING): 0,
+    ("evictable", Level.WARNING): 0,
     ("expiring", Level.WARNING): 0,
 }
 
@@ -81,13 +75,8 @@ class Problem:
 
 @dataclass
 class Health:
-    problems: list[Problem] = field(default_factory=list)
-    # Each metric that could be measured, by wire name.
-    values: dict[str, Counter[str | None]] = field(default_factory=dict)
-    counts: list[Count] = field(default_factory=list)
-    traffic: list[Traffic] = field(default_factory=list)
-    verdicts: Counter[Verdict] = field(default_factory=Counter)
-    as_of: datetime | None = None  # None where the store was not read to the end
+    problems: list[Problem]
+    measures: Measures | None = None  # None where the store was not read to the end
 
     @property
     def level(self) -> Level:
@@ -149,29 +138,28 @@ def check(store: Store, judge: Judge | None, selection: Selection, policy: Polic
         raise UsageError(f"A limit on {', '.join(NEED_A_REGISTRY)} needs --registry.")
     blind = ("lag",) if judge else ("lag", "parked", "unrouted")
     doubts = list(map(str, hidden(store, *blind)))
-    health = _measure(store, judge, selection)
-    for metric, values in health.values.items():
+    measures = measure(store, judge, selection)
+    health = Health([], measures)
+    for metric, values in measures.values.items():
         own = {
             name: limits
             for name, limits in policy.by_name.items()
             if any(each == metric for each, _ in limits)
         }
         rest = Counter({name: value for name, value in values.items() if name not in own})
-        health.problems += _breach(metric, rest, policy.overall)
+        health.problems += _breach(metric, rest, policy.overall, measures)
         for name, limits in own.items():
-            health.problems += _breach(metric, Counter({name: values[name]}), limits)
+            health.problems += _breach(metric, Counter({name: values[name]}), limits, measures)
     if shortage := store.shortage():
         health.problems.append(Problem(Level.CRITICAL, shortage))
     doubts += mistyped(store, judge, selection)
-    unmeasured = sorted(policy.asked_for - health.values.keys())
-    doubts += (f"{metric} has a limit, and this store does not show it." for metric in unmeasured)
+    unsettled = (policy.asked_for & measures.partial) - {each.metric for each in health.problems}
+    doubts += (
+        f"{metric} has a limit, and this store does not show it." for metric in sorted(unsettled)
+    )
     health.problems += (Problem(Level.UNKNOWN, doubt) for doubt in doubts)
     health.problems.sort(key=lambda problem: _WORST_FIRST.index(problem.level))
     return health
-
-
-def overall(metric: str, values: Counter[str | None]) -> int:
-    return max(values.values(), default=0) if metric == OLDEST_READY else values.total()
 
 
 def described(metric: str, value: int) -> str:
@@ -179,51 +167,19 @@ def described(metric: str, value: int) -> str:
     return METRICS[metric].format(amount)
 
 
-def _measure(store: Store, judge: Judge | None, selection: Selection) -> Health:
-    now = store.now()
-    values: dict[str, Counter[str | None]] = {
-        metric: Counter() for metric in METRICS if judge or metric not in NEED_A_REGISTRY
-    }
-    health = Health(values=values, counts=select_counts(store, selection, timed=True), as_of=now)
-    health.traffic = store.traffic()
-    for each in health.counts:
-        values[each.state][each.wire_name] += each.count
-        values["stalled"][each.wire_name] += each.stalled
-        if each.state in IN_FLIGHT:
-            values["in-flight"][each.wire_name] += each.count
-        if each.state is State.READY and each.waiting_since:
-            age = int((now - each.waiting_since).total_seconds())
-            values[OLDEST_READY][each.wire_name] = max(age, values[OLDEST_READY][each.wire_name])
-    if parked := PARKED & {each.state for each in health.counts}:
-        for job in select_jobs(store, replace(selection, states=parked)):
-            # A failure with no time on it cannot be shown to be old.
-            if job.state is State.FAILED and now - (job.failed_at or now) < _RECENT:
-                values["recently-failed"][job.wire_name] += 1
-            if job.expires_at and job.expires_at - now < _SOON:
-                values["expiring"][job.wire_name] += 1
-    if not store.traits.sees_stalls:
-        del values["stalled"]
-    if (dropped := select_dropped(store, selection, now - _RECENT)) is None:
-        del values["dropped"]
-    for name, number, _ in dropped or ():
-        values["dropped"][name] += number
-    if judge:
-        [report] = decode(store, [judge], selection)
-        health.verdicts = report.verdicts
-        for finding in report.findings:
-            metric = finding.verdict if finding.verdict in NEED_A_REGISTRY else "will-fail"
-            values[metric][finding.wire_name] += finding.count - finding.parked
-    return health
-
-
-def _breach(metric: str, values: Counter[str | None], limits: Limits) -> list[Problem]:
+def _breach(
+    metric: str, values: Counter[str | None], limits: Limits, measures: Measures
+) -> list[Problem]:
     value = overall(metric, values)
     for level in (Level.CRITICAL, Level.WARNING):
         limit = limits.get((metric, level))
         if limit is not None and value > limit:
             floor = limit if metric == OLDEST_READY else 0
             names = tuple(name for name, each in values.most_common() if each > floor)
-            shown = ", ".join(name or "unreadable" for name in names[:3]) + ", …" * (len(names) > 3)
-            text = f"{described(metric, value)} ({shown})"
+            where = (
+                measures.unserved if metric == "unserved" else [n or "unreadable" for n in names]
+            )
+            shown = f" ({', '.join(where[:3])}{', …' * (len(where) > 3)})"
+            text = described(metric, value) + shown * (metric != "evictable")
             return [Problem(level, text, metric, names, value, limit)]
     return []

@@ -1,31 +1,29 @@
 """The parts of the contract gates that need a store."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 
 from jobctl.backends.store import Store
 from jobctl.compat.capture import Collector
 from jobctl.compat.changes import Impact
 from jobctl.model import Selection
-from jobctl.operations.drain import Drain, Question, drain_status
+from jobctl.operations.drain import Drain, Question, Terms, drain_status
 from jobctl.operations.progress import Progress, unwatched
-from jobctl.operations.select import select_entries
+from jobctl.operations.select import select_payloads
 from jobctl.registry.judge import Judge
 
 
 def undrained(
-    store: Store, judge: Judge, changes: Iterable[Impact], terms: Question
+    store: Store, judge: Judge, changes: Iterable[Impact], terms: Terms
 ) -> list[tuple[Impact, Drain]]:
     """The dropped names and versions that are not known to be drained, on `terms`."""
-    found = []
-    for change in (each for each in changes if each.drops):
-        versions = frozenset([change.version] if change.version else ())
-        # A name from a manifest is not mistyped, however like another it is.
-        question = replace(terms, name=change.wire_name, versions=versions, exact=True)
-        if not (drain := drain_status(store, judge, question)).drained:
-            found.append((change, drain))
-    return found
+    drops = [each for each in changes if each.drops]
+    questions = [
+        Question(each.wire_name, frozenset([each.version] if each.version else ()), exact=True)
+        for each in drops
+    ]
+    drains = drain_status(store, judge, questions, terms)
+    return [pair for pair in zip(drops, drains, strict=True) if not pair[1].drained]
 
 
 def capture(
@@ -33,7 +31,7 @@ def capture(
 ) -> Collector:
     collector = Collector(judge, folder, raw=raw)
     internal = store.traits.internal_names
-    for batch in select_entries(store, Selection()):
-        collector.add([entry for entry in batch if not (entry[1] or "").startswith(internal)])
+    for batch in select_payloads(store, Selection()):
+        collector.add([job for job in batch if not (job.wire_name or "").startswith(internal)])
         progress(len(batch))
     return collector

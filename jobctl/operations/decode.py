@@ -1,13 +1,15 @@
 """Will the stored jobs and schedules work with this code?"""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from jobctl.backends.store import Store
-from jobctl.model import OK, PARKED, Entry, Ruling, Selection, State, Verdict
+from jobctl.model import OK, Job, Ruling, Selection, State, Verdict
+from jobctl.operations import repairs
 from jobctl.operations.progress import Progress, unwatched
-from jobctl.operations.select import select_entries, select_schedules
+from jobctl.operations.select import select_payloads, select_schedules
 from jobctl.operations.verdicts import rule
 from jobctl.registry.judge import Judge
 
@@ -25,12 +27,14 @@ class VerdictGroup:
     count: int = 0
     parked: int = 0  # of those
     sample_ids: list[str] = field(default_factory=list)
+    repair: Sequence[str] | None = None  # the words of a command that would put the first right
 
 
 class Report:
     """One registry's verdicts."""
 
-    def __init__(self) -> None:
+    def __init__(self, repair: Callable[[Job, Verdict], Sequence[str] | None]) -> None:
+        self._repair = repair
         self.verdicts: Counter[Verdict] = Counter()  # of jobs
         self.schedules_checked = 0
         self._findings: dict[tuple[object, ...], VerdictGroup] = {}
@@ -51,24 +55,26 @@ class Report:
             if each.verdict not in allowed and (with_parked or each.count > each.parked)
         ]
 
-    def add(self, entries: Sequence[Entry], rulings: list[Ruling], *, schedule: bool) -> None:
+    def add(self, jobs: Sequence[Job], rulings: list[Ruling], *, schedule: bool) -> None:
         if schedule:
-            self.schedules_checked += len(entries)
+            self.schedules_checked += len(jobs)
         plain = rulings.count(OK)
         if plain and not schedule:
             self.verdicts[Verdict.OK] += plain
-        if plain == len(entries):
+        if plain == len(jobs):
             return
-        for (job_id, name, version, state, _), ruling in zip(entries, rulings, strict=True):
+        for job, ruling in zip(jobs, rulings, strict=True):
             if ruling == OK:
                 continue
             if not schedule:
                 self.verdicts[ruling.verdict] += 1
-            finding = self._finding(name, version, ruling, schedule)
+            finding = self._finding(job.wire_name, job.version, ruling, schedule)
+            if not (finding.count or schedule):
+                finding.repair = self._repair(job, ruling.verdict)
             finding.count += 1
-            finding.parked += state in PARKED
+            finding.parked += job.waits_for_a_person
             if len(finding.sample_ids) < _SAMPLES:
-                finding.sample_ids.append(job_id)
+                finding.sample_ids.append(job.id)
 
     def _finding(
         self, name: str | None, version: int | None, ruling: Ruling, schedule: bool
@@ -89,20 +95,29 @@ def decode(
     store: Store, judges: Sequence[Judge], selection: Selection, progress: Progress = unwatched
 ) -> list[Report]:
     """Each judge's report on every selected job and schedule, from one pass over the store."""
-    reports = [Report() for _ in judges]
+    reports = [Report(partial(repairs.for_verdict, store, judge)) for judge in judges]
 
-    def judge_all(entries: list[Entry], *, schedule: bool) -> None:
+    def judge_all(jobs: list[Job], *, schedule: bool) -> None:
         for judge, report in zip(judges, reports, strict=True):
-            report.add(entries, rule(store, judge, entries), schedule=schedule)
+            report.add(jobs, rule(store, judge, jobs), schedule=schedule)
 
-    for batch in select_entries(store, selection):
+    for batch in select_payloads(store, selection):
         judge_all(batch, schedule=False)
         progress(len(batch))
-    if State.SCHEDULED in selection.states and not (selection.ids or selection.causes):
+    of_jobs_alone = selection.ids or selection.causes or selection.stalled or selection.where
+    if State.SCHEDULED in selection.states and not of_jobs_alone:
         schedules = select_schedules(store, judges[0], selection)
         judge_all(
             [
-                (each.id, each.wire_name, each.version, State.SCHEDULED, each.body)
+                Job(
+                    each.id,
+                    each.wire_name,
+                    each.version,
+                    each.queue,
+                    State.SCHEDULED,
+                    "",
+                    each.body,
+                )
                 for each in schedules
                 if not each.inferred
             ],

@@ -12,7 +12,7 @@ import orjson
 
 from jobctl.formats.payload import load_json
 from jobctl.formats.text import valid_unicode
-from jobctl.model import Body, Call, Count, Job, Opaque, Ruling, Schedule, Unreadable
+from jobctl.model import Body, Call, Count, Job, Opaque, Ruling, Schedule, Unreadable, Worker
 from jobctl.redaction import redact
 
 
@@ -34,6 +34,7 @@ def job_document(job: Job, ruling: Ruling | None = None) -> dict[str, Any]:
         "failed_at": job.failed_at,
         "expires_at": job.expires_at,
         "stalled": job.stalled,
+        "holder": job.holder,
     }
     if ruling:
         document |= {"verdict": ruling.verdict, "detail": ruling.detail or ruling.note}
@@ -47,6 +48,7 @@ def whole_job_document(
     public = {key: value for key, value in details.items() if key != "private"}
     whole = _redacted({"error": job.error, "history": [], **public})
     document = job_document(job, ruling) | {"error": whole["error"]}
+    document["silent_since"] = job.silent_since
     document |= {key: value for key, value in whole.items() if key not in document}
     if payload:
         document |= {"payload": payload_document(job.body), **_plain(details.get("private", {}))}
@@ -70,6 +72,11 @@ def count_document(count: Count) -> dict[str, Any]:
 def schedule_document(schedule: Schedule) -> dict[str, Any]:
     fields = ("id", "wire_name", "version", "queue", "spec", "next_at", "inferred")
     return {name: getattr(schedule, name) for name in fields}
+
+
+def worker_document(worker: Worker) -> dict[str, Any]:
+    fields = ("id", "host", "pid", "queues", "state", "started_at", "seen_at", "guarded", "release")
+    return {name: getattr(worker, name) for name in fields}
 
 
 def payload_document(body: Body) -> Any:

@@ -1,44 +1,52 @@
 """Can this handler or upcaster be deleted, and if not, when?"""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from jobctl.backends.counting import latest
-from jobctl.backends.store import BlindSpot, Store
+from jobctl.backends.counting import latest, over_queues
+from jobctl.backends.evidence import Gap
+from jobctl.backends.store import Store
 from jobctl.errors import JobctlError, StoreDown
 from jobctl.formats.guard import OTHER_NAMES
 from jobctl.model import IN_FLIGHT, PARKED, UNFINISHED, Count, Dropped, Schedule, Selection, State
 from jobctl.operations.lookalikes import meant_instead
-from jobctl.operations.select import blind_spots, select_dropped, select_schedules
+from jobctl.operations.select import hidden, is_pattern, select_dropped, select_schedules
 from jobctl.registry.judge import Judge
 from jobctl.values import counted, duration, known_keys, spoken
 
-SCHEDULES = "schedules"
-UNREADABLE = "unreadable"
-IGNORABLE = (*(state for state in State if state in UNFINISHED), SCHEDULES, UNREADABLE)
+SCHEDULES, UNREADABLE, UNSEEN = "schedules", "unreadable", "unseen"
+IGNORABLE = (*(state for state in State if state in UNFINISHED), SCHEDULES, UNREADABLE, UNSEEN)
 DEFAULT_QUIET = timedelta(minutes=5)
 
-_EVERY_STATE = frozenset(State)
 _WINDOW_SPANS = ("backlog", "scheduled", "retry", "dead", "rollback")
 _PAUSE_BETWEEN_PASSES = 0.05
 _LONGEST_POLL = 5.0
 _LOOK_BACK = timedelta(days=30)  # for dropped jobs
+_IDLE_PRODUCERS = "Code that still enqueues this name, but has not done so lately."
+_NO_PATTERNS = "A drain takes no pattern. Ask about each name, or add --exact if this is one."
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What counts as drained."""
+
+    ignore: frozenset[str] = frozenset()
+    quiet_for: timedelta = DEFAULT_QUIET
+    window: Mapping[str, timedelta] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Question:
     name: str
     versions: frozenset[int] = frozenset()
-    ignore: frozenset[str] = frozenset()
-    quiet_for: timedelta = DEFAULT_QUIET
-    window: Mapping[str, timedelta] = field(default_factory=dict)
-    exact: bool = False
+    exact: bool = False  # the name is not mistyped, however like another it is
 
 
 @dataclass
 class Drain:
+    question: Question
     names: list[str]
     as_of: datetime
     counts: list[Count]
@@ -54,6 +62,10 @@ class Drain:
     @property
     def drained(self) -> bool | None:
         return False if self.reasons else None if self.doubts else True
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.reasons else 3 if self.doubts else 0
 
     @property
     def in_flight(self) -> int:
@@ -74,30 +86,39 @@ def read_window(table: object) -> dict[str, timedelta]:
     return {name: duration(span, f"[window] {name}") for name, span in spans.items()}
 
 
-def drain_status(store: Store, judge: Judge | None, question: Question) -> Drain:
-    for _ in range(store.traits.drain_passes - 1):
-        if (drain := _look(store, judge, question)).drained is False:
-            return drain
-        time.sleep(_PAUSE_BETWEEN_PASSES)
-    return _look(store, judge, question)
+def drain_status(
+    store: Store, judge: Judge | None, questions: Sequence[Question], terms: Terms
+) -> list[Drain]:
+    """The answers, in order. Each is the worst of all the looks that the store needs."""
+    answers: dict[Question, Drain] = {}
+    for number in range(store.traits.drain_passes):
+        if not (open_ones := [q for q in questions if not (q in answers and answers[q].reasons)]):
+            break
+        time.sleep(_PAUSE_BETWEEN_PASSES if number else 0)
+        look = _Look(store, judge, open_ones, terms)
+        for drain in map(look.answer, open_ones):
+            if not drain.drained or answers.setdefault(drain.question, drain).drained:
+                answers[drain.question] = drain
+    return [answers[each] for each in questions]
 
 
 def wait_for_drain(
     store: Store,
     judge: Judge | None,
     question: Question,
+    terms: Terms,
     limit: timedelta,
     report: Callable[[Drain], None],
 ) -> Drain:
     """Ask until the name has been seen idle for the whole quiet period, or time is up."""
-    quiet = question.quiet_for.total_seconds()
+    quiet = terms.quiet_for.total_seconds()
     idle_since = time.monotonic()
     deadline = idle_since + limit.total_seconds()
     poll = min(_LONGEST_POLL, max(0.2, (quiet or limit.total_seconds()) / 20))
     while True:
         began = time.monotonic()
         try:
-            drain = drain_status(store, judge, question)
+            [drain] = drain_status(store, judge, [question], terms)
         except StoreDown:
             # A deploy may restart the store, and what happened meanwhile was not seen.
             if began >= deadline:
@@ -111,7 +132,7 @@ def wait_for_drain(
         elif drain.drained and began - idle_since < quiet:
             watched = spoken(timedelta(seconds=max(0, began - idle_since)))
             drain.reasons.append(
-                f"It has been seen idle for {watched} of the {spoken(question.quiet_for)} "
+                f"It has been seen idle for {watched} of the {spoken(terms.quiet_for)} "
                 "that --quiet-for asks."
             )
         # Waiting settles a lagging replica, but not a mistyped name.
@@ -124,50 +145,103 @@ def wait_for_drain(
         time.sleep(max(0, min(max(poll, now - began), deadline - now)))
 
 
-def _look(store: Store, judge: Judge | None, question: Question) -> Drain:
-    names = frozenset(judge.names_of(question.name) if judge else [question.name])
-    wanted = Selection(names=names, versions=question.versions, states=_EVERY_STATE)
-    spots = blind_spots(store)
-    # Schedules come first: a job that a since removed schedule made is then still counted.
-    schedules = [] if SCHEDULES in question.ignore else select_schedules(store, judge, wanted)
-    seen, more_spots = store.traces(names)
-    # Past a guard's limit on names, any of them may be counted among the others.
-    traffic = [each for each in store.traffic() if each.wire_name in (*names, OTHER_NAMES)]
-    own = [each for each in seen if wanted.admits_payload(each.wire_name, each.version)]
-    states = UNFINISHED - question.ignore
-    written = [each for each in traffic if wanted.admits_payload(question.name, each.version)]
-    drain = Drain(
-        names=sorted(names),
-        as_of=store.now(),
-        counts=[each for each in own if each.state in states and each.count],
-        schedules=schedules,
-        last_enqueued_at=latest(
-            *(each.last_enqueued_at for each in own), *(each.last_enqueued_at for each in written)
-        ),
-    )
-    _weigh_contents(drain)
-    dropped = _weigh_dropped(drain, store, wanted)
-    _weigh_time(drain, question)
-    _weigh_blind_spots(drain, [*spots, *more_spots], question)
-    nameless = sum(e.count - e.orphans for e in seen if e.wire_name is None and e.state in states)
-    if nameless and UNREADABLE not in question.ignore:
-        drain.doubts.append(
-            f"The name of {counted(nameless)} cannot be read, and may be this one. "
-            f"Look with `jobctl list`, then add --ignore {UNREADABLE}."
+class _Look:
+    """One read of the store, for any number of questions."""
+
+    def __init__(
+        self, store: Store, judge: Judge | None, questions: Sequence[Question], terms: Terms
+    ) -> None:
+        self._store, self._judge, self._terms = store, judge, terms
+        self._names = {q: judge.names_of(q.name) if judge else [q.name] for q in questions}
+        wanted = Selection(names=frozenset().union(*self._names.values()))
+        self._spots = hidden(store, "lag", "recent", SCHEDULES)
+        # Schedules come first: a job that a since removed schedule made is then still counted.
+        is_asked = SCHEDULES not in terms.ignore
+        self._schedules = select_schedules(store, judge, wanted) if is_asked else []
+        seen, self._places = store.traces(wanted.names)
+        self._seen, self._traffic, self._now = over_queues(seen), store.traffic(), store.now()
+        self._dropped: list[Dropped] = []
+        self._unread: list[Gap] = []
+        try:
+            self._dropped = select_dropped(store, wanted, self._now - _LOOK_BACK) or []
+        except JobctlError as error:
+            self._unread = [Gap("Jobs that the queue threw away were not read.", str(error))]
+
+    def answer(self, question: Question) -> Drain:
+        names, ignore = frozenset(self._names[question]), self._terms.ignore
+        admits = Selection(names=names, versions=question.versions).admits_payload
+        own = [each for each in self._seen if admits(each.wire_name, each.version)]
+        # Past a guard's limit on names, any of them may be counted among the others.
+        traffic = [each for each in self._traffic if each.wire_name in (*names, OTHER_NAMES)]
+        dropped = [each for each in self._dropped if each.wire_name in names]
+        states = UNFINISHED - ignore
+        drain = Drain(
+            question,
+            names=sorted(names),
+            as_of=self._now,
+            counts=[each for each in own if each.state in states and each.count],
+            schedules=[
+                each
+                for each in self._schedules
+                if admits(each.wire_name, None if each.inferred else each.version)
+            ],
+            # A job that was dropped a moment ago shows that producers still send its name.
+            last_enqueued_at=latest(
+                *(each.last_enqueued_at for each in own),
+                *(each.last_enqueued_at for each in traffic if admits(question.name, each.version)),
+                *(each.last_at for each in dropped),
+            ),
         )
-    has_trace = schedules or traffic or dropped or any(each.wire_name in names for each in seen)
-    if not has_trace:
-        _weigh_lookalikes(drain, store, judge, question)
-    return drain
+        _weigh_contents(drain)
+        _weigh_time(drain, self._terms)
+        drain.doubts += (str(spot) for spot in self._spots if spot.hides == "lag")
+        for gap in dict.fromkeys(self._gaps()):
+            if gap.step and UNSEEN not in ignore:
+                drain.doubts.append(str(gap))
+            else:
+                drain.cannot_see.append(gap.what)
+        drain.cannot_see.append(_IDLE_PRODUCERS)
+        drain.cannot_see += (
+            f"{counted(number)} named {name} that the queue dropped." for name, number, _ in dropped
+        )
+        nameless = [each for each in self._seen if each.wire_name is None and each.state in states]
+        if UNREADABLE not in ignore and (number := sum(e.count - e.orphans for e in nameless)):
+            drain.doubts.append(
+                f"The name of {counted(number)} cannot be read, and may be this one. "
+                f"Look with `jobctl list`, then add --ignore {UNREADABLE}."
+            )
+        has_jobs = any(each.wire_name in names for each in self._seen)
+        if not (drain.schedules or traffic or dropped or has_jobs or question.exact):
+            if is_pattern(question.name):
+                drain.doubts.append(_NO_PATTERNS)
+            _weigh_lookalikes(drain, meant_instead(self._store, self._judge, question.name))
+        return drain
+
+    def _gaps(self) -> Iterator[Gap]:
+        """Of the places that matter on these terms, those that were not seen into."""
+        places, ignore = self._places, self._terms.ignore
+        of_spots = {
+            kind: [Gap(spot.what, spot.remedy) for spot in self._spots if spot.hides == kind]
+            for kind in ("recent", SCHEDULES)
+        }
+        yield from (*of_spots["recent"], *places.queues)
+        if State.RUNNING not in ignore:
+            yield from places.workers
+        if State.BLOCKED not in ignore:
+            yield from places.other_jobs
+        if SCHEDULES not in ignore:
+            has_code = self._judge is not None and self._judge.schedules() is not None
+            yield from of_spots[SCHEDULES]
+            yield from (gap for gap in places.schedules if not (gap.is_in_code and has_code))
+        if self._terms.quiet_for:
+            yield from (*places.producers, *self._unread)
 
 
 def _weigh_contents(drain: Drain) -> None:
     if drain.in_flight:
         drain.reasons.append(f"{counted(drain.in_flight)} in flight.")
     if stalled := sum(each.stalled for each in drain.counts):
-        drain.reasons.append(
-            f"{counted(stalled)} stalled under a silent worker: waiting won't help."
-        )
+        drain.reasons.append(f"{counted(stalled)} stalled under a silent worker.")
     if drain.parked:
         drain.reasons.append(f"{counted(drain.parked)} parked: requeue or discard first.")
     if defined := sum(not each.inferred for each in drain.schedules):
@@ -179,65 +253,36 @@ def _weigh_contents(drain: Drain) -> None:
         )
 
 
-def _weigh_dropped(drain: Drain, store: Store, wanted: Selection) -> list[Dropped]:
-    """A job that was dropped a moment ago shows that producers still send its name."""
-    try:
-        found = select_dropped(store, wanted, drain.as_of - _LOOK_BACK) or []
-    except JobctlError as error:
-        drain.cannot_see.append(f"Jobs that the queue threw away. {error}")
-        return []
-    dropped = [each for each in found if each.wire_name]
-    for name, number, last in dropped:
-        drain.last_enqueued_at = latest(drain.last_enqueued_at, last)
-        when = f", the last {spoken(drain.as_of - last)} ago" if last else ""
-        what = f"{counted(number)} named {name} that the queue dropped{when}."
-        drain.cannot_see.append(f"{what} They cannot be requeued.")
-    return dropped
-
-
-def _weigh_time(drain: Drain, question: Question) -> None:
+def _weigh_time(drain: Drain, terms: Terms) -> None:
     last = drain.last_enqueued_at
-    if last and question.quiet_for and drain.as_of - last < question.quiet_for:
+    if last and terms.quiet_for and drain.as_of - last < terms.quiet_for:
         drain.reasons.append(
             f"A job was enqueued {spoken(drain.as_of - last)} ago, within the quiet period of "
-            f"{spoken(question.quiet_for)}: producers may still be writing."
+            f"{spoken(terms.quiet_for)}: producers may still be writing."
         )
     ends = [(drain.last_due_at, "last due time")] if drain.last_due_at else []
-    if question.window and last:
-        longest = max(question.window, key=question.window.__getitem__)
-        closes = last + question.window[longest]
+    if terms.window and last:
+        longest = max(terms.window, key=terms.window.__getitem__)
+        closes = last + terms.window[longest]
         ends.append((closes, f"window.{longest}"))
         if closes > drain.as_of:
             drain.reasons.append(
-                f"The {longest} window of {spoken(question.window[longest])} from the last "
+                f"The {longest} window of {spoken(terms.window[longest])} from the last "
                 f"enqueue is open for another {spoken(closes - drain.as_of)}."
             )
-    elif question.window:
+    elif terms.window:
         drain.cannot_see.append("The last enqueue has left no trace, so [window] has no start.")
     if ends:
         drain.remove_after, drain.decided_by = max(ends)
 
 
-def _weigh_blind_spots(drain: Drain, spots: list[BlindSpot], question: Question) -> None:
-    drain.cannot_see.append("Code that still enqueues this name, but has not done so lately.")
-    for spot in dict.fromkeys(spots):
-        text = str(spot)
-        if (
-            spot.hides in ("running", SCHEDULES, "recent", "lag")
-            and spot.hides not in question.ignore
-        ):
-            drain.doubts.append(text)
-        elif spot.hides in ("other", "parked"):
-            drain.cannot_see.append(text)
-
-
-def _weigh_lookalikes(drain: Drain, store: Store, judge: Judge | None, question: Question) -> None:
-    drain.cannot_see.append("Any trace of this name: the store has none, so check its spelling.")
-    if question.exact:
-        return
-    drain.lookalikes = meant_instead(store, judge, question.name)
-    if drain.lookalikes:
-        drain.doubts.append(
-            f"The store has no trace of this name, but has of {', '.join(drain.lookalikes)}. "
-            "If the name is right, add --exact."
+def _weigh_lookalikes(drain: Drain, lookalikes: list[str]) -> None:
+    drain.lookalikes = lookalikes
+    if lookalikes:
+        drain.doubts.insert(
+            0,
+            f"The store has no trace of this name, but has of {', '.join(lookalikes)}. "
+            "If the name is right, add --exact.",
         )
+    else:
+        drain.cannot_see.append("Any trace of this name, so check its spelling.")

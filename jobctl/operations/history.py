@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from jobctl.model import Selection
 from jobctl.operations.journal import DONE, JournalFile, Line
+from jobctl.operations.select import is_pattern, matching
 
 UNKNOWN = "unknown"
 _OF_A_RUN = ("run", "at", "who", "action", "store", "archive")
@@ -85,8 +86,11 @@ def _changes(intent: Line, outcome: Line | None, selection: Selection) -> Iterat
         return
     run, done = {key: intent.get(key) for key in _OF_A_RUN}, DONE.get(intent["action"], "changed")
     asked = ((selection.ids, "id"), (selection.queues, "queue"), (selection.causes, "cause"))
+    patterns = list(filter(is_pattern, selection.names))
     for job in intent["jobs"]:
-        if selection.admits(job["wire_name"], job["version"], job["state"]) and all(
+        name = job["wire_name"]
+        pattern = next((each for each in patterns if matching(each, [name or ""])), None)
+        if selection.admits(pattern or name, job["version"], job["state"]) and all(
             not values or job[key] in values for values, key in asked
         ):
             job["error"] = job.pop("masked_error")

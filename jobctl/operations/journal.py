@@ -23,7 +23,7 @@ from jobctl.redaction import redact
 from jobctl.spill import IdTally
 
 FORMAT = 1
-DONE = {"requeue": "requeued", "discard": "discarded", "restore": "restored"}
+DONE = {"requeue": "requeued", "discard": "discarded", "restore": "restored", "edit": "edited"}
 # Runs that share a journal write their lines a little out of order.
 _DISORDER = timedelta(days=1)
 _BLOCK = 1 << 16

@@ -4,11 +4,14 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 from jobctl.backends.store import Store
 from jobctl.batches import BATCH, batched, job_batches
+from jobctl.errors import UsageError
 from jobctl.model import Job, Ruling, Selection, State, Verdict
+from jobctl.operations import repairs
 from jobctl.operations.documents import job_document
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.select import select_jobs
@@ -17,6 +20,7 @@ from jobctl.registry.judge import Judge
 from jobctl.spill import Spool
 
 MOST_GROUPS = 1000
+_SHORTEST_PREFIX = 4
 
 
 @dataclass
@@ -62,6 +66,7 @@ class Listing:
     unexplained: Causes
     jobs: Iterable[dict[str, Any]]
     verdicts: Counter[Verdict]
+    repair: repairs.Words | None = None
 
 
 def list_jobs(
@@ -76,11 +81,22 @@ def list_jobs(
     """One pass over the store. A `limit` keeps the newest jobs; totals still cover them all."""
     listing = Listing(Causes(), Causes(), [], Counter())
     apart = {State.FAILED} - selection.states if with_unexplained else set()
+    tried: set[tuple[str | None, Verdict]] = set()
 
     def listed() -> Iterator[tuple[Job, Ruling | None]]:
         widened = replace(selection, states=selection.states | apart)
         for batch in job_batches(select_jobs(store, widened)):
             for job, ruling in zip(batch, _rulings(store, judge, batch), strict=True):
+                if job.stalled:
+                    listing.repair = repairs.for_stalled(store, *sorted(selection.names))
+                elif (
+                    judge
+                    and ruling
+                    and not listing.repair
+                    and (job.wire_name, ruling.verdict) not in tried
+                ):
+                    tried.add((job.wire_name, ruling.verdict))
+                    listing.repair = repairs.for_verdict(store, judge, job, ruling.verdict)
                 job.body = job.native = None  # either may be as large as the job
                 if job.state in apart:
                     listing.unexplained.add(job, ruling)
@@ -103,13 +119,22 @@ def list_jobs(
 
 
 def find_job(store: Store, judge: Judge | None, job_id: str) -> tuple[Job, Ruling | None] | None:
-    for job in select_jobs(store, Selection(ids=frozenset({job_id}))):
-        return job, next(iter(_rulings(store, judge, [job])))
-    return None
+    """By its id, or else by a prefix that no other id has."""
+    jobs = list(islice(select_jobs(store, Selection(ids=frozenset({job_id}))), 1))
+    if not jobs and len(job_id) >= _SHORTEST_PREFIX:
+        # The start of a serial number is another job's whole id.
+        others = (job for job in select_jobs(store, Selection()) if not job.id.isdecimal())
+        alike = (job for job in others if job.id.startswith(job_id) and not job.host_state)
+        jobs = list(islice(alike, 2))
+    if len(jobs) > 1:
+        raise UsageError(
+            f"Both {jobs[0].id} and {jobs[1].id} start with {job_id}. Give more of it."
+        )
+    return (jobs[0], next(iter(_rulings(store, judge, jobs)))) if jobs else None
 
 
 def _rulings(store: Store, judge: Judge | None, jobs: list[Job]) -> Iterable[Ruling | None]:
-    return rule(store, judge, [job.entry() for job in jobs]) if judge else [None] * len(jobs)
+    return rule(store, judge, jobs) if judge else [None] * len(jobs)
 
 
 def _age_rank(job: Job) -> float:

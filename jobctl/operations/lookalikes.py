@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 
 from jobctl.backends.store import Store
-from jobctl.model import Selection, State, Verdict
+from jobctl.model import Job, Selection, State, Verdict
 from jobctl.operations.select import select_schedules
 from jobctl.operations.verdicts import rule
 from jobctl.registry.judge import Judge
@@ -33,8 +33,7 @@ def mistyped(store: Store, judge: Judge | None, selection: Selection) -> Iterato
     """Doubts about the names asked for. A gate must not pass because they matched nothing."""
     seen = store.counts(Selection(names=selection.names)) if selection.names else []
     for name in sorted(selection.names - {each.wire_name for each in seen}):
-        bare_name = (name, name, 1, State.READY, None)
-        routes = judge and rule(store, judge, [bare_name])[0].verdict is Verdict.OK
+        routes = judge and rule(store, judge, [Job.bare(name, 1)])[0].verdict is Verdict.OK
         if not routes and (others := meant_instead(store, judge, name)):
             yield f"The store has no trace of {name}. Did you mean {' or '.join(others)}?"
 

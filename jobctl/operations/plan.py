@@ -12,13 +12,14 @@ import orjson
 
 from jobctl.backends.store import Store
 from jobctl.errors import JobctlError, UsageError
-from jobctl.model import PARKED, Edit, Job, Selection, State
+from jobctl.model import IN_FLIGHT, PARKED, Edit, Job, Repair, Selection, Skip, State
 from jobctl.operations.listing import Causes
-from jobctl.operations.lookalikes import lookalikes
-from jobctl.operations.select import hidden, select_counts, select_jobs
+from jobctl.operations.lookalikes import lookalikes, mistyped
+from jobctl.operations.select import hidden, select_counts, select_jobs, select_schedules
+from jobctl.registry.judge import Judge
 from jobctl.spill import Spool
 
-NOT_PARKED = "not-parked"
+NOT_PARKED, NOT_FOUND = "not-parked", "not-found"
 _MOST_SKIPS = 200
 _as_row = attrgetter(*(each.name for each in fields(Job)))
 _TIMES = [at for at, each in enumerate(fields(Job)) if each.type == datetime | None]
@@ -63,6 +64,12 @@ class Skipped:
 class Plan:
     def __init__(self) -> None:
         self.taken = Causes()
+        self.in_flight: Counter[tuple[str | None, State]] = Counter()  # of those taken
+        self.queues: set[str | None] = set()
+        self.changes: list[str] = []  # of an edit
+        self.verdicts: Counter[tuple[str, str]] = Counter()  # before and after it
+        self.silences: set[datetime | None] = set()  # since when stalled jobs' workers are silent
+        self.needs_consent = True
         self.skipped: Counter[str] = Counter()
         self.notes: list[str] = []
         self.archive: Path | None = None  # where the jobs are saved first
@@ -97,6 +104,9 @@ class Plan:
         for job in jobs:
             job.body = None
             self.taken.add(job)
+            self.queues.add(job.queue)
+            if job.state not in PARKED:
+                self.in_flight[job.wire_name, job.state] += 1
         self.batches.append(jobs)
 
     def skip(self, job_id: str, name: str | None, why: str, detail: str | None = None) -> None:
@@ -114,23 +124,68 @@ class Plan:
             self.notes.append(text)
 
 
-def parked_selection(selection: Selection) -> Selection:
-    """Quarantined jobs, unless states or ids name others."""
+def changeable(selection: Selection, *, cancels: bool = False) -> Selection:
+    """Quarantined jobs, unless --stalled, states or ids name others."""
+    if selection.stalled:
+        if not selection.states & IN_FLIGHT:
+            raise UsageError("A parked job is not stalled. Give --stalled or --state, not both.")
+        return replace(selection, states=selection.states & IN_FLIGHT)
     if not selection.states_named:
         return replace(
             selection, states=PARKED if selection.ids else frozenset({State.QUARANTINED})
         )
-    if in_flight := selection.states - PARKED:
+    if State.RUNNING in selection.states:
         raise UsageError(
-            f"--state {min(in_flight)}: only parked jobs can be changed. "
-            "Give quarantined, dead or failed."
+            "--state running: only a silent worker's jobs can be taken. Give --stalled."
+        )
+    if (waiting := selection.states - PARKED) and not cancels:
+        raise UsageError(
+            f"--state {min(waiting)}: only parked jobs can be requeued. Give quarantined, dead or "
+            "failed. To run a waiting job now: jobctl edit --set-due now"
         )
     return selection
 
 
-def candidates(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
-    """The selected jobs. Read to its end, it also tells the plan what was asked for in vain."""
-    for spot in hidden(store, "parked"):
+def require(store: Store, *repairs: Repair) -> None:
+    for repair in repairs:
+        if repair not in store.traits.repairs:
+            raise UsageError(
+                f"On {store.traits.system}, jobctl cannot {repair}. Nothing was changed."
+            )
+
+
+def note_schedules(store: Store, code: Judge | None, selection: Selection, plan: Plan) -> None:
+    names = frozenset(name for name, _ in plan.in_flight if name) | selection.names
+    found = select_schedules(store, code, Selection(names=names), plan.notes) if names else []
+    for each in found[:10]:
+        plan.note(
+            f"The schedule {each.id} is not changed, and will make more {each.wire_name} jobs."
+        )
+
+
+def candidates(store: Store, selection: Selection, edit: Edit, plan: Plan) -> Iterator[Job]:
+    """The selected jobs, less those that no change may touch, which the plan skips."""
+    require(store, *[Repair.TAKE_BACK] * edit.takes_back)
+    for job in _selected(store, selection, plan):
+        if job.host_state:
+            detail = "it is a step inside another job, and changes only with that job"
+            plan.skip(job.id, job.wire_name, Skip.UNSUPPORTED, detail)
+        elif edit.takes_back and not (job.silent_since or (edit.is_forced and selection.ids)):
+            detail = "nothing proves that its worker has gone; if it has, add --id and --force"
+            plan.skip(job.id, job.wire_name, Skip.CLAIMED, detail)
+        elif job.state is State.RUNNING and not edit.takes_back:
+            plan.skip(job.id, job.wire_name, Skip.CLAIMED, "a worker has taken it")
+        else:
+            if edit.takes_back:
+                plan.note("A stalled job may have done part of its work, or all of it.")
+                plan.silences.add(job.silent_since)
+            yield job
+
+
+def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
+    """Read to its end, it also tells the plan what was asked for in vain."""
+    is_parked = selection.states <= PARKED
+    for spot in hidden(store, "parked") if is_parked else ():
         raise JobctlError(str(spot))
     for word, at in (("since", selection.since), ("until", selection.until)):
         if at:
@@ -145,8 +200,15 @@ def candidates(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
         missing_names.discard(job.wire_name or "")
         yield job
     for job_id in sorted(missing_ids):
-        plan.skip(job_id, None, NOT_PARKED, "no parked job that the filters take has this id")
-    if missing_names or not (found or selection.ids):
+        if is_parked:
+            plan.skip(job_id, None, NOT_PARKED, "no parked job that the filters take has this id")
+        else:
+            plan.skip(job_id, None, NOT_FOUND, "no job that the filters take has this id")
+    if not is_parked:
+        doubts = list(mistyped(store, None, replace(selection, names=frozenset(missing_names))))
+        plan.notes += doubts
+        plan.named_in_vain = bool(doubts)
+    elif missing_names or not (found or selection.ids):
         _look_elsewhere(store, replace(selection, names=frozenset(missing_names)), plan)
         plan.named_in_vain |= bool(plan.elsewhere and (selection.names or selection.causes))
 

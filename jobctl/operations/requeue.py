@@ -1,9 +1,8 @@
-"""Puts parked jobs back, at a pace, and stops if they are parked again."""
+"""Puts parked or stalled jobs back, at a pace, and stops if they are parked again."""
 
-import math
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import chain, islice
@@ -16,11 +15,12 @@ from jobctl.operations.change import Run, Stop
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
-from jobctl.operations.requeue_plan import Conditions, Planner
+from jobctl.operations.requeue_plan import TRIES_A_DAY, Planner
+from jobctl.operations.screening import Conditions, Screening
+from jobctl.operations.workers import nobody_reads, service
 from jobctl.spill import IdTally
 from jobctl.values import counted, spoken
 
-_SHORTEST_BATCH, _LONGEST_BATCH = 0.05, 1.5  # in seconds of a --rate
 _WATCH_EVERY = 0.5  # seconds
 SHORTEST_WATCH = 1.0
 _WATCHED = 400  # moved jobs, evenly spread
@@ -39,22 +39,31 @@ class Pace:
 class Requeue:
     selection: Selection
     conditions: Conditions
+    tries_a_day: int = TRIES_A_DAY
     pace: Pace = Pace()
     edit: Edit = REQUEUE
+    wait: Callable[[], None] = lambda: None  # comes before the plan
     action = "requeue"
 
     def plan(self, store: Store, journal: Journal, progress: Progress) -> Plan:
-        traits, judge, resets = store.traits, self.conditions.judge, self.edit.reset_attempts
+        traits, resets, plan = store.traits, self.edit.reset_attempts, Plan()
         if resets and not traits.can_reset_attempts:
             raise UsageError(
                 f"{traits.system} does not allow --reset-attempts. "
                 f"Without it, each job gets {traits.runs_after_requeue}."
             )
-        plan = Planner(store, self.edit, self.conditions, journal).make(self.selection, progress)
+        self.wait()
+        screening = Screening(store, self.conditions, plan)
+        planner = Planner(
+            store, self.edit, plan, screening, journal, self.tries_a_day, self.conditions.limit
+        )
+        planner.make(self.selection, progress)
         if plan.size:
             runs = "a fresh retry budget" if resets else traits.runs_after_requeue
-            plan.notes += [f"Each job gets {runs}."]
-            plan.notes += judge.caveats if judge else ["Payloads and handlers were not checked."]
+            plan.notes += [f"Each job gets {runs}."] * (resets or not self.edit.takes_back)
+            plan.notes += screening.caveats
+            if unserved := service(screening.deployed.fleet, plan.queues).unserved:
+                plan.note(f"{nobody_reads(unserved)} Its jobs will wait until one does.")
         return plan
 
     def carry_out(self, run: Run) -> None:
@@ -68,38 +77,21 @@ class Requeue:
 
 
 def _move(run: Run, pace: Pace, watch: "_BounceWatch") -> None:
-    plan = run.outcome.plan
-    canaries: list[Job] | None = [] if pace.canary else None
-    due, done, batch_takes = time.monotonic(), 0, _SHORTEST_BATCH
-    for planned in read_ahead(plan.batches):
-        while planned:
-            # Over a slow link a batch takes longer, and must be larger to keep the rate up.
-            size = math.ceil(pace.per_second * batch_takes) if pace.per_second else BATCH
-            size = size if canaries is None else min(size, pace.canary - len(canaries))
-            jobs, planned = _cut(planned, size)
-            run.pause(due - time.monotonic())
-            began = time.monotonic()
-            watch.look()
-            watch.add(jobs, moved := run.apply(jobs))
-            done += len(jobs)
-            batch_takes = min(
-                max(1.5 * (time.monotonic() - began), _SHORTEST_BATCH), _LONGEST_BATCH
-            )
-            if canaries is not None:
-                canaries += moved
-                if len(canaries) >= pace.canary or done == plan.size:
-                    _await_canaries(run, canaries, pace.canary_wait)
-                    canaries = None
-            if pace.per_second:
-                # Time lost to a slow store is not made up in a burst.
-                due = max(due, began) + len(jobs) / pace.per_second
+    canaries: list[Job] = []
+    wanted, done = pace.canary, 0
 
+    def most() -> int:
+        return wanted - len(canaries) if wanted else BATCH
 
-def _cut(jobs: list[Job], size: int) -> tuple[list[Job], list[Job]]:
-    """The first `size` jobs, and more where that would split a bundle."""
-    while size < len(jobs) and jobs[size].bundle and jobs[size].bundle == jobs[size - 1].bundle:
-        size += 1
-    return jobs[:size], jobs[size:]
+    for jobs in run.paced(pace.per_second, most):
+        watch.look()
+        watch.add(jobs, moved := run.apply(jobs))
+        done += len(jobs)
+        if wanted:
+            canaries += moved
+            if len(canaries) >= wanted or done == run.outcome.plan.size:
+                _await_canaries(run, canaries, pace.canary_wait)
+                wanted = 0
 
 
 def _await_canaries(run: Run, canaries: list[Job], limit: timedelta) -> None:

@@ -1,19 +1,19 @@
 """Decides which parked jobs a requeue will move."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
 from jobctl.backends.store import Store
 from jobctl.batches import BATCH, job_batches
-from jobctl.model import OK, Edit, Job, Selection, Verdict
+from jobctl.model import OK, Edit, Job, Selection
 from jobctl.operations.causes import explain
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan, candidates
 from jobctl.operations.progress import Progress
+from jobctl.operations.screening import Screening
 from jobctl.operations.verdicts import rule
-from jobctl.registry.judge import Judge
 from jobctl.spill import IdTally
 from jobctl.values import counted
 
@@ -22,28 +22,24 @@ KEEPS_FAILING = "keeps-failing"
 HELD_BACK = "bundle-held-back"
 
 
-@dataclass(frozen=True)
-class Conditions:
-    judge: Judge | None  # None lets every verdict pass
-    allowed: Collection[Verdict] = ()
-    tries_a_day: int = TRIES_A_DAY
-    limit: int | None = None
-
-
+@dataclass
 class Planner:
-    def __init__(self, store: Store, edit: Edit, conditions: Conditions, journal: Journal) -> None:
-        self.store, self.edit, self.conditions, self.journal = store, edit, conditions, journal
-        self.plan = Plan()
-        self._bundles = IdTally()
+    store: Store
+    edit: Edit
+    plan: Plan
+    screening: Screening
+    journal: Journal
+    tries_a_day: int
+    limit: int | None
+    _bundles: IdTally = field(default_factory=IdTally)
 
-    def make(self, selection: Selection, progress: Progress) -> Plan:
-        for batch in job_batches(candidates(self.store, selection, self.plan)):
+    def make(self, selection: Selection, progress: Progress) -> None:
+        for batch in job_batches(candidates(self.store, selection, self.edit, self.plan)):
             self.consider([job for job in batch if job.bundle is None])
             self.consider_bundles([job.bundle for job in batch if job.bundle])
             progress(len(batch))
             if self.room == 0:
                 break
-        return self.plan
 
     @cached_property
     def tries(self) -> IdTally:
@@ -51,7 +47,7 @@ class Planner:
 
     @property
     def room(self) -> int | None:
-        return None if self.conditions.limit is None else self.conditions.limit - self.plan.size
+        return None if self.limit is None else self.limit - self.plan.size
 
     def consider(self, jobs: Sequence[Job]) -> None:
         # Under a limit, no more jobs are looked at than could still be taken.
@@ -92,17 +88,17 @@ class Planner:
         return []
 
     def _passing(self, jobs: Sequence[Job]) -> list[Job]:
-        judge, skip = self.conditions.judge, self.plan.skip
-        rulings = rule(self.store, judge, [j.entry() for j in jobs]) if judge else [OK] * len(jobs)
+        judge, skip = self.screening.judge, self.plan.skip
+        rulings = rule(self.store, judge, jobs) if judge else [OK] * len(jobs)
         tries = self.tries.counts([job.id for job in jobs])
         passing = []
         for job, ruling in zip(jobs, rulings, strict=True):
             job.body = None
             if job.obstacle:
                 skip(job.id, job.wire_name, job.obstacle)
-            elif ruling.verdict is not Verdict.OK and ruling.verdict not in self.conditions.allowed:
-                skip(job.id, job.wire_name, ruling.verdict, ruling.detail)
-            elif tries.get(job.id, 0) >= self.conditions.tries_a_day:
+            elif not self.screening.passes(job, ruling):
+                continue
+            elif tries.get(job.id, 0) >= self.tries_a_day:
                 detail = f"requeued {counted(tries[job.id], 'time')} in a day; --tries allows more"
                 skip(job.id, job.wire_name, KEEPS_FAILING, detail)
             else:

@@ -1,5 +1,6 @@
-"""Parks discarded jobs again, once only."""
+"""Undoes a discard or an edit, once only."""
 
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,8 +10,17 @@ from typing import Any
 from jobctl.backends.store import Store
 from jobctl.batches import BATCH, batched, job_batches
 from jobctl.errors import UsageError
-from jobctl.model import RESTORE, Job, Selection, Skip
-from jobctl.operations.archive import DELETED, KEPT, RESTORED, SAVED, mark_line, read_archive
+from jobctl.model import PARKED, REPLACE, RESTORE, Edit, Job, Selection, Skip
+from jobctl.operations.archive import (
+    DELETED,
+    EDITED,
+    KEPT,
+    ORIGINAL,
+    RESTORED,
+    SAVED,
+    mark_line,
+    read_archive,
+)
 from jobctl.operations.change import UNKNOWN, Run
 from jobctl.operations.history import changes
 from jobctl.operations.journal import Journal
@@ -18,6 +28,7 @@ from jobctl.operations.lines import DurableLines
 from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
 from jobctl.operations.shapes import JobShape
+from jobctl.operations.undo import plan_undo
 from jobctl.spill import IdTally
 
 _ALSO_SAVED = ("native_state", "record", "size")
@@ -27,71 +38,95 @@ _IN_DOUBT = (
 )
 
 
+_NOT_OURS = (
+    "it was in flight, and this journal lacks its discard, so another copy of the archive may have "
+    "been restored; if not, --force restores it"
+)
+
+
 @dataclass
 class Restore:
     path: Path
     force: bool = False
+    edit: Edit = RESTORE
     action = "restore"
-    edit = RESTORE
 
     def plan(self, store: Store, journal: Journal, progress: Progress) -> Plan:
         plan, first = Plan(), None
-        marks = {kind: IdTally() for kind in (DELETED, KEPT, RESTORED)}
+        marks = {kind: IdTally() for kind in (DELETED, EDITED, KEPT, RESTORED)}
         for number, line in read_archive(self.path):
             if line is None:
                 plan.skip(f"line {number}", None, Skip.CORRUPT, "the line is damaged or cut short")
-            elif line["kind"] == SAVED:
-                first = first or line["at"]
-                _require_same_store(line["store"], journal, self.force)
-            else:
+            elif line["kind"] in marks:
                 marks[line["kind"]].add(line["ids"])
-        if first is None:
-            if plan.skipped:
-                advice = "Give an archive that `jobctl discard` wrote."
-                raise UsageError(f"{self.path} holds no job. {advice}")
-            return plan
-        lived_on, seen = _lived_on(journal, first), IdTally()
-        saved = (line for _, line in read_archive(self.path) if line and line["kind"] == SAVED)
+            else:
+                first = first or line
+                _require_same_store(line["store"], journal, self.force)
+        if first is None and plan.skipped:
+            raise UsageError(
+                f"{self.path} holds no job. Give an archive that discard or edit wrote."
+            )
+        if first and first["kind"] == ORIGINAL:
+            self.edit = REPLACE
+            plan_undo(store, self._unrestored(ORIGINAL, marks, plan), plan, progress)
+        elif first:
+            past = _Past(journal, first["at"])
+            for batch in self._unrestored(SAVED, marks, plan):
+                plan.take(
+                    plan.foresee(store, self._certain(batch, marks[DELETED], past, plan), RESTORE)
+                )
+                progress(len(batch))
+        plan.needs_consent = bool(plan.in_flight) and self.edit is RESTORE
+        return plan
+
+    def _unrestored(self, kind: str, marks: dict[str, IdTally], plan: Plan) -> Iterator[list[Job]]:
+        seen = IdTally()
+        saved = (line for _, line in read_archive(self.path) if line and line["kind"] == kind)
         for batch in job_batches(map(_job, saved)):
             # Each job once, even where two copies of an archive were joined.
             by_id = {job.id: job for job in batch}
             ids = seen.fresh(list(by_id))
-            deleted, kept, restored = (tally.counts(ids) for tally in marks.values())
-            journalled = lived_on.counts([_parking(j.id, j.wire_name, j.failed_at) for j in batch])
-            taken = []
-            for job in (by_id[each] for each in ids if each not in kept):
-                if (
-                    job.id in restored
-                    or _parking(job.id, job.wire_name, job.failed_at) in journalled
-                ):
-                    plan.skip(job.id, job.wire_name, ALREADY_RESTORED)
-                elif job.id in deleted or self.force:
-                    taken.append(job)
-                else:
-                    plan.skip(job.id, job.wire_name, UNKNOWN, _IN_DOUBT)
-            plan.take(plan.foresee(store, taken, self.edit))
-            progress(len(batch))
-        return plan
+            kept, restored = marks[KEPT].counts(ids), marks[RESTORED].counts(ids)
+            for job_id in restored.keys() - kept.keys():
+                plan.skip(job_id, by_id[job_id].wire_name, ALREADY_RESTORED)
+            yield [by_id[each] for each in ids if each not in kept and each not in restored]
+
+    def _certain(self, jobs: list[Job], deleted: IdTally, past: "_Past", plan: Plan) -> list[Job]:
+        """Those that are known to have left the store, and not to have come back."""
+        keys = [_parking(job.id, job.wire_name, job.failed_at) for job in jobs]
+        gone, taken = deleted.counts([job.id for job in jobs]), []
+        revived, discarded = past.revived.counts(keys), past.discarded.counts(keys)
+        for job, key in zip(jobs, keys, strict=True):
+            if key in revived:
+                plan.skip(job.id, job.wire_name, ALREADY_RESTORED)
+            elif not (self.force or job.id in gone):
+                plan.skip(job.id, job.wire_name, UNKNOWN, _IN_DOUBT)
+            elif not (self.force or job.state in PARKED or key in discarded):
+                plan.skip(job.id, job.wire_name, UNKNOWN, _NOT_OURS)
+            else:
+                taken.append(job)
+        return taken
 
     def carry_out(self, run: Run) -> None:
         with closing(DurableLines(self.path)) as archive:
-            for jobs in run.outcome.plan.batches:
-                run.pause()
+            for jobs in run.paced():
                 if restored := run.apply(jobs, archive=self.path):
                     archive.append(mark_line(RESTORED, [job.id for job in restored]))
 
 
-def _lived_on(journal: Journal, since: datetime) -> IdTally:
+class _Past:
     """The journal covers a copy of the archive, and a run that died before it wrote its mark."""
-    tally = IdTally()
-    revivals = (
-        _parking(change["id"], change["wire_name"], change["failed_at"])
-        for change in changes(journal.file.forwards(since=since), Selection())
-        if change["outcome"] in ("restored", "requeued") and journal.is_about(change["store"])
-    )
-    for batch in batched(revivals, BATCH):
-        tally.add(batch)
-    return tally
+
+    def __init__(self, journal: Journal, since: datetime) -> None:
+        self.revived, self.discarded = IdTally(), IdTally()
+        tallies = {"restored": self.revived, "requeued": self.revived, "discarded": self.discarded}
+        found = changes(journal.file.forwards(since=since), Selection())
+        for batch in batched((each for each in found if journal.is_about(each["store"])), BATCH):
+            for outcome, tally in tallies.items():
+                own = (each for each in batch if each["outcome"] == outcome)
+                tally.add(
+                    [_parking(each["id"], each["wire_name"], each["failed_at"]) for each in own]
+                )
 
 
 def _parking(job_id: str, wire_name: str | None, failed_at: datetime | None) -> str:
@@ -113,4 +148,5 @@ def _require_same_store(source: dict[str, str], journal: Journal, force: bool) -
 
 
 def _job(line: dict[str, Any]) -> Job:
-    return Job(**{key: line[key] for key in (*JobShape.__annotations__, *_ALSO_SAVED)})
+    fields = {key: line[key] for key in (*JobShape.__annotations__, *_ALSO_SAVED)}
+    return Job(**fields, native=line.get("left"))

@@ -1,24 +1,51 @@
 """Reads a store through the filters, so that they mean the same on every system."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from datetime import datetime
+from fnmatch import fnmatchcase
 
-from jobctl.backends.counting import latest, tally
+from jobctl.backends.counting import latest, over_queues, tally
 from jobctl.backends.store import BlindSpot, Store
 from jobctl.batches import job_batches
 from jobctl.errors import JobctlError
-from jobctl.model import Count, Dropped, Entry, Job, Schedule, Selection, State
+from jobctl.formats import paths
+from jobctl.model import Count, Dropped, Job, Schedule, Selection, State
 from jobctl.operations.causes import explain
 from jobctl.registry.judge import Judge
+
+
+def with_patterns(store: Store, judge: Judge | None, selection: Selection) -> Selection:
+    """Each pattern gives way to the names that it matches, unless a job has exactly that name."""
+    if not any(map(is_pattern, selection.names)):
+        return selection
+    everything = Selection()
+    traces = (store.counts(everything), select_schedules(store, judge, everything, unread=[]))
+    known = {each.wire_name for trace in traces for each in trace if each.wire_name}
+    # One that matches nothing stays, since no name at all would mean every job.
+    found = (
+        [n] if n in known or not is_pattern(n) else matching(n, known) or [n]
+        for n in selection.names
+    )
+    return replace(selection, names=frozenset().union(*found))
+
+
+def is_pattern(name: str) -> bool:
+    return "*" in name or "?" in name
+
+
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    # Brackets are common in names, and so stand for themselves.
+    return [name for name in names if fnmatchcase(name, pattern.replace("[", "[[]"))]
 
 
 def select_jobs(store: Store, selection: Selection) -> Iterator[Job]:
     """The selected jobs, with their details and causes."""
     for job in _admitted(store, selection, details=True):
-        if (not selection.ids or job.id in selection.ids) and _in_period(job, selection):
+        if job.state is State.RUNNING and not (job.stalled or store.traits.sees_stalls):
+            job.stalled = None
+        if _passes(job, selection):
             explain(job)
-            if job.state is State.RUNNING and not store.traits.sees_stalls:
-                job.stalled = None
             if job.attempts and job.attempts.bit_length() > 63:
                 job.attempts = None  # damaged, and more than JSON output can hold
             if not selection.causes or job.cause in selection.causes:
@@ -33,24 +60,27 @@ def _admitted(store: Store, selection: Selection, *, details: bool) -> Iterator[
     return (job for job in jobs if job.queue in queues) if queues else jobs
 
 
-def select_counts(store: Store, selection: Selection, *, timed: bool = False) -> list[Count]:
+def select_counts(
+    store: Store, selection: Selection, *, timed: bool = False, by_queue: bool = False
+) -> list[Count]:
     if _needs_details(selection):
         counts = tally(select_jobs(store, selection))
     else:
         counts = store.counts(selection, timed=timed)
+    counts = counts if by_queue else over_queues(counts)
     return sorted(
         (each for each in counts if selection.admits(each.wire_name, each.version, each.state)),
         key=lambda each: (each.wire_name or "", each.version or 0, list(State).index(each.state)),
     )
 
 
-def select_entries(store: Store, selection: Selection) -> Iterator[list[Entry]]:
-    """What verdicts need of the selected jobs, a batch at a time."""
+def select_payloads(store: Store, selection: Selection) -> Iterator[list[Job]]:
+    """The selected jobs, a batch at a time, with no more than verdicts need."""
     if _needs_details(selection):
         jobs = select_jobs(store, selection)
     else:
         jobs = _admitted(store, selection, details=False)
-    return (list(map(Job.entry, batch)) for batch in job_batches(jobs))
+    return job_batches(jobs)
 
 
 def select_dropped(store: Store, selection: Selection, since: datetime) -> list[Dropped] | None:
@@ -104,11 +134,25 @@ def hidden(store: Store, *kinds: str) -> list[BlindSpot]:
     return [spot for spot in blind_spots(store) if spot.hides in kinds]
 
 
+def sees_stalls(store: Store) -> bool:
+    return store.traits.sees_stalls and not hidden(store, "running")
+
+
 def _needs_details(selection: Selection) -> bool:
-    return bool(selection.ids or selection.causes or selection.since or selection.until)
+    period = selection.since or selection.until
+    return bool(selection.ids or selection.causes or selection.stalled or selection.where or period)
 
 
-def _in_period(job: Job, selection: Selection) -> bool:
+def _passes(job: Job, selection: Selection) -> bool:
+    if selection.ids and job.id not in selection.ids:
+        return False
+    # Where the store cannot tell, it is the user who says that this job is stalled.
+    if selection.stalled and not (job.stalled or (job.stalled is None and selection.ids)):
+        return False
+    if selection.where:
+        call = paths.as_call(job.body)
+        if not (call and all(paths.matches(call, *each) for each in selection.where)):
+            return False
     if not (selection.since or selection.until):
         return True
     at = job.failed_at or job.enqueued_at

@@ -40,6 +40,19 @@ class SavedLine(JobShape):
     record: dict[str, Any]
 
 
+class LeftShape(TypedDict):
+    """A job as an edit left it."""
+
+    wire_name: str | None
+    queue: str | None
+    due_at: Time | None
+    payload: str | None  # a digest
+
+
+class OriginalLine(SavedLine):
+    left: LeftShape
+
+
 class MarkLine(TypedDict):
     ids: list[str]
 

@@ -3,15 +3,20 @@
 from collections.abc import Sequence
 
 from jobctl.backends.store import Store
-from jobctl.model import OK, Entry, Ruling
+from jobctl.model import OK, Job, Ruling
 from jobctl.registry.judge import Judge
 
+NEEDS_A_REGISTRY = (
+    "This needs your code's registry: --registry app.jobs:registry (a jobctl.Registry or a "
+    "queue's app), a module of handlers, or a manifest."
+)
 
-def rule(store: Store, judge: Judge, entries: Sequence[Entry]) -> list[Ruling]:
+
+def rule(store: Store, judge: Judge, jobs: Sequence[Job]) -> list[Ruling]:
     """The judge's rulings, except that the system's own jobs need no handler of the user's."""
     internal = store.traits.internal_names
     if not internal:
-        return judge.rule(entries)
-    asked = [not (entry[1] or "").startswith(internal) for entry in entries]
-    rulings = iter(judge.rule([entry for entry, ask in zip(entries, asked, strict=True) if ask]))
+        return judge.rule(jobs)
+    asked = [not (job.wire_name or "").startswith(internal) for job in jobs]
+    rulings = iter(judge.rule([job for job, ask in zip(jobs, asked, strict=True) if ask]))
     return [next(rulings) if ask else OK for ask in asked]

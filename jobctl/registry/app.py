@@ -34,6 +34,8 @@ class App:
     schedules: Sequence[Schedule] | None = None
     # Per system, keys of its settings table.
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # Per system, whatever else its store needs, such as a serializer. It becomes `Options.app`.
+    native: Mapping[str, Any] = field(default_factory=dict)
     caveats: Sequence[str] = ()
     home: Home | None = None
     # Where wire names are import paths: the modules that it speaks for.

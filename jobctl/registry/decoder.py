@@ -17,7 +17,7 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from jobctl.errors import RegistryError
 from jobctl.formats.payload import MAX_BYTES, TOO_LARGE, call_payload
-from jobctl.model import OK, Body, Call, Entry, Ruling, Unreadable, Verdict
+from jobctl.model import OK, Body, Call, Job, Ruling, Unreadable, Verdict
 from jobctl.registry.failures import OPAQUE, PayloadError
 
 _CHUNK = 1 << 16
@@ -48,10 +48,14 @@ def payload_for(body: Body, *, has_handler: bool) -> bytes | Ruling:
     return Ruling(TOO_LARGE.verdict, TOO_LARGE.detail) if len(data) > MAX_BYTES else data
 
 
-def _question(entry: Entry, payload: bytes) -> bytes:
-    job_id, wire_name, version, _, _ = entry
+def _question(job: Job, payload: bytes) -> bytes:
     encoded = base64.b64encode(payload).decode()
-    asked = {"id": job_id, "wire_name": wire_name, "version": version, "payload_base64": encoded}
+    asked = {
+        "id": job.id,
+        "wire_name": job.wire_name,
+        "version": job.version,
+        "payload_base64": encoded,
+    }
     return orjson.dumps(asked, option=orjson.OPT_APPEND_NEWLINE)
 
 
@@ -80,10 +84,10 @@ class Decoder:
         self._input, self._output = self._process.stdin, self._process.stdout
         os.set_blocking(self._input.fileno(), False)
 
-    def settle(self, entries: Sequence[Entry], found: Sequence[Ruling | bytes]) -> list[Ruling]:
+    def settle(self, jobs: Sequence[Job], found: Sequence[Ruling | bytes]) -> list[Ruling]:
         """`found`, with the decoder's ruling in place of each payload."""
-        pairs = zip(entries, found, strict=True)
-        questions = [_question(entry, each) for entry, each in pairs if isinstance(each, bytes)]
+        pairs = zip(jobs, found, strict=True)
+        questions = [_question(job, each) for job, each in pairs if isinstance(each, bytes)]
         answers = iter(self._ask(questions) if questions else ())
         return [next(answers) if isinstance(each, bytes) else each for each in found]
 

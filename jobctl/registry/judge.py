@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from jobctl.errors import RegistryError
-from jobctl.model import OK, Body, Entry, Ruling, Schedule, Unreadable, Verdict
+from jobctl.model import OK, Body, Job, Ruling, Schedule, Unreadable, Verdict
 from jobctl.registry.app import NO_HANDLER, App, Handler
 from jobctl.registry.failures import ruling_on
 from jobctl.registry.importing import stdout_to_stderr
@@ -31,22 +31,22 @@ class Judge:
     def __post_init__(self) -> None:
         self._rule_for = lru_cache(4096)(self._make_rule)
 
-    def rule(self, entries: Sequence[Entry]) -> list[Ruling]:
-        """One ruling per entry, in order. A plain `ok` is `model.OK` itself.
+    def rule(self, jobs: Sequence[Job]) -> list[Ruling]:
+        """One ruling per job, in order. A plain `ok` is `model.OK` itself.
 
         A bad payload is a ruling, never an error. RegistryError means that the judge broke.
         """
         rulings: list[Any] = []
         add, rule_for = rulings.append, self._rule_for
         with stdout_to_stderr():
-            for _, name, version, _, body in entries:
+            for job in jobs:
                 try:
-                    add(rule_for(name, version)(body))
+                    add(rule_for(job.wire_name, job.version)(job.body))
                 except RegistryError:
                     raise
                 except (Exception, SystemExit) as error:
                     add(ruling_on(error))
-        return self.decoder.settle(entries, rulings) if self.decoder else rulings
+        return self.decoder.settle(jobs, rulings) if self.decoder else rulings
 
     def names_of(self, wire_name: str) -> Sequence[str]:
         """A main name with its aliases. An alias, or an unknown name, alone."""
@@ -64,6 +64,10 @@ class Judge:
         """What the application's own settings say, as keys of that system's settings table."""
         tables = (app.options.get(system, {}) for app in reversed(self.apps))
         return {key: value for table in tables for key, value in table.items()}
+
+    def native(self, system: str) -> Any:
+        """What that system's reader has learnt from the application, for its store."""
+        return next((app.native[system] for app in self.apps if system in app.native), None)
 
     def close(self) -> None:
         if self.decoder:

@@ -123,7 +123,7 @@ def test_a_crash_is_cannot_tell_and_quotes_nothing(queue, monkeypatch):
     def crash(*_):
         raise RuntimeError("a payload value")
 
-    monkeypatch.setattr("jobctl.operations.drain._look", crash)
+    monkeypatch.setattr("jobctl.operations.drain._Look", crash)
 
     result = jobctl("drain-status", "send-email")
 
@@ -163,14 +163,14 @@ def test_a_reason_in_prose_is_masked(queue):
 
 
 def test_wait_outlasts_a_store_that_is_down_for_a_moment(queue, monkeypatch):
-    look, failures = drain._look, [StoreDown("restarting")]
+    look, failures = drain._Look, [StoreDown("restarting")]
 
     def flaky(*arguments):
         if failures:
             raise failures.pop()
         return look(*arguments)
 
-    monkeypatch.setattr(drain, "_look", flaky)
+    monkeypatch.setattr(drain, "_Look", flaky)
 
     assert jobctl("drain-status", "gone", "--quiet-for", "0.1s", "--wait", "1m").code == 0
 

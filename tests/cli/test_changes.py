@@ -26,7 +26,7 @@ RELEASED = Path(__file__).with_name("released")
         (["requeue", "--force"], "--yes"),
         (["discard"], "--yes"),
         (["requeue", "--yes"], "--registry"),
-        (["requeue", "--yes", "--force", "--state", "running"], "only parked"),
+        (["requeue", "--yes", "--force", "--state", "running"], "only a silent worker"),
         (["requeue", "--yes", "--force", "--id", "-"], "no ids"),
         (["requeue", "--yes", "--force", ""], "empty"),
         (["requeue", "--yes", "--force", "--rate", "fast"], "50/s"),
@@ -105,9 +105,11 @@ def test_a_rate_is_never_exceeded(queue, journal):
 
     intents = [json.loads(line) for line in journal.read_text().splitlines()][::2]
     first = datetime.fromisoformat(intents[0]["at"])
-    assert [len(line["jobs"]) for line in intents] == [5] * 8
+    sizes = [len(line["jobs"]) for line in intents]
+    assert (sizes[0], sum(sizes)) == (5, 40)
     for number, line in enumerate(intents):
-        assert (datetime.fromisoformat(line["at"]) - first).total_seconds() > number * 0.05 - 0.04
+        waited = (datetime.fromisoformat(line["at"]) - first).total_seconds()
+        assert waited > sum(sizes[:number]) / 100 - 0.04
 
 
 def test_a_long_run_stops_once_most_jobs_come_back(queue):

@@ -32,7 +32,7 @@ def test_the_first_line_is_a_nagios_status_with_performance_data(queue):
     summary, data = result.out.splitlines()[0].split(" | ")
     assert (result.code, summary) == (2, "JOBCTL CRITICAL - 2 jobs quarantined (a\\x7cb\\nc)")
     assert "quarantined=2;;0;0" in data.split()
-    assert all(re.fullmatch(r"[a-z-]+=\d+s?;\d*;\d*;0", each) for each in data.split())
+    assert all(re.fullmatch(r"[a-z-]+=(\d+s?|U);\d*;\d*;0", each) for each in data.split())
 
 
 @pytest.mark.parametrize(

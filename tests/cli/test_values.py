@@ -111,7 +111,7 @@ def test_times(text, meant):
         ("contradicts itself", ["Mon 2026-01-02"]),
         ("change of the clocks", ["2026-10-25 02:30", "2026-03-29 02:30"]),
         ("not a time", ["", "5", "2026", "1,000", "1.5", "1767171630", "2h30", "-2h", "1,5h"]),
-        ("not a time", ["next monday", "tomorrow", "in 2h", "monday 5", "5th", "10/12", "25:00"]),
+        ("not a time", ["next monday", "in 2h", "monday 5", "5th", "10/12", "25:00"]),
         (
             "not a time",
             ["01/02/03", "Oct 3 9", "2026-01-02 09:00 CST", "2026-01-02 2h", "marching"],

@@ -14,6 +14,7 @@ from procrastinate.worker import Worker
 from jobctl.errors import StoreError, UsageError
 from jobctl.formats.guard import MOST_NAMES, OTHER_NAMES
 from jobctl.guards.procrastinate import install
+from jobctl.model import Job
 from jobctl.sources import combine
 from jobctl.systems.procrastinate.app import read
 from jobctl.systems.procrastinate.guard import queries
@@ -331,7 +332,7 @@ def test_a_periodic_task_is_seen_with_the_version_that_it_writes(db, new_app):
 
 def test_a_guarded_app_brings_its_registry(new_app, contracts):
     for sources in ([new_app()], [new_app(), contracts]):
-        [ruling] = combine(sources).rule([("1", "mail", 2, "ready", '{"to": "a", "_v": 2}')])
+        [ruling] = combine(sources).rule([Job.bare("mail", 2, '{"to": "a", "_v": 2}')])
         assert ruling.verdict == "ok"
 
 

@@ -17,7 +17,7 @@ def no_handler(name):
 class Table(SqlHarness):
     system = "table"
     states = frozenset(State)
-    features = frozenset({"corrupt", "unique"})
+    features = frozenset({"corrupt", "unique", "edit", "cancel"})
     foresees_conflicts = False
 
     def __init__(self, url, namespace=None):
@@ -117,7 +117,7 @@ class TableOnPostgres(Table):
     engine = "postgres"
     payload_type = "jsonb"
     # jsonb cannot hold truncated JSON.
-    features = frozenset({"unique"})
+    features = frozenset({"unique", "edit", "cancel"})
 
 
 class TableOnSqlite(Table):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jobctl.compat import manifest
 from jobctl.compat.changes import compare
-from jobctl.model import State
+from jobctl.model import Job
 from jobctl.sources import combine, load_judge
 
 HEADER = """
@@ -54,7 +54,7 @@ def load(*specs, timeout=30):
 
 def rule(judge, name, body, version=1):
     stored = json.dumps(body) if isinstance(body, dict) else body
-    [ruling] = judge.rule([("1", name, version, State.READY, stored)])
+    [ruling] = judge.rule([Job.bare(name, version, stored)])
     return ruling
 
 

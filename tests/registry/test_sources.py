@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from jobctl.errors import RegistryError
-from jobctl.model import OK, Call, Opaque, State, Unreadable, Verdict
+from jobctl.model import OK, Call, Job, Opaque, Unreadable, Verdict
 from tests.registry.helpers import WELCOME, judge_of, load, recorded_judge, rule, write
 from tests.support.celery_app import HAS_PYDANTIC
 
@@ -312,7 +312,7 @@ def test_the_decoder_in_the_manual_works_and_streams():
             ("gone", 1, "{}", "no-handler"),
         ] * 1000
         for _ in range(2):
-            rulings = judge.rule([("1", n, v, State.READY, body) for n, v, body, _ in cases])
+            rulings = judge.rule([Job.bare(n, v, body) for n, v, body, _ in cases])
             assert [each.verdict for each in rulings] == [case[3] for case in cases]
 
 
@@ -330,7 +330,7 @@ def test_the_decoder_in_the_manual_works_and_streams():
 def test_a_broken_decoder_is_never_ok(source, message):
     timeout = 0.3 if "sleep" in source else 30
     with decoder(source, timeout) as judge, pytest.raises(RegistryError, match=message):
-        judge.rule([("1", "a", 1, State.READY, "{}")] * 2)
+        judge.rule([Job.bare("a", 1, "{}")] * 2)
 
 
 def test_a_celery_app_says_where_redbeat_keeps_its_schedules():

@@ -55,11 +55,28 @@ def _memory_facts(server: RedisServer, key: bytes) -> dict[bytes, bytes]:
     return dict(line.partition(b":")[::2] for line in lines)
 
 
-def _eviction(server: RedisServer, key: bytes) -> Finding:
+def may_evict(server: RedisServer, key: bytes, *, jobs_expire: bool) -> bool | None:
+    """A volatile policy takes only keys that have an expiry."""
+    if not (settings := _memory_settings(server, key)):
+        return None
+    threats = (b"allkeys", b"volatile") if jobs_expire else b"allkeys"
+    is_bounded = settings.get(b"maxmemory") != b"0"
+    return is_bounded and settings.get(b"maxmemory-policy", b"").startswith(threats)
+
+
+def _memory_settings(server: RedisServer, key: bytes) -> dict[bytes, bytes]:
+    if facts := _memory_facts(server, key):
+        return facts
     try:
-        settings = pairs(server.nodes.owner(key).call("CONFIG", "GET", "maxmemory*"))
+        return pairs(server.nodes.owner(key).call("CONFIG", "GET", "maxmemory*"))
+    except StoreDown:
+        raise
     except StoreError:  # hosted services remove CONFIG
-        settings = _memory_facts(server, key)
+        return {}
+
+
+def _eviction(server: RedisServer, key: bytes) -> Finding:
+    settings = _memory_settings(server, key)
     if not settings:
         unknown = "The eviction policy cannot be read without CONFIG GET or INFO."
         return Finding("eviction", "note", unknown, "Check that it is noeviction.")

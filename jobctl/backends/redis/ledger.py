@@ -1,6 +1,7 @@
-"""Reads the mark and the counters that a guard keeps on Redis."""
+"""Reads the mark, the counters and the workers' records that a guard keeps on Redis."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from datetime import datetime
 
 from jobctl.backends.redis import walks
@@ -15,7 +16,8 @@ from jobctl.formats.guard import (
     from_milliseconds,
     require_known,
 )
-from jobctl.model import Dropped, Traffic
+from jobctl.formats.workers import RELEASE_KEY, WORKERS_KEY, read_worker
+from jobctl.model import Dropped, Traffic, Worker
 
 
 class GuardLedger:
@@ -23,6 +25,7 @@ class GuardLedger:
 
     def __init__(self, server: RedisServer, prefix: bytes) -> None:
         self._server, self._key = server, prefix + LEDGER_KEY.encode()
+        self._prefix = prefix
         self._drops = prefix + DROPPED_KEY.encode()
 
     def last_worker(self) -> datetime | None:
@@ -55,6 +58,23 @@ class GuardLedger:
             )
             for (name, version), row in sorted(rows.items())
         ]
+
+    def workers(self) -> list[Worker]:
+        """Those whose guard keeps a record, which the guard of jobctl 0.1.0 does not."""
+        key, stored = self._prefix + WORKERS_KEY.encode(), dict[bytes, bytes]()
+        for pages in walks.hashes(self._server, [key]):
+            stored |= pages[key]
+        now = self._server.now() if stored else None
+        return [
+            read_worker(text(field), record, from_milliseconds(seen), now)
+            for field, (seen, _, record) in ((k, v.partition(b" ")) for k, v in stored.items())
+            if now
+        ]
+
+    def manifests(self, releases: Sequence[str]) -> dict[str, str]:
+        keys = [self._prefix + f"{RELEASE_KEY}{release}".encode() for release in releases]
+        found = zip(releases, self._server.each("GET", keys), strict=True)
+        return {release: text(stored) for release, stored in found if stored}
 
     def dropped(self, since: datetime) -> list[Dropped]:
         """What guards could not keep. They count by the hour, so some may be that much older."""

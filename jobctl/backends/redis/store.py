@@ -1,9 +1,9 @@
 """What a Store on Redis does whatever its system."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 
-from jobctl.backends.redis.doctor import examine_server, memory_in_use
+from jobctl.backends.redis.doctor import examine_server, may_evict, memory_in_use
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.backends.redis.server import RedisServer
 from jobctl.backends.redis.writes import Write, write
@@ -16,6 +16,7 @@ class RedisStore(Store):
     """An adapter supplies `jobs`, `apply` and `dump`, and adds to `blind_spots` and `examine`."""
 
     ledger: GuardLedger | None = None  # where the system has a guard
+    jobs_expire = False  # the key of an unfinished job may have an expiry
 
     def __init__(
         self, server: RedisServer, traits: Traits, key: bytes, requeue_commands: Sequence[str]
@@ -35,6 +36,12 @@ class RedisStore(Store):
 
     def dropped(self, since: datetime) -> list[Dropped] | None:
         return self.ledger.dropped(since) if self.ledger else []
+
+    def manifests(self, releases: Sequence[str]) -> Mapping[str, str]:
+        return self.ledger.manifests(releases) if self.ledger else {}
+
+    def may_evict(self) -> bool | None:
+        return may_evict(self.server, self._key, jobs_expire=self.jobs_expire)
 
     def shortage(self) -> str | None:
         is_guarded = self.ledger and self.ledger.last_worker()

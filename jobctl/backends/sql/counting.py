@@ -1,4 +1,4 @@
-"""Counts by wire name, version and state, in one statement and so in one snapshot."""
+"""Counts by wire name, version, state and queue, in one statement and so in one snapshot."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,8 +26,10 @@ def count_jobs(
 ) -> list[Count]:
     """`source` is a subquery that stands in for the layout's table."""
     stamp = stamp_sql(db, layout, parse=True)
-    keys = f"{layout.wire_name} AS name, {stamp} AS stamp, {layout.state} AS state, count(*) AS n"
-    source = f"FROM {source or layout.table} j WHERE {where} GROUP BY 1, 2, 3"
+    keys = f"""{layout.wire_name} AS name, {stamp} AS stamp, {layout.state} AS state,
+        {layout.queue} AS queue, count(*) AS n,
+        count(*) FILTER (WHERE {layout.stalled}) AS stalled"""
+    source = f"FROM {source or layout.table} j WHERE {where} GROUP BY 1, 2, 3, 4"
     query = _timed(db, layout, keys, source) if timed else f"SELECT {keys} {source}"
     with db.reading():
         # The planner expects as many versions as payloads, and would sort the table to group it.
@@ -44,22 +46,21 @@ def _timed(db: Database, layout: Layout, keys: str, source: str) -> str:
         lookup = f"SELECT {layout.enqueued_at} FROM {layout.table} j {layout.joins}"
         times[2:] = [f"({lookup} WHERE {layout.key} = {end})" for end in times[2:]]
     return f"""
-        SELECT g.name, g.stamp, g.state, g.n, g.stalled, {", ".join(map(db.unix, times))}
+        SELECT g.name, g.stamp, g.state, g.queue, g.n, g.stalled, {", ".join(map(db.unix, times))}
         FROM (
-            SELECT {keys}, count(*) FILTER (WHERE {layout.stalled}) AS stalled,
-                   min({due}) AS first_due, max({due}) AS last_due,
+            SELECT {keys}, min({due}) AS first_due, max({due}) AS last_due,
                    min({measure}) FILTER (WHERE {due} IS NULL) AS oldest, max({measure}) AS newest
             {source}
         ) g"""
 
 
 def _count(row: Row) -> Count:
-    name, stamp, state, number, *timed = row
+    name, stamp, state, queue, number, stalled, *timed = row
     if state is None:
         raise UnknownState
-    count = Count(name, read_stamp(stamp), STATES[state], number)
+    count = Count(name, read_stamp(stamp), STATES[state], number, 0, stalled, queue)
     if timed:
-        count.stalled = timed[0]
-        first_due, count.last_due_at, oldest, count.last_enqueued_at = map(from_unix, timed[1:])
+        first_due, count.last_due_at, oldest, count.last_enqueued_at = map(from_unix, timed)
         count.waiting_since = earliest(first_due, oldest)
+        count.untimed = count.waiting_since is None
     return count

@@ -34,7 +34,7 @@ class BadValue(StoreError):
 
 
 def damaged_record() -> Violation:
-    return Violation("The archive holds a record that is not a parked job.", Skip.CORRUPT)
+    return Violation("The archive holds a record that is not an unfinished job.", Skip.CORRUPT)
 
 
 def too_slow(store: str, timeout: float) -> StoreDown:

@@ -26,13 +26,17 @@ class Layout:
     queue: str
     state: str  # from `state_case`
     native_state: str
-    token: str  # text that differs once the job has been requeued and parked again
+    token: (
+        str  # text that differs once the job has been taken, edited, or requeued and parked again
+    )
     version: str | None = None  # the envelope's own field; where it is null, `_v` decides
     attempts: str = "NULL"
     reason: str = "NULL"
     error: str = "NULL"
-    stalled: str = "false"
+    stalled: str = "false"  # from the row alone, and subqueries
+    holder: str = "NULL"
     # Instants, as `times` defines them.
+    heard_at: str = "NULL"  # of a stalled job's holder, where that proves it silent
     due_at: str = "NULL"
     failed_at: str = "NULL"
     enqueued_at: str = "NULL"
@@ -41,6 +45,9 @@ class Layout:
     enqueued_in_order: bool = False
     # Joins that only details and tokens need. Counts go without them.
     joins: str = ""
+    # The columns that an edit writes, by role. `name`, `queue`, `due` and `version` are filled in
+    # by SqlStore.revised, as is the payload.
+    editable: Mapping[str, Column] = field(default_factory=dict)
     extras: tuple[str, ...] = ()  # more values for SqlStore.complete
     # Rows that are dumped, deleted and restored with a job: the table, and its column of job ids.
     dependents: Mapping[str, tuple[Table, str]] = field(default_factory=dict)

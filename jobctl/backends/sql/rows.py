@@ -64,16 +64,32 @@ def insert_rows(db: Database, table: Table, rows: Sequence[Values]) -> None:
                 "Restore it to the store that it came from."
             )
         names = ", ".join(quote(name) for name, _ in shape)
-        marks = ", ".join(
-            f"CAST(:c{n} AS {kind})" if kind else f":c{n}" for n, (_, kind) in enumerate(shape)
-        )
+        marks = ", ".join(_marks(shape))
         db.run_many(
             f"INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE VALUES ({marks})"
             if db.is_postgres
             # A table may ask that a conflict replace the other row.
             else f"INSERT OR ABORT INTO {table} ({names}) VALUES ({marks})",
-            [{f"c{n}": _stored(value) for n, value in enumerate(row.values())} for row in alike],
+            list(map(_parameters, alike)),
         )
+
+
+def update_rows(db: Database, table: Table, key: Column, rows: Sequence[Values]) -> None:
+    """Give dumped rows' values to the rows that have their `key`, in the open transaction."""
+    for shape, alike in groupby(rows, _shape):
+        marks = dict(zip((name for name, _ in shape), _marks(shape), strict=True))
+        where = f"{quote(key.name)} = {marks.pop(key.name)}"
+        changes = ", ".join(f"{quote(name)} = {mark}" for name, mark in marks.items())
+        update = "UPDATE" if db.is_postgres else "UPDATE OR ABORT"
+        db.run_many(f"{update} {table} SET {changes} WHERE {where}", list(map(_parameters, alike)))
+
+
+def _marks(shape: Sequence[tuple[str, str | None]]) -> list[str]:
+    return [f"CAST(:c{n} AS {kind})" if kind else f":c{n}" for n, (_, kind) in enumerate(shape)]
+
+
+def _parameters(row: Values) -> Values:
+    return {f"c{n}": _stored(value) for n, value in enumerate(row.values())}
 
 
 def _shape(row: Values) -> list[tuple[str, str | None]]:

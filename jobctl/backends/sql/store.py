@@ -12,20 +12,23 @@ from jobctl.backends.sql.database import Database, Row
 from jobctl.backends.sql.failures import BadValue, Violation, damaged_record
 from jobctl.backends.sql.layout import STATES, Ids, Layout, as_text, storable, stored_ids
 from jobctl.backends.sql.paging import pages
-from jobctl.backends.sql.rows import dump_rows, insert_rows
+from jobctl.backends.sql.payloads import read_payload, write_payload
+from jobctl.backends.sql.rows import dump_rows, insert_rows, update_rows
 from jobctl.backends.sql.stamps import read_stamp
 from jobctl.backends.sql.standby import replica_spots
 from jobctl.backends.sql.times import from_unix
 from jobctl.backends.store import BlindSpot, Preview, Store, Traits
-from jobctl.errors import JobctlError, StoreError
-from jobctl.formats.payload import version_of
+from jobctl.errors import JobctlError, StoreDown, StoreError, WriteRefused
+from jobctl.formats.payload import VERSION_KEY, version_of
 from jobctl.model import (
-    DISCARD,
+    IN_FLIGHT,
     PARKED,
+    Call,
     Count,
     Destination,
     Edit,
     Job,
+    Payload,
     Record,
     Selection,
     Skip,
@@ -35,7 +38,8 @@ from jobctl.model import (
 Skips = dict[str, Skip]
 
 _MOST_IDS = 5000  # more than this are not sent as a filter
-_PARKED = {STATES.index(state) for state in PARKED}
+_WAITING = IN_FLIGHT - {State.RUNNING}
+_RUNNING = STATES.index(State.RUNNING)
 _FINISHED = STATES.index(State.FINISHED)
 
 
@@ -55,7 +59,7 @@ class SqlStore(Store):
         raise NotImplementedError
 
     def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
-        """Requeue jobs that are locked and still parked as they were, in the open transaction."""
+        """Requeue jobs that are locked and as they were seen, in the open transaction."""
         raise NotImplementedError
 
     def complete(self, job: Job, extras: Sequence[Any]) -> None:
@@ -122,6 +126,7 @@ class SqlStore(Store):
         if details:
             columns += (layout.attempts, layout.reason, layout.error, layout.token, layout.stalled)
             columns += map(db.unix, (layout.enqueued_at, layout.due_at, layout.failed_at))
+            columns += (layout.holder, db.unix(layout.heard_at))
             columns += layout.extras
         source = f"FROM {layout.table} j {layout.joins if details else ''} WHERE {where}"
         rest = f"{', '.join(columns)} {source}"
@@ -137,8 +142,9 @@ class SqlStore(Store):
     def _with_details(self, job: Job, row: Row) -> Job:
         job.attempts, job.reason, job.error, job.token, stalled = row[8:13]
         job.enqueued_at, job.due_at, job.failed_at = map(from_unix, row[13:16])
-        job.stalled = bool(stalled)
-        self.complete(job, row[16:])
+        job.stalled, job.holder = bool(stalled), row[16]
+        job.silent_since = from_unix(row[17]) if stalled else None
+        self.complete(job, row[18:])
         return job
 
     def _unknown_state(self) -> JobctlError:
@@ -168,10 +174,12 @@ class SqlStore(Store):
             return self.foresee(jobs)
         if edit.to is Destination.AS_RECORDED:
             return Preview(self._present(jobs))
+        if edit.to is Destination.IN_PLACE:
+            return Preview({})
         reasons = self._protected(jobs)
         return Preview(dict.fromkeys(reasons, Skip.PROTECTED), details=reasons)
 
-    def apply(self, jobs: Sequence[Job], edit: Edit) -> Skips:
+    def apply(self, jobs: Sequence[Job], edit: Edit, is_part: bool = False) -> Skips:
         """In one transaction. If one job makes that fail, it is found by halving."""
         if not jobs:
             return {}
@@ -183,8 +191,13 @@ class SqlStore(Store):
         except Violation as violation:
             if len(jobs) == 1:
                 return {jobs[0].id: violation.skip}
+        except StoreDown:
+            raise
+        except StoreError as error:
+            # Half of the batch may have been committed before this one.
+            raise (error if is_part else WriteRefused(str(error))) from None
         half = len(jobs) // 2
-        return self.apply(jobs[:half], edit) | self.apply(jobs[half:], edit)
+        return self.apply(jobs[:half], edit, True) | self.apply(jobs[half:], edit, True)
 
     def _write(self, jobs: Sequence[Job], edit: Edit) -> Skips:
         is_restore = edit.to is Destination.AS_RECORDED
@@ -194,24 +207,78 @@ class SqlStore(Store):
         if is_restore:
             self.insert({job.id: job.record or {} for job in free})
             return skips
-        return {**skips, **(self._delete(free) if edit == DISCARD else self.move(free, edit))}
+        if edit.to is Destination.IN_PLACE:
+            return {**skips, **self.replace(free)}
+        is_discard = edit.to is Destination.NOWHERE
+        return {**skips, **(self._delete(free) if is_discard else self.move(free, edit))}
 
     def _present(self, jobs: Sequence[Job]) -> Skips:
         return {job_id: Skip.PRESENT for job_id, _ in self._select("1", self.ids(jobs))}
 
     def _changed(self, jobs: Sequence[Job]) -> Skips:
-        """Lock the jobs that are still parked as they were seen, and give the others."""
+        """Lock the jobs that are still as they were seen, and give the others."""
         layout, ids = self.layout, self.ids(jobs)
         if self.db.is_postgres:
             # Whoever holds a row's lock is changing it. The token is read afterwards, since
             # locking sees the latest of the row, but not of other tables.
             locked = self._select("1", ids, tail="FOR NO KEY UPDATE SKIP LOCKED")
             ids = stored_ids(self.db, layout.id, (job_id for job_id, _ in locked))
-        found = self._select(f"{layout.state}, {layout.token}", ids, layout.joins)
+        values = f"{layout.state}, {layout.token}, {layout.stalled}"
+        rows = self._select(values, ids, layout.joins)
+        found = {row[0]: row[1:] for row in rows}
         # An id that several rows share would take them all along.
-        rows_of = Counter(job_id for job_id, _, _ in found)
-        tokens = {i: token for i, state, token in found if state in _PARKED and rows_of[i] == 1}
-        return {job.id: Skip.CHANGED for job in jobs if tokens.get(job.id) != job.token}
+        rows_of, skips = Counter(row[0] for row in rows), {}
+        for job in jobs:
+            state, token, is_stalled = found.get(job.id, (None, None, None))
+            if state == _RUNNING and (
+                job.state in _WAITING or (job.silent_since and not is_stalled)
+            ):
+                skips[job.id] = Skip.CLAIMED  # since the plan, or its worker is back
+            elif rows_of[job.id] != 1 or token != job.token or not _is_like(state, job.state):
+                skips[job.id] = Skip.CHANGED
+        return skips
+
+    def payload_of(self, record: Record) -> Call:
+        return read_payload(self.layout.payload, self._row(record).get(self.layout.payload.name))
+
+    def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
+        layout, row = self.layout, dict(self._row(record))
+        version = payload and payload.version
+        due = edit.due and self.written_due(edit.due)
+        values = {"name": edit.name, "queue": edit.queue, "due": due, "version": version}
+        for role, value in values.items():
+            if value is not None and role in layout.editable:
+                row[layout.editable[role].name] = value
+        if payload:
+            call = payload.call
+            if version and "version" not in layout.editable:
+                call = Call(call.args, {**call.kwargs, VERSION_KEY: version})
+            row[layout.payload.name] = write_payload(layout.payload, row[layout.payload.name], call)
+        return {"row": row}
+
+    def written_due(self, at: datetime) -> object:
+        """A due time as a dumped row would have it."""
+        return at.isoformat()
+
+    def replace(self, jobs: Sequence[Job]) -> Mapping[str, Skip]:
+        """Write the editable columns of jobs that are locked, in the open transaction."""
+        layout = self.layout
+        names = [each.name for each in (layout.id, layout.payload, *layout.editable.values())]
+        rows = [job.record.get("row") if job.record else None for job in jobs]
+        if not all(isinstance(row, dict) and row.keys() >= set(names) for row in rows):
+            raise damaged_record()
+        try:
+            values = [{name: row[name] for name in names} for row in rows if row]
+            update_rows(self.db, layout.table, layout.id, values)
+        except BadValue:
+            raise Violation("A column does not take the new value.", Skip.UNSUPPORTED) from None
+        # A trigger can decline an update without an error.
+        tokens = dict(self._select(layout.token, self.ids(jobs), layout.joins))
+        return {job.id: Skip.PROTECTED for job in jobs if tokens.get(job.id) == job.token}
+
+    @staticmethod
+    def _row(record: Record) -> Record:
+        return row if isinstance(row := record.get("row"), dict) else {}
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
         db, layout, ids = self.db, self.layout, self.ids(jobs)
@@ -261,8 +328,14 @@ class SqlStore(Store):
             except BadValue:
                 raise damaged_record() from None
         states = dict(self._select(layout.state, stored_ids(db, layout.id, records)))
-        if any(states.get(job_id) not in _PARKED for job_id in records):
+        if any(states.get(job_id) in (None, _RUNNING, _FINISHED) for job_id in records):
             raise damaged_record()
+
+
+def _is_like(number: int | None, seen: State) -> bool:
+    """A waiting job changes its state as time passes, with no write."""
+    groups = (PARKED, _WAITING, {State.RUNNING})
+    return number is not None and any({STATES[number], seen} <= group for group in groups)
 
 
 def _version(stamp: str | None, body: bytes | str) -> int | None:

@@ -6,10 +6,11 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
+from jobctl.backends.evidence import Fleet, Gap, Places
 from jobctl.backends.sql import Database, SqlStore, health
 from jobctl.backends.sql.stamps import body_sql
 from jobctl.backends.sql.times import from_unix
-from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
+from jobctl.backends.store import Finding, Options, Preview, Store, Traits
 from jobctl.backends.wording import paused_finding, paused_note
 from jobctl.formats.payload import version_of
 from jobctl.model import Edit, Job, Schedule, Skip, State
@@ -75,15 +76,16 @@ class BackWaveStore(SqlStore):
             for schedule_id, name, queue, spec, body in rows
         ]
 
-    def blind_spots(self) -> list[BlindSpot]:
-        spots = super().blind_spots()
-        if self._doubt:
-            spots.append(BlindSpot("other", self._doubt))
+    def places(self) -> Places:
+        producers = []
         any_job = f"SELECT 1 FROM {self._schema.jobs} LIMIT 1"
         if self.db.rows(any_job) and not has_history(self.db, self._schema):
             what = "Job history is off, so the store does not show when waiting jobs were enqueued."
-            spots.append(BlindSpot("other", what, "Turn on BackWave's job history."))
-        return spots
+            producers.append(Gap(what))
+        return Places([Gap(self._doubt)] if self._doubt else [], [], [], [], producers)
+
+    def fleet(self) -> Fleet:
+        return Fleet([], Gap("jobctl does not read BackWave's workers."))
 
     def describe(self, job: Job) -> dict[str, Any]:
         db, schema = self.db, self._schema

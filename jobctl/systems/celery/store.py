@@ -6,9 +6,10 @@ from os import fsdecode
 from typing import Any
 
 from jobctl.backends.counting import tally
+from jobctl.backends.evidence import Fleet, Gap, Places, Traces
 from jobctl.backends.redis import RedisServer, RedisStore
 from jobctl.backends.redis.ledger import GuardLedger
-from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traces, Traits
+from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
 from jobctl.formats.text import valid_unicode
 from jobctl.model import (
     PARKED,
@@ -37,15 +38,8 @@ _RUNNING = BlindSpot(
     "A running Celery task is in no Redis key.",
     "Add --ask-workers to drain-status, or --ignore running.",
 )
-_BEAT = BlindSpot(
-    "other",
-    "Beat's schedules, unless the app is a --registry, and RedBeat's in another database, unless "
-    "redbeat_redis_url is set under [celery].",
-)
-_CLAIMS = BlindSpot(
-    "other", "Whether claimed jobs have started: --ignore running leaves out all of them."
-)
-_SEALED = BlindSpot("other", "The chains of messages that jobctl cannot open.")
+_BEAT = Gap("Beat's schedules.", is_in_code=True)
+_SEALED = Gap("The chains of messages that jobctl cannot open.")
 
 
 def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
@@ -106,12 +100,15 @@ class CeleryStore(RedisStore):
         counts = tally(reading.jobs())
         if not any(each.wire_name for each in counts):
             counts += tally(reading.missed())
-        spots = list(reading.answers.blind_spots())
-        if any(each.state is State.RUNNING for each in counts):
-            spots.append(_CLAIMS)
-        if reading.saw_sealed:
-            spots.append(_SEALED)
-        return Traces(counts, spots)
+        spots = reading.answers.blind_spots() if self._asks_workers else [_RUNNING]
+        held = [Gap(each.what, each.remedy) for each in spots]
+        return Traces(counts, Places([], held, [_SEALED] * reading.saw_sealed, [_BEAT], []))
+
+    def places(self) -> Places:
+        return self.traces(frozenset()).places
+
+    def fleet(self) -> Fleet:
+        return Fleet([], Gap("jobctl does not read Celery's workers."))
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         return self.write_each(jobs, writes.planner(self._space, jobs, edit))
@@ -170,7 +167,7 @@ class CeleryStore(RedisStore):
             spots.append(
                 BlindSpot("parked", what if has_rows else f"{what} {self._results()}", _INSTALL)
             )
-        return [*spots, _BEAT]
+        return spots
 
     def describe(self, job: Job) -> dict[str, Any]:
         raw, details = job.native and job.native.message, {}

@@ -8,9 +8,10 @@ from os import fsdecode
 from typing import Any
 
 from jobctl.backends.counting import tally
+from jobctl.backends.evidence import Fleet, Gap, Places, Traces
 from jobctl.backends.redis import RedisServer, RedisStore, spellings, text
 from jobctl.backends.redis.ledger import GuardLedger
-from jobctl.backends.store import BlindSpot, Finding, Options, Store, Traces, Traits
+from jobctl.backends.store import BlindSpot, Finding, Options, Store, Traits
 from jobctl.errors import UsageError
 from jobctl.formats.guard import from_milliseconds, storable
 from jobctl.model import Destination, Edit, Job, Record, Selection, Skip, State
@@ -32,7 +33,6 @@ _BLIND_SPOTS = (
         "Dramatiq does not record why it gave up on a message that it never retried.",
         f"{_INSTALL} Or give --registry for a verdict.",
     ),
-    BlindSpot("other", "Callbacks that are set on an actor, and schedulers such as APScheduler."),
 )
 
 
@@ -82,7 +82,7 @@ class DramatiqStore(RedisStore):
         # A long walk misses a queue whose only job changes keys meanwhile. That takes a worker.
         if (age := self.server.keyspace.age) and self._space.active_within(age):
             self.renew()
-        return Traces(counts)
+        return Traces(counts, self.places())
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         if edit.to is Destination.QUEUE:
@@ -96,6 +96,18 @@ class DramatiqStore(RedisStore):
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
         return writes.dump(self._space, jobs)
+
+    def places(self) -> Places:
+        return Places(
+            [],
+            [],
+            [Gap("Callbacks that are set on an actor.")],
+            [Gap("Schedulers such as APScheduler.")],
+            [],
+        )
+
+    def fleet(self) -> Fleet:
+        return Fleet([], Gap("jobctl does not read Dramatiq's workers."))
 
     def blind_spots(self) -> list[BlindSpot]:
         return [*super().blind_spots(), *_BLIND_SPOTS]

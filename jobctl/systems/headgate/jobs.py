@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
+from jobctl.backends.evidence import Gap
 from jobctl.backends.store import BlindSpot, Traits
 from jobctl.formats.payload import load_json
 from jobctl.formats.text import valid_unicode
@@ -37,8 +38,8 @@ BLIND_SPOTS = [
         "Headgate puts off a job of an unknown kind for ever, and records nothing.",
         "Give --registry, so that such jobs are found.",
     ),
-    BlindSpot("other", "Recent jobs that succeeded with no retention: Headgate deletes them."),
 ]
+UNKEPT = Gap("Recent jobs that succeeded with no retention: Headgate deletes them.")
 
 _SHOWN = (
     *("fingerprint", "attempt", "crash_attempt", "max_attempts", "priority", "rate_class"),

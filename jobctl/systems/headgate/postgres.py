@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from jobctl.backends.evidence import Fleet, Gap, Places
 from jobctl.backends.sql import Database, Layout, SqlStore, Table, health, state_case
 from jobctl.backends.sql.failures import damaged_record
 from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store
@@ -126,9 +127,14 @@ class HeadgateStore(SqlStore):
         )
         return [meaning.schedule(*row) for row in rows]
 
+    def places(self) -> Places:
+        return Places([Gap(self._doubt)] if self._doubt else [], [], [], [], [meaning.UNKEPT])
+
+    def fleet(self) -> Fleet:
+        return Fleet([], Gap("jobctl does not read Headgate's workers."))
+
     def blind_spots(self) -> list[BlindSpot]:
-        doubts = [BlindSpot("other", self._doubt)] if self._doubt else []
-        return [*super().blind_spots(), *meaning.BLIND_SPOTS, *doubts]
+        return [*super().blind_spots(), *meaning.BLIND_SPOTS]
 
     def describe(self, job: Job) -> dict[str, Any]:
         record = self.dump([job]).get(job.id)

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from os import fsdecode
 from typing import Any
 
+from jobctl.backends.evidence import Fleet, Gap, Places
 from jobctl.backends.redis import RedisServer, RedisStore, pairs, spellings, text, walks
 from jobctl.backends.redis.records import dump_keys
 from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store
@@ -88,6 +89,12 @@ class HeadgateStore(RedisStore):
                     meaning.schedule(*words, integer(next_ms) or 0, paused == b"1", payload)
                 )
         return found
+
+    def places(self) -> Places:
+        return Places([], [], [], [], [meaning.UNKEPT])
+
+    def fleet(self) -> Fleet:
+        return Fleet([], Gap("jobctl does not read Headgate's workers."))
 
     def blind_spots(self) -> list[BlindSpot]:
         return [*super().blind_spots(), *meaning.BLIND_SPOTS]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jobctl.backends.counting import merged
+from jobctl.backends.evidence import Fleet, Gap, Places
 from jobctl.backends.sql import Database, SqlStore, health
 from jobctl.backends.sql.times import from_unix
 from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
@@ -23,11 +24,6 @@ _BLIND_SPOTS = (
         "causes",
         "Procrastinate does not record why a job failed.",
         "Install jobctl.guards.procrastinate in the workers, or give --registry for a verdict.",
-    ),
-    BlindSpot(
-        "other",
-        "A periodic task leaves no trace in the store until it first fires.",
-        "Give the Procrastinate app as --registry.",
     ),
 )
 
@@ -97,6 +93,13 @@ class ProcrastinateStore(SqlStore):
             Schedule(f"{name}:{periodic_id}" if periodic_id else name, name, None, inferred=True)
             for name, periodic_id in sorted(rows)
         ]
+
+    def places(self) -> Places:
+        unfired = Gap("A periodic task leaves no trace until it first fires.", is_in_code=True)
+        return Places([], [], [], [unfired], [])
+
+    def fleet(self) -> Fleet:
+        return Fleet([], Gap("jobctl does not read Procrastinate's workers."))
 
     def blind_spots(self) -> list[BlindSpot]:
         return [*super().blind_spots(), *_BLIND_SPOTS]

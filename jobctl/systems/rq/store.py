@@ -6,9 +6,10 @@ from os import fsdecode
 from typing import Any
 
 from jobctl.backends.counting import tally
+from jobctl.backends.evidence import Fleet, Gap, Places, Traces
 from jobctl.backends.redis import RedisServer, RedisStore, pairs, spellings, text, walks
 from jobctl.backends.redis.ledger import GuardLedger
-from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traces, Traits
+from jobctl.backends.store import Finding, Options, Preview, Store, Traits
 from jobctl.backends.wording import unserved_note
 from jobctl.model import IN_FLIGHT, Destination, Edit, Job, Record, Schedule, Selection, Skip, State
 from jobctl.systems.rq import failures, releases, writes
@@ -18,12 +19,8 @@ from jobctl.systems.rq.reading import Reading
 from jobctl.systems.rq.schedules import read_schedules
 from jobctl.values import known_keys
 
-_UNFIRED = BlindSpot(
-    "other", "An `rq cron` definition that has not yet fired, while its scheduler is stopped."
-)
-_LAST_REPEAT = BlindSpot(
-    "other", "The last run of a repeating job: its due time is that of its next run."
-)
+_UNFIRED = Gap("An `rq cron` definition that has not yet fired, while its scheduler is stopped.")
+_LAST_REPEAT = Gap("The last run of a repeating job: its due time is that of its next run.")
 _SHOWN_FIELDS = (
     *("created_at", "started_at", "worker_name", "timeout", "ttl", "failure_ttl", "retries_left"),
     *("repeats_left", "dependency_ids", "group_id", "success_callback_name"),
@@ -82,7 +79,9 @@ class RqStore(RedisStore):
             listed = again.read(keys.job + each for each in again.indexes.in_flight())
             late = (j for j in listed if j.wire_name in names and j.state in IN_FLIGHT)
             counts += tally(job for job in late if (job.wire_name, job.version) not in known)
-        return Traces(counts, [_LAST_REPEAT] if reading.saw_repeats else [])
+        return Traces(
+            counts, self.places()._replace(other_jobs=[_LAST_REPEAT] * reading.saw_repeats)
+        )
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         server, keys, now = self.server, self._keys, self.now()
@@ -111,8 +110,11 @@ class RqStore(RedisStore):
     def schedules(self) -> list[Schedule]:
         return read_schedules(self.server, self._keys)
 
-    def blind_spots(self) -> list[BlindSpot]:
-        return [*super().blind_spots(), _UNFIRED]
+    def places(self) -> Places:
+        return Places([], [], [], [_UNFIRED], [])
+
+    def fleet(self) -> Fleet:
+        return Fleet([], Gap("jobctl does not read RQ's workers."))
 
     def describe(self, job: Job) -> dict[str, Any]:
         names = (*_SHOWN_FIELDS, *_PRIVATE_FIELDS)

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping
+from datetime import datetime
+from functools import lru_cache
 
 from jobctl.backends.sql import Column, Database, Table
 from jobctl.backends.sql.times import SECONDS_BELOW, unix_seconds, written_like
@@ -33,6 +35,7 @@ class Clock:
         )
         self._zone = "current_setting('TimeZone')" if is_local else "'UTC'"
         self._sample: object = None
+        self.written = lru_cache(1)(self._written)
 
     def instant(self, role: str) -> str:
         """SQL for a column as an instant. It is null where the value is not a time."""
@@ -59,18 +62,18 @@ class Clock:
             f"Set {role} under [table.columns] to a column that holds one."
         )
 
-    def due_now(self) -> tuple[str, dict[str, object]]:
-        """SQL for the present as the `due_at` column stores it, and its parameters."""
-        column = self._columns["due_at"]
-        if self._db.is_postgres and column.type not in (*_NUMBERS, *_TEXTS):
-            return (
-                "now()" if column.type == "timestamptz" else f"now() AT TIME ZONE {self._zone}",
-                {},
-            )
+    def _written(self, at: datetime) -> object:
+        """A time as the `due_at` column stores it."""
+        column, db = self._columns["due_at"], self._db
+        if db.is_postgres and column.type == "timestamptz":
+            return at.isoformat()
+        if db.is_postgres and column.type not in (*_NUMBERS, *_TEXTS):
+            local = f"CAST(:at AS timestamptz) AT TIME ZONE {self._zone}"
+            return db.value(f"SELECT to_json({local}) #>> '{{}}'", at=at.isoformat())
         if self._sample is None:
             self._sample = self._find_sample(column)
-        now = written_like(self._sample, self._db.now())
-        return ":now", {"now": str(now) if self._db.is_postgres else now}
+        stored = written_like(self._sample, at)
+        return str(stored) if db.is_postgres else stored
 
     def _find_sample(self, due: Column) -> object:
         """A stored time: the column's own, or else one from a column of the same type."""

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
+from jobctl.backends.evidence import Fleet, Gap, Places
 from jobctl.backends.sql import (
     Column,
     Database,
@@ -18,7 +20,7 @@ from jobctl.backends.sql.catalog import quote
 from jobctl.backends.store import BlindSpot, Finding, Options, Store, Traits
 from jobctl.batches import batched
 from jobctl.errors import JobctlError, UsageError
-from jobctl.model import PARKED, Edit, Job, Skip, State
+from jobctl.model import PARKED, Edit, Job, Payload, Record, Repair, Skip, State
 from jobctl.systems.table.clock import Clock
 from jobctl.systems.table.settings import Settings, find_column, read_settings
 
@@ -30,6 +32,12 @@ _REASONS = {
     State.DEAD: ("exhausted", "crashed", "expired"),
 }
 _WAITING = frozenset({State.READY, State.SCHEDULED, State.RETRYING})
+_EDITABLE = {
+    "name": "wire_name",
+    "due": "due_at",
+    **{role: role for role in ("queue", "version", "state")},
+}
+_NEED_A_COLUMN = {Repair.QUEUE: "queue", Repair.DUE: "due_at"}
 
 
 class TableStore(SqlStore):
@@ -60,6 +68,7 @@ class TableStore(SqlStore):
             due_at=clock.instant("due_at"),
             failed_at=clock.instant("failed_at"),
             enqueued_at=clock.instant("enqueued_at"),
+            editable={role: columns[name] for role, name in _EDITABLE.items() if name in columns},
         )
         no_ready = "No stored value means `ready`. Set one under [table.states]."
         traits = Traits(
@@ -70,6 +79,7 @@ class TableStore(SqlStore):
             else "as many runs as the application gives it",
             can_reset_attempts="attempts" in columns,
             sees_stalls=False,
+            repairs=frozenset(each for each in Repair if _NEED_A_COLUMN.get(each, "id") in columns),
             refuses_writes=db.refuses_writes or (None if self._values({State.READY}) else no_ready),
         )
         super().__init__(db, layout, traits)
@@ -134,8 +144,7 @@ class TableStore(SqlStore):
         if "attempts" in columns:
             changes[columns["attempts"]] = "0"
         if "due_at" in columns:
-            changes[columns["due_at"]], now = self._clock.due_now()
-            parameters |= now
+            changes[columns["due_at"]], parameters["now"] = ":now", self._clock.written(db.now())
         if "failed_at" in columns and not columns["failed_at"].required:
             changes[columns["failed_at"]] = "NULL"
         for number, (column, value) in enumerate(self._constants.items()):
@@ -153,7 +162,9 @@ class TableStore(SqlStore):
         if len(moved) == len(jobs):
             return {}
         # A trigger can decline an update without an error.
-        return {job_id: Skip.PROTECTED for job_id, s in self.states(jobs).items() if s in PARKED}
+        return {
+            job_id: Skip.PROTECTED for job_id, s in self.states(jobs).items() if s not in _WAITING
+        }
 
     def _ready_value(self) -> str | int:
         value = self._values({State.READY})[0]
@@ -169,11 +180,33 @@ class TableStore(SqlStore):
             for table, column, refers_to in self.layout.table.referrers
         }
 
+    def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
+        revised = super().revised(job, record, edit, payload)
+        if edit.is_due_now:
+            revised["row"][self._columns["state"].name] = self._ready_value()
+        return revised
+
+    def written_due(self, at: datetime) -> object:
+        return self._clock.written(at)
+
+    def places(self) -> Places:
+        untimed = Gap(
+            "The table does not show when jobs were enqueued.",
+            "Set enqueued_at under [table.columns], or add --ignore unseen.",
+        )
+        return Places(
+            queues=[],
+            workers=[],
+            other_jobs=[],
+            schedules=[Gap("Whatever your application enqueues on a schedule.")],
+            producers=[] if "enqueued_at" in self._columns else [untimed],
+        )
+
+    def fleet(self) -> Fleet:
+        return Fleet([], Gap("A table of your own does not show its workers."))
+
     def blind_spots(self) -> list[BlindSpot]:
         spots = super().blind_spots()
-        if "enqueued_at" not in self._columns:
-            what = "The table does not show when jobs were enqueued, so producers may be active."
-            spots.append(BlindSpot("other", what, "Set enqueued_at under [table.columns]."))
         if self._values({State.FAILED}):
             what = "A `failed` row does not say whether the job reached its handler."
             remedy = "Have the worker store quarantined or dead, and map them in [table.states]."

@@ -1,0 +1,109 @@
+"""`jobctl edit`."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Annotated
+
+from jobctl.cli.archives import Archive, new_file
+from jobctl.cli.changes import run_change
+from jobctl.cli.command import wire_name
+from jobctl.cli.options import DryRun, Limit, Text, Texts, Yes, flag
+from jobctl.cli.printer import Printer
+from jobctl.cli.requeue import Allow, Rate, conditions_of
+from jobctl.errors import UsageError
+from jobctl.formats import paths
+from jobctl.formats.payload import VERSION_KEY
+from jobctl.model import Destination, Edit, Selection
+from jobctl.moments import moment
+from jobctl.operations.edit import EditJobs
+from jobctl.operations.revising import Revision
+from jobctl.session import Session
+from jobctl.values import per_second
+
+
+def edit(
+    session: Session,
+    printer: Printer,
+    selection: Selection,
+    set_name: Annotated[Text, flag("--set-name", "NAME", "A new wire name.")] = None,
+    set_queue: Annotated[Text, flag("--set-queue", "NAME", "A new queue.")] = None,
+    set_due: Annotated[Text, flag("--set-due", "WHEN", "now, a span ahead, or a time.")] = None,
+    rename_arg: Annotated[Texts, flag("--rename-arg", "OLD=NEW", "Rename an argument.")] = None,
+    set_arg: Annotated[
+        Texts, flag("--set-arg", "PATH=VALUE", "Set one: as JSON, or else as text.")
+    ] = None,
+    drop_arg: Annotated[Texts, flag("--drop-arg", "PATH", "Remove one.")] = None,
+    upcast: Annotated[bool, flag("--upcast", None, "Store the current version.")] = False,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    allow: Allow = None,
+    force: Annotated[bool, flag("--force", None, "Edit jobs whatever their verdict.")] = False,
+    limit: Limit = None,
+    rate: Rate = None,
+    archive: Archive = None,
+) -> int:
+    """Takes waiting and parked jobs, and needs a name, --id, --queue, --cause or --where. With a
+    new name or payload, a job must be ok by the registry. It shows the plan and asks first, and
+    saves the originals, so that restore can undo it.
+
+    \b
+    Example: jobctl edit old.send_email --set-name new.send_email --dry-run
+    """
+    if not any(
+        (selection.names, selection.ids, selection.queues, selection.causes, selection.where)
+    ):
+        raise UsageError("Say which jobs to edit: a wire name, --id, --queue, --cause or --where.")
+    if selection.stalled:
+        raise UsageError("A stalled job is still claimed. Run requeue --stalled, and then edit it.")
+    if set_queue is not None and not set_queue.strip():
+        raise UsageError("--set-queue is empty. Is a shell variable unset?")
+    revision = _revision(rename_arg or (), drop_arg or (), set_arg or (), upcast)
+    if not revision and (set_name, set_queue, set_due) == (None, None, None):
+        raise UsageError(
+            "Say what to change: --set-name, --set-queue, --set-due, --rename-arg, --set-arg, "
+            "--drop-arg or --upcast."
+        )
+    name = None if set_name is None else wire_name(set_name).strip()
+    due: datetime | None = None
+    is_due_now = False
+    if set_due is not None:
+        now = session.store.now()
+        due = moment(set_due, "--set-due", now.astimezone(), ahead=True)
+        is_due_now = due <= now
+    change = EditJobs(
+        selection,
+        Edit(
+            Destination.IN_PLACE,
+            name=name,
+            queue=set_queue and set_queue.strip(),
+            due=due,
+            is_due_now=is_due_now,
+        ),
+        revision,
+        conditions_of(session, allow, force=force, limit=limit, needs_code=upcast),
+        None if rate is None else per_second(rate, "--rate"),
+        new_file(archive) if archive else None,
+    )
+    return run_change(session, printer, change, selection, dry_run=dry_run, yes=yes)
+
+
+def _revision(
+    renames: Iterable[str], drops: Iterable[str], sets: Iterable[str], upcast: bool
+) -> Revision:
+    pairs = [paths.assignment(each, "--rename-arg", "NEW") for each in renames]
+    values = [paths.assignment(each, "--set-arg") for each in sets]
+    revision = Revision(
+        [(old, paths.typed(new, "--rename-arg")) for old, new in pairs],
+        [paths.typed(each, "--drop-arg") for each in drops],
+        [(path, paths.typed_value(text)) for path, text in values],
+        upcast,
+    )
+    named = [*revision.drops, *(path for pair in revision.renames for path in pair)]
+    named += (path for path, _ in revision.sets)
+    if any(path in ((VERSION_KEY,), ("0", VERSION_KEY)) for path in named):
+        raise UsageError(f"{VERSION_KEY} is the payload's version, which only --upcast changes.")
+    # Otherwise a second run, as after a crash, would change the same jobs again.
+    for at, path in enumerate(named):
+        if any(path[: len(other)] == other[: len(path)] for other in named[:at]):
+            raise UsageError(f"{paths.spelled(path)} is changed twice. Make that two edits.")
+    return revision

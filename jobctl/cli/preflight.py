@@ -1,0 +1,118 @@
+"""`jobctl preflight`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from jobctl.cli import output
+from jobctl.cli.drain import Ignore, QuietFor, drain_terms
+from jobctl.cli.options import Text, Texts, flag
+from jobctl.cli.printer import Printer
+from jobctl.compat.fixtures import DEFAULT_FOLDER
+from jobctl.compat.manifest import DEFAULT_FILE
+from jobctl.errors import UsageError
+from jobctl.model import Verdict
+from jobctl.operations.preflight import Objection, Preflight, Step, exit_code
+from jobctl.session import Session
+from jobctl.values import choices, typed_path
+
+_ANSWERS = {
+    0: ("Safe to deploy", "passed", "green"),
+    1: ("Not safe to deploy", "failed", "red"),
+    3: ("Cannot tell whether it is safe to deploy", "cannot tell", "yellow"),
+}
+_SHOWN = 30
+
+
+def preflight(
+    session: Session,
+    printer: Printer,
+    markdown: Annotated[bool, flag("--markdown", None, "Print a pull request's summary.")] = False,
+    manifest: Annotated[Text, flag("--manifest", "FILE", f"If not {DEFAULT_FILE}.")] = None,
+    fixtures: Annotated[Text, flag("--fixtures", "DIR", f"If not {DEFAULT_FOLDER}.")] = None,
+    allow: Annotated[Texts, flag("--allow", "VERDICT", "Accept this verdict.")] = None,
+    quiet_for: QuietFor = "5m",
+    ignore: Ignore = None,
+) -> int:
+    """Run it with the code that is about to be deployed. It checks the manifest and the fixtures
+    where they exist, decodes the stored jobs, and asks whether each name and version that this
+    code drops has drained. Exits 0 if it is safe, 1 if not, and 3 if it cannot tell.
+
+    \b
+    Example: jobctl preflight --registry shop.celery:app --markdown
+    """
+    if markdown and printer.wants_json:
+        raise UsageError("Give --markdown or --json, not both.")
+    terms, allowed = (
+        drain_terms(session, quiet_for, ignore),
+        choices(allow, list(Verdict), "--allow"),
+    )
+    file, folder = _existing(manifest, DEFAULT_FILE), _existing(fixtures, DEFAULT_FOLDER)
+    session.leave_out_registry(file)
+    gate = Preflight(session.required_judge(), lambda: session.store, terms, allowed)
+    steps = list(gate.steps(session.code, file, folder))
+    code = exit_code(steps)
+    if printer.wants_json:
+        documents = [
+            vars(step) | {"exit": step.exit, "findings": [each._asdict() for each in step.findings]}
+            for step in steps
+        ]
+        printer.json({"safe": None if code == 3 else not code, "steps": documents})
+    elif markdown:
+        _print_markdown(steps, code)
+    else:
+        _print_steps(printer, steps, code)
+    return code
+
+
+def _existing(named: str | None, default: str) -> Path:
+    if named is not None and not (named and typed_path(named).exists()):
+        raise UsageError(f"'{named}' does not exist. Check the path.")
+    return typed_path(named or default)
+
+
+def _lines(step: Step) -> list[str]:
+    more = [f"... and {len(step.findings) - _SHOWN:,} more. --json has them all."]
+    return [*map(_line, step.findings[:_SHOWN]), *more * (len(step.findings) > _SHOWN)]
+
+
+def _line(finding: Objection) -> str:
+    subject = f"{finding.wire_name} v{finding.version}" if finding.version else finding.wire_name
+    return f"{subject}: {finding.detail}" if subject else finding.detail
+
+
+def _print_steps(printer: Printer, steps: list[Step], code: int) -> None:
+    if printer.session.opened:
+        printer.heading()
+        output.say()
+    answer, _, colour = _ANSWERS[code]
+    output.say(f"{answer}.", f"bold {colour}")
+    output.say()
+    for step in steps:
+        _, word, colour = _ANSWERS[step.exit]
+        output.say(f"{word:13}{step.step}: {step.checked}", colour, indent=13)
+        for line in _lines(step):
+            output.say(f"{'':13}- {line}")
+    worst = next((step for step in steps if step.exit == code), None) if code else None
+    if worst and worst.step in ("manifest", "fixtures"):
+        printer.next_step(worst.step, "check")
+    elif worst and (named := [each for each in worst.findings if each.wire_name]):
+        version = ("--version", named[0].version) if named[0].version else ()
+        command = "decode" if worst.step == "decode" else "drain-status"
+        printer.next_step(command, named[0].wire_name, *version)
+
+
+def _print_markdown(steps: list[Step], code: int) -> None:
+    print(f"### jobctl: {_ANSWERS[code][0]}\n\n| Step | Result | Checked |\n|---|---|---|")
+    for step in steps:
+        print(f"| {step.step} | {_ANSWERS[step.exit][1]} | {_as_text(step.checked)} |")
+    for step in (each for each in steps if each.findings):
+        print(f"\n**{step.step}**\n")
+        for line in _lines(step):
+            print(f"- {_as_text(line)}")
+
+
+def _as_text(text: str) -> str:
+    """A stored name must not become markup, a link or a mention."""
+    inert = re.sub(r"(?<=[@#])(?=\w)|(?<=:)(?=//)|(?<=www)(?=\.)", "\u200b", output.plain(text))
+    return re.sub(r"[\\`*_\[\]<>|&~$!#]", r"\\\g<0>", inert)

@@ -1,0 +1,84 @@
+"""`jobctl workers`."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from jobctl.cli import output
+from jobctl.cli.printer import Printer
+from jobctl.model import Selection, State, Worker, WorkerState
+from jobctl.operations.documents import worker_document
+from jobctl.operations.select import select_counts
+from jobctl.operations.workers import due_queues, nobody_reads, service
+from jobctl.session import Session
+from jobctl.values import counted
+
+_ROWS = 50
+_QUEUES = 4
+
+
+def workers(session: Session, printer: Printer) -> int:
+    """They are known from the system's own records, from guards, and with --ask-workers from their
+    answers. RELEASE is a short id of what a guarded worker can take, so it differs during a deploy.
+
+    \b
+    Example: jobctl workers
+    """
+    store = session.store
+    fleet = store.fleet()
+    # Those that need attention come first.
+    found = sorted(fleet.workers, key=lambda each: (each.state is WorkerState.LIVE, each.id))
+    due = select_counts(store, Selection(states=frozenset({State.READY})), by_queue=True)
+    served = service(fleet, due_queues(due))
+    unseen = [str(fleet.gap)] if fleet.gap else []
+    if printer.wants_json:
+        documents = list(map(worker_document, found))
+        printer.json({"workers": documents, "unserved": served.shown, "cannot_see": unseen})
+        return 0
+    printer.heading()
+    output.say()
+    states = Counter(each.state for each in found)
+    tally = ", ".join(f"{states[state]:,} {state}" for state in WorkerState if states[state])
+    if found:
+        output.say(f"{'At least ' * bool(unseen)}{counted(len(found), 'worker')}: {tally}.", "bold")
+        _print_workers(found)
+    else:
+        output.say("Cannot tell which workers there are." if unseen else "No workers.", "bold")
+    if served.unserved:
+        output.say()
+        output.say(f"Jobs are due. {nobody_reads(served.unserved)}", "red")
+    for text in unseen:
+        output.say()
+        output.note(text)
+    if served.unserved:
+        printer.next_step("list", "--state", State.READY, "--queue", served.unserved[0])
+    else:
+        printer.next_step(*(("list", "--stalled") if states[WorkerState.SILENT] else ("status",)))
+    return 0
+
+
+def _print_workers(found: Sequence[Worker]) -> None:
+    shown = found[:_ROWS]
+    columns: dict[str, list[object]] = {
+        "WORKER": [each.id for each in shown],
+        "STATE": [each.state for each in shown],
+        "QUEUES": [_queues(each.queues) for each in shown],
+        "RELEASE": [
+            each.release or {True: "guarded", False: "no guard", None: "?"}[each.guarded]
+            for each in shown
+        ],
+        "SEEN": [each.seen_at for each in shown],
+        "STARTED": [each.started_at for each in shown],
+        "HOST": [each.host for each in shown],
+        "PID": [each.pid and str(each.pid) for each in shown],
+    }
+    output.say()
+    output.print_columns(columns, spare=("STARTED", "PID", "HOST"))
+    if len(found) > _ROWS:
+        output.say(f"... and {len(found) - _ROWS:,} more. --json has them all.")
+
+
+def _queues(queues: Sequence[str] | None) -> str:
+    if queues is None:
+        return "?"
+    more = f" and {len(queues) - _QUEUES:,} more" if len(queues) > _QUEUES else ""
+    return ", ".join(queues[:_QUEUES]) + more

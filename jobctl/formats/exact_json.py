@@ -1,0 +1,54 @@
+"""JSON that is read to be changed and written back, with every other value as it was."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from jobctl.errors import Unchangeable
+from jobctl.formats.payload import beyond_limits
+
+
+class Number(float):
+    """A float that is written back with the digits that it was read from."""
+
+    digits: str
+
+
+def loads(stored: bytes | str) -> Any:
+    data = stored.encode(errors="surrogatepass") if isinstance(stored, str) else stored
+    if refusal := beyond_limits(data):
+        raise Unchangeable(refusal.detail)
+    try:
+        return json.loads(data.decode(), parse_float=_number, object_pairs_hook=_object)
+    except ValueError:
+        raise Unchangeable("its payload is not JSON that can be written back") from None
+
+
+def _number(digits: str) -> Number:
+    number = Number(digits)
+    number.digits = digits
+    return number
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise Unchangeable("its payload repeats a key")
+    return found
+
+
+def _refuse(value: object) -> Any:
+    raise Unchangeable(f"a {type(value).__name__} cannot be stored in its JSON payload")
+
+
+def dumps(value: Any, default: Callable[[Any], Any] = _refuse) -> str:
+    """`default` gives the JSON form of any other type, or raises Unchangeable."""
+    if isinstance(value, Number):
+        return value.digits
+    if isinstance(value, dict):
+        pairs = (f"{json.dumps(str(key))}: {dumps(each, default)}" for key, each in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(dumps(each, default) for each in value)}]"
+    if value is None or isinstance(value, str | int | float):
+        return json.dumps(value)
+    return dumps(default(value), default)

@@ -1,0 +1,110 @@
+"""Places in a payload as people type them: `customer.id`, or `0` for the first argument."""
+
+import re
+from datetime import date, time
+from decimal import Decimal, InvalidOperation
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from jobctl.errors import Unchangeable, UsageError
+from jobctl.formats import exact_json
+from jobctl.formats.payload import call_payload, load_json
+from jobctl.model import Body, Call
+
+Path = tuple[str, ...]
+ABSENT: Any = object()
+
+
+class Place(NamedTuple):
+    """A dict and a key, or a list and an index. The dict may lack the key."""
+
+    holder: Any
+    key: Any
+
+    @property
+    def value(self) -> Any:
+        return (
+            self.holder.get(self.key, ABSENT)
+            if isinstance(self.holder, dict)
+            else self.holder[self.key]
+        )
+
+
+def typed(text: str, flag: str) -> Path:
+    """`\\.` is a dot within a key."""
+    steps = tuple(each.replace("\\.", ".") for each in re.split(r"(?<!\\)\.", text.strip()))
+    if not all(steps):
+        raise UsageError(f"{flag}: '{text}' is not a path. Write it like customer.id or 0.")
+    return steps
+
+
+def spelled(path: Path) -> str:
+    return ".".join(step.replace(".", "\\.") for step in path)
+
+
+def assignment(text: str, flag: str, right: str = "VALUE") -> tuple[Path, str]:
+    path, equals, value = text.partition("=")
+    if not equals:
+        raise UsageError(f"{flag} takes PATH={right}, with an equals sign.")
+    return typed(path, flag), value
+
+
+def typed_value(text: str) -> Any:
+    """JSON where it is that, and else the text itself."""
+    try:
+        return text if text.strip("- ") in ("NaN", "Infinity") else exact_json.loads(text)
+    except Unchangeable:
+        return text
+
+
+def locate(call: Call, path: Path) -> Place | None:
+    """None where the path leads through something that is not there."""
+    holder: Any = call.args if call.args and _index(path[0]) is not None else call_payload(call)
+    place = None
+    for step in path:
+        holder = place.value if place else holder
+        index = _index(step)
+        if isinstance(holder, dict):
+            # A pickle's keys may be numbers.
+            place = Place(
+                holder,
+                index if step not in holder and index is not None and index in holder else step,
+            )
+        elif isinstance(holder, list | tuple) and index is not None and index < len(holder):
+            place = Place(holder, index)
+        else:
+            return None
+    return place
+
+
+def _index(step: str) -> int | None:
+    return int(step) if re.fullmatch("[0-9]{1,18}", step) else None
+
+
+def as_call(body: Body) -> Call | None:
+    """A payload as arguments. None where it cannot be read."""
+    value = load_json(body) if isinstance(body, bytes | str) else body
+    if isinstance(value, dict):
+        return Call((), value)
+    return (
+        Call(value, {}) if isinstance(value, list) else value if isinstance(value, Call) else None
+    )
+
+
+def matches(call: Call, path: Path, text: str) -> bool:
+    """Whether the value there is that text, or the JSON value that it spells."""
+    if not (place := locate(call, path)) or (value := place.value) is ABSENT:
+        return False
+    if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
+        try:
+            return Decimal(repr(value) if isinstance(value, float) else value) == Decimal(text)
+        except InvalidOperation:
+            return False
+    if isinstance(value, date | time):
+        return text in (value.isoformat(), str(value))
+    if isinstance(value, UUID):
+        return text.lower() in (str(value), value.hex)
+    wanted = typed_value(text)
+    if isinstance(value, bool) or value is None:
+        return wanted is value or text == str(value)
+    return bool(value in (text, wanted) or (isinstance(value, tuple) and list(value) == wanted))

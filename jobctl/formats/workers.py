@@ -1,0 +1,45 @@
+"""The record that a guarded worker keeps of itself."""
+
+from datetime import datetime, timedelta
+
+import orjson
+
+from jobctl.formats.guard import from_milliseconds
+from jobctl.model import Worker, WorkerState
+
+FORMAT = 1
+BEAT = 5.0  # seconds between two writes
+SILENCE = timedelta(seconds=30)
+KEPT_FOR = 86400  # seconds, after a worker has gone silent
+
+# On Redis, after the queue's own key prefix. The hash holds `TIME RECORD` by worker id, and each
+# release's manifest is a string under its id.
+WORKERS_KEY = "jobctl:workers"
+RELEASE_KEY = "jobctl:release:"
+
+
+def read_worker(
+    worker_id: str, record: bytes | str, seen_at: datetime | None, now: datetime
+) -> Worker:
+    """A record that is damaged, or of a newer format, shows only that the worker is there."""
+    is_silent = seen_at is None or now - seen_at > SILENCE
+    worker = Worker(worker_id, state=WorkerState.SILENT if is_silent else WorkerState.LIVE)
+    worker.seen_at = seen_at
+    try:
+        facts = orjson.loads(record)
+        if facts["format"] != FORMAT:
+            return worker
+        return Worker(
+            worker_id,
+            host=str(facts["host"]),
+            pid=int(facts["pid"]),
+            queues=tuple(map(str, facts["queues"])),
+            state=worker.state if is_silent else WorkerState(facts["state"]),
+            started_at=from_milliseconds(facts["started_at"]),
+            seen_at=seen_at,
+            guarded=True,
+            release=str(facts["release"]) if facts["release"] else None,
+            native=dict(facts["native"]),
+        )
+    except (ValueError, TypeError, KeyError):
+        return worker

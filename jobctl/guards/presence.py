@@ -1,0 +1,129 @@
+"""A guarded worker's record of itself, which a thread keeps fresh however busy the worker is."""
+
+import hashlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import orjson
+
+from jobctl.compat import manifest
+from jobctl.formats.guard import storable
+from jobctl.formats.workers import BEAT, FORMAT
+from jobctl.guards.gate import log
+from jobctl.model import WorkerState
+from jobctl.registry.app import App
+from jobctl.registry.combining import judge_of
+from jobctl.registry.registry import Registry
+
+_SWEEP_EVERY = 3600.0  # seconds
+_LARGEST_MANIFEST = 4 << 20
+_LAST_WORD = 2.0  # seconds that a worker's exit waits for the store
+
+
+class Board(Protocol):
+    """Where a system keeps the records. Each method may raise."""
+
+    def post(self, worker_id: str, record: bytes, release: str | None) -> bool:
+        """Store the record, with the store's own time. True if it has that release's manifest."""
+
+    def publish(self, release: str, text: str) -> None: ...
+
+    def withdraw(self, worker_id: str) -> None: ...
+
+    def sweep(self) -> None:
+        """Remove what workers left that have been silent for a day, unless they hold a job."""
+
+
+def manifest_of(
+    read_app: Callable[[], App | None], registries: Sequence[Registry | None]
+) -> str | None:
+    """What a worker can take, or None where that cannot be said. It never raises.
+
+    It may import modules, so call it from the worker's own thread, before any fork.
+    """
+    try:
+        app, given = read_app(), [each for each in registries if each is not None]
+        text = manifest.describe(judge_of([app] if app else [], of_guards=given)).text()
+    except Exception as error:
+        log.info("This worker publishes no manifest: %s.", type(error).__name__)
+        return None
+    return text if len(text) <= _LARGEST_MANIFEST else None
+
+
+class Presence:
+    """No method raises, so no failure of the record reaches a job."""
+
+    def __init__(
+        self,
+        board: Board,
+        worker_id: str,
+        queues: Callable[[], Iterable[str]],
+        manifest_text: str | None,
+        native: Callable[[], dict[str, Any]] = dict,
+    ) -> None:
+        """`queues` and `native` are asked at each beat. `native` is for the system's own store."""
+        self.worker_id = storable(worker_id)
+        self._board, self._queues, self._native = board, queues, native
+        self._manifest = manifest_text
+        self._release = manifest_text and hashlib.sha256(manifest_text.encode()).hexdigest()[:8]
+        self._state, self._pid, self._started_at = WorkerState.LIVE, os.getpid(), time.time()
+        self._wake, self._has_left, self._is_failing = threading.Event(), False, False
+        self._thread = threading.Thread(target=self._run, name="jobctl-presence", daemon=True)
+
+    def start(self) -> None:
+        """Call before the worker takes its first job."""
+        self._attempt(self._post)
+        self._attempt(self._thread.start)
+
+    def stopping(self) -> None:
+        """The worker takes no more jobs, and finishes those that it has."""
+        self._state = WorkerState.STOPPING
+        self._wake.set()
+
+    def leave(self) -> None:
+        """At a clean exit. In a forked child it does nothing."""
+        if os.getpid() == self._pid and self._thread.is_alive():
+            self._has_left = True
+            self._wake.set()
+            self._thread.join(_LAST_WORD)
+
+    def _run(self) -> None:
+        swept_at = -_SWEEP_EVERY
+        while True:
+            self._wake.wait(BEAT)
+            self._wake.clear()
+            if self._has_left:
+                return self._attempt(lambda: self._board.withdraw(self.worker_id))
+            self._attempt(self._post)
+            if time.monotonic() - swept_at >= _SWEEP_EVERY:
+                swept_at = time.monotonic()
+                self._attempt(self._board.sweep)
+
+    def _post(self) -> None:
+        record = {
+            "format": FORMAT,
+            "host": storable(socket.gethostname()),
+            "pid": self._pid,
+            "queues": sorted(map(storable, self._queues())),
+            "state": self._state,
+            "started_at": int(self._started_at * 1000),
+            "release": self._release,
+            "native": self._native(),
+        }
+        is_published = self._board.post(self.worker_id, orjson.dumps(record), self._release)
+        if self._release and self._manifest and not is_published:
+            self._board.publish(self._release, self._manifest)
+
+    def _attempt(self, step: Callable[[], None]) -> None:
+        try:
+            step()
+        except Exception as error:
+            if not self._is_failing:
+                log.warning("This worker's record was not written: %s.", type(error).__name__)
+            self._is_failing = True
+        else:
+            self._is_failing = False

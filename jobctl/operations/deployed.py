@@ -1,0 +1,99 @@
+"""Verdicts by what is deployed: the manifests that the live workers have published."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from jobctl.backends.store import Store
+from jobctl.compat import manifest
+from jobctl.errors import JobctlError
+from jobctl.model import OK, Job, Ruling, Schedule, Verdict, Worker
+from jobctl.registry.combining import judge_of
+from jobctl.registry.judge import Judge
+
+_BEST_FIRST = (
+    *(Verdict.OK, Verdict.UNCHECKED, Verdict.LOSSY),
+    *(Verdict.FUTURE_VERSION, Verdict.UNDECODABLE, Verdict.NO_HANDLER),
+)
+_NO_READER = Ruling(Verdict.UNCHECKED, "no live guarded worker reads its queue")
+_UNPUBLISHED = Ruling(Verdict.UNCHECKED, "a worker that may read its queue publishes no manifest")
+_NO_CONTRACT = Ruling(Verdict.UNCHECKED, "the workers publish only payloads, and none of this name")
+_NO_QUEUE = Ruling(Verdict.UNCHECKED, "its queue is not known, and the workers differ")
+
+
+class Deployed(Judge):
+    """A job gets the worst verdict of the workers that read its queue, and of the `code`."""
+
+    def __init__(self, store: Store, code: Judge | None = None) -> None:
+        super().__init__(caveats=code.caveats if code else ())
+        self.fleet, self._code = store.fleet(), code
+        releases = sorted({each.release for each in self.fleet.live if each.release})
+        texts = store.manifests(releases) if releases else {}
+        self.manifests = {key: read for key, text in texts.items() if (read := _parsed(text))}
+        self._judges = {
+            release: judge_of(recorded=[manifest.as_registry(each)])
+            for release, each in self.manifests.items()
+        }
+        # A large fleet has few kinds of worker.
+        self._kinds = list({(each.queues, each.release): each for each in self.fleet.live}.values())
+        self.readers = cache(self._readers)
+        self.lacking = cache(self._lacking)
+
+    @property
+    def is_known(self) -> bool:
+        return self.fleet.is_known and all(map(self.publishes, self._kinds))
+
+    def publishes(self, worker: Worker) -> bool:
+        return worker.release in self._judges
+
+    def _readers(self, queue: str | None) -> list[Worker]:
+        """One live worker of each kind that reads the queue, or may."""
+        return [each for each in self._kinds if queue is None or each.reads(queue) is not False]
+
+    def _lacking(self, queue: str | None, name: str | None, version: int | None) -> str | None:
+        """Why a live worker of the queue is known to be unable to take such a job."""
+        for worker in self.readers(queue) if name and version and queue is not None else ():
+            ruling = self._by(worker.release, [Job.bare(name, version)])[0]
+            if ruling.verdict not in (Verdict.OK, Verdict.UNCHECKED):
+                return f"{worker.id} runs the release {worker.release}, where {ruling.detail}"
+        return None
+
+    def rule(self, jobs: Sequence[Job]) -> list[Ruling]:
+        rulings = self._code.rule(jobs) if self._code else [OK] * len(jobs)
+        places: dict[str | None, list[int]] = defaultdict(list)
+        for at, job in enumerate(jobs):
+            places[job.queue].append(at)
+        for queue, own in places.items():
+            releases = {each.release for each in self.readers(queue)}
+            if releases and self.fleet.gap:
+                releases.add(None)
+            some = [jobs[at] for at in own]
+            found = [self._by(release, some) for release in sorted(releases, key=str)]
+            for at, *each in zip(own, *(found or [[_NO_READER] * len(own)]), strict=True):
+                if queue is None and len({one.verdict for one in each}) > 1:
+                    each = [_NO_QUEUE]
+                rulings[at] = max(*each, rulings[at], key=lambda r: _BEST_FIRST.index(r.verdict))
+        return rulings
+
+    def _by(self, release: str | None, jobs: Sequence[Job]) -> list[Ruling]:
+        if not (judge := self._judges.get(release or "")):
+            return [_UNPUBLISHED] * len(jobs)
+        rulings = judge.rule(jobs)
+        if judge.apps:
+            return rulings
+        return [_NO_CONTRACT if each.verdict is Verdict.NO_HANDLER else each for each in rulings]
+
+    def names_of(self, wire_name: str) -> Sequence[str]:
+        judges = filter(None, [self._code, *self._judges.values()])
+        return list(dict.fromkeys([wire_name, *(n for j in judges for n in j.names_of(wire_name))]))
+
+    def schedules(self) -> Sequence[Schedule] | None:
+        return self._code.schedules() if self._code else None
+
+
+def _parsed(text: str) -> manifest.Manifest | None:
+    try:
+        return manifest.parse(text, Path())
+    except JobctlError:
+        return None

@@ -1,0 +1,155 @@
+"""Changes waiting and parked jobs where they are, once their originals are on disk."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from jobctl.backends.store import Store
+from jobctl.batches import job_batches
+from jobctl.errors import Unchangeable, UsageError
+from jobctl.model import PARKED, Edit, Job, Record, Repair, Ruling, Selection, Skip, State
+from jobctl.operations.archive import EDITED, ORIGINAL, job_line
+from jobctl.operations.change import Run
+from jobctl.operations.journal import Journal
+from jobctl.operations.plan import Plan, candidates, note_schedules, require
+from jobctl.operations.progress import Progress
+from jobctl.operations.revising import Revision, digest
+from jobctl.operations.saving import archive_for, save_and_apply
+from jobctl.operations.screening import Conditions, Screening
+from jobctl.operations.verdicts import rule
+from jobctl.operations.workers import nobody_reads, service
+from jobctl.registry.judge import Judge
+from jobctl.values import counted
+
+_DATED = frozenset({State.READY, State.SCHEDULED, State.RETRYING})
+
+
+@dataclass
+class EditJobs:
+    selection: Selection
+    edit: Edit
+    revision: Revision
+    conditions: Conditions
+    per_second: float | None = None
+    archive: Path | None = None
+    action = "edit"
+
+    def plan(self, store: Store, journal: Journal, progress: Progress) -> Plan:
+        edit, revision, plan = self.edit, self.revision, Plan()
+        asked = {Repair.NAME: edit.name, Repair.QUEUE: edit.queue, Repair.DUE: edit.due}
+        require(store, *(key for key, on in (asked | {Repair.PAYLOAD: revision}).items() if on))
+        if revision.upcast and not self.conditions.code:
+            raise UsageError("--upcast runs your upcasters, so it needs your code as --registry.")
+        # A new queue or due time needs no verdict.
+        is_judged = bool(edit.name or revision)
+        screening = Screening(store, self.conditions, plan, needs_verdicts=is_judged)
+        planner = _Planner(self, store, plan, screening)
+        for jobs in job_batches(candidates(store, self.selection, edit, plan)):
+            planner.consider(jobs)
+            progress(len(jobs))
+            if plan.size == self.conditions.limit:
+                break
+        plan.changes = self._described()
+        plan.verdicts = planner.verdicts
+        if planner.unchanged:
+            plan.note(f"This changes nothing in {counted(planner.unchanged)}.")
+        if plan.size:
+            plan.notes += screening.caveats
+            note_schedules(store, self.conditions.code, self.selection, plan)
+        if plan.size and edit.queue and service(store.fleet(), [edit.queue]).unserved:
+            plan.note(nobody_reads([edit.queue]))
+        plan.archive = self.archive or archive_for(journal)
+        return plan
+
+    def _described(self) -> list[str]:
+        edit = self.edit
+        when = (
+            "now"
+            if edit.is_due_now
+            else edit.due and f"{edit.due.astimezone():%A %Y-%m-%d %H:%M:%S %z}"
+        )
+        fields = {"the wire name": edit.name, "the queue": edit.queue, "the due time": when}
+        return [
+            *(f"set {key} to {to}" for key, to in fields.items() if to),
+            *self.revision.described(),
+        ]
+
+    def carry_out(self, run: Run) -> None:
+        def line(job: Job, original: Record) -> bytes:
+            assert job.record is not None
+            left = {
+                "wire_name": self.edit.name or job.wire_name,
+                "queue": self.edit.queue or job.queue,
+                "due_at": self.edit.due or job.due_at,
+                "payload": payload_digest(run.store, job.record),
+            }
+            return job_line(ORIGINAL, run.store.source, job, original, left=left)
+
+        save_and_apply(run, run.paced(self.per_second), line, EDITED)
+
+
+def payload_digest(store: Store, record: Record) -> str | None:
+    try:
+        return digest(store.payload_of(record))
+    except Unchangeable:
+        return None
+
+
+class _Planner:
+    def __init__(self, change: EditJobs, store: Store, plan: Plan, screening: Screening) -> None:
+        self._change, self._store, self._plan, self._screening = change, store, plan, screening
+        self.verdicts: Counter[tuple[str, str]] = Counter()  # before and after
+        self.unchanged = 0
+
+    def consider(self, jobs: Sequence[Job]) -> None:
+        store, plan, edit = self._store, self._plan, self._change.edit
+        records, judge = (
+            store.dump([j for j in jobs if not j.obstacle or j.obstacle is Skip.EXPIRED]),
+            self._screening.judge,
+        )
+        pairs: list[tuple[Job, Job]] = []  # each job as it is, and as it will be
+        for job in jobs:
+            try:
+                if job.id not in records:
+                    plan.skip(job.id, job.wire_name, job.obstacle or Skip.CHANGED)
+                elif after := self._revised(job, records[job.id]):
+                    pairs.append((job, after))
+                else:
+                    self.unchanged += 1
+            except Unchangeable as refusal:
+                plan.skip(job.id, job.wire_name, Skip.UNSUPPORTED, str(refusal))
+        before, after_all = (self._rulings(judge, [pair[at] for pair in pairs]) for at in (0, 1))
+        passing, verdicts = [], {}
+        for (job, after), was, will_be in zip(pairs, before, after_all, strict=True):
+            if self._screening.passes(
+                after, will_be, is_for_workers=job.state not in PARKED, name=job.wire_name
+            ):
+                passing.append(job)
+                verdicts[job.id] = was and will_be and (was.verdict, will_be.verdict)
+        limit = self._change.conditions.limit
+        taken = plan.foresee(store, passing, edit)[: limit and limit - plan.size]
+        self.verdicts.update(filter(None, (verdicts[job.id] for job in taken)))
+        plan.take(taken)
+
+    def _rulings(self, judge: Judge | None, jobs: list[Job]) -> Sequence[Ruling | None]:
+        return rule(self._store, judge, jobs) if judge else [None] * len(jobs)
+
+    def _revised(self, job: Job, record: Record) -> Job | None:
+        """Gives `job` its new record. None where the edit changes nothing."""
+        edit, revision = self._change.edit, self._change.revision
+        if edit.due and job.state not in _DATED:
+            raise Unchangeable(f"a {job.state} job has no due time")
+        name, payload = edit.name or job.wire_name, None
+        if revision:
+            call = self._store.payload_of(record)
+            payload = revision.made_to(call, name or "", job.version, self._change.conditions.code)
+        is_redated = edit.due and not (edit.is_due_now and job.state is State.READY)
+        queue = edit.queue or job.queue
+        if not (payload or is_redated or (name, queue) != (job.wire_name, job.queue)):
+            return None
+        job.record = self._store.revised(job, record, edit, payload)
+        after = replace(job, wire_name=name, queue=queue)
+        if payload:
+            after.body, after.version = payload.call, payload.version or job.version
+        return after

@@ -1,0 +1,145 @@
+"""The one gate before a deploy."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from jobctl.backends.store import Store
+from jobctl.compat.changes import Review, review
+from jobctl.compat.fixtures import check_fixtures
+from jobctl.errors import JobctlError, UsageError
+from jobctl.model import Job, Selection, Verdict
+from jobctl.operations.decode import decode
+from jobctl.operations.deployed import Deployed
+from jobctl.operations.drain import Question, Terms, drain_status
+from jobctl.operations.select import hidden
+from jobctl.operations.verdicts import rule
+from jobctl.redaction import redact
+from jobctl.registry.judge import Judge
+from jobctl.values import counted
+
+_NOTHING_TO_COMPARE = (
+    "There is no manifest, and what the live workers run is not known, so a removed name would go "
+    "unnoticed. Run `jobctl manifest write` on the deployed code, and commit the file."
+)
+
+
+class Objection(NamedTuple):
+    exit: int  # 1 for no, 3 for cannot tell
+    detail: str
+    wire_name: str | None = None
+    version: int | None = None
+
+
+@dataclass
+class Step:
+    step: str
+    checked: str  # what it looked at
+    findings: list[Objection] = field(default_factory=list)
+
+    @property
+    def exit(self) -> int:
+        return min((each.exit for each in self.findings), default=0)
+
+
+def exit_code(steps: Sequence[Step]) -> int:
+    """A no outranks a doubt."""
+    return min((step.exit for step in steps if step.exit), default=0)
+
+
+@dataclass
+class Preflight:
+    judge: Judge
+    open_store: Callable[[], Store]
+    terms: Terms
+    allowed: Collection[Verdict]
+
+    def steps(self, code: Judge | None, manifest: Path, fixtures: Path) -> Iterator[Step]:
+        """`code` is the judge without the workers. A store that fails leaves the other steps."""
+        reviewed = review(code, manifest) if code and manifest.exists() else None
+        if reviewed:
+            yield _manifest(reviewed, manifest)
+        if fixtures.exists():
+            yield self._fixtures(fixtures)
+        name = "decode"
+        try:
+            store = self.open_store()
+            yield self._decode(store)
+            name = "drain"
+            yield self._drain(store, reviewed)
+        except UsageError:
+            raise
+        except JobctlError as error:
+            yield Step(name, "the store", [Objection(3, " ".join(redact(str(error)).split()))])
+
+    def _fixtures(self, folder: Path) -> Step:
+        checked, problems = check_fixtures(self.judge, folder)
+        findings = [
+            Objection(_exit(each.verdict), f"{each.verdict}: {each.detail}", *each[:2])
+            for each in problems
+            if each.verdict not in self.allowed
+        ]
+        return Step("fixtures", counted(checked, "fixture"), findings)
+
+    def _decode(self, store: Store) -> Step:
+        findings = [Objection(3, str(spot)) for spot in hidden(store, "lag")]
+        [report] = decode(store, [self.judge], Selection())
+        for each in report.standing(with_parked=False, allowed=self.allowed):
+            amount = counted(each.count - each.parked, "schedule" if each.schedule else "job")
+            detail = f"{amount} {each.verdict}: {each.detail}"
+            findings.append(Objection(_exit(each.verdict), detail, each.wire_name, each.version))
+        schedules = counted(report.schedules_checked, "schedule")
+        return Step("decode", f"{counted(report.verdicts.total())} and {schedules}", findings)
+
+    def _drain(self, store: Store, reviewed: Review | None) -> Step:
+        deployed, findings = Deployed(store), []
+        recorded = reviewed.recorded if reviewed else None
+        if not (
+            recorded or (deployed.is_known and all(m.routes for m in deployed.manifests.values()))
+        ):
+            findings.append(Objection(3, _NOTHING_TO_COMPARE))
+        had = {
+            (name, version)
+            for manifest in filter(None, [recorded, *deployed.manifests.values()])
+            for name, owner in manifest.owners().items()
+            for version in manifest.jobs[owner].versions or [1]
+        }
+        jobs = [Job.bare(*each) for each in sorted(had)]
+        questions: dict[Question, None] = {}
+        for job, ruling in zip(jobs, rule(store, self.judge, jobs), strict=True):
+            # A name that this code may lack is as good as removed, unless it is drained.
+            is_gone = ruling.verdict in (Verdict.NO_HANDLER, Verdict.UNCHECKED)
+            if ruling.verdict is not Verdict.OK and ruling.verdict not in self._unsure:
+                versions = frozenset(() if is_gone else [job.version or 1])
+                questions[Question(job.id, versions, exact=True)] = None
+        for drain in drain_status(store, self.judge, list(questions), self.terms):
+            if not drain.drained:
+                answer = "Not drained." if drain.reasons else "Cannot tell if it is drained."
+                detail = " ".join([answer, *(drain.reasons or drain.doubts)])
+                name, versions = drain.question.name, drain.question.versions
+                findings.append(
+                    Objection(drain.exit_code, detail, name, min(versions, default=None))
+                )
+        return Step("drain", f"{len(questions):,} removed, of names and versions", findings)
+
+    @property
+    def _unsure(self) -> set[Verdict]:
+        return {Verdict.UNCHECKED}.intersection(self.allowed)
+
+
+def _manifest(reviewed: Review, file: Path) -> Step:
+    findings = [
+        Objection(1, f"{each.detail}. {each.fix}".strip(), each.wire_name, each.version)
+        for each in reviewed.changes
+        if each.breaking
+    ]
+    if reviewed.changes and not findings:
+        findings = [
+            Objection(1, f"Nothing breaks, but {file} is outdated. Run `jobctl manifest write`.")
+        ]
+    return Step("manifest", str(file), findings)
+
+
+def _exit(verdict: object) -> int:
+    return 3 if verdict is Verdict.UNCHECKED else 1

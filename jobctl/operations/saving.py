@@ -1,0 +1,34 @@
+"""A change that saves each job in an archive before it touches it."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from pathlib import Path
+
+from jobctl.model import Job, Record, Skip
+from jobctl.operations.archive import KEPT, mark_line
+from jobctl.operations.change import Run
+from jobctl.operations.journal import DONE, Journal
+from jobctl.operations.lines import DurableLines
+
+
+def archive_for(journal: Journal) -> Path:
+    name = f"{DONE[journal.action]}-{time.strftime('%Y%m%d-%H%M%S')}-{journal.run}.jsonl"
+    return journal.file.path.with_name(name)
+
+
+def save_and_apply(
+    run: Run, batches: Iterable[list[Job]], line: Callable[[Job, Record], bytes], mark: str
+) -> None:
+    """After each batch, the archive gets the ids that were changed under `mark`."""
+    assert run.outcome.plan.archive
+    with closing(DurableLines(run.outcome.plan.archive, new=True)) as archive:
+        for jobs in batches:
+            records = run.store.dump(jobs)
+            archive.append(b"".join(line(j, records[j.id]) for j in jobs if j.id in records))
+            # An index entry without a body has nothing to save.
+            unsaved = [j for j in jobs if j.id not in records and j.obstacle is not Skip.MISSING]
+            left = {job.id: Skip.CHANGED for job in unsaved}
+            done = [job.id for job in run.apply(jobs, left=left, archive=archive.path)]
+            marks = {mark: done, KEPT: sorted({job.id for job in jobs}.difference(done))}
+            archive.append(b"".join(mark_line(kind, ids) for kind, ids in marks.items() if ids))
