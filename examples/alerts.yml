@@ -37,6 +37,42 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.wire_name }} jobs are stalled, or have waited for an hour"
+          next: jobctl workers
+      - alert: JobsDropped
+        expr: jobctl_dropped_jobs > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "The queue threw away {{ $value }} {{ $labels.wire_name }} jobs in the last day"
+          next: jobctl doctor
+      - alert: JobsUnserved
+        expr: jobctl_unserved_jobs > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} {{ $labels.wire_name }} jobs are in a queue that nobody reads"
+          next: jobctl workers
+      - alert: JobsOverdue
+        expr: jobctl_overdue_jobs > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} {{ $labels.wire_name }} jobs are over 5 minutes past their time"
+          next: jobctl workers
+      - alert: JobsWillRepeat
+        expr: jobctl_will_repeat_jobs > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} {{ $labels.wire_name }} jobs are due beyond the visibility timeout"
+          next: jobctl list --state scheduled,retrying
+      - alert: JobsCrashed
+        expr: jobctl_recently_crashed_jobs > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} {{ $labels.wire_name }} jobs lost their process in the last day"
+          next: jobctl dead list --since 1d
+      - alert: JobsEvictable
+        expr: jobctl_evictable > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Redis may evict jobs when its memory is full"
           next: jobctl doctor
       - alert: JobCheckFailing
         expr: jobctl_check_success == 0 or jobctl_check_status == 3

@@ -96,9 +96,11 @@ def restore(
     \b
     Example: jobctl restore discarded.jsonl
     """
-    from jobctl.operations.restore import Restore  # which loads pydantic
+    from jobctl.operations.restore import Restore, sole_restore  # which loads pydantic
 
-    change = Restore(typed_path(file).absolute(), force)
+    path = typed_path(file).absolute()
+    is_alone = dry_run or session.enter_context(sole_restore(path, session.settings.journal))
+    change = Restore(path, is_alone, force)
     return run_change(session, printer, change, Selection(), dry_run=dry_run, yes=yes)
 
 

@@ -10,6 +10,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, get_args
 
 import typer
@@ -87,11 +88,23 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
     command = typer.main.get_command(app)
     assert isinstance(command, _Command)
     command.fail, command.required = fail, required
+    kinds = {each.name: get_args(each.annotation)[0] for each in parameters[1:]}
+    for each in command.params:
+        is_text = kinds.get(each.name or "") in (str, options.Text, options.Texts)
+        each.process_value = partial(_converted, each, is_text)  # type: ignore[method-assign]
     command.meanings = {each.name: get_args(each.annotation)[1].help for each in parameters[1:]}
     command.sections = {
         key: title for title, group in _SHARED.items() for key in group if key not in own
     }
     return command
+
+
+def _converted(parameter: Any, is_text: bool, ctx: Any, value: Any) -> Any:
+    """typer loads pydantic to convert any value, even none, which adds a fifth to start-up."""
+    is_plain = is_text and isinstance(value, str | list) and "".join(value).isprintable()
+    if is_plain or value is None or isinstance(value, bool):
+        return value
+    return type(parameter).process_value(parameter, ctx, value)
 
 
 def report_failure(error: JobctlError) -> int:

@@ -10,6 +10,7 @@ from jobctl.cli.printer import Printer
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import Selection, State, Verdict
 from jobctl.operations.listing import CauseGroup, Listing, list_jobs
+from jobctl.operations.lookalikes import overlooked
 from jobctl.operations.select import hidden
 from jobctl.session import Session
 from jobctl.values import counted
@@ -70,6 +71,8 @@ def _list(
             progress=progress,
         )
     remedy = " ".join(str(spot) for spot in hidden(session.store, "causes"))
+    is_empty = not (listing.listed.total or listing.unexplained.total)
+    notes = overlooked(session.store, None, selection) if is_empty else []
     if printer.wants_json:
         document: dict[str, Any] = {"total": listing.listed.total, "groups": listing.listed.groups}
         if only:
@@ -77,7 +80,7 @@ def _list(
             document["unexplained"] = {"total": apart.total, "groups": apart.groups}
             document["unexplained"]["remedy"] = remedy if apart.total and remedy else None
         document["expiry_assumed"] = session.store.traits.expiry_assumed
-        printer.json(document | {"jobs": iter(listing.jobs)})
+        printer.json(document | {"notes": notes, "jobs": iter(listing.jobs)})
         return 0
     jobs = list(listing.jobs)
     printer.heading()
@@ -98,6 +101,8 @@ def _list(
         if remedy:
             output.say()
             output.say(remedy)
+    for text in notes:
+        output.note(text)
     printer.caveats()
     _print_next(printer, selection, listing, jobs)
     return 0

@@ -66,12 +66,15 @@ def compare(old: Manifest, new: Manifest) -> list[Impact]:
     """The changes, breaking ones first. `new` takes over what `old` remembers."""
     was, now = old.owners(), new.owners()
     changes = []
-    for name in sorted(was.keys() - now.keys()):
+    gone, came = was.keys() - now.keys(), now.keys() - was.keys()
+    moved = _moves(gone, came)
+    for name in sorted(gone):
         kind = "name" if was[name] == name else "alias"
         fix = f"Keep it, as an alias if need be, until `jobctl drain-status {name}` says drained."
-        detail = f"the {kind} is removed, so its stored jobs would have no handler"
-        changes.append(Impact(name, True, detail, fix, drops=True))
-    for name in sorted(now.keys() - was.keys()):
+        fate = f"looks moved to '{moved[name]}'" if name in moved else "is removed"
+        detail = f"the {kind} {fate}, so its stored jobs would have no handler"
+        changes.append(Impact(name, True, detail, fix, readers_first=name in moved, drops=True))
+    for name in sorted(came.difference(moved.values())):
         detail = "new name" if now[name] == name else f"new alias of '{now[name]}'"
         changes.append(Impact(name, False, detail, READERS_FIRST, readers_first=True))
     for before, after in sorted({(was[name], now[name]) for name in was.keys() & now.keys()}):
@@ -79,6 +82,16 @@ def compare(old: Manifest, new: Manifest) -> list[Impact]:
     if not changes and old != new:
         changes.append(Impact("*", False, "the registry's sources or main names have changed"))
     return sorted(dict.fromkeys(changes), key=lambda each: (not each.breaking, each.wire_name))
+
+
+def _moves(gone: Collection[str], came: Collection[str]) -> dict[str, str]:
+    """Each removed name whose last part just one new name has."""
+    heirs = {old: [new for new in came if _last_part(new) == _last_part(old)] for old in gone}
+    return {old: found[0] for old, found in heirs.items() if len(found) == 1}
+
+
+def _last_part(name: str) -> str:
+    return name.rpartition(".")[2]
 
 
 def _job_changes(name: str, old: JobRecord, new: JobRecord) -> list[Impact]:
@@ -97,9 +110,10 @@ def _job_changes(name: str, old: JobRecord, new: JobRecord) -> list[Impact]:
         differences += _split_renames(new, differences)
         backwards = [each for each in _differences(new, old, remembering=False) if each.breaking]
         hard = {each.path for each in backwards}
-        for each in differences:
+        for each in _with_renames_joined(old, new, differences):
             first = not each.breaking and each.path in hard
             fix = READERS_FIRST if first else each.fix
+            first |= each not in differences  # a rename, whose new name the previous release lacks
             changes.append(Impact(name, each.breaking, each.what, fix, each.path or None, first))
         if not any(each.breaking for each in differences):
             for path in sorted(hard - {each.path for each in differences}):
@@ -109,6 +123,31 @@ def _job_changes(name: str, old: JobRecord, new: JobRecord) -> list[Impact]:
     if not changes and old.model_copy(update={"aliases": new.aliases}) != new:
         changes.append(Impact(name, False, "its record has changed, and stored jobs still fit"))
     return changes
+
+
+def _with_renames_joined(
+    old: JobRecord, new: JobRecord, differences: list[Difference]
+) -> list[Difference]:
+    """One renamed argument shows as a loss, as an arrival and as a change of position."""
+    was, now = _names(old), _names(new)
+    gone, came = [n for n in was if n not in now], [n for n in now if n not in was]
+    places = zip(
+        *(each.handler.positional if each.handler else () for each in (old, new)), strict=False
+    )
+    pairs = [(before, after) for before, after in places if before in gone and after in came]
+    if len(gone) == len(came) == 1:
+        pairs = [(gone[0], came[0])]
+    for before, after in pairs:
+        own = [each for each in differences if each.path in (before, after)]
+        if len(own) > 1 and any(each.breaking for each in own):
+            differences = [each for each in differences if each not in own]
+            differences.append(renamed(before, [after]))
+    return differences
+
+
+def _names(job: JobRecord) -> list[str]:
+    """Those of its payload's fields, or else of its handler's arguments."""
+    return list((job.payload or {}).get("properties", job.handler.types if job.handler else {}))
 
 
 def _version_changes(name: str, old: JobRecord, new: JobRecord) -> Iterator[Impact]:

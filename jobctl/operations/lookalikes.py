@@ -10,6 +10,7 @@ from jobctl.model import Job, Selection, State, Verdict
 from jobctl.operations.select import select_schedules
 from jobctl.operations.verdicts import rule
 from jobctl.registry.judge import Judge
+from jobctl.values import counted
 
 _VERSION_SUFFIX = re.compile(r"(?:[-_.:@/ ][vV]?|(?<=[a-z])V)(\d+)$")
 _ALIKE = 0.8
@@ -36,6 +37,20 @@ def mistyped(store: Store, judge: Judge | None, selection: Selection) -> Iterato
         routes = judge and rule(store, judge, [Job.bare(name, 1)])[0].verdict is Verdict.OK
         if not routes and (others := meant_instead(store, judge, name)):
             yield f"The store has no trace of {name}. Did you mean {' or '.join(others)}?"
+
+
+def overlooked(store: Store, judge: Judge | None, selection: Selection) -> list[str]:
+    """Where the jobs may be, when the names that were asked for have none."""
+    if not selection.names:
+        return []
+    counts = store.counts(selection)
+    nameless = sum(
+        each.count - each.orphans
+        for each in counts
+        if each.wire_name is None and each.state in selection.states
+    )
+    hint = f"The name of {counted(nameless)} cannot be read. `jobctl list` shows them."
+    return [*mistyped(store, judge, selection), *[hint] * bool(nameless)]
 
 
 def lookalikes(name: str, others: Iterable[str | None]) -> list[str]:

@@ -14,10 +14,11 @@ from jobctl.backends.store import Store
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import IN_FLIGHT, PARKED, Edit, Job, Repair, Selection, Skip, State
 from jobctl.operations.listing import Causes
-from jobctl.operations.lookalikes import lookalikes, mistyped
+from jobctl.operations.lookalikes import lookalikes, overlooked
 from jobctl.operations.select import hidden, select_counts, select_jobs, select_schedules
 from jobctl.registry.judge import Judge
 from jobctl.spill import Spool
+from jobctl.values import counted
 
 NOT_PARKED, NOT_FOUND = "not-parked", "not-found"
 _MOST_SKIPS = 200
@@ -205,7 +206,7 @@ def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
         else:
             plan.skip(job_id, None, NOT_FOUND, "no job that the filters take has this id")
     if not is_parked:
-        doubts = list(mistyped(store, None, replace(selection, names=frozenset(missing_names))))
+        doubts = overlooked(store, None, replace(selection, names=frozenset(missing_names)))
         plan.notes += doubts
         plan.named_in_vain = bool(doubts)
     elif missing_names or not (found or selection.ids):
@@ -219,6 +220,12 @@ def _look_elsewhere(store: Store, selection: Selection, plan: Plan) -> None:
         named = not selection.names or each.wire_name in selection.names
         if named and each.state not in selection.states:
             plan.elsewhere[each.wire_name, each.state] += each.count
+    unnamed = [e for e in parked if e.wire_name is None and e.state in selection.states]
+    if selection.names and (number := sum(each.count - each.orphans for each in unnamed)):
+        plan.named_in_vain = True
+        plan.note(
+            f"The name of {counted(number, 'parked job')} cannot be read. `jobctl list` shows them."
+        )
     if selection.causes and not parked:
         plan.note(f"No parked job has the cause {' or '.join(sorted(selection.causes))}.")
     others = {each.wire_name for each in parked}

@@ -1,7 +1,9 @@
 """Undoes a discard or an edit, once only."""
 
+import fcntl
+import os
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import Any
 
 from jobctl.backends.store import Store
 from jobctl.batches import BATCH, batched, job_batches
-from jobctl.errors import UsageError
+from jobctl.errors import JobctlError, UsageError
 from jobctl.model import PARKED, REPLACE, RESTORE, Edit, Job, Selection, Skip
 from jobctl.operations.archive import (
     DELETED,
@@ -38,15 +40,37 @@ _IN_DOUBT = (
 )
 
 
+_CUT_OFF = "a restore of it was cut off, so it may be back, or have run since; if not, add --force"
 _NOT_OURS = (
     "it was in flight, and this journal lacks its discard, so another copy of the archive may have "
     "been restored; if not, --force restores it"
 )
 
 
+@contextmanager
+def sole_restore(archive: Path, journal: Path) -> Iterator[bool]:
+    """Whether no other restore has either folder, which is then this one's until it ends.
+
+    A restored job in flight may run and leave the store at once, and a second run that was planned
+    meanwhile would then put it back again.
+    """
+    with ExitStack() as stack:
+        try:
+            for folder in {path.resolve().parent for path in (archive, journal)}:
+                with suppress(FileNotFoundError, PermissionError):
+                    stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # some network file systems lock no folder
+            is_alone = not isinstance(error, BlockingIOError)
+        else:
+            is_alone = True
+        yield is_alone
+
+
 @dataclass
 class Restore:
     path: Path
+    is_alone: bool  # from `sole_restore`
     force: bool = False
     edit: Edit = RESTORE
     action = "restore"
@@ -62,6 +86,8 @@ class Restore:
             else:
                 first = first or line
                 _require_same_store(line["store"], journal, self.force)
+                if line["kind"] == SAVED and line["state"] not in PARKED and not self.is_alone:
+                    raise JobctlError("Another restore is running. Run this one once it has ended.")
         if first is None and plan.skipped:
             raise UsageError(
                 f"{self.path} holds no job. Give an archive that discard or edit wrote."
@@ -96,6 +122,7 @@ class Restore:
         keys = [_parking(job.id, job.wire_name, job.failed_at) for job in jobs]
         gone, taken = deleted.counts([job.id for job in jobs]), []
         revived, discarded = past.revived.counts(keys), past.discarded.counts(keys)
+        in_doubt = past.perhaps_revived.counts(keys)
         for job, key in zip(jobs, keys, strict=True):
             if key in revived:
                 plan.skip(job.id, job.wire_name, ALREADY_RESTORED)
@@ -103,6 +130,8 @@ class Restore:
                 plan.skip(job.id, job.wire_name, UNKNOWN, _IN_DOUBT)
             elif not (self.force or job.state in PARKED or key in discarded):
                 plan.skip(job.id, job.wire_name, UNKNOWN, _NOT_OURS)
+            elif not (self.force or job.state in PARKED or key not in in_doubt):
+                plan.skip(job.id, job.wire_name, UNKNOWN, _CUT_OFF)
             else:
                 taken.append(job)
         return taken
@@ -118,15 +147,18 @@ class _Past:
     """The journal covers a copy of the archive, and a run that died before it wrote its mark."""
 
     def __init__(self, journal: Journal, since: datetime) -> None:
-        self.revived, self.discarded = IdTally(), IdTally()
-        tallies = {"restored": self.revived, "requeued": self.revived, "discarded": self.discarded}
+        self.revived, self.perhaps_revived, self.discarded = IdTally(), IdTally(), IdTally()
+        tallies = {
+            ("restore", "restored"): self.revived,
+            ("requeue", "requeued"): self.revived,
+            ("restore", "unknown"): self.perhaps_revived,
+            ("discard", "discarded"): self.discarded,
+        }
         found = changes(journal.file.forwards(since=since), Selection())
         for batch in batched((each for each in found if journal.is_about(each["store"])), BATCH):
-            for outcome, tally in tallies.items():
-                own = (each for each in batch if each["outcome"] == outcome)
-                tally.add(
-                    [_parking(each["id"], each["wire_name"], each["failed_at"]) for each in own]
-                )
+            for kind, tally in tallies.items():
+                own = (each for each in batch if (each["action"], each["outcome"]) == kind)
+                tally.add([_parking(e["id"], e["wire_name"], e["failed_at"]) for e in own])
 
 
 def _parking(job_id: str, wire_name: str | None, failed_at: datetime | None) -> str:

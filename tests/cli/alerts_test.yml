@@ -21,3 +21,22 @@ tests:
           - { labels: '{alertname="JobsQuarantined"}', value: 1 }
           - { labels: '{alertname="JobCheckFailing"}', value: 1 }
           - { labels: '{alertname="JobCheckNotRunning"}', value: 1 }
+  - interval: 1m
+    input_series:
+      - series: jobctl_dropped_jobs{check="shop"}
+        values: 1x5
+      - series: jobctl_unserved_jobs{check="shop"}
+        values: 1x5
+      - series: jobctl_overdue_jobs{check="shop"}
+        values: 1x5
+      - series: jobctl_will_repeat_jobs{check="shop"}
+        values: 1x5
+      - series: jobctl_recently_crashed_jobs{check="shop"}
+        values: 1x5
+      - series: jobctl_evictable{check="shop"}
+        values: 1x5
+    promql_expr_test:
+      - expr: count(ALERTS{alertstate="firing"})
+        eval_time: 2m
+        exp_samples:
+          - { labels: "{}", value: 6 }

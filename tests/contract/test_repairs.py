@@ -187,3 +187,47 @@ def test_waiting_jobs_are_cancelled_and_restored_once(queue, journal):
     queue.verify()
     assert counts() == before
     assert jobctl("restore", "copy.jsonl", "--yes", "--json").json["restored"] == 0
+
+
+@needs("cancel")
+def test_a_cut_off_restore_of_waiting_jobs_is_not_repeated_on_a_guess(queue, journal):
+    queue.add(State.READY, "resize", [{"width": 1}])
+    archive = Path(jobctl("discard", "--state=ready", "--yes", "--json").json["archive"])
+    as_written = archive.read_bytes()
+    assert jobctl("restore", archive, "--yes").code == 0
+    assert len(queue.work()) == 1
+    archive.write_bytes(as_written)
+    journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:-1]))
+
+    again = jobctl("restore", archive, "--yes", "--json")
+
+    assert (again.json["skipped"], queue.work()) == ({"outcome-unknown": 1}, [])
+
+
+@needs("stall")
+def test_a_silent_workers_jobs_are_shown_and_taken_back_once(queue):
+    stalled = queue.add_stalled("resize", [{"width": 1}, {"width": 2}])
+    queue.add(State.RUNNING, "resize", [{"width": 3}])
+
+    assert jobctl("status", "--json").json["stalled"] == 2
+    assert ids("--stalled") == sorted(stalled)
+    assert "requeue --stalled --dry-run" in jobctl("check").text
+    plan = jobctl("requeue", "--stalled", "--dry-run").text
+    assert "may have done part of its work" in plan
+    assert "silent for" in plan
+
+    assert jobctl("requeue", "--stalled", "--yes", "--json").json["requeued"] == 2
+    queue.verify()
+    assert jobctl("requeue", "--stalled", "--yes", "--json").json["requeued"] == 0
+    assert sorted(job_id for job_id, _ in queue.work()) == sorted(stalled)
+
+
+def test_show_takes_a_prefix_that_is_unique_and_no_serial_number(queue):
+    job_id = queue.add(State.READY, "resize", [{"width": 1}])[0]
+
+    shown = jobctl("show", job_id[:-1] or "0", "--json")
+
+    if job_id.isdecimal() or len(job_id) < 5:
+        assert shown.code == 1
+    else:
+        assert shown.json["job"]["id"] == job_id

@@ -1,4 +1,4 @@
-"""The long run: `python -m tests.faults [--rounds N] [--seed N] [LABEL...]`."""
+"""The long run: `python -m tests.faults [--rounds N] [--seed N] [--repairs] [LABEL...]`."""
 
 import argparse
 import itertools
@@ -8,6 +8,7 @@ from collections import Counter
 from contextlib import ExitStack, closing
 
 from tests.faults.cycling import drain_answers
+from tests.faults.repairs import repairs_of
 from tests.faults.rounds import ACTIONS, faults_of, play, servers
 from tests.harnesses import all_harnesses
 
@@ -16,6 +17,7 @@ parser.add_argument("labels", nargs="*")
 parser.add_argument("--rounds", type=int, default=100, help="for each store")
 parser.add_argument("--checks", type=int, default=1000, help="drain checks for each store")
 parser.add_argument("--seed", type=int, default=1)
+parser.add_argument("--repairs", action="store_true", help="edit, cancel and take back instead")
 asked = parser.parse_args()
 logging.disable(logging.ERROR)  # a guard reports each job that it parks
 
@@ -26,10 +28,14 @@ with ExitStack() as stack:
         if asked.labels and harness.label not in asked.labels:
             continue
         server = running.get(harness.engine)
-        cases = itertools.cycle(itertools.product(faults_of(harness), ACTIONS))
+        actions = repairs_of(harness) if asked.repairs else dict.fromkeys(ACTIONS)
+        if not actions:
+            continue
+        cases = itertools.cycle(itertools.product(faults_of(harness), actions))
         for number, (fault, action) in enumerate(itertools.islice(cases, asked.rounds)):
             try:
-                struck[fault] += play(harness, server, fault, action, f"{asked.seed}-{number}")
+                seed = f"{asked.seed}-{number}"
+                struck[fault] += play(harness, server, fault, action, seed, actions[action])
             except BaseException:
                 print(f"Failed: {harness.label}, {fault}, {action}, round {number}")
                 raise

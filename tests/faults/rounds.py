@@ -42,7 +42,7 @@ def faults_of(harness):
     return [fault for fault in FAULTS if harness.engine != "sqlite" or fault not in networked]
 
 
-def play(harness, server, fault, action, seed):
+def play(harness, server, fault, action, seed, kind=None):
     """Returns whether the fault struck while there was still work to do."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -50,10 +50,14 @@ def play(harness, server, fault, action, seed):
         if server:
             stack.callback(server.drop_database, url)
         queue = stack.enter_context(closing(harness(url)))
-        return _Round(queue, server, folder, action, random.Random(seed), stack).play(fault)
+        dice = random.Random(seed)
+        return (kind or Round)(queue, server, folder, action, dice, stack).play(fault)
 
 
-class _Round:
+class Round:
+    clean_exits = (0,)
+    is_certain_to_write = True  # every batch, so that a fault that waits for one strikes
+
     def __init__(self, queue, server, folder, action, dice, stack):
         self.queue, self.server, self.folder = queue, server, folder
         self.action, self.dice, self.stack = action, dice, stack
@@ -61,7 +65,18 @@ class _Round:
         self.is_paced = dice.random() < 0.5
         self.go = forking.Event()
         self.payloads = {}  # of every job, by id
-        self.stranded = set(self._add(queue.stranded, JOBS))
+        self.subjects = set(self._prepare())
+        self.lines_before = self.journal.exists() and self.journal.read_bytes().count(b"\n")
+
+    def _prepare(self):
+        return self._add(self.queue.stranded, JOBS)
+
+    def _has_work_left(self):
+        return bool(self._parked())
+
+    def _rivals(self):
+        """A discard races a requeue as often as its own twin."""
+        return [self.action, "requeue"]
 
     def play(self, fault):
         struck = getattr(self, fault.replace("-", "_"))()
@@ -76,16 +91,15 @@ class _Round:
             self._await_a_random_moment(run)
             run.kill()
             code = _wait(run)
-        assert code in (0, -signal.SIGKILL), self._log()
-        return bool(self._parked())
+        assert code in (*self.clean_exits, -signal.SIGKILL), self._log()
+        return self._has_work_left()
 
     def two_at_once(self):
-        # A discard races a requeue as often as its own twin.
-        runs = [self._fork(), self._fork(self.dice.choice([self.action, "requeue"]))]
+        runs = [self._fork(), self._fork(self.dice.choice(self._rivals()))]
         with self._traffic():
             codes = [_wait(run) for run in runs]
-        assert set(codes) <= {0, 1}, self._log()
-        return 1 in codes
+        assert set(codes) <= {0, 1} or "Another restore is running" in self._log(), self._log()
+        return any(codes)
 
     def restart(self):
         """With no worker, since one that is cut off may rightly run a job again."""
@@ -96,30 +110,33 @@ class _Round:
         self.server.start()
         if isinstance(self.server, Redis):
             wait_for(self.server.has_loaded)
-        assert _wait(run) in (0, 3), self._log()
+        assert _wait(run) in (*self.clean_exits, 3), self._log()
         # The harness's own connection is dead too, and its first use finds that out.
         with suppress(Exception):
             self.queue.snapshot()
         self.queue.verify()
         self._start_worker()
-        return bool(self._parked())
+        return self._has_work_left()
 
     def lost_reply(self):
         with Relay(self.server.port, self.dice.randrange(JOBS // _BATCH)) as relay:
             run = self._fork(url=self.queue.url.replace(f":{self.server.port}/", f":{relay.port}/"))
             with self._traffic():
                 code = _wait(run)
-        assert (relay.cut, code) == (True, 3), self._log()
-        return True
+        assert relay.cut or not self.is_certain_to_write, self._log()
+        assert code in ((3,) if relay.cut else self.clean_exits), self._log()
+        return relay.cut
 
     def full_disk(self):
-        self.journal.write_bytes(b" " * _PADDING + b"\n")
-        run = self._fork(room=_PADDING + self.dice.randrange(JOBS * 200))
+        with self.journal.open("ab") as file:
+            file.write(b" " * _PADDING + b"\n")
+        run = self._fork(room=self.journal.stat().st_size + self.dice.randrange(JOBS * 200))
         with self._traffic():
             code = _wait(run)
-        assert code == 3, self._log()
-        assert "Cannot write" in self._log()
-        return True
+        struck = "Cannot write" in self._log()
+        assert struck or not self.is_certain_to_write, self._log()
+        assert code in ((3,) if struck else self.clean_exits), self._log()
+        return struck
 
     def _words(self, action, url=None):
         own = ["--force", "--tries", "9"] if action == "requeue" else []
@@ -135,7 +152,7 @@ class _Round:
             try:
                 sys.stdout = sys.stderr = (self.folder / "log").open("a", buffering=1)
                 batches.BATCH = _BATCH
-                if action == "requeue" and self.is_paced:
+                if words[0] in ("requeue", "edit") and self.is_paced:
                     words.extend(["--rate", f"{_BATCH * 20}/s"])
                 if room:
                     resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
@@ -150,7 +167,7 @@ class _Round:
 
     def _await_a_random_moment(self, run):
         """Just after one of the journal's lines, so that faults land in and between batches."""
-        lines = self.dice.randrange(2 * JOBS // _BATCH - 1)
+        lines = self.lines_before + self.dice.randrange(2 * JOBS // _BATCH - 1)
         delay = self.dice.expovariate(500)
         deadline = time.monotonic() + 60
         while not self.journal.exists() or self.journal.read_bytes().count(b"\n") < lines:
@@ -223,7 +240,7 @@ class _Round:
         }
         assert set(self.payloads) <= places.keys() | saved, "a job is lost"
         history = jobctl("history", "--json", "--journal", self.journal).json["jobs"]
-        left = self.stranded - set(parked)
+        left = self.subjects - set(parked)
         assert left <= {job["id"] for job in history}, "the journal misses a job"
 
     def _finish(self):

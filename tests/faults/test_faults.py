@@ -1,5 +1,6 @@
 """A brief run of the fault harness. `python -m tests.faults` is the long one."""
 
+import random
 from contextlib import ExitStack, closing
 
 import pytest
@@ -8,6 +9,7 @@ import redis
 from jobctl.backends.sql.store import SqlStore
 from tests.faults import fuzz
 from tests.faults.cycling import drain_answers
+from tests.faults.repairs import repairs_of
 from tests.faults.rounds import ACTIONS, faults_of, play, servers
 from tests.harnesses import all_harnesses
 from tests.support.command import jobctl
@@ -31,6 +33,26 @@ def test_no_fault_loses_or_doubles_a_job(harness, action, running):
     struck = [play(harness, server, f, action, f"{harness.label}-{f}") for f in faults_of(harness)]
 
     assert any(struck)
+
+
+@pytest.mark.parametrize(
+    ("harness", "action"),
+    [(harness, action) for harness in all_harnesses() for action in repairs_of(harness)],
+    ids=lambda each: getattr(each, "label", each),
+)
+def test_no_fault_in_a_repair_loses_or_doubles_a_job(harness, action, running):
+    seed = f"{harness.label}-{action}"
+    fault = random.Random(seed).choice(faults_of(harness))
+
+    play(harness, running.get(harness.engine), fault, action, seed, repairs_of(harness)[action])
+
+
+def test_the_harness_notices_a_restore_that_stores_nothing(monkeypatch):
+    [harness] = [each for each in all_harnesses() if each.label == "table-sqlite"]
+    monkeypatch.setattr(SqlStore, "insert", lambda *_: None)
+
+    with pytest.raises(AssertionError, match="lost"):
+        play(harness, None, "kill", "cancel", 1, repairs_of(harness)["cancel"])
 
 
 @each_harness

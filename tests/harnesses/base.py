@@ -18,8 +18,8 @@ class Harness:
     """A real, empty queue at `url`, which jobctl can already detect.
 
     Jobs are written by the queue's own library where it runs here. `features` names the optional
-    methods that apply: "corrupt", "orphan", "unique", "deadline", "schedule", "expiry".
-    With "edit" it takes every flag of `edit`, and with "cancel" a discard of waiting jobs.
+    methods that apply: "corrupt", "orphan", "unique", "deadline", "schedule", "expiry",
+    "stall". With "edit" it takes every flag of `edit`, and with "cancel" a discard of waiting jobs.
     """
 
     label: str  # the id of its tests: "rq", "table-sqlite"
@@ -109,6 +109,10 @@ class Harness:
 
     def add_overdue(self, name):
         """Store a `stranded` job that is past its own deadline. Return its id."""
+        raise NotImplementedError
+
+    def add_stalled(self, name, payloads):
+        """Store jobs that a worker took and never ran, before it went silent. Return the ids."""
         raise NotImplementedError
 
     def add_schedule(self, name, payload):
