@@ -88,10 +88,8 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
     command = typer.main.get_command(app)
     assert isinstance(command, _Command)
     command.fail, command.required = fail, required
-    kinds = {each.name: get_args(each.annotation)[0] for each in parameters[1:]}
-    for each in command.params:
-        is_text = kinds.get(each.name or "") in (str, options.Text, options.Texts)
-        each.process_value = partial(_converted, each, is_text)  # type: ignore[method-assign]
+    texts = (str, options.Text, options.Texts)
+    command.texts = {each.name for each in parameters[1:] if get_args(each.annotation)[0] in texts}
     command.meanings = {each.name: get_args(each.annotation)[1].help for each in parameters[1:]}
     command.sections = {
         key: title for title, group in _SHARED.items() for key in group if key not in own
@@ -135,6 +133,13 @@ class _Command(TyperCommand):
     required: set[str]
     meanings: dict[str, str]
     sections: dict[str, str | None]
+    texts: set[str]  # the parameters that need no conversion
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        parameters: list[Any] = super().get_params(ctx)
+        for each in parameters:
+            each.process_value = partial(_converted, each, each.name in self.texts)
+        return parameters
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:
