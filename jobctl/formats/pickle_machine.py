@@ -6,13 +6,14 @@ plain values, within limits that also end a cycle or a structure shared a billio
 
 import pickletools
 import zoneinfo
+from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from functools import cache
 from typing import Any
-from uuid import UUID
+from uuid import UUID, SafeUUID
 
 from jobctl.formats.payload import MAX_BYTES, MAX_DEPTH, TOO_DEEP, TOO_LARGE
 from jobctl.formats.text import valid_unicode
@@ -48,8 +49,8 @@ class _Node:
     state: Any = None
 
 
-def interpret(data: bytes, mappings: Collection[str]) -> tuple[Any, bool]:
-    copier = _Copier(mappings)
+def interpret(data: bytes, mappings: Collection[str], exact: bool) -> tuple[Any, bool]:
+    copier = _Copier(mappings, exact)
     try:
         return copier.copy(_build_graph(data), 0), copier.opaques > 0
     except _Refused as refusal:
@@ -173,6 +174,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "builtins.bytes": lambda: b"",
     "_codecs.encode": lambda text, _latin1: text.encode("latin-1"),
 }
+_STAND_INS = ("pytz._UTC", "_codecs.encode")  # what is made of these may only be near enough
 
 
 def _hashable(keys: list[Any]) -> list[Any]:
@@ -183,8 +185,8 @@ def _hashable(keys: list[Any]) -> list[Any]:
 
 
 class _Copier:
-    def __init__(self, mappings: Collection[str]) -> None:
-        self.mappings = mappings
+    def __init__(self, mappings: Collection[str], exact: bool) -> None:
+        self.mappings, self.exact = mappings, exact
         self.steps = self.size = self.opaques = 0
 
     def copy(self, value: Any, depth: int) -> Any:
@@ -206,17 +208,22 @@ class _Copier:
         if value.kind in ("name", "call") and not is_mapping:
             return self._object(value, depth)
         items = [self.copy(item, depth + 1) for item in value.items]
+        if self.exact and value.state:  # attributes, beside the items
+            self.opaques += 1
         if is_mapping:
-            return dict(zip(_hashable(items[::2]), items[1::2], strict=True))
+            kind = OrderedDict if self.exact and value.name else dict
+            return kind(zip(_hashable(items[::2]), items[1::2], strict=True))
         if value.kind == "list":
             return items
         return (set if value.kind == "set" else frozenset)(_hashable(items))
 
     def _object(self, node: _Node, depth: int) -> Any:
+        is_altered = node.state or node.items or node.name in _STAND_INS
         try:
             if node.kind == "call" and node.name == "uuid.UUID":
-                return UUID(int=int.__index__(self.copy(node.state, depth + 1)["int"]))
-            if node.kind == "call" and node.name in _MAKERS:
+                state = self.copy(node.state, depth + 1)
+                return UUID(int=int.__index__(state["int"]), is_safe=SafeUUID(state.get("is_safe")))
+            if node.kind == "call" and node.name in _MAKERS and not (self.exact and is_altered):
                 return _MAKERS[node.name](*self.copy(node.arguments, depth + 1))
             if node.kind == "call" and node.name in self.mappings:
                 return dict(*self.copy(node.arguments, depth + 1))

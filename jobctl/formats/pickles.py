@@ -23,10 +23,13 @@ _PLAIN_BYTES = 16 * 1024
 _NOT_CONTAINERS = bytes(set(range(256)) - set(b"()]}\x85\x86\x87"))
 
 
-def load_pickle(data: bytes, mappings: Collection[str] = ()) -> tuple[Any, bool]:
+def load_pickle(
+    data: bytes, mappings: Collection[str] = (), *, exact: bool = False
+) -> tuple[Any, bool]:
     """The value or an Unreadable, and whether it holds an Opaque at any depth. Never raises.
 
-    A call of a name in `mappings` is read as the mapping that it is given.
+    A call of a name in `mappings` is read as the mapping that it is given. With `exact`, a
+    value that would be read as its equal of another type is an Opaque too.
     """
     size = len(data)
     is_shallow = size <= MAX_DEPTH or (
@@ -42,6 +45,6 @@ def load_pickle(data: bytes, mappings: Collection[str] = ()) -> tuple[Any, bool]
     from jobctl.formats.pickle_machine import interpret
 
     try:
-        return interpret(data, mappings)
+        return interpret(data, mappings, exact)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, Warning):
         return NOT_PICKLE, False

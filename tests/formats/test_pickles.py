@@ -5,13 +5,15 @@ import sys
 import tracemalloc
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
-from uuid import UUID
+from uuid import UUID, SafeUUID
 from zoneinfo import ZoneInfo
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jobctl.errors import Unchangeable
+from jobctl.formats import exact_json, exact_pickle
 from jobctl.formats.pickles import load_pickle
 from jobctl.model import Opaque, Unreadable, Verdict
 
@@ -129,3 +131,52 @@ def test_damaged_pickles_give_a_value_or_a_verdict():
         assert "_Node(" not in repr(value)
         outcomes[isinstance(value, Unreadable)] += 1
     assert min(outcomes[True], outcomes[False]) > 100
+
+
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+def test_a_pickle_is_written_back_with_every_value_as_it_was(protocol):
+    value = {
+        **RICH,
+        "folded": datetime(2026, 10, 25, 2, 30, tzinfo=ZoneInfo("Europe/Paris"), fold=1),
+        "named": time(1, tzinfo=timezone(timedelta(hours=1), "CET")),
+        "numbers": [-0.0, float("nan"), Decimal("-0E+3"), 10**400, True, 1, 1.0],
+        "safe": UUID(int=1, is_safe=SafeUUID.safe),
+        (1, b"key"): "\udc80",
+    }
+    stored = pickle.dumps(value, protocol)
+
+    written = exact_pickle.dumps(exact_pickle.loads(stored), stored)
+
+    assert written[:2] == stored[:2]
+    assert repr(pickle.loads(written)) == repr(pickle.loads(stored))
+    assert pickle.loads(written)["safe"].is_safe is SafeUUID.safe
+
+
+def with_attribute():
+    mapping = collections.OrderedDict(a=1)
+    mapping.note = "kept"
+    return mapping
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        pickle.dumps([Account()]),
+        pickle.dumps(with_attribute()),
+        pickle.dumps(collections.Counter("a")),
+        pickle.dumps(circular()),
+        pickle.dumps("text", 2),
+        b"\x80\x04cpytz\n_UTC\n)R.",
+        b"\x80\x04]",
+    ],
+)
+def test_a_pickle_that_would_come_back_changed_is_refused(stored):
+    with pytest.raises(Unchangeable):
+        exact_pickle.loads(stored)
+
+
+def test_only_what_can_be_read_again_is_written():
+    like = pickle.dumps(None)
+    assert type(pickle.loads(exact_pickle.dumps(exact_json.loads("1.50"), like))) is float
+    with pytest.raises(Unchangeable, match="Account"):
+        exact_pickle.dumps({"to": [Account()]}, like)

@@ -1,0 +1,56 @@
+"""A pickle that is read to be changed and written back, with every other value as it was.
+
+It is parsed and never run, so it may hold only types that jobctl can make by itself.
+"""
+
+import pickle
+from collections import OrderedDict
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from jobctl.errors import Unchangeable
+from jobctl.formats.exact_json import Number
+from jobctl.formats.pickles import load_pickle
+from jobctl.model import Unreadable
+
+# An earlier protocol may be Python 2's, whose text cannot be told from bytes.
+_HEADS = (b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_SCALARS = {
+    *(type(None), bool, int, float, str, bytes, bytearray),
+    *(Decimal, UUID, date, timedelta, timezone, ZoneInfo),
+}
+
+
+def loads(stored: bytes) -> Any:
+    """A value that the pickle holds twice becomes two values, so that a change reaches only one."""
+    if not stored.startswith(_HEADS):
+        raise Unchangeable("its payload is not a pickle of protocol 3 to 5")
+    value, has_opaque = load_pickle(stored, exact=True)
+    if isinstance(value, Unreadable):
+        raise Unchangeable(value.detail)
+    if has_opaque:
+        raise Unchangeable("its pickle holds an instance of a class that jobctl cannot write back")
+    return value
+
+
+def dumps(value: Any, like: bytes) -> bytes:
+    """In the protocol of the pickle `like`, which the workers are known to read."""
+    return pickle.dumps(_storable(value), like[1])
+
+
+def _storable(value: Any) -> Any:
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if kind in (dict, OrderedDict):
+        return kind((_storable(key), _storable(each)) for key, each in value.items())
+    if kind in (list, tuple, set, frozenset):
+        return kind(map(_storable, value))
+    if kind in (datetime, time):
+        return value.replace(tzinfo=_storable(value.tzinfo))
+    if kind is Number:
+        return float(value)
+    raise Unchangeable(f"a {kind.__name__} cannot be stored in its pickle")
