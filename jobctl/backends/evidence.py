@@ -1,6 +1,7 @@
 """What a store shows of its workers, and of the places that can hold a job or make one."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 from jobctl.model import Count, Worker, WorkerState
@@ -15,6 +16,8 @@ class Gap(NamedTuple):
     step: str | None = None
     # It is closed by a registry that gives the schedules which the code defines.
     is_in_code: bool = False
+    # Of producers: the latest enqueue that it can hide. A quiet period since then closes it.
+    until: datetime | None = None
 
     def __str__(self) -> str:
         return f"{self.what} {self.step or ''}".strip()

@@ -54,6 +54,7 @@ class Traits:
     expiry_assumed: bool = False
     # False where nothing in the store shows that a running job's worker has gone.
     sees_stalls: bool = True
+    reclaims: bool = False  # any worker takes back a stalled job by itself
     # A job that is due further ahead than this is delivered again meanwhile, and so runs twice.
     redelivers_after: timedelta | None = None
     repairs: frozenset[Repair] = frozenset()

@@ -5,6 +5,8 @@ from datetime import datetime
 from jobctl.backends.store import Finding
 from jobctl.values import spoken
 
+RECLAIMED = "Any live worker takes back a stalled job by itself, so see that one is running."
+
 
 def guard_finding(last_worker: datetime | None, now: datetime, how_to_install: str) -> Finding:
     """`last_worker` is when a guarded worker last started or took a job."""

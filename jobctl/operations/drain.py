@@ -7,7 +7,8 @@ from datetime import datetime, timedelta
 
 from jobctl.backends.counting import latest, over_queues
 from jobctl.backends.evidence import Gap
-from jobctl.backends.store import Store
+from jobctl.backends.store import Store, Traits
+from jobctl.backends.wording import RECLAIMED
 from jobctl.errors import JobctlError, StoreDown
 from jobctl.formats.guard import OTHER_NAMES
 from jobctl.model import IN_FLIGHT, PARKED, UNFINISHED, Count, Dropped, Schedule, Selection, State
@@ -192,7 +193,7 @@ class _Look:
                 *(each.last_at for each in dropped),
             ),
         )
-        _weigh_contents(drain)
+        _weigh_contents(drain, self._store.traits)
         _weigh_time(drain, self._terms)
         drain.doubts += (str(spot) for spot in self._spots if spot.hides == "lag")
         for gap in dict.fromkeys(self._gaps()):
@@ -234,14 +235,17 @@ class _Look:
             yield from of_spots[SCHEDULES]
             yield from (gap for gap in places.schedules if not (gap.is_in_code and has_code))
         if self._terms.quiet_for:
-            yield from (*places.producers, *self._unread)
+            began = self._now - self._terms.quiet_for
+            yield from (gap for gap in places.producers if not gap.until or gap.until > began)
+            yield from self._unread
 
 
-def _weigh_contents(drain: Drain) -> None:
+def _weigh_contents(drain: Drain, traits: Traits) -> None:
     if drain.in_flight:
         drain.reasons.append(f"{counted(drain.in_flight)} in flight.")
     if stalled := sum(each.stalled for each in drain.counts):
-        drain.reasons.append(f"{counted(stalled)} stalled under a silent worker.")
+        advice = f" {RECLAIMED}" * traits.reclaims
+        drain.reasons.append(f"{counted(stalled)} stalled under a silent worker.{advice}")
     if drain.parked:
         drain.reasons.append(f"{counted(drain.parked)} parked: requeue or discard first.")
     if defined := sum(not each.inferred for each in drain.schedules):

@@ -11,6 +11,7 @@ from typing import Any
 import orjson
 
 from jobctl.backends.store import Store
+from jobctl.backends.wording import RECLAIMED
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import IN_FLIGHT, PARKED, Edit, Job, Repair, Selection, Skip, State
 from jobctl.operations.listing import Causes
@@ -150,8 +151,9 @@ def changeable(selection: Selection, *, cancels: bool = False) -> Selection:
 def require(store: Store, *repairs: Repair) -> None:
     for repair in repairs:
         if repair not in store.traits.repairs:
+            advice = f" {RECLAIMED}" * (repair is Repair.TAKE_BACK and store.traits.reclaims)
             raise UsageError(
-                f"On {store.traits.system}, jobctl cannot {repair}. Nothing was changed."
+                f"On {store.traits.system}, jobctl cannot {repair}. Nothing was changed.{advice}"
             )
 
 

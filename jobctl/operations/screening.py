@@ -67,6 +67,8 @@ class Screening:
         if is_open and is_for_workers and (conditions.needs_workers or not conditions.force):
             found = hindrance(self.deployed, kind, needs_workers=conditions.needs_workers)
             refusal = found or refusal
+        if refusal and refusal[0] is Verdict.UNCHECKED:
+            self._plan.note("To take the unchecked jobs too, add --allow unchecked.")
         if refusal:
             self._plan.skip(job.id, name or job.wire_name, *refusal)
         return not refusal

@@ -43,8 +43,9 @@ def test_a_parked_job_about_to_be_purged_is_a_warning(queue, registry):
 def test_a_job_that_has_waited_for_an_hour_is_a_warning(queue, registry):
     queue.add(State.READY, "send-email", emails(1), due_at=from_now(hours=-2))
 
-    assert problems() == (1, ["oldest-ready"])
-    assert problems("--warn", "oldest-ready=3h") == (0, [])
+    no_worker = ("--warn", "unserved=off")
+    assert problems(*no_worker) == (1, ["oldest-ready"])
+    assert problems(*no_worker, "--warn", "oldest-ready=3h") == (0, [])
 
 
 def test_doctor_reports_the_system_and_privileges(queue, registry):

@@ -217,16 +217,20 @@ def test_the_plan_names_a_paused_queue_and_children_that_will_not_come_back(queu
         queue.add(State.QUARANTINED, name, [{}], queue="mail") for name in ("a", "a", "b")
     )
     child = cancel_child(queue, member, "child", workflow)
-    lost = [
-        child,
-        cancel_child(queue, child, "grandchild", workflow),
-        cancel_child(queue, plain, "c"),
-    ]
-    unrelated = cancel_child(queue, unplanned, "d")
+    lost = [child, cancel_child(queue, child, "grandchild", workflow)]
+    # A worker parks its whole batch at one instant, so nothing says whose child this is.
+    unproven = cancel_child(queue, unplanned, "d")
+    assert "whose" not in jobctl("requeue", "a", "--dry-run", "--force").text
+    queue.run(
+        "UPDATE @jobs SET terminal_at = (SELECT terminal_at FROM @jobs WHERE job_id = ?)"
+        " WHERE job_id = ?",
+        *(unplanned, plain),
+    )
     queue.run("INSERT INTO @queue_limits (queue, paused) VALUES ('mail', true), ('idle', true)")
 
     plan = jobctl("requeue", "a", "--dry-run", "--force").text
-    assert [job_id in plan for job_id in (*lost, unrelated)] == [True, True, True, False]
+    assert [job_id in plan for job_id in (*lost, unproven)] == [True, True, False]
+    assert "whose child" in " ".join(plan.split())
     assert "'mail' is paused" in plan
     assert "idle" not in plan
 
@@ -239,7 +243,9 @@ def test_a_restored_handler_is_recovered_with_the_manifest(queue, tmp_path):
     assert jobctl(*recover, "--allow", "unchecked").json["skipped"] == {"no-handler": 2}
 
     manifest.write_text("charge => Shop.Jobs.Charge\r\nsend-email => Shop.Jobs.SendEmail\r\n")
-    assert jobctl(*recover).json["skipped"] == {"unchecked": 2}
+    refused = jobctl(*recover).json
+    assert refused["skipped"] == {"unchecked": 2}
+    assert "add --allow unchecked" in refused["notes"][0]
     result = jobctl(*recover, "--allow", "unchecked")
     assert (result.code, result.json["requeued"]) == (0, 2)
     assert "no handler registered for wire name" in (tmp_path / "journal.jsonl").read_text()
@@ -254,11 +260,24 @@ def test_show_has_the_transitions_and_the_latest_stack_trace(queue):
     assert job["traceback"] == "Shop.Declined: no"
 
 
-def test_a_job_is_stalled_once_its_lease_has_lapsed(queue):
-    queue.add(State.RUNNING, "send-email", [{}, {}])
-    queue.run(f"UPDATE @jobs SET lease_expiry = {queue.time(seconds=-1)} WHERE sequence = 1")
-    with opened(queue.url) as store:
-        assert [job.stalled for job in store.jobs(Selection(), details=True)] == [True, False]
+def test_leases_show_the_workers_and_a_lapsed_one_is_left_to_backwave(queue):
+    stalled, *_ = queue.add(State.RUNNING, "send-email", [{}] * 3, queue="mail")
+    queue.add(State.READY, "send-email", [{}], queue="idle")
+    queue.run(f"UPDATE @jobs SET lease_expiry = {queue.time(seconds=-1)} WHERE sequence < 3")
+    queue.run("UPDATE @jobs SET lease_owner = 'gone' WHERE sequence = 1")
+
+    fleet = jobctl("workers", "--json").json
+    assert [(each["id"], each["state"], each["queues"]) for each in fleet["workers"]] == [
+        ("gone", "silent", ["mail"]),
+        ("worker", "live", ["mail"]),
+    ]
+    assert fleet["unserved"] is None
+    assert jobctl("status", "--json").json["stalled"] == 2
+    assert jobctl("show", stalled, "--json").json["job"]["holder"] == "gone"
+    for words, code in (("drain-status send-email", 1), ("requeue --stalled --force --yes", 2)):
+        result = jobctl(*words.split())
+        assert result.code == code
+        assert "Any live worker takes back" in " ".join(result.text.split())
 
 
 def test_another_tool_s_version_table_is_not_a_queue(url):

@@ -3,6 +3,8 @@
 # Fixtures are imported by name.
 # ruff: noqa: F811
 
+from contextlib import closing
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -11,10 +13,11 @@ from jobctl.model import REQUEUE, Selection, Skip, State
 from tests.contract.conftest import registry  # noqa: F401
 from tests.contract.shortcuts import counts, drain, emails, ids, listed, parked_ids
 from tests.harnesses.base import from_now
-from tests.harnesses.headgate import ms
+from tests.harnesses.headgate import OnPostgres, OnRedis, ms
 from tests.support.command import jobctl
 from tests.support.headgate_fixtures import after, open_queue, queue  # noqa: F401
 from tests.support.servers import wait_for
+from tests.support.sql import new_role
 from tests.support.stores import opened
 
 NAME = "send-email"
@@ -64,7 +67,9 @@ def test_time_decides_what_is_ready_and_what_has_stalled(queue):
     states = {running: "running", due: "ready", distant: "scheduled"}
     assert {job["id"]: job["state"] for job in listed()} == states
     assert counts() == {(NAME, 1, state): 1 for state in states.values()}
-    assert "1 job stalled" in drain(queue, NAME).text
+    assert "1 job stalled under a silent worker. Any live worker" in drain(queue, NAME).text
+    assert jobctl("status", "--json").json["stalled"] == 1
+    assert [(job["id"], job["holder"]) for job in listed("--stalled")] == [(running, "harness")]
 
 
 def test_the_version_is_the_envelopes_whatever_the_payload_holds(queue):
@@ -165,22 +170,72 @@ def test_an_exhausted_job_gets_one_more_run_and_keeps_its_history(queue):
 
 def test_the_plan_names_a_paused_queue_and_a_stale_checkpoint(queue):
     queue.add(State.QUARANTINED, NAME, emails(1), error="checkpoint records step `a`")
-    queue.add(State.READY, NAME, emails(1), queue="forgotten")
     queue.native("pause_queue", queue="default")
 
     plan, doctor = requeue("--dry-run").text, jobctl("doctor").text
 
     assert "'default' is paused" in plan and "earlier steps" in plan
-    assert "'default' is paused" in doctor and "No worker serves the queue 'forgotten'" in doctor
+    assert "'default' is paused" in doctor
+
+
+def workers():
+    return jobctl("workers", "--json").json
 
 
 @pytest.mark.slow
-def test_doctor_sees_the_worker_of_a_queue(queue):
-    queue.enqueue(NAME, emails(1), sticky_worker="another")
-    assert "No worker serves" in jobctl("doctor").text
+def test_workers_are_listed_with_the_queues_that_nobody_reads(queue, monkeypatch):
+    for name in ("default", "forgotten"):
+        queue.enqueue(NAME, emails(1), sticky_worker="another", queue=name)
+    queue.add(State.QUARANTINED, NAME, emails(1))
+    assert (workers()["workers"], workers()["unserved"]) == ([], ["default", "forgotten"])
+    assert requeue("--dry-run").text.count("No live worker reads the queue 'default'") == 1
 
     with queue.native.worker():
-        wait_for(lambda: "No worker serves" not in jobctl("doctor").text, what="a heartbeat")
+        wait_for(lambda: workers()["workers"], what="a heartbeat")
+        [worker] = workers()["workers"]
+        assert (worker["state"], worker["queues"]) == ("live", ["default", "mail"])
+        assert worker["pid"] and worker["started_at"] <= worker["seen_at"]
+        assert jobctl("status", "--json").json["unserved"] == ["forgotten"]
+        assert requeue("--wait", "1m").json["requeued"] == 1
+
+    monkeypatch.setattr("jobctl.systems.headgate.workers.SILENCE", timedelta(0))
+    assert [each["state"] for each in workers()["workers"]] == ["silent"]
+    assert workers()["unserved"] == ["default", "forgotten"]
+    monkeypatch.setattr("jobctl.systems.headgate.workers.KEPT_FOR", 0)
+    assert workers()["workers"] == []
+
+
+def test_a_job_that_succeeded_without_a_trace_leaves_the_quiet_period_in_doubt(queue, monkeypatch):
+    queue.enqueue("kept", [{}], queue="a:b")
+    queue.work()
+    assert jobctl("drain-status", NAME).code == 0
+
+    queue.enqueue(NAME, [{}], queue="a:b", retention_ms=0)
+    queue.work()
+
+    result = jobctl("drain-status", NAME)
+    assert (result.code, "retention_ms" in result.text) == (3, True)
+    assert jobctl("drain-status", NAME, "--ignore", "unseen").code == drain(queue, NAME).code == 0
+    store = f"jobctl.systems.headgate.{queue.engine}.HeadgateStore"
+    monkeypatch.setattr(f"{store}.now", lambda _: from_now(minutes=7))
+    assert [jobctl("drain-status", NAME, "--quiet-for", s).code for s in ("5m", "1h")] == [0, 3]
+
+
+def test_a_redis_database_with_only_a_list_of_queues_cannot_tell(redis_url):
+    with closing(OnRedis(redis_url)):
+        result = jobctl("drain-status", NAME, "--url", redis_url)
+
+    assert (result.code, "live queue" in result.text) == (3, True)
+
+
+def test_what_a_role_may_not_read_is_a_gap_and_no_error(postgres_url, monkeypatch):
+    with closing(OnPostgres(postgres_url)) as queue:
+        queue.enqueue("other", [{}])
+        tables = "headgate_job, headgate_schedule, headgate_schema_migration"
+        monkeypatch.setenv("JOBCTL_URL", new_role(queue.sql, f"SELECT ON {tables}"))
+
+        assert (workers()["unserved"], len(workers()["cannot_see"])) == (None, 1)
+        assert "Grant SELECT on headgate_queue_counter" in jobctl("drain-status", NAME).text
 
 
 def planned(store):

@@ -301,3 +301,42 @@ os._exit(0)"""
     assert (tmp_path / "queue.db-journal").exists()
     with opened(sqlite_url) as store:
         assert [(c.state, c.count) for c in store.counts(Selection())] == [(State.DEAD, 500)]
+
+
+def test_a_table_that_keeps_no_finished_job_cannot_show_a_quiet_period(sql, monkeypatch):
+    monkeypatch.setenv("JOBCTL_URL", sql.url)
+    sql(f"CREATE TABLE jobs ({LEAST}, enqueued_at text)")
+    sql("INSERT INTO jobs VALUES (1, 'other', '{}', 'ready', '2020-01-01')")
+
+    assert jobctl("drain-status", "a").code == 3
+    assert jobctl("drain-status", "a", "--quiet-for", "0").code == 0
+    sql("UPDATE jobs SET state = 'done'")
+    assert jobctl("drain-status", "a").code == 0
+
+
+@pytest.mark.parametrize("role", ["lease_until", "heartbeat_at"])
+def test_declared_columns_show_claims_holders_and_stalls(sql, role):
+    sql(f"CREATE TABLE jobs ({LEAST}, owner text, beat timestamptz)")
+    rows = [
+        (1, "ready", None, None),
+        (2, "ready", "w1", from_now(minutes=5).isoformat()),
+        (3, "ready", "w2", from_now(minutes=-5).isoformat()),
+        (4, "running", "w3", None),
+        (5, "dead", "w4", from_now(minutes=-5).isoformat()),
+    ]
+    sql.many("INSERT INTO jobs VALUES (?, 'a', '{}', ?, ?, ?)", rows)
+    span = 'silent_after = "2m"' * (role == "heartbeat_at")
+    Path("jobctl.toml").write_text(
+        f"""url = "{sql.url}"
+        [table]
+        {span}
+        columns = {{lock = "owner", holder = "owner", {role} = "beat"}}"""
+    )
+
+    running = jobctl("list", "--state", "running", "--json").json["jobs"]
+    fleet = jobctl("workers", "--json").json["workers"]
+
+    assert {j["holder"]: j["stalled"] for j in running} == {"w1": False, "w2": True, "w3": None}
+    assert {w["id"]: w["state"] for w in fleet} == {"w1": "live", "w2": "silent", "w3": "live"}
+    assert jobctl("status", "--json").json["stalled"] == 1
+    assert jobctl("list", "--state", "ready", "--json").json["total"] == 1

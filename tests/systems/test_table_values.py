@@ -44,11 +44,11 @@ def store_payloads(sql, kind, payloads):
 def assert_versions_agree(url):
     with opened(url) as store:
         jobs = list(store.jobs(Selection(), details=True))
-        entries = [job.entry() for job in store.jobs(Selection())]
+        entries = [(job.id, job.version) for job in store.jobs(Selection())]
         counts = store.counts(Selection())
     expected = {job.wire_name: version_of(job.body) for job in jobs}
     assert {job.wire_name: job.version for job in jobs} == expected
-    assert entries == [job.entry() for job in jobs]
+    assert entries == [(job.id, job.version) for job in jobs]
     assert {each.wire_name: each.version for each in counts} == expected
     return expected
 

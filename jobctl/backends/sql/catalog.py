@@ -103,6 +103,12 @@ class Table:
         }
 
     @cached_property
+    def is_readable(self) -> bool:
+        query = f"SELECT has_table_privilege({POSTGRES_OID}, 'SELECT')"
+        db = self._db
+        return not db.is_postgres or bool(db.value(query, schema=self.schema, name=self.name))
+
+    @cached_property
     def referrers(self) -> list[Referrer]:
         """The foreign keys that point at this table, each by its first column."""
         query = _POSTGRES_REFERRERS if self._db.is_postgres else _SQLITE_REFERRERS

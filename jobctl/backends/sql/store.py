@@ -30,6 +30,7 @@ from jobctl.model import (
     Job,
     Payload,
     Record,
+    Repair,
     Selection,
     Skip,
     State,
@@ -205,7 +206,7 @@ class SqlStore(Store):
         if not (free := [job for job in jobs if job.id not in skips]):
             return skips
         if is_restore:
-            self.insert({job.id: job.record or {} for job in free})
+            self._restore(free)
             return skips
         if edit.to is Destination.IN_PLACE:
             return {**skips, **self.replace(free)}
@@ -314,6 +315,21 @@ class SqlStore(Store):
         kept |= {job_id for job_id, _ in self._select("1", ids)}
         return dict.fromkeys(kept, Skip.PROTECTED)
 
+    def _restore(self, jobs: Sequence[Job]) -> None:
+        self.insert({job.id: job.record or {} for job in jobs})
+        states = dict(self._select(self.layout.state, self.ids(jobs)))
+        held = [job for job in jobs if job.state is State.RUNNING]
+        if held and Repair.TAKE_BACK not in self.traits.repairs:
+            raise damaged_record()
+        for job in jobs:
+            allowed = (job.state, State.READY) if job.state is State.RUNNING else (job.state,)
+            if not any(_is_like(states.get(job.id), state) for state in allowed):
+                raise damaged_record()
+        # No worker has them any more.
+        held = [job for job in held if states[job.id] == _RUNNING]
+        if held and (skips := self.move(held, Edit(Destination.QUEUE, takes_back=True))):
+            raise Violation("A stalled job cannot be made ready.", min(skips.values()))
+
     def insert(self, records: Mapping[str, Record]) -> None:
         """Put back jobs that are known to be absent, in the open transaction."""
         db, layout = self.db, self.layout
@@ -327,9 +343,6 @@ class SqlStore(Store):
                 insert_rows(db, table, cast("list[Record]", rows))
             except BadValue:
                 raise damaged_record() from None
-        states = dict(self._select(layout.state, stored_ids(db, layout.id, records)))
-        if any(states.get(job_id) in (None, _RUNNING, _FINISHED) for job_id in records):
-            raise damaged_record()
 
 
 def _is_like(number: int | None, seen: State) -> bool:

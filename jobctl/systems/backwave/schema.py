@@ -110,6 +110,8 @@ class Schema:
             attempts="j.attempt",
             error="j.terminal_cause",
             stalled=f"j.state = 2 AND {self.instant('j.lease_expiry')} < {db.now_sql}",
+            holder="j.lease_owner",
+            heard_at=self.instant("j.lease_expiry"),
             due_at=self.instant("j.due_time"),
             failed_at=f"CASE WHEN j.state IN (5, 6) THEN {self.instant('j.terminal_at')} END",
             enqueued_at=self.instant(self._enqueued_at()),

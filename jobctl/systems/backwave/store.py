@@ -1,13 +1,14 @@
 """Reads and requeues BackWave's jobs."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
 from jobctl.backends.evidence import Fleet, Gap, Places
 from jobctl.backends.sql import Database, SqlStore, health
+from jobctl.backends.sql.holders import holders
 from jobctl.backends.sql.stamps import body_sql
 from jobctl.backends.sql.times import from_unix
 from jobctl.backends.store import Finding, Options, Preview, Store, Traits
@@ -38,6 +39,7 @@ class BackWaveStore(SqlStore):
             schema.name,
             runs_after_requeue="a fresh retry budget",
             can_reset_attempts=True,
+            reclaims=True,
             expiry_assumed=retention is None,
             refuses_writes=self._doubt or db.refuses_writes,
         )
@@ -82,10 +84,12 @@ class BackWaveStore(SqlStore):
         if self.db.rows(any_job) and not has_history(self.db, self._schema):
             what = "Job history is off, so the store does not show when waiting jobs were enqueued."
             producers.append(Gap(what))
-        return Places([Gap(self._doubt)] if self._doubt else [], [], [], [], producers)
+        queues = [Gap(self._doubt, "Or add --ignore unseen.")] if self._doubt else []
+        return Places(queues, workers=[], other_jobs=[], schedules=[], producers=producers)
 
     def fleet(self) -> Fleet:
-        return Fleet([], Gap("jobctl does not read BackWave's workers."))
+        what = "BackWave shows only the workers that hold a lease, and the queues of those jobs."
+        return Fleet(holders(self), Gap(what))
 
     def describe(self, job: Job) -> dict[str, Any]:
         db, schema = self.db, self._schema
@@ -134,46 +138,50 @@ class BackWaveStore(SqlStore):
     def foresee(self, jobs: Sequence[Job]) -> Preview:
         queues = {job.queue for job in jobs}
         notes = [paused_note(queue) for queue in self._paused_queues if queue in queues]
-        if children := self._cancelled_children(jobs):
-            named = ", ".join(f"{job_id} ({name})" for job_id, name, _ in children)
-            more = children[0][2] - len(children)
-            notes.append(
-                "These jobs were cancelled when a parent failed, and will not come back: "
-                + (f"{named} and {more:,} more." if more else f"{named}.")
-            )
+        if self._has_cancelled_children:
+            notes += self._about_children(jobs)
         return Preview({}, notes)
 
     @cached_property
     def _has_cancelled_children(self) -> bool:
         return bool(self.db.rows(f"SELECT 1 FROM {self._schema.jobs} c WHERE {_CANCELLED} LIMIT 1"))
 
-    def _cancelled_children(self, jobs: Sequence[Job]) -> list[tuple[Any, ...]]:
-        """The first few, each with its wire name and the total."""
-        table, edges = self._schema.jobs, self._schema.get("workflow_edges")
-        if not (edges and self._has_cancelled_children):
-            return []
-        # Outside a workflow the link is deleted, but a child ends at the instant its parent does.
-        return self.db.rows(
-            f"""WITH RECURSIVE planned AS (
-                    SELECT job_id, workflow_id, terminal_at FROM {table} j WHERE {self.chosen}
-                ), family (job_id, workflow_id, wire_name) AS (
-                    SELECT job_id, workflow_id, CAST(NULL AS text) FROM planned
-                    WHERE workflow_id IS NOT NULL
+    def _about_children(self, jobs: Sequence[Job]) -> Iterator[str]:
+        table, ids = self._schema.jobs, self.ids(jobs)
+        edges = self._schema.get("workflow_edges")
+        members = edges and self.db.rows(
+            f"""WITH RECURSIVE family (job_id, workflow_id, wire_name) AS (
+                    SELECT job_id, workflow_id, CAST(NULL AS text) FROM {table} j
+                    WHERE {self.chosen} AND workflow_id IS NOT NULL
                     UNION
                     SELECT c.job_id, c.workflow_id, c.wire_name FROM family f
                     JOIN {edges} e ON e.workflow_id = f.workflow_id AND e.parent_id = f.job_id
                     JOIN {table} c ON c.job_id = e.child_id AND {_CANCELLED}
-                ), children AS (
-                    SELECT job_id, wire_name FROM family WHERE wire_name IS NOT NULL
-                    UNION
-                    SELECT job_id, wire_name FROM {table} c
-                    WHERE {_CANCELLED} AND workflow_id IS NULL
-                      AND terminal_at IN (SELECT terminal_at FROM planned)
                 )
-                SELECT CAST(job_id AS text), wire_name, count(*) OVER () FROM children
-                ORDER BY 2, 1 LIMIT {_NAMED_CHILDREN}""",
-            ids=self.ids(jobs),
+                SELECT CAST(job_id AS text), wire_name, count(*) OVER () FROM family
+                WHERE wire_name IS NOT NULL ORDER BY 2, 1 LIMIT {_NAMED_CHILDREN}""",
+            ids=ids,
         )
+        if members:
+            named = ", ".join(f"{job_id} ({name})" for job_id, name, _ in members)
+            more = members[0][2] - len(members)
+            yield (
+                "Later steps of their workflows were cancelled, and will not come back. Only "
+                f"BackWave shows them now: {named}{f' and {more:,} more' * bool(more)}."
+            )
+        # Outside a workflow the link is deleted. A child ends at the instant that its parent does,
+        # but so does every job of the worker's batch.
+        if self.db.rows(
+            f"""SELECT 1 FROM {table} c
+                WHERE {_CANCELLED} AND workflow_id IS NULL AND terminal_at IN (
+                    SELECT terminal_at FROM {table} j WHERE {self.chosen} AND workflow_id IS NULL)
+                LIMIT 1""",
+            ids=ids,
+        ):
+            yield (
+                "If a job was waiting for one of these, it was cancelled and will not come back. "
+                "BackWave does not record whose child it was."
+            )
 
     def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         requeue(self.db, self._schema, self.ids(jobs))

@@ -39,7 +39,9 @@ BLIND_SPOTS = [
         "Give --registry, so that such jobs are found.",
     ),
 ]
-UNKEPT = Gap("Recent jobs that succeeded with no retention: Headgate deletes them.")
+# Headgate counts each queue's successes by the minute, and on Redis keeps those counts this long.
+MINUTE_MS = 60_000
+COUNTED_MS = 25 * 60 * MINUTE_MS
 
 _SHOWN = (
     *("fingerprint", "attempt", "crash_attempt", "max_attempts", "priority", "rate_class"),
@@ -54,9 +56,17 @@ def traits(namespace: str, refuses_writes: str | None) -> Traits:
         "headgate",
         namespace,
         runs_after_requeue="the attempts that it had left, and at least one run",
+        reclaims=True,
         internal_names=("headgate:workflow",),
         refuses_writes=refuses_writes,
     )
+
+
+def unkept(minute_ms: int | None) -> list[Gap]:
+    """`minute_ms` is the latest in which more jobs succeeded than the store still has."""
+    what = "Jobs have lately succeeded and left no trace, so they may have had this name."
+    step = "Give jobs a retention_ms longer than the quiet period, or add --ignore unseen."
+    return [Gap(what, step, until=from_ms(minute_ms + MINUTE_MS))] if minute_ms else []
 
 
 def state_of(native: str, is_due: bool) -> State:

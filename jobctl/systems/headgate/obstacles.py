@@ -1,17 +1,16 @@
 """What stands between a parked job and a worker, whichever store tells of it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from jobctl.backends.store import Finding, Preview
-from jobctl.backends.wording import paused_finding, paused_note, unserved_note
+from jobctl.backends.store import Preview
+from jobctl.backends.wording import paused_note
 from jobctl.model import Job, Skip
 from jobctl.spill import IdTally
 from jobctl.systems.headgate.jobs import CRASHED
 
 NAMED_JOBS = 10
-SILENT_WORKER_MS = 120_000
 
 
 class Hindrance(NamedTuple):
@@ -64,30 +63,12 @@ def held_back(
     return found
 
 
-class Queues(NamedTuple):
-    paused: Collection[str]
-    served: Collection[str]  # by a worker that has been heard from lately
-
-    def findings(self, waiting: Iterable[str]) -> list[Finding]:
-        """For `doctor`. `waiting` are the queues that have ready jobs."""
-        return [
-            paused_finding(queue, "Headgate")
-            if queue in self.paused
-            else Finding("queues", "problem", f"No worker serves the queue '{queue}'", "Start one.")
-            for queue in sorted({*self.paused, *(q for q in waiting if q not in self.served)})
-        ]
-
-
 def preview(
-    jobs: Sequence[Job], skipped: Mapping[str, Skip], queues: Queues, freed: Sequence[str]
+    jobs: Sequence[Job], skipped: Mapping[str, Skip], paused: Sequence[str], freed: Sequence[str]
 ) -> Preview:
     """`freed` are the first waiting jobs whose fingerprint is that of a crashed one in `jobs`."""
-    notes = []
-    for queue in sorted({job.queue or "" for job in jobs}):
-        if queue in queues.paused:
-            notes.append(paused_note(queue))
-        elif queue not in queues.served:
-            notes.append(unserved_note(queue))
+    queues = {job.queue for job in jobs}
+    notes = [paused_note(queue) for queue in paused if queue in queues]
     if Skip.PROTECTED in skipped.values():
         notes.append(
             "A job that shares its fingerprint with a crashed one cannot run until that is "

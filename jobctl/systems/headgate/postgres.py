@@ -9,11 +9,12 @@ from jobctl.backends.evidence import Fleet, Gap, Places
 from jobctl.backends.sql import Database, Layout, SqlStore, Table, health, state_case
 from jobctl.backends.sql.failures import damaged_record
 from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store
+from jobctl.backends.wording import paused_finding
 from jobctl.errors import StoreError
 from jobctl.model import PARKED, Edit, Job, Record, Schedule, Selection, Skip, State
 from jobctl.spill import IdTally
 from jobctl.systems.headgate import jobs as meaning
-from jobctl.systems.headgate import obstacles
+from jobctl.systems.headgate import obstacles, workers
 from jobctl.systems.headgate.jobs import CRASHED, DEFERRED, ENCRYPTED, NATIVE_STATES, body_of
 from jobctl.values import known_keys
 
@@ -22,7 +23,10 @@ _SIGNATURE = {"ulid", "kind", "schema_version", "fingerprint"}
 _NOW_MS = "CAST(date_part('epoch', now()) * 1000 AS bigint)"
 _IS_DUE = f"j.scheduled_at_ms <= (SELECT {_NOW_MS})"
 _WAITING = "('available', 'scheduled', 'retryable')"
-_TO_READ = ("job", "job_tag", "schedule", "quarantine", "queue_state", "worker", "schema_migration")
+_TO_READ = (
+    *("job", "job_tag", "schedule", "quarantine", "queue_state", "queue_counter", "worker"),
+    "schema_migration",
+)
 _TO_REQUEUE = {
     "job": "UPDATE",
     "quarantine": "DELETE",
@@ -63,6 +67,8 @@ def _layout(table: Table) -> Layout:
         attempts="j.attempt + j.crash_attempt",
         error="nullif(j.errors -> -1 ->> 'error', '')",
         stalled=f"j.state = 'running' AND j.lease_expires_at_ms < (SELECT {_NOW_MS})",
+        holder="CASE WHEN j.state = 'running' THEN j.claimed_by END",
+        heard_at=_instant("j.lease_expires_at_ms"),
         due_at=_instant(f"least(greatest(j.scheduled_at_ms, 0), {meaning.LATEST_MS})"),
         failed_at=_instant("j.finalized_at_ms"),
         enqueued_at=_instant("j.enqueued_at_ms"),
@@ -128,10 +134,35 @@ class HeadgateStore(SqlStore):
         return [meaning.schedule(*row) for row in rows]
 
     def places(self) -> Places:
-        return Places([Gap(self._doubt)] if self._doubt else [], [], [], [], [meaning.UNKEPT])
+        queues = [Gap(self._doubt, "Or add --ignore unseen.")] if self._doubt else []
+        return Places(queues, workers=[], other_jobs=[], schedules=[], producers=self._unkept())
+
+    def _unkept(self) -> list[Gap]:
+        counter, minute = self._table("queue_counter"), meaning.MINUTE_MS
+        if not counter.is_readable:
+            return [_denied(counter, "Whether jobs succeed without a trace is not known.")]
+        since = f"(SELECT {_NOW_MS} - {meaning.COUNTED_MS})"
+        latest = self.db.value(
+            f"""SELECT max(bucket_ms) FROM {counter} LEFT JOIN (
+                    SELECT queue, finalized_at_ms / {minute} * {minute} AS bucket_ms, count(*) AS n
+                    FROM {self.layout.table}
+                    WHERE state = 'completed' AND finalized_at_ms > {since} GROUP BY 1, 2
+                ) kept USING (queue, bucket_ms)
+                WHERE bucket_ms > {since} AND completed > coalesce(kept.n, 0)"""
+        )
+        return meaning.unkept(latest)
 
     def fleet(self) -> Fleet:
-        return Fleet([], Gap("jobctl does not read Headgate's workers."))
+        table = self._table("worker")
+        if not table.is_readable:
+            return Fleet([], _denied(table, "This role may not read Headgate's workers."))
+        names = [name for name in workers.FIELDS if name in table.columns]
+        rows = self.db.rows(
+            f"SELECT worker_id, {', '.join(names)} FROM {table}"
+            f" WHERE heartbeat_at_ms > (SELECT {_NOW_MS} - {meaning.COUNTED_MS})"
+        )
+        records = ((row[0], dict(zip(names, row[1:], strict=True))) for row in rows)
+        return workers.fleet_of(records, self.now())
 
     def blind_spots(self) -> list[BlindSpot]:
         return [*super().blind_spots(), *meaning.BLIND_SPOTS]
@@ -156,17 +187,12 @@ class HeadgateStore(SqlStore):
         ]
         if not health.can_read(findings):
             return findings
-        waiting = db.rows(f"SELECT DISTINCT queue FROM {table} WHERE state = 'available'")
-        return findings + self._queues.findings(_firsts(waiting))
+        return findings + [paused_finding(queue, "Headgate") for queue in self._paused]
 
     @cached_property
-    def _queues(self) -> obstacles.Queues:
-        paused = self.db.rows(f"SELECT queue FROM {self._table('queue_state')} WHERE paused")
-        served = self.db.rows(
-            f"SELECT DISTINCT unnest(queues) FROM {self._table('worker')}"
-            f" WHERE heartbeat_at_ms > {_NOW_MS} - {obstacles.SILENT_WORKER_MS}"
-        )
-        return obstacles.Queues(_firsts(paused), _firsts(served))
+    def _paused(self) -> list[str]:
+        query = f"SELECT queue FROM {self._table('queue_state')} WHERE paused ORDER BY 1"
+        return _firsts(self.db.rows(query))
 
     def bundle(self, name: str) -> Iterator[Job]:
         if ids := frozenset(self._bundles.get(name, ())):
@@ -214,7 +240,7 @@ class HeadgateStore(SqlStore):
                     f" AND fingerprint = ANY(:fingerprints) LIMIT {obstacles.NAMED_JOBS + 1}",
                     fingerprints=fingerprints,
                 )
-        return obstacles.preview(jobs, skipped, self._queues, _firsts(freed))
+        return obstacles.preview(jobs, skipped, self._paused, _firsts(freed))
 
     def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         skipped = obstacles.skips(jobs, self._hindrances(jobs), IdTally())
@@ -277,6 +303,10 @@ class HeadgateStore(SqlStore):
                     tags=tags,
                     id=job_id,
                 )
+
+
+def _denied(table: Table, what: str) -> Gap:
+    return Gap(what, f"Grant SELECT on {table.name}.")
 
 
 def _firsts(rows: Sequence[tuple[Any, ...]]) -> list[str]:

@@ -6,14 +6,17 @@ from functools import cached_property, partial
 from os import fsdecode
 from typing import Any
 
-from jobctl.backends.evidence import Fleet, Gap, Places
+from jobctl.backends.evidence import Fleet, Gap, Places, Traces
 from jobctl.backends.redis import RedisServer, RedisStore, pairs, spellings, text, walks
+from jobctl.backends.redis.link import Denied
 from jobctl.backends.redis.records import dump_keys
 from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store
+from jobctl.backends.wording import paused_finding
+from jobctl.batches import BATCH, batched
 from jobctl.model import Destination, Edit, Job, Record, Schedule, Selection, Skip, State
 from jobctl.spill import IdTally
 from jobctl.systems.headgate import jobs as meaning
-from jobctl.systems.headgate import obstacles
+from jobctl.systems.headgate import obstacles, workers
 from jobctl.systems.headgate.jobs import CRASHED, NATIVE_STATES, integer
 from jobctl.systems.headgate.redis_reading import Keys, Reading
 from jobctl.systems.headgate.redis_writes import REQUEUE_COMMANDS, Parked, restore
@@ -90,11 +93,57 @@ class HeadgateStore(RedisStore):
                 )
         return found
 
+    def traces(self, names: frozenset[str]) -> Traces:
+        # One walk then serves both the jobs and the counts by the minute.
+        self.server.keyspace.starting(self._keys.prefix)
+        return super().traces(names)
+
     def places(self) -> Places:
-        return Places([], [], [], [], [meaning.UNKEPT])
+        keyspace, keys = self.server.keyspace, self._keys
+        minutes = list(keyspace.starting(keys.of("hist", "")))
+        is_in_use = minutes or any(keyspace.starting(keys.jobs)) or self.fleet().workers
+        abandoned = Gap(
+            "Nothing here shows a live queue: no job, and no worker or traffic in the last day.",
+            "Check the URL's database and the namespace, or add --ignore unseen.",
+        )
+        return Places(
+            queues=[] if is_in_use or self.schedules() else [abandoned],
+            workers=[],
+            other_jobs=[],
+            schedules=[],
+            producers=meaning.unkept(self._last_unkept(minutes)),
+        )
+
+    def _last_unkept(self, minutes: list[bytes]) -> int | None:
+        keys = self._keys
+        parts = ((key, *key.removeprefix(keys.of("hist", "")).rpartition(b":")) for key in minutes)
+        found = [(int(at), queue, key) for key, queue, _, at in parts if at.isdigit()]
+        for some in batched(sorted(found, reverse=True), BATCH):
+            # In this order, a job that succeeds in between is not taken for a lost one.
+            succeeded = self.server.each("HGET", [key for *_, key in some], "completed")
+            kept = self.server.pipeline(
+                [
+                    ("ZCOUNT", keys.of("idx", queue, "completed"), at, at + meaning.MINUTE_MS - 1)
+                    for at, queue, _ in some
+                ]
+            )
+            for (at, *_), number, left in zip(some, succeeded, kept, strict=True):
+                if (integer(number) or 0) > (left or 0):
+                    return at
+        return None
 
     def fleet(self) -> Fleet:
-        return Fleet([], Gap("jobctl does not read Headgate's workers."))
+        server, keys, records = self.server, self._keys, []
+        try:
+            ids = walks.members(server, keys.of("workers"))
+            rows = server.each("HMGET", [keys.of("worker", each) for each in ids], *workers.FIELDS)
+        except Denied as error:
+            return Fleet([], Gap("Headgate's workers were not read.", str(error)))
+        for worker_id, row in zip(ids, rows, strict=True):
+            fields = {n: text(v) for n, v in zip(workers.FIELDS, row or (), strict=False) if v}
+            queues = fields.get("queues", "").split(",")
+            records.append((text(worker_id), {**fields, "queues": queues}))
+        return workers.fleet_of(records, self.now())
 
     def blind_spots(self) -> list[BlindSpot]:
         return [*super().blind_spots(), *meaning.BLIND_SPOTS]
@@ -104,22 +153,11 @@ class HeadgateStore(RedisStore):
         return meaning.details({text(name): text(value) for name, value in fields.items()})
 
     def examine(self) -> list[Finding]:
-        server, keys = self.server, self._keys
-        queues = walks.members(server, keys.queues)
-        sizes = server.each("ZCARD", [keys.of("idx", queue, "available") for queue in queues])
-        waiting = [text(queue) for queue, size in zip(queues, sizes, strict=True) if size]
-        return super().examine() + self._queues.findings(waiting)
+        return super().examine() + [paused_finding(queue, "Headgate") for queue in self._paused]
 
     @cached_property
-    def _queues(self) -> obstacles.Queues:
-        server, keys = self.server, self._keys
-        since = self.now().timestamp() * 1000 - obstacles.SILENT_WORKER_MS
-        served = set()
-        workers = [keys.of("worker", each) for each in walks.members(server, keys.of("workers"))]
-        for row in server.each("HMGET", workers, "heartbeat_at_ms", "queues"):
-            if row and (integer(row[0]) or 0) > since:
-                served.update(text(row[1] or b"").split(","))
-        return obstacles.Queues(set(map(text, walks.members(server, keys.of("paused")))), served)
+    def _paused(self) -> list[str]:
+        return sorted(map(text, walks.members(self.server, self._keys.of("paused"))))
 
     def bundle(self, name: str) -> Iterator[Job]:
         ids = sorted(map(text, walks.members(self.server, self._keys.of("qjobs", name))))
@@ -133,7 +171,7 @@ class HeadgateStore(RedisStore):
         live = [self._keys.of("fpi", name) for name in obstacles.bundles(jobs)]
         samples = self.server.each("SRANDMEMBER", live, obstacles.NAMED_JOBS + 1)
         freed = sorted(text(job_id) for sample in samples for job_id in sample or ())
-        return obstacles.preview(jobs, skipped, self._queues, freed)
+        return obstacles.preview(jobs, skipped, self._paused, freed)
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         if edit.to is Destination.AS_RECORDED:

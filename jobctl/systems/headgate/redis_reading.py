@@ -19,10 +19,10 @@ from jobctl.systems.headgate.jobs import NATIVE_PARKED, NATIVE_STATES, body_of, 
 # A token is these fields. Headgate can edit a parked payload, which changes the last two.
 TOKEN = ("state", "queue", "finalized_at_ms", "fence", "schema_version", "fingerprint")
 _TO_SELECT = ("state", "queue", "kind")
-_LIGHT = (*_TO_SELECT, "schema_version", "scheduled_at_ms", "payload")
+_LIGHT = (*_TO_SELECT, "schema_version", "scheduled_at_ms", "lease_expires_at_ms", "payload")
 _DETAILED = (
     *_LIGHT,
-    *("enqueued_at_ms", "lease_expires_at_ms", "finalized_at_ms", "retention_ms"),
+    *("enqueued_at_ms", "claimed_by", "finalized_at_ms", "retention_ms"),
     *("attempt", "crash_attempt", "errors", "fence", "fingerprint"),
 )
 
@@ -83,7 +83,7 @@ class Reading:
     def _jobs(self, rows: Iterable[tuple[bytes, Any]]) -> Iterator[Job]:
         id_starts = len(self._keys.jobs)
         for key, row in rows:
-            native, queue, kind, version, due_ms, payload = row[: len(_LIGHT)]
+            native, queue, kind, version, due_ms, lease_ms, payload = row[: len(_LIGHT)]
             is_due = native in _DEFERRED and (integer(due_ms) or 0) <= self._now_ms
             job = Job(
                 text(key[id_starts:]),
@@ -91,6 +91,8 @@ class Reading:
                 _NO_PAYLOAD if payload is None else body_of(payload),
                 len(payload or b""),
             )
+            if job.state is State.RUNNING:
+                job.stalled = (integer(lease_ms) or 0) < self._now_ms
             if self._details:
                 self._add_details(job, dict(zip(_DETAILED, row, strict=True)))
             yield job
@@ -103,7 +105,9 @@ class Reading:
         last = (meaning.history(fields["errors"]) or [{}])[-1]
         job.error = meaning.error_of(last)
         if job.state is State.RUNNING:
-            job.stalled = (integer(fields["lease_expires_at_ms"]) or 0) < self._now_ms
+            job.holder = text(fields["claimed_by"] or b"") or None
+        if job.stalled:
+            job.silent_since = from_ms(integer(fields["lease_expires_at_ms"]))
         if job.state not in PARKED:
             return
         parked_ms = integer(fields["finalized_at_ms"])

@@ -27,7 +27,7 @@ class Clock:
     def __init__(self, db: Database, table: Table, columns: Mapping[str, Column]) -> None:
         self._db = db
         self._table = table
-        self._columns = {role: columns[role] for role in TIMES if role in columns}
+        self._columns = columns
         # A time with no zone is UTC, unless the table shows that the server fills it in.
         is_local = any(
             column.type == "timestamp" and _LOCAL_NOW.fullmatch(column.default or "")
@@ -77,7 +77,8 @@ class Clock:
 
     def _find_sample(self, due: Column) -> object:
         """A stored time: the column's own, or else one from a column of the same type."""
-        for column in (due, *(each for each in self._columns.values() if each.type == due.type)):
+        times = (self._columns[role] for role in TIMES if role in self._columns)
+        for column in (due, *(each for each in times if each.type == due.type)):
             value = f"{column}::text" if self._db.is_postgres else column
             filled = f"CAST({column} AS text) NOT IN ('', '0', '0.0')"
             query = f"SELECT {value} FROM {self._table} j WHERE {filled} LIMIT 20"

@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from jobctl.backends.sql import Column, Table
 from jobctl.errors import UsageError
 from jobctl.model import State
-from jobctl.values import known_keys
+from jobctl.values import duration, known_keys
 
 REQUIRED = ("id", "wire_name", "payload", "state")
 TIMES = ("enqueued_at", "due_at", "failed_at")
 ROLES = (*REQUIRED, "version", "queue", "attempts", *TIMES, "error", "reason")
+# How a worker claims a row. Applications mean many things by such names, so none is assumed.
+CLAIMS = ("lock", "holder", "lease_until", "heartbeat_at")
 
 _STATE_KEYS = {"done" if state is State.FINISHED else state.value: state for state in State}
 
@@ -22,7 +25,9 @@ class Settings:
     is_default: bool  # the user has said nothing of a table
     columns: Mapping[str, str]  # only those that the user named
     states: Mapping[str, State]  # by stored value, as text, in the user's order
-    requeue: Mapping[str, Any]
+    declared: frozenset[State]  # the states that the user gave values for
+    requeue: Mapping[str, Any]  # None is NULL
+    silent_after: timedelta | None  # since a heartbeat
 
     def columns_of(self, table: Table) -> dict[str, Column]:
         """The columns that `table` has, by jobctl's names."""
@@ -43,18 +48,40 @@ def find_column(table: Table, name: str) -> Column | None:
 
 
 def read_settings(table: Mapping[str, Any]) -> Settings:
-    known_keys(table, ("name", "columns", "states", "requeue"), "[table]")
-    columns = known_keys(table.get("columns", {}), ROLES, "[table.columns]")
+    known_keys(table, ("name", "columns", "states", "requeue", "silent_after"), "[table]")
+    columns = known_keys(table.get("columns", {}), (*ROLES, *CLAIMS), "[table.columns]")
     name = table.get("name", "jobs")
     for key, value in {"name": name, **columns}.items():
         if not isinstance(value, str) or not value:
             raise UsageError(f"'{key}' under [table] must be a name, in quotes.")
-    constants = table.get("requeue", {})
-    if not isinstance(constants, Mapping) or any(
-        isinstance(value, Mapping | list) for value in constants.values()
-    ):
-        raise UsageError('[table.requeue] takes columns with plain values, such as locked_by = "".')
-    return Settings(name, not table, columns, _states(table.get("states", {})), constants)
+    if ("heartbeat_at" in columns) != ("silent_after" in table):
+        raise UsageError(
+            "heartbeat_at under [table.columns] and silent_after under [table] go together. "
+            'Set both, as in silent_after = "2m".'
+        )
+    span = table.get("silent_after")
+    states = _states(table.get("states", {}))
+    return Settings(
+        name,
+        not table,
+        columns,
+        states,
+        declared=frozenset(_STATE_KEYS[key] for key in table.get("states", {})),
+        requeue=_constants(table.get("requeue", {})),
+        silent_after=None if span is None else duration(span, "silent_after under [table]"),
+    )
+
+
+def _constants(table: object) -> dict[str, Any]:
+    if isinstance(table, Mapping):
+        # TOML has no null.
+        found = {name: None if value == {"null": True} else value for name, value in table.items()}
+        if not any(isinstance(value, Mapping | list) for value in found.values()):
+            return found
+    raise UsageError(
+        "[table.requeue] takes columns with plain values or NULL, such as "
+        'locked_by = "" or locked_at = { null = true }.'
+    )
 
 
 def _states(table: object) -> dict[str, State]:

@@ -17,10 +17,12 @@ from jobctl.backends.sql import (
     waiting_case,
 )
 from jobctl.backends.sql.catalog import quote
+from jobctl.backends.sql.holders import holders
 from jobctl.backends.store import BlindSpot, Finding, Options, Store, Traits
 from jobctl.batches import batched
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import PARKED, Edit, Job, Payload, Record, Repair, Skip, State
+from jobctl.systems.table.claims import Claims
 from jobctl.systems.table.clock import Clock
 from jobctl.systems.table.settings import Settings, find_column, read_settings
 
@@ -45,12 +47,14 @@ class TableStore(SqlStore):
         self.db = db
         self._columns = columns = settings.columns_of(table)
         self._clock = clock = Clock(db, table, columns)
+        self._claims = claims = Claims(db, table, settings, columns, clock)
         labels = columns["state"].labels
         # Postgres refuses to compare an enum with a word that it lacks.
         self._states = {v: s for v, s in settings.states.items() if not labels or v in labels}
         self._constants = {
             self._settable(table, name): value for name, value in settings.requeue.items()
         }
+        is_running = f"({self._is({State.RUNNING})} OR {self._is_locked()})"
         layout = Layout(
             table=table,
             id=columns["id"],
@@ -65,6 +69,10 @@ class TableStore(SqlStore):
             attempts=self._attempts(),
             reason=self._text("reason"),
             error=self._text("error"),
+            stalled=f"{is_running} AND {claims.has_lapsed}" if claims.can_lapse else "false",
+            holder=f"CASE WHEN {is_running} THEN nullif({self._text('holder')}, '') END",
+            heard_at=claims.heard_at,
+            extras=(f"{claims.heard_at} IS NULL",),
             due_at=clock.instant("due_at"),
             failed_at=clock.instant("failed_at"),
             enqueued_at=clock.instant("enqueued_at"),
@@ -78,7 +86,7 @@ class TableStore(SqlStore):
             if "attempts" in columns
             else "as many runs as the application gives it",
             can_reset_attempts="attempts" in columns,
-            sees_stalls=False,
+            sees_stalls=claims.can_lapse,
             repairs=frozenset(each for each in Repair if _NEED_A_COLUMN.get(each, "id") in columns),
             refuses_writes=db.refuses_writes or (None if self._values({State.READY}) else no_ready),
         )
@@ -110,16 +118,21 @@ class TableStore(SqlStore):
         values = ", ".join(map(self.db.literal, self._values(states)))
         return f"{stored} IN ({values})" if values else "false"
 
+    def _is_locked(self) -> str:
+        return f"({self._claims.is_locked} AND {self._is(_WAITING)})"
+
     def _state_sql(self) -> str:
         is_later = f"{self._clock.instant('due_at')} > {self.db.now_sql}"
         return state_case(
+            (self._is_locked(), State.RUNNING),
             (self._is({State.READY}), waiting_case(is_later, self._attempts())),
             *((self._is({state}), state) for state in reversed(State) if state is not State.READY),
         )
 
     def holding(self, states: frozenset[State]) -> str:
         wanted = states | {State.READY} if states & _WAITING else states
-        return f"({self._is(set(State) - wanted)}) IS NOT TRUE"
+        locked = f" OR {self._is_locked()}" * (State.RUNNING in states and "lock" in self._columns)
+        return f"({self._is(set(State) - wanted)}) IS NOT TRUE{locked}"
 
     def unknown_state(self, native_states: Sequence[str]) -> JobctlError:
         return UsageError(
@@ -129,6 +142,8 @@ class TableStore(SqlStore):
         )
 
     def complete(self, job: Job, extras: Sequence[Any]) -> None:
+        if job.state is State.RUNNING and extras[0]:
+            job.stalled = None
         if job.reason and not re.fullmatch(r"[A-Za-z_-]{1,40}", job.reason):
             # Prose can quote values, so it is masked as an error is.
             job.reason, job.error = None, ": ".join(filter(None, (job.reason, job.error)))
@@ -147,9 +162,10 @@ class TableStore(SqlStore):
             changes[columns["due_at"]], parameters["now"] = ":now", self._clock.written(db.now())
         if "failed_at" in columns and not columns["failed_at"].required:
             changes[columns["failed_at"]] = "NULL"
+        changes |= self._claims.release()
         for number, (column, value) in enumerate(self._constants.items()):
             changes[column] = f":c{number}"
-            is_native = not db.is_postgres and isinstance(value, int | float)
+            is_native = value is None or (not db.is_postgres and isinstance(value, int | float))
             parameters[f"c{number}"] = value if is_native else str(value)
         assignments = ", ".join(f"{quote(column.name)} = {sql}" for column, sql in changes.items())
         # A SQLite table may ask that a conflict delete the other row.
@@ -190,20 +206,29 @@ class TableStore(SqlStore):
         return self._clock.written(at)
 
     def places(self) -> Places:
-        untimed = Gap(
-            "The table does not show when jobs were enqueued.",
-            "Set enqueued_at under [table.columns], or add --ignore unseen.",
-        )
         return Places(
             queues=[],
             workers=[],
             other_jobs=[],
             schedules=[Gap("Whatever your application enqueues on a schedule.")],
-            producers=[] if "enqueued_at" in self._columns else [untimed],
+            producers=self._untraced(),
         )
 
+    def _untraced(self) -> list[Gap]:
+        if "enqueued_at" not in self._columns:
+            what = "The table does not show when jobs were enqueued."
+            return [Gap(what, "Set enqueued_at under [table.columns], or add --ignore unseen.")]
+        finished = f"SELECT 1 FROM {self.layout.table} j WHERE {self._is({State.FINISHED})} LIMIT 1"
+        what = "The table holds no finished job, so one that has just run may have left no trace."
+        step = "Keep finished rows for the quiet period, or add --ignore unseen."
+        return [] if self.db.rows(finished) else [Gap(what, step)]
+
     def fleet(self) -> Fleet:
-        return Fleet([], Gap("A table of your own does not show its workers."))
+        if "holder" not in self._columns:
+            what = "The table does not show its workers."
+            return Fleet([], Gap(what, "If a column names them, set holder under [table.columns]."))
+        what = "The table shows only the workers that hold a job, and the queues of those jobs."
+        return Fleet(holders(self), Gap(what))
 
     def blind_spots(self) -> list[BlindSpot]:
         spots = super().blind_spots()
