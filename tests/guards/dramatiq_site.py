@@ -6,6 +6,7 @@ from tests.guards.deployment import BIN, RedisSite
 class DramatiqSite(RedisSite):
     registries = ("app:broker", "shop:registry")
     marks = {"queue": "mail", "header": "kept"}  # noqa: RUF012
+    drain_flags = ("--ignore", "unseen")  # no worker is left to publish its callbacks
     glue = """
 import os
 import dramatiq, shop
@@ -56,4 +57,7 @@ def context():
 
     def recover(self):
         for key in self.client.scan_iter("dramatiq:__acks__.*"):
-            self.client.zadd("dramatiq:__heartbeats__", {key.split(b".")[1]: 1})
+            worker, records = key.split(b".")[1], "dramatiq:jobctl:workers"
+            record = self.client.hget(records, worker).partition(b" ")[2]
+            self.client.hset(records, worker, b"1 " + record)
+            self.client.zadd("dramatiq:__heartbeats__", {worker: 1})

@@ -417,8 +417,8 @@ def test_a_producer_without_a_guard_still_breaks_the_quiet_period(bare, broker, 
     with working(broker):
         wait_for(lambda: runs and not listed())
 
-    assert jobctl("drain-status", "mail", "--version", "1").code == 1
-    assert jobctl("drain-status", "mail", "--version", "2").code == 0
+    question = ("drain-status", "mail", "--ignore=unseen", "--version")
+    assert [jobctl(*question, version).code for version in "12"] == [1, 0]
 
 
 def test_a_newer_format_is_refused(bare, broker):

@@ -35,6 +35,7 @@ class Dramatiq(Harness):
     features = frozenset({"corrupt", "orphan", "deadline", "expiry"})
     stranded = State.FAILED
     remembers_enqueues = False
+    drain_flags = ("--ignore", "unseen")
 
     def __init__(self, url, namespace=None):
         super().__init__(url, namespace)
@@ -191,7 +192,9 @@ class Dramatiq(Harness):
         for queue in self.queues:
             for part in (queue, f"{queue}.DQ"):
                 placed = list(store.get(self.key(part), ()))
-                placed += store.get(self.key(f"__acks__.{self.broker.broker_id}.{part}"), ())
+                for key, claimed in store.items():
+                    if key.startswith(self.key("__acks__.")) and key.split(".", 2)[2] == part:
+                        placed += claimed
                 assert sorted(placed) == sorted(store.get(self.key(f"{part}.msgs"), ()))
                 everywhere += placed
             dead = {field for field, _ in store.get(self.key(f"{queue}.XQ"), ())}
@@ -241,7 +244,7 @@ class GuardedDramatiq(Dramatiq):
     def new_broker(self):
         broker = super().new_broker()
         install(broker)
-        self.counters = broker.middleware[-1].ledger.counters
+        self.counters = next(m.ledger.counters for m in broker.middleware if hasattr(m, "ledger"))
         return broker
 
     def options_after_retries(self, state, error):

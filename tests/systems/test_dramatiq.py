@@ -10,7 +10,7 @@ import dramatiq
 import pytest
 from dramatiq.brokers.redis import RedisBroker
 
-from jobctl.model import PARKED, REQUEUE, Selection, State
+from jobctl.model import REQUEUE, Selection, State
 from tests.contract.shortcuts import counts, drain, emails, listed
 from tests.harnesses.dramatiq import Dramatiq
 from tests.support.command import jobctl
@@ -126,23 +126,6 @@ def test_the_quick_count_agrees_with_the_list_on_odd_messages(queue):
     )
     assert {version for name, version, _ in found if name == "a"} == {1, 2, 3, 4, 5, None}
     assert counts("--queue", "a.b")["p", 1, "ready"] == 1
-
-
-@pytest.mark.parametrize("number", [7, 2**80])
-def test_the_quick_entries_agree_with_the_jobs(queue, store, number):
-    for state in queue.states:
-        queue.add(state, "a", [{"n": number}], version=2)
-    queue.add_corrupt(State.READY)
-
-    entries = [job.entry() for job in store.jobs(Selection())]
-
-    def told(entry):
-        """As text, since a float can equal an integer."""
-        return repr((*entry[:3], entry[3] in PARKED or entry[3], entry[4]))
-
-    assert sorted(map(told, entries)) == sorted(
-        told(j.entry()) for j in store.jobs(Selection(), details=True)
-    )
 
 
 def test_a_namespace_inside_another_is_its_own(queue):

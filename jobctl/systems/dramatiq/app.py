@@ -1,10 +1,12 @@
 """A Dramatiq broker as a registry."""
 
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from jobctl.model import Call, Schedule
 from jobctl.registry.app import App, Handler
+from jobctl.systems.dramatiq.declared import CALLBACKS, Declared, leading_to
 from jobctl.systems.dramatiq.discovery import import_django_actors
 from jobctl.systems.dramatiq.home import home_of
 from jobctl.systems.dramatiq.releases import require_supported
@@ -16,17 +18,45 @@ CLASSES = ("Broker",)
 def read(broker: Any) -> App:
     require_supported()
     import_django_actors()
-    actors, middleware = broker.actors, [type(each) for each in broker.middleware]
-    handlers = [
+    app = App(handlers_of(broker), schedules_of(broker), home=home_of(broker))
+    if milliseconds := getattr(broker, "dead_message_ttl", None):
+        app.options = {"dramatiq": {"dead_message_ttl": milliseconds / 1000}}
+    timeout = timedelta(milliseconds=getattr(broker, "heartbeat_timeout", 0))
+    app.native = {"dramatiq": Declared(callbacks_of(broker), timeout)}
+    return app
+
+
+def handlers_of(broker: Any) -> list[Handler]:
+    middleware = [type(each) for each in broker.middleware]
+    return [
         Handler(name, partial(stored_signature, actor, *middleware))
-        for name, actor in actors.items()
+        for name, actor in broker.actors.items()
     ]
-    # Dramatiq has no schedules of its own. Periodiq keeps them in an actor's options.
-    schedules = [
+
+
+def callbacks_of(broker: Any) -> dict[str, list[str]]:
+    found = {
+        name: [each for kind in CALLBACKS if isinstance(each := actor.options.get(kind), str)]
+        for name, actor in broker.actors.items()
+    }
+    # Under the guard, an alias runs the actor of its main name.
+    registry = getattr(broker, "jobctl_registry", None)
+    for contract in registry.contracts() if registry is not None else ():
+        found = dict.fromkeys(contract.aliases, found.get(contract.name, [])) | found
+    return {name: own for name, own in found.items() if own}
+
+
+def schedules_of(broker: Any) -> list[Schedule]:
+    """Dramatiq has no schedules of its own. Periodiq keeps them in an actor's options."""
+    periodic = [
         Schedule(name, name, queue=actor.queue_name, spec=str(spec), body=Call((), {}))
-        for name, actor in actors.items()
+        for name, actor in broker.actors.items()
         if (spec := actor.options.get("periodic"))
     ]
-    milliseconds = getattr(broker, "dead_message_ttl", None)
-    options = {"dead_message_ttl": milliseconds / 1000} if milliseconds else {}
-    return App(handlers, schedules or None, {"dramatiq": options}, home=home_of(broker))
+    callbacks = callbacks_of(broker) if periodic else {}
+    return periodic + [
+        Schedule(each.id, name, spec=each.spec)
+        for name in sorted(set[str]().union(*callbacks.values()))
+        for each in periodic
+        if each.id in leading_to(name, callbacks)
+    ]

@@ -7,6 +7,8 @@ READY, DELAYED, DEAD = b"", b".DQ", b".XQ"
 MESSAGES, CLAIMS, HEARTBEATS = b".msgs", b"__acks__.", b"__heartbeats__"
 # A guard adds this to a quarantined letter's score, to keep it from the sweep for 3,000 years.
 KEPT = 10**14
+# A guard puts this before the id of a broker that runs no worker.
+PRODUCER = "producer-"
 
 
 class Keys:

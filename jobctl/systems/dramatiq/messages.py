@@ -1,5 +1,6 @@
 """One stored message as a job, with the jobs that are named inside it."""
 
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
@@ -10,10 +11,10 @@ from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
 from jobctl.formats.pickles import load_pickle
 from jobctl.formats.tracebacks import read_traceback
 from jobctl.model import UNRECORDED, Call, Failure, Job, Skip, State, Unreadable, Verdict
+from jobctl.systems.dramatiq.declared import CALLBACKS
 
 _NESTED_MARK = "#"
-_CALLBACKS = ("on_success", "on_failure", "on_retry_exhausted")
-NESTING_OPTIONS = frozenset({"pipe_target", "group_completion_callbacks", *_CALLBACKS})
+NESTING_OPTIONS = frozenset({"pipe_target", "group_completion_callbacks", *CALLBACKS})
 
 _FOREIGN = "the message is neither JSON nor a pickle"
 _GONE = Unreadable(Verdict.UNDECODABLE, "the dead letter has no message")
@@ -21,6 +22,7 @@ _NOT_A_MESSAGE = Unreadable(Verdict.UNDECODABLE, "the message lacks Dramatiq's f
 _REQUIRED = {"queue_name", "actor_name", "args", "kwargs", "options"}
 _FIELDS = {*_REQUIRED, "message_id", "message_timestamp"}
 _CACHED_CHARACTERS = 8192
+_OWN_FRAME = re.compile(r"(^|/)dramatiq/(worker|actor|generic|asyncio)\.py$").search
 
 Fields = dict[str, Any]
 
@@ -75,7 +77,7 @@ def last_failure(fields: Fields) -> Failure:
 def _failure(stored: str) -> Failure:
     raised = read_traceback(storable(stored))[-1]
     # A handler may call another actor, so every frame must be Dramatiq's own.
-    in_dramatiq = all("/dramatiq/" in f"/{frame.path}" for frame in raised.frames)
+    in_dramatiq = all(_OWN_FRAME(frame.path) for frame in raised.frames)
     at_the_call = raised.frames and raised.frames[-1].function == "__call__"
     if raised.is_binding_error and in_dramatiq and at_the_call:
         return Failure(State.QUARANTINED, str(Verdict.UNDECODABLE), raised.message)
@@ -106,7 +108,7 @@ def nested_jobs(host: Job, fields: Fields) -> Iterator[Job]:
                 pending.append(inner)
             elif inner is not None:
                 found.append(Job("", None, None, host.queue, State.BLOCKED, kind, _NOT_A_MESSAGE))
-        for kind in _CALLBACKS:
+        for kind in CALLBACKS:
             if (callback := options.get(kind)) and type(callback) is str:
                 found.append(Job("", storable(callback), 1, host.queue, State.BLOCKED, kind))
         for job in found:

@@ -1,24 +1,24 @@
 """The queues and the claims that a namespace's keys give away."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from datetime import timedelta
-from typing import NamedTuple
 
-from jobctl.backends.redis import RedisServer, walks
+from jobctl.backends.redis import RedisServer, text, walks
+from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.systems.dramatiq.keys import CLAIMS, DEAD, DELAYED, HEARTBEATS, MESSAGES, Keys
-
-_SILENCE = timedelta(seconds=60)  # Dramatiq's default heartbeat_timeout
-
-
-class Claim(NamedTuple):
-    field: bytes  # the message's Redis id
-    consumed: bytes  # a queue, or its delay queue
-    is_silent: bool  # its worker
 
 
 class Namespace:
-    def __init__(self, server: RedisServer, name: str, dead_message_ttl: timedelta) -> None:
-        self.server, self.keys, self.dead_message_ttl = server, Keys(name), dead_message_ttl
+    def __init__(
+        self,
+        server: RedisServer,
+        name: str,
+        dead_message_ttl: timedelta,
+        heartbeat_timeout: timedelta,
+    ) -> None:
+        self.server, self.keys = server, Keys(name)
+        self.dead_message_ttl, self.heartbeat_timeout = dead_message_ttl, heartbeat_timeout
+        self.ledger = GuardLedger(server, self.keys.prefix)
         # A queue stays known once seen, since its keys vanish whenever they are empty.
         self.queues = {b"default"}
         self._claim_sets: list[bytes] = []
@@ -43,15 +43,27 @@ class Namespace:
         worker, _, consumed = key[len(self.keys.prefix + CLAIMS) :].partition(b".")
         return worker, consumed
 
-    def active_within(self, span: timedelta = _SILENCE) -> set[bytes]:
+    def active_within(self, span: timedelta) -> set[bytes]:
         """The workers and producers that have made any call, each of which is a heartbeat."""
         since = (self.server.now() - span).timestamp() * 1000
         return set(self.server.call("ZRANGEBYSCORE", self.keys.heartbeats, since, "+inf") or ())
 
-    def claims(self, *, of_delayed: bool) -> Iterator[Claim]:
-        sets = [key for key in self._claim_sets if of_delayed or not key.endswith(DELAYED)]
-        active = self.active_within() if sets else ()
-        for pages in walks.sets(self.server, sets):
-            for key, fields in pages.items():
-                worker, consumed = self._holder(key)
-                yield from (Claim(field, consumed, worker not in active) for field in fields)
+    def holdings(self) -> list[tuple[str, bytes]]:
+        """Each worker that holds a message, with the queue or delay queue that it is from."""
+        self.survey()
+        return [(text(worker), queue) for worker, queue in map(self._holder, self._claim_sets)]
+
+    def claims(self, part: bytes, is_wanted: Callable[[str], bool]) -> dict[bytes, str]:
+        """The holder of each Redis id, among the wanted workers that the last survey met."""
+        sets = {
+            key: worker
+            for key in self._claim_sets
+            if key.endswith(DELAYED) == (part == DELAYED)
+            and is_wanted(worker := text(self._holder(key)[0]))
+        }
+        return {
+            field: sets[key]
+            for pages in walks.sets(self.server, sets)
+            for key, fields in pages.items()
+            for field in fields
+        }

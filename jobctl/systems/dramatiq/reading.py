@@ -2,19 +2,30 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from jobctl.backends.redis import Command, pairs, text, walks
 from jobctl.batches import BATCH, BATCH_BYTES
 from jobctl.formats.guard import Parking, from_milliseconds
-from jobctl.model import PARKED, Job, Selection, Skip, State, Unreadable, Verdict
+from jobctl.model import (
+    PARKED,
+    Job,
+    Selection,
+    Skip,
+    State,
+    Unreadable,
+    Verdict,
+    Worker,
+    WorkerState,
+)
 from jobctl.spill import IdTally
 from jobctl.systems.dramatiq import messages
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, KEPT, READY
 from jobctl.systems.dramatiq.messages import Fields
 from jobctl.systems.dramatiq.namespace import Namespace
 from jobctl.systems.dramatiq.parkings import parking_of
+from jobctl.systems.dramatiq.workers import Census
 
 _TWIN_MARK = "~"
 # In the order in which a job mostly moves: the native state, and the states that it can mean.
@@ -42,6 +53,7 @@ class Reading:
     def __init__(self, space: Namespace, selection: Selection, *, details: bool) -> None:
         self._space, self._server, self._keys = space, space.server, space.keys
         self._selection, self._details = selection, details
+        self._claims = cache(self._read_claims)
         # By queue and part: how many messages were read, and their bytes.
         self._counts: Counter[tuple[bytes, bytes]] = Counter()
         self._weights: Counter[tuple[bytes, bytes]] = Counter()
@@ -102,7 +114,7 @@ class Reading:
     def read(self, part: bytes, pages: Pages) -> Iterator[Job]:
         native, first_guess, _ = _PARTS[part]
         marks = self._marks(pages) if part == DEAD else {}
-        claims = self._claims if part == READY and pages else {}
+        claims = self._claims(part) if part != DEAD and pages else {}
         names, details, is_delayed = self._selection.names, self._details, part == DELAYED
         for queue, page in pages.items():
             self._counts[queue, part] += len(page)
@@ -117,9 +129,8 @@ class Reading:
                     _explain(job, fields, marks[queue][field][1])
                 elif is_delayed and fields and messages.retries(fields):
                     job.state = State.RETRYING
-                elif field in claims:
-                    job.state, job.native_state = State.RUNNING, "claimed"
-                    job.stalled = claims[field]
+                if field in claims:
+                    self._hold(job, self._census.holder(claims[field]))
                 if details:
                     mark = marks[queue][field] if marks else (None, None)
                     self._add_details(job, fields, Place(queue, part, field, False), mark)
@@ -132,9 +143,25 @@ class Reading:
                 yield job
                 yield from messages.nested_jobs(job, fields) if fields else ()
 
+    @property
+    def has_met_jobs(self) -> bool:
+        return bool(self._counts.total())
+
     @cached_property
-    def _claims(self) -> dict[bytes, bool]:
-        return {each.field: each.is_silent for each in self._space.claims(of_delayed=False)}
+    def _census(self) -> Census:
+        return Census(self._space)
+
+    def _read_claims(self, part: bytes) -> dict[bytes, str]:
+        """Workers hold all delayed messages, and a count needs only those that are stalled."""
+        if self._details or part == READY:
+            return self._space.claims(part, lambda _: True)
+        return self._space.claims(part, lambda worker: self._census.is_silent(worker))
+
+    def _hold(self, job: Job, worker: Worker) -> None:
+        if job.state is State.READY:
+            job.state, job.native_state = State.RUNNING, "claimed"
+        job.holder, job.stalled = worker.id, worker.state is WorkerState.SILENT
+        job.silent_since = worker.seen_at if job.stalled else None
 
     def _marks(self, pages: Pages) -> dict[bytes, dict[bytes, Mark]]:
         keys = self._keys

@@ -1,6 +1,5 @@
 """Dramatiq behind the Store protocol."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from itertools import chain
@@ -11,19 +10,33 @@ from jobctl.backends.counting import tally
 from jobctl.backends.evidence import Fleet, Gap, Places, Traces
 from jobctl.backends.redis import RedisServer, RedisStore, spellings, text
 from jobctl.backends.redis.ledger import GuardLedger
+from jobctl.backends.redis.link import Denied
 from jobctl.backends.store import BlindSpot, Finding, Options, Store, Traits
 from jobctl.errors import UsageError
 from jobctl.formats.guard import from_milliseconds, storable
-from jobctl.model import Destination, Edit, Job, Record, Selection, Skip, State
+from jobctl.model import (
+    Count,
+    Destination,
+    Edit,
+    Job,
+    Record,
+    Schedule,
+    Selection,
+    Skip,
+    State,
+)
 from jobctl.systems.dramatiq import messages, writes
+from jobctl.systems.dramatiq.declared import Declared, leading_to
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, READY, Keys
 from jobctl.systems.dramatiq.namespace import Namespace
 from jobctl.systems.dramatiq.parkings import parking_of
+from jobctl.systems.dramatiq.places import places
 from jobctl.systems.dramatiq.reading import Reading
 from jobctl.systems.dramatiq.tracking import Tracker
+from jobctl.systems.dramatiq.workers import Census
 from jobctl.values import counted, duration, known_keys, spoken
 
-_DEFAULT_TTL = timedelta(days=7)
+_DEFAULT_TTL, _DEFAULT_TIMEOUT = timedelta(days=7), timedelta(seconds=60)
 _LONGEST_BARE_TTL = 366 * 86400  # seconds; more is likely to be milliseconds
 _INSTALL = "Call jobctl.guards.dramatiq.install(broker) in workers and producers."
 _SHOWN_OPTIONS = ("max_retries", "max_age", "time_limit", "min_backoff", "max_backoff")
@@ -52,16 +65,20 @@ def attach(server: RedisServer, namespace: str, options: Options) -> Store:
             "Dramatiq. Write it like 7d."
         )
     ttl = None if given is None else duration(given, "[dramatiq] dead_message_ttl")
-    return DramatiqStore(server, namespace, ttl)
+    return DramatiqStore(server, namespace, ttl, options.app)
 
 
 class DramatiqStore(RedisStore):
     ledger: GuardLedger
 
-    def __init__(self, server: RedisServer, namespace: str, ttl: timedelta | None) -> None:
-        self._space = Namespace(server, namespace, _DEFAULT_TTL if ttl is None else ttl)
+    def __init__(
+        self, server: RedisServer, namespace: str, ttl: timedelta | None, app: Declared | None
+    ) -> None:
+        self._callbacks = app.callbacks if app else None
+        timeout = (app and app.heartbeat_timeout) or _DEFAULT_TIMEOUT
+        self._space = Namespace(server, namespace, _DEFAULT_TTL if ttl is None else ttl, timeout)
         self._keys, self._tracker = self._space.keys, Tracker(self._space)
-        self.ledger = GuardLedger(server, self._keys.prefix)
+        self.ledger = self._space.ledger
         self.ledger.last_worker()  # refuses a newer format
         traits = Traits(
             system="dramatiq",
@@ -77,12 +94,21 @@ class DramatiqStore(RedisStore):
         return Reading(self._space, selection, details=details).jobs()
 
     def traces(self, names: frozenset[str]) -> Traces:
-        reading = Reading(self._space, Selection(names=names), details=True)
+        hosts = {name: leading_to(name, self._callbacks or {}) for name in names}
+        reading = Reading(self._space, Selection(names=names.union(*hosts.values())), details=True)
         counts = tally(chain(reading.jobs(), reading.missed()))
+        # The callbacks to come have whichever version the worker will stamp.
+        counts += [
+            Count(name, None, State.BLOCKED, each.count, last_due_at=each.last_due_at)
+            for each in counts
+            for name in names
+            if each.wire_name in hosts[name]
+        ]
+        unseen = self.places(names, has_jobs=reading.has_met_jobs)
         # A long walk misses a queue whose only job changes keys meanwhile. That takes a worker.
         if (age := self.server.keyspace.age) and self._space.active_within(age):
             self.renew()
-        return Traces(counts, self.places())
+        return Traces(counts, unseen)
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         if edit.to is Destination.QUEUE:
@@ -97,17 +123,19 @@ class DramatiqStore(RedisStore):
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
         return writes.dump(self._space, jobs)
 
-    def places(self) -> Places:
-        return Places(
-            [],
-            [],
-            [Gap("Callbacks that are set on an actor.")],
-            [Gap("Schedulers such as APScheduler.")],
-            [],
-        )
+    def places(self, names: frozenset[str] = frozenset(), *, has_jobs: bool = True) -> Places:
+        return places(self._space, names, self._callbacks, has_jobs=has_jobs)
 
     def fleet(self) -> Fleet:
-        return Fleet([], Gap("jobctl does not read Dramatiq's workers."))
+        try:
+            return Census(self._space).fleet()
+        except Denied as error:
+            return Fleet([], Gap("The workers were not read.", str(error)))
+
+    def schedules(self) -> list[Schedule]:
+        """Periodiq's, which the guarded workers' actors declare."""
+        names = set[str]().union(*Census(self._space).published("periodic"))
+        return [Schedule(name, name, inferred=True) for name in sorted(names)]
 
     def blind_spots(self) -> list[BlindSpot]:
         return [*super().blind_spots(), *_BLIND_SPOTS]
@@ -141,20 +169,19 @@ class DramatiqStore(RedisStore):
         return [*super().examine(), self.ledger.examine(_INSTALL), retention, *self._queues()]
 
     def _queues(self) -> Iterator[Finding]:
-        self._space.survey()
-        held = Counter(
-            (claim.consumed.removesuffix(DELAYED), claim.is_silent)
-            for claim in self._space.claims(of_delayed=True)
-        )
-        queues = sorted(self._space.queues)
-        lengths = self.server.each("LLEN", [self._keys.index(queue, READY) for queue in queues])
-        for queue, waiting in zip(queues, lengths, strict=True):
-            if stranded := held[queue, True]:
-                what = f"A silent worker holds {counted(stranded)} of '{text(queue)}'."
-                fix = "Dramatiq frees them on about one in 1,000 fetches from that queue."
-                yield Finding("queues", "problem", what, fix)
-            # Dramatiq keeps no list of workers, so this is a hint and no proof.
-            if waiting and not held[queue, False]:
+        space, census = self._space, Census(self._space)
+        fleet = census.fleet()
+        if held := sum(len(space.claims(part, census.is_silent)) for part in (READY, DELAYED)):
+            fix = "Dramatiq frees them on about one fetch in 1,000. See jobctl list --stalled."
+            yield Finding("queues", "problem", f"A silent worker holds {counted(held)}.", fix)
+        if not fleet.gap and all(each.guarded for each in fleet.live):
+            return
+        # The queues of a worker without the guard are not known, so this is a hint and no proof.
+        read = {queue for worker, queue in space.holdings() if not census.is_silent(worker)}
+        idle = sorted(space.queues - {queue.removesuffix(DELAYED) for queue in read})
+        lengths = self.server.each("LLEN", [self._keys.index(queue, READY) for queue in idle])
+        for queue, waiting in zip(idle, lengths, strict=True):
+            if waiting:
                 what = f"No worker holds a job of '{text(queue)}', which has {waiting:,} waiting."
                 fix = "A worker serves only the queues that its actors declare."
                 yield Finding("queues", "note", what, fix)

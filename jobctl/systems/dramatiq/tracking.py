@@ -64,7 +64,8 @@ class Tracker:
         keys, queues = self._keys, sorted(self._queues)
         reading = Reading(self._space, Selection(), details=False)
         yield from reading.part(DELAYED, queues)
-        workers, lookups = self._space.active_within(), dict[Command, tuple[bytes, bytes]]()
+        workers = self._space.active_within(self._space.heartbeat_timeout)
+        lookups: dict[Command, tuple[bytes, bytes]] = {}
         for queue in queues:
             lookups["LRANGE", keys.index(queue, READY), -BATCH, -1] = queue, READY
             lookups |= {("SMEMBERS", keys.claims(w, queue, READY)): (queue, READY) for w in workers}

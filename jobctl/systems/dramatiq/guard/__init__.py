@@ -12,6 +12,7 @@ from jobctl.guards.gate import Gate, require_hooks
 from jobctl.guards.ledger import Ledger, NoLedger
 from jobctl.registry.registry import Registry
 from jobctl.systems.dramatiq.guard.actors import Actors
+from jobctl.systems.dramatiq.guard.attendance import Attendance
 from jobctl.systems.dramatiq.guard.consumer import Consumer
 from jobctl.systems.dramatiq.guard.delivery import Delivery
 from jobctl.systems.dramatiq.guard.sending import Sender
@@ -36,7 +37,9 @@ def install(broker: dramatiq.Broker, registry: Registry | None = None) -> None:
         # Middleware cannot see a corrupt message, nor park one in a single step with its cause.
         patched["consume"] = partial(Consumer, broker, actors, ledger, broker.consume)
     broker.add_middleware(Delivery(actors, gate, ledger))
-    # Nor can it refuse a job with an error of its own, or route a name.
+    if isinstance(broker, RedisBroker):
+        broker.add_middleware(Attendance(broker, ledger, registry))
+    # Middleware cannot refuse a job with an error of its own, or route a name.
     patched["enqueue"] = Sender(actors, gate, ledger, broker.enqueue).enqueue
     patched["get_actor"] = actors.get
     patched["jobctl_registry"] = registry
