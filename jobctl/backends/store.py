@@ -23,6 +23,7 @@ from jobctl.model import (
     Payload,
     Record,
     Repair,
+    Ruling,
     Schedule,
     Selection,
     Skip,
@@ -169,6 +170,10 @@ class Store(Protocol):
 
     def manifests(self, releases: Sequence[str]) -> Mapping[str, str]:
         """The text of those that guarded workers have published."""
+        return {}
+
+    def objections(self, jobs: Sequence[Job]) -> Mapping[str, Ruling]:
+        """By id, where the workers cannot read a job, or may not, whatever its handler takes."""
         return {}
 
     def may_evict(self) -> bool | None:

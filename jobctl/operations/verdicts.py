@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jobctl.backends.store import Store
-from jobctl.model import OK, Job, Ruling
+from jobctl.model import OK, Job, Ruling, Verdict
 from jobctl.registry.judge import Judge
 
 NEEDS_A_REGISTRY = (
@@ -13,7 +13,17 @@ NEEDS_A_REGISTRY = (
 
 
 def rule(store: Store, judge: Judge, jobs: Sequence[Job]) -> list[Ruling]:
-    """The judge's rulings, except that the system's own jobs need no handler of the user's."""
+    """The judge's rulings, and the store's where the judge has found nothing wrong."""
+    rulings = _by_judge(store, judge, jobs)
+    if objections := store.objections(jobs):
+        for at, job in enumerate(jobs):
+            if job.id in objections and rulings[at].verdict in (Verdict.OK, Verdict.UNCHECKED):
+                rulings[at] = objections[job.id]
+    return rulings
+
+
+def _by_judge(store: Store, judge: Judge, jobs: Sequence[Job]) -> list[Ruling]:
+    """The system's own jobs need no handler of the user's."""
     internal = store.traits.internal_names
     if not internal:
         return judge.rule(jobs)

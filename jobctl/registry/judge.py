@@ -76,11 +76,21 @@ class Judge:
     def route(self, name: str) -> Handler | Ruling | None:
         """None where no registry knows the handlers."""
         names = dict.fromkeys([name, self.main_names.get(name, name)])
-        found = [app.find(each) for each in names for app in self.apps]
+        found = [answer for each in names for answer in self._answers(each)]
         # A handler in any app beats "cannot say", which beats "no handler".
         return min(
             found, key=lambda each: (isinstance(each, Ruling), each is NO_HANDLER), default=None
         )
+
+    def _answers(self, name: str) -> list[Handler | Ruling]:
+        """Where one module holds the name, it means nothing that another cannot say."""
+        is_covered = any(app.covers(name) for app in self.apps)
+        return [
+            answer
+            for app in self.apps
+            if isinstance(answer := app.find(name), Handler)
+            or not (is_covered and app.modules and not app.covers(name))
+        ]
 
     def parts(self, name: str) -> "tuple[Handler | None, Contract | None]":
         route = self.route(name)

@@ -71,6 +71,7 @@ def context():
     def recover(self):
         """RQ fails a job whose lease has run out. It is `crashed`, and someone requeues it."""
         self.client.delete("rq:scheduler-lock:default", "rq:scheduler-lock:mail")
+        self.client.delete("rq:jobctl:workers")  # by then, its guard has long been silent
         self.client.zadd(
             "rq:wip:default", dict.fromkeys(self.client.zrange("rq:wip:default", 0, -1), 1)
         )

@@ -1,10 +1,11 @@
 """A real RQ application in the working folder, and its workers."""
 
 import os
+import signal
 import subprocess
 import sys
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,27 @@ def worker(url, *arguments, **environment):
         assert not process.poll()
     finally:
         process.kill()
+        process.wait()
+
+
+@contextmanager
+def serving(url, name, *arguments, **environment):
+    """A worker that stays, in a process group of its own. Yields it once it waits for jobs."""
+    process = subprocess.Popen(
+        [RQ, "worker", "--quiet", "--url", url, "--name", name, *arguments],
+        env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1", **environment},
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        with redis.Redis.from_url(url) as client:
+            key = f"rq:worker:{name}"
+            wait_for(lambda: client.hget(key, "state") in (b"idle", b"busy"), what="the worker")
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 

@@ -2,10 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from django.apps import apps
 from django.conf import settings
@@ -18,6 +20,7 @@ from jobctl.registry.importing import import_application
 from jobctl.registry.project import Installation
 from jobctl.registry.signatures import Signature
 from jobctl.systems.rq.functions import Functions
+from jobctl.systems.rq.releases import encoding_of
 from jobctl.values import registry_specs
 
 _JOB_MODULES = ("tasks", "jobs")
@@ -51,7 +54,8 @@ class Project(App):
                 for each in own
                 for name in _JOB_MODULES
                 if module_has_submodule(each.module, name)
-            ]
+            ],
+            native={"rq": {name: _encoding(each) for name, each in settings.RQ_QUEUES.items()}},
         )
         self._packages = {each.name for each in configs}
         self._packages |= {each.name.partition(".")[0] for each in own}
@@ -86,6 +90,12 @@ class Project(App):
         names = {handler.name for each in modules for handler in each.listing()}
         found = map(self.find, sorted(names.union(recorded)))
         return [each for each in found if isinstance(each, Handler)]
+
+
+def _encoding(queue: Mapping[str, Any]) -> str | None:
+    with suppress(Exception):  # django-rq meets that only when the queue is used
+        return encoding_of(queue.get("SERIALIZER"))
+    return None
 
 
 def _is_library(path: str | Path) -> bool:

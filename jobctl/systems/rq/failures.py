@@ -24,6 +24,7 @@ _WITHOUT_TRACEBACK = {
     "Expired in DeferredJobRegistry": "expired",
 }
 NO_TRACEBACK = frozenset(_WITHOUT_TRACEBACK.values())
+REPORTED_ENDS = ("Work-horse terminated", "Job stopped by user")  # by the job's own worker
 _SUCCESS_FRAMES = ("success_callback", "execute_success_callback")
 _UNREADABLE = "rq.exceptions.DeserializationError"
 _GUARD_FILE = "jobctl/systems/rq/guard/delivery.py"

@@ -44,6 +44,11 @@ class Functions(App):
         found = (self.find(name) for name in sorted(defined.union(recorded)))
         return [each for each in found if isinstance(each, Handler)]
 
+    def importable(self, recorded: Iterable[str]) -> Sequence[Handler]:
+        """The listing, and the functions that a module has only imported, which run as well."""
+        names = (f"{each.__name__}.{name}" for each in _walk(self._root) for name in vars(each))
+        return self.listing([*recorded, *filter(self.would_list, names)])
+
 
 def _submodules(module: ModuleType) -> list[str]:
     names = (each.name for each in pkgutil.iter_modules(getattr(module, "__path__", [])))

@@ -45,14 +45,6 @@ class Indexes:
         ends = sorted((float(end), leased_id(member)) for member, end in runs)
         return {job_id: end for end, job_id in ends}
 
-    def served(self, queues: Collection[bytes]) -> set[bytes]:
-        """Those that a worker reads. A worker's key expires when it goes silent."""
-        queue_of = {self._keys.of(b"workers", queue): queue for queue in queues}
-        rounds = walks.sets(self._server, queue_of)
-        readers = {(key, each) for pages in rounds for key, page in pages.items() for each in page}
-        silent = walks.absent(self._server, list({worker for _, worker in readers}))
-        return {queue_of[key] for key, worker in readers if worker not in silent}
-
     def in_flight(self) -> Iterator[bytes]:
         """Ids, in the order in which a job moves. One that moves meanwhile may come twice."""
         server, keys = self._server, self._keys

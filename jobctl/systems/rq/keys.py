@@ -9,6 +9,7 @@ from jobctl.model import Job
 
 PARKED_STATUSES = (b"failed", b"stopped")
 PARKING_FIELD = "jobctl_parking"  # the guard's record, in the job's own hash
+PICKLE, JSON = "pickle", "json"
 CALLBACK_MARK = "#"  # in the id of a callback, after that of its job
 _RUN_ID = re.compile(rb":[0-9a-f]{32}$")
 
@@ -21,6 +22,7 @@ class Keys:
         self.results = self.prefix + b"results:"
         self.queue = self.prefix + b"queue:"
         self.failed = self.prefix + b"failed:"
+        self.worker = self.prefix + b"worker:"
 
     def of(self, *parts: bytes) -> bytes:
         return self.prefix + b":".join(parts)
@@ -44,6 +46,10 @@ class Standing(NamedTuple):
     ttl: bytes | None = None
     group: bytes | None = None
     limit: tuple[bytes, bytes] | None = None  # a rate limit's key, and its number of slots
+    encoding: str | None = None  # of its data, if that is a call. The one field that is no detail
+    worker: str | None = None  # the last that started it
+    unreported_run: datetime | None = None  # when that was, if it has not reported the end
+    result_life: float | None = None  # seconds for which it stays once finished, where it says
 
 
 def host_id(job: Job) -> bytes:

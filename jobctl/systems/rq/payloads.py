@@ -18,34 +18,38 @@ from jobctl.formats.payload import (
 from jobctl.formats.pickles import load_pickle
 from jobctl.formats.text import valid_unicode
 from jobctl.model import Body, Call, Unreadable, Verdict
+from jobctl.systems.rq.keys import JSON, PICKLE
 
 _NO_DATA = Unreadable(Verdict.UNDECODABLE, "the job has no data field")
 _NOT_A_CALL = Unreadable(Verdict.UNDECODABLE, "data is not a function path with its arguments")
 _FOREIGN = Unreadable(Verdict.UNCHECKED, "data is neither a pickle nor JSON")
 _METHOD = Unreadable(Verdict.UNCHECKED, "the handler is a method of a pickled object")
+_PICKLE_STARTS = b"\x80("
 _UNKNOWN_VERSION = 0
 _LEADING_PATH = re.compile(rb'\["([^"\\]+)"|\x80.\x95.{8}\(?\x8c.([\w.-]+)\x94', re.DOTALL)
 _CACHED_BYTES = 1024
 
 
-def read_call(data: bytes | None, meta: bytes | None) -> tuple[str | None, int | None, Body, int]:
-    """Wire name, version, body and size."""
+def read_call(
+    data: bytes | None, meta: bytes | None
+) -> tuple[str | None, int | None, Body, int, str | None]:
+    """Wire name, version, body, size and encoding."""
     if not data:
-        return None, None, _NO_DATA, 0
+        return None, None, _NO_DATA, 0, None
     raw = inflate(data) if data[0] == 0x78 else data
     if isinstance(raw, Unreadable):
         head = zlib.decompressobj().decompress(data, 512) if raw is TOO_LARGE else b""
-        return _leading_path(head), None, raw, len(data)
+        return _leading_path(head), None, raw, len(data), None
     (value, has_opaque), size = deserialize(raw), len(raw)
     try:
         name, instance, args, kwargs = value
     except (TypeError, ValueError):
         if not isinstance(value, Unreadable):
-            return None, None, _NOT_A_CALL, size
+            return None, None, _NOT_A_CALL, size, None
         name = _leading_path(raw) if value.verdict is Verdict.UNCHECKED else None
-        return name, None, replace(value, raw=raw) if value is _FOREIGN else value, size
+        return name, None, replace(value, raw=raw) if value is _FOREIGN else value, size, None
     if type(name) is not str or type(kwargs) is not dict or type(args) not in (tuple, list):
-        return None, None, _NOT_A_CALL, size
+        return None, None, _NOT_A_CALL, size, None
     if not name.isascii():
         name = valid_unicode(name)
     call, header = Call(args, kwargs, None, has_opaque), None
@@ -55,13 +59,19 @@ def read_call(data: bytes | None, meta: bytes | None) -> tuple[str | None, int |
         version = header or None
     else:
         version = version_of(call) if args or VERSION_KEY in kwargs else 1
-    return name, version, _METHOD if instance else call, size
+    return (
+        name,
+        version,
+        _METHOD if instance else call,
+        size,
+        PICKLE if raw[0] in _PICKLE_STARTS else JSON,
+    )
 
 
 def deserialize(raw: bytes) -> tuple[Any, bool]:
     """One queue can hold both of RQ's serializers, and nothing says which was used."""
     first = raw[:1]
-    if first in (b"\x80", b"("):
+    if first and first in _PICKLE_STARTS:
         return load_pickle(raw)
     value = load_json(raw)
     is_foreign = isinstance(value, Unreadable) and first not in b"[{"

@@ -4,8 +4,9 @@ It walks the job hashes and not the indexes. A hash keeps its key through every 
 is missed as it moves, nor one that a dying worker left in no index.
 """
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime, timedelta
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -22,12 +23,15 @@ from jobctl.model import (
     State,
     Unreadable,
     Verdict,
+    WorkerState,
 )
 from jobctl.systems.rq import failures
 from jobctl.systems.rq.indexes import Indexes
 from jobctl.systems.rq.keys import (
     CALLBACK_MARK,
+    JSON,
     PARKED_STATUSES,
+    PICKLE,
     Keys,
     Standing,
     entry_time,
@@ -35,6 +39,7 @@ from jobctl.systems.rq.keys import (
     read_time,
 )
 from jobctl.systems.rq.payloads import read_call
+from jobctl.systems.rq.workers import Roster
 
 # A worker renews a running job's heartbeat every 30 seconds, for a lease of 90.
 _SILENCE = timedelta(seconds=90)
@@ -76,7 +81,9 @@ class JobHash(NamedTuple):
     jobctl_parking: bytes | None  # PARKING_FIELD
     created_at: bytes | None = None
     last_heartbeat: bytes | None = None
+    worker_name: bytes | None = None
     ttl: bytes | None = None
+    result_ttl: bytes | None = None
     group_id: bytes | None = None
     rate_limit_key: bytes | None = None
     rate_limit_concurrency: bytes | None = None
@@ -90,13 +97,22 @@ class JobHash(NamedTuple):
         return (self.ended_at or b"") < (self.started_at or b"")
 
 
+_RUN_FIELDS = ("worker_name", "started_at", "last_heartbeat")
 _LIGHT_FIELDS = JobHash._fields[: -len(JobHash._field_defaults)]
 
 
 class Reading:
     def __init__(
-        self, server: RedisServer, keys: Keys, selection: Selection, *, details: bool
+        self,
+        server: RedisServer,
+        keys: Keys,
+        selection: Selection,
+        *,
+        details: bool,
+        running: Collection[bytes] = (),
     ) -> None:
+        """`running` are ids that workers say they run, whatever the status says."""
+        self._running, self._roster = running, Roster(server, keys)
         self._server, self._keys, self._selection, self._details = server, keys, selection, details
         self._queues = {queue.encode(errors="replace") for queue in selection.queues}
         self._wanted = {s for s in State if selection.states & _MAY_PROVE.get(s, {s})}
@@ -146,7 +162,14 @@ class Reading:
             )
 
     def _with_true_status(self, rows: dict[bytes, JobHash]) -> Iterator[tuple[bytes, JobHash]]:
-        """Older releases schedule a repeat, or a job made by hand, without setting its status."""
+        """Older releases schedule a repeat, or a job made by hand, without setting its status.
+
+        In any release, a job that a worker has taken runs even if it is cancelled.
+        """
+        for job_id in rows.keys() & {*self._running, *self.indexes.claimed}:
+            row = rows[job_id]
+            if row.status == b"canceled" or (job_id in self._running and row.status != b"started"):
+                yield job_id, row._replace(status=b"started", repeats_left=None)
         doubtful = {
             job_id: row
             for job_id, row in rows.items()
@@ -172,19 +195,25 @@ class Reading:
         claimed = self.indexes.claimed
         ask_expiries = server.ask_expiries([keys.job + i for i in rows]) if details else list
         scores, expiries = self._scores(rows), iter(ask_expiries())
+        started = [job_id for job_id, row in rows.items() if row.status == b"started"]
+        runs = server.each("HMGET", [keys.job + each for each in started], *_RUN_FIELDS)
+        run_of = dict(zip(started, runs, strict=True))
         parked = [keys.results + i for i, row in rows.items() if row.status in PARKED_STATUSES]
         batches = server.stream("XREVRANGE", parked, "+", "-", "COUNT", 1)
         results = (reply[0] if reply else None for _, replies in batches for reply in replies)
         for job_id, row in rows.items():
             status, newest = row.status, None
-            name, version, body, size = read_call(row.data, row.meta)
+            name, version, body, size, encoding = read_call(row.data, row.meta)
             state, native = _STATUSES.get(status, _ANY_OTHER)[0], _word(status) or "created"
             job = Job(text(job_id), name, version, _word(row.origin), state, native, body, size)
+            job.native = _ENCODED[encoding]
             if status in PARKED_STATUSES:
                 newest = next(results)
                 job.state, job.reason, job.error = _failure(row, newest, job_id in scores)
                 job.size += len(job.error or "")
                 job.obstacle = _obstacle(job, row)
+            elif status == b"started":
+                self._add_holder(job, job_id, *(run_of[job_id] or (None, None, None)))
             elif status == b"queued" and job_id in claimed:
                 job.state = State.RUNNING
             elif status == b"scheduled" and row.ended_at and row.repeats_left is None:
@@ -210,23 +239,39 @@ class Reading:
             scores |= listed
         return scores
 
+    def _add_holder(
+        self, job: Job, job_id: bytes, name: bytes | None, started: bytes | None, beat: bytes | None
+    ) -> None:
+        """A guard's record outranks the lease, which a SimpleWorker does not renew."""
+        job.holder, heartbeat = _word(name), read_time(beat)
+        if job.holder and (guard := self._roster.guard_of(job.holder, read_time(started))):
+            job.stalled = guard.state is WorkerState.SILENT
+            job.silent_since = guard.seen_at if job.stalled else None
+        elif (lease := self.indexes.leases.get(job_id)) is not None:
+            job.stalled = lease < self._now.timestamp()
+            job.silent_since = (heartbeat or from_seconds(lease)) if job.stalled else None
+        elif heartbeat:
+            job.stalled = heartbeat < self._now - _SILENCE
+
     def _add_details(
         self, job: Job, job_id: bytes, row: JobHash, score: bytes | None, expiry: int, newest: Any
     ) -> None:
         name, slots = row.rate_limit_key, row.rate_limit_concurrency
         limit = (name, slots) if name and slots and slots.isdigit() and slots.strip(b"0") else None
-        job.native = _standing(row.origin or b"", row.status, score, row.ttl, row.group_id, limit)
+        # RQ notes no end for a run that it has only given up on.
+        is_open = row.was_cut_short and not (job.error or "").startswith(failures.REPORTED_ENDS)
+        job.native = _standing(
+            *(row.origin or b"", row.status, score, row.ttl, row.group_id, limit),
+            *(job.native.encoding, _word(row.worker_name)),
+            read_time(row.started_at) if is_open else None,
+            _result_life(row, expiry),
+        )
         # Every way back to a queue rewrites enqueued_at, so this names one parking.
         job.token = (b"%b|%b" % (row.enqueued_at or b"", row.ended_at or b"")).decode("latin-1")
         job.enqueued_at = read_time(row.enqueued_at or row.created_at)
         job.expires_at = _from_whole_seconds(expiry // 1000) if expiry > 0 else None
         if row.status == b"scheduled":
             job.due_at = from_seconds(score)
-        elif row.status == b"started":
-            if (lease := self.indexes.leases.get(job_id)) is not None:
-                job.stalled = lease < self._now.timestamp()
-            elif heartbeat := read_time(row.last_heartbeat):
-                job.stalled = heartbeat < self._now - _SILENCE
         elif row.status in PARKED_STATUSES:
             job.failed_at = None if row.was_cut_short else read_time(row.ended_at)
             if not job.failed_at:
@@ -253,6 +298,18 @@ def _failure(row: JobHash, newest: Any, is_indexed: bool) -> Failure:
     return failures.of_last_run(newest and newest[1], row.exc_info, cut_short=row.was_cut_short)
 
 
+def _result_life(row: JobHash, expiry: int) -> float | None:
+    """A finished job's expiry also shows a worker's own default."""
+    if row.result_ttl and row.result_ttl.isdigit():
+        return float(row.result_ttl)
+    if row.status != b"finished":
+        return None
+    ended_at = read_time(row.ended_at)
+    return (
+        max(0, round(expiry / 1000 - ended_at.timestamp())) if ended_at and expiry > 0 else math.inf
+    )
+
+
 def _obstacle(job: Job, row: JobHash) -> Skip | None:
     if not row.data:
         return Skip.MISSING
@@ -268,6 +325,7 @@ def _word(raw: bytes | None) -> str | None:
 # Jobs that were parked together mostly have these in common.
 _from_whole_seconds = lru_cache(256)(from_seconds)
 _standing = lru_cache(256)(Standing)
+_ENCODED = {each: Standing(b"", None, encoding=each) for each in (PICKLE, JSON, None)}
 
 
 def _not_a_hash(job_id: str) -> Job:
@@ -281,5 +339,6 @@ def _callbacks(host: Job, row: JobHash) -> Iterator[Job]:
         if name:
             job_id, native = f"{host.id}{CALLBACK_MARK}{kind}", f"{kind}_callback"
             job = Job(job_id, text(name), 1, host.queue, State.BLOCKED, native)
-            job.enqueued_at, job.host_state, job.native = host.enqueued_at, host.state, host.native
+            job.enqueued_at, job.host_state = host.enqueued_at, host.state
+            job.native = host.native._replace(encoding=None, result_life=None)
             yield job

@@ -1,12 +1,15 @@
 """The releases of RQ that jobctl works with, and what differs between them.
 
-The command reads this without RQ installed, so only what the guard calls imports it.
+The command reads this without RQ installed, so only what runs in the application imports it.
 """
 
+import json
+import pickle
 import re
 from typing import Any
 
 from jobctl.errors import UsageError
+from jobctl.systems.rq.keys import JSON, PICKLE
 
 OLDEST = (1, 16)
 OLDEST_FOR_GUARD = (2, 3)
@@ -42,6 +45,16 @@ def _installed() -> tuple[int, ...]:
     from rq.version import VERSION
 
     return tuple(map(int, re.findall(r"\d+", VERSION)[:2]))
+
+
+def encoding_of(serializer: Any) -> str | None:
+    """Of anything that RQ takes as a serializer. None for one of the application's own."""
+    from rq import serializers
+
+    resolved: Any = serializers.resolve_serializer(serializer)
+    if resolved in (serializers.DefaultSerializer, pickle):
+        return PICKLE
+    return JSON if resolved in (serializers.JSONSerializer, json) else None
 
 
 def end_execution(worker: Any, job: Any, execution: Any, pipeline: Any) -> None:

@@ -10,11 +10,20 @@ from jobctl.model import Body, Call, Schedule, Unreadable, Verdict
 from jobctl.systems.rq.keys import Keys, from_seconds, read_time
 from jobctl.systems.rq.payloads import deserialize, read_call
 
+_CRON_SILENCE = 600  # seconds. A scheduler wakes at least once a minute
 _NOT_PUBLISHED = Unreadable(Verdict.UNCHECKED, "rq cron publishes only arguments that are JSON")
 
 
 def read_schedules(server: RedisServer, keys: Keys) -> list[Schedule]:
     return [*_of_rq_cron(server, keys), *_of_rq_scheduler(server, keys)]
+
+
+def has_unpublished_cron(server: RedisServer, keys: Keys) -> bool:
+    """RQ 2.6 lists a scheduler, but not its definitions."""
+    beats = _scores(server, keys.of(b"cron_schedulers"))
+    since = server.now().timestamp() - _CRON_SILENCE if beats else 0
+    running = [keys.of(b"cron_scheduler", name) for name, at in beats.items() if float(at) > since]
+    return not all(server.each("HEXISTS", running, "cron_jobs"))
 
 
 def _scores(server: RedisServer, key: bytes) -> dict[bytes, bytes]:
@@ -31,7 +40,7 @@ def _of_rq_scheduler(server: RedisServer, keys: Keys) -> Iterator[Schedule]:
                 data, meta, origin = row or (None, None, None)
                 options = deserialize(meta)[0] if meta else None
                 if isinstance(options, dict) and (spec := _spec(options, "cron_string")):
-                    name, version, body, _ = read_call(data, meta)
+                    name, version, body, *_ = read_call(data, meta)
                     job_id, queue = text(key.removeprefix(keys.job)), text(origin or b"default")
                     next_at = from_seconds(due[key])
                     if name:
@@ -48,15 +57,20 @@ def _of_rq_cron(server: RedisServer, keys: Keys) -> list[Schedule]:
     published: list[Schedule] = []
     schedulers = _scores(server, keys.of(b"cron_schedulers"))
     hashes = [keys.of(b"cron_scheduler", name) for name in schedulers]
-    for stored in server.each("HGET", hashes, "cron_jobs"):
+    started = 0.0
+    for stored, created_at in filter(None, server.each("HMGET", hashes, "cron_jobs", "created_at")):
         definitions = load_json(stored or b"[]")
+        if stored and (moment := read_time(created_at)):
+            started = max(started, moment.timestamp())
         for definition in definitions if isinstance(definitions, list) else ():
             if isinstance(definition, dict) and definition.get("func_name"):
                 published.append(_published(definition))
     # Several schedulers may run the same configuration.
     schedules = list({(s.id, s.queue, s.spec, repr(s.body)): s for s in published}.values())
     known = {each.id for each in schedules}
-    fired = [name for name in _scores(server, keys.of(b"cron_jobs")) if text(name) not in known]
+    # A scheduler that has started since a definition last fired, and lacks it, has dropped it.
+    last_fired = _scores(server, keys.of(b"cron_jobs")).items()
+    fired = [name for name, at in last_fired if text(name) not in known and float(at) >= started]
     return [*schedules, *_inferred(server, keys, fired)]
 
 

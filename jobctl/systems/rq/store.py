@@ -5,22 +5,35 @@ from collections.abc import Iterator, Mapping, Sequence
 from os import fsdecode
 from typing import Any
 
-from jobctl.backends.counting import tally
-from jobctl.backends.evidence import Fleet, Gap, Places, Traces
-from jobctl.backends.redis import RedisServer, RedisStore, pairs, spellings, text, walks
+from jobctl.backends.evidence import Fleet, Places, Traces
+from jobctl.backends.redis import RedisServer, RedisStore, pairs, spellings, text
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.backends.store import Finding, Options, Preview, Store, Traits
-from jobctl.backends.wording import unserved_note
-from jobctl.model import IN_FLIGHT, Destination, Edit, Job, Record, Schedule, Selection, Skip, State
+from jobctl.model import (
+    Destination,
+    Edit,
+    Job,
+    Record,
+    Ruling,
+    Schedule,
+    Selection,
+    Skip,
+    State,
+)
 from jobctl.systems.rq import failures, releases, writes
+from jobctl.systems.rq.evidence import Look
 from jobctl.systems.rq.indexes import Indexes
-from jobctl.systems.rq.keys import Keys, entry_time, host_id
+from jobctl.systems.rq.keys import JSON, PICKLE, Keys, entry_time, host_id
 from jobctl.systems.rq.reading import Reading
 from jobctl.systems.rq.schedules import read_schedules
-from jobctl.values import known_keys
+from jobctl.systems.rq.serializers import Serializers
+from jobctl.systems.rq.workers import Roster
+from jobctl.values import choice, known_keys
 
-_UNFIRED = Gap("An `rq cron` definition that has not yet fired, while its scheduler is stopped.")
-_LAST_REPEAT = Gap("The last run of a repeating job: its due time is that of its next run.")
+_MAY_STILL_RUN = (
+    "A job that RQ gave up on may still be running in a worker with no guard. "
+    "To see that, this user needs +pubsub."
+)
 _SHOWN_FIELDS = (
     *("created_at", "started_at", "worker_name", "timeout", "ttl", "failure_ttl", "retries_left"),
     *("repeats_left", "dependency_ids", "group_id", "success_callback_name"),
@@ -38,24 +51,26 @@ def detect(server: RedisServer, namespace: str | None, options: Options) -> list
 
 
 def attach(server: RedisServer, namespace: str, options: Options) -> Store:
-    known_keys(options.table, (), "[rq]")
     for version in _worker_releases(server, Keys(namespace)):
         releases.require_supported(version)
-    return RqStore(server, namespace)
+    return RqStore(server, namespace, options)
 
 
 def _worker_releases(server: RedisServer, keys: Keys) -> list[str]:
-    workers = walks.members(server, keys.of(b"workers"))
-    return sorted({text(each) for each in server.each("HGET", workers, "version") if each})
+    workers = Roster(server, keys).registered.values()
+    return sorted({text(each.version) for each in workers if each.version})
 
 
 class RqStore(RedisStore):
     ledger: GuardLedger
+    jobs_expire = True
 
-    def __init__(self, server: RedisServer, namespace: str) -> None:
+    def __init__(self, server: RedisServer, namespace: str, options: Options) -> None:
         self._keys = Keys(namespace)
         self.ledger = GuardLedger(server, self._keys.prefix)
-        self._noted_queues: set[bytes] = set()
+        setting = known_keys(options.table, ("serializer",), "[rq]").get("serializer")
+        setting = None if setting is None else choice(setting, (PICKLE, JSON), "[rq] serializer")
+        self._serializers = Serializers(setting, self.fleet, options.app or {})
         traits = Traits(
             system="rq",
             namespace=namespace,
@@ -68,20 +83,16 @@ class RqStore(RedisStore):
         return Reading(self.server, self._keys, selection, details=details).jobs()
 
     def traces(self, names: frozenset[str]) -> Traces:
-        server, keys = self.server, self._keys
-        reading = Reading(server, keys, Selection(states=frozenset(State)), details=True)
-        counts = tally(reading.jobs())
-        # During a long walk a job may enqueue its successor and end. The walk then has neither,
-        # but the indexes list the successor.
-        if server.keyspace.age and server.call("SCARD", keys.of(b"workers")):
-            known = {(each.wire_name, each.version) for each in counts if each.state in IN_FLIGHT}
-            again = Reading(server, keys, Selection(states=IN_FLIGHT), details=True)
-            listed = again.read(keys.job + each for each in again.indexes.in_flight())
-            late = (j for j in listed if j.wire_name in names and j.state in IN_FLIGHT)
-            counts += tally(job for job in late if (job.wire_name, job.version) not in known)
-        return Traces(
-            counts, self.places()._replace(other_jobs=[_LAST_REPEAT] * reading.saw_repeats)
-        )
+        return Look(self.server, self._keys, names).traces()
+
+    def places(self) -> Places:
+        return self.traces(frozenset()).places
+
+    def fleet(self) -> Fleet:
+        return Roster(self.server, self._keys).fleet()
+
+    def objections(self, jobs: Sequence[Job]) -> Mapping[str, Ruling]:
+        return self._serializers.objections(jobs)
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         server, keys, now = self.server, self._keys, self.now()
@@ -109,12 +120,6 @@ class RqStore(RedisStore):
 
     def schedules(self) -> list[Schedule]:
         return read_schedules(self.server, self._keys)
-
-    def places(self) -> Places:
-        return Places([], [], [], [_UNFIRED], [])
-
-    def fleet(self) -> Fleet:
-        return Fleet([], Gap("jobctl does not read RQ's workers."))
 
     def describe(self, job: Job) -> dict[str, Any]:
         names = (*_SHOWN_FIELDS, *_PRIVATE_FIELDS)
@@ -154,7 +159,7 @@ class RqStore(RedisStore):
         jobs = self.jobs(Selection(states=frozenset({State.READY})))
         queued = Counter(j.queue for j in jobs if j.native_state == "queued" and not j.obstacle)
         names = sorted({*indexes.queues, *(queue.encode() for queue in queued if queue)})
-        served = indexes.served(names)
+        unserved = {*names} - {q.encode() for w in self.fleet().live for q in w.queues or ()}
         for name, waiting, taken, scheduled, has_scheduler in zip(
             names,
             each("LLEN", [keys.queue + name for name in names]),
@@ -164,11 +169,8 @@ class RqStore(RedisStore):
             strict=True,
         ):
             queue, listed = text(name), (waiting or 0) + (taken or 0)
-            if listed and name not in served:
-                what = f"No worker serves the queue '{queue}', whose length is {listed}."
-                yield Finding("queues", "problem", what, "Start an rq worker on that queue.")
             # Beside a worker, the two numbers are of different moments.
-            if queued[queue] > listed and name not in served:
+            if queued[queue] > listed and name in unserved:
                 what = f"The queue '{queue}' lists {listed} of its {queued[queue]} queued jobs."
                 fix = "A worker died as it took the others. Enqueue them again with "
                 yield Finding("queues", "problem", what, f"{fix}Queue.enqueue_job.")
@@ -177,14 +179,15 @@ class RqStore(RedisStore):
                 yield Finding("queues", "problem", what, "Start a worker with --with-scheduler.")
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        if edit.to is not Destination.QUEUE:
-            return Preview({})
-        queues = {job.native.queue for job in jobs} - self._noted_queues
-        self._noted_queues |= queues
-        unserved = queues - Indexes(self.server, self._keys).served(queues)
-        notes = [unserved_note(text(queue)) for queue in sorted(unserved)]
-        if any(job.reason == "success-callback" for job in jobs):
+        roster, notes = Roster(self.server, self._keys), []
+        held = roster.holding(jobs)
+        if edit.to is Destination.QUEUE and any(job.reason == "success-callback" for job in jobs):
             notes.append(
                 "Jobs whose success callback failed have done their work, and will repeat it."
             )
-        return Preview({}, notes)
+        if (
+            any(job.native and job.native.unreported_run for job in jobs)
+            and roster.subscribed is None
+        ):
+            notes.append(_MAY_STILL_RUN)
+        return Preview(dict.fromkeys(held, Skip.CLAIMED), notes, held)

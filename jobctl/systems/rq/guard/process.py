@@ -23,7 +23,21 @@ _ledgers: dict[object, Ledger] = {}
 
 
 def configured_gate() -> Gate:
-    return _gate_of(os.environ.get(_SETTING) or _django_setting())
+    return _gate_of(_setting())
+
+
+def configured_registries() -> list[Registry]:
+    return _registries_of(_setting())
+
+
+def configured_modules() -> list[str]:
+    specs, _ = registry_specs(_setting())
+    paths = (spec for spec in specs if re.fullmatch(r"[\w.]+", spec))
+    return [each for each in paths if not (each.endswith(".json") or os.path.isfile(each))]
+
+
+def _setting() -> str:
+    return os.environ.get(_SETTING) or _django_setting()
 
 
 def _django_setting() -> str:
@@ -40,10 +54,14 @@ def _django_setting() -> str:
 
 @cache
 def _gate_of(setting: str) -> Gate:
-    """The setting may also name modules, manifests and a decoder, which are for the command."""
+    return Gate(*_registries_of(setting), kept_types=RICH_TYPES)
+
+
+def _registries_of(setting: str) -> list[Registry]:
+    """The setting may also name modules, manifests and a decoder."""
     specs, _ = registry_specs(setting)
     found = (_load(spec) for spec in specs if re.fullmatch(r"[\w.]+:[\w.]+", spec))
-    return Gate(*(each for each in found if isinstance(each, Registry)), kept_types=RICH_TYPES)
+    return [each for each in found if isinstance(each, Registry)]
 
 
 def _load(spec: str) -> object:

@@ -14,9 +14,11 @@ from rq.worker import BaseWorker, SpawnWorker
 from jobctl.guards.counters import flush_all
 from jobctl.guards.gate import log, require_hooks
 from jobctl.guards.ledger import Ledger
+from jobctl.guards.presence import Presence
 from jobctl.systems.rq import releases
 from jobctl.systems.rq.guard.delivery import Delivery, Refused, current
 from jobctl.systems.rq.guard.process import KEY_PREFIX, configured_gate, ledger_for
+from jobctl.systems.rq.guard.publishing import presence_of, read_manifest
 from jobctl.systems.rq.keys import PARKING_FIELD
 
 _FOREVER = -1
@@ -25,6 +27,9 @@ _AFTER_A_FAILED_PARKING = 1.0  # seconds
 
 class Guard(BaseWorker):
     """Put it first among the bases of a worker class of your own."""
+
+    _jobctl_manifest: str | None = None
+    _jobctl_presence: Presence | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -38,13 +43,28 @@ class Guard(BaseWorker):
         if isinstance(self, SpawnWorker):
             releases.require_installed(releases.OLDEST_FOR_SPAWNED_GUARD, "A guarded SpawnWorker")
         self._jobctl_gate.build_validators()
-        ledger_for(self.connection).announce()
+        self._jobctl_manifest = read_manifest()
         # A job that is put off comes back only through a scheduler.
         return super().work(*args, **{**kwargs, "with_scheduler": True})
+
+    def register_birth(self) -> None:
+        super().register_birth()  # type: ignore[no-untyped-call]
+        ledger_for(self.connection).announce()
+        self._jobctl_presence = presence_of(self, self._jobctl_manifest)
+        self._jobctl_presence.start()
+
+    def register_death(self) -> None:
+        try:
+            super().register_death()  # type: ignore[no-untyped-call]
+        finally:
+            if self._jobctl_presence:
+                self._jobctl_presence.leave()
 
     def teardown(self) -> None:
         # RQ can take a minute to exit after it signs off, and is often killed meanwhile.
         flush_all()
+        if self._jobctl_presence:
+            self._jobctl_presence.stopping()
         super().teardown()  # type: ignore[no-untyped-call]
 
     def perform_job(self, job: Job, *args: Any, **kwargs: Any) -> bool:

@@ -1,0 +1,143 @@
+"""One look for a drain: RQ's jobs, and the places that it could not see into."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+
+from jobctl.backends.counting import tally
+from jobctl.backends.evidence import Gap, Places, Traces
+from jobctl.backends.redis import RedisServer
+from jobctl.backends.redis.ledger import GuardLedger
+from jobctl.model import IN_FLIGHT, Count, Job, Selection, State, WorkerState
+from jobctl.systems.rq.keys import Keys, read_time
+from jobctl.systems.rq.reading import Reading
+from jobctl.systems.rq.schedules import has_unpublished_cron
+from jobctl.systems.rq.workers import Roster, WorkerHash
+from jobctl.values import spoken
+
+_RESULT_TTL = 500  # seconds for which RQ keeps a finished job, unless it is told otherwise
+_FOR_GOOD = 10**9  # seconds
+_LONGEST_PAUSE = timedelta(hours=1)  # that is suspected with no sign of it
+_OR_IGNORE = "or add --ignore unseen."
+_NO_LIFE = Gap(
+    "Nothing here shows a live queue: no job, no worker and no guard.",
+    f"Check the URL's database number, {_OR_IGNORE}",
+)
+_GONE = Gap("A worker runs a job that has been deleted.", f"Let it finish, {_OR_IGNORE}")
+_LAST_REPEAT = Gap("The last run of a repeating job: its due time is that of its next run.")
+_STOPPED_CRON = Gap("An `rq cron` that is stopped, or older than RQ 2.6.")
+_UNPUBLISHED = Gap(
+    "An `rq cron` is running that does not publish its definitions.",
+    "Look in its configuration, then add --ignore schedules.",
+)
+
+
+class Look:
+    def __init__(self, server: RedisServer, keys: Keys, names: frozenset[str]) -> None:
+        self._server, self._keys, self._names = server, keys, names
+        self._roster = Roster(server, keys)
+        self._last_guard = GuardLedger(server, keys.prefix).last_worker()
+        self._finished_by: Counter[str | None] = Counter()  # by worker
+        # By wire name, the fewest seconds for which a finished job is kept.
+        self._lives: dict[str | None, float] = {}
+
+    def traces(self) -> Traces:
+        server, keys = self._server, self._keys
+        # Before the jobs, so that each success that a worker has counted is among them. The hash
+        # of one that has signed off is in no index, and lasts a minute.
+        found = (
+            key for key in server.keyspace.starting(keys.prefix) if key.startswith(keys.worker)
+        )
+        workers = self._roster.read(key.removeprefix(keys.worker) for key in found)
+        reading = Reading(server, keys, Selection(states=frozenset(State)), details=True)
+        counts = tally(self._noting(reading.jobs()))
+        late, has_deleted = self._late(counts)
+        has_life = any(each.count > each.orphans for each in counts) or workers or self._last_guard
+        has_life = has_life or server.call("EXISTS", keys.of(b"cron_schedulers"))
+        places = Places(
+            queues=[] if has_life else [_NO_LIFE],
+            workers=[*self._silent_workers(), *[_GONE] * has_deleted],
+            other_jobs=[_LAST_REPEAT] * reading.saw_repeats,
+            schedules=[_UNPUBLISHED if has_unpublished_cron(server, keys) else _STOPPED_CRON],
+            producers=[] if self._are_guarded(workers) else list(self._lost_traces(workers)),
+        )
+        return Traces(counts + late, places)
+
+    def _noting(self, jobs: Iterable[Job]) -> Iterator[Job]:
+        for job in jobs:
+            if job.native_state == "finished":
+                self._finished_by[job.native.worker] += 1
+            if (life := job.native.result_life) is not None:
+                self._lives[job.wire_name] = min(life, self._lives.get(job.wire_name, life))
+            yield job
+
+    def _late(self, counts: list[Count]) -> tuple[list[Count], bool]:
+        """What the walk missed, and whether a worker runs a job that is no longer stored."""
+        server, keys = self._server, self._keys
+        if not self._roster.registered:
+            return [], False
+        # A job runs on when it is cancelled, or when a second worker has finished it.
+        running = Roster(server, keys).running()
+        again = Reading(server, keys, Selection(states=IN_FLIGHT), details=True, running=running)
+        jobs = list(again.read(keys.job + each for each in running))
+        gone = running - {job.id.encode() for job in jobs}
+        has_deleted = bool(gone and gone & Roster(server, keys).running())
+        known = {(each.wire_name, each.version) for each in counts if each.state in IN_FLIGHT}
+
+        def missed(found: Iterable[Job]) -> list[Count]:
+            own = (job for job in found if job.wire_name in self._names and job.state in IN_FLIGHT)
+            return tally(job for job in own if (job.wire_name, job.version) not in known)
+
+        # During a long walk a job may enqueue its successor and end. The walk then has neither,
+        # but the indexes list the successor.
+        listed = again.indexes.in_flight() if server.keyspace.age else ()
+        others = again.read(keys.job + each for each in listed if each not in running)
+        return missed(jobs) + missed(others), has_deleted
+
+    def _silent_workers(self) -> Iterator[Gap]:
+        """One that is only paused goes on with its job, even if that was given to another."""
+        roster = self._roster
+        silent = [each for each in roster.workers.values() if each.state is WorkerState.SILENT]
+        if roster.paused:
+            what = f"The worker {roster.paused[0]} is silent but connected, and may be in a job."
+            yield Gap(what, f"End its processes, {_OR_IGNORE}")
+        elif silent and roster.subscribed is None:
+            since = self._server.now() - _LONGEST_PAUSE
+            is_recent = any(each.seen_at and each.seen_at > since for each in silent)
+            step = f"Ask the primary as a user with +pubsub, {_OR_IGNORE}"
+            yield Gap("A silent worker may only be paused in a job.", step if is_recent else None)
+
+    def _are_guarded(self, workers: dict[str, WorkerHash]) -> bool:
+        """Whether a guard has counted the jobs that have run."""
+        listed, last = self._roster.workers, self._last_guard
+        return last is not None and all(
+            (read_time(row.birth) or last) <= last
+            if row.death
+            else name in listed and listed[name].guarded
+            for name, row in workers.items()
+            if row.successes
+        )
+
+    def _lost_traces(self, workers: dict[str, WorkerHash]) -> Iterator[Gap]:
+        """With no guard, only a finished job shows that its name was enqueued."""
+        if self._names <= self._lives.keys():
+            life = min((self._lives[name] for name in self._names), default=_RESULT_TTL)
+        elif self._has_lost_jobs(workers):
+            life = 0
+        else:
+            life = min(self._lives.values(), default=_RESULT_TTL)
+        if life < _FOR_GOOD:
+            span = timedelta(seconds=life)
+            trace = f"a trace for only {spoken(span)}" if life else "no trace"
+            step = f"Give the workers jobctl's guard, {_OR_IGNORE}"
+            yield Gap(f"Finished jobs leave {trace}.", step, until=self._server.now() - span)
+
+    def _has_lost_jobs(self, workers: dict[str, WorkerHash]) -> bool:
+        """Whether jobs have gone too soon after their end, or nothing shows that any stay."""
+        now = self._server.now()
+        recent = now - timedelta(seconds=min([_RESULT_TTL, *self._lives.values()]))
+        return any(
+            row.successes > self._finished_by[name]
+            and ((read_time(row.birth) or now) > recent or not self._finished_by)
+            for name, row in workers.items()
+        )
