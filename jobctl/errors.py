@@ -28,7 +28,7 @@ class StoreDown(StoreError):
 
 
 class WriteRefused(StoreError):
-    """The store refused a batch, and is known to have changed none of it."""
+    """The store refused a write, and is known to have made none of it."""
 
 
 class NoQueueFound(JobctlError):

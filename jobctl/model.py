@@ -109,6 +109,7 @@ class Skip(StrEnum):
     PROTECTED = "protected"  # the system's own rules forbid it
     PRESENT = "already-present"
     CLAIMED = "claimed"  # a live worker holds the job or a copy of it, or may
+    REFUSED = "refused"  # the server would not take the write
     UNSUPPORTED = "unsupported"  # the system, or the job's encoding, does not allow this change
 
 

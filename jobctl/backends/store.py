@@ -232,6 +232,10 @@ class Store(Protocol):
         IN_PLACE goes by each `record` alone, which is from `revised`, or from an earlier `dump`.
         """
 
+    def writes_made(self) -> int:
+        """Where `apply` may be refused after an earlier write of its own: a count of them all."""
+        return 0
+
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         """Where requeued jobs are now. An id that is left out has finished."""
         ids = frozenset(job.id for job in jobs)

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from jobctl.backends.store import Store
 from jobctl.batches import BATCH, read_ahead
-from jobctl.errors import JobctlError, WriteRefused
+from jobctl.errors import JobctlError, StoreError, WriteRefused
 from jobctl.model import Edit, Job, Skip
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan
@@ -21,7 +21,6 @@ from jobctl.operations.progress import Progress
 
 STOPPED = "stopped"
 UNKNOWN = "outcome-unknown"
-REFUSED = "refused"
 _SHORTEST_BATCH, _LONGEST_BATCH = 0.05, 1.5  # in seconds of a --rate
 
 
@@ -126,16 +125,18 @@ class Run:
     ) -> list[Job]:
         """Journal a batch, and then change all but those that are `left`. Gives the changed."""
         self.journal.intend(jobs, archive)
+        before = self.store.writes_made()
         try:
             skipped = {**left, **self.store.apply([j for j in jobs if j.id not in left], self.edit)}
-        except WriteRefused:
-            self.outcome.skipped[REFUSED] += len(jobs)
-            self.journal.conclude([], dict.fromkeys((job.id for job in jobs), REFUSED))
-            raise
-        except JobctlError:
-            # The store may have committed and lost its reply.
+        except JobctlError as error:
+            is_refusal = isinstance(error, WriteRefused)
+            if is_refusal and self.store.writes_made() == before:
+                self.outcome.skipped[Skip.REFUSED] += len(jobs)
+                self.journal.conclude([], dict.fromkeys((job.id for job in jobs), Skip.REFUSED))
+                raise
+            # The store may have made part of it, or all of it and lost its reply.
             self.outcome.skipped[UNKNOWN] += len(jobs)
-            raise
+            raise (StoreError(str(error)) if is_refusal else error) from None
         changed = [job for job in jobs if job.id not in skipped]
         self.outcome.changed += len(changed)
         self.outcome.skipped.update(skipped.values())

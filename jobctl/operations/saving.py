@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
 
+from jobctl.errors import WriteRefused
 from jobctl.model import Job, Record, Skip
 from jobctl.operations.archive import KEPT, mark_line
 from jobctl.operations.change import Run
@@ -29,6 +30,10 @@ def save_and_apply(
             # An index entry without a body has nothing to save.
             unsaved = [j for j in jobs if j.id not in records and j.obstacle is not Skip.MISSING]
             left = {job.id: Skip.CHANGED for job in unsaved}
-            done = [job.id for job in run.apply(jobs, left=left, archive=archive.path)]
+            try:
+                done = [job.id for job in run.apply(jobs, left=left, archive=archive.path)]
+            except WriteRefused:
+                archive.append(mark_line(KEPT, [job.id for job in jobs]))
+                raise
             marks = {mark: done, KEPT: sorted({job.id for job in jobs}.difference(done))}
             archive.append(b"".join(mark_line(kind, ids) for kind, ids in marks.items() if ids))

@@ -56,5 +56,6 @@ def _is_as_left(store: Store, job: Job, record: Record, original: Job) -> bool:
         and (job.wire_name, job.queue) == (left["wire_name"], left["queue"])
         and (job.attempts, job.failed_at) == (original.attempts, original.failed_at)
         and (job.state in PARKED) == (original.state in PARKED)
+        and (job.state is State.BLOCKED) == (original.state is State.BLOCKED)
         and payload_digest(store, record) == left["payload"]
     )

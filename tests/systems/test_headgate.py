@@ -352,3 +352,21 @@ def test_two_installations_are_listed_and_kept_apart(open_queue, monkeypatch):
     assert (len(first.work()), len(second.work())) == (1, 2)
     monkeypatch.delenv("JOBCTL_NAMESPACE")
     assert jobctl("status").text.count("--system headgate --namespace") == 2
+
+
+@pytest.mark.parametrize(
+    ("setting", "word"), [(("maxmemory", 1), "memory"), (("min-replicas-to-write", 1), "replicas")]
+)
+def test_a_write_that_redis_refuses_is_not_in_doubt(redis_url, setting, word):
+    with closing(OnRedis(redis_url)) as queue:
+        queue.add(State.QUARANTINED, NAME, emails(2))
+        before = queue.snapshot()
+        queue.client.config_set(*setting)
+        try:
+            result = requeue("--url", redis_url)
+        finally:
+            queue.client.config_set(setting[0], 0)
+
+        assert (result.code, result.json["skipped"]) == (3, {"refused": 2})
+        assert word in result.err
+        assert queue.snapshot() == before

@@ -35,6 +35,7 @@ def pairs(flat: Sequence[Any] | None) -> dict[bytes, Any]:
 class RedisServer:
     def __init__(self, address: Address, timeout: float) -> None:
         self.address, self.timeout = address, timeout
+        self.scripts_run = 0
         self._route = parse_route(address)
         self._nodes = Nodes(self._route, timeout)
         self.keyspace = Keyspace(lambda: self.nodes)
@@ -185,4 +186,6 @@ class RedisServer:
 
     def script(self, source: str, key: bytes, words: Iterable[Word]) -> Any:
         """Run Lua on the node of `key`, which is KEYS[1]. A lost reply is never made up for."""
-        return self.nodes.owner(key).call("EVAL", source, 1, key, *words)
+        reply = self.nodes.owner(key).call("EVAL", source, 1, key, *words)
+        self.scripts_run += 1
+        return reply

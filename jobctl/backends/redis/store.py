@@ -31,6 +31,9 @@ class RedisStore(Store):
     def renew(self) -> None:
         self.server.keyspace.forget()
 
+    def writes_made(self) -> int:
+        return self.server.scripts_run
+
     def traffic(self) -> list[Traffic]:
         return self.ledger.traffic() if self.ledger else []
 

@@ -9,6 +9,7 @@ import orjson
 
 from jobctl.backends.redis.link import Command, Word
 from jobctl.backends.redis.server import RedisServer, text
+from jobctl.errors import StoreDown, StoreError, WriteRefused
 from jobctl.model import Skip
 
 # Redis serves nobody else during a script call, and this much takes a few milliseconds.
@@ -30,7 +31,7 @@ end
 """
 # ARGV, for each job: its shape, which is JSON for the lengths of its checks and of its commands,
 # and then their words. A check starts with the skip that it gives and the reply that it wants.
-# Returns for each job a Skip, or '' if it was written.
+# Returns for each job a Skip, or '' if it was written. An error after a write says HALFWAY.
 _WRITE = """
 local kinds = {HSET = 'hash', HDEL = 'hash', RPUSH = 'list', LPUSH = 'list', SADD = 'set',
   SREM = 'set', ZADD = 'zset', ZREM = 'zset'}
@@ -67,23 +68,31 @@ local function can_run(at, lengths)
   return true
 end
 
-local at = 1
-while at <= #ARGV do
-  shapes[ARGV[at]] = shapes[ARGV[at]] or cjson.decode(ARGV[at])
-  local checks, commands, skip = shapes[ARGV[at]][1], shapes[ARGV[at]][2], false
-  at = at + 1
-  for _, length in ipairs(checks) do
-    skip = skip or check(at, at + length - 1)
-    at = at + length
+local has_written = false
+local is_done, failure = pcall(function()
+  local at = 1
+  while at <= #ARGV do
+    shapes[ARGV[at]] = shapes[ARGV[at]] or cjson.decode(ARGV[at])
+    local checks, commands, skip = shapes[ARGV[at]][1], shapes[ARGV[at]][2], false
+    at = at + 1
+    for _, length in ipairs(checks) do
+      skip = skip or check(at, at + length - 1)
+      at = at + length
+    end
+    skip = skip or not can_run(at, commands) and 'corrupt'
+    for _, length in ipairs(commands) do
+      if not skip then
+        redis.call(unpack(ARGV, at, at + length - 1))
+        has_written = true
+      end
+      at = at + length
+    end
+    results[#results + 1] = skip or ''
   end
-  skip = skip or not can_run(at, commands) and 'corrupt'
-  for _, length in ipairs(commands) do
-    if not skip then redis.call(unpack(ARGV, at, at + length - 1)) end
-    at = at + length
-  end
-  results[#results + 1] = skip or ''
-end
-return results
+end)
+if is_done then return results end
+local reason = type(failure) == 'table' and failure.err or tostring(failure)
+return {err = has_written and 'HALFWAY ' .. reason or reason}
 """
 
 
@@ -104,9 +113,14 @@ def expect(reply: Word, *command: Word, otherwise: Skip = Skip.CHANGED) -> Comma
 
 def write(server: RedisServer, key: bytes, writes: Mapping[str, Write]) -> dict[str, Skip]:
     """Apply each job's Write atomically, on the node of `key`, and return the skips by id."""
-    results = [
-        why for words in _calls(writes) for why in server.script(PRELUDE + _WRITE, key, words)
-    ]
+    results = []
+    for words in _calls(writes):
+        try:
+            results += server.script(PRELUDE + _WRITE, key, words)
+        except StoreError as error:
+            if results or isinstance(error, StoreDown) or "HALFWAY" in str(error):
+                raise
+            raise WriteRefused(str(error)) from None
     return {job_id: Skip(text(why)) for job_id, why in zip(writes, results, strict=True) if why}
 
 

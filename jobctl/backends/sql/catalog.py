@@ -24,6 +24,7 @@ POSTGRES_OID = """(
 _POSTGRES_COLUMNS = f"""
     SELECT a.attname, base.typname, a.attnotnull, pg_get_expr(d.adbin, d.adrelid),
            a.attgenerated <> '',
+           a.attgenerated = '' AND pg_column_is_updatable(a.attrelid, a.attnum, true),
            ARRAY(SELECT enumlabel::text FROM pg_enum WHERE enumtypid = base.oid)
     FROM pg_attribute a
     JOIN pg_type t ON t.oid = a.atttypid
@@ -32,7 +33,7 @@ _POSTGRES_COLUMNS = f"""
     WHERE a.attrelid = {POSTGRES_OID} AND a.attnum > 0 AND NOT a.attisdropped
     ORDER BY a.attnum"""
 _SQLITE_COLUMNS = """
-    SELECT name, lower(type), "notnull", dflt_value, hidden > 0, NULL
+    SELECT name, lower(type), "notnull", dflt_value, hidden > 0, hidden = 0, NULL
     FROM pragma_table_xinfo(:name, :schema)"""
 
 _POSTGRES_REFERRERS = f"""
@@ -66,6 +67,7 @@ class Column:
     required: bool
     default: str | None
     generated: bool
+    writable: bool  # neither generated, nor computed by a view
     labels: tuple[str, ...]  # of an enum
 
     def __str__(self) -> str:
@@ -98,8 +100,8 @@ class Table:
         query = _POSTGRES_COLUMNS if self._db.is_postgres else _SQLITE_COLUMNS
         rows = self._db.rows(query, schema=self.schema, name=self.name)
         return {
-            name: Column(name, kind, bool(required), default, bool(generated), tuple(enum or ()))
-            for name, kind, required, default, generated, enum in rows
+            name: Column(name, kind, bool(needed), default, bool(made), bool(free), tuple(of or ()))
+            for name, kind, needed, default, made, free, of in rows
         }
 
     @cached_property

@@ -10,6 +10,8 @@ from jobctl.model import Call
 
 
 def read_payload(column: Column, stored: Any) -> Call:
+    if stored is None:
+        return Call((), {})
     try:
         if isinstance(stored, dict):
             stored = base64.b64decode(stored["blob"])
@@ -24,10 +26,12 @@ def read_payload(column: Column, stored: Any) -> Call:
 
 
 def write_payload(column: Column, stored: Any, call: Call) -> Any:
-    if call.args and call.kwargs:
+    # An empty list, and an empty object, stay what they were.
+    is_list = call.args or (not call.kwargs and type(read_payload(column, stored).args) is list)
+    if is_list and call.kwargs:
         raise Unchangeable("its payload is a list, which has no place for a name")
-    text = exact_json.dumps(call.args or call.kwargs, _json_form)
-    if isinstance(stored, dict):
+    text = exact_json.dumps(call.args if is_list else call.kwargs, _json_form)
+    if isinstance(stored, dict) or (stored is None and column.type == "blob"):
         return {"blob": base64.b64encode(text.encode()).decode()}
     return f"\\x{text.encode().hex()}" if column.type == "bytea" else text
 

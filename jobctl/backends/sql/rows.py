@@ -25,7 +25,9 @@ def dump_rows(
     columns = [column for column in table.columns.values() if not column.generated]
     selected = ", ".join(_exact(db, column) for column in columns)
     with db.reading():
-        db.set_local(DateStyle="ISO", IntervalStyle="iso_8601", extra_float_digits="3")
+        db.set_local(
+            DateStyle="ISO", IntervalStyle="iso_8601", extra_float_digits="3", bytea_output="hex"
+        )
         rows = db.rows(f"SELECT {owner}, {selected} FROM {table} j WHERE {where}", **parameters)
     names = [column.name for column in columns]
     return [
@@ -57,6 +59,8 @@ def _plain(kind: str, value: Any) -> Any:
 
 def insert_rows(db: Database, table: Table, rows: Sequence[Values]) -> None:
     """Insert dumped rows, in the open transaction."""
+    computed = {name for name, column in table.columns.items() if not column.writable}
+    rows = [{name: row[name] for name in row if name not in computed} for row in rows]
     for shape, alike in groupby(rows, _shape):
         if unknown := [name for name, _ in shape if name not in table.columns]:
             raise UsageError(

@@ -54,6 +54,8 @@ class SqlStore(Store):
         self.id_sql = as_text(db, layout.id)
         # Whether `j` is one of the jobs in the parameter `ids`, which `self.ids` makes.
         self.chosen = db.among(str(layout.id), "ids")
+        # The same with no alias, which SQLite does not take in a write to a view.
+        self.written = db.among(quote(layout.id.name), "ids")
 
     def holding(self, states: frozenset[State]) -> str:
         """SQL for the rows that may be in one of `states`, or in a state that is not known."""
@@ -180,25 +182,31 @@ class SqlStore(Store):
         reasons = self._protected(jobs)
         return Preview(dict.fromkeys(reasons, Skip.PROTECTED), details=reasons)
 
-    def apply(self, jobs: Sequence[Job], edit: Edit, is_part: bool = False) -> Skips:
+    def apply(self, jobs: Sequence[Job], edit: Edit) -> Skips:
         """In one transaction. If one job makes that fail, it is found by halving."""
-        if not jobs:
-            return {}
-        if self.traits.refuses_writes:
-            raise StoreError(f"Nothing was changed. {self.traits.refuses_writes}")
-        try:
-            with self.db.writing(self.layout.table.schema):
-                return self._write(jobs, edit)
-        except Violation as violation:
-            if len(jobs) == 1:
-                return {jobs[0].id: violation.skip}
-        except StoreDown:
-            raise
-        except StoreError as error:
-            # Half of the batch may have been committed before this one.
-            raise (error if is_part else WriteRefused(str(error))) from None
-        half = len(jobs) // 2
-        return self.apply(jobs[:half], edit, True) | self.apply(jobs[half:], edit, True)
+        if jobs and self.traits.refuses_writes:
+            raise WriteRefused(f"Nothing was changed. {self.traits.refuses_writes}")
+        skips: Skips = {}
+        parts = [jobs] if jobs else []
+        while parts:
+            part, written = parts.pop(), None
+            try:
+                with self.db.writing(self.layout.table.schema):
+                    written = self._write(part, edit)
+                skips |= written
+            except Violation as violation:
+                if half := len(part) // 2:
+                    parts += (part[half:], part[:half])
+                else:
+                    skips[part[0].id] = violation.skip
+            except StoreError as error:
+                if written is not None and isinstance(error, StoreDown):
+                    raise  # only a commit that got no answer is in doubt
+                rest = {job.id: Skip.REFUSED for some in (part, *parts) for job in some}
+                if len(skips) + len(rest) == len(jobs):
+                    raise WriteRefused(str(error)) from None
+                return skips | rest
+        return skips
 
     def _write(self, jobs: Sequence[Job], edit: Edit) -> Skips:
         is_restore = edit.to is Destination.AS_RECORDED
@@ -240,7 +248,8 @@ class SqlStore(Store):
         return skips
 
     def payload_of(self, record: Record) -> Call:
-        return read_payload(self.layout.payload, self._row(record).get(self.layout.payload.name))
+        column = self.layout.payload
+        return read_payload(column, self._row(record).get(column.name, ""))
 
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
         layout, row = self.layout, dict(self._row(record))
@@ -264,7 +273,8 @@ class SqlStore(Store):
     def replace(self, jobs: Sequence[Job]) -> Mapping[str, Skip]:
         """Write the editable columns of jobs that are locked, in the open transaction."""
         layout = self.layout
-        names = [each.name for each in (layout.id, layout.payload, *layout.editable.values())]
+        editable = (each for each in (layout.payload, *layout.editable.values()) if each.writable)
+        names = [each.name for each in (layout.id, *editable)]
         rows = [job.record.get("row") if job.record else None for job in jobs]
         if not all(isinstance(row, dict) and row.keys() >= set(names) for row in rows):
             raise damaged_record()
@@ -310,7 +320,7 @@ class SqlStore(Store):
         ids = self.ids([job for job in jobs if job.id not in kept])
         for table, name in layout.dependents.values():
             db.rows(f"DELETE FROM {table} WHERE {db.among(quote(name), 'ids')}", ids=ids)
-        db.rows(f"DELETE FROM {layout.table} AS j WHERE {self.chosen}", ids=ids)
+        db.rows(f"DELETE FROM {layout.table} WHERE {self.written}", ids=ids)
         # A trigger can decline a deletion without an error.
         kept |= {job_id for job_id, _ in self._select("1", ids)}
         return dict.fromkeys(kept, Skip.PROTECTED)

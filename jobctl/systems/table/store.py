@@ -1,5 +1,6 @@
 """Reads and moves the rows of an application's own table."""
 
+import base64
 import re
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
@@ -17,12 +18,14 @@ from jobctl.backends.sql import (
     waiting_case,
 )
 from jobctl.backends.sql.catalog import quote
+from jobctl.backends.sql.failures import Violation
 from jobctl.backends.sql.holders import holders
-from jobctl.backends.store import BlindSpot, Finding, Options, Store, Traits
+from jobctl.backends.sql.layout import STATES
+from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
 from jobctl.batches import batched
 from jobctl.errors import JobctlError, UsageError
-from jobctl.model import PARKED, Edit, Job, Payload, Record, Repair, Skip, State
-from jobctl.systems.table.claims import Claims
+from jobctl.model import PARKED, Destination, Edit, Job, Payload, Record, Repair, Skip, State
+from jobctl.systems.table.claims import Claims, is_set
 from jobctl.systems.table.clock import Clock
 from jobctl.systems.table.settings import Settings, find_column, read_settings
 
@@ -33,13 +36,20 @@ _REASONS = {
     State.QUARANTINED: ("no-handler", "undecodable", "future-version"),
     State.DEAD: ("exhausted", "crashed", "expired"),
 }
+_is_digits = re.compile("-?[0-9]{1,18}").fullmatch
 _WAITING = frozenset({State.READY, State.SCHEDULED, State.RETRYING})
 _EDITABLE = {
     "name": "wire_name",
     "due": "due_at",
     **{role: role for role in ("queue", "version", "state")},
 }
-_NEED_A_COLUMN = {Repair.QUEUE: "queue", Repair.DUE: "due_at"}
+_WRITTEN_BY = {
+    Repair.NAME: "wire_name",
+    Repair.QUEUE: "queue",
+    Repair.DUE: "due_at",
+    Repair.PAYLOAD: "payload",
+}
+_UNFENCED = "jobctl cannot shut out a worker of your table. If it is only paused, it will go on."
 
 
 class TableStore(SqlStore):
@@ -48,6 +58,11 @@ class TableStore(SqlStore):
         self._columns = columns = settings.columns_of(table)
         self._clock = clock = Clock(db, table, columns)
         self._claims = claims = Claims(db, table, settings, columns, clock)
+        self._declared = settings.declared
+        writable = {role: column for role, column in columns.items() if column.writable}
+        lacking = {repair for repair, role in _WRITTEN_BY.items() if role not in writable}
+        if "due_at" in writable and writable["due_at"].type == "date":
+            lacking.add(Repair.DUE)  # it would drop the time of day, and the job run early
         labels = columns["state"].labels
         # Postgres refuses to compare an enum with a word that it lacks.
         self._states = {v: s for v, s in settings.states.items() if not labels or v in labels}
@@ -76,7 +91,7 @@ class TableStore(SqlStore):
             due_at=clock.instant("due_at"),
             failed_at=clock.instant("failed_at"),
             enqueued_at=clock.instant("enqueued_at"),
-            editable={role: columns[name] for role, name in _EDITABLE.items() if name in columns},
+            editable={role: writable[name] for role, name in _EDITABLE.items() if name in writable},
         )
         no_ready = "No stored value means `ready`. Set one under [table.states]."
         traits = Traits(
@@ -87,7 +102,7 @@ class TableStore(SqlStore):
             else "as many runs as the application gives it",
             can_reset_attempts="attempts" in columns,
             sees_stalls=claims.can_lapse,
-            repairs=frozenset(each for each in Repair if _NEED_A_COLUMN.get(each, "id") in columns),
+            repairs=frozenset(Repair) - lacking,
             refuses_writes=db.refuses_writes or (None if self._values({State.READY}) else no_ready),
         )
         super().__init__(db, layout, traits)
@@ -154,9 +169,9 @@ class TableStore(SqlStore):
 
     def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         columns, db = self._columns, self.db
-        parameters: dict[str, Any] = {"ready": self._ready_value()}
+        parameters: dict[str, Any] = {"ready": self._stored(State.READY)}
         changes = {columns["state"]: ":ready"}
-        if "attempts" in columns:
+        if "attempts" in columns and (edit.reset_attempts or not edit.takes_back):
             changes[columns["attempts"]] = "0"
         if "due_at" in columns:
             changes[columns["due_at"]], parameters["now"] = ":now", self._clock.written(db.now())
@@ -167,26 +182,49 @@ class TableStore(SqlStore):
             changes[column] = f":c{number}"
             is_native = value is None or (not db.is_postgres and isinstance(value, int | float))
             parameters[f"c{number}"] = value if is_native else str(value)
+        # Where a view computes the state, the other columns are what bring a job back.
+        changes = {column: sql for column, sql in changes.items() if column.writable} or changes
         assignments = ", ".join(f"{quote(column.name)} = {sql}" for column, sql in changes.items())
         # A SQLite table may ask that a conflict delete the other row.
         update = "UPDATE" if db.is_postgres else "UPDATE OR ABORT"
-        moved = db.rows(
-            f"{update} {self.layout.table} AS j SET {assignments} WHERE {self.chosen} RETURNING 1",
+        db.rows(
+            f"{update} {self.layout.table} SET {assignments} WHERE {self.written}",
             ids=self.ids(jobs),
             **parameters,
         )
-        if len(moved) == len(jobs):
-            return {}
-        # A trigger can decline an update without an error.
-        return {
-            job_id: Skip.PROTECTED for job_id, s in self.states(jobs).items() if s not in _WAITING
-        }
+        # A trigger can decline an update without an error, and a lock may have stayed set.
+        waiting = ", ".join(str(STATES.index(state)) for state in _WAITING)
+        is_left = f"AND coalesce({self.layout.state}, -1) NOT IN ({waiting})"
+        if self._select("1", self.ids(jobs), tail=is_left):
+            raise Violation("The row is not ready after its requeue.", Skip.PROTECTED)
+        return {}
 
-    def _ready_value(self) -> str | int:
-        value = self._values({State.READY})[0]
+    def _stored(self, state: State) -> str | int:
+        value = self._values({state})[0]
         # A SQLite column with no type would keep digits as text.
-        is_number = not self._columns["state"].type and re.fullmatch("-?[0-9]{1,18}", value)
+        is_number = not self._columns["state"].type and _is_digits(value)
         return int(value) if is_number else value
+
+    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
+        skips, notes, details = super().preview(jobs, edit)
+        held = self._perhaps_held(jobs, edit)
+        return Preview(
+            {**skips, **dict.fromkeys(held, Skip.CLAIMED)},
+            [*notes, *[_UNFENCED] * edit.takes_back],
+            {**details, **held},
+        )
+
+    def _perhaps_held(self, jobs: Sequence[Job], edit: Edit) -> dict[str, str]:
+        """Waiting jobs that a column may mark as claimed. A later claim changes the token."""
+        waiting = [job for job in jobs if job.state in _WAITING]
+        if not waiting or edit.to is Destination.AS_RECORDED:
+            return {}
+        return {
+            job_id: f"its {column.name} is set. If that marks a claim, name it as lock under "
+            "[table.columns]; if the state does, set running under [table.states]"
+            for column in reversed(self._claims.suspects)
+            for job_id, _ in self._select("1", self.ids(waiting), tail=f"AND {is_set(column)}")
+        }
 
     def protections(self) -> Mapping[str, str]:
         return {
@@ -197,10 +235,17 @@ class TableStore(SqlStore):
         }
 
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
-        revised = super().revised(job, record, edit, payload)
-        if edit.is_due_now:
-            revised["row"][self._columns["state"].name] = self._ready_value()
-        return revised
+        was, row = record["row"], super().revised(job, record, edit, payload)["row"]
+        state = State.READY if edit.is_due_now else State.SCHEDULED
+        # With a state of its own for later jobs, a table may run any ready one at once.
+        has_state = state is State.READY or (state in self._declared and job.state is State.READY)
+        if edit.due and has_state and self._values({state}) and "state" in self.layout.editable:
+            row[self._columns["state"].name] = self._stored(state)
+        for role, text in (("wire_name", edit.name), ("queue", edit.queue)):
+            if text and not self.db.is_postgres:
+                name = self._columns[role].name
+                row[name] = _typed_like(was[name], text)
+        return {"row": row}
 
     def written_due(self, at: datetime) -> object:
         return self._clock.written(at)
@@ -251,6 +296,13 @@ class TableStore(SqlStore):
             *health.missing_index(db, table, columns["id"], "each page of jobs"),
             *health.missing_index(db, table, columns["wire_name"], "a drain check"),
         ]
+
+
+def _typed_like(stored: object, text: str) -> object:
+    """SQLite finds a value only by its own type, which a column need not convert it to."""
+    if isinstance(stored, dict) and "blob" in stored:
+        return {"blob": base64.b64encode(text.encode()).decode()}
+    return int(text) if isinstance(stored, int) and _is_digits(text) else text
 
 
 def _reason(state: State, spelling: str) -> str | None:
