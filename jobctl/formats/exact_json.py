@@ -6,6 +6,7 @@ from typing import Any
 
 from jobctl.errors import Unchangeable
 from jobctl.formats.payload import beyond_limits
+from jobctl.model import Call
 
 
 class Number(float):
@@ -52,3 +53,28 @@ def dumps(value: Any, default: Callable[[Any], Any] = _refuse) -> str:
     if value is None or isinstance(value, str | int | float):
         return json.dumps(value)
     return dumps(default(value), default)
+
+
+def read_call(stored: bytes | str) -> Call:
+    """A payload that is one JSON object, as keywords, or one list, as positional arguments."""
+    if not isinstance(value := loads(stored), dict | list):
+        raise Unchangeable("its payload is not a JSON object")
+    return Call((), value) if isinstance(value, dict) else Call(value, {})
+
+
+def write_call(stored: bytes | str, call: Call) -> str:
+    """What takes the place of `stored`. A list that is left empty stays a list."""
+    is_list = call.args or (not call.kwargs and isinstance(loads(stored), list))
+    if is_list and call.kwargs:
+        raise Unchangeable("its payload is a list, which has no place for a name")
+    return dumps(call.args if is_list else call.kwargs, _json_form)
+
+
+def _json_form(value: object) -> Any:
+    """Of what an upcaster has made, as a guard would hand it over."""
+    from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+    try:
+        return to_jsonable_python(value)
+    except PydanticSerializationError:
+        raise Unchangeable(f"a {type(value).__name__} has no JSON form") from None

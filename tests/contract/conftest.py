@@ -33,7 +33,8 @@ class Resize(pydantic.BaseModel):
 
 def _abilities(harness):
     server = () if harness.engine == "sqlite" else ("server",)
-    return {*harness.features, *harness.states, harness.engine, *server}
+    repairs = () if harness.has_few_repairs else ("every-repair",)
+    return {*harness.features, *harness.states, harness.engine, *server, *repairs}
 
 
 def pytest_generate_tests(metafunc):

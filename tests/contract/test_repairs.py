@@ -13,6 +13,7 @@ from tests.harnesses.base import from_now
 from tests.support.command import jobctl
 
 pytestmark = pytest.mark.usefixtures("registry")
+every_repair = needs("every-repair")
 
 
 def edit(*words):
@@ -47,6 +48,7 @@ def test_where_matches_the_text_or_the_json_value(queue):
 
 
 @needs("edit")
+@every_repair
 def test_a_new_name_is_planned_made_once_and_undone(queue):
     waiting = queue.add(State.READY, "old.send-email", emails(3))
     later = queue.add(queue.waiting, "old.send-email", emails(1, 3))
@@ -90,6 +92,7 @@ def test_an_edit_keeps_every_other_value_and_shows_none(queue):
 
 
 @needs("edit")
+@every_repair
 def test_the_result_must_be_ok_by_the_registry(queue):
     [job_id] = queue.add(State.READY, "resize", [{"w": 7}])
 
@@ -117,6 +120,7 @@ def test_an_upcast_lets_an_old_version_drain(queue):
 
 
 @needs("edit", State.SCHEDULED)
+@every_repair
 def test_a_due_time_and_a_queue_can_be_set(queue):
     [job_id] = queue.add(State.READY, "resize", [{"width": 1}])
     queue.add(queue.stranded, "resize", [{"width": 2}])
@@ -135,6 +139,7 @@ def test_a_due_time_and_a_queue_can_be_set(queue):
 
 
 @needs("edit", "cancel", State.RUNNING)
+@every_repair
 def test_a_job_that_a_live_worker_holds_is_left(queue):
     [job_id] = queue.add(State.RUNNING, "resize", [{"width": 1}])
     before = queue.snapshot()

@@ -30,7 +30,7 @@ NO_HANDLER = "'no handler registered for wire name ''' || wire_name || ''''"
 class BackWave(SqlHarness):
     system = "backwave"
     states = frozenset(ROUTES)
-    features = frozenset({"corrupt", "schedule", "expiry"})
+    features = frozenset({"corrupt", "schedule", "expiry", "cancel"})
 
     def __init__(self, url, namespace=None, version=5):
         name = namespace or "backwave"

@@ -34,6 +34,8 @@ class Harness:
     remembers_enqueues = True
     # Whether a dry run can tell a unique conflict. An application's own constraints are unknown.
     foresees_conflicts = True
+    # Whether `edit` lacks a new name or queue, and the system alone takes back stalled jobs.
+    has_few_repairs = False
     # Flags without which a drain of this system cannot be told.
     drain_flags: tuple[str, ...] = ()
 

@@ -35,7 +35,8 @@ def ms(moment):
 class Headgate(Harness):
     system = "headgate"
     states = frozenset(State) - {State.FAILED}
-    features = frozenset({"corrupt", "unique", "deadline", "schedule", "expiry"})
+    features = frozenset({"corrupt", "unique", "deadline", "schedule", "expiry", "edit", "cancel"})
+    has_few_repairs = True
 
     def __init__(self, url, namespace):
         super().__init__(url)

@@ -288,3 +288,38 @@ def test_another_tool_s_version_table_is_not_a_queue(url):
     result = jobctl("status")
     assert result.code == 3
     assert "No queue found" in result.text
+
+
+@pytest.mark.parametrize("is_purged", [False, True])
+def test_a_waiting_job_is_cancelled_as_backwave_does_it_and_restored(queue, is_purged):
+    [job_id] = queue.add(State.RETRYING, "send-email", [{}])
+    [before] = table(queue, "jobs")
+
+    done = jobctl("discard", "send-email", "--state", "retrying", "--yes", "--json").json
+
+    [audit] = table(queue, "operator_audit")
+    cancelled = {"state": 4, "terminal_at": audit["recorded_at"], "terminal_cause": "jobctl"}
+    assert table(queue, "jobs") == [before | cancelled]
+    assert (audit["action"], audit["target"]) == (0, job_id)
+    assert queue.run("SELECT state, attempt FROM @job_transitions WHERE ordinal = 3") == [(4, 1)]
+    for name in ("job_transitions", "jobs") * is_purged:
+        queue.run(f"DELETE FROM @{name}")
+    assert jobctl("restore", done["archive"], "--yes").code == 0
+    assert table(queue, "jobs") == [before]
+    queue.verify()
+
+
+def test_what_backwave_does_not_allow_or_cannot_undo_is_left(queue):
+    queue.add(State.BLOCKED, "child", [{}])
+    queue.run("UPDATE @jobs SET state = 0 WHERE wire_name = 'parent'")
+    before = queue.snapshot()
+
+    skips = jobctl("discard", "--state", "ready,blocked", "--yes", "--json").json["skips"]
+
+    assert {each["wire_name"]: each["detail"] for each in skips} == {
+        "child": "it waits for other jobs",
+        "parent": "other jobs wait for it",
+    }
+    for flag in ("--set-name=x", "--set-queue=x", "--set-due=1h", "--set-arg=x=1"):
+        assert jobctl("edit", "parent", flag, *FORCE).code == 2
+    assert queue.snapshot() == before

@@ -106,7 +106,7 @@ class Schema:
                 ("true", State.BLOCKED),
             ),
             native_state=f"CASE j.state {words} ELSE CAST(j.state AS text) END",
-            token=f"j.state || '/' || coalesce({parked_at}, 0)",
+            token=f"j.state || '/' || j.attempt || '/' || coalesce({parked_at}, 0)",
             attempts="j.attempt",
             error="j.terminal_cause",
             stalled=f"j.state = 2 AND {self.instant('j.lease_expiry')} < {db.now_sql}",

@@ -1,4 +1,4 @@
-"""Reads and requeues BackWave's jobs."""
+"""Reads, requeues and cancels BackWave's jobs."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,13 +9,14 @@ from typing import Any
 from jobctl.backends.evidence import Fleet, Gap, Places
 from jobctl.backends.sql import Database, SqlStore, health
 from jobctl.backends.sql.holders import holders
+from jobctl.backends.sql.layout import stored_ids
 from jobctl.backends.sql.stamps import body_sql
 from jobctl.backends.sql.times import from_unix
 from jobctl.backends.store import Finding, Options, Preview, Store, Traits
 from jobctl.backends.wording import paused_finding, paused_note
 from jobctl.formats.payload import version_of
-from jobctl.model import Edit, Job, Schedule, Skip, State
-from jobctl.systems.backwave.requeue import has_history, requeue
+from jobctl.model import PARKED, Edit, Job, Record, Repair, Schedule, Skip, State
+from jobctl.systems.backwave import writes
 from jobctl.systems.backwave.schema import CODES, Schema, find_table, state_word
 from jobctl.values import duration, known_keys
 
@@ -40,6 +41,7 @@ class BackWaveStore(SqlStore):
             runs_after_requeue="a fresh retry budget",
             can_reset_attempts=True,
             reclaims=True,
+            repairs=frozenset({Repair.CANCEL}),
             expiry_assumed=retention is None,
             refuses_writes=self._doubt or db.refuses_writes,
         )
@@ -81,7 +83,7 @@ class BackWaveStore(SqlStore):
     def places(self) -> Places:
         producers = []
         any_job = f"SELECT 1 FROM {self._schema.jobs} LIMIT 1"
-        if self.db.rows(any_job) and not has_history(self.db, self._schema):
+        if self.db.rows(any_job) and not writes.has_history(self.db, self._schema):
             what = "Job history is off, so the store does not show when waiting jobs were enqueued."
             producers.append(Gap(what))
         queues = [Gap(self._doubt, "Or add --ignore unseen.")] if self._doubt else []
@@ -184,11 +186,46 @@ class BackWaveStore(SqlStore):
             )
 
     def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
-        requeue(self.db, self._schema, self.ids(jobs))
+        writes.requeue(self.db, self._schema, self.ids(jobs))
         return {}
 
     def protections(self) -> Mapping[str, str]:
         return {"BackWave keeps a workflow's jobs together": "j.workflow_id IS NOT NULL"}
+
+    def _protected(self, jobs: Sequence[Job]) -> Mapping[str, str]:
+        """A cancel that reaches other jobs, or takes a job from its parents, cannot be undone."""
+        found = {job.id: "it waits for other jobs" for job in jobs if job.state is State.BLOCKED}
+        if waiting := [job for job in jobs if job.state not in PARKED]:
+            edges = self._schema["job_parents"]
+            is_parent = f"AND EXISTS (SELECT 1 FROM {edges} WHERE parent_id = j.job_id)"
+            parents = self._select("1", self.ids(waiting), tail=is_parent)
+            found |= {job_id: "other jobs wait for it" for job_id, _ in parents}
+        return {**found, **super()._protected(jobs)}
+
+    def _delete(self, jobs: Sequence[Job]) -> dict[str, Skip]:
+        """A waiting job is cancelled, so that observers hear of it. Retention deletes it later."""
+        parked = [job for job in jobs if job.state in PARKED]
+        skips = super()._delete(parked) if parked else {}
+        if waiting := [job for job in jobs if job.state not in PARKED]:
+            if self.db.is_postgres:  # the lock that keeps a new child from attaching meanwhile
+                self._select("1", self.ids(waiting), tail="FOR UPDATE")
+            skips |= dict.fromkeys(self._protected(waiting), Skip.PROTECTED)
+            free = [job for job in waiting if job.id not in skips]
+            writes.cancel(self.db, self._schema, self.ids(free))
+        return skips
+
+    def _present(self, jobs: Sequence[Job]) -> dict[str, Skip]:
+        waiting = self.ids([job for job in jobs if job.state not in PARKED])
+        cancelled = dict(self._select("1", waiting, tail=f"AND {writes.CANCELLED_HERE}"))
+        return super()._present([job for job in jobs if job.id not in cancelled])
+
+    def insert(self, records: Mapping[str, Record]) -> None:
+        db, column = self.db, self.layout.id
+        tail = f"AND {writes.CANCELLED_HERE}{' FOR UPDATE' * db.is_postgres}"
+        cancelled = dict(self._select("1", stored_ids(db, column, records), tail=tail))
+        if cancelled:
+            writes.uncancel(db, self._schema, stored_ids(db, column, cancelled))
+        super().insert({key: record for key, record in records.items() if key not in cancelled})
 
 
 def detect(db: Database, namespace: str | None, options: Options) -> list[str]:

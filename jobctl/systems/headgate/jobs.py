@@ -8,7 +8,7 @@ from jobctl.backends.evidence import Gap
 from jobctl.backends.store import BlindSpot, Traits
 from jobctl.formats.payload import load_json
 from jobctl.formats.text import valid_unicode
-from jobctl.model import PARKED, Body, Job, Schedule, State, Unreadable, Verdict
+from jobctl.model import PARKED, Body, Job, Repair, Schedule, State, Unreadable, Verdict
 
 CRASHED = "quarantined"  # Headgate's word for a job that kills workers
 NATIVE_STATES = {
@@ -27,6 +27,7 @@ NATIVE_STATES = {
 DEFERRED = ("scheduled", "retryable")
 NATIVE_PARKED = [native for native, state in NATIVE_STATES.items() if state in PARKED]
 
+INTERNAL = "headgate:workflow"  # the start of its own kinds
 ENCRYPTED = b"HGEC\x01"
 _NONCE_AND_TAG = 12 + 16
 _SAME_MOMENT_MS = 1000
@@ -57,7 +58,8 @@ def traits(namespace: str, refuses_writes: str | None) -> Traits:
         namespace,
         runs_after_requeue="the attempts that it had left, and at least one run",
         reclaims=True,
-        internal_names=("headgate:workflow",),
+        repairs=frozenset({Repair.PAYLOAD, Repair.DUE, Repair.CANCEL}),
+        internal_names=(INTERNAL,),
         refuses_writes=refuses_writes,
     )
 
@@ -82,6 +84,10 @@ def may_be(native: str, states: frozenset[State]) -> bool:
 
 def from_ms(ms: int | None) -> datetime | None:
     return None if ms is None else datetime.fromtimestamp(min(max(ms, 0), LATEST_MS) / 1000, UTC)
+
+
+def to_ms(at: datetime) -> int:
+    return int(at.timestamp() * 1000)
 
 
 def body_of(payload: bytes) -> Body:

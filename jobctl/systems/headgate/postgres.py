@@ -2,19 +2,34 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from jobctl.backends.evidence import Fleet, Gap, Places
 from jobctl.backends.sql import Database, Layout, SqlStore, Table, health, state_case
 from jobctl.backends.sql.failures import damaged_record
+from jobctl.backends.sql.layout import Ids
+from jobctl.backends.sql.payloads import stored_bytes
 from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store
 from jobctl.backends.wording import paused_finding
 from jobctl.errors import StoreError
-from jobctl.model import PARKED, Edit, Job, Record, Schedule, Selection, Skip, State
+from jobctl.model import (
+    PARKED,
+    Call,
+    Destination,
+    Edit,
+    Job,
+    Payload,
+    Record,
+    Schedule,
+    Selection,
+    Skip,
+    State,
+)
 from jobctl.spill import IdTally
 from jobctl.systems.headgate import jobs as meaning
-from jobctl.systems.headgate import obstacles, workers
+from jobctl.systems.headgate import obstacles, repairs, workers
 from jobctl.systems.headgate.jobs import CRASHED, DEFERRED, ENCRYPTED, NATIVE_STATES, body_of
 from jobctl.values import known_keys
 
@@ -62,8 +77,13 @@ def _layout(table: Table) -> Layout:
             ("true", State.BLOCKED),
         ),
         native_state="CAST(j.state AS text)",
-        # Headgate can edit a parked job's payload, which changes the last two.
-        token="concat_ws(' ', state, finalized_at_ms, fence, schema_version, fingerprint)",
+        token="""concat_ws(' ', state, finalized_at_ms, fence, scheduled_at_ms, schema_version,
+            fingerprint, md5(j.payload))""",
+        editable={
+            "due": columns["scheduled_at_ms"],
+            "version": columns["schema_version"],
+            "fingerprint": columns["fingerprint"],
+        },
         attempts="j.attempt + j.crash_attempt",
         error="nullif(j.errors -> -1 ->> 'error', '')",
         stalled=f"j.state = 'running' AND j.lease_expires_at_ms < (SELECT {_NOW_MS})",
@@ -230,6 +250,30 @@ class HeadgateStore(SqlStore):
         )
         return {job_id: obstacles.Hindrance(*facts) for job_id, *facts in rows}
 
+    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
+        if edit.to in (Destination.QUEUE, Destination.AS_RECORDED):
+            return super().preview(jobs, edit)
+        return repairs.preview(
+            jobs, edit, self.now(), lambda record: self._row(record).get("scheduled_at_ms")
+        )
+
+    def _payload(self, record: Record) -> bytes:
+        return stored_bytes(self.layout.payload, self._row(record).get("payload", ""))
+
+    def payload_of(self, record: Record) -> Call:
+        return repairs.read_call(self._payload(record))
+
+    def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
+        repairs.require_editable(job, edit, record["row"]["deadline_ms"])
+        revised = super().revised(job, record, edit, payload)
+        if payload:
+            row, old, new = revised["row"], self._payload(record), self._payload(revised)
+            row["fingerprint"] = repairs.next_fingerprint(row["fingerprint"], row["kind"], old, new)
+        return revised
+
+    def written_due(self, at: datetime) -> object:
+        return meaning.to_ms(at)
+
     def foresee(self, jobs: Sequence[Job]) -> Preview:
         freed = []
         with self.db.reading():
@@ -259,16 +303,21 @@ class HeadgateStore(SqlStore):
                 f"DELETE FROM {self._table('quarantine')} WHERE fingerprint = ANY(:fingerprints)",
                 fingerprints=sorted({job.bundle or "" for job in crashed}),
             )
+        self._list_and_wake(
+            f"""UPDATE {self.layout.table} j
+                SET state = 'available', scheduled_at_ms = (SELECT {_NOW_MS}),
+                    finalized_at_ms = NULL
+                WHERE {self.chosen} RETURNING j.queue, j.partition_key""",
+            self.ids(jobs),
+        )
+
+    def _list_and_wake(self, available: str, ids: Ids) -> None:
+        """`available` is a statement that gives the queue and partition of such jobs."""
         # An application listens on the second channel if it names its schema, which is not stored.
         digest = hashlib.sha256(self._schema.encode()).hexdigest()[:16]
         # Workers draw only from listed partitions. The idle update locks out their pruner.
         self.db.rows(
-            f"""WITH moved AS (
-                    UPDATE {self.layout.table} j
-                    SET state = 'available', scheduled_at_ms = (SELECT {_NOW_MS}),
-                        finalized_at_ms = NULL
-                    WHERE {self.chosen} RETURNING j.queue, j.partition_key
-                ), listed AS (
+            f"""WITH moved AS ({available}), listed AS (
                     INSERT INTO {self._table("active_partition")} AS known (queue, partition_key)
                     SELECT queue, partition_key FROM moved GROUP BY 1, 2 ORDER BY 1, 2
                     ON CONFLICT (queue, partition_key) DO UPDATE SET queue = known.queue
@@ -277,7 +326,7 @@ class HeadgateStore(SqlStore):
                 SELECT pg_notify(channel, queue)
                 FROM (SELECT DISTINCT queue FROM listed) woken,
                      unnest(ARRAY['headgate_wakeup', 'headgate_wakeup_{digest}']) channel""",
-            ids=self.ids(jobs),
+            ids=ids,
         )
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
@@ -291,6 +340,9 @@ class HeadgateStore(SqlStore):
 
     def insert(self, records: Mapping[str, Record]) -> None:
         super().insert(records)
+        if ids := [key for key, each in records.items() if each["row"].get("state") == "available"]:
+            source = f"{self.layout.table} j WHERE {self.chosen}"
+            self._list_and_wake(f"SELECT queue, partition_key FROM {source}", ids)
         for job_id, record in records.items():
             tags = record.get("tags", [])
             if not (isinstance(tags, list) and all(isinstance(tag, str) for tag in tags)):

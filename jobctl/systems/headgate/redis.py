@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from os import fsdecode
 from typing import Any
@@ -9,17 +10,30 @@ from typing import Any
 from jobctl.backends.evidence import Fleet, Gap, Places, Traces
 from jobctl.backends.redis import RedisServer, RedisStore, pairs, spellings, text, walks
 from jobctl.backends.redis.link import Denied
-from jobctl.backends.redis.records import dump_keys
+from jobctl.backends.redis.records import dump_keys, to_plain
 from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store
 from jobctl.backends.wording import paused_finding
 from jobctl.batches import BATCH, batched
-from jobctl.model import Destination, Edit, Job, Record, Schedule, Selection, Skip, State
+from jobctl.errors import Unchangeable
+from jobctl.formats import exact_json
+from jobctl.model import (
+    Call,
+    Destination,
+    Edit,
+    Job,
+    Payload,
+    Record,
+    Schedule,
+    Selection,
+    Skip,
+    State,
+)
 from jobctl.spill import IdTally
 from jobctl.systems.headgate import jobs as meaning
-from jobctl.systems.headgate import obstacles, workers
+from jobctl.systems.headgate import obstacles, repairs, workers
 from jobctl.systems.headgate.jobs import CRASHED, NATIVE_STATES, integer
 from jobctl.systems.headgate.redis_reading import Keys, Reading
-from jobctl.systems.headgate.redis_writes import REQUEUE_COMMANDS, Parked, restore
+from jobctl.systems.headgate.redis_writes import REQUEUE_COMMANDS, Batch, fields_of, restore
 from jobctl.values import known_keys
 
 # Deleting a queue unlists it, so the indexes of its jobs may be all that is left.
@@ -165,9 +179,11 @@ class HeadgateStore(RedisStore):
         return (job for job in found if job.native_state == CRASHED)
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        if edit.to is not Destination.QUEUE:
+        if edit.to is Destination.AS_RECORDED:
             return Preview({})
-        skipped = Parked(self.server, self._keys, jobs).skips(self._claimed)
+        if edit.to is not Destination.QUEUE:
+            return repairs.preview(jobs, edit, self.now(), _due_ms)
+        skipped = Batch(self.server, self._keys, jobs).skips(self._claimed)
         live = [self._keys.of("fpi", name) for name in obstacles.bundles(jobs)]
         samples = self.server.each("SRANDMEMBER", live, obstacles.NAMED_JOBS + 1)
         freed = sorted(text(job_id) for sample in samples for job_id in sample or ())
@@ -176,11 +192,42 @@ class HeadgateStore(RedisStore):
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         if edit.to is Destination.AS_RECORDED:
             return self.write_each(jobs, partial(restore, self._keys))
-        parked = Parked(self.server, self._keys, jobs)
-        if edit.to is Destination.NOWHERE:
-            return self.write_each(jobs, parked.discard)
-        return parked.requeue()
+        batch = Batch(self.server, self._keys, jobs)
+        if edit.to is Destination.IN_PLACE:
+            found = self.server.each("HGET", [self._keys.job(job.id) for job in jobs], "payload")
+            payloads = {job.id: payload for job, payload in zip(jobs, found, strict=True)}
+            return self.write_each(jobs, lambda job: batch.replacement(job, payloads[job.id]))
+        return batch.discard() if edit.to is Destination.NOWHERE else batch.requeue()
+
+    def payload_of(self, record: Record) -> Call:
+        return repairs.read_call(_whole(record)[b"payload"])
+
+    def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
+        fields = _whole(record)
+        repairs.require_editable(job, edit, fields.get(b"deadline_ms"))
+        if edit.due:
+            fields[b"scheduled_at_ms"] = b"%d" % meaning.to_ms(edit.due)
+        if payload:
+            old, kind, stored = fields[b"payload"], job.wire_name or "", fields[b"fingerprint"]
+            new = fields[b"payload"] = exact_json.write_call(old, payload.call).encode()
+            fields[b"fingerprint"] = repairs.next_fingerprint(text(stored), kind, old, new).encode()
+            if payload.version:
+                fields[b"schema_version"] = b"%d" % payload.version
+        return {**record, "value": to_plain([word for pair in fields.items() for word in pair])}
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
         id_of = {self._keys.job(job.id): job.id for job in jobs}
         return {id_of[key]: record for key, record in dump_keys(self.server, list(id_of)).items()}
+
+
+def _whole(record: Record) -> dict[bytes, bytes]:
+    with suppress(ValueError, TypeError, KeyError):
+        if (fields := fields_of(record)).keys() >= {b"payload", b"fingerprint", b"scheduled_at_ms"}:
+            return fields
+    raise Unchangeable("its hash is damaged")
+
+
+def _due_ms(record: Record) -> bytes | None:
+    with suppress(Unchangeable):
+        return _whole(record)[b"scheduled_at_ms"]
+    return None

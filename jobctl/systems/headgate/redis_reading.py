@@ -16,8 +16,11 @@ from jobctl.model import PARKED, Job, Selection, Skip, State, Unreadable, Verdic
 from jobctl.systems.headgate import jobs as meaning
 from jobctl.systems.headgate.jobs import NATIVE_PARKED, NATIVE_STATES, body_of, from_ms, integer
 
-# A token is these fields. Headgate can edit a parked payload, which changes the last two.
-TOKEN = ("state", "queue", "finalized_at_ms", "fence", "schema_version", "fingerprint")
+# A token is these fields. A payload that changes under the same fingerprint shows in `native`.
+TOKEN = (
+    *("state", "queue", "finalized_at_ms", "scheduled_at_ms"),
+    *("fence", "schema_version", "fingerprint"),
+)
 _TO_SELECT = ("state", "queue", "kind")
 _LIGHT = (*_TO_SELECT, "schema_version", "scheduled_at_ms", "lease_expires_at_ms", "payload")
 _DETAILED = (
@@ -108,11 +111,12 @@ class Reading:
             job.holder = text(fields["claimed_by"] or b"") or None
         if job.stalled:
             job.silent_since = from_ms(integer(fields["lease_expires_at_ms"]))
+        job.token = text(b"|".join([fields[name] or b"" for name in TOKEN]))
+        job.native = hash(fields["payload"])
         if job.state not in PARKED:
             return
         parked_ms = integer(fields["finalized_at_ms"])
         job.failed_at = from_ms(parked_ms)
-        job.token = text(b"|".join([fields[name] or b"" for name in TOKEN]))
         meaning.complete_parked(
             job,
             last.get("outcome"),

@@ -7,19 +7,20 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from jobctl.backends.redis import Command, RedisServer, Write, expect, pairs, text, walks
-from jobctl.backends.redis.link import Denied
+from jobctl.backends.redis.link import Denied, Word
 from jobctl.backends.redis.records import from_plain, key_commands
 from jobctl.backends.redis.writes import write
 from jobctl.batches import batched
 from jobctl.formats.payload import load_json
-from jobctl.model import Job, Skip
+from jobctl.model import PARKED, Job, Record, Skip, State
 from jobctl.spill import IdTally
 from jobctl.systems.headgate import obstacles
-from jobctl.systems.headgate.jobs import CRASHED, NATIVE_PARKED, integer
+from jobctl.systems.headgate.jobs import CRASHED, DEFERRED, NATIVE_PARKED, integer
 from jobctl.systems.headgate.redis_reading import TOKEN, Keys
 
 REQUEUE_COMMANDS = ("SET", "HSET", "HDEL", "HINCRBY", "SADD", "SREM", "ZADD", "ZREM", "DEL", "TIME")
 
+_IN_LINE = ("available", *DEFERRED)  # the states of the jobs that workers draw from
 _STEP = 250  # jobs in one write, during which Redis serves nobody else
 _CAN_GROW = re.compile(rb"0|[1-9][0-9]{0,17}").fullmatch  # or else HINCRBY fails
 
@@ -37,8 +38,8 @@ class _Fields(NamedTuple):
     tags: bytes
 
 
-class Parked:
-    """A batch of parked jobs as they are now. Each write checks again what it relies on."""
+class Batch:
+    """Some jobs as they are now. Each write checks again what it relies on."""
 
     def __init__(self, server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> None:
         self._server, self._keys, self._jobs = server, keys, jobs
@@ -71,7 +72,7 @@ class Parked:
         return obstacles.skips(self._jobs, found, claimed)
 
     def requeue(self) -> dict[str, Skip]:
-        skipped = self.skips(IdTally()) | self._uncountable()
+        skipped = self.skips(IdTally()) | self._uncountable("entered")
         bundles = obstacles.bundles(self._jobs)
         listed, crashed = self._listed_and_crashed(bundles)
         skipped |= obstacles.held_back(bundles, crashed, skipped)
@@ -91,9 +92,9 @@ class Parked:
     def _write(self, writes: dict[str, Write]) -> dict[str, Skip]:
         return write(self._server, self._keys.queues, writes)
 
-    def _uncountable(self) -> dict[str, Skip]:
+    def _uncountable(self, counter: str) -> dict[str, Skip]:
         queues = list({fields.queue for fields in self._fields.values()})
-        rows = self._server.each("HMGET", [self._keys.of("enqueue", q) for q in queues], "entered")
+        rows = self._server.each("HMGET", [self._keys.of("enqueue", q) for q in queues], counter)
         sound = {q for q, n in zip(queues, rows, strict=True) if n and _CAN_GROW(n[0] or b"0")}
         return {i: Skip.CORRUPT for i, fields in self._fields.items() if fields.queue not in sound}
 
@@ -152,22 +153,38 @@ class Parked:
                 commands.append(("SET", lock, job.id))
         for (native, queue, partition, worker), ids in lines.items():
             scored = [word for job_id in ids for word in (now, job_id)]
-            sticky = ("worker", worker) if worker else ()
             # First, since it is the one command that a stored value can make fail.
             commands.insert(0, ("HINCRBY", keys.of("enqueue", queue), "entered", len(ids)))
             commands += [
                 ("ZREM", keys.of("idx", queue, native), *ids),
                 ("ZREM", keys.of("ret"), *ids),
-                ("ZADD", keys.of("idx", queue, "available"), *scored),
-                ("ZADD", keys.of("avail", queue, partition), *scored),
-                ("ZADD", keys.of("pending", queue, partition, *sticky), *scored),
-                ("SADD", keys.of("pending-routes", queue, partition), worker or "*"),
-                ("SADD", keys.of("parts", queue), partition),
+                *_line_up(keys, "available", queue, partition, worker, scored),
                 ("ZADD", keys.of("metricparts", queue), now, partition),
             ]
         return Write(checks, commands)
 
-    def discard(self, job: Job) -> Write:
+    def discard(self) -> dict[str, Skip]:
+        waiting = [job for job in self._jobs if job.state not in PARKED]
+        uncountable = self._uncountable("exited") if waiting else {}
+        skipped = {job.id: Skip.CORRUPT for job in waiting if job.id in uncountable}
+        writes = {job.id: self._deletion(job) for job in self._jobs if job.id not in skipped}
+        refused = self._write(writes | self._tidying(waiting))
+        return skipped | {job_id: why for job_id, why in refused.items() if job_id in writes}
+
+    def _tidying(self, jobs: Sequence[Job]) -> dict[str, Write]:
+        """Unlists the routes and partitions that are left empty, under keys that are no job's."""
+        keys, writes = self._keys, []
+        for queue, partition, worker in {self._fields[job.id][:3] for job in jobs}:
+            routes = keys.of("pending-routes", queue, partition)
+            own, plain = (_line(keys, queue, partition, each) for each in (worker, b""))
+            is_idle = [expect(0, "SCARD", routes), expect(0, "ZCARD", plain)]
+            writes += [
+                Write([expect(0, "ZCARD", own)], [("SREM", routes, worker or "*")]),
+                Write(is_idle, [("SREM", keys.of("parts", queue), partition)]),
+            ]
+        return {f"\0{number}": each for number, each in enumerate(writes)}
+
+    def _deletion(self, job: Job) -> Write:
         keys, fields = self._keys, self._fields[job.id]
         key, index = keys.job(job.id), keys.of("idx", job.queue or "", job.native_state)
         commands: list[Command] = [("ZREM", each, job.id) for each in (index, keys.of("ret"))]
@@ -175,6 +192,10 @@ class Parked:
             checks = [expect(0, "EXISTS", key), expect(job.token, "ZSCORE", index, job.id)]
             return Write(checks, commands)
         checks = [expect(job.token, "HMGET", key, *TOKEN)]
+        if job.state not in PARKED:
+            commands.insert(0, ("HINCRBY", keys.of("enqueue", fields.queue), "exited", 1))
+            lines = (_line(keys, *fields[:3]), keys.of("avail", *fields[:2]), keys.of("sched"))
+            commands += [("ZREM", each, job.id) for each in lines]
         sets = [keys.of(name, fields.fingerprint) for name in ("fpi", "qjobs")]
         commands += [("SREM", each, job.id) for each in (*sets, *_tag_sets(keys, fields.tags))]
         if self._holders.get(job.id) == job.id.encode():
@@ -182,24 +203,80 @@ class Parked:
             commands.append(("DEL", self._locks[job.id]))
         return Write(checks, [*commands, ("DEL", key)])
 
+    def replacement(self, job: Job, payload: bytes | None) -> Write | Skip:
+        """Gives the job the payload and due time of its record. `payload` is the stored one."""
+        keys, was, fields = self._keys, self._fields[job.id], fields_of(job.record or {})
+        if job.state is State.RUNNING or payload is None or hash(payload) != job.native:
+            return Skip.CHANGED
+        key, due_ms = keys.job(job.id), int(fields[b"scheduled_at_ms"])
+        edited = (b"payload", b"schema_version", b"fingerprint")
+        commands: list[Command] = [("HSET", key, *(w for n in edited for w in (n, fields[n])))]
+        is_listed = job.native_state == CRASHED or job.state not in PARKED
+        if is_listed and (fingerprint := fields[b"fingerprint"]) != was.fingerprint:
+            sets = keys.of("qjobs" if job.native_state == CRASHED else "fpi", "")
+            commands.append(("SREM", sets + was.fingerprint, job.id))
+            commands += [("SADD", sets + fingerprint, job.id)] * bool(fingerprint)
+        if job.native_state in DEFERRED:
+            commands.append(("HSET", key, "scheduled_at_ms", due_ms))
+            commands += _line_up(keys, job.native_state, *was[:3], [due_ms, job.id])
+        checks = [expect(job.token, "HMGET", key, *TOKEN), expect(payload, "HGET", key, "payload")]
+        return Write(checks, commands)
+
+
+def fields_of(record: Record) -> dict[bytes, bytes]:
+    """Of a job's hash, as it was dumped."""
+    if record["type"] != "hash":
+        raise ValueError(record["type"])
+    return pairs([from_plain(each) for each in record["value"]])
+
 
 def restore(keys: Keys, job: Job) -> Write | Skip:
     """A job's hash says which indexes list it."""
     record, key = job.record or {}, keys.job(job.id)
-    fields = pairs([from_plain(each) for each in record["value"]])
-    native = text(fields[b"state"])
-    if record["type"] != "hash" or native not in NATIVE_PARKED:
+    fields = defaultdict(bytes, fields_of(record))
+    native, queue, fingerprint = text(fields[b"state"]), fields[b"queue"], fields[b"fingerprint"]
+    if native not in (NATIVE_PARKED if job.state in PARKED else _IN_LINE):
         return Skip.CORRUPT
-    parked_ms = integer(fields.get(b"finalized_at_ms")) or 0
-    retention_ms = integer(fields.get(b"retention_ms")) or 0
+    checks = [expect(0, "EXISTS", key, otherwise=Skip.PRESENT)]
     commands = key_commands(key, record)
-    commands.append(("ZADD", keys.of("idx", fields.get(b"queue", b""), native), parked_ms, job.id))
-    if native == CRASHED and fields.get(b"fingerprint"):
-        commands.append(("SADD", keys.of("qjobs", fields[b"fingerprint"]), job.id))
+    commands += [("SADD", each, job.id) for each in _tag_sets(keys, fields[b"tags"])]
+    if native in _IN_LINE:
+        commands.insert(0, ("HINCRBY", keys.of("enqueue", queue), "entered", 1))
+        line = (queue, fields[b"partition_key"], fields[b"sticky_worker"])
+        commands += _line_up(keys, native, *line, [int(fields[b"scheduled_at_ms"]), job.id])
+        commands.append(("SADD", keys.queues, queue))
+        commands += [("SADD", keys.of("fpi", fingerprint), job.id)] * bool(fingerprint)
+        if fields[b"unique_key"] and not integer(fields[b"unique_window_ms"]):
+            lock = keys.of("unique", fields[b"unique_key"])
+            checks.append(expect("", "GET", lock, otherwise=Skip.CONFLICT))
+            commands.append(("SET", lock, job.id))
+        return Write(checks, commands)
+    parked_ms = integer(fields[b"finalized_at_ms"]) or 0
+    retention_ms = integer(fields[b"retention_ms"]) or 0
+    commands.append(("ZADD", keys.of("idx", queue, native), parked_ms, job.id))
+    if native == CRASHED and fingerprint:
+        commands.append(("SADD", keys.of("qjobs", fingerprint), job.id))
     elif native != CRASHED and retention_ms > 0:
         commands.append(("ZADD", keys.of("ret"), parked_ms + retention_ms, job.id))
-    commands += [("SADD", each, job.id) for each in _tag_sets(keys, fields.get(b"tags", b""))]
-    return Write([expect(0, "EXISTS", key, otherwise=Skip.PRESENT)], commands)
+    return Write(checks, commands)
+
+
+def _line(keys: Keys, queue: bytes, partition: bytes, worker: bytes) -> bytes:
+    """The sorted set that workers draw such a job from."""
+    return keys.of("pending", queue, partition, *(("worker", worker) if worker else ()))
+
+
+def _line_up(
+    keys: Keys, native: str, queue: bytes, partition: bytes, worker: bytes, scored: Sequence[Word]
+) -> list[Command]:
+    """`scored` has the due time and the id of each job."""
+    by_time = keys.of("avail", queue, partition) if native == "available" else keys.of("sched")
+    indexes = (keys.of("idx", queue, native), by_time, _line(keys, queue, partition, worker))
+    return [
+        *(("ZADD", index, *scored) for index in indexes),
+        ("SADD", keys.of("pending-routes", queue, partition), worker or "*"),
+        ("SADD", keys.of("parts", queue), partition),
+    ]
 
 
 def _tag_sets(keys: Keys, stored: bytes) -> list[bytes]:

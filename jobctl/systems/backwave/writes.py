@@ -1,4 +1,7 @@
-"""The writes of BackWave's operator requeue (RequeueAsync), for many jobs at once."""
+"""The writes of BackWave's operator requeue and cancel, for many jobs at once.
+
+Each is made in the open transaction, for jobs that are locked and known to be in the right state.
+"""
 
 from typing import Any
 
@@ -8,38 +11,55 @@ from jobctl.errors import StoreError
 from jobctl.systems.backwave.schema import Schema
 
 _KEPT_TRANSITIONS = 64
-_REQUEUE_ACTION = 1
+_CANCEL_ACTION, _REQUEUE_ACTION = 0, 1
 _ACTOR = "jobctl"
+CANCELLED_HERE = f"j.state = 4 AND j.terminal_cause = '{_ACTOR}'"
+_WAITING_AGAIN = "state = 0, terminal_at = NULL, terminal_cause = NULL"
 
 
 def requeue(db: Database, schema: Schema, ids: Ids) -> None:
-    """In the open transaction, for jobs that are locked and known to be parked."""
+    no_retry_cause = ", retry_cause = NULL" if "retry_cause" in schema.jobs.columns else ""
+    changes = f"""{_WAITING_AGAIN}, attempt = 0, due_time = :now, cancel_requested = false,
+        lease_owner = NULL, lease_expiry = NULL {no_retry_cause}"""
+    _wake(db, schema, _operate(db, schema, ids, changes, _REQUEUE_ACTION))
+
+
+def cancel(db: Database, schema: Schema, ids: Ids) -> None:
+    """For Scheduled jobs that have no children."""
+    changes = f"state = 4, terminal_at = :now, terminal_cause = '{_ACTOR}'"
+    _operate(db, schema, ids, changes, _CANCEL_ACTION)
+
+
+def uncancel(db: Database, schema: Schema, ids: Ids) -> None:
+    """A cancel keeps the attempt and the due time. The audit has no nearer action than requeue."""
+    _wake(db, schema, _operate(db, schema, ids, _WAITING_AGAIN, _REQUEUE_ACTION))
+
+
+def _operate(db: Database, schema: Schema, ids: Ids, changes: str, action: int) -> list[str]:
+    """Update the jobs, with a transition and an audit row for each. Gives their queues."""
     chosen = db.among("j.job_id", "ids")
     values = {"ids": ids, "now": schema.stored_time(db.now())}
-    no_retry_cause = ", retry_cause = NULL" if "retry_cause" in schema.jobs.columns else ""
-    queues = db.rows(
-        f"""UPDATE {schema.jobs} AS j
-            SET state = 0, attempt = 0, due_time = :now, cancel_requested = false,
-                lease_owner = NULL, lease_expiry = NULL, terminal_at = NULL, terminal_cause = NULL
-                {no_retry_cause}
-            WHERE {chosen} RETURNING queue""",
-        **values,
-    )
+    update = f"UPDATE {schema.jobs} AS j SET {changes} WHERE {chosen} RETURNING queue"
+    queues = db.rows(update, **values)
     if has_history(db, schema):
         _record_transitions(db, schema, chosen, len(queues), values)
     db.rows(
         f"""INSERT INTO {schema["operator_audit"]} (actor, action, target, recorded_at)
-            SELECT '{_ACTOR}', {_REQUEUE_ACTION}, CAST(job_id AS text), :now
+            SELECT '{_ACTOR}', {action}, CAST(job_id AS text), :now
             FROM {schema.jobs} j WHERE {chosen} ORDER BY j.sequence""",
         **values,
     )
+    return sorted({queue for (queue,) in queues})
+
+
+def _wake(db: Database, schema: Schema, queues: list[str]) -> None:
     channel = f"{schema.name}_hints"
     if db.is_postgres and len(channel.encode()) < 64:
         # The hint that an enqueue sends. Without it a worker waits for its next poll.
         db.rows(
             "SELECT pg_notify(:channel, queue) FROM unnest(CAST(:queues AS text[])) queue",
             channel=channel,
-            queues=sorted({queue for (queue,) in queues}),
+            queues=queues,
         )
 
 
@@ -62,7 +82,8 @@ def _record_transitions(
         )
     ordinals = db.rows(
         f"""INSERT INTO {log} (job_id, ordinal, recorded_at, state, attempt{column})
-            SELECT job_id, (SELECT coalesce(max(ordinal) + 1, 0) {of_job}), :now, 0, 0{position}
+            SELECT job_id, (SELECT coalesce(max(ordinal) + 1, 0) {of_job}),
+                   :now, j.state, j.attempt{position}
             FROM {schema.jobs} j WHERE {chosen} ORDER BY j.sequence RETURNING ordinal""",
         **values,
     )
