@@ -60,7 +60,7 @@ class RedisStore(Store):
         return examine_server(self.server, self._key, self._requeue_commands, refusal)
 
     def write_each(
-        self, jobs: Sequence[Job], plan: Callable[[Job], Write | Skip]
+        self, jobs: Sequence[Job], plan: Callable[[Job], Write | Skip], steps: str = ""
     ) -> dict[str, Skip]:
         """For `apply`. On a damaged record, `plan` raises ValueError, TypeError or KeyError."""
         writes, skips = {}, {}
@@ -73,7 +73,7 @@ class RedisStore(Store):
                 writes[job.id] = planned
             else:
                 skips[job.id] = planned
-        return skips | write(self.server, self._key, writes)
+        return skips | write(self.server, self._key, writes, steps)
 
 
 def spellings(prefix: str) -> tuple[str, str]:

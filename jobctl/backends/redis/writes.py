@@ -1,12 +1,13 @@
 """The one guarded write: what must still be true of a job, and the commands that change it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
 import orjson
 
+from jobctl.backends.redis import lists
 from jobctl.backends.redis.link import Command, Word
 from jobctl.backends.redis.server import RedisServer, text
 from jobctl.errors import StoreDown, StoreError, WriteRefused
@@ -29,6 +30,15 @@ local function holds(key, kind)
   return found == kind or found == 'none'
 end
 """
+# A check may name a function of `steps` in place of a command. That may ask for commands with
+# `also`, which run first if the job is written, or give LATER to leave the rest to another call.
+_STEPS = """
+local steps, asked, LATER = {}, {}, {}
+local function also(...)
+  permit(...)
+  asked[#asked + 1] = {...}
+end
+"""
 # ARGV, for each job: its shape, which is JSON for the lengths of its checks and of its commands,
 # and then their words. A check starts with the skip that it gives and the reply that it wants.
 # Returns for each job a Skip, or '' if it was written. An error after a write says HALFWAY.
@@ -44,7 +54,10 @@ local function as_text(reply)
 end
 
 local function check(at, last)
-  local reply = redis.pcall(unpack(ARGV, at + 2, last))
+  local step = steps[ARGV[at + 2]]
+  local reply = step and step(unpack(ARGV, at + 3, last))
+  if reply == LATER then return LATER end
+  if not step then reply = redis.pcall(unpack(ARGV, at + 2, last)) end
   if type(reply) == 'table' and reply.err then
     permit(unpack(ARGV, at + 2, last))
     if not string.find(reply.err, 'WRONGTYPE', 1, true) then error(reply) end
@@ -75,11 +88,17 @@ local is_done, failure = pcall(function()
     shapes[ARGV[at]] = shapes[ARGV[at]] or cjson.decode(ARGV[at])
     local checks, commands, skip = shapes[ARGV[at]][1], shapes[ARGV[at]][2], false
     at = at + 1
+    if asked[1] then asked = {} end
     for _, length in ipairs(checks) do
       skip = skip or check(at, at + length - 1)
       at = at + length
     end
+    if skip == LATER then return end
     skip = skip or not can_run(at, commands) and 'corrupt'
+    for index = 1, skip and 0 or #asked do
+      redis.call(unpack(asked[index]))
+      has_written = true
+    end
     for _, length in ipairs(commands) do
       if not skip then
         redis.call(unpack(ARGV, at, at + length - 1))
@@ -90,6 +109,7 @@ local is_done, failure = pcall(function()
     results[#results + 1] = skip or ''
   end
 end)
+remove_marks()
 if is_done then return results end
 local reason = type(failure) == 'table' and failure.err or tostring(failure)
 return {err = has_written and 'HALFWAY ' .. reason or reason}
@@ -104,6 +124,7 @@ class Write(NamedTuple):
 
     checks: Sequence[Command]  # from `expect`
     commands: Sequence[Command]
+    entry: lists.Entry | None = None  # for `lists.TAKE_OUT`
 
 
 def expect(reply: Word, *command: Word, otherwise: Skip = Skip.CHANGED) -> Command:
@@ -111,12 +132,18 @@ def expect(reply: Word, *command: Word, otherwise: Skip = Skip.CHANGED) -> Comma
     return (otherwise.value, reply, *command)
 
 
-def write(server: RedisServer, key: bytes, writes: Mapping[str, Write]) -> dict[str, Skip]:
-    """Apply each job's Write atomically, on the node of `key`, and return the skips by id."""
-    results = []
-    for words in _calls(writes):
+def write(
+    server: RedisServer, key: bytes, writes: Mapping[str, Write], steps: str = ""
+) -> dict[str, Skip]:
+    """Apply each job's Write atomically, on the node of `key`, and return the skips by id.
+
+    `steps` is Lua that defines the functions which the checks name.
+    """
+    script, writes = PRELUDE + _STEPS + lists.STEPS + steps + _WRITE, _located(server, writes)
+    planned, results = list(writes.values()), list[bytes]()
+    while len(results) < len(planned):
         try:
-            results += server.script(PRELUDE + _WRITE, key, words)
+            results += server.script(script, key, _next_call(planned[len(results) :]))
         except StoreError as error:
             if results or isinstance(error, StoreDown) or "HALFWAY" in str(error):
                 raise
@@ -124,18 +151,28 @@ def write(server: RedisServer, key: bytes, writes: Mapping[str, Write]) -> dict[
     return {job_id: Skip(text(why)) for job_id, why in zip(writes, results, strict=True) if why}
 
 
-def _calls(writes: Mapping[str, Write]) -> Iterator[list[Word]]:
+def _located(server: RedisServer, writes: Mapping[str, Write]) -> Mapping[str, Write]:
+    """In the order of their lists, and each with the position of its entry."""
+    if not (entries := {job_id: each.entry for job_id, each in writes.items() if each.entry}):
+        return writes
+    found = lists.locate(server, entries.values())
+    located = {job_id: each for job_id, each in writes.items() if not each.entry}
+    for job_id, entry in sorted(entries.items(), key=lambda e: (e[1][0], found.get(e[1], 0))):
+        checks = [expect(1, "entry", *entry, found.get(entry, 0)), *writes[job_id].checks]
+        located[job_id] = Write(checks, writes[job_id].commands)
+    return located
+
+
+def _next_call(writes: Sequence[Write]) -> list[Word]:
     words: list[Word] = []
     weight = 0
-    for checks, commands in writes.values():
+    for checks, commands, _ in writes:
         own = [*chain.from_iterable(checks), *chain.from_iterable(commands)]
         words += (_shape(tuple(map(len, checks)), tuple(map(len, commands))), *own)
         weight += sum([len(word) for word in own if type(word) is bytes])
         if len(words) >= _CALL_WORDS or weight >= _CALL_BYTES:
-            yield words
-            words, weight = [], 0
-    if words:
-        yield words
+            break
+    return words
 
 
 @lru_cache(256)
