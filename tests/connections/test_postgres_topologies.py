@@ -32,7 +32,9 @@ def test_a_standby_is_read_and_trusted_only_while_it_is_current():
 
             def drain(url=None):
                 url = url or standby.url()
-                return jobctl("drain-status", "old", "--quiet-for", "0", "--url", url)
+                return jobctl(
+                    "drain-status", "old", "--quiet-for=0", "--ignore=schedules", "--url", url
+                )
 
             on_standby = ("--url", standby.url())
             for command in ("status", "list", f"show {failed}", "doctor", "export"):

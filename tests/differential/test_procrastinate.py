@@ -350,7 +350,7 @@ def test_aborts_a_shutdown_and_periodic_tasks(both):
             running = asyncio.create_task(worker.run())
             await until(lambda: began >= {*ids} and ticks and (1 in began or upcasting.is_set()))
             site.seen["connections"].append(
-                await asyncio.to_thread(wait_for, two_connections(site))
+                await asyncio.to_thread(wait_for, all_connections(site))
             )
             for job_id in (1, ids[0]):
                 await app.job_manager.cancel_job_by_id_async(job_id, abort=True)
@@ -363,9 +363,9 @@ def test_aborts_a_shutdown_and_periodic_tasks(both):
             await running
         site.seen["periodic"] += ticks
 
-    def two_connections(site):
-        """The pool's one, and the listener."""
-        return lambda: site.connections() == 2
+    def all_connections(site):
+        """The pool's one and the listener, and under the guard one for the worker's record."""
+        return lambda: site.connections() == 2 + site.is_guarded
 
     both(lambda site: asyncio.run(serve(site)), {}, lambda: new_registry(before_upcast))
 

@@ -25,6 +25,7 @@ class Procrastinate(SqlHarness):
     states = frozenset(State) - {State.QUARANTINED, State.DEAD}
     features = frozenset({"unique"})
     stranded = exhausted = State.FAILED
+    drain_flags = ("--ignore=unseen",)  # periodic tasks are in code
 
     def __init__(self, url, namespace=None):
         schema = namespace or "public"

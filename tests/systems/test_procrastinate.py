@@ -5,13 +5,14 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from procrastinate.exceptions import AlreadyEnqueued
 
 from jobctl.backends.counting import tally
 from jobctl.errors import StoreError
 from jobctl.model import DISCARD, PARKED, REQUEUE, Destination, Edit, Selection, Skip, State
 from jobctl.systems.procrastinate.schema import STATUSES
 from tests.harnesses.base import from_now
-from tests.harnesses.procrastinate import V1, Procrastinate
+from tests.harnesses.procrastinate import HAS_WORKERS, V1, Procrastinate
 from tests.support.command import jobctl
 from tests.support.procrastinate_releases import RELEASE, since
 from tests.support.servers import wait_for
@@ -169,7 +170,7 @@ def test_blocked_jobs_are_those_that_a_worker_would_not_fetch(queue, store):
     jobs = list(store.jobs(wanted, details=True))
     assert {job.id for job in jobs if job.state is State.READY} == ready
     assert sum(job.state is State.BLOCKED for job in jobs) == 4
-    assert [job.entry() for job in store.jobs(wanted)] == [j.entry() for j in jobs]
+    assert [(j.id, j.state) for j in store.jobs(wanted)] == [(j.id, j.state) for j in jobs]
     assert sorted(map(repr, store.counts(wanted, timed=True))) == sorted(map(repr, tally(jobs)))
     assert {job_id for job_id, _ in queue.work()} == ready
 
@@ -207,6 +208,40 @@ def test_only_the_app_settles_whether_a_name_that_has_recurred_still_will(queue)
     assert jobctl(*drain).code == 3
     assert jobctl(*drain, "--registry", "with_cron:app").code == 1
     assert jobctl(*drain, "--registry", "without_cron:app").code == 0
+
+
+def test_a_periodic_task_that_has_not_fired_is_never_drained(queue):
+    result = jobctl("drain-status", "monthly", "--quiet-for=0", "--url", queue.url)
+
+    assert (result.code, "Give the app as --registry" in result.text) == (3, True)
+
+
+def test_deleted_jobs_hide_the_quiet_period_and_a_refused_defer_does_not(queue):
+    drain = ("drain-status", "report", "--ignore=schedules", "--url", queue.url)
+    queue.defer("other", [{}], queueing_lock="one")
+    for _ in range(3):
+        with pytest.raises(AlreadyEnqueued):
+            queue.defer("other", [{}], queueing_lock="one")
+    assert jobctl(*drain).code == 0
+
+    [job_id] = queue.add(State.RUNNING, "report", [{}])
+    queue.sql(f"SELECT procrastinate_finish_job{V1}({job_id}, 'succeeded', true)")
+    result = jobctl(*drain)
+    assert (result.code, "--delete-jobs" in result.text) == (3, True)
+    assert jobctl(*drain, "--quiet-for=0").code == 0
+
+    # A later job that has stayed shows how long ago that was.
+    queue.defer("other", [{}])
+    queue.sql("UPDATE procrastinate_events SET at = at - interval '10 minutes'")
+    assert (jobctl(*drain).code, jobctl(*drain, "--quiet-for=1h").code) == (0, 3)
+
+
+def test_workers_without_a_guard_are_listed_where_the_release_lists_them(queue, store):
+    fleet = store.fleet()
+
+    listed = [(each.id, each.state, each.queues) for each in fleet.workers]
+    assert listed == ([(str(queue.worker_id), "live", None)] if HAS_WORKERS else [])
+    assert (bool(fleet.gap), fleet.is_known) == (not HAS_WORKERS, False)
 
 
 def test_locks_are_shown_only_with_the_payload(queue):

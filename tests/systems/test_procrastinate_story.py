@@ -111,7 +111,8 @@ def test_stranded_jobs_are_found_requeued_and_drained(queue):
     assert run_worker("restored").count("late") == 1
     drain = ask("drain-status send-email", 1)
     assert (drain["drained"], drain["in_flight"], drain["parked"]) == (False, 0, 0)
-    wait_for(lambda: installed("drain-status", "send-email", "--quiet-for", "2s").code == 0)
+    words = ("drain-status", "send-email", "--quiet-for=2s", "--registry=restored:app")
+    wait_for(lambda: installed(*words).code == 0)
     queue.verify()
 
 

@@ -21,8 +21,12 @@ def read(app: Any) -> App:
     for name, task in app.tasks.items():
         names.setdefault(id(task), []).append(name)
     handlers = [_handler(app, own) for own in names.values()]
-    schedules = [_schedule(each) for each in app.periodic_registry.periodic_tasks.values()]
-    return App(handlers, schedules, home=home_of(app))
+    schedules = schedules_of(app)
+    return App(handlers, schedules, native={"procrastinate": schedules}, home=home_of(app))
+
+
+def schedules_of(app: Any) -> list[Schedule]:
+    return [_schedule(each) for each in app.periodic_registry.periodic_tasks.values()]
 
 
 def _handler(app: Any, names: list[str]) -> Handler:

@@ -21,7 +21,13 @@ def home_of(app: Any) -> Home:
     settings: dict[str, Any] = {}
 
     def url() -> str:
-        settings.update(_libpq_settings(app.connector))
+        settings.update(libpq_settings(app.connector))
+        # With none of these, the application may hand over a pool later, and libpq would guess.
+        if not any(key in settings or os.environ.get(name) for key, name in _NAMING.items()):
+            raise NoUrl(
+                "The Procrastinate app's connector names no database. Set PGHOST and PGDATABASE "
+                "as for a worker, or give --url."
+            )
         return _url(dict(settings))
 
     home = locate("procrastinate", url)
@@ -29,7 +35,7 @@ def home_of(app: Any) -> Home:
     return replace(home, namespace=schema[1].lower()) if schema else home
 
 
-def _libpq_settings(connector: Any) -> dict[str, Any]:
+def libpq_settings(connector: Any) -> dict[str, Any]:
     from psycopg.conninfo import conninfo_to_dict
     from psycopg.pq import Conninfo
 
@@ -38,14 +44,7 @@ def _libpq_settings(connector: Any) -> dict[str, Any]:
     keywords = {"dbname": given.get("database"), **given, **(given.get("kwargs") or {})}
     # SQLAlchemy puts its driver's name in the scheme.
     text = re.sub(r"^(\w+)\+\w+://", r"\1://", given.get("conninfo") or given.get("dsn") or "")
-    settings = conninfo_to_dict(text, **{k: v for k, v in keywords.items() if k in known and v})
-    # With none of these, the application may hand over a pool later, and libpq would guess.
-    if not any(key in settings or os.environ.get(variable) for key, variable in _NAMING.items()):
-        raise NoUrl(
-            "The Procrastinate app's connector names no database. Set PGHOST and PGDATABASE "
-            "as for a worker, or give --url."
-        )
-    return settings
+    return conninfo_to_dict(text, **{k: v for k, v in keywords.items() if k in known and v})
 
 
 def _arguments(connector: Any) -> dict[str, Any]:

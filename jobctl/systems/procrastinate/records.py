@@ -1,6 +1,8 @@
 """The tables that the guard writes and the store reads, and which record speaks for a job."""
 
 GUARD_TABLE, TRAFFIC_TABLE, PARKED_TABLE = "jobctl_guard", "jobctl_traffic", "jobctl_parked"
+# The guard of jobctl 0.1.0 made neither of these.
+WORKERS_TABLE, RELEASES_TABLE = "jobctl_workers", "jobctl_releases"
 
 
 def recorded(column: str, parked: object, events: object) -> str:

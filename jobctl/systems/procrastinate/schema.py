@@ -5,6 +5,7 @@ from jobctl.errors import StoreError
 from jobctl.model import PARKED, State
 from jobctl.systems.procrastinate.guard_tables import Guard
 from jobctl.systems.procrastinate.releases import release_of
+from jobctl.systems.procrastinate.workers import Workers
 
 JOBS = "procrastinate_jobs"
 
@@ -17,9 +18,6 @@ STATUSES = {
     "cancelled": {State.FINISHED},
     "aborted": {State.FINISHED},
 }
-
-# Procrastinate's own default for how long a worker may go without a heartbeat.
-_SILENCE = "interval '30 seconds'"
 
 
 class Schema:
@@ -34,7 +32,7 @@ class Schema:
         self.release = release_of(db, self.jobs)
         self.events = required("procrastinate_events")
         self.defers = required("procrastinate_periodic_defers")
-        self.workers = db.table(name, "procrastinate_workers")
+        self.workers = Workers(db, self.jobs, self.release)
         self.guard = Guard(db, name, self.events)
 
     def has_status(self, states: set[State]) -> str:
@@ -45,10 +43,6 @@ class Schema:
     def layout(self) -> Layout:
         """A due job with a lock is `blocked` here. Only `locks` can tell whether it really is."""
         columns, guard = self.jobs.columns, self.guard
-        stalled = "false"
-        if self.release.has_heartbeats:
-            alive = f"SELECT id FROM {self.workers} WHERE last_heartbeat > now() - {_SILENCE}"
-            stalled = f"j.status = 'doing' AND (j.worker_id IN ({alive})) IS NOT TRUE"
         due = state_case(("j.lock IS NULL", State.READY), ("true", State.BLOCKED))
         return Layout(
             table=self.jobs,
@@ -69,7 +63,9 @@ class Schema:
             # Not xmin: a worker that shuts down rewrites every job that it has run.
             token="concat(j.attempts, '/', e.latest)",
             attempts="j.attempts",
-            stalled=stalled,
+            stalled=self.workers.stalled,
+            holder=self.workers.holder,
+            heard_at=self.workers.heard_at("e.started_at"),
             due_at="j.scheduled_at",
             failed_at="CASE WHEN j.status = 'failed' THEN e.failed_at END",
             enqueued_at="e.deferred_at",
@@ -78,6 +74,7 @@ class Schema:
             # that fails while it is being aborted gets none.
             joins=f"""CROSS JOIN LATERAL (
                 SELECT max(id) AS latest, min(at) FILTER (WHERE type = 'deferred') AS deferred_at,
+                       max(at) FILTER (WHERE type = 'started') AS started_at,
                        max(at) FILTER (WHERE type IN ('failed', 'cancelled', 'abort_requested'))
                            AS failed_at
                 FROM {self.events} WHERE job_id = j.id) e""",

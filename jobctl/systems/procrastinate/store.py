@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jobctl.backends.counting import merged
-from jobctl.backends.evidence import Fleet, Gap, Places
+from jobctl.backends.evidence import Fleet, Places, Traces
 from jobctl.backends.sql import Database, SqlStore, health
 from jobctl.backends.sql.times import from_unix
 from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
@@ -14,11 +14,18 @@ from jobctl.formats.guard import Parking
 from jobctl.model import Count, Edit, Job, Record, Schedule, Selection, Skip, State, Traffic
 from jobctl.spill import IdTally
 from jobctl.systems.procrastinate.locks import Waiting, count_locked, overtaken
+from jobctl.systems.procrastinate.places import places
 from jobctl.systems.procrastinate.releases import CHANNELS
 from jobctl.systems.procrastinate.schema import JOBS, Schema
 from jobctl.values import known_keys
 
 _INSTALL = "Call jobctl.guards.procrastinate.install(app) in workers and producers."
+_NO_RECORDS = Finding(
+    "workers",
+    "note",
+    "The guard has no table for its workers, so their queues and releases are unknown",
+    "Upgrade the guard, and run one worker as a role that may create tables.",
+)
 _BLIND_SPOTS = (
     BlindSpot(
         "causes",
@@ -36,7 +43,7 @@ class _Locks(NamedTuple):
 
 
 class ProcrastinateStore(SqlStore):
-    def __init__(self, db: Database, schema: Schema) -> None:
+    def __init__(self, db: Database, schema: Schema, defined: Sequence[Schedule]) -> None:
         traits = Traits(
             "procrastinate",
             schema.name,
@@ -47,7 +54,7 @@ class ProcrastinateStore(SqlStore):
             refuses_writes=db.refuses_writes,
         )
         super().__init__(db, schema.layout(), traits)
-        self.schema = schema
+        self.schema, self._defined = schema, defined
         # The queueing locks that the plan so far will take, alone and with the job that does.
         self._planned_locks = IdTally()
 
@@ -88,18 +95,30 @@ class ProcrastinateStore(SqlStore):
         return {job_id: State.READY if s is State.BLOCKED else s for job_id, s in states}
 
     def schedules(self) -> list[Schedule]:
+        deployed = self.schema.workers.schedules()
         rows = self.db.rows(f"SELECT DISTINCT task_name, periodic_id FROM {self.schema.defers}")
+        fired = {f"{name}:{part}" if part else name: name for name, part in sorted(rows)}
+        for each in deployed:
+            fired.pop(each.id, None)
+        # The registry's own definitions stand for these, and have their arguments too.
+        defined = {(each.id, each.version) for each in self._defined}
         return [
-            Schedule(f"{name}:{periodic_id}" if periodic_id else name, name, None, inferred=True)
-            for name, periodic_id in sorted(rows)
+            *(each for each in deployed if (each.id, each.version) not in defined),
+            *(Schedule(key, name, None, inferred=True) for key, name in fired.items()),
         ]
 
+    def traces(self, names: frozenset[str]) -> Traces:
+        counts = self.counts(Selection(names=names, states=frozenset(State)), timed=True)
+        return Traces(counts, places(self.db, self.schema, names))
+
     def places(self) -> Places:
-        unfired = Gap("A periodic task leaves no trace until it first fires.", is_in_code=True)
-        return Places([], [], [], [unfired], [])
+        return places(self.db, self.schema, frozenset())
 
     def fleet(self) -> Fleet:
-        return Fleet([], Gap("jobctl does not read Procrastinate's workers."))
+        return self.schema.workers.fleet()
+
+    def manifests(self, releases: Sequence[str]) -> Mapping[str, str]:
+        return self.schema.workers.manifests(releases)
 
     def blind_spots(self) -> list[BlindSpot]:
         return [*super().blind_spots(), *_BLIND_SPOTS]
@@ -124,14 +143,14 @@ class ProcrastinateStore(SqlStore):
 
     def examine(self) -> list[Finding]:
         db, schema = self.db, self.schema
-        read = [schema.jobs, schema.events, schema.defers, *filter(None, [schema.workers])]
+        read = [schema.jobs, schema.events, schema.defers, *filter(None, [schema.workers.table])]
         release = schema.release.name
         findings = [
             health.server(db),
             Finding("system", "ok", f"Procrastinate in the schema {schema.name}: {release}"),
             *health.privileges(
                 db,
-                read=[*read, *schema.guard.tables],
+                read=[*read, *schema.guard.tables, *schema.workers.guard_tables],
                 requeue=[(schema.jobs, "UPDATE"), (schema.events, "INSERT")],
             ),
             *health.missing_index(
@@ -140,7 +159,10 @@ class ProcrastinateStore(SqlStore):
         ]
         if not health.can_read(findings):
             return findings
-        return [*findings, guard_finding(schema.guard.last_worker(), db.now(), _INSTALL)]
+        findings.append(guard_finding(schema.guard.last_worker(), db.now(), _INSTALL))
+        if schema.guard.tables and not schema.workers.guard_tables:
+            findings.append(_NO_RECORDS)
+        return findings
 
     def foresee(self, jobs: Sequence[Job]) -> Preview:
         skips = self._overtaken(jobs)
@@ -198,7 +220,7 @@ class ProcrastinateStore(SqlStore):
         return skips
 
     def insert(self, records: Mapping[str, Record]) -> None:
-        workers = self.schema.workers
+        workers = self.schema.workers.table
         known = {row[0] for row in self.db.rows(f"SELECT id FROM {workers}")} if workers else set()
         super().insert(
             {job_id: _without_lost_worker(record, known) for job_id, record in records.items()}
@@ -220,4 +242,4 @@ def detect(db: Database, namespace: str | None, options: Options) -> list[str]:
 
 def attach(db: Database, namespace: str, options: Options) -> Store:
     known_keys(options.table, (), "[procrastinate]")
-    return ProcrastinateStore(db, Schema(db, namespace))
+    return ProcrastinateStore(db, Schema(db, namespace), options.app or ())

@@ -51,7 +51,7 @@ def _install(app: Any, registry: Registry | None) -> None:
         _stamp_schedules(app, gate)
 
     def guarded_worker(**options: Any) -> Any:
-        WorkerGuard(worker := new_worker(**options), gate)
+        WorkerGuard(worker := new_worker(**options), gate, registry)
         return worker
 
     def guarded_copy(connector: Any) -> Any:

@@ -10,7 +10,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from jobctl.systems.procrastinate.home import libpq_settings
+
 _CONNECT_TIMEOUT = {"connect_timeout": 5}
+# After a failover, a connection that is kept must give up before its worker looks silent.
+_PATIENCE = {**_CONNECT_TIMEOUT, "tcp_user_timeout": 10_000}
 
 
 def _is_a(connector: Any, name: str) -> bool:
@@ -81,6 +85,22 @@ def _outside_psycopg2s_pool(connector: Any) -> Iterator[Any]:
         yield own
     finally:
         pool.closeall()
+
+
+def connect_beside(connector: Any) -> Any:
+    """A synchronous connection in autocommit, to the database of a worker's open connector."""
+    if _is_a(connector, "AiopgConnector"):
+        import psycopg2  # type: ignore[import-untyped]
+
+        pool = connector.pool
+        connection = psycopg2.connect(pool._dsn, **{**_PATIENCE, **pool._conn_kwargs})
+        connection.autocommit = True
+        return connection
+    import psycopg
+
+    settings: dict[str, Any] = {**_PATIENCE, **libpq_settings(connector)}
+    # A pooler may hand each statement to another server connection.
+    return psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
 
 
 def release_djangos_connections() -> None:

@@ -1,38 +1,29 @@
 """The guard's tables and statements. Names resolve by search_path, as Procrastinate's own do."""
 
 from jobctl.formats.guard import FORMAT, MOST_NAMES, OTHER_NAMES
+from jobctl.formats.workers import KEPT_FOR
 from jobctl.model import State
-from jobctl.systems.procrastinate.records import GUARD_TABLE, PARKED_TABLE, TRAFFIC_TABLE, recorded
+from jobctl.systems.procrastinate.records import (
+    GUARD_TABLE,
+    PARKED_TABLE,
+    RELEASES_TABLE,
+    TRAFFIC_TABLE,
+    WORKERS_TABLE,
+    recorded,
+)
 
 MOST_DEAD_RECORDS = 10_000
 
 IS_SET_UP = f"SELECT to_regclass('{PARKED_TABLE}') IS NOT NULL AS is_set_up"
 
-# Beside procrastinate_jobs. Whoever may read or change jobs may do the same here, so that neither
-# producers nor jobctl need a new grant. There is no foreign key: making one waits for every open
-# transaction that has deferred a job, and it would refuse the application's own TRUNCATE.
-SET_UP = f"""
-DO $$
-DECLARE
-    granted record;
-BEGIN
-    IF ({IS_SET_UP}) THEN RETURN; END IF;
-    PERFORM set_config('lock_timeout', '10s', true),
-            set_config('search_path', relnamespace::regnamespace::text, true),
-            pg_advisory_xact_lock(hashtext('{GUARD_TABLE}'))
-    FROM pg_class WHERE oid = 'procrastinate_jobs'::regclass;
-    BEGIN
-        CREATE TABLE {GUARD_TABLE} (format integer PRIMARY KEY, worker_at timestamptz);
-    EXCEPTION WHEN duplicate_table OR unique_violation THEN
-        RETURN;  -- another process held the lock first
-    END;
-    CREATE TABLE {TRAFFIC_TABLE} (
-        wire_name text, version integer, PRIMARY KEY (wire_name, version),
-        enqueued bigint NOT NULL, dequeued bigint NOT NULL,
-        enqueued_at timestamptz, dequeued_at timestamptz);
-    CREATE TABLE {PARKED_TABLE} (
-        job_id bigint PRIMARY KEY,
-        state text, record text, after_event bigint, put_off_at timestamptz);
+SCHEMA = """
+SELECT relnamespace::regnamespace::text AS name FROM pg_class
+WHERE oid = 'procrastinate_jobs'::regclass"""
+
+
+def _grants(*tables: str) -> str:
+    """Whoever may read or change jobs may do the same here, so that no role needs a new grant."""
+    return f"""
     FOR granted IN
         SELECT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role,
                CASE privilege_type WHEN 'INSERT' THEN 'SELECT, INSERT, UPDATE'
@@ -42,9 +33,45 @@ BEGIN
         WHERE oid = 'procrastinate_jobs'::regclass
           AND privilege_type IN ('SELECT', 'INSERT', 'UPDATE', 'DELETE')
     LOOP
-        EXECUTE 'GRANT ' || granted.rights
-            || ' ON {GUARD_TABLE}, {TRAFFIC_TABLE}, {PARKED_TABLE} TO ' || granted.role;
-    END LOOP;
+        EXECUTE 'GRANT ' || granted.rights || ' ON {", ".join(tables)} TO ' || granted.role;
+    END LOOP;"""
+
+
+# Beside procrastinate_jobs. There is no foreign key: making one waits for every open transaction
+# that has deferred a job, and it would refuse the application's own TRUNCATE.
+SET_UP = f"""
+DO $$
+DECLARE
+    granted record;
+    is_set_up boolean := ({IS_SET_UP});
+BEGIN
+    IF is_set_up AND to_regclass('{WORKERS_TABLE}') IS NOT NULL THEN RETURN; END IF;
+    PERFORM set_config('lock_timeout', '10s', true),
+            set_config('search_path', ({SCHEMA}), true),
+            pg_advisory_xact_lock(hashtext('{GUARD_TABLE}'));
+    IF NOT is_set_up THEN BEGIN
+        CREATE TABLE {GUARD_TABLE} (format integer PRIMARY KEY, worker_at timestamptz);
+        CREATE TABLE {TRAFFIC_TABLE} (
+            wire_name text, version integer, PRIMARY KEY (wire_name, version),
+            enqueued bigint NOT NULL, dequeued bigint NOT NULL,
+            enqueued_at timestamptz, dequeued_at timestamptz);
+        CREATE TABLE {PARKED_TABLE} (
+            job_id bigint PRIMARY KEY,
+            state text, record text, after_event bigint, put_off_at timestamptz);
+        {_grants(GUARD_TABLE, TRAFFIC_TABLE, PARKED_TABLE)}
+    EXCEPTION WHEN duplicate_table OR unique_violation THEN
+        NULL;  -- another process held the lock first
+    END; END IF;
+    BEGIN
+        CREATE TABLE {WORKERS_TABLE} (
+            id bigint PRIMARY KEY, seen_at timestamptz NOT NULL, record text NOT NULL,
+            release text, schedules text NOT NULL,
+            held bigint[] NOT NULL, held_names text[] NOT NULL, backend integer NOT NULL);
+        CREATE TABLE {RELEASES_TABLE} (release text PRIMARY KEY, manifest text NOT NULL);
+        {_grants(WORKERS_TABLE, RELEASES_TABLE)}
+    EXCEPTION WHEN OTHERS THEN
+        NULL;  -- jobs are guarded without these, so a role that may not create them goes on
+    END;
 END $$"""
 
 # `increments` is JSON, a list of Increments. Every writer takes its row locks in the same order.
@@ -121,3 +148,32 @@ DELETE FROM {PARKED_TABLE} WHERE job_id IN (
         SELECT FROM procrastinate_jobs
         WHERE id = p.job_id AND status NOT IN ('succeeded', 'cancelled', 'aborted'))
     FOR UPDATE SKIP LOCKED)"""
+
+# The rest run on the board's own connection, and it fills in the schema.
+_WORKERS, _RELEASES = f"{{schema}}.{WORKERS_TABLE}", f"{{schema}}.{RELEASES_TABLE}"
+
+HAS_BOARD = f"SELECT to_regclass($name${_WORKERS}$name$) IS NOT NULL"
+
+POST = f"""
+INSERT INTO {_WORKERS} (id, seen_at, record, release, schedules, held, held_names, backend)
+VALUES (%(id)s, now(), %(record)s, %(release)s, %(schedules)s,
+        %(held)s::bigint[], %(held_names)s::text[], pg_backend_pid())
+ON CONFLICT (id) DO UPDATE SET
+    seen_at = excluded.seen_at, record = excluded.record, release = excluded.release,
+    schedules = excluded.schedules, held = excluded.held, held_names = excluded.held_names,
+    backend = excluded.backend
+RETURNING EXISTS (SELECT FROM {_RELEASES} r WHERE r.release = {WORKERS_TABLE}.release)"""
+
+PUBLISH = f"INSERT INTO {_RELEASES} VALUES (%(release)s, %(manifest)s) ON CONFLICT DO NOTHING"
+
+WITHDRAW = f"DELETE FROM {_WORKERS} WHERE id = %(id)s"
+
+# A worker that finds its manifest gone publishes it again.
+SWEEP_BOARD = f"""
+WITH gone AS (
+    DELETE FROM {_WORKERS} w WHERE seen_at < now() - interval '{KEPT_FOR} seconds' AND NOT EXISTS (
+        SELECT FROM {{schema}}.procrastinate_jobs j WHERE j.status = 'doing'
+        AND (j.worker_id = w.id OR j.worker_id IS NULL AND j.id = ANY(w.held)))
+    RETURNING id)
+DELETE FROM {_RELEASES} r WHERE NOT EXISTS (
+    SELECT FROM {_WORKERS} WHERE release = r.release AND id NOT IN (SELECT id FROM gone))"""

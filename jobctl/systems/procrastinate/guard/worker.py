@@ -1,7 +1,8 @@
 """The guard on one worker: a decision before each job, and a record of each failure."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -12,15 +13,17 @@ from jobctl.errors import StoreError
 from jobctl.formats.guard import Parking
 from jobctl.guards.binding import did_not_bind
 from jobctl.guards.gate import CORRUPT, NO_HANDLER, Gate, Refusal, log
+from jobctl.guards.presence import Presence
 from jobctl.model import Call
-from jobctl.systems.procrastinate.guard import connectors, queries, retention
+from jobctl.registry.registry import Registry
+from jobctl.systems.procrastinate.guard import board, connectors, queries, retention
 from jobctl.systems.procrastinate.guard.counting import counting_for, version_of_job
 from jobctl.systems.procrastinate.tasks import task_signature
 
 T = TypeVar("T")
 
 HOOKS = (
-    *("_process_job", "_log_job_outcome", "_persist_job_status"),
+    *("_process_job", "_log_job_outcome", "_persist_job_status", "_run_loop", "_shutdown"),
     *("_stop_event", "_running_jobs", "_job_ids_to_abort"),
 )
 _AFTER_A_FAILED_PARKING = 1.0  # seconds
@@ -35,11 +38,14 @@ def route(app: Any, gate: Gate, name: str) -> tuple[str, Any]:
 class WorkerGuard:
     """Wraps the methods of one worker, so that an application's own worker class is kept."""
 
-    def __init__(self, worker: Any, gate: Gate) -> None:
+    def __init__(self, worker: Any, gate: Gate, registry: Registry | None) -> None:
+        self._registry = registry
+        self._announce: Callable[[], Presence] | None = None
+        self._presence: Presence | None = None
         self._worker, self._app, self._gate = worker, worker.app, gate
         self._signature = cache(partial(task_signature, worker_options=vars(worker)))
         self._errors: dict[int | None, BaseException] = {}
-        for name in ("run", *HOOKS[:3]):
+        for name in ("run", *HOOKS[:5]):
             setattr(worker, name, partial(getattr(self, name), getattr(worker, name)))
 
     @property
@@ -55,11 +61,14 @@ class WorkerGuard:
         try:
             await connector.execute_query_async(queries.SET_UP)
             await connector.execute_query_async(queries.COUNT, is_worker=True, increments="[]")
+            schema = (await connector.execute_query_one_async(queries.SCHEMA))["name"]
         except ConnectorException as error:
             raise StoreError(
                 f"jobctl's guard cannot set up its tables: {error.__cause__ or error}. Run one "
                 "worker as a role that may create tables beside procrastinate_jobs."
             ) from error
+        manifest = board.manifest_for(self._app, self._registry)
+        self._announce = partial(board.presence_of, self._worker, schema, manifest)
         await retention.sweep(connector)
         sweeping = asyncio.create_task(retention.keep_sweeping(connector))
         try:
@@ -67,6 +76,23 @@ class WorkerGuard:
         finally:
             sweeping.cancel()
             await counting_for(connector).flush_async()
+
+    async def _run_loop(self, run_loop: Any) -> None:
+        """By now the worker has its id, and no job yet."""
+        if not self._announce:
+            await run_loop()
+            return
+        presence = self._presence = self._announce()
+        try:
+            await _uninterrupted(_in_own_thread(presence.start))
+            await run_loop()
+        finally:
+            await _uninterrupted(_in_own_thread(presence.leave))
+
+    async def _shutdown(self, shutdown: Any, *args: Any, **kwargs: Any) -> None:
+        if self._presence:
+            self._presence.stopping()
+        await shutdown(*args, **kwargs)
 
     async def _process_job(self, process: Any, context: Any) -> None:
         job = context.job
@@ -174,6 +200,17 @@ class WorkerGuard:
         if not did_not_bind(task.func, error):
             return None
         return self._gate.misfit(Call((), job.task_kwargs), self._signature(task))
+
+
+async def _in_own_thread(step: Callable[[], None]) -> None:
+    """Not in the loop's own executor, where it could wait behind the application's work."""
+    executor = ThreadPoolExecutor(1, "jobctl")
+    try:
+        await asyncio.wrap_future(executor.submit(step))
+    except RuntimeError:  # Python is exiting, or has no more threads
+        step()
+    finally:
+        executor.shutdown(wait=False)
 
 
 async def _uninterrupted(step: Awaitable[T]) -> T:

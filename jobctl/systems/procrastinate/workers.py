@@ -1,0 +1,137 @@
+"""Who is there and who is silent, by Procrastinate's heartbeats and the guard's records.
+
+Either shows life. A heartbeat stops while a worker shuts down or a job blocks its event loop, and
+the next worker to start then unlinks that worker's jobs. A guard's record goes on, and lists them.
+"""
+
+from collections.abc import Collection, Sequence
+
+import orjson
+
+from jobctl.backends.evidence import Fleet, Gap
+from jobctl.backends.sql import Database, Table
+from jobctl.backends.sql.database import Row
+from jobctl.backends.sql.layout import storable
+from jobctl.backends.sql.times import from_unix
+from jobctl.formats import workers as records
+from jobctl.model import Schedule, WorkerState
+from jobctl.systems.procrastinate.records import RELEASES_TABLE, WORKERS_TABLE
+from jobctl.systems.procrastinate.releases import Release
+
+_TOO_OLD = Gap("Procrastinate lists its workers only once every migration of 3.1 is applied.")
+_DENIED = Gap("This role may not read the workers.", "`jobctl doctor` prints the grants.")
+
+
+class Workers:
+    def __init__(self, db: Database, jobs: Table, release: Release) -> None:
+        self._db, self._jobs, self._has_heartbeats = db, jobs, release.has_heartbeats
+        names = ("procrastinate_workers", WORKERS_TABLE, RELEASES_TABLE)
+        self.table, records_table, releases = (db.table(jobs.schema, name) for name in names)
+        self.guard_tables = [each for each in (records_table, releases) if each]
+        with db.reading():
+            self._allowed = [t for t in (self.table, *self.guard_tables) if t and t.is_readable]
+        self._records = records_table if records_table in self._allowed else None
+        self._releases = releases if releases in self._allowed else None
+        self._hides_records = self._records is not records_table
+        self._lately = f"now() - interval '{records.SILENCE.total_seconds()} seconds'"
+
+    @property
+    def stalled(self) -> str:
+        """This and the next two are SQL about the job `j`."""
+        if not self._has_heartbeats:
+            return "false"
+        beating = f"SELECT id FROM {self.table} WHERE last_heartbeat > {self._lately}"
+        alive = [f"j.worker_id IN ({beating})"]
+        if self._records:
+            fresh = f"FROM {self._records} WHERE seen_at > {self._lately}"
+            alive.append(f"j.worker_id IN (SELECT id {fresh})")
+            alive.append(f"j.worker_id IS NULL AND j.id IN (SELECT unnest(held) {fresh})")
+        return f"j.status = 'doing' AND ({' OR '.join(alive)}) IS NOT TRUE"
+
+    @property
+    def holder(self) -> str:
+        return f"CASE WHEN j.status = 'doing' THEN {self._holder_id}::text END"
+
+    def heard_at(self, started_at: str) -> str:
+        """Of a worker that has been unlinked and had no guard, only the job's start is left."""
+        if not self._has_heartbeats or self._hides_records:
+            return "NULL"
+        signs = [started_at, f"(SELECT last_heartbeat FROM {self.table} WHERE id = j.worker_id)"]
+        if self._records:
+            signs.append(f"(SELECT seen_at FROM {self._records} WHERE id = {self._holder_id})")
+        return f"CASE WHEN j.status = 'doing' THEN greatest({', '.join(signs)}) END"
+
+    @property
+    def _holder_id(self) -> str:
+        if not self._has_heartbeats:
+            return "NULL"
+        if not self._records:
+            return "j.worker_id"
+        return f"""coalesce(j.worker_id, (
+            SELECT id FROM {self._records} WHERE j.id = ANY(held) ORDER BY seen_at DESC LIMIT 1))"""
+
+    def fleet(self) -> Fleet:
+        db = self._db
+        with db.reading():
+            now = db.now()
+            beats = self._rows(self.table, f"id::text, {db.unix('last_heartbeat')}")
+            posted = self._rows(self._records, f"id::text, {db.unix('seen_at')}, record")
+        found = {
+            key: records.read_worker(key, record, from_unix(at), now) for key, at, record in posted
+        }
+        for key, at in beats:
+            bare, guarded = records.read_worker(key, b"", from_unix(at), now), found.get(key)
+            # A record that has lapsed under a live id may be that of an earlier worker.
+            if not guarded or (guarded.state, bare.state) == (WorkerState.SILENT, WorkerState.LIVE):
+                found[key] = bare
+        is_denied = self.table not in self._allowed or self._hides_records
+        gap = _TOO_OLD if not self._has_heartbeats else _DENIED if is_denied else None
+        return Fleet([found[key] for key in sorted(found, key=int)], gap)
+
+    def _rows(self, table: Table | None, columns: str) -> list[Row]:
+        return self._db.rows(f"SELECT {columns} FROM {table}") if table in self._allowed else []
+
+    def may_hold_copies(self, fleet: Fleet, names: Collection[str]) -> bool:
+        """Whether a worker may be running a job that the store has given to another since."""
+        if any(each.state is WorkerState.SILENT and not each.guarded for each in fleet.workers):
+            return True
+        # The connection of a paused worker stays open, and that of a killed one does not.
+        return self._records is not None and bool(
+            self._db.value(
+                f"""SELECT EXISTS (SELECT FROM {self._records} w WHERE CASE
+                    WHEN seen_at > {self._lately} THEN EXISTS (
+                        SELECT FROM unnest(held, held_names) h (id, name)
+                        WHERE h.name = ANY(:names) AND NOT EXISTS (
+                            SELECT FROM {self._jobs} WHERE id = h.id AND worker_id = w.id))
+                    ELSE pg_is_in_recovery() OR backend IN (
+                        SELECT pid FROM pg_stat_activity
+                        WHERE datname = current_database() AND pid <> pg_backend_pid()) END)""",
+                names=storable(names),
+            )
+        )
+
+    def manifests(self, releases: Sequence[str]) -> dict[str, str]:
+        if not self._releases:
+            return {}
+        query = f"SELECT release, manifest FROM {self._releases} WHERE release = ANY(:releases)"
+        return dict(self._db.rows(query, releases=list(releases)))
+
+    def schedules(self) -> list[Schedule]:
+        """The periodic tasks of the guarded workers that are running now."""
+        if not self._records:
+            return []
+        rows = self._db.rows(
+            f"SELECT DISTINCT schedules FROM {self._records} WHERE seen_at > {self._lately}"
+        )
+        found = {each for (text,) in rows for each in _read_schedules(text)}
+        return sorted(found, key=repr)
+
+
+def _read_schedules(text: str) -> list[Schedule]:
+    try:
+        return [
+            Schedule(str(key), str(name), version and int(version), str(queue), str(spec))
+            for key, name, version, queue, spec, *_ in orjson.loads(text)
+        ]
+    except (ValueError, TypeError):
+        return []
