@@ -137,7 +137,7 @@ class Job:
 
     # The rest, and any obstacle but MISSING, are details: a read gives them when it is asked to.
     attempts: int | None = None
-    reason: str | None = None
+    reason: str | None = None  # no detail where it is a retrying job's `no-handler`
     error: str | None = None  # the whole message, values included, but no stack trace
     enqueued_at: datetime | None = None
     due_at: datetime | None = None
@@ -244,6 +244,7 @@ class Count:
     orphans: int = 0  # of those, index entries whose job is gone
     stalled: int = 0
     queue: str | None = None
+    unrouted: int = 0  # retrying, after an attempt that found no handler
     # The rest is filled only when a timed count is asked for.
     untimed: bool = False  # some have neither a due time nor an enqueue time
     waiting_since: datetime | None = None  # the earliest due time, or else enqueue time

@@ -5,22 +5,18 @@ from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
 from operator import attrgetter
+from typing import Any
 
-from jobctl.model import Count, Job, Skip, State
+from jobctl.model import Count, Job, Skip, State, Verdict
 
-_kind = attrgetter("wire_name", "version", "state", "obstacle", "stalled", "queue")
+_kind = attrgetter("wire_name", "version", "state", "queue", "obstacle", "stalled", "reason")
 _Key = tuple[str | None, int | None, State, str | None]
 
 
 def tally(jobs: Iterable[Job], *, timed: bool = True) -> list[Count]:
     """Counts of jobs that have been read, which for `timed` ones must have their details."""
     if not timed:
-        return merged(
-            Count(name, version, state, n, n * (obstacle is Skip.MISSING), n * bool(stalled), queue)
-            for (name, version, state, obstacle, stalled, queue), n in Counter(
-                map(_kind, jobs)
-            ).items()
-        )
+        return merged(_count(number, *kind) for kind, number in Counter(map(_kind, jobs)).items())
     counts: dict[_Key, Count] = {}
     for job in jobs:
         key = (job.wire_name, job.version, job.state, job.queue)
@@ -28,6 +24,7 @@ def tally(jobs: Iterable[Job], *, timed: bool = True) -> list[Count]:
         count.count += 1
         count.orphans += job.obstacle is Skip.MISSING
         count.stalled += bool(job.stalled)
+        count.unrouted += job.state is State.RETRYING and job.reason == Verdict.NO_HANDLER
         if since := job.due_at or job.enqueued_at:
             count.waiting_since = min(since, count.waiting_since or since)
         else:
@@ -39,6 +36,14 @@ def tally(jobs: Iterable[Job], *, timed: bool = True) -> list[Count]:
     return list(counts.values())
 
 
+def _count(number: int, *kind: Any) -> Count:
+    name, version, state, queue, obstacle, stalled, reason = kind
+    count = Count(name, version, state, number, queue=queue)
+    count.orphans, count.stalled = number * (obstacle is Skip.MISSING), number * bool(stalled)
+    count.unrouted = number * (state is State.RETRYING and reason == Verdict.NO_HANDLER)
+    return count
+
+
 def merged(counts: Iterable[Count]) -> list[Count]:
     """One count for each wire name, version, state and queue. The first takes in the rest."""
     totals: dict[_Key, Count] = {}
@@ -48,6 +53,7 @@ def merged(counts: Iterable[Count]) -> list[Count]:
             total.count += count.count
             total.orphans += count.orphans
             total.stalled += count.stalled
+            total.unrouted += count.unrouted
             total.untimed |= count.untimed
             total.waiting_since = earliest(total.waiting_since, count.waiting_since)
             total.last_due_at = latest(total.last_due_at, count.last_due_at)

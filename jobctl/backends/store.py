@@ -58,6 +58,8 @@ class Traits:
     reclaims: bool = False  # any worker takes back a stalled job by itself
     # A job that is due further ahead than this is delivered again meanwhile, and so runs twice.
     redelivers_after: timedelta | None = None
+    # A job with no handler is retried, and the store records that error.
+    retries_unrouted: bool = False
     repairs: frozenset[Repair] = frozenset()
     # Counts in a row that must be empty to prove a drain. 1 needs a snapshot, or a walk over
     # the jobs themselves that cannot miss one as it moves.

@@ -163,6 +163,8 @@ def _print_status(printer: Printer, health: Health, policy: Policy) -> None:
     worst = next((each.metric for each in problems if each.metric), None)
     if worst == "stalled" and (repair := repairs.for_stalled(printer.session.store)):
         printer.next_step(*repair)
+    elif worst == "will-fail" and not printer.session.judge:
+        printer.next_step("list", "--state", "retrying")
     elif worst:
         printer.next_step(*_NEXT_STEP.get(worst, ("list", "--state", worst)))
 

@@ -7,11 +7,12 @@ from typing import Annotated, Any
 from jobctl.cli import output
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
+from jobctl.cli.status import unrouted_notes
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import Selection, State, Verdict
 from jobctl.operations.listing import CauseGroup, Listing, list_jobs
 from jobctl.operations.lookalikes import overlooked
-from jobctl.operations.select import hidden
+from jobctl.operations.select import hidden, unrouted
 from jobctl.session import Session
 from jobctl.values import counted
 
@@ -73,6 +74,8 @@ def _list(
     remedy = " ".join(str(spot) for spot in hidden(session.store, "causes"))
     is_empty = not (listing.listed.total or listing.unexplained.total)
     notes = overlooked(session.store, None, selection) if is_empty else []
+    if only is State.QUARANTINED:
+        notes += unrouted_notes(unrouted(session.store, selection))
     if printer.wants_json:
         document: dict[str, Any] = {"total": listing.listed.total, "groups": listing.listed.groups}
         if only:
@@ -133,7 +136,7 @@ def _print_jobs(jobs: Sequence[Mapping[str, Any]], total: int, *, with_state: bo
         "V": [str(job["version"] or "?") for job in jobs],
         "STATE": ["stalled" if job["stalled"] else job["state"] for job in jobs if with_state],
         "QUEUE": [job["queue"] for job in jobs],
-        "CAUSE": [job["cause"] for job in jobs],
+        "CAUSE": [job["cause"] or job["reason"] for job in jobs],
         "WHEN": [job["failed_at"] or job["due_at"] or job["enqueued_at"] for job in jobs],
         "VERDICT": [job.get("verdict") for job in jobs],
     }

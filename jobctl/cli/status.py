@@ -54,6 +54,7 @@ def status(
                 "schedules": list(map(schedule_document, schedules)),
                 "traffic": traffic,
                 "stalled": stalled or (0 if sees_stalls(store) else None),
+                "unrouted": sum(each.unrouted for each in counts),
                 "unserved": served.shown,
                 "cannot_see": unseen,
             }
@@ -65,6 +66,8 @@ def status(
         output.print_table(*count_table(counts))
         output.say()
     output.say(_totals(counts))
+    for text in unrouted_notes(counts):
+        output.say(text, "red")
     if served.unserved:
         output.say(f"Jobs are due. {nobody_reads(served.unserved)}", "red")
     print_schedules(schedules)
@@ -99,6 +102,13 @@ def count_table(
         for cell, row in zip(cells, rows.values(), strict=True):
             cell[2:] = [", ".join(f"{row[state]:,} {state}" for state in states if row[state])]
     return headers, cells
+
+
+def unrouted_notes(counts: Sequence[Count]) -> list[str]:
+    names = sorted({output.name_of(each.wire_name) for each in counts if each.unrouted})
+    number = counted(sum(each.unrouted for each in counts), "retrying job")
+    which = ", ".join(names[:3]) + ", …" * (len(names) > 3)
+    return [f"{number} found no handler ({which}). See: jobctl list --state retrying"] * bool(names)
 
 
 def print_schedules(schedules: Sequence[Schedule]) -> None:
@@ -144,6 +154,8 @@ def _next_step(session: Session, counts: Sequence[Count]) -> tuple[str, ...]:
     states = {each.state for each in counts}
     if State.QUARANTINED in states:
         return ("quarantine", "list")
+    if any(each.unrouted for each in counts):
+        return ("list", "--state", State.RETRYING)
     if any(each.stalled for each in counts):
         return ("list", "--stalled")
     if State.DEAD in states:

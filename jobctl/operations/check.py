@@ -134,8 +134,6 @@ def _limit(metric: str, text: str, name: str) -> float | None:
 
 
 def check(store: Store, judge: Judge | None, selection: Selection, policy: Policy) -> Health:
-    if not (judge or policy.asked_for.isdisjoint(NEED_A_REGISTRY)):
-        raise UsageError(f"A limit on {', '.join(NEED_A_REGISTRY)} needs --registry.")
     blind = ("lag",) if judge else ("lag", "parked", "unrouted")
     doubts = list(map(str, hidden(store, *blind)))
     measures = measure(store, judge, selection)
@@ -154,12 +152,14 @@ def check(store: Store, judge: Judge | None, selection: Selection, policy: Polic
         health.problems.append(Problem(Level.CRITICAL, shortage))
     doubts += mistyped(store, judge, selection)
     unsettled = (policy.asked_for & measures.partial) - {each.metric for each in health.problems}
-    doubts += (
-        f"{metric} has a limit, and this store does not show it." for metric in sorted(unsettled)
-    )
+    doubts += (f"{metric} has a limit, and {_lack(metric)}." for metric in sorted(unsettled))
     health.problems += (Problem(Level.UNKNOWN, doubt) for doubt in doubts)
     health.problems.sort(key=lambda problem: _WORST_FIRST.index(problem.level))
     return health
+
+
+def _lack(metric: str) -> str:
+    return "needs --registry" if metric in NEED_A_REGISTRY else "this store does not show it"
 
 
 def described(metric: str, value: int) -> str:

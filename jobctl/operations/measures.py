@@ -75,15 +75,24 @@ def measure(store: Store, judge: Judge | None, selection: Selection) -> Measures
     found.partial |= {
         m for m, got in (("dropped", dropped), ("evictable", may_evict)) if got is None
     }
-    if not judge:
-        found.partial.update(NEED_A_REGISTRY)
-        return found
-    [report] = decode(store, [judge], selection)
-    found.verdicts = report.verdicts
-    for finding in report.findings:
-        metric = finding.verdict if finding.verdict in NEED_A_REGISTRY else "will-fail"
-        values[metric][finding.wire_name] += finding.count - finding.parked
+    _add_verdicts(found, store, judge, selection)
     return found
+
+
+def _add_verdicts(found: Measures, store: Store, judge: Judge | None, selection: Selection) -> None:
+    values = found.values
+    if judge:
+        [report] = decode(store, [judge], selection)
+        found.verdicts = report.verdicts
+        for finding in report.findings:
+            metric = finding.verdict if finding.verdict in NEED_A_REGISTRY else "will-fail"
+            values[metric][finding.wire_name] += finding.count - finding.parked
+    else:
+        found.partial.update(NEED_A_REGISTRY)
+    # Where no registry can say whether the handler is back, the last attempt does.
+    for each in found.counts:
+        if each.unrouted and (not judge or values["unchecked"][each.wire_name]):
+            values["will-fail"][each.wire_name] += each.unrouted
 
 
 def _add_counts(found: Measures, store: Store) -> None:

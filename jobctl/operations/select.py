@@ -134,6 +134,14 @@ def hidden(store: Store, *kinds: str) -> list[BlindSpot]:
     return [spot for spot in blind_spots(store) if spot.hides in kinds]
 
 
+def unrouted(store: Store, selection: Selection) -> list[Count]:
+    """The counts of retrying jobs whose last attempt found no handler."""
+    if not store.traits.retries_unrouted:
+        return []
+    counts = select_counts(store, replace(selection, states=frozenset({State.RETRYING})))
+    return [each for each in counts if each.unrouted]
+
+
 def sees_stalls(store: Store) -> bool:
     return store.traits.sees_stalls and not hidden(store, "running")
 

@@ -131,3 +131,18 @@ def test_the_alert_rules_pass_their_own_tests():
     done = subprocess.run([program("promtool"), "test", "rules", rules], capture_output=True)
 
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_retrying_job_that_found_no_handler_needs_attention_now(queue, request):
+    [job_id] = queue.add(State.RETRYING, "send-email", emails(1), error="No handler: send-email")
+    queue.add(State.RETRYING, "send-email", emails(2), error="TimeoutError")
+
+    job = jobctl("show", job_id, "--json").json["job"]
+    checked = jobctl("check", "--json")
+
+    assert (job["state"], job["reason"]) == ("retrying", "no-handler")
+    assert (checked.code, checked.json["metrics"]["will-fail"]) == (2, 1)
+    for words in (["status"], ["quarantine", "list"]):
+        assert "1 retrying job found no handler (send-email)" in jobctl(*words).text
+    request.getfixturevalue("registry")
+    assert jobctl("check").code == 0

@@ -1,3 +1,7 @@
+from pathlib import Path
+
+import redis
+
 from jobctl.model import State
 from tests.contract.shortcuts import emails, needs
 from tests.harnesses.base import from_now
@@ -56,3 +60,43 @@ def test_doctor_reports_the_system_and_privileges(queue, registry):
     findings = result.json["findings"]
     assert result.code == 0, findings
     assert {each["topic"] for each in findings} >= {"connection", "system", "privileges"}
+
+
+def test_what_cannot_be_measured_is_never_shown_as_zero(queue):
+    queue.add(State.READY, "send-email", emails(1))
+
+    metrics = jobctl("check", "--json", "--prometheus", "jobs.prom").json["metrics"]
+    line = jobctl("check").out.splitlines()[0]
+
+    unknown = [name for name, value in metrics.items() if value is None]
+    assert "lossy" in unknown
+    for name in unknown:
+        assert f" {name}=U;" in line
+        assert f"\njobctl_{name.replace('-', '_')}" not in Path("jobs.prom").read_text()
+        assert jobctl("check", "--warn", f"{name}=1").code == 3
+
+
+def test_a_queue_is_unserved_only_where_every_worker_can_be_seen(queue):
+    queue.add(State.READY, "send-email", emails(2), queue="nobody", due_at=from_now(hours=-0.5))
+
+    seen = jobctl("workers", "--json").json
+    checked = jobctl("check", "--json").json
+
+    if seen["cannot_see"]:
+        assert (seen["unserved"], checked["metrics"]["unserved"]) == (None, None)
+    else:
+        assert (seen["unserved"], checked["metrics"]["unserved"]) == (["nobody"], 2)
+        assert "'nobody'" in jobctl("status").text
+
+
+def test_a_redis_that_may_evict_jobs_is_a_warning(queue):
+    queue.add(State.READY, "send-email", emails(1))
+    assert jobctl("check", "--json").json["metrics"]["evictable"] == 0
+    if queue.engine == "redis":
+        with redis.Redis.from_url(queue.url) as client:
+            client.config_set("maxmemory-policy", "allkeys-lru", "maxmemory", "8gb")
+            try:
+                problems = jobctl("check", "--json").json["problems"]
+            finally:
+                client.config_set("maxmemory-policy", "noeviction", "maxmemory", "0")
+        assert ("WARNING", "evictable") in [(each["level"], each["metric"]) for each in problems]

@@ -8,7 +8,7 @@ from jobctl.backends.sql.database import Database, Row
 from jobctl.backends.sql.layout import STATES, Layout
 from jobctl.backends.sql.stamps import read_stamp, stamp_sql
 from jobctl.backends.sql.times import from_unix
-from jobctl.model import Count
+from jobctl.model import Count, State
 
 
 class UnknownState(Exception):
@@ -28,7 +28,8 @@ def count_jobs(
     stamp = stamp_sql(db, layout, parse=True)
     keys = f"""{layout.wire_name} AS name, {stamp} AS stamp, {layout.state} AS state,
         {layout.queue} AS queue, count(*) AS n,
-        count(*) FILTER (WHERE {layout.stalled}) AS stalled"""
+        count(*) FILTER (WHERE {layout.stalled}) AS stalled,
+        count(*) FILTER (WHERE {layout.unrouted}) AS unrouted"""
     source = f"FROM {source or layout.table} j WHERE {where} GROUP BY 1, 2, 3, 4"
     query = _timed(db, layout, keys, source) if timed else f"SELECT {keys} {source}"
     with db.reading():
@@ -46,7 +47,8 @@ def _timed(db: Database, layout: Layout, keys: str, source: str) -> str:
         lookup = f"SELECT {layout.enqueued_at} FROM {layout.table} j {layout.joins}"
         times[2:] = [f"({lookup} WHERE {layout.key} = {end})" for end in times[2:]]
     return f"""
-        SELECT g.name, g.stamp, g.state, g.queue, g.n, g.stalled, {", ".join(map(db.unix, times))}
+        SELECT g.name, g.stamp, g.state, g.queue, g.n, g.stalled, g.unrouted,
+               {", ".join(map(db.unix, times))}
         FROM (
             SELECT {keys}, min({due}) AS first_due, max({due}) AS last_due,
                    min({measure}) FILTER (WHERE {due} IS NULL) AS oldest, max({measure}) AS newest
@@ -55,10 +57,11 @@ def _timed(db: Database, layout: Layout, keys: str, source: str) -> str:
 
 
 def _count(row: Row) -> Count:
-    name, stamp, state, queue, number, stalled, *timed = row
+    name, stamp, state, queue, number, stalled, unrouted, *timed = row
     if state is None:
         raise UnknownState
     count = Count(name, read_stamp(stamp), STATES[state], number, 0, stalled, queue)
+    count.unrouted = unrouted if count.state is State.RETRYING else 0
     if timed:
         first_due, count.last_due_at, oldest, count.last_enqueued_at = map(from_unix, timed)
         count.waiting_since = earliest(first_due, oldest)

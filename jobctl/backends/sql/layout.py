@@ -34,6 +34,7 @@ class Layout:
     reason: str = "NULL"
     error: str = "NULL"
     stalled: str = "false"  # from the row alone, and subqueries
+    unrouted: str = "false"  # its last attempt found no handler. It matters while it is retrying
     holder: str = "NULL"
     # Instants, as `times` defines them.
     heard_at: str = "NULL"  # of a stalled job's holder, where that proves it silent

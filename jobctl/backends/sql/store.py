@@ -34,6 +34,7 @@ from jobctl.model import (
     Selection,
     Skip,
     State,
+    Verdict,
 )
 
 Skips = dict[str, Skip]
@@ -129,7 +130,7 @@ class SqlStore(Store):
         if details:
             columns += (layout.attempts, layout.reason, layout.error, layout.token, layout.stalled)
             columns += map(db.unix, (layout.enqueued_at, layout.due_at, layout.failed_at))
-            columns += (layout.holder, db.unix(layout.heard_at))
+            columns += (layout.holder, db.unix(layout.heard_at), layout.unrouted)
             columns += layout.extras
         source = f"FROM {layout.table} j {layout.joins if details else ''} WHERE {where}"
         rest = f"{', '.join(columns)} {source}"
@@ -147,7 +148,9 @@ class SqlStore(Store):
         job.enqueued_at, job.due_at, job.failed_at = map(from_unix, row[13:16])
         job.stalled, job.holder = bool(stalled), row[16]
         job.silent_since = from_unix(row[17]) if stalled else None
-        self.complete(job, row[18:])
+        self.complete(job, row[19:])
+        if row[18] and job.state is State.RETRYING:
+            job.reason = Verdict.NO_HANDLER.value
         return job
 
     def _unknown_state(self) -> JobctlError:

@@ -84,6 +84,7 @@ class TableStore(SqlStore):
             attempts=self._attempts(),
             reason=self._text("reason"),
             error=self._text("error"),
+            unrouted=self._unrouted(),
             stalled=f"{is_running} AND {claims.has_lapsed}" if claims.can_lapse else "false",
             holder=f"CASE WHEN {is_running} THEN nullif({self._text('holder')}, '') END",
             heard_at=claims.heard_at,
@@ -101,6 +102,7 @@ class TableStore(SqlStore):
             if "attempts" in columns
             else "as many runs as the application gives it",
             can_reset_attempts="attempts" in columns,
+            retries_unrouted=True,
             sees_stalls=claims.can_lapse,
             repairs=frozenset(Repair) - lacking,
             refuses_writes=db.refuses_writes or (None if self._values({State.READY}) else no_ready),
@@ -117,6 +119,15 @@ class TableStore(SqlStore):
 
     def _text(self, role: str) -> str:
         return f"CAST({self._columns.get(role, 'NULL')} AS text)"
+
+    def _unrouted(self) -> str:
+        said = [self._text(role) for role in ("reason", "error") if role in self._columns]
+        tests = [
+            f"lower({each}) LIKE '{start}%'"
+            for each in said
+            for start in ("no_handler", "nohandler")
+        ]
+        return f"({self._attempts()} > 0 AND ({' OR '.join(tests)}))" if tests else "false"
 
     def _attempts(self) -> str:
         column = self._columns.get("attempts")
