@@ -20,6 +20,12 @@ _TOUR = (
     ("Will the stored jobs work with this code?", "decode"),
     ("Can the upcaster for version 1 go?", "drain-status email:welcome --version 1"),
     ("The send-email handler is back. What would a requeue do?", "requeue send-email --dry-run"),
+    ("Who is at work?", "workers"),
+    ("One worker has gone silent. Can its job go back?", "requeue --stalled --dry-run"),
+    (
+        "A field was renamed. Can the waiting jobs follow?",
+        "edit resize-image --state ready --rename-arg size=width --dry-run",
+    ),
 )
 
 
@@ -55,7 +61,8 @@ def demo(
     output.say()
     output.say("Your turn:", "bold")
     unset = [f"unset {' '.join(theirs)}"] if theirs else []
-    steps = ("jobctl requeue send-email", "jobctl history", "jobctl check")
+    commands = ("requeue send-email", "history", "check", "preflight")
+    steps = (f"jobctl {words}" for words in commands)
     for line in (*unset, f"cd {shlex.quote(str(path))}", *steps):
         output.say(f"  {line}", wrap=False)
     return 0

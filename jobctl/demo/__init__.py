@@ -18,6 +18,13 @@ _SETTINGS = f"""{_MARK}
 url = "sqlite:///queue.db"
 registry = "demo_jobs:registry"
 journal = "{_JOURNAL}"
+
+[table.columns]
+holder = "locked_by"
+lease_until = "locked_until"
+
+[table.states]
+running = "running"
 """
 _NO_HANDLER = "no-handler: no handler is registered for send-email"
 
@@ -41,16 +48,14 @@ def make_demo(folder: Path) -> None:
     with closing(sqlite3.connect(store)) as db, db:
         db.executescript(
             f"""PRAGMA application_id = {int.from_bytes(_APPLICATION_ID)};
-            CREATE TABLE IF NOT EXISTS jobs (
+            DROP TABLE IF EXISTS jobs;
+            CREATE TABLE jobs (
                 id INTEGER PRIMARY KEY AUTOINCREMENT, wire_name TEXT, payload TEXT, state TEXT,
-                queue TEXT DEFAULT 'default', attempts INTEGER, error TEXT,
-                enqueued_at TEXT, due_at TEXT, failed_at TEXT);
-            CREATE INDEX IF NOT EXISTS jobs_by_name ON jobs (wire_name);
-            DELETE FROM jobs;
-            DELETE FROM sqlite_sequence WHERE name = 'jobs';"""
+                attempts INTEGER, error TEXT, enqueued_at TEXT, due_at TEXT, failed_at TEXT,
+                locked_by TEXT, locked_until TEXT, queue TEXT DEFAULT 'default');
+            CREATE INDEX jobs_by_name ON jobs (wire_name);"""
         )
-        columns = "wire_name, payload, state, attempts, error, enqueued_at, due_at, failed_at"
-        db.executemany(f"INSERT INTO jobs ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)", _jobs())
+        db.executemany(f"INSERT INTO jobs VALUES (NULL, {'?, ' * 10}'default')", _jobs())
     # The new jobs have the old ids, so the journal would count the old ones' tries against them.
     for path in (folder / _JOURNAL, folder / _EXPORT):
         if _is_only_about(path, store):
@@ -91,7 +96,12 @@ def _jobs() -> Iterator[tuple[object, ...]]:
         )
     for n in range(5):
         yield _job("email:welcome", {"email": f"new{n}@example.com", "_v": 2}, "ready")
-    yield _job("email:welcome", {"email": "new@example.com", "_v": 2}, "running")
+    yield _job(
+        "email:welcome",
+        {"email": "new@example.com", "_v": 2},
+        "running",
+        lease=("worker-1", 24 * 60),
+    )
     yield _job("email:welcome", {"email": "new@example.com", "_v": 3}, "ready")
     for n in range(2):
         yield _job("resize-image", {"image_id": n, "size": 1280}, "ready")
@@ -102,6 +112,8 @@ def _jobs() -> Iterator[tuple[object, ...]]:
         yield _job("charge-card", {"order_id": order, "_v": 2}, "dead", attempts=5, error=error)
     yield _job("charge-card", {"number": "A-17"}, "ready", attempts=2, due_in=1)
     yield _job("sync-crm", {"account_id": 12}, "ready", due_in=24 * 21)
+    yield _job("resize-image", {"image_id": 9, "width": 320}, "running", lease=("worker-2", -30))
+    yield _job("shop.send-email", {"to": "customer7@example.com"}, "ready", due_in=6)
 
 
 def _job(
@@ -112,6 +124,7 @@ def _job(
     attempts: int = 0,
     error: str | None = None,
     due_in: int = 0,  # hours
+    lease: tuple[str, int] | None = None,  # its holder, and the minutes that are left of it
 ) -> tuple[object, ...]:
     now = datetime.now(UTC).replace(microsecond=0)
     enqueued = now - timedelta(minutes=40)
@@ -119,4 +132,5 @@ def _job(
     parked = state in ("quarantined", "dead", "failed")
     failed = (now - timedelta(minutes=35)).isoformat() if parked else None
     times = (enqueued.isoformat(), due.isoformat(), failed)
-    return (name, json.dumps(payload), state, attempts, error, *times)
+    claim = (lease[0], (now + timedelta(minutes=lease[1])).isoformat()) if lease else (None, None)
+    return (name, json.dumps(payload), state, attempts, error, *times, *claim)

@@ -119,7 +119,7 @@ def test_check_and_a_rollback_say_what_they_count(monkeypatch):
     lines = jobctl("check").out.splitlines()
     report = jobctl("decode", "email:welcome", "--rollback", "demo_jobs:registry", "--json").json
 
-    assert lines[2].startswith("CRITICAL: 2 jobs in flight or scheduled will not decode (")
+    assert lines[2].startswith("CRITICAL: 3 jobs in flight or scheduled will not decode (")
     assert "1 job in flight or scheduled cannot be judged by the registry." in lines
     [finding] = report["rollback"]["findings"]
     assert finding["detail"] == "version 3 is too new: the registry reads up to version 2"

@@ -17,7 +17,12 @@ def test_the_guides_commands_give_the_exit_codes_that_it_states():
     ran = 0
     with closing(TableOnSqlite(f"sqlite:///{Path.cwd()}/queue.db")) as table:
 
+        def one_is_left():
+            table.work()
+            table.add(State.SCHEDULED, "email:welcome", [{"address": "b@example.com"}])
+
         def time_passes():
+            table.sql("UPDATE jobs SET due_at = NULL")
             table.work()
             table.sql("UPDATE jobs SET enqueued_at = '2020-01-01T00:00:00+00:00'")
 
@@ -25,7 +30,10 @@ def test_the_guides_commands_give_the_exit_codes_that_it_states():
             "producers switch": lambda: table.add(
                 State.READY, "email:welcome", [{"email": "a", "locale": "en"}], version=2
             ),
-            "the jobs finish": table.work,
+            "the jobs finish, but for one that is due next month": one_is_left,
+            "jobs are left with an old name and an old field": lambda: table.add(
+                State.SCHEDULED, "email:hello", [{"user": 1}]
+            ),
             "the window closes": time_passes,
         }
         table.add(State.READY, "email:welcome", [{"address": "a@example.com"}])
@@ -41,6 +49,8 @@ def test_the_guides_commands_give_the_exit_codes_that_it_states():
                 words = shlex.split(command)
                 if not words:
                     events[comment.removeprefix("... ")]()
+                elif words[0] == "rm":
+                    Path(words[1]).unlink()
                 elif words[0] == "cp":
                     Path(words[2]).write_bytes(Path(words[1]).read_bytes())
                 else:

@@ -155,7 +155,7 @@ def test_redis_finds_the_parked_jobs_of_a_deleted_queue(kv):
     for place in ([], ["--namespace", "headgate"], ["--namespace", "headgate:"]):
         assert ids(*place) == sorted(made)
     assert drain(kv, NAME).json["parked"] == 2
-    assert "No worker serves the queue 'old:mail'" in requeue("--dry-run").text
+    assert "No live worker reads the queue 'old:mail'" in requeue("--dry-run").text
     assert requeue().json["requeued"] == 2
     assert counts() == {(NAME, 1, "ready"): 2}
     assert len(kv.work()) == 2
