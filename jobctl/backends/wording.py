@@ -22,7 +22,3 @@ def paused_finding(queue: str, system: str) -> Finding:
 
 def paused_note(queue: str) -> str:
     return f"The queue '{queue}' is paused: its jobs will wait until it is resumed."
-
-
-def unserved_note(queue: str) -> str:
-    return f"No worker serves the queue '{queue}' now, so its jobs will wait."
