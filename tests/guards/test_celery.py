@@ -269,10 +269,10 @@ celery.Celery(broker=app.conf.broker_url, task_protocol=1).send_task("new", kwar
     waiting = threading.Thread(target=lambda: results.append(installed(*words)))
     waiting.start()
     site.await_runs("held")
-    wait_for(lambda: not site.jobs(), what="the canary to be acknowledged")
+    wait_for(lambda: not site.client.exists("unacked"), what="the canary to be acknowledged")
 
     def drained(*words):
-        question = ("drain-status", *words, "--ask-workers", "--quiet-for", "0")
+        question = ("drain-status", *words, "--ignore=schedules", "--quiet-for", "0")
         return site.ask(*question).json["drained"]
 
     assert (drained("slow"), drained("pay")) == (False, False)

@@ -3,6 +3,7 @@ import time
 import pytest
 import redis
 
+from jobctl.formats.workers import WORKERS_KEY
 from jobctl.systems.celery.parked import PARKED_KEY
 from tests.guards.deployment import BIN, Deployment
 from tests.guards.rolling_deploy import rolling_deploy
@@ -45,7 +46,7 @@ class CeleryDeployment(Deployment):
     engine = "redis"
     glue = GLUE
     marks = {"queue": "mail", "priority": 6, "headers": {"tenant": "t1"}}  # noqa: RUF012
-    drain_flags = ("--ask-workers",)
+    drain_flags = ("--ignore", "schedules")
 
     def worker_command(self):
         return [BIN / "celery", "-A", "app", "worker", "-c2", "-Qcelery,mail", "--without-mingle"]
@@ -62,6 +63,10 @@ class CeleryDeployment(Deployment):
         with redis.Redis.from_url(self.url) as client:
             [tag] = wait_for(lambda: client.zrange("shop:unacked_index", 0, -1))
             client.zadd("shop:unacked_index", {tag: time.time() - 7200})
+            for worker_id, record in client.hgetall(f"shop:{WORKERS_KEY}").items():
+                if b'"pid":%d,' % self.workers[0].pid in record:
+                    aged = b"%d %b" % (1000 * (time.time() - 7200), record.partition(b" ")[2])
+                    client.hset(f"shop:{WORKERS_KEY}", worker_id, aged)
 
 
 @pytest.mark.slow

@@ -6,6 +6,8 @@ import time
 import traceback
 import uuid
 from collections import Counter
+from functools import cached_property
+from types import SimpleNamespace
 
 import celery
 import celery.worker
@@ -13,13 +15,23 @@ import redis
 
 from jobctl.batches import batched
 from jobctl.formats.guard import LEDGER_KEY, Parking
+from jobctl.formats.workers import WORKERS_KEY
 from jobctl.guards.celery import install
 from jobctl.guards.counters import Increment
 from jobctl.guards.gate import CORRUPT, NO_HANDLER
+from jobctl.guards.presence import Presence
 from jobctl.model import PARKED, UNFINISHED, State
 from jobctl.systems.celery.guard.broker import Broker, Delivery
+from jobctl.systems.celery.guard.holdings import Holdings
 from jobctl.systems.celery.guard.retention import Retention
-from jobctl.systems.celery.parked import FOLLOWED_KEY, PARKED_KEY, REQUEUED_AS, made_up_id
+from jobctl.systems.celery.held import WATCHED, Held, Named
+from jobctl.systems.celery.parked import (
+    ENQUEUED_AT,
+    FOLLOWED_KEY,
+    PARKED_KEY,
+    REQUEUED_AS,
+    made_up_id,
+)
 from tests.harnesses.base import Harness, from_now
 from tests.support.redis_keys import snapshot
 from tests.support.workers import RECORDED, forked_worker
@@ -30,7 +42,7 @@ class CeleryHarness(Harness):
     engine = "redis"
     states = UNFINISHED - {State.FAILED}
     features = frozenset({"corrupt", "deadline", "schedule"})
-    drain_flags = ("--ask-workers",)
+    drain_flags = ("--ignore", "unseen")  # only the app shows beat's schedule
 
     def __init__(self, url, namespace=None):
         super().__init__(url, namespace)
@@ -45,6 +57,7 @@ class CeleryHarness(Harness):
         self.declare("default")
         self.broker = Broker(self.app, Retention())
         self.broker.ledger.announce()
+        self.client.hset(self.key(LEDGER_KEY), WATCHED, int(from_now(hours=1).timestamp() * 1000))
 
     def close(self):
         self.connection.close()
@@ -62,6 +75,7 @@ class CeleryHarness(Harness):
         """What Celery pushes for a task, caught on its way to the list."""
         pushed = []
         self.producer.channel._put = lambda queue, message, **_: pushed.append(message)
+        options[ENQUEUED_AT] = time.time()
         self.app.send_task(
             name, kwargs=payload, queue=queue, producer=self.producer, ignore_result=True, **options
         )
@@ -99,7 +113,44 @@ class CeleryHarness(Harness):
             trace = "".join(traceback.format_stack(limit=1))
             self.park(message, Parking(state, "exhausted", error or "RuntimeError: boom", trace))
         else:
-            self.claim(message, pipe)
+            self.hold(message, self.holder)
+
+    @cached_property
+    def holder(self):
+        """A guarded worker that reads no queue, and stays live without a beat."""
+        return self.guarded_worker(from_now(hours=1))
+
+    def guarded_worker(self, seen_at):
+        holdings = Holdings(self.broker, SimpleNamespace(hostname="w@test", app=self.app))
+        holdings.connected(self.producer.channel)
+        self.producer.channel.do_restore = False
+        Presence(holdings, holdings.worker_id, tuple, None)._post()
+        self.last_seen(holdings, seen_at)
+        return holdings
+
+    def last_seen(self, holdings, at):
+        record = self.client.hget(self.key(WORKERS_KEY), holdings.worker_id).partition(b" ")[2]
+        stamped = b"%d %b" % (at.timestamp() * 1000, record)
+        self.client.hset(self.key(WORKERS_KEY), holdings.worker_id, stamped)
+
+    def hold(self, message, holdings):
+        """Claim it as the guard does."""
+        headers, properties = message["headers"], message["properties"]
+        queue = properties["delivery_info"]["routing_key"]
+        job = Named(headers["id"], headers["task"], headers.get("payload_version", 1), queue)
+        return holdings.claim(
+            self.producer.channel.message_to_python(message),
+            queue.encode(),
+            Held(properties["delivery_tag"], job, []),
+            has_eta=bool(headers.get("eta")),
+        )
+
+    def add_stalled(self, name, payloads):
+        silent = self.guarded_worker(from_now(minutes=-10))
+        messages = [self.message(name, payload) for payload in payloads]
+        for message in messages:
+            self.hold(message, silent)
+        return [message["headers"]["id"] for message in messages]
 
     def claim(self, message, client):
         properties = message["properties"]

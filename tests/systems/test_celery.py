@@ -187,7 +187,7 @@ def test_bodies_that_cannot_be_opened_are_unchecked(queue):
 
     assert +Counter(result.json["verdicts"]) == {"unchecked": 6}
     assert not Path("planted").exists()
-    assert drain(queue, "next").json["drained"] is None
+    assert jobctl("drain-status", "next", "--ignore=schedules").code == 3
 
 
 def test_no_job_is_missed_or_repeated_while_the_list_shifts(queue):
@@ -205,12 +205,13 @@ def test_no_job_is_missed_or_repeated_while_the_list_shifts(queue):
 
 
 def test_a_claim_past_the_visibility_timeout_is_stalled(queue):
-    [running] = queue.add(State.RUNNING, "a", [{}])
-    queue.add(State.SCHEDULED, "a", [{}])
+    running, later = queue.message("a", {}), queue.message("a", {}, eta=from_now(hours=1))
+    for message in (running, later):
+        queue.claim(message, queue.client)
+    assert [job["stalled"] for job in listed()] == [None, None]
     queue.client.zadd("unacked_index", dict.fromkeys(queue.client.hkeys("unacked"), 1e9))
 
-    assert [job["id"] for job in listed() if job["stalled"]] == [running]
-    assert "leaves out all of them" in drain(queue, "a", "--ignore", "running,scheduled").text
+    assert [job["id"] for job in listed() if job["stalled"]] == [running["headers"]["id"]]
 
 
 def test_an_export_of_many_jobs_in_flight_holds_each_message(queue):
@@ -260,10 +261,10 @@ def test_least_privileges(queue, request):
     assert [code(*words) for words in (["status"], ["list"], ["doctor"], ["export"])] == [0] * 4
     assert code("requeue", "--force", "--dry-run") == 0
     assert code("requeue", "--force", "--yes") == 3
+    question = ("drain-status", "other", "--ignore=schedules")
+    assert code(*question) == code("workers") == 0
     grant(*read, *ask)
-    assert code("drain-status", "other", "--ask-workers") == 0
-    grant(*read, *ask[:-1])
-    assert code("drain-status", "other", "--ask-workers") == 3
+    assert code(*question, "--ask-workers") == 0
     grant(*read, *requeue)
     assert code("requeue", "--id", first, "--force", "--yes") == 0
     grant(*read, *discard)
@@ -331,7 +332,8 @@ def test_check_counts_the_tasks_that_results_show_as_dropped(producer, redis_url
     Path("jobs.manifest").write_text("a => App.A\n")
 
     def check():
-        found = jobctl("check", "--json", "--registry", "jobs.manifest", "--crit", "dropped=0").json
+        limits = ("--crit=dropped=0", "--warn=unserved=off")
+        found = jobctl("check", "--json", "--registry", "jobs.manifest", *limits).json
         return found["status"], [each["value"] for each in found["problems"]]
 
     assert check() == ("UNKNOWN", [None])

@@ -3,6 +3,7 @@
 import inspect
 import typing
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -17,7 +18,9 @@ from jobctl.registry.failures import Undecodable
 from jobctl.registry.models import Model
 from jobctl.registry.signatures import Signature, overrides
 from jobctl.systems.celery.home import home_of
+from jobctl.systems.celery.namespace import Habits
 from jobctl.systems.celery.releases import require_supported
+from jobctl.systems.celery.serializers import Serializers
 
 CLASSES = ("Celery",)
 _TRANSPORT = (
@@ -35,12 +38,24 @@ def read(app: Any) -> App:
     # What a worker does as it starts: `imports`, `include` and autodiscovery.
     app.loader.import_default_modules()
     app.finalize()
-    handlers = [
-        Handler(name, partial(task_signature, task), built_in=name.startswith("celery."))
-        for name, task in app.tasks.items()
-    ]
-    schedules = [_schedule(*each) for each in (app.conf.beat_schedule or {}).items()]
-    return App(handlers, schedules, {"celery": _options(app.conf)}, home=home_of(app))
+    scheduler = str(app.conf.beat_scheduler)
+    is_read = scheduler.startswith(("celery.", "redbeat.", "django"))
+    return replace(
+        handlers_of(app),
+        schedules=[_schedule(*each) for each in (app.conf.beat_schedule or {}).items()],
+        options={"celery": _options(app.conf)},
+        native={"celery": Habits(Serializers(app.conf), None if is_read else scheduler)},
+        home=home_of(app),
+    )
+
+
+def handlers_of(app: Any) -> App:
+    return App(
+        [
+            Handler(name, partial(task_signature, task), built_in=name.startswith("celery."))
+            for name, task in app.tasks.items()
+        ]
+    )
 
 
 def _options(conf: Any) -> dict[str, Any]:

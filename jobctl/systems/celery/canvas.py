@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from jobctl.formats.payload import VERSION_HEADER, version_of
+from jobctl.formats.text import valid_unicode
 from jobctl.model import Call
+from jobctl.systems.celery.held import Named
 
 # Every signature that Celery writes has this key, wherever in the arguments it is.
 SIGNATURE_MARK = "subtask_type"
@@ -41,6 +43,15 @@ class Step(NamedTuple):
     @property
     def version(self) -> int | None:
         return version_of(self.own_call, header=self.stamp)
+
+    def named(self, host_id: str, number: int) -> Named:
+        """Each member of a chord carries its body, under one id, since that runs once."""
+        job_id, queue = (
+            self.options.get("task_id") or f"{host_id}#{number}",
+            self.options.get("queue"),
+        )
+        queue = valid_unicode(queue) if isinstance(queue, str) else None
+        return Named(valid_unicode(job_id), valid_unicode(self.name), self.version, queue)
 
     def set_option(self, name: str, value: object) -> None:
         # A new mapping, since signatures may share one.

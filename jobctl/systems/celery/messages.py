@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, time
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from jobctl.formats.payload import (
@@ -23,14 +23,19 @@ from jobctl.formats.pickles import load_pickle
 from jobctl.formats.text import valid_unicode
 from jobctl.model import Call, Opaque, Unreadable, Verdict
 from jobctl.systems.celery.canvas import SIGNATURE_MARK, Step, linked_steps, mapping, passed_steps
+from jobctl.systems.celery.held import MARK, Mark, identity
 from jobctl.systems.celery.parked import made_up_id
 
-JSON = "application/json"
+if TYPE_CHECKING:  # which needs Kombu
+    from jobctl.systems.celery.serializers import Serializers
+
+JSON, PICKLE = "application/json", "application/x-python-serialize"
 _SIGNATURE_MARK = SIGNATURE_MARK.encode()
 _NOT_AN_ENVELOPE = Unreadable(Verdict.UNDECODABLE, "the entry is not a Kombu message")
 _NOT_BASE64 = Unreadable(Verdict.UNDECODABLE, "the body is not base64")
 _NOT_A_CALL = Unreadable(Verdict.UNDECODABLE, "the body is not a task's arguments")
 _BAD_VALUE = Unreadable(Verdict.UNDECODABLE, "a date, decimal or UUID in the body is malformed")
+_NOT_ACCEPTED = Unreadable(Verdict.UNDECODABLE, "accept_content does not allow the content type")
 _OTHER_CODEC = Unreadable(Verdict.UNCHECKED, "the body is compressed, but not by zlib, bz2 or lzma")
 _OTHER_SERIALIZER = Unreadable(Verdict.UNCHECKED, "the body is neither JSON nor a pickle")
 
@@ -66,16 +71,25 @@ class Message:
     links: Mapping[str, Any] = field(default_factory=dict)
     has_signatures: bool = False
     is_envelope: bool = True
+    mark: object = None
 
     @property
     def identity(self) -> str:
-        """One delivery. A retry has the same id, and some clients give every message one tag."""
-        return f"{self.id} {self.properties.get('delivery_tag')!r}"
+        return identity(self.id, self.properties.get("delivery_tag"))
+
+    def holder_at(self, claimed_at: float | None) -> Mark | None:
+        """Of the claim that was made then, if a guard made it."""
+        mark = Mark.load(self.mark)
+        return mark if mark and mark.claimed_at == claimed_at else None
 
     @property
     def retries(self) -> int:
         retries = self.fields.get("retries")
         return retries if type(retries) is int and 0 < retries < 2**31 else 0
+
+    @property
+    def in_chord(self) -> bool:
+        return bool(self.links.get("chord"))
 
     def steps(self) -> Iterator[Step]:
         yield from linked_steps(self.links)
@@ -96,7 +110,9 @@ def is_envelope(value: object) -> bool:
     return isinstance(value, dict) and "body" in value and type(value.get("properties")) is dict
 
 
-def read_message(raw: bytes, *, is_claimed: bool = False) -> Message:
+def read_message(
+    raw: bytes, serializers: "Serializers | None" = None, *, is_claimed: bool = False
+) -> Message:
     """A claimed message is stored in a list, with its exchange and routing key."""
     envelope = load_json(raw)
     if is_claimed and envelope and type(envelope) is list:
@@ -106,7 +122,9 @@ def read_message(raw: bytes, *, is_claimed: bool = False) -> Message:
         why = envelope if is_too_much else _NOT_AN_ENVELOPE
         return Message(made_up_id(raw), None, None, why, len(raw), is_envelope=False)
     data = _unpacked(envelope)
-    content, has_opaque = _loaded(envelope, data)
+    kind = str(envelope.get("content-type") or "application/data")
+    is_accepted = not serializers or serializers.accepts(kind)
+    content, has_opaque = _loaded(kind, data, serializers if is_accepted else None)
     fields = headers = mapping(envelope.get("headers"))
     if isinstance(content, dict):
         fields = {**content, **headers}
@@ -118,13 +136,14 @@ def read_message(raw: bytes, *, is_claimed: bool = False) -> Message:
         valid_unicode(fields.get("id") or properties.get("correlation_id") or made_up_id(raw)),
         valid_unicode(name) if isinstance(name, str) else None,
         version_of(body, header=headers.get(VERSION_HEADER)),
-        body,
+        body if is_accepted else _NOT_ACCEPTED,
         len(raw) + len(unpacked),
         headers,
         properties,
         fields,
         links,
-        _SIGNATURE_MARK in unpacked,
+        _SIGNATURE_MARK in unpacked or bool(serializers and serializers.is_own(kind)),
+        mark=envelope.get(MARK),
     )
 
 
@@ -140,7 +159,7 @@ def _call(content: Any, has_opaque: bool) -> tuple[Call | Unreadable, Mapping[st
 
 def read_content(envelope: Mapping[str, Any]) -> Any:
     """The body of any Kombu message, or an Unreadable."""
-    return _loaded(envelope, _unpacked(envelope))[0]
+    return _loaded(envelope.get("content-type"), _unpacked(envelope), None)[0]
 
 
 def _unpacked(envelope: Mapping[str, Any]) -> bytes | Unreadable:
@@ -170,22 +189,29 @@ def _decompressed(data: bytes, codec: str) -> bytes | Unreadable:
     return TOO_LARGE if len(content) > MAX_BYTES else content if stream.eof else BAD_COMPRESSION
 
 
-def _loaded(envelope: Mapping[str, Any], data: bytes | Unreadable) -> tuple[Any, bool]:
+def _loaded(
+    kind: Any, data: bytes | Unreadable, serializers: "Serializers | None"
+) -> tuple[Any, bool]:
     """The value, and whether it holds an Opaque."""
     if isinstance(data, Unreadable):
         return data, False
-    if envelope.get("content-type") == "application/x-python-serialize":
+    if serializers and serializers.is_own(kind):
+        return serializers.decode(kind, data), False
+    if kind == PICKLE:
         return load_pickle(data, [_SIGNATURE])
-    if envelope.get("content-type") != JSON:
+    if kind != JSON:
         return replace(_OTHER_SERIALIZER, raw=data), False
     value = load_json(data)
     if b'"__type__"' not in data:
         return value, False
     opaque: list[Opaque] = []
     try:
-        return _untagged(value, opaque), bool(opaque)
+        value = _untagged(value, opaque)
     except (ValueError, TypeError, AttributeError, ArithmeticError):
         return _BAD_VALUE, False
+    if opaque and serializers:  # the app may have registered these types
+        return serializers.decode(kind, data), False
+    return value, bool(opaque)
 
 
 def _untagged(value: Any, opaque: list[Opaque]) -> Any:

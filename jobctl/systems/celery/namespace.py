@@ -8,23 +8,35 @@ from datetime import timedelta
 from functools import cached_property
 from itertools import chain, compress
 from os import fsencode
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jobctl.backends.address import parse_address, place_of
 from jobctl.backends.redis import RedisServer, text, walks
 from jobctl.batches import BATCH, batched
 from jobctl.errors import UsageError
 from jobctl.formats.payload import load_json
+from jobctl.systems.celery.held import HELD_KEY, WITHDRAWN_KEY
 from jobctl.systems.celery.messages import is_envelope, read_message
 from jobctl.systems.celery.parked import FOLLOWED_KEY, PARKED_KEY, SWEEP_KEY
 from jobctl.values import duration, known_keys
+
+if TYPE_CHECKING:  # which needs Kombu
+    from jobctl.systems.celery.serializers import Serializers
 
 _BINDING = b"_kombu.binding."
 _DEFAULT_SEP = b"\x06\x16"
 _DOUBLED = re.compile(rb"(\W+?)\1")
 _NOT_FOR_TASKS = re.compile(rb"\.pidbox$|^celeryev(\.|$)")
+_MAILBOX = re.compile(rb"(?!reply\.).*\.pidbox")
 _PRIORITIES = range(10)
 _OTHER_SERVER_TIMEOUT = 5.0
+
+
+class Habits(NamedTuple):
+    """What only the app itself shows, where that is the registry."""
+
+    serializers: "Serializers | None" = None
+    own_scheduler: str | None = None  # a class for beat whose entries jobctl cannot read
 
 
 @dataclass(frozen=True)
@@ -67,13 +79,22 @@ def binding_keys(server: RedisServer) -> dict[bytes, list[bytes]]:
 class Namespace:
     """The keys under one `global_keyprefix`. Its bindings are read once, when first needed."""
 
-    def __init__(self, server: RedisServer, name: str, settings: Settings) -> None:
+    def __init__(
+        self, server: RedisServer, name: str, settings: Settings, habits: Habits | None = None
+    ) -> None:
         self.server, self.settings, self.prefix = server, settings, fsencode(name)
+        self.habits = habits or Habits()
         self.unacked_index = self.prefix + settings.unacked_index_key.encode()
         self.parked = self.prefix + PARKED_KEY.encode()
         self.followed = self.prefix + FOLLOWED_KEY.encode()
         self.sweep = self.prefix + SWEEP_KEY.encode()
         self._servers = {place_of(server.address.public): server}
+
+    def held(self, worker_id: str) -> bytes:
+        return self.prefix + (HELD_KEY + worker_id).encode()
+
+    def withdrawn(self, worker_id: str) -> bytes:
+        return self.prefix + (WITHDRAWN_KEY + worker_id).encode()
 
     def server_for(self, setting: str) -> RedisServer:
         """The server whose URL is in this setting, or else the broker."""
@@ -96,6 +117,31 @@ class Namespace:
     @property
     def exchanges(self) -> list[bytes]:
         return self._declared.get(self.prefix, [])
+
+    @property
+    def mailboxes(self) -> list[bytes]:
+        """The exchanges on which workers take questions."""
+        return list(filter(_MAILBOX.fullmatch, self.exchanges))
+
+    def nodes(self) -> set[str]:
+        """The names of the workers that have opened a mailbox, and not closed it."""
+        start = self.prefix + _BINDING
+        return {
+            text(self._split(binding)[-1].removesuffix(b"." + key.removeprefix(start)))
+            for pages in walks.sets(self.server, [start + each for each in self.mailboxes])
+            for key, page in pages.items()
+            for binding in page
+        }
+
+    def foreign_workers(self) -> int:
+        """How many have a mailbox under another prefix of this database."""
+        keys = [
+            prefix + _BINDING + exchange
+            for prefix, exchanges in self._declared.items()
+            for exchange in filter(_MAILBOX.fullmatch, exchanges)
+            if prefix != self.prefix
+        ]
+        return sum(filter(None, self.server.each("SCARD", keys)))
 
     def _own(self, keys: Iterable[bytes]) -> Iterator[bytes]:
         """Those under this prefix, and not under a longer one of another application."""

@@ -1,4 +1,4 @@
-"""One read of the lists, the claimed messages and the parked ones, in the order that jobs move.
+"""One read of the lists, the claims, the workers and the parked jobs, in the order that jobs move.
 
 A message is claimed by a pop and then a write, and is in neither place between them. So a read
 can miss it, and only several in a row prove anything.
@@ -6,23 +6,39 @@ can miss it, and only several in a row prove anything.
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import timedelta
+from functools import cached_property
+from itertools import chain, compress, zip_longest
 from typing import Any, NamedTuple
 
 from jobctl.backends.redis import Command, Recent, pairs, text, walks
 from jobctl.batches import BATCH, BATCH_BYTES, fitting
 from jobctl.formats.guard import from_milliseconds
 from jobctl.formats.text import valid_unicode
-from jobctl.model import PARKED, Call, Job, Selection, Skip, State, Unreadable, Verdict
+from jobctl.model import (
+    PARKED,
+    Call,
+    Job,
+    Selection,
+    Skip,
+    State,
+    Unreadable,
+    Verdict,
+    Worker,
+    WorkerState,
+)
 from jobctl.spill import IdTally
+from jobctl.systems.celery.asking import ABOUT_TASKS, Answers, ask
 from jobctl.systems.celery.canvas import SIGNATURE_MARK, mapping
+from jobctl.systems.celery.census import Census
+from jobctl.systems.celery.held import Held, Named
 from jobctl.systems.celery.messages import Message, read_message, read_time
 from jobctl.systems.celery.namespace import Namespace
 from jobctl.systems.celery.parked import ENQUEUED_AT, REQUEUED_AS, expiry, fingerprint, read_parked
-from jobctl.systems.celery.workers import Answers, ask_workers
 
 _QUICK_LOOKS, _QUICK_COMMANDS, _NEWEST = 10, 20_000, 100
+_ANSWER_LAG = timedelta(seconds=2)  # a claim has its worker's time, and a question the store's
 _HIDDEN_STEPS = Unreadable(Verdict.UNCHECKED, "a message that cannot be opened names other tasks")
 
 # Jobs, each after its identity, which stays the same as it moves between keys.
@@ -36,19 +52,27 @@ class Place(NamedTuple):
     field: bytes | None  # in the hash of claims or of parked jobs
     message: bytes | None  # of a job in flight, which in a list has no other address
     in_chord: bool = False
+    position: float | None = None  # its index in a list as it was read, or the time of its claim
 
 
 class Reading:
     def __init__(
-        self, space: Namespace, selection: Selection, *, details: bool, asks_workers: bool
+        self, space: Namespace, census: Census, selection: Selection, *, details: bool
     ) -> None:
         self._space, self._server, self._now = space, space.server, space.server.now()
-        self._selection, self._details, self._asks_workers = selection, details, asks_workers
+        self._census, self._selection, self._details = census, selection, details
+        self._serializers = space.habits.serializers
         # By key: how many messages were read, and their bytes.
         self._counts: Counter[bytes] = Counter()
         self._weights: Counter[bytes] = Counter()
+        # What workers without a record say that they have, less what is then found as a claim.
+        self._told: dict[str, tuple[str, str, dict[str, Any]]] = {}
+        self._answers: Answers | None = None
+        self._rate_limited: set[str] = set()
         # What the read has met, once it has ended.
-        self.answers = Answers()
+        self.is_heard_in_full = True
+        self.untold = 0  # tasks that are only in a worker, which does not tell what follows them
+        self.saw_job = False
         self.saw_sealed = False  # a body that could hide other tasks' names
 
     def jobs(self) -> Iterator[Job]:
@@ -66,13 +90,16 @@ class Reading:
 
         lists = [key for key in self._space.bound_lists if depth(key)]
         hashes = [key for key in self._space.unacked if depth(key)]
+        holders = [key for key in self._holders if depth(key)]
         commands: list[Command] = [("LRANGE", key, 0, depth(key) - 1) for key in lists]
         commands += [("HRANDFIELD", key, depth(key), "WITHVALUES") for key in hashes]
+        commands += [("HRANDFIELD", key, depth(key), "WITHVALUES") for key in holders]
         for _ in range(min(_QUICK_LOOKS, 1 + _QUICK_COMMANDS // (len(commands) or 1))):
-            replies = self._server.pipeline(commands)
+            replies = iter(self._server.pipeline(commands))
             found = chain(
-                *map(self._queued, lists, replies),
-                *map(self._claimed, hashes, map(pairs, replies[len(lists) :])),
+                *[self._queued(key, next(replies)) for key in lists],
+                *[self._claimed(key, pairs(next(replies))) for key in hashes],
+                self._held({key: pairs(next(replies)) for key in holders}, is_thorough=True),
             )
             if jobs := [job for job in self._once_each(found) if job.wire_name]:
                 return jobs
@@ -86,6 +113,7 @@ class Reading:
         batch: dict[str, Job] = {}
         weight = 0
         for identity, job in found:
+            self.saw_job = True
             if (names and job.wire_name and job.wire_name not in names) or (
                 ids and job.id not in ids
             ):
@@ -101,65 +129,120 @@ class Reading:
     def _in_flight(self) -> Found:
         for lists in walks.lists(self._server, self._space.lists(), popped_left=False):
             for key, entries in lists.items():
-                self._counts[key] += len(entries)
-                self._weights[key] += sum(map(len, entries))
-                yield from self._queued(key, entries)
+                yield from self._queued(key, entries, self._counts[key])
+                self._weigh(key, entries)
+        if self._census.asks:
+            self._answers = answers = ask(self._space, ABOUT_TASKS)
+            self._told, self._rate_limited = answers.tasks(), answers.rate_limited()
+            self.is_heard_in_full = self._census.is_heard_in_full(answers)
         for hashes in walks.hashes(self._server, self._space.unacked):
             for key, claims in hashes.items():
-                self._counts[key] += len(claims)
-                self._weights[key] += sum(map(len, claims.values()))
+                self._weigh(key, claims.values())
                 yield from self._claimed(key, claims)
-        if self._asks_workers:
-            self.answers = ask_workers(self._space)
-            yield from self._running(self.answers.running)
+        for hashes in walks.hashes(self._server, self._holders):
+            for key, records in hashes.items():
+                self._weigh(key, records.values())
+            yield from self._held(hashes)
+        yield from self._only_told()
 
-    def _queued(self, key: bytes, entries: Sequence[bytes] | None) -> Found:
+    def _weigh(self, key: bytes, entries: Collection[bytes]) -> None:
+        self._counts[key] += len(entries)
+        self._weights[key] += sum(map(len, entries))
+
+    @cached_property
+    def _holders(self) -> dict[bytes, Worker]:
+        return {self._space.held(each.id): each for each in self._census.guarded.values()}
+
+    def _queued(self, key: bytes, entries: Sequence[bytes] | None, first: int = 0) -> Found:
         queue = self._space.queue_of(key)
-        for raw in entries or ():
-            message = read_message(raw)
+        for index, raw in enumerate(entries or (), first):
+            message = read_message(raw, self._serializers)
             job = self._job(message, queue, State.READY, "queued")
             if self._details:
-                job.native = Place(key, None, raw)
+                job.native = Place(key, None, raw, message.in_chord, index)
             yield from self._with_steps(message, job)
 
     def _claimed(self, key: bytes, claims: Mapping[bytes, bytes]) -> Found:
-        times = {}
-        if self._details and claims:
-            scores = self._server.call("ZMSCORE", self._space.unacked_index, *claims)
-            times = dict(zip(claims, scores or (), strict=False))
-        for tag, raw in claims.items():
-            message = read_message(raw, is_claimed=True)
-            job = self._job(message, self._routed_queue(message), State.RUNNING, "unacked")
+        scores = claims and self._server.call("ZMSCORE", self._space.unacked_index, *claims)
+        for (tag, raw), score in zip_longest(claims.items(), scores or ()):
+            message = read_message(raw, self._serializers, is_claimed=True)
+            claimed_at = float(score) if score else None
+            mark = message.holder_at(claimed_at)
+            queue = self._queue_named(mark.list_key) if mark else None
+            job = self._job(message, queue or self._routed_queue(message), State.RUNNING, "unacked")
+            told = self._told.pop(job.id, None)
+            job.holder = mark.worker if mark else told[0] if told else None
+            if mark and mark.worker in self._census.guarded:
+                _held_by(job, self._census.guarded[mark.worker])
+            elif not told:
+                job.stalled = self._is_abandoned(job, claimed_at)
             if self._details:
-                job.native = Place(key, tag, raw)
-                since = from_milliseconds(1000 * float(times[tag])) if times.get(tag) else None
-                if since and job.state is State.RUNNING:
-                    waited = self._now - max(since, job.due_at or since)
-                    job.stalled = waited > self._space.settings.visibility_timeout
+                job.native = Place(key, tag, raw, message.in_chord, claimed_at)
             yield from self._with_steps(message, job)
 
-    def _running(self, tasks: list[dict[str, Any]]) -> Found:
-        for task in tasks:
+    def _is_abandoned(self, job: Job, claimed_at: float | None) -> bool | None:
+        """For a claim whose holder neither has a record nor has owned up to it."""
+        if not (since := from_milliseconds(claimed_at and 1000 * claimed_at)):
+            return None
+        answers, is_told = self._answers, self.is_heard_in_full
+        if answers and is_told and job.wire_name not in self._rate_limited:
+            return since < answers.asked_at - _ANSWER_LAG
+        waited = self._now - max(since, job.due_at or since)
+        return waited > self._space.settings.visibility_timeout or None
+
+    def _held(
+        self, pages: Mapping[bytes, Mapping[bytes, bytes]], *, is_thorough: bool = False
+    ) -> Found:
+        """What guarded workers have. Unless `is_thorough`, one with a claim has been read."""
+        entries = [
+            (self._holders[key], field, Held.load(stored))
+            for key, page in pages.items()
+            for field, stored in page.items()
+        ]
+        tags = [] if is_thorough else [held.tag if held else "" for *_, held in entries]
+        claims = tags and self._server.call("ZMSCORE", self._space.unacked_index, *tags)
+        entries = [each for each, claim in zip_longest(entries, claims or ()) if not claim]
+        # Another worker has taken these over. Their silent holder may still be running them.
+        silent = [(w, field) for w, field, _ in entries if w.state is WorkerState.SILENT]
+        asked = [("SISMEMBER", self._space.withdrawn(w.id), field) for w, field in silent]
+        taken_over = {(w.id, f) for w, f in compress(silent, self._server.pipeline(asked))}
+        for worker, field, held in entries:
+            if (worker.id, field) in taken_over and self._census.are_silent_gone:
+                continue
+            job_id, name, version, key = held.job if held else (text(field), None, None, None)
+            queue = key and self._queue_named(key)
+            job = Job(job_id, name, version, queue, State.RUNNING, "active", token=text(field))
+            _held_by(job, worker)
+            job.obstacle = Skip.MISSING if job.stalled else None
+            job.native = Place(None, field, None)
+            yield text(field), job
+            yield from (_step(each, job) for each in (held.steps if held else ()))
+
+    def _only_told(self) -> Found:
+        for job_id, (node, question, task) in self._told.items():
+            # The guard of jobctl 0.1.0 adds the message of a running task.
             if isinstance(envelope := task.get("envelope"), str):
-                message = read_message(raw := envelope.encode(errors="surrogatepass"))
-                job = self._job(message, self._routed_queue(message), State.RUNNING, "active")
-                job.native = Place(None, None, raw)
+                raw = envelope.encode(errors="surrogatepass")
+                message = read_message(raw, self._serializers)
+                job = self._job(message, self._routed_queue(message), State.RUNNING, question)
+                job.native, job.holder = Place(None, None, raw), node
                 yield from self._with_steps(message, job)
-            elif task.get("acknowledged"):  # or else it is among the claimed messages
-                job_id, name = valid_unicode(task.get("id")), valid_unicode(task.get("type"))
-                yield job_id, Job(job_id, name, None, None, State.RUNNING, "active")
+            else:
+                self.untold += 1
+                name = valid_unicode(task.get("type"))
+                yield job_id, Job(job_id, name, None, None, State.RUNNING, question, holder=node)
 
     def _parked(self) -> Found:
         for field, record in self._parked_records():
             parking, raw = read_parked(record)
-            message = read_message(raw)
+            message = read_message(raw, self._serializers)
             source = parking.native.get("list") if parking else None
             key = self._space.prefix + source.encode() if type(source) is str else None
             queue = None if key is None else self._space.queue_of(key)
             job = self._job(message, queue, State.FAILED, "parked")
             job.id, job.state = text(field), parking.state if parking else State.FAILED
             if self._details:
-                job.native = Place(key, field, None, bool(message.links.get("chord")))
+                job.native = Place(key, field, None, message.in_chord)
                 job.token = fingerprint(record)
                 job.attempts = message.retries + (job.state is State.DEAD)
                 if parking:
@@ -185,6 +268,9 @@ class Reading:
             found = [each for each in zip(fields, records, strict=False) if each[1] is not None]
             yield from found
             size = fitting(len(fields), sum(len(record) for _, record in found), BATCH)
+
+    def _queue_named(self, list_key: str) -> str:
+        return self._space.queue_of(self._space.prefix + list_key.encode())
 
     def _routed_queue(self, message: Message) -> str | None:
         delivery = mapping(message.properties.get("delivery_info"))
@@ -230,12 +316,18 @@ class Reading:
         if not (message.has_signatures or any(message.links.values())):
             return
         for number, step in enumerate(message.steps(), 1):
-            # Each member of a chord carries its body, which runs once.
-            job_id = valid_unicode(step.options.get("task_id") or f"{host.id}#{number}")
-            queue, call = step.options.get("queue"), step.own_call
+            identity, job = _step(step.named(host.id, number), host)
+            call = step.own_call
             call.has_opaque = isinstance(body, Call) and body.has_opaque
-            job = Job(job_id, valid_unicode(step.name), step.version, None, State.BLOCKED, "step")
-            job.queue = valid_unicode(queue) if isinstance(queue, str) else None
-            job.body, job.host_state = None if step.gets == "unknown" else call, host.state
+            job.body = None if step.gets == "unknown" else call
             job.size = host.size  # any of which may be its arguments
-            yield f"{job_id} {job.wire_name}", job
+            yield identity, job
+
+
+def _step(step: Named, host: Job) -> tuple[str, Job]:
+    return f"{step.id} {step.name}", Job(*step, State.BLOCKED, "step", host_state=host.state)
+
+
+def _held_by(job: Job, worker: Worker) -> None:
+    job.holder, job.stalled = worker.id, worker.state is WorkerState.SILENT
+    job.silent_since = worker.seen_at if job.stalled else None

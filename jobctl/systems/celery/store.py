@@ -1,8 +1,9 @@
 """Celery behind the Store protocol."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from os import fsdecode
+from os import fsdecode, fsencode
 from typing import Any
 
 from jobctl.backends.counting import tally
@@ -10,6 +11,7 @@ from jobctl.backends.evidence import Fleet, Gap, Places, Traces
 from jobctl.backends.redis import RedisServer, RedisStore
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
+from jobctl.formats.guard import LEDGER_KEY
 from jobctl.formats.text import valid_unicode
 from jobctl.model import (
     PARKED,
@@ -24,22 +26,37 @@ from jobctl.model import (
     State,
 )
 from jobctl.systems.celery import writes
+from jobctl.systems.celery.census import Census
+from jobctl.systems.celery.held import VISIBILITY
 from jobctl.systems.celery.messages import read_message
 from jobctl.systems.celery.namespace import Namespace, Settings, binding_keys
 from jobctl.systems.celery.parked import read_parked
 from jobctl.systems.celery.reading import Reading
 from jobctl.systems.celery.redbeat import read_redbeat
 from jobctl.systems.celery.results import Results, read_results
+from jobctl.values import counted
 
 _INSTALL = "Add jobctl.guards.celery.install(app) to the application."
 _SHOWN_FIELDS = ("root_id", "parent_id", "group", "origin", "expires")
-_RUNNING = BlindSpot(
-    "running",
-    "A running Celery task is in no Redis key.",
-    "Add --ask-workers to drain-status, or --ignore running.",
+_CENSUS_LIFE = 2.0  # seconds for which one command's several reads share a census
+_BEAT = Gap(
+    "Beat's schedule is in the application's code.",
+    "Give the app as --registry, or add --ignore schedules.",
+    is_in_code=True,
 )
-_BEAT = Gap("Beat's schedules.", is_in_code=True)
-_SEALED = Gap("The chains of messages that jobctl cannot open.")
+_SEALED = Gap(
+    "Some messages cannot be opened, and may hold chains.",
+    "Give the app as --registry, or add --ignore unseen.",
+)
+_LIFELESS = Gap(
+    "Nothing here shows a live queue: no job, and no worker.",
+    "Check the URL's database number, or add --ignore unseen.",
+)
+_TRACELESS = Gap(
+    "Without the guard, a task that has just run leaves no trace.",
+    "Once no code sends it, add --quiet-for 0.",
+)
+_UNANSWERED = Gap("A worker did not say what it holds.", "Try again, or add --ignore unseen.")
 
 
 def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
@@ -60,55 +77,80 @@ def detect_by_content(server: RedisServer, namespace: str | None, options: Optio
 
 
 def attach(server: RedisServer, namespace: str, options: Options) -> Store:
-    settings = Settings.read(options.table)
-    return CeleryStore(server, namespace, settings, asks_workers=options.ask_workers)
+    key = fsencode(namespace) + LEDGER_KEY.encode()
+    stated = server.call("HGET", key, VISIBILITY) or b""
+    of_guard = {"visibility_timeout": f"{int(stated)}s"} if stated.isdigit() else {}
+    space = Namespace(server, namespace, Settings.read({**of_guard, **options.table}), options.app)
+    return CeleryStore(space, namespace, asks_workers=options.ask_workers)
 
 
 class CeleryStore(RedisStore):
     ledger: GuardLedger
 
-    def __init__(
-        self, server: RedisServer, namespace: str, settings: Settings, *, asks_workers: bool
-    ) -> None:
-        self._space, self._asks_workers = Namespace(server, namespace, settings), asks_workers
+    def __init__(self, space: Namespace, namespace: str, *, asks_workers: bool) -> None:
+        self._space, self._asks_workers, server = space, asks_workers, space.server
         self._known_results: Results | None = None
-        self.ledger = GuardLedger(server, self._space.prefix)
+        self._known_census: Census | None = None
+        self._are_all_heard = False
+        self.ledger = GuardLedger(server, space.prefix)
         traits = Traits(
             system="celery",
             namespace=namespace,
             runs_after_requeue="one run, plus any retries that it had left",
             can_reset_attempts=True,
+            redelivers_after=space.settings.visibility_timeout,
             drain_passes=3,
             internal_names=("celery.",),
             refuses_writes=server.refuses_writes(namespace, runs_on_cluster=False),
         )
-        super().__init__(server, traits, self._space.parked, writes.REQUEUE_COMMANDS)
+        super().__init__(server, traits, space.parked, writes.REQUEUE_COMMANDS)
 
     def renew(self) -> None:
         super().renew()
-        self._space = Namespace(self.server, self.traits.namespace, self._space.settings)
-        self._known_results = None
+        old = self._space
+        self._space = Namespace(self.server, self.traits.namespace, old.settings, old.habits)
+        self._known_results = self._known_census = None
+        self._are_all_heard = False
 
-    def _read(self, selection: Selection, details: bool) -> Reading:
-        return Reading(self._space, selection, details=details, asks_workers=self._asks_workers)
+    def _census(self, life: float = _CENSUS_LIFE) -> Census:
+        if not self._known_census or time.monotonic() - self._known_census.taken_at >= life:
+            self._known_census = Census(self._space, self.ledger, asks_workers=self._asks_workers)
+        return self._known_census
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
-        return self._read(selection, details).jobs()
+        return Reading(self._space, self._census(0), selection, details=details).jobs()
 
     def traces(self, names: frozenset[str]) -> Traces:
-        reading = self._read(Selection(names=names), details=True)
+        census = self._census(0)
+        reading = Reading(self._space, census, Selection(names=names), details=True)
         counts = tally(reading.jobs())
         if not any(each.wire_name for each in counts):
             counts += tally(reading.missed())
-        spots = reading.answers.blind_spots() if self._asks_workers else [_RUNNING]
-        held = [Gap(each.what, each.remedy) for each in spots]
-        return Traces(counts, Places([], held, [_SEALED] * reading.saw_sealed, [_BEAT], []))
+        memory = census.unseen_memory() if reading.is_heard_in_full else [_UNANSWERED]
+        # Once is enough, since the passes that follow see what a worker has recorded meanwhile.
+        is_open = not names <= {each.wire_name for each in counts}
+        if is_open and not (self._are_all_heard or any(gap.step for gap in memory)):
+            memory += (unheard := census.unheard())
+            self._are_all_heard = not unheard
+        inside = [_SEALED] * reading.saw_sealed
+        if reading.untold:
+            what = f"Unguarded workers do not tell what follows {counted(reading.untold, 'task')}."
+            inside.append(Gap(what, "If this name is never a step, add --ignore unseen."))
+        schedules = [_BEAT]
+        if scheduler := self._space.habits.own_scheduler:
+            what = f"The entries of beat's scheduler, {scheduler}, cannot be read."
+            schedules.append(Gap(what, "Check them, and add --ignore schedules."))
+        is_live = self.home or reading.saw_job or census.shows_life()
+        producers = [] if self.ledger.last_worker() else [_TRACELESS]
+        return Traces(
+            counts, Places([] if is_live else [_LIFELESS], memory, inside, schedules, producers)
+        )
 
     def places(self) -> Places:
         return self.traces(frozenset()).places
 
     def fleet(self) -> Fleet:
-        return Fleet([], Gap("jobctl does not read Celery's workers."))
+        return self._census().fleet
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         return self.write_each(jobs, writes.planner(self._space, jobs, edit))
@@ -160,7 +202,8 @@ class CeleryStore(RedisStore):
         return bool(self.ledger.last_worker() or self.server.call("EXISTS", self._space.parked))
 
     def blind_spots(self) -> list[BlindSpot]:
-        spots = super().blind_spots() + ([] if self._asks_workers else [_RUNNING])
+        unseen = (gap for gap in self._census().unseen_memory() if gap.step)
+        spots = super().blind_spots() + [BlindSpot("running", g.what, str(g.step)) for g in unseen]
         if not self._is_guarded():
             what = "Without jobctl's guard, Celery keeps nothing of a task that fails."
             has_rows = self.home and self.home.dropped  # its results are not on Redis
@@ -177,7 +220,9 @@ class CeleryStore(RedisStore):
                 details["traceback"] = parking.traceback
         if raw is None:
             return details
-        message = read_message(raw, is_claimed=job.native_state == "unacked")
+        message = read_message(
+            raw, self._space.habits.serializers, is_claimed=job.native_state == "unacked"
+        )
         shown = {name: message.fields.get(name) for name in _SHOWN_FIELDS}
         shown["priority"] = message.properties.get("priority")
         shown["followed_by"] = ", ".join(step.name for step in message.steps()) or None

@@ -5,6 +5,7 @@ consumer        hooks into a worker as it starts
 receiving       judges each message, in the worker's main process
 requests        follows an admitted job to its end, also there
 running         surrounds the task itself, in the pool
+holdings        records which jobs the worker has
 keeper, broker  park jobs, within the limits of `retention`
 """
 
@@ -32,12 +33,13 @@ from jobctl.systems.celery.releases import require_supported
 HOOKS = (
     ("Celery", Consumer, ("create_task_handler", "update_strategies", "on_invalid_task")),
     ("Celery", Request, ("on_accepted", "on_failure", "on_timeout", "send_event", "acknowledge")),
-    ("Celery", Request, ("_already_revoked", "_already_cancelled")),
+    ("Celery", Request, ("revoked", "_already_revoked", "_already_cancelled")),
     ("Celery", Panel, ("data",)),
     ("Celery", Signal, ("_live_receivers",)),
     ("Kombu", redis.Channel, ("_brpop_read", "client", "pool", "unacked_key", "ack_emulation")),
+    ("Kombu", redis.Channel, ("_in_poll",)),
     ("Kombu", redis.GlobalKeyPrefixMixin, ("parse_response",)),
-    ("Kombu", virtual.QoS, ("ack", "get")),
+    ("Kombu", virtual.QoS, ("append", "ack", "get")),
 )
 
 

@@ -108,19 +108,15 @@ class Broker:
         with app.connection_for_write() as connection:
             channel = connection.default_channel
             self._pool = channel.pool  # which a connection through Sentinel refers to weakly
-        self._prefix = prefix = channel.global_keyprefix
+        self.prefix = prefix = channel.global_keyprefix
         self.ledger = Ledger(redis.Redis(connection_pool=self._pool), prefix)
         self._client, self._retention = self.ledger.client, retention
-        self._claims = (prefix + channel.unacked_key, prefix + channel.unacked_index_key)
+        self.claims = (prefix + channel.unacked_key, prefix + channel.unacked_index_key)
         self._parked, self._followed = prefix + PARKED_KEY, prefix + FOLLOWED_KEY
         self._sweep = prefix + SWEEP_KEY
 
-    def claimed_at(self, delivery: Delivery) -> Any:
-        """None where Kombu keeps no claims."""
-        return self._client.zscore(self._claims[1], delivery.tag)
-
     def put_back(self, delivery: Delivery, claimed_at: float | None = None) -> None:
-        keys = (*self._claims, self._prefix.encode() + delivery.list_key)
+        keys = (*self.claims, self.prefix.encode() + delivery.list_key)
         self._client.eval(_PUT_BACK, len(keys), *keys, delivery.tag, claimed_at or "", delivery.raw)
 
     def park(self, delivery: Delivery, parking: Parking) -> bool:
@@ -143,7 +139,7 @@ class Broker:
     def _park(self, delivery: Delivery, parking: Parking, room: int | str) -> bool:
         native = {**parking.native, "list": delivery.list_key.decode(), "delivery": delivery.digest}
         record = parked_record(replace(parking, native=native), delivery.raw)
-        keys = (*self._claims, self._parked, self._followed, self._sweep)
+        keys = (*self.claims, self._parked, self._followed, self._sweep)
         words = (record, storable(delivery.job_id), delivery.digest, delivery.followed_as, room)
         return bool(self._client.eval(_PARK, len(keys), *keys, delivery.tag, *words))
 
@@ -171,4 +167,4 @@ class Broker:
         return int(self._client.get(self._runs(delivery)) or 0)
 
     def _runs(self, delivery: Delivery) -> str:
-        return f"{self._prefix}{RUNS_KEY}{delivery.digest}"
+        return f"{self.prefix}{RUNS_KEY}{delivery.digest}"

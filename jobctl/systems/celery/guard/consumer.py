@@ -1,24 +1,30 @@
 """Hooks the guard into a worker as it starts."""
 
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 from celery import bootsteps, signals
-from celery.worker import state
 from celery.worker.control import Panel
 
 from jobctl.guards.counters import flush_all
+from jobctl.guards.presence import Presence, manifest_of
+from jobctl.systems.celery.app import handlers_of
 from jobctl.systems.celery.guard.guard import GUARDS, Guard
+from jobctl.systems.celery.guard.holdings import Holdings
 from jobctl.systems.celery.guard.keeper import TRY_AGAIN_IN, Keeper
 from jobctl.systems.celery.guard.receiving import Receiver
-from jobctl.systems.celery.guard.requests import guard_pool, guard_requests
+from jobctl.systems.celery.guard.requests import drop_withdrawn, guard_pool, guard_requests
 from jobctl.systems.celery.guard.running import watch_binding
+from jobctl.systems.celery.held import ASKED, ON_RECORD
 
 
 def consumer_step(guard: Guard) -> type:
     class JobctlGuard(bootsteps.StartStopStep):  # type: ignore[misc]
         requires = ("celery.worker.consumer.tasks:Tasks",)
         keeper: Keeper | None = None
+        presence: Presence | None = None
+        receiver: Receiver | None = None
         ticks: Any = None
 
         def __init__(self, consumer: Any, **options: Any) -> None:
@@ -30,10 +36,10 @@ def consumer_step(guard: Guard) -> type:
                 return
             guard.require_redis()
             GUARDS[guard.app.main] = guard
+            self.manifest = manifest_of(lambda: handlers_of(guard.app), [guard.registry])
             guard.take_over_argument_checks()
             watch_binding(guard)
             guard_pool(consumer.pool)
-            _tell_running_tasks()
             signals.worker_process_shutdown.connect(_flush_counts)
             create, update = consumer.create_task_handler, consumer.update_strategies
 
@@ -43,24 +49,51 @@ def consumer_step(guard: Guard) -> type:
 
             def create_task_handler() -> Any:
                 assert self.keeper
-                return Receiver(guard, self.keeper, consumer, create).on_message
+                self.receiver = Receiver(guard, self.keeper, consumer, create)
+                self.presence = self.presence or self._present(self.keeper.holdings)
+                return self.receiver.on_message
 
             consumer.update_strategies = update_strategies
             consumer.create_task_handler = create_task_handler
 
+        def _present(self, holdings: Holdings) -> Presence:
+            presence = Presence(
+                holdings,
+                holdings.worker_id,
+                lambda: self.receiver.queues() if self.receiver else (),
+                self.manifest,
+                lambda: self.receiver.condition() if self.receiver else {},
+            )
+            presence.start()
+            for question in ASKED:
+                Panel.data[question] = _referring(Panel.data[question], holdings.worker_id)
+            return presence
+
         def start(self, consumer: Any) -> None:
             """For each new connection to the broker."""
-            self.keeper = self.keeper or Keeper(guard.broker)
-            self.ticks = consumer.timer.call_repeatedly(TRY_AGAIN_IN, self.keeper.catch_up)
+            self.keeper = self.keeper or Keeper(guard.broker, Holdings(guard.broker, consumer))
+            self.ticks = consumer.timer.call_repeatedly(TRY_AGAIN_IN, self._tick, (consumer,))
+
+        def _tick(self, consumer: Any) -> None:
+            assert self.keeper
+            self.keeper.catch_up()
+            if self.keeper.holdings.has_withdrawals:
+                self.keeper.holdings.has_withdrawals = False
+                drop_withdrawn(consumer)
 
         def stop(self, consumer: Any) -> None:
             if self.ticks:
                 self.ticks.cancel()
+            if self.presence and self.receiver and consumer.blueprint.state != bootsteps.RUN:
+                self.receiver.stop()
+                self.presence.stopping()
 
         def shutdown(self, consumer: Any) -> None:
             """After the pool's last task has ended."""
             if self.keeper:
                 self.keeper.close()
+            if self.presence:
+                self.presence.leave()
 
     return JobctlGuard
 
@@ -69,22 +102,11 @@ def _flush_counts(**_: Any) -> None:
     flush_all()
 
 
-def _tell_running_tasks() -> None:
-    """Let `--ask-workers` see each running task's whole message, with its version and its chain."""
-    native = Panel.data["active"]
+def _referring(native: Callable[..., Any], worker_id: str) -> Callable[..., Any]:
+    """Tells `--ask-workers` that the store has this worker's jobs already."""
 
     @wraps(native)
-    def active(panel: Any, jobctl: bool = False, **arguments: Any) -> Any:
-        if not jobctl:
-            return native(panel, **arguments)
-        return [_described(request) for request in tuple(state.active_requests)]
+    def answer(panel: Any, jobctl: bool = False, **arguments: Any) -> Any:
+        return {ON_RECORD: worker_id} if jobctl else native(panel, **arguments)
 
-    Panel.data["active"] = active
-
-
-def _described(request: Any) -> dict[str, Any]:
-    info: dict[str, Any] = request.info(safe=True)
-    admission = getattr(request.message, "jobctl_admission", None)
-    if admission and admission.delivery:
-        info["envelope"] = admission.delivery.raw.decode(errors="replace")
-    return info
+    return answer

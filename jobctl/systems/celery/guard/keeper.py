@@ -11,6 +11,7 @@ from jobctl.formats.guard import Parking
 from jobctl.guards.gate import log
 from jobctl.model import State
 from jobctl.systems.celery.guard.broker import Broker, Delivery
+from jobctl.systems.celery.guard.holdings import Holdings
 
 TRY_AGAIN_IN = 2.0  # seconds, after Redis has refused a write
 NEARLY_FULL = "Redis is nearly full"
@@ -27,8 +28,8 @@ class Ended(NamedTuple):
 
 
 class Keeper:
-    def __init__(self, broker: Broker) -> None:
-        self.broker = broker
+    def __init__(self, broker: Broker, holdings: Holdings) -> None:
+        self.broker, self.holdings = broker, holdings
         self._waiting: deque[Ended] = deque()
         self._is_sweep_failing = False
 
@@ -107,6 +108,7 @@ class Keeper:
                 log.error("Job %s could not be parked, and goes back in line.", job.delivery.job_id)
             except redis.RedisError as error:
                 self.count_as_lost(job.delivery, f"Redis did not take it back ({error!r})")
+        self.holdings.close()
 
 
 @contextmanager

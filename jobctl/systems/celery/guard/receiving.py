@@ -5,20 +5,24 @@ Celery's own signals come too late: `task_unknown` fires after the message has b
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from select import select
+from socket import MSG_PEEK
 from typing import Any, NamedTuple
 
 import redis
 from celery.app.task import Context
 from kombu.exceptions import ContentDisallowed
-from kombu.transport import virtual
 
 from jobctl.formats.guard import Parking
 from jobctl.formats.payload import VERSION_HEADER, version_of
+from jobctl.formats.text import valid_unicode
 from jobctl.guards.gate import CORRUPT, NO_HANDLER, Refusal, log, require_hooks, version_in
 from jobctl.model import Call, State, Verdict
 from jobctl.registry.failures import Undecodable
 from jobctl.systems.celery.canvas import (
     SIGNATURE_MARK,
+    Step,
     errbacks,
     linked_steps,
     mapping,
@@ -26,13 +30,17 @@ from jobctl.systems.celery.canvas import (
 )
 from jobctl.systems.celery.guard.broker import MOST_LOST_RUNS, Delivery
 from jobctl.systems.celery.guard.guard import ARRIVED, STORED_CALL, Guard, StoredCall
+from jobctl.systems.celery.guard.holdings import Holding, forget
 from jobctl.systems.celery.guard.keeper import NEARLY_FULL, TRY_AGAIN_IN, Keeper
 from jobctl.systems.celery.guard.requests import Admission
+from jobctl.systems.celery.held import Held, Named
 from jobctl.systems.celery.parked import ENQUEUED_AT, REQUEUED_AS, made_up_id
 
 _NOT_ACCEPTED = Refusal(Verdict.UNDECODABLE, "accept_content does not allow the content type")
 _INVALID = Refusal(Verdict.UNDECODABLE, "the message has an invalid ETA, expiry or body")
 _CRASH_LOOP = f"WorkerLostError: the task lost its process on each of {MOST_LOST_RUNS} runs"
+_LONGEST_POP = 2.0  # seconds. Kombu waits for one, unless it has a polling_interval
+_NO_ENTRY = (b"*-1", b"_")  # the reply to a pop that has timed out, in RESP2 and RESP3
 _SIGNATURE_MARK = SIGNATURE_MARK.encode()
 
 
@@ -64,6 +72,26 @@ def _read(message: Any) -> _Contents:
     return _Contents(fields, CORRUPT)
 
 
+def _version(message: Any, contents: _Contents) -> int | None:
+    stamp = mapping(message.headers).get(VERSION_HEADER)
+    if isinstance(contents.call, Call):
+        return version_in(contents.call, stamp)
+    return version_of(None, header=stamp) if stamp else None
+
+
+def _steps(message: Any, contents: _Contents) -> tuple[list[Step], list[Step]]:
+    """Those that are linked to the job, and those among its arguments."""
+    links, call = contents.links or {}, contents.call
+    linked = list(linked_steps(links)) if any(links.values()) else []
+    if isinstance(call, Call) and message.body.find(_SIGNATURE_MARK) >= 0:
+        return linked, list(passed_steps([call.args, call.kwargs]))
+    return linked, []
+
+
+def _holding(message: Any) -> Holding | None:
+    return getattr(message, "jobctl_holding", None)
+
+
 class Receiver:
     """For one connection to the broker."""
 
@@ -72,15 +100,86 @@ class Receiver:
     ) -> None:
         self._guard, self._keeper, self._consumer = guard, keeper, consumer
         self._broker, self._ledger = keeper.broker, keeper.broker.ledger
+        self._holdings, self._pops, self._unread = keeper.holdings, 0, (-1, 0.0)
         # The list and the bytes of the entry that is being delivered. A broadcast has none, and
         # so is never parked: it could not be put back.
         self._popped: tuple[bytes, bytes] | None = None
-        tasks = consumer.task_consumer
+        self._tasks = tasks = consumer.task_consumer
+        self._channel, self._is_stopping = tasks.channel, False
         self._native_decode_error, tasks.on_decode_error = tasks.on_decode_error, self._on_corrupt
         consumer.on_invalid_task = self._on_invalid
         self._native = create_handler()
         self._watch_pops(tasks.channel)
+        self._watch_claims(tasks.channel.qos)
+        self._holdings.connected(tasks.channel)
         self._ledger.announce()
+
+    def queues(self) -> list[str]:
+        return [queue.name for queue in self._tasks.queues]
+
+    def condition(self) -> dict[str, Any]:
+        """For the worker's record, once a beat.
+
+        `port` tells its connection from other workers'. `is_blocked` says that it has been sent a
+        job and, busy with another, has not read it.
+        """
+        channel, now, port, is_blocked = self._channel, time.monotonic(), None, False
+        if not channel._in_poll or self._unread[0] != self._pops:
+            self._unread = (self._pops if channel._in_poll else -1, now)
+        with suppress(AttributeError, OSError, IndexError, ValueError):
+            socket = channel.client.connection._sock
+            port = socket.getsockname()[1]
+            is_blocked = now - self._unread[1] > _LONGEST_POP and bool(
+                select([socket], [], [], 0)[0]
+            )
+            is_blocked = is_blocked and not socket.recv(3, MSG_PEEK).startswith(_NO_ENTRY)
+        return {"port": port, "is_blocked": is_blocked}
+
+    def stop(self) -> None:
+        """Give back what the last pop brings, which Kombu does only once every task has ended."""
+        channel, self._is_stopping = self._channel, True
+        with suppress(Exception):
+            self._tasks.cancel()
+            if channel._in_poll and channel.client.connection.can_read(_LONGEST_POP):
+                channel._brpop_read()
+
+    def _watch_claims(self, qos: Any) -> None:
+        native = qos.append
+
+        def append(message: Any, tag: Any) -> None:
+            holding = None
+            if self._popped and not self._is_stopping:
+                try:
+                    holding = message.jobctl_holding = self._claim(message, self._popped)
+                except Exception as error:
+                    log.warning("A job's holder was not recorded: %s.", type(error).__name__)
+            if not (holding and holding.claimed_at):
+                native(message, tag)
+
+        qos.append = append
+
+    def _claim(self, message: Any, popped: tuple[bytes, bytes]) -> Holding:
+        message.accept = self._tasks.accept  # which Kombu sets only afterwards
+        contents, (list_key, raw) = _read(message), popped
+        job_id = contents.fields.get("id") or message.properties.get("correlation_id")
+        job = Named(
+            valid_unicode(job_id or made_up_id(raw)),
+            contents.name and valid_unicode(contents.name),
+            _version(message, contents),
+            list_key.decode(),
+        )
+        linked, passed = _steps(message, contents)
+        steps = [step.named(job.id, at) for at, step in enumerate([*linked, *passed], 1)]
+        held, eta = (
+            Held(valid_unicode(message.delivery_tag), job, steps),
+            contents.fields.get("eta"),
+        )
+        return self._holdings.claim(message, list_key, held, has_eta=bool(eta))
+
+    def _let_go(self, message: Any) -> None:
+        forget(message)
+        if holding := _holding(message):
+            self._holdings.release(holding)
 
     def _watch_pops(self, channel: Any) -> None:
         """Keep each entry's bytes and list, and catch one that Kombu cannot make a message of."""
@@ -89,8 +188,8 @@ class Receiver:
 
         def parse_response(connection: Any, command: str, **options: Any) -> Any:
             reply = parse(connection, command, **options)
-            if reply and command == "BRPOP":
-                self._popped = reply
+            if command == "BRPOP":
+                self._popped, self._pops = reply or None, self._pops + 1
             return reply
 
         def read_entry() -> Any:
@@ -161,16 +260,14 @@ class Receiver:
         if is_changed:
             _hand_over(message, contents, task.name, admitted, version)
         body = (admitted.args, admitted.kwargs, contents.links) if is_changed or has_steps else None
-        message.jobctl_admission = Admission(self._keeper, delivery, version, body)
+        message.jobctl_admission = Admission(
+            self._keeper, self._consumer, delivery, _holding(message), version, body
+        )
         return self._native(message)
 
     def _count(self, message: Any, contents: _Contents) -> int | None:
         """Count the delivery, and give its version."""
-        stamp = mapping(message.headers).get(VERSION_HEADER)
-        if isinstance(contents.call, Call):
-            version = version_in(contents.call, stamp)
-        else:
-            version = version_of(None, header=stamp) if stamp else None
+        version = _version(message, contents)
         # A producer with no guard leaves no time. The delivery then shows that it may be at work.
         is_counted = ENQUEUED_AT in message.properties or contents.fields.get("retries")
         if contents.name:
@@ -191,13 +288,14 @@ class Receiver:
 
     def _mark_steps(self, message: Any, contents: _Contents, task: Any) -> bool:
         """Have the steps that this job leads to sent as they were written. False if it has none."""
-        links, call, gate = contents.links or {}, contents.call, self._guard.gate
-        steps = list(linked_steps(links)) if any(links.values()) else []
-        if isinstance(call, Call) and message.body.find(_SIGNATURE_MARK) >= 0:
-            # An application's own arguments are left alone, unless a version is at stake.
-            is_built_in = task.name.startswith("celery.")
-            passed = passed_steps([call.args, call.kwargs])
-            steps += [step for step in passed if is_built_in or gate.contract(step.name)]
+        links, gate, (steps, passed) = (
+            contents.links or {},
+            self._guard.gate,
+            _steps(message, contents),
+        )
+        # An application's own arguments are left alone, unless a version is at stake.
+        is_built_in = task.name.startswith("celery.")
+        steps += [step for step in passed if is_built_in or gate.contract(step.name)]
         for step in steps:
             step.set_option(ARRIVED, True)
         # Celery calls most errbacks itself, and would not find one under an alias.
@@ -220,7 +318,7 @@ class Receiver:
             log.warning("Job %s runs again, however often it crashed: %r", delivery.job_id, error)
             return False
         if is_parked:
-            _forget(message)
+            self._let_go(message)
         return is_parked
 
     def _set_aside(self, message: Any, delivery: Delivery, refusal: Refusal) -> bool:
@@ -232,13 +330,15 @@ class Receiver:
         if self._ledger.is_nearly_full():
             self._keeper.count_as_lost(delivery, NEARLY_FULL)
             return False
+        holding = _holding(message)
         try:
-            self._keeper.park(delivery, refusal.parking())
+            if not holding or self._holdings.start(holding):
+                self._keeper.park(delivery, refusal.parking())
         except redis.RedisError as error:
             log.error("Job %s could not be parked yet: %r", delivery.job_id, error)
             self._put_off(message, delivery, TRY_AGAIN_IN)
         else:
-            _forget(message)
+            self._let_go(message)
         return True
 
     def _fail(self, message: Any, contents: _Contents, task: Any, refusal: Refusal) -> None:
@@ -255,8 +355,8 @@ class Receiver:
 
     def _put_off(self, message: Any, delivery: Delivery, delay: float) -> None:
         """Hold the claim, as Celery does for an ETA, and then go to the back of the queue."""
-        qos, timer = self._consumer.qos, self._consumer.timer
-        claimed_at = self._broker.claimed_at(delivery)
+        qos, timer, holding = self._consumer.qos, self._consumer.timer, _holding(message)
+        claimed_at = holding.claimed_at if holding else None
 
         def put_back() -> None:
             if message.channel.closed:  # which has put it back
@@ -267,7 +367,7 @@ class Receiver:
                 log.warning("A job that was put off is not back in its queue yet: %r", error)
                 timer.call_after(TRY_AGAIN_IN, put_back)
             else:
-                _forget(message)
+                self._let_go(message)
                 qos.decrement_eventually()
 
         qos.increment_eventually()
@@ -283,13 +383,3 @@ def _hand_over(
     note.name, note.stored, note.given = contents.name, contents.call, given
     message.headers = {**message.headers, STORED_CALL: note}
     (message.headers if "task" in message.headers else message.payload)["task"] = handler
-
-
-def _forget(message: Any) -> None:
-    """Free its prefetch slot. `message.ack()` could remove a claim that is by now another's."""
-    qos = message.channel.qos
-    try:
-        if qos.get(message.delivery_tag) is message:
-            virtual.QoS.ack(qos, message.delivery_tag)  # type: ignore[no-untyped-call]
-    except KeyError:
-        pass

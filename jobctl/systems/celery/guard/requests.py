@@ -7,16 +7,20 @@ from copy import deepcopy
 from functools import partial, wraps
 from typing import Any, NamedTuple
 
+import redis
 from billiard.einfo import ExceptionWithTraceback
 from celery.concurrency import solo, thread
 from celery.exceptions import Ignore, Retry, TimeLimitExceeded, WorkerLostError
+from celery.utils.functional import noop
 from celery.utils.imports import symbol_by_name
+from celery.worker import state
 
 from jobctl.formats.guard import Parking
-from jobctl.guards.gate import Refusal
+from jobctl.guards.gate import Refusal, log
 from jobctl.model import State, Verdict
 from jobctl.systems.celery.guard.broker import Delivery
-from jobctl.systems.celery.guard.keeper import Ended, Keeper
+from jobctl.systems.celery.guard.holdings import Holding, forget
+from jobctl.systems.celery.guard.keeper import TRY_AGAIN_IN, Ended, Keeper
 from jobctl.systems.celery.guard.running import HAS_RETRY, DoesNotBind, Run, trace_guarded
 
 # A failure that ends in one of these is not the end of the job, or is an end that was asked for.
@@ -27,7 +31,9 @@ class Admission(NamedTuple):
     """The attribute `jobctl_admission` of a message that goes on to Celery."""
 
     keeper: Keeper
+    consumer: Any
     delivery: Delivery | None  # None for a broadcast
+    holding: Holding | None  # likewise
     version: int | None
     body: tuple[Any, Any, Any] | None  # arguments, keywords and links, unless they are as stored
 
@@ -52,10 +58,22 @@ def guard_pool(pool: Any) -> None:
             target, args = trace_guarded, (run, target, *args)
             if is_in_process:
                 target = partial(request.run_in_process, target)
+                request.note_running()
             options["callback"] = partial(request.on_result, options["callback"])
         return native(target, args, *more, **options)
 
     pool.apply_async = apply_async
+
+
+def drop_withdrawn(consumer: Any) -> None:
+    """Free the memory and the prefetch slots of delayed jobs that will never start here."""
+    for entry in [each.entry for each in list(consumer.timer.schedule.queue)]:
+        request = entry.args[0] if entry.args else None
+        if isinstance(request, GuardedRequest) and request.holding and request.holding.is_withdrawn:
+            # Not every pool's timer heeds a cancellation.
+            entry.fun, entry.args = noop, ()
+            consumer.qos.decrement_eventually()
+            request.drop()
 
 
 class _Intent:
@@ -75,6 +93,8 @@ class GuardedRequest:
     # Celery's own.
     app: Any
     task: Any
+    id: str
+    message: Any
     acknowledged: bool
     _already_revoked: bool
     _already_cancelled: bool
@@ -84,6 +104,7 @@ class GuardedRequest:
 
     def __init__(self, message: Any, *args: Any, **options: Any) -> None:
         self.admission: Admission | None = getattr(message, "jobctl_admission", None)
+        self.holding = self.admission.holding if self.admission else None
         if body := self.admission and self.admission.body:
             if options.get("decoded"):  # protocol 1, whose links Celery has picked out
                 body = (*body[:2], options["body"][2])
@@ -96,7 +117,50 @@ class GuardedRequest:
     def body(self) -> Any:
         return self._pool_body or super().body  # type: ignore[misc]
 
+    def revoked(self) -> bool:
+        """Celery's last question before it hands a reserved job to the pool."""
+        if self in state.reserved_requests and not self._may_start():
+            return True
+        return super().revoked()  # type: ignore[misc,no-any-return]
+
+    def _may_start(self) -> bool:
+        if not (self.admission and self.holding) or self.holding.request:
+            return True
+        try:
+            if self.admission.keeper.holdings.start(self.holding, self):
+                return True
+        except redis.RedisError as error:
+            if not self.holding.has_eta or isinstance(error, redis.ResponseError):
+                return True
+            # It may have been edited, and Celery too gives up delayed jobs without its broker.
+            log.warning("Job %s waits until Redis answers: %r", self.id, error)
+            self.admission.consumer.timer.call_after(TRY_AGAIN_IN, self._try_again)
+            return False
+        self.drop()
+        return False
+
+    def _try_again(self) -> None:
+        if self.admission and self in state.reserved_requests:
+            self.admission.consumer.on_task_request(self)
+
+    def drop(self) -> None:
+        log.info("Job %s was changed, or given to another worker, and does not start.", self.id)
+        namesake = state.requests.get(self.id, self)
+        state.task_ready(self)
+        if namesake is not self:
+            state.requests[self.id] = namesake
+        forget(self.message)
+
+    def note_running(self) -> None:
+        if self.admission and self.holding:
+            self.admission.keeper.holdings.run(self.holding, self)
+
+    def _release(self) -> None:
+        if self.admission and self.holding:
+            self.admission.keeper.holdings.release(self.holding)
+
     def on_accepted(self, *args: Any, **options: Any) -> None:
+        self.note_running()
         # Only a job that is acknowledged late is delivered again after a crash.
         if self.admission and self.admission.delivery and self.task.acks_late:
             self.admission.keeper.run_began(self.admission.delivery)
@@ -111,8 +175,11 @@ class GuardedRequest:
             raise
 
     def on_result(self, native: Callable[..., None], result: Any, **options: Any) -> None:
-        native(result, **options)
         has_failed = result[0]
+        try:
+            native(result, **options)
+        finally:
+            self._release()
         if self.admission and (delivery := self.admission.delivery) and not has_failed:
             if self.task.acks_late:
                 self.admission.keeper.run_ended(delivery)
@@ -155,6 +222,7 @@ class GuardedRequest:
                 is_retrying = comes_back or has_retry or "task-retried" in intent.events
                 keeper.report(delivery, is_retrying=is_retrying)
                 intent.release()
+            self._release()
         return None
 
     @contextmanager

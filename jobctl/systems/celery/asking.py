@@ -1,0 +1,105 @@
+"""Asks the workers about themselves, as `celery inspect` does."""
+
+import base64
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+import orjson
+
+from jobctl.formats.payload import load_json
+from jobctl.formats.text import valid_unicode
+from jobctl.systems.celery.canvas import mapping
+from jobctl.systems.celery.held import ASKED, ON_RECORD
+from jobctl.systems.celery.messages import JSON, is_envelope, read_content
+from jobctl.systems.celery.namespace import Namespace
+
+PATIENCE = 5.0  # seconds
+QUEUES = "active_queues"
+ABOUT_WORKERS = ("stats", QUEUES)
+ABOUT_TASKS = ASKED[1:]  # in the order that a task moves
+_LATE_REPLIES_KEPT = 600
+
+
+@dataclass
+class Answers:
+    asked_at: datetime
+    listeners: int
+    unanswered: int = 0  # how many of them left a question open
+    on_record: set[str] = field(default_factory=set)  # the ids of those whose guard keeps a record
+    # From the others, by question: each worker's name and its reply.
+    replies: dict[str, list[tuple[str, Any]]] = field(default_factory=lambda: defaultdict(list))
+
+    def tasks(self) -> dict[str, tuple[str, str, dict[str, Any]]]:
+        """By id: its worker, the question that showed it, and what the worker says of it."""
+        return {
+            valid_unicode(task["id"]): (node, question, task)
+            for question in ABOUT_TASKS[1:]
+            for node, reply in self.replies[question]
+            for entry in (reply if type(reply) is list else ())
+            if "id" in (task := dict(mapping(mapping(entry).get("request", entry))))
+        }
+
+    def rate_limited(self) -> set[str]:
+        """The names whose tasks may wait in a worker where no question shows them."""
+        lines = (
+            str(line)
+            for _, reply in self.replies[ABOUT_TASKS[0]]
+            for line in (reply if type(reply) is list else ())
+        )
+        return {line.rpartition(" [")[0] for line in lines if "rate_limit=" in line}
+
+
+def ask(space: Namespace, questions: Sequence[str]) -> Answers:
+    server = space.server
+    # Replies come through no exchange, so no binding is left behind, and late ones expire.
+    route = f"jobctl-{uuid.uuid4()}.pidbox"
+    inbox, asked_at = space.prefix + route.encode(), server.now()
+    server.pipeline([("LPUSH", inbox, ""), ("EXPIRE", inbox, _LATE_REPLIES_KEPT)])
+    sent = [("PUBLISH", to, _message(each, route)) for each in questions for to in _channels(space)]
+    asked = sum(server.pipeline(sent))
+    deadline = time.monotonic() + PATIENCE
+    while (replied := server.call("LLEN", inbox) - 1) < asked and time.monotonic() < deadline:
+        time.sleep(0.02)
+    answers, numbers = Answers(asked_at, -(-asked // len(questions))), dict.fromkeys(questions, 0)
+    for envelope in filter(is_envelope, map(load_json, server.call("LRANGE", inbox, 0, -2))):
+        question = str(mapping(envelope.get("headers")).get("ticket"))
+        for node, reply in mapping(read_content(envelope)).items():
+            if ON_RECORD in mapping(reply):
+                answers.on_record.add(valid_unicode(reply[ON_RECORD]))
+            elif question not in numbers or "error" in mapping(reply):
+                continue
+            else:
+                answers.replies[question].append((valid_unicode(node), reply))
+            numbers[question] += 1
+    if replied >= asked:
+        server.call("DEL", inbox)
+    answers.unanswered = max(0, answers.listeners - min(numbers.values()))
+    return answers
+
+
+def _channels(space: Namespace) -> Iterator[bytes]:
+    database = space.server.nodes.first.endpoint.database
+    for exchange in {b"celery.pidbox", *space.mailboxes}:
+        yield b"%b/%d.%b" % (space.prefix, database, exchange)
+
+
+def _message(question: str, route: str) -> bytes:
+    command = {
+        "method": question,
+        "arguments": {"safe": True, "jobctl": True} if question in ASKED else {},
+        "ticket": question,
+        "reply_to": {"exchange": "", "routing_key": route},
+    }
+    properties = {
+        "body_encoding": "base64",
+        "delivery_tag": str(uuid.uuid4()),
+        "delivery_info": {"exchange": "celery.pidbox", "routing_key": ""},
+    }
+    body = base64.b64encode(orjson.dumps(command)).decode()
+    content = {"body": body, "content-type": JSON, "content-encoding": "utf-8"}
+    return orjson.dumps({**content, "headers": {}, "properties": properties})

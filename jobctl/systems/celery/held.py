@@ -1,0 +1,80 @@
+"""What the guard stores about the jobs in a worker's memory. None of it is a payload value.
+
+Kombu's claim names no worker, and is gone once a task begins unless that is acknowledged late.
+"""
+
+from typing import Any, NamedTuple
+
+import orjson
+
+from jobctl.formats.text import valid_unicode
+
+# With a worker's id after it. A hash: each delivery's identity to WAITING or STARTED and its Held.
+HELD_KEY = "jobctl:celery:held:"
+WAITING, STARTED = b"w", b"s"
+# With a worker's id after it. A set of the deliveries that this worker must no longer start.
+WITHDRAWN_KEY = "jobctl:celery:withdrawn:"
+# A key of the envelope in a claim, which holds a Mark.
+MARK = "jobctl_claim"
+# Fields of the guard's ledger: when a worker that records its jobs was last heard from, in Unix
+# milliseconds, and its visibility timeout in seconds.
+WATCHED, VISIBILITY = "watched", "visibility_timeout"
+# To each of these questions from jobctl, a guarded worker replies with its id under ON_RECORD.
+ASKED = ("stats", "registered", "scheduled", "reserved", "active")
+ON_RECORD = "jobctl_worker"
+
+
+def identity(job_id: object, tag: object) -> str:
+    """One delivery. A retry has the same id, and some clients give every message one tag."""
+    return f"{valid_unicode(job_id)} {valid_unicode(tag)}"
+
+
+def node_of(worker_id: str) -> str:
+    """A guard's id is Celery's name for the worker, which need not be unique, and a suffix."""
+    return worker_id.rpartition("/")[0]
+
+
+class Mark(NamedTuple):
+    """Kombu keeps it when it delivers the message again, so it holds for the claim of that time."""
+
+    worker: str
+    claimed_at: float
+    list_key: str  # without the prefix
+
+    @classmethod
+    def load(cls, stored: object) -> "Mark | None":
+        match stored:
+            case [str(worker), float(claimed_at), str(list_key)]:
+                return cls(valid_unicode(worker), claimed_at, valid_unicode(list_key))
+        return None
+
+
+class Named(NamedTuple):
+    """A job, or a step behind one."""
+
+    id: str
+    name: str | None
+    version: int | None
+    queue: str | None
+
+
+class Held(NamedTuple):
+    tag: str
+    job: Named  # whose queue is the key of its list, without the prefix
+    steps: list[Named]
+
+    def dump(self) -> bytes:
+        return orjson.dumps(self, default=tuple)
+
+    @classmethod
+    def load(cls, stored: bytes) -> "Held | None":
+        try:
+            tag, job, steps = orjson.loads(stored[len(WAITING) :])
+            return cls(str(tag), _named(*job), [_named(*each) for each in steps])
+        except (ValueError, TypeError):
+            return None
+
+
+def _named(job_id: Any, name: Any, version: Any, queue: Any) -> Named:
+    version = version if type(version) is int else None
+    return Named(str(job_id), name and str(name), version, queue and str(queue))

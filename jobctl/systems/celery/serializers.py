@@ -1,0 +1,43 @@
+"""How an app's workers decode a body, which may be with a serializer of its own."""
+
+from typing import Any
+
+from kombu import serialization
+from kombu.exceptions import SerializerNotInstalled
+from kombu.utils import json
+
+from jobctl.formats.unpickling import ClassBlocked, classes_blocked
+from jobctl.model import Unreadable, Verdict
+from jobctl.registry.importing import stdout_to_stderr
+
+_BLOCKED = Unreadable(Verdict.UNCHECKED, "the app's serializer would unpickle a class")
+_NOT_INSTALLED = Unreadable(Verdict.UNCHECKED, "the serializer's library is not installed here")
+
+
+class Serializers:
+    def __init__(self, conf: Any) -> None:
+        self._decoders = dict(serialization.registry._decoders)
+        types = serialization.registry.name_to_type
+        self._accepted = {types.get(name, name) for name in conf.accept_content or ()}
+        self._accepts_all = conf.accept_content is None
+
+    def accepts(self, content_type: str) -> bool:
+        is_listed = content_type in self._accepted or content_type in serialization.TRUSTED_CONTENT
+        return is_listed or self._accepts_all
+
+    def is_own(self, content_type: str) -> bool:
+        """Whether it has a decoder that is neither Kombu's for JSON nor that for pickles."""
+        return self._decoders.get(content_type) not in (None, json.loads, serialization.unpickle)
+
+    def decode(self, content_type: str, data: bytes) -> Any:
+        """The value, or an Unreadable."""
+        try:
+            with classes_blocked(), stdout_to_stderr():
+                return self._decoders[content_type](data)
+        except ClassBlocked:
+            return _BLOCKED
+        except (SerializerNotInstalled, ImportError):
+            return _NOT_INSTALLED
+        except Exception as error:
+            detail = f"the app's serializer raises {type(error).__name__} on the body"
+            return Unreadable(Verdict.UNDECODABLE, detail)

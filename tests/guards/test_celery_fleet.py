@@ -1,0 +1,165 @@
+"""What guarded workers show of themselves and their jobs, with only a URL."""
+
+import json
+import os
+import signal
+from contextlib import closing
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+from jobctl.formats import workers
+from jobctl.systems.celery.held import HELD_KEY
+from tests.harnesses.base import from_now
+from tests.harnesses.celery import CeleryHarness
+from tests.support.celery_app import CeleryApp
+from tests.support.command import jobctl
+from tests.support.servers import wait_for
+
+pytestmark = pytest.mark.slow
+
+MAILBOXES = "_kombu.binding.celery.pidbox"
+GUARDED = """
+import jobctl.guards.celery, jobctl.guards.presence
+
+jobctl.guards.presence.BEAT = 0.3
+jobctl.guards.celery.install(app)
+app.conf.broker_transport_options = {"visibility_timeout": 43200}
+"""
+
+
+@pytest.fixture
+def site(redis_url, monkeypatch):
+    monkeypatch.setattr(workers, "BEAT", 0.3)
+    with closing(CeleryApp(redis_url, GUARDED)) as site:
+        yield site
+
+
+@pytest.fixture
+def reader(site):
+    """A URL with which one can only read."""
+    site.client.execute_command("ACL", "SETUSER", "reader", "reset", "on", ">x", "~*", "+@read")
+    yield site.url.replace("//", "//reader:x@")
+    site.client.acl_deluser("reader")
+
+
+def drained(site, name):
+    words = ("--quiet-for=0", "--ignore=schedules", "--exact")
+    return site.ask("drain-status", name, *words).json["drained"]
+
+
+def fleet(url):
+    return jobctl("workers", "--url", url, "--json").json
+
+
+def test_a_running_task_and_its_chain_are_seen_until_the_worker_has_left(site, reader):
+    site.python("(hold.s('hunter2').set(task_id='held') | note.s(key='hunter2-next')).delay()")
+    worker = site.start("--without-mingle")
+    site.await_runs("hunter2")
+    wait_for(lambda: not site.client.exists("unacked"), what="the task to be acknowledged")
+
+    found = fleet(reader)
+    [own] = found["workers"]
+    assert (own["pid"], own["queues"], own["guarded"]) == (worker.pid, ["celery"], True)
+    assert own["release"] and found["cannot_see"] == []
+    assert site.jobs()["held"]["holder"] == own["id"]
+    assert [drained(site, name) for name in ("hold", "note", "other")] == [False, False, True]
+    [key] = site.client.keys(f"{HELD_KEY}*")
+    stored = [site.client.hgetall(each) for each in (key, workers.WORKERS_KEY)]
+    assert "hunter2" not in repr(stored)
+    site.client.delete(key, workers.WORKERS_KEY)
+    wait_for(lambda: "held" in site.jobs(), what="a lost record to be written again")
+
+    site.python("app.send_task('gone'); app.send_task('gone', queue='unread')")
+    wait_for(lambda: site.jobs("--state", "quarantined"))
+    assert fleet(reader)["unserved"] == ["unread"]
+    assert site.ask("requeue", "--yes").json["skipped"] == {"old-worker": 1}
+    assert site.ask("check", "--crit", "oldest-ready=1h").json["status"] == "CRITICAL"
+
+    worker.terminate()
+    wait_for(lambda: fleet(reader)["workers"][0]["state"] == "stopping")
+    assert drained(site, "note") is False
+    Path("release").touch()
+    worker.wait(60)
+    assert fleet(reader)["workers"] == []
+    assert not site.client.keys(f"{HELD_KEY}*")
+    assert site.ask_with_app("drain-status", "hold", "--quiet-for=0").code == 0
+    assert drained(site, "note") is False
+
+
+def test_a_killed_workers_jobs_are_stalled_whatever_the_visibility_timeout(site, monkeypatch):
+    site.python(
+        "for n in range(6): hold.delay(n)\n"
+        "hold.apply_async([6], countdown=7200); hold.apply_async([7], countdown=50000)"
+    )
+    worker = site.start("--without-mingle")
+    wait_for(lambda: site.client.hlen("unacked") == 6 and len(site.runs()) == 2)
+    problems = site.ask("check").json["problems"]
+    assert [(each["metric"], each["value"]) for each in problems] == [("will-repeat", 1)]
+
+    os.killpg(worker.pid, signal.SIGKILL)
+    monkeypatch.setattr(workers, "SILENCE", timedelta(seconds=1))
+
+    wait_for(lambda: len(site.jobs("--stalled")) == 8)
+    assert "stalled" in [each["metric"] for each in site.ask("check").json["problems"]]
+    assert site.ask("drain-status", "hold", "--ignore=unseen").code == 1
+    assert drained(site, "other") is True
+
+
+def test_a_paused_worker_may_have_been_sent_a_job(site):
+    worker = site.start("--without-mingle")
+    wait_for(lambda: site.client.exists(workers.WORKERS_KEY))
+    with closing(CeleryHarness(site.url)) as producer:
+
+        def is_swallowed():
+            worker.send_signal(signal.SIGCONT)
+            wait_for(lambda: site.client.info("clients")["blocked_clients"])
+            worker.send_signal(signal.SIGSTOP)
+            message = producer.message("note", {"key": "sent"}, queue="celery")
+            producer.client.lpush("celery", json.dumps(message))
+            return not site.client.exists("celery")
+
+        wait_for(is_swallowed)
+
+    assert drained(site, "note") is not True
+    worker.send_signal(signal.SIGCONT)
+    site.await_runs("sent")
+    wait_for(lambda: drained(site, "note"))
+
+
+def test_an_unguarded_worker_beside_a_guarded_one_is_noticed(site, reader):
+    site.start("--without-mingle")
+    wait_for(lambda: site.client.exists(workers.WORKERS_KEY, MAILBOXES) == 2)
+    site.write("")
+    bare = site.start("--without-mingle")
+    wait_for(lambda: site.client.info("clients")["blocked_clients"] == 2)
+
+    for url in (reader, site.url):
+        assert "w1@test has no guard" in fleet(url)["cannot_see"][0]
+    assert drained(site, "note") is None
+    asked = site.ask("workers", "--ask-workers").json
+    assert sorted(bool(each["release"]) for each in asked["workers"]) == [False, True]
+    assert asked["cannot_see"] == []
+
+    # Its mailbox stays behind, and only the connections show that it has gone.
+    os.killpg(bare.pid, signal.SIGKILL)
+    wait_for(lambda: not fleet(site.url)["cannot_see"])
+    assert fleet(reader)["cannot_see"]
+
+
+def test_a_silent_record_stays_for_as_long_as_it_holds_a_job(redis_url):
+    with closing(CeleryHarness(redis_url)) as queue:
+        idle, busy, relieved = (queue.guarded_worker(from_now(days=-2)) for _ in range(3))
+        for holdings in (busy, relieved):
+            queue.hold(message := queue.message("a", {}), holdings)
+        claim = queue.client.hget("unacked", message["properties"]["delivery_tag"])
+        queue.hold(json.loads(claim)[0], queue.holder)
+
+        queue.holder.sweep()
+
+        left = {each["id"] for each in fleet(redis_url)["workers"]}
+        assert left == {busy.worker_id, queue.holder.worker_id}
+        assert not queue.client.keys(f"*{idle.worker_id}") + queue.client.keys(
+            f"*{relieved.worker_id}"
+        )
