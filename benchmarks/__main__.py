@@ -13,7 +13,7 @@ from benchmarks.stores import HARNESSES, durable_server, quick_server
 from benchmarks.works import READS, Bench, start_up
 
 DEFAULT = ("start-up", "released", "slow-link", "large-jobs")
-WORKS = (*DEFAULT, *READS, "worker", "memory", "tenfold", "guards")
+WORKS = (*DEFAULT, *READS, "edit", "worker", "memory", "tenfold", "guards")
 
 
 def parse_options():
@@ -37,7 +37,7 @@ def measure(options, runner, report):
         start_up(runner, report, options.rounds)
     release = released.install(runner.folder / "released") if "released" in works else None
     for harness in map(HARNESSES.get, options.store or HARNESSES):
-        if works & {"released", *READS, "worker", "memory", "tenfold"}:
+        if works & {"released", *READS, "edit", "worker", "memory", "tenfold"}:
             with durable_server(harness.engine) as server:
                 bench = Bench(
                     runner, report, server, harness, scale=options.scale, rounds=options.rounds
@@ -45,6 +45,8 @@ def measure(options, runner, report):
                 if release:
                     bench.released(release)
                 bench.reads(works)
+                if "edit" in works and "edit" in harness.features:
+                    bench.edit()
                 if "memory" in works:
                     bench.memory()
                 if "tenfold" in works:

@@ -1,6 +1,7 @@
 """Each piece of work as jobctl does it and as its baseline does, with the answer checked."""
 
 from collections import Counter
+from pathlib import Path
 
 from benchmarks.runs import expect
 from benchmarks.stores import DRAINED_NAME
@@ -42,6 +43,14 @@ class Commands:
             run = self.runner.jobctl(url, *words)
             expect(run.answer["requeued"], self.stock.size, "requeue")
             self._counted(self._counter, url, ready)
+        return run
+
+    def edit(self):
+        names = sorted({name for name, _, _ in self.stock.counts})
+        with self.stock.disposable() as url:
+            run = self.runner.jobctl(url, "edit", *names, "--set-arg=order=1", "--yes", *REGISTRY)
+        expect(run.answer["edited"], self.stock.size, "edit")
+        Path(run.answer["archive"]).unlink()
         return run
 
     def bare_status(self):

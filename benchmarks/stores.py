@@ -60,6 +60,10 @@ def stranded(harness):
     ]
 
 
+def ready(harness):
+    return [kind._replace(state=State.READY) for kind in stranded(harness)]
+
+
 def durable_server(engine):
     """With the durability that each has by default, which the tests turn off."""
     if engine == "postgres":

@@ -7,7 +7,7 @@ from benchmarks import guests
 from benchmarks.commands import Commands
 from benchmarks.report import Target
 from benchmarks.runs import BIN, expect, race, typical
-from benchmarks.stores import Stock, backlog, stranded
+from benchmarks.stores import Stock, backlog, ready, stranded
 
 # A command's first run also compiles its bytecode, so some works get two rounds at least.
 _WARM = 2
@@ -106,6 +106,16 @@ class Bench:
                 for work in works:
                     runs = race(max(_WARM, self.rounds), *(getattr(each, work) for each in both))
                     self.report.released(work, self.label, ours.stock.size, *runs)
+
+    def edit(self):
+        """Of parked jobs beside their requeue, and of ready ones at two sizes."""
+        with self._seeded(stranded, _REQUEUED) as commands:
+            runs = race(self.rounds, commands.edit, commands.requeue)
+        self.report.speed("edit", self.label, commands.stock.size, *runs, Target("`requeue`", 2))
+        with self._seeded(ready, _REQUEUED // 10) as commands:
+            small = typical(self.rounds, commands.edit)
+        with self._seeded(ready, _REQUEUED) as commands:
+            self.report.growth("edit", self.label, commands.stock.size, small, commands.edit())
 
     def memory(self):
         """Each command on 3,000 and on 300,000 parked jobs."""

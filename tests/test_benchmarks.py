@@ -15,7 +15,7 @@ from tests.support.servers import ROOT
 @pytest.mark.parametrize(
     ("store", "works", "tables"),
     [
-        ("table-postgres", "drain-status decode slow-link", ["bare script", "A rate"]),
+        ("table-postgres", "drain-status decode edit slow-link", ["bare script", "A rate"]),
         ("rq", "start-up tenfold slow-link large-jobs", ["200 → 2,000", "crowded", "Large jobs"]),
     ],
 )

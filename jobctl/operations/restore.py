@@ -96,7 +96,7 @@ class Restore:
             self.edit = REPLACE
             plan_undo(store, self._unrestored(ORIGINAL, marks, plan), plan, progress)
         elif first:
-            past = _Past(journal, first["at"])
+            past = _Past(journal, self.path, first["at"])
             for batch in self._unrestored(SAVED, marks, plan):
                 plan.take(
                     plan.foresee(store, self._certain(batch, marks[DELETED], past, plan), RESTORE)
@@ -146,7 +146,7 @@ class Restore:
 class _Past:
     """The journal covers a copy of the archive, and a run that died before it wrote its mark."""
 
-    def __init__(self, journal: Journal, since: datetime) -> None:
+    def __init__(self, journal: Journal, archive: Path, since: datetime) -> None:
         self.revived, self.perhaps_revived, self.discarded = IdTally(), IdTally(), IdTally()
         tallies = {
             ("restore", "restored"): self.revived,
@@ -155,10 +155,12 @@ class _Past:
             ("discard", "discarded"): self.discarded,
         }
         found = changes(journal.file.forwards(since=since), Selection())
-        for batch in batched((each for each in found if journal.is_about(each["store"])), BATCH):
+        # The archive may have been restored through another address.
+        own = (e for e in found if e["archive"] == str(archive) or journal.is_about(e["store"]))
+        for batch in batched(own, BATCH):
             for kind, tally in tallies.items():
-                own = (each for each in batch if (each["action"], each["outcome"]) == kind)
-                tally.add([_parking(e["id"], e["wire_name"], e["failed_at"]) for e in own])
+                alike = (each for each in batch if (each["action"], each["outcome"]) == kind)
+                tally.add([_parking(e["id"], e["wire_name"], e["failed_at"]) for e in alike])
 
 
 def _parking(job_id: str, wire_name: str | None, failed_at: datetime | None) -> str:

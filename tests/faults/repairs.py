@@ -1,7 +1,6 @@
 """Rounds for the changes to jobs that are not parked, which a worker can take or hold meanwhile."""
 
 import json
-import re
 from collections import Counter
 from contextlib import ExitStack
 
@@ -139,13 +138,6 @@ class Undo(Repair):
 
     def _words(self, action, url=None):
         return ["restore", self.archive, "--yes", *["--force"] * bool(url), *self._where(url)]
-
-    def lost_reply(self):
-        """The relay has a port of its own, where a real line would keep the store's address."""
-        struck = super().lost_reply()
-        at_store = f"127.0.0.1:{self.server.port}/"
-        self.journal.write_text(re.sub(r"127\.0\.0\.1:\d+/", at_store, self.journal.read_text()))
-        return struck
 
     def _complete(self):
         return self._to_the_end("restore", self.archive)
