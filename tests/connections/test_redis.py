@@ -24,6 +24,7 @@ SECRET, OTHER_SECRET = "marker-of-the-primary", "marker-of-the-sentinel"
 TO_READ = "~rq:* +@read -keys -memory"
 TO_REQUEUE = f"{TO_READ} +eval +hset +zrem +rpush +persist +expire +lpush +sadd +zadd"
 TO_DISCARD = f"{TO_REQUEUE} +del +srem +xadd +pexpireat"
+TO_REPAIR = f"{TO_DISCARD} +hdel +lset +lrem +pubsub"
 
 
 def strand(url, namespace=None):

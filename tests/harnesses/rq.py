@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+import time
 import traceback
 import uuid
 import zlib
@@ -68,7 +69,7 @@ class RqHarness(Harness):
     label = system = "rq"
     engine = "redis"
     states = UNFINISHED | {State.FINISHED}
-    features = frozenset({"corrupt", "orphan", "expiry"})
+    features = frozenset({"corrupt", "orphan", "expiry", "edit", "cancel", "stall"})
     if RELEASE >= (2, 7):  # the first whose `rq cron` publishes its definitions
         features |= {"schedule"}
 
@@ -265,6 +266,11 @@ class RqHarness(Harness):
         self.connection.delete(Job.key_for(job_id), f"rq:results:{job_id}")
         self.orphans += (job_id,)
         return job_id
+
+    def add_stalled(self, name, payloads):
+        ids = self.add(State.RUNNING, name, payloads)
+        self.connection.zadd("rq:wip:default", {lease(each): time.time() - 5 for each in ids})
+        return ids
 
     def add_schedule(self, name, payload):
         from rq.cron import CronJob, CronScheduler

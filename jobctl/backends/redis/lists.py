@@ -13,6 +13,7 @@ Entry = tuple[bytes, bytes]  # a list's key, and a member of it
 
 # The last check of a Write whose `entry` is to leave its list, and must still be in it.
 TAKE_OUT = (Skip.CHANGED.value, 1, "take_out")
+STILL_LISTED = (Skip.CHANGED.value, 1, "still_listed")  # the same, where it is to stay
 
 # Workers shift all positions alike, so one search mostly corrects them. A call makes no second one.
 STEPS = """
@@ -24,9 +25,8 @@ function steps.entry(key, member, position)
   return 1
 end
 
-function steps.take_out()
+function steps.still_listed()
   local key, member, position = unpack(entry)
-  permit('LREM', key, 0, MARK)
   if not holds(key, 'list') then return 0 end
   local at = position - (shifts[key] or 0)
   if at < 0 or redis.call('LINDEX', key, at) ~= member then
@@ -35,6 +35,14 @@ function steps.take_out()
     if not at then return 0 end
     shifts[key] = position - at
   end
+  return 1, at
+end
+
+function steps.take_out()
+  local key = entry[1]
+  permit('LREM', key, 0, MARK)
+  local found, at = steps.still_listed()
+  if found ~= 1 then return found end
   also('LSET', key, at, MARK)
   marked[key] = (marked[key] or 0) + 1
   return 1

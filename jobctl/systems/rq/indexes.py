@@ -38,12 +38,18 @@ class Indexes:
         return {each for ids in self._server.each("LRANGE", lists, 0, BATCH) for each in ids or ()}
 
     @cached_property
-    def leases(self) -> dict[bytes, float]:
-        """When each running job's lease ends. There are about as many as there are workers."""
+    def runs(self) -> dict[bytes, float]:
+        """When each run's lease ends. There are about as many as there are workers."""
         rounds = walks.sorted_sets(self._server, [self._keys.of(b"wip", q) for q in self.queues])
-        runs = (run for pages in rounds for page in pages.values() for run in page.items())
-        ends = sorted((float(end), leased_id(member)) for member, end in runs)
-        return {job_id: end for end, job_id in ends}
+        pages = (page for each in rounds for page in each.values())
+        return {run: float(end) for page in pages for run, end in page.items()}
+
+    @cached_property
+    def leases(self) -> dict[bytes, float]:
+        """When each running job's last lease ends."""
+        return {
+            leased_id(run): self.runs[run] for run in sorted(self.runs, key=self.runs.__getitem__)
+        }
 
     def in_flight(self) -> Iterator[bytes]:
         """Ids, in the order in which a job moves. One that moves meanwhile may come twice."""

@@ -9,6 +9,10 @@ from jobctl.model import Job
 
 PARKED_STATUSES = (b"failed", b"stopped")
 PARKING_FIELD = "jobctl_parking"  # the guard's record, in the job's own hash
+EDIT_FIELD = "jobctl_edit"  # it differs after each edit
+# Every way back to a queue rewrites one of these, so a token of them names one stay in one place.
+PARKED_TOKEN = (b"status", b"enqueued_at", b"ended_at", EDIT_FIELD.encode())
+WAITING_TOKEN = (*PARKED_TOKEN[1:], b"created_at", b"last_heartbeat")
 PICKLE, JSON = "pickle", "json"
 CALLBACK_MARK = "#"  # in the id of a callback, after that of its job
 _RUN_ID = re.compile(rb":[0-9a-f]{32}$")
@@ -46,10 +50,15 @@ class Standing(NamedTuple):
     ttl: bytes | None = None
     group: bytes | None = None
     limit: tuple[bytes, bytes] | None = None  # a rate limit's key, and its number of slots
+    repeats: bool = False
     encoding: str | None = None  # of its data, if that is a call. The one field that is no detail
     worker: str | None = None  # the last that started it
     unreported_run: datetime | None = None  # when that was, if it has not reported the end
     result_life: float | None = None  # seconds for which it stays once finished, where it says
+
+
+def rate_limit(key: bytes | None, slots: bytes | None) -> tuple[bytes, bytes] | None:
+    return (key, slots) if key and slots and slots.isdigit() and slots.strip(b"0") else None
 
 
 def host_id(job: Job) -> bytes:

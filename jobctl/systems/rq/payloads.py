@@ -24,7 +24,6 @@ _NO_DATA = Unreadable(Verdict.UNDECODABLE, "the job has no data field")
 _NOT_A_CALL = Unreadable(Verdict.UNDECODABLE, "data is not a function path with its arguments")
 _FOREIGN = Unreadable(Verdict.UNCHECKED, "data is neither a pickle nor JSON")
 _METHOD = Unreadable(Verdict.UNCHECKED, "the handler is a method of a pickled object")
-_PICKLE_STARTS = b"\x80("
 _UNKNOWN_VERSION = 0
 _LEADING_PATH = re.compile(rb'\["([^"\\]+)"|\x80.\x95.{8}\(?\x8c.([\w.-]+)\x94', re.DOTALL)
 _CACHED_BYTES = 1024
@@ -36,7 +35,7 @@ def read_call(
     """Wire name, version, body, size and encoding."""
     if not data:
         return None, None, _NO_DATA, 0, None
-    raw = inflate(data) if data[0] == 0x78 else data
+    raw = inflate(data) if is_zipped(data) else data
     if isinstance(raw, Unreadable):
         head = zlib.decompressobj().decompress(data, 512) if raw is TOO_LARGE else b""
         return _leading_path(head), None, raw, len(data), None
@@ -64,17 +63,29 @@ def read_call(
         version,
         _METHOD if instance else call,
         size,
-        PICKLE if raw[0] in _PICKLE_STARTS else JSON,
+        PICKLE if is_pickle(raw) else JSON,
     )
+
+
+def is_zipped(data: bytes) -> bool:
+    return data[0] == 0x78
+
+
+def is_pickle(raw: bytes) -> bool:
+    return raw.startswith((b"\x80", b"("))
+
+
+def stamp_in(meta: bytes | None) -> object:
+    entries = deserialize(meta)[0] if meta else None
+    return entries.get(VERSION_HEADER) if isinstance(entries, dict) else None
 
 
 def deserialize(raw: bytes) -> tuple[Any, bool]:
     """One queue can hold both of RQ's serializers, and nothing says which was used."""
-    first = raw[:1]
-    if first and first in _PICKLE_STARTS:
+    if is_pickle(raw):
         return load_pickle(raw)
     value = load_json(raw)
-    is_foreign = isinstance(value, Unreadable) and first not in b"[{"
+    is_foreign = isinstance(value, Unreadable) and raw[:1] not in b"[{"
     return _FOREIGN if is_foreign else value, False
 
 

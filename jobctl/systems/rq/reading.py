@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime, timedelta
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from jobctl.backends.redis import Command, RedisServer, text
@@ -31,11 +32,14 @@ from jobctl.systems.rq.keys import (
     CALLBACK_MARK,
     JSON,
     PARKED_STATUSES,
+    PARKED_TOKEN,
     PICKLE,
+    WAITING_TOKEN,
     Keys,
     Standing,
     entry_time,
     from_seconds,
+    rate_limit,
     read_time,
 )
 from jobctl.systems.rq.payloads import read_call
@@ -81,6 +85,7 @@ class JobHash(NamedTuple):
     jobctl_parking: bytes | None  # PARKING_FIELD
     created_at: bytes | None = None
     last_heartbeat: bytes | None = None
+    jobctl_edit: bytes | None = None  # EDIT_FIELD
     worker_name: bytes | None = None
     ttl: bytes | None = None
     result_ttl: bytes | None = None
@@ -97,6 +102,8 @@ class JobHash(NamedTuple):
         return (self.ended_at or b"") < (self.started_at or b"")
 
 
+_parked_token = attrgetter(*map(text, PARKED_TOKEN))
+_waiting_token = attrgetter(*map(text, WAITING_TOKEN))
 _RUN_FIELDS = ("worker_name", "started_at", "last_heartbeat")
 _LIGHT_FIELDS = JobHash._fields[: -len(JobHash._field_defaults)]
 
@@ -256,18 +263,19 @@ class Reading:
     def _add_details(
         self, job: Job, job_id: bytes, row: JobHash, score: bytes | None, expiry: int, newest: Any
     ) -> None:
-        name, slots = row.rate_limit_key, row.rate_limit_concurrency
-        limit = (name, slots) if name and slots and slots.isdigit() and slots.strip(b"0") else None
+        limit = rate_limit(row.rate_limit_key, row.rate_limit_concurrency)
+        repeats = row.repeats_left not in (None, b"0") and job.state is not State.FINISHED
+        self.saw_repeats |= repeats
         # RQ notes no end for a run that it has only given up on.
         is_open = row.was_cut_short and not (job.error or "").startswith(failures.REPORTED_ENDS)
         job.native = _standing(
-            *(row.origin or b"", row.status, score, row.ttl, row.group_id, limit),
+            *(row.origin or b"", row.status, score, row.ttl, row.group_id, limit, repeats),
             *(job.native.encoding, _word(row.worker_name)),
             read_time(row.started_at) if is_open else None,
             _result_life(row, expiry),
         )
-        # Every way back to a queue rewrites enqueued_at, so this names one parking.
-        job.token = (b"%b|%b" % (row.enqueued_at or b"", row.ended_at or b"")).decode("latin-1")
+        seen = _parked_token(row) if row.status in PARKED_STATUSES else _waiting_token(row)
+        job.token = b"|".join([each or b"" for each in seen]).decode("latin-1")
         job.enqueued_at = read_time(row.enqueued_at or row.created_at)
         job.expires_at = _from_whole_seconds(expiry // 1000) if expiry > 0 else None
         if row.status == b"scheduled":
@@ -277,8 +285,6 @@ class Reading:
             if not job.failed_at:
                 signs = (read_time(row.last_heartbeat), newest and entry_time(newest[0]))
                 job.failed_at = max(filter(None, signs), default=None)
-        if row.repeats_left and row.repeats_left != b"0" and job.state is not State.FINISHED:
-            self.saw_repeats = True
 
     @cached_property
     def _now(self) -> datetime:

@@ -10,30 +10,29 @@ from jobctl.backends.redis import RedisServer, RedisStore, pairs, spellings, tex
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.backends.store import Finding, Options, Preview, Store, Traits
 from jobctl.model import (
-    Destination,
+    Call,
     Edit,
     Job,
+    Payload,
     Record,
+    Repair,
     Ruling,
     Schedule,
     Selection,
     Skip,
     State,
 )
-from jobctl.systems.rq import failures, releases, writes
+from jobctl.systems.rq import failures, records, releases, writes
 from jobctl.systems.rq.evidence import Look
 from jobctl.systems.rq.indexes import Indexes
 from jobctl.systems.rq.keys import JSON, PICKLE, Keys, entry_time, host_id
 from jobctl.systems.rq.reading import Reading
 from jobctl.systems.rq.schedules import read_schedules
 from jobctl.systems.rq.serializers import Serializers
+from jobctl.systems.rq.ties import Ties
 from jobctl.systems.rq.workers import Roster
 from jobctl.values import choice, known_keys
 
-_MAY_STILL_RUN = (
-    "A job that RQ gave up on may still be running in a worker with no guard. "
-    "To see that, this user needs +pubsub."
-)
 _SHOWN_FIELDS = (
     *("created_at", "started_at", "worker_name", "timeout", "ttl", "failure_ttl", "retries_left"),
     *("repeats_left", "dependency_ids", "group_id", "success_callback_name"),
@@ -75,6 +74,7 @@ class RqStore(RedisStore):
             system="rq",
             namespace=namespace,
             runs_after_requeue="one run, plus any retries that it had left",
+            repairs=frozenset(Repair),
             refuses_writes=server.refuses_writes(namespace, runs_on_cluster=True),
         )
         super().__init__(server, traits, self._keys.queues, writes.REQUEUE_COMMANDS)
@@ -95,13 +95,9 @@ class RqStore(RedisStore):
         return self._serializers.objections(jobs)
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
-        server, keys, now = self.server, self._keys, self.now()
-        limited = [job for job in jobs if edit.to is Destination.QUEUE and job.native.limit]
-        if limited:
-            writes.admit(server, keys, [], now)  # a user who may not is refused before any move
-        skips = self.write_each(jobs, writes.planner(server, keys, jobs, edit, now))
-        if limits := [job.native.limit[0] for job in limited if job.id not in skips]:
-            writes.admit(server, keys, limits, now)
+        writer = writes.Writer(self.server, self._keys, jobs, edit, self.now())
+        skips = self.write_each(jobs, writer.plan)
+        writer.admit()
         return skips
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
@@ -116,7 +112,13 @@ class RqStore(RedisStore):
         return states | dict.fromkeys(ready, State.READY)
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
-        return writes.dump(self.server, self._keys, jobs)
+        return records.dump(self.server, self._keys, jobs)
+
+    def payload_of(self, record: Record) -> Call:
+        return records.payload_of(record)
+
+    def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
+        return records.revised(job, record, edit, payload)
 
     def schedules(self) -> list[Schedule]:
         return read_schedules(self.server, self._keys)
@@ -179,15 +181,4 @@ class RqStore(RedisStore):
                 yield Finding("queues", "problem", what, "Start a worker with --with-scheduler.")
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        roster, notes = Roster(self.server, self._keys), []
-        held = roster.holding(jobs)
-        if edit.to is Destination.QUEUE and any(job.reason == "success-callback" for job in jobs):
-            notes.append(
-                "Jobs whose success callback failed have done their work, and will repeat it."
-            )
-        if (
-            any(job.native and job.native.unreported_run for job in jobs)
-            and roster.subscribed is None
-        ):
-            notes.append(_MAY_STILL_RUN)
-        return Preview(dict.fromkeys(held, Skip.CLAIMED), notes, held)
+        return Ties(self.server, self._keys, jobs, edit, self.now()).preview()

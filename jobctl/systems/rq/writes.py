@@ -1,20 +1,40 @@
-"""What each edit writes, after `FailedJobRegistry.requeue` and `Job.delete` of RQ 3.1."""
+"""What each edit writes, after RQ 3.1's own requeue, `Queue.schedule_job` and `Job.delete`."""
 
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from itertools import count
 
-from jobctl.backends.redis import Command, RedisServer, Write, expect, pairs, walks
-from jobctl.backends.redis.records import dump_keys, from_plain, key_commands, to_plain
+from jobctl.backends.redis import Command, RedisServer, Write, expect, walks
+from jobctl.backends.redis.lists import STILL_LISTED, TAKE_OUT
+from jobctl.backends.redis.records import from_plain, key_commands
 from jobctl.backends.redis.writes import PRELUDE
 from jobctl.batches import batched
+from jobctl.errors import Unchangeable
 from jobctl.model import Destination, Edit, Job, Record, Skip
-from jobctl.systems.rq.keys import PARKED_STATUSES, Keys, Standing, host_id, write_time
+from jobctl.systems.rq.indexes import Indexes
+from jobctl.systems.rq.keys import (
+    EDIT_FIELD,
+    PARKED_STATUSES,
+    PARKED_TOKEN,
+    WAITING_TOKEN,
+    Keys,
+    Standing,
+    leased_id,
+    rate_limit,
+    write_time,
+)
+from jobctl.systems.rq.payloads import stamp_in
+from jobctl.systems.rq.records import fields_of, stamped
+from jobctl.systems.rq.ties import Ties
 
 REQUEUE_COMMANDS = ("HSET", "ZREM", "RPUSH", "PERSIST", "EXPIRE", "SADD", "ZADD", "LPUSH")
 _NOT_RUN = (b"started_at", b"", b"ended_at", b"", b"exc_info", zlib.compress(b""))
+_EDITED = ("data", "description", "origin", EDIT_FIELD)
 _LONGEST_TTL = 12  # digits; Redis would refuse more halfway through the write
 _ADMISSIONS_PER_CALL = 200
 
@@ -48,116 +68,294 @@ for at = 4, #ARGV do admit(prefix .. 'rl:' .. ARGV[at]) end
 """
 
 
-def planner(
-    server: RedisServer, keys: Keys, jobs: Sequence[Job], edit: Edit, now: datetime
-) -> Callable[[Job], Write | Skip]:
-    if edit.to is Destination.AS_RECORDED:
-        return lambda job: _restore(keys, job.id.encode(), job.record or {}, now)
-    if edit.to is Destination.NOWHERE:
-        return lambda job: _discard(keys, job)
-    # Few jobs have these sets, and one that is made from now on has no expiry to clear.
-    sets = [key for job in jobs for key in keys.relatives(job.id.encode())]
-    absent, stamp = walks.absent(server, sets), write_time(now).encode()
-    turns = count(now.timestamp(), 1e-6)  # jobs wait for a rate limit in the order of these
+class Writer:
+    """Plans the writes of one batch. A job leaves one place and enters another in the same step."""
 
-    def requeue(job: Job) -> Write | Skip:
-        job_id, at = job.id.encode(), job.native
-        key, enqueue = keys.job + job_id, []
-        if at.limit:
-            enqueue = _wait_for_slot(keys, job_id, at, next(turns))
-        else:
-            enqueue.append(("HSET", key, b"status", b"queued", b"enqueued_at", stamp, *_NOT_RUN))
-            enqueue.append(("RPUSH", keys.queue + at.queue, job_id))
+    def __init__(
+        self, server: RedisServer, keys: Keys, jobs: Sequence[Job], edit: Edit, now: datetime
+    ) -> None:
+        self._server, self._keys, self._jobs, self._now = server, keys, jobs, now
+        self._ties, self._stamp = Ties(server, keys, jobs, edit, now), write_time(now).encode()
+        self._turns = count(now.timestamp(), 1e-6)  # jobs wait for a rate limit in this order
+        self._limits: list[bytes] = []  # each time that one gains a waiter or a free slot
+        self._plan = {
+            Destination.QUEUE: self._requeue,
+            Destination.NOWHERE: self._discard,
+            Destination.IN_PLACE: self._replace,
+            Destination.AS_RECORDED: self._restore,
+        }[edit.to]
+
+    def plan(self, job: Job) -> Write | Skip:
+        refusal = self._ties.refusals.get(job.id)
+        return refusal[0] if refusal else self._plan(job, job.id.encode())
+
+    def admit(self) -> None:
+        """After the writes: fill the free slots of the rate limits that they touched."""
+        for some in batched(self._limits, _ADMISSIONS_PER_CALL):
+            self._admit(some)
+
+    def _admit(self, limits: Sequence[bytes]) -> None:
+        shared = (self._keys.prefix, self._stamp, int(self._now.timestamp()))
+        self._server.script(PRELUDE + _ADMIT, self._keys.queues, (*shared, *limits))
+
+    def _requeue(self, job: Job, job_id: bytes) -> Write | Skip:
+        at = job.native
+        if at.status not in (*PARKED_STATUSES, b"started"):
+            return job.obstacle or Skip.CHANGED
+        commands = self._leave(job_id, at) + self._enqueue(job_id, at, _NOT_RUN)
         # RQ leaves the failure's expiry on a job, which can then vanish while it waits.
-        expiring = [key, *(each for each in keys.relatives(job_id) if each not in absent)]
-        if at.ttl and len(at.ttl) > _LONGEST_TTL:
+        if job.expires_at or at.ttl:
+            commands += self._expiries(job_id, at.ttl)
+        return self._guarded(job, job_id, commands)
+
+    def _discard(self, job: Job, job_id: bytes) -> Write | Skip:
+        keys, at = self._keys, job.native
+        if job.obstacle is Skip.MISSING and at.status is None:
+            return self._drop_entry(job, job_id)
+        if job.native_state == "corrupt":
             return Skip.CORRUPT
-        if at.ttl and at.ttl.isdigit() and int(at.ttl):
-            enqueue += [("EXPIRE", each, int(at.ttl)) for each in expiring]
+        commands = self._leave(job_id, at)
+        commands.append(("DEL", *keys.owned_by(job_id).values()))
+        if at.group:
+            commands.append(("SREM", keys.of(b"group", at.group), job_id))
+        if at.status not in PARKED_STATUSES:
+            commands += self._give_up_slot(job_id, at)
+            commands += [("SREM", key, job_id) for key in self._waits_in.get(job_id, ())]
+        if at.status == b"scheduled":  # as it is between its repeats
+            commands.append(("ZREM", keys.of(b"finished", at.queue), job_id))
+        return self._guarded(job, job_id, commands, leaves=True)
+
+    def _drop_entry(self, job: Job, job_id: bytes) -> Write:
+        """Of a job that is gone. Its native state names the index."""
+        keys, at = self._keys, job.native
+        is_gone = expect(0, "EXISTS", keys.job + job_id)
+        if job.native_state == "queued":
+            return Write([is_gone, TAKE_OUT], [], (keys.queue + at.queue, job_id))
+        index = keys.of(job.native_state.encode(), at.queue)
+        checks = [is_gone, expect(at.score, "ZSCORE", index, job_id)]
+        return Write(checks, [("ZREM", index, job_id)])
+
+    def _replace(self, job: Job, job_id: bytes) -> Write | Skip:
+        keys, at, record = self._keys, job.native, job.record or {}
+        key = keys.job + job_id
+        fields = dict(zip(_EDITED, fields_of(record, *_EDITED), strict=True))
+        # The application may have written to `meta` since, and only the stamp is the edit's.
+        meta, stamp = self._metas[job.id], stamp_in(*fields_of(record, "meta"))
+        checks: list[Command] = []
+        if stamp != stamp_in(meta):
+            try:
+                fields["meta"] = stamped(meta, stamp, fields["data"]) or None
+            except Unchangeable:
+                return Skip.UNSUPPORTED
+            checks.append(expect(meta or b"", "HGET", key, "meta"))
+        written = [(name, value) for name, value in fields.items() if value is not None]
+        commands: list[Command] = [("HSET", key, *(word for pair in written for word in pair))]
+        if absent := [name for name, value in fields.items() if value is None]:
+            commands.append(("HDEL", key, *absent))
+        for dependents in self._waits_in.get(job_id, ()):
+            # A parent that is ending stores its own copy of the job, unless this set has changed.
+            commands += [("SADD", dependents, b""), ("SREM", dependents, b"")]
+        to = self._destination(at._replace(queue=fields["origin"] or at.queue), record)
+        if to != at:
+            commands += self._move(job_id, at, to)
+        return self._guarded(job, job_id, commands, checks, leaves=to != at)
+
+    def _destination(self, at: Standing, record: Record) -> Standing:
+        """Only a due time moves a job between states. One that has come due stays ready."""
+        if at.status not in (b"queued", b"scheduled"):
+            return at
+        status, score = record["waiting"]["status"], record["waiting"]["score"]
+        if status == "queued":
+            return at._replace(status=b"queued", score=None)
+        if status == "scheduled" and (at.score or _number(score) > self._now.timestamp()):
+            return at._replace(status=b"scheduled", score=score.encode())
+        return at
+
+    def _move(self, job_id: bytes, at: Standing, to: Standing) -> list[Command]:
+        keys, commands = self._keys, self._leave(job_id, at)
+        commands.append(("SADD", keys.queues, keys.queue + to.queue))
+        if to.status == at.status:
+            return commands + self._enter(job_id, to)
+        if to.status == b"queued":
+            return commands + self._enqueue(job_id, to) + self._expiries(job_id, to.ttl)
+        commands.append(("HSET", keys.job + job_id, "status", "scheduled"))
+        # A job's ttl is for its wait in the queue, and starts again there.
+        commands += self._give_up_slot(job_id, at) + self._expiries(job_id, None)
+        return commands + self._enter(job_id, to)
+
+    def _restore(self, job: Job, job_id: bytes) -> Write | Skip:
+        keys, record = self._keys, job.record or {}
+        owned, at = keys.owned_by(job_id), _recorded(record)
+        checks = [expect(0, "EXISTS", owned["job"], otherwise=Skip.PRESENT)]
+        commands: list[Command] = []
+        for role, stored in record["keys"].items():
+            # Dependents that were restored first are in that set already.
+            commands += key_commands(owned[role], stored)[role == "dependents" :]
+        if at.group:
+            commands.append(("SADD", keys.of(b"group", at.group), job_id))
+        if (record["keys"]["job"]["expires_ms"] or math.inf) <= self._now.timestamp() * 1000:
+            return Skip.EXPIRED
+        if at.status in PARKED_STATUSES:
+            return Write(checks, commands + self._enter(job_id, at))
+        commands.append(("SADD", keys.queues, keys.queue + at.queue))
+        parents = {each: self._parents[each] for each in _parents_in(record)}
+        checks += [expect(s or b"", "HGET", keys.job + i, "status") for i, s in parents.items()]
+        may_fail = fields_of(record, "allow_dependency_failures") == [b"1"]
+        ended = (b"finished", *[b"failed"] * may_fail)
+        unmet = [each for each, status in parents.items() if status not in ended]
+        commands += [("SADD", keys.relatives(each)[0], job_id) for each in unmet]
+        is_released = bool(parents) and not unmet
+        is_limited = at.limit and at.status in (b"queued", b"rate_limited")
+        if is_released or is_limited or at.status == b"started":
+            return Write(checks, commands + self._enqueue(job_id, at, _NOT_RUN))
+        return Write(checks, commands + self._enter(job_id, at))
+
+    def _guarded(
+        self,
+        job: Job,
+        job_id: bytes,
+        commands: Sequence[Command],
+        more: Sequence[Command] = (),
+        *,
+        leaves: bool = False,
+    ) -> Write:
+        """Run `commands` if the job is still as it was read. With `leaves`, out of its queue."""
+        keys, at, token = self._keys, job.native, job.token.encode("latin-1")
+        key = keys.job + job_id
+        is_parked = at.status in PARKED_STATUSES
+        checks = [expect(token, "HMGET", key, *(PARKED_TOKEN if is_parked else WAITING_TOKEN))]
+        if is_parked or at.status == b"scheduled":
+            # RQ's own requeue first removes the index entry, as its claim on the job.
+            checks.append(expect(at.score or b"", "ZSCORE", self._registry(at), job_id))
         else:
-            enqueue += [("PERSIST", each) for each in (*expiring, keys.results + job_id)]
-        return _unpark(keys, job, enqueue)
+            checks.append(expect(at.status or b"", "HGET", key, "status"))
+        checks += (*more, *self._ties.checks.get(job.id, ()))
+        if at.status != b"queued":
+            return Write(checks, commands)
+        # A worker pops an id before it changes the hash.
+        checks.append(expect(*(TAKE_OUT if leaves else STILL_LISTED)[1:], otherwise=Skip.CLAIMED))
+        return Write(checks, commands, (keys.queue + at.queue, job_id))
 
-    return requeue
+    def _registry(self, at: Standing) -> bytes:
+        if at.status in PARKED_STATUSES:
+            return self._keys.failed + at.queue
+        return self._keys.of(at.status or b"", at.queue)
 
-
-def _discard(keys: Keys, job: Job) -> Write | Skip:
-    job_id, at = job.id.encode(), job.native
-    if at.status is None and job.native_state == "failed":  # only its index entry is left
-        failed = keys.failed + at.queue
-        checks = [
-            expect(0, "EXISTS", keys.job + job_id),
-            expect(at.score, "ZSCORE", failed, job_id),
+    def _leave(self, job_id: bytes, at: Standing) -> list[Command]:
+        """But for a queue, which `_guarded` sees to, and a rate limit, which is of no one queue."""
+        keys = self._keys
+        if at.status in (*PARKED_STATUSES, b"scheduled", b"deferred"):
+            return [("ZREM", self._registry(at), job_id)]
+        if at.status != b"started":
+            return []
+        runs = [job_id, *self._runs[job_id]]
+        owned = (keys.of(b"execution", run) for run in runs)
+        return [
+            ("ZREM", keys.of(b"wip", at.queue), *runs),
+            ("DEL", keys.of(b"executions", job_id), *owned),
         ]
-        return Write(checks, [("ZREM", failed, job_id)])
-    ungroup = [("SREM", keys.of(b"group", at.group), job_id)] if at.group else []
-    return _unpark(keys, job, [("DEL", *keys.owned_by(job_id).values()), *ungroup])
+
+    def _enter(self, job_id: bytes, at: Standing) -> list[Command]:
+        """With the status that the job has."""
+        if at.status == b"queued":
+            return [("RPUSH", self._keys.queue + at.queue, job_id)]
+        return [("ZADD", self._registry(at), _number(at.score), job_id)] if at.score else []
+
+    def _enqueue(self, job_id: bytes, at: Standing, also: Command = ()) -> list[Command]:
+        keys, key = self._keys, self._keys.job + job_id
+        if not at.limit:
+            return [
+                ("HSET", key, b"status", b"queued", b"enqueued_at", self._stamp, *also),
+                ("RPUSH", keys.queue + at.queue, job_id),
+            ]
+        name, slots = at.limit
+        return [
+            ("HSET", key, "status", "rate_limited", "enqueue_at_front", 0, *also),
+            ("SADD", keys.of(b"rl-keys"), name),
+            ("HSET", keys.of(b"rl", name), "concurrency", slots),
+            # A slot that the job still holds would keep it waiting for itself.
+            *self._give_up_slot(job_id, at),
+            ("ZADD", keys.of(b"rl", name, b"rate_limited"), next(self._turns), job_id),
+        ]
+
+    def _give_up_slot(self, job_id: bytes, at: Standing) -> list[Command]:
+        if not at.limit:
+            return []
+        if not self._limits:
+            self._admit([])  # a user who may not is refused before any move
+        self._limits.append(name := at.limit[0])
+        indexes = (b"allowed", b"rate_limited")
+        return [("ZREM", self._keys.of(b"rl", name, index), job_id) for index in indexes]
+
+    def _expiries(self, job_id: bytes, ttl: bytes | None) -> list[Command]:
+        """As a job has them in its queue."""
+        keys, absent = self._keys, self._absent_sets
+        owned = [keys.job + job_id, *(key for key in keys.relatives(job_id) if key not in absent)]
+        if ttl and len(ttl) > _LONGEST_TTL:
+            raise ValueError(ttl)
+        if ttl and ttl.isdigit() and int(ttl):
+            return [("EXPIRE", key, int(ttl)) for key in owned]
+        return [("PERSIST", key) for key in (*owned, keys.results + job_id)]
+
+    @cached_property
+    def _absent_sets(self) -> set[bytes]:
+        """Few jobs have relatives, and a set that is made from now on has no expiry to clear."""
+        sets = [key for job in self._jobs for key in self._keys.relatives(job.id.encode())]
+        return walks.absent(self._server, sets)
+
+    @cached_property
+    def _waits_in(self) -> dict[bytes, list[bytes]]:
+        """For each deferred job, its parents' sets of dependents."""
+        keys = self._keys
+        ids = [job.id.encode() for job in self._jobs if job.native.status == b"deferred"]
+        parents = self._server.each("SMEMBERS", [keys.relatives(each)[1] for each in ids])
+        found = zip(ids, parents, strict=True)
+        return {i: [keys.relatives(each)[0] for each in some or ()] for i, some in found}
+
+    @cached_property
+    def _parents(self) -> dict[bytes, bytes | None]:
+        """The status of each job that one to be restored waited for."""
+        ids: set[bytes] = set()
+        for job in self._jobs:
+            with suppress(ValueError, TypeError, KeyError):  # it is met again, as that job's own
+                ids.update(_parents_in(job.record or {}))
+        statuses = self._server.each("HGET", [self._keys.job + each for each in ids], "status")
+        return dict(zip(ids, statuses, strict=True))
+
+    @cached_property
+    def _metas(self) -> dict[str, bytes | None]:
+        key_of = {job.id: self._keys.job + job.id.encode() for job in self._jobs}
+        return dict(zip(key_of, self._server.each("HGET", [*key_of.values()], "meta"), strict=True))
+
+    @cached_property
+    def _runs(self) -> defaultdict[bytes, list[bytes]]:
+        runs = defaultdict(list)
+        for run in Indexes(self._server, self._keys).runs:
+            runs[leased_id(run)].append(run)
+        return runs
 
 
-def _unpark(keys: Keys, job: Job, commands: Sequence[Command]) -> Write | Skip:
-    """Run `commands` if the job is still parked as it was read."""
-    job_id, at = job.id.encode(), job.native
-    if at.status not in PARKED_STATUSES:
-        return job.obstacle or Skip.CHANGED
-    failed, seen = (
-        keys.failed + at.queue,
-        b"|".join((at.status, at.queue, job.token.encode("latin-1"))),
-    )
-    checks = [
-        expect(seen, "HMGET", keys.job + job_id, b"status", b"origin", b"enqueued_at", b"ended_at"),
-        # RQ's own requeue first removes the index entry, as its claim on the job.
-        expect(at.score or b"", "ZSCORE", failed, job_id),
-    ]
-    return Write(checks, [*commands, ("ZREM", failed, job_id)])
+def _recorded(record: Record) -> Standing:
+    """Where an archived job was. A damaged record raises ValueError, TypeError or KeyError."""
+    names = ("status", "origin", "group_id", "rate_limit_key", "rate_limit_concurrency")
+    status, queue, group, *limit = fields_of(record, *names)
+    if "waiting" in record:
+        status, score = from_plain(record["waiting"]["status"]), record["waiting"]["score"]
+    elif status in PARKED_STATUSES:
+        score = record["failed_score"]
+    else:
+        raise ValueError(status)
+    score = None if score is None else str(score).encode()
+    return Standing(queue or b"", status, score, None, group, rate_limit(*limit))
 
 
-def _wait_for_slot(keys: Keys, job_id: bytes, at: Standing, turn: float) -> list[Command]:
-    assert at.limit
-    name, slots = at.limit
-    return [
-        ("HSET", keys.job + job_id, "status", "rate_limited", "enqueue_at_front", 0, *_NOT_RUN),
-        ("SADD", keys.of(b"rl-keys"), name),
-        ("HSET", keys.of(b"rl", name), "concurrency", slots),
-        # A slot that the job still holds would keep it waiting for itself.
-        ("ZREM", keys.of(b"rl", name, b"allowed"), job_id),
-        ("ZADD", keys.of(b"rl", name, b"rate_limited"), turn, job_id),
-    ]
+def _parents_in(record: Record) -> list[bytes]:
+    if "dependencies" not in record["keys"] or _recorded(record).status != b"deferred":
+        return []
+    return [from_plain(each) for each in record["keys"]["dependencies"]["value"]]
 
 
-def admit(server: RedisServer, keys: Keys, limits: Sequence[bytes], now: datetime) -> None:
-    """Fill a free slot for each of `limits`. With none, it only finds out if this user may."""
-    shared = (keys.prefix, write_time(now), int(now.timestamp()))
-    for some in list(batched(limits, _ADMISSIONS_PER_CALL)) or [[]]:
-        server.script(PRELUDE + _ADMIT, keys.queues, (*shared, *some))
-
-
-def _restore(keys: Keys, job_id: bytes, record: Record, now: datetime) -> Write | Skip:
-    owned, stored = keys.owned_by(job_id), record["keys"]["job"]
-    fields = pairs([from_plain(each) for each in stored["value"]])
-    score = None if record["failed_score"] is None else float(record["failed_score"])
-    if fields[b"status"] not in PARKED_STATUSES or math.isnan(score or 0):
-        return Skip.CORRUPT
-    commands: list[Command] = []
-    for role in record["keys"]:
-        commands += key_commands(owned[role], record["keys"][role])
-    if score is not None:
-        commands.append(("ZADD", keys.failed + fields[b"origin"], score, job_id))
-    if group := fields.get(b"group_id"):
-        commands.append(("SADD", keys.of(b"group", group), job_id))
-    if (stored["expires_ms"] or math.inf) <= now.timestamp() * 1000:
-        return Skip.EXPIRED
-    return Write([expect(0, "EXISTS", owned["job"], otherwise=Skip.PRESENT)], commands)
-
-
-def dump(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, Record]:
-    owned = [keys.owned_by(host_id(job)) for job in jobs]
-    found = dump_keys(server, [key for roles in owned for key in roles.values()])
-    scores = server.pipeline([("ZSCORE", keys.failed + j.native.queue, j.id) for j in jobs])
-    return {
-        job.id: {
-            "keys": {role: found[key] for role, key in roles.items() if key in found},
-            "failed_score": score and to_plain(score),
-        }
-        for job, roles, score in zip(jobs, owned, scores, strict=True)
-        if roles["job"] in found
-    }
+def _number(score: str | bytes) -> float:
+    if math.isnan(number := float(score)):
+        raise ValueError(score)
+    return number
