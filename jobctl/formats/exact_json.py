@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
 from jobctl.errors import Unchangeable
@@ -20,7 +21,7 @@ def loads(stored: bytes | str) -> Any:
     if refusal := beyond_limits(data):
         raise Unchangeable(refusal.detail)
     try:
-        return json.loads(data.decode(), parse_float=_number, object_pairs_hook=_object)
+        return _decode(data.decode())
     except ValueError:
         raise Unchangeable("its payload is not JSON that can be written back") from None
 
@@ -37,20 +38,27 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+_decode = json.JSONDecoder(parse_float=_number, object_pairs_hook=_object).decode
+
+
 def _refuse(value: object) -> Any:
     raise Unchangeable(f"a {type(value).__name__} cannot be stored in its JSON payload")
 
 
 def dumps(value: Any, default: Callable[[Any], Any] = _refuse) -> str:
     """`default` gives the JSON form of any other type, or raises Unchangeable."""
+    if isinstance(value, str):
+        return quoted(value)
+    if type(value) is int:
+        return str(value)
     if isinstance(value, Number):
         return value.digits
     if isinstance(value, dict):
-        pairs = (f"{json.dumps(str(key))}: {dumps(each, default)}" for key, each in value.items())
+        pairs = [f"{quoted(str(key))}: {dumps(each, default)}" for key, each in value.items()]
         return f"{{{', '.join(pairs)}}}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(dumps(each, default) for each in value)}]"
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, int | float):
         return json.dumps(value)
     return dumps(default(value), default)
 

@@ -135,13 +135,16 @@ def digest(call: Call) -> str:
 
 
 def _canonical(value: Any) -> str:
+    if isinstance(value, str) or (isinstance(value, int) and value.bit_length() < 64):
+        return repr(value)
     if isinstance(value, dict):
-        return f"{{{','.join(sorted(map(_canonical, value.items())))}}}"
+        pairs = sorted([f"{key!r}:{_canonical(each)}" for key, each in value.items()])
+        return f"{{{','.join(pairs)}}}"
     if isinstance(value, set | frozenset):
         return f"<{','.join(sorted(map(_canonical, value)))}>"
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_canonical, value))}]"
-    if isinstance(value, int | float) and not isinstance(value, bool):
+    if isinstance(value, int | float):
         number = Decimal(getattr(value, "digits", value))
         text = (
             f"{number:f}" if number.is_finite() and abs(number.adjusted()) < 5000 else str(number)
