@@ -32,7 +32,7 @@ class Dramatiq(Harness):
     label = system = "dramatiq"
     engine = "redis"
     states = UNFINISHED
-    features = frozenset({"corrupt", "orphan", "deadline", "expiry"})
+    features = frozenset({"corrupt", "orphan", "deadline", "expiry", "edit", "cancel", "stall"})
     stranded = State.FAILED
     remembers_enqueues = False
     drain_flags = ("--ignore", "unseen")
@@ -152,12 +152,14 @@ class Dramatiq(Harness):
     @contextmanager
     def worker(self):
         runs = []
+        self.broker.actors.pop(RECORDED, None)
 
         @dramatiq.actor(broker=self.broker, actor_name=RECORDED)
         def handler(**payload):
             runs.append((CurrentMessage.get_current_message().message_id, payload))
 
-        self.broker.add_middleware(CurrentMessage())
+        if not any(isinstance(each, CurrentMessage) for each in self.broker.middleware):
+            self.broker.add_middleware(CurrentMessage())
         with working(self.broker):
             yield runs.copy
 
@@ -189,7 +191,8 @@ class Dramatiq(Harness):
     def verify(self):
         store = {key.decode(): value for key, (value, _) in self.snapshot().items()}
         everywhere = []
-        for queue in self.queues:
+        hashes = (key.removeprefix(self.key("")) for key in store if key.endswith(".msgs"))
+        for queue in self.queues | {key.partition(".")[0] for key in hashes if ":" not in key}:
             for part in (queue, f"{queue}.DQ"):
                 placed = list(store.get(self.key(part), ()))
                 for key, claimed in store.items():
@@ -222,6 +225,17 @@ class Dramatiq(Harness):
         self.client.hdel(key, redis_id)
         self.orphans.add(redis_id.encode())
         return redis_id
+
+    def add_stalled(self, name, payloads):
+        ids, gone = [], str(uuid.uuid4())
+        for payload in payloads:
+            redis_id = str(uuid.uuid4())
+            message = Message("default", name, (), payload, {"redis_message_id": redis_id})
+            self.client.hset(self.key("default.msgs"), redis_id, message.encode())
+            self.client.sadd(self.key(f"__acks__.{gone}.default"), redis_id)
+            ids.append(message.message_id)
+        self.client.zadd(self.key("__heartbeats__"), {gone: milliseconds(from_now(hours=-1))})
+        return ids
 
     def add_overdue(self, name):
         message = Message("default", name, (), {}, {"max_age": 1000}, message_timestamp=10**12)

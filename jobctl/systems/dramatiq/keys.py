@@ -5,6 +5,8 @@ from os import fsencode
 # What follows a queue's name in the keys of its three parts.
 READY, DELAYED, DEAD = b"", b".DQ", b".XQ"
 MESSAGES, CLAIMS, HEARTBEATS = b".msgs", b"__acks__.", b"__heartbeats__"
+# By worker, the Redis ids that jobctl has taken from it.
+RECALLED = b"jobctl:recalled:"
 # A guard adds this to a quarantined letter's score, to keep it from the sweep for 3,000 years.
 KEPT = 10**14
 # A guard puts this before the id of a broker that runs no worker.
@@ -25,6 +27,9 @@ class Keys:
 
     def claims(self, worker: bytes, queue: bytes, part: bytes) -> bytes:
         return self.prefix + CLAIMS + worker + b"." + queue + part
+
+    def recalled(self, worker: bytes) -> bytes:
+        return self.prefix + RECALLED + worker
 
     def parkings(self, queue: bytes) -> bytes:
         """The guard's own hash, by Redis id."""

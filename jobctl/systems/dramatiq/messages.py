@@ -13,6 +13,7 @@ from jobctl.formats.tracebacks import read_traceback
 from jobctl.model import UNRECORDED, Call, Failure, Job, Skip, State, Unreadable, Verdict
 from jobctl.systems.dramatiq.declared import CALLBACKS
 
+PICKLE = b"\x80"
 _NESTED_MARK = "#"
 NESTING_OPTIONS = frozenset({"pipe_target", "group_completion_callbacks", *CALLBACKS})
 
@@ -34,8 +35,8 @@ def read_job(
     if raw is None:
         gone = Job(text(redis_id), None, None, queue, state, native, _GONE, obstacle=Skip.MISSING)
         return gone, None
-    fields, has_opaque = load_pickle(raw) if raw[:1] == b"\x80" else (load_json(raw), False)
-    if not _is_message(fields):
+    fields, has_opaque = load_pickle(raw) if raw[:1] == PICKLE else (load_json(raw), False)
+    if not is_message(fields):
         body = fields if isinstance(fields, Unreadable) else _NOT_A_MESSAGE
         if body is fields and raw[:1] not in b"{[\x80" and body.verdict is Verdict.UNDECODABLE:
             body = Unreadable(Verdict.UNCHECKED, _FOREIGN, raw)
@@ -50,7 +51,7 @@ def read_job(
     return Job(job_id, name, version, queue, state, native, call, len(raw)), fields
 
 
-def _is_message(value: Any) -> bool:
+def is_message(value: Any) -> bool:
     return (
         type(value) is dict
         and (value.keys() == _FIELDS or _REQUIRED <= value.keys() <= _FIELDS)
@@ -87,6 +88,15 @@ def _failure(stored: str) -> Failure:
 _cached_failure = lru_cache(256)(_failure)
 
 
+def is_in_group(fields: Fields) -> bool:
+    """Whether a group's callbacks wait for it, or for a later step of its pipeline."""
+    while is_message(fields):
+        if fields["options"].get("group_completion_uuid"):
+            return True
+        fields = fields["options"].get("pipe_target")
+    return False
+
+
 def nested_jobs(host: Job, fields: Fields) -> Iterator[Job]:
     """Pipeline steps and callbacks, at any depth, numbered in a fixed order."""
     has_opaque = isinstance(host.body, Call) and host.body.has_opaque
@@ -99,7 +109,7 @@ def nested_jobs(host: Job, fields: Fields) -> Iterator[Job]:
             ("pipe_target", options.get("pipe_target")),
             *(("group_callback", each) for each in (group if type(group) is list else ())),
         ):
-            if _is_message(inner):
+            if is_message(inner):
                 gets_result = kind == "pipe_target" and not inner["options"].get("pipe_ignore")
                 call = Call(inner["args"], inner["kwargs"], -1 if gets_result else None, has_opaque)
                 version = version_of(call, header=inner["options"].get(VERSION_HEADER))

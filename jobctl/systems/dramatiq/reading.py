@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
+from hashlib import sha1
 from typing import Any, NamedTuple
 
 from jobctl.backends.redis import Command, pairs, text, walks
@@ -46,7 +47,9 @@ class Place(NamedTuple):
     queue: bytes
     part: bytes
     field: bytes  # the Redis id
-    names_delay_queue: bool  # as its own, so that a worker would acknowledge it there
+    names_delay_queue: bool = False  # as its own, so that a worker would acknowledge it there
+    score: bytes = b""  # of a dead letter. It differs for each parking
+    is_in_group: bool = False
 
 
 class Reading:
@@ -133,7 +136,8 @@ class Reading:
                     self._hold(job, self._census.holder(claims[field]))
                 if details:
                     mark = marks[queue][field] if marks else (None, None)
-                    self._add_details(job, fields, Place(queue, part, field, False), mark)
+                    job.token = sha1(raw, usedforsecurity=False).hexdigest() if raw else ""
+                    self._add_details(job, fields, Place(queue, part, field), mark)
                     found.append((job, fields if is_host else None))
                     continue
                 yield job
@@ -207,6 +211,8 @@ class Reading:
             job.attempts = messages.retries(fields)
             if fields["queue_name"] == text(place.queue + DELAYED):
                 job.native = place._replace(names_delay_queue=True)
+            if not messages.NESTING_OPTIONS.isdisjoint(fields["options"]):
+                job.native = job.native._replace(is_in_group=messages.is_in_group(fields))
             if place.part == DELAYED:
                 job.due_at = from_milliseconds(fields["options"].get("eta"))
         if place.part != DEAD:
@@ -217,7 +223,8 @@ class Reading:
         else:
             job.attempts += not parking or parking.reason == "exhausted"
         if score:
-            job.token, job.failed_at = text(score), from_milliseconds(float(score) % KEPT)
+            job.native = job.native._replace(score=score)
+            job.failed_at = from_milliseconds(float(score) % KEPT)
             if job.failed_at and float(score) < KEPT:
                 job.expires_at = job.failed_at + self._space.dead_message_ttl
 

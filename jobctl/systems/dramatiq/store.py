@@ -11,26 +11,30 @@ from jobctl.backends.evidence import Fleet, Gap, Places, Traces
 from jobctl.backends.redis import RedisServer, RedisStore, spellings, text
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.backends.redis.link import Denied
-from jobctl.backends.store import BlindSpot, Finding, Options, Store, Traits
+from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
 from jobctl.errors import UsageError
 from jobctl.formats.guard import from_milliseconds, storable
 from jobctl.model import (
+    Call,
     Count,
     Destination,
     Edit,
     Job,
+    Payload,
     Record,
+    Repair,
     Schedule,
     Selection,
     Skip,
     State,
 )
-from jobctl.systems.dramatiq import messages, writes
+from jobctl.systems.dramatiq import claims, messages, revisions, writes
 from jobctl.systems.dramatiq.declared import Declared, leading_to
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, READY, Keys
 from jobctl.systems.dramatiq.namespace import Namespace
 from jobctl.systems.dramatiq.parkings import parking_of
 from jobctl.systems.dramatiq.places import places
+from jobctl.systems.dramatiq.previews import preview
 from jobctl.systems.dramatiq.reading import Reading
 from jobctl.systems.dramatiq.tracking import Tracker
 from jobctl.systems.dramatiq.workers import Census
@@ -86,6 +90,7 @@ class DramatiqStore(RedisStore):
             runs_after_requeue="one run, plus any retries that it had left",
             expiry_assumed=ttl is None,
             drain_passes=3,
+            repairs=frozenset(Repair),
             refuses_writes=server.refuses_writes(namespace, runs_on_cluster=True),
         )
         super().__init__(server, traits, self._keys.heartbeats, writes.REQUEUE_COMMANDS)
@@ -110,10 +115,13 @@ class DramatiqStore(RedisStore):
             self.renew()
         return Traces(counts, unseen)
 
+    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
+        return preview(self._space, jobs, edit)
+
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         if edit.to is Destination.QUEUE:
             self._tracker.expect(jobs)
-        skips = self.write_each(jobs, writes.planner(self._space, jobs, edit))
+        skips = self.write_each(jobs, writes.planner(self._space, jobs, edit), claims.STEPS)
         writes.recount(self._space, [job for job in jobs if job.id not in skips])
         return skips
 
@@ -122,6 +130,12 @@ class DramatiqStore(RedisStore):
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
         return writes.dump(self._space, jobs)
+
+    def payload_of(self, record: Record) -> Call:
+        return revisions.payload_of(record)
+
+    def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
+        return revisions.revised(record, edit, payload)
 
     def places(self, names: frozenset[str] = frozenset(), *, has_jobs: bool = True) -> Places:
         return places(self._space, names, self._callbacks, has_jobs=has_jobs)
@@ -141,7 +155,7 @@ class DramatiqStore(RedisStore):
         return [*super().blind_spots(), *_BLIND_SPOTS]
 
     def describe(self, job: Job) -> dict[str, Any]:
-        keys, (queue, part, field, _) = self._keys, job.native
+        keys, (queue, part, field) = self._keys, job.native[:3]
         raw, record = self.server.pipeline(
             [("HGET", keys.messages(queue, part), field), ("HGET", keys.parkings(queue), field)]
         )
@@ -155,7 +169,7 @@ class DramatiqStore(RedisStore):
             ("parked", job.failed_at),
         )
         details["history"] = [{"at": at, "event": event} for event, at in events if at]
-        parking = parking_of(job.token.encode(), record) if part == DEAD else None
+        parking = parking_of(job.native.score, record) if part == DEAD else None
         if isinstance(stored := parking.traceback if parking else options.get("traceback"), str):
             details["traceback"] = storable(stored)
         return details
@@ -172,7 +186,7 @@ class DramatiqStore(RedisStore):
         space, census = self._space, Census(self._space)
         fleet = census.fleet()
         if held := sum(len(space.claims(part, census.is_silent)) for part in (READY, DELAYED)):
-            fix = "Dramatiq frees them on about one fetch in 1,000. See jobctl list --stalled."
+            fix = "Dramatiq frees them on about one fetch in 1,000. Use jobctl requeue --stalled."
             yield Finding("queues", "problem", f"A silent worker holds {counted(held)}.", fix)
         if not fleet.gap and all(each.guarded for each in fleet.live):
             return

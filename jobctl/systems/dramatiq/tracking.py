@@ -30,7 +30,8 @@ class Tracker:
     def expect(self, jobs: Sequence[Job]) -> None:
         """Whatever parks these jobs again does so later than any of them was parked."""
         self._queues.update(job.native.queue for job in jobs)
-        self._parked_since = max([self._parked_since, *(float(j.token or 0) % KEPT for j in jobs)])
+        parked = (float(job.native.score or 0) % KEPT for job in jobs)
+        self._parked_since = max([self._parked_since, *parked])
 
     def states(self, jobs: Sequence[Job]) -> dict[str, State]:
         messages = self._keys.messages

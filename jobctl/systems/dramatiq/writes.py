@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from jobctl.backends.redis import Command, Word, Write, expect
 from jobctl.backends.redis.records import from_plain, to_plain
 from jobctl.model import Destination, Edit, Job, Record, Skip, State
-from jobctl.systems.dramatiq.keys import DEAD, DELAYED, KEPT, READY
+from jobctl.systems.dramatiq import claims
+from jobctl.systems.dramatiq.keys import DEAD, DELAYED, KEPT, READY, Keys
 from jobctl.systems.dramatiq.namespace import Namespace
 from jobctl.systems.dramatiq.parkings import parking_of
 
 REQUEUE_COMMANDS = ("HSET", "HDEL", "ZREM", "RPUSH")
+_PARTS = (READY, DELAYED, DEAD)
 
 # Brings the guard's sizes in line with its records. A record counts while its letter can expire.
 # It writes with HSET and HDEL alone, as a requeue does, and removes first, as a full Redis needs.
@@ -35,81 +38,119 @@ def planner(space: Namespace, jobs: Sequence[Job], edit: Edit) -> Callable[[Job]
     keys = space.keys
     if edit.to is Destination.AS_RECORDED:
         swept_until = (space.server.now() - space.dead_message_ttl).timestamp() * 1000
-        return lambda job: _restore(space, job.record or {}, swept_until)
+        return lambda job: _restore(keys, job.record or {}, swept_until)
+    if edit.to is Destination.IN_PLACE:
+        return partial(_replace, keys)
+    if edit.to is Destination.NOWHERE:
+        return partial(_remove, keys, takes_back=edit.takes_back)
+    if edit.takes_back:
+        return partial(_put_back, keys)
     reads = [("HGET", keys.messages(job.native.queue, DEAD), job.native.field) for job in jobs]
     stored = dict(zip((job.id for job in jobs), space.server.pipeline(reads), strict=True))
-
-    def plan(job: Job) -> Write | Skip:
-        queue, _, field, names_delay_queue = job.native
-        index, dead, message = keys.index(queue, DEAD), keys.messages(queue, DEAD), stored[job.id]
-        # The score differs for each parking.
-        checks = [
-            expect(job.token, "ZSCORE", index, field),
-            expect(int(job.obstacle is not Skip.MISSING), "HEXISTS", dead, field),
-        ]
-        unpark = [
-            ("ZREM", index, field),
-            ("HDEL", dead, field),
-            ("HDEL", keys.parkings(queue), field),
-        ]
-        if edit.to is Destination.NOWHERE:
-            return Write(checks, unpark)
-        if message is None:
-            return Skip.CHANGED
-        part = DELAYED if names_delay_queue else READY
-        live = keys.messages(queue, part)
-        checks.append(expect(0, "HEXISTS", live, field, otherwise=Skip.PRESENT))
-        # Workers poll, so they need no waking.
-        enqueue = [("HSET", live, field, message), ("RPUSH", keys.index(queue, part), field)]
-        return Write(checks, [*enqueue, *unpark])
-
-    return plan
+    return lambda job: _requeue(keys, job, stored[job.id])
 
 
-def _restore(space: Namespace, record: Record, swept_until: float) -> Write | Skip:
-    keys, (queue, field) = space.keys, _place_in(record)
-    score = None if record["score"] is None else float(record["score"])
-    if record["part"] != DEAD.decode() or math.isnan(score or 0):
-        return Skip.CORRUPT
-    dead, live = keys.messages(queue, DEAD), keys.messages(queue, READY)
-    commands: list[Command] = [("HSET", dead, field, from_plain(record["message"]))]
+def _unchanged(keys: Keys, job: Job) -> list[Command]:
+    queue, part, field = job.native[:3]
+    checks = [expect(job.token, "digest", keys.messages(queue, part), field)]
+    if part == DEAD:
+        checks.append(expect(job.native.score, "ZSCORE", keys.index(queue, DEAD), field))
+    return checks
+
+
+def _absent(keys: Keys, queue: bytes, part: bytes, field: bytes) -> Command:
+    return expect(0, "HEXISTS", keys.messages(queue, part), field, otherwise=Skip.PRESENT)
+
+
+def _remove(keys: Keys, job: Job, *, takes_back: bool = False) -> Write:
+    queue, part, field = job.native[:3]
+    checks, index = _unchanged(keys, job), keys.index(queue, part)
+    commands: list[Command] = [("HDEL", keys.messages(queue, part), field)]
+    if part == DEAD:
+        commands += [("ZREM", index, field), ("HDEL", keys.parkings(queue), field)]
+        return Write(checks, commands)
+    if takes_back:
+        return Write([*checks, claims.take_back(job)], commands)
+    return Write([*checks, claims.free(job, stays=False)], commands, (index, field))
+
+
+def _requeue(keys: Keys, job: Job, message: bytes | None) -> Write | Skip:
+    if message is None:
+        return Skip.CHANGED
+    place = job.native
+    queue, part, field = place.queue, DELAYED if place.names_delay_queue else READY, place.field
+    checks, unpark, _ = _remove(keys, job)
+    # Workers poll, so they need no waking.
+    enqueue = [
+        ("HSET", keys.messages(queue, part), field, message),
+        ("RPUSH", keys.index(queue, part), field),
+    ]
+    return Write([*checks, _absent(keys, queue, part, field)], [*enqueue, *unpark])
+
+
+def _put_back(keys: Keys, job: Job) -> Write:
+    """As Dramatiq's own maintenance does."""
+    queue, part, field = job.native[:3]
+    checks = [*_unchanged(keys, job), claims.take_back(job)]
+    return Write(checks, [("RPUSH", keys.index(queue, part), field)])
+
+
+def _replace(keys: Keys, job: Job) -> Write:
+    record = job.record or {}
+    queue, part, field = place = _place_in(record)
+    if place != job.native[:3]:
+        checks, removal, entry = _remove(keys, job)
+        commands = [*_storing(keys, record), *removal]
+        return Write([_absent(keys, *place), *checks], commands, entry)
+    checks = [*_unchanged(keys, job), *[claims.free(job, stays=True)] * (part != DEAD)]
+    message = from_plain(record["message"])
+    return Write(checks, [("HSET", keys.messages(queue, part), field, message)])
+
+
+def _restore(keys: Keys, record: Record, swept_until: float) -> Write | Skip:
+    (queue, part, field), commands = _place_in(record), _storing(keys, record)
+    if part == DEAD and (float(record["score"] or 0) or KEPT) <= swept_until:
+        return Skip.EXPIRED
+    return Write([_absent(keys, queue, each, field) for each in _PARTS], commands)
+
+
+def _storing(keys: Keys, record: Record) -> list[Command]:
+    queue, part, field = _place_in(record)
+    index, score = keys.index(queue, part), record["score"]
+    if part not in _PARTS or math.isnan(float(score or 0)):
+        raise ValueError(part)
+    commands: list[Command] = [
+        ("HSET", keys.messages(queue, part), field, from_plain(record["message"]))
+    ]
+    if part != DEAD:
+        # A worker fetches only so many delayed messages, and this one may be due soon.
+        return [*commands, ("LPUSH" if part == DELAYED else "RPUSH", index, field)]
     if record["parking"] is not None:
         commands.append(("HSET", keys.parkings(queue), field, from_plain(record["parking"])))
-    if score is not None:
-        commands.append(("ZADD", keys.index(queue, DEAD), score, field))
-    if (score or KEPT) <= swept_until:
-        return Skip.EXPIRED
-    absent = [expect(0, "HEXISTS", key, field, otherwise=Skip.PRESENT) for key in (dead, live)]
-    return Write(absent, commands)
+    return commands if score is None else [*commands, ("ZADD", index, float(score), field)]
 
 
 def recount(space: Namespace, jobs: Sequence[Job]) -> None:
     """For jobs that were edited. The guard limits and sweeps only records whose sizes it has."""
     keys = space.keys
     words: list[Word] = []
-    for job in jobs:
-        if job.state is State.DEAD:
-            queue, field = (
-                _place_in(job.record) if job.record else (job.native.queue, job.native.field)
-            )
-            words += (
-                keys.parkings(queue),
-                keys.record_sizes(queue),
-                keys.index(queue, DEAD),
-                field,
-            )
+    for job in (job for job in jobs if job.state is State.DEAD):
+        places = [job.native[:3]] if job.native else []
+        for queue, _, field in {*places, *([_place_in(job.record)] if job.record else ())}:
+            words += (keys.parkings(queue), keys.record_sizes(queue))
+            words += (keys.index(queue, DEAD), field)
     if words:
         space.server.script(_RECOUNT, keys.heartbeats, words)
 
 
-def _place_in(record: Record) -> tuple[bytes, bytes]:
-    return from_plain(record["queue"]), from_plain(record["redis_id"])
+def _place_in(record: Record) -> tuple[bytes, bytes, bytes]:
+    return from_plain(record["queue"]), from_plain(record["part"]), from_plain(record["redis_id"])
 
 
 def dump(space: Namespace, jobs: Sequence[Job]) -> dict[str, Record]:
     keys = space.keys
     commands: list[Command] = []
-    for queue, part, field, _ in (job.native for job in jobs):
+    for queue, part, field in (job.native[:3] for job in jobs):
         commands += [
             ("HGET", keys.messages(queue, part), field),
             ("ZSCORE", keys.index(queue, DEAD), field),

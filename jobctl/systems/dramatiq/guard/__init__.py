@@ -15,6 +15,7 @@ from jobctl.systems.dramatiq.guard.actors import Actors
 from jobctl.systems.dramatiq.guard.attendance import Attendance
 from jobctl.systems.dramatiq.guard.consumer import Consumer
 from jobctl.systems.dramatiq.guard.delivery import Delivery
+from jobctl.systems.dramatiq.guard.fence import Fence
 from jobctl.systems.dramatiq.guard.sending import Sender
 from jobctl.systems.dramatiq.releases import require_supported
 
@@ -32,14 +33,18 @@ def install(broker: dramatiq.Broker, registry: Registry | None = None) -> None:
     ledger: Ledger = NoLedger()
     if isinstance(broker, RedisBroker):
         require_hooks("Dramatiq", broker, "broker_id", "namespace", "client", "consumer_class")
-        require_hooks("Dramatiq", broker.consume("default"), "queued_message_ids", "queue_name")
+        hooks = ("queued_message_ids", "queue_name", "message_cache", "prefetch")
+        require_hooks("Dramatiq", broker.consume("default"), *hooks)
         ledger = Ledger(broker.client, f"{broker.namespace}:")
-        # Middleware cannot see a corrupt message, nor park one in a single step with its cause.
-        patched["consume"] = partial(Consumer, broker, actors, ledger, broker.consume)
     broker.add_middleware(Delivery(actors, gate, ledger))
-    if isinstance(broker, RedisBroker):
-        broker.add_middleware(Attendance(broker, ledger, registry))
     # Middleware cannot refuse a job with an error of its own, or route a name.
     patched["enqueue"] = Sender(actors, gate, ledger, broker.enqueue).enqueue
     patched["get_actor"] = actors.get
     patched["jobctl_registry"] = registry
+    if isinstance(broker, RedisBroker):
+        broker.add_middleware(Attendance(broker, ledger, registry))
+        broker.add_middleware(fence := Fence(broker))
+        # Nor can it see a corrupt message, or make one step of a check and a write.
+        patched["consume"] = partial(Consumer, broker, actors, ledger, fence, broker.consume)
+        patched["enqueue"] = partial(fence.enqueue, broker.enqueue)
+        patched["do_enqueue"] = fence.do_enqueue

@@ -8,13 +8,14 @@ from uuid import uuid4
 from dramatiq.middleware import Middleware
 from redis import RedisError
 
+from jobctl.formats.workers import WORKERS_KEY
 from jobctl.guards.board import RedisBoard
 from jobctl.guards.ledger import Ledger
 from jobctl.guards.presence import Presence, manifest_of
 from jobctl.registry.app import App
 from jobctl.registry.registry import Registry
 from jobctl.systems.dramatiq.app import callbacks_of, handlers_of, schedules_of
-from jobctl.systems.dramatiq.keys import DELAYED, PRODUCER, READY, Keys
+from jobctl.systems.dramatiq.keys import DELAYED, PRODUCER, READY, RECALLED, Keys
 
 _GENERATED = re.compile(r"[0-9a-f-]{36}").fullmatch
 
@@ -27,12 +28,19 @@ if beat then redis.call('ZADD', KEYS[1], beat, ARGV[2]) end
 """
 
 
+class _Board(RedisBoard):
+    def withdraw(self, worker_id: str) -> None:
+        super().withdraw(worker_id)
+        if not self._client.hexists(self._key, worker_id):
+            self._client.delete(self._key.removesuffix(WORKERS_KEY) + RECALLED.decode() + worker_id)
+
+
 class Attendance(Middleware):
     def __init__(self, broker: Any, ledger: Ledger, registry: Registry | None) -> None:
         self._broker, self._client, self._registry = broker, ledger.client, registry
         self._encode = broker.client.get_encoder().encode
         self._keys = Keys(self._encode(broker.namespace))
-        self._board = RedisBoard(ledger.client, f"{broker.namespace}:", self._holds_jobs)
+        self._board = _Board(ledger.client, f"{broker.namespace}:", self._holds_jobs)
         self._producer_id = f"{PRODUCER}{broker.broker_id}"
         self._own_id: str | None = None  # as a worker, unless the application chose one
         self._workers: list[Any] = []

@@ -1,7 +1,9 @@
 """Dramatiq's own consumer, but for the way in which a message is given up."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +20,9 @@ from jobctl.guards.ledger import Ledger
 from jobctl.model import Call, State, Verdict
 from jobctl.systems.dramatiq.guard.actors import Actors
 from jobctl.systems.dramatiq.guard.delivery import count_delivery
+from jobctl.systems.dramatiq.guard.fence import Fence, is_taken
 from jobctl.systems.dramatiq.guard.letters import REDIS_ID, Letters
+from jobctl.systems.dramatiq.keys import DELAYED
 from jobctl.systems.dramatiq.signatures import handler_of
 
 _RETRY_EVERY, _SWEEP_EVERY = 1.0, 5.0  # seconds
@@ -31,6 +35,7 @@ class Consumer(dramatiq.Consumer):
         broker: Any,
         actors: Actors,
         ledger: Ledger,
+        fence: Fence,
         consume: Callable[..., Any],
         *args: Any,
         **kwargs: Any,
@@ -43,7 +48,10 @@ class Consumer(dramatiq.Consumer):
         self._unparked: dict[Any, tuple[str | None, Parking]] = {}
         # Corrupt messages whose Redis id is still to be found. None is one that did decode.
         self._undecoded: list[object] = []
-        self._next_try = self._next_sweep = 0.0
+        self._fence, self._prefetch = fence, self._inner.prefetch
+        self._fetched: deque[MessageProxy] = deque()
+        self._next_try = self._next_sweep = self._next_count = 0.0
+        fence.connecting()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -54,21 +62,48 @@ class Consumer(dramatiq.Consumer):
             self._park_the_rest()
         if now >= self._next_sweep:
             self._sweep()
+        if now >= self._next_count:
+            self._make_room()
+        if not self._fetched:
+            # All of a fetch at once, so that the fence knows of every copy that it replaces.
+            is_sound = self._take(now)
+            while self._inner.message_cache:
+                is_sound &= self._take(now)
+            self._fence.polled()
+            if not is_sound:
+                self._park_the_rest()
+        return self._fetched.popleft() if self._fetched else None
+
+    def _take(self, now: float) -> bool:
+        """False if the next message is corrupt."""
         try:
             message: MessageProxy | None = next(self._inner)
         except DecodeError as error:
             self._undecoded.append(error.data)
+            return False
         except TypeError as error:
             if "unhashable" not in str(error):  # as a message id that is a list is
                 raise
             self._undecoded.append(None)
-        else:
-            if message is None or _is_sound(message._message):
-                return message
+            return False
+        if message is None:
+            return True
+        if not _is_sound(message._message):
             self._inner.queued_message_ids.discard(message.message_id)
             self._undecoded.append(None)
-        self._park_the_rest()
-        return None
+            return False
+        self._fence.fetched(message, self._letters, now)
+        self._fetched.append(message)
+        return True
+
+    def _make_room(self) -> None:
+        """Copies of delayed messages that were taken away must not fill the prefetch until due."""
+        self._next_count = time.monotonic() + _RETRY_EVERY
+        held, taken = len(self._inner.queued_message_ids), 0
+        if held >= self._prefetch and self._inner.queue_name.endswith(DELAYED.decode()):
+            with suppress(RedisError):
+                taken = max(0, held - self._letters.count_claimed())
+        self._inner.prefetch = self._prefetch + taken
 
     def _sweep(self) -> None:
         try:
@@ -83,7 +118,9 @@ class Consumer(dramatiq.Consumer):
         if actor is None and not refusal:
             refusal = NO_HANDLER
             count_delivery(self._ledger, message, Call(message.args, message.kwargs))
-        if refusal and (delay := self._ledger.delay(str(message.message_id), refusal)):
+        if is_taken(message):
+            is_over = False
+        elif refusal and (delay := self._ledger.delay(str(message.message_id), refusal)):
             self._put_off(message, delay)
             is_over = False
         elif refusal:
@@ -157,6 +194,8 @@ class Consumer(dramatiq.Consumer):
     def close(self) -> None:
         self._park_the_rest()
         try:
+            self._inner.requeue(list(self._fetched))
+            self._fetched.clear()
             while self._unparked:
                 self._broker.do_requeue(self._inner.queue_name, self._unparked.popitem()[0])
         except Exception as error:
@@ -180,7 +219,7 @@ def _is_sound(message: Any) -> bool:
         and isinstance(message.message_id, Hashable)
         and isinstance(message.actor_name, str)
         and isinstance(message.queue_name, str)
-        and REDIS_ID in message.options
+        and isinstance(message.options.get(REDIS_ID, []), Hashable)
     )
 
 

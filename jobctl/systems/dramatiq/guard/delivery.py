@@ -11,6 +11,7 @@ from jobctl.guards.gate import Gate, Refusal, version_in
 from jobctl.guards.ledger import Ledger
 from jobctl.model import Call
 from jobctl.systems.dramatiq.guard.actors import Actors
+from jobctl.systems.dramatiq.guard.fence import Fence
 
 # The stored message that a worker thread has in hand, and whether its actor is running. An async
 # actor runs in another thread, with a copy of this.
@@ -41,6 +42,7 @@ class Delivery(Middleware):
 
     def before_worker_boot(self, broker: Any, worker: Any) -> None:
         others = [each for each in broker.middleware if not isinstance(each, Arrival | Delivery)]
+        others.sort(key=lambda each: isinstance(each, Fence))
         broker.middleware = [Arrival(), *others, self]
         try:
             self._gate.check_registries()

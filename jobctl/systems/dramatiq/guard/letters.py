@@ -7,7 +7,7 @@ from dramatiq.common import dq_name, q_name
 
 from jobctl.formats.guard import Parking
 from jobctl.model import State
-from jobctl.systems.dramatiq.keys import DEAD, DELAYED, Keys
+from jobctl.systems.dramatiq.keys import DEAD, DELAYED, READY, Keys
 from jobctl.systems.dramatiq.parkings import score_of
 
 REDIS_ID = "redis_message_id"
@@ -83,6 +83,25 @@ if redis.call('SISMEMBER', KEYS[1], ARGV[1]) == 1 then
 end
 """
 
+# KEYS: the worker's claims, the queue's messages, and what jobctl has recalled from the worker.
+# ARGV: Redis id, and 1 if the worker has been paused for long.
+_IS_TAKEN = """
+local is_taken = redis.call('SISMEMBER', KEYS[1], ARGV[1]) == 0 and (ARGV[2] == '1'
+  or redis.call('HEXISTS', KEYS[2], ARGV[1]) == 1 or redis.call('SISMEMBER', KEYS[3], ARGV[1]) == 1)
+if is_taken then return 1 end
+"""
+
+# An enqueue and the acknowledgement of the delayed message that it comes from. More KEYS: the
+# target queue's messages and list. More ARGV: the new Redis id and message.
+_PROMOTE = (
+    _IS_TAKEN
+    + """
+redis.call('HSET', KEYS[4], ARGV[3], ARGV[4])
+redis.call('RPUSH', KEYS[5], ARGV[3])
+if redis.call('SREM', KEYS[1], ARGV[1]) == 1 then redis.call('HDEL', KEYS[2], ARGV[1]) end
+"""
+)
+
 
 class Letters:
     """`consumed` is the name of a queue, or of its delay queue."""
@@ -97,7 +116,22 @@ class Letters:
         self._dead = (keys.parkings(queue), keys.record_sizes(queue), keys.messages(queue, DEAD))
         self._index = keys.index(queue, DEAD)
         self._delayed = (keys.messages(queue, DELAYED), keys.index(queue, DELAYED))
-        self._cursor = 0
+        self._claim = (self._claims, self._messages, keys.recalled(encode(broker.broker_id)))
+        self._keys, self._encode, self._cursor = keys, encode, 0
+        # By digest, as Dramatiq runs its own, so that a delayed job needs no further privilege.
+        self._promote = broker.client.register_script(_PROMOTE)
+
+    def count_claimed(self) -> int:
+        return int(self._client.scard(self._claims))
+
+    def is_taken(self, redis_id: Any, was_paused: bool) -> bool:
+        return bool(self._client.eval(_IS_TAKEN, 3, *self._claim, redis_id, int(was_paused)))
+
+    def promote(self, redis_id: Any, was_paused: bool, queue: str, *enqueued: Any) -> bool:
+        """False, and nothing is written, if the message has been taken from this worker."""
+        target = self._encode(queue), READY
+        keys = (*self._claim, self._keys.messages(*target), self._keys.index(*target))
+        return not self._promote(keys, (redis_id, int(was_paused), *enqueued))
 
     def claimed(self) -> dict[Any, bytes]:
         """This worker's messages, by Redis id."""
