@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from jobctl.errors import UsageError
 from jobctl.model import Home
 from jobctl.operations.verdicts import NEEDS_A_REGISTRY
 from jobctl.settings import Settings, load_settings
-from jobctl.systems import open_store
+from jobctl.systems import SYSTEMS, open_store, systems_on
 
 if TYPE_CHECKING:
     from jobctl.operations.deployed import Deployed
@@ -104,7 +104,12 @@ class Session(ExitStack):
     def load_judge(self, sources: Iterable[object], folder: Path) -> "Judge":
         from jobctl.sources import load_judge
 
-        judge = load_judge(list(sources), folder=folder, timeout=self.settings.timeout)
+        settings = self.settings
+        systems = [settings.system] if settings.system else list(SYSTEMS)
+        if settings.url and not settings.system:
+            with suppress(UsageError):  # a command that opens the store reports that
+                systems = systems_on(parse_address(settings.url).engine)
+        judge = load_judge(list(sources), folder=folder, timeout=settings.timeout, systems=systems)
         return self.enter_context(closing(judge))
 
     def required_judge(self) -> "Judge":

@@ -15,16 +15,23 @@ from jobctl.registry.decoder import Decoder
 from jobctl.registry.importing import import_application, loading, make_importable
 from jobctl.registry.judge import Judge
 from jobctl.registry.registry import Registry
-from jobctl.systems import apps
+from jobctl.systems import SYSTEMS, apps
 
 _EXEC = "exec:"
 _IMPORT_PATH = re.compile(r"[\w-]+(\.[\w-]+)*(:\w+(\.\w+)*)?")
 
 
-def load_judge(sources: Sequence[object], *, folder: Path, timeout: float) -> Judge:
+def load_judge(
+    sources: Sequence[object],
+    *,
+    folder: Path,
+    timeout: float,
+    systems: Sequence[str] = tuple(SYSTEMS),
+) -> Judge:
     """`sources` are as --registry names them, or already imported.
 
     `folder` is made importable, and is where files are looked for and a decoder is run.
+    A module is read for one of `systems`.
     """
     imported = [each for each in sources if not isinstance(each, str)]
     specs = list(dict.fromkeys(each.strip() for each in sources if isinstance(each, str)))
@@ -32,32 +39,32 @@ def load_judge(sources: Sequence[object], *, folder: Path, timeout: float) -> Ju
     if len(commands) > 1:
         raise RegistryError("Only one exec: decoder can be used at a time. Leave the others out.")
     judge = combine(
-        imported + [_load(spec, folder) for spec in specs if not spec.startswith(_EXEC)]
+        imported + [_load(spec, folder) for spec in specs if not spec.startswith(_EXEC)], systems
     )
     if commands:
         judge.decoder = Decoder(commands[0], folder, timeout)
     return judge
 
 
-def combine(sources: Sequence[object]) -> Judge:
+def combine(sources: Sequence[object], systems: Sequence[str] = tuple(SYSTEMS)) -> Judge:
     """The judge of registries, apps and modules that are already imported."""
     # A guarded app decodes through its guard's registry, whether or not that is given too.
     guards = [getattr(each, "jobctl_registry", None) for each in sources if apps.system_of(each)]
     return judge_of(
-        [_app(each) for each in sources if not isinstance(each, Registry | Recorded)],
+        [_app(each, systems) for each in sources if not isinstance(each, Registry | Recorded)],
         of_guards=[each for each in guards if isinstance(each, Registry)],
         registries=[each for each in sources if isinstance(each, Registry)],
         recorded=[each for each in sources if isinstance(each, Recorded)],
     )
 
 
-def _app(source: object) -> App:
+def _app(source: object, systems: Sequence[str]) -> App:
     if isinstance(source, App):
         return source
     if isinstance(source, ModuleType):
         name = source.__name__
         hints = [f"{name} was read as plain functions. {hint}" for hint in _hints(source)]
-        return apps.read_functions(source, hints)
+        return apps.read_functions(source, hints, systems)
     if not (system := apps.system_of(source)):
         raise RegistryError(
             f"A {type(source).__name__} is not a registry. Give a jobctl.Registry, a queue's "

@@ -99,6 +99,12 @@ def call_payload(call: Call) -> Mapping[str, Any]:
     return call.kwargs
 
 
+def stamped(call: Call, version: int) -> Call:
+    """`call` with `_v` where `call_payload` looks for it."""
+    payload = {**call_payload(call), VERSION_KEY: version}
+    return Call(call.args, payload) if call_payload(call) is call.kwargs else Call([payload], {})
+
+
 def version_of(body: Body, *, envelope: object = None, header: object = None) -> int | None:
     """The envelope's own field, else the header, else the payload's `_v`, else 1."""
     if envelope is not None:

@@ -22,6 +22,8 @@ class Handler:
     built_in: bool = False
     # Why its arguments cannot be judged, where it has no signature.
     hidden: str = "the handler's signature is hidden, as by a decorator without functools.wraps"
+    # No guard can stand in front of it, so it gets the stored arguments as they are, `_v` too.
+    is_bare: bool = False
 
     @cached_property
     def signature(self) -> "Signature | None":

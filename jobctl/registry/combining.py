@@ -44,9 +44,10 @@ def judge_of(
         caveats.append("Workers are taken to decode through the registry, as a guard does.")
     is_guarded = has_registry and any(app.takes_guard for app in routing)
     # An app shows the registry of its guard. A module cannot, so any that is given counts.
+    is_hidden = any(app.modules and app.takes_guard for app in routing)
     main_names = {
         alias: contract.name
-        for registry in (given if any(app.modules for app in routing) else of_guards)
+        for registry in (given if is_hidden else of_guards)
         for contract in registry.contracts()
         for alias in contract.aliases
     }

@@ -1,6 +1,7 @@
 """An application's connection settings, as the URL of its store."""
 
 import inspect
+import re
 import ssl
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from jobctl.model import Home
 from jobctl.redaction import remember
 
 _TLS_TEXTS = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile", "ssl_password")
+_ONE_SCHEMA = re.compile(r"search_path=(\w+)(?:,public)?(?:\s|$)")
 
 
 class NoUrl(Exception):
@@ -112,3 +114,39 @@ def redis_client_url(client: Any) -> str:
         master_name=pool.service_name,
         sentinel_settings=watchers[0],
     )
+
+
+def django_arguments(database: Any) -> dict[str, Any]:
+    """What one of Django's connections to Postgres gives its driver."""
+    arguments: dict[str, Any] = database.get_connection_params()
+    if role := database.settings_dict["OPTIONS"].get("assume_role"):
+        arguments["options"] = f"{arguments.get('options', '')} -c role={role}".strip()
+    return arguments
+
+
+def libpq_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` are the arguments of a driver's connection or pool."""
+    from psycopg.conninfo import conninfo_to_dict
+    from psycopg.pq import Conninfo
+
+    known = {option.keyword.decode() for option in Conninfo.get_defaults()}
+    keywords = {"dbname": given.get("database"), **given, **(given.get("kwargs") or {})}
+    # SQLAlchemy puts its driver's name in the scheme.
+    text = re.sub(r"^(\w+)\+\w+://", r"\1://", given.get("conninfo") or given.get("dsn") or "")
+    return conninfo_to_dict(text, **{k: v for k, v in keywords.items() if k in known and v})
+
+
+def postgres_url(keywords: Mapping[str, Any]) -> str:
+    settings = dict(keywords)
+    login = settings.pop("user", None), settings.pop("password", None)
+    # jobctl reads UTF-8, whatever the application does.
+    settings.pop("client_encoding", None)
+    # A socket's folder, or a list of hosts, stays among the options.
+    is_plain = re.fullmatch(r"[\w.:-]+", settings.get("host", ""))
+    hosts = host_and_port(settings.pop("host"), settings.pop("port", None)) if is_plain else ""
+    return build_url("postgresql", *login, hosts, settings.pop("dbname", ""), settings)
+
+
+def schema_in(keywords: Mapping[str, Any]) -> str | None:
+    schema = _ONE_SCHEMA.search(keywords.get("options", ""))
+    return schema[1].lower() if schema else None

@@ -6,7 +6,8 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from jobctl.errors import RegistryError
-from jobctl.model import OK, Body, Job, Ruling, Schedule, Unreadable, Verdict
+from jobctl.formats.payload import stamped
+from jobctl.model import OK, Body, Call, Job, Ruling, Schedule, Unreadable, Verdict
 from jobctl.registry.app import NO_HANDLER, App, Handler
 from jobctl.registry.failures import ruling_on
 from jobctl.registry.importing import stdout_to_stderr
@@ -14,6 +15,7 @@ from jobctl.registry.importing import stdout_to_stderr
 if TYPE_CHECKING:  # these need pydantic, which a command with no registry should not wait for
     from jobctl.registry.contract import Contract
     from jobctl.registry.decoder import Decoder
+    from jobctl.registry.signatures import Signature
 
 
 @dataclass(eq=False)
@@ -115,6 +117,8 @@ class Judge:
         if self.decoder and not contract:
             return partial(payload_for, has_handler=handler is not None)
         rule = Decision(contract, version, handler, has_registry=self.is_guarded).rule
+        if contract and handler and handler.is_bare and handler.signature:
+            rule = partial(_also_as_stored, rule, handler.signature, version)
         if isinstance(route, Ruling):  # the payload can be judged, but not whether it routes
             return lambda body: route if (ruling := rule(body)) is OK else ruling
         return partial(_unless_unreadable, rule) if self.decoder else rule
@@ -124,6 +128,17 @@ def _nameless(body: Body) -> Ruling:
     if isinstance(body, Unreadable):
         return Ruling(body.verdict, body.detail)
     return Ruling(Verdict.UNDECODABLE, "the job has no readable wire name")
+
+
+def _also_as_stored(
+    rule: Callable[[Body], Ruling], signature: "Signature", version: int | None, body: Body
+) -> Ruling:
+    ruling = rule(body)
+    if not isinstance(body, Call):
+        return ruling
+    # An edit is judged before its payload is stamped.
+    bound = signature.rule(stamped(body, version) if version and version > 1 else body)
+    return bound if bound.verdict is Verdict.UNCHECKED else ruling
 
 
 def _unless_unreadable(rule: Callable[[Body], Ruling], body: Body) -> Ruling | bytes:

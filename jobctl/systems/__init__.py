@@ -36,6 +36,10 @@ SYSTEMS: dict[str, dict[str, str]] = {
 }
 
 
+def systems_on(engine: str) -> list[str]:
+    return [name for name, engines in SYSTEMS.items() if engine in engines]
+
+
 @contextmanager
 def open_store(
     address: "Address",
@@ -46,7 +50,7 @@ def open_store(
     options_for: "Callable[[str], Options]",
 ) -> "Iterator[Store]":
     """The one queue at `address`. It is an error to find none, or several."""
-    possible = [name for name, engines in SYSTEMS.items() if address.engine in engines]
+    possible = systems_on(address.engine)
     if system and system not in possible:
         raise UsageError(
             f"{system} does not run on {address.engine}. "

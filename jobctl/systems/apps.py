@@ -1,7 +1,8 @@
 """What each system's folder offers for reading an application, found by the name of the file.
 
 app.py         CLASSES and read(app): the object of the library that bears the system's name
-functions.py   Functions(module, caveats): a module whose import paths are wire names
+functions.py   Functions(module, caveats): a module whose import paths are wire names,
+               and claims(module): whether the application seems to run it on this system
 names.py       read_names(text, path): a file that lists wire names
 discovery.py   discover(): how the Django project uses this system, if it does
 
@@ -22,7 +23,7 @@ from jobctl.systems import SYSTEMS
 
 
 def _offered(name: str, systems: Iterable[str] = SYSTEMS) -> list[ModuleType]:
-    paths = (f"{__package__}.{system}.{name}" for system in systems)
+    paths = (f"{__package__}.{system.replace('-', '_')}.{name}" for system in systems)
     return [import_module(path) for path in paths if find_spec(path)]
 
 
@@ -45,8 +46,11 @@ def read_app(candidate: object, system: str) -> App:
     return cast(App, reader.read(candidate))
 
 
-def read_functions(module: ModuleType, caveats: Sequence[str]) -> App:
-    [reader] = _offered("functions")
+def read_functions(module: ModuleType, caveats: Sequence[str], systems: Sequence[str]) -> App:
+    """`systems` are those that the user may mean. Plain functions are the first reader's."""
+    fitting = _offered("functions", systems)
+    claiming = [each for each in fitting if len(systems) == 1 or each.claims(module)]
+    reader = (claiming or _offered("functions"))[0]
     return cast(App, reader.Functions(module, caveats))
 
 

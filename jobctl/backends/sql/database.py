@@ -99,6 +99,12 @@ class Database:
             return f"E'{escaped}'".replace(":", r"\:")
         return f"'{escaped}'".replace(":", r"\:")
 
+    def matches(self, text: str, pattern: str) -> str:
+        """SQL that searches `text` for a regular expression, in what both dialects share."""
+        if self.is_postgres:
+            return f"{text} ~ {self.literal(pattern)}"
+        return f"CAST({text} AS blob) REGEXP {self.literal(pattern)}"
+
     def among(self, expression: str, parameter: str) -> str:
         """SQL that tests `expression` against a parameter that holds a list."""
         if self.is_postgres:

@@ -30,6 +30,7 @@ class Layout:
         str  # text that differs once the job has been taken, edited, or requeued and parked again
     )
     version: str | None = None  # the envelope's own field; where it is null, `_v` decides
+    stamp: str | None = None  # in place of both, where the payload column wraps the arguments
     attempts: str = "NULL"
     reason: str = "NULL"
     error: str = "NULL"

@@ -1,6 +1,7 @@
 """Opening a SQLite file, with the functions that jobctl's statements call."""
 
 import hashlib
+import re
 import sqlite3
 import time
 from contextlib import closing, suppress
@@ -34,9 +35,10 @@ def connect(address: Address, timeout: float, *, write: bool) -> sqlite3.Connect
     connection.text_factory = lambda data: data.decode(errors="backslashreplace")
     # "Deterministic" has SQLite read the clock once for a statement, and not for each row.
     connection.create_function("jobctl_now", 0, time.time, deterministic=True)
-    connection.create_function("jobctl_instant", 1, unix_seconds, deterministic=True)
+    connection.create_function("jobctl_instant", -1, unix_seconds, deterministic=True)
     connection.create_function("jobctl_stamp", 1, _stamp, deterministic=True)
     connection.create_function("jobctl_digest", -1, _digest, deterministic=True)
+    connection.create_function("regexp", 2, _matches, deterministic=True)
     return connection
 
 
@@ -49,6 +51,10 @@ def _open(path: Path, mode: str, timeout: float) -> sqlite3.Connection:
 
 def _stamp(payload: bytes | None) -> str:
     return str(version_of(payload))
+
+
+def _matches(pattern: str, text: bytes | None) -> bool:
+    return bool(text and re.search(pattern.encode(), text))
 
 
 def _digest(*values: object) -> str:

@@ -32,6 +32,8 @@ def stamp_sql(db: Database, layout: Layout, *, parse: bool) -> str:
 
     Postgres cannot try a parse: with `parse`, text that is not JSON raises BadValue.
     """
+    if layout.stamp:
+        return layout.stamp
     payload = layout.payload
     if db.is_postgres and payload.type == "jsonb":
         # Already parsed, so its version can be read whatever its size or depth.

@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
 
 _LATEST = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 _JULIAN_EPOCH = 2440587.5
@@ -22,8 +23,8 @@ def _clamp(seconds: float) -> float:
     return 0 if seconds < 0 else _LATEST
 
 
-def unix_seconds(stored: object) -> float | None:
-    """ISO text (UTC unless it has an offset), a Julian day, or Unix time in any usual unit."""
+def unix_seconds(stored: object, zone: str | None = None) -> float | None:
+    """ISO text (in `zone` or UTC, if it has no offset), a Julian day, or Unix time in any unit."""
     if isinstance(stored, bytes):
         stored = stored.decode(errors="replace")
     if (number := _number(stored)) is not None:
@@ -32,7 +33,7 @@ def unix_seconds(stored: object) -> float | None:
         moment = datetime.fromisoformat(str(stored).strip().removesuffix(" UTC"))
     except ValueError:
         return None
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    return moment.replace(tzinfo=moment.tzinfo or (ZoneInfo(zone) if zone else UTC)).timestamp()
 
 
 def written_like(sample: object, now: datetime) -> object:

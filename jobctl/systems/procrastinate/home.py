@@ -1,12 +1,18 @@
 """The database of a Procrastinate app, from its connector's settings."""
 
 import os
-import re
 from dataclasses import replace
 from typing import Any
 
 from jobctl.model import Home
-from jobctl.registry.homes import NoUrl, build_url, host_and_port, locate
+from jobctl.registry.homes import (
+    NoUrl,
+    django_arguments,
+    libpq_keywords,
+    locate,
+    postgres_url,
+    schema_in,
+)
 
 _NAMING = {
     "host": "PGHOST",
@@ -14,7 +20,6 @@ _NAMING = {
     "dbname": "PGDATABASE",
     "service": "PGSERVICE",
 }
-_ONE_SCHEMA = re.compile(r"search_path=(\w+)(?:,public)?(?:\s|$)")
 
 
 def home_of(app: Any) -> Home:
@@ -28,23 +33,13 @@ def home_of(app: Any) -> Home:
                 "The Procrastinate app's connector names no database. Set PGHOST and PGDATABASE "
                 "as for a worker, or give --url."
             )
-        return _url(dict(settings))
+        return postgres_url(settings)
 
-    home = locate("procrastinate", url)
-    schema = _ONE_SCHEMA.search(settings.get("options", ""))
-    return replace(home, namespace=schema[1].lower()) if schema else home
+    return replace(locate("procrastinate", url), namespace=schema_in(settings))
 
 
 def libpq_settings(connector: Any) -> dict[str, Any]:
-    from psycopg.conninfo import conninfo_to_dict
-    from psycopg.pq import Conninfo
-
-    given = _arguments(connector)
-    known = {option.keyword.decode() for option in Conninfo.get_defaults()}
-    keywords = {"dbname": given.get("database"), **given, **(given.get("kwargs") or {})}
-    # SQLAlchemy puts its driver's name in the scheme.
-    text = re.sub(r"^(\w+)\+\w+://", r"\1://", given.get("conninfo") or given.get("dsn") or "")
-    return conninfo_to_dict(text, **{k: v for k, v in keywords.items() if k in known and v})
+    return libpq_keywords(_arguments(connector))
 
 
 def _arguments(connector: Any) -> dict[str, Any]:
@@ -75,17 +70,4 @@ def _django_arguments(alias: str) -> dict[str, Any]:
             f"Django's database '{alias}' is {database.display_name}, but Procrastinate keeps its "
             "jobs in Postgres. Use the settings that its workers use, or give --url."
         )
-    arguments: dict[str, Any] = database.get_connection_params()
-    if role := database.settings_dict["OPTIONS"].get("assume_role"):
-        arguments["options"] = f"{arguments.get('options', '')} -c role={role}".strip()
-    return arguments
-
-
-def _url(settings: dict[str, Any]) -> str:
-    login = settings.pop("user", None), settings.pop("password", None)
-    # jobctl reads UTF-8, whatever the application does.
-    settings.pop("client_encoding", None)
-    # A socket's folder, or a list of hosts, stays among the options.
-    is_plain = re.fullmatch(r"[\w.:-]+", settings.get("host", ""))
-    hosts = host_and_port(settings.pop("host"), settings.pop("port", None)) if is_plain else ""
-    return build_url("postgresql", *login, hosts, settings.pop("dbname", ""), settings)
+    return django_arguments(database)
