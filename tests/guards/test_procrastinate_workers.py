@@ -254,3 +254,74 @@ def test_deleted_jobs_hide_nothing_from_a_guard_in_workers_and_producers(queue, 
     for column in ("enqueued_at", "dequeued_at"):
         age(queue, "jobctl_traffic", column, "10 minutes")
     assert answers() == [0, 0]
+
+
+@pytest.mark.parametrize("fail", [False, True])
+def test_a_paused_worker_cannot_end_a_job_that_was_taken_from_it(queue, fail):
+    def status():
+        return queue.sql.column("SELECT status FROM procrastinate_jobs ORDER BY id")
+
+    with serving(new_app(queue), queues=["default"], concurrency=2) as process:
+        ids = queue.defer("hold", [{"key": 1, "fail": fail}], lock="one")
+        wait_for(Path(f"began-1-{process.pid}").exists)
+        wait_for(lambda: queue.sql.column("SELECT held FROM jobctl_workers") == [ids])
+        with paused(queue, process):
+            done = jobctl("requeue", "--stalled", "--force", "--yes", "--reset-attempts")
+            assert (done.code, "can no longer end it" in done.text) == (0, True)
+            assert jobctl("edit", "hold", "--set-queue=other", "--yes").code == 0
+            process.terminate()
+            Path(f"end-{process.pid}").touch()
+        process.join()
+
+    assert (process.exitcode, status()) == (0, ["todo"])
+    assert queue.sql("SELECT 1 FROM jobctl_parked") == []
+
+
+def test_a_worker_that_was_only_pruned_still_ends_its_job(queue):
+    with serving(new_app(queue)) as process:
+        queue.defer("hold", [{"key": 1}])
+        wait_for(Path(f"began-1-{process.pid}").exists)
+        queue.sql("DELETE FROM procrastinate_workers")
+        Path(f"end-{process.pid}").touch()
+        wait_for(lambda: queue.sql.column("SELECT status FROM procrastinate_jobs") == ["succeeded"])
+
+
+def test_a_killed_workers_lock_is_shown_and_freed(queue):
+    with serving(new_app(queue)):
+        [stuck] = queue.defer("hold", [{"key": 4711}], lock="customer:4711")
+        [behind] = queue.defer("mail", [{"to": 1}], lock="customer:4711")
+        wait_for(lambda: queue.sql.column("SELECT held FROM jobctl_workers") == [[stuck]])
+        [worker] = workers()
+    go_silent(queue)
+    work(new_app(queue))
+
+    shown = jobctl("show", behind, "--json")
+    holder = {"job": str(stuck), "state": "stalled", "worker": worker["id"]}
+    assert (shown.json["job"]["lock"], shown.json["job"]["lock_holder"]) == ("customer:...", holder)
+    assert jobctl("show", behind, "--payload", "--json").json["job"]["lock"] == "customer:4711"
+    assert jobctl("show", stuck, "--json").json["job"]["blocks"] == 1
+
+    assert jobctl("requeue", "--stalled", "--force", "--yes").code == 0
+    Path(f"end-{os.getpid()}").touch()
+    for _ in range(2):
+        work(new_app(queue))
+    assert listed() == []
+
+
+def test_a_parked_job_keeps_its_cause_through_an_edit_and_its_undoing(queue):
+    def causes():
+        return [(job["state"], job["reason"], job["error"], job["failed_at"]) for job in listed()]
+
+    queue.defer("gone", [{"to": 1}])
+    queue.defer("hold", [{"key": 1, "fail": True}])
+    Path(f"end-{os.getpid()}").touch()
+    work(new_app(queue))
+    before = causes()
+
+    words = ("--set-name=mail", "--set-queue=other", "--set-arg=to=2", "--force", "--yes", "--json")
+    done = jobctl("edit", "--queue=default", *words).json
+
+    assert (done["edited"], causes()) == (2, before)
+    assert jobctl("restore", done["archive"], "--json").json["restored"] == 2
+    assert causes() == before
+    assert {state for state, *_ in before} == {"quarantined", "dead"}

@@ -23,7 +23,7 @@ class Procrastinate(SqlHarness):
     label = system = "procrastinate"
     engine = "postgres"
     states = frozenset(State) - {State.QUARANTINED, State.DEAD}
-    features = frozenset({"unique"})
+    features = frozenset({"unique", "edit", "cancel", *["stall"] * HAS_WORKERS})
     stranded = exhausted = State.FAILED
     drain_flags = ("--ignore=unseen",)  # periodic tasks are in code
 
@@ -74,6 +74,24 @@ class Procrastinate(SqlHarness):
                     self.retry(ids, due_at)
                 elif state is not State.RUNNING:
                     self.finish(ids, "failed" if state is State.FAILED else "succeeded")
+        return [str(each) for each in ids]
+
+    def add_stalled(self, name, payloads, **options):
+        ids = self.defer(name, payloads, scheduled_at=from_now(days=1), **options)
+        with self.sql.transaction():
+            self.start(ids)
+            self.sql(
+                "WITH silent AS (INSERT INTO procrastinate_workers (last_heartbeat) VALUES (?)"
+                " RETURNING id) UPDATE procrastinate_jobs j SET worker_id = silent.id FROM silent"
+                " WHERE j.id = ANY(?)",
+                from_now(minutes=-5),
+                ids,
+            )
+            self.sql(
+                "UPDATE procrastinate_events SET at = at - interval '6 minutes'"
+                " WHERE job_id = ANY(?)",
+                ids,
+            )
         return [str(each) for each in ids]
 
     def start(self, ids):

@@ -9,7 +9,18 @@ from procrastinate.exceptions import AlreadyEnqueued
 
 from jobctl.backends.counting import tally
 from jobctl.errors import StoreError
-from jobctl.model import DISCARD, PARKED, REQUEUE, Destination, Edit, Selection, Skip, State
+from jobctl.model import (
+    DISCARD,
+    PARKED,
+    REPLACE,
+    REQUEUE,
+    Destination,
+    Edit,
+    Payload,
+    Selection,
+    Skip,
+    State,
+)
 from jobctl.systems.procrastinate.schema import STATUSES
 from tests.harnesses.base import from_now
 from tests.harnesses.procrastinate import HAS_WORKERS, V1, Procrastinate
@@ -248,3 +259,107 @@ def test_locks_are_shown_only_with_the_payload(queue):
     show = ("show", fail(queue, lock="marker@example.com"), "--url", queue.url)
     assert "marker" not in jobctl(*show).text
     assert "marker@example.com" in jobctl(*show, "--payload").text
+
+
+def change(queue, *words):
+    return jobctl(*words, "--url", queue.url, "--yes", "--json").json
+
+
+def test_a_job_that_is_made_due_or_moved_wakes_workers(queue):
+    queue.add(State.SCHEDULED, "send-email", [{}])
+    heard = []
+    queue.sql.connection.add_notify_handler(heard.append)
+    for name in ("default", "mail"):
+        queue.sql(f'LISTEN "procrastinate_queue{V1}#{name}"')
+
+    for flag in ("--set-due=2d", "--set-due=now", "--set-queue=mail"):
+        assert change(queue, "edit", "send-email", flag)["edited"] == 1
+
+    wait_for(lambda: queue.sql("SELECT 1") and len(heard) >= 2)
+    assert [each.channel.partition("#")[2] for each in heard] == ["default", "mail"]
+
+
+@pytest.mark.parametrize("kind", ["lock", "queueing_lock"])
+def test_an_edit_does_not_leave_a_lock_on_an_old_value(queue, kind):
+    queue.defer("charge", [{"customer": 42, "cents": 4}], **{kind: "charge/customer42"})
+
+    def edited(flag):
+        done = change(queue, "edit", "--queue=default", flag, "--force")
+        assert done["edited"] or done["skipped"] == {"unsupported": 1}
+        return done["edited"]
+
+    assert (edited("--set-arg=customer=43"), edited("--set-name=bill")) == (0, 0)
+    assert (edited("--set-arg=cents=5"), edited("--rename-arg=customer=who")) == (1, 1)
+    assert queue.sql.column(f"SELECT {kind} FROM procrastinate_jobs") == ["charge/customer42"]
+
+
+def test_version_1_is_stored_without_a_stamp_and_numbers_keep_their_digits(queue, store):
+    queue.add(State.READY, "charge", [{}], version=2)
+    queue.sql("""UPDATE procrastinate_jobs SET args = args || '{"rate": 0.10000000000000000010}'""")
+
+    [job] = store.jobs(Selection(), details=True)
+    [record] = store.dump([job]).values()
+    job.record = store.revised(job, record, REPLACE, Payload(store.payload_of(record), 1))
+    assert store.apply([job], REPLACE) == {}
+
+    stored = queue.sql.column("SELECT args::text FROM procrastinate_jobs")
+    assert stored == ['{"rate": 0.10000000000000000010}']
+
+
+def test_a_periodic_job_is_not_made_twice_by_a_repair(queue):
+    def tick(name):
+        defer = f"procrastinate_defer_periodic_job{'_v2' if RELEASE >= (3, 2) else V1}"
+        return queue.sql.column(f"SELECT {defer}('q', NULL, NULL, '{name}', 0, '', 60, '{{}}')")[0]
+
+    tick("old"), tick("new")
+
+    renamed = change(queue, "edit", "old", "--set-name=new", "--force")
+    assert renamed["skipped"] == {"unique-conflict": 1}
+    assert change(queue, "discard", "old", "--state=ready")["discarded"] == 1
+    assert tick("old") is None
+
+
+def test_a_cancelled_job_comes_back_as_it_was_unless_a_twin_waits(queue):
+    queue.defer("report", [{}], queueing_lock="one", priority=3, scheduled_at=from_now(days=1))
+    rows = "SELECT j::text, e::text FROM procrastinate_jobs j, procrastinate_events e ORDER BY 2"
+    before = queue.sql(rows)
+    archive = change(queue, "discard", "report", "--state=scheduled")["archive"]
+    [twin] = queue.defer("report", [{}], queueing_lock="one")
+
+    for flags in (["--dry-run"], []):
+        assert change(queue, "restore", archive, *flags)["skipped"] == {"unique-conflict": 1}
+    queue.sql(f"DELETE FROM procrastinate_jobs WHERE id = {twin}")
+    assert change(queue, "restore", archive)["restored"] == 1
+    assert queue.sql(rows) == before
+
+
+def test_a_cancelled_job_does_not_come_back_where_it_would_stop_workers(queue):
+    [older], [newer] = (queue.defer("report", [{}], lock="one") for _ in range(2))
+    archive = change(queue, "discard", "--state=ready", "--id", older)["archive"]
+    queue.start([newer])
+
+    assert change(queue, "restore", archive)["restored"] == (RELEASE >= (3, 3))
+
+
+@needs_heartbeats
+def test_a_stalled_job_is_left_if_aborted_twinned_or_its_worker_is_back(queue, store):
+    [aborted] = queue.add_stalled("report", [{}])
+    queue.app.job_manager.cancel_job_by_id(int(aborted), abort=True)
+    queue.add_stalled("report", [{}], queueing_lock="one")
+    queue.defer("report", [{}], queueing_lock="one")
+    words = ("requeue", "--stalled", "--force")
+    assert change(queue, *words)["skipped"] == {"protected": 1, "unique-conflict": 1}
+
+    [job_id] = queue.add_stalled("mail", [{}])
+    assert "nothing stops it" in jobctl(*words, "mail", "--dry-run", "--url", queue.url).text
+    plan = list(store.jobs(Selection(ids=frozenset([job_id])), details=True))
+    queue.sql("UPDATE procrastinate_workers SET last_heartbeat = now()")
+    assert store.apply(plan, Edit(Destination.QUEUE, takes_back=True)) == {job_id: Skip.CLAIMED}
+
+
+def test_a_running_job_is_taken_on_the_users_word_where_there_are_no_heartbeats(queue):
+    [job_id] = queue.add(State.RUNNING, "report", [{}])
+
+    done = change(queue, "requeue", "--stalled", "--id", job_id, "--force")
+
+    assert done["requeued"] == len(queue.work()) == (not HAS_WORKERS)

@@ -1,9 +1,10 @@
-"""Which due jobs wait for another job with their lock, and which locks stop a requeue.
+"""Which due jobs wait for another job with their lock, and which locks stop a change.
 
 No index covers the first question, so it is put once for all jobs, and only when some job has a
 lock.
 """
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from jobctl.backends.sql.counting import count_jobs
 from jobctl.backends.sql.layout import STATES, Ids
 from jobctl.model import Count, State
 from jobctl.spill import IdTally
+from jobctl.systems.procrastinate.edits import values_in
 from jobctl.systems.procrastinate.schema import Schema
 
 _LIVE = "status IN ('todo', 'doing', 'aborting')"
@@ -81,3 +83,26 @@ def overtaken(db: Database, schema: Schema, ids: Ids, *, hold: bool = False) -> 
         ids=ids,
     )
     return [job_id for (job_id,) in rows]
+
+
+def line_of(db: Database, schema: Schema, job_id: str) -> tuple[str | None, int]:
+    """The job that has the turn for this job's lock, and how many wait behind that one."""
+    lock = f"(SELECT lock FROM {schema.jobs} WHERE id = :id AND {_LIVE})"
+    [(first, waiting)] = db.rows(
+        f"""SELECT min(id::text) FILTER (WHERE place = 1), count(*) FILTER (WHERE place > 1)
+            FROM {_lines(schema)} j WHERE lock = {lock}""",
+        id=job_id,
+    )
+    return first, waiting
+
+
+def masked(lock: str, args: object) -> str:
+    """Only a leading word is shown, as in `customer:...`, and only if the payload lacks it."""
+    word = re.match("([A-Za-z_-]+):", lock)
+    is_plain = word and not any(
+        part.casefold() in each.casefold()
+        for each in values_in(args)
+        for part in re.split("[_-]", word[1])
+        if part
+    )
+    return f"{word[0] if word and is_plain else ''}..."

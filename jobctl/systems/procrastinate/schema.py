@@ -19,6 +19,11 @@ STATUSES = {
     "aborted": {State.FINISHED},
 }
 
+# What an edit changes, since most edits leave no event.
+_EDITED = (
+    "concat_ws('/', j.task_name, j.queue_name, date_part('epoch', j.scheduled_at), j.args::text)"
+)
+
 
 class Schema:
     def __init__(self, db: Database, name: str) -> None:
@@ -61,7 +66,12 @@ class Schema:
             ),
             native_state="j.status::text",
             # Not xmin: a worker that shuts down rewrites every job that it has run.
-            token="concat(j.attempts, '/', e.latest)",
+            token=f"concat_ws('/', j.attempts, e.latest, hashtextextended({_EDITED}, 0))",
+            editable={
+                "name": columns["task_name"],
+                "queue": columns["queue_name"],
+                "due": columns["scheduled_at"],
+            },
             attempts="j.attempts",
             stalled=self.workers.stalled,
             holder=self.workers.holder,

@@ -1,22 +1,41 @@
-"""Reads and requeues Procrastinate's jobs."""
+"""Reads and changes Procrastinate's jobs."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from jobctl.backends.counting import merged
 from jobctl.backends.evidence import Fleet, Places, Traces
 from jobctl.backends.sql import Database, SqlStore, health
+from jobctl.backends.sql.failures import Violation
+from jobctl.backends.sql.layout import Ids, stored_ids
 from jobctl.backends.sql.times import from_unix
 from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
 from jobctl.backends.wording import guard_finding
 from jobctl.batches import job_batches
+from jobctl.errors import Unchangeable
 from jobctl.formats.guard import Parking
-from jobctl.model import Count, Edit, Job, Record, Schedule, Selection, Skip, State, Traffic
-from jobctl.spill import IdTally
-from jobctl.systems.procrastinate.locks import Waiting, count_locked, overtaken
+from jobctl.model import (
+    PARKED,
+    Count,
+    Destination,
+    Edit,
+    Job,
+    Payload,
+    Record,
+    Repair,
+    Schedule,
+    Selection,
+    Skip,
+    State,
+    Traffic,
+)
+from jobctl.systems.procrastinate import edits
+from jobctl.systems.procrastinate.locks import Waiting, count_locked, line_of, masked, overtaken
 from jobctl.systems.procrastinate.places import places
 from jobctl.systems.procrastinate.releases import CHANNELS
 from jobctl.systems.procrastinate.schema import JOBS, Schema
+from jobctl.systems.procrastinate.twins import Twins
 from jobctl.values import known_keys
 
 _INSTALL = "Call jobctl.guards.procrastinate.install(app) in workers and producers."
@@ -33,6 +52,15 @@ _BLIND_SPOTS = (
         "Install jobctl.guards.procrastinate in the workers, or give --registry for a verdict.",
     ),
 )
+_FENCED = "A guarded worker that was only paused may go on with its job, but can no longer end it."
+_UNFENCED = (
+    "A worker with no guard looks silent while it shuts down, is paused or is blocked. If it goes "
+    "on, nothing stops it from finishing or failing its job."
+)
+_ABORTED = "someone has asked to abort it; discard --stalled removes it"
+_LOCKS_STAY = "Each job keeps its lock and its queueing lock."
+_HOLDS_UP = "A job that waits for its due time holds up those behind it with the same lock."
+_SAME_TICK = "the periodic task of the new name has made its own job for that time"
 
 
 class _Locks(NamedTuple):
@@ -50,13 +78,13 @@ class ProcrastinateStore(SqlStore):
             runs_after_requeue="one more run, plus any retries that it has not used up",
             can_reset_attempts=True,
             sees_stalls=schema.release.has_heartbeats,
+            repairs=frozenset(Repair),
             internal_names=("builtin:procrastinate.", "procrastinate.builtin_tasks."),
             refuses_writes=db.refuses_writes,
         )
         super().__init__(db, schema.layout(), traits)
         self.schema, self._defined = schema, defined
-        # The queueing locks that the plan so far will take, alone and with the job that does.
-        self._planned_locks = IdTally()
+        self._twins = Twins(db, schema)
 
     def holding(self, states: frozenset[State]) -> str:
         return f"NOT {self.schema.has_status(set(State) - states)}"
@@ -135,11 +163,28 @@ class ProcrastinateStore(SqlStore):
         return {
             **({"traceback": parking.traceback} if parking else {}),
             "priority": row.get("priority"),
+            **self._locking(job, record),
             "runs": sum(event == "started" for event, _ in events),
             "history": [{"at": from_unix(at), "event": event} for event, at in events],
             # Applications build their locks from a job's arguments.
             "private": {name: row.get(name) for name in ("lock", "queueing_lock")},
         }
+
+    def _locking(self, job: Job, record: Record) -> dict[str, Any]:
+        if not (lock := record.get("row", {}).get("lock")):
+            return {}
+        try:
+            shown = masked(lock, self.payload_of(record).kwargs)
+        except Unchangeable:
+            shown = "..."
+        first, waiting = line_of(self.db, self.schema, job.id)
+        if first in (None, job.id):
+            return {"lock": shown, "blocks": waiting or None}
+        for holder in self.jobs(Selection(ids=frozenset([str(first)])), details=True):
+            state = "stalled" if holder.stalled else holder.state
+            held = {"job": holder.id, "state": state, "worker": holder.holder}
+            return {"lock": shown, "lock_holder": held}
+        return {"lock": shown}
 
     def examine(self) -> list[Finding]:
         db, schema = self.db, self.schema
@@ -164,40 +209,76 @@ class ProcrastinateStore(SqlStore):
             findings.append(_NO_RECORDS)
         return findings
 
+    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
+        if edit.to is Destination.IN_PLACE:
+            return self._foresee_edit(jobs, edit)
+        found = super().preview(jobs, edit)
+        if edit.to is Destination.AS_RECORDED:
+            waiting = (job for job in jobs if not (job.state in PARKED or job.id in found.skips))
+            twins = self._twins.of_archived({j.id: self._row(j.record or {}) for j in waiting})
+            return Preview({**found.skips, **twins})
+        if not edit.takes_back:
+            return found
+        notes = {_FENCED if job.holder in self._guarded else _UNFENCED for job in jobs}
+        return found._replace(notes=sorted(notes))
+
+    @cached_property
+    def _guarded(self) -> set[str]:
+        return {each.id for each in self.fleet().workers if each.guarded}
+
     def foresee(self, jobs: Sequence[Job]) -> Preview:
-        skips = self._overtaken(jobs)
-        return Preview(skips | self._twinned([job for job in jobs if job.id not in skips]))
+        aborted = dict.fromkeys(self._being_aborted(jobs), _ABORTED)
+        skips = self._overtaken(jobs) | dict.fromkeys(aborted, Skip.PROTECTED)
+        rest = [job for job in jobs if job.native.has_queueing_lock and job.id not in skips]
+        twins = self._twins.of_stored(self.ids(rest)) if rest else {}
+        return Preview(skips | twins, details=aborted)
+
+    def _being_aborted(self, jobs: Sequence[Job]) -> list[str]:
+        """Procrastinate's own retry would not run these again."""
+        if not (jobs := [job for job in jobs if job.state is State.RUNNING]):
+            return []
+        test = "j.abort_requested" if self.schema.release.has_abort_flag else "status = 'aborting'"
+        return [job_id for job_id, _ in self._select("1", self.ids(jobs), tail=f"AND {test}")]
+
+    def _foresee_edit(self, jobs: Sequence[Job], edit: Edit) -> Preview:
+        notes = [_LOCKS_STAY] * any(any(job.native) for job in jobs)
+        if edit.due and not edit.is_due_now and any(job.native.has_lock for job in jobs):
+            notes.append(_HOLDS_UP)
+        if not edit.name:
+            return Preview({}, notes)
+        rows = self.db.rows(
+            f"""SELECT own.job_id::text FROM {self.schema.defers} own
+                JOIN {self.schema.defers} other USING (periodic_id, defer_timestamp)
+                WHERE {self.db.among("own.job_id", "ids")}
+                AND other.task_name = :name AND other.id <> own.id""",
+            ids=self.ids(jobs),
+            name=edit.name,
+        )
+        twice = {job_id: _SAME_TICK for (job_id,) in rows}
+        return Preview(dict.fromkeys(twice, Skip.CONFLICT), notes, twice)
+
+    def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
+        edits.require_fitting(row := record["row"], edit)
+        payload = payload and edits.as_stored(payload)
+        if payload and any(job.native):
+            edits.require_same_locks(row, self.payload_of(record), payload.call)
+        return super().revised(job, record, edit, payload)
+
+    def replace(self, jobs: Sequence[Job]) -> Mapping[str, Skip]:
+        skips = super().replace(jobs)
+        due = "j.status = 'todo' AND (j.scheduled_at > now()) IS NOT TRUE"
+        source = f"SELECT id, queue_name FROM {self.schema.jobs} j WHERE {self.chosen} AND {due}"
+        self._wake_for(source, self.ids(jobs))
+        return skips
 
     def _overtaken(self, jobs: Sequence[Job], *, hold: bool = False) -> dict[str, Skip]:
-        if not (jobs := [job for job in jobs if job.native.has_lock]):
+        if not (jobs := [job for job in jobs if not job.native or job.native.has_lock]):
             return {}
         found = overtaken(self.db, self.schema, self.ids(jobs), hold=hold)
         return dict.fromkeys(found, Skip.CONFLICT)
 
-    def _twinned(self, jobs: Sequence[Job]) -> dict[str, Skip]:
-        """Those whose queueing lock a waiting job holds, or an earlier job of the plan will."""
-        if not (jobs := [job for job in jobs if job.native.has_queueing_lock]):
-            return {}
-        rows = self.db.rows(
-            f"""SELECT j.id::text, j.queueing_lock, EXISTS (
-                    SELECT FROM {self.schema.jobs} twin
-                    WHERE twin.queueing_lock = j.queueing_lock AND twin.status = 'todo')
-                FROM {self.schema.jobs} j
-                WHERE {self.chosen} AND j.status = 'failed' AND j.queueing_lock IS NOT NULL
-                ORDER BY j.id""",
-            ids=self.ids(jobs),
-        )
-        skips = {}
-        for job_id, lock, is_held in rows:
-            claim = [f":{lock}", f"{job_id}:{lock}"]
-            if is_held or list(self._planned_locks.counts(claim)) == claim[:1]:
-                skips[job_id] = Skip.CONFLICT
-            else:
-                self._planned_locks.add(claim)
-        return skips
-
     def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
-        """As procrastinate_retry_job_v2 (3.10), whose events come from triggers, plus a wake-up."""
+        """As procrastinate_retry_job_v2 (3.10), whose events come from triggers, and a wake-up."""
         skips = self._overtaken(jobs, hold=True)
         changes = "status = 'todo', scheduled_at = now(), attempts = "
         # A job that never reached its handler has no attempt to pay for.
@@ -206,25 +287,48 @@ class ProcrastinateStore(SqlStore):
         if self.schema.release.has_abort_flag:
             # A job that failed while being aborted keeps this flag, which `todo` does not allow.
             changes += ", abort_requested = false"
-        channels = ", ".join(f"'{every}', '{one}' || queue_name" for every, one in CHANNELS)
-        self.db.rows(
-            f"""WITH moved AS (
-                    UPDATE {self.schema.jobs} j SET {changes} WHERE {self.chosen}
-                    RETURNING id, queue_name)
-                SELECT pg_notify(
-                    channel, json_build_object('type', 'job_inserted', 'job_id', min(id))::text)
-                FROM moved, unnest(ARRAY[{channels}]) channel
-                WHERE octet_length(channel) < 64 GROUP BY channel""",
-            ids=self.ids([job for job in jobs if job.id not in skips]),
-        )
+        if edit.takes_back and "worker_id" in self.schema.jobs.columns:
+            changes += ", worker_id = NULL"  # by which a guard knows that the job is not its own
+        update = f"UPDATE {self.schema.jobs} j SET {changes} WHERE {self.chosen}"
+        free = [job for job in jobs if job.id not in skips]
+        self._wake_for(f"{update} RETURNING id, queue_name", self.ids(free))
         return skips
 
+    def _wake_for(self, statement: str, ids: Ids) -> None:
+        """Runs a statement, and notifies the workers of each `queue_name` that it gives."""
+        channels = ", ".join(f"'{every}', '{one}' || queue_name" for every, one in CHANNELS)
+        self.db.rows(
+            f"""WITH due AS ({statement})
+                SELECT pg_notify(
+                    channel, json_build_object('type', 'job_inserted', 'job_id', min(id))::text)
+                FROM due, unnest(ARRAY[{channels}]) channel
+                WHERE octet_length(channel) < 64 GROUP BY channel""",
+            ids=ids,
+        )
+
     def insert(self, records: Mapping[str, Record]) -> None:
-        workers = self.schema.workers.table
-        known = {row[0] for row in self.db.rows(f"SELECT id FROM {workers}")} if workers else set()
+        db, schema, workers = self.db, self.schema, self.schema.workers.table
+        known = {row[0] for row in db.rows(f"SELECT id FROM {workers}")} if workers else set()
         super().insert(
             {job_id: _without_lost_worker(record, known) for job_id, record in records.items()}
         )
+        waiting = {
+            key: each for key, each in records.items() if each["row"].get("status") == "todo"
+        }
+        if not waiting:
+            return
+        ids = stored_ids(db, self.layout.id, waiting)
+        # Triggers have given these the events of a new job, beside their own.
+        own = (
+            str(event.get("id")) for each in waiting.values() for event in each.get("events", ())
+        )
+        db.rows(
+            f"DELETE FROM {schema.events} WHERE job_id = ANY(:ids) AND id <> ALL(:own)",
+            ids=ids,
+            own=stored_ids(db, schema.events.columns["id"], own),
+        )
+        if overtaken(db, schema, ids, hold=True):
+            raise Violation("A newer job runs with its lock.", Skip.CONFLICT)
 
 
 def _without_lost_worker(record: Record, workers: set[int]) -> Record:

@@ -96,6 +96,15 @@ ON CONFLICT (wire_name, version) DO UPDATE SET
     enqueued_at = greatest(t.enqueued_at, excluded.enqueued_at),
     dequeued_at = greatest(t.dequeued_at, excluded.dequeued_at)"""
 
+# Whether a job is still the worker's that fetched it. `requeue --stalled` unlinks the job, and so
+# does the pruning of a silent worker, which leaves it running. Procrastinate's own retry keeps the
+# link until another fetch, and until then the worker may end the job, as it would with no guard.
+IS_STILL_HELD = """id = %(job_id)s AND CASE WHEN status = 'doing'
+    THEN coalesce(worker_id = %(held_by)s, true) AND attempts = %(held_at_attempt)s
+    ELSE worker_id = %(held_by)s END"""
+
+HELD = f"SELECT FROM procrastinate_jobs WHERE {IS_STILL_HELD} FOR NO KEY UPDATE"
+
 # The record of why the job in `parked` is. It holds only until the job has an event of a new run,
 # later than `after_event`.
 _RECORD = f"""
@@ -111,12 +120,12 @@ ON CONFLICT (job_id) DO UPDATE SET
 QUARANTINE = f"""
 WITH parked AS (
     UPDATE procrastinate_jobs SET status = 'failed', abort_requested = false
-    WHERE id = %(job_id)s AND status = 'doing' RETURNING id) {_RECORD}"""
+    WHERE {IS_STILL_HELD} AND status = 'doing' RETURNING id) {_RECORD}"""
 
 # The worker then fails the job in its own way.
 RECORD_DEATH = f"""
 WITH parked AS (
-    SELECT id FROM procrastinate_jobs WHERE id = %(job_id)s AND NOT EXISTS (
+    SELECT id FROM procrastinate_jobs WHERE {IS_STILL_HELD} AND NOT EXISTS (
         SELECT FROM {PARKED_TABLE} WHERE state = '{State.DEAD}' AND job_id <> %(job_id)s
         OFFSET %(most)s - 1)) {_RECORD}"""
 
@@ -126,11 +135,11 @@ ON CONFLICT (job_id) DO UPDATE SET put_off_at = coalesce(p.put_off_at, now())
 RETURNING date_part('epoch', now() - put_off_at) AS seconds"""
 
 # A retry that spends no attempt. A job that someone has asked to abort is not tried again.
-PUT_OFF = """
+PUT_OFF = f"""
 UPDATE procrastinate_jobs
 SET status = (CASE WHEN abort_requested THEN 'aborted' ELSE 'todo' END)::procrastinate_job_status,
     abort_requested = false, scheduled_at = now() + %(seconds)s * interval '1 second'
-WHERE id = %(job_id)s AND status = 'doing'"""
+WHERE {IS_STILL_HELD} AND status = 'doing'"""
 
 # Procrastinate's delete_old_jobs (3.10), for the failed jobs that are not quarantined.
 DELETE_OLD_FAILED = f"""

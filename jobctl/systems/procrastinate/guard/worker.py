@@ -16,7 +16,7 @@ from jobctl.guards.gate import CORRUPT, NO_HANDLER, Gate, Refusal, log
 from jobctl.guards.presence import Presence
 from jobctl.model import Call
 from jobctl.registry.registry import Registry
-from jobctl.systems.procrastinate.guard import board, connectors, queries, retention
+from jobctl.systems.procrastinate.guard import board, connectors, fence, queries, retention
 from jobctl.systems.procrastinate.guard.counting import counting_for, version_of_job
 from jobctl.systems.procrastinate.tasks import task_signature
 
@@ -67,6 +67,7 @@ class WorkerGuard:
                 f"jobctl's guard cannot set up its tables: {error.__cause__ or error}. Run one "
                 "worker as a role that may create tables beside procrastinate_jobs."
             ) from error
+        fence.put_up(connector)
         manifest = board.manifest_for(self._app, self._registry)
         self._announce = partial(board.presence_of, self._worker, schema, manifest)
         await retention.sweep(connector)
@@ -159,10 +160,10 @@ class WorkerGuard:
         return float(row["seconds"])
 
     async def _put_off(self, job: jobs.Job, seconds: float) -> bool:
-        return await self._try("put off", queries.PUT_OFF, job_id=job.id, seconds=seconds)
+        return await self._try("put off", queries.PUT_OFF, **self._claim(job), seconds=seconds)
 
     async def _quarantine(self, job: jobs.Job, refusal: Refusal) -> bool:
-        record = _record(job, refusal.parking())
+        record = self._record(job, refusal.parking())
         if is_parked := await self._try("parked", queries.QUARANTINE, **record):
             log.warning("Job %s is quarantined: %s.", job.id, refusal.reason)
         return is_parked
@@ -190,9 +191,16 @@ class WorkerGuard:
                 return
             is_deleted = self._worker.delete_jobs is jobs.DeleteJobCondition.ALWAYS
             if self._has_database and not (outcome["retry_decision"] or is_deleted):
-                record, most = _record(job, Parking.dead(error)), queries.MOST_DEAD_RECORDS
+                record, most = self._record(job, Parking.dead(error)), queries.MOST_DEAD_RECORDS
                 await self._try("recorded as dead", queries.RECORD_DEATH, most=most, **record)
-        await persist(**outcome)
+        with fence.only_while_held(self._claim(job)):
+            await persist(**outcome)
+
+    def _claim(self, job: jobs.Job) -> dict[str, Any]:
+        return fence.claim_on(job, self._worker.worker_id)
+
+    def _record(self, job: jobs.Job, parking: Parking) -> dict[str, Any]:
+        return {**self._claim(job), "state": str(parking.state), "record": parking.dump().decode()}
 
     def _misfit(self, job: jobs.Job, error: BaseException) -> Refusal | None:
         """Behind a decorator or middleware, only the call itself shows that a job does not fit."""
@@ -225,10 +233,6 @@ async def _uninterrupted(step: Awaitable[T]) -> T:
         current.uncancel()
         current.cancel()
     return running.result()
-
-
-def _record(job: jobs.Job, parking: Parking) -> dict[str, Any]:
-    return {"job_id": job.id, "state": str(parking.state), "record": parking.dump().decode()}
 
 
 def _kind(error: BaseException) -> str:

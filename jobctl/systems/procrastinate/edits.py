@@ -1,0 +1,61 @@
+"""Which edits Procrastinate could not take, or would leave a job's locks behind."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from jobctl.errors import Unchangeable
+from jobctl.formats.payload import VERSION_KEY
+from jobctl.model import Call, Edit, Payload, Record
+
+_LONGEST_NAME = 128
+
+
+def as_stored(payload: Payload) -> Payload:
+    """An unguarded handler refuses `_v`, so version 1 goes without."""
+    if payload.call.args:
+        raise Unchangeable("Procrastinate takes only keyword arguments")
+    if payload.version != 1:
+        return payload
+    kwargs = {key: value for key, value in payload.call.kwargs.items() if key != VERSION_KEY}
+    return Payload(Call((), kwargs), None)
+
+
+def require_fitting(row: Record, edit: Edit) -> None:
+    if any(len(each or "") > _LONGEST_NAME for each in (edit.name, edit.queue)):
+        raise Unchangeable(f"a name or queue has at most {_LONGEST_NAME} characters")
+    if edit.name not in (None, row["task_name"]):
+        _require_unlocked(row, "its name", [row["task_name"]])
+
+
+def require_same_locks(row: Record, before: Call, after: Call) -> None:
+    """A lock that was made of a value would go on guarding the old one."""
+    old, new = (Counter(values_in(call.kwargs)) for call in (before, after))
+    if new - old:
+        _require_unlocked(row, "a value that this edit replaces", list(old - new))
+
+
+def _require_unlocked(row: Record, what: str, texts: list[str]) -> None:
+    for kind in ("lock", "queueing_lock"):
+        if row[kind] and any(_is_part(text, row[kind]) for text in texts):
+            raise Unchangeable(f"its {kind} holds {what}; discard it and defer it anew")
+
+
+def _is_part(text: str, lock: str) -> bool:
+    """As a whole word or number: 42 is part of `order42`, but not of `order420`."""
+    if not text or text not in lock:
+        return False
+    before, after = (r"\d" if end.isdigit() else r"[^\W\d_]" for end in (text[0], text[-1]))
+    return bool(re.search(f"(?<!{before}){re.escape(text)}(?!{after})", lock))
+
+
+def values_in(value: Any) -> Iterator[str]:
+    """A payload's values at any depth, as a lock would spell them."""
+    if isinstance(value, dict):
+        value = [each for key, each in value.items() if key != VERSION_KEY]
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from values_in(each)
+    elif value is not None:
+        yield str(value)
