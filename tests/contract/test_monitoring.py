@@ -82,7 +82,7 @@ def test_a_queue_is_unserved_only_where_every_worker_can_be_seen(queue):
     seen = jobctl("workers", "--json").json
     checked = jobctl("check", "--json").json
 
-    if seen["cannot_see"]:
+    if seen["cannot_see"] or any(each["queues"] is None for each in seen["workers"]):
         assert (seen["unserved"], checked["metrics"]["unserved"]) == (None, None)
     else:
         assert (seen["unserved"], checked["metrics"]["unserved"]) == (["nobody"], 2)

@@ -8,6 +8,7 @@ from tests.guards.deployment import BIN, Deployment
 class ProcrastinateSite(Deployment):
     engine = "postgres"
     has_chains = False
+    drain_flags = ("--ignore", "schedules")  # no worker is left to publish its periodic tasks
     marks = {"queue": "mail", "priority": 7, "lock": "kept"}  # noqa: RUF012
     glue = """
 import contextvars, functools, os
@@ -72,6 +73,12 @@ def context():
 
     def recover(self):
         """What Procrastinate's manual has a periodic task do about stalled jobs."""
+        # It does so once the worker has been silent for a while.
+        self.db.execute(
+            "WITH killed AS (UPDATE jobctl_workers SET seen_at = now() - interval '1 minute'"
+            " WHERE id IN (SELECT worker_id FROM procrastinate_jobs WHERE status = 'doing')"
+            " RETURNING id) DELETE FROM procrastinate_workers WHERE id IN (SELECT id FROM killed)"
+        )
         self.db.execute(
             "SELECT procrastinate_retry_job_v1(id, now(), NULL, NULL, NULL)"
             " FROM procrastinate_jobs WHERE status = 'doing'"
