@@ -325,3 +325,18 @@ def test_a_parked_job_keeps_its_cause_through_an_edit_and_its_undoing(queue):
     assert jobctl("restore", done["archive"], "--json").json["restored"] == 2
     assert causes() == before
     assert {state for state, *_ in before} == {"quarantined", "dead"}
+
+
+def test_a_worker_on_aiopg_keeps_its_record_and_ends_its_jobs(queue):
+    pytest.importorskip("aiopg")
+    from procrastinate.contrib.aiopg import AiopgConnector
+
+    app = procrastinate.App(connector=AiopgConnector(dsn=queue.url, **queue.place["kwargs"]))
+    install(app)
+    app.task(name="look")(lambda: seen.extend(queue.sql.column("SELECT id FROM jobctl_workers")))
+    seen = []
+    queue.defer("look", [{}])
+
+    work(app)
+
+    assert (len(seen), listed(), workers()) == (1, [], [])

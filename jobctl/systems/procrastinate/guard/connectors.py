@@ -93,7 +93,8 @@ def connect_beside(connector: Any) -> Any:
         import psycopg2  # type: ignore[import-untyped]
 
         pool = connector.pool
-        connection = psycopg2.connect(pool._dsn, **{**_PATIENCE, **pool._conn_kwargs})
+        options = {**_PATIENCE, **pool._conn_kwargs, "cursor_factory": None}  # rows as tuples
+        connection = psycopg2.connect(pool._dsn, **options)
         connection.autocommit = True
         return connection
     import psycopg
