@@ -16,6 +16,7 @@ from jobctl.model import Skip
 # Redis serves nobody else during a script call, and this much takes a few milliseconds.
 _CALL_BYTES = 1 << 20
 _CALL_WORDS = 8000
+_CALL_JOBS = 200  # a step does much for a few words
 
 # Redis does not undo a script that fails, so a script calls these before its first write.
 PRELUDE = """
@@ -143,7 +144,7 @@ def write(
     planned, results = list(writes.values()), list[bytes]()
     while len(results) < len(planned):
         try:
-            results += server.script(script, key, _next_call(planned[len(results) :]))
+            results += server.script(script, key, _next_call(planned[len(results) :][:_CALL_JOBS]))
         except StoreError as error:
             if results or isinstance(error, StoreDown) or "HALFWAY" in str(error):
                 raise

@@ -96,7 +96,7 @@ class RqStore(RedisStore):
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         writer = writes.Writer(self.server, self._keys, jobs, edit, self.now())
-        skips = self.write_each(jobs, writer.plan)
+        skips = self.write_each(jobs, writer.plan, writes.STEPS)
         writer.admit()
         return skips
 

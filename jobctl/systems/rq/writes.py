@@ -9,7 +9,7 @@ from datetime import datetime
 from functools import cached_property
 from itertools import count
 
-from jobctl.backends.redis import Command, RedisServer, Write, expect, walks
+from jobctl.backends.redis import Command, RedisServer, Write, expect, text
 from jobctl.backends.redis.lists import STILL_LISTED, TAKE_OUT
 from jobctl.backends.redis.records import from_plain, key_commands
 from jobctl.backends.redis.writes import PRELUDE
@@ -33,11 +33,49 @@ from jobctl.systems.rq.records import fields_of, stamped
 from jobctl.systems.rq.ties import Ties
 
 REQUEUE_COMMANDS = ("HSET", "ZREM", "RPUSH", "PERSIST", "EXPIRE", "SADD", "ZADD", "LPUSH")
-_NOT_RUN = (b"started_at", b"", b"ended_at", b"", b"exc_info", zlib.compress(b""))
+_NO_ERROR = zlib.compress(b"")
+_NOT_RUN = (b"started_at", b"", b"ended_at", b"", b"exc_info", _NO_ERROR)
 _EDITED = ("data", "description", "origin", EDIT_FIELD)
 _LONGEST_TTL = 12  # digits; Redis would refuse more halfway through the write
 _ADMISSIONS_PER_CALL = 200
 
+# Checks of the guarded write, which ask for their own commands. Each gives 1 if it holds.
+STEPS = f"""
+local prefix = KEYS[1]:sub(1, -1 - #'queues')
+local NOT_RUN = {{'started_at', '', 'ended_at', '', 'exc_info', string.char{(*_NO_ERROR,)}}}
+
+-- RQ's own requeue first removes the index entry, as its claim on the job.
+function steps.parked(id, queue, token, score, leaves)
+  local failed = prefix .. 'failed:' .. queue
+  local seen = redis.pcall('HMGET', prefix .. 'job:' .. id, {str([*map(text, PARKED_TOKEN)])[1:-1]})
+  for at = 1, #seen do seen[at] = seen[at] or '' end
+  if table.concat(seen, '|') ~= token or (redis.pcall('ZSCORE', failed, id) or '') ~= score then
+    return 0
+  end
+  if leaves == '1' then also('ZREM', failed, id) end
+  return 1
+end
+
+-- RQ leaves a failure's expiry on a job, which can then vanish while it waits.
+function steps.expire(id, ttl)
+  local job = prefix .. 'job:' .. id
+  local owned = {{job, job .. ':dependents', prefix .. 'job::' .. id .. ':dependencies'}}
+  if ttl == '' then owned[4] = prefix .. 'results:' .. id end
+  for _, key in ipairs(owned) do
+    if ttl ~= '' then also('EXPIRE', key, ttl)
+    elseif redis.call('PTTL', key) >= 0 then also('PERSIST', key) end
+  end
+  return 1
+end
+
+function steps.enqueue(id, queue, ttl, now, afresh)
+  local job, list = prefix .. 'job:' .. id, prefix .. 'queue:' .. queue
+  if not holds(list, 'list') then return 0 end
+  also('HSET', job, 'status', 'queued', 'enqueued_at', now, unpack(NOT_RUN, 1, 6 * afresh))
+  also('RPUSH', list, id)
+  return steps.expire(id, ttl)
+end
+"""
 # ARGV: the key prefix, the time as text and in seconds, and then rate limits. Each time that a
 # limit is named, its longest waiter takes a free slot. RQ's own upkeep admits any that are left.
 _ADMIT = """
@@ -102,11 +140,8 @@ class Writer:
         at = job.native
         if at.status not in (*PARKED_STATUSES, b"started"):
             return job.obstacle or Skip.CHANGED
-        commands = self._leave(job_id, at) + self._enqueue(job_id, at, _NOT_RUN)
-        # RQ leaves the failure's expiry on a job, which can then vanish while it waits.
-        if job.expires_at or at.ttl:
-            commands += self._expiries(job_id, at.ttl)
-        return self._guarded(job, job_id, commands)
+        steps, commands, _ = self._enqueue(job_id, at, afresh=True)
+        return self._guarded(job, job_id, [*self._leave(job_id, at), *commands], steps, leaves=True)
 
     def _discard(self, job: Job, job_id: bytes) -> Write | Skip:
         keys, at = self._keys, job.native
@@ -157,7 +192,9 @@ class Writer:
             commands += [("SADD", dependents, b""), ("SREM", dependents, b"")]
         to = self._destination(at._replace(queue=fields["origin"] or at.queue), record)
         if to != at:
-            commands += self._move(job_id, at, to)
+            steps, moves, _ = self._move(job_id, at, to)
+            checks += steps
+            commands += moves
         return self._guarded(job, job_id, commands, checks, leaves=to != at)
 
     def _destination(self, at: Standing, record: Record) -> Standing:
@@ -171,17 +208,18 @@ class Writer:
             return at._replace(status=b"scheduled", score=score.encode())
         return at
 
-    def _move(self, job_id: bytes, at: Standing, to: Standing) -> list[Command]:
+    def _move(self, job_id: bytes, at: Standing, to: Standing) -> Write:
         keys, commands = self._keys, self._leave(job_id, at)
         commands.append(("SADD", keys.queues, keys.queue + to.queue))
         if to.status == at.status:
-            return commands + self._enter(job_id, to)
+            return Write([], commands + self._enter(job_id, to))
         if to.status == b"queued":
-            return commands + self._enqueue(job_id, to) + self._expiries(job_id, to.ttl)
+            steps, more, _ = self._enqueue(job_id, to, afresh=False)
+            return Write(steps, [*commands, *more])
         commands.append(("HSET", keys.job + job_id, "status", "scheduled"))
+        commands += self._give_up_slot(job_id, at) + self._enter(job_id, to)
         # A job's ttl is for its wait in the queue, and starts again there.
-        commands += self._give_up_slot(job_id, at) + self._expiries(job_id, None)
-        return commands + self._enter(job_id, to)
+        return Write([expect(1, "expire", job_id, b"")], commands)
 
     def _restore(self, job: Job, job_id: bytes) -> Write | Skip:
         keys, record = self._keys, job.record or {}
@@ -204,10 +242,12 @@ class Writer:
         ended = (b"finished", *[b"failed"] * may_fail)
         unmet = [each for each, status in parents.items() if status not in ended]
         commands += [("SADD", keys.relatives(each)[0], job_id) for each in unmet]
-        is_released = bool(parents) and not unmet
-        is_limited = at.limit and at.status in (b"queued", b"rate_limited")
-        if is_released or is_limited or at.status == b"started":
-            return Write(checks, commands + self._enqueue(job_id, at, _NOT_RUN))
+        if at.status == b"started" or (parents and not unmet):
+            at = at._replace(status=b"queued")
+            ready = ("status", "queued", "enqueued_at", self._stamp, *_NOT_RUN)
+            commands.append(("HSET", owned["job"], *ready))
+        if at.limit and at.status in (b"queued", b"rate_limited"):
+            return Write(checks, commands + self._wait_for_slot(job_id, at))
         return Write(checks, commands + self._enter(job_id, at))
 
     def _guarded(
@@ -219,16 +259,17 @@ class Writer:
         *,
         leaves: bool = False,
     ) -> Write:
-        """Run `commands` if the job is still as it was read. With `leaves`, out of its queue."""
+        """Run `commands` if the job is as it was read. It `leaves` its queue or the failed jobs."""
         keys, at, token = self._keys, job.native, job.token.encode("latin-1")
-        key = keys.job + job_id
-        is_parked = at.status in PARKED_STATUSES
-        checks = [expect(token, "HMGET", key, *(PARKED_TOKEN if is_parked else WAITING_TOKEN))]
-        if is_parked or at.status == b"scheduled":
-            # RQ's own requeue first removes the index entry, as its claim on the job.
-            checks.append(expect(at.score or b"", "ZSCORE", self._registry(at), job_id))
+        if at.status in PARKED_STATUSES:
+            seen = (job_id, at.queue, token, at.score or b"", b"1" if leaves else b"")
+            checks = [expect(b"1", b"parked", *seen)]
         else:
-            checks.append(expect(at.status or b"", "HGET", key, "status"))
+            checks = [expect(token, "HMGET", keys.job + job_id, *WAITING_TOKEN)]
+            if at.status == b"scheduled":
+                checks.append(expect(at.score or b"", "ZSCORE", self._registry(at), job_id))
+            else:
+                checks.append(expect(at.status or b"", "HGET", keys.job + job_id, "status"))
         checks += (*more, *self._ties.checks.get(job.id, ()))
         if at.status != b"queued":
             return Write(checks, commands)
@@ -242,9 +283,9 @@ class Writer:
         return self._keys.of(at.status or b"", at.queue)
 
     def _leave(self, job_id: bytes, at: Standing) -> list[Command]:
-        """But for a queue, which `_guarded` sees to, and a rate limit, which is of no one queue."""
+        """Any place that `_guarded` does not see to. A rate limit is of no one queue."""
         keys = self._keys
-        if at.status in (*PARKED_STATUSES, b"scheduled", b"deferred"):
+        if at.status in (b"scheduled", b"deferred"):
             return [("ZREM", self._registry(at), job_id)]
         if at.status != b"started":
             return []
@@ -261,16 +302,24 @@ class Writer:
             return [("RPUSH", self._keys.queue + at.queue, job_id)]
         return [("ZADD", self._registry(at), _number(at.score), job_id)] if at.score else []
 
-    def _enqueue(self, job_id: bytes, at: Standing, also: Command = ()) -> list[Command]:
+    def _enqueue(self, job_id: bytes, at: Standing, *, afresh: bool) -> Write:
+        """With `afresh`, the job's last run is forgotten."""
+        if at.ttl and len(at.ttl) > _LONGEST_TTL:
+            raise ValueError(at.ttl)
+        ttl = at.ttl.lstrip(b"0") if at.ttl and at.ttl.isdigit() else b""
+        if at.limit:
+            forget = [("HSET", self._keys.job + job_id, *_NOT_RUN)] * afresh
+            commands = [*forget, *self._wait_for_slot(job_id, at)]
+            return Write([expect(1, "expire", job_id, ttl)], commands)
+        words = (job_id, at.queue, ttl, self._stamp, b"1" if afresh else b"0")
+        return Write([expect(b"1", b"enqueue", *words, otherwise=Skip.CORRUPT)], [])
+
+    def _wait_for_slot(self, job_id: bytes, at: Standing) -> list[Command]:
+        assert at.limit
         keys, key = self._keys, self._keys.job + job_id
-        if not at.limit:
-            return [
-                ("HSET", key, b"status", b"queued", b"enqueued_at", self._stamp, *also),
-                ("RPUSH", keys.queue + at.queue, job_id),
-            ]
         name, slots = at.limit
         return [
-            ("HSET", key, "status", "rate_limited", "enqueue_at_front", 0, *also),
+            ("HSET", key, "status", "rate_limited", "enqueue_at_front", 0),
             ("SADD", keys.of(b"rl-keys"), name),
             ("HSET", keys.of(b"rl", name), "concurrency", slots),
             # A slot that the job still holds would keep it waiting for itself.
@@ -286,22 +335,6 @@ class Writer:
         self._limits.append(name := at.limit[0])
         indexes = (b"allowed", b"rate_limited")
         return [("ZREM", self._keys.of(b"rl", name, index), job_id) for index in indexes]
-
-    def _expiries(self, job_id: bytes, ttl: bytes | None) -> list[Command]:
-        """As a job has them in its queue."""
-        keys, absent = self._keys, self._absent_sets
-        owned = [keys.job + job_id, *(key for key in keys.relatives(job_id) if key not in absent)]
-        if ttl and len(ttl) > _LONGEST_TTL:
-            raise ValueError(ttl)
-        if ttl and ttl.isdigit() and int(ttl):
-            return [("EXPIRE", key, int(ttl)) for key in owned]
-        return [("PERSIST", key) for key in (*owned, keys.results + job_id)]
-
-    @cached_property
-    def _absent_sets(self) -> set[bytes]:
-        """Few jobs have relatives, and a set that is made from now on has no expiry to clear."""
-        sets = [key for job in self._jobs for key in self._keys.relatives(job.id.encode())]
-        return walks.absent(self._server, sets)
 
     @cached_property
     def _waits_in(self) -> dict[bytes, list[bytes]]:
