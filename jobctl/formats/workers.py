@@ -12,6 +12,9 @@ BEAT = 5.0  # seconds between two writes
 SILENCE = timedelta(seconds=30)
 KEPT_FOR = 86400  # seconds, after a worker has gone silent
 
+# In `native`: the worker is back from a silence, with jobs that another may have been given since.
+HAS_COPIES = "has_copies"
+
 # On Redis, after the queue's own key prefix. The hash holds `TIME RECORD` by worker id, and each
 # release's manifest is a string under its id.
 WORKERS_KEY = "jobctl:workers"

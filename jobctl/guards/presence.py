@@ -5,14 +5,14 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol
 
 import orjson
 
 from jobctl.compat import manifest
 from jobctl.formats.guard import storable
-from jobctl.formats.workers import BEAT, FORMAT
+from jobctl.formats.workers import BEAT, FORMAT, HAS_COPIES, SILENCE
 from jobctl.guards.gate import log
 from jobctl.model import WorkerState
 from jobctl.registry.app import App
@@ -64,8 +64,14 @@ class Presence:
         queues: Callable[[], Iterable[str]],
         manifest_text: str | None,
         native: Callable[[], dict[str, Any]] = dict,
+        in_hand: Callable[[], Iterable[Hashable]] | None = None,
     ) -> None:
-        """`queues` and `native` are asked at each beat. `native` is for the system's own store."""
+        """`queues` and `native` are asked at each beat. `native` is for the system's own store.
+
+        `in_hand` gives the jobs that the worker has taken, where the store may lose sight of them.
+        """
+        self._in_hand, self._posted_at, self._back_at = in_hand, time.time(), 0.0
+        self._copies: set[Hashable] = set()
         self.worker_id = storable(worker_id)
         self._board, self._queues, self._native = board, queues, native
         self._manifest = manifest_text
@@ -103,7 +109,25 @@ class Presence:
                 swept_at = time.monotonic()
                 self._attempt(self._board.sweep)
 
+    def _is_silent(self) -> bool:
+        return time.time() - self._posted_at > SILENCE.total_seconds()
+
+    def _has_copies(self) -> bool:
+        """From a silence until a beat after the jobs that it then had have ended."""
+        if not self._in_hand:
+            return False
+        if self._is_silent():
+            self._back_at = time.time()
+        # For a second beat too, by when it has read what the store sent before the silence.
+        if time.time() - self._back_at < 1.5 * BEAT:
+            self._copies.update(self._in_hand())
+            return True
+        had_some = bool(self._copies)
+        self._copies.intersection_update(self._in_hand() if had_some else ())
+        return had_some
+
     def _post(self) -> None:
+        began = time.time()
         record = {
             "format": FORMAT,
             "host": storable(socket.gethostname()),
@@ -112,9 +136,12 @@ class Presence:
             "state": self._state,
             "started_at": int(self._started_at * 1000),
             "release": self._release,
-            "native": self._native(),
+            "native": self._native() | ({HAS_COPIES: True} if self._has_copies() else {}),
         }
         is_published = self._board.post(self.worker_id, orjson.dumps(record), self._release)
+        self._posted_at = began
+        if self._is_silent():  # it was paused with this record in hand, which is now out of date
+            self._wake.set()
         if self._release and self._manifest and not is_published:
             self._board.publish(self._release, self._manifest)
 

@@ -159,6 +159,42 @@ def test_a_periodic_actor_and_its_callbacks_are_schedules(client, new_broker):
         assert [drain(name).code for name in ("charge", "refund", "mail")] == [3, 3, 0]
 
 
+def test_a_worker_that_is_back_from_a_silence_blocks_until_its_jobs_end(
+    client, new_broker, monkeypatch
+):
+    monkeypatch.setattr(presence, "BEAT", 0.05)
+    broker, busy, release = new_broker(is_guarded=True), threading.Event(), threading.Event()
+    dramatiq.actor(lambda: busy.set() or release.wait(60), actor_name="slow", broker=broker).send()
+
+    def beats(count):
+        for _ in range(count):
+            record = client.hget(RECORDS, broker.broker_id)
+            wait_for(lambda record=record: client.hget(RECORDS, broker.broker_id) != record)
+
+    with working(broker):
+        assert busy.wait(60)
+        with monkeypatch.context() as silence:
+            silence.setattr(presence, "SILENCE", timedelta(seconds=0.04))
+            beats(2)
+        client.delete("dramatiq:default.msgs", *client.keys("dramatiq:__acks__*"))
+        beats(5)
+        result = drain("slow", "--quiet-for=0")
+        release.set()
+        assert (result.code, "was silent" in result.text) == (3, True)
+        wait_for(lambda: drain("slow", "--quiet-for=0").code == 0)
+
+
+def test_a_worker_that_a_restart_cut_off_may_be_paused_for_an_hour(client, new_broker):
+    new_broker(is_guarded=False).do_qsize("default")
+    now, uptime = client.time()[0], client.info()["uptime_in_seconds"]
+
+    def code(silent_for):
+        client.hset(RECORDS, "unheard", f"{(now - silent_for) * 1000} {{}}")
+        return drain("mail", "--quiet-for=0").code
+
+    assert (code(uptime + 60), code(uptime + 3700)) == (3, 0)
+
+
 def test_a_worker_needs_no_more_than_its_privileges(client, new_broker, redis_url, monkeypatch):
     def url(rules):
         name = uuid.uuid4().hex

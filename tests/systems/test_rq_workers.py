@@ -86,6 +86,16 @@ def test_workers_are_listed_from_their_own_records(rq):
     assert found["unserved"] == ["mail"]
 
 
+def test_a_job_that_is_deleted_while_it_runs_cannot_be_told(rq):
+    with serving(rq.url, "busy", *SIMPLE):
+        job = rq.queue().enqueue("tasks.hold")
+        wait_for(runs)
+        job.delete()
+        assert drain("tasks.hold").code == 3
+        Path("hold").unlink()
+        wait_for(lambda: drain("tasks.hold").code != 3)
+
+
 def test_a_database_with_only_a_stale_queue_name_cannot_tell(rq):
     assert (drain("a").code, drain("a", "0", "--ignore=unseen").code) == (3, 0)
     rq.add(State.FINISHED, "b", [{}])

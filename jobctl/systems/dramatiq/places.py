@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 from jobctl.backends.counting import latest
-from jobctl.backends.evidence import Gap, Places
+from jobctl.backends.evidence import Gap, Places, back_from_silence, cut_off
 from jobctl.model import WorkerState
 from jobctl.systems.dramatiq.declared import Callbacks
 from jobctl.systems.dramatiq.namespace import Namespace
@@ -53,9 +53,14 @@ def places(
         untraced = [_NO_TRACE]
     else:
         untraced = [_NO_TRACE._replace(until=stranger)] if stranger else []
+    copies = back_from_silence(fleet.workers)
+    if census.is_any_paused():
+        copies.append(_PAUSED)
+    elif census.lapsed:
+        copies += cut_off(census.lapsed, census.now, space.server.started_at(space.keys.heartbeats))
     return Places(
         queues=[] if is_in_use else [_STALE],
-        workers=[_PAUSED if census.is_any_paused() else _COPIES] if is_any_silent else [],
+        workers=copies or [_COPIES] * is_any_silent,
         other_jobs=hidden if has_jobs else [],
         schedules=[_SCHEDULERS],
         producers=untraced,

@@ -1,6 +1,7 @@
 """Who is there. Every call of a broker is a heartbeat, so producers have them as workers do."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
@@ -35,6 +36,8 @@ class Census:
         }
         self.workers = {each.id: each for each in space.ledger.workers()}
         self.now = server.now()
+        # By their records alone. One that goes on may call before it has written its record.
+        self.lapsed = [replace(w) for w in self.workers.values() if w.state is WorkerState.SILENT]
         for each in self.workers.values():
             self._add_heartbeat(each, records.SILENCE)
 
@@ -74,8 +77,7 @@ class Census:
 
     def is_any_paused(self) -> bool:
         """Whether a silent worker is seen to be connected still, which a killed one is not."""
-        silent = (each for each in self.workers.values() if each.state is WorkerState.SILENT)
-        known = dict(filter(None, ((each.native or {}).get("connection") for each in silent)))
+        known = dict(filter(None, ((each.native or {}).get("connection") for each in self.lapsed)))
         try:
             link = self._space.server.nodes.owner(self._space.keys.heartbeats)
             listed = text(link.call("CLIENT", "LIST", "ID", *known)) if known else ""

@@ -5,11 +5,12 @@ job that has been retried."""
 from collections.abc import Sequence
 from datetime import datetime
 
-from jobctl.backends.evidence import Fleet, Gap, Places
+from jobctl.backends.evidence import Fleet, Gap, Places, cut_off
 from jobctl.backends.sql import Database
 from jobctl.backends.sql.catalog import printable
 from jobctl.backends.sql.times import from_unix
 from jobctl.formats.guard import OTHER_NAMES
+from jobctl.model import WorkerState
 from jobctl.systems.procrastinate.schema import Schema
 
 _EVENTS_LOOKED_AT = 50_000
@@ -36,6 +37,9 @@ def places(db: Database, schema: Schema, names: frozenset[str]) -> Places:
     copies = [] if all(each.guarded for each in fleet.workers) and not fleet.gap else [_UNSEEN_COPY]
     if schema.workers.may_hold_copies(fleet, names):
         copies = [_COPY]
+    elif any(each.state is WorkerState.SILENT for each in fleet.workers):
+        restarted_at = from_unix(db.value(f"SELECT {db.unix('pg_postmaster_start_time()')}"))
+        copies += cut_off(fleet.workers, db.now(), restarted_at)
     return Places([], copies, [], unfired, _deleted(db, schema, fleet, names))
 
 

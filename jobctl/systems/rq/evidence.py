@@ -1,11 +1,12 @@
 """One look for a drain: RQ's jobs, and the places that it could not see into."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
 from jobctl.backends.counting import tally
-from jobctl.backends.evidence import Gap, Places, Traces
+from jobctl.backends.evidence import LONGEST_PAUSE, Gap, Places, Traces, back_from_silence, cut_off
 from jobctl.backends.redis import RedisServer
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.model import IN_FLIGHT, Count, Job, Selection, State, WorkerState
@@ -17,7 +18,7 @@ from jobctl.values import spoken
 
 _RESULT_TTL = 500  # seconds for which RQ keeps a finished job, unless it is told otherwise
 _FOR_GOOD = 10**9  # seconds
-_LONGEST_PAUSE = timedelta(hours=1)  # that is suspected with no sign of it
+_BETWEEN_JOBS = 0.25  # seconds in which a worker that has ended a job gets to say so
 _OR_IGNORE = "or add --ignore unseen."
 _NO_LIFE = Gap(
     "Nothing here shows a live queue: no job, no worker and no guard.",
@@ -82,6 +83,9 @@ class Look:
         jobs = list(again.read(keys.job + each for each in running))
         gone = running - {job.id.encode() for job in jobs}
         has_deleted = bool(gone and gone & Roster(server, keys).running())
+        if unexplained := Roster(server, keys).busy_with_nothing():
+            time.sleep(_BETWEEN_JOBS)
+            has_deleted |= bool(unexplained & Roster(server, keys).busy_with_nothing())
         known = {(each.wire_name, each.version) for each in counts if each.state in IN_FLIGHT}
 
         def missed(found: Iterable[Job]) -> list[Count]:
@@ -98,14 +102,18 @@ class Look:
         """One that is only paused goes on with its job, even if that was given to another."""
         roster = self._roster
         silent = [each for each in roster.workers.values() if each.state is WorkerState.SILENT]
+        yield from back_from_silence(roster.workers.values())
         if roster.paused:
             what = f"The worker {roster.paused[0]} is silent but connected, and may be in a job."
             yield Gap(what, f"End its processes, {_OR_IGNORE}")
         elif silent and roster.subscribed is None:
-            since = self._server.now() - _LONGEST_PAUSE
+            since = self._server.now() - LONGEST_PAUSE
             is_recent = any(each.seen_at and each.seen_at > since for each in silent)
             step = f"Ask the primary as a user with +pubsub, {_OR_IGNORE}"
             yield Gap("A silent worker may only be paused in a job.", step if is_recent else None)
+        elif silent:
+            server = self._server
+            yield from cut_off(silent, server.now(), server.started_at(self._keys.of(b"workers")))
 
     def _are_guarded(self, workers: dict[str, WorkerHash]) -> bool:
         """Whether a guard has counted the jobs that have run."""

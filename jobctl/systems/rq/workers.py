@@ -144,12 +144,28 @@ class Roster:
         is_another = birth and birth > started_at
         return not is_another and name in (self.subscribed or ())
 
-    def running(self) -> set[bytes]:
-        """The ids of the jobs that the workers themselves say they are running."""
+    @cached_property
+    def _busy(self) -> dict[str, set[bytes]]:
+        """By worker, the ids of the jobs that it says it is running."""
         busy = {name: row for name, row in self.registered.items() if row.state == b"busy"}
         sets = [self._keys.worker + name.encode() + b":executions" for name in busy]
-        runs = (run for members in self._server.each("SMEMBERS", sets) for run in members or ())
-        return {*map(leased_id, runs), *filter(None, (row.current_job for row in busy.values()))}
+        return {
+            name: {*map(leased_id, runs or ()), *filter(None, [busy[name].current_job])}
+            for name, runs in zip(busy, self._server.each("SMEMBERS", sets), strict=True)
+        }
+
+    def running(self) -> set[bytes]:
+        return set().union(*self._busy.values())
+
+    def busy_with_nothing(self) -> set[tuple[str, int]]:
+        """Workers, with their successes so far. Since RQ 3.0, deleting a job removes its runs."""
+        names = [name for name, jobs in self._busy.items() if not jobs]
+        connected = self.subscribed if names else None
+        return {
+            (name, self.registered[name].successes)
+            for name in names
+            if connected is None or name in connected
+        }
 
 
 def _worker(name: str, row: WorkerHash) -> Worker:

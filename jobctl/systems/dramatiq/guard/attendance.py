@@ -44,6 +44,7 @@ class Attendance(Middleware):
         self._producer_id = f"{PRODUCER}{broker.broker_id}"
         self._own_id: str | None = None  # as a worker, unless the application chose one
         self._workers: list[Any] = []
+        self._running: set[int] = set()  # each message's identity
         if _GENERATED(str(broker.broker_id)):
             broker.broker_id = self._producer_id
 
@@ -60,9 +61,17 @@ class Attendance(Middleware):
         }
         manifest = manifest_of(lambda: App(handlers_of(broker)), [self._registry])
         self._presence = Presence(
-            self._board, broker.broker_id, self._queues, manifest, self._native
+            self._board, broker.broker_id, self._queues, manifest, self._native, self._in_hand
         )
         self._presence.start()
+
+    def before_process_message(self, broker: Any, message: Any) -> None:
+        self._running.add(id(message))
+
+    def before_ack(self, broker: Any, message: Any) -> None:
+        self._running.discard(id(message))
+
+    before_nack = before_ack
 
     def before_worker_shutdown(self, broker: Any, worker: Any) -> None:
         if self._workers == [worker]:
@@ -88,6 +97,12 @@ class Attendance(Middleware):
             return {**self._facts, "connection": [client["id"], client["addr"]]}
         except Exception:  # denied, or hidden by a proxy
             return self._facts
+
+    def _in_hand(self) -> list[int]:
+        fetched = [item for worker in self._workers for item in list(worker.work_queue.queue)]
+        # Before Dramatiq 2, an item is a priority and a message.
+        messages = (item[1] if type(item) is tuple else item.message for item in fetched)
+        return [*map(id, messages), *self._running.copy()]
 
     def _queues(self) -> set[str]:
         queues = self._broker.get_declared_queues()

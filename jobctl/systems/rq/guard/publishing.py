@@ -5,7 +5,7 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import import_module
@@ -32,13 +32,15 @@ from jobctl.systems.rq.releases import encoding_of
 _PATIENCE = 30.0  # seconds that a worker's start waits for its manifest
 
 
-def presence_of(worker: Any, manifest: str | None) -> Presence:
+def presence_of(
+    worker: Any, manifest: str | None, in_hand: Callable[[], set[str]] = set
+) -> Presence:
     """Call once RQ has registered the worker, whose time of birth ties the two records."""
     client = ledger_for(worker.connection).client
     birth = worker.birth_date and utcformat(worker.birth_date)
     native = {"birth": birth, "serializer": encoding_of(worker.serializer)}
     board = RedisBoard(client, KEY_PREFIX, lambda name: _holds_jobs(client, name))
-    return Presence(board, worker.name, worker.queue_names, manifest, lambda: native)
+    return Presence(board, worker.name, worker.queue_names, manifest, lambda: native, in_hand)
 
 
 def _holds_jobs(client: Any, name: str) -> bool:

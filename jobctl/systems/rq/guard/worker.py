@@ -37,6 +37,7 @@ class Guard(BaseWorker):
         require_hooks("RQ", Job(connection=self.connection), *hooks)
         # Before django-rq closes the database connections that an import may have opened.
         self._jobctl_gate = configured_gate()
+        self._jobctl_in_hand: set[str] = set()
         self._jobctl_gate.check_registries()
 
     def work(self, *args: Any, **kwargs: Any) -> bool:
@@ -50,7 +51,7 @@ class Guard(BaseWorker):
     def register_birth(self) -> None:
         super().register_birth()  # type: ignore[no-untyped-call]
         ledger_for(self.connection).announce()
-        self._jobctl_presence = presence_of(self, self._jobctl_manifest)
+        self._jobctl_presence = presence_of(self, self._jobctl_manifest, self._jobctl_in_hand.copy)
         self._jobctl_presence.start()
 
     def register_death(self) -> None:
@@ -66,6 +67,13 @@ class Guard(BaseWorker):
         if self._jobctl_presence:
             self._jobctl_presence.stopping()
         super().teardown()  # type: ignore[no-untyped-call]
+
+    def execute_job(self, job: Job, *args: Any, **kwargs: Any) -> None:
+        self._jobctl_in_hand.add(job.id)
+        try:
+            super().execute_job(job, *args, **kwargs)
+        finally:
+            self._jobctl_in_hand.discard(job.id)
 
     def perform_job(self, job: Job, *args: Any, **kwargs: Any) -> bool:
         if self.is_horse:  # it lives for one job, which is not worth a second connection
