@@ -1,0 +1,15 @@
+from tests.histories.systems.celery import Celery
+from tests.histories.systems.dramatiq import Dramatiq
+from tests.histories.systems.headgate import HeadgateOnPostgres, HeadgateOnRedis
+from tests.histories.systems.procrastinate import Procrastinate
+from tests.histories.systems.rq import Rq
+
+SYSTEMS = (Celery, Rq, Dramatiq, Procrastinate, HeadgateOnRedis, HeadgateOnPostgres)
+
+# Each system with whether it is guarded, by label.
+SETUPS = {
+    f"{system.name}{'-guarded' * guarded}": (system, guarded)
+    for system in SYSTEMS
+    for guarded in (False, True)
+    if system.has_guard or not guarded
+}
