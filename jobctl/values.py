@@ -84,6 +84,12 @@ def known_keys(table: object, known: Collection[str], where: str) -> Mapping[str
     return table
 
 
+def stated_retention(table: Mapping[str, Any], system: str) -> timedelta | None:
+    """From a system's settings table that has no other key."""
+    given = known_keys(table, ("retention",), f"[{system}]").get("retention")
+    return None if given is None else duration(given, f"retention under [{system}]")
+
+
 def choice(value: object, known: Collection[Word], name: str) -> Word:
     """The word of `known` that was typed, in any letter case and with `_` for `-`."""
     typed = str(value).strip().lower().replace("_", "-")

@@ -29,6 +29,14 @@ SYSTEMS = {
                 WHEN attempt > 0 THEN 'retrying' ELSE 'scheduled' END""",
         "state NOT IN (3, 4)",
     ),
+    "river": (
+        *("river_job", "kind", "scheduled_at", "coalesce((args ->> '_v')::int, 1)"),
+        """CASE WHEN state = 'available' THEN 'ready' WHEN state = 'retryable' THEN 'retrying'
+                WHEN state = 'pending' THEN 'blocked' WHEN state <> 'discarded' THEN state::text
+                WHEN errors[cardinality(errors)] ->> 'error' LIKE 'job kind is not registered%'
+                THEN 'quarantined' ELSE 'dead' END""",
+        "state NOT IN ('completed', 'cancelled')",
+    ),
     "headgate": (
         *("headgate_job", "kind", "scheduled_at_ms", "greatest(schema_version, 1)"),
         """CASE WHEN state = 'available' THEN 'ready' WHEN state = 'running' THEN 'running'

@@ -12,6 +12,8 @@ QUERIES = {
     "procrastinate": """SELECT task_name, NULL, args::text FROM procrastinate_jobs
                         WHERE status IN ('todo', 'doing', 'failed')""",
     "backwave": "SELECT wire_name, NULL, payload FROM backwave.jobs WHERE state NOT IN (3, 4)",
+    "river": """SELECT kind, NULL, args::text FROM river_job
+                WHERE state NOT IN ('completed', 'cancelled')""",
     "headgate": """SELECT kind, schema_version, payload FROM headgate_job
                    WHERE state NOT IN ('completed', 'cancelled')""",
 }

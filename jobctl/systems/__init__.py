@@ -32,6 +32,7 @@ SYSTEMS: dict[str, dict[str, str]] = {
     "dramatiq": {"redis": "dramatiq.store"},
     "backwave": {"postgres": "backwave.store", "sqlite": "backwave.store"},
     "procrastinate": {"postgres": "procrastinate.store"},
+    "river": {"postgres": "river.store"},
     "table": {"postgres": "table.store", "sqlite": "table.store"},
 }
 

@@ -18,7 +18,7 @@ from jobctl.formats.payload import version_of
 from jobctl.model import PARKED, Edit, Job, Record, Repair, Schedule, Skip, State
 from jobctl.systems.backwave import writes
 from jobctl.systems.backwave.schema import CODES, Schema, find_table, state_word
-from jobctl.values import duration, known_keys
+from jobctl.values import stated_retention
 
 _SIGNATURE = {"wire_name", "terminal_cause", "parents_remaining"}
 _VERSIONS = "schema_version"
@@ -241,6 +241,5 @@ def detect(db: Database, namespace: str | None, options: Options) -> list[str]:
 
 
 def attach(db: Database, namespace: str, options: Options) -> Store:
-    given = known_keys(options.table, ("retention",), "[backwave]").get("retention")
-    retention = None if given is None else duration(given, "retention under [backwave]")
+    retention = stated_retention(options.table, "backwave")
     return BackWaveStore(db, Schema(db, namespace), retention)

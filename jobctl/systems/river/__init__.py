@@ -1,0 +1,1 @@
+"""River, the Go queue on Postgres."""
