@@ -106,6 +106,11 @@ def test_a_killed_workers_jobs_are_stalled_whatever_the_visibility_timeout(site,
     assert site.ask("drain-status", "hold", "--ignore=unseen").code == 1
     assert drained(site, "other") is True
 
+    taken = site.ask("requeue", "--stalled", "--force", "--yes").json
+    assert (taken["requeued"], taken["skipped"]) == (6, {"missing-body": 2})
+    assert site.ask("discard", "--stalled", "--yes").json["discarded"] == 2
+    assert (site.jobs("--stalled"), len(site.jobs())) == ({}, 6)
+
 
 def test_a_paused_worker_may_have_been_sent_a_job(site):
     worker = site.start("--without-mingle")
@@ -163,3 +168,56 @@ def test_a_silent_record_stays_for_as_long_as_it_holds_a_job(redis_url):
         assert not queue.client.keys(f"*{idle.worker_id}") + queue.client.keys(
             f"*{relieved.worker_id}"
         )
+
+
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_a_change_reaches_jobs_that_wait_in_a_workers_memory(site, pool):
+    site.python(
+        "app.send_task('note', kwargs={'old': 'stranded'}, countdown=600)\n"
+        "note.apply_async(kwargs={'key': 'sooner'}, countdown=40000, task_id='sooner')"
+    )
+    site.start("--without-mingle", f"--pool={pool}")
+    wait_for(lambda: site.client.hlen("unacked") == 1 and site.jobs("--state=quarantined"))
+    due = from_now(seconds=4)
+    with closing(CeleryHarness(site.url)) as producer:
+        for key in ("edited", "cancelled", "last"):
+            eta = due + timedelta(seconds=key == "last")
+            message = producer.message("note", {"key": key}, task_id=key, eta=eta, queue="celery")
+            producer.client.lpush("celery", json.dumps(message))
+    wait_for(lambda: site.client.hlen("unacked") == 4)
+
+    assert site.ask("edit", "--id=edited", "--set-arg=key=new", "--yes").json["edited"] == 1
+    assert site.ask("discard", "--id=cancelled", "--state=scheduled", "--yes").code == 0
+    assert site.ask("edit", "--id=sooner", "--set-due=now", "--yes").code == 0
+    fix = ("note", "--state=quarantined", "--rename-arg=old=key", "--yes")
+    assert site.ask("edit", *fix).json["edited"] == 1
+
+    site.await_runs("new", "sooner", "last")
+    wait_for(lambda: len(site.jobs()) == 1 and not site.client.keys("jobctl:celery:withdrawn*"))
+    assert sorted(run["key"] for run in site.runs()) == ["last", "new", "sooner"]
+
+
+def test_a_paused_worker_drops_what_was_taken_back_or_delivered_again(site, monkeypatch):
+    site.python(
+        "for key in 'ab': hold.delay(key)\nfor key in 'cd': note.apply_async((), {'key': key}, key)"
+    )
+    paused = site.start("--without-mingle")
+    wait_for(lambda: site.client.hlen("unacked") == 2 and len(site.runs()) == 2)
+    os.killpg(paused.pid, signal.SIGSTOP)
+    monkeypatch.setattr(workers, "SILENCE", timedelta(seconds=2))
+    wait_for(lambda: len(site.jobs("--stalled")) == 4)
+
+    taken = site.ask("requeue", "--stalled", "--id=c", "--force", "--yes").json
+    [tag] = site.client.zrange("unacked_index", 0, -1)
+    site.client.zadd("unacked_index", {tag: 1})  # past the visibility timeout
+    site.start("--without-mingle")
+    site.await_runs("c", "d")
+    running = site.ask("requeue", "hold", "--stalled", "--force", "--yes").json
+
+    assert (taken["requeued"], running["skipped"]) == (1, {"missing-body": 2})
+    Path("release").touch()
+    os.killpg(paused.pid, signal.SIGCONT)
+    wait_for(lambda: not site.jobs())
+    paused.terminate()
+    paused.wait(60)
+    assert sorted(run["key"] for run in site.runs()) == list("abcd")

@@ -41,7 +41,7 @@ class CeleryHarness(Harness):
     label = system = "celery"
     engine = "redis"
     states = UNFINISHED - {State.FAILED}
-    features = frozenset({"corrupt", "deadline", "schedule"})
+    features = frozenset({"corrupt", "deadline", "schedule", "edit", "cancel", "stall"})
     drain_flags = ("--ignore", "unseen")  # only the app shows beat's schedule
 
     def __init__(self, url, namespace=None):

@@ -270,6 +270,10 @@ def test_least_privileges(queue, request):
     grant(*read, *discard)
     assert code("discard", "--id", second, "--yes", "--archive", "saved") == 0
     assert code("restore", "saved") == 0
+    waiting = ("a", "--state=ready,scheduled", "--yes")
+    assert code("edit", *waiting, "--set-arg=to=b", "--force") == 0
+    assert code("discard", *waiting, "--archive", "cancelled") == 0
+    assert code("restore", "cancelled", "--yes") == 0
 
 
 def test_neither_celery_nor_kombu_is_imported(queue):

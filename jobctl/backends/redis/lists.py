@@ -6,6 +6,7 @@ there, and removes all its marks in one walk before it ends. The other entries n
 
 from collections.abc import Collection
 
+from jobctl.backends.redis.link import Command
 from jobctl.backends.redis.server import RedisServer
 from jobctl.model import Skip
 
@@ -48,6 +49,12 @@ function steps.take_out()
   return 1
 end
 
+function steps.replace(member)
+  local found, at = steps.still_listed()
+  if found == 1 then also('LSET', entry[1], at, member) end
+  return found
+end
+
 local function remove_marks()
   for key, count in pairs(marked) do redis.call('LREM', key, count, MARK) end
 end
@@ -69,6 +76,11 @@ end
 return found
 """
 _PAGE = 10_000
+
+
+def replaced_by(member: bytes) -> Command:
+    """In place of TAKE_OUT, where another member is to take the entry's position."""
+    return (Skip.CHANGED.value, 1, "replace", member)
 
 
 def locate(server: RedisServer, entries: Collection[Entry]) -> dict[Entry, int]:

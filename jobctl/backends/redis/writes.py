@@ -17,6 +17,7 @@ from jobctl.model import Skip
 _CALL_BYTES = 1 << 20
 _CALL_WORDS = 8000
 _CALL_JOBS = 200  # a step does much for a few words
+_CALL_DEPTH = 3_000_000  # large entries that Redis passes on its way to those of one call
 
 # Redis does not undo a script that fails, so a script calls these before its first write.
 PRELUDE = """
@@ -126,6 +127,7 @@ class Write(NamedTuple):
     checks: Sequence[Command]  # from `expect`
     commands: Sequence[Command]
     entry: lists.Entry | None = None  # for `lists.TAKE_OUT`
+    position: int | None = None  # about where a read met the entry, if that is too large to seek
 
 
 def expect(reply: Word, *command: Word, otherwise: Skip = Skip.CHANGED) -> Command:
@@ -156,22 +158,24 @@ def _located(server: RedisServer, writes: Mapping[str, Write]) -> Mapping[str, W
     """In the order of their lists, and each with the position of its entry."""
     if not (entries := {job_id: each.entry for job_id, each in writes.items() if each.entry}):
         return writes
-    found = lists.locate(server, entries.values())
+    found = {w.entry: w.position for w in writes.values() if w.entry and w.position is not None}
+    found |= lists.locate(server, set(entries.values()) - found.keys())
     located = {job_id: each for job_id, each in writes.items() if not each.entry}
     for job_id, entry in sorted(entries.items(), key=lambda e: (e[1][0], found.get(e[1], 0))):
         checks = [expect(1, "entry", *entry, found.get(entry, 0)), *writes[job_id].checks]
-        located[job_id] = Write(checks, writes[job_id].commands)
+        located[job_id] = writes[job_id]._replace(checks=checks)
     return located
 
 
 def _next_call(writes: Sequence[Write]) -> list[Word]:
     words: list[Word] = []
-    weight = 0
-    for checks, commands, _ in writes:
+    weight = depth = 0
+    for checks, commands, _, position in writes:
         own = [*chain.from_iterable(checks), *chain.from_iterable(commands)]
         words += (_shape(tuple(map(len, checks)), tuple(map(len, commands))), *own)
         weight += sum([len(word) for word in own if type(word) is bytes])
-        if len(words) >= _CALL_WORDS or weight >= _CALL_BYTES:
+        depth += position or 0
+        if len(words) >= _CALL_WORDS or weight >= _CALL_BYTES or depth >= _CALL_DEPTH:
             break
     return words
 

@@ -121,7 +121,7 @@ def read_message(
         is_too_much = isinstance(envelope, Unreadable) and envelope.verdict is Verdict.UNCHECKED
         why = envelope if is_too_much else _NOT_AN_ENVELOPE
         return Message(made_up_id(raw), None, None, why, len(raw), is_envelope=False)
-    data = _unpacked(envelope)
+    data = unpacked(envelope)
     kind = str(envelope.get("content-type") or "application/data")
     is_accepted = not serializers or serializers.accepts(kind)
     content, has_opaque = _loaded(kind, data, serializers if is_accepted else None)
@@ -131,18 +131,18 @@ def read_message(
         content = (content.get("args", ()), content.get("kwargs", {}), content)
     body, links = _call(content, has_opaque)
     name, properties = fields.get("task"), envelope["properties"]
-    unpacked = data if isinstance(data, bytes) else b""
+    plain = data if isinstance(data, bytes) else b""
     return Message(
         valid_unicode(fields.get("id") or properties.get("correlation_id") or made_up_id(raw)),
         valid_unicode(name) if isinstance(name, str) else None,
         version_of(body, header=headers.get(VERSION_HEADER)),
         body if is_accepted else _NOT_ACCEPTED,
-        len(raw) + len(unpacked),
+        len(raw) + len(plain),
         headers,
         properties,
         fields,
         links,
-        _SIGNATURE_MARK in unpacked or bool(serializers and serializers.is_own(kind)),
+        _SIGNATURE_MARK in plain or bool(serializers and serializers.is_own(kind)),
         mark=envelope.get(MARK),
     )
 
@@ -159,10 +159,10 @@ def _call(content: Any, has_opaque: bool) -> tuple[Call | Unreadable, Mapping[st
 
 def read_content(envelope: Mapping[str, Any]) -> Any:
     """The body of any Kombu message, or an Unreadable."""
-    return _loaded(envelope.get("content-type"), _unpacked(envelope), None)[0]
+    return _loaded(envelope.get("content-type"), unpacked(envelope), None)[0]
 
 
-def _unpacked(envelope: Mapping[str, Any]) -> bytes | Unreadable:
+def unpacked(envelope: Mapping[str, Any]) -> bytes | Unreadable:
     body = envelope["body"]
     if not isinstance(body, str):
         return _NOT_A_CALL
@@ -205,8 +205,13 @@ def _loaded(
     if b'"__type__"' not in data:
         return value, False
     opaque: list[Opaque] = []
+
+    def stand_in(tagged: dict[str, Any]) -> Opaque:
+        opaque.append(Opaque(valid_unicode(tagged["__type__"])[:200]))
+        return opaque[-1]
+
     try:
-        value = _untagged(value, opaque)
+        value = untagged(value, stand_in)
     except (ValueError, TypeError, AttributeError, ArithmeticError):
         return _BAD_VALUE, False
     if opaque and serializers:  # the app may have registered these types
@@ -214,14 +219,13 @@ def _loaded(
     return value, bool(opaque)
 
 
-def _untagged(value: Any, opaque: list[Opaque]) -> Any:
+def untagged(value: Any, unknown: Callable[[dict[str, Any]], Any]) -> Any:
     if isinstance(value, list):
-        return [_untagged(each, opaque) for each in value]
+        return [untagged(each, unknown) for each in value]
     if not isinstance(value, dict):
         return value
     if value.keys() != {"__type__", "__value__"}:
-        return {key: _untagged(each, opaque) for key, each in value.items()}
+        return {key: untagged(each, unknown) for key, each in value.items()}
     if make := _TAGGED.get(value["__type__"]):
         return make(value["__value__"])
-    opaque.append(Opaque(valid_unicode(value["__type__"])[:200]))
-    return opaque[-1]
+    return unknown(value)

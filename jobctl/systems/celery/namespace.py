@@ -15,9 +15,10 @@ from jobctl.backends.redis import RedisServer, text, walks
 from jobctl.batches import BATCH, batched
 from jobctl.errors import UsageError
 from jobctl.formats.payload import load_json
+from jobctl.formats.workers import WORKERS_KEY
 from jobctl.systems.celery.held import HELD_KEY, WITHDRAWN_KEY
 from jobctl.systems.celery.messages import is_envelope, read_message
-from jobctl.systems.celery.parked import FOLLOWED_KEY, PARKED_KEY, SWEEP_KEY
+from jobctl.systems.celery.parked import FOLLOWED_KEY, PARKED_KEY, RESTORED_KEY, SWEEP_KEY
 from jobctl.values import duration, known_keys
 
 if TYPE_CHECKING:  # which needs Kombu
@@ -87,6 +88,8 @@ class Namespace:
         self.unacked_index = self.prefix + settings.unacked_index_key.encode()
         self.parked = self.prefix + PARKED_KEY.encode()
         self.followed = self.prefix + FOLLOWED_KEY.encode()
+        self.restored = self.prefix + RESTORED_KEY.encode()
+        self.workers = self.prefix + WORKERS_KEY.encode()
         self.sweep = self.prefix + SWEEP_KEY.encode()
         self._servers = {place_of(server.address.public): server}
 
@@ -197,6 +200,15 @@ class Namespace:
         name = key.removeprefix(self.prefix)
         queue, _, priority = name.rpartition(self._sep)
         return text(queue if queue and priority.isdigit() else name)
+
+    def list_for(self, queue: str, priority: object) -> bytes:
+        level = priority if type(priority) is int else 0
+        step = max((each for each in self.settings.priority_steps if each <= level), default=0)
+        return self.prefix + queue.encode() + (b"%b%d" % (self._sep, step) if step else b"")
+
+    def in_queue(self, name: str, queue: str) -> str:
+        """The list of that queue which has the priority of this one. Neither has the prefix."""
+        return queue + name.removeprefix(self.queue_of(self.prefix + name.encode()))
 
     def lists(self) -> list[bytes]:
         """Every list that holds tasks now."""

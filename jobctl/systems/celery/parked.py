@@ -16,6 +16,8 @@ RUNS_KEY = "jobctl:celery:runs:"
 # A hash: the id of each requeued job that has not finished, to `ready` or `retrying`. A running
 # task is in no other key, and a canary has to be followed to its end.
 FOLLOWED_KEY = "jobctl:celery:followed"
+# A hash: a digest of each message that `jobctl restore` has lately put back in a list.
+RESTORED_KEY = "jobctl:celery:restored"
 
 # Properties of a message, which unlike its headers are not passed on to a retry.
 ENQUEUED_AT = "jobctl_enqueued_at"  # Unix seconds

@@ -32,7 +32,7 @@ from jobctl.spill import IdTally
 from jobctl.systems.celery.asking import ABOUT_TASKS, Answers, ask
 from jobctl.systems.celery.canvas import SIGNATURE_MARK, mapping
 from jobctl.systems.celery.census import Census
-from jobctl.systems.celery.held import Held, Named
+from jobctl.systems.celery.held import Held, Mark, Named
 from jobctl.systems.celery.messages import Message, read_message, read_time
 from jobctl.systems.celery.namespace import Namespace
 from jobctl.systems.celery.parked import ENQUEUED_AT, REQUEUED_AS, expiry, fingerprint, read_parked
@@ -53,6 +53,9 @@ class Place(NamedTuple):
     message: bytes | None  # of a job in flight, which in a list has no other address
     in_chord: bool = False
     position: float | None = None  # its index in a list as it was read, or the time of its claim
+    list_key: bytes | None = None  # where a job in flight waits, or did
+    is_redelivered: bool = False  # so an earlier worker may still have a copy
+    followed_as: str = ""
 
 
 class Reading:
@@ -159,7 +162,7 @@ class Reading:
             message = read_message(raw, self._serializers)
             job = self._job(message, queue, State.READY, "queued")
             if self._details:
-                job.native = Place(key, None, raw, message.in_chord, index)
+                job.native = _place(message, key, None, raw, index, key)
             yield from self._with_steps(message, job)
 
     def _claimed(self, key: bytes, claims: Mapping[bytes, bytes]) -> Found:
@@ -177,7 +180,7 @@ class Reading:
             elif not told:
                 job.stalled = self._is_abandoned(job, claimed_at)
             if self._details:
-                job.native = Place(key, tag, raw, message.in_chord, claimed_at)
+                job.native = _place(message, key, tag, raw, claimed_at, self._source(message, mark))
             yield from self._with_steps(message, job)
 
     def _is_abandoned(self, job: Job, claimed_at: float | None) -> bool | None:
@@ -213,7 +216,6 @@ class Reading:
             queue = key and self._queue_named(key)
             job = Job(job_id, name, version, queue, State.RUNNING, "active", token=text(field))
             _held_by(job, worker)
-            job.obstacle = Skip.MISSING if job.stalled else None
             job.native = Place(None, field, None)
             yield text(field), job
             yield from (_step(each, job) for each in (held.steps if held else ()))
@@ -269,6 +271,12 @@ class Reading:
             yield from found
             size = fitting(len(fields), sum(len(record) for _, record in found), BATCH)
 
+    def _source(self, message: Message, mark: Mark | None) -> bytes | None:
+        if mark:
+            return self._space.prefix + mark.list_key.encode()
+        queue = self._routed_queue(message)
+        return self._space.list_for(queue, message.properties.get("priority")) if queue else None
+
     def _queue_named(self, list_key: str) -> str:
         return self._space.queue_of(self._space.prefix + list_key.encode())
 
@@ -322,6 +330,19 @@ class Reading:
             job.body = None if step.gets == "unknown" else call
             job.size = host.size  # any of which may be its arguments
             yield identity, job
+
+
+def _place(
+    message: Message,
+    key: bytes,
+    field: bytes | None,
+    raw: bytes,
+    position: float | None,
+    list_key: bytes | None,
+) -> Place:
+    is_again = bool(mapping(message.properties.get("delivery_info")).get("redelivered"))
+    followed_as = valid_unicode(message.properties.get(REQUEUED_AS, ""))
+    return Place(key, field, raw, message.in_chord, position, list_key, is_again, followed_as)
 
 
 def _step(step: Named, host: Job) -> tuple[str, Job]:

@@ -8,23 +8,28 @@ from typing import Any
 
 from jobctl.backends.counting import tally
 from jobctl.backends.evidence import Fleet, Gap, Places, Traces
-from jobctl.backends.redis import RedisServer, RedisStore
+from jobctl.backends.redis import RedisServer, RedisStore, Write
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
+from jobctl.batches import BATCH, batched
 from jobctl.formats.guard import LEDGER_KEY
 from jobctl.formats.text import valid_unicode
 from jobctl.model import (
     PARKED,
+    Call,
     Destination,
     Dropped,
     Edit,
     Job,
+    Payload,
     Record,
+    Repair,
     Schedule,
     Selection,
     Skip,
     State,
 )
+from jobctl.spill import IdTally
 from jobctl.systems.celery import writes
 from jobctl.systems.celery.census import Census
 from jobctl.systems.celery.held import VISIBILITY
@@ -34,6 +39,7 @@ from jobctl.systems.celery.parked import read_parked
 from jobctl.systems.celery.reading import Reading
 from jobctl.systems.celery.redbeat import read_redbeat
 from jobctl.systems.celery.results import Results, read_results
+from jobctl.systems.celery.taking import Refusal, Taking
 from jobctl.values import counted
 
 _INSTALL = "Add jobctl.guards.celery.install(app) to the application."
@@ -91,6 +97,7 @@ class CeleryStore(RedisStore):
         self._space, self._asks_workers, server = space, asks_workers, space.server
         self._known_results: Results | None = None
         self._known_census: Census | None = None
+        self._known_ids: IdTally | None = None
         self._are_all_heard = False
         self.ledger = GuardLedger(server, space.prefix)
         traits = Traits(
@@ -99,6 +106,7 @@ class CeleryStore(RedisStore):
             runs_after_requeue="one run, plus any retries that it had left",
             can_reset_attempts=True,
             redelivers_after=space.settings.visibility_timeout,
+            repairs=frozenset(Repair),
             drain_passes=3,
             internal_names=("celery.",),
             refuses_writes=server.refuses_writes(namespace, runs_on_cluster=False),
@@ -109,7 +117,7 @@ class CeleryStore(RedisStore):
         super().renew()
         old = self._space
         self._space = Namespace(self.server, self.traits.namespace, old.settings, old.habits)
-        self._known_results = self._known_census = None
+        self._known_results = self._known_census = self._known_ids = None
         self._are_all_heard = False
 
     def _census(self, life: float = _CENSUS_LIFE) -> Census:
@@ -153,21 +161,40 @@ class CeleryStore(RedisStore):
         return self._census().fleet
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
-        return self.write_each(jobs, writes.planner(self._space, jobs, edit))
+        plan = writes.planner(self._space, self._census(), jobs, edit)
+        return self.write_each(jobs, lambda job: w if isinstance(w := plan(job), Write) else w.skip)
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
         return writes.dump(self._space, jobs)
 
+    def payload_of(self, record: Record) -> Call:
+        return writes.payload_of(self._space, record)
+
+    def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
+        return writes.revised(self._space, record, edit, payload)
+
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        if edit.to is not Destination.QUEUE:
-            return Preview({})
-        notes = [
-            "A dead member of a chord has already failed it, so the chord's body will not run."
-            if state is State.DEAD
-            else "A chord's body runs only while its other results last (result_expires)."
-            for state in {job.state for job in jobs if job.native.in_chord}
-        ]
-        return Preview({}, notes)
+        in_flight = [job for job in jobs if job.state not in PARKED]
+        if edit.to is Destination.AS_RECORDED:
+            stored = self._stored_ids().counts([job.id for job in in_flight]) if in_flight else {}
+            bodiless = (job.id for job in in_flight if "held" in (job.record or {}))
+            return Preview(
+                dict.fromkeys(bodiless, Skip.MISSING) | dict.fromkeys(stored, Skip.PRESENT)
+            )
+        taking = Taking(self._space, self._census(), in_flight, edit)
+        refused = {job.id: no for job in in_flight if isinstance(no := taking.out(job), Refusal)}
+        return Preview(
+            {job_id: each.skip for job_id, each in refused.items()},
+            sorted({n for job in jobs if job.id not in refused for n in _notes(job, edit)}),
+            {job_id: each.detail for job_id, each in refused.items() if each.detail},
+        )
+
+    def _stored_ids(self) -> IdTally:
+        if not self._known_ids:
+            self._known_ids = IdTally()
+            for ids in batched((j.id for j in self.jobs(Selection()) if not j.host_state), BATCH):
+                self._known_ids.add(ids)
+        return self._known_ids
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         if not (ids := [job.id for job in jobs]):
@@ -237,3 +264,16 @@ class CeleryStore(RedisStore):
         queues = {*space.bound_lists.values(), *map(space.queue_of, space.unbound_lists())}
         found = Finding("queues", "ok", f"Found {', '.join(sorted(queues)) or 'none'}.")
         return [*super().examine(), found, self.ledger.examine(_INSTALL)]
+
+
+def _notes(job: Job, edit: Edit) -> Iterator[str]:
+    if edit.takes_back and job.silent_since:
+        yield "A worker that is only paused will still run what it had handed to its pool."
+    elif edit.takes_back:
+        yield "No guard has recorded its worker, which will still run it if it is only paused."
+    if edit.to is Destination.NOWHERE and job.state not in PARKED:
+        yield "No step or callback of a discarded job will run, and its result stays PENDING."
+    if edit.to is Destination.QUEUE and job.native.in_chord and job.state is State.DEAD:
+        yield "A dead member of a chord has already failed it, so the chord's body will not run."
+    elif edit.to is Destination.QUEUE and job.native.in_chord:
+        yield "A chord's body runs only while its other results last (result_expires)."

@@ -79,7 +79,7 @@ def _requeue(keys: Keys, job: Job, message: bytes | None) -> Write | Skip:
         return Skip.CHANGED
     place = job.native
     queue, part, field = place.queue, DELAYED if place.names_delay_queue else READY, place.field
-    checks, unpark, _ = _remove(keys, job)
+    checks, unpark, *_ = _remove(keys, job)
     # Workers poll, so they need no waking.
     enqueue = [
         ("HSET", keys.messages(queue, part), field, message),
@@ -99,7 +99,7 @@ def _replace(keys: Keys, job: Job) -> Write:
     record = job.record or {}
     queue, part, field = place = _place_in(record)
     if place != job.native[:3]:
-        checks, removal, entry = _remove(keys, job)
+        checks, removal, entry, _ = _remove(keys, job)
         commands = [*_storing(keys, record), *removal]
         return Write([_absent(keys, *place), *checks], commands, entry)
     checks = [*_unchanged(keys, job), *[claims.free(job, stays=True)] * (part != DEAD)]

@@ -117,7 +117,7 @@ class Batch:
         """Each step checks that no job has joined the rest."""
         crashed = self._keys.of("qjobs", fingerprint)
         for done in range(0, len(jobs), _STEP):
-            checks, commands, _ = self._enqueue(jobs[done : done + _STEP])
+            checks, commands, *_ = self._enqueue(jobs[done : done + _STEP])
             forget: Command = ("DEL", self._keys.of("qmeta", fingerprint))
             if done + _STEP >= len(jobs):
                 forget = (*forget, crashed)  # which may still list jobs that are gone

@@ -1,0 +1,155 @@
+"""Gives a message another name, queue, due time or payload, and leaves the rest as it is."""
+
+import base64
+import bz2
+import lzma
+import zlib
+from collections.abc import Callable
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+from jobctl.errors import Unchangeable
+from jobctl.formats import exact_json, exact_pickle
+from jobctl.formats.payload import VERSION_HEADER, load_json
+from jobctl.model import Call, Edit, Payload, Unreadable
+from jobctl.systems.celery.canvas import mapping
+from jobctl.systems.celery.messages import JSON, PICKLE, is_envelope, read_time, unpacked, untagged
+from jobctl.systems.celery.namespace import Habits
+
+_LONGEST_REPR = 1024  # as Celery's own
+_PACKERS: dict[str, Callable[[bytes], bytes]] = {
+    "application/x-gzip": zlib.compress,
+    "application/x-bz2": bz2.compress,
+    "application/x-lzma": lzma.compress,
+}
+
+
+def envelope_in(stored: bytes) -> dict[str, Any] | None:
+    """Of an entry in a list, or of a claim."""
+    value = load_json(stored)
+    value = value[0] if value and type(value) is list else value
+    return value if is_envelope(value) else None
+
+
+class Draft:
+    """Each method raises Unchangeable."""
+
+    def __init__(self, stored: bytes, habits: Habits) -> None:
+        if not (envelope := envelope_in(stored)):
+            raise Unchangeable("the entry is not a Kombu message")
+        self.envelope, self._serializers = envelope, habits.serializers
+        self._headers = envelope["headers"] = dict(mapping(envelope.get("headers")))
+
+    def call(self) -> Call:
+        return _call_in(self._content())
+
+    def revise(self, edit: Edit, payload: Payload | None) -> None:
+        headers, fields = self._headers, dict[str, Any]()
+        if edit.name:
+            fields["task"] = edit.name
+            if headers.get("shadow") and headers["shadow"] == headers.get("task"):
+                fields["shadow"] = edit.name
+        if edit.due:
+            fields["eta"] = None if edit.is_due_now else edit.due.astimezone(UTC).isoformat()
+        # Protocol 1 has no header for the name, and keeps such fields in its body.
+        has_headers = "task" in headers
+        content = self._content() if payload or (fields and not has_headers) else None
+        expires = read_time({**mapping(content), **headers}.get("expires"))
+        if edit.due and expires and expires <= edit.due:
+            raise Unchangeable("it expires before that time, and a worker would drop it")
+        if payload:
+            content = self._with_payload(content, payload)
+        if isinstance(content, dict):
+            content |= fields
+        headers |= {key: each for key, each in fields.items() if has_headers or key in headers}
+        if content is not None:
+            self._store(content)
+        if edit.queue:
+            # Kombu goes by this to deliver the job again, and Celery to send a retry.
+            properties = self.envelope["properties"]
+            route = {"exchange": "", "routing_key": edit.queue}
+            properties["delivery_info"] = {**mapping(properties.get("delivery_info")), **route}
+
+    def _with_payload(self, content: Any, payload: Payload) -> Any:
+        old, new = _call_in(content), payload.call
+        args = tuple(new.args) if isinstance(old.args, tuple) else list(new.args)
+        for header, was, now in (
+            ("argsrepr", old.args, args),
+            ("kwargsrepr", old.kwargs, new.kwargs),
+        ):
+            if header in self._headers and repr(was) != repr(now):
+                self._headers[header] = _shown(self._headers[header], was, now)
+        if payload.version:
+            self._headers[VERSION_HEADER] = payload.version
+        if isinstance(content, dict):
+            return {**content, "args": args, "kwargs": new.kwargs}
+        return type(content)((args, new.kwargs, content[2]))
+
+    def _content(self) -> Any:
+        kind, data = self.envelope.get("content-type"), unpacked(self.envelope)
+        if isinstance(data, Unreadable):
+            raise Unchangeable(data.detail)
+        if kind not in (JSON, PICKLE) or (self._serializers and self._serializers.is_own(kind)):
+            raise Unchangeable("its body is neither Celery's JSON nor a pickle")
+        self._data = data
+        if kind == PICKLE:
+            return exact_pickle.loads(data)
+        content = exact_json.loads(data)
+        try:
+            return untagged(content, lambda tagged: tagged) if b'"__type__"' in data else content
+        except (ValueError, TypeError, AttributeError, ArithmeticError):
+            raise Unchangeable("a date, decimal or UUID in its body is malformed") from None
+
+    def _store(self, content: Any) -> None:
+        envelope = self.envelope
+        if envelope["content-type"] == PICKLE:
+            data = exact_pickle.dumps(content, like=self._data)
+        else:
+            data = exact_json.dumps(content, _tagged).encode()
+        if envelope["properties"].get("body_encoding") == "base64":
+            codec = self._headers.get("compression")
+            data = base64.b64encode(_PACKERS[codec](data) if codec else data)
+        envelope["body"] = data.decode()
+
+
+def _call_in(content: Any) -> Call:
+    if isinstance(content, dict):
+        content = (content.get("args", ()), content.get("kwargs", {}), None)
+    match content:
+        case [list(args) | tuple(args), dict(kwargs), _]:
+            return Call(args, kwargs)
+    raise Unchangeable("its body is not a task's arguments")
+
+
+def _shown(stored: object, old: Any, new: Any) -> str:
+    """Logs show this. A producer may have put other text there to keep the values out of them."""
+    if stored == repr(old) or (isinstance(old, list) and stored == repr(tuple(old))):
+        shown = repr(tuple(new) if str(stored).startswith("(") else new)
+    elif isinstance(new, dict):
+        shown = "{" + ", ".join(f"{key!r}: ..." for key in new) + "}"
+    else:
+        shown = "(" + ", ".join("..." for _ in new) + ")"
+    return shown if len(shown) <= _LONGEST_REPR else f"{shown[:_LONGEST_REPR]}..."
+
+
+def _tagged(value: object) -> dict[str, Any]:
+    """As Kombu's JSON has the types that JSON lacks."""
+    tagged: tuple[str, Any]
+    match value:
+        case datetime():
+            tagged = "datetime", value.isoformat()
+        case date():
+            tagged = "date", value.isoformat()
+        case time():
+            tagged = "time", value.isoformat()
+        case Decimal():
+            tagged = "decimal", str(value)
+        case UUID():
+            tagged = "uuid", {"hex": value.hex}
+        case bytes():
+            tagged = "base64", base64.b64encode(value).decode()
+        case _:
+            raise Unchangeable(f"a {type(value).__name__} cannot be stored in its JSON body")
+    return dict(zip(("__type__", "__value__"), tagged, strict=True))
