@@ -100,7 +100,8 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
 def _converted(parameter: Any, is_text: bool, ctx: Any, value: Any) -> Any:
     """typer loads pydantic to convert any value, even none, which adds a fifth to start-up."""
     is_plain = is_text and isinstance(value, str | list) and "".join(value).isprintable()
-    if is_plain or value is None or isinstance(value, bool):
+    # The callback is what --help does.
+    if not parameter.callback and (is_plain or value is None or isinstance(value, bool)):
         return value
     return type(parameter).process_value(parameter, ctx, value)
 
