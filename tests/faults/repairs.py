@@ -79,7 +79,11 @@ class Repair(Round):
 
     def _to_the_end(self, *words):
         """A worker that holds jobs in its memory, and has no guard, must give them up first."""
-        if "claimed" in self._run(*words)["skipped"]:
+        # One that takes a delayed job between the plan and the change leaves it for a rerun.
+        for _ in range(5):
+            if "changed" not in (skipped := self._run(*words)["skipped"]):
+                break
+        if "claimed" in skipped:
             self.shift.close()
             self.earlier_runs, self.runs = self._all_runs(), list
             assert "claimed" not in self._run(*words)["skipped"]
