@@ -140,7 +140,7 @@ class Writer:
         at = job.native
         if at.status not in (*PARKED_STATUSES, b"started"):
             return job.obstacle or Skip.CHANGED
-        steps, commands, _ = self._enqueue(job_id, at, afresh=True)
+        steps, commands, *_ = self._enqueue(job_id, at, afresh=True)
         return self._guarded(job, job_id, [*self._leave(job_id, at), *commands], steps, leaves=True)
 
     def _discard(self, job: Job, job_id: bytes) -> Write | Skip:
@@ -192,7 +192,7 @@ class Writer:
             commands += [("SADD", dependents, b""), ("SREM", dependents, b"")]
         to = self._destination(at._replace(queue=fields["origin"] or at.queue), record)
         if to != at:
-            steps, moves, _ = self._move(job_id, at, to)
+            steps, moves, *_ = self._move(job_id, at, to)
             checks += steps
             commands += moves
         return self._guarded(job, job_id, commands, checks, leaves=to != at)
@@ -214,7 +214,7 @@ class Writer:
         if to.status == at.status:
             return Write([], commands + self._enter(job_id, to))
         if to.status == b"queued":
-            steps, more, _ = self._enqueue(job_id, to, afresh=False)
+            steps, more, *_ = self._enqueue(job_id, to, afresh=False)
             return Write(steps, [*commands, *more])
         commands.append(("HSET", keys.job + job_id, "status", "scheduled"))
         commands += self._give_up_slot(job_id, at) + self._enter(job_id, to)
