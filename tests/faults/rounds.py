@@ -125,6 +125,10 @@ class Round:
                 code = _wait(run)
         assert relay.cut or not self.is_certain_to_write, self._log()
         assert code in ((3,) if relay.cut else self.clean_exits), self._log()
+        # The relay stood for the network, and is no other address of the store.
+        for path in self.folder.glob("*.jsonl"):
+            ports = (b":%d/" % each.port for each in (relay, self.server))
+            path.write_bytes(path.read_bytes().replace(*ports))
         return relay.cut
 
     def full_disk(self):
