@@ -99,6 +99,8 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
 
 def _converted(parameter: Any, is_text: bool, ctx: Any, value: Any) -> Any:
     """typer loads pydantic to convert any value, even none, which adds a fifth to start-up."""
+    if value is None and (parameter.multiple or parameter.nargs == -1):
+        return ()  # typer 0.15 takes its length
     is_plain = is_text and isinstance(value, str | list) and "".join(value).isprintable()
     # The callback is what --help does.
     if not parameter.callback and (is_plain or value is None or isinstance(value, bool)):
@@ -139,14 +141,15 @@ class _Command(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
         parameters: list[Any] = super().get_params(ctx)
         for each in parameters:
-            each.process_value = partial(_converted, each, each.name in self.texts)
+            if not each.callback:  # as --help has
+                each.process_value = partial(_converted, each, each.name in self.texts)
         return parameters
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:
             rest = super().parse_args(ctx, args)
             for each in () if ctx.resilient_parsing else self.params:
-                if each.name in self.required and ctx.params[each.name] is None:
+                if each.name in self.required and ctx.params[each.name] in (None, ()):
                     ctx.fail(f"Missing argument '{_spelling(each)}'")
             return rest
         except Exception as error:
