@@ -11,7 +11,13 @@ BATCH = 1000
 
 
 def read(system, url, *, payloads):
-    loop = {"rq": _rq, "headgate": _headgate, "celery": _celery, "dramatiq": _dramatiq}[system]
+    loop = {
+        "rq": _rq,
+        "headgate": _headgate,
+        "bullmq": _bullmq,
+        "celery": _celery,
+        "dramatiq": _dramatiq,
+    }[system]
     return loop(redis.Redis.from_url(url, client_name="baseline"), payloads)
 
 
@@ -44,6 +50,18 @@ def _headgate(client, payloads):
         state = states.get(native, "parked")
         for row in _hashes(client, b"headgate:job:", ids, fields):
             yield row[0].decode(), int(row[1]) or 1, state, payloads and orjson.loads(row[2])
+
+
+def _bullmq(client, payloads):
+    places = [
+        ("ready", client.lrange("bull:default:wait", 0, -1)),
+        ("waiting", client.zrange("bull:default:delayed", 0, -1)),
+        ("parked", client.zrange("bull:default:failed", 0, -1)),
+    ]
+    for state, ids in places:
+        for row in _hashes(client, b"bull:default:", ids, ["name", "opts", "data"][: 2 + payloads]):
+            version = orjson.loads(row[1]).get("payload_version", 1)
+            yield row[0].decode(), version, state, payloads and orjson.loads(row[2])
 
 
 def _celery(client, payloads):

@@ -30,6 +30,7 @@ SYSTEMS: dict[str, dict[str, str]] = {
     "rq": {"redis": "rq.store"},
     "celery": {"redis": "celery.store"},
     "dramatiq": {"redis": "dramatiq.store"},
+    "bullmq": {"redis": "bullmq.store"},
     "backwave": {"postgres": "backwave.store", "sqlite": "backwave.store"},
     "procrastinate": {"postgres": "procrastinate.store"},
     "river": {"postgres": "river.store"},

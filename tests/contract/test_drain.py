@@ -85,7 +85,9 @@ def test_a_schedule_blocks_the_drain(queue):
     assert drain(queue, "send-email").code == 1
     assert drain(queue, "send-email", "--version", "1").code == 1
     assert drain(queue, "send_email").code == 3
-    assert drain(queue, "send-email", "--ignore", "schedules").code == 0
+    # A system may store the next run ahead of time.
+    assert drain(queue, "send-email", "--ignore", "scheduled").code == 1
+    assert drain(queue, "send-email", "--ignore", "schedules", "--ignore", "scheduled").code == 0
 
 
 @needs("corrupt")

@@ -54,6 +54,19 @@ def lists(
     return _rounds(server, keys, ask, read, 1)
 
 
+def streams(server: RedisServer, keys: Iterable[bytes]) -> Iterator[dict[bytes, list[Any]]]:
+    """Each entry as its id and its fields, oldest first. A cursor packs both halves of an id."""
+
+    def ask(key: bytes, cursor: int, step: int) -> Command:
+        return ("XRANGE", key, b"%d-%d" % divmod(cursor, 1 << 64), "+", "COUNT", step)
+
+    def read(reply: list[Any], _cursor: int, step: int) -> tuple[list[Any], int]:
+        milliseconds, number = map(int, reply[-1][0].split(b"-"))
+        return reply, (milliseconds << 64) + number + 1 if len(reply) == step else 0
+
+    return _rounds(server, keys, ask, read, _MOST_ENTRIES)
+
+
 def members(server: RedisServer, key: bytes) -> list[bytes]:
     """All of one small set, such as that of the queues."""
     return [member for pages in sets(server, [key]) for member in pages.get(key, ())]

@@ -1,0 +1,234 @@
+"""BullMQ behind the Store protocol."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+from functools import cached_property
+from itertools import chain
+from os import fsdecode
+from typing import Any
+
+from jobctl.backends.counting import tally
+from jobctl.backends.evidence import Fleet, Gap, Places, Traces
+from jobctl.backends.redis import RedisServer, RedisStore, Write, pairs, spellings, text, walks
+from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
+from jobctl.backends.wording import paused_finding, paused_note
+from jobctl.errors import JobctlError
+from jobctl.formats.guard import from_milliseconds, storable
+from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
+from jobctl.model import (
+    Call,
+    Destination,
+    Dropped,
+    Edit,
+    Job,
+    Payload,
+    Record,
+    Repair,
+    Schedule,
+    Selection,
+    Skip,
+    State,
+)
+from jobctl.spill import IdTally
+from jobctl.systems.bullmq import evidence, records, ties, writes
+from jobctl.systems.bullmq.keys import EVENT_LIMIT, Entry, Namespace
+from jobctl.systems.bullmq.reading import Reading, Ties, options_of, ties_of
+from jobctl.values import duration, known_keys, spoken
+
+_NEWEST_RELEASE = 6
+_UNROUTED = BlindSpot(
+    "unrouted",
+    "BullMQ gives a job of any name to its queue's processor, which may complete it unrun.",
+    "Give --registry, so that such jobs are found.",
+)
+_SHOWN = {"priority": b"priority", "starts": b"ats", "stalls": b"stc", "parent": b"parentKey"}
+# Applications make these from payload values.
+_PRIVATE = {"options": b"opts", "deduplication_id": b"deid", "progress": b"progress"}
+
+
+def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
+    if namespace is not None:
+        return [name for name in spellings(namespace) if Namespace(server, name).queues][:1]
+    metas = server.keyspace.search(rb":.*:meta$")
+    marked = zip(metas, server.each("HEXISTS", metas, EVENT_LIMIT), strict=True)
+    return sorted({fsdecode(key.rsplit(b":", 2)[0]) for key, is_queue in marked if is_queue})
+
+
+def attach(server: RedisServer, namespace: str, options: Options) -> Store:
+    given = known_keys(options.table, ("retention",), "[bullmq]").get("retention")
+    retention = None if given is None else duration(given, "[bullmq] retention")
+    return BullMQStore(server, namespace, retention)
+
+
+class BullMQStore(RedisStore):
+    def __init__(self, server: RedisServer, namespace: str, retention: timedelta | None) -> None:
+        self._space, self._retention = Namespace(server, namespace), retention
+        self._claimed = IdTally()  # the deduplication ids that a plan will take
+        self._newer = _newer_release({each.release for each in self._space.queues.values()})
+        refusal = server.refuses_writes(namespace, runs_on_cluster=True)
+        traits = Traits(
+            "bullmq",
+            namespace,
+            runs_after_requeue="the attempts that it had left, and at least one run",
+            can_reset_attempts=True,
+            reclaims=True,
+            repairs=frozenset(Repair) - {Repair.QUEUE},
+            refuses_writes=refusal or (self._newer and f"{self._newer} Upgrade jobctl."),
+        )
+        key = min(self._space.queues, default=self._space.prefix) + b"meta"
+        super().__init__(server, traits, key, writes.REQUEUE_COMMANDS)
+
+    def renew(self) -> None:
+        super().renew()
+        self._space.look()
+
+    def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
+        return Reading(self._space, details=details, retention=self._retention).jobs(selection)
+
+    def traces(self, names: frozenset[str]) -> Traces:
+        reading = Reading(self._space, details=True)
+        counts = tally(reading.jobs(Selection(names=names, states=frozenset(State))))
+        counts += tally(reading.missed(names))
+        gone, places = evidence.read_events(self._space, names, reading.met)
+        if self._newer:
+            places = places._replace(queues=[Gap(self._newer, "Upgrade jobctl.")])
+        return Traces(counts + gone, places)
+
+    def places(self) -> Places:
+        return self.traces(frozenset()).places
+
+    def fleet(self) -> Fleet:
+        return evidence.fleet(self._space)
+
+    def dropped(self, since: datetime) -> list[Dropped] | None:
+        """A worker's `removeOnFail` is not stored, and neither is what it deletes."""
+        return None
+
+    def schedules(self) -> list[Schedule]:
+        queues = {base + b"repeat": each.name for base, each in self._space.queues.items()}
+        pages = chain.from_iterable(map(dict.items, walks.sorted_sets(self.server, queues)))
+        listed = sorted((key, *each) for key, page in pages for each in page.items())
+        keys = [key + b":" + member for key, member, _ in listed]
+        rows = self.server.each("HMGET", keys, "name", "data", "opts", "pattern", "every", "ic")
+        found = []
+        for (key, member, score), row in zip(listed, rows, strict=True):
+            name, data, options, pattern, every, is_scheduler = row or [None] * 6
+            # An older repeatable job has its data in its next run alone, and maybe no hash.
+            body = (data or b"{}") if is_scheduler else None
+            header = (options_of(options) or {}).get(VERSION_HEADER)
+            found.append(
+                Schedule(
+                    f"{queues[key]}:{text(member)}",
+                    text(name or member.partition(b":")[0]),
+                    version_of(body, header=header) if body else None,
+                    queues[key],
+                    f"every {text(every)} ms" if every else pattern and text(pattern),
+                    from_milliseconds(score),
+                    body,
+                )
+            )
+        return found
+
+    def blind_spots(self) -> list[BlindSpot]:
+        return [*super().blind_spots(), _UNROUTED]
+
+    def describe(self, job: Job) -> dict[str, Any]:
+        fields = pairs(self.server.call("HGETALL", job.native[0].key))
+        details: dict[str, Any] = {k: text(fields[f]) for k, f in _SHOWN.items() if f in fields}
+        details["private"] = {k: text(fields[f]) for k, f in _PRIVATE.items() if f in fields}
+        if isinstance(stacks := load_json(fields.get(b"stacktrace", b"")), list) and stacks:
+            details["traceback"] = storable(str(stacks[-1]))
+        return details
+
+    def examine(self) -> list[Finding]:
+        if self._retention:
+            kept = Finding("retention", "ok", f"Failed jobs stay for {spoken(self._retention)}.")
+        else:
+            assumed = "Failed jobs are assumed to stay, unless their own removeOnFail has an age."
+            fix = "If the workers' removeOnFail has one, set retention under [bullmq]."
+            kept = Finding("retention", "note", assumed, fix)
+        paused = (each.name for each in self._space.queues.values() if each.is_paused)
+        return [*super().examine(), kept, *(paused_finding(name, "BullMQ") for name in paused)]
+
+    def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
+        found = Reading(self._space, details=False).at(job.native[0].key for job in jobs)
+        return {job.id: job.state for job in found if job.state is not State.FINISHED}
+
+    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
+        settled = self._settled(jobs, edit)
+        for job_id, each in settled.items():
+            made = each.commands if isinstance(each, Write) else ()
+            claims = [repr(command[1]) for command in made if command[0] == "SET"]
+            if claims and not self._claimed.fresh(claims):
+                settled[job_id] = ties.TWIN
+        refusals = {key: each for key, each in settled.items() if isinstance(each, ties.Refusal)}
+        paused = {each.name for each in self._space.queues.values() if each.is_paused}
+        waiting = {job.queue for job in jobs if edit.to is Destination.QUEUE}
+        return Preview(
+            {job_id: each.skip for job_id, each in refusals.items()},
+            [paused_note(name) for name in sorted(paused) if name in waiting],
+            {job_id: each.why for job_id, each in refusals.items()},
+        )
+
+    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
+        settled, now = self._settled(jobs, edit), self.now()
+
+        def plan(job: Job) -> Write | Skip:
+            if isinstance(tied := settled[job.id], ties.Refusal):
+                return tied.skip
+            if isinstance(own := self._write(job, edit, now), Skip):
+                return own
+            # The first check says best why a job is skipped, and the last may take it off a list.
+            checks = [own.checks[0], *tied.checks, *own.checks[1:]]
+            return Write(checks, [*own.commands, *tied.commands], own.entry)
+
+        return self.write_each(jobs, plan, writes.STEPS)
+
+    def _write(self, job: Job, edit: Edit, now: datetime) -> Write | Skip:
+        if edit.to is Destination.QUEUE:
+            return writes.requeue(job, edit)
+        if edit.to is Destination.NOWHERE:
+            return writes.discard(job)
+        record = job.record or {}
+        entry = records.entry_of(self._space, record)
+        if edit.to is Destination.AS_RECORDED:
+            return writes.restore(entry, record)
+        return writes.replace(job, entry, record, now)
+
+    def _settled(self, jobs: Sequence[Job], edit: Edit) -> dict[str, Write | ties.Refusal]:
+        """A job whose record is damaged is left out."""
+        tied: dict[str, tuple[Entry, Ties]] = {}
+        for job in jobs:
+            if edit.to is not Destination.AS_RECORDED:
+                tied[job.id] = job.native
+                continue
+            with suppress(ValueError, TypeError, KeyError):
+                record = job.record or {}
+                fields = records.fields_of(record)
+                tied[job.id] = (records.entry_of(self._space, record), ties_of(fields))
+        return dict(zip(tied, ties.settle(self.server, list(tied.values()), edit), strict=True))
+
+    def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
+        return records.dump(self._space, jobs)
+
+    def payload_of(self, record: Record) -> Call:
+        return records.payload_of(record)
+
+    def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
+        return records.revised(record, edit, payload, self._planned_at)
+
+    @cached_property
+    def _planned_at(self) -> datetime:
+        return self.now()
+
+
+def _newer_release(releases: set[str]) -> str | None:
+    """As a sentence, if one of these is newer than jobctl knows."""
+    for release in sorted(releases):
+        if release.startswith("bullmq-pro:"):
+            raise JobctlError("jobctl does not support BullMQ Pro, whose groups it cannot read.")
+        if (found := re.match(r"bullmq:(\d{1,4})\.", release)) and int(found[1]) > _NEWEST_RELEASE:
+            return f"A queue is in use by BullMQ {found[1]}, which is newer than jobctl knows."
+    return None
