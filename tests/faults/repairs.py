@@ -1,6 +1,7 @@
 """Rounds for the changes to jobs that are not parked, which a worker can take or hold meanwhile."""
 
 import json
+import re
 from collections import Counter
 from contextlib import ExitStack
 
@@ -41,6 +42,14 @@ class Repair(Round):
         result = jobctl(*words, "--yes", "--json", *self._where())
         assert result.code in (0, 1), result.text
         return result.json
+
+    def lost_reply(self):
+        """A discard records the relay's port, where a real line would keep the store's address."""
+        struck, at_store = super().lost_reply(), f"127.0.0.1:{self.server.port}/"
+        if self._words(self.action)[0] == "discard":
+            for path in (self.journal, *self._archives()):
+                path.write_text(re.sub(r"127\.0\.0\.1:\d+/", at_store, path.read_text()))
+        return struck
 
     def _rivals(self):
         return [self.action]
