@@ -51,7 +51,7 @@ _PRIVATE = {"options": b"opts", "deduplication_id": b"deid", "progress": b"progr
 def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
     if namespace is not None:
         return [name for name in spellings(namespace) if Namespace(server, name).queues][:1]
-    metas = server.keyspace.search(rb":.*:meta$")
+    metas = [key for key in server.keyspace.search(rb":meta$") if key.count(b":") > 1]
     marked = zip(metas, server.each("HEXISTS", metas, EVENT_LIMIT), strict=True)
     return sorted({fsdecode(key.rsplit(b":", 2)[0]) for key, is_queue in marked if is_queue})
 
