@@ -62,6 +62,11 @@ class Site {
     );
   }
 
+  async flow({ tree }) {
+    this.producer ??= quiet(new this.library.FlowProducer(this.options));
+    await this.producer.add(tree);
+  }
+
   // Takes the jobs `only`, or every ready one, and gives each one's id and stored payload.
   async take({ queue, only, outcome, error }) {
     const worker = this.taker(queue, outcome === "stall" ? 1 : HOUR);

@@ -21,6 +21,10 @@ def node():
     return path
 
 
+def environment():
+    return os.environ | {"NODE_PATH": str(TOOLS / "node_modules")}
+
+
 @cache
 def _program(_pid):
     """One for each Python process, since it is slow to start. It ends when its input does."""
@@ -29,7 +33,7 @@ def _program(_pid):
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         cwd=ROOT,
-        env=os.environ | {"NODE_PATH": str(TOOLS / "node_modules")},
+        env=environment(),
         text=True,
     )
     return process, threading.Lock()

@@ -240,6 +240,17 @@ def test_a_removed_job_still_breaks_the_quiet_period_until_events_are_trimmed(qu
     assert (result.code, "streams.events.maxLen" in result.text) == (3, True)
 
 
+def test_a_drain_cannot_be_told_while_a_stalled_worker_is_still_connected(queue):
+    queue.add_stalled("mail", [{}])
+    assert change("requeue", "--stalled", "--force")["requeued"] == 1
+    queue.work()
+
+    assert (drain(queue, "mail").code, drain(queue, "resize").code) == (3, 0)
+    queue.native("rest")
+    result = wait_for(lambda: (each := drain(queue, "mail")).code == 0 and each)
+    assert "lost a stalled job" in result.out
+
+
 def test_a_queue_that_nobody_uses_cannot_be_told(queue):
     assert drain(queue, "mail").code == 3
 

@@ -91,7 +91,7 @@ class BullMQStore(RedisStore):
         reading = Reading(self._space, details=True)
         counts = tally(reading.jobs(Selection(names=names, states=frozenset(State))))
         counts += tally(reading.missed(names))
-        gone, places = evidence.read_events(self._space, names, reading.met)
+        gone, places = evidence.read_events(self._space, names, counts, reading.met)
         if self._newer:
             places = places._replace(queues=[Gap(self._newer, "Upgrade jobctl.")])
         return Traces(counts + gone, places)
