@@ -8,10 +8,13 @@ import pytest
 from tests.histories.playing import wrong_answers
 from tests.histories.record import Record
 from tests.histories.systems import SETUPS
+from tests.support.bullmq import node as require_node
 from tests.support.headgate import app as require_headgate
 from tests.support.servers import ROOT
 
 WRONG = "after 'drained'"
+# Each skips where its system's toolchain is missing.
+TOOLCHAINS = {"headgate": require_headgate, "bullmq": require_node}
 
 
 def histories(*words):
@@ -21,11 +24,13 @@ def histories(*words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("are_in_rust", [False, True], ids=["python", "rust"])
-def test_a_name_that_was_called_drained_never_runs_again(are_in_rust):
-    if are_in_rust:
-        require_headgate()
-    labels = [label for label in SETUPS if label.startswith("headgate") == are_in_rust]
+@pytest.mark.parametrize("group", ["python", *TOOLCHAINS])
+def test_a_name_that_was_called_drained_never_runs_again(group):
+    if group in TOOLCHAINS:
+        TOOLCHAINS[group]()
+        labels = [label for label in SETUPS if label.startswith(group)]
+    else:
+        labels = [label for label in SETUPS if not label.startswith(tuple(TOOLCHAINS))]
 
     done = histories(*labels, "--at-a-time", "4")
 

@@ -46,7 +46,8 @@ def fleet(space: Namespace) -> Fleet:
     for base, queue in space.queues.items():
         readers[text(space.prefix + b64encode(base[len(space.prefix) : -1]))] = (queue.name, True)
         readers[text(base[:-1])] = (queue.name, False)
-    now, here, workers = server.now(), str(server.nodes.first.endpoint.database), {}
+    now, here = server.now(), str(server.nodes.first.endpoint.database)
+    workers: dict[tuple[str, str], Worker] = {}
     for line in lines:
         client = dict(each.partition("=")[::2] for each in text(line).split())
         reader, _, name = client.get("name", "").partition(":w:")
