@@ -216,13 +216,13 @@ def mail(to, *rest):
 def test_a_paused_worker_is_shut_out_of_what_was_taken_from_it(broker, runs, monkeypatch, taker):
     Path("paused.py").write_text(PAUSED)
     dramatiq.pipeline([message("mail", to="began"), message("mail", "next")], broker=broker).run()
-    broker.enqueue(message("mail", to="fetched"))
     words = [BIN / "dramatiq", "paused:broker", "--processes=1", "--threads=1"]
     environment = {**os.environ, "dramatiq_worker_timeout": "50"}
     paused = subprocess.Popen(words, env=environment, start_new_session=True)
     try:
-        held(2)
         wait_for(lambda: Path("runs").exists() and Path("runs").read_text())
+        broker.enqueue(message("mail", to="fetched"))
+        held(2)
         os.killpg(paused.pid, signal.SIGSTOP)
         monkeypatch.setattr(records, "SILENCE", timedelta(seconds=1.5))
         wait_for(lambda: listed("--stalled"))

@@ -31,7 +31,8 @@ broker = StubBroker()
 for name, options in {actors}.items():
     dramatiq.actor(lambda *args: 0, actor_name=name, broker=broker, **options)
 """
-CALLBACKS = {"charge": {"on_retry_exhausted": "refund"}, "refund": {"on_success": "notify"}}
+ON_GIVING_UP = "on_failure" if dramatiq.__version__ == "1.17.0" else "on_retry_exhausted"
+CALLBACKS = {"charge": {ON_GIVING_UP: "refund"}, "refund": {"on_success": "notify"}}
 
 
 @pytest.fixture
