@@ -32,6 +32,8 @@ def keep_asking(system, way, dice):
     The first such answer promises the most. No quiet period or doubt about spelling softens it.
     """
     record, flags = system.record, ("--quiet-for", "0", "--exact", *ways_to_ask(system)[way])
+    ask(system, system.names[0], *flags)  # the first takes longer than most jobs do
+    record.add("asking")
     while True:
         settled = {each["name"] for each in record.events("answer", way=way, code=0)}
         names = sorted({each["name"] for each in record.events("sent")} - settled)

@@ -9,6 +9,7 @@ UPSETS = ("deploy", "pause", "long_pause", "kill", "restart")
 KINDS = (*SENDS, "schedule", *UPSETS)
 
 _SPAN = 2.5  # seconds, within which every act begins
+_RUN_TIMES = (0, 0.1, 0.3, 0.6, 1.5)  # some outlast a question, even on a busy machine
 _NAMES_IN = {"chain": 3, "fan_in": 3, "callback": 2, "errback": 2}
 
 
@@ -40,7 +41,7 @@ def draw(dice, system, kinds=KINDS):
 
     def new_name(**behaviour):
         name = unused.pop(0)
-        history.handlers[name] = Handler(dice.choice((0, 0.1, 0.3, 0.6)), **behaviour)
+        history.handlers[name] = Handler(dice.choice(_RUN_TIMES), **behaviour)
         return name
 
     def add(kind, names=(), seconds=0, after=0):

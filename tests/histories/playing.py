@@ -136,6 +136,7 @@ class _Stage:
         theirs.close()
         self._wait(lambda: len(self.record.events("up")) >= count, "the workers")
         self._start_askers()
+        self._wait(lambda: len(self.record.events("asking")) >= len(self.askers), "the askers")
         if self.scheduled:
             if self.system.scheduler:
                 self.scheduler = self._fork(self.system.scheduler, self.scheduled)
