@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from jobctl.backends.evidence import Fleet, Gap
+from jobctl.backends.evidence import Fleet, Gap, cut_off
 from jobctl.backends.redis import Word, text
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.errors import StoreDown, StoreError
@@ -76,7 +76,13 @@ class Census:
     @cached_property
     def are_silent_gone(self) -> bool:
         """No connection is left that a paused worker could own."""
-        return self._readers is not None and self._surplus <= 0 and not self._restart
+        return self._readers is not None and self._surplus <= 0 and not self._cut_off
+
+    @cached_property
+    def _cut_off(self) -> list[Gap]:
+        if len(self._present) == len(self.guarded):
+            return []
+        return cut_off(self.guarded.values(), self._now, self._server.started_at(self._space.workers))
 
     def shows_life(self) -> bool:
         """Whether some worker uses this database, or did lately."""
@@ -101,9 +107,9 @@ class Census:
             return [Gap(what, "If none is, add --ignore unseen.")]
         if blocked := [each.id for each in self._present if mapping(each.native).get("is_blocked")]:
             return [Gap(f"{blocked[0]} is too busy to record the job that it was sent.", _AGAIN)]
-        if self._readers is None:
+        if self._readers is None and not self._cut_off:
             return [Gap("Without CLIENT LIST, an unguarded worker that takes no questions.")]
-        return []
+        return [*self._cut_off]
 
     def unheard(self) -> list[Gap]:
         """Waits for a beat of each worker, unless none can have been sent a job.
