@@ -1,5 +1,6 @@
 """The one guarded write: what must still be true of a job, and the commands that change it."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import chain
@@ -17,7 +18,8 @@ from jobctl.model import Skip
 _CALL_BYTES = 1 << 20
 _CALL_WORDS = 8000
 _CALL_JOBS = 200  # a step does much for a few words
-_CALL_DEPTH = 3_000_000  # large entries that Redis passes on its way to those of one call
+_CALL_DEPTH = 3 << 30  # about the bytes of lists that Redis skips to reach the entries of one call
+_NODE = 8192  # it skips this many bytes, or one larger entry, at a step
 
 # Redis does not undo a script that fails, so a script calls these before its first write.
 PRELUDE = """
@@ -144,13 +146,17 @@ def write(
     """
     script, writes = PRELUDE + _STEPS + lists.STEPS + steps + _WRITE, _located(server, writes)
     planned, results = list(writes.values()), list[bytes]()
-    while len(results) < len(planned):
+    taken_out: Counter[bytes] = Counter()  # by list, since what lay behind them has moved up
+    while rest := planned[len(results) :][:_CALL_JOBS]:
         try:
-            results += server.script(script, key, _next_call(planned[len(results) :][:_CALL_JOBS]))
+            replies = server.script(script, key, _next_call(rest, taken_out))
         except StoreError as error:
             if results or isinstance(error, StoreDown) or "HALFWAY" in str(error):
                 raise
             raise WriteRefused(str(error)) from None
+        results += replies
+        done = (each for each, why in zip(rest, replies, strict=False) if not why)
+        taken_out.update(w.entry[0] for w in done if w.entry and lists.TAKE_OUT in w.checks)
     return {job_id: Skip(text(why)) for job_id, why in zip(writes, results, strict=True) if why}
 
 
@@ -162,19 +168,23 @@ def _located(server: RedisServer, writes: Mapping[str, Write]) -> Mapping[str, W
     found |= lists.locate(server, set(entries.values()) - found.keys())
     located = {job_id: each for job_id, each in writes.items() if not each.entry}
     for job_id, entry in sorted(entries.items(), key=lambda e: (e[1][0], found.get(e[1], 0))):
-        checks = [expect(1, "entry", *entry, found.get(entry, 0)), *writes[job_id].checks]
-        located[job_id] = writes[job_id]._replace(checks=checks)
+        located[job_id] = writes[job_id]._replace(position=found.get(entry, 0))
     return located
 
 
-def _next_call(writes: Sequence[Write]) -> list[Word]:
+def _next_call(writes: Sequence[Write], taken_out: Counter[bytes]) -> list[Word]:
     words: list[Word] = []
     weight = depth = 0
-    for checks, commands, _, position in writes:
+    for checks, commands, entry, position in writes:
+        if entry:
+            at = max(0, (position or 0) - taken_out[entry[0]])
+            checks, depth = (
+                [expect(1, "entry", *entry, at), *checks],
+                depth + at * min(len(entry[1]), _NODE),
+            )
         own = [*chain.from_iterable(checks), *chain.from_iterable(commands)]
         words += (_shape(tuple(map(len, checks)), tuple(map(len, commands))), *own)
         weight += sum([len(word) for word in own if type(word) is bytes])
-        depth += position or 0
         if len(words) >= _CALL_WORDS or weight >= _CALL_BYTES or depth >= _CALL_DEPTH:
             break
     return words

@@ -82,7 +82,9 @@ class Census:
     def _cut_off(self) -> list[Gap]:
         if len(self._present) == len(self.guarded):
             return []
-        return cut_off(self.guarded.values(), self._now, self._server.started_at(self._space.workers))
+        return cut_off(
+            self.guarded.values(), self._now, self._server.started_at(self._space.workers)
+        )
 
     def shows_life(self) -> bool:
         """Whether some worker uses this database, or did lately."""

@@ -1,6 +1,7 @@
 """Celery behind the Store protocol."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from os import fsdecode, fsencode
@@ -8,7 +9,7 @@ from typing import Any
 
 from jobctl.backends.counting import tally
 from jobctl.backends.evidence import Fleet, Gap, Places, Traces
-from jobctl.backends.redis import RedisServer, RedisStore, Write
+from jobctl.backends.redis import RedisServer, RedisStore, Write, lists
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
 from jobctl.batches import BATCH, batched
@@ -97,6 +98,7 @@ class CeleryStore(RedisStore):
         self._space, self._asks_workers, server = space, asks_workers, space.server
         self._known_results: Results | None = None
         self._known_census: Census | None = None
+        self._taken_out: Counter[bytes] = Counter()
         self._known_ids: IdTally | None = None
         self._are_all_heard = False
         self.ledger = GuardLedger(server, space.prefix)
@@ -162,7 +164,21 @@ class CeleryStore(RedisStore):
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         plan = writes.planner(self._space, self._census(), jobs, edit)
-        return self.write_each(jobs, lambda job: w if isinstance(w := plan(job), Write) else w.skip)
+        leaving: dict[str, bytes] = {}
+
+        def placed(job: Job) -> Write | Skip:
+            if not isinstance(write := plan(job), Write):
+                return write.skip
+            if not write.entry:
+                return write
+            if lists.TAKE_OUT in write.checks:
+                leaving[job.id] = write.entry[0]
+            # Its position is from the plan, and earlier batches have shortened its list since.
+            return write._replace(position=(write.position or 0) - self._taken_out[write.entry[0]])
+
+        skips = self.write_each(jobs, placed)
+        self._taken_out.update(key for job_id, key in leaving.items() if job_id not in skips)
+        return skips
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
         return writes.dump(self._space, jobs)
