@@ -39,11 +39,12 @@ class Kind(NamedTuple):
 
 
 def backlog(harness):
+    retrying = State.RETRYING if State.RETRYING in harness.states else State.SCHEDULED
     # Parked jobs come first: to park a job, a harness may have to claim every ready one.
     return [
         Kind("app.send_email", 1, harness.stranded, 5),
         Kind("app.charge_card", 1, harness.exhausted, 5),
-        Kind(DRAINED_NAME, 1, State.RETRYING, 5),
+        Kind(DRAINED_NAME, 1, retrying, 5),
         Kind("app.send_email", 1, State.SCHEDULED, 10),
         Kind("app.build_report", 1, State.SCHEDULED, 15),
         Kind("app.send_email", 2, State.READY, 30),

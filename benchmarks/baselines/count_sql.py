@@ -20,6 +20,16 @@ SYSTEMS = {
                 WHEN attempts > 0 THEN 'retrying' ELSE 'scheduled' END""",
         "status IN ('todo', 'doing', 'failed')",
     ),
+    "django-tasks": (
+        *("django_tasks_database_dbtaskresult", "task_path", "run_after"),
+        "coalesce((args_kwargs -> 'kwargs' ->> '_v')::int, 1)",
+        """CASE WHEN status = 'RUNNING' THEN 'running'
+                WHEN status = 'FAILED' AND strpos(traceback, ', in call') > 0 THEN 'dead'
+                WHEN status = 'FAILED' THEN 'quarantined'
+                WHEN run_after <= now() OR run_after = '9999-01-01Z' THEN 'ready'
+                ELSE 'scheduled' END""",
+        "status <> 'SUCCESSFUL'",
+    ),
     "backwave": (
         *("backwave.jobs", "wire_name", "due_time"),
         "coalesce((convert_from(payload, 'UTF8')::json ->> '_v')::int, 1)",

@@ -11,6 +11,8 @@ QUERIES = {
     "table": "SELECT wire_name, NULL, payload::text FROM jobs WHERE state <> 'done'",
     "procrastinate": """SELECT task_name, NULL, args::text FROM procrastinate_jobs
                         WHERE status IN ('todo', 'doing', 'failed')""",
+    "django-tasks": """SELECT task_path, NULL, (args_kwargs -> 'kwargs')::text
+                       FROM django_tasks_database_dbtaskresult WHERE status <> 'SUCCESSFUL'""",
     "backwave": "SELECT wire_name, NULL, payload FROM backwave.jobs WHERE state NOT IN (3, 4)",
     "river": """SELECT kind, NULL, args::text FROM river_job
                 WHERE state NOT IN ('completed', 'cancelled')""",

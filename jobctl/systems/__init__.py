@@ -34,6 +34,7 @@ SYSTEMS: dict[str, dict[str, str]] = {
     "backwave": {"postgres": "backwave.store", "sqlite": "backwave.store"},
     "procrastinate": {"postgres": "procrastinate.store"},
     "river": {"postgres": "river.store"},
+    "django-tasks": {"postgres": "django_tasks.store", "sqlite": "django_tasks.store"},
     "table": {"postgres": "table.store", "sqlite": "table.store"},
 }
 

@@ -262,7 +262,11 @@ def test_a_wrong_place_is_no_queue_and_never_drained(queue):
                 assert "No queue found" in result.text
 
 
-@pytest.mark.parametrize("harness", all_harnesses(), ids=lambda harness: harness.label)
+@pytest.mark.parametrize(
+    "harness",
+    [each for each in all_harnesses() if each.has_namespaces],
+    ids=lambda harness: harness.label,
+)
 def test_a_url_alone_finds_a_queue_under_any_namespace(harness, request):
     queue = harness(request.getfixturevalue(f"{harness.engine}_url"), "shop")
     request.addfinalizer(queue.close)

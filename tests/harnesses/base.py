@@ -36,6 +36,8 @@ class Harness:
     foresees_conflicts = True
     # Whether `edit` lacks a new name or queue, and the system alone takes back stalled jobs.
     has_few_repairs = False
+    # False where one database has room for only one queue of the system.
+    has_namespaces = True
     # Flags without which a drain of this system cannot be told.
     drain_flags: tuple[str, ...] = ()
 

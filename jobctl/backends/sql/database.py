@@ -103,7 +103,7 @@ class Database:
         """SQL that searches `text` for a regular expression, in what both dialects share."""
         if self.is_postgres:
             return f"{text} ~ {self.literal(pattern)}"
-        return f"CAST({text} AS blob) REGEXP {self.literal(pattern)}"
+        return f"jobctl_matches({self.literal(pattern)}, CAST({text} AS blob))"
 
     def among(self, expression: str, parameter: str) -> str:
         """SQL that tests `expression` against a parameter that holds a list."""

@@ -38,7 +38,7 @@ def connect(address: Address, timeout: float, *, write: bool) -> sqlite3.Connect
     connection.create_function("jobctl_instant", -1, unix_seconds, deterministic=True)
     connection.create_function("jobctl_stamp", 1, _stamp, deterministic=True)
     connection.create_function("jobctl_digest", -1, _digest, deterministic=True)
-    connection.create_function("regexp", 2, _matches, deterministic=True)
+    connection.create_function("jobctl_matches", 2, _matches, deterministic=True)
     return connection
 
 

@@ -1,0 +1,1 @@
+"""Django Tasks, with the database backend of django-tasks-db."""

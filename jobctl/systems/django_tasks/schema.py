@@ -1,0 +1,111 @@
+"""The table of django-tasks-db, and what its rows mean."""
+
+from datetime import datetime, tzinfo
+
+from jobctl.backends.sql import Database, Layout, Table, state_case
+from jobctl.errors import StoreError
+from jobctl.model import State
+
+APP = "django_tasks_database"
+JOBS = f"{APP}_dbtaskresult"
+NEWEST = 21  # migration
+
+# NEW is from before migration 0016, and SUCCEEDED from before 0018.
+STATUSES = {
+    "'READY', 'NEW'": {State.READY, State.SCHEDULED},
+    "'RUNNING'": {State.RUNNING},
+    "'FAILED'": {State.QUARANTINED, State.DEAD},
+    "'SUCCESSFUL', 'SUCCEEDED'": {State.FINISHED},
+}
+# A job with no due time has the first instant of the year 9999, in the project's time zone.
+_UNDATED = "j.run_after BETWEEN '9998-12-31' AND '9999-01-02'"
+
+# A handler can raise any class, so only the frames below the worker's show that it was not reached.
+_WORKER = ", in run_task"
+_SOURCE = r"\n(    [^\n]*\n)*"
+_NOT_LOADED = rf'^{_WORKER}{_SOURCE}  File "[^\n]*, in task(_result)?\n'
+_CALLERS = r"\W(django.tasks.(base|task)|asgiref.sync|concurrent.futures._base|contextlib)\.py"
+_NOT_BOUND = rf'^{_WORKER}{_SOURCE}(  File "[^\n]*{_CALLERS}", [^\n]*{_SOURCE})+TypeError: '
+
+
+class Schema:
+    def __init__(self, db: Database, jobs: Table, zone: tzinfo) -> None:
+        """`zone` is that of SQLite's times, which do not name theirs."""
+        if "traceback" not in jobs.columns or "exception_data" in jobs.columns:
+            raise StoreError("The Django Tasks table predates migration 0014. Run its migrations.")
+        self._db, self._zone, self.jobs = db, zone, jobs
+        self.migrations = table = db.table(jobs.schema, "django_migrations")
+        query = f"SELECT max(substr(name, 1, 4)) FROM {table} WHERE app = '{APP}'"
+        self.migration: str | None = db.value(query) if table and table.is_readable else None
+        self._has_workers = "worker_ids" in jobs.columns
+        self.ready = "READY" if self._has_workers else "NEW"
+
+    def doubt(self) -> str | None:
+        if not self.migration or self.migration <= f"{NEWEST:04}":
+            return None
+        return (
+            f"The Django Tasks table is at migration {self.migration}, and jobctl knows up to "
+            f"{NEWEST:04}, so it only reads. Upgrade jobctl."
+        )
+
+    def written(self, at: datetime) -> str:
+        """As Django writes it, since workers on SQLite compare times as text."""
+        return str(at if self._db.is_postgres else at.astimezone(self._zone).replace(tzinfo=None))
+
+    def _instant(self, column: str) -> str:
+        if self._db.is_postgres:
+            return f"j.{column}"
+        return f"jobctl_instant(j.{column}, {self._db.literal(str(self._zone))})"
+
+    def layout(self) -> Layout:
+        db, columns = self._db, self.jobs.columns
+        waiting, running, failed, finished = (f"j.status IN ({words})" for words in STATUSES)
+        due_at = f"CASE WHEN NOT {_UNDATED} THEN {self._instant('run_after')} END"
+        is_later = f"{due_at} > {db.now_sql}"
+        find = "strpos" if db.is_postgres else "instr"
+        frames = f"substr(j.traceback, {find}(j.traceback, '{_WORKER}'))"
+        is_unreached = db.matches(frames, f"{_NOT_LOADED}|{_NOT_BOUND}")
+        whole_row = ", ".join(f"CAST({column} AS blob)" for column in columns.values())
+        attempts, holder = "json_array_length(j.worker_ids)", "json_extract(j.worker_ids, '$[#-1]')"
+        if db.is_postgres:
+            attempts = "jsonb_array_length(jsonb_path_query_array(j.worker_ids, '$[*]'))"
+            holder = "j.worker_ids ->> -1"
+        editable = {"name": "task_path", "queue": "queue_name", "due": "run_after"}
+        return Layout(
+            table=self.jobs,
+            id=columns["id"],
+            key=columns["id"],
+            payload=columns["args_kwargs"],
+            wire_name="j.task_path",
+            queue="j.queue_name",
+            state=state_case(
+                (waiting, state_case((is_later, State.SCHEDULED), ("true", State.READY))),
+                (finished, State.FINISHED),
+                (failed, state_case((is_unreached, State.QUARANTINED), ("true", State.DEAD))),
+                (running, State.RUNNING),
+            ),
+            native_state="j.status",
+            token="j.xmin::text" if db.is_postgres else f"jobctl_digest({whole_row})",
+            stamp=self._stamp(),
+            attempts=attempts if self._has_workers else "NULL",
+            error=f"CASE WHEN {failed} THEN j.traceback END",
+            holder=f"CASE WHEN {running} THEN {holder} END" if self._has_workers else "NULL",
+            due_at=due_at,
+            failed_at=f"CASE WHEN {failed} THEN {self._instant('finished_at')} END",
+            enqueued_at=self._instant("enqueued_at"),
+            editable={role: columns[name] for role, name in editable.items()},
+        )
+
+    def _stamp(self) -> str:
+        """`_v` among the keywords, or in a sole argument."""
+        if self._db.is_postgres:
+            return """coalesce(CASE
+                WHEN j.args_kwargs -> 'args' -> 0 IS NULL OR j.args_kwargs -> 'kwargs' <> '{}'
+                THEN j.args_kwargs -> 'kwargs' -> '_v'
+                WHEN j.args_kwargs -> 'args' -> 1 IS NULL THEN j.args_kwargs -> 'args' -> 0 -> '_v'
+                END::text, '1')"""
+        is_sole = """json_extract(j.args_kwargs, '$.kwargs') = '{}'
+            AND json_array_length(j.args_kwargs, '$.args') = 1"""
+        place = f"j.args_kwargs, iif({is_sole}, '$.args[0]._v', '$.kwargs._v')"
+        return f"""CASE coalesce(json_type({place}), '') WHEN '' THEN '1'
+            WHEN 'integer' THEN CAST(json_extract({place}) AS text) ELSE 'null' END"""

@@ -1,0 +1,230 @@
+"""Reads, requeues and repairs the jobs of django-tasks-db."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from jobctl.backends.evidence import Fleet, Gap, Places
+from jobctl.backends.sql import Database, SqlStore, health
+from jobctl.backends.sql.holders import holders
+from jobctl.backends.sql.layout import Ids, stored_ids
+from jobctl.backends.sql.payloads import stored_bytes
+from jobctl.backends.store import Finding, Options, Preview, Store, Traits
+from jobctl.errors import Unchangeable, UsageError
+from jobctl.formats import exact_json
+from jobctl.formats.payload import load_json, stamped
+from jobctl.formats.tracebacks import read_traceback
+from jobctl.model import (
+    PARKED,
+    Call,
+    Edit,
+    Job,
+    Payload,
+    Record,
+    Repair,
+    Ruling,
+    Selection,
+    Skip,
+    State,
+    Unreadable,
+    Verdict,
+)
+from jobctl.systems.django_tasks.schema import JOBS, STATUSES, Schema
+from jobctl.values import duration, known_keys
+
+_DEFAULT_RETENTION = timedelta(days=14)  # of prune_db_task_results
+_LONGEST_QUEUE = 32
+_UUID_PARTS = ((1, 8), (9, 4), (13, 4), (17, 4), (21, 12))
+_NO_CALL = Unreadable(Verdict.UNDECODABLE, "args_kwargs lacks its list args or its mapping kwargs")
+_NO_MIGRATION = "jobctl cannot tell the table's version. Let this role read django_migrations."
+_UNFENCED = "jobctl cannot shut out a db_worker. If it is only slow or paused, it will go on."
+_RAN_TO_THE_END = (
+    "Some of these jobs ran to their end, and failed only because their result could not be "
+    "stored. They will do their work again."
+)
+
+
+class DjangoTasksStore(SqlStore):
+    def __init__(
+        self,
+        db: Database,
+        schema: Schema,
+        retention: timedelta | None,
+        backends: Mapping[str, Sequence[str]] | None,
+    ) -> None:
+        """`backends` are the project's, each with the queues that it takes: none for any."""
+        self._schema, self._backends = schema, backends
+        self._retention = _DEFAULT_RETENTION if retention is None else retention
+        unknown = None if schema.migration else _NO_MIGRATION
+        traits = Traits(
+            "django-tasks",
+            schema.jobs.schema,
+            runs_after_requeue="one more run",
+            expiry_assumed=retention is None,
+            sees_stalls=False,
+            repairs=frozenset(Repair),
+            refuses_writes=schema.doubt() or db.refuses_writes or unknown,
+        )
+        super().__init__(db, schema.layout(), traits)
+        if not db.is_postgres:  # which stores an id without the hyphens that Django shows
+            self.id_sql = " || '-' || ".join(f"substr(j.id, {at}, {n})" for at, n in _UUID_PARTS)
+
+    def _stored(self, job_id: str) -> str:
+        return job_id if self.db.is_postgres else job_id.replace("-", "")
+
+    def ids(self, jobs: Sequence[Job]) -> Ids:
+        return stored_ids(self.db, self.layout.id, [self._stored(job.id) for job in jobs])
+
+    def where(self, selection: Selection) -> tuple[str, dict[str, Any]]:
+        return super().where(replace(selection, ids=frozenset(map(self._stored, selection.ids))))
+
+    def holding(self, states: frozenset[State]) -> str:
+        others = ", ".join(words for words, means in STATUSES.items() if not means & states)
+        return f"j.status NOT IN ({others})" if others else "true"
+
+    def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
+        for job in super().jobs(selection, details=details):
+            assert isinstance(job.body, str | bytes)
+            job.body = _call(load_json(job.body))
+            yield job
+
+    def complete(self, job: Job, extras: Sequence[Any]) -> None:
+        if job.state not in PARKED:
+            return
+        raised = read_traceback(job.error or "")[-1]
+        job.error, functions = raised.message or None, [each.function for each in raised.frames]
+        job.native = "set_successful" in functions[:3]
+        if job.state is State.DEAD:
+            job.reason = "exhausted"
+        elif functions[1:2] == ["task"] and functions[2:3] != ["using"]:
+            job.reason = Verdict.NO_HANDLER.value
+        else:
+            job.reason = Verdict.UNDECODABLE.value
+        if self._retention and job.failed_at and job.failed_at.year < 9000:
+            job.expires_at = job.failed_at + self._retention
+
+    def objections(self, jobs: Sequence[Job]) -> Mapping[str, Ruling]:
+        if self._backends is None:
+            return {}
+        queues = {job.queue for job in jobs}
+        doubtful = {q for q in queues for name in self._stored_backends if self._refusal(name, q)}
+        if not (jobs := [job for job in jobs if job.queue in doubtful]):
+            return {}
+        backends = dict(self._select("j.backend_name", self.ids(jobs)))
+        return {
+            job.id: Ruling(Verdict.UNDECODABLE, refusal)
+            for job in jobs
+            if job.id in backends and (refusal := self._refusal(backends[job.id], job.queue))
+        }
+
+    @cached_property
+    def _stored_backends(self) -> list[str]:
+        rows = self.db.rows(f"SELECT DISTINCT backend_name FROM {self.layout.table}")
+        return [name for (name,) in rows]
+
+    def _refusal(self, backend: str, queue: str | None) -> str | None:
+        if (queues := (self._backends or {}).get(backend)) is None:
+            return f"TASKS has no database backend '{backend}'"
+        is_taken = not queues or queue in queues
+        return None if is_taken else f"the backend '{backend}' lacks '{queue}' among its QUEUES"
+
+    def places(self) -> Places:
+        doubt = self._schema.doubt()
+        return Places(
+            queues=[Gap(doubt, "Or add --ignore unseen.")] if doubt else [],
+            workers=[],
+            other_jobs=[],
+            schedules=[Gap("Django Tasks has no schedules, so any that enqueues it is elsewhere.")],
+            producers=[],
+        )
+
+    def fleet(self) -> Fleet:
+        what = "Django Tasks shows only the workers that hold a job, and not whether they live."
+        return Fleet(holders(self), Gap(what))
+
+    def describe(self, job: Job) -> dict[str, Any]:
+        row = self.dump([job]).get(job.id, {}).get("row", {})
+        return {
+            "backend": row.get("backend_name"),
+            **{name: row.get(name) for name in ("priority", "started_at")},
+            "traceback": row.get("traceback") or None,
+        }
+
+    def examine(self) -> list[Finding]:
+        db, schema, jobs = self.db, self._schema, self._schema.jobs
+        system = schema.doubt() or f"Django Tasks at migration {schema.migration or 'unknown'}"
+        return [
+            health.server(db),
+            Finding("system", "problem" if schema.doubt() else "ok", system),
+            *health.privileges(
+                db, read=[jobs, *filter(None, [schema.migrations])], requeue=[(jobs, "UPDATE")]
+            ),
+            *health.missing_index(db, jobs, jobs.columns["task_path"], "a drain check"),
+        ]
+
+    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
+        found = super().preview(jobs, edit)
+        return found._replace(notes=[*found.notes, *[_UNFENCED] * edit.takes_back])
+
+    def foresee(self, jobs: Sequence[Job]) -> Preview:
+        return Preview({}, [_RAN_TO_THE_END] * any(job.native for job in jobs))
+
+    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
+        """There is no retry to follow, so each is as it was enqueued, but for its `worker_ids`."""
+        self.db.rows(
+            f"""UPDATE {self.layout.table} SET status = '{self._schema.ready}', started_at = NULL,
+                    finished_at = NULL, exception_class_path = '', traceback = ''
+                WHERE {self.written}""",
+            ids=self.ids(jobs),
+        )
+        return {}
+
+    def payload_of(self, record: Record) -> Call:
+        if isinstance(call := _call(self._wrapper(record)), Unreadable):
+            raise Unchangeable(call.detail)
+        return call
+
+    def _wrapper(self, record: Record) -> Any:
+        column = self.layout.payload
+        return exact_json.loads(stored_bytes(column, self._row(record).get(column.name, "")))
+
+    def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
+        if len(edit.queue or "") > _LONGEST_QUEUE:
+            raise Unchangeable(f"a queue's name has at most {_LONGEST_QUEUE} characters")
+        revised = super().revised(job, record, edit, None)
+        if payload:
+            call = stamped(payload.call, payload.version) if payload.version else payload.call
+            wrapper = self._wrapper(record) | {"args": call.args, "kwargs": call.kwargs}
+            revised["row"]["args_kwargs"] = exact_json.write_call("{}", Call((), wrapper))
+        return revised
+
+    def written_due(self, at: datetime) -> object:
+        return self._schema.written(at)
+
+
+def _call(wrapper: Any) -> Call | Unreadable:
+    if type(wrapper) is not dict:
+        return wrapper if isinstance(wrapper, Unreadable) else _NO_CALL
+    args, kwargs = wrapper.get("args"), wrapper.get("kwargs")
+    return Call(args, kwargs) if type(args) is list and type(kwargs) is dict else _NO_CALL
+
+
+def detect(db: Database, namespace: str | None, options: Options) -> list[str]:
+    return [table.schema for table in db.tables_named(JOBS, namespace)]
+
+
+def attach(db: Database, namespace: str, options: Options) -> Store:
+    settings = known_keys(options.table, ("retention", "time_zone"), "[django-tasks]")
+    given = settings.get("retention")
+    retention = None if given is None else duration(given, "retention under [django-tasks]")
+    try:
+        zone = ZoneInfo(str(settings.get("time_zone", "UTC")))
+    except (LookupError, ValueError, OSError):
+        raise UsageError(
+            "time_zone under [django-tasks] is not known. Give a name such as Europe/Paris."
+        ) from None
+    [jobs] = db.tables_named(JOBS, namespace)
+    return DjangoTasksStore(db, Schema(db, jobs, zone), retention, options.app)
