@@ -47,6 +47,14 @@ SYSTEMS = {
                 THEN 'quarantined' ELSE 'dead' END""",
         "state NOT IN ('completed', 'cancelled')",
     ),
+    "oban": (
+        *("oban_jobs", "worker", "scheduled_at", "coalesce((args ->> '_v')::int, 1)"),
+        """CASE WHEN state = 'available' THEN 'ready' WHEN state = 'retryable' THEN 'retrying'
+                WHEN state = 'executing' THEN 'running' WHEN state <> 'discarded' THEN state::text
+                WHEN errors -> -1 ->> 'error' LIKE '%WorkerResolutionError%'
+                THEN 'quarantined' ELSE 'dead' END""",
+        "state NOT IN ('completed', 'cancelled')",
+    ),
     "headgate": (
         *("headgate_job", "kind", "scheduled_at_ms", "greatest(schema_version, 1)"),
         """CASE WHEN state = 'available' THEN 'ready' WHEN state = 'running' THEN 'running'

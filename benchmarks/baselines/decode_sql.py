@@ -16,6 +16,8 @@ QUERIES = {
     "backwave": "SELECT wire_name, NULL, payload FROM backwave.jobs WHERE state NOT IN (3, 4)",
     "river": """SELECT kind, NULL, args::text FROM river_job
                 WHERE state NOT IN ('completed', 'cancelled')""",
+    "oban": """SELECT worker, NULL, args::text FROM oban_jobs
+               WHERE state NOT IN ('completed', 'cancelled')""",
     "headgate": """SELECT kind, schema_version, payload FROM headgate_job
                    WHERE state NOT IN ('completed', 'cancelled')""",
 }

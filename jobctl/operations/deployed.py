@@ -91,6 +91,9 @@ class Deployed(Judge):
     def schedules(self) -> Sequence[Schedule] | None:
         return self._code.schedules() if self._code else None
 
+    def has_schedules_of(self, wire_name: str) -> bool:
+        return bool(self._code and self._code.has_schedules_of(wire_name))
+
 
 def _parsed(text: str) -> manifest.Manifest | None:
     try:

@@ -196,7 +196,7 @@ class _Look:
         _weigh_contents(drain, self._store.traits)
         _weigh_time(drain, self._terms)
         drain.doubts += (str(spot) for spot in self._spots if spot.hides == "lag")
-        for gap in dict.fromkeys(self._gaps()):
+        for gap in dict.fromkeys(self._gaps(names)):
             if gap.step and UNSEEN not in ignore:
                 drain.doubts.append(str(gap))
             else:
@@ -218,7 +218,7 @@ class _Look:
             _weigh_lookalikes(drain, meant_instead(self._store, self._judge, question.name))
         return drain
 
-    def _gaps(self) -> Iterator[Gap]:
+    def _gaps(self, names: frozenset[str]) -> Iterator[Gap]:
         """Of the places that matter on these terms, those that were not seen into."""
         places, ignore = self._places, self._terms.ignore
         of_spots = {
@@ -231,7 +231,7 @@ class _Look:
         if State.BLOCKED not in ignore:
             yield from places.other_jobs
         if SCHEDULES not in ignore:
-            has_code = self._judge is not None and self._judge.schedules() is not None
+            has_code = self._judge and all(map(self._judge.has_schedules_of, names))
             yield from of_spots[SCHEDULES]
             yield from (gap for gap in places.schedules if not (gap.is_in_code and has_code))
         if self._terms.quiet_for:

@@ -115,7 +115,9 @@ def select_schedules(
             raise
         unread.append(str(error))
     if judge and (defined := judge.schedules()) is not None:
-        schedules = [each for each in schedules if not each.inferred]
+        schedules = [
+            s for s in schedules if not (s.inferred and judge.has_schedules_of(s.wire_name))
+        ]
         # A stored copy that differs goes on firing until its scheduler restarts, so both count.
         schedules += [each for each in defined if not any(map(each.is_copied_by, schedules))]
     return [

@@ -57,6 +57,10 @@ class App:
             return Ruling(Verdict.UNCHECKED, detail)
         return NO_HANDLER
 
+    def has_schedules_of(self, name: str) -> bool:
+        """Whether `schedules` has all those that the code defines for this name."""
+        return self.schedules is not None
+
     def covers(self, name: str) -> bool:
         return any(name.startswith(f"{module}.") for module in self.modules)
 

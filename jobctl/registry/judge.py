@@ -62,6 +62,9 @@ class Judge:
         known = [app.schedules for app in self.apps if app.schedules is not None]
         return [schedule for each in known for schedule in each] if known else None
 
+    def has_schedules_of(self, wire_name: str) -> bool:
+        return any(app.has_schedules_of(wire_name) for app in self.apps)
+
     def store_options(self, system: str) -> Mapping[str, Any]:
         """What the application's own settings say, as keys of that system's settings table."""
         tables = (app.options.get(system, {}) for app in reversed(self.apps))

@@ -35,6 +35,7 @@ SYSTEMS: dict[str, dict[str, str]] = {
     "procrastinate": {"postgres": "procrastinate.store"},
     "river": {"postgres": "river.store"},
     "django-tasks": {"postgres": "django_tasks.store", "sqlite": "django_tasks.store"},
+    "oban": {"postgres": "oban.store"},
     "table": {"postgres": "table.store", "sqlite": "table.store"},
 }
 

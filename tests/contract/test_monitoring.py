@@ -26,7 +26,8 @@ def test_a_stranded_job_is_never_ok(queue, registry):
     queue.add(queue.stranded, "send-email", emails(1))
 
     quarantined = queue.stranded is State.QUARANTINED
-    assert problems() == ((2, ["quarantined"]) if quarantined else (1, ["recently-failed"]))
+    found = problems("--warn", "expiring=off")  # some keep a parked job for only a day
+    assert found == ((2, ["quarantined"]) if quarantined else (1, ["recently-failed"]))
 
 
 def test_a_job_that_will_not_decode_is_critical(queue, registry):

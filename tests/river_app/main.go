@@ -2,6 +2,7 @@
 //
 //	serve              answers a line of JSON for each request on standard input
 //	work URL SCHEMA    is a worker until SIGTERM, and prints each job that it has run
+//	history URL JSON   is a worker of a drain history, with these handlers
 package main
 
 import (
@@ -32,7 +33,8 @@ var (
 type request struct {
 	Op, URL, Schema, Name, Queue string
 	Payloads                     []json.RawMessage
-	Later, Unique                bool
+	Delay                        float64
+	Unique                       bool
 	MaxAttempts                  int `json:"max_attempts"`
 	Version                      int
 	ID                           int64
@@ -84,8 +86,8 @@ func answer(pool *pgxpool.Pool, r request) (any, error) {
 	case "insert":
 		opts := &river.InsertOpts{Queue: r.Queue, MaxAttempts: r.MaxAttempts}
 		opts.UniqueOpts.ByQueue = r.Unique
-		if r.Later {
-			opts.ScheduledAt = time.Now().Add(time.Hour)
+		if r.Delay > 0 {
+			opts.ScheduledAt = time.Now().Add(time.Duration(r.Delay * float64(time.Second)))
 		}
 		var many []river.InsertManyParams
 		for _, payload := range r.Payloads {
@@ -171,9 +173,12 @@ func work(url, schema string, isPeriodic bool) {
 }
 
 func main() {
-	if os.Args[1] == "serve" {
+	switch os.Args[1] {
+	case "serve":
 		serve()
-	} else {
+	case "history":
+		playHistory(os.Args[2], os.Args[3])
+	case "work":
 		work(os.Args[2], os.Args[3], len(os.Args) > 4)
 	}
 }

@@ -107,7 +107,7 @@ class AttemptsStore(SqlStore):
         self, db: Database, jobs: Table, dialect: Dialect, retention: timedelta | None
     ) -> None:
         self.dialect = dialect
-        self._retention = dialect.retention if retention is None else retention
+        self.retention = dialect.retention if retention is None else retention
         known = {**_STATES, dialect.running: {State.RUNNING}, dialect.held: {State.BLOCKED}}
         labels = jobs.columns["state"].labels
         # A state from a newer release holds up a drain.
@@ -135,8 +135,8 @@ class AttemptsStore(SqlStore):
         return f"j.state IN ({', '.join(labels) or 'NULL'})"
 
     def complete(self, job: Job, extras: Sequence[Any]) -> None:
-        if job.failed_at and self._retention:
-            job.expires_at = from_unix(job.failed_at.timestamp() + self._retention.total_seconds())
+        if job.failed_at and self.retention:
+            job.expires_at = from_unix(job.failed_at.timestamp() + self.retention.total_seconds())
         job.error = job.error and self.message_of(job.error)
 
     def message_of(self, error: str) -> str:

@@ -1,20 +1,18 @@
 """Which jobs of a plan cannot wait, because another waits with their queueing lock, or will."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from jobctl.backends.sql import Database
-from jobctl.backends.sql.database import Row
 from jobctl.backends.sql.layout import Ids, storable
+from jobctl.backends.sql.unique_keys import PlannedKeys
 from jobctl.model import Record, Skip
-from jobctl.spill import IdTally
 from jobctl.systems.procrastinate.schema import Schema
 
 
 class Twins:
     def __init__(self, db: Database, schema: Schema) -> None:
         self._db, self._jobs = db, schema.jobs
-        # The queueing locks that the plan so far will take, alone and with the job that does.
-        self._planned = IdTally()
+        self._planned = PlannedKeys()
 
     def of_stored(self, ids: Ids) -> dict[str, Skip]:
         rows = self._db.rows(
@@ -26,7 +24,7 @@ class Twins:
                 ORDER BY j.id""",
             ids=ids,
         )
-        return self._claim(rows)
+        return self._planned.conflicts(rows)
 
     def of_archived(self, rows: Mapping[str, Record]) -> dict[str, Skip]:
         locks = {key: str(lock) for key, row in rows.items() if (lock := row.get("queueing_lock"))}
@@ -35,14 +33,4 @@ class Twins:
         query = f"""SELECT queueing_lock FROM {self._jobs}
             WHERE status = 'todo' AND queueing_lock = ANY(:locks)"""
         held = {lock for (lock,) in self._db.rows(query, locks=storable(locks.values()))}
-        return self._claim((key, lock, lock in held) for key, lock in locks.items())
-
-    def _claim(self, rows: Iterable[Row]) -> dict[str, Skip]:
-        skips = {}
-        for job_id, lock, is_held in rows:
-            claim = [f":{lock}", f"{job_id}:{lock}"]
-            if is_held or list(self._planned.counts(claim)) == claim[:1]:
-                skips[job_id] = Skip.CONFLICT
-            else:
-                self._planned.add(claim)
-        return skips
+        return self._planned.conflicts((key, lock, lock in held) for key, lock in locks.items())

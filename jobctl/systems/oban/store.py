@@ -1,0 +1,123 @@
+"""Reads and changes Oban's jobs."""
+
+import re
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import cached_property
+
+from jobctl.backends.evidence import Fleet, Gap, Places
+from jobctl.backends.sql import Database, Table
+from jobctl.backends.sql.attempts import AttemptsStore, Dialect, last_error, schemas_with, unlogged
+from jobctl.backends.sql.catalog import POSTGRES_OID
+from jobctl.backends.store import Options, Store
+from jobctl.formats.tracebacks import read_traceback
+from jobctl.model import Record
+from jobctl.systems.oban.producers import Producers
+from jobctl.values import stated_retention
+
+_JOBS = "oban_jobs"
+_NEWEST_IN_ELIXIR = 14
+_ELIXIR_ERROR = re.compile(r"\*\* \(([^)\n]+)\) (.*?)(?:\n    \S.*)?", re.DOTALL)
+_UNFIRED = Gap(
+    "Cron is defined in code, and a rare entry leaves no trace.",
+    "Give its Python package as --registry or, if it has no cron, add --ignore schedules.",
+    is_in_code=True,
+)
+
+
+class ObanStore(AttemptsStore):
+    def __init__(self, db: Database, jobs: Table, retention: timedelta | None) -> None:
+        # Elixir's workers leave no heartbeat, so one that is missing there proves nothing.
+        table = db.table(jobs.schema, "oban_producers") if _is_python(jobs) else None
+        self._producers = Producers(db, table) if table and unlogged(db, table) else None
+        super().__init__(db, jobs, _dialect(db, jobs, table, self._producers), retention)
+
+    def message_of(self, error: str) -> str:
+        if found := _ELIXIR_ERROR.fullmatch(error):
+            return f"{found[1]}: {found[2].strip()}"
+        return read_traceback(error)[-1].message
+
+    def places(self) -> Places:
+        places = super().places()
+        if self.traits.expiry_assumed:
+            return places._replace(schedules=[_UNFIRED])
+        # One period holds for completed jobs too. None at all means that nothing is pruned.
+        since = self.now() - self.retention
+        pruned = [gap._replace(until=since) for gap in places.producers if self.retention]
+        return places._replace(schedules=[_UNFIRED], producers=pruned)
+
+    def fleet(self) -> Fleet:
+        return Fleet(self._producers.workers()) if self._producers else super().fleet()
+
+    @cached_property
+    def paused_queues(self) -> Sequence[str]:
+        return self._producers.paused_queues() if self._producers else ()
+
+    def has_unique_key(self, row: Record) -> bool:
+        """Only Oban Pro stores one. Oban itself compares the jobs' own fields."""
+        return '"uniq_key":' in (row.get("meta") or "")
+
+
+def _is_python(jobs: Table) -> bool:
+    return jobs.columns["errors"].type == "jsonb"
+
+
+def _dialect(
+    db: Database, jobs: Table, table: Table | None, producers: Producers | None
+) -> Dialect:
+    is_python, error = _is_python(jobs), last_error(jobs)
+    comment = f"SELECT obj_description({POSTGRES_OID}, 'pg_class')"
+    version = None if is_python else db.value(comment, schema=jobs.schema, name=jobs.name)
+    number = int(version) if version and re.fullmatch("[0-9]{1,9}", version) else None
+    leaders = db.table(jobs.schema, "oban_leaders" if is_python else "oban_peers")
+
+    def has(*texts: str) -> str:
+        return " OR ".join(f"strpos({error}, {text}) > 0" for text in texts)
+
+    # Either language's workers can serve Elixir's schema, so both kinds of error are known.
+    unresolved = db.literal("\noban.worker.WorkerResolutionError: ")
+    in_elixir = db.literal(r"^\*\* \(RuntimeError\) (unknown worker|module is not a worker): ")
+    at_the_call = db.literal(r"\n    result = func\(\*\*job\.args\)\n( +[~^]+\n)?TypeError: ")
+    module, attribute = r"substring(j.worker, '^(.*)[.]')", "substring(j.worker, '[^.]*$')"
+    names = (
+        "'''' || j.worker || ''''",
+        f"'''' || {attribute} || ''' not found in module ''' || {module} || ''''",
+        "'worker: ' || j.worker || chr(10)",
+    )
+    cleared = "completed_at = NULL, cancelled_at = NULL, discarded_at = NULL"
+    return Dialect(
+        title="Oban",
+        release="Python's" if is_python else f"Elixir's, version {number or 'not recorded'}",
+        is_newer=(number or 0) > _NEWEST_IN_ELIXIR,
+        retention=timedelta(days=1),
+        running="executing",
+        held="suspended",
+        waits_while_available=False,
+        name="worker",
+        meta="meta",
+        created="inserted_at",
+        completed="completed_at",
+        discarded="discarded_at",
+        periodic="cron",
+        rescues="rescued" if is_python else None,
+        holder="j.attempted_by[1]",
+        stalled=producers.stalled if producers else None,
+        heard_at=producers.heard_at if producers else "NULL",
+        # As retry_many_jobs (Python 0.7) and retry_all_jobs (Elixir 2.23).
+        retried=cleared + ", meta = jsonb_set(meta, '{uniq_bmp}', '[]')" * is_python,
+        deaths={"crashed": f"{error} IS NULL"},  # the rescuer records no error
+        no_handler=f"({has(unresolved)} OR {error} ~ {in_elixir})",
+        names_the_job=f"({has(*names)} OR right({error}, length(j.worker) + 2) = ': ' || j.worker)",
+        undecodable=f"{error} ~ {at_the_call}",
+        leader=(leaders, "node"),
+        more_tables=[table if is_python else leaders],
+    )
+
+
+def detect(db: Database, namespace: str | None, options: Options) -> list[str]:
+    return schemas_with(db, _JOBS, namespace, "worker", "meta", "discarded_at", "cancelled_at")
+
+
+def attach(db: Database, namespace: str, options: Options) -> Store:
+    [jobs] = db.tables_named(_JOBS, namespace)
+    return ObanStore(db, jobs, stated_retention(options.table, "oban"))
