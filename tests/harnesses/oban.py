@@ -32,7 +32,8 @@ class Oban(AttemptsHarness):
         E'Traceback (most recent call last):\\noban.worker.WorkerResolutionError: ',
         'Module ''gone'' not found for worker ''', worker, E'''\\n')"""
 
-    def program(self):
+    @staticmethod
+    def program():
         return (python(), str(APP / "main.py"))
 
     def add_producer(self, key, node, seen):

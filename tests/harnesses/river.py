@@ -26,7 +26,8 @@ class River(AttemptsHarness):
     taken_by = "attempted_by || 'web_1'::text"
     no_handler = "'job kind is not registered in the client''s Workers bundle: ' || kind"
 
-    def program(self):
+    @staticmethod
+    def program():
         return (built("river-app"),)
 
     def add_unique(self, state, name, key):

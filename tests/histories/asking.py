@@ -21,7 +21,9 @@ def ways_to_ask(system):
 
 
 def ask(system, name, *flags):
-    result = jobctl("drain-status", name, "--url", system.url, "--json", *flags)
+    result = jobctl(
+        "drain-status", name, "--url", system.url, "--json", *system.drain_flags, *flags
+    )
     assert result.code in (0, 1, 3) and "This is a bug" not in result.text, result.text
     return result
 

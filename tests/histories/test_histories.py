@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.harnesses.oban import Oban
+from tests.harnesses.river import River
 from tests.histories.playing import wrong_answers
 from tests.histories.record import Record
 from tests.histories.systems import SETUPS
@@ -14,7 +16,12 @@ from tests.support.servers import ROOT
 
 WRONG = "after 'drained'"
 # Each skips where its system's toolchain is missing.
-TOOLCHAINS = {"headgate": require_headgate, "bullmq": require_node}
+TOOLCHAINS = {
+    "headgate": require_headgate,
+    "bullmq": require_node,
+    "river": River.program,
+    "oban": Oban.program,
+}
 
 
 def histories(*words):

@@ -2,13 +2,16 @@
 
 serve              answers a line of JSON for each request on standard input
 work URL SCHEMA    is a worker until SIGTERM, and prints each job that it has run
+history URL JSON   is a worker of a drain history, with these handlers
 """
 
 import asyncio
 import json
+import os
 import signal
 import sys
 
+import history
 from oban import Job, Oban
 from oban.schema import install
 from psycopg_pool import AsyncConnectionPool
@@ -29,8 +32,10 @@ async def answer(pool, schema, op, **request):
         return await install(pool, schema)
     if op == "retry":
         return await oban.retry_job(request["id"])
+    if op == "cancel":
+        return await oban.cancel_job(request["id"])
     name, payloads = request.pop("name"), request.pop("payloads")
-    later = {"schedule_in": 3600} if request.pop("later", False) else {}
+    later = {"schedule_in": delay} if (delay := request.pop("delay", 0)) else {}
     jobs = await oban.enqueue_many([Job(name, args=each, **later, **request) for each in payloads])
     return [job.id for job in jobs]
 
@@ -51,16 +56,21 @@ async def serve():
             print(json.dumps({"error": repr(error)}), flush=True)
 
 
-async def work(url, schema):
+async def work(url, schema, node=None):
     stopped = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
     queues = {"default": 20, "resting": {"limit": 1, "paused": True}}
-    often = {"interval": 0.05}
-    async with (
-        await connect(url, 2) as pool,
-        Oban(pool=pool, prefix=schema, queues=queues, stager=often, lifeline={"interval": 0.3}),
-    ):
+    settings = {"queues": queues, "stager": {"interval": 0.05}, "lifeline": {"interval": 0.3}}
+    async with await connect(url, 2) as pool, Oban(pool=pool, prefix=schema, node=node, **settings):
+        if node:
+            history.tell("up", id=node)
         await stopped.wait()
 
 
-asyncio.run(serve() if sys.argv[1] == "serve" else work(*sys.argv[2:]))
+async def play_history(url, handlers):
+    for name, behaviour in json.loads(handlers).items():
+        history.register(name, **behaviour)
+    await work(url, "public", str(os.getpid()))
+
+
+asyncio.run({"serve": serve, "work": work, "history": play_history}[sys.argv[1]](*sys.argv[2:]))

@@ -22,39 +22,13 @@ def _server(command, _pid):
     return subprocess.Popen([*command, "serve"], text=True, **pipes), threading.Lock()
 
 
-class AttemptsHarness(SqlHarness):
-    engine = "postgres"
-    states = frozenset(State) - {State.FAILED}
-    drain_flags = ("--ignore=unseen",)  # periodic jobs are in code
+class Native:
+    """The library's own calls on one store: `native("retry", id=...)`."""
 
-    table: str
-    retention: timedelta
-    # Its words for two states, and two columns.
-    running: str
-    blocked: str
-    completed_at: str
-    discarded_at: str
-    now = "now()"
-    taken_by: str  # SQL for `attempted_by`
-    no_handler: str  # SQL for the error
+    def __init__(self, command, url, schema):
+        self.command, self.url, self.schema = command, url, schema
 
-    def program(self):
-        raise NotImplementedError
-
-    def __init__(self, url, namespace=None, **migration):
-        self.command, self.schema = self.program(), namespace or "public"
-        super().__init__(url, self.schema)
-        self.sql("SET TIME ZONE 'UTC'")
-        self.migrate(**migration)
-
-    def migrate(self, **migration):
-        self.native("migrate", **migration)
-
-    def close(self):
-        self.native("close")
-        super().close()
-
-    def native(self, op, **request):
+    def __call__(self, op, **request):
         process, turn = _server(self.command, os.getpid())
 
         def ask(op):
@@ -71,6 +45,41 @@ class AttemptsHarness(SqlHarness):
         assert "ok" in answer, answer
         return answer["ok"]
 
+
+class AttemptsHarness(SqlHarness):
+    engine = "postgres"
+    states = frozenset(State) - {State.FAILED}
+    drain_flags = ("--ignore=unseen",)  # periodic jobs are in code
+
+    table: str
+    retention: timedelta
+    # Its words for two states, and two columns.
+    running: str
+    blocked: str
+    completed_at: str
+    discarded_at: str
+    now = "now()"
+    taken_by: str  # SQL for `attempted_by`
+    no_handler: str  # SQL for the error
+
+    @staticmethod
+    def program():
+        raise NotImplementedError
+
+    def __init__(self, url, namespace=None, **migration):
+        self.command, self.schema = self.program(), namespace or "public"
+        self.native = Native(self.command, url, self.schema)
+        super().__init__(url, self.schema)
+        self.sql("SET TIME ZONE 'UTC'")
+        self.migrate(**migration)
+
+    def migrate(self, **migration):
+        self.native("migrate", **migration)
+
+    def close(self):
+        self.native("close")
+        super().close()
+
     def enqueue(self, name, payloads, **options):
         ids = self.native("insert", name=name, payloads=payloads, **options) if payloads else []
         return [str(each) for each in ids]
@@ -83,7 +92,7 @@ class AttemptsHarness(SqlHarness):
         payloads = [stamped(payload, version) for payload in payloads]
         # Put off for now, so that no worker takes a job on its way to another state.
         is_later = state is not State.READY or bool(due_at)
-        ids = self.enqueue(name, payloads, queue=queue, later=is_later)
+        ids = self.enqueue(name, payloads, queue=queue, delay=3600 * is_later)
         with self.sql.transaction():
             if state is State.READY and due_at:
                 self.update(ids, "state = 'available'")

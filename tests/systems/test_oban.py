@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from contextlib import closing
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -13,8 +14,9 @@ from tests.contract.shortcuts import counts, listed
 from tests.harnesses.base import from_now
 from tests.harnesses.oban import APP, ElixirSchema, Oban, python
 from tests.support.command import jobctl
-from tests.support.servers import ROOT, wait_for
+from tests.support.servers import ROOT, Postgres, wait_for
 from tests.support.sql import documented_grants, new_role
+from tests.support.sql_servers import Standby
 
 
 @pytest.fixture
@@ -233,3 +235,16 @@ def test_the_documented_grants_are_enough(oban):
     assert change("requeue", "--limit=1", *writer)["requeued"] == 1
     owner = ("--yes", "--json", "--url", new_role(oban.sql, *read, *write, *discard))
     assert jobctl("restore", jobctl("discard", *owner).json["archive"], *owner).code == 0
+
+
+@pytest.mark.slow
+def test_a_replica_is_read_without_the_tables_that_it_lacks():
+    with Postgres() as primary, closing(Oban(primary.url())) as oban:
+        [job_id] = oban.add(State.RUNNING, "shop.resize", [{}])
+        oban.update([job_id], "attempted_at = attempted_at - interval '1h'")
+        with Standby(primary) as standby:
+            there = ("--url", standby.url(), "--json")
+            assert jobctl("status", *there).json["stalled"] is None
+            [worker] = jobctl("workers", *there).json["workers"]
+            assert (worker["id"], worker["queues"]) == ("web.1", None)
+            assert jobctl("doctor", *there).code == 0

@@ -5,7 +5,7 @@ Such a system retries every failure alike, a missing handler too, and then calls
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any
@@ -162,7 +162,8 @@ class AttemptsStore(SqlStore):
         return Places(queues, [_RESCUED], other_jobs=[], schedules=[_UNFIRED], producers=[pruned])
 
     def fleet(self) -> Fleet:
-        workers = {each.id: each for each in holders(self)}
+        # With no heartbeat, a running job does not show that its queue is still read.
+        workers = {each.id: replace(each, queues=None) for each in holders(self)}
         table, column = self.dialect.leader
         if unlogged(self.db, table):
             is_current = f"{_instant(self.layout.table, 'expires_at')} > now()"

@@ -1,3 +1,4 @@
+from tests.histories.systems.attempts import Oban, River
 from tests.histories.systems.bullmq import BullMQ
 from tests.histories.systems.celery import Celery
 from tests.histories.systems.django_tasks import DjangoTasks
@@ -15,6 +16,8 @@ SYSTEMS = (
     HeadgateOnRedis,
     HeadgateOnPostgres,
     BullMQ,
+    River,
+    Oban,
 )
 
 # Each system with whether it is guarded, by label.

@@ -5,7 +5,7 @@ import time
 import types
 
 MODULE = "shop"
-_STEP = 0.05  # seconds
+STEP = 0.05  # seconds
 _WORDS = "audit bill crop dunning export flush greet hash index join lookup mail notify order"
 _WORDS += " print quote refund ship thumbnail upload"
 
@@ -24,6 +24,7 @@ class System:
     names = tuple(f"{MODULE}.{word}" for word in _WORDS.split())
     registry: str | None = f"{MODULE}:app"
     asks_workers = False
+    drain_flags: tuple[str, ...] = ()  # without which no drain can be told
     has_schedules = False
     # Whether it erases every trace of a worker that it has given up on. With no guard, what such a
     # worker runs when it wakes is unknowable, so that is counted and is not a fault.
@@ -67,8 +68,8 @@ class System:
 
         def handler(*args, **kwargs):
             record.add("began", name=name)
-            for _ in range(round(behaviour.seconds / _STEP)):  # so that a pause gets no work done
-                time.sleep(_STEP)
+            for _ in range(round(behaviour.seconds / STEP)):  # so that a pause gets no work done
+                time.sleep(STEP)
             record.add("ended", name=name)
             if len(record.events("ended", name=name)) <= behaviour.failures:
                 raise RuntimeError("not yet")
