@@ -23,7 +23,6 @@ _UNDATED = "j.run_after BETWEEN '9998-12-31' AND '9999-01-02'"
 # A handler can raise any class, so only the frames below the worker's show that it was not reached.
 _WORKER = ", in run_task"
 _SOURCE = r"\n(    [^\n]*\n)*"
-_NOT_LOADED = rf'^{_WORKER}{_SOURCE}  File "[^\n]*, in task(_result)?\n'
 _CALLERS = r"\W(django.tasks.(base|task)|asgiref.sync|concurrent.futures._base|contextlib)\.py"
 _NOT_BOUND = rf'^{_WORKER}{_SOURCE}(  File "[^\n]*{_CALLERS}", [^\n]*{_SOURCE})+TypeError: '
 
@@ -62,9 +61,7 @@ class Schema:
         waiting, running, failed, finished = (f"j.status IN ({words})" for words in STATUSES)
         due_at = f"CASE WHEN NOT {_UNDATED} THEN {self._instant('run_after')} END"
         is_later = f"{due_at} > {db.now_sql}"
-        find = "strpos" if db.is_postgres else "instr"
-        frames = f"substr(j.traceback, {find}(j.traceback, '{_WORKER}'))"
-        is_unreached = db.matches(frames, f"{_NOT_LOADED}|{_NOT_BOUND}")
+        is_unreached = self._is_unreached()
         whole_row = ", ".join(f"CAST({column} AS blob)" for column in columns.values())
         attempts, holder = "json_array_length(j.worker_ids)", "json_extract(j.worker_ids, '$[#-1]')"
         if db.is_postgres:
@@ -95,6 +92,20 @@ class Schema:
             enqueued_at=self._instant("enqueued_at"),
             editable={role: columns[name] for role, name in editable.items()},
         )
+
+    def _is_unreached(self) -> str:
+        """The worker loads the `task` and its `task_result`, then makes the `call`."""
+        db, find = self._db, "strpos" if self._db.is_postgres else "instr"
+
+        def is_in(function: str) -> str:
+            frame = db.literal(f", in {function}\n")
+            return f"{find}(j.traceback, {frame}) > 0"
+
+        frames = f"substr(j.traceback, {find}(j.traceback, '{_WORKER}'))"
+        # The pattern is slow, so it comes last. Signals are `send`, also after the handler.
+        return f"""CASE WHEN {is_in("call")}
+            THEN j.exception_class_path = 'builtins.TypeError' AND {db.matches(frames, _NOT_BOUND)}
+            ELSE ({is_in("task")} OR {is_in("task_result")}) AND NOT {is_in("send")} END"""
 
     def _stamp(self) -> str:
         """`_v` among the keywords, or in a sole argument."""
