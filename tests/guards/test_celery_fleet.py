@@ -206,6 +206,7 @@ def test_a_paused_worker_drops_what_was_taken_back_or_delivered_again(site, monk
     os.killpg(paused.pid, signal.SIGSTOP)
     monkeypatch.setattr(workers, "SILENCE", timedelta(seconds=2))
     wait_for(lambda: len(site.jobs("--stalled")) == 4)
+    wait_for(lambda: not site.client.info("clients")["blocked_clients"], what="its last pop to end")
 
     taken = site.ask("requeue", "--stalled", "--id=c", "--force", "--yes").json
     [tag] = site.client.zrange("unacked_index", 0, -1)
