@@ -1,6 +1,7 @@
 """Places in a payload as people type them: `customer.id`, or `0` for the first argument."""
 
 import re
+from collections.abc import Mapping, Sequence
 from datetime import date, time
 from decimal import Decimal, InvalidOperation
 from typing import Any, NamedTuple
@@ -57,9 +58,9 @@ def typed_value(text: str) -> Any:
         return text
 
 
-def locate(call: Call, path: Path) -> Place | None:
+def locate(args: Sequence[Any], named: Mapping[str, Any], path: Path) -> Place | None:
     """None where the path leads through something that is not there."""
-    holder: Any = call.args if call.args and _index(path[0]) is not None else call_payload(call)
+    holder: Any = args if args and is_position(path[0]) else named
     place = None
     for step in path:
         holder = place.value if place else holder
@@ -75,6 +76,10 @@ def locate(call: Call, path: Path) -> Place | None:
         else:
             return None
     return place
+
+
+def is_position(step: str) -> bool:
+    return _index(step) is not None
 
 
 def _index(step: str) -> int | None:
@@ -93,7 +98,8 @@ def as_call(body: Body) -> Call | None:
 
 def matches(call: Call, path: Path, text: str) -> bool:
     """Whether the value there is that text, or the JSON value that it spells."""
-    if not (place := locate(call, path)) or (value := place.value) is ABSENT:
+    place = locate(call.args, call_payload(call), path)
+    if not place or (value := place.value) is ABSENT:
         return False
     if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         try:

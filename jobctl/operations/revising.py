@@ -1,22 +1,25 @@
 """The changes that `edit` makes to a payload."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from jobctl.errors import Unchangeable
 from jobctl.formats import paths
 from jobctl.formats.paths import ABSENT, Path, Place, spelled
-from jobctl.formats.payload import VERSION_KEY
+from jobctl.formats.payload import VERSION_KEY, call_payload
 from jobctl.model import Call, Payload
 from jobctl.registry import calls
 from jobctl.registry.failures import PayloadError, ruling_on
 from jobctl.registry.importing import stdout_to_stderr
 from jobctl.registry.judge import Judge
 from jobctl.registry.schemas import json_type
+
+Locate = Callable[[Path], Place | None]
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,15 @@ class Revision:
     ) -> Payload | None:
         """None where it changes nothing. `call` is used up."""
         call = Call(list(call.args), call.kwargs)
-        changes = [_rename(call, *each) for each in self.renames]
-        changes += [_drop(call, path) for path in self.drops]
-        changes += [_set(call, *each) for each in self.sets]
+        # Whether names lead into a sole argument is settled once, or one change would misdirect
+        # the next.
+        named = call_payload(call)
+        locate, stamp = partial(paths.locate, call.args, named), named.get(VERSION_KEY)
+        changes = [_rename(locate, *each) for each in self.renames]
+        changes += [_drop(locate, path) for path in self.drops]
+        changes += [_set(locate, *each) for each in self.sets]
+        if call_payload(call).get(VERSION_KEY) != stamp:
+            raise Unchangeable(f"its {VERSION_KEY} would change, which only --upcast may do")
         if self.upcast and judge and (upcast := _upcast(call, name, version, judge)):
             return upcast
         return Payload(call, None) if any(changes) else None
@@ -57,34 +66,39 @@ def _kind(value: object) -> str:
     return "number" if isinstance(value, float) else json_type(type(value))
 
 
-def _writable(call: Call, path: Path) -> Place:
-    if not (place := paths.locate(call, path)):
+def _writable(locate: Locate, path: Path) -> Place:
+    place = locate(path)
+    # A job that was called by keyword would get a keyword named 0.
+    if not place or (place.value is ABSENT and len(path) == 1 and paths.is_position(path[0])):
         raise Unchangeable(f"its payload has no place for {spelled(path)}")
     if isinstance(place.holder, tuple):
         raise Unchangeable(f"{spelled(path)} is inside a tuple")
     return place
 
 
-def _has(call: Call, path: Path) -> bool:
-    return bool((place := paths.locate(call, path)) and place.value is not ABSENT)
+def _has(locate: Locate, path: Path) -> bool:
+    return bool((place := locate(path)) and place.value is not ABSENT)
 
 
-def _rename(call: Call, old: Path, new: Path) -> bool:
-    if not _has(call, old):
+def _rename(locate: Locate, old: Path, new: Path) -> bool:
+    if not _has(locate, old):
         return False
-    if _has(call, new):
+    if _has(locate, new):
         raise Unchangeable(f"its payload has both {spelled(old)} and {spelled(new)}")
-    source, target = _writable(call, old), _writable(call, new)
+    source, target = _writable(locate, old), _writable(locate, new)
     if isinstance(source.holder, list) and source.key < len(source.holder) - 1:
         raise Unchangeable(f"what follows {spelled(old)} would move up in its place")
+    way = (locate(new[: depth + 1]) for depth in range(len(new)))
+    if any(place and place.holder is source.value for place in way):
+        raise Unchangeable(f"{spelled(new)} would lie inside {spelled(old)}")
     target.holder[target.key] = source.holder.pop(source.key)
     return True
 
 
-def _drop(call: Call, path: Path) -> bool:
-    if not _has(call, path):
+def _drop(locate: Locate, path: Path) -> bool:
+    if not _has(locate, path):
         return False
-    place = _writable(call, path)
+    place = _writable(locate, path)
     # A second run must find nothing more to drop.
     if isinstance(place.holder, list) and place.key < len(place.holder) - 1:
         raise Unchangeable(f"what follows {spelled(path)} would move up in its place")
@@ -92,8 +106,8 @@ def _drop(call: Call, path: Path) -> bool:
     return True
 
 
-def _set(call: Call, path: Path, value: Any) -> bool:
-    place = _writable(call, path)
+def _set(locate: Locate, path: Path, value: Any) -> bool:
+    place = _writable(locate, path)
     if place.value is not ABSENT and _canonical(place.value) == _canonical(value):
         return False
     place.holder[place.key] = deepcopy(value)

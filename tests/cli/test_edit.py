@@ -8,9 +8,10 @@ import pytest
 
 from jobctl.errors import UsageError
 from jobctl.formats import exact_json
-from jobctl.model import State
+from jobctl.model import Call, State
 from jobctl.moments import moment
 from jobctl.operations.restore import sole_restore
+from jobctl.operations.revising import Revision
 from tests.contract.shortcuts import emails
 from tests.support.command import jobctl
 
@@ -66,6 +67,11 @@ def test_numbers_keep_their_digits(queue):
         ('{"x": [1, 2]}', ["--drop-arg", "x.0"]),
         ('{"x": 1}', ["--set-arg", "y.z=1"]),
         ('{"x": 1', ["--set-arg", "x=2"]),
+        ('{"x": 1}', ["--set-arg", "0=2"]),
+        ('{"x": 1}', ["--rename-arg", "x=0"]),
+        ('[{"x": 1}]', ["--rename-arg", "0=payload"]),
+        ('[{"x": {"y": 1}}]', ["--rename-arg", "x=0.x.z"]),
+        ('[{"x": 1, "_v": 2}]', ["--set-arg", '0={"x": 2}']),
     ],
 )
 def test_an_edit_that_would_lose_a_value_or_guess_is_unsupported(queue, payload, words):
@@ -127,3 +133,11 @@ def test_a_name_that_finds_nothing_points_to_what_it_may_mean(queue):
     assert "Did you mean billing.send_receipt?" in jobctl("list", "send_receipt").text
     mistyped = jobctl("edit", "send_receipt", "--set-queue=slow", "--yes")
     assert (mistyped.code, "billing.send_receipt" in mistyped.text) == (1, True)
+
+
+def test_dropping_the_last_keyword_does_not_send_the_next_change_into_an_argument():
+    revision = Revision(drops=[("old",)], sets=[(("new",), 2)])
+
+    payload = revision.made_to(Call([{"a": 1}], {"old": 1}), "a", 1, None)
+
+    assert payload.call == Call([{"a": 1}], {"new": 2})
