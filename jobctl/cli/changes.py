@@ -168,14 +168,14 @@ class Terminal:
             output.say(f"Stopped early. {outcome.stopped}", "red")
         if plan.archive and outcome.changed and not self.dry_run:
             printer.next_step("restore", plan.archive, label="To undo")
-        if ((self.dry_run and plan.size) or outcome.error) and printer.flags.get("set_arg"):
-            # Its values do not belong in a log.
+        has_values = printer.flags.get("set_arg")  # which do not belong in a log
+        if ((self.dry_run and plan.size) or outcome.error) and has_values:
             output.say(f"Run it again{' without --dry-run' * self.dry_run}.", "bold")
         elif (self.dry_run and plan.size) or outcome.error:
             # An archive is never written twice.
             spent = ("dry_run", "archive") if outcome.error else ("dry_run",)
             printer.again(without=spent, selection=self.selection)
-        elif plan.elsewhere and not plan.size:
+        elif plan.elsewhere and not (plan.size or has_values):
             _, state = plan.elsewhere.most_common(1)[0][0]
             words, without = ("--state", state, "--dry-run"), ("states", "yes", "dry_run")
             printer.again(*words, without=without, selection=self.selection)

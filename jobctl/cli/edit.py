@@ -1,5 +1,6 @@
 """`jobctl edit`."""
 
+import re
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated
@@ -17,8 +18,11 @@ from jobctl.model import Destination, Edit, Selection
 from jobctl.moments import moment
 from jobctl.operations.edit import EditJobs
 from jobctl.operations.revising import Revision
+from jobctl.operations.select import is_pattern
 from jobctl.session import Session
 from jobctl.values import per_second
+
+_MEANT_AS_JSON = re.compile(r"""True|False|None|[\[{][\s\[{]*["'].*""", re.DOTALL)
 
 
 def edit(
@@ -64,6 +68,8 @@ def edit(
             "--drop-arg or --upcast."
         )
     name = None if set_name is None else wire_name(set_name).strip()
+    if name and is_pattern(name) and any(map(is_pattern, printer.flags["names"] or ())):
+        raise UsageError("--set-name takes no pattern. Give each name an edit of its own.")
     due: datetime | None = None
     is_due_now = False
     if set_due is not None:
@@ -92,6 +98,13 @@ def _revision(
 ) -> Revision:
     pairs = [paths.assignment(each, "--rename-arg", "NEW") for each in renames]
     values = [paths.assignment(each, "--set-arg") for each in sets]
+    for path, text in values:
+        # As text, False would be true.
+        if _MEANT_AS_JSON.fullmatch(text.strip()) and isinstance(paths.typed_value(text), str):
+            raise UsageError(
+                f"--set-arg {paths.spelled(path)}: the value is not JSON, which has true, false, "
+                "null and double quotes. If it is text, write it as a JSON string."
+            )
     revision = Revision(
         [(old, paths.typed(new, "--rename-arg")) for old, new in pairs],
         [paths.typed(each, "--drop-arg") for each in drops],

@@ -31,6 +31,9 @@ def stored(queue):
         (["a", "--set-queue", ""], "is empty"),
         (["a", "--set-arg", "hunter2"], "equals sign"),
         (["a", "--set-arg", "x..y=1"], "not a path"),
+        (["a", "--set-arg", "x=False"], "not JSON"),
+        (["a", "--set-arg", "x={'key': 'hunter2'}"], "not JSON"),
+        (["a*", "--set-name", "b*", "--force"], "takes no pattern"),
         (["a", "--set-arg", "_v=2"], "only --upcast"),
         (["a", "--rename-arg", "x=y", "--rename-arg", "y=z"], "changed twice"),
         (["a", "--set-due", "2020-01-01"], "has passed"),
@@ -141,3 +144,12 @@ def test_dropping_the_last_keyword_does_not_send_the_next_change_into_an_argumen
     payload = revision.made_to(Call([{"a": 1}], {"old": 1}), "a", 1, None)
 
     assert payload.call == Call([{"a": 1}], {"new": 2})
+
+
+@pytest.mark.parametrize("state", ["dead", "quarantined"])
+def test_no_offered_command_holds_a_new_value(queue, state):
+    queue.add(State.DEAD, "a", emails(1))
+
+    result = jobctl("edit", "a", "--state", state, "--set-arg=x=hunter2", "--force", "--dry-run")
+
+    assert ("dead" in result.text, "hunter2" in result.text) == (True, False)
