@@ -49,19 +49,19 @@ def check(
     with _deadline(printer):
         store, judge = session.store, session.judge_or_workers()
         health = checking.check(store, judge, with_patterns(store, judge, filters), policy)
-    return _report(printer, health, policy)
+    return _report(printer, health, policy, filters)
 
 
 def _on_failure(error: JobctlError, printer: Printer) -> int:
     level = Level.CRITICAL if isinstance(error, StoreDown) else Level.UNKNOWN
     problem = Problem(level, " ".join(redact(str(error)).split()))
-    return _report(printer, Health([problem]), Policy({}, {}))
+    return _report(printer, Health([problem]), Policy({}, {}), Selection())
 
 
 check.on_failure = _on_failure  # type: ignore[attr-defined]
 
 
-def _report(printer: Printer, health: Health, policy: Policy) -> int:
+def _report(printer: Printer, health: Health, policy: Policy, filters: Selection) -> int:
     if path := printer.flags.get("prometheus"):
         _write_metrics(Path(path), health)
     if health.level is Level.OK and printer.flags.get("quiet"):
@@ -71,7 +71,7 @@ def _report(printer: Printer, health: Health, policy: Policy) -> int:
         if printer.wants_json:
             _print_json(printer, health)
         else:
-            _print_status(printer, health, policy)
+            _print_status(printer, health, policy, filters)
         sys.stdout.flush()
     return health.level
 
@@ -141,7 +141,7 @@ def _all_clear(totals: dict[str, int | None]) -> str:
     return ", ".join(claims)
 
 
-def _print_status(printer: Printer, health: Health, policy: Policy) -> None:
+def _print_status(printer: Printer, health: Health, policy: Policy, filters: Selection) -> None:
     totals, problems = _totals(health), health.problems
     summary = "; ".join(each.text for each in problems[:_STATUS_PROBLEMS]) or _all_clear(totals)
     performance = []
@@ -161,8 +161,9 @@ def _print_status(printer: Printer, health: Health, policy: Policy) -> None:
     elif totals["unchecked"]:
         print(f"{checking.described('unchecked', totals['unchecked'])}.")
     worst = next((each.metric for each in problems if each.metric), None)
-    if worst == "stalled" and (repair := repairs.for_stalled(printer.session.store)):
-        printer.next_step(*repair)
+    repair = repairs.for_stalled(printer.session.store, *sorted(filters.names))
+    if worst == "stalled" and repair:
+        printer.repair(repair, filters)
     elif worst == "will-fail" and not printer.session.judge:
         printer.next_step("list", "--state", "retrying")
     elif worst:

@@ -60,7 +60,11 @@ def decode(
     for doubt in doubts:
         output.note(doubt)
     first = next((each for findings in standing for each in findings if not each.schedule), None)
-    printer.next_step(*(first.repair or ("show", first.sample_ids[0]) if first else ("status",)))
+    # What would suit the rollback may not suit this code.
+    if first and first.repair and first in standing[0]:
+        printer.repair(first.repair, selection)
+    else:
+        printer.next_step(*(("show", first.sample_ids[0]) if first else ("status",)))
     return code
 
 

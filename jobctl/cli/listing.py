@@ -157,7 +157,7 @@ def _print_next(
         flags = () if state is State.QUARANTINED and not selection.ids else ("--state", state)
         printer.next_step("requeue", *flags, "--dry-run", filters=selection)
     elif listing.repair:
-        printer.next_step(*listing.repair)
+        printer.repair(listing.repair, selection)
     elif jobs:
         printer.next_step("show", jobs[0]["id"])
     elif listing.unexplained.total:

@@ -1,7 +1,7 @@
 """What every command prints: its JSON envelope, its heading, and a command to paste."""
 
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -64,6 +64,11 @@ class Printer:
         self._has_offered = True
         words += tuple(word for name, value in given.items() for word in _repeated(name, value))
         output.say(f"{label}: {self.program} {shlex.join(map(str, words))}", "bold", wrap=False)
+
+    def repair(self, words: Sequence[str], selection: Selection) -> None:
+        """End with a repair, which names its own jobs, and takes none that the filters left out."""
+        keys = (key for key in (*_CARRIED_FILTERS, "states") if self.spellings[key] not in words)
+        self.next_step(*words, *_repeated("--id", sorted(selection.ids)), *self._typed(*keys))
 
     def again(
         self, *words: object, without: Collection[str], selection: Selection | None = None

@@ -16,9 +16,9 @@ Words = tuple[str, ...]
 _MOST_CANDIDATES = 20
 
 
-def for_stalled(store: Store, *names: str) -> Words | None:
+def for_stalled(store: Store, *filters: str) -> Words | None:
     can = Repair.TAKE_BACK in store.traits.repairs
-    return ("requeue", *names, "--stalled", "--dry-run") if can else None
+    return ("requeue", *filters, "--stalled", "--dry-run") if can else None
 
 
 def for_verdict(store: Store, judge: Judge, job: Job, verdict: Verdict) -> Words | None:
@@ -71,8 +71,9 @@ def _renames(judge: Judge, job: Job) -> Iterator[tuple[Words, Job]]:
 def for_drain(store: Store, judge: Judge | None, drain: Drain) -> Words | None:
     name, versions, repairs = drain.question.name, drain.question.versions, store.traits.repairs
     stored = sorted({str(each.wire_name) for each in drain.counts})
+    flags = [word for each in sorted(versions) for word in ("--version", str(each))]
     if any(each.stalled for each in drain.counts):
-        return for_stalled(store, *stored)
+        return for_stalled(store, *stored, *flags)
     # The rest will have run soon enough.
     lingering = {State.SCHEDULED, State.RETRYING, *PARKED}
     if not judge or not any(each.state in lingering for each in drain.counts):
@@ -84,7 +85,6 @@ def for_drain(store: Store, judge: Judge | None, drain: Drain) -> Words | None:
         and versions <= contract.upcasters.keys()
         and Repair.PAYLOAD in repairs
     ):
-        flags = (word for each in sorted(versions) for word in ("--version", str(each)))
         return ("edit", *stored, *flags, "--upcast", "--dry-run")
     main = next((each.name for each in (contract, handler) if each), name)
     if main != name and not versions and Repair.NAME in repairs:

@@ -83,3 +83,15 @@ def test_an_accepted_change_is_not_advised_against():
 
     assert "accepted  before.resize" in written
     assert "Keep it" not in written
+
+
+@pytest.mark.usefixtures("registry")
+@pytest.mark.parametrize("command", ["list", "decode"])
+@pytest.mark.parametrize("narrow", ["--queue=slow", "--where=w=1", "--state=scheduled", "--id=1"])
+def test_an_offered_repair_keeps_the_filters(queue, command, narrow):
+    queue.add(State.SCHEDULED, "resize", [{"w": 1}], queue="slow")
+    queue.add(State.READY, "resize", [{"w": 2}])
+
+    repair = offered(jobctl(command, narrow))
+
+    assert (repair[0], jobctl(*repair, "--json").json["edited"]) == ("edit", 1)

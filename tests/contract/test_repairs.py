@@ -219,6 +219,8 @@ def test_a_silent_workers_jobs_are_shown_and_taken_back_once(queue):
     assert jobctl("status", "--json").json["stalled"] == 2
     assert ids("--stalled") == sorted(stalled)
     assert "requeue --stalled --dry-run" in jobctl("check").text
+    narrow = jobctl("check", "resize", "--where=width=1").text
+    assert "requeue resize --stalled --dry-run --where width=1" in narrow
     plan = jobctl("requeue", "--stalled", "--dry-run").text
     assert "may have done part of its work" in plan
     assert "silent for" in plan
