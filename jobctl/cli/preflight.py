@@ -49,6 +49,10 @@ def preflight(
     )
     file, folder = _existing(manifest, DEFAULT_FILE), _existing(fixtures, DEFAULT_FOLDER)
     session.leave_out_registry(file)
+    if session.judges_by_workers and not session.code:
+        raise UsageError(
+            "@workers is what is deployed already. Give the new code, such as --registry app.jobs."
+        )
     gate = Preflight(session.required_judge(), lambda: session.store, terms, allowed)
     steps = list(gate.steps(session.code, file, folder))
     code = exit_code(steps)

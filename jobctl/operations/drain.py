@@ -201,6 +201,9 @@ class _Look:
                 drain.doubts.append(str(gap))
             else:
                 drain.cannot_see.append(gap.what)
+        # It may be a setting that was made long ago.
+        if left_out := ignore - {UNSEEN}:
+            drain.cannot_see.append(f"What `ignore` leaves out: {', '.join(sorted(left_out))}.")
         drain.cannot_see.append(_IDLE_PRODUCERS)
         drain.cannot_see += (
             f"{counted(number)} named {name} that the queue dropped." for name, number, _ in dropped
@@ -212,7 +215,8 @@ class _Look:
                 f"Look with `jobctl list`, then add --ignore {UNREADABLE}."
             )
         has_jobs = any(each.wire_name in names for each in self._seen)
-        if not (drain.schedules or traffic or dropped or has_jobs or question.exact):
+        was_counted = any(each.wire_name in names for each in traffic)
+        if not (drain.schedules or has_jobs or was_counted or dropped or question.exact):
             if is_pattern(question.name):
                 drain.doubts.append(_NO_PATTERNS)
             _weigh_lookalikes(drain, meant_instead(self._store, self._judge, question.name))

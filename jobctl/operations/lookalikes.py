@@ -58,8 +58,13 @@ def lookalikes(name: str, others: Iterable[str | None]) -> list[str]:
 
 
 def _alike(first: str, second: str) -> bool:
-    # A pattern or a module is no wire name, and would match nothing.
-    if fnmatchcase(second, first) or second.startswith((f"{first}.", f"{first}:")):
+    # A pattern, a module or a list of names is no wire name, and would match nothing.
+    module = first.rstrip(".:")
+    if (
+        fnmatchcase(second, first.replace("%", "*"))
+        or second.startswith((f"{module}.", f"{module}:"))
+        or second in re.split(r"[,|\s]+", first)
+    ):
         return _split(second)[0] != first
     (stem, version), (other_stem, other_version) = _split(first), _split(second)
     if version != other_version:

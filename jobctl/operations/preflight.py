@@ -121,7 +121,10 @@ class Preflight:
                 findings.append(
                     Objection(drain.exit_code, detail, name, min(versions, default=None))
                 )
-        return Step("drain", f"{len(questions):,} removed, of names and versions", findings)
+        checked = f"{len(questions):,} removed, of names and versions"
+        if self.terms.ignore:
+            checked += f"; ignoring {', '.join(sorted(self.terms.ignore))}"
+        return Step("drain", checked, findings)
 
     @property
     def _unsure(self) -> set[Verdict]:

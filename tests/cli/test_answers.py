@@ -182,3 +182,21 @@ def test_check_keeps_its_code_where_it_cannot_print(queue, redirection):
     done = subprocess.run(f"{JOBCTL} check {redirection}", shell=True, capture_output=True)
 
     assert (done.returncode, done.stderr) == (2, b"")
+
+
+@pytest.mark.parametrize("typed", ["billing.", "billing.%", "billing.charge,mail.send"])
+def test_what_stands_for_several_names_is_not_called_drained(queue, typed):
+    queue.add(State.READY, "billing.charge", emails(1))
+
+    result = jobctl("drain-status", typed, "--json")
+
+    assert (result.code, result.json["lookalikes"]) == (3, ["billing.charge"])
+
+
+def test_a_drain_says_what_a_setting_has_left_out(queue, monkeypatch):
+    queue.add(State.DEAD, "send-email", emails(1))
+    monkeypatch.setenv("JOBCTL_IGNORE", "Dead, failed")
+
+    result = jobctl("drain-status", "send-email", "--quiet-for=0")
+
+    assert (result.code, "leaves out: dead, failed." in result.text) == (0, True)

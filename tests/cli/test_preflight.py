@@ -119,3 +119,9 @@ def test_ignore_is_a_setting_too(queue):
     drain = ("drain-status", "tasks.send", "--quiet-for", "0")
 
     assert (jobctl(*drain).code, jobctl(*drain, "--ignore", "unseen").code) == (0, 1)
+
+
+def test_the_workers_cannot_stand_for_the_new_code():
+    result = jobctl("preflight", "--registry", "@workers")
+
+    assert (result.code, "Give the new code" in result.text) == (2, True)
