@@ -17,7 +17,6 @@ from jobctl.operations import check as checking
 from jobctl.operations import repairs
 from jobctl.operations.check import Health, Level, Policy, Problem
 from jobctl.operations.measures import METRICS, NEED_A_REGISTRY, OLDEST_READY
-from jobctl.operations.select import with_patterns
 from jobctl.redaction import redact
 from jobctl.session import Session
 
@@ -48,7 +47,7 @@ def check(
     )
     with _deadline(printer):
         store, judge = session.store, session.judge_or_workers()
-        health = checking.check(store, judge, with_patterns(store, judge, filters), policy)
+        health = checking.check(store, judge, filters, policy)
     return _report(printer, health, policy, filters)
 
 

@@ -15,11 +15,12 @@ from jobctl.operations.measures import (
     METRICS,
     NEED_A_REGISTRY,
     OLDEST_READY,
+    RECENT,
     Measures,
     measure,
     overall,
 )
-from jobctl.operations.select import hidden
+from jobctl.operations.select import hidden, with_patterns
 from jobctl.registry.judge import Judge
 from jobctl.values import choice, counted, duration, known_keys, spoken
 
@@ -133,7 +134,8 @@ def _limit(metric: str, text: str, name: str) -> float | None:
     return int(text)
 
 
-def check(store: Store, judge: Judge | None, selection: Selection, policy: Policy) -> Health:
+def check(store: Store, judge: Judge | None, filters: Selection, policy: Policy) -> Health:
+    selection = with_patterns(store, judge, filters, dropped_within=RECENT)
     blind = ("lag",) if judge else ("lag", "parked", "unrouted")
     doubts = list(map(str, hidden(store, *blind)))
     measures = measure(store, judge, selection)

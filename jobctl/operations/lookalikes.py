@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from jobctl.backends.store import Store
 from jobctl.model import Job, Selection, State, Verdict
-from jobctl.operations.select import select_schedules
+from jobctl.operations.select import matching, select_schedules
 from jobctl.operations.verdicts import rule
 from jobctl.registry.judge import Judge
 from jobctl.values import counted
@@ -35,7 +35,9 @@ def mistyped(store: Store, judge: Judge | None, selection: Selection) -> Iterato
     seen = store.counts(Selection(names=selection.names)) if selection.names else []
     for name in sorted(selection.names - {each.wire_name for each in seen}):
         routes = judge and rule(store, judge, [Job.bare(name, 1)])[0].verdict is Verdict.OK
-        if not routes and (others := meant_instead(store, judge, name)):
+        others = [] if routes else meant_instead(store, judge, name)
+        # A pattern whose jobs have all finished is no slip.
+        if others and not matching(name, others):
             yield f"The store has no trace of {name}. Did you mean {' or '.join(others)}?"
 
 

@@ -37,7 +37,7 @@ NEED_A_REGISTRY = ("will-fail", "lossy", "unchecked")
 _OF_PARKED = (*PARKED, "recently-failed", "recently-crashed", "recently-dead", "expiring")
 _WAITING = frozenset({State.SCHEDULED, State.RETRYING})
 _GRACE = timedelta(minutes=5)
-_RECENT = timedelta(days=1)
+RECENT = timedelta(days=1)
 _SOON = timedelta(hours=48)
 
 
@@ -68,7 +68,7 @@ def measure(store: Store, judge: Judge | None, selection: Selection) -> Measures
     _add_counts(found, store)
     _add_late(found, store, selection, counts)
     _add_parked(found, store, selection)
-    dropped, may_evict = select_dropped(store, selection, now - _RECENT), store.may_evict()
+    dropped, may_evict = select_dropped(store, selection, now - RECENT), store.may_evict()
     for name, number, _ in dropped or ():
         values["dropped"][name] += number
     values["evictable"][None] = int(bool(may_evict))
@@ -160,7 +160,7 @@ def _add_parked(found: Measures, store: Store, selection: Selection) -> None:
     parked = PARKED & {each.state for each in found.counts}
     for job in select_jobs(store, replace(selection, states=parked)) if parked else ():
         # A failure with no time on it cannot be shown to be old.
-        if job.state is not State.QUARANTINED and now - (job.failed_at or now) < _RECENT:
+        if job.state is not State.QUARANTINED and now - (job.failed_at or now) < RECENT:
             values[f"recently-{job.state}"][job.wire_name] += 1
             values["recently-crashed"][job.wire_name] += job.reason == "crashed"
         if job.expires_at and job.expires_at - now < _SOON:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
 
 from jobctl.backends.counting import latest, over_queues, tally
@@ -15,12 +15,16 @@ from jobctl.operations.causes import explain
 from jobctl.registry.judge import Judge
 
 
-def with_patterns(store: Store, judge: Judge | None, selection: Selection) -> Selection:
+def with_patterns(
+    store: Store, judge: Judge | None, selection: Selection, dropped_within: timedelta | None = None
+) -> Selection:
     """Each pattern gives way to the names that it matches, unless a job has exactly that name."""
     if not any(map(is_pattern, selection.names)):
         return selection
     everything = Selection()
-    traces = (store.counts(everything), select_schedules(store, judge, everything, unread=[]))
+    dropped = dropped_within and select_dropped(store, everything, store.now() - dropped_within)
+    schedules = select_schedules(store, judge, everything, unread=[])
+    traces = (store.counts(everything), schedules, dropped or [])
     known = {each.wire_name for trace in traces for each in trace if each.wire_name}
     # One that matches nothing stays, since no name at all would mean every job.
     found = (

@@ -200,3 +200,9 @@ def test_a_drain_says_what_a_setting_has_left_out(queue, monkeypatch):
     result = jobctl("drain-status", "send-email", "--quiet-for=0")
 
     assert (result.code, "leaves out: dead, failed." in result.text) == (0, True)
+
+
+def test_a_pattern_whose_jobs_have_all_finished_is_no_slip(queue):
+    queue.add(State.FINISHED, "billing.charge", emails(1))
+
+    assert (jobctl("check", "billing.*").code, jobctl("check", "billing.chrage").code) == (0, 3)

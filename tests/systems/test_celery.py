@@ -366,6 +366,7 @@ def test_results_and_the_guard_count_a_dropped_task_once_and_for_a_day(queue, pr
 
     assert (problem["metric"], problem["value"]) == ("dropped", 3)
     assert sorted(problem["wire_names"]) == ["both", "no-room", "unguarded"]
+    assert jobctl("check", "no-*", "--json").json["metrics"]["dropped"] == 1
 
 
 def park_dead(queue, job_id, span):
