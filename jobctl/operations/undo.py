@@ -1,7 +1,7 @@
 """Plans the undoing of an edit, for each job that is still as the edit left it."""
 
 from collections.abc import Iterable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from jobctl.backends.store import Store
@@ -28,11 +28,11 @@ def plan_undo(store: Store, originals: Iterable[list[Job]], plan: Plan, progress
     for batch in job_batches(stored):
         was = shelf.take([job.id for job in batch])
         jobs = [job for job in batch if job.id in was]
-        records, taken = store.dump(jobs), []
+        records, now, taken = store.dump(jobs), store.now(), []
         for job in jobs:
             if job.state is State.RUNNING:
                 plan.skip(job.id, job.wire_name, Skip.CLAIMED, "a worker has taken it")
-            elif job.id in records and _is_as_left(store, job, records[job.id], was[job.id]):
+            elif job.id in records and _is_as_left(store, job, records[job.id], was[job.id], now):
                 job.record = was[job.id].record
                 taken.append(job)
             else:
@@ -43,11 +43,11 @@ def plan_undo(store: Store, originals: Iterable[list[Job]], plan: Plan, progress
         plan.skip(job.id, job.wire_name, Skip.CHANGED, _MOVED_ON)
 
 
-def _is_as_left(store: Store, job: Job, record: Record, original: Job) -> bool:
+def _is_as_left(store: Store, job: Job, record: Record, original: Job, now: datetime) -> bool:
     left: dict[str, Any] = original.native
     if job.state is State.READY or job.state in PARKED:
         # A job that has come due may no longer say when it was to.
-        is_due_then = job.state in PARKED or not left["due_at"] or left["due_at"] <= store.now()
+        is_due_then = job.state in PARKED or not left["due_at"] or left["due_at"] <= now
     else:
         due = (job.due_at, left["due_at"])
         is_due_then = abs(due[0] - due[1]) <= _ROUNDING if all(due) else not any(due)
