@@ -121,9 +121,12 @@ class _Planner:
                 plan.skip(job.id, job.wire_name, Skip.UNSUPPORTED, str(refusal))
         before, after_all = (self._rulings(judge, [pair[at] for pair in pairs]) for at in (0, 1))
         passing, verdicts = [], {}
+        # To put a job off is the cure for a worker that cannot take it yet.
+        only_waits = not (edit.name or edit.queue or edit.is_due_now or self._change.revision)
         for (job, after), was, will_be in zip(pairs, before, after_all, strict=True):
+            is_for_workers = not (only_waits or job.state in PARKED)
             if self._screening.passes(
-                after, will_be, is_for_workers=job.state not in PARKED, name=job.wire_name
+                after, will_be, is_for_workers=is_for_workers, name=job.wire_name
             ):
                 passing.append(job)
                 verdicts[job.id] = was and will_be and (was.verdict, will_be.verdict)

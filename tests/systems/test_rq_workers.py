@@ -215,6 +215,9 @@ def test_a_guarded_fleet_judges_with_a_url_alone(rq):
         expected = {"ok": 2, "undecodable": 2, "no-handler": 1, "unchecked": 1}
         assert verdicts("--registry", "@workers", *reader) == expected
         assert jobctl("check", *reader).code == 2
+        for due, skipped in (("now", {"old-worker": 1}), ("2d", {})):
+            edit = jobctl("edit", "tasks.gone", "--set-due", due, "--dry-run", "--json")
+            assert edit.json["skipped"] == skipped
 
         rq.add(State.QUARANTINED, "tasks.send", [{"to": "back"}])
         rq.add(State.QUARANTINED, "tasks.gone", [{}])
