@@ -12,7 +12,7 @@ from jobctl.errors import JobctlError, UsageError
 from jobctl.model import Selection, State, Verdict
 from jobctl.operations.listing import CauseGroup, Listing, list_jobs
 from jobctl.operations.lookalikes import overlooked
-from jobctl.operations.select import hidden, unrouted
+from jobctl.operations.select import hidden, unrouted, unseen_stalls
 from jobctl.session import Session
 from jobctl.values import counted
 
@@ -74,6 +74,7 @@ def _list(
     remedy = " ".join(str(spot) for spot in hidden(session.store, "causes"))
     is_empty = not (listing.listed.total or listing.unexplained.total)
     notes = overlooked(session.store, None, selection) if is_empty else []
+    notes += unseen_stalls(session.store, selection)
     if only is State.QUARANTINED:
         notes += unrouted_notes(unrouted(session.store, selection))
     if printer.wants_json:

@@ -16,7 +16,13 @@ from jobctl.errors import JobctlError, UsageError
 from jobctl.model import IN_FLIGHT, PARKED, Edit, Job, Repair, Selection, Skip, State
 from jobctl.operations.listing import Causes
 from jobctl.operations.lookalikes import lookalikes, overlooked
-from jobctl.operations.select import hidden, select_counts, select_jobs, select_schedules
+from jobctl.operations.select import (
+    hidden,
+    select_counts,
+    select_jobs,
+    select_schedules,
+    unseen_stalls,
+)
 from jobctl.registry.judge import Judge
 from jobctl.spill import Spool
 from jobctl.values import counted
@@ -193,6 +199,7 @@ def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
     for word, at in (("since", selection.since), ("until", selection.until)):
         if at:
             plan.note(f"--{word} is {at.astimezone():%A %Y-%m-%d %H:%M:%S %z}.")
+    plan.notes += unseen_stalls(store, selection)
     missing_ids, missing_names, found = set(selection.ids), set(selection.names), False
     for job in select_jobs(store, selection):
         # An unreadable version counts against every version, but is not changed on a guess.

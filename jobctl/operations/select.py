@@ -152,6 +152,13 @@ def sees_stalls(store: Store) -> bool:
     return store.traits.sees_stalls and not hidden(store, "running")
 
 
+def unseen_stalls(store: Store, selection: Selection) -> list[str]:
+    """Why --stalled may have found too few."""
+    if not selection.stalled or selection.ids or sees_stalls(store):
+        return []
+    return ["This store does not show every stalled job. Look with: jobctl list --state running"]
+
+
 def _needs_details(selection: Selection) -> bool:
     period = selection.since or selection.until
     return bool(selection.ids or selection.causes or selection.stalled or selection.where or period)

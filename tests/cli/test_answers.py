@@ -206,3 +206,9 @@ def test_a_pattern_whose_jobs_have_all_finished_is_no_slip(queue):
     queue.add(State.FINISHED, "billing.charge", emails(1))
 
     assert (jobctl("check", "billing.*").code, jobctl("check", "billing.chrage").code) == (0, 3)
+
+
+def test_a_store_that_shows_no_stalls_does_not_pass_for_one_that_has_none(queue):
+    queue.add(State.RUNNING, "send-email", emails(1))
+
+    assert "does not show every stalled job" in jobctl("list", "--stalled").text
