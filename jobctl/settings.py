@@ -18,7 +18,10 @@ _VALUES = (
     *("ignore", "ask_workers"),
 )
 _LISTS = ("registry", "ignore")
-_SWITCH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_SWITCH = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
 _TABLES = ("check", "window", *SYSTEMS)
 DEFAULT_TIMEOUT = "30s"
 

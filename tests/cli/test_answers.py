@@ -212,3 +212,10 @@ def test_a_store_that_shows_no_stalls_does_not_pass_for_one_that_has_none(queue)
     queue.add(State.RUNNING, "send-email", emails(1))
 
     assert "does not show every stalled job" in jobctl("list", "--stalled").text
+
+
+@pytest.mark.parametrize(("typed", "code"), [("On", 0), ("off", 0), ("0", 0), ("maybe", 2)])
+def test_a_switch_in_the_environment_takes_the_usual_words(queue, monkeypatch, typed, code):
+    monkeypatch.setenv("JOBCTL_ASK_WORKERS", typed)
+
+    assert jobctl("status").code == code
