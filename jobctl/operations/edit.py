@@ -1,6 +1,5 @@
 """Changes waiting and parked jobs where they are, once their originals are on disk."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -51,7 +50,6 @@ class EditJobs:
             if plan.size == self.conditions.limit:
                 break
         plan.changes = self._described()
-        plan.verdicts = planner.verdicts
         if planner.unchanged:
             plan.note(f"This changes nothing in {counted(planner.unchanged)}.")
         if plan.size:
@@ -99,7 +97,6 @@ def payload_digest(store: Store, record: Record) -> str | None:
 class _Planner:
     def __init__(self, change: EditJobs, store: Store, plan: Plan, screening: Screening) -> None:
         self._change, self._store, self._plan, self._screening = change, store, plan, screening
-        self.verdicts: Counter[tuple[str, str]] = Counter()  # before and after
         self.unchanged = 0
 
     def consider(self, jobs: Sequence[Job]) -> None:
@@ -132,7 +129,7 @@ class _Planner:
                 verdicts[job.id] = was and will_be and (was.verdict, will_be.verdict)
         limit = self._change.conditions.limit
         taken = plan.foresee(store, passing, edit)[: limit and limit - plan.size]
-        self.verdicts.update(filter(None, (verdicts[job.id] for job in taken)))
+        plan.verdicts.update(filter(None, (verdicts[job.id] for job in taken)))
         plan.take(taken)
 
     def _rulings(self, judge: Judge | None, jobs: list[Job]) -> Sequence[Ruling | None]:
