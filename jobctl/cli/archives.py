@@ -91,7 +91,7 @@ def restore(
     yes: Yes = False,
 ) -> int:
     """The jobs come back as they were, and once only: the archive records each restore. It asks
-    first where that puts jobs in flight. An edit is undone where a job is still as it left it.
+    first where discarded jobs go back in flight. A job that has changed since its edit is skipped.
 
     \b
     Example: jobctl restore discarded.jsonl

@@ -116,8 +116,9 @@ class Terminal:
         print_groups(plan.taken.groups if is_read_now else _for_a_log(plan), with_state=True)
         if plan.in_flight:
             output.say()
+        no_cause = f"{'-' * 8}  " if plan.taken.groups else ""
         for (name, state), count in plan.in_flight.most_common(_KINDS):
-            output.say(f"{'-' * 8}  {counted(count)}  {output.name_of(name)}  {state}", wrap=False)
+            output.say(f"{no_cause}{counted(count)}  {output.name_of(name)}  {state}", wrap=False)
         if len(plan.in_flight) > _KINDS:
             output.say(f"... and {len(plan.in_flight) - _KINDS:,} more names and states.")
         if plan.size and plan.changes:
@@ -139,7 +140,7 @@ class Terminal:
                 if each.detail:
                     output.say(f"{'':18}{each.detail}", "dim")
         saved = plan.archive and plan.size and not self.dry_run
-        where = [f"They are saved first, in {plan.archive}"] if saved else []
+        where = [f"The jobs are saved first, in {plan.archive}"] if saved else []
         if notes := [*plan.notes, *_silence(plan), *where, *self._elsewhere(plan)]:
             output.say()
             for text in notes:
@@ -190,7 +191,7 @@ def _silence(plan: Plan) -> list[str]:
         return []
     newest, oldest = (spoken(datetime.now(UTC) - at) for at in (times[-1], times[0]))
     span = newest if newest == oldest else f"{newest} to {oldest}"
-    return [f"Their workers have been silent for {span}. A silent worker may only be paused."]
+    return [f"The workers of these jobs have been silent for {span}, and may only be paused."]
 
 
 def _for_a_log(plan: Plan) -> list[CauseGroup]:

@@ -61,8 +61,8 @@ def decode(
         output.note(doubt)
     first = next((each for findings in standing for each in findings if not each.schedule), None)
     # What would suit the rollback may not suit this code.
-    if first and first.repair and first in standing[0]:
-        printer.repair(first.repair, selection)
+    if repair := next((each.repair for each in standing[0] if each.repair), None):
+        printer.repair(repair, selection)
     else:
         printer.next_step(*(("show", first.sample_ids[0]) if first else ("status",)))
     return code

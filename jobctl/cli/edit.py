@@ -34,10 +34,10 @@ def edit(
     set_due: Annotated[Text, flag("--set-due", "WHEN", "now, a span ahead, or a time.")] = None,
     rename_arg: Annotated[Texts, flag("--rename-arg", "OLD=NEW", "Rename an argument.")] = None,
     set_arg: Annotated[
-        Texts, flag("--set-arg", "PATH=VALUE", "Set one: as JSON, or else as text.")
+        Texts, flag("--set-arg", "PATH=VALUE", "Set an argument, as JSON or else as text.")
     ] = None,
-    drop_arg: Annotated[Texts, flag("--drop-arg", "PATH", "Remove one.")] = None,
-    upcast: Annotated[bool, flag("--upcast", None, "Store the current version.")] = False,
+    drop_arg: Annotated[Texts, flag("--drop-arg", "PATH", "Remove an argument.")] = None,
+    upcast: Annotated[bool, flag("--upcast", None, "Upcast the payload, and store that.")] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
     allow: Allow = None,

@@ -44,7 +44,7 @@ def filters(
         Text, flag("--until", "WHEN", "The same, up to then. A date means 00:00.")
     ] = None,
     where: Annotated[
-        Texts, flag("--where", "PATH=VALUE", "Only this in the payload: customer.id=42.")
+        Texts, flag("--where", "PATH=VALUE", "Only jobs with this payload value: customer.id=42.")
     ] = None,
     stalled: Annotated[bool, flag("--stalled", None, "Only jobs of a silent worker.")] = False,
 ) -> None:

@@ -27,9 +27,11 @@ _SHOWN = 30
 def preflight(
     session: Session,
     printer: Printer,
-    markdown: Annotated[bool, flag("--markdown", None, "Print a pull request's summary.")] = False,
-    manifest: Annotated[Text, flag("--manifest", "FILE", f"If not {DEFAULT_FILE}.")] = None,
-    fixtures: Annotated[Text, flag("--fixtures", "DIR", f"If not {DEFAULT_FOLDER}.")] = None,
+    markdown: Annotated[bool, flag("--markdown", None, "Print it for a pull request.")] = False,
+    manifest: Annotated[Text, flag("--manifest", "FILE", f"The manifest ({DEFAULT_FILE}).")] = None,
+    fixtures: Annotated[
+        Text, flag("--fixtures", "DIR", f"The fixtures ({DEFAULT_FOLDER}).")
+    ] = None,
     allow: Annotated[Texts, flag("--allow", "VERDICT", "Accept this verdict.")] = None,
     quiet_for: QuietFor = "5m",
     ignore: Ignore = None,
@@ -100,7 +102,9 @@ def _print_steps(printer: Printer, steps: list[Step], code: int) -> None:
     worst = next((step for step in steps if step.exit == code), None) if code else None
     if worst and worst.step in ("manifest", "fixtures"):
         printer.next_step(worst.step, "check")
-    elif worst and (named := [each for each in worst.findings if each.wire_name]):
+    elif worst and (
+        named := [each for each in worst.findings if each.wire_name and each.exit == code]
+    ):
         version = ("--version", named[0].version) if named[0].version else ()
         command = "decode" if worst.step == "decode" else "drain-status"
         printer.next_step(command, named[0].wire_name, *version)

@@ -17,8 +17,9 @@ _QUEUES = 4
 
 
 def workers(session: Session, printer: Printer) -> int:
-    """They are known from the system's own records, from guards, and with --ask-workers from their
-    answers. RELEASE is a short id of what a guarded worker can take, so it differs during a deploy.
+    """Workers are known from the system's own records, from guards, and with --ask-workers from
+    their answers. RELEASE is a short id of what a guarded worker can take, so two of them mean that
+    a deploy is under way.
 
     \b
     Example: jobctl workers

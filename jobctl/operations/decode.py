@@ -48,12 +48,16 @@ class Report:
         return [each for each in self._sorted() if each.verdict is Verdict.OK]
 
     def standing(self, *, with_parked: bool, allowed: Collection[Verdict]) -> list[VerdictGroup]:
-        """The findings that count. An old failure does not block a deploy unless asked about."""
-        return [
+        """The findings that count, with failures before doubts.
+
+        An old failure does not block a deploy unless asked about.
+        """
+        counting = (
             each
             for each in self.findings
             if each.verdict not in allowed and (with_parked or each.count > each.parked)
-        ]
+        )
+        return sorted(counting, key=lambda each: each.verdict is Verdict.UNCHECKED)
 
     def add(self, jobs: Sequence[Job], rulings: list[Ruling], *, schedule: bool) -> None:
         if schedule:

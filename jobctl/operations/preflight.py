@@ -121,7 +121,8 @@ class Preflight:
                 findings.append(
                     Objection(drain.exit_code, detail, name, min(versions, default=None))
                 )
-        checked = f"{len(questions):,} removed, of names and versions"
+        dropped = "name or version" if len(questions) == 1 else "names or versions"
+        checked = f"{len(questions):,} {dropped} that this code drops"
         if self.terms.ignore:
             checked += f"; ignoring {', '.join(sorted(self.terms.ignore))}"
         return Step("drain", checked, findings)

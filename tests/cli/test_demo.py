@@ -27,6 +27,18 @@ def test_the_demo_covers_each_state_and_verdict(monkeypatch):
     assert jobctl("quarantine", "list", "--json").json["total"] == 6
 
 
+def test_the_next_step_is_about_a_failure_before_a_doubt(monkeypatch):
+    jobctl("demo", "--json")
+    monkeypatch.chdir("jobctl-demo")
+
+    last = [jobctl(command).out.splitlines()[-1] for command in ("decode", "preflight")]
+
+    assert last == [
+        "Next: jobctl edit resize-image --rename-arg size=width --dry-run",
+        "Next: jobctl decode email:welcome --version 3",
+    ]
+
+
 @pytest.mark.parametrize("name", ["jobctl.toml", "queue.db", "demo_jobs.py"])
 def test_the_demo_overwrites_nothing_that_it_did_not_make(name):
     Path(name).write_text("mine")

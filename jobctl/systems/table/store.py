@@ -283,7 +283,7 @@ class TableStore(SqlStore):
         if "holder" not in self._columns:
             what = "The table does not show its workers."
             return Fleet([], Gap(what, "If a column names them, set holder under [table.columns]."))
-        what = "The table shows only the workers that hold a job, and the queues of those jobs."
+        what = "Your table shows only the workers that hold a job, and the queues of those jobs."
         return Fleet(holders(self), Gap(what))
 
     def blind_spots(self) -> list[BlindSpot]:
