@@ -83,8 +83,8 @@ def test_a_reset_keeps_what_was_written_about_another_store(name):
 
 
 def test_every_command_in_the_examples_and_docs_parses():
-    paths = [ROOT / "README.md", *ROOT.glob("examples/*"), *ROOT.glob("docs/**/*.md")]
-    text = "\n".join(path.read_text() for path in paths)
+    paths = [ROOT / "README.md", *ROOT.glob("examples/**/*"), *ROOT.glob("docs/**/*.md")]
+    text = "\n".join(path.read_text() for path in paths if path.is_file())
     text = re.sub(r"\[(jobctl, .*)\]", lambda found: found[1].replace(",", ""), text)
     checked = 0
 
