@@ -4,10 +4,19 @@ import sys
 import pytest
 from hypothesis import settings
 
+from jobctl.formats.text import valid_unicode
 from tests.support.servers import Postgres, Redis
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Tests log lone surrogates on purpose, and xdist cannot send a report that holds one."""
+    report = yield
+    report.sections = [(title, valid_unicode(text)) for title, text in report.sections]
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -42,5 +42,6 @@ class RedisBoard:
     def sweep(self) -> None:
         oldest = (self._client.time()[0] - KEPT_FOR) * 1000
         for field, value in self._client.hscan_iter(self._key, count=500):
-            if int(value.split(None, 1)[0]) < oldest:
+            seen = (value.split(None, 1) or [value])[0]
+            if not seen.isdigit() or int(seen) < oldest:
                 self.withdraw(field if isinstance(field, str) else field.decode())

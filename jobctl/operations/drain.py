@@ -196,7 +196,7 @@ class _Look:
         _weigh_contents(drain, self._store.traits)
         _weigh_time(drain, self._terms)
         drain.doubts += (str(spot) for spot in self._spots if spot.hides == "lag")
-        for gap in dict.fromkeys(self._gaps(names)):
+        for gap in dict.fromkeys([*self._gaps(names), *self._window_gaps(drain)]):
             if gap.step and UNSEEN not in ignore:
                 drain.doubts.append(str(gap))
             else:
@@ -243,6 +243,12 @@ class _Look:
             yield from (gap for gap in places.producers if not gap.until or gap.until > began)
             yield from self._unread
 
+    def _window_gaps(self, drain: Drain) -> Iterator[Gap]:
+        """A guard that counts enqueues would have seen one. Anything else may have forgotten it."""
+        if self._terms.window and not drain.last_enqueued_at:
+            step = None if self._traffic else f"If it has closed, add --ignore {UNSEEN}."
+            yield Gap("The last enqueue has left no trace, so [window] has no start.", step)
+
 
 def _weigh_contents(drain: Drain, traits: Traits) -> None:
     if drain.in_flight:
@@ -278,8 +284,6 @@ def _weigh_time(drain: Drain, terms: Terms) -> None:
                 f"The {longest} window of {spoken(terms.window[longest])} from the last "
                 f"enqueue is open for another {spoken(closes - drain.as_of)}."
             )
-    elif terms.window:
-        drain.cannot_see.append("The last enqueue has left no trace, so [window] has no start.")
     if ends:
         drain.remove_after, drain.decided_by = max(ends)
 

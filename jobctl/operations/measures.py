@@ -84,6 +84,8 @@ def _add_verdicts(found: Measures, store: Store, judge: Judge | None, selection:
     if judge:
         [report] = decode(store, [judge], selection)
         found.verdicts = report.verdicts
+        if report.verdicts.keys() == {Verdict.UNCHECKED}:
+            found.partial |= {"will-fail", "lossy"}
         for finding in report.findings:
             metric = finding.verdict if finding.verdict in NEED_A_REGISTRY else "will-fail"
             values[metric][finding.wire_name] += finding.count - finding.parked

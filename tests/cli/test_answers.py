@@ -95,6 +95,7 @@ def test_wait_blocks_until_the_drain_or_the_limit(queue):
 
 def test_wait_must_itself_see_the_quiet_period(queue):
     queue.add(State.READY, "other", emails(1))
+    queue.work()
 
     assert jobctl("drain-status", "send-email").code == 0
     result = jobctl("drain-status", "send-email", "--wait", "0.3s")
@@ -163,6 +164,8 @@ def test_a_reason_in_prose_is_masked(queue):
 
 
 def test_wait_outlasts_a_store_that_is_down_for_a_moment(queue, monkeypatch):
+    queue.add(State.READY, "other", emails(1))
+    queue.work()
     look, failures = drain._Look, [StoreDown("restarting")]
 
     def flaky(*arguments):
@@ -219,3 +222,10 @@ def test_a_switch_in_the_environment_takes_the_usual_words(queue, monkeypatch, t
     monkeypatch.setenv("JOBCTL_ASK_WORKERS", typed)
 
     assert jobctl("status").code == code
+
+
+def test_a_window_with_no_start_cannot_be_told_to_have_closed(queue):
+    Path("jobctl.toml").write_text('[window]\nrollback = "7d"')
+    words = ("drain-status", "send-email", "--quiet-for", "0")
+
+    assert (jobctl(*words).code, jobctl(*words, "--ignore", "unseen").code) == (3, 0)

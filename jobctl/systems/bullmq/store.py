@@ -74,6 +74,7 @@ class BullMQStore(RedisStore):
             runs_after_requeue="the attempts that it had left, and at least one run",
             can_reset_attempts=True,
             reclaims=True,
+            retries_unrouted=True,
             repairs=frozenset(Repair) - {Repair.QUEUE},
             refuses_writes=refusal or (self._newer and f"{self._newer} Upgrade jobctl."),
         )
