@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -106,7 +107,9 @@ def test_wait_must_itself_see_the_quiet_period(queue):
 def test_watch_shows_each_trend_until_ctrl_c(queue):
     queue.add(State.READY, "send-email", emails(1))
     words = [JOBCTL, "status", "--watch", "--interval", "0.05s"]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as watch:
+    # A shell that runs the tests in the background has them ignore SIGINT.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, preexec_fn=heed) as watch:
         next(line for line in watch.stdout if "+0" in line)
         queue.add(State.READY, "send-email", emails(2))
         line = next(line for line in watch.stdout if "+2" in line)
