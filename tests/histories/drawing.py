@@ -32,9 +32,6 @@ class History:
     handlers: dict[str, Handler] = field(default_factory=dict)
     scheduled: str | None = None  # the name that recurs, until the act `unschedule`
 
-    def has(self, *kinds):
-        return any(act.kind in kinds for act in self.acts)
-
 
 def draw(dice, system, kinds=KINDS):
     history, unused = History(), list(system.names)

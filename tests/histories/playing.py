@@ -23,7 +23,7 @@ _PATIENCE = 60  # seconds for what is sure to come
 _LINGER = 1.5  # seconds with no run, after which a history is over
 _GIVEN_UP_AFTER = 1.5  # seconds of silence
 _NOTICED_WITHIN = 3  # seconds, in which a worker may die of a restart
-_RESCUE_AFTER = 5  # seconds with no run
+_LOST_AFTER = 5  # seconds with no run, after which the queue has lost what is left
 _QUIET_FOR = "1s"
 _REPAIRS = (
     "requeue --state dead --state failed --force",
@@ -107,7 +107,6 @@ class _Stage:
         self.unsent = Counter(
             name for act in self.history.acts if act.kind != "cancel" for name in act.names
         )
-        self.may_have_lost_jobs = self.history.has("restart", "long_pause")
 
     def close(self):
         for process in self.processes:
@@ -128,6 +127,8 @@ class _Stage:
         return faults
 
     def _open(self):
+        if isinstance(self.server, Redis):
+            time.sleep(1)  # its uptime is in whole seconds, and its start is to pass for no restart
         count = self.dice.choice((1, 2))
         for _ in range(count):
             self._add_worker()
@@ -175,7 +176,6 @@ class _Stage:
             worker.kill()
             self.record.add("exited", worker=worker.pid, cleanly=worker.has_left_cleanly)
             if not worker.has_left_cleanly:
-                self.may_have_lost_jobs = True
                 self._later(_GIVEN_UP_AFTER, self._give_up_on, worker)
         assert not any(each.has_exited for each in self.askers), "drain-status broke down"
         # The registry is the code that is deployed: it has the schedule while any process has.
@@ -273,21 +273,26 @@ class _Stage:
             wait_for(self.server.has_loaded)
         self.record.add("restarted")
 
-    def _is_quiet(self):
+    def _is_quiet(self, seconds=_LINGER):
         stirrings = len(self.record.events("began", "ended", "up", "resumed", "given up"))
         if self.agenda or stirrings != self.stirrings:
             self.stirrings, self.stirred_at = stirrings, time.monotonic()
-        return time.monotonic() - self.stirred_at > _LINGER
+        return time.monotonic() - self.stirred_at > seconds
 
     def _let_all_run(self):
         """The workers' own record says when all has run, so that a blind jobctl cannot."""
         cancelled = {act.names[0] for act in self.history.acts if act.kind == "cancel"}
-        owed = set() if self.may_have_lost_jobs else set(self.history.handlers) - cancelled
-        self._wait(lambda: owed <= {e["name"] for e in self.record.events("began")}, "every job")
-        self._wait(self._is_quiet, "quiet")
+        owed = set(self.history.handlers) - cancelled
+
+        def is_over():
+            events = self.record.events("began")
+            has_all_run = owed <= {each["name"] for each in events}
+            return self._is_quiet(_LINGER if has_all_run else _LOST_AFTER)
+
+        self._wait(is_over, "quiet")
 
     def _names_left_undrained(self):
-        operator = self._fork(_clear_up, self.system, self.may_have_lost_jobs)
+        operator = self._fork(_clear_up, self.system)
         self._wait(lambda: operator.has_exited, "the last answers")
         assert operator.has_left_cleanly, "the last questions broke down"
         return [
@@ -320,13 +325,13 @@ def _was_cut_off(record):
     )
 
 
-def _clear_up(system, was_upset):
+def _clear_up(system):
     """Requeue what is parked or stalled, as jobctl advises, until each name is called drained."""
     flags = ("--registry", system.registry, "--quiet-for", _QUIET_FOR)
     left, deadline = dict.fromkeys(system.history.handlers), time.monotonic() + _PATIENCE / 2
     while left and time.monotonic() < deadline:
         last_run = system.record.events("began", "ended", "rescue")[-1:]
-        if was_upset and all(time.monotonic() - each["at"] > _RESCUE_AFTER for each in last_run):
+        if all(time.monotonic() - each["at"] > _LOST_AFTER for each in last_run):
             system.record.add("rescue")
             system.rescue()
         for name in list(left):

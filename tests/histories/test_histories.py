@@ -43,6 +43,7 @@ def test_a_name_that_was_called_drained_never_runs_again(group):
 
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"histories {len(labels)}," in done.stdout.splitlines()[-1]
+    assert all(" runs 0" not in line for line in done.stdout.splitlines()), done.stdout
 
 
 @pytest.mark.slow
