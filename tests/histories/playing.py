@@ -117,7 +117,7 @@ class _Stage:
         for act in self.history.acts:
             self._later(act.at, self._perform, act)
         self._wait(lambda: not self.agenda, "the last act")
-        self._wait(lambda: not any(each.is_ending for each in self.workers), "workers to exit")
+        self._wait(lambda: not any(each.is_ending for each in self._deployed()), "a deploy to end")
         self._let_all_run()
         for asker in self.askers:
             asker.kill()
@@ -177,11 +177,13 @@ class _Stage:
             self.record.add("exited", worker=worker.pid, cleanly=worker.has_left_cleanly)
             if not worker.has_left_cleanly:
                 self._later(_GIVEN_UP_AFTER, self._give_up_on, worker)
+        if self.scheduler and (self.scheduler.has_exited or self.scheduler.is_overdue):
+            self.scheduler.kill()
+            self.scheduler = self._fork(self.system.scheduler, self.scheduled)
         assert not any(each.has_exited for each in self.askers), "drain-status broke down"
         # The registry is the code that is deployed: it has the schedule while any process has.
-        deployed = [*self.workers, *filter(None, [self.scheduler])]
         if any(each.scheduled for each in self.askers) and not any(
-            each.scheduled and not each.has_exited for each in deployed
+            each.scheduled and not each.has_exited for each in self._deployed()
         ):
             self._start_askers()
 
@@ -199,6 +201,9 @@ class _Stage:
             self.unsent[name] -= 1
             if not self.unsent[name]:
                 self.record.add("sent", name=name)
+
+    def _deployed(self):
+        return [*self.workers, *filter(None, [self.scheduler])]
 
     def _serving(self):
         return [each for each in self.workers if not (each.is_paused or each.is_ending)]
@@ -226,14 +231,7 @@ class _Stage:
         self.scheduled = None
         if self.scheduler:
             self.scheduler.stop()
-            self._replace_scheduler()
         self._deploy(act)
-
-    def _replace_scheduler(self):
-        if self.scheduler.has_exited:
-            self.scheduler = self._fork(self.system.scheduler, None)
-        else:
-            self._later(0.1, self._replace_scheduler)
 
     def _pause(self, act):
         if worker := self._victim():
@@ -313,11 +311,11 @@ def _produce(system, orders):
 
 
 def _was_cut_off(record):
-    """Whether a worker died before the store was back from a restart.
+    """Whether a worker ended before the store was back from a restart.
 
-    Nothing in the store then tells it from one that is paused, so only its operator can.
+    If it could not sign off, only its operator can tell it from one that is paused.
     """
-    deaths = record.events("exited", cleanly=False)
+    deaths = record.events("exited")
     return any(
         death["at"] < restart["at"] + _NOTICED_WITHIN
         for restart in record.events("restarted")

@@ -51,7 +51,7 @@ class System:
         raise NotImplementedError
 
     def rescue(self):
-        """With every worker idle, put back the stored jobs that the system has lost track of."""
+        """With every worker idle, clear up what the system has lost track of."""
 
     def is_up(self, worker_id=None):
         self.record.add("up", id=worker_id)

@@ -57,15 +57,22 @@ class Procrastinate(System):
         with psycopg.connect(self.url) as db:
             db.execute(
                 "UPDATE procrastinate_workers SET last_heartbeat = now() - interval '1 minute'"
-                " WHERE id = %s",
+                " WHERE id IN (SELECT id FROM procrastinate_workers WHERE id = %s"
+                " FOR UPDATE SKIP LOCKED)",  # a worker may be paused in a transaction
                 [worker_id],
             )
             db.execute(
-                "SELECT procrastinate_retry_job_v2(id, now(), NULL, NULL, NULL)"
-                " FROM procrastinate_jobs WHERE status = 'doing'"
-                " AND (worker_id = %s OR worker_id IS NULL) FOR UPDATE SKIP LOCKED",
+                "WITH stalled AS MATERIALIZED (SELECT id FROM procrastinate_jobs"
+                " WHERE status = 'doing' AND (worker_id = %s OR worker_id IS NULL)"
+                " FOR UPDATE SKIP LOCKED)"
+                " SELECT procrastinate_retry_job_v2(id, now(), NULL, NULL, NULL) FROM stalled",
                 [worker_id],
             )
+
+    def rescue(self):
+        """The next worker to start removes one that died before its guard could write."""
+        with psycopg.connect(self.url) as db:
+            db.execute("SELECT procrastinate_prune_stalled_workers_v1(30)")
 
     def enqueue(self, name, **options):
         return self.app.open().configure_task(name, **options).defer()
