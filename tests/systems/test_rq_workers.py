@@ -96,6 +96,20 @@ def test_a_job_that_is_deleted_while_it_runs_cannot_be_told(rq):
         wait_for(lambda: drain("tasks.hold").code != 3)
 
 
+@pytest.mark.parametrize("index", ["registry", "queue"])
+def test_a_finished_job_that_is_listed_again_will_run_again(rq, index):
+    [job_id] = rq.add(State.FINISHED, "a", [{}])
+    rq.add(State.READY, "b", [{}])
+    assert drain("a").code == 0
+
+    if index == "queue":
+        rq.queue().push_job_id(job_id)
+    else:
+        rq.client.zadd("rq:scheduled:default", {job_id: time.time() + 60})
+
+    assert drain("a").code == 1
+
+
 def test_a_database_with_only_a_stale_queue_name_cannot_tell(rq):
     assert (drain("a").code, drain("a", "0", "--ignore=unseen").code) == (3, 0)
     rq.add(State.FINISHED, "b", [{}])

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from datetime import timedelta
 
 from jobctl.backends.counting import tally
@@ -52,6 +53,7 @@ class Look:
         workers = self._roster.read(key.removeprefix(keys.worker) for key in found)
         reading = Reading(server, keys, Selection(states=frozenset(State)), details=True)
         counts = tally(self._noting(reading.jobs()))
+        again = self._listed_again(counts)
         late, has_deleted = self._late(counts)
         has_life = any(each.count > each.orphans for each in counts) or workers or self._last_guard
         has_life = has_life or server.call("EXISTS", keys.of(b"cron_schedulers"))
@@ -62,7 +64,7 @@ class Look:
             schedules=[_UNPUBLISHED if has_unpublished_cron(server, keys) else _STOPPED_CRON],
             producers=[] if self._are_guarded(workers) else list(self._lost_traces(workers)),
         )
-        return Traces(counts + late, places)
+        return Traces(counts + again + late, places)
 
     def _noting(self, jobs: Iterable[Job]) -> Iterator[Job]:
         for job in jobs:
@@ -71,6 +73,31 @@ class Look:
             if (life := job.native.result_life) is not None:
                 self._lives[job.wire_name] = min(life, self._lives.get(job.wire_name, life))
             yield job
+
+    def _listed_again(self, counts: list[Count]) -> list[Count]:
+        """A run that RQ gave up on may still fail, and is then retried twice under one id.
+
+        When the first retry has finished, only an index shows that the second is to come.
+        """
+        server, keys = self._server, self._keys
+        own = [each for each in counts if each.wire_name in self._names and each.count]
+        ended = {(each.wire_name, each.version) for each in own if each.state is State.FINISHED}
+        ended -= {(each.wire_name, each.version) for each in own if each.state in IN_FLIGHT}
+        if not ended:
+            return []
+        reading = Reading(server, keys, Selection(states=frozenset(State)), details=True)
+        listed = (keys.job + each for each in reading.indexes.waiting(b"scheduled"))
+        finished = {
+            key
+            for some, statuses in server.stream("HGET", listed, "status")
+            for key, status in zip(some, statuses, strict=True)
+            if status == b"finished"
+        }
+        return tally(
+            replace(job, state=State.RETRYING)
+            for job in reading.read(finished)
+            if (job.wire_name, job.version) in ended
+        )
 
     def _late(self, counts: list[Count]) -> tuple[list[Count], bool]:
         """What the walk missed, and whether a worker runs a job that is no longer stored."""

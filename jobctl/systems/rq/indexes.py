@@ -53,14 +53,18 @@ class Indexes:
 
     def in_flight(self) -> Iterator[bytes]:
         """Ids, in the order in which a job moves. One that moves meanwhile may come twice."""
+        yield from self.waiting(b"deferred", b"scheduled")
+        yield from self.leases
+
+    def waiting(self, *registries: bytes) -> Iterator[bytes]:
+        """The ids in these registries, then those in a queue, then those that were just popped."""
         server, keys = self._server, self._keys
-        waiting = [keys.of(kind, q) for kind in (b"deferred", b"scheduled") for q in self.queues]
+        waiting = [keys.of(kind, q) for kind in registries for q in self.queues]
         for pages in walks.sorted_sets(server, waiting):
             yield from chain.from_iterable(pages.values())
         for lists in walks.lists(server, [keys.queue + q for q in self.queues], popped_left=True):
             yield from chain.from_iterable(lists.values())
         yield from self.claimed
-        yield from self.leases
 
     def orphans(
         self, queues: list[bytes], states: Collection[State], accounted: Mapping[bytes, int]
