@@ -67,5 +67,5 @@ BLINDFOLDS = {
     "steps": lambda: _without_state(State.BLOCKED),
     "running": lambda: _without_state(State.RUNNING),
     "schedules": lambda: patch.object(drain, "select_schedules", lambda *_: []),
-    "gaps": lambda: patch.object(drain._Look, "_gaps", lambda _: ()),
+    "gaps": lambda: patch.object(drain._Look, "_gaps", lambda *_: ()),
 }
