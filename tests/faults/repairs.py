@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from contextlib import ExitStack
+from pathlib import Path
 
 from jobctl.model import PARKED, State
 from tests.contract.shortcuts import emails
@@ -47,7 +48,7 @@ class Repair(Round):
         """A discard records the relay's port, where a real line would keep the store's address."""
         struck, at_store = super().lost_reply(), f"127.0.0.1:{self.server.port}/"
         if self._words(self.action)[0] == "discard":
-            for path in (self.journal, *self._archives()):
+            for path in filter(Path.exists, (self.journal, *self._archives())):
                 path.write_text(re.sub(r"127\.0\.0\.1:\d+/", at_store, path.read_text()))
         return struck
 
