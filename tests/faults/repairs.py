@@ -94,6 +94,7 @@ class Repair(Round):
             if "changed" not in (skipped := self._run(*words)["skipped"]):
                 break
         if "claimed" in skipped:
+            self._settle()  # a stopping Dramatiq worker may leave what it has just fetched claimed
             self.shift.close()
             self.earlier_runs, self.runs = self._all_runs(), list
             assert "claimed" not in self._run(*words)["skipped"]
