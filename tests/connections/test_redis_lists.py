@@ -29,7 +29,7 @@ def test_entries_are_taken_out_in_few_calls_while_workers_pop(redis_url, monkeyp
     monkeypatch.setattr(lists, "locate", locate_and_pop)
     with closing(RedisServer(parse_address(redis_url), 30)) as server:
         skips = write(server, b"line", writes)
-        assert server.scripts_run < 10
+        assert server.scripts_run < len(doomed) / 100
 
     taken = set(doomed) & set(members[popped:])
     assert skips == {each.decode(): Skip.CHANGED for each in set(doomed) - taken}

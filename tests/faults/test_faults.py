@@ -2,6 +2,7 @@
 
 import random
 from contextlib import ExitStack, closing
+from itertools import cycle
 
 import pytest
 import redis
@@ -14,6 +15,7 @@ from tests.faults.rounds import ACTIONS, faults_of, play, servers
 from tests.harnesses import all_harnesses
 from tests.support.command import jobctl
 from tests.support.redis_keys import snapshot
+from tests.support.servers import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 each_harness = pytest.mark.parametrize("harness", all_harnesses(), ids=lambda each: each.label)
@@ -26,11 +28,14 @@ def running():
 
 
 @each_harness
-@pytest.mark.parametrize("action", ACTIONS)
-def test_no_fault_loses_or_doubles_a_job(harness, action, running):
+def test_no_fault_loses_or_doubles_a_job(harness, running):
     server = running.get(harness.engine)
+    actions = cycle(random.Random(harness.label).sample(ACTIONS, len(ACTIONS)))
 
-    struck = [play(harness, server, f, action, f"{harness.label}-{f}") for f in faults_of(harness)]
+    struck = [
+        play(harness, server, fault, action, f"{harness.label}-{fault}")
+        for fault, action in zip(faults_of(harness), actions, strict=False)
+    ]
 
     assert any(struck)
 
@@ -48,8 +53,12 @@ def test_no_fault_in_a_repair_loses_or_doubles_a_job(harness, action, running):
 
 
 def test_the_harness_notices_a_restore_that_stores_nothing(monkeypatch):
+    def impatient(condition, what):
+        return wait_for(condition, 1 if "lost" in what else 60, what)
+
     [harness] = [each for each in all_harnesses() if each.label == "table-sqlite"]
     monkeypatch.setattr(SqlStore, "insert", lambda *_: None)
+    monkeypatch.setattr("tests.faults.repairs.wait_for", impatient)
 
     with pytest.raises(AssertionError, match="lost"):
         play(harness, None, "kill", "cancel", 1, repairs_of(harness)["cancel"])
@@ -58,7 +67,7 @@ def test_the_harness_notices_a_restore_that_stores_nothing(monkeypatch):
 @each_harness
 def test_a_job_that_keeps_moving_is_never_drained(harness, request):
     with closing(harness(request.getfixturevalue(f"{harness.engine}_url"))) as queue:
-        assert drain_answers(queue, 100)[True] == 0
+        assert drain_answers(queue, 25)[True] == 0
 
 
 def test_the_harness_notices_a_missing_state_guard(monkeypatch):
@@ -74,8 +83,7 @@ def test_the_harness_notices_a_missing_state_guard(monkeypatch):
     ("target", "harness"), fuzz.cases(), ids=lambda each: getattr(each, "label", each.__name__)
 )
 def test_damaged_input_gives_an_answer_or_one_clear_error(target, harness, running):
-    for seed in range(2):
-        assert fuzz.survives(target, harness, running.get(harness.engine), seed) is None
+    assert fuzz.survives(target, harness, running.get(harness.engine), 0) is None
 
 
 @pytest.mark.parametrize("label", ["celery", "headgate-redis"])

@@ -202,6 +202,7 @@ def test_a_paused_worker_drops_what_was_taken_back_or_delivered_again(site, monk
         "for key in 'ab': hold.delay(key)\nfor key in 'cd': note.apply_async((), {'key': key}, key)"
     )
     paused = site.start("--without-mingle")
+    wait_for(lambda: sum(bool(job["holder"]) for job in site.jobs().values()) == 4)
     wait_for(lambda: site.client.hlen("unacked") == 2 and len(site.runs()) == 2)
     os.killpg(paused.pid, signal.SIGSTOP)
     monkeypatch.setattr(workers, "SILENCE", timedelta(seconds=2))

@@ -1,6 +1,7 @@
 """A module or package of functions as a registry."""
 
 import inspect
+import sys
 from collections.abc import Iterable, Sequence
 from functools import partial
 from types import ModuleType
@@ -11,6 +12,7 @@ from jobctl.registry import functions
 from jobctl.registry.app import NO_HANDLER, Handler
 from jobctl.registry.project import is_installed
 from jobctl.registry.signatures import Signature
+from jobctl.systems.rq.releases import require_supported
 
 
 def claims(module: ModuleType) -> bool:
@@ -19,6 +21,11 @@ def claims(module: ModuleType) -> bool:
 
 class Functions(functions.Functions):
     depth = 2  # a function in the module, or a static method of a class there
+
+    def __init__(self, *given: Any) -> None:
+        super().__init__(*given)
+        if imported := sys.modules.get("rq.version"):
+            require_supported(imported.VERSION)
 
     @staticmethod
     def handler(name: str, found: Any) -> Handler | Ruling:
