@@ -141,10 +141,14 @@ def test_a_crash_is_cannot_tell_and_quotes_nothing(queue, monkeypatch):
     [("jobctl", ["typer"]), ("jobctl.cli.main", ["pydantic"]), ("jobctl.cli.status", ["pydantic"])],
 )
 def test_drivers_load_on_first_use(module, heavy):
-    script = f"import json, sys, {module}; print(json.dumps(list(sys.modules)))"
-    loaded = json.loads(subprocess.check_output([sys.executable, "-c", script]))
+    def loaded_by(name):
+        script = f"import json, sys, {name}; print(json.dumps(list(sys.modules)))"
+        return set(json.loads(subprocess.check_output([sys.executable, "-c", script])))
 
-    assert not {*heavy, "rich", "sqlalchemy", "psycopg", "redis"} & set(loaded)
+    # Older releases of typer load rich themselves.
+    unavoidable = set() if "typer" in heavy else loaded_by("typer") & {"rich"}
+
+    assert not {*heavy, "rich", "sqlalchemy", "psycopg", "redis"} & loaded_by(module) - unavoidable
 
 
 def test_a_mistyped_name_passes_no_gate(queue, registry):

@@ -51,7 +51,9 @@ class Row:
             if system == self.system:
                 wanted += requirements(system, self.release)
             else:
-                wanted += requirements(system, releases[0]) if self.is_oldest else [system]
+                # The core's tests import every guard.
+                oldest = documented()[system][1] if self.system == CORE else releases[0]
+                wanted += requirements(system, oldest) if self.is_oldest else [system]
         if self.system == "procrastinate":
             wanted.append("psycopg>=3.1.8")  # the least that the tests' Django takes
         if self.is_oldest:

@@ -45,7 +45,14 @@ def connect(address: Address, timeout: float, *, write: bool) -> "psycopg.Connec
     if address.password is not None:
         settings["password"] = address.password
     settings |= {"connect_timeout": math.ceil(timeout), "client_encoding": "UTF8"}
-    return psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
+    try:
+        return psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
+    except psycopg.OperationalError as error:
+        # Early releases of psycopg 3.1 keep only the value of libpq's complaint about an option.
+        for option, value in settings.items():
+            if str(error) == f'connection is bad: "{value}"':
+                raise psycopg.OperationalError(f"invalid {option} value:") from None
+        raise
 
 
 def at_host(target: str, host: str, port: int) -> str:
