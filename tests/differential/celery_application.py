@@ -326,8 +326,6 @@ def send_all():
         *(job(f"burst {n}", "fans_out") for n in range(30)),
     ]
     if POOL == "prefork":
-        jobs += [job(f"{name}-die", name, "die") for name in ("early", "late", "insistent")]
-        jobs += [job(f"{n}-hang", n, "hang").set(time_limit=2) for n in ("late", "unacking")]
         jobs.append(job("soft-limit", "soft"))
     for each in jobs:
         each.delay()
@@ -385,6 +383,14 @@ def observe():
     connections = [each["cmd"] for each in client.client_list() if each["db"] == database]
     send_all()
     await_quiet(client)
+    # One at a time: what the pool makes of two deaths at once depends on their order.
+    fatal = [job(f"{name}-die", name, "die") for name in ("early", "late", "insistent")]
+    fatal += [job(f"{name}-hang", name, "hang").set(time_limit=2) for name in ("late", "unacking")]
+    for each in fatal if POOL == "prefork" else ():
+        each.delay()
+        while f'["{each.id}", "ran"' not in LOG.read_text():
+            time.sleep(0.05)
+        await_quiet(client)
     job("other-app", "early", "other-app").delay()
     await_quiet(client)
     job("other-app afterwards", "echo").delay()

@@ -22,7 +22,8 @@ def compare(bare, guarded, expected):
     for scenario, observed in bare.items():
         assert observed, f"nothing was observed of {scenario}"
         if scenario not in expected:
-            assert guarded[scenario] == observed, f"the guard changes {scenario}"
+            found = guarded[scenario]
+            assert found == observed, f"the guard changes {scenario}: {observed} to {found}"
             continue
         difference, under_the_guard = expected[scenario]
         assert difference in listed_differences(), f"docs/guards.md lacks `{difference}`"
