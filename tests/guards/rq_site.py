@@ -61,6 +61,8 @@ def context():
 
         wait_for(has_left, what="the worker to leave")
         worker.kill()
+        # A scheduler that is stopped as it starts leaves its locks for a minute.
+        self.client.delete("rq:scheduler-lock:default", "rq:scheduler-lock:mail")
 
     def break_parking(self):
         self.client.execute_command("ACL SETUSER shop -xadd")
