@@ -120,8 +120,10 @@ def test_a_fresh_install_runs_the_demo(source, tmp_path):
     assert "Dry run: 4 jobs would be requeued." in tour
     assert "unset JOBCTL_JOURNAL JOBCTL_URL" in tour
     assert list(tmp_path.glob("fresh/lib/*/site-packages/jobctl/py.typed"))
-    drivers = "import jobctl.backends.redis, jobctl.backends.sql, psycopg"
+    drivers = "import jobctl.backends.redis, jobctl.backends.sql"
     subprocess.run(["fresh/bin/python", "-c", drivers], check=True)
+    # Its mere presence would change Django's driver.
+    assert subprocess.run(["fresh/bin/python", "-c", "import psycopg"]).returncode == 1
 
 
 def test_check_and_a_rollback_say_what_they_count(monkeypatch):
