@@ -1,7 +1,7 @@
 """Counts made from jobs, and from other counts."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from datetime import datetime
 from operator import attrgetter
@@ -63,6 +63,12 @@ def merged(counts: Iterable[Count]) -> list[Count]:
 
 def over_queues(counts: Iterable[Count]) -> list[Count]:
     return merged(replace(each, queue=None) for each in counts)
+
+
+def nameless(counts: Iterable[Count], states: Collection[State]) -> int:
+    """How many jobs in those states have a name that cannot be read. An orphan is no job."""
+    unnamed = (each for each in counts if each.wire_name is None and each.state in states)
+    return sum(each.count - each.orphans for each in unnamed)
 
 
 def earliest(*times: datetime | None) -> datetime | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from jobctl.backends.counting import latest, over_queues
+from jobctl.backends.counting import latest, nameless, over_queues
 from jobctl.backends.evidence import Gap
 from jobctl.backends.store import Store, Traits
 from jobctl.backends.wording import RECLAIMED
@@ -208,8 +208,7 @@ class _Look:
         drain.cannot_see += (
             f"{counted(number)} named {name} that the queue dropped." for name, number, _ in dropped
         )
-        nameless = [each for each in self._seen if each.wire_name is None and each.state in states]
-        if UNREADABLE not in ignore and (number := sum(e.count - e.orphans for e in nameless)):
+        if UNREADABLE not in ignore and (number := nameless(self._seen, states)):
             drain.doubts.append(
                 f"The name of {counted(number)} cannot be read, and may be this one. "
                 f"Look with `jobctl list`, then add --ignore {UNREADABLE}."

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 
+from jobctl.backends.counting import nameless
 from jobctl.backends.store import Store
 from jobctl.model import Job, Selection, State, Verdict
 from jobctl.operations.select import matching, select_schedules
@@ -45,14 +46,9 @@ def overlooked(store: Store, judge: Judge | None, selection: Selection) -> list[
     """Where the jobs may be, when the names that were asked for have none."""
     if not selection.names:
         return []
-    counts = store.counts(selection)
-    nameless = sum(
-        each.count - each.orphans
-        for each in counts
-        if each.wire_name is None and each.state in selection.states
-    )
-    hint = f"The name of {counted(nameless)} cannot be read. `jobctl list` shows them."
-    return [*mistyped(store, judge, selection), *[hint] * bool(nameless)]
+    number = nameless(store.counts(selection), selection.states)
+    hint = f"The name of {counted(number)} cannot be read. `jobctl list` shows them."
+    return [*mistyped(store, judge, selection), *[hint] * bool(number)]
 
 
 def lookalikes(name: str, others: Iterable[str | None]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import orjson
 
+from jobctl.backends.counting import nameless
 from jobctl.backends.store import Store
 from jobctl.backends.wording import RECLAIMED
 from jobctl.errors import JobctlError, UsageError
@@ -229,8 +230,7 @@ def _look_elsewhere(store: Store, selection: Selection, plan: Plan) -> None:
         named = not selection.names or each.wire_name in selection.names
         if named and each.state not in selection.states:
             plan.elsewhere[each.wire_name, each.state] += each.count
-    unnamed = [e for e in parked if e.wire_name is None and e.state in selection.states]
-    if selection.names and (number := sum(each.count - each.orphans for each in unnamed)):
+    if selection.names and (number := nameless(parked, selection.states)):
         plan.named_in_vain = True
         plan.note(
             f"The name of {counted(number, 'parked job')} cannot be read. `jobctl list` shows them."

@@ -110,7 +110,8 @@ class Preflight:
         for job, ruling in zip(jobs, rule(store, self.judge, jobs), strict=True):
             # A name that this code may lack is as good as removed, unless it is drained.
             is_gone = ruling.verdict in (Verdict.NO_HANDLER, Verdict.UNCHECKED)
-            if ruling.verdict is not Verdict.OK and ruling.verdict not in self._unsure:
+            is_allowed = ruling.verdict is Verdict.UNCHECKED and ruling.verdict in self.allowed
+            if ruling.verdict is not Verdict.OK and not is_allowed:
                 versions = frozenset(() if is_gone else [job.version or 1])
                 questions[Question(job.id, versions, exact=True)] = None
         for drain in drain_status(store, self.judge, list(questions), self.terms):
@@ -126,10 +127,6 @@ class Preflight:
         if self.terms.ignore:
             checked += f"; ignoring {', '.join(sorted(self.terms.ignore))}"
         return Step("drain", checked, findings)
-
-    @property
-    def _unsure(self) -> set[Verdict]:
-        return {Verdict.UNCHECKED}.intersection(self.allowed)
 
 
 def _manifest(reviewed: Review, file: Path) -> Step:

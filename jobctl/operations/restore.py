@@ -124,13 +124,14 @@ class Restore:
         revived, discarded = past.revived.counts(keys), past.discarded.counts(keys)
         in_doubt = past.perhaps_revived.counts(keys)
         for job, key in zip(jobs, keys, strict=True):
+            needs_proof = not self.force and job.state not in PARKED
             if key in revived:
                 plan.skip(job.id, job.wire_name, ALREADY_RESTORED)
             elif not (self.force or job.id in gone):
                 plan.skip(job.id, job.wire_name, UNKNOWN, _IN_DOUBT)
-            elif not (self.force or job.state in PARKED or key in discarded):
+            elif needs_proof and key not in discarded:
                 plan.skip(job.id, job.wire_name, UNKNOWN, _NOT_OURS)
-            elif not (self.force or job.state in PARKED or key not in in_doubt):
+            elif needs_proof and key in in_doubt:
                 plan.skip(job.id, job.wire_name, UNKNOWN, _CUT_OFF)
             else:
                 taken.append(job)

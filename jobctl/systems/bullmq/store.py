@@ -35,7 +35,7 @@ from jobctl.spill import IdTally
 from jobctl.systems.bullmq import evidence, records, ties, writes
 from jobctl.systems.bullmq.keys import EVENT_LIMIT, Entry, Namespace
 from jobctl.systems.bullmq.reading import Reading, Ties, options_of, ties_of
-from jobctl.values import duration, known_keys, spoken
+from jobctl.values import spoken, stated_retention
 
 _NEWEST_RELEASE = 6
 _UNROUTED = BlindSpot(
@@ -57,9 +57,7 @@ def detect(server: RedisServer, namespace: str | None, options: Options) -> list
 
 
 def attach(server: RedisServer, namespace: str, options: Options) -> Store:
-    given = known_keys(options.table, ("retention",), "[bullmq]").get("retention")
-    retention = None if given is None else duration(given, "[bullmq] retention")
-    return BullMQStore(server, namespace, retention)
+    return BullMQStore(server, namespace, stated_retention(options.table, "bullmq"))
 
 
 class BullMQStore(RedisStore):
