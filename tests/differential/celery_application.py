@@ -363,11 +363,19 @@ def await_quiet(client):
         time.sleep(0.1)
 
 
-def observe():
-    client = redis.Redis.from_url(BROKER)
-    LOG.touch()
-    while not app.control.ping(["worker@test"], timeout=1, connection=control_connection()):
-        pass
+def whose_connections(client, monitor):
+    """A guard's has sent EVAL, which Kombu never does. Its last command can be any."""
+    database = BROKER.rpartition("/")[2]
+    ports = [e["addr"].rpartition(":")[2] for e in client.client_list() if e["db"] == database]
+    client.echo(last := f"counted {database}")
+    of_guards = set()
+    while (sent := monitor.next_command())["command"] != f"ECHO {last}":
+        if sent["command"].startswith("EVAL "):
+            of_guards.add(sent["client_port"])
+    return ["guard" if port in of_guards else "app" for port in ports]
+
+
+def send_the_first_jobs(client):
     senders = [threading.Thread(target=job(f"threads {n}", "echo").delay) for n in range(10)]
     for sender in senders:
         sender.start()
@@ -379,8 +387,16 @@ def observe():
     while '["first", "postrun"' not in LOG.read_text():
         time.sleep(0.05)
     await_quiet(client)
-    database = BROKER.rpartition("/")[2]
-    connections = [each["cmd"] for each in client.client_list() if each["db"] == database]
+
+
+def observe():
+    client = redis.Redis.from_url(BROKER)
+    LOG.touch()
+    while not app.control.ping(["worker@test"], timeout=1, connection=control_connection()):
+        pass
+    with client.monitor() as monitor:
+        send_the_first_jobs(client)
+        connections = whose_connections(client, monitor)
     send_all()
     await_quiet(client)
     # One at a time: what the pool makes of two deaths at once depends on their order.

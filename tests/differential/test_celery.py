@@ -82,12 +82,10 @@ def test_the_guard_changes_only_what_the_manual_lists(pool, redis_server, redis_
         }
         bare, guarded = (observed(driver, url) for url, driver in drivers.items())
 
-    # The guard's connections last sent EVAL, which Kombu never does. Kombu's own vary with timing.
-    assert len(guarded["connections"]) - guarded["connections"].count("eval") == pytest.approx(
-        len(bare["connections"]), abs=2
-    )
+    # Kombu's own connections vary with timing.
+    assert guarded["connections"].count("app") == pytest.approx(len(bare["connections"]), abs=2)
     for seen in (bare, guarded):
-        seen["connections"] = [seen["connections"].count("eval")]
+        seen["connections"] = [seen["connections"].count("guard")]
     dead = dict.fromkeys(EXHAUSTED, "exhausted")
     if pool == "prefork":
         dead |= {"early-die": "crashed", "late-die": "crashed", "late-hang": "exhausted"}
