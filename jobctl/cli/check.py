@@ -129,6 +129,8 @@ def _totals(health: Health) -> dict[str, int | None]:
 def _all_clear(totals: dict[str, int | None]) -> str:
     """It claims only what was checked."""
     claims = [checking.described("in-flight", totals["in-flight"] or 0)]
+    if totals["running"] is None:
+        claims.append("running ones not seen")
     if totals["quarantined"] == 0:
         claims.append("none quarantined")
     if totals["unchecked"] is None:

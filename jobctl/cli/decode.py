@@ -8,9 +8,8 @@ from jobctl.cli import output
 from jobctl.cli.options import Texts, flag
 from jobctl.cli.printer import Printer
 from jobctl.model import Selection, Verdict
-from jobctl.operations.decode import Report, VerdictGroup
+from jobctl.operations.decode import Report, VerdictGroup, slips
 from jobctl.operations.decode import decode as decode_store
-from jobctl.operations.lookalikes import mistyped
 from jobctl.operations.select import hidden
 from jobctl.session import Session
 from jobctl.values import choices, counted
@@ -45,7 +44,7 @@ def decode(
         each.standing(with_parked=selection.states_named, allowed=allowed) for each in reports
     ]
     verdicts = {finding.verdict for findings in standing for finding in findings}
-    doubts += mistyped(session.store, judges[0], selection)
+    doubts += slips(session.store, judges[0], selection, reports[0])
     code = 1 if verdicts - {Verdict.UNCHECKED} else 3 if verdicts or doubts else 0
     if printer.wants_json:
         document = _document(reports[0]) | {"caveats": [*judges[0].caveats, *doubts]}
@@ -55,10 +54,12 @@ def decode(
     for title, report, findings in zip(
         ("this code", "the rollback"), reports, standing, strict=False
     ):
-        _print_report(title, report, findings, allowed)
-    printer.caveats()
+        _print_report(title, report, findings)
+        if findings or not doubts:
+            _print_answer(report, findings, allowed)
     for doubt in doubts:
-        output.note(doubt)
+        output.say(f"Cannot tell. {doubt}", "yellow")
+    printer.caveats()
     first = next((each for findings in standing for each in findings if not each.schedule), None)
     # What would suit the rollback may not suit this code.
     if repair := next((each.repair for each in standing[0] if each.repair), None):
@@ -78,9 +79,7 @@ def _document(report: Report) -> dict[str, Any]:
     }
 
 
-def _print_report(
-    title: str, report: Report, standing: Collection[VerdictGroup], allowed: Collection[Verdict]
-) -> None:
+def _print_report(title: str, report: Report, standing: Collection[VerdictGroup]) -> None:
     output.say()
     checked = counted(report.verdicts.total())
     if report.schedules_checked:
@@ -102,6 +101,12 @@ def _print_report(
     if len(findings) > _SHOWN:
         output.say(f"... and {len(findings) - _SHOWN:,} more findings. --json has them all.")
     output.say()
+
+
+def _print_answer(
+    report: Report, standing: Collection[VerdictGroup], allowed: Collection[Verdict]
+) -> None:
+    findings = report.findings
     failing = sum(each.verdict is not Verdict.UNCHECKED for each in standing)
     if failing:
         output.say(f"Not safe: {counted(failing, 'finding')} to fix or --allow.", "bold red")

@@ -152,7 +152,7 @@ def check(store: Store, judge: Judge | None, filters: Selection, policy: Policy)
             health.problems += _breach(metric, Counter({name: values[name]}), limits, measures)
     if shortage := store.shortage():
         health.problems.append(Problem(Level.CRITICAL, shortage))
-    doubts += mistyped(store, judge, selection)
+    doubts += mistyped(store, judge, selection, measures.met)
     unsettled = (policy.asked_for & measures.partial) - {each.metric for each in health.problems}
     doubts += (f"{metric} has a limit, and {_lack(metric)}." for metric in sorted(unsettled))
     health.problems += (Problem(Level.UNKNOWN, doubt) for doubt in doubts)

@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 
 from jobctl.backends.store import Store
 from jobctl.model import OK, Job, Ruling, Selection, State, Verdict
 from jobctl.operations import repairs
+from jobctl.operations.lookalikes import mistyped
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.select import select_payloads, select_schedules
 from jobctl.operations.verdicts import rule
@@ -15,6 +17,7 @@ from jobctl.registry.judge import Judge
 
 _SAMPLES = 5
 _MOST_FINDINGS = 1000
+_name_and_queue = attrgetter("wire_name", "queue")
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Report:
         self._repair = repair
         self.verdicts: Counter[Verdict] = Counter()  # of jobs
         self.schedules_checked = 0
+        self.met: set[tuple[str | None, str | None]] = set()  # each wire name, with its queue
         self._findings: dict[tuple[object, ...], VerdictGroup] = {}
 
     @property
@@ -60,6 +64,7 @@ class Report:
         return sorted(counting, key=lambda each: each.verdict is Verdict.UNCHECKED)
 
     def add(self, jobs: Sequence[Job], rulings: list[Ruling], *, schedule: bool) -> None:
+        self.met.update(map(_name_and_queue, jobs))
         if schedule:
             self.schedules_checked += len(jobs)
         plain = rulings.count(OK)
@@ -128,3 +133,12 @@ def decode(
             schedule=True,
         )
     return reports
+
+
+def slips(store: Store, judge: Judge, selection: Selection, report: Report) -> list[str]:
+    """Signs that the filters have missed the jobs that were meant."""
+    found = list(mistyped(store, judge, selection, report.met))
+    flags = {"--id": selection.ids, "--cause": selection.causes}
+    if (given := " and ".join(flag for flag in flags if flags[flag])) and not report.met:
+        found.append(f"No job matches {given}. `jobctl list` shows the jobs that are there.")
+    return found

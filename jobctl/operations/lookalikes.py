@@ -1,54 +1,95 @@
-"""Names that a tired person may have meant."""
+"""Names and queues that a tired person may have meant."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
+from itertools import zip_longest
 
 from jobctl.backends.counting import nameless
 from jobctl.backends.store import Store
-from jobctl.model import Job, Selection, State, Verdict
-from jobctl.operations.select import matching, select_schedules
+from jobctl.model import Count, Job, Selection, State, Verdict
+from jobctl.operations.select import is_pattern, matching, select_schedules
 from jobctl.operations.verdicts import rule
 from jobctl.registry.judge import Judge
 from jobctl.values import counted
 
 _VERSION_SUFFIX = re.compile(r"(?:[-_.:@/ ][vV]?|(?<=[a-z])V)(\d+)$")
 _ALIKE = 0.8
+_EVERYTHING = Selection(states=frozenset(State))
 
 
 def meant_instead(store: Store, judge: Judge | None, name: str) -> list[str]:
     """The look-alikes of a name that has left no trace in the store."""
-    everything = Selection(states=frozenset(State))
-    schedules = select_schedules(store, judge, everything, unread=[])
-    traces = (store.counts(everything), schedules, store.traffic())
-    known = {each.wire_name for trace in traces for each in trace}
+    return _meant_instead(judge, name, _traced(store, judge, store.counts(_EVERYTHING)))
+
+
+def _traced(store: Store, judge: Judge | None, counts: list[Count]) -> set[str | None]:
+    schedules = select_schedules(store, judge, _EVERYTHING, unread=[])
+    return {each.wire_name for trace in (counts, schedules, store.traffic()) for each in trace}
+
+
+def _meant_instead(judge: Judge | None, name: str, traced: set[str | None]) -> list[str]:
     return [
         other
-        for other in lookalikes(name, () if name in known else known)
+        for other in lookalikes(name, () if name in traced else traced)
         # A registered alias is meant to resemble its main name.
         if not (judge and name in judge.names_of(other))
     ]
 
 
-def mistyped(store: Store, judge: Judge | None, selection: Selection) -> Iterator[str]:
-    """Doubts about the names asked for. A gate must not pass because they matched nothing."""
-    seen = store.counts(Selection(names=selection.names)) if selection.names else []
-    for name in sorted(selection.names - {each.wire_name for each in seen}):
-        routes = judge and rule(store, judge, [Job.bare(name, 1)])[0].verdict is Verdict.OK
-        others = [] if routes else meant_instead(store, judge, name)
+def mistyped(
+    store: Store,
+    judge: Judge | None,
+    selection: Selection,
+    met: Collection[tuple[str | None, str | None]] = (),
+) -> Iterator[str]:
+    """Doubts about the names and queues asked for. A gate must not pass as they matched nothing.
+
+    `met` has the wire name and queue of the jobs that they did match.
+    """
+    names = [
+        name
+        for name in sorted(selection.names - {name for name, _ in met})
+        if not (judge and rule(store, judge, [Job.bare(name, 1)])[0].verdict is Verdict.OK)
+    ]
+    queues = selection.queues - {queue for _, queue in met}
+    counts = store.counts(_EVERYTHING) if names or queues else []
+    traced = _traced(store, judge, counts) if names else set()
+    for name in names:
         # A pattern whose jobs have all finished is no slip.
-        if others and not matching(name, others):
+        if (others := _meant_instead(judge, name, traced)) and not matching(name, others):
             yield f"The store has no trace of {name}. Did you mean {' or '.join(others)}?"
+    known = {each.queue for each in counts if each.queue}
+    for queue in sorted(queues - known):
+        others = sorted(other for other in known if _is_slip_for(queue, other))
+        if others and not any(queue in (each.queues or ()) for each in store.fleet().workers):
+            yield f"The queue {queue} has left no trace. Did you mean {' or '.join(others)}?"
 
 
 def overlooked(store: Store, judge: Judge | None, selection: Selection) -> list[str]:
-    """Where the jobs may be, when the names that were asked for have none."""
-    if not selection.names:
-        return []
-    number = nameless(store.counts(selection), selection.states)
+    """Where the jobs may be, when the names and queues that were asked for have none."""
+    number = nameless(store.counts(selection), selection.states) if selection.names else 0
     hint = f"The name of {counted(number)} cannot be read. `jobctl list` shows them."
     return [*mistyped(store, judge, selection), *[hint] * bool(number)]
+
+
+def _is_slip_for(typed: str, queue: str) -> bool:
+    """Stricter than for names: an empty queue leaves no trace, and its siblings are named alike."""
+    if _letters(typed) == _letters(queue) or queue in re.split(r"[,|\s]+", typed):
+        return True
+    if is_pattern(typed):
+        return bool(matching(typed, [queue]))
+    words = (re.findall(r"[^\W\d_]+|\d+", each.casefold()[:200]) for each in (typed, queue))
+    return all(
+        one == other or _is_misspelt(one, other) for one, other in zip_longest(*words, fillvalue="")
+    )
+
+
+def _is_misspelt(word: str, other: str) -> bool:
+    if not (word.isalpha() and min(len(word), len(other)) > 2 and word[0] == other[0]):
+        return False
+    return sorted(word) == sorted(other) or SequenceMatcher(None, word, other).ratio() >= _ALIKE
 
 
 def lookalikes(name: str, others: Iterable[str | None]) -> list[str]:

@@ -51,6 +51,7 @@ class Measures:
     partial: set[str] = field(default_factory=set)
     verdicts: Counter[Verdict] | None = None
     unserved: list[str] = field(default_factory=list)  # queues
+    met: set[tuple[str | None, str | None]] = field(default_factory=set)  # wire names and queues
 
     def total(self, metric: str) -> int | None:
         """None where it could not be measured. What is unknown is never 0."""
@@ -65,6 +66,7 @@ def measure(store: Store, judge: Judge | None, selection: Selection) -> Measures
     now, counts = store.now(), select_counts(store, selection, timed=True, by_queue=True)
     values: dict[str, Counter[str | None]] = {metric: Counter() for metric in METRICS}
     found = Measures(now, over_queues(counts), store.traffic(), values)
+    found.met = {(each.wire_name, each.queue) for each in counts}
     _add_counts(found, store)
     _add_late(found, store, selection, counts)
     _add_parked(found, store, selection)

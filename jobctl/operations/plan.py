@@ -16,7 +16,7 @@ from jobctl.backends.wording import RECLAIMED
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import IN_FLIGHT, PARKED, Edit, Job, Repair, Selection, Skip, State
 from jobctl.operations.listing import Causes
-from jobctl.operations.lookalikes import lookalikes, overlooked
+from jobctl.operations.lookalikes import lookalikes, mistyped, overlooked
 from jobctl.operations.select import (
     hidden,
     select_counts,
@@ -202,6 +202,7 @@ def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
             plan.note(f"--{word} is {at.astimezone():%A %Y-%m-%d %H:%M:%S %z}.")
     plan.notes += unseen_stalls(store, selection)
     missing_ids, missing_names, found = set(selection.ids), set(selection.names), False
+    missing_queues = set(selection.queues)
     for job in select_jobs(store, selection):
         # An unreadable version counts against every version, but is not changed on a guess.
         if selection.versions and job.version is None:
@@ -209,18 +210,21 @@ def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
         found = True
         missing_ids.discard(job.id)
         missing_names.discard(job.wire_name or "")
+        missing_queues.discard(job.queue or "")
         yield job
     for job_id in sorted(missing_ids):
         if is_parked:
             plan.skip(job_id, None, NOT_PARKED, "no parked job that the filters take has this id")
         else:
             plan.skip(job_id, None, NOT_FOUND, "no job that the filters take has this id")
+    missing = replace(selection, names=frozenset(missing_names))
+    doubts = list(mistyped(store, None, Selection(queues=frozenset(missing_queues))))
     if not is_parked:
-        doubts = overlooked(store, None, replace(selection, names=frozenset(missing_names)))
-        plan.notes += doubts
-        plan.named_in_vain = bool(doubts)
-    elif missing_names or not (found or selection.ids):
-        _look_elsewhere(store, replace(selection, names=frozenset(missing_names)), plan)
+        doubts += overlooked(store, None, missing) if missing_names else ()
+    plan.notes += dict.fromkeys(doubts)
+    plan.named_in_vain = bool(doubts)
+    if is_parked and (missing_names or not (found or selection.ids)):
+        _look_elsewhere(store, missing, plan)
         plan.named_in_vain |= bool(plan.elsewhere and (selection.names or selection.causes))
 
 

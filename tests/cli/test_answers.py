@@ -161,6 +161,41 @@ def test_a_mistyped_name_passes_no_gate(queue, registry):
     assert "nothing to check" in jobctl("decode", "resize").out
 
 
+@pytest.mark.parametrize(
+    ("typed", "stored", "code"),
+    [
+        *((typed, "low-mail", 3) for typed in ("Low_Mail", "low-mial", "low-*", "low-mail,high")),
+        ("celry", "celery", 3),
+        # An empty queue beside its siblings.
+        *((typed, "mail-eu", 0) for typed in ("mail", "mail-us", "mail-eu-2")),
+        ("tenant-1234", "tenant-1243", 0),
+        ("exports", "reports", 0),
+    ],
+)
+def test_an_empty_queue_is_told_from_a_slip(queue, registry, typed, stored, code):
+    queue.add(State.READY, "send-email", emails(1), queue=stored)
+
+    assert jobctl("decode", "--queue", typed).code == code
+
+
+@pytest.mark.parametrize("flag", ["--id", "--cause"])
+def test_decode_vouches_for_no_job_that_it_has_not_found(queue, registry, flag):
+    queue.add(State.QUARANTINED, "send-email", emails(1))
+
+    result = jobctl("decode", flag, "404404")
+
+    assert result.code == 3
+    assert f"Cannot tell. No job matches {flag}." in result.out
+
+
+def test_a_doubt_is_never_printed_under_a_green_answer(queue, registry):
+    queue.add(State.READY, "send-email", emails(1))
+
+    result = jobctl("decode", "send-email", "send-emial")
+
+    assert (result.code, "Cannot tell" in result.out, "Safe" in result.out) == (3, True, False)
+
+
 def test_a_reason_in_prose_is_masked(queue):
     queue.add(State.DEAD, "send-email", emails(1))
     queue.sql("ALTER TABLE jobs ADD reason text DEFAULT 'no mailbox alice@example.com'")

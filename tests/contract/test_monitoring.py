@@ -101,3 +101,15 @@ def test_a_redis_that_may_evict_jobs_is_a_warning(queue):
             finally:
                 client.config_set("maxmemory-policy", "noeviction", "maxmemory", "0")
         assert ("WARNING", "evictable") in [(each["level"], each["metric"]) for each in problems]
+
+
+def test_a_mistyped_queue_passes_no_gate(queue, registry):
+    queue.add(queue.stranded, "send-email", emails(1), queue="emails")
+    requeue = ["requeue", "--state", queue.stranded, "--yes"]
+
+    for words, code in ((["decode"], 3), (["check"], 3), (requeue, 1), (["list"], 0)):
+        result = jobctl(*words, "--queue", "emials")
+        assert (result.code, "Did you mean emails?" in " ".join(result.text.split())) == (
+            code,
+            True,
+        )
