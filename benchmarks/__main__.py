@@ -42,7 +42,7 @@ def measure(options, runner, report):
                 bench = Bench(
                     runner, report, server, harness, scale=options.scale, rounds=options.rounds
                 )
-                if release:
+                if release and harness.system in released.SYSTEMS:
                     bench.released(release)
                 bench.reads(works)
                 if "edit" in works and "edit" in harness.features:

@@ -6,6 +6,7 @@ from benchmarks.runs import HERE, SCRIPTS, Runner, expect
 from tests.support.environments import Environment
 
 COMMIT = "7dc7aab"
+SYSTEMS = ("backwave", "celery", "dramatiq", "headgate", "procrastinate", "rq", "table")
 
 
 def install(folder):
