@@ -80,7 +80,9 @@ def compare(old: Manifest, new: Manifest) -> list[Impact]:
     for before, after in sorted({(was[name], now[name]) for name in was.keys() & now.keys()}):
         changes += _job_changes(after, old.jobs[before], new.jobs[after])
     if not changes and old != new:
-        changes.append(Impact("*", False, "the registry's sources or main names have changed"))
+        changes.append(
+            Impact("*", False, "the registry's sources, settings or main names have changed")
+        )
     return sorted(dict.fromkeys(changes), key=lambda each: (not each.breaking, each.wire_name))
 
 

@@ -110,6 +110,7 @@ class JobRecord(_Record):
     versions: dict[PositiveInt, Document | None] = {}
     retired: list[str] = []
     handler: Parameters | None = None
+    bare: bool = False  # no guard can stand in front of the handler
     # Fields that stored payloads may still hold, by path.
     removed: dict[str, Document] = {}
     drift: list[Drift] = []  # oldest first
@@ -131,6 +132,8 @@ class Manifest(_Record):
     modules: list[str] = []
     # Written from a jobctl.Registry. Set only where no contract shows that.
     guarded: bool = False
+    takes_guard: bool = True
+    settings: dict[str, dict[str, list[str]]] = {}  # by system
 
     def text(self) -> str:
         return as_text(self.model_dump(exclude_defaults=True))
@@ -179,13 +182,20 @@ def describe(judge: Judge, recorded: Iterable[str] = ()) -> Manifest:
     modules = sorted(module for app in judge.apps for module in app.modules)
     guarded = judge.is_guarded and all(job.payload is None for job in jobs.values())
     return Manifest.model_construct(
-        format=FORMAT, jobs=jobs, routes=bool(judge.apps), modules=modules, guarded=guarded
+        format=FORMAT,
+        jobs=jobs,
+        routes=bool(judge.apps),
+        modules=modules,
+        guarded=guarded,
+        takes_guard=not judge.apps or any(app.takes_guard for app in judge.apps),
+        settings={key: each for app in judge.apps for key, each in app.settings.items()},
     )
 
 
 def _record(contract: Contract | None, handler: Handler | None) -> JobRecord:
     owner = handler or contract
     job = JobRecord(aliases=sorted(owner.aliases if owner else ()))
+    job.bare = bool(handler and handler.is_bare)
     if contract:
         job.versions = dict.fromkeys(contract.versions)
         job.versions[contract.version] = schemas.freeze(contract.model.schema)
@@ -207,9 +217,15 @@ def as_registry(manifest: Manifest) -> Recorded:
             contract = Contract(name, job.version, model, job.aliases, older)
             contracts.update(dict.fromkeys((name, *job.aliases), contract))
         hidden = "the manifest has only this handler's name"
-        handlers.append(Handler(name, partial(_signature, job), job.aliases, hidden=hidden))
-    app = App(handlers, modules=manifest.modules) if manifest.routes else None
-    return Recorded(app, contracts, manifest.guarded)
+        signature = partial(_signature, job)
+        handlers.append(Handler(name, signature, job.aliases, hidden=hidden, is_bare=job.bare))
+    app = App(
+        handlers,
+        modules=manifest.modules,
+        takes_guard=manifest.takes_guard,
+        settings=manifest.settings,
+    )
+    return Recorded(app if manifest.routes else None, contracts, manifest.guarded)
 
 
 def _signature(job: JobRecord) -> Signature | None:

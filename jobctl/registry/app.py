@@ -38,6 +38,8 @@ class App:
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     # Per system, whatever else its store needs, such as a serializer. It becomes `Options.app`.
     native: Mapping[str, Any] = field(default_factory=dict)
+    # The same, for named lists of words that verdicts rest on. A manifest records these.
+    settings: Mapping[str, dict[str, list[str]]] = field(default_factory=dict)
     caveats: Sequence[str] = ()
     home: Home | None = None
     # Where wire names are import paths: the modules that it speaks for.

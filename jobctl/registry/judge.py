@@ -72,7 +72,8 @@ class Judge:
 
     def native(self, system: str) -> Any:
         """What that system's reader has learnt from the application, for its store."""
-        return next((app.native[system] for app in self.apps if system in app.native), None)
+        learnt = (each for app in self.apps for each in (app.native, app.settings))
+        return next((each[system] for each in learnt if system in each), None)
 
     def close(self) -> None:
         if self.decoder:

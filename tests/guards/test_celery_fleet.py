@@ -223,3 +223,25 @@ def test_a_paused_worker_drops_what_was_taken_back_or_delivered_again(site, monk
     paused.terminate()
     paused.wait(60)
     assert sorted(run["key"] for run in site.runs()) == list("abcd")
+
+
+@pytest.mark.parametrize(
+    ("decoder", "as_json"),
+    [("", "ok"), ("register('own', str, bytes, content_type='application/json')", "unchecked")],
+    ids=["json", "own-decoder"],
+)
+def test_workers_tell_how_they_read_a_body(site, decoder, as_json):
+    site.write(f"from kombu.serialization import register\n{decoder}\n{GUARDED}")
+    worker = site.start("--without-mingle", "--pool=solo")
+    wait_for(lambda: b'"celery"' in b"".join(site.client.hvals(workers.WORKERS_KEY)))
+    os.killpg(worker.pid, signal.SIGKILL)  # its record stays fresh for a while
+    wait_for(lambda: all(each["cmd"] != "brpop" for each in site.client.client_list()))
+    site.write(GUARDED)
+    site.python("for s in ('json', 'pickle'): note.apply_async((), {'key': 1}, s, serializer=s)")
+
+    jobs = site.jobs("--registry", "@workers")
+
+    assert {key: job["verdict"] for key, job in jobs.items()} == {
+        "json": as_json,
+        "pickle": "undecodable",
+    }

@@ -112,6 +112,9 @@ def test_a_deploy_is_foreseen_explained_and_repaired(queue, tmp_path):
     foreseen = project.jobctl("decode", "--json", JOBCTL_URL="")
     assert (foreseen.json["store"]["url"], foreseen.json["checked"]) == (queue.url, len(names))
     assert short(findings(foreseen)) == QUARANTINED | {"renamed_atomic": "unchecked"}
+    assert project.jobctl("manifest", "write").code == 0
+    recorded = jobctl("decode", "--json", "--registry", project.folder / "jobs.manifest.json")
+    assert findings(recorded) == findings(foreseen)
     assert "InvalidTask" in project.manage(*WORKER).err  # it dies of the unlisted queue
 
     parked = short({job["wire_name"]: (job["state"], job["reason"]) for job in listed()})
@@ -154,9 +157,13 @@ def test_a_contract_promises_nothing_that_only_a_guard_would_do(sqlite_url, tmp_
     registries = ("--registry=shop.tasks", "--registry=contracts:registry", "--json")
 
     verdicts = project.jobctl("decode", *registries).json["verdicts"]
+    assert project.jobctl("manifest", "write", *registries).code == 0
+    recorded = project.jobctl("decode", "--json", "--registry=jobs.manifest.json").json["verdicts"]
     upcast = project.jobctl("edit", "shop.tasks.fine", "--upcast", "--yes", *registries)
 
     assert [verdicts[each] for each in ("ok", "undecodable", "no-handler")] == [1, 1, 1]
+    # It cannot run the upcaster.
+    assert [recorded[each] for each in ("unchecked", "undecodable", "no-handler")] == [1, 1, 1]
     assert (upcast.json["edited"], upcast.json["skipped"]) == (0, {"undecodable": 1})
 
 

@@ -15,11 +15,11 @@ from jobctl.errors import StoreDown, StoreError
 from jobctl.formats import workers as records
 from jobctl.formats.guard import LEDGER_KEY, from_milliseconds
 from jobctl.formats.text import valid_unicode
-from jobctl.model import Worker, WorkerState
+from jobctl.model import Unreadable, Verdict, Worker, WorkerState
 from jobctl.systems.celery.asking import ABOUT_WORKERS, QUEUES, Answers, ask
 from jobctl.systems.celery.canvas import mapping
-from jobctl.systems.celery.held import WATCHED, node_of
-from jobctl.systems.celery.messages import read_message
+from jobctl.systems.celery.held import ACCEPTS, OWN_DECODERS, WATCHED, node_of
+from jobctl.systems.celery.messages import NOT_ACCEPTED, read_message
 from jobctl.systems.celery.namespace import Namespace
 from jobctl.values import counted, spoken
 
@@ -28,6 +28,9 @@ _AGAIN = "Try again, or add --ignore unseen."
 _RECONNECTS_WITHIN = timedelta(minutes=1)  # Celery tries at least every 32 seconds
 _LATELY = timedelta(days=1)
 _NEWEST_CLAIMS = 2
+_OWN_DECODER = Unreadable(
+    Verdict.UNCHECKED, "its workers have a serializer that only the app can run"
+)
 
 
 class Reader(NamedTuple):
@@ -85,6 +88,15 @@ class Census:
         return cut_off(
             self.guarded.values(), self._now, self._server.started_at(self._space.workers)
         )
+
+    def objection(self, queue: str | None, content_type: str | None) -> Unreadable | None:
+        """Where a guarded worker of the queue will not read such a body as jobctl does."""
+        readers = [mapping(each.native) for each in self._present if queue and each.reads(queue)]
+        accepted = (each[ACCEPTS] for each in readers if type(each.get(ACCEPTS)) is list)
+        if content_type and any(content_type not in each for each in accepted):
+            return NOT_ACCEPTED
+        own = (each[OWN_DECODERS] for each in readers if type(each.get(OWN_DECODERS)) is list)
+        return _OWN_DECODER if any(content_type in each for each in own) else None
 
     def shows_life(self) -> bool:
         """Whether some worker uses this database, or did lately."""

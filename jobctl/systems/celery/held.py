@@ -19,6 +19,9 @@ MARK = "jobctl_claim"
 # Fields of the guard's ledger: when a worker that records its jobs was last heard from, in Unix
 # milliseconds, and its visibility timeout in seconds.
 WATCHED, VISIBILITY = "watched", "visibility_timeout"
+# In a worker's own record: the content types that it takes, or null for all, and those among
+# Celery's own for which it has another decoder.
+ACCEPTS, OWN_DECODERS = "accepts", "own_decoders"
 # To each of these questions from jobctl, a guarded worker replies with its id under ON_RECORD.
 ASKED = ("stats", "registered", "scheduled", "reserved", "active")
 ON_RECORD = "jobctl_worker"

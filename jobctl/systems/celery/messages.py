@@ -35,7 +35,7 @@ _NOT_AN_ENVELOPE = Unreadable(Verdict.UNDECODABLE, "the entry is not a Kombu mes
 _NOT_BASE64 = Unreadable(Verdict.UNDECODABLE, "the body is not base64")
 _NOT_A_CALL = Unreadable(Verdict.UNDECODABLE, "the body is not a task's arguments")
 _BAD_VALUE = Unreadable(Verdict.UNDECODABLE, "a date, decimal or UUID in the body is malformed")
-_NOT_ACCEPTED = Unreadable(Verdict.UNDECODABLE, "accept_content does not allow the content type")
+NOT_ACCEPTED = Unreadable(Verdict.UNDECODABLE, "accept_content does not allow the content type")
 _OTHER_CODEC = Unreadable(Verdict.UNCHECKED, "the body is compressed, but not by zlib, bz2 or lzma")
 _OTHER_SERIALIZER = Unreadable(Verdict.UNCHECKED, "the body is neither JSON nor a pickle")
 
@@ -72,6 +72,7 @@ class Message:
     has_signatures: bool = False
     is_envelope: bool = True
     mark: object = None
+    content_type: str | None = None
 
     @property
     def identity(self) -> str:
@@ -136,14 +137,16 @@ def read_message(
         valid_unicode(fields.get("id") or properties.get("correlation_id") or made_up_id(raw)),
         valid_unicode(name) if isinstance(name, str) else None,
         version_of(body, header=headers.get(VERSION_HEADER)),
-        body if is_accepted else _NOT_ACCEPTED,
+        body if is_accepted else NOT_ACCEPTED,
         len(raw) + len(plain),
         headers,
         properties,
         fields,
         links,
         _SIGNATURE_MARK in plain or bool(serializers and serializers.is_own(kind)),
-        mark=envelope.get(MARK),
+        True,
+        envelope.get(MARK),
+        kind,
     )
 
 

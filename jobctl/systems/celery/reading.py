@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import timedelta
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, compress, zip_longest
 from typing import Any, NamedTuple
 
@@ -65,6 +65,9 @@ class Reading:
         self._space, self._server, self._now = space, space.server, space.server.now()
         self._census, self._selection, self._details = census, selection, details
         self._serializers = space.habits.serializers
+        # The app itself outranks what its workers have published.
+        is_told = census.guarded and not self._serializers
+        self._objection = cache(census.objection) if is_told else None
         # By key: how many messages were read, and their bytes.
         self._counts: Counter[bytes] = Counter()
         self._weights: Counter[bytes] = Counter()
@@ -290,6 +293,8 @@ class Reading:
 
     def _job(self, message: Message, queue: str | None, state: State, native: str) -> Job:
         """`state` is that of a message that is due."""
+        if self._objection:
+            message.body = self._objection(queue, message.content_type) or message.body
         job = Job(
             message.id,
             message.name,

@@ -9,6 +9,8 @@ from kombu.utils import json
 from jobctl.formats.unpickling import ClassBlocked, classes_blocked
 from jobctl.model import Unreadable, Verdict
 from jobctl.registry.importing import stdout_to_stderr
+from jobctl.systems.celery.held import ACCEPTS, OWN_DECODERS
+from jobctl.systems.celery.messages import JSON, PICKLE
 
 _BLOCKED = Unreadable(Verdict.UNCHECKED, "the app's serializer would unpickle a class")
 _NOT_INSTALLED = Unreadable(Verdict.UNCHECKED, "the serializer's library is not installed here")
@@ -28,6 +30,14 @@ class Serializers:
     def is_own(self, content_type: str) -> bool:
         """Whether it has a decoder that is neither Kombu's for JSON nor that for pickles."""
         return self._decoders.get(content_type) not in (None, json.loads, serialization.unpickle)
+
+    def published(self) -> dict[str, list[str] | None]:
+        """For a worker's record. `Census.objection` reads it."""
+        accepted = sorted({*self._accepted, *serialization.TRUSTED_CONTENT})
+        return {
+            ACCEPTS: None if self._accepts_all else accepted,
+            OWN_DECODERS: [each for each in (JSON, PICKLE) if self.is_own(each)],
+        }
 
     def decode(self, content_type: str, data: bytes) -> Any:
         """The value, or an Unreadable."""

@@ -12,7 +12,7 @@ from jobctl.systems.django_tasks.functions import Functions, database, is_in_use
 
 
 def discover() -> list[Installation]:
-    if not (is_in_use() and (settings := project_settings())["native"]["django-tasks"]):
+    if not (is_in_use() and (settings := project_settings())["settings"]["django-tasks"]):
         return []
     keywords: dict[str, Any] = {}
 

@@ -36,7 +36,7 @@ def project_settings() -> dict[str, Any]:
         if any(kind.__name__ == "DatabaseBackend" for kind in import_string(each["BACKEND"]).mro())
     }
     return {
-        "native": {"django-tasks": backends},
+        "settings": {"django-tasks": backends},
         "options": {"django-tasks": {"time_zone": database().timezone_name}},
     }
 

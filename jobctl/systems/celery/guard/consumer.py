@@ -17,6 +17,7 @@ from jobctl.systems.celery.guard.receiving import Receiver
 from jobctl.systems.celery.guard.requests import drop_withdrawn, guard_pool, guard_requests
 from jobctl.systems.celery.guard.running import watch_binding
 from jobctl.systems.celery.held import ASKED, ON_RECORD
+from jobctl.systems.celery.serializers import Serializers
 
 
 def consumer_step(guard: Guard) -> type:
@@ -57,12 +58,13 @@ def consumer_step(guard: Guard) -> type:
             consumer.create_task_handler = create_task_handler
 
         def _present(self, holdings: Holdings) -> Presence:
+            serializers = Serializers(guard.app.conf).published()
             presence = Presence(
                 holdings,
                 holdings.worker_id,
                 lambda: self.receiver.queues() if self.receiver else (),
                 self.manifest,
-                lambda: self.receiver.condition() if self.receiver else {},
+                lambda: serializers | (self.receiver.condition() if self.receiver else {}),
             )
             presence.start()
             for question in ASKED:
