@@ -6,6 +6,7 @@ The first word of a task's id is its scenario.
 import functools
 import json
 import os
+import re
 import signal
 import threading
 import time
@@ -367,11 +368,11 @@ def whose_connections(client, monitor):
     """A guard's has sent EVAL, which Kombu never does. Its last command can be any."""
     database = BROKER.rpartition("/")[2]
     ports = [e["addr"].rpartition(":")[2] for e in client.client_list() if e["db"] == database]
-    client.echo(last := f"counted {database}")
+    client.echo("counted" + database)
     of_guards = set()
-    while (sent := monitor.next_command())["command"] != f"ECHO {last}":
-        if sent["command"].startswith("EVAL "):
-            of_guards.add(sent["client_port"])
+    # The raw lines, since redis-py 4.6 misreads one that holds a script.
+    while f'"ECHO" "counted{database}"' not in (line := str(monitor.connection.read_response())):
+        of_guards.update(re.findall(r':(\d+)] "EVAL"', line))
     return ["guard" if port in of_guards else "app" for port in ports]
 
 
