@@ -102,8 +102,8 @@ def _converted(parameter: Any, is_text: bool, ctx: Any, value: Any) -> Any:
     if value is None and (parameter.multiple or parameter.nargs == -1):
         return ()  # typer 0.15 takes its length
     is_plain = is_text and isinstance(value, str | list) and "".join(value).isprintable()
-    # The callback is what --help does.
-    if not parameter.callback and (is_plain or value is None or isinstance(value, bool)):
+    asks_for_help = parameter.callback and value
+    if not asks_for_help and (is_plain or value is None or isinstance(value, bool)):
         return value
     return type(parameter).process_value(parameter, ctx, value)
 
@@ -141,8 +141,7 @@ class _Command(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
         parameters: list[Any] = super().get_params(ctx)
         for each in parameters:
-            if not each.callback:  # as --help has
-                each.process_value = partial(_converted, each, each.name in self.texts)
+            each.process_value = partial(_converted, each, each.name in self.texts)
         return parameters
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

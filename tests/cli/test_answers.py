@@ -151,6 +151,12 @@ def test_drivers_load_on_first_use(module, heavy):
     assert not {*heavy, "rich", "sqlalchemy", "psycopg", "redis"} & loaded_by(module) - unavoidable
 
 
+def test_a_count_runs_without_pydantic(queue):
+    script = "import sys,jobctl.cli.main as m; m.main(['status']); print('pydantic' in sys.modules)"
+
+    assert subprocess.check_output([sys.executable, "-c", script]).endswith(b"\nFalse\n")
+
+
 def test_a_mistyped_name_passes_no_gate(queue, registry):
     queue.add(State.QUARANTINED, "send-email", emails(1))
 
