@@ -48,6 +48,7 @@ def export(
             else:
                 sys.stdout.write(output.safe_json(text))
             total += count
+            del text  # or a large job would be held twice while the next is read
     if path and printer.wants_json:
         printer.json({"exported": total, "file": str(path)})
     else:

@@ -33,7 +33,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 def load_json(raw: bytes | str) -> Any:
     """The value, with every integer exact, or an Unreadable. Never raises."""
     data = raw.encode(errors="surrogatepass") if isinstance(raw, str) else raw
-    if len(data) > MAX_DEPTH and (refusal := beyond_limits(data)):
+    if len(data) > 2 * MAX_DEPTH and (refusal := beyond_limits(data)):
         return refusal
     # orjson refuses the NaN that Python writes.
     if not _has_long_number(data):

@@ -3,4 +3,5 @@
 
 def valid_unicode(value: object) -> str:
     """`value` as text with no lone surrogate, which JSON and a pickle can hold and UTF-8 cannot."""
-    return str(value).encode(errors="backslashreplace").decode()
+    text = str(value)
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -101,6 +101,17 @@ def test_a_queue_of_large_jobs_is_read_a_few_at_a_time(queue):
     assert peak < MOST_MEGABYTES
 
 
+@needs("redis")
+def test_large_jobs_do_not_hide_behind_small_ones_in_a_queue(queue):
+    queue.seed(State.READY, "send-email", {"to": "a"}, 300)
+    jobctl("status")
+    queue.seed(State.READY, "send-email", LARGE, LARGE_JOBS)
+    queue.seed(State.READY, "send-email", {"to": "a"}, 300)
+    peak, answer = peak_megabytes("status")
+    assert [row["count"] for row in answer["counts"]] == [600 + LARGE_JOBS]
+    assert peak < MOST_MEGABYTES
+
+
 def test_small_values_in_a_hash_do_not_earn_a_much_longer_page(redis_url):
     """Redis gives the fields in no order, so a page then holds few of any large ones."""
     with redis.Redis.from_url(redis_url) as client:

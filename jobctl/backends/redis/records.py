@@ -23,7 +23,7 @@ _WORDS_PER_COMMAND = 1000  # Lua unpacks only so many
 def to_plain(value: Any) -> Any:
     """A reply as JSON values: text where it is UTF-8, and else {"base64": ...}."""
     if isinstance(value, list):
-        return [to_plain(each) for each in value]
+        return [v.decode() if type(v) is bytes and v.isascii() else to_plain(v) for v in value]
     try:
         return value.decode()
     except UnicodeDecodeError:

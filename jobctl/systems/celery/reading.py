@@ -133,7 +133,8 @@ class Reading:
         yield from map(batch.__getitem__, seen.fresh(list(batch)))
 
     def _in_flight(self) -> Found:
-        for lists in walks.lists(self._server, self._space.lists(), popped_left=False):
+        keys = self._space.lists()
+        for lists in walks.lists(self._server, keys, popped_left=False, of_payloads=True):
             for key, entries in lists.items():
                 yield from self._queued(key, entries, self._counts[key])
                 self._weigh(key, entries)
