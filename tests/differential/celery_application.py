@@ -4,6 +4,7 @@ The first word of a task's id is its scenario.
 """
 
 import functools
+import gc
 import json
 import os
 import re
@@ -423,4 +424,5 @@ def observe():
 
 
 if __name__ == "__main__":
+    gc.disable()  # a result that is collected inside redis-py 5.3's pool deadlocks on its lock
     observe()

@@ -62,10 +62,10 @@ def site_with():
             site.close()
 
 
-def send(site, name, *args, task_id):
+def send(site, name, *args, **options):
     app = celery.Celery(broker=site.url, set_as_current=False)
     with app.connection_for_write() as connection:
-        app.send_task(name, args, task_id=task_id, connection=connection)
+        app.send_task(name, args, connection=connection, **options)
 
 
 def parked(site):
@@ -130,7 +130,8 @@ def test_a_full_redis_gets_no_more_parked_jobs_and_each_loss_is_told(site_with):
     site.client.config_set("maxmemory", int(used * 1.07))
     send(site, "removed", task_id="unknown")
     send(site, "fail", "failing", task_id="failing")
-    send(site, "hold", "healthy", task_id="healthy")
+    # A result that Redis has no room for would make it fail too.
+    send(site, "hold", "healthy", task_id="healthy", ignore_result=True)
     site.await_runs("healthy")
     wait_for(lambda: dropped(site) == 2, what="both to be counted")
     check = site.ask("check")

@@ -346,8 +346,8 @@ def test_a_crash_is_not_taken_for_the_error_of_an_earlier_run(rq):
 
 @pytest.mark.slow
 def test_a_running_job_is_one_job_whatever_its_id(rq):
-    """RQ 1.16 and 2.0 allow colons in an id, and since 2.0 a colon also starts a run's own id."""
-    job_id = "sync:user:42" if RELEASE < (2, 1) else "sync-user-42"
+    """RQ 1.16 allows colons in an id. Since 2.0 a colon starts a run's own id."""
+    job_id = "sync:user:42" if RELEASE < (2, 0) else "sync-user-42"
     deploy("import os, time\ndef hold():\n    while os.path.exists('hold'): time.sleep(0.05)\n")
     Path("hold").touch()
     job = rq.queue().enqueue("tasks.hold", job_id=job_id)
