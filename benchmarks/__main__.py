@@ -13,7 +13,7 @@ from benchmarks.stores import HARNESSES, durable_server, quick_server
 from benchmarks.works import READS, Bench, start_up
 
 DEFAULT = ("start-up", "released", "slow-link", "large-jobs")
-WORKS = (*DEFAULT, *READS, "edit", "worker", "memory", "tenfold", "guards")
+WORKS = (*DEFAULT, *READS, "edit", "long-list", "worker", "memory", "tenfold", "guards")
 
 
 def parse_options():
@@ -52,7 +52,10 @@ def measure(options, runner, report):
                 if "tenfold" in works:
                     bench.tenfold()
         far = extremes.crowded_redis if harness.engine == "redis" else extremes.paced_requeue
-        for work, measure_it in (("slow-link", far), ("large-jobs", extremes.large_jobs)):
+        hard = {"slow-link": far, "large-jobs": extremes.large_jobs}
+        if harness.engine == "redis" and "edit" in harness.features:
+            hard["long-list"] = extremes.long_list
+        for work, measure_it in hard.items():
             if work in works:
                 with quick_server(harness.engine) as server:
                     measure_it(runner, report, server, harness, options.scale)

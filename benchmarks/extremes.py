@@ -1,4 +1,4 @@
-"""Stores that are hard to read: far away and crowded, or full of very large jobs."""
+"""Stores that are hard to work on: far away and crowded, very long, or full of very large jobs."""
 
 import json
 import os
@@ -19,6 +19,7 @@ LATENCY = 0.025  # seconds each way
 RATE = 50  # jobs a second
 _QUEUES, _OTHER_KEYS, _PACED_JOBS = 2000, 1_000_000, 500
 _LARGE_JOBS, _LARGE_BYTES = 50, 15_000_000
+_LONG_LIST = 200_000
 
 
 def crowded_redis(runner, report, server, harness, scale):
@@ -59,6 +60,28 @@ def paced_requeue(runner, report, server, harness, scale):
     first, last = (datetime.fromisoformat(batches[at]["at"]) for at in (0, -1))
     reached = (size - len(batches[-1]["jobs"])) / (last - first).total_seconds()
     report.rate(harness.label, size, RATE, reached)
+
+
+def long_list(runner, report, server, harness, scale):
+    """A tenth of a queue, in its middle, is changed at a tenth of the size and at the whole."""
+    shares = {"app.charge_card": 45, DRAINED_NAME: 10, "app.build_report": 45}
+    kinds = [Kind(name, 1, State.READY, percent) for name, percent in shares.items()]
+    size = 1000 * max(1, round(_LONG_LIST * scale / 1000))
+    changes = {
+        "discarded": ("discard", "--state=ready"),
+        "edited": ("edit", "--set-arg=order=1", *REGISTRY),
+    }
+    for done, (work, *words) in changes.items():
+        runs = []
+        for length in (size // 10, size):
+            with (
+                Stock(server, harness, lambda _: kinds, length) as stock,
+                guests.redis_calls(stock.url) as calls,
+            ):
+                runs.append(runner.jobctl(stock.url, work, DRAINED_NAME, *words, "--yes"))
+            expect(runs[-1].answer[done], length // 10, work)
+            os.unlink(runs[-1].answer["archive"])
+        report.long_list(work, harness.label, size, *runs, max(calls, default=0))
 
 
 def large_jobs(runner, report, server, harness, scale):

@@ -12,6 +12,9 @@ _WORKERS = "Store | Jobs | Alone, jobs/s | During `status` | During `decode`"
 _RELEASED = "Work | Store | Jobs | Now | Released | Ratio | Ratio of CPU time | Result"
 _SLOW_LINK = "Work | Store | Queues | Other keys | Round trips | Time | Slowest call | Result"
 _RATE = "Store | Jobs | Asked for, jobs/s | Reached | Result"
+_LONG_LIST = (
+    "Work | Store | Jobs | In a list of | Time | At a tenth of both | Slowest call | Result"
+)
 _LARGE_READS = ("status", "list", "show", "decode", "drain-status", "check", "export")
 _LARGE_READS += ("requeue --dry-run",)
 _LARGE = f"Store | Jobs | {' | '.join(f'`{each}`' for each in _LARGE_READS)} | Result"
@@ -20,6 +23,7 @@ _TITLES = {
     _SLOW_LINK: "A crowded Redis over a slow link",
     _RATE: "A rate over a slow link",
     _LARGE: "Large jobs: peak memory, MB",
+    _LONG_LIST: "The middle of a long list",
     _SPEED: "Beside a bare script",
     _GROWTH: "Ten times the jobs",
     _MEMORY: "Peak memory, MB",
@@ -87,6 +91,12 @@ class Report:
         self._add(
             *(_LARGE, label, f"{count} of {size / 1e6:g} MB", *(f"{each:.0f}" for each in peaks)),
             _result(max(peaks) < LARGE_MEGABYTES),
+        )
+
+    def long_list(self, work, label, length, small, large, slowest):
+        self._add(
+            *(_LONG_LIST, f"`{work}`", label, f"{length // 10:,}", f"{length:,}", _time(large)),
+            *(_time(small), f"{slowest * 1000:.0f} ms", _result(slowest <= SLOWEST_CALL)),
         )
 
     def growth(self, work, label, size, small, large):

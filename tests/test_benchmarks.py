@@ -17,6 +17,7 @@ from tests.support.servers import ROOT
     [
         ("table-postgres", "drain-status decode edit slow-link", ["bare script", "A rate"]),
         ("rq", "start-up tenfold slow-link large-jobs", ["200 → 2,000", "crowded", "Large jobs"]),
+        ("celery", "long-list", ["long list"]),
     ],
 )
 def test_the_suite_runs_at_a_tiny_scale(store, works, tables):
