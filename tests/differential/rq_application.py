@@ -11,6 +11,7 @@ import json
 import math
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -146,7 +147,12 @@ async def later(value):
 
 
 def count_connections():
-    record("connections-of-a-worker", len(connection.client_list()))
+    """Of this process and the one that forked it. Others come and go with their own timing."""
+    clients, own = {each["addr"] for each in connection.client_list()}, set()
+    for descriptor in os.listdir("/dev/fd"):
+        with suppress(OSError), socket.fromfd(int(descriptor), socket.AF_INET, 0) as held:
+            own.add(":".join(map(str, held.getsockname())))
+    record("connections-of-a-worker", len(clients & own))
 
 
 def with_session(handler):

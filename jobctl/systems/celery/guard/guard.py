@@ -46,7 +46,9 @@ class Guard:
     def broker(self) -> Broker:
         """Not before it is needed: an app is often configured after it is made."""
         self.require_redis()
-        return Broker(self.app, self.retention)
+        # Since Python 3.12 threads can be here together, and they must share one connection.
+        broker: Broker = vars(self).setdefault("broker", Broker(self.app, self.retention))
+        return broker
 
     @cached_property
     def is_in_memory(self) -> bool:
