@@ -175,6 +175,26 @@ def test_a_schedulers_next_run_stays(queue):
     assert drain(queue, "mail", "--version=1").code == 0
     assert change("discard", "--state=scheduled")["skipped"] == {"protected": 1}
     assert change("edit", "mail", "--set-due=now")["skipped"] == {"unsupported": 1}
+    assert change("edit", "mail", "--set-arg=once=1", "--force")["skipped"] == {"unsupported": 1}
+
+
+def test_a_renamed_job_stays_quarantined(queue):
+    queue.add(State.QUARANTINED, "old", emails(1))
+
+    renamed = change("edit", "old", "--set-name", "new", "--force")
+    assert counts() == {("new", 1, "quarantined"): 1}
+    assert change("restore", renamed["archive"])["restored"] == 1
+    assert counts() == {("old", 1, "quarantined"): 1}
+
+
+def test_a_restored_job_holds_its_deduplication_id_for_the_rest_of_its_time(queue):
+    terms = {"deduplication": {"id": "a", "ttl": 600_000}}
+    [job_id] = queue.enqueue("mail", [{}], **terms)
+
+    assert change("restore", change("discard", "--state=ready")["archive"])["restored"] == 1
+
+    assert queue.enqueue("mail", [{}], **terms) == [job_id]
+    assert 500 < queue.client.ttl(queue.key("default:de:a")) <= 600
 
 
 @pytest.mark.parametrize("queue", [5], indirect=True)

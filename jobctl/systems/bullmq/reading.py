@@ -41,6 +41,7 @@ _DETAILED = (*TOKEN, "pb", "deid", "rjk", "parentKey")
 _STAGES = ((PARENTS, DELAYED, PRIORITIZED), (WAIT, PAUSED), (ACTIVE,), (FAILED, COMPLETED))
 _SORTED = (*_STAGES[0], *_STAGES[-1])
 _NEVER_JOBS = {*STATES, b"meta", b"id", b"events", b"marker", b"pc", b"repeat", b"stalled-check"}
+UNROUTED = b"no-handler: "  # and the job's name
 _CRASHED = b"job stalled more than allowable limit"
 _REFUSALS = {each.encode(): each for each in (Verdict.UNDECODABLE, Verdict.FUTURE_VERSION)}
 _GONE = Unreadable(Verdict.UNDECODABLE, "an index lists the job, but its hash is gone")
@@ -52,7 +53,7 @@ class Ties(NamedTuple):
 
     is_lifo: bool = False
     deduplication: bytes | None = None
-    is_throttled: bool = False  # its deduplication id is held for a time, not until it ends
+    throttled_until: int = 0  # where its deduplication id is held for a time, not until it ends
     scheduler: bytes | None = None
     parent: bytes | None = None
 
@@ -65,9 +66,10 @@ def options_of(stored: bytes | None) -> dict[str, Any] | None:
 def ties_of(fields: dict[str, Any]) -> Ties:
     options = options_of(fields.get("opts")) or {}
     terms = options["de"] if isinstance(options.get("de"), dict) else {}
-    is_throttled = bool(terms.get("ttl") and not terms.get("keepLastIfActive"))
+    ttl = 0 if terms.get("keepLastIfActive") else _number(terms.get("ttl"))
+    until = int(ttl and _number(fields.get("timestamp")) + ttl)
     deduplication, scheduler, parent = map(fields.get, ("deid", "rjk", "parentKey"))
-    return Ties(bool(options.get("lifo")), deduplication, is_throttled, scheduler, parent)
+    return Ties(bool(options.get("lifo")), deduplication, until, scheduler, parent)
 
 
 class Reading:
@@ -270,7 +272,7 @@ class Reading:
 
 def _refusal(error: bytes, name: bytes) -> str | None:
     """BullMQ routes by queue alone, so only the processor's own error can say this."""
-    if error == b"no-handler: " + name:
+    if error == UNROUTED + name:
         return Verdict.NO_HANDLER
     return _REFUSALS.get(error[:20].partition(b":")[0])
 

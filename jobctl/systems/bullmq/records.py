@@ -11,7 +11,7 @@ from jobctl.errors import Unchangeable
 from jobctl.formats import exact_json
 from jobctl.formats.payload import VERSION_HEADER, VERSION_KEY
 from jobctl.model import Call, Edit, Job, Payload, Record
-from jobctl.systems.bullmq.keys import DELAYED, TICKS_PER_MS, WAIT, Entry, Namespace
+from jobctl.systems.bullmq.keys import DELAYED, FAILED, TICKS_PER_MS, WAIT, Entry, Namespace
 
 # What follows a job's key in each of its keys.
 SUFFIXES = ("", ":logs", ":dependencies", ":processed", ":failed", ":unsuccessful")
@@ -54,6 +54,9 @@ def revised(record: Record, edit: Edit, payload: Payload | None, now: datetime) 
     fields: dict[str, Any] = _whole(record)
     if "rjk" in fields and (edit.name or edit.due):
         raise Unchangeable("a job scheduler gave it its name and due time; change that in BullMQ")
+    if "rjk" in fields and record["index"] != FAILED.decode():
+        # Release 5 makes each run from the one before, unless the scheduler has data of its own.
+        raise Unchangeable("its job scheduler may pass its data on; change that in BullMQ")
     if edit.name:
         fields["name"] = edit.name.encode()
     if payload:

@@ -3,6 +3,7 @@
 The same reads serve the plan and the write, which goes ahead only while their replies hold.
 """
 
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ class Refusal(NamedTuple):
     why: str
 
 
+_LATEST = 2**53  # milliseconds; Redis would refuse an absurd time halfway through the write
 TWIN = Refusal(Skip.CONFLICT, "another job holds its deduplication id")
 _PROTECTIONS = {
     "children": "it has unfinished or failed children; requeue those first, and let them finish",
@@ -94,8 +96,11 @@ def _revival(entry: Entry, ties: Ties, facts: dict[str, Any]) -> list[Command] |
     if ties.deduplication and "holder" in facts:
         if facts["holder"] not in (None, entry.member):
             return TWIN
-        if not (facts["holder"] or ties.is_throttled):
-            commands.append(("SET", entry.base + b"de:" + ties.deduplication, entry.member))
+        claim = ("SET", entry.base + b"de:" + ties.deduplication, entry.member)
+        if not (facts["holder"] or ties.throttled_until):
+            commands.append(claim)
+        elif not facts["holder"] and ties.throttled_until > time.time() * 1000:
+            commands.append((*claim, "PXAT", min(ties.throttled_until, _LATEST)))
     return commands
 
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from jobctl.backends.redis import Command, Word, Write, expect
 from jobctl.backends.redis.lists import TAKE_OUT
 from jobctl.backends.redis.records import key_commands
-from jobctl.model import Edit, Job, Record, Skip
+from jobctl.model import Edit, Job, Record, Skip, Verdict
 from jobctl.systems.bullmq.keys import (
     ACTIVE,
     DELAYED,
@@ -16,7 +16,7 @@ from jobctl.systems.bullmq.keys import (
     TICKS_PER_MS,
     Entry,
 )
-from jobctl.systems.bullmq.reading import TOKEN
+from jobctl.systems.bullmq.reading import TOKEN, UNROUTED
 from jobctl.systems.bullmq.records import SUFFIXES, fields_of
 
 REQUEUE_COMMANDS = ("ZREM", "ZADD", "HDEL", "LPUSH", "RPUSH", "XADD", "INCR", "SADD", "SET")
@@ -151,6 +151,8 @@ def restore(entry: Entry, record: Record) -> Write | Skip:
 def replace(job: Job, wanted: Entry, record: Record, now: datetime) -> Write:
     entry, fields = job.native[0], fields_of(record)
     words = [word for name in ("name", "data", "opts") for word in (name, fields[name])]
+    if entry.place == FAILED and job.reason == Verdict.NO_HANDLER:
+        words += ("failedReason", UNROUTED + fields["name"])  # which keeps it quarantined
     rewrite: Command = ("HSET", entry.key, *words)
     redate: Command = (*rewrite, "delay", fields.get("delay", 0))
     if wanted.place == DELAYED:
