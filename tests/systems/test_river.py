@@ -101,6 +101,9 @@ def test_a_killed_workers_job_is_taken_back_only_by_its_id(river):
     assert (done["requeued"], done["skipped"]) == (1, {"protected": 1})
     assert river.row(ids[0])["metadata"] == {"river:rescue_count": 1}
     river.verify()
+    archive = change("discard", "--stalled", "--id", ids[1])["archive"]
+    [skip] = change("restore", archive)["skips"]
+    assert skip["detail"] == "it was cancelled while it ran"
 
     drain = ("drain-status", "nightly", "--quiet-for=0")
     assert "has recurred" in jobctl(*drain, "--ignore=unseen").text

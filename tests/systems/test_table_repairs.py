@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.harnesses.base import from_now
-from tests.support.command import jobctl
+from tests.support.command import installed, jobctl
 from tests.support.sql import Sql, new_role
 from tests.systems.test_table import FORMS, LEAST
 
@@ -270,3 +270,33 @@ def test_a_refused_discard_leaves_an_archive_with_nothing_in_doubt(sql):
 
     assert (refused.code, refused.json["skipped"]) == (3, {"refused": 1})
     assert jobctl("restore", refused.json["archive"], "--force", "--json").json["selected"] == 0
+
+
+def test_a_requeue_forgets_the_last_worker_s_heartbeat(sql):
+    sql(f"CREATE TABLE jobs ({LEAST}, beat bigint)")
+    sql("INSERT INTO jobs VALUES (1, 'a', '{}', 'running', 1000000000)")
+    settings('silent_after = "2m"', "[table.columns]", 'heartbeat_at = "beat"')
+    assert change("requeue", "--stalled").json["requeued"] == 1
+
+    sql("UPDATE jobs SET state = 'running'")  # a worker whose first beat is yet to come
+
+    assert change("requeue", "--stalled").json["requeued"] == 0
+
+
+def test_a_restore_does_not_take_another_job_for_its_own(sql):
+    sql(f"CREATE TABLE jobs ({LEAST})")
+    sql("INSERT INTO jobs VALUES (1, 'a', '{}', 'ready')")
+    archive = change("discard", "--state=ready").json["archive"]
+    sql("INSERT INTO jobs VALUES (1, 'a', '{\"n\": 2}', 'ready')")
+
+    assert jobctl("restore", archive, "--yes", "--json").json["skipped"] == {"unique-conflict": 1}
+
+
+@only_on("postgres")
+def test_a_refused_value_is_reported_by_jobctl_alone(sql):
+    sql(f"CREATE TABLE jobs ({LEAST}, queue varchar(8))")
+    sql("INSERT INTO jobs SELECT n, 'a', '{}', 'ready', 'q' FROM generate_series(1, 7) n")
+
+    result = installed("edit", "a", "--set-queue", "far-too-long", "--yes", "--json")
+
+    assert (result.json["skipped"], result.err) == ({"unsupported": 7}, "")

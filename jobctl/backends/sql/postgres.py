@@ -1,5 +1,6 @@
 """Connecting to Postgres. Nothing here outlives a transaction, so a pooler can sit in between."""
 
+import logging
 import math
 import os
 import re
@@ -21,6 +22,9 @@ except ImportError:
         if find_spec("psycopg2")
         else "Postgres needs psycopg. Install it: pip install 'psycopg[binary]'"
     ) from None
+
+# It would print a warning of its own beside each error that jobctl reports.
+logging.getLogger("psycopg").addHandler(logging.NullHandler())
 
 URL = "postgresql+psycopg://"
 ENGINE_OPTIONS = {"use_native_hstore": False}

@@ -179,11 +179,26 @@ class SqlStore(Store):
         if edit.to is Destination.QUEUE:
             return self.foresee(jobs)
         if edit.to is Destination.AS_RECORDED:
-            return Preview(self._present(jobs))
+            return self._foresee_restore(jobs)
         if edit.to is Destination.IN_PLACE:
             return Preview({})
         reasons = self._protected(jobs)
         return Preview(dict.fromkeys(reasons, Skip.PROTECTED), details=reasons)
+
+    def _foresee_restore(self, jobs: Sequence[Job]) -> Preview:
+        """A table may have given a deleted job's id to a new one."""
+        layout, skips = self.layout, self._present(jobs)
+        present = [job for job in jobs if job.id in skips]
+        stored = self.dump(present) if present else {}
+        names = [each.name for each in (layout.payload, layout.editable.get("name")) if each]
+        others = [
+            job.id
+            for job in present
+            for was, now in [(self._row(job.record or {}), self._row(stored.get(job.id, {})))]
+            if any(was.get(name) != now.get(name) for name in names)
+        ]
+        details = dict.fromkeys(others, "another job has its id; restore it once that one is gone")
+        return Preview(skips | dict.fromkeys(others, Skip.CONFLICT), details=details)
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Skips:
         """In one transaction. If one job makes that fail, it is found by halving."""

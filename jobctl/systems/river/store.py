@@ -9,7 +9,7 @@ from jobctl.backends.sql.attempts import AttemptsStore, Dialect, last_error, sch
 from jobctl.backends.sql.catalog import quote
 from jobctl.backends.sql.unique_keys import PlannedKeys
 from jobctl.backends.store import Options, Preview, Store
-from jobctl.model import Edit, Job, Record, Skip, State
+from jobctl.model import Destination, Edit, Job, Record, Skip, State
 from jobctl.values import stated_retention
 
 _JOBS = "river_job"
@@ -19,6 +19,7 @@ _UNREAD_VERSION = (
     "Grant SELECT on river_migration."
 )
 _CANCEL_ASKED = "'cancel_attempted_at'"
+_WAS_CANCELLED = "it was cancelled while it ran"
 
 
 class RiverStore(AttemptsStore):
@@ -36,8 +37,19 @@ class RiverStore(AttemptsStore):
 
     def foresee(self, jobs: Sequence[Job]) -> Preview:
         cancelled = self._cancelled(jobs)
-        details = dict.fromkeys(cancelled, "it was cancelled while it ran")
+        details = dict.fromkeys(cancelled, _WAS_CANCELLED)
         return Preview(self._twinned(jobs) | cancelled, super().foresee(jobs).notes, details)
+
+    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
+        skips, notes, details = super().preview(jobs, edit)
+        held = (j for j in jobs if edit.to is Destination.AS_RECORDED and j.state is State.RUNNING)
+        asked = _CANCEL_ASKED.replace("'", '"')
+        cancelled = [j.id for j in held if asked in str(self._row(j.record or {}).get("metadata"))]
+        return Preview(
+            {**dict.fromkeys(cancelled, Skip.PROTECTED), **skips},
+            notes,
+            {**dict.fromkeys(cancelled, _WAS_CANCELLED), **details},
+        )
 
     def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         skips = self._cancelled(jobs)

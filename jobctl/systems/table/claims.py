@@ -44,7 +44,10 @@ class Claims:
 
     def release(self) -> dict[Column, str]:
         """The assignments that leave a row unclaimed, as a new one is."""
-        roles = (role for role in ("lock", "holder", "lease_until") if role in self._columns)
+        roles = [role for role in ("lock", "holder", "lease_until") if role in self._columns]
+        # An old heartbeat would make the next worker look silent until its first.
+        if (heartbeat := self._columns.get("heartbeat_at")) and not heartbeat.required:
+            roles.append("heartbeat_at")
         return {column: self._unset(column) for column in map(self._columns.__getitem__, roles)}
 
     def _unset(self, column: Column) -> str:
