@@ -40,6 +40,8 @@ def run_change(
         _require_terminal()
     terminal = Terminal(printer, change.action, dry_run, asks, selection)
     outcome = make_change(change, store, session.settings.journal, terminal, dry_run=dry_run)
+    if change.edit.name and outcome.changed and not (dry_run or outcome.error):
+        terminal.selection = replace(selection, names=frozenset([change.edit.name]))
     terminal.report(outcome)
     if outcome.error:
         report_failure(outcome.error)

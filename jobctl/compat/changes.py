@@ -79,11 +79,23 @@ def compare(old: Manifest, new: Manifest) -> list[Impact]:
         changes.append(Impact(name, False, detail, READERS_FIRST, readers_first=True))
     for before, after in sorted({(was[name], now[name]) for name in was.keys() & now.keys()}):
         changes += _job_changes(after, old.jobs[before], new.jobs[after])
+    changes += _narrowed_settings(old, new)
     if not changes and old != new:
         changes.append(
             Impact("*", False, "the registry's sources, settings or main names have changed")
         )
     return sorted(dict.fromkeys(changes), key=lambda each: (not each.breaking, each.wire_name))
+
+
+def _narrowed_settings(old: Manifest, new: Manifest) -> Iterator[Impact]:
+    for system in old.settings.keys() & new.settings.keys():
+        for key, before in old.settings[system].items():
+            after = new.settings[system].get(key)
+            # An empty list admits every word.
+            gone = [key] if after is None or (after and not before) else set(before) - set(after)
+            for word in () if after == [] else gone:
+                detail = f"the {system} settings take less, so a job that names it may not load"
+                yield Impact(word, True, detail, "Keep it until no job or producer uses it.")
 
 
 def _moves(gone: Collection[str], came: Collection[str]) -> dict[str, str]:

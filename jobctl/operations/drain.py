@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import cached_property
 
 from jobctl.backends.counting import latest, nameless, over_queues
 from jobctl.backends.evidence import Gap
@@ -153,7 +154,7 @@ class _Look:
         self, store: Store, judge: Judge | None, questions: Sequence[Question], terms: Terms
     ) -> None:
         self._store, self._judge, self._terms = store, judge, terms
-        self._names = {q: judge.names_of(q.name) if judge else [q.name] for q in questions}
+        self._names = {q: self._names_of(q.name) for q in questions}
         wanted = Selection(names=frozenset().union(*self._names.values()))
         self._spots = hidden(store, "lag", "recent", SCHEDULES)
         # Schedules come first: a job that a since removed schedule made is then still counted.
@@ -167,6 +168,26 @@ class _Look:
             self._dropped = select_dropped(store, wanted, self._now - _LOOK_BACK) or []
         except JobctlError as error:
             self._unread = [Gap("Jobs that the queue threw away were not read.", str(error))]
+
+    def _names_of(self, name: str) -> Sequence[str]:
+        """With its aliases, and any stored import path that leads to the same function."""
+        if not (judge := self._judge):
+            return [name]
+
+        def leads_here(other: str) -> bool:
+            # A name from the store is imported only if it could be a move or a rename.
+            is_near = not set(other.rsplit(".", 1)).isdisjoint(name.rsplit(".", 1))
+            return is_near and getattr(judge.parts(other)[0], "defined_as", None) == name
+
+        stored = filter(leads_here, self._stored_names) if leads_here(name) else ()
+        return list(dict.fromkeys([*judge.names_of(name), *stored]))
+
+    @cached_property
+    def _stored_names(self) -> list[str]:
+        counts = self._store.counts(Selection(states=frozenset(State)))
+        schedules = select_schedules(self._store, self._judge, Selection(), unread=[])
+        names = {each.wire_name for found in (counts, schedules) for each in found}
+        return sorted(filter(None, names))
 
     def answer(self, question: Question) -> Drain:
         names, ignore = frozenset(self._names[question]), self._terms.ignore
@@ -193,7 +214,8 @@ class _Look:
                 *(each.last_at for each in dropped),
             ),
         )
-        _weigh_contents(drain, self._store.traits)
+        takes_code = any(gap.is_in_code for gap in self._places.schedules)
+        _weigh_contents(drain, self._store.traits, takes_code=takes_code)
         _weigh_time(drain, self._terms)
         drain.doubts += (str(spot) for spot in self._spots if spot.hides == "lag")
         for gap in dict.fromkeys([*self._gaps(names), *self._window_gaps(drain)]):
@@ -249,7 +271,7 @@ class _Look:
             yield Gap("The last enqueue has left no trace, so [window] has no start.", step)
 
 
-def _weigh_contents(drain: Drain, traits: Traits) -> None:
+def _weigh_contents(drain: Drain, traits: Traits, *, takes_code: bool) -> None:
     if drain.in_flight:
         drain.reasons.append(f"{counted(drain.in_flight)} in flight.")
     if stalled := sum(each.stalled for each in drain.counts):
@@ -260,9 +282,10 @@ def _weigh_contents(drain: Drain, traits: Traits) -> None:
     if defined := sum(not each.inferred for each in drain.schedules):
         drain.reasons.append(f"{counted(defined, 'schedule')} will make more jobs.")
     if any(each.inferred for each in drain.schedules):
+        first = "Give the application as --registry or, once" if takes_code else "Once"
         drain.doubts.append(
-            "This name has recurred, and its schedule is defined in code. Give the application "
-            f"as --registry or, once the schedule is gone, add --ignore {SCHEDULES}."
+            "This name has recurred, and its schedule is defined in code. "
+            f"{first} the schedule is gone, add --ignore {SCHEDULES}."
         )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from jobctl.backends.store import Store
 from jobctl.batches import job_batches
 from jobctl.errors import Unchangeable, UsageError
-from jobctl.model import PARKED, Edit, Job, Record, Repair, Ruling, Selection, Skip, State
+from jobctl.model import PARKED, Edit, Job, Record, Repair, Ruling, Selection, Skip, State, Verdict
 from jobctl.operations.archive import EDITED, ORIGINAL, job_line
 from jobctl.operations.change import Run
 from jobctl.operations.journal import Journal
@@ -40,7 +40,7 @@ class EditJobs:
         require(store, *(key for key, on in (asked | {Repair.PAYLOAD: revision}).items() if on))
         if revision.upcast and not self.conditions.code:
             raise UsageError("--upcast runs your upcasters, so it needs your code as --registry.")
-        # A new queue or due time needs no verdict.
+        # A new queue or due time needs no verdict of the registry.
         is_judged = bool(edit.name or revision)
         screening = Screening(store, self.conditions, plan, needs_verdicts=is_judged)
         planner = _Planner(self, store, plan, screening)
@@ -117,6 +117,11 @@ class _Planner:
             except Unchangeable as refusal:
                 plan.skip(job.id, job.wire_name, Skip.UNSUPPORTED, str(refusal))
         before, after_all = (self._rulings(judge, [pair[at] for pair in pairs]) for at in (0, 1))
+        if edit.queue and not (judge or self._change.conditions.force):
+            # The workers of the new queue may refuse a job, whatever its handler takes.
+            refused = store.objections([after for _, after in pairs])
+            found = (refused.get(job.id) for job, _ in pairs)
+            after_all = [r if r and r.verdict is Verdict.UNDECODABLE else None for r in found]
         passing, verdicts = [], {}
         # To put a job off is the cure for a worker that cannot take it yet.
         only_waits = not (edit.name or edit.queue or edit.is_due_now or self._change.revision)

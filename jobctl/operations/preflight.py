@@ -9,10 +9,11 @@ from jobctl.backends.store import Store
 from jobctl.compat.changes import Review, review
 from jobctl.compat.fixtures import check_fixtures
 from jobctl.errors import JobctlError, UsageError
-from jobctl.model import Job, Selection, Verdict
+from jobctl.formats.guard import OTHER_NAMES
+from jobctl.model import Count, Job, Selection, State, Traffic, Verdict
 from jobctl.operations.decode import decode
 from jobctl.operations.deployed import Deployed
-from jobctl.operations.drain import Question, Terms, drain_status
+from jobctl.operations.drain import UNSEEN, Question, Terms, drain_status
 from jobctl.operations.select import hidden
 from jobctl.operations.verdicts import rule
 from jobctl.redaction import redact
@@ -21,8 +22,10 @@ from jobctl.values import counted
 
 _NOTHING_TO_COMPARE = (
     "There is no manifest, and what the live workers run is not known, so a removed name would go "
-    "unnoticed. Run `jobctl manifest write` on the deployed code, and commit the file."
+    "unnoticed unless it was enqueued lately. "
 )
+_RECORD = "Run `jobctl manifest write` on the deployed code, and commit the file."
+_ACCEPT = f"A decoder lists no names, so drain each that you remove, and add --ignore {UNSEEN}."
 
 
 class Objection(NamedTuple):
@@ -95,10 +98,10 @@ class Preflight:
     def _drain(self, store: Store, reviewed: Review | None) -> Step:
         deployed, findings = Deployed(store), []
         recorded = reviewed.recorded if reviewed else None
-        if not (
-            recorded or (deployed.is_known and all(m.routes for m in deployed.manifests.values()))
-        ):
-            findings.append(Objection(3, _NOTHING_TO_COMPARE))
+        is_fleet_known = deployed.is_known and all(m.routes for m in deployed.manifests.values())
+        if not (recorded or is_fleet_known or UNSEEN in self.terms.ignore):
+            step = _RECORD if self.judge.apps or self.judge.contracts else _ACCEPT
+            findings.append(Objection(3, _NOTHING_TO_COMPARE + step))
         had = {
             (name, version)
             for manifest in filter(None, [recorded, *deployed.manifests.values()])
@@ -114,6 +117,7 @@ class Preflight:
             if ruling.verdict is not Verdict.OK and not is_allowed:
                 versions = frozenset(() if is_gone else [job.version or 1])
                 questions[Question(job.id, versions, exact=True)] = None
+        questions |= dict.fromkeys(self._still_sent(store, had))
         for drain in drain_status(store, self.judge, list(questions), self.terms):
             if not drain.drained:
                 answer = "Not drained." if drain.reasons else "Cannot tell if it is drained."
@@ -127,6 +131,23 @@ class Preflight:
         if self.terms.ignore:
             checked += f"; ignoring {', '.join(sorted(self.terms.ignore))}"
         return Step("drain", checked, findings)
+
+    def _still_sent(self, store: Store, known: Collection[tuple[str, int]]) -> Iterator[Question]:
+        """What this code lacks and producers have lately sent, though no manifest has it."""
+        since = store.now() - self.terms.quiet_for
+        counts = store.counts(Selection(states=frozenset(State)), timed=True)
+        traces: list[Count | Traffic] = [*counts, *store.traffic()]
+        sent = {
+            (each.wire_name, each.version or 1)
+            for each in traces
+            if each.wire_name and each.last_enqueued_at and each.last_enqueued_at > since
+        }
+        jobs = [Job.bare(*each) for each in sorted(sent.difference(known))]
+        for job, ruling in zip(jobs, rule(store, self.judge, jobs), strict=True):
+            if ruling.verdict is Verdict.NO_HANDLER and job.id != OTHER_NAMES:
+                yield Question(job.id, exact=True)
+            elif (contract := self.judge.parts(job.id)[1]) and job.version not in contract.versions:
+                yield Question(job.id, frozenset([job.version or 1]), exact=True)
 
 
 def _manifest(reviewed: Review, file: Path) -> Step:

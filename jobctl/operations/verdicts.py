@@ -8,7 +8,7 @@ from jobctl.registry.judge import Judge
 
 NEEDS_A_REGISTRY = (
     "This needs your code's registry: --registry app.jobs:registry (a jobctl.Registry or a "
-    "queue's app), a module of handlers, or a manifest."
+    "queue's app), a module of handlers, a manifest, or exec:COMMAND."
 )
 
 

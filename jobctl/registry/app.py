@@ -24,6 +24,8 @@ class Handler:
     hidden: str = "the handler's signature is hidden, as by a decorator without functools.wraps"
     # No guard can stand in front of it, so it gets the stored arguments as they are, `_v` too.
     is_bare: bool = False
+    # Where names are import paths: that of its own module. Any module that imports it routes too.
+    defined_as: str | None = None
 
     @cached_property
     def signature(self) -> "Signature | None":
@@ -38,7 +40,7 @@ class App:
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     # Per system, whatever else its store needs, such as a serializer. It becomes `Options.app`.
     native: Mapping[str, Any] = field(default_factory=dict)
-    # The same, for named lists of words that verdicts rest on. A manifest records these.
+    # The same, for lists of the words that a job may have, or none for any. A manifest has these.
     settings: Mapping[str, dict[str, list[str]]] = field(default_factory=dict)
     caveats: Sequence[str] = ()
     home: Home | None = None

@@ -34,6 +34,18 @@ class Functions(App):
         """The module that defines `value`, if that is a handler to list."""
         raise NotImplementedError
 
+    @staticmethod
+    def is_marked(value: Any) -> bool:
+        """Whether a decorator has made it a handler. It must not set up a lazy proxy."""
+        return False
+
+    @classmethod
+    def resolved(cls, name: str, found: Any) -> Handler | Ruling:
+        if isinstance(answer := cls.handler(name, found), Handler):
+            own_name = getattr(getattr(found, "func", found), "__name__", None)
+            answer.defined_as = f"{cls.defining(found)}.{own_name}"
+        return answer
+
     def find(self, name: str) -> Handler | Ruling:
         if "." not in name:
             return Ruling(Verdict.UNCHECKED, "a bare name, such as a method's, is in no module")
@@ -45,7 +57,7 @@ class Functions(App):
         found: object = module if len(parts) <= self.depth else None
         for part in parts:
             found = getattr(found, part, None)
-        return self.handler(name, found)
+        return self.resolved(name, found)
 
     def listing(self, recorded: Iterable[str] = ()) -> Sequence[Handler]:
         defined = {
@@ -109,11 +121,24 @@ class Project(App):
         return NO_HANDLER
 
     def listing(self, recorded: Iterable[str] = ()) -> Sequence[Handler]:
-        """Views and helpers are functions too, so only the usual modules of jobs are listed."""
+        """Views and helpers are functions too, so beyond the usual modules only marks count."""
         modules = (self._reader(import_application(name), ()) for name in self.modules)
         names = {handler.name for each in modules for handler in each.listing()}
-        found = map(self.find, sorted(names.union(recorded)))
+        found = map(self.find, sorted(names.union(recorded, self._marked())))
         return [each for each in found if isinstance(each, Handler)]
+
+    def _marked(self) -> Iterator[str]:
+        """In the project's modules that a web process has loaded."""
+        from django.conf import settings
+
+        if urls := getattr(settings, "ROOT_URLCONF", None):
+            import_application(urls)
+        for path, module in list(sys.modules.items()):
+            file = vars(module).get("__file__") if type(module) is ModuleType else None
+            if file and path.partition(".")[0] in self._packages and not _is_library(file):
+                for name, value in list(vars(module).items()):
+                    if self._reader.is_marked(value) and self._reader.defining(value) == path:
+                        yield f"{path}.{name}"
 
 
 def _is_library(path: str | Path) -> bool:

@@ -53,6 +53,25 @@ def test_with_neither_a_manifest_nor_a_known_fleet_it_cannot_tell():
     assert (result.code, result.json["safe"], exits(result)) == (3, None, {"decode": 0, "drain": 3})
 
 
+def test_a_name_that_no_manifest_has_is_still_missed_by_its_producers(queue):
+    queue.add(State.FINISHED, "tasks.unrecorded", emails(1))
+    queue.add(State.FINISHED, "tasks.send", emails(1))
+
+    result = jobctl("preflight", "--registry", "tasks", "--json")
+
+    [finding] = result.json["steps"][-1]["findings"]
+    assert (result.code, finding["wire_name"]) == (1, "tasks.unrecorded")
+    assert preflight().code == 0
+
+
+def test_ignore_unseen_goes_by_the_store_alone(queue):
+    Path("jobs.manifest.json").unlink()
+
+    result = preflight("--ignore", "unseen")
+
+    assert (result.code, "ignoring unseen" in result.out) == (0, True)
+
+
 def test_a_removed_name_must_have_drained(queue):
     queue.add(State.DEAD, "tasks.send", emails(1))
     deploy("22", "def resize(width, height=1): ...")

@@ -257,3 +257,33 @@ def test_the_documented_privileges_are_enough(postgres_url):
         ):
             result = jobctl(*words, "--url", new_role(queue.sql, *grants))
             assert result.code == 0, result.text
+
+
+@pytest.mark.slow
+def test_a_task_in_another_module_is_recorded_and_drained_by_its_old_path(sqlite_url, tmp_path):
+    with closing(OnSqlite(sqlite_url)) as queue:
+        project = project_on(queue, tmp_path, ROOT_URLCONF="config.urls")
+        queue.add(State.READY, "shop.old.receipt", [{}])
+    project.write("config/urls.py", "import shop.billing\nurlpatterns = []")
+    project.write("shop/billing.py", "from django_tasks import task\n@task\ndef receipt(): ...")
+    project.write("shop/old.py", "from shop.billing import receipt")
+
+    assert project.jobctl("manifest", "write").code == 0
+    drain = project.jobctl("drain-status", "shop.billing.receipt", "--quiet-for=0", "--json")
+
+    assert '"shop.billing.receipt"' in (project.folder / "jobs.manifest.json").read_text()
+    assert (drain.code, drain.json["names"]) == (1, ["shop.billing.receipt", "shop.old.receipt"])
+
+
+@pytest.mark.slow
+def test_a_queue_that_the_settings_lack_is_no_place_for_a_job(sqlite_url, tmp_path):
+    with closing(OnSqlite(sqlite_url)) as queue:
+        project_on(queue, tmp_path, ("default", "mail")).jobctl("manifest", "write")
+        project = project_on(queue, tmp_path)
+        queue.add(State.READY, "shop.tasks.fine", [{"amount": 1}])
+
+    moved = project.jobctl("edit", "shop.tasks.fine", "--set-queue=mail", "--yes", "--json")
+
+    assert moved.json["skipped"] == {"undecodable": 1}
+    assert project.jobctl("manifest", "check", "--json").json["breaking"]
+    assert project.jobctl("manifest", "write", "--accept", "mail").code == 0

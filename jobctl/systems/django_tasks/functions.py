@@ -70,6 +70,10 @@ class Functions(functions.Functions):
         return Handler(name, partial(Signature.of, found.func, supplied=supplied), is_bare=True)
 
     @staticmethod
+    def is_marked(value: Any) -> bool:
+        return _is_task(value)
+
+    @staticmethod
     def defining(value: Any) -> str | None:
         return value.func.__module__ if _is_task(value) else None
 

@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterable, Sequence
 from functools import partial
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from jobctl.model import Ruling
@@ -30,6 +30,11 @@ class Functions(functions.Functions):
     @staticmethod
     def handler(name: str, found: Any) -> Handler | Ruling:
         return Handler(name, partial(Signature.of, found)) if callable(found) else NO_HANDLER
+
+    @staticmethod
+    def is_marked(value: Any) -> bool:
+        """By `@job`."""
+        return type(value) is FunctionType and "delay" in vars(value)
 
     @staticmethod
     def defining(value: Any) -> str | None:
