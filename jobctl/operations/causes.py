@@ -11,6 +11,7 @@ from jobctl.redaction import redact
 _READ = 2000  # characters of an error that are looked at
 _SHOWN = 200
 _SHORTEST_VALUE = 3
+_TELLING_PART = 8  # characters, as where an error cuts a value short
 _MOST_VALUES = 5000
 
 _MASKS = re.compile(
@@ -139,7 +140,7 @@ def _without_words(masked: str, values: list[str], wire_name: str | None) -> str
     suspects = [word for word in _words(masked, wire_name) if word in payload]
     for word in suspects:
         whole = rf"(?<![^\W_]){word}(?![^\W_])"
-        if re.search(whole, payload):
+        if len(word) >= _TELLING_PART or re.search(whole, payload):
             masked = re.sub(rf"(?i)(?<!<){whole}", "<value>", masked)
     return masked
 

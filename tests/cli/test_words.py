@@ -48,6 +48,7 @@ def test_a_payload_value_is_masked_even_where_it_reads_as_prose():
     ("value", "error", "masked"),
     [
         (b"sk_live_abcXYZ", "bad token sk_live_abcXYZ", "bad token <value>"),
+        ("secretpassphrase", "got secretpassph...", "got <value>..."),
         ({"alice": 5}, "no account for alice", "no account for <value>"),
         ("Alice Wonder", "ALICE / Wonder is unknown", "<value> / <value> is unknown"),
         ("Maria tested positive in May", "bad: Maria tested", "bad: <value> <value>"),
