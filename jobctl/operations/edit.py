@@ -136,6 +136,18 @@ class _Planner:
         taken = plan.foresee(store, passing, edit)[: limit and limit - plan.size]
         plan.verdicts.update(filter(None, (verdicts[job.id] for job in taken)))
         plan.take(taken)
+        if self._change.revision.sets and judge:
+            self._note_upcasts(judge, taken)
+
+    def _note_upcasts(self, judge: Judge, jobs: Sequence[Job]) -> None:
+        """A value that is meant for today's handler would be converted once more."""
+        for name, version in {(self._change.edit.name or j.wire_name, j.version) for j in jobs}:
+            if name and (contract := judge.parts(name)[1]) and version in contract.upcasters:
+                self._plan.note(
+                    f"Some {name} jobs are version {version}, so what is set goes through the "
+                    f"upcaster to version {contract.version}. Give it as version {version} has it, "
+                    "or run --upcast alone first."
+                )
 
     def _rulings(self, judge: Judge | None, jobs: list[Job]) -> Sequence[Ruling | None]:
         return rule(self._store, judge, jobs) if judge else [None] * len(jobs)

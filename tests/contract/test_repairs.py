@@ -112,6 +112,9 @@ def test_an_upcast_lets_an_old_version_drain(queue):
     drain = ("drain-status", "send-email", "--version=1", "--quiet-for=0", "--ignore=unseen")
     assert "edit send-email --version 1 --upcast --dry-run" in jobctl(*drain).text
 
+    plan = jobctl("edit", "send-email", "--set-arg=to=a", "--dry-run", "--json").json
+    assert "goes through the upcaster" in str(plan["notes"])
+
     done = edit("send-email", "--version", "1", "--upcast")
 
     assert counts() == {("send-email", 2, "scheduled"): 1}

@@ -249,3 +249,13 @@ def test_least_privileges(queue):
     assert jobctl("discard", "--state", "failed", "--yes", "--archive", "a.jsonl", *url).code == 0
     assert jobctl("restore", "a.jsonl", *url).code == 0
     queue.verify()
+
+
+def test_a_job_is_not_put_off_past_its_max_age(queue):
+    queue.store(State.READY, dramatiq.Message("default", "mail", (), {}, {"max_age": 600_000}))
+
+    def put_off(span):
+        return jobctl("edit", "mail", "--set-due", span, "--yes", "--json").json
+
+    assert put_off("11m")["skipped"] == {"unsupported": 1}
+    assert put_off("5m")["edited"] == 1

@@ -149,6 +149,13 @@ def test_a_later_due_time_outlasts_the_ttl(rq):
     assert 0 < rq.client.ttl(job.key) <= 60
 
 
+def test_a_plan_says_when_no_scheduler_would_bring_a_job_back(rq):
+    rq.queue().enqueue("a")
+    assert "No scheduler serves" in str(edit("a", "--set-due", "1h")["notes"])
+    rq.client.set("rq:scheduler-lock:default", 1)
+    assert "No scheduler serves" not in str(edit("a", "--set-due", "2h")["notes"])
+
+
 def test_an_id_whose_job_is_gone_can_be_cancelled(rq):
     rq.client.rpush("rq:queue:default", "was-queued")
     rq.client.zadd("rq:scheduled:default", {"was-scheduled": 1})

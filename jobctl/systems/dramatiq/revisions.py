@@ -33,6 +33,9 @@ def revised(record: Record, edit: Edit, payload: Payload | None) -> Record:
         options.pop("eta", None)
     elif edit.due:
         record["part"], options["eta"] = delayed, int(edit.due.timestamp() * 1000)
+        match options.get("max_age"), fields.get("message_timestamp"):
+            case int(age) | float(age), int(sent_at) if 0 < age <= options["eta"] - sent_at:
+                raise Unchangeable("it would be past its max_age by then")
     if edit.queue:
         if not _QUEUE(edit.queue):
             raise Unchangeable(f"Dramatiq allows no queue named '{edit.queue}'")

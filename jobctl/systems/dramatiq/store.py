@@ -44,13 +44,7 @@ _DEFAULT_TTL, _DEFAULT_TIMEOUT = timedelta(days=7), timedelta(seconds=60)
 _LONGEST_BARE_TTL = 366 * 86400  # seconds; more is likely to be milliseconds
 _INSTALL = "Call jobctl.guards.dramatiq.install(broker) in workers and producers."
 _SHOWN_OPTIONS = ("max_retries", "max_age", "time_limit", "min_backoff", "max_backoff")
-_BLIND_SPOTS = (
-    BlindSpot(
-        "causes",
-        "Dramatiq does not record why it gave up on a message that it never retried.",
-        f"{_INSTALL} Or give --registry for a verdict.",
-    ),
-)
+_NO_CAUSES = "Dramatiq does not record why it gave up on a message that it never retried."
 
 
 def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
@@ -152,7 +146,9 @@ class DramatiqStore(RedisStore):
         return [Schedule(name, name, inferred=True) for name in sorted(names)]
 
     def blind_spots(self) -> list[BlindSpot]:
-        return [*super().blind_spots(), *_BLIND_SPOTS]
+        first = "Give" if self.ledger.last_worker() else f"{_INSTALL} Or give"
+        remedy = f"{first} --registry for a verdict."
+        return [*super().blind_spots(), BlindSpot("causes", _NO_CAUSES, remedy)]
 
     def describe(self, job: Job) -> dict[str, Any]:
         keys, (queue, part, field) = self._keys, job.native[:3]

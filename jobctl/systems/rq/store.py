@@ -33,6 +33,7 @@ from jobctl.systems.rq.ties import Ties
 from jobctl.systems.rq.workers import Roster
 from jobctl.values import choice, known_keys
 
+_WITH_SCHEDULER = "Start a worker with --with-scheduler."
 _SHOWN_FIELDS = (
     *("created_at", "started_at", "worker_name", "timeout", "ttl", "failure_ttl", "retries_left"),
     *("repeats_left", "dependency_ids", "group_id", "success_callback_name"),
@@ -177,8 +178,18 @@ class RqStore(RedisStore):
                 fix = "A worker died as it took the others. Enqueue them again with "
                 yield Finding("queues", "problem", what, f"{fix}Queue.enqueue_job.")
             if scheduled and not has_scheduler:
-                what = f"No scheduler serves the queue '{queue}', so its scheduled jobs stay put."
-                yield Finding("queues", "problem", what, "Start a worker with --with-scheduler.")
+                yield Finding("queues", "problem", _no_scheduler(queue), _WITH_SCHEDULER)
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        return Ties(self.server, self._keys, jobs, edit, self.now()).preview()
+        found = Ties(self.server, self._keys, jobs, edit, self.now()).preview()
+        if not edit.due or edit.is_due_now:
+            return found
+        queues = sorted({edit.queue or job.queue or "" for job in jobs})
+        locks = [self._keys.of(b"scheduler-lock", each.encode()) for each in queues]
+        served = zip(queues, self.server.each("EXISTS", locks), strict=True)
+        notes = (f"{_no_scheduler(queue)} {_WITH_SCHEDULER}" for queue, lock in served if not lock)
+        return found._replace(notes=[*found.notes, *notes])
+
+
+def _no_scheduler(queue: str) -> str:
+    return f"No scheduler serves the queue '{queue}', so its scheduled jobs stay put."
