@@ -25,6 +25,7 @@ class Discovered:
     """A Django project's queues that the settings leave to choose from."""
 
     installations: Sequence[Installation] = ()
+    every_home: Sequence[Home] = ()  # those that the settings rule out too
 
     @property
     def homes(self) -> list[Home]:
@@ -51,7 +52,7 @@ def discover(settings: Settings) -> Discovered:
     make_importable(settings.registry_folder)
     found = apps.discover()
     homes = narrowed([each.home for each in found], settings)
-    return Discovered([each for each in found if each.home in homes])
+    return Discovered([each for each in found if each.home in homes], [each.home for each in found])
 
 
 def narrowed(homes: Sequence[Home], settings: Settings) -> list[Home]:
@@ -96,6 +97,15 @@ def attach_home(store: Store, address: Address, homes: Sequence[Home], timeout: 
             )
             return
     store.unseen_at_home = [_OTHER_STORE] if any(home.schedules for home in homes) else []
+
+
+def other_stores(store: Store, every_home: Sequence[Home]) -> list[BlindSpot]:
+    """Where the application also keeps such jobs, besides this store of its own."""
+    alike = (home for home in every_home if home.system == store.traits.system and home.url)
+    if not (others := sorted({_public(home) for home in alike if not is_at(home, store.address)})):
+        return []
+    what = f"The application also keeps jobs at {', '.join(others)}."
+    return [BlindSpot("others", what, "Ask there too with --url, and add --ignore unseen.")]
 
 
 def _public(home: Home) -> str:

@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from jobctl.backends.address import Address, parse_address
 from jobctl.backends.store import Options, Store
-from jobctl.discovery import Discovered, attach_home, discover, is_at, narrowed, store_url
+from jobctl.discovery import (
+    Discovered,
+    attach_home,
+    discover,
+    is_at,
+    narrowed,
+    other_stores,
+    store_url,
+)
 from jobctl.errors import UsageError
 from jobctl.model import Home
 from jobctl.operations.verdicts import NEEDS_A_REGISTRY
@@ -141,6 +149,8 @@ class Session(ExitStack):
             )
         )
         attach_home(store, address, self.homes, settings.timeout)
+        others = other_stores(store, self.project.every_home) if store.home else []
+        store.unseen_at_home = [*store.unseen_at_home, *others]
         return store
 
     @property

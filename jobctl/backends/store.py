@@ -80,9 +80,12 @@ class BlindSpot(NamedTuple):
     parked     the system keeps no parked jobs: they cannot be listed
     unrouted   a job with no handler is never parked: only a registry finds it
     causes     why `failed` jobs failed
+    others     the application's other stores of this system: a drain cannot be told
     """
 
-    hides: Literal["running", "schedules", "recent", "lag", "parked", "unrouted", "causes"]
+    hides: Literal[
+        "running", "schedules", "recent", "lag", "parked", "unrouted", "causes", "others"
+    ]
     what: str
     remedy: str = ""
 

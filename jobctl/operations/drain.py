@@ -156,7 +156,7 @@ class _Look:
         self._store, self._judge, self._terms = store, judge, terms
         self._names = {q: self._names_of(q.name) for q in questions}
         wanted = Selection(names=frozenset().union(*self._names.values()))
-        self._spots = hidden(store, "lag", "recent", SCHEDULES)
+        self._spots = hidden(store, "lag", "recent", "others", SCHEDULES)
         # Schedules come first: a job that a since removed schedule made is then still counted.
         is_asked = SCHEDULES not in terms.ignore
         self._schedules = select_schedules(store, judge, wanted) if is_asked else []
@@ -248,9 +248,9 @@ class _Look:
         places, ignore = self._places, self._terms.ignore
         of_spots = {
             kind: [Gap(spot.what, spot.remedy) for spot in self._spots if spot.hides == kind]
-            for kind in ("recent", SCHEDULES)
+            for kind in ("recent", "others", SCHEDULES)
         }
-        yield from (*of_spots["recent"], *places.queues)
+        yield from (*of_spots["recent"], *of_spots["others"], *places.queues)
         if State.RUNNING not in ignore:
             yield from places.workers
         if State.BLOCKED not in ignore:

@@ -86,7 +86,8 @@ class Preflight:
         return Step("fixtures", counted(checked, "fixture"), findings)
 
     def _decode(self, store: Store) -> Step:
-        findings = [Objection(3, str(spot)) for spot in hidden(store, "lag")]
+        blind = ["lag"] if UNSEEN in self.terms.ignore else ["lag", "others"]
+        findings = [Objection(3, str(spot)) for spot in hidden(store, *blind)]
         [report] = decode(store, [self.judge], Selection())
         for each in report.standing(with_parked=False, allowed=self.allowed):
             amount = counted(each.count - each.parked, "schedule" if each.schedule else "job")

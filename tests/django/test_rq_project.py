@@ -90,6 +90,36 @@ def test_queues_on_several_servers_are_listed(project, redis_server, redis_url):
     result = project.jobctl("decode", "--json", "--url", redis_server.url(2))
     assert findings(result) == {"shop.tasks.gone": "no-handler"}
 
+    enqueue(redis_url, "shop.tasks.charge")
+    drain = ("drain-status", "shop.tasks.gone", "--quiet-for=0", "--url", redis_url, "--json")
+    [doubt] = project.jobctl(*drain).json["doubts"]
+    assert redis_server.url(2) in doubt
+
+
+def test_the_key_prefix_is_the_applications(project, redis_url):
+    import rq.defaults
+
+    if not hasattr(rq.defaults, "RQ_KEY_PREFIX"):
+        pytest.skip("this RQ has one prefix")
+    enqueue(redis_url, "another.application")
+    script = "import django_rq; django_rq.enqueue('shop.tasks.charge', 1)"
+    assert project.manage("shell", "-c", script, RQ_KEY_PREFIX="shop").code == 0
+
+    assert project.jobctl("drain-status", "shop.tasks.charge", RQ_KEY_PREFIX="shop").code == 1
+
+
+def test_a_decorated_job_in_any_loaded_module_is_recorded(project):
+    project.set(ROOT_URLCONF="config.urls")
+    project.write("config/urls.py", "import shop.views")
+    project.write(
+        "shop/views.py", "import django_rq\n@django_rq.job\ndef build(): ...\ndef page(): ..."
+    )
+
+    assert project.jobctl("manifest", "write").code == 0
+
+    recorded = json.loads((project.folder / "jobs.manifest.json").read_text())["jobs"]
+    assert list(recorded) == ["shop.tasks.charge", "shop.views.build"]
+
 
 def test_rq_beside_celery_is_chosen_with_system(project, redis_url):
     pytest.importorskip("celery")

@@ -20,6 +20,7 @@ def discover() -> list[Installation]:
     if not (queues := getattr(settings, "RQ_QUEUES", None)):
         return []
     from django_rq import get_connection
+    from rq import Queue
 
     def url(queue: str) -> str:
         return redis_client_url(get_connection(queue))
@@ -29,7 +30,8 @@ def discover() -> list[Installation]:
     specs, decoder = registry_specs(guards if isinstance(guards, str) else ",".join(guards))
     encodings = {name: _encoding(each) for name, each in queues.items()}
     registries = [Project(Functions, native={"rq": encodings}), *filter(None, [*specs, decoder])]
-    homes = (locate("rq", partial(url, name), namespace="rq", label=name) for name in queues)
+    prefix = Queue.redis_queues_keys.removesuffix(":queues")
+    homes = (locate("rq", partial(url, name), namespace=prefix, label=name) for name in queues)
     return [Installation(home, registries) for home in homes]
 
 
