@@ -286,6 +286,7 @@ class Worker:
     seen_at: datetime | None = None
     guarded: bool | None = None
     release: str | None = None  # a short id of the manifest that it has published
+    handlers: frozenset[str] | None = None  # the wire names that it has told of, with no manifest
     native: Any = None  # what its guard has recorded for this system's own store
 
     def reads(self, queue: str) -> bool | None:

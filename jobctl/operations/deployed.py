@@ -36,7 +36,8 @@ class Deployed(Judge):
             for release, each in self.manifests.items()
         }
         # A large fleet has few kinds of worker.
-        self._kinds = list({(each.queues, each.release): each for each in self.fleet.live}.values())
+        kinds = {(each.queues, each.release, each.handlers): each for each in self.fleet.live}
+        self._kinds, self._internal = list(kinds.values()), store.traits.internal_names
         self.readers = cache(self._readers)
         self.lacking = cache(self._lacking)
 
@@ -53,7 +54,14 @@ class Deployed(Judge):
 
     def _lacking(self, queue: str | None, name: str | None, version: int | None) -> str | None:
         """Why a live worker of the queue is known to be unable to take such a job."""
-        for worker in self.readers(queue) if name and version and queue is not None else ():
+        if not name or queue is None:
+            return None
+        for worker in self.readers(queue):
+            has_told = worker.handlers is not None and not name.startswith(self._internal)
+            if has_told and name not in (worker.handlers or ()):
+                return f"{worker.id} has no handler of this name"
+            if not version:
+                continue
             ruling = self._by(worker.release, [Job.bare(name, version)])[0]
             if ruling.verdict not in (Verdict.OK, Verdict.UNCHECKED):
                 return f"{worker.id} runs the release {worker.release}, where {ruling.detail}"

@@ -215,3 +215,15 @@ def test_a_settings_file_outranks_the_project(project, redis_server):
     project.write("jobs.manifest", "shop.other => Payload")
     project.write("jobctl.toml", f"url = '{redis_server.url(5)}'\nregistry = 'jobs.manifest'")
     assert findings(project.jobctl("decode", "--json")) == {"shop.tasks.charge": "no-handler"}
+
+
+def test_a_signature_among_a_rows_arguments_is_a_schedule(project):
+    project.execute("""
+        import celery, json
+        from django_celery_beat.models import PeriodicTask
+
+        passed = json.dumps([celery.signature("shop.then")])
+        PeriodicTask.objects.filter(name="mirror").update(args=passed)
+    """)
+
+    assert project.jobctl("drain-status", "shop.then", "--ignore=unseen").code == 1

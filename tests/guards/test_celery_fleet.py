@@ -146,6 +146,10 @@ def test_an_unguarded_worker_beside_a_guarded_one_is_noticed(site, reader):
     asked = site.ask("workers", "--ask-workers").json
     assert sorted(bool(each["release"]) for each in asked["workers"]) == [False, True]
     assert asked["cannot_see"] == []
+    # The guard counts and keeps only what its own workers take.
+    quiet = site.ask("drain-status", "note", "--ask-workers", "--ignore=schedules").json
+    assert ["leaves no trace" in each for each in quiet["doubts"]] == [True]
+    assert site.ask("check", "--ask-workers").json["metrics"]["dropped"] is None
 
     # Its mailbox stays behind, and only the connections show that it has gone.
     os.killpg(bare.pid, signal.SIGKILL)

@@ -239,6 +239,17 @@ def test_a_disabled_redbeat_entry_on_another_server_is_a_schedule(queue, produce
     assert drain(queue, "report").code == 1
 
 
+def test_a_callback_of_a_redbeat_entry_is_a_schedule(queue, producer):
+    from redbeat import RedBeatSchedulerEntry
+
+    app, options = producer(), {"link": celery.signature("after")}
+    hourly = celery.schedules.schedule(3600, app=app)
+    RedBeatSchedulerEntry("hourly", "report", hourly, options=options, app=app).save()
+    queue.add(State.READY, "other", [{}])
+
+    assert drain(queue, "after").code == 1
+
+
 def test_least_privileges(queue, request):
     page = (Path(__file__).parents[2] / "docs/systems/celery.md").read_text()
     rules = [

@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 import redis
 
+from jobctl.model import State
+from tests.harnesses.celery import CeleryHarness
 from tests.support.celery_app import HAS_PYDANTIC, CeleryApp
+from tests.support.command import installed
 from tests.support.redis_keys import snapshot
 from tests.support.servers import wait_for
 
@@ -233,3 +236,33 @@ def test_the_apps_serializer_and_accept_content_decide(site, kind):
         "class": "unchecked",
     }
     assert not Path("planted").exists()
+
+
+def test_a_requeue_hands_no_job_to_a_worker_that_would_drop_it(site):
+    with closing(CeleryHarness(site.url)) as queue:
+        for name in ("report", "gone"):
+            queue.add(State.QUARANTINED, name, [{}], queue="celery")
+    Path("newer.py").write_text("from app import *\n@task(name='gone')\ndef gone(): ...")
+    site.start("--without-mingle")
+    wait_for(lambda: site.ask("workers", "--ask-workers").json["workers"])
+    words = ("requeue", "--url", site.url, "--registry=newer:app", "--dry-run", "--json")
+
+    assert "throws away a task that it lacks" in installed(*words).out
+    asked = installed(*words, "--ask-workers").json
+    assert (asked["requeued"], asked["skipped"]) == (1, {"old-worker": 1})
+
+
+def test_the_steps_of_a_periodic_task_are_schedules_too(site):
+    site.write(
+        """
+options = {"link": celery.signature("after"), "link_error": celery.signature("sorry")}
+entry = {"task": "hold", "schedule": 9, "args": [celery.signature("passed")], "options": options}
+app.conf.beat_schedule = {"nightly": entry}
+"""
+    )
+    site.python("hold.delay('a')")
+
+    for name in ("after", "sorry", "passed"):
+        assert site.ask_with_app("drain-status", name, "--ignore=unseen").code == 1
+    findings = site.ask_with_app("decode").json["findings"]
+    assert [each["wire_name"] for each in findings] == ["after", "passed", "sorry"]

@@ -20,6 +20,7 @@ from jobctl.registry.signatures import Signature, overrides
 from jobctl.systems.celery.home import home_of
 from jobctl.systems.celery.namespace import Habits
 from jobctl.systems.celery.releases import require_supported
+from jobctl.systems.celery.schedules import with_steps
 from jobctl.systems.celery.serializers import Serializers
 
 CLASSES = ("Celery",)
@@ -42,7 +43,11 @@ def read(app: Any) -> App:
     is_read = scheduler.startswith(("celery.", "redbeat.", "django"))
     return replace(
         handlers_of(app),
-        schedules=[_schedule(*each) for each in (app.conf.beat_schedule or {}).items()],
+        schedules=[
+            each
+            for key, entry in (app.conf.beat_schedule or {}).items()
+            for each in with_steps(_schedule(key, entry), entry.get("options") or {})
+        ],
         options={"celery": _options(app.conf)},
         native={"celery": Habits(Serializers(app.conf), None if is_read else scheduler)},
         home=home_of(app),

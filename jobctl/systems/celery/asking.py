@@ -1,6 +1,7 @@
 """Asks the workers about themselves, as `celery inspect` does."""
 
 import base64
+import re
 import time
 import uuid
 from collections import defaultdict
@@ -20,9 +21,10 @@ from jobctl.systems.celery.namespace import Namespace
 
 PATIENCE = 5.0  # seconds
 QUEUES = "active_queues"
-ABOUT_WORKERS = ("stats", QUEUES)
+ABOUT_WORKERS = ("stats", QUEUES, "registered")
 ABOUT_TASKS = ASKED[1:]  # in the order that a task moves
 _LATE_REPLIES_KEPT = 600
+_WITH_OPTIONS = re.compile(r" \[\w+=.*\]$")
 
 
 @dataclass
@@ -43,6 +45,15 @@ class Answers:
             for entry in (reply if type(reply) is list else ())
             if "id" in (task := dict(mapping(mapping(entry).get("request", entry))))
         }
+
+    def handlers(self) -> dict[str, frozenset[str]]:
+        """By worker: the names of its tasks. Several workers may share a name."""
+        found: dict[str, frozenset[str]] = {}
+        for node, reply in self.replies["registered"]:
+            if type(reply) is list:
+                names = frozenset(_WITH_OPTIONS.sub("", str(line)) for line in reply)
+                found[node] = found.get(node, names) & names
+        return found
 
     def rate_limited(self) -> set[str]:
         """The names whose tasks may wait in a worker where no question shows them."""

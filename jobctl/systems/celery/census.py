@@ -76,6 +76,11 @@ class Census:
             others = [Worker(node) for node in self._strangers]
         return Fleet([*self.guarded.values(), *others], self._gap())
 
+    @property
+    def has_unguarded(self) -> bool:
+        """Whether a worker is known whose jobs no guard is sure to count or keep."""
+        return not all(each.guarded for each in self.fleet.workers)
+
     @cached_property
     def are_silent_gone(self) -> bool:
         """No connection is left that a paused worker could own."""
@@ -200,11 +205,13 @@ class Census:
         for node, reply in answers.replies[QUEUES]:
             names = (mapping(each).get("name") for each in (reply if type(reply) is list else ()))
             queues.setdefault(node, set()).update(map(valid_unicode, names))
+        handlers = answers.handlers()
         guarded = None if self._ledger.last_worker() else False
         found = []
         for node, reply in answers.replies[ABOUT_WORKERS[0]]:
             worker = Worker(node, node.rpartition("@")[2], seen_at=self._now, guarded=guarded)
             worker.queues = tuple(sorted(queues[node])) if node in queues else None
+            worker.handlers = handlers.get(node)
             match reply:
                 case {"pid": int(pid), "uptime": int(uptime)} if 0 <= uptime < 2**31:
                     worker.pid, worker.started_at = pid, self._now - timedelta(seconds=uptime)

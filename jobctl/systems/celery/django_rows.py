@@ -12,6 +12,7 @@ from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
 from jobctl.formats.text import valid_unicode
 from jobctl.model import Call, Dropped, Schedule, Unreadable, Verdict
 from jobctl.registry.project import as_stored, aware, reading
+from jobctl.systems.celery.schedules import with_steps
 
 _TIMINGS = ("interval", "crontab", "solar", "clocked")
 # A result can be huge, and the type of its error is near its start. Base64 can be cut here.
@@ -23,7 +24,8 @@ def read_periodic_tasks(app: Any) -> list[Schedule]:
     named_in_code = (app.conf.beat_schedule or {}).keys()
     with reading("django_celery_beat.PeriodicTask", "django-celery-beat's schedules") as rows:
         enabled = rows.filter(enabled=True).select_related(*_TIMINGS).order_by("name")
-        return [_schedule(row, named_in_code) for row in enabled if not _is_spent(row)]
+        own = (_schedule(row, named_in_code) for row in enabled if not _is_spent(row))
+        return [each for schedule in own for each in with_steps(schedule, {})]
 
 
 def _is_spent(row: Any) -> bool:

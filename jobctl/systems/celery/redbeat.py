@@ -7,6 +7,7 @@ from jobctl.formats.payload import load_json
 from jobctl.formats.text import valid_unicode
 from jobctl.model import Schedule
 from jobctl.systems.celery.canvas import Step, mapping
+from jobctl.systems.celery.schedules import with_steps
 
 _INDEX = b":schedule"
 
@@ -32,7 +33,8 @@ def read_redbeat(server: RedisServer) -> list[Schedule]:
             for key, raw in zip(keys, stored, strict=True):
                 definition = load_json(raw or b"")
                 if isinstance(definition, dict) and definition.get("task"):
-                    schedules.append(_schedule(Step(definition, "nothing"), *entries[key]))
+                    step = Step(definition, "nothing")
+                    schedules += with_steps(_schedule(step, *entries[key]), step.options)
     return sorted(schedules, key=lambda each: each.id)
 
 

@@ -63,6 +63,9 @@ _TRACELESS = Gap(
     "Without the guard, a task that has just run leaves no trace.",
     "Once no code sends it, add --quiet-for 0.",
 )
+_MAY_BE_DROPPED = (
+    "A worker without the guard throws away a task that it lacks. --ask-workers checks for that."
+)
 _UNANSWERED = Gap("A worker did not say what it holds.", "Try again, or add --ignore unseen.")
 
 
@@ -151,7 +154,7 @@ class CeleryStore(RedisStore):
             what = f"The entries of beat's scheduler, {scheduler}, cannot be read."
             schedules.append(Gap(what, "Check them, and add --ignore schedules."))
         is_live = self.home or reading.saw_job or census.shows_life()
-        producers = [] if self.ledger.last_worker() else [_TRACELESS]
+        producers = [] if self.ledger.last_worker() and not census.has_unguarded else [_TRACELESS]
         return Traces(
             counts, Places([] if is_live else [_LIFELESS], memory, inside, schedules, producers)
         )
@@ -199,9 +202,12 @@ class CeleryStore(RedisStore):
             )
         taking = Taking(self._space, self._census(), in_flight, edit)
         refused = {job.id: no for job in in_flight if isinstance(no := taking.out(job), Refusal)}
+        notes = {n for job in jobs if job.id not in refused for n in _notes(job, edit)}
+        if edit.to is Destination.QUEUE and not self._asks_workers and self._may_have_unguarded():
+            notes.add(_MAY_BE_DROPPED)
         return Preview(
             {job_id: each.skip for job_id, each in refused.items()},
-            sorted({n for job in jobs if job.id not in refused for n in _notes(job, edit)}),
+            sorted(notes),
             {job_id: each.detail for job_id, each in refused.items() if each.detail},
         )
 
@@ -235,7 +241,13 @@ class CeleryStore(RedisStore):
     def dropped(self, since: datetime) -> list[Dropped] | None:
         results = self._results()
         found = [*self.ledger.dropped(since), *results.dropped(since)]
-        return found if found or not results.shortfall or self._is_guarded() else None
+        if found or not results.shortfall:
+            return found
+        return [] if self._is_guarded() and not self._may_have_unguarded() else None
+
+    def _may_have_unguarded(self) -> bool:
+        census = self._census()
+        return census.has_unguarded or bool(census.fleet.gap)
 
     def _results(self) -> Results:
         self._known_results = self._known_results or read_results(self._space)

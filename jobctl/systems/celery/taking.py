@@ -32,7 +32,7 @@ _AWAKE = Refusal(Skip.CLAIMED, "its worker is no longer silent")
 _BODILESS = Refusal(
     Skip.MISSING,
     "Celery has acknowledged it, or given it to another worker, and its arguments are gone; "
-    "`jobctl discard --stalled` clears it",
+    "`discard --stalled` with its --id clears it",
 )
 _IN_CHORD = Refusal(Skip.UNSUPPORTED, "it is a member of a chord, which would wait for it for ever")
 
