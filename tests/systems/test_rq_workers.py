@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from rq import Callback, Retry, Worker
+from rq.job import Dependency
 from rq.serializers import JSONSerializer
 
 from jobctl.model import State
@@ -108,6 +109,23 @@ def test_a_finished_job_that_is_listed_again_will_run_again(rq, index):
         rq.client.zadd("rq:scheduled:default", {job_id: time.time() + 60})
 
     assert drain("a").code == 1
+
+
+@pytest.mark.slow
+def test_a_dependent_that_has_run_despite_a_failed_parent_does_not_run_again(rq):
+    parents = [rq.queue().enqueue("tasks.absent"), rq.queue().enqueue("tasks.hold")]
+    rq.queue().enqueue("tasks.send", "last", depends_on=Dependency(parents, allow_failure=True))
+    Path("hold").unlink()
+    work(rq.url)
+    assert runs() == ["held", "last"]
+    assert drain("tasks.send").code == 1  # RQ's own requeue of the parent would run it
+
+    deploy(f"{TASKS}\ndef absent(): record('back')")
+    assert jobctl("requeue", "--force", "--yes").code == 0
+    work(rq.url)
+
+    assert runs() == ["back", "held", "last"]
+    assert drain("tasks.send").code == 0
 
 
 def test_a_database_with_only_a_stale_queue_name_cannot_tell(rq):

@@ -8,7 +8,7 @@ from datetime import timedelta
 
 from jobctl.backends.counting import tally
 from jobctl.backends.evidence import LONGEST_PAUSE, Gap, Places, Traces, back_from_silence, cut_off
-from jobctl.backends.redis import RedisServer
+from jobctl.backends.redis import RedisServer, walks
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.model import IN_FLIGHT, Count, Job, Selection, State, WorkerState
 from jobctl.systems.rq.keys import Keys, read_time
@@ -77,7 +77,8 @@ class Look:
     def _listed_again(self, counts: list[Count]) -> list[Count]:
         """A run that RQ gave up on may still fail, and is then retried twice under one id.
 
-        When the first retry has finished, only an index shows that the second is to come.
+        When the first retry has finished, only an index shows that the second is to come. And
+        a job that has run though one of its parents failed runs again when that parent ends.
         """
         server, keys = self._server, self._keys
         own = [each for each in counts if each.wire_name in self._names and each.count]
@@ -87,17 +88,29 @@ class Look:
             return []
         reading = Reading(server, keys, Selection(states=frozenset(State)), details=True)
         listed = (keys.job + each for each in reading.indexes.waiting(b"scheduled"))
-        finished = {
-            key
-            for some, statuses in server.stream("HGET", listed, "status")
-            for key, status in zip(some, statuses, strict=True)
-            if status == b"finished"
-        }
+        again = {State.RETRYING: listed, State.BLOCKED: self._dependents_of_unfinished()}
         return tally(
-            replace(job, state=State.RETRYING)
-            for job in reading.read(finished)
+            replace(job, state=state)
+            for state, job_keys in again.items()
+            for job in reading.read(self._with_status(job_keys, {b"finished"}))
             if (job.wire_name, job.version) in ended
         )
+
+    def _dependents_of_unfinished(self) -> Iterator[bytes]:
+        keys, suffix = self._keys, b":dependents"
+        sets = (key for key in self._server.keyspace.starting(keys.job) if key.endswith(suffix))
+        parents = {key.removesuffix(suffix) for key in sets}
+        parents -= self._with_status(parents, {b"finished", b"canceled", None})
+        for pages in walks.sets(self._server, (each + suffix for each in parents)):
+            yield from (keys.job + each for page in pages.values() for each in page)
+
+    def _with_status(self, job_keys: Iterable[bytes], wanted: set[bytes | None]) -> set[bytes]:
+        return {
+            key
+            for some, statuses in self._server.stream("HGET", job_keys, "status")
+            for key, status in zip(some, statuses, strict=True)
+            if status in wanted
+        }
 
     def _late(self, counts: list[Count]) -> tuple[list[Count], bool]:
         """What the walk missed, and whether a worker runs a job that is no longer stored."""

@@ -141,7 +141,8 @@ class Writer:
         if at.status not in (*PARKED_STATUSES, b"started"):
             return job.obstacle or Skip.CHANGED
         steps, commands, *_ = self._enqueue(job_id, at, afresh=True)
-        return self._guarded(job, job_id, [*self._leave(job_id, at), *commands], steps, leaves=True)
+        commands = [*self._leave(job_id, at), *commands, *self._ties.commands.get(job.id, ())]
+        return self._guarded(job, job_id, commands, steps, leaves=True)
 
     def _discard(self, job: Job, job_id: bytes) -> Write | Skip:
         keys, at = self._keys, job.native
