@@ -249,3 +249,15 @@ def test_workers_tell_how_they_read_a_body(site, decoder, as_json):
         "json": as_json,
         "pickle": "undecodable",
     }
+
+
+def test_a_worker_that_has_lost_its_connection_may_have_a_job_unread(site):
+    worker = site.start("--without-mingle")
+    wait_for(lambda: site.client.exists(workers.WORKERS_KEY) and drained(site, "note"))
+    os.killpg(worker.pid, signal.SIGSTOP)
+
+    for each in site.client.client_list():
+        if each["cmd"] == "brpop":
+            site.client.client_kill_filter(_id=each["id"])
+
+    assert drained(site, "note") is None

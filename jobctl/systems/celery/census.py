@@ -25,6 +25,7 @@ from jobctl.values import counted, spoken
 
 ASK = "Add --ask-workers."
 _AGAIN = "Try again, or add --ignore unseen."
+_DISCONNECTED = Gap("A worker has lost its connection, perhaps with a job unread.", _AGAIN)
 _RECONNECTS_WITHIN = timedelta(minutes=1)  # Celery tries at least every 32 seconds
 _LATELY = timedelta(days=1)
 _NEWEST_CLAIMS = 2
@@ -135,8 +136,13 @@ class Census:
 
         Redis hands a job to a paused worker too, which records it only when it wakes.
         """
-        if self._readers is not None and all(each.is_waiting for each in self._readers):
-            return []
+        if self._readers is not None:
+            taking = [w for w in self._present if w.state is WorkerState.LIVE and w.queues]
+            is_cut_off = len(self._readers) < len(taking)
+            if is_cut_off and not self._closes_idle_connections:
+                return [_DISCONNECTED]
+            if not is_cut_off and all(each.is_waiting for each in self._readers):
+                return []
         since, deadline = self._server.now(), time.monotonic() + records.BEAT + 2
         while awaited := [
             each.id
