@@ -412,6 +412,7 @@ def main():
     unscheduled = Queue("unscheduled", connection=connection)
     unscheduled.enqueue_at(now() - timedelta(minutes=1), greet, "ann", job_id="due")
 
+    connection.connection_pool.disconnect()  # which the threads have grown, by their timing
     work("default")
     work("tenants", job_class=TenantJob)
     work("dispatched", job_class=DispatchedJob, serializer=JSONSerializer)
