@@ -39,7 +39,7 @@ else:
     Queue, GUARD = rq.Queue, ()
 
 URL, WORKER = sys.argv[1:3]
-connection = redis.Redis.from_url(URL)
+connection = redis.Redis.from_url(URL, client_name="pool")
 default = Queue(connection=connection)
 registry = jobctl.Registry()
 metrics_registry = {}
@@ -147,8 +147,9 @@ async def later(value):
 
 
 def count_connections():
-    """Of this process and the one that forked it. Others come and go with their own timing."""
-    clients, own = {each["addr"] for each in connection.client_list()}, set()
+    """Of this process and its parent, beside the pool, whose size depends on garbage collection."""
+    listed, own = connection.client_list(), set()
+    clients = {each["addr"] for each in listed if each["name"] != "pool"}
     for descriptor in os.listdir("/dev/fd"):
         with suppress(OSError), socket.fromfd(int(descriptor), socket.AF_INET, 0) as held:
             own.add(":".join(map(str, held.getsockname())))
@@ -412,7 +413,6 @@ def main():
     unscheduled = Queue("unscheduled", connection=connection)
     unscheduled.enqueue_at(now() - timedelta(minutes=1), greet, "ann", job_id="due")
 
-    connection.connection_pool.disconnect()  # which the threads have grown, by their timing
     work("default")
     work("tenants", job_class=TenantJob)
     work("dispatched", job_class=DispatchedJob, serializer=JSONSerializer)
