@@ -147,9 +147,12 @@ async def later(value):
 
 
 def count_connections():
-    """Of this process and its parent, beside the pool, whose size depends on garbage collection."""
+    """Of this process and its parent. The guard's has the name of the first client, "web".
+
+    Those of the pool, and the scheduler's nameless one, come and go with garbage collection.
+    """
     listed, own = connection.client_list(), set()
-    clients = {each["addr"] for each in listed if each["name"] != "pool"}
+    clients = {each["addr"] for each in listed if each["name"] not in ("pool", "")}
     for descriptor in os.listdir("/dev/fd"):
         with suppress(OSError), socket.fromfd(int(descriptor), socket.AF_INET, 0) as held:
             own.add(":".join(map(str, held.getsockname())))
