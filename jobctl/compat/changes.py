@@ -90,12 +90,18 @@ def compare(old: Manifest, new: Manifest) -> list[Impact]:
 def _narrowed_settings(old: Manifest, new: Manifest) -> Iterator[Impact]:
     for system in old.settings.keys() & new.settings.keys():
         for key, before in old.settings[system].items():
-            after = new.settings[system].get(key)
-            # An empty list admits every word.
-            gone = [key] if after is None or (after and not before) else set(before) - set(after)
-            for word in () if after == [] else gone:
+            for word in _no_longer_taken(key, before, new.settings[system].get(key)):
                 detail = f"the {system} settings take less, so a job that names it may not load"
                 yield Impact(word, True, detail, "Keep it until no job or producer uses it.")
+
+
+def _no_longer_taken(key: str, before: list[str], after: list[str] | None) -> set[str]:
+    """An empty list admits every word. Where no words can be named, the key stands for them."""
+    if after is None:
+        return {key}
+    if not after:
+        return set()
+    return set(before) - set(after) if before else {key}
 
 
 def _moves(gone: Collection[str], came: Collection[str]) -> dict[str, str]:

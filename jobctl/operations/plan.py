@@ -218,10 +218,11 @@ def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
         else:
             plan.skip(job_id, None, NOT_FOUND, "no job that the filters take has this id")
     missing = replace(selection, names=frozenset(missing_names))
-    doubts = list(mistyped(store, None, Selection(queues=frozenset(missing_queues))))
-    if not is_parked:
-        doubts += overlooked(store, None, missing) if missing_names else ()
-    plan.notes += dict.fromkeys(doubts)
+    if missing_names and not is_parked:
+        doubts = overlooked(store, None, missing)  # which takes in the queues
+    else:
+        doubts = list(mistyped(store, None, Selection(queues=frozenset(missing_queues))))
+    plan.notes += doubts
     plan.named_in_vain = bool(doubts)
     if is_parked and (missing_names or not (found or selection.ids)):
         _look_elsewhere(store, missing, plan)

@@ -191,12 +191,12 @@ class SqlStore(Store):
         present = [job for job in jobs if job.id in skips]
         stored = self.dump(present) if present else {}
         names = [each.name for each in (layout.payload, layout.editable.get("name")) if each]
-        others = [
-            job.id
-            for job in present
-            for was, now in [(self._row(job.record or {}), self._row(stored.get(job.id, {})))]
-            if any(was.get(name) != now.get(name) for name in names)
-        ]
+
+        def is_another(job: Job) -> bool:
+            was, now = self._row(job.record or {}), self._row(stored.get(job.id, {}))
+            return any(was.get(name) != now.get(name) for name in names)
+
+        others = [job.id for job in present if is_another(job)]
         details = dict.fromkeys(others, "another job has its id; restore it once that one is gone")
         return Preview(skips | dict.fromkeys(others, Skip.CONFLICT), details=details)
 

@@ -144,9 +144,8 @@ def read_message(
         fields,
         links,
         _SIGNATURE_MARK in plain or bool(serializers and serializers.is_own(kind)),
-        True,
-        envelope.get(MARK),
-        kind,
+        mark=envelope.get(MARK),
+        content_type=kind,
     )
 
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from jobctl.formats.text import valid_unicode
 from jobctl.model import Call, Schedule
 from jobctl.systems.celery.canvas import linked_steps, passed_steps
 
@@ -14,13 +13,14 @@ def with_steps(own: Schedule, options: Mapping[str, Any]) -> list[Schedule]:
     arguments = [own.body.args, own.body.kwargs] if isinstance(own.body, Call) else []
     found = [own]
     for number, step in enumerate([*linked_steps(options), *passed_steps(arguments)], 1):
+        named = step.named(own.id, number)
         found.append(
             replace(
                 own,
                 id=f"{own.id}#{number}",
-                wire_name=valid_unicode(step.name),
-                version=step.version,
-                queue=step.named(own.id, number).queue,
+                wire_name=str(named.name),
+                version=named.version,
+                queue=named.queue,
                 body=None if step.gets == "unknown" else step.own_call,
             )
         )

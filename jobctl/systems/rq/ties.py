@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from jobctl.backends.redis import Command, RedisServer, expect, walks
+from jobctl.backends.redis import Command, RedisServer, expect
 from jobctl.backends.store import Preview
 from jobctl.formats.workers import WORKERS_KEY
 from jobctl.model import PARKED, Destination, Edit, Job, Skip, State
@@ -28,7 +28,7 @@ _ENDS_REPEATS = "The discard of a repeating job ends its repeats."
 
 
 class Ties:
-    """Read for one batch. `checks` must still be true at the write, and `commands` join it."""
+    """Read for one batch. `checks` are what must still be true of it at the write."""
 
     def __init__(
         self, server: RedisServer, keys: Keys, jobs: Sequence[Job], edit: Edit, now: datetime
@@ -36,7 +36,6 @@ class Ties:
         self._server, self._keys, self._jobs, self._edit = server, keys, jobs, edit
         self._soon, self._roster = now.timestamp() + _ALMOST_DUE, Roster(server, keys)
         self.checks: dict[str, list[Command]] = {}
-        self.commands: dict[str, list[Command]] = {}
         self.refusals: dict[str, tuple[Skip, str]] = {}
         if edit.to is Destination.AS_RECORDED:
             return
@@ -49,8 +48,6 @@ class Ties:
         self._add_schedulers(unparked)
         if edit.to is Destination.NOWHERE:
             self._add_dependents(unparked)
-        elif edit.to is Destination.QUEUE:
-            self._drop_released_dependents()
 
     def preview(self) -> Preview:
         skips = {job_id: skip for job_id, (skip, _) in self.refusals.items()}
@@ -126,14 +123,3 @@ class Ties:
             if len(some) == _MOST_DEPENDENTS or not waiting.isdisjoint(some):
                 why = "other jobs wait for it; discard those first, with --state blocked"
                 self.refusals[job.id] = (Skip.UNSUPPORTED, why)
-
-    def _drop_released_dependents(self) -> None:
-        """One that `allow_failure` has let go ahead would run again once its parent has ended."""
-        server, keys = self._server, self._keys
-        owners = {keys.relatives(job.id.encode())[0]: job.id for job in self._jobs}
-        for pages in walks.sets(server, owners.keys() - walks.absent(server, list(owners))):
-            found = [(key, member) for key, page in pages.items() for member in page]
-            statuses = server.each("HGET", [keys.job + member for _, member in found], "status")
-            for (key, member), status in zip(found, statuses, strict=True):
-                if status not in (None, b"deferred", b"canceled"):
-                    self.commands.setdefault(owners[key], []).append(("SREM", key, member))

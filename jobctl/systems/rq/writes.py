@@ -9,7 +9,7 @@ from datetime import datetime
 from functools import cached_property
 from itertools import count
 
-from jobctl.backends.redis import Command, RedisServer, Write, expect, text
+from jobctl.backends.redis import Command, RedisServer, Write, expect, text, walks
 from jobctl.backends.redis.lists import STILL_LISTED, TAKE_OUT
 from jobctl.backends.redis.records import from_plain, key_commands
 from jobctl.backends.redis.writes import PRELUDE
@@ -141,7 +141,7 @@ class Writer:
         if at.status not in (*PARKED_STATUSES, b"started"):
             return job.obstacle or Skip.CHANGED
         steps, commands, *_ = self._enqueue(job_id, at, afresh=True)
-        commands = [*self._leave(job_id, at), *commands, *self._ties.commands.get(job.id, ())]
+        commands = [*self._leave(job_id, at), *commands, *self._released.get(job.id, ())]
         return self._guarded(job, job_id, commands, steps, leaves=True)
 
     def _discard(self, job: Job, job_id: bytes) -> Write | Skip:
@@ -345,6 +345,23 @@ class Writer:
         parents = self._server.each("SMEMBERS", [keys.relatives(each)[1] for each in ids])
         found = zip(ids, parents, strict=True)
         return {i: [keys.relatives(each)[0] for each in some or ()] for i, some in found}
+
+    @cached_property
+    def _released(self) -> dict[str, list[Command]]:
+        """What drops each job's dependents that `allow_failure` has let go ahead.
+
+        They would run again once their parent has ended.
+        """
+        server, keys = self._server, self._keys
+        owners = {keys.relatives(job.id.encode())[0]: job.id for job in self._jobs}
+        drops: dict[str, list[Command]] = {}
+        for pages in walks.sets(server, owners.keys() - walks.absent(server, list(owners))):
+            found = [(key, member) for key, page in pages.items() for member in page]
+            statuses = server.each("HGET", [keys.job + member for _, member in found], "status")
+            for (key, member), status in zip(found, statuses, strict=True):
+                if status not in (None, b"deferred", b"canceled"):
+                    drops.setdefault(owners[key], []).append(("SREM", key, member))
+        return drops
 
     @cached_property
     def _parents(self) -> dict[bytes, bytes | None]:
