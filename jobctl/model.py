@@ -109,6 +109,7 @@ class Skip(StrEnum):
     PROTECTED = "protected"  # the system's own rules forbid it
     PRESENT = "already-present"
     CLAIMED = "claimed"  # a live worker holds the job or a copy of it, or may
+    UNSAFE = "unsafe"  # it would probably lose the job, double it or write a wrong value
     REFUSED = "refused"  # the server would not take the write
     UNSUPPORTED = "unsupported"  # the system, or the job's encoding, does not allow this change
 
@@ -184,7 +185,8 @@ class Edit:
     reset_attempts: bool = False
     # The jobs are stalled. One with a `silent_since` is taken only while its holder is silent.
     takes_back: bool = False
-    is_forced: bool = False  # so is one without, since the user has named it
+    # The user gave --force: `unsafe` jobs are taken, and so is a stalled one with no such proof.
+    is_forced: bool = False
     # For `Store.revised`.
     name: str | None = None
     queue: str | None = None

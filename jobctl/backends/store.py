@@ -60,6 +60,8 @@ class Traits:
     redelivers_after: timedelta | None = None
     # A job with no handler is retried, and the store records that error.
     retries_unrouted: bool = False
+    # A worker that has no handler for a job throws the job away, unless it is guarded.
+    drops_unrouted: bool = False
     repairs: frozenset[Repair] = frozenset()
     # Counts in a row that must be empty to prove a drain. 1 needs a snapshot, or a walk over
     # the jobs themselves that cannot miss one as it moves.
