@@ -1,8 +1,12 @@
 """What several stores have to say, in `doctor` and in a plan, so that they say it alike."""
 
+from collections.abc import Iterable
 from datetime import datetime
 
 from jobctl.backends.store import Finding
+from jobctl.formats.workers import library_of
+from jobctl.model import Worker, WorkerState
+from jobctl.releases import LIBRARIES, format_release
 from jobctl.values import spoken
 
 RECLAIMED = "Any live worker takes back a stalled job by itself, so see that one is running."
@@ -14,6 +18,22 @@ def guard_finding(last_worker: datetime | None, now: datetime, how_to_install: s
         return Finding("guard", "note", "No worker has run with jobctl's guard.", how_to_install)
     ago = spoken(now - last_worker)
     return Finding("guard", "ok", f"A guard is in use: a worker with it was active {ago} ago.")
+
+
+def untested_findings(workers: Iterable[Worker]) -> list[Finding]:
+    """Return a note for each release that guarded workers run and that jobctl is not tested on."""
+    running = (library_of(each) for each in workers if each.state is not WorkerState.SILENT)
+    return [
+        Finding(
+            "guard",
+            "note",
+            f"Workers run {name} {version}, which is untested: this jobctl is tested up to "
+            f"{name} {format_release(LIBRARIES[name].newest_tested)}.",
+            "Upgrade jobctl.",
+        )
+        for name, version in sorted(set(filter(None, running)))
+        if name in LIBRARIES and LIBRARIES[name].is_untested(version)
+    ]
 
 
 def paused_finding(queue: str, system: str) -> Finding:

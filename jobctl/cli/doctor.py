@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from jobctl.backends.store import Finding
+from jobctl.backends.wording import untested_findings
 from jobctl.cli import output
 from jobctl.cli.printer import Printer
 from jobctl.errors import JobctlError, RegistryError, UsageError
@@ -86,5 +87,7 @@ def _store(session: Session) -> Iterator[Finding]:
     yield from store.examine()
     for spot in blind_spots(store):
         yield Finding("blind spot", "note", spot.what, spot.remedy)
-    if gap := store.fleet().gap:
+    fleet = store.fleet()
+    yield from untested_findings(fleet.workers)
+    if gap := fleet.gap:
         yield Finding("workers", "note", gap.what, gap.step or "")

@@ -14,6 +14,14 @@ KEPT_FOR = 86400  # seconds, after a worker has gone silent
 
 # In `native`: the worker is back from a silence, with jobs that another may have been given since.
 HAS_COPIES = "has_copies"
+# In `native`: what its guard has failed to record, as in "a job that it took".
+DOUBT = "doubt"
+# In `native`: the name and the version of its queue library.
+LIBRARY = "library"
+
+DOUBT_LASTS = timedelta(hours=1)  # after the last sign of the process that had it
+DOUBT_STEP = "See that worker's log and ask again, or add --ignore unseen."
+_LATE = timedelta(seconds=3 * BEAT)
 
 # On Redis, after the queue's own key prefix. The hash holds `TIME RECORD` by worker id, and each
 # release's manifest is a string under its id.
@@ -46,3 +54,24 @@ def read_worker(
         )
     except (ValueError, TypeError, KeyError):
         return worker
+
+
+def doubt_of(worker: Worker, now: datetime) -> str | None:
+    """Return a sentence on why this worker's guard may have missed a job or a count, if it may."""
+    if not (worker.guarded and worker.seen_at):
+        return None
+    age = now - worker.seen_at
+    if (what := (worker.native or {}).get(DOUBT)) and age < DOUBT_LASTS:
+        return f"The guard of the worker {worker.id} failed to record {what}."
+    # A guard that cannot write its record cannot tell of its other failures either.
+    if worker.state is not WorkerState.SILENT and age > _LATE:
+        return f"The guard of the worker {worker.id} has missed its last heartbeats."
+    return None
+
+
+def library_of(worker: Worker) -> tuple[str, str] | None:
+    """Return the name and version of the worker's queue library, if its guard has published it."""
+    match worker.native.get(LIBRARY) if isinstance(worker.native, dict) else None:
+        case [str(name), str(version)]:
+            return name, version
+    return None

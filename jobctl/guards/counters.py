@@ -15,7 +15,8 @@ from multiprocessing.util import Finalize
 from typing import NamedTuple
 
 from jobctl.formats.guard import MOST_NAMES, OTHER_NAMES, storable
-from jobctl.guards.gate import log
+from jobctl.guards import doubts
+from jobctl.guards.locks import TimedLock
 
 _FLUSH_EVERY = 1.0
 # The lull, in seconds. A dequeue is only a second witness, for producers that have no guard.
@@ -57,8 +58,9 @@ class Counters:
     def _reset(self) -> None:
         self._tallies: dict[tuple[str, int | None], _Tally] = {}
         # Re-entrant for a signal handler that enqueues, and for gevent where it patches late.
-        self._lock, self._writing = threading.RLock(), threading.Lock()
-        self._is_watched = self._is_failing = False
+        self._lock, self._writing = threading.RLock(), TimedLock(_FLUSH_EVERY)
+        # Until when a thread is due to flush. A time, so that an interrupted start is made again.
+        self._watched_until = _NEVER
 
     def enqueued(self, name: str, version: int | None) -> None:
         if self.note_enqueue(name, version):
@@ -90,7 +92,7 @@ class Counters:
                 tally.enqueued_at = enqueued_at if enqueued_at < now else now
             if not 0 <= now - tally.told_dequeue < _DEQUEUE_LULL:
                 return True
-            return not (self._is_watched or self._watch())
+            return not (self._is_watched() or self._watch())
 
     def _start(self, name: str, version: int | None) -> _Tally:
         if len(self._tallies) >= MOST_NAMES or len(name) > _LONGEST_NAME:
@@ -101,21 +103,22 @@ class Counters:
         """A time limit is raised in the caller's thread, and must not pass for a failed write."""
         if writer := _started(self.flush):
             writer.join(_ENQUEUE_LULL)
+            if writer.is_alive():
+                self._flush_later()
         else:
             self.flush()
 
     def flush(self) -> None:
-        """Write what is buffered. Never raises: after a failure it is kept, and tried again."""
+        """Write what is buffered. After a failure it is kept, reported as a doubt and retried."""
         # A write that hangs holds up one thread, and not every one that has a job.
-        if not self._writing.acquire(timeout=_FLUSH_EVERY):
-            with self._lock:
-                self._take_note()
-                self._watch()
-            return
-        try:
-            self._flush()
-        finally:
-            self._writing.release()
+        self._writing.run(self._flush, self._flush_later)
+
+    def _flush_later(self, error: Exception | None = None) -> None:
+        with self._lock:
+            is_pending = bool(self._take_note())
+            self._watch()
+        if is_pending:
+            doubts.report(self, "its counts of jobs", error)
 
     def _take_note(self) -> list[tuple[_Tally, Increment]]:
         now, pending = time.time(), []
@@ -136,35 +139,38 @@ class Counters:
     def _flush(self) -> None:
         with self._lock:
             pending = self._take_note()
-        if not pending:
-            return
         try:
-            self._write([increment for _, increment in pending])
+            if pending:
+                self._write([increment for _, increment in pending])
         except Exception as error:
-            if not self._is_failing:
-                log.warning("Job counts were not written (%r), and will be tried again.", error)
-            with self._lock:
-                self._is_failing = True
-                self._watch()
+            self._flush_later(error)
             return
+        except BaseException:
+            self._watch()
+            raise
         with self._lock:
-            self._is_failing = False
             for tally, written in pending:
-                tally.enqueued -= written.enqueued
-                tally.dequeued -= written.dequeued
+                # A signal handler may have flushed the same numbers meanwhile.
+                tally.enqueued = max(0, tally.enqueued - written.enqueued)
+                tally.dequeued = max(0, tally.dequeued - written.dequeued)
+        doubts.settle(self)
+
+    def _is_watched(self) -> bool:
+        return time.monotonic() < self._watched_until
 
     def _watch(self) -> bool:
         """Have a thread flush soon. False if there can be none, as when Python is exiting."""
-        if not self._is_watched:
-            self._is_watched = True  # first, since starting a greenlet lets others run
+        if not self._is_watched():
+            # First, since starting a greenlet lets others run.
+            self._watched_until = time.monotonic() + 2 * _FLUSH_EVERY
             if not _started(self._flush_soon):
-                self._is_watched = False
-        return self._is_watched and not _exit.has_begun
+                self._watched_until = _NEVER
+        return self._is_watched() and not _exit.has_begun
 
     def _flush_soon(self) -> None:
         time.sleep(_FLUSH_EVERY)
         with self._lock:
-            self._is_watched = False
+            self._watched_until = _NEVER
         self.flush()
 
 

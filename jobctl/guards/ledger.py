@@ -16,6 +16,7 @@ from jobctl.formats.guard import (
     storable,
 )
 from jobctl.guards import gate
+from jobctl.guards.client import GuardClient
 from jobctl.guards.counters import Counters, Increment
 from jobctl.guards.gate import Refusal, log
 
@@ -86,7 +87,6 @@ return now - since
 """
 )
 _MARK_LIFE = 86400  # seconds; it must outlast a long queue
-_TURN = 5  # seconds that a thread waits for the ledger's connection
 
 
 class Ledger:
@@ -172,10 +172,7 @@ class Ledger:
 def _with_one_connection(client: Any) -> Any:
     if not (pool := getattr(client, "connection_pool", None)):
         return client  # a cluster's client has a pool for each node
-    own: Any = redis.BlockingConnectionPool
-    return redis.Redis(
-        connection_pool=own(1, _TURN, pool.connection_class, **pool.connection_kwargs)
-    )
+    return GuardClient(pool)
 
 
 class NoLedger(Ledger):

@@ -12,7 +12,8 @@ import orjson
 
 from jobctl.compat import manifest
 from jobctl.formats.guard import storable
-from jobctl.formats.workers import BEAT, FORMAT, HAS_COPIES, SILENCE
+from jobctl.formats.workers import BEAT, DOUBT, FORMAT, HAS_COPIES, LIBRARY, SILENCE
+from jobctl.guards import doubts
 from jobctl.guards.gate import log
 from jobctl.model import WorkerState
 from jobctl.registry.app import App
@@ -22,6 +23,10 @@ from jobctl.registry.registry import Registry
 _SWEEP_EVERY = 3600.0  # seconds
 _LARGEST_MANIFEST = 4 << 20
 _LAST_WORD = 2.0  # seconds that a worker's exit waits for the store
+_DOUBT_WAIT = 1.0  # seconds that a job waits for a new doubt to be published
+_RETRY = 1.0  # seconds after a record that was not written
+
+PendingManifest = str | None
 
 
 class Board(Protocol):
@@ -65,15 +70,19 @@ class Presence:
         manifest_text: str | None,
         native: Callable[[], dict[str, Any]] = dict,
         in_hand: Callable[[], Iterable[Hashable]] | None = None,
+        library: tuple[str, str] | None = None,
     ) -> None:
         """`queues` and `native` are asked at each beat. `native` is for the system's own store.
 
         `in_hand` gives the jobs that the worker has taken, where the store may lose sight of them.
+        `library` is the name and version of the queue library.
         """
         self._in_hand, self._posted_at, self._back_at = in_hand, time.time(), 0.0
         self._copies: set[Hashable] = set()
         self.worker_id = storable(worker_id)
         self._board, self._queues, self._native = board, queues, native
+        self._library = library
+        self._posted_doubt: str | None = None
         self._manifest = manifest_text
         self._release = manifest_text and hashlib.sha256(manifest_text.encode()).hexdigest()[:8]
         self._state, self._pid, self._started_at = WorkerState.LIVE, os.getpid(), time.time()
@@ -84,6 +93,15 @@ class Presence:
         """Call before the worker takes its first job."""
         self._attempt(self._post)
         self._attempt(self._thread.start)
+        doubts.publishers.add(self._publish_doubt)
+
+    def _publish_doubt(self, wait: bool) -> None:
+        """Have the record written now. With `wait`, give that a moment to happen."""
+        self._wake.set()
+        if wait and not self._is_failing and threading.current_thread() is not self._thread:
+            deadline = time.monotonic() + _DOUBT_WAIT
+            while not self._posted_doubt and doubts.current() and time.monotonic() < deadline:
+                time.sleep(0.005)
 
     def stopping(self) -> None:
         """The worker takes no more jobs, and finishes those that it has."""
@@ -92,6 +110,7 @@ class Presence:
 
     def leave(self) -> None:
         """At a clean exit. In a forked child it does nothing."""
+        doubts.publishers.discard(self._publish_doubt)
         if os.getpid() == self._pid and self._thread.is_alive():
             self._has_left = True
             self._wake.set()
@@ -100,14 +119,22 @@ class Presence:
     def _run(self) -> None:
         swept_at = -_SWEEP_EVERY
         while True:
-            self._wake.wait(BEAT)
+            self._wake.wait(_RETRY if self._is_failing else BEAT)
             self._wake.clear()
             if self._has_left:
-                return self._attempt(lambda: self._board.withdraw(self.worker_id))
+                return self._attempt(self._sign_off)
             self._attempt(self._post)
             if time.monotonic() - swept_at >= _SWEEP_EVERY:
                 swept_at = time.monotonic()
                 self._attempt(self._board.sweep)
+
+    def _sign_off(self) -> None:
+        """Remove the record, unless it has to tell of something that was never recorded."""
+        if doubts.current():
+            self._state = WorkerState.STOPPING
+            self._post()
+        else:
+            self._board.withdraw(self.worker_id)
 
     def _is_silent(self) -> bool:
         return time.time() - self._posted_at > SILENCE.total_seconds()
@@ -127,7 +154,8 @@ class Presence:
         return had_some
 
     def _post(self) -> None:
-        began = time.time()
+        began, doubt = time.time(), doubts.current()
+        shared = {HAS_COPIES: self._has_copies(), DOUBT: doubt, LIBRARY: self._library}
         record = {
             "format": FORMAT,
             "host": storable(socket.gethostname()),
@@ -136,10 +164,10 @@ class Presence:
             "state": self._state,
             "started_at": int(self._started_at * 1000),
             "release": self._release,
-            "native": self._native() | ({HAS_COPIES: True} if self._has_copies() else {}),
+            "native": self._native() | {key: value for key, value in shared.items() if value},
         }
         is_published = self._board.post(self.worker_id, orjson.dumps(record), self._release)
-        self._posted_at = began
+        self._posted_at, self._posted_doubt = began, doubt
         if self._is_silent():  # it was paused with this record in hand, which is now out of date
             self._wake.set()
         if self._release and self._manifest and not is_published:

@@ -2,14 +2,7 @@ import pydantic
 import pytest
 
 import jobctl
-from jobctl.guards.counters import flush_all
-
-
-@pytest.fixture(autouse=True)
-def no_late_counts():
-    """A buffered count must not land in the next test's store."""
-    yield
-    flush_all()
+from tests.support.guard_state import fresh_guard_state  # noqa: F401
 
 
 @pytest.fixture

@@ -2,9 +2,10 @@
 
 import pytest
 
-from jobctl.systems.procrastinate.releases import OLDEST_GUARDED, installed
+from jobctl.releases import PROCRASTINATE, parse_release
+from jobctl.systems.procrastinate.releases import installed_version
 
-RELEASE = installed()
+RELEASE = parse_release(installed_version())
 
 
 def since(major, minor, what):
@@ -12,4 +13,4 @@ def since(major, minor, what):
     return pytest.mark.skipif((major, minor) > RELEASE, reason=reason)
 
 
-needs_guard = since(*OLDEST_GUARDED, "What the guard builds on")
+needs_guard = since(*PROCRASTINATE.oldest_for_guard, "What the guard builds on")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import celery
 from celery import Task, signals
 from pydantic import BaseModel, ValidationError
 
@@ -17,9 +18,9 @@ from jobctl.registry.app import App, Handler
 from jobctl.registry.failures import Undecodable
 from jobctl.registry.models import Model
 from jobctl.registry.signatures import Signature, overrides
+from jobctl.releases import CELERY
 from jobctl.systems.celery.home import home_of
 from jobctl.systems.celery.namespace import Habits
-from jobctl.systems.celery.releases import require_supported
 from jobctl.systems.celery.schedules import with_steps
 from jobctl.systems.celery.serializers import Serializers
 
@@ -35,7 +36,7 @@ _TRANSPORT = (
 
 
 def read(app: Any) -> App:
-    require_supported()
+    CELERY.require(celery.__version__)
     # What a worker does as it starts: `imports`, `include` and autodiscovery.
     app.loader.import_default_modules()
     app.finalize()

@@ -2,14 +2,8 @@
 
 import celery
 
-from jobctl.errors import UsageError
-
-OLDEST = (5, 3)
+from jobctl.releases import CELERY
 
 
 def require_supported() -> None:
-    if celery.VERSION[:2] < OLDEST:
-        raise UsageError(
-            f"jobctl works with Celery {OLDEST[0]}.{OLDEST[1]} and later, "
-            f"and this is Celery {celery.__version__}."
-        )
+    CELERY.require(celery.__version__)

@@ -6,17 +6,19 @@ from typing import Any
 
 from jobctl.model import Call, Schedule
 from jobctl.registry.app import App, Handler
+from jobctl.releases import DRAMATIQ
 from jobctl.systems.dramatiq.declared import CALLBACKS, Declared, leading_to
 from jobctl.systems.dramatiq.discovery import import_django_actors
 from jobctl.systems.dramatiq.home import home_of
-from jobctl.systems.dramatiq.releases import require_supported
 from jobctl.systems.dramatiq.signatures import stored_signature
 
 CLASSES = ("Broker",)
 
 
 def read(broker: Any) -> App:
-    require_supported()
+    import dramatiq
+
+    DRAMATIQ.require(dramatiq.__version__)
     import_django_actors()
     app = App(handlers_of(broker), schedules_of(broker), home=home_of(broker))
     if milliseconds := getattr(broker, "dead_message_ttl", None):

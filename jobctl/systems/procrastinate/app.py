@@ -6,8 +6,9 @@ from typing import Any
 from jobctl.formats.payload import version_of
 from jobctl.model import Call, Schedule
 from jobctl.registry.app import App, Handler
+from jobctl.releases import PROCRASTINATE
 from jobctl.systems.procrastinate.home import home_of
-from jobctl.systems.procrastinate.releases import require_supported
+from jobctl.systems.procrastinate.releases import installed_version
 from jobctl.systems.procrastinate.tasks import task_signature
 
 # The second is `procrastinate.contrib.django:app`.
@@ -15,7 +16,7 @@ CLASSES = ("App", "ProxyApp")
 
 
 def read(app: Any) -> App:
-    require_supported()
+    PROCRASTINATE.require(installed_version())
     app.perform_import_paths()
     names: dict[int, list[str]] = {}
     for name, task in app.tasks.items():

@@ -1,16 +1,16 @@
 """The releases of Procrastinate that jobctl works with, and what differs between them."""
 
-import re
 from collections.abc import Mapping
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jobctl.errors import StoreError, UsageError
+from jobctl.errors import StoreError
+from jobctl.releases import PROCRASTINATE, format_release
 
 if TYPE_CHECKING:
     from jobctl.backends.sql import Database, Table
 
-OLDEST, OLDEST_GUARDED = (2, 15), (3, 2)
+OLDEST_GUARDED = PROCRASTINATE.oldest_for_guard
 
 # What idle workers listen on, as (for any queue, before one queue's name): 2.x, then 3.x. All are
 # notified, since both kinds of worker run during that upgrade.
@@ -20,16 +20,12 @@ CHANNELS = (
 )
 
 
-def installed() -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", metadata.version("procrastinate"))[:2]))
+def installed_version() -> str:
+    return metadata.version("procrastinate")
 
 
-def require_supported(oldest: tuple[int, int] = OLDEST, who: str = "jobctl") -> None:
-    if installed() < oldest:
-        raise UsageError(
-            f"{who} works with Procrastinate {oldest[0]}.{oldest[1]} and later, "
-            f"and this is Procrastinate {metadata.version('procrastinate')}."
-        )
+def require_supported(oldest: tuple[int, int] | None = None, who: str = "jobctl") -> None:
+    PROCRASTINATE.require(installed_version(), oldest, who)
 
 
 def middleware_around(task: Any, worker_options: Mapping[str, Any]) -> list[Any]:
@@ -70,7 +66,7 @@ def release_of(db: "Database", jobs: "Table") -> Release:
     has_abort_flag = "abort_requested" in jobs.columns
     if not (has_abort_flag or has_index):  # the last that 2.x added
         raise StoreError(
-            f"jobctl works with Procrastinate {OLDEST[0]}.{OLDEST[1]} and later, "
+            f"jobctl works with Procrastinate {format_release(PROCRASTINATE.oldest)} and later, "
             f"and the schema '{jobs.schema}' is that of an older release."
         )
     nameless = {"procrastinate_fetch_job", "procrastinate_fetch_job_v1"}

@@ -12,7 +12,7 @@ from jobctl.registry import functions
 from jobctl.registry.app import NO_HANDLER, Handler
 from jobctl.registry.project import is_installed
 from jobctl.registry.signatures import Signature
-from jobctl.systems.rq.releases import require_supported
+from jobctl.releases import RQ
 
 
 def claims(module: ModuleType) -> bool:
@@ -25,7 +25,7 @@ class Functions(functions.Functions):
     def __init__(self, *given: Any) -> None:
         super().__init__(*given)
         if imported := sys.modules.get("rq.version"):
-            require_supported(imported.VERSION)
+            RQ.require(imported.VERSION)
 
     @staticmethod
     def handler(name: str, found: Any) -> Handler | Ruling:

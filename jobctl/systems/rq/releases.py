@@ -6,45 +6,56 @@ The command reads this without RQ installed, so only what runs in the applicatio
 import json
 import pickle
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from jobctl.errors import UsageError
+from jobctl.releases import RQ, Release, format_release, parse_release
 from jobctl.systems.rq.keys import JSON, PICKLE
 
-OLDEST = (1, 16)
-OLDEST_FOR_GUARD = (2, 3)
 OLDEST_WITH_CRON = (2, 4)
 OLDEST_FOR_SPAWNED_GUARD = (3, 0)  # before it, the work horse is always RQ's own Worker
 
 
-def require_supported(version: str) -> None:
-    """`version` is that of the application's RQ, or the one that a worker has recorded."""
-    found = re.match(r"(\d{1,4})\.(\d{1,4})[.\d]{0,8}", version)
-    if found and (int(found[1]), int(found[2])) < OLDEST:
+def require_supported(recorded: str) -> None:
+    """Raise UsageError if the version that a worker has recorded is too old."""
+    found = re.match(r"[.\d]{0,17}", recorded)  # the rest is any text from the store
+    release = parse_release(recorded)
+    if found and release and release < RQ.oldest:
         raise UsageError(
-            f"jobctl works with RQ {OLDEST[0]}.{OLDEST[1]} and later, "
+            f"jobctl works with RQ {format_release(RQ.oldest)} and later, "
             f"and this queue runs on RQ {found[0]}."
         )
 
 
-def require_installed(oldest: tuple[int, int], what: str) -> None:
-    if _installed() >= oldest:
-        return
-    import click
+def installed_version() -> str:
     from rq.version import VERSION
 
-    class UnsupportedRelease(UsageError, click.ClickException):
-        """The `rq` command prints this as one line, where it would hide an ImportError."""
-
-    raise UnsupportedRelease(
-        f"{what} works with RQ {oldest[0]}.{oldest[1]} and later, and this is RQ {VERSION}."
-    )
+    return VERSION
 
 
-def _installed() -> tuple[int, ...]:
-    from rq.version import VERSION
+def _installed() -> Release:
+    return parse_release(installed_version()) or RQ.newest_tested
 
-    return tuple(map(int, re.findall(r"\d+", VERSION)[:2]))
+
+@contextmanager
+def one_line_refusal() -> Iterator[None]:
+    """Make the `rq` command print a UsageError of the block as one line, with no traceback."""
+    try:
+        yield
+    except UsageError as error:
+        import click
+
+        class UnsupportedRelease(UsageError, click.ClickException):
+            pass
+
+        raise UnsupportedRelease(str(error)) from None
+
+
+def require_installed(oldest: Release, who: str) -> None:
+    with one_line_refusal():
+        RQ.require(installed_version(), oldest, who)
 
 
 def encoding_of(serializer: Any) -> str | None:

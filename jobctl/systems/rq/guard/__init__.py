@@ -3,10 +3,11 @@
 Both take the `jobctl.Registry` from JOBCTL_REGISTRY.
 """
 
-from jobctl.systems.rq.releases import OLDEST_FOR_GUARD, require_installed
+from jobctl.releases import RQ
+from jobctl.systems.rq.releases import require_installed
 
 # First, since what follows imports names that older releases lack.
-require_installed(OLDEST_FOR_GUARD, "jobctl's guard")
+require_installed(RQ.oldest_for_guard, "jobctl's guard")
 
 from jobctl.systems.rq.guard.sending import Queue, register_cron  # noqa: E402
 from jobctl.systems.rq.guard.worker import Guard, SimpleWorker, Worker  # noqa: E402
