@@ -2,7 +2,8 @@
 
     python -m benchmarks.guards [SYSTEM ...] [--rounds 5] [--scale 1]
 
-Bare and guarded runs alternate on one server, and each figure is the median of its runs. Both run
+The target is in round trips for each job, which a user pays for on a real network. For the speed,
+bare and guarded runs alternate on one server, and each figure is the median of its runs. Both run
 the same application, which has a registry with a contract for the job. Needs Linux.
 """
 
@@ -17,11 +18,14 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
+from tests.support.round_trips import round_trips_per_job
 from tests.support.servers import Postgres, Redis, wait_for
 
 BIN = Path(sys.executable).parent
 WARM_UP = 50
+COUNTED_JOBS = 200
 
 COMMON = """
 import json, os, pathlib, time
@@ -70,6 +74,7 @@ class System(NamedTuple):
     glue: str
     command: str
     guard_flags: str = ""
+    most_extra_round_trips: int = 1
 
 
 _RQ = """
@@ -83,11 +88,7 @@ def send(name, **kwargs):
     queue.enqueue(name, kwargs=kwargs)
 """
 
-SYSTEMS = {
-    "celery": System(
-        Redis,
-        4000,
-        """
+_CELERY = """
 import celery
 
 app = celery.Celery(broker=URL)
@@ -95,14 +96,17 @@ if GUARDED:
     from jobctl.guards.celery import install
     install(app, registry)
 for handler in (noop, mark):
-    app.task(name=f"app.{handler.__name__}")(handler)
+    app.task(name=f"app.{handler.__name__}", acks_late=ACKS_LATE)(handler)
 
 
 def send(name, **kwargs):
     app.tasks[name].delay(**kwargs)
-""",
-        "celery --app app worker --concurrency 1 --without-mingle --without-gossip",
-    ),
+"""
+_CELERY_WORKER = "celery --app app worker --concurrency 1 --without-mingle --without-gossip"
+
+SYSTEMS = {
+    "celery": System(Redis, 4000, "ACKS_LATE = False" + _CELERY, _CELERY_WORKER),
+    "celery-acks-late": System(Redis, 4000, "ACKS_LATE = True" + _CELERY, _CELERY_WORKER),
     "dramatiq": System(
         Redis,
         8000,
@@ -123,6 +127,7 @@ def send(name, **kwargs):
     broker.get_actor(name).send(**kwargs)
 """,
         "dramatiq app --processes 1",
+        most_extra_round_trips=2,
     ),
     "procrastinate": System(
         Postgres,
@@ -163,9 +168,14 @@ def send(name, opened=[], **kwargs):
 }
 
 
-def run_once(system, server, jobs, *, guarded):
-    """Jobs per second, and the worker's processor seconds per job."""
-    url = server.new_database()
+def run_once(system, server, jobs, *, guarded, relay_url=None):
+    """Return jobs per second, and the worker's processor seconds per job.
+
+    With `relay_url`, the worker reaches the server through that relay.
+    """
+    url = worker_url = server.new_database()
+    if relay_url:
+        worker_url = url.replace(f":{urlsplit(url).port}/", f":{urlsplit(relay_url).port}/")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "app.py").write_text(COMMON + system.glue)
@@ -177,7 +187,9 @@ def run_once(system, server, jobs, *, guarded):
         }
         fill = f"import app; app.fill({WARM_UP}, {jobs})"
         subprocess.run([sys.executable, "-c", fill], check=True, **place)
-        program, *words = f"{system.command} {system.guard_flags * guarded}".format(url=url).split()
+        place["env"]["BENCH_URL"] = worker_url
+        flags = system.guard_flags if guarded else ""
+        program, *words = f"{system.command} {flags}".format(url=worker_url).split()
         with open(folder / "log", "w") as log:
             worker = subprocess.Popen(
                 [BIN / program, *words], stdout=log, stderr=log, start_new_session=True, **place
@@ -195,21 +207,37 @@ def run_once(system, server, jobs, *, guarded):
     return jobs / (ended - began), (used - used_before) / jobs
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("systems", nargs="*", help=", ".join(SYSTEMS))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of jobs")
-    options = parser.parse_args()
-    if unknown := set(options.systems) - set(SYSTEMS):
-        parser.error(f"no such system: {', '.join(unknown)}")
+def count_round_trips(system, server, *, guarded):
+    """Return the worker's round trips for each job."""
+
+    def work(relay_url, jobs):
+        run_once(system, server, jobs, guarded=guarded, relay_url=relay_url)
+
+    return round_trips_per_job(server.new_database(), work, COUNTED_JOBS)
+
+
+def report_round_trips(names):
+    print("| System | Bare, round trips/job | Guarded | More | Target | Result |")
+    print("|---|--:|--:|--:|--:|---|")
+    for name in names:
+        system = SYSTEMS[name]
+        with system.server() as server:
+            bare = count_round_trips(system, server, guarded=False)
+            guarded = count_round_trips(system, server, guarded=True)
+        # Rounded, because heartbeats and buffered counts go by the clock and not by the job.
+        more, most = round(guarded - bare), system.most_extra_round_trips
+        result = "met" if more <= most else "**missed**"
+        print(f"| {name} | {bare:.1f} | {guarded:.1f} | {more} | ≤ {most} | {result} |", flush=True)
+
+
+def report_speed(names, rounds, scale):
     print("| System | Bare, jobs/s | Guarded | Cost | Bare, CPU µs/job | Guarded | Cost |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    for name in options.systems or SYSTEMS:
+    for name in names:
         system, runs = SYSTEMS[name], {False: [], True: []}
-        jobs = int(system.jobs * options.scale)
+        jobs = int(system.jobs * scale)
         with system.server() as server:
-            for number in range(options.rounds):
+            for number in range(rounds):
                 for guarded in (True, False) if number % 2 else (False, True):
                     runs[guarded].append(run_once(system, server, jobs, guarded=guarded))
         (bare, bare_cpu), (rate, cpu) = (
@@ -220,6 +248,20 @@ def main():
             f"| {bare_cpu * 1e6:,.0f} | {cpu * 1e6:,.0f} | {cpu / bare_cpu - 1:.1%} |",
             flush=True,
         )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("systems", nargs="*", help=", ".join(SYSTEMS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of jobs")
+    options = parser.parse_args()
+    if unknown := set(options.systems) - set(SYSTEMS):
+        parser.error(f"no such system: {', '.join(unknown)}")
+    names = options.systems or list(SYSTEMS)
+    report_round_trips(names)
+    print()
+    report_speed(names, options.rounds, options.scale)
 
 
 if __name__ == "__main__":

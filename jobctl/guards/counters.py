@@ -22,7 +22,7 @@ _FLUSH_EVERY = 1.0
 # The lull, in seconds. A dequeue is only a second witness, for producers that have no guard.
 _ENQUEUE_LULL, _DEQUEUE_LULL = 2.0, 30.0
 _NEVER = float("-inf")
-_LONGEST_NAME = 1000
+LONGEST_NAME = 1000
 
 
 class Increment(NamedTuple):
@@ -95,7 +95,7 @@ class Counters:
             return not (self._is_watched() or self._watch())
 
     def _start(self, name: str, version: int | None) -> _Tally:
-        if len(self._tallies) >= MOST_NAMES or len(name) > _LONGEST_NAME:
+        if len(self._tallies) >= MOST_NAMES or len(name) > LONGEST_NAME:
             name, version = OTHER_NAMES, None
         return self._tallies.setdefault((name, version), _Tally())
 

@@ -109,6 +109,10 @@ class Gate:
                 with suppress(Exception):  # it is met again, by the first job of that name
                     _ = contract.model.schema, contract.model.validator
 
+    def prepare(self, name: str, version: int | None, signature: Signature | None) -> None:
+        """Work out ahead of a fork what `admit` needs for such a job."""
+        self._decision(self.contract(name), version, signature)
+
     def stamp(
         self, name: str, call: Call, signature: Signature | None, header: object = None
     ) -> int | None:

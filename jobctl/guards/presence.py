@@ -5,28 +5,25 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Protocol
 
 import orjson
 
-from jobctl.compat import manifest
 from jobctl.formats.guard import storable
 from jobctl.formats.workers import BEAT, DOUBT, FORMAT, HAS_COPIES, LIBRARY, SILENCE
 from jobctl.guards import doubts
 from jobctl.guards.gate import log
+from jobctl.guards.manifests import PendingManifest, manifest_of
 from jobctl.model import WorkerState
-from jobctl.registry.app import App
-from jobctl.registry.combining import judge_of
-from jobctl.registry.registry import Registry
+
+__all__ = ["Board", "PendingManifest", "Presence", "manifest_of"]
 
 _SWEEP_EVERY = 3600.0  # seconds
-_LARGEST_MANIFEST = 4 << 20
 _LAST_WORD = 2.0  # seconds that a worker's exit waits for the store
 _DOUBT_WAIT = 1.0  # seconds that a job waits for a new doubt to be published
 _RETRY = 1.0  # seconds after a record that was not written
-
-PendingManifest = str | None
+_POLL = 0.02  # seconds between two looks at a manifest that is being built
 
 
 class Board(Protocol):
@@ -43,22 +40,6 @@ class Board(Protocol):
         """Remove what workers left that have been silent for a day, unless they hold a job."""
 
 
-def manifest_of(
-    read_app: Callable[[], App | None], registries: Sequence[Registry | None]
-) -> str | None:
-    """What a worker can take, or None where that cannot be said. It never raises.
-
-    It may import modules, so call it from the worker's own thread, before any fork.
-    """
-    try:
-        app, given = read_app(), [each for each in registries if each is not None]
-        text = manifest.describe(judge_of([app] if app else [], of_guards=given)).text()
-    except Exception as error:
-        log.info("This worker publishes no manifest: %s.", type(error).__name__)
-        return None
-    return text if len(text) <= _LARGEST_MANIFEST else None
-
-
 class Presence:
     """No method raises, so no failure of the record reaches a job."""
 
@@ -67,7 +48,7 @@ class Presence:
         board: Board,
         worker_id: str,
         queues: Callable[[], Iterable[str]],
-        manifest_text: str | None,
+        manifest: PendingManifest | None,
         native: Callable[[], dict[str, Any]] = dict,
         in_hand: Callable[[], Iterable[Hashable]] | None = None,
         library: tuple[str, str] | None = None,
@@ -83,8 +64,9 @@ class Presence:
         self._board, self._queues, self._native = board, queues, native
         self._library = library
         self._posted_doubt: str | None = None
-        self._manifest = manifest_text
-        self._release = manifest_text and hashlib.sha256(manifest_text.encode()).hexdigest()[:8]
+        self._manifest = manifest
+        self._release: str | None = None
+        self._is_posted = False
         self._state, self._pid, self._started_at = WorkerState.LIVE, os.getpid(), time.time()
         self._wake, self._has_left, self._is_failing = threading.Event(), False, False
         self._thread = threading.Thread(target=self._run, name="jobctl-presence", daemon=True)
@@ -98,7 +80,7 @@ class Presence:
     def _publish_doubt(self, wait: bool) -> None:
         """Have the record written now. With `wait`, give that a moment to happen."""
         self._wake.set()
-        if wait and not self._is_failing and threading.current_thread() is not self._thread:
+        if wait and self._is_posted and threading.current_thread() is not self._thread:
             deadline = time.monotonic() + _DOUBT_WAIT
             while not self._posted_doubt and doubts.current() and time.monotonic() < deadline:
                 time.sleep(0.005)
@@ -116,20 +98,49 @@ class Presence:
             self._wake.set()
             self._thread.join(_LAST_WORD)
 
+    def leave_doubt(self) -> None:
+        """Write a record only if there is a doubt to tell of. For a process that never started."""
+        if doubts.current():
+            self._attempt(self._sign_off)
+
     def _run(self) -> None:
         swept_at = -_SWEEP_EVERY
         while True:
-            self._wake.wait(_RETRY if self._is_failing else BEAT)
-            self._wake.clear()
+            self._wait_for_next_beat()
             if self._has_left:
                 return self._attempt(self._sign_off)
-            self._attempt(self._post)
+            self._attempt(self._beat)
             if time.monotonic() - swept_at >= _SWEEP_EVERY:
                 swept_at = time.monotonic()
                 self._attempt(self._board.sweep)
 
+    def _wait_for_next_beat(self) -> None:
+        """Return early when woken, or when the manifest is ready."""
+        deadline = time.monotonic() + (BEAT if self._is_posted else _RETRY)
+        manifest = self._manifest
+        if manifest and manifest.is_building:
+            while time.monotonic() < deadline and not (manifest.poll() or self._wake.wait(_POLL)):
+                pass
+        else:
+            self._wake.wait(deadline - time.monotonic())
+        self._wake.clear()
+
+    def _beat(self) -> None:
+        try:
+            self._adopt_manifest()
+        finally:
+            self._post()
+
+    def _adopt_manifest(self) -> None:
+        """Publish the manifest once it is built, and before the record names it."""
+        if not self._release and self._manifest and (text := self._manifest.text):
+            self._release = hashlib.sha256(text.encode()).hexdigest()[:8]
+            self._board.publish(self._release, text)
+
     def _sign_off(self) -> None:
         """Remove the record, unless it has to tell of something that was never recorded."""
+        if self._manifest:
+            self._manifest.cancel()
         if doubts.current():
             self._state = WorkerState.STOPPING
             self._post()
@@ -166,12 +177,16 @@ class Presence:
             "release": self._release,
             "native": self._native() | {key: value for key, value in shared.items() if value},
         }
-        is_published = self._board.post(self.worker_id, orjson.dumps(record), self._release)
-        self._posted_at, self._posted_doubt = began, doubt
+        try:
+            is_published = self._board.post(self.worker_id, orjson.dumps(record), self._release)
+        except Exception:
+            self._is_posted = False
+            raise
+        self._posted_at, self._posted_doubt, self._is_posted = began, doubt, True
         if self._is_silent():  # it was paused with this record in hand, which is now out of date
             self._wake.set()
-        if self._release and self._manifest and not is_published:
-            self._board.publish(self._release, self._manifest)
+        if self._release and self._manifest and self._manifest.text and not is_published:
+            self._board.publish(self._release, self._manifest.text)
 
     def _attempt(self, step: Callable[[], None]) -> None:
         try:

@@ -3,13 +3,18 @@
 Both take the `jobctl.Registry` from JOBCTL_REGISTRY.
 """
 
-from jobctl.releases import RQ
-from jobctl.systems.rq.releases import require_installed
+from typing import TYPE_CHECKING
 
-# First, since what follows imports names that older releases lack.
-require_installed(RQ.oldest_for_guard, "jobctl's guard")
+from jobctl.systems.rq.guard.private_names import SUPPORT
 
-from jobctl.systems.rq.guard.sending import Queue, register_cron  # noqa: E402
-from jobctl.systems.rq.guard.worker import Guard, SimpleWorker, Worker  # noqa: E402
+if TYPE_CHECKING or SUPPORT.has_private_names:
+    from jobctl.systems.rq.guard.sending import Queue, register_cron
+else:
+    from jobctl.systems.rq.guard.unsupported import Queue, register_cron
+
+if TYPE_CHECKING or not SUPPORT.refusal:
+    from jobctl.systems.rq.guard.worker import Guard, SimpleWorker, Worker
+else:
+    from jobctl.systems.rq.guard.unsupported import Guard, SimpleWorker, Worker
 
 __all__ = ["Guard", "Queue", "SimpleWorker", "Worker", "register_cron"]

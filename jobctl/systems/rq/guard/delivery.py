@@ -1,13 +1,13 @@
 """One delivery of a job: it is admitted and runs, or it is refused."""
 
 import pickle
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
-from datetime import UTC
 from typing import Any, NoReturn
 
 from rq.exceptions import DeserializationError
-from rq.job import Job
+from rq.job import UNEVALUATED, Job
 from rq.timeouts import BaseTimeoutException
 
 from jobctl.formats.payload import VERSION_HEADER
@@ -16,6 +16,7 @@ from jobctl.guards.gate import CORRUPT, Gate, Refusal, log
 from jobctl.guards.ledger import Ledger
 from jobctl.model import Verdict
 from jobctl.registry.failures import FutureVersion, Undecodable
+from jobctl.systems.rq.guard.counting import Dequeue, dequeue_of
 from jobctl.systems.rq.guard.jobs import (
     call_of,
     own_executes,
@@ -46,9 +47,12 @@ class Refused(BaseException):
 class Delivery:
     """A context manager around all that a worker does with a job, its callbacks too."""
 
-    def __init__(self, job: Job, gate: Gate, ledger: Ledger) -> None:
-        self.job, self._gate, self._ledger = job, gate, ledger
-        self.is_admitted = False
+    def __init__(
+        self, job: Job, gate: Gate, ledger: Callable[[], Ledger], count: Callable[[Dequeue], None]
+    ) -> None:
+        """`ledger` is called only for a job that is refused."""
+        self.job, self._gate, self._ledger, self._count = job, gate, ledger, count
+        self.is_admitted = self._is_counted = False
         self.refused: Refused | None = None
         self._name: str | None = None  # as it is stored
         self._ending = ExitStack()
@@ -61,17 +65,21 @@ class Delivery:
     def __exit__(self, *_: object) -> None:
         vars(self.job).pop("_execute", None)
         self._ending.close()
+        if self.job._func_name is not UNEVALUATED:  # RQ has unpacked it, so it may have run
+            self.count()
 
     def count(self) -> None:
-        self._name = str(self.job.func_name)
-        made_at = self.job.created_at.replace(tzinfo=UTC).timestamp()
-        self._ledger.counters.dequeued(self._name, version_of_job(self.job), made_at)
+        """Count the job, unless that has been done."""
+        if not self._is_counted and (dequeue := dequeue_of(self.job)):
+            self._name, self._is_counted = dequeue.name, True
+            self._count(dequeue)
 
     def refuse_unreadable(self, error: DeserializationError) -> NoReturn:
         detail = f"{CORRUPT.error}: {type(error.__cause__).__name__}"
         self._refuse(CORRUPT._replace(error=detail), error)
 
     def _admit_and_execute(self) -> Any:
+        self.count()  # in case a subclass has replaced `prepare_job_execution`
         job = self.job
         name, call, version = str(job.func_name), call_of(job), version_of_job(job)
         handler, missing = self._find_handler(name)
@@ -131,11 +139,12 @@ class Delivery:
         may_pass = not isinstance(cause, (*_LASTING, Undecodable, FutureVersion))
         if isinstance(cause, BaseTimeoutException) or (may_pass and job.should_retry):
             raise error
-        delay = self._ledger.delay(job.id, refusal)
-        if delay is None and self._ledger.is_nearly_full():
+        ledger = self._ledger()
+        delay = ledger.delay(job.id, refusal)
+        if delay is None and ledger.is_nearly_full():
             log.error("Redis is nearly full, so job %s fails and is not quarantined.", job.id)
             if not job.should_retry:
-                self._ledger.dropped(self._name)
+                ledger.dropped(self._name)
             raise error
         vars(job)["_failure_callback"] = None  # in memory only
         self.refused = Refused(refusal, delay)

@@ -1,6 +1,7 @@
 """One of RQ's jobs in the gate's terms."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -38,6 +39,13 @@ def version_of_job(job: Job) -> int | None:
 def own_executes(kind: type[Job]) -> list[object]:
     """What a job class of the application's puts between the job and its handler."""
     return overrides(kind, Job, "_execute")
+
+
+def loaded_function(name: str) -> object | None:
+    """Return the function at an import path, if its module is loaded already."""
+    module, _, attribute = name.rpartition(".")
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
+    return found if inspect.isfunction(found) else None
 
 
 def signature_of(kind: type[Job], handler: object) -> Signature | None:

@@ -1,10 +1,6 @@
 """What a guarded worker publishes of itself: its record, and a manifest of what it can import."""
 
-import os
-import select
-import signal
 import sys
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -15,11 +11,12 @@ from rq.utils import utcformat
 
 from jobctl.formats.workers import WORKERS_KEY, read_worker
 from jobctl.guards.board import RedisBoard
-from jobctl.guards.gate import log
-from jobctl.guards.presence import Presence, manifest_of
+from jobctl.guards.manifests import PendingManifest, manifest_of
+from jobctl.guards.presence import Presence
 from jobctl.registry.app import App
 from jobctl.registry.registry import Registry
 from jobctl.systems.rq.functions import Functions
+from jobctl.systems.rq.guard.private_names import SUPPORT
 from jobctl.systems.rq.guard.process import (
     KEY_PREFIX,
     configured_modules,
@@ -29,18 +26,24 @@ from jobctl.systems.rq.guard.process import (
 from jobctl.systems.rq.keys import leased_id
 from jobctl.systems.rq.releases import encoding_of
 
-_PATIENCE = 30.0  # seconds that a worker's start waits for its manifest
-
 
 def presence_of(
-    worker: Any, manifest: str | None, in_hand: Callable[[], set[str]] = set
+    worker: Any, manifest: PendingManifest | None, in_hand: Callable[[], set[str]] = set
 ) -> Presence:
     """Call once RQ has registered the worker, whose time of birth ties the two records."""
     client = ledger_for(worker.connection).client
     birth = worker.birth_date and utcformat(worker.birth_date)
     native = {"birth": birth, "serializer": encoding_of(worker.serializer)}
     board = RedisBoard(client, KEY_PREFIX, lambda name: _holds_jobs(client, name))
-    return Presence(board, worker.name, worker.queue_names, manifest, lambda: native, in_hand)
+    return Presence(
+        board, worker.name, worker.queue_names, manifest, lambda: native, in_hand, SUPPORT.library
+    )
+
+
+def publish_horse_doubt(worker: Any) -> None:
+    """Leave a record of what a work horse failed to record, where it cannot tell its worker."""
+    board = RedisBoard(worker.connection, KEY_PREFIX)
+    Presence(board, f"{worker.name}-horse", worker.queue_names, None).leave_doubt()
 
 
 def _holds_jobs(client: Any, name: str) -> bool:
@@ -53,53 +56,12 @@ def _holds_jobs(client: Any, name: str) -> bool:
     return [b"started", name.encode()] in pipeline.execute()
 
 
-def read_manifest() -> str | None:
-    """A child process imports the handlers, as a work horse does, so the worker stays as it is."""
+def start_manifest() -> PendingManifest | None:
+    """Have a child process import the handlers and describe them, if any are named."""
     modules, registries = configured_modules(), configured_registries()
-    if not ((modules or registries) and hasattr(os, "fork")):
+    if not (modules or registries):
         return None
-    try:
-        reader, writer = os.pipe()
-        with open(reader, "rb", buffering=0) as pipe:
-            try:
-                if not (child := os.fork()):
-                    _write_manifest(writer, modules, registries)
-            finally:
-                os.close(writer)
-            return _collect(pipe, child)
-    except OSError as error:
-        log.info("This worker publishes no manifest: %s.", type(error).__name__)
-        return None
-
-
-def _write_manifest(pipe: int, modules: Sequence[str], registries: Sequence[Registry]) -> None:
-    try:
-        nowhere = os.open(os.devnull, os.O_WRONLY)
-        for stream in (1, 2):
-            os.dup2(nowhere, stream)
-        text = manifest_of(lambda: _app(modules, registries), registries)
-        with open(pipe, "wb") as out:
-            out.write((text or "").encode() + b"\0")
-    finally:
-        os._exit(0)
-
-
-def _collect(pipe: Any, child: int) -> str | None:
-    """Up to the end mark, since a process that an import has started may hold the pipe open."""
-    received, deadline = bytearray(), time.monotonic() + _PATIENCE
-    try:
-        while select.select([pipe], [], [], max(0, deadline - time.monotonic()))[0]:
-            received += (chunk := pipe.read(1 << 16))
-            if not chunk or received.endswith(b"\0"):
-                break
-    finally:
-        with suppress(OSError):
-            os.kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
-    if len(received) > 1 and received.endswith(b"\0"):
-        return received[:-1].decode()
-    log.info("This worker publishes no manifest. `jobctl manifest write` can show why.")
-    return None
+    return manifest_of(lambda: _app(modules, registries), registries)
 
 
 def _app(named: Sequence[str], registries: Sequence[Registry]) -> App | None:

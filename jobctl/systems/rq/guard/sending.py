@@ -8,9 +8,10 @@ from typing import Any, Self
 
 import rq
 from rq.job import UNEVALUATED, Job
+from rq.timeouts import BaseTimeoutException
 
 from jobctl.formats.payload import VERSION_HEADER
-from jobctl.guards.gate import Gate
+from jobctl.guards.gate import Gate, log
 from jobctl.model import Call
 from jobctl.registry.registry import Registry
 from jobctl.registry.signatures import Signature
@@ -87,12 +88,27 @@ class Queue(rq.Queue):
     def _count(self, jobs: list[Job], pipeline: Any) -> None:
         for job in jobs:
             if vars(job).pop(_IS_NEW, False) and self.is_async:
-                counters = ledger_for(self.connection).counters
-                count = partial(counters.enqueued, str(job.func_name), version_of_job(job))
-                if pipeline is None:
+                count = partial(_count_enqueue, self.connection, job)
+                if pipeline is None or not hasattr(pipeline, "command_stack"):
                     count()
                 else:
                     _ExecuteAndCount.of(pipeline).counts.append(count)
+
+
+def _count_enqueue(connection: Any, job: Job) -> None:
+    """Count a job that has been stored. If that cannot begin, its worker's count tells of it."""
+    try:
+        counters, name, version = (
+            ledger_for(connection).counters,
+            job.func_name,
+            version_of_job(job),
+        )
+    except BaseTimeoutException:  # of a job that enqueues
+        raise
+    except Exception as error:
+        log.warning("The enqueue of job %s was not counted: %r", job.id, error)
+        return
+    counters.enqueued(str(name), version)
 
 
 def _stamp_of_running_job() -> object:

@@ -2,6 +2,9 @@
 
 import time
 import traceback
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import rq
@@ -11,48 +14,61 @@ from rq.results import Result
 from rq.utils import now, utcformat
 from rq.worker import BaseWorker, SpawnWorker
 
+from jobctl.guards import doubts
 from jobctl.guards.counters import flush_all
-from jobctl.guards.gate import log, require_hooks
+from jobctl.guards.gate import log
 from jobctl.guards.ledger import Ledger
+from jobctl.guards.manifests import PendingManifest
 from jobctl.guards.presence import Presence
+from jobctl.guards.support import require_private_names
 from jobctl.systems.rq import releases
+from jobctl.systems.rq.guard.counting import Dequeue, JobReport, nameless_dequeue
 from jobctl.systems.rq.guard.delivery import Delivery, Refused, current
+from jobctl.systems.rq.guard.jobs import loaded_function, signature_of
+from jobctl.systems.rq.guard.private_names import WORKER_NAMES
 from jobctl.systems.rq.guard.process import KEY_PREFIX, configured_gate, ledger_for
-from jobctl.systems.rq.guard.publishing import presence_of, read_manifest
+from jobctl.systems.rq.guard.publishing import presence_of, publish_horse_doubt, start_manifest
 from jobctl.systems.rq.keys import PARKING_FIELD
 
 _FOREVER = -1
 _AFTER_A_FAILED_PARKING = 1.0  # seconds
 
+_report: ContextVar[JobReport | None] = ContextVar("jobctl_rq_report", default=None)
+
 
 class Guard(BaseWorker):
     """Put it first among the bases of a worker class of your own."""
 
-    _jobctl_manifest: str | None = None
+    _jobctl_manifest: PendingManifest | None = None
     _jobctl_presence: Presence | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with releases.one_line_refusal():
+            require_private_names(WORKER_NAMES)
         super().__init__(*args, **kwargs)
-        hooks = "_execute", "_data", "_func_name", "_args", "_kwargs", "_failure_callback"
-        require_hooks("RQ", Job(connection=self.connection), *hooks)
         # Before django-rq closes the database connections that an import may have opened.
         self._jobctl_gate = configured_gate()
         self._jobctl_in_hand: set[str] = set()
+        self._jobctl_horse_ledger: Ledger | None = None
         self._jobctl_gate.check_registries()
 
     def work(self, *args: Any, **kwargs: Any) -> bool:
         if isinstance(self, SpawnWorker):
             releases.require_installed(releases.OLDEST_FOR_SPAWNED_GUARD, "A guarded SpawnWorker")
         self._jobctl_gate.build_validators()
-        self._jobctl_manifest = read_manifest()
+        self._jobctl_manifest = start_manifest()
         # A job that is put off comes back only through a scheduler.
         return super().work(*args, **{**kwargs, "with_scheduler": True})
 
     def register_birth(self) -> None:
         super().register_birth()  # type: ignore[no-untyped-call]
-        ledger_for(self.connection).announce()
-        self._jobctl_presence = presence_of(self, self._jobctl_manifest, self._jobctl_in_hand.copy)
-        self._jobctl_presence.start()
+        try:
+            ledger_for(self.connection).announce()
+            in_hand = self._jobctl_in_hand.copy
+            self._jobctl_presence = presence_of(self, self._jobctl_manifest, in_hand)
+            self._jobctl_presence.start()
+        except Exception as error:
+            log.error("This worker keeps no record, and counts as unguarded: %r", error)
 
     def register_death(self) -> None:
         try:
@@ -69,23 +85,39 @@ class Guard(BaseWorker):
         super().teardown()  # type: ignore[no-untyped-call]
 
     def execute_job(self, job: Job, *args: Any, **kwargs: Any) -> None:
+        report = JobReport()
+        token = _report.set(report)
         self._jobctl_in_hand.add(job.id)
         try:
             super().execute_job(job, *args, **kwargs)
         finally:
             self._jobctl_in_hand.discard(job.id)
+            _report.reset(token)
+            _count_reported(self, report)
+        if isinstance(self, rq.SimpleWorker):
+            _count_if_unseen(self, job, report)
+
+    def monitor_work_horse(self, job: Job, *args: Any, **kwargs: Any) -> None:
+        super().monitor_work_horse(job, *args, **kwargs)  # type: ignore[misc]
+        report = _report.get()
+        if not report or isinstance(self, SpawnWorker):  # whose work horse shares no memory
+            return
+        # Before the worker says that it is idle, from when a drain relies on the count.
+        _count_if_unseen(self, job, report)
+        if dequeue := _count_reported(self, report):
+            _prepare_for_next_horse(self, dequeue)
 
     def perform_job(self, job: Job, *args: Any, **kwargs: Any) -> bool:
-        if self.is_horse:  # it lives for one job, which is not worth a second connection
-            ledger = Ledger(self.connection, KEY_PREFIX, may_borrow=True)
-        else:
-            ledger = ledger_for(self.connection)
+        ledger, report = partial(_ledger_of, self), _report.get()
+        if report:
+            report.mark_seen()
+        count = report.put if report and report.has_worker else partial(_count, self)
         try:
-            with Delivery(job, self._jobctl_gate, ledger):
+            with Delivery(job, self._jobctl_gate, ledger, count):
                 return super().perform_job(job, *args, **kwargs)
         finally:
             if self.is_horse:
-                flush_all()
+                _end_horse(self, report)
 
     def prepare_job_execution(self, job: Job, *args: Any, **kwargs: Any) -> None:
         if not (delivery := current.get()):  # a subclass has replaced `perform_job`
@@ -117,6 +149,49 @@ class Worker(Guard, rq.Worker):
 
 class SimpleWorker(Guard, rq.SimpleWorker):
     pass
+
+
+def _ledger_of(worker: Guard) -> Ledger:
+    if not worker.is_horse:
+        return ledger_for(worker.connection)
+    # A work horse lives for one job, which is not worth a second connection.
+    if not worker._jobctl_horse_ledger:
+        worker._jobctl_horse_ledger = Ledger(worker.connection, KEY_PREFIX, may_borrow=True)
+    return worker._jobctl_horse_ledger
+
+
+def _count(worker: Guard, dequeue: Dequeue) -> None:
+    _ledger_of(worker).counters.dequeued(*dequeue)
+
+
+def _count_reported(worker: Guard, report: JobReport) -> Dequeue | None:
+    if dequeue := report.take():
+        _count(worker, dequeue)
+    return dequeue
+
+
+def _count_if_unseen(worker: Guard, job: Job, report: JobReport) -> None:
+    """Count a job that ran past the guard, as when a subclass has replaced `perform_job`."""
+    if not report.was_seen:
+        _count(worker, nameless_dequeue(job))
+
+
+def _end_horse(worker: Guard, report: JobReport | None) -> None:
+    """Write what this work horse has counted, and what it would have left to a worker that died."""
+    has_worker = report and report.has_worker
+    if report and not has_worker:
+        _count_reported(worker, report)
+    flush_all()
+    if not has_worker and doubts.current():
+        publish_horse_doubt(worker)
+
+
+def _prepare_for_next_horse(worker: Guard, dequeue: Dequeue) -> None:
+    """Read the handler's signature here, so that later work horses inherit it. Imports nothing."""
+    if handler := loaded_function(dequeue.name):
+        with suppress(Exception):  # the work horse meets it again
+            signature = signature_of(worker.job_class, handler)
+            worker._jobctl_gate.prepare(dequeue.name, dequeue.version, signature)
 
 
 def _refusal_of(job: Job) -> Refused | None:
