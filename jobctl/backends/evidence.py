@@ -1,13 +1,10 @@
 """What a store shows of its workers, and of the places that can hold a job or make one."""
 
-from collections.abc import Iterable, Sequence
-from datetime import datetime, timedelta
+from collections.abc import Sequence
+from datetime import datetime
 from typing import NamedTuple
 
-from jobctl.formats.workers import HAS_COPIES
 from jobctl.model import Count, Worker, WorkerState
-
-LONGEST_PAUSE = timedelta(hours=1)  # that is suspected of a worker with no sign of it
 
 
 class Gap(NamedTuple):
@@ -41,31 +38,6 @@ class Traces(NamedTuple):
 
     counts: list[Count]  # timed, and of finished jobs too
     places: Places
-
-
-def cut_off(workers: Iterable[Worker], now: datetime, restarted_at: datetime | None) -> list[Gap]:
-    """A paused worker is told from a killed one by its connection, which a restart closes too."""
-    return [
-        Gap(
-            f"The worker {each.id} has been silent since before the store restarted.",
-            "Make sure that it has ended, then add --ignore unseen.",
-        )
-        for each in workers
-        if each.state is WorkerState.SILENT and each.seen_at and restarted_at
-        if now - LONGEST_PAUSE < each.seen_at < restarted_at
-        if (each.started_at or each.seen_at) < restarted_at
-    ][:1]
-
-
-def back_from_silence(workers: Iterable[Worker]) -> list[Gap]:
-    return [
-        Gap(
-            f"The worker {each.id} was silent, and may run jobs that were taken from it.",
-            "Let it finish them, or add --ignore unseen.",
-        )
-        for each in workers
-        if each.state is not WorkerState.SILENT and (each.native or {}).get(HAS_COPIES)
-    ][:1]
 
 
 class Fleet(NamedTuple):

@@ -1,4 +1,4 @@
-"""Who is there, and which queues nobody reads."""
+"""Finds the queues that no live worker reads."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -8,18 +8,19 @@ from jobctl.model import EVERY_QUEUE, Count, State
 
 
 class Service(NamedTuple):
-    """Of some queues, those that are not known to have a reader."""
+    """The queues that are not known to have a live worker."""
 
-    unserved: list[str]
-    in_doubt: list[str]
+    unserved: list[str]  # these certainly have none
+    in_doubt: list[str]  # a worker that jobctl cannot see may read these
 
     @property
     def shown(self) -> list[str] | None:
-        """For JSON, where an empty list would say that every queue is served."""
+        """The unserved queues for JSON: None where [] would wrongly say that all are served."""
         return self.unserved or (None if self.in_doubt else [])
 
 
 def service(fleet: Fleet, queues: Iterable[str | None]) -> Service:
+    """Return those of the queues that no live worker is seen to read."""
     read = {queue for worker in fleet.live for queue in worker.queues or ()}
     rest = [] if EVERY_QUEUE in read else sorted({q for q in queues if q is not None} - read)
     is_certain = not fleet.gap and all(worker.queues is not None for worker in fleet.live)
@@ -27,10 +28,13 @@ def service(fleet: Fleet, queues: Iterable[str | None]) -> Service:
 
 
 def due_queues(counts: Iterable[Count]) -> set[str | None]:
+    """Return the queues that have ready jobs."""
     return {each.queue for each in counts if each.state is State.READY and each.count}
 
 
 def nobody_reads(queues: list[str]) -> str:
+    """Return a sentence that names the unserved queues."""
+    noun = "queues" if len(queues) > 1 else "queue"
     names = ", ".join(f"'{queue}'" for queue in queues[:5])
     more = f" and {len(queues) - 5:,} more" if len(queues) > 5 else ""
-    return f"No live worker reads the queue{'s' * (len(queues) > 1)} {names}{more}."
+    return f"No live worker reads the {noun} {names}{more}."

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from jobctl.backends.redis.clients import read_config, read_info
 from jobctl.backends.redis.link import Denied
-from jobctl.backends.redis.server import RedisServer, pairs, text
+from jobctl.backends.redis.server import RedisServer, text
 from jobctl.backends.store import Finding
-from jobctl.errors import StoreDown, StoreError
 
 # ARGV: command names. Returns those that the user may not run on KEYS[1]. Runs none of them.
 _DENIED = """
@@ -26,7 +26,10 @@ return denied
 def examine_server(
     server: RedisServer, key: bytes, requeue_commands: Sequence[str], refusal: str | None
 ) -> list[Finding]:
-    """`key` is one of the queue's, and `refusal` is its Traits.refuses_writes."""
+    """Return findings on the server's role, its eviction policy and this user's privileges.
+
+    `key` is one of the queue's keys, and `refusal` is the store's Traits.refuses_writes.
+    """
     nodes = server.nodes
     role = "a replica" if server.is_replica else "a primary"
     if nodes.is_cluster:
@@ -39,40 +42,30 @@ def examine_server(
 
 
 def memory_in_use(server: RedisServer, key: bytes) -> float:
-    """As a share of maxmemory. 0 where none is set, or this user may not ask."""
-    facts = _memory_facts(server, key)
-    limit = int(facts.get(b"maxmemory", 0))
-    return limit and int(facts.get(b"used-memory", 0)) / limit
-
-
-def _memory_facts(server: RedisServer, key: bytes) -> dict[bytes, bytes]:
-    try:
-        lines = server.nodes.owner(key).call("INFO", "memory").replace(b"_", b"-").splitlines()
-    except StoreDown:
-        raise
-    except StoreError:
-        return {}
-    return dict(line.partition(b":")[::2] for line in lines)
+    """Return the share of maxmemory in use, or 0 if none is set or this user may not ask."""
+    facts = _memory_info(server, key)
+    limit = int(facts.get("maxmemory", 0))
+    return int(facts.get("used-memory", 0)) / limit if limit else 0
 
 
 def may_evict(server: RedisServer, key: bytes, *, jobs_expire: bool) -> bool | None:
-    """A volatile policy takes only keys that have an expiry."""
+    """Return whether Redis would delete jobs when it is full, or None if it does not say."""
     if not (settings := _memory_settings(server, key)):
         return None
-    threats = (b"allkeys", b"volatile") if jobs_expire else b"allkeys"
-    is_bounded = settings.get(b"maxmemory") != b"0"
-    return is_bounded and settings.get(b"maxmemory-policy", b"").startswith(threats)
+    # A volatile policy takes only keys that have an expiry.
+    threats = ("allkeys", "volatile") if jobs_expire else "allkeys"
+    is_bounded = settings.get("maxmemory") != "0"
+    return is_bounded and settings.get("maxmemory-policy", "").startswith(threats)
 
 
-def _memory_settings(server: RedisServer, key: bytes) -> dict[bytes, bytes]:
-    if facts := _memory_facts(server, key):
-        return facts
-    try:
-        return pairs(server.nodes.owner(key).call("CONFIG", "GET", "maxmemory*"))
-    except StoreDown:
-        raise
-    except StoreError:  # hosted services remove CONFIG
-        return {}
+def _memory_info(server: RedisServer, key: bytes) -> dict[str, str]:
+    """Return INFO's memory section, with its names spelt as CONFIG spells them."""
+    info = read_info(server.nodes.owner(key), "memory") or {}
+    return {name.replace("_", "-"): value for name, value in info.items()}
+
+
+def _memory_settings(server: RedisServer, key: bytes) -> dict[str, str] | None:
+    return _memory_info(server, key) or read_config(server.nodes.owner(key), "maxmemory*")
 
 
 def _eviction(server: RedisServer, key: bytes) -> Finding:
@@ -80,11 +73,11 @@ def _eviction(server: RedisServer, key: bytes) -> Finding:
     if not settings:
         unknown = "The eviction policy cannot be read without CONFIG GET or INFO."
         return Finding("eviction", "note", unknown, "Check that it is noeviction.")
-    policy = text(settings.get(b"maxmemory-policy", b"unknown"))
+    policy = settings.get("maxmemory-policy", "unknown")
     if policy == "noeviction":
         return Finding("eviction", "ok", "maxmemory-policy is noeviction.")
     fix = "CONFIG SET maxmemory-policy noeviction"
-    if settings.get(b"maxmemory") == b"0":
+    if settings.get("maxmemory") == "0":
         return Finding(
             "eviction", "note", f"{policy} will drop jobs if maxmemory is ever set.", fix
         )

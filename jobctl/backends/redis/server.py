@@ -4,10 +4,9 @@ Keys and replies are bytes, as RESP2 gives them. A read of a key that has anothe
 Reads need no more than the ACL category @read, plus SELECT or CLUSTER SLOTS where those apply.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from itertools import chain, islice
 from typing import Any
 
@@ -79,18 +78,6 @@ class RedisServer:
         except Denied:  # TIME is not among @read
             return datetime.now(UTC)
         return datetime.fromtimestamp(int(seconds), UTC).replace(microsecond=int(microseconds))
-
-    def started_at(self, key: bytes) -> datetime | None:
-        """The latest that the node of this key can have started, if it says."""
-        try:
-            info = self.nodes.owner(key).call("INFO", "server")
-        except StoreDown:
-            raise
-        except StoreError:  # INFO is not among @read
-            return None
-        if not (uptime := re.search(rb"uptime_in_seconds:(\d+)", info)):
-            return None
-        return self.now().replace(microsecond=0) - timedelta(seconds=int(uptime[1]) - 1)
 
     def call(self, name: str, key: bytes, *arguments: Word) -> Any:
         return self.nodes.owner(key).call(name, key, *arguments)

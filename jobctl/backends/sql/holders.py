@@ -9,7 +9,10 @@ from jobctl.model import Selection, State, Worker, WorkerState
 
 
 def holders(store: SqlStore) -> list[Worker]:
-    """Each has the queues of the jobs that it holds, and is silent once all of those stall."""
+    """Return the workers that hold running jobs.
+
+    Each has the queues of the jobs that it holds, and is silent once all of those have stalled.
+    """
     db, layout = store.db, store.layout
     where, parameters = store.where(Selection(states=frozenset({State.RUNNING})))
     rows = db.rows(

@@ -70,9 +70,10 @@ end
 
 
 def free(job: Job, *, stays: bool) -> Command:
-    """No worker holds the message, but for a guarded one that is waiting for its due time.
+    """Return the step that takes a message out of its list or, with `stays`, leaves it in it.
 
-    It then leaves its list and its holder, or with `stays` is in its list.
+    The step fails if a worker holds the message. The exception is a guarded worker that is waiting
+    for the message's due time, which loses its claim.
     """
     place = job.native
     words = (place.field, job.holder or "", int(place.part == DELAYED), int(stays))
@@ -80,7 +81,7 @@ def free(job: Job, *, stays: bool) -> Command:
 
 
 def take_back(job: Job) -> Command:
-    """Its holder has given no sign of life since the plan, and now loses the claim."""
+    """Return the step that ends a claim, if its holder has stayed silent since the plan."""
     place, since = job.native, job.silent_since.timestamp() * 1000 if job.silent_since else 0
     words = (place.queue + place.part, place.field, job.holder or "", round(since))
     return expect(1, "take_back", *words, otherwise=Skip.CLAIMED)

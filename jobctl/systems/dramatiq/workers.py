@@ -1,15 +1,18 @@
-"""Who is there. Every call of a broker is a heartbeat, so producers have them as workers do."""
+"""Dramatiq's workers, from its heartbeats, its claims and the guards' records.
+
+Every call of a broker is a heartbeat, so producers have them as workers do.
+"""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
 
+from jobctl.backends import liveness
 from jobctl.backends.counting import latest
 from jobctl.backends.evidence import Fleet, Gap
-from jobctl.backends.redis import text, walks
-from jobctl.errors import StoreDown, StoreError
+from jobctl.backends.redis import clients, text, walks
 from jobctl.formats import workers as records
 from jobctl.formats.guard import from_milliseconds
 from jobctl.model import Worker, WorkerState
@@ -19,76 +22,128 @@ from jobctl.systems.dramatiq.namespace import Namespace
 GUARD_ALL = "Install this jobctl's guard in every worker and producer"
 # A worker that holds nothing polls, by default every second. What misses this many is not polling.
 _MISSED_POLLS = 10
-_POLL = timedelta(seconds=1)
-_STRANGER = Gap("A process without the guard may be a producer or a worker.", f"{GUARD_ALL}.")
+_DEFAULT_POLL = timedelta(seconds=1)
+_UNGUARDED = Gap("A process without the guard may be a producer or a worker.", f"{GUARD_ALL}.")
 
 
-class Census:
-    """The heartbeats, the claims and the guards' records, as of about one moment."""
+@dataclass(frozen=True, slots=True)
+class WorkerDetails:
+    """What Dramatiq's guard records in `Worker.native`."""
+
+    poll: timedelta  # between two calls, while it is idle
+    callbacks: frozenset[str]  # the actors that its actors name as callbacks
+    periodic: frozenset[str]
+    connection: tuple[int, str] | None  # the id and address of the guard's, as Redis shows them
+
+    @classmethod
+    def of(cls, worker: Worker) -> "WorkerDetails":
+        native, poll, connection = worker.native or {}, _DEFAULT_POLL, None
+        match native.get("poll"):
+            case int(milliseconds) | float(milliseconds) if 0 <= milliseconds < 2**31:
+                poll = timedelta(milliseconds=milliseconds)
+        match native.get("connection"):
+            case [int(number) | str(number), str(address)] if str(number).isdecimal():
+                connection = (int(number), address)
+        return cls(
+            poll, _names(native.get("callbacks")), _names(native.get("periodic")), connection
+        )
+
+
+def _names(stored: object) -> frozenset[str]:
+    return frozenset(map(str, stored)) if isinstance(stored, list) else frozenset()
+
+
+class WorkerSnapshot:
+    """The workers at about one moment."""
 
     def __init__(self, space: Namespace) -> None:
         self._space, server = space, space.server
-        self.beats = {
+        self.heartbeats = {
             text(broker_id): from_milliseconds(score)
             for pages in walks.sorted_sets(server, [space.keys.heartbeats])
             for page in pages.values()
             for broker_id, score in page.items()
         }
-        self.workers = {each.id: each for each in space.ledger.workers()}
+        self._records = space.ledger.workers()
         self.now = server.now()
-        # By their records alone. One that goes on may call before it has written its record.
-        self.lapsed = [replace(w) for w in self.workers.values() if w.state is WorkerState.SILENT]
-        for each in self.workers.values():
-            self._add_heartbeat(each, records.SILENCE)
+        self.workers = {
+            each.id: self._with_heartbeat(each, records.SILENCE) for each in self._records
+        }
 
     def holder(self, broker_id: str) -> Worker:
-        """Whatever holds a message is a worker."""
+        """Return the worker that holds a message under this id, with a guard or without."""
         if broker_id not in self.workers:
-            self.workers[broker_id] = worker = Worker(broker_id, state=WorkerState.SILENT)
-            self._add_heartbeat(worker, self._space.heartbeat_timeout)
+            worker = Worker(broker_id, state=WorkerState.SILENT)
+            self.workers[broker_id] = self._with_heartbeat(worker, self._space.heartbeat_timeout)
         return self.workers[broker_id]
 
     def is_silent(self, broker_id: str) -> bool:
         return self.holder(broker_id).state is WorkerState.SILENT
 
-    def _add_heartbeat(self, worker: Worker, silence: timedelta) -> None:
-        worker.seen_at = latest(worker.seen_at, self.beats.get(worker.id))
-        if worker.state is WorkerState.SILENT and self.is_within(worker.seen_at, silence):
-            worker.state = WorkerState.LIVE
+    def _with_heartbeat(self, worker: Worker, silent_after: timedelta) -> Worker:
+        """Return the worker, as live again if Dramatiq's own heartbeat is recent."""
+        seen_at, state = latest(worker.seen_at, self.heartbeats.get(worker.id)), worker.state
+        if state is WorkerState.SILENT:
+            state = liveness.state_by_heartbeat(seen_at, self.now, silent_after)
+        return replace(worker, seen_at=seen_at, state=state)
 
     def is_within(self, moment: datetime | None, span: timedelta) -> bool:
+        """Return whether that moment is no longer ago than the span."""
         return moment is not None and self.now - moment <= span
 
-    def published(self, fact: str) -> list[Any]:
-        """What the guarded workers that may still take a job say of themselves."""
-        active = (each for each in self.workers.values() if each.state is not WorkerState.SILENT)
-        return [each.native[fact] for each in active if fact in (each.native or ())]
+    def details(self) -> list[WorkerDetails]:
+        """Return what each worker that is still running says of itself."""
+        return [WorkerDetails.of(each) for each in liveness.active(self.workers.values())]
+
+    def published(self, field: str) -> list[Any]:
+        """Return one field of each of `details`."""
+        return [getattr(each, field) for each in self.details()]
 
     @cached_property
-    def polling_span(self) -> timedelta:
-        """Within which any idle worker has called. Those with a guard show how often they do."""
-        polls = (timedelta(milliseconds=each) for each in self.published("poll"))
-        return min(_MISSED_POLLS * max([_POLL, *polls]), self._space.heartbeat_timeout)
+    def _polling_span(self) -> timedelta:
+        """The time within which every idle worker calls Redis."""
+        slowest = max([_DEFAULT_POLL, *(each.poll for each in self.details())])
+        return min(_MISSED_POLLS * slowest, self._space.heartbeat_timeout)
 
-    def last_stranger(self, but: Iterable[str]) -> datetime | None:
-        """The latest call of a process that is neither one of those nor a guarded producer."""
-        others = self.beats.keys() - but
-        return latest(*(self.beats[each] for each in others if not each.startswith(PRODUCER)))
-
-    def is_any_paused(self) -> bool:
-        """Whether a silent worker is seen to be connected still, which a killed one is not."""
-        known = dict(filter(None, ((each.native or {}).get("connection") for each in self.lapsed)))
-        try:
-            link = self._space.server.nodes.owner(self._space.keys.heartbeats)
-            listed = text(link.call("CLIENT", "LIST", "ID", *known)) if known else ""
-        except StoreDown:
-            raise
-        except StoreError:  # CLIENT is not among @read
-            return False
-        return any(f"id={number} addr={address} " in listed for number, address in known.items())
+    def last_unguarded_call(self, but: Iterable[str]) -> datetime | None:
+        """Return the latest call of any process that is not in `but` or a guarded producer."""
+        others = self.heartbeats.keys() - but
+        return latest(*(self.heartbeats[each] for each in others if not each.startswith(PRODUCER)))
 
     def fleet(self) -> Fleet:
         for broker_id, _ in self._space.holdings():
             self.holder(broker_id)
-        may_poll = self.is_within(self.last_stranger(but=self.workers), self.polling_span)
-        return Fleet(list(self.workers.values()), _STRANGER if may_poll else None)
+        may_poll = self.is_within(self.last_unguarded_call(but=self.workers), self._polling_span)
+        return Fleet(list(self.workers.values()), _UNGUARDED if may_poll else None)
+
+    def unseen_jobs(self) -> list[Gap]:
+        """Return why a guarded worker may be running a job that was taken from it."""
+        # By the records alone, since a worker that wakes may call before it writes its record.
+        connected = self._connected(liveness.silent(self._records))
+        paused = liveness.paused_worker_gaps(
+            self._records,
+            self.now,
+            is_connected=lambda worker: connected.get(worker.id),
+            read_server=clients.NodeStatus(self._space.server, self._space.keys.heartbeats).facts,
+            needs=f"{clients.CLIENT_LIST_ACCESS}, and +client|info for the worker",
+        )
+        return [*liveness.resumed_worker_gaps(self.workers.values()), *paused]
+
+    def guard_failures(self) -> list[Gap]:
+        """Return a gap if a guard may have missed a job or a count."""
+        running = {each.id for each in liveness.active(self.workers.values())}
+        return liveness.guard_failure_gaps(self._records, self.now, running)
+
+    def _connected(self, workers: Iterable[Worker]) -> dict[str, bool]:
+        """Return whether each worker's connection is open, by id. Unknown ones are left out."""
+        recorded = {w.id: at for w in workers if (at := WorkerDetails.of(w).connection)}
+        if not recorded:
+            return {}
+        numbers = [number for number, _ in recorded.values()]
+        if (found := clients.list_clients(self._space.server, "ID", *numbers)) is None:
+            return {}
+        still_open = {(each.id, each.address) for each in found}
+        return {worker_id: at in still_open for worker_id, at in recorded.items()}
+
+
+Census = WorkerSnapshot

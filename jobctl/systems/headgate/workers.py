@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
+from jobctl.backends import liveness
 from jobctl.backends.evidence import Fleet
 from jobctl.formats.workers import KEPT_FOR
 from jobctl.model import Worker, WorkerState
@@ -15,7 +16,7 @@ SILENCE = timedelta(minutes=2)
 
 
 def fleet_of(records: Iterable[tuple[str, Mapping[str, Any]]], now: datetime) -> Fleet:
-    """Each record is a worker's id and its FIELDS."""
+    """Return the workers that were heard from in the last day. A record is an id and FIELDS."""
     workers = []
     for worker_id, fields in records:
         seen_at = from_ms(integer(fields.get("heartbeat_at_ms")))
@@ -29,7 +30,7 @@ def fleet_of(records: Iterable[tuple[str, Mapping[str, Any]]], now: datetime) ->
                 host=fields.get("host") or None,
                 pid=integer(fields.get("pid")) or None,
                 queues=tuple(filter(None, fields.get("queues") or ())) or None,
-                state=WorkerState.SILENT if now - seen_at > SILENCE else state,
+                state=liveness.state_by_heartbeat(seen_at, now, SILENCE, state),
                 started_at=from_ms(integer(fields.get("started_at_ms")) or None),
                 seen_at=seen_at,
                 guarded=False,

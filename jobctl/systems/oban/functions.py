@@ -15,7 +15,7 @@ from jobctl.registry.signatures import Signature
 
 
 def claims(module: ModuleType) -> bool:
-    """A package's own module may import nothing."""
+    """Return whether importing the module, or any module inside it, loads Oban."""
     return bool(find_spec("oban")) and any("oban" in sys.modules for _ in functions.walk(module))
 
 
@@ -54,7 +54,7 @@ class Functions(functions.Functions):
 
 
 def _signature(function: Any) -> Signature | None:
-    """Oban stores keywords only, so the order of the parameters is free to change."""
+    """Return the function's signature for a call by keywords, which is all that Oban stores."""
     if not (found := Signature.of(function)):
         return None
     return replace(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import cached_property
+from typing import Any
 
 from jobctl.backends.evidence import Fleet, Gap, Places
 from jobctl.backends.sql import Database, Table
@@ -11,7 +12,7 @@ from jobctl.backends.sql.attempts import AttemptsStore, Dialect, last_error, sch
 from jobctl.backends.sql.catalog import POSTGRES_OID
 from jobctl.backends.store import Options, Store
 from jobctl.formats.tracebacks import read_traceback
-from jobctl.model import Record
+from jobctl.model import Job, Record, State, Worker
 from jobctl.systems.oban.producers import Producers
 from jobctl.values import stated_retention
 
@@ -23,6 +24,9 @@ _UNFIRED = Gap(
     "Give its Python package as --registry or, if it has no cron, add --ignore schedules.",
     is_in_code=True,
 )
+_MAY_BE_ELIXIR = Gap(
+    "A node that may be Elixir's has taken jobs, and such nodes have no heartbeat."
+)
 
 
 class ObanStore(AttemptsStore):
@@ -30,6 +34,7 @@ class ObanStore(AttemptsStore):
         # Elixir's workers leave no heartbeat, so one that is missing there proves nothing.
         table = db.table(jobs.schema, "oban_producers") if _is_python(jobs) else None
         self._producers = Producers(db, table) if table and unlogged(db, table) else None
+        self._known_without_heartbeat: set[str | None] | None = None
         super().__init__(db, jobs, _dialect(db, jobs, table, self._producers), retention)
 
     def message_of(self, error: str) -> str:
@@ -47,18 +52,44 @@ class ObanStore(AttemptsStore):
         return places._replace(schedules=[_UNFIRED], producers=pruned)
 
     def fleet(self) -> Fleet:
-        return Fleet(self._producers.workers()) if self._producers else super().fleet()
+        if not self._producers:
+            return super().fleet()
+        workers = self._producers.workers()
+        nodes = self._producers.nodes_without_heartbeat(self.layout.table)
+        if not (others := nodes - {each.id for each in workers}):
+            return Fleet(workers)
+        workers += [Worker(node, guarded=False) for node in sorted(filter(None, others))]
+        return Fleet(workers, _MAY_BE_ELIXIR)
+
+    def complete(self, job: Job, extras: Sequence[Any]) -> None:
+        super().complete(job, extras)
+        if job.state is State.RUNNING and not job.stalled and self._has_no_heartbeat(job.holder):
+            job.stalled = None
+
+    def _has_no_heartbeat(self, node: str | None) -> bool:
+        """Return whether nothing can show if this holder of a running job is alive."""
+        if not self._producers:
+            return True
+        if self._known_without_heartbeat is None:
+            nodes = self._producers.nodes_without_heartbeat(self.layout.table)
+            self._known_without_heartbeat = nodes
+        return node in self._known_without_heartbeat
+
+    def renew(self) -> None:
+        super().renew()
+        self._known_without_heartbeat = None
 
     @cached_property
     def paused_queues(self) -> Sequence[str]:
         return self._producers.paused_queues() if self._producers else ()
 
     def has_unique_key(self, row: Record) -> bool:
-        """Only Oban Pro stores one. Oban itself compares the jobs' own fields."""
+        """Return whether the row has Oban Pro's unique key. Oban itself stores none."""
         return '"uniq_key":' in (row.get("meta") or "")
 
 
 def _is_python(jobs: Table) -> bool:
+    """Return whether the Python port made this table, and not Elixir's Oban."""
     return jobs.columns["errors"].type == "jsonb"
 
 
@@ -85,6 +116,8 @@ def _dialect(
         "'worker: ' || j.worker || chr(10)",
     )
     cleared = "completed_at = NULL, cancelled_at = NULL, discarded_at = NULL"
+    if is_python:
+        cleared += ", meta = jsonb_set(meta, '{uniq_bmp}', '[]')"
     return Dialect(
         title="Oban",
         release="Python's" if is_python else f"Elixir's, version {number or 'not recorded'}",
@@ -104,7 +137,7 @@ def _dialect(
         stalled=producers.stalled if producers else None,
         heard_at=producers.heard_at if producers else "NULL",
         # As retry_many_jobs (Python 0.7) and retry_all_jobs (Elixir 2.23).
-        retried=cleared + ", meta = jsonb_set(meta, '{uniq_bmp}', '[]')" * is_python,
+        retried=cleared,
         deaths={"crashed": f"{error} IS NULL"},  # the rescuer records no error
         no_handler=f"({has(unresolved)} OR {error} ~ {in_elixir})",
         names_the_job=f"({has(*names)} OR right({error}, length(j.worker) + 2) = ': ' || j.worker)",

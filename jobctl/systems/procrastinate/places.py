@@ -2,15 +2,16 @@
 that leaves periodic tasks, finished jobs that have been deleted, and a paused worker's copy of a
 job that has been retried."""
 
-from collections.abc import Sequence
 from datetime import datetime
 
-from jobctl.backends.evidence import Fleet, Gap, Places, cut_off
+from jobctl.backends import liveness
+from jobctl.backends.evidence import Fleet, Gap, Places
 from jobctl.backends.sql import Database
 from jobctl.backends.sql.catalog import printable
+from jobctl.backends.sql.sessions import server_facts
 from jobctl.backends.sql.times import from_unix
 from jobctl.formats.guard import OTHER_NAMES
-from jobctl.model import WorkerState
+from jobctl.model import Worker
 from jobctl.systems.procrastinate.schema import Schema
 
 _EVENTS_LOOKED_AT = 50_000
@@ -31,19 +32,40 @@ _DELETED = Gap(
 
 
 def places(db: Database, schema: Schema, names: frozenset[str]) -> Places:
-    fleet = schema.workers.fleet()
+    """Return the gaps in what a drain of these names can see."""
+    fleet, records, now = schema.workers.read()
     is_published = not fleet.gap and fleet.live and all(each.guarded for each in fleet.live)
     unfired = [] if is_published else [_UNFIRED]
-    copies = [] if all(each.guarded for each in fleet.workers) and not fleet.gap else [_UNSEEN_COPY]
-    if schema.workers.may_hold_copies(fleet, names):
-        copies = [_COPY]
-    elif any(each.state is WorkerState.SILENT for each in fleet.workers):
-        restarted_at = from_unix(db.value(f"SELECT {db.unix('pg_postmaster_start_time()')}"))
-        copies += cut_off(fleet.workers, db.now(), restarted_at)
-    return Places([], copies, [], unfired, _deleted(db, schema, fleet, names))
+    failures = liveness.guard_failure_gaps(records, now)
+    copies = _copies(db, schema, fleet, names) + _paused(db, schema, records, now) + failures
+    return Places([], copies, [], unfired, _deleted(db, schema, fleet, names) + failures)
 
 
-def _deleted(db: Database, schema: Schema, fleet: Fleet, names: frozenset[str]) -> Sequence[Gap]:
+def _copies(db: Database, schema: Schema, fleet: Fleet, names: frozenset[str]) -> list[Gap]:
+    """Return a gap if a worker may run a job that the store has since given to another."""
+    # Only a guard records its connection, and only the primary shows whether that is open.
+    silent = liveness.silent(fleet.workers)
+    has_untraceable = any(db.server.is_standby or not each.guarded for each in silent)
+    if has_untraceable or schema.workers.runs_reassigned_job(names):
+        return [_COPY]
+    return [] if all(each.guarded for each in fleet.workers) and not fleet.gap else [_UNSEEN_COPY]
+
+
+def _paused(db: Database, schema: Schema, records: list[Worker], now: datetime) -> list[Gap]:
+    """Return a gap if a guarded worker that is silent may only be paused."""
+    if db.server.is_standby or not liveness.silent(records):
+        return []
+    connected = schema.workers.connected()
+    return liveness.paused_worker_gaps(
+        records,
+        now,
+        is_connected=lambda worker: worker.id in connected,
+        read_server=lambda: server_facts(db),
+    )
+
+
+def _deleted(db: Database, schema: Schema, fleet: Fleet, names: frozenset[str]) -> list[Gap]:
+    """Return a gap if a job of these names may have been deleted with no guard to count it."""
     if not (until := _last_deletion(db, schema)):
         return []
     if not schema.guard.last_worker() or not all(each.guarded for each in fleet.workers):
@@ -59,7 +81,7 @@ def _deleted(db: Database, schema: Schema, fleet: Fleet, names: frozenset[str]) 
 
 
 def _last_deletion(db: Database, schema: Schema) -> datetime | None:
-    """The latest that a job which has run, and is gone, can have been deferred.
+    """Return the latest that a job which has run, and is gone, can have been deferred.
 
     The store does not show --delete-jobs, but such a job leaves at least two holes among the ids of
     events. A defer that is refused for its queueing lock leaves none.

@@ -1,10 +1,11 @@
-"""Who is there and who is silent, by Procrastinate's heartbeats and the guard's records.
+"""Procrastinate's workers, from its heartbeats and the guard's records.
 
 Either shows life. A heartbeat stops while a worker shuts down or a job blocks its event loop, and
 the next worker to start then unlinks that worker's jobs. A guard's record goes on, and lists them.
 """
 
 from collections.abc import Collection, Sequence
+from datetime import datetime
 
 import orjson
 
@@ -14,7 +15,7 @@ from jobctl.backends.sql.database import Row
 from jobctl.backends.sql.layout import storable
 from jobctl.backends.sql.times import from_unix
 from jobctl.formats import workers as records
-from jobctl.model import Schedule, WorkerState
+from jobctl.model import Schedule, Worker, WorkerState
 from jobctl.systems.procrastinate.records import RELEASES_TABLE, WORKERS_TABLE
 from jobctl.systems.procrastinate.releases import Release
 
@@ -23,6 +24,8 @@ _DENIED = Gap("This role may not read the workers.", "`jobctl doctor` prints the
 
 
 class Workers:
+    """Reads the workers, and writes the SQL that relates a job `j` to its worker."""
+
     def __init__(self, db: Database, jobs: Table, release: Release) -> None:
         self._db, self._jobs, self._has_heartbeats = db, jobs, release.has_heartbeats
         names = ("procrastinate_workers", WORKERS_TABLE, RELEASES_TABLE)
@@ -37,7 +40,7 @@ class Workers:
 
     @property
     def stalled(self) -> str:
-        """This and the next two are SQL about the job `j`."""
+        """SQL for whether the job is running under a silent worker."""
         if not self._has_heartbeats:
             return "false"
         beating = f"SELECT id FROM {self.table} WHERE last_heartbeat > {self._lately}"
@@ -50,10 +53,14 @@ class Workers:
 
     @property
     def holder(self) -> str:
+        """SQL for the id of a running job's worker."""
         return f"CASE WHEN j.status = 'doing' THEN {self._holder_id}::text END"
 
     def heard_at(self, started_at: str) -> str:
-        """Of a worker that has been unlinked and had no guard, only the job's start is left."""
+        """Return SQL for the last sign of life of a running job's worker.
+
+        Of a worker that has been unlinked and had no guard, only the job's start is left.
+        """
         if not self._has_heartbeats or self._hides_records:
             return "NULL"
         signs = [started_at, f"(SELECT last_heartbeat FROM {self.table} WHERE id = j.worker_id)"]
@@ -71,53 +78,65 @@ class Workers:
             SELECT id FROM {self._records} WHERE j.id = ANY(held) ORDER BY seen_at DESC LIMIT 1))"""
 
     def fleet(self) -> Fleet:
+        return self.read()[0]
+
+    def read(self) -> tuple[Fleet, list[Worker], datetime]:
+        """Return the fleet, the guarded workers as their guards wrote them, and the time."""
         db = self._db
         with db.reading():
             now = db.now()
             beats = self._rows(self.table, f"id::text, {db.unix('last_heartbeat')}")
             posted = self._rows(self._records, f"id::text, {db.unix('seen_at')}, record")
-        found = {
-            key: records.read_worker(key, record, from_unix(at), now) for key, at, record in posted
-        }
+        written = [records.read_worker(key, text, from_unix(at), now) for key, at, text in posted]
+        found = {each.id: each for each in written}
         for key, at in beats:
             bare, guarded = records.read_worker(key, b"", from_unix(at), now), found.get(key)
             # A record that has lapsed under a live id may be that of an earlier worker.
             if not guarded or (guarded.state, bare.state) == (WorkerState.SILENT, WorkerState.LIVE):
                 found[key] = bare
-        is_denied = self.table not in self._allowed or self._hides_records
-        gap = _TOO_OLD if not self._has_heartbeats else _DENIED if is_denied else None
-        return Fleet([found[key] for key in sorted(found, key=int)], gap)
+        return Fleet([found[key] for key in sorted(found, key=int)], self._gap()), written, now
+
+    def _gap(self) -> Gap | None:
+        """Return why there may be more workers than the tables show."""
+        if not self._has_heartbeats:
+            return _TOO_OLD
+        return _DENIED if self.table not in self._allowed or self._hides_records else None
 
     def _rows(self, table: Table | None, columns: str) -> list[Row]:
         return self._db.rows(f"SELECT {columns} FROM {table}") if table in self._allowed else []
 
-    def may_hold_copies(self, fleet: Fleet, names: Collection[str]) -> bool:
-        """Whether a worker may be running a job that the store has given to another since."""
-        if any(each.state is WorkerState.SILENT and not each.guarded for each in fleet.workers):
-            return True
-        # The connection of a paused worker stays open, and that of a killed one does not.
+    def runs_reassigned_job(self, names: Collection[str]) -> bool:
+        """Return whether a live guarded worker runs a job of these names that is no longer its."""
         return self._records is not None and bool(
             self._db.value(
-                f"""SELECT EXISTS (SELECT FROM {self._records} w WHERE CASE
-                    WHEN seen_at > {self._lately} THEN EXISTS (
-                        SELECT FROM unnest(held, held_names) h (id, name)
-                        WHERE h.name = ANY(:names) AND NOT EXISTS (
-                            SELECT FROM {self._jobs} WHERE id = h.id AND worker_id = w.id))
-                    ELSE pg_is_in_recovery() OR backend IN (
-                        SELECT pid FROM pg_stat_activity
-                        WHERE datname = current_database() AND pid <> pg_backend_pid()) END)""",
+                f"""SELECT EXISTS (
+                    SELECT FROM {self._records} w, unnest(held, held_names) h (id, name)
+                    WHERE seen_at > {self._lately} AND h.name = ANY(:names) AND NOT EXISTS (
+                        SELECT FROM {self._jobs} WHERE id = h.id AND worker_id = w.id))""",
                 names=storable(names),
             )
         )
 
+    def connected(self) -> set[str]:
+        """Return the ids of the guarded workers whose guard's connection is open."""
+        if not self._records:
+            return set()
+        rows = self._db.rows(
+            f"""SELECT id::text FROM {self._records} WHERE backend IN (
+                    SELECT pid FROM pg_stat_activity
+                    WHERE datname = current_database() AND pid <> pg_backend_pid())"""
+        )
+        return {worker_id for (worker_id,) in rows}
+
     def manifests(self, releases: Sequence[str]) -> dict[str, str]:
+        """Return the published manifest of each of these releases that has one."""
         if not self._releases:
             return {}
         query = f"SELECT release, manifest FROM {self._releases} WHERE release = ANY(:releases)"
         return dict(self._db.rows(query, releases=list(releases)))
 
     def schedules(self) -> list[Schedule]:
-        """The periodic tasks of the guarded workers that are running now."""
+        """Return the periodic tasks of the guarded workers that are running now."""
         if not self._records:
             return []
         rows = self._db.rows(

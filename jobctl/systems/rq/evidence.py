@@ -7,14 +7,14 @@ from dataclasses import replace
 from datetime import timedelta
 
 from jobctl.backends.counting import tally
-from jobctl.backends.evidence import LONGEST_PAUSE, Gap, Places, Traces, back_from_silence, cut_off
+from jobctl.backends.evidence import Gap, Places, Traces
 from jobctl.backends.redis import RedisServer, walks
 from jobctl.backends.redis.ledger import GuardLedger
-from jobctl.model import IN_FLIGHT, Count, Job, Selection, State, WorkerState
+from jobctl.model import IN_FLIGHT, Count, Job, Selection, State
 from jobctl.systems.rq.keys import Keys, read_time
 from jobctl.systems.rq.reading import Reading
 from jobctl.systems.rq.schedules import has_unpublished_cron
-from jobctl.systems.rq.workers import Roster, WorkerHash
+from jobctl.systems.rq.workers import WorkerHash, WorkerSnapshot
 from jobctl.values import spoken
 
 _RESULT_TTL = 500  # seconds for which RQ keeps a finished job, unless it is told otherwise
@@ -35,50 +35,62 @@ _UNPUBLISHED = Gap(
 
 
 class Look:
+    """Reads the store once, for a drain of these names."""
+
     def __init__(self, server: RedisServer, keys: Keys, names: frozenset[str]) -> None:
         self._server, self._keys, self._names = server, keys, names
-        self._roster = Roster(server, keys)
+        self._snapshot = WorkerSnapshot(server, keys)
         self._last_guard = GuardLedger(server, keys.prefix).last_worker()
         self._finished_by: Counter[str | None] = Counter()  # by worker
         # By wire name, the fewest seconds for which a finished job is kept.
-        self._lives: dict[str | None, float] = {}
+        self._result_ttls: dict[str | None, float] = {}
 
     def traces(self) -> Traces:
+        """Return the counts of all jobs, and the gaps in what was seen."""
         server, keys = self._server, self._keys
         # Before the jobs, so that each success that a worker has counted is among them. The hash
         # of one that has signed off is in no index, and lasts a minute.
         found = (
             key for key in server.keyspace.starting(keys.prefix) if key.startswith(keys.worker)
         )
-        workers = self._roster.read(key.removeprefix(keys.worker) for key in found)
+        workers = self._snapshot.read(key.removeprefix(keys.worker) for key in found)
         reading = Reading(server, keys, Selection(states=frozenset(State)), details=True)
-        counts = tally(self._noting(reading.jobs()))
+        counts = tally(self._note_finished(reading.jobs()))
         again = self._listed_again(counts)
-        late, has_deleted = self._late(counts)
+        late, has_deleted = self._missed_jobs(counts)
         has_life = any(each.count > each.orphans for each in counts) or workers or self._last_guard
         has_life = has_life or server.call("EXISTS", keys.of(b"cron_schedulers"))
+        failures = self._snapshot.guard_failures()
+        unseen = [*self._snapshot.unseen_jobs(), *failures]
+        if has_deleted:
+            unseen.append(_GONE)
+        untraced = [] if self._are_guarded(workers) else list(self._lost_traces(workers))
         places = Places(
             queues=[] if has_life else [_NO_LIFE],
-            workers=[*self._silent_workers(), *[_GONE] * has_deleted],
-            other_jobs=[_LAST_REPEAT] * reading.saw_repeats,
+            workers=unseen,
+            other_jobs=[_LAST_REPEAT] if reading.saw_repeats else [],
             schedules=[_UNPUBLISHED if has_unpublished_cron(server, keys) else _STOPPED_CRON],
-            producers=[] if self._are_guarded(workers) else list(self._lost_traces(workers)),
+            producers=[*untraced, *failures],
         )
         return Traces(counts + again + late, places)
 
-    def _noting(self, jobs: Iterable[Job]) -> Iterator[Job]:
+    def _note_finished(self, jobs: Iterable[Job]) -> Iterator[Job]:
+        """Yield the jobs, and note who finished each and how long its result is kept."""
         for job in jobs:
             if job.native_state == "finished":
                 self._finished_by[job.native.worker] += 1
             if (life := job.native.result_life) is not None:
-                self._lives[job.wire_name] = min(life, self._lives.get(job.wire_name, life))
+                self._result_ttls[job.wire_name] = min(
+                    life, self._result_ttls.get(job.wire_name, life)
+                )
             yield job
 
     def _listed_again(self, counts: list[Count]) -> list[Count]:
-        """A run that RQ gave up on may still fail, and is then retried twice under one id.
+        """Return the finished jobs that will run again.
 
-        When the first retry has finished, only an index shows that the second is to come. And
-        a job that has run though one of its parents failed runs again when that parent ends.
+        A run that RQ gave up on may still fail, and is then retried twice under one id. When the
+        first retry has finished, only an index shows that the second is to come. And a job that
+        has run though one of its parents failed runs again when that parent ends.
         """
         server, keys = self._server, self._keys
         own = [each for each in counts if each.wire_name in self._names and each.count]
@@ -112,52 +124,41 @@ class Look:
             if status in wanted
         }
 
-    def _late(self, counts: list[Count]) -> tuple[list[Count], bool]:
-        """What the walk missed, and whether a worker runs a job that is no longer stored."""
+    def _missed_jobs(self, counts: list[Count]) -> tuple[list[Count], bool]:
+        """Return the jobs that the scan missed, and whether a worker runs a deleted job."""
         server, keys = self._server, self._keys
-        if not self._roster.registered:
+        if not self._snapshot.registered:
             return [], False
         # A job runs on when it is cancelled, or when a second worker has finished it.
-        running = Roster(server, keys).running()
+        running = WorkerSnapshot(server, keys).running()
         again = Reading(server, keys, Selection(states=IN_FLIGHT), details=True, running=running)
         jobs = list(again.read(keys.job + each for each in running))
-        gone = running - {job.id.encode() for job in jobs}
-        has_deleted = bool(gone and gone & Roster(server, keys).running())
-        if unexplained := Roster(server, keys).busy_with_nothing():
-            time.sleep(_BETWEEN_JOBS)
-            has_deleted |= bool(unexplained & Roster(server, keys).busy_with_nothing())
+        has_deleted = self._runs_deleted_job(running - {job.id.encode() for job in jobs})
         known = {(each.wire_name, each.version) for each in counts if each.state in IN_FLIGHT}
 
         def missed(found: Iterable[Job]) -> list[Count]:
             own = (job for job in found if job.wire_name in self._names and job.state in IN_FLIGHT)
             return tally(job for job in own if (job.wire_name, job.version) not in known)
 
-        # During a long walk a job may enqueue its successor and end. The walk then has neither,
+        # During a long scan a job may enqueue its successor and end. The scan then has neither,
         # but the indexes list the successor.
         listed = again.indexes.in_flight() if server.keyspace.age else ()
         others = again.read(keys.job + each for each in listed if each not in running)
         return missed(jobs) + missed(others), has_deleted
 
-    def _silent_workers(self) -> Iterator[Gap]:
-        """One that is only paused goes on with its job, even if that was given to another."""
-        roster = self._roster
-        silent = [each for each in roster.workers.values() if each.state is WorkerState.SILENT]
-        yield from back_from_silence(roster.workers.values())
-        if roster.paused:
-            what = f"The worker {roster.paused[0]} is silent but connected, and may be in a job."
-            yield Gap(what, f"End its processes, {_OR_IGNORE}")
-        elif silent and roster.subscribed is None:
-            since = self._server.now() - LONGEST_PAUSE
-            is_recent = any(each.seen_at and each.seen_at > since for each in silent)
-            step = f"Ask the primary as a user with +pubsub, {_OR_IGNORE}"
-            yield Gap("A silent worker may only be paused in a job.", step if is_recent else None)
-        elif silent:
-            server = self._server
-            yield from cut_off(silent, server.now(), server.started_at(self._keys.of(b"workers")))
+    def _runs_deleted_job(self, not_stored: set[bytes]) -> bool:
+        """Return whether a worker still runs one of these jobs, or stays busy and names none."""
+        server, keys = self._server, self._keys
+        if not_stored and not_stored & WorkerSnapshot(server, keys).running():
+            return True
+        if not (unexplained := WorkerSnapshot(server, keys).busy_with_nothing()):
+            return False
+        time.sleep(_BETWEEN_JOBS)
+        return bool(unexplained & WorkerSnapshot(server, keys).busy_with_nothing())
 
     def _are_guarded(self, workers: dict[str, WorkerHash]) -> bool:
-        """Whether a guard has counted the jobs that have run."""
-        listed, last = self._roster.workers, self._last_guard
+        """Return whether a guard has counted the jobs that have run."""
+        listed, last = self._snapshot.workers, self._last_guard
         return last is not None and all(
             (read_time(row.birth) or last) <= last
             if row.death
@@ -167,13 +168,13 @@ class Look:
         )
 
     def _lost_traces(self, workers: dict[str, WorkerHash]) -> Iterator[Gap]:
-        """With no guard, only a finished job shows that its name was enqueued."""
-        if self._names <= self._lives.keys():
-            life = min((self._lives[name] for name in self._names), default=_RESULT_TTL)
+        """Yield a gap if finished jobs expire. With no guard, only they show a past enqueue."""
+        if self._names <= self._result_ttls.keys():
+            life = min((self._result_ttls[name] for name in self._names), default=_RESULT_TTL)
         elif self._has_lost_jobs(workers):
             life = 0
         else:
-            life = min(self._lives.values(), default=_RESULT_TTL)
+            life = min(self._result_ttls.values(), default=_RESULT_TTL)
         if life < _FOR_GOOD:
             span = timedelta(seconds=life)
             trace = f"a trace for only {spoken(span)}" if life else "no trace"
@@ -181,9 +182,9 @@ class Look:
             yield Gap(f"Finished jobs leave {trace}.", step, until=self._server.now() - span)
 
     def _has_lost_jobs(self, workers: dict[str, WorkerHash]) -> bool:
-        """Whether jobs have gone too soon after their end, or nothing shows that any stay."""
+        """Return whether finished jobs have gone too soon, or nothing shows that any stay."""
         now = self._server.now()
-        recent = now - timedelta(seconds=min([_RESULT_TTL, *self._lives.values()]))
+        recent = now - timedelta(seconds=min([_RESULT_TTL, *self._result_ttls.values()]))
         return any(
             row.successes > self._finished_by[name]
             and ((read_time(row.birth) or now) > recent or not self._finished_by)

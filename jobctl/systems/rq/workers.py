@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from jobctl.backends import liveness
 from jobctl.backends.evidence import Fleet, Gap
-from jobctl.backends.redis import RedisServer, text, walks
+from jobctl.backends.redis import RedisServer, clients, text, walks
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.backends.redis.link import Denied
-from jobctl.errors import StoreDown, StoreError
 from jobctl.formats import workers as records
 from jobctl.model import Job, Worker, WorkerState
 from jobctl.systems.rq.keys import Keys, leased_id, read_time
@@ -18,8 +19,25 @@ from jobctl.systems.rq.keys import Keys, leased_id, read_time
 _DENIED = Gap("This user may not read RQ's workers.", "Let it read all of the queue's keys.")
 
 
+@dataclass(frozen=True, slots=True)
+class WorkerDetails:
+    """What RQ's guard records in `Worker.native`."""
+
+    birth: str | None  # as in RQ's own hash of the worker
+    serializer: str | None  # None for one of the application's own
+
+    @classmethod
+    def of(cls, worker: Worker) -> "WorkerDetails":
+        native = worker.native or {}
+        birth, serializer = native.get("birth"), native.get("serializer")
+        return cls(
+            birth if isinstance(birth, str) else None,
+            serializer if isinstance(serializer, str) else None,
+        )
+
+
 class WorkerHash(NamedTuple):
-    """The fields that are read, by their own names. The hash expires when its worker is silent."""
+    """Fields of RQ's own hash of a worker. All are None once the hash has expired."""
 
     birth: bytes | None
     last_heartbeat: bytes | None
@@ -38,75 +56,89 @@ class WorkerHash(NamedTuple):
         return _number(self.successful_job_count) or 0
 
 
-class Roster:
+class WorkerSnapshot:
     """The workers at one moment. Each part is read when it is first needed."""
 
     def __init__(self, server: RedisServer, keys: Keys) -> None:
         self._server, self._keys = server, keys
 
     def read(self, names: Iterable[bytes]) -> dict[str, WorkerHash]:
+        """Return RQ's hash of each of these workers, by name."""
         asked = {self._keys.worker + name: text(name) for name in names}
         rows = self._server.each("HMGET", list(asked), *WorkerHash._fields)
         return {n: WorkerHash(*row) for n, row in zip(asked.values(), rows, strict=True) if row}
 
     @cached_property
     def registered(self) -> dict[str, WorkerHash]:
+        """The workers in RQ's own list, by name."""
         members = walks.members(self._server, self._keys.of(b"workers"))
         return self.read(key.removeprefix(self._keys.worker) for key in members)
 
     @cached_property
     def subscribed(self) -> set[str] | None:
-        """Those that are connected, in any database. None where the server does not say."""
+        """The workers that listen for commands, in any database. None if Redis does not say."""
         start = self._keys.of(b"pubsub", b"")
-        channels = self._ask(
-            "PUBSUB", "CHANNELS", re.sub(rb"[\\*?\[\]]", rb"\\\g<0>", start) + b"*"
-        )
-        if channels is None:
+        pattern = re.sub(rb"[\\*?\[\]]", rb"\\\g<0>", start) + b"*"
+        replies = clients.ask_primaries(self._server, "PUBSUB", "CHANNELS", pattern)
+        if replies is None:
             return None
-        return {text(each.removeprefix(start)) for some in channels for each in some}
+        return {text(each.removeprefix(start)) for channels in replies for each in channels}
 
-    def _ask(self, *command: str | bytes) -> list[Any] | None:
-        """Each node's reply to a command that is not among @read."""
-        try:
-            links = self._server.nodes.links
-            return None if self._server.is_replica else [link.call(*command) for link in links]
-        except StoreDown:
-            raise
-        except StoreError:
-            return None
+    @cached_property
+    def _unlisted(self) -> dict[str, WorkerHash]:
+        """The subscribed workers that are not in RQ's list, which may use another database.
+
+        RQ unlists a worker that was silent, and does not list it again when it goes on.
+        """
+        names = (self.subscribed or set()) - self.registered.keys()
+        return self.read(name.encode() for name in names)
+
+    @cached_property
+    def _clients(self) -> list[clients.Client] | None:
+        return clients.list_clients(self._server)
+
+    def _uses_this_database(self, name: str) -> bool | None:
+        """Return whether an unlisted worker belongs here, or None if nothing shows it."""
+        if any(self._unlisted[name]):
+            return True
+        # A worker names one of its connections after itself, until that one is closed.
+        databases = {each.database for each in self._clients or () if each.name == name}
+        return clients.own_database(self._server) in databases if databases else None
 
     @cached_property
     def _hashes(self) -> dict[str, WorkerHash]:
-        """RQ unlists a worker that was silent, and does not list it again when it goes on."""
-        others = (self.subscribed or set()) - self.registered.keys()
-        found = self.read(name.encode() for name in others)
-        if not all(map(any, found.values())):
-            # A worker names one of its connections after itself.
-            clients = text(b"".join(self._ask("CLIENT", "LIST") or ()))
-            database = self._server.nodes.first.endpoint.database
-            here = set(re.findall(rf" name=(\S+) .*? db={database or 0} ", clients))
-            found = {name: row for name, row in found.items() if any(row) or name in here}
-        return self.registered | found
+        own = {name: row for name, row in self._unlisted.items() if self._uses_this_database(name)}
+        return self.registered | own
+
+    @cached_property
+    def _records(self) -> list[Worker]:
+        """The guarded workers, as their guards wrote them."""
+        return GuardLedger(self._server, self._keys.prefix).workers()
+
+    @cached_property
+    def _now(self) -> datetime:
+        return self._server.now()
 
     @cached_property
     def workers(self) -> dict[str, Worker]:
-        guarded = {each.id: each for each in GuardLedger(self._server, self._keys.prefix).workers()}
-        now = self._server.now()
+        """Every worker by name, from the guards' records and RQ's own together."""
+        found = {each.id: each for each in self._records}
         for name, row in self._hashes.items():
-            own, record = _worker(name, row), guarded.get(name)
-            birth = record and (record.native or {}).get("birth")
-            # A name can be given again, to a worker with no guard.
-            if record and birth and (not row.birth or text(row.birth) == birth):
-                _merge(record, own, now)
+            own, record = _worker_from_hash(name, row), found.get(name)
+            if record and _is_same_worker(record, row):
+                found[name] = _merged(record, own, self._now)
             elif not row.death:
-                guarded[name] = own
-        return guarded
+                found[name] = own
+        return found
 
     @property
     def paused(self) -> list[str]:
-        """Silent, and yet connected. So is a SimpleWorker with no guard, during a long job."""
-        silent = (each.id for each in self.workers.values() if each.state is WorkerState.SILENT)
-        return sorted(set(silent) & (self.subscribed or set()))
+        """The silent workers that are still connected.
+
+        A SimpleWorker with no guard is among them during a long job.
+        """
+        silent = {each.id for each in liveness.silent(self.workers.values())}
+        return sorted(silent & (self.subscribed or set()))
 
     def fleet(self) -> Fleet:
         try:
@@ -118,23 +150,68 @@ class Roster:
             return Fleet(workers, Gap(what, "Let it finish its job, or end it."))
         return Fleet(workers)
 
+    def unseen_jobs(self) -> list[Gap]:
+        """Return why a worker may be running a job that the store no longer shows."""
+        workers, subscribed = self.workers.values(), self.subscribed
+        node = clients.NodeStatus(self._server, self._keys.of(b"workers"))
+        paused = liveness.paused_worker_gaps(
+            workers,
+            self._now,
+            is_connected=lambda worker: None if subscribed is None else worker.id in subscribed,
+            read_server=lambda: node.facts(of_subscribers=True),
+            needs="+pubsub on the primary",
+        )
+        if not paused and subscribed is None and liveness.silent(workers):
+            paused = [Gap("A silent worker may only be paused in a job.")]
+        return [*liveness.resumed_worker_gaps(workers), *paused, *self._unplaced_worker_gaps()]
+
+    def guard_failures(self) -> list[Gap]:
+        """Return a gap if a guard may have missed a job or a count."""
+        running = {each.id for each in liveness.active(self.workers.values()) if each.guarded}
+        return liveness.guard_failure_gaps(self._records, self._now, running)
+
+    def _unplaced_worker_gaps(self) -> list[Gap]:
+        """Return a gap if a connected worker with no record at all may use this database."""
+        unplaced = [
+            name
+            for name in sorted(self._unlisted.keys() - self.workers.keys())
+            if self._uses_this_database(name) is None
+        ]
+        if not unplaced:
+            return []
+        step = "End its processes, or add --ignore unseen."
+        if self._clients is None:
+            step = f"Grant this user {clients.CLIENT_LIST_ACCESS}, or add --ignore unseen."
+        elif not self._has_unknown_subscriber():
+            return []
+        what = f"The worker {unplaced[0]} is connected, and may run a job of this database."
+        return [Gap(what, step)]
+
+    def _has_unknown_subscriber(self) -> bool:
+        """Return whether this database has more subscribers than its known workers explain."""
+        here = clients.own_database(self._server)
+        found = [each for each in self._clients or () if each.is_subscriber]
+        known = self.workers.keys() & (self.subscribed or set())
+        return sum(each.database == here for each in found) > len(known)
+
     def guard_of(self, name: str, started_at: datetime | None) -> Worker | None:
-        """The guarded worker that started a job then, and not a later one of the same name."""
+        """Return the guarded worker that started a job then, and not a later one of that name."""
         worker = self.workers.get(name)
         if worker and worker.guarded and worker.started_at and started_at:
             return worker if worker.started_at <= started_at else None
         return None
 
     def holding(self, jobs: Iterable[Job]) -> dict[str, str]:
-        """Why not to touch a job, by id. RQ gives one up even while a SimpleWorker runs it."""
+        """Return, by job id, why a job that RQ has given up on may still be running."""
         return {
             job.id: f"the worker {at.worker} may still be running it; wait, or end its processes"
             for job in jobs
             if (at := job.native) and at.worker and at.unreported_run
-            if self._is_still_there(at.worker, at.unreported_run)
+            if self._may_still_run(at.worker, at.unreported_run)
         }
 
-    def _is_still_there(self, name: str, started_at: datetime) -> bool:
+    def _may_still_run(self, name: str, started_at: datetime) -> bool:
+        """Return whether this worker may still be in the run that it began at that time."""
         row = self._hashes.get(name)
         if row and (row.death or row.state == b"idle"):
             return False
@@ -155,10 +232,14 @@ class Roster:
         }
 
     def running(self) -> set[bytes]:
+        """Return the ids of the jobs that the workers say they are running."""
         return set().union(*self._busy.values())
 
     def busy_with_nothing(self) -> set[tuple[str, int]]:
-        """Workers, with their successes so far. Since RQ 3.0, deleting a job removes its runs."""
+        """Return the busy workers that name no job, each with its number of successes so far.
+
+        Since RQ 3.0, deleting a job also removes the record of its runs.
+        """
         names = [name for name, jobs in self._busy.items() if not jobs]
         connected = self.subscribed if names else None
         return {
@@ -168,7 +249,10 @@ class Roster:
         }
 
 
-def _worker(name: str, row: WorkerHash) -> Worker:
+Roster = WorkerSnapshot
+
+
+def _worker_from_hash(name: str, row: WorkerHash) -> Worker:
     is_stopping = row.shutdown_requested_date or row.death
     state = WorkerState.STOPPING if is_stopping else WorkerState.LIVE
     return Worker(
@@ -182,13 +266,21 @@ def _worker(name: str, row: WorkerHash) -> Worker:
     )
 
 
-def _merge(record: Worker, own: Worker, now: datetime) -> None:
+def _is_same_worker(record: Worker, row: WorkerHash) -> bool:
+    """Return False if the guarded worker's name has since been given to one with no guard."""
+    birth = WorkerDetails.of(record).birth
+    return bool(birth) and (not row.birth or text(row.birth) == birth)
+
+
+def _merged(record: Worker, own: Worker, now: datetime) -> Worker:
+    """Return the guard's record of a worker, with RQ's state for it where that is newer."""
     # The guard's record may be refused while RQ's own is written.
     if record.state is WorkerState.SILENT and own.seen_at and record.seen_at:
         if own.seen_at > record.seen_at + records.SILENCE and now - own.seen_at < records.SILENCE:
-            record.state, record.seen_at = own.state, own.seen_at
+            return replace(record, state=own.state, seen_at=own.seen_at)
     elif record.state is WorkerState.LIVE and own.state is WorkerState.STOPPING:
-        record.state = own.state
+        return replace(record, state=own.state)
+    return record
 
 
 def _number(stored: bytes | None) -> int | None:
