@@ -52,6 +52,10 @@ def assert_same_writes(queue, own, ours):
     assert outcome(own) == outcome(ours)
 
 
+def retry(queue, job_id):
+    queue.on_job(job_id, "retry", "failed", {"resetAttemptsStarted": True})
+
+
 def flow(queue, **options):
     """A parent, and its one child, which has failed."""
     [parent] = queue.enqueue("report", [{}], child={"name": "part", "opts": options}, jobId="p")
@@ -70,9 +74,7 @@ def test_a_requeue_writes_what_retry_does(queue, options, is_paused):
     if is_paused:
         queue.on_queue("pause")
 
-    assert_same_writes(
-        queue, lambda: queue.on_job(job_id, "retry"), lambda: requeue(queue, "--force")
-    )
+    assert_same_writes(queue, lambda: retry(queue, job_id), lambda: requeue(queue, "--force"))
 
     if is_paused:
         queue.on_queue("resume")
@@ -122,9 +124,7 @@ def test_a_failed_child_goes_before_its_failed_parent(queue):
     assert change("requeue", "--id", parent, "--force")["skipped"] == {"protected": 1}
     assert change("discard", "--id", child)["skipped"] == {"protected": 1}
 
-    assert_same_writes(
-        queue, lambda: queue.on_job(child, "retry"), lambda: requeue(queue, "--force")
-    )
+    assert_same_writes(queue, lambda: retry(queue, child), lambda: requeue(queue, "--force"))
 
     assert change("requeue", "--id", parent, "--force")["skipped"] == {"protected": 1}
     assert list(dict(queue.work())) == [child]

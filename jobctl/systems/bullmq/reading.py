@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from datetime import timedelta
 from functools import lru_cache
 from itertools import chain, tee
 from typing import Any, NamedTuple
@@ -31,6 +30,7 @@ from jobctl.systems.bullmq.keys import (
     Entry,
     Namespace,
 )
+from jobctl.systems.bullmq.retention import Retention
 
 _LIGHT = ("name", "data", "opts", "atm", "failedReason", "timestamp")
 # A token is the digest of these.
@@ -74,7 +74,7 @@ def ties_of(fields: dict[str, Any]) -> Ties:
 
 class Reading:
     def __init__(
-        self, space: Namespace, *, details: bool, retention: timedelta | None = None
+        self, space: Namespace, *, details: bool, retention: Retention | None = None
     ) -> None:
         self._space, self._server = space, space.server
         self._details, self._retention = details, retention
@@ -246,6 +246,8 @@ class Reading:
         job.error = text(fields["failedReason"] or b"") or None
         job.token = hashlib.sha1(b"|".join([each or b"" for each in row[: len(TOKEN)]])).hexdigest()
         job.native = (entry, ties_of(fields))
+        if self._retention:
+            _add_expiry(job, entry, options, self._retention)
         if job.body is _DAMAGED or (fields["data"] and load_json(fields["data"]) is NOT_JSON):
             job.obstacle = Skip.CORRUPT  # a worker would take it and stall, for ever
         if entry.place == DELAYED:
@@ -260,14 +262,12 @@ class Reading:
         elif entry.place == FAILED:
             job.failed_at = from_milliseconds(entry.score)
             job.reason = job.reason or _ending(fields["failedReason"], job.attempts, options)
-            if seconds := self._kept_for(options.get("removeOnFail")):
-                job.expires_at = from_milliseconds(_number(entry.score) + seconds * 1000)
 
-    def _kept_for(self, rule: object) -> float:
-        """A job's own rule outranks the worker's. 0 for no limit on its age."""
-        if rule is None:
-            return self._retention.total_seconds() if self._retention else 0
-        return _number(rule.get("age")) if isinstance(rule, dict) else 0
+
+def _add_expiry(job: Job, entry: Entry, options: dict[str, Any], retention: Retention) -> None:
+    retention.see(entry.base, options)
+    if entry.place == FAILED:
+        job.expires_at = retention.expires_at(entry.base, _number(entry.score))
 
 
 def _refusal(error: bytes, name: bytes) -> str | None:

@@ -34,10 +34,16 @@ from jobctl.model import (
 from jobctl.spill import IdTally
 from jobctl.systems.bullmq import evidence, records, ties, writes
 from jobctl.systems.bullmq.keys import EVENT_LIMIT, Entry, Namespace
+from jobctl.systems.bullmq.old_queues import old_queues
 from jobctl.systems.bullmq.reading import Reading, Ties, options_of, ties_of
+from jobctl.systems.bullmq.retention import Retention
 from jobctl.values import spoken, stated_retention
 
 _NEWEST_RELEASE = 6
+_TOO_OLD = "These queues are in use by BullMQ 4 or earlier. Changes need BullMQ 5 or 6."
+_IN_OLD_QUEUE = ties.Refusal(
+    Skip.UNSUPPORTED, "its queue is in use by BullMQ 4 or earlier; changes need BullMQ 5 or 6"
+)
 _UNROUTED = BlindSpot(
     "unrouted",
     "BullMQ gives a job of any name to its queue's processor, which may complete it unrun.",
@@ -65,7 +71,11 @@ class BullMQStore(RedisStore):
         self._space, self._retention = Namespace(server, namespace), retention
         self._claimed = IdTally()  # the deduplication ids that a plan will take
         self._newer = _newer_release({each.release for each in self._space.queues.values()})
+        self._rules = Retention(self._space, retention)
+        self._old_queues = old_queues(self._space)
         refusal = server.refuses_writes(namespace, runs_on_cluster=True)
+        if self._old_queues and self._old_queues == self._space.queues.keys():
+            refusal = refusal or _TOO_OLD
         traits = Traits(
             "bullmq",
             namespace,
@@ -82,9 +92,10 @@ class BullMQStore(RedisStore):
     def renew(self) -> None:
         super().renew()
         self._space.look()
+        self._rules = Retention(self._space, self._retention)
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
-        return Reading(self._space, details=details, retention=self._retention).jobs(selection)
+        return Reading(self._space, details=details, retention=self._rules).jobs(selection)
 
     def traces(self, names: frozenset[str]) -> Traces:
         reading = Reading(self._space, details=True)
@@ -145,8 +156,10 @@ class BullMQStore(RedisStore):
         if self._retention:
             kept = Finding("retention", "ok", f"Failed jobs stay for {spoken(self._retention)}.")
         else:
-            assumed = "Failed jobs are assumed to stay, unless their own removeOnFail has an age."
-            fix = "If the workers' removeOnFail has one, set retention under [bullmq]."
+            assumed = (
+                "Failed jobs are assumed to stay, unless a job in their queue has removeOnFail."
+            )
+            fix = "If the workers' removeOnFail has an age, set retention under [bullmq]."
             kept = Finding("retention", "note", assumed, fix)
         paused = (each.name for each in self._space.queues.values() if each.is_paused)
         return [*super().examine(), kept, *(paused_finding(name, "BullMQ") for name in paused)]
@@ -207,7 +220,9 @@ class BullMQStore(RedisStore):
                 record = job.record or {}
                 fields = records.fields_of(record)
                 tied[job.id] = (records.entry_of(self._space, record), ties_of(fields))
-        return dict(zip(tied, ties.settle(self.server, list(tied.values()), edit), strict=True))
+        settled = dict(zip(tied, ties.settle(self.server, list(tied.values()), edit), strict=True))
+        too_old = [job_id for job_id, (entry, _) in tied.items() if entry.base in self._old_queues]
+        return settled | dict.fromkeys(too_old, _IN_OLD_QUEUE)
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
         return records.dump(self._space, jobs)

@@ -99,7 +99,11 @@ end
 def requeue(job: Job, edit: Edit) -> Write:
     entry, ties = job.native
     base, member, key = entry.base, entry.member, entry.key
-    attempts = ("atm", "ats") * edit.reset_attempts
+    # A worker with `maxStartedAttempts` fails a job unrun if it has been started too often.
+    counters = ["ats"]
+    if edit.reset_attempts:
+        # A job that last ran on release 4 has `attemptsMade`, which outranks `atm`.
+        counters += ["atm", "attemptsMade"]
     if edit.takes_back:
         steps = [
             _step("count_stall", key),
@@ -107,13 +111,13 @@ def requeue(job: Job, edit: Edit) -> Write:
             _event(entry, "waiting", "prev", ACTIVE),
             _event(entry, "stalled"),
         ]
-        return _leaving(job, steps, [("HDEL", key, *attempts)] if attempts else [])
+        return _leaving(job, steps, [("HDEL", key, *counters)])
     steps = [
         # The retry of release 5 ignores a priority.
         _step("rank", base, member, _FRONT if ties.is_lifo else _BACK, "5"),
         _event(entry, "waiting", "prev", FAILED),
     ]
-    forget = ("HDEL", key, "finishedOn", "processedOn", "failedReason", *attempts)
+    forget = ("HDEL", key, "finishedOn", "processedOn", "failedReason", *counters)
     return _leaving(job, steps, [forget])
 
 
