@@ -41,7 +41,9 @@ def edit(
     dry_run: DryRun = False,
     yes: Yes = False,
     allow: Allow = None,
-    force: Annotated[bool, flag("--force", None, "Edit jobs whatever their verdict.")] = False,
+    force: Annotated[
+        bool, flag("--force", None, "Edit jobs whatever their verdict, and unsafe ones.")
+    ] = False,
     limit: Limit = None,
     rate: Rate = None,
     archive: Archive = None,
@@ -80,13 +82,14 @@ def edit(
         selection,
         Edit(
             Destination.IN_PLACE,
+            is_forced=force,
             name=name,
             queue=set_queue and set_queue.strip(),
             due=due,
             is_due_now=is_due_now,
         ),
         revision,
-        conditions_of(session, allow, force=force, limit=limit, needs_code=upcast),
+        conditions_of(session, allow, force=force, limit=limit, dry_run=dry_run, needs_code=upcast),
         None if rate is None else per_second(rate, "--rate"),
         new_file(archive) if archive else None,
     )

@@ -11,21 +11,29 @@ from jobctl.model import Destination, Edit, Selection, Verdict
 from jobctl.operations.plan import changeable
 from jobctl.operations.requeue import Pace, Requeue
 from jobctl.operations.requeue_plan import TRIES_A_DAY
-from jobctl.operations.rollout import await_workers
+from jobctl.operations.rollout import OLD_WORKER, await_workers
 from jobctl.operations.screening import Conditions
 from jobctl.session import Session
 from jobctl.values import choices, duration, per_second
 
-Allow = Annotated[Texts, flag("--allow", "VERDICT", "Also take lossy or unchecked jobs.")]
+Allow = Annotated[Texts, flag("--allow", "WORD", "Also take lossy, unchecked or old-worker jobs.")]
 Rate = Annotated[Text, flag("--rate", "RATE", "No faster than this: 50/s, 600/m.")]
 
 
 def conditions_of(
-    session: Session, allow: Texts, *, force: bool, limit: int | None, needs_code: bool = False
+    session: Session,
+    allow: Texts,
+    *,
+    force: bool,
+    limit: int | None,
+    dry_run: bool,
+    needs_code: bool = False,
 ) -> Conditions:
-    allowed = choices(allow, (Verdict.LOSSY, Verdict.UNCHECKED), "--allow")
+    allowed = choices(allow, (Verdict.LOSSY, Verdict.UNCHECKED, OLD_WORKER), "--allow")
+    # A dry run sends the workers a message only if it is told to.
+    may_ask = session.settings.ask_workers or not dry_run
     code = session.code if needs_code or not force else None
-    return Conditions(code, session.judges_by_workers, force, allowed, limit=limit)
+    return Conditions(code, session.judges_by_workers, force, allowed, limit=limit, may_ask=may_ask)
 
 
 def requeue(
@@ -35,7 +43,9 @@ def requeue(
     dry_run: DryRun = False,
     yes: Yes = False,
     allow: Allow = None,
-    force: Annotated[bool, flag("--force", None, "Move jobs whatever their verdict.")] = False,
+    force: Annotated[
+        bool, flag("--force", None, "Move jobs whatever their verdict, and unsafe ones.")
+    ] = False,
     limit: Limit = None,
     rate: Rate = None,
     wait: Annotated[
@@ -67,7 +77,7 @@ def requeue(
         canary=canary or 0,
         canary_wait=duration(canary_wait or "5m", "--canary-wait"),
     )
-    conditions = conditions_of(session, allow, force=force, limit=limit)
+    conditions = conditions_of(session, allow, force=force, limit=limit, dry_run=dry_run)
     edit = Edit(Destination.QUEUE, reset_attempts, takes_back=taken.stalled, is_forced=force)
     change = Requeue(taken, conditions, tries or TRIES_A_DAY, pace, edit)
     if wait is not None:
@@ -75,7 +85,14 @@ def requeue(
 
         def wait_for_workers() -> None:
             with output.waiting() as show:
-                await_workers(session.store, conditions.code, taken, patience, show)
+                await_workers(
+                    session.store,
+                    conditions.code,
+                    taken,
+                    patience,
+                    show,
+                    may_ask=conditions.may_ask,
+                )
 
         change.conditions, change.wait = replace(conditions, needs_workers=True), wait_for_workers
     return run_change(session, printer, change, selection, dry_run=dry_run, yes=yes)

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
+from jobctl.backends.evidence import Fleet
 from jobctl.backends.store import Store
 from jobctl.compat import manifest
 from jobctl.errors import JobctlError
@@ -22,12 +24,26 @@ _NO_CONTRACT = Ruling(Verdict.UNCHECKED, "the workers publish only payloads, and
 _NO_QUEUE = Ruling(Verdict.UNCHECKED, "its queue is not known, and the workers differ")
 
 
+@runtime_checkable
+class AsksWorkers(Protocol):
+    """A store that sets `Traits.drops_unrouted`."""
+
+    def ask_workers(self) -> Fleet:
+        """Return the workers as of now, and ask those with no guard which names they have."""
+
+
 class Deployed(Judge):
     """A job gets the worst verdict of the workers that read its queue, and of the `code`."""
 
-    def __init__(self, store: Store, code: Judge | None = None) -> None:
+    def __init__(self, store: Store, code: Judge | None = None, *, may_ask: bool = False) -> None:
+        """With `may_ask`, workers that would throw away a job are sent a message."""
         super().__init__(caveats=code.caveats if code else ())
-        self.fleet, self._code = store.fleet(), code
+        self._store, self._code = store, code
+        self._has_asked = False
+        if may_ask and isinstance(store, AsksWorkers):
+            self.fleet, self._has_asked = store.ask_workers(), True
+        else:
+            self.fleet = store.fleet()
         releases = sorted({each.release for each in self.fleet.live if each.release})
         texts = store.manifests(releases) if releases else {}
         self.manifests = {key: read for key, text in texts.items() if (read := _parsed(text))}
@@ -40,6 +56,7 @@ class Deployed(Judge):
         self._kinds, self._internal = list(kinds.values()), store.traits.internal_names
         self.readers = cache(self._readers)
         self.lacking = cache(self._lacking)
+        self.dropping = cache(self._dropping)
 
     @property
     def is_known(self) -> bool:
@@ -67,6 +84,31 @@ class Deployed(Judge):
                 return f"{worker.id} runs the release {worker.release}, where {ruling.detail}"
         return None
 
+    def _dropping(self, queue: str | None, name: str | None) -> str | None:
+        """Return why a worker of the queue may throw such a job away, if the workers were asked.
+
+        With no live worker there is no reason: the job waits for the code that is deployed.
+        """
+        if not self._has_asked or not name or name.startswith(self._internal):
+            return None
+        for worker in self.readers(queue):
+            if worker.handlers is not None and name not in worker.handlers:
+                return f"{worker.id} has no handler of this name, and would throw the job away"
+        if self.fleet.gap:
+            return f"a worker may lack this name, and throw the job away. {self.fleet.gap.what}"
+        for worker in self.readers(queue):
+            if worker.handlers is not None or self.publishes(worker):
+                continue
+            # A guard parks a job that its worker lacks, as long as the store has room.
+            if not worker.guarded or self._store.shortage():
+                return f"{worker.id} may lack this name, and throw the job away"
+        return None
+
+    @property
+    def judges(self) -> list[Judge]:
+        """The code, if it is given, and each manifest that a live worker has published."""
+        return list(filter(None, [self._code, *self._judges.values()]))
+
     def rule(self, jobs: Sequence[Job]) -> list[Ruling]:
         rulings = self._code.rule(jobs) if self._code else [OK] * len(jobs)
         places: dict[str | None, list[int]] = defaultdict(list)
@@ -93,8 +135,8 @@ class Deployed(Judge):
         return [_NO_CONTRACT if each.verdict is Verdict.NO_HANDLER else each for each in rulings]
 
     def names_of(self, wire_name: str) -> Sequence[str]:
-        judges = filter(None, [self._code, *self._judges.values()])
-        return list(dict.fromkeys([wire_name, *(n for j in judges for n in j.names_of(wire_name))]))
+        names = (name for judge in self.judges for name in judge.names_of(wire_name))
+        return list(dict.fromkeys([wire_name, *names]))
 
     def schedules(self) -> Sequence[Schedule] | None:
         return self._code.schedules() if self._code else None

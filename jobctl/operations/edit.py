@@ -1,7 +1,7 @@
 """Changes waiting and parked jobs where they are, once their originals are on disk."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from jobctl.backends.store import Store
@@ -14,8 +14,10 @@ from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan, candidates, note_schedules, require
 from jobctl.operations.progress import Progress
 from jobctl.operations.revising import Revision, digest
+from jobctl.operations.rollout import OldWorkerWatch
 from jobctl.operations.saving import archive_for, save_and_apply
 from jobctl.operations.screening import Conditions, Screening
+from jobctl.operations.upcasting import OldVersions
 from jobctl.operations.verdicts import rule
 from jobctl.operations.workers import nobody_reads, service
 from jobctl.registry.judge import Judge
@@ -32,6 +34,7 @@ class EditJobs:
     conditions: Conditions
     per_second: float | None = None
     archive: Path | None = None
+    _old_workers: OldWorkerWatch = field(init=False)  # set by `plan`
     action = "edit"
 
     def plan(self, store: Store, journal: Journal, progress: Progress) -> Plan:
@@ -49,6 +52,7 @@ class EditJobs:
             progress(len(jobs))
             if plan.size == self.conditions.limit:
                 break
+        self._old_workers = screening.watch()
         plan.changes = self._described()
         if planner.unchanged:
             plan.note(f"This changes nothing in {counted(planner.unchanged)}.")
@@ -84,7 +88,12 @@ class EditJobs:
             }
             return job_line(ORIGINAL, run.store.source, job, original, left=left)
 
-        save_and_apply(run, run.paced(self.per_second), line, EDITED)
+        save_and_apply(run, self._batches(run), line, EDITED)
+
+    def _batches(self, run: Run) -> Iterator[list[Job]]:
+        for jobs in run.paced(self.per_second):
+            self._old_workers.look()
+            yield jobs
 
 
 def payload_digest(store: Store, record: Record) -> str | None:
@@ -97,25 +106,12 @@ def payload_digest(store: Store, record: Record) -> str | None:
 class _Planner:
     def __init__(self, change: EditJobs, store: Store, plan: Plan, screening: Screening) -> None:
         self._change, self._store, self._plan, self._screening = change, store, plan, screening
+        self._old_versions = OldVersions(store, screening.judge)
         self.unchanged = 0
 
     def consider(self, jobs: Sequence[Job]) -> None:
         store, plan, edit = self._store, self._plan, self._change.edit
-        records, judge = (
-            store.dump([j for j in jobs if not j.obstacle or j.obstacle is Skip.EXPIRED]),
-            self._screening.judge,
-        )
-        pairs: list[tuple[Job, Job]] = []  # each job as it is, and as it will be
-        for job in jobs:
-            try:
-                if job.id not in records:
-                    plan.skip(job.id, job.wire_name, job.obstacle or Skip.CHANGED)
-                elif after := self._revised(job, records[job.id]):
-                    pairs.append((job, after))
-                else:
-                    self.unchanged += 1
-            except Unchangeable as refusal:
-                plan.skip(job.id, job.wire_name, Skip.UNSUPPORTED, str(refusal))
+        judge, pairs = self._screening.judge, self._revised_pairs(jobs)
         before, after_all = (self._rulings(judge, [pair[at] for pair in pairs]) for at in (0, 1))
         if edit.queue and not (judge or self._change.conditions.force):
             # The workers of the new queue may refuse a job, whatever its handler takes.
@@ -123,31 +119,65 @@ class _Planner:
             found = (refused.get(job.id) for job, _ in pairs)
             after_all = [r if r and r.verdict is Verdict.UNDECODABLE else None for r in found]
         passing, verdicts = [], {}
-        # To put a job off is the cure for a worker that cannot take it yet.
-        only_waits = not (edit.name or edit.queue or edit.is_due_now or self._change.revision)
         for (job, after), was, will_be in zip(pairs, before, after_all, strict=True):
-            is_for_workers = not (only_waits or job.state in PARKED)
-            if self._screening.passes(
-                after, will_be, is_for_workers=is_for_workers, name=job.wire_name
-            ):
+            if self._passes(job, after, will_be):
                 passing.append(job)
                 verdicts[job.id] = was and will_be and (was.verdict, will_be.verdict)
         limit = self._change.conditions.limit
         taken = plan.foresee(store, passing, edit)[: limit and limit - plan.size]
         plan.verdicts.update(filter(None, (verdicts[job.id] for job in taken)))
         plan.take(taken)
-        if self._change.revision.sets and judge:
-            self._note_upcasts(judge, taken)
 
-    def _note_upcasts(self, judge: Judge, jobs: Sequence[Job]) -> None:
-        """A value that is meant for today's handler would be converted once more."""
-        for name, version in {(self._change.edit.name or j.wire_name, j.version) for j in jobs}:
-            if name and (contract := judge.parts(name)[1]) and version in contract.upcasters:
-                self._plan.note(
-                    f"Some {name} jobs are version {version}, so what is set goes through the "
-                    f"upcaster to version {contract.version}. Give it as version {version} has it, "
-                    "or run --upcast alone first."
-                )
+    def _revised_pairs(self, jobs: Sequence[Job]) -> list[tuple[Job, Job]]:
+        """Return each job that the edit can change, as it is and as it will be."""
+        plan, pairs = self._plan, []
+        records = self._store.dump([j for j in jobs if j.obstacle in (None, Skip.EXPIRED)])
+        for job in jobs:
+            if job.id not in records:
+                plan.skip(job.id, job.wire_name, job.obstacle or Skip.CHANGED)
+                continue
+            try:
+                after = self._revised(job, records[job.id])
+            except Unchangeable as refusal:
+                plan.skip(job.id, job.wire_name, Skip.UNSUPPORTED, str(refusal))
+                continue
+            if not after:
+                self.unchanged += 1
+            elif reason := self._upcast_risk(job, after):
+                plan.skip_unsafe(job, reason)
+            else:
+                pairs.append((job, after))
+        return pairs
+
+    def _upcast_risk(self, job: Job, after: Job) -> str | None:
+        """Return why an argument that is meant for today's handler would be converted again."""
+        change, name, version = self._change, after.wire_name, job.version
+        if not (change.revision.names_arguments and name) or after.body is job.body:
+            return None
+        if not (current := self._old_versions.upcast_to(name, version)):
+            return None
+        upcast = f"what is edited goes through the upcaster to version {current}"
+        if version in change.selection.versions:
+            self._plan.note(f"Some {name} jobs are version {version}, so {upcast}.")
+            return None
+        return (
+            f"it is version {version}, so {upcast}; run --upcast alone first, or add "
+            f"--version {version} and give the arguments as that version has them"
+        )
+
+    def _passes(self, job: Job, after: Job, ruling: Ruling | None) -> bool:
+        edit, is_waiting = self._change.edit, job.state not in PARKED
+        # To put a job off is the cure for a worker that cannot take it yet.
+        only_waits = not (edit.name or edit.queue or edit.is_due_now or self._change.revision)
+        is_rerouted = (after.wire_name, after.queue) != (job.wire_name, job.queue)
+        return self._screening.passes(
+            after,
+            ruling,
+            is_for_workers=is_waiting and not only_waits,
+            # A job that is taken out of one worker's memory may go to any other.
+            is_delivered=is_waiting and (is_rerouted or job.holder is not None),
+            name=job.wire_name,
+        )
 
     def _rulings(self, judge: Judge | None, jobs: list[Job]) -> Sequence[Ruling | None]:
         return rule(self._store, judge, jobs) if judge else [None] * len(jobs)

@@ -98,16 +98,32 @@ class Plan:
         return sorted(self._skips.values(), key=lambda each: -each.count)
 
     def foresee(self, store: Store, jobs: Sequence[Job], edit: Edit) -> list[Job]:
-        """Note what the store would say, and give the jobs that it would not skip."""
+        """Record the store's notes and skips, and return the jobs that it would change.
+
+        With --force, the reason why a job is unsafe becomes a note, and the job is taken.
+        """
         if not jobs:
             return []
         preview = store.preview(jobs, edit)
         for note in preview.notes:
             self.note(note)
+        taken = []
         for job in jobs:
-            if job.id in preview.skips:
-                self.skip(job.id, job.wire_name, preview.skips[job.id], preview.details.get(job.id))
-        return [job for job in jobs if job.id not in preview.skips]
+            why, detail = preview.skips.get(job.id), preview.details.get(job.id)
+            if why is None:
+                taken.append(job)
+            elif why is not Skip.UNSAFE:
+                self.skip(job.id, job.wire_name, why, detail)
+            elif edit.is_forced:
+                self.note(f"--force takes a job although {detail}.")
+                taken.append(job)
+            else:
+                self.skip_unsafe(job, str(detail))
+        return taken
+
+    def skip_unsafe(self, job: Job, reason: str) -> None:
+        """Skip a job that the change would probably lose, double or give a wrong value."""
+        self.skip(job.id, job.wire_name, Skip.UNSAFE, f"{reason}; --force takes it anyway")
 
     def take(self, jobs: Sequence[Job]) -> None:
         for job in jobs:

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import chain, islice
 
@@ -16,6 +16,7 @@ from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
 from jobctl.operations.requeue_plan import TRIES_A_DAY, Planner
+from jobctl.operations.rollout import OldWorkerWatch
 from jobctl.operations.screening import Conditions, Screening
 from jobctl.operations.workers import nobody_reads, service
 from jobctl.spill import IdTally
@@ -43,6 +44,7 @@ class Requeue:
     pace: Pace = Pace()
     edit: Edit = REQUEUE
     wait: Callable[[], None] = lambda: None  # comes before the plan
+    _old_workers: OldWorkerWatch = field(init=False)  # set by `plan`
     action = "requeue"
 
     def plan(self, store: Store, journal: Journal, progress: Progress) -> Plan:
@@ -58,25 +60,27 @@ class Requeue:
             store, self.edit, plan, screening, journal, self.tries_a_day, self.conditions.limit
         )
         planner.make(self.selection, progress)
+        self._old_workers = screening.watch()
         if plan.size:
             runs = "a fresh retry budget" if resets else traits.runs_after_requeue
             plan.notes += [f"Each job gets {runs}."] * (resets or not self.edit.takes_back)
             plan.notes += screening.caveats
-            if unserved := service(screening.deployed.fleet, plan.queues).unserved:
+            workers = screening.deployed if self.conditions.force else screening.asked
+            if unserved := service(workers.fleet, plan.queues).unserved:
                 plan.note(f"{nobody_reads(unserved)} Its jobs will wait until one does.")
         return plan
 
     def carry_out(self, run: Run) -> None:
         watch = _BounceWatch(run)
         try:
-            _move(run, self.pace, watch)
+            _move(run, self.pace, watch, self._old_workers)
         except Stop:
             watch.conclude()
             raise
         watch.conclude()
 
 
-def _move(run: Run, pace: Pace, watch: "_BounceWatch") -> None:
+def _move(run: Run, pace: Pace, watch: "_BounceWatch", old_workers: OldWorkerWatch) -> None:
     canaries: list[Job] = []
     wanted, done = pace.canary, 0
 
@@ -85,6 +89,7 @@ def _move(run: Run, pace: Pace, watch: "_BounceWatch") -> None:
 
     for jobs in run.paced(pace.per_second, most):
         watch.look()
+        old_workers.look()
         watch.add(jobs, moved := run.apply(jobs))
         done += len(jobs)
         if wanted:

@@ -34,6 +34,10 @@ class Revision:
     def __bool__(self) -> bool:
         return bool(self.renames or self.drops or self.sets or self.upcast)
 
+    @property
+    def names_arguments(self) -> bool:
+        return bool(self.renames or self.drops or self.sets)
+
     def described(self) -> list[str]:
         """By field, and never by value."""
         return [

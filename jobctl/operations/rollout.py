@@ -1,13 +1,14 @@
-"""Waits until the workers can take some jobs."""
+"""Checks that the workers can take some jobs: before a change, and while it runs."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import timedelta
 from typing import NamedTuple
 
 from jobctl.backends.store import Store
 from jobctl.errors import StoreDown
 from jobctl.model import Job, Selection, Verdict
+from jobctl.operations.change import Stop
 from jobctl.operations.deployed import Deployed
 from jobctl.operations.select import select_counts
 from jobctl.operations.verdicts import rule
@@ -15,6 +16,7 @@ from jobctl.registry.judge import Judge
 
 OLD_WORKER, NO_WORKER = "old-worker", "no-worker"
 _POLL = 1.0
+ASK_AGAIN_AFTER = 10.0  # seconds
 
 
 class Kind(NamedTuple):
@@ -28,17 +30,23 @@ class Hindrance(NamedTuple):
     detail: str
 
 
+def missing_worker(deployed: Deployed, queue: str | None) -> Hindrance | None:
+    if deployed.readers(queue):
+        return None
+    unseen = f". {deployed.fleet.gap}" if deployed.fleet.gap else ""
+    return Hindrance(NO_WORKER, f"no live worker is seen to read '{queue}'{unseen}")
+
+
 def hindrance(deployed: Deployed, kind: Kind, *, needs_workers: bool) -> Hindrance | None:
-    """Why such a job should not go back yet. With `needs_workers`, a doubt is reason enough."""
-    if lacking := deployed.lacking(*kind):
-        return Hindrance(OLD_WORKER, lacking)
+    """Return why such a job should not move yet. With `needs_workers`, a doubt is reason enough."""
+    if needs_workers and (missing := missing_worker(deployed, kind.queue)):
+        return missing
+    if reason := deployed.dropping(kind.queue, kind.wire_name) or deployed.lacking(*kind):
+        return Hindrance(OLD_WORKER, reason)
     if not needs_workers:
         return None
-    if not (readers := deployed.readers(kind.queue)):
-        unseen = f". {deployed.fleet.gap}" if deployed.fleet.gap else ""
-        return Hindrance(NO_WORKER, f"no live worker is seen to read '{kind.queue}'{unseen}")
     # Where no worker publishes, being live is all that any can show.
-    publishing = [deployed.publishes(each) for each in readers]
+    publishing = [deployed.publishes(each) for each in deployed.readers(kind.queue)]
     if any(publishing) and (deployed.fleet.gap or not all(publishing)):
         return Hindrance(OLD_WORKER, f"a worker that may read '{kind.queue}' publishes no manifest")
     return None
@@ -50,8 +58,10 @@ def await_workers(
     selection: Selection,
     limit: timedelta,
     report: Callable[[str], None],
+    *,
+    may_ask: bool,
 ) -> None:
-    """Returns once nothing hinders the selected jobs, or time is up."""
+    """Return once nothing hinders the selected jobs, or time is up."""
     deadline = time.monotonic() + limit.total_seconds()
     counts = select_counts(store, selection, by_queue=True)
     kinds = [Kind(each.queue, each.wire_name, each.version) for each in counts if each.wire_name]
@@ -61,7 +71,7 @@ def await_workers(
         kinds = [kind for kind, got in zip(kinds, rulings, strict=True) if got.verdict in hopeful]
     while kinds and time.monotonic() < deadline:
         try:
-            deployed = Deployed(store)
+            deployed = Deployed(store, may_ask=may_ask)
             hindered = (hindrance(deployed, kind, needs_workers=True) for kind in kinds)
             if not (first := next(filter(None, hindered), None)):
                 break
@@ -70,3 +80,24 @@ def await_workers(
             report(f"Waiting. {error}")
         time.sleep(max(0, min(_POLL, deadline - time.monotonic())))
         store.renew()
+
+
+class OldWorkerWatch:
+    """Stops a slow change if a worker that would throw its jobs away has started since the plan."""
+
+    def __init__(self, store: Store, kinds: Collection[Kind], asked_at: float) -> None:
+        self._store, self._kinds = store, kinds
+        self._next_look = asked_at + ASK_AGAIN_AFTER
+
+    def look(self) -> None:
+        """Raise Stop if a worker says that it lacks a name. One that is too busy to say passes."""
+        began = time.monotonic()
+        if not self._kinds or began < self._next_look:
+            return
+        deployed = Deployed(self._store, may_ask=True)
+        for queue, name, _ in self._kinds:
+            # With no version, only what the workers have answered counts.
+            if reason := deployed.lacking(queue, name, None):
+                raise Stop(f"An old worker now reads '{queue}', and lacks {name}: {reason}.")
+        now = time.monotonic()
+        self._next_look = now + max(ASK_AGAIN_AFTER, 5 * (now - began))

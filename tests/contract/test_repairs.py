@@ -113,7 +113,8 @@ def test_an_upcast_lets_an_old_version_drain(queue):
     assert "edit send-email --version 1 --upcast --dry-run" in jobctl(*drain).text
 
     plan = jobctl("edit", "send-email", "--set-arg=to=a", "--dry-run", "--json").json
-    assert "goes through the upcaster" in str(plan["notes"])
+    assert plan["skipped"] == {"unsafe": 1}
+    assert "goes through the upcaster" in plan["skips"][0]["detail"]
 
     done = edit("send-email", "--version", "1", "--upcast")
 

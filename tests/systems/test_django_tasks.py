@@ -126,6 +126,9 @@ def test_a_deploy_is_foreseen_explained_and_repaired(queue, tmp_path):
     for name in DEAD:
         plan = jobctl("requeue", f"shop.tasks.{name}", "--state=dead", "--force", "--dry-run")
         assert ("ran to their end" in plan.text) == (name == "returns_object")
+    words = ("--state=dead", "--registry=shop.tasks", "--allow=unchecked", "--dry-run", "--json")
+    unforced = project.plain_jobctl("requeue", *words).json
+    assert (unforced["requeued"], unforced["skipped"]) == (len(DEAD) - 1, {"unsafe": 1})
 
     for words in (
         ("shop.tasks.removed", "--set-name=shop.tasks.moved"),

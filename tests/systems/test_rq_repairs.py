@@ -11,7 +11,7 @@ from uuid import UUID
 
 import pytest
 from redis import WatchError
-from rq.job import Job
+from rq.job import Callback, Job
 from rq.serializers import JSONSerializer
 
 from jobctl.model import DISCARD, Selection, Skip, State
@@ -285,6 +285,19 @@ def test_a_guarded_worker_that_wakes_after_the_plan_keeps_its_job(rq, monkeypatc
         assert "paused is still connected" in plan
         monkeypatch.setattr("jobctl.cli.changes.Terminal.agrees_to", wake)
         assert change("requeue", "--stalled", "--force")["skipped"] == {"claimed": 1}
+
+
+@pytest.mark.slow
+def test_a_job_that_has_done_its_work_is_not_requeued_without_force(rq):
+    job = rq.queue().enqueue("tasks.send", to="a", on_success=Callback("tasks.fail"))
+    deploy(f"{TASKS}\ndef fail(*_): raise KeyError")
+    work(rq.url)
+    words = ("requeue", "--state=dead", "--registry=tasks")
+
+    assert change(*words)["skipped"] == {"unsafe": 1}
+
+    assert states()[job.id] == "dead"
+    assert change(*words, "--force")["requeued"] == 1
 
 
 def test_jobs_in_the_middle_of_a_long_queue_leave_the_others_in_order(rq, monkeypatch):

@@ -33,6 +33,7 @@ from jobctl.model import (
 from jobctl.spill import IdTally
 from jobctl.systems.celery import writes
 from jobctl.systems.celery.census import Census
+from jobctl.systems.celery.fleet_check import asked_fleet
 from jobctl.systems.celery.held import VISIBILITY
 from jobctl.systems.celery.messages import read_message
 from jobctl.systems.celery.namespace import Namespace, Settings, binding_keys
@@ -41,7 +42,7 @@ from jobctl.systems.celery.reading import Reading
 from jobctl.systems.celery.redbeat import read_redbeat
 from jobctl.systems.celery.results import Results, read_results
 from jobctl.systems.celery.taking import Refusal, Taking
-from jobctl.values import counted
+from jobctl.values import counted, spoken
 
 _INSTALL = "Add jobctl.guards.celery.install(app) to the application."
 _SHOWN_FIELDS = ("root_id", "parent_id", "group", "origin", "expires")
@@ -62,9 +63,6 @@ _LIFELESS = Gap(
 _TRACELESS = Gap(
     "Without the guard, a task that has just run leaves no trace.",
     "Once no code sends it, add --quiet-for 0.",
-)
-_MAY_BE_DROPPED = (
-    "A worker without the guard throws away a task that it lacks. --ask-workers checks for that."
 )
 _UNANSWERED = Gap("A worker did not say what it holds.", "Try again, or add --ignore unseen.")
 
@@ -111,6 +109,7 @@ class CeleryStore(RedisStore):
             runs_after_requeue="one run, plus any retries that it had left",
             can_reset_attempts=True,
             redelivers_after=space.settings.visibility_timeout,
+            drops_unrouted=True,
             repairs=frozenset(Repair),
             drain_passes=3,
             internal_names=("celery.",),
@@ -165,6 +164,9 @@ class CeleryStore(RedisStore):
     def fleet(self) -> Fleet:
         return self._census().fleet
 
+    def ask_workers(self) -> Fleet:
+        return asked_fleet(self._space, self.ledger)
+
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         plan = writes.planner(self._space, self._census(), jobs, edit)
         leaving: dict[str, bytes] = {}
@@ -203,12 +205,25 @@ class CeleryStore(RedisStore):
         taking = Taking(self._space, self._census(), in_flight, edit)
         refused = {job.id: no for job in in_flight if isinstance(no := taking.out(job), Refusal)}
         notes = {n for job in jobs if job.id not in refused for n in _notes(job, edit)}
-        if edit.to is Destination.QUEUE and not self._asks_workers and self._may_have_unguarded():
-            notes.add(_MAY_BE_DROPPED)
+        if repeats := self._repeats_if_postponed(edit):
+            refused = {job.id: repeats for job in in_flight} | refused
         return Preview(
             {job_id: each.skip for job_id, each in refused.items()},
             sorted(notes),
             {job_id: each.detail for job_id, each in refused.items() if each.detail},
+        )
+
+    def _repeats_if_postponed(self, edit: Edit) -> Refusal | None:
+        """Refuse a due time so far ahead that unguarded workers would each run a copy."""
+        timeout = self._space.settings.visibility_timeout
+        if not edit.due or edit.due <= self.now() + timeout:
+            return None
+        if self._is_guarded() and not self._may_have_unguarded():
+            return None
+        return Refusal(
+            Skip.UNSAFE,
+            f"it would be due beyond the visibility timeout of {spoken(timeout)}, so Celery would "
+            "deliver it again meanwhile, and workers without the guard would run each copy",
         )
 
     def _stored_ids(self) -> IdTally:

@@ -42,8 +42,8 @@ _NO_CALL = Unreadable(Verdict.UNDECODABLE, "args_kwargs lacks its list args or i
 _NO_MIGRATION = "jobctl cannot tell the table's version. Let this role read django_migrations."
 _UNFENCED = "jobctl cannot shut out a db_worker. If it is only slow or paused, it will go on."
 _RAN_TO_THE_END = (
-    "Some of these jobs ran to their end, and failed only because their result could not be "
-    "stored. They will do their work again."
+    "it would do its work again: such jobs ran to their end, and failed only because their result "
+    "could not be stored"
 )
 
 
@@ -170,7 +170,8 @@ class DjangoTasksStore(SqlStore):
         return found._replace(notes=[*found.notes, *[_UNFENCED] * edit.takes_back])
 
     def foresee(self, jobs: Sequence[Job]) -> Preview:
-        return Preview({}, [_RAN_TO_THE_END] * any(job.native for job in jobs))
+        done = dict.fromkeys((job.id for job in jobs if job.native), _RAN_TO_THE_END)
+        return Preview(dict.fromkeys(done, Skip.UNSAFE), details=done)
 
     def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
         """There is no retry to follow, so each is as it was enqueued, but for its `worker_ids`."""

@@ -14,7 +14,7 @@ from jobctl.systems.rq.workers import Roster
 _ALMOST_DUE = 10  # seconds
 _MOST_DEPENDENTS = 100  # that are looked at
 
-_REPEATS_WORK = "Jobs whose success callback failed have done their work, and will repeat it."
+_REPEATS_WORK = "it has done its work and would repeat it, since only its success callback failed"
 _MAY_STILL_RUN = (
     "A job that RQ gave up on may still be running in a worker with no guard. "
     "To see that, this user needs +pubsub."
@@ -52,6 +52,10 @@ class Ties:
     def preview(self) -> Preview:
         skips = {job_id: skip for job_id, (skip, _) in self.refusals.items()}
         details = {job_id: why for job_id, (_, why) in self.refusals.items()}
+        # This is no refusal, since --force takes such a job.
+        for job in self._jobs if self._edit.to is Destination.QUEUE else ():
+            if job.reason == "success-callback" and job.id not in skips:
+                skips[job.id], details[job.id] = Skip.UNSAFE, _REPEATS_WORK
         return Preview(skips, list(self._notes()), details)
 
     def _notes(self) -> Iterator[str]:
@@ -61,11 +65,9 @@ class Ties:
             yield from map(_CONNECTED.format, {j.holder for j in jobs} & {*self._roster.paused})
         if edit.to is Destination.NOWHERE and any(job.native.repeats for job in jobs):
             yield _ENDS_REPEATS
-        if edit.to is Destination.QUEUE:
-            if any(job.reason == "success-callback" for job in jobs):
-                yield _REPEATS_WORK
-            if any(job.native.unreported_run for job in jobs) and self._roster.subscribed is None:
-                yield _MAY_STILL_RUN
+        is_unreported = any(job.native.unreported_run for job in jobs)
+        if edit.to is Destination.QUEUE and is_unreported and self._roster.subscribed is None:
+            yield _MAY_STILL_RUN
 
     def _require(self, job: Job, check: Command) -> None:
         self.checks.setdefault(job.id, []).append(check)

@@ -1,0 +1,32 @@
+"""Finds out which tasks the workers have, before a change hands them a job."""
+
+from jobctl.backends.evidence import Fleet, Gap
+from jobctl.backends.redis.ledger import GuardLedger
+from jobctl.backends.redis.link import Denied
+from jobctl.errors import StoreDown, StoreError
+from jobctl.systems.celery.census import WorkerSnapshot
+from jobctl.systems.celery.held import node_of
+from jobctl.systems.celery.namespace import Namespace
+
+_DENIED = "This user may not ask the workers. Grant it +lpush +expire +del +publish allchannels."
+
+
+def asked_fleet(space: Namespace, ledger: GuardLedger) -> Fleet:
+    """Return the workers, with the task names of those that have no guard.
+
+    No message is sent where every mailbox and connection belongs to a guarded worker.
+    """
+    unasked = WorkerSnapshot(space, ledger, asks_workers=False)
+    guarded_nodes = {node_of(worker_id) for worker_id in unasked.guarded}
+    if space.nodes() <= guarded_nodes and not unasked._may_be_others():
+        return Fleet(list(unasked.guarded.values()))
+    try:
+        return WorkerSnapshot(space, ledger, asks_workers=True).fleet
+    except StoreDown:
+        raise
+    except StoreError as error:
+        reason = _DENIED if isinstance(error, Denied) else f"The workers were not asked. {error}"
+    # An application whose workers are all guarded needs no grant to ask them.
+    if unasked.fleet.gap or unasked.has_unguarded:
+        return Fleet(unasked.fleet.workers, Gap(reason))
+    return unasked.fleet
