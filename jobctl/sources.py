@@ -89,7 +89,7 @@ def _load(spec: str, folder: Path) -> object:
         dotted = re.sub(r"\.py(?=:|$)", "", spec).removeprefix("./").replace("/", ".")
         raise RegistryError(f"'{spec}' is a source file. Give its import path, such as {dotted}.")
     if _names_a_file(spec, folder):
-        text = read_text(path, RegistryError)
+        text = read_text(path, RegistryError, max_bytes=manifest.MAX_FILE_BYTES)
         if path.suffix == ".json" or text.lstrip().startswith("{"):
             return manifest.as_registry(manifest.parse(text, path, RegistryError))
         return Recorded(apps.read_names(text, path), {})

@@ -105,8 +105,8 @@ class Collector:
         self._shapes: defaultdict[tuple[str, int], set[Hashable]] = defaultdict(set)
         self._tries: Counter[Hashable] = Counter()
         with stdout_to_stderr():
-            saved = fixtures.read_fixtures(folder)
-            for fixture, ruling in zip(saved, self._rule([f.job for f in saved]), strict=True):
+            for fixture in fixtures.read_fixtures(folder):
+                [ruling] = self._rule([fixture.job])
                 # One that fails, as if captured with no registry, stands for no stored payload.
                 if ruling.verdict in _USABLE and (body := self._opened(fixture.body)) is not None:
                     shape = self._shape(fixture.wire_name, body)

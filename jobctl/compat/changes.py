@@ -14,6 +14,7 @@ from jobctl.registry import schemas
 from jobctl.registry.failures import quoted
 from jobctl.registry.importing import stdout_to_stderr
 from jobctl.registry.judge import Judge
+from jobctl.registry.schema_documents import from_document, to_document
 from jobctl.registry.schemas import Schema
 
 READERS_FIRST = "Deploy this to the workers before any producer relies on it."
@@ -51,7 +52,9 @@ class Review(NamedTuple):
 
 def review(judge: Judge, path: Path) -> Review:
     """Compare the code with the file, which need not exist. Nothing is written."""
-    old = manifest.parse(read_text(path), path) if path.exists() else None
+    old = None
+    if path.exists():
+        old = manifest.parse(read_text(path, max_bytes=manifest.MAX_FILE_BYTES), path)
     with stdout_to_stderr():
         new = manifest.describe(judge, old.owners() if old else ())
     if old is None:
@@ -190,13 +193,13 @@ def _version_changes(name: str, old: JobRecord, new: JobRecord) -> Iterator[Impa
 def _differences(
     old: JobRecord, new: JobRecord, *, remembering: bool = True
 ) -> Iterator[Difference]:
-    removed = {path: schemas.resolve(each) for path, each in old.removed.items() if remembering}
+    removed = {path: from_document(each) for path, each in old.removed.items() if remembering}
     retired = frozenset(new.retired)
     if new.payload is not None:
-        now = schemas.resolve(new.payload)
+        now = from_document(new.payload)
         comparison = Comparison(retired=retired, removed=removed, as_hints=old.payload is None)
         if old.payload is not None:
-            yield from comparison.between(schemas.resolve(old.payload), now)
+            yield from comparison.between(from_document(old.payload), now)
         elif old.handler and old.handler.types.keys() & schemas.fields(now).keys():
             yield from comparison.between(_as_object(old.handler), now)
     if old.handler and new.handler:
@@ -217,7 +220,7 @@ def _as_object(handler: Parameters) -> Schema:
     names = {name: f"#{index + 1}" for index, name in enumerate(by_position)}
     return {
         "type": "object",
-        "properties": {names.get(k, k): schemas.resolve(v) for k, v in handler.types.items()},
+        "properties": {names.get(k, k): from_document(v) for k, v in handler.types.items()},
         "required": [names.get(name, name) for name in handler.required],
         "additionalProperties": handler.more_keywords,
     }
@@ -298,6 +301,6 @@ def _kind(node: Schema) -> str:
 def _remember(new: JobRecord, differences: list[Difference]) -> None:
     for each in differences:
         if each.gone is not None:
-            new.removed[each.path] = schemas.freeze(each.gone)
+            new.removed[each.path] = to_document(each.gone)
         else:
             new.removed.pop(each.path, None)

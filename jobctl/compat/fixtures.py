@@ -7,6 +7,7 @@ envelope for what a JSON object cannot hold:
 
 import base64
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import quote, unquote
@@ -15,8 +16,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from jobctl.errors import UsageError
 from jobctl.formats.files import read_text
-from jobctl.formats.payload import load_json
-from jobctl.model import Call, Job, State, Verdict
+from jobctl.formats.payload import MAX_BYTES, TOO_LARGE, load_json
+from jobctl.model import Call, Job, State, Unreadable, Verdict
 from jobctl.registry.judge import Judge
 
 DEFAULT_FOLDER = "tests/payloads"
@@ -29,7 +30,7 @@ class Fixture(NamedTuple):
     path: Path
     wire_name: str
     version: int
-    body: Call | str | bytes
+    body: Call | str | bytes | Unreadable
 
     @property
     def job(self) -> Job:
@@ -92,8 +93,8 @@ def body_of(text: str, path: Path) -> Call | str | bytes:
     return Call(envelope.args, envelope.kwargs, envelope.result_at)
 
 
-def read_fixtures(folder: Path) -> list[Fixture]:
-    fixtures = []
+def read_fixtures(folder: Path) -> Iterator[Fixture]:
+    """Yield the fixtures in a folder, reading one file at a time."""
     for path in sorted(folder.rglob("*")):
         parts = path.relative_to(folder).parts
         is_json = path.suffix.lower() == ".json" and not path.is_dir()
@@ -105,31 +106,35 @@ def read_fixtures(folder: Path) -> list[Fixture]:
                 f"{path} is not named like a fixture. Move it to {folder}/<wire name>/v<N>.json, "
                 "or v<N>-2.json for a second one."
             )
-        body = body_of(read_text(path), path)
-        fixtures.append(Fixture(path, unquote(parts[0]), int(named[1]), body))
-    return fixtures
+        yield Fixture(path, unquote(parts[0]), int(named[1]), _read_body(path))
+
+
+def _read_body(path: Path) -> Call | str | bytes | Unreadable:
+    """Return a fixture's payload. A file over the limit for payloads is not read."""
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        return TOO_LARGE
+    return body_of(read_text(path, max_bytes=MAX_BYTES), path)
 
 
 def check_fixtures(judge: Judge, folder: Path) -> FixtureCheck:
-    fixtures = read_fixtures(folder)
-    rulings = judge.rule([each.job for each in fixtures])
-    problems = [
-        FixtureProblem(
-            fixture.wire_name, fixture.version, ruling.verdict, ruling.detail, str(fixture.path)
-        )
-        for fixture, ruling in zip(fixtures, rulings, strict=True)
-        if ruling.verdict is not Verdict.OK
-    ]
-    covered = {(each.wire_name, each.version) for each in fixtures}
+    checked, problems, covered = 0, [], set()
+    for fixture in read_fixtures(folder):
+        name, version = fixture.wire_name, fixture.version
+        checked += 1
+        covered.add((name, version))
+        [ruling] = judge.rule([fixture.job])
+        if ruling.verdict is not Verdict.OK:
+            file = str(fixture.path)
+            problems.append(FixtureProblem(name, version, ruling.verdict, ruling.detail, file))
     for names, versions in _expected(judge):
         for version in versions:
             if not any((name, version) in covered for name in names):
                 wanted = folder / folder_name(names[0]) / f"v{version}.json"
                 detail = f"no fixture covers this version: capture one, or write {wanted}"
                 problems.append(FixtureProblem(names[0], version, "missing", detail))
-    if not fixtures and not problems:
+    if not checked and not problems:
         problems.append(FixtureProblem("*", 1, "missing", f"{folder} holds no fixtures"))
-    return FixtureCheck(len(fixtures), problems)
+    return FixtureCheck(checked, problems)
 
 
 def _expected(judge: Judge) -> list[tuple[list[str], list[int]]]:

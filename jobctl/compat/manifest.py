@@ -11,28 +11,35 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveInt, Validat
 from jobctl.compat.recorded import RecordedModel
 from jobctl.errors import JobctlError, UsageError
 from jobctl.formats.files import as_text
-from jobctl.registry import schemas
 from jobctl.registry.app import App, Handler
 from jobctl.registry.combining import Recorded
 from jobctl.registry.contract import Contract, Upcaster
 from jobctl.registry.failures import PayloadError
 from jobctl.registry.judge import Judge
+from jobctl.registry.schema_documents import from_document, to_document
 from jobctl.registry.signatures import Signature
 
 FORMAT = 1
 RESTORE = "Restore it from version control, or delete it and run `jobctl manifest write`."
 DEFAULT_FILE = "jobs.manifest.json"
+# Generous, because earlier releases wrote very large files for types that contain each other.
+MAX_FILE_BYTES = 512 * 1024 * 1024
 
 
-def _well_formed(document: dict[str, Any]) -> dict[str, Any]:
+def _canonical(document: dict[str, Any]) -> dict[str, Any]:
+    """Return a schema as jobctl writes it today, so that equal schemas compare as equal.
+
+    Earlier releases wrote a shared type out in full at each use.
+    """
     try:
-        schemas.resolve(document)
+        return to_document(from_document(document))
+    except ValueError as error:
+        raise ValueError(f"not a schema: {error}") from None
     except (LookupError, TypeError, AttributeError, RecursionError):
         raise ValueError("not a schema") from None
-    return document
 
 
-Document = Annotated[dict[str, Any], AfterValidator(_well_formed)]
+Document = Annotated[dict[str, Any], AfterValidator(_canonical)]
 
 
 class _Record(BaseModel):
@@ -64,7 +71,7 @@ class Parameters(_Record):
     @classmethod
     def of(cls, signature: Signature) -> "Parameters":
         return cls(
-            types={name: schemas.freeze(each) for name, each in signature.types.items()},
+            types={name: to_document(each) for name, each in signature.types.items()},
             required=sorted(signature.required),
             positional=list(signature.positional),
             positional_only=signature.positional_only,
@@ -79,7 +86,7 @@ class Parameters(_Record):
 
     def signature(self) -> Signature:
         return Signature(
-            hints={name: schemas.resolve(each) for name, each in self.types.items()},
+            hints={name: from_document(each) for name, each in self.types.items()},
             required=frozenset(self.required),
             positional=self.positional,
             positional_only=self.positional_only,
@@ -144,6 +151,21 @@ class Manifest(_Record):
 
 
 def parse(text: str, path: Path, failure: type[JobctlError] = UsageError) -> Manifest:
+    """Return the manifest in `text`, or raise `failure` with a message that names `path`."""
+    try:
+        return Manifest.model_validate(_load_json(text, path, failure))
+    except MemoryError:
+        raise failure(f"{path} is too large for the memory that is free. {RESTORE}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "the top"
+        raise failure(
+            f"{path} is not a jobctl manifest (at {place}: {first['msg']}). {RESTORE}"
+        ) from None
+
+
+def _load_json(text: str, path: Path, failure: type[JobctlError]) -> Any:
+    """Parse a manifest's JSON, and refuse a format that is newer than this release."""
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -151,14 +173,7 @@ def parse(text: str, path: Path, failure: type[JobctlError] = UsageError) -> Man
     found = document.get("format") if isinstance(document, dict) else None
     if isinstance(found, int) and found > FORMAT:
         raise failure(f"{path} has format {found}, and this jobctl reads {FORMAT}. Upgrade jobctl.")
-    try:
-        return Manifest.model_validate(document)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"])) or "the top"
-        raise failure(
-            f"{path} is not a jobctl manifest (at {place}: {first['msg']}). {RESTORE}"
-        ) from None
+    return document
 
 
 def describe(judge: Judge, recorded: Iterable[str] = ()) -> Manifest:
@@ -198,7 +213,7 @@ def _record(contract: Contract | None, handler: Handler | None) -> JobRecord:
     job.bare = bool(handler and handler.is_bare)
     if contract:
         job.versions = dict.fromkeys(contract.versions)
-        job.versions[contract.version] = schemas.freeze(contract.model.schema)
+        job.versions[contract.version] = to_document(contract.model.schema)
         job.retired = sorted(contract.model.retired)
     if handler and handler.signature:
         job.handler = Parameters.of(handler.signature)

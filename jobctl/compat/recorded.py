@@ -1,5 +1,6 @@
 """Validates payloads against a recorded schema, as the type that it came from would."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ from pydantic_core import core_schema as core
 
 from jobctl.registry import schemas
 from jobctl.registry.models import Model
+from jobctl.registry.schema_documents import from_document
 from jobctl.registry.schemas import Schema
 
 _FORMATS = {
@@ -40,7 +42,7 @@ class RecordedModel(Model):
 
     @cached_property
     def schema(self) -> Schema:
-        return schemas.resolve(self._document)
+        return from_document(self._document)
 
     @cached_property
     def is_exact(self) -> bool:
@@ -55,18 +57,12 @@ class RecordedModel(Model):
 
     @cached_property
     def validator(self) -> Any:
-        definitions: dict[str, Any] = {}
-
-        def refer(node: Schema) -> Any:
-            if not node:
-                return core.any_schema()
-            if (name := str(id(node))) not in definitions:
-                definitions[name] = None
-                definitions[name] = {**_core_schema(node, refer), "ref": name}
-            return core.definition_reference_schema(name)
-
-        root = refer(self.schema)
-        return SchemaValidator(core.definitions_schema(root, list(definitions.values())))
+        # pydantic names a validator after those inside it that it has built already. With the
+        # outer ones built first, no name doubles in length at each level.
+        definitions = [
+            {**_core_schema(node), "ref": str(id(node))} for node in _outermost_first(self.schema)
+        ]
+        return SchemaValidator(core.definitions_schema(_refer(self.schema), definitions))
 
     def plain(self, decoded: Any) -> dict[str, Any]:
         # A manifest records that a field has a default, but not which.
@@ -82,31 +78,48 @@ def _has_optional_tag(node: Schema) -> bool:
     return any(node["x-tag"] not in each.get("required", ()) for each in members)
 
 
-def _core_schema(node: Schema, refer: Any) -> Any:
+def _outermost_first(root: Schema) -> list[Schema]:
+    """Return the nodes that validation reaches, each before those inside it, as far as cycles allow."""
+    finished, seen = [], {id(root)}
+    stack = [(root, schemas.children(root))]
+    while stack:
+        node, remaining = stack[-1]
+        if not remaining or _is_converted_first(node):
+            finished.append(node)
+            stack.pop()
+            continue
+        _, child = remaining.pop()
+        if id(child) not in seen:
+            seen.add(id(child))
+            stack.append((child, schemas.children(child)))
+    return finished[::-1]
+
+
+def _refer(node: Schema) -> Any:
+    """Return a pydantic-core reference to the definition of a node."""
+    return core.definition_reference_schema(str(id(node))) if node else core.any_schema()
+
+
+def _core_schema(node: Schema) -> Any:
+    """Translate one node into a pydantic-core schema."""
     kind = node.get("type")
     rules = {rule: node[key] for key, rule in _RULES.items() if key in node}
-    if node.get("x-validator") == "before":
+    if _is_converted_first(node):
         return core.any_schema()
     if "anyOf" in node:
-        members = [each for each in node["anyOf"] if each.get("type") != "null"]
-        union = core.union_schema([refer(each) for each in members or node["anyOf"]])
-        return core.nullable_schema(union) if len(members) < len(node["anyOf"]) else union
+        return _union_schema(node)
     if "enum" in node:
         return core.literal_schema(node["enum"])
     if "properties" in node:
-        return _object(node, refer)
+        return _object_schema(node)
     if kind == "object":
-        keys, values = (
-            schemas.part(node, key) for key in ("propertyNames", "additionalProperties")
-        )
-        return core.dict_schema(refer(keys if _has_text_keys(node) else {}), refer(values), **rules)
+        keys = schemas.part(node, "propertyNames") if _has_text_keys(node) else {}
+        values = schemas.part(node, "additionalProperties")
+        return core.dict_schema(_refer(keys), _refer(values), **rules)
     if "prefixItems" in node:
-        items = [refer(each) for each in node["prefixItems"]]
-        least = node.get("minItems", len(items))  # a NamedTuple's last fields may have defaults
-        optional = [core.with_default_schema(each, default=None) for each in items[least:]]
-        return core.tuple_schema(items[:least] + optional)
+        return _tuple_schema(node)
     if kind == "array":
-        return core.list_schema(refer(schemas.part(node, "items")), **rules)
+        return core.list_schema(_refer(schemas.part(node, "items")), **rules)
     if node.get("format") in _FORMATS:
         return {"type": _FORMATS[node["format"]]}
     if "pattern" in rules:
@@ -114,16 +127,67 @@ def _core_schema(node: Schema, refer: Any) -> Any:
     return {"type": _TYPES.get(str(kind), "any"), **rules}
 
 
-def _object(node: Schema, refer: Any) -> Any:
+def _is_converted_first(node: Schema) -> bool:
+    """Whether a custom validator gets the value first, so that any value may be valid."""
+    return node.get("x-validator") == "before"
+
+
+def _union_schema(node: Schema) -> Any:
+    members = schemas.branches(node, keep_whole=_is_converted_first)
+    not_null = [each for each in members if each.get("type") != "null"]
+    union: Any = _any_of(not_null or members)
+    if len(not_null) > 1 and (tag := schemas.tag_of(node)):
+        union = _choose_by_tag(tag, not_null, union)
+    return core.nullable_schema(union) if len(not_null) < len(members) else union
+
+
+def _any_of(members: list[Schema]) -> Any:
+    # Only validity matters here, so the first member that fits ends the search.
+    return core.union_schema([_refer(each) for each in members], mode="left_to_right")
+
+
+def _choose_by_tag(tag: str, members: list[Schema], whole_union: Any) -> Any:
+    """Return a schema that tries only the members which take the value's tag.
+
+    Trying them all would multiply the work at each level of a payload whose type contains itself.
+    A value with no known tag is left to `whole_union`.
+    """
+    by_tag: defaultdict[str, list[Schema]] = defaultdict(list)
+    untagged = []
+    for member in members:
+        field = member.get("properties", {}).get(tag, {})
+        if "enum" not in field or _is_converted_first(member) or _is_converted_first(field):
+            untagged.append(member)
+        else:
+            for value in field["enum"]:
+                by_tag[repr(value)].append(member)
+    # These labels appear in the location of an error, where they must not look like a field.
+    choices = {f"tag[{value}]": _any_of(own + untagged) for value, own in by_tag.items()}
+
+    def choose(value: Any) -> str:
+        label = f"tag[{value[tag]!r}]" if isinstance(value, dict) and tag in value else ""
+        return label if label in choices else "tag[]"
+
+    return core.tagged_union_schema({**choices, "tag[]": whole_union}, choose)
+
+
+def _tuple_schema(node: Schema) -> Any:
+    items = [_refer(each) for each in node["prefixItems"]]
+    least = node.get("minItems", len(items))  # a NamedTuple's last fields may have defaults
+    optional = [core.with_default_schema(each, default=None) for each in items[least:]]
+    return core.tuple_schema(items[:least] + optional)
+
+
+def _object_schema(node: Schema) -> Any:
     fields = {
         name: core.typed_dict_field(
-            refer(each),
+            _refer(each),
             required=name in node.get("required", ()),
             validation_alias=[list[str | int]([key]) for key in schemas.spellings(node, name)],
         )
         for name, each in node["properties"].items()
     }
     if extras := schemas.part(node, "additionalProperties"):
-        return core.typed_dict_schema(fields, extra_behavior="allow", extras_schema=refer(extras))
+        return core.typed_dict_schema(fields, extra_behavior="allow", extras_schema=_refer(extras))
     closed = node.get("additionalProperties") is False
     return core.typed_dict_schema(fields, extra_behavior="forbid" if closed else "ignore")

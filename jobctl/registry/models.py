@@ -13,6 +13,7 @@ from jobctl.formats.payload import VERSION_KEY
 from jobctl.registry import schemas
 from jobctl.registry.failures import Undecodable, label, listed
 from jobctl.registry.loss import LossFinder
+from jobctl.registry.pydantic_schemas import schema_of
 from jobctl.registry.schemas import Schema
 from jobctl.registry.typeddicts import allow_typeddicts
 
@@ -43,7 +44,7 @@ class Model:
 
     @cached_property
     def schema(self) -> Schema:
-        return schemas.schema_of(self.adapter)
+        return schema_of(self.adapter)
 
     @cached_property
     def validator(self) -> Any:

@@ -1,7 +1,8 @@
 """JSON Schemas: the one description of a payload that verdicts, manifests and fixtures share.
 
 In memory a schema is a graph, with each `$ref` replaced by its target and with nothing that a
-renamed class or a new docstring would change. Four keywords are added:
+renamed class or a new docstring would change. The graph has cycles and shared nodes, so code that
+follows it must visit each node once, and never each path. Four keywords are added:
 
     x-validator   code that a schema cannot express runs "before" or "after" the type's own check
     x-names       other keys that a field is read from
@@ -9,29 +10,17 @@ renamed class or a new docstring would change. Four keywords are added:
     x-limits      rules with no keyword of their own: bounds on a date, a URL's schemes, key types
 """
 
-import inspect
 from collections.abc import Callable, Iterator
-from enum import Enum
-from functools import reduce
 from typing import Any, TypeAlias
-
-from pydantic import TypeAdapter
-from pydantic.json_schema import GenerateJsonSchema
 
 Schema: TypeAlias = dict[str, Any]
 
 LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 EXACT_RULES = ("format", "pattern", "multipleOf", "x-limits")
-_PLAIN = {"type", "enum", "required", "x-validator", "x-names", "x-tag"}.union(
-    LOWER_BOUNDS, UPPER_BOUNDS, EXACT_RULES
-)
-_ONE = ("items", "additionalProperties", "propertyNames")
-_MANY = ("anyOf", "prefixItems")
-_LIMITS = (
-    *("gt", "ge", "lt", "le", "multiple_of", "max_digits", "decimal_places"),
-    *("now_op", "tz_constraint", "allowed_schemes", "host_required"),
-)
+# The keywords whose value is one schema, and those whose value is a list of schemas.
+SCHEMA_KEYWORDS = ("items", "additionalProperties", "propertyNames")
+SCHEMA_LIST_KEYWORDS = ("anyOf", "prefixItems")
 _JSON_TYPES = {
     type(None): "null",
     bool: "boolean",
@@ -44,232 +33,46 @@ _JSON_TYPES = {
 }
 
 
-class _Generator(GenerateJsonSchema):
-    ignored_warning_kinds = {"skipped-choice", "skipped-discriminator", "non-serializable-default"}  # noqa: RUF012
+def children(node: Schema) -> list[tuple[str, Schema]]:
+    """Return the schemas directly inside `node`, each with its keyword or field name.
 
-    _strips = False  # the model in hand sets str_strip_whitespace
-
-    def generate_inner(self, schema: Any) -> Schema:
-        outer = self._strips
-        if "config" in schema:
-            self._strips = schema["config"].get("str_strip_whitespace", False)
-        try:
-            return super().generate_inner(schema)
-        finally:
-            self._strips = outer
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-    def default_schema(self, schema: Any) -> Schema:
-        # A default can be a secret, or differ from run to run.
-        return self.generate_inner(schema["schema"])
-
-    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> Schema:
-        return {"x-validator": "before"}
-
-    def function_before_schema(self, schema: Any) -> Schema:
-        return {**self.generate_inner(schema["schema"]), "x-validator": "before"}
-
-    def function_wrap_schema(self, schema: Any) -> Schema:
-        is_pydantic_s_own = schema["schema"]["type"] in ("url", "multi-host-url")
-        made = self.generate_inner(schema["schema"])
-        return made if is_pydantic_s_own else {**made, "x-validator": "before"}
-
-    def function_after_schema(self, schema: Any) -> Schema:
-        return {"x-validator": "after", **self.generate_inner(schema["schema"])}
-
-    def function_plain_schema(self, schema: Any) -> Schema:
-        return {"x-validator": "before"}
-
-    def enum_schema(self, schema: Any) -> Schema:
-        converts = schema["cls"]._missing_.__func__ is not vars(Enum)["_missing_"].__func__
-        return super().enum_schema(schema) | ({"x-validator": "before"} if converts else {})
-
-    def tagged_union_schema(self, schema: Any) -> Schema:
-        made, tag = super().tagged_union_schema(schema), schema["discriminator"]
-        if callable(tag):
-            return made | {"x-validator": "after"}
-        # The tag has to be stored, even where each member has a default for it.
-        return made | {"x-tag": tag if isinstance(tag, str) else tag[-1][0]}
-
-    def dataclass_schema(self, schema: Any) -> Schema:
-        made = _after(schema.get("post_init")) | super().dataclass_schema(schema)
-        return _with_names(made, schema["schema"], schema)
-
-    def typed_dict_schema(self, schema: Any) -> Schema:
-        return _with_names(super().typed_dict_schema(schema), schema, schema)
-
-    def model_schema(self, schema: Any) -> Schema:
-        # pydantic sets up private attributes through the same hook.
-        hook = schema.get("post_init") and getattr(schema["cls"], schema["post_init"])
-        is_own = hook and not inspect.unwrap(hook).__module__.startswith("pydantic.")
-        made = _after(is_own or schema.get("custom_init")) | super().model_schema(schema)
-        return made if schema.get("root_model") else _with_names(made, schema["schema"], schema)
-
-    def dict_schema(self, schema: Any) -> Schema:
-        made, keys = super().dict_schema(schema), schema.get("keys_schema", {}).get("type", "any")
-        if "patternProperties" not in made:
-            made.setdefault("additionalProperties", True)  # which pydantic 2.10 leaves unsaid
-        # JSON's keys are all strings, so pydantic says nothing of those that it reads as numbers.
-        is_described = keys in ("any", "str") or "propertyNames" in made
-        return made if is_described else made | {"x-limits": {"keys": keys}}
-
-    def str_schema(self, schema: Any) -> Schema:
-        made = super().str_schema(schema)
-        strips = schema.get("strip_whitespace", self._strips)
-        measured = {"min_length", "max_length", "pattern"} & schema.keys()
-        return made | {"x-validator": "before"} if strips and measured else made
-
-    def json_schema(self, schema: Any) -> Schema:
-        return _after(True) | super().json_schema(schema)
-
-    def date_schema(self, schema: Any) -> Schema:
-        return super().date_schema(schema) | _limits(schema)
-
-    def datetime_schema(self, schema: Any) -> Schema:
-        return super().datetime_schema(schema) | _limits(schema)
-
-    def time_schema(self, schema: Any) -> Schema:
-        return super().time_schema(schema) | _limits(schema)
-
-    def timedelta_schema(self, schema: Any) -> Schema:
-        return super().timedelta_schema(schema) | _limits(schema)
-
-    def url_schema(self, schema: Any) -> Schema:
-        return super().url_schema(schema) | _limits(schema)
-
-    def decimal_schema(self, schema: Any) -> Schema:
-        forms = [{"type": "number"}, {"type": "string", "format": "decimal"}]
-        return {"anyOf": [form | _limits(schema) for form in forms]}
-
-
-def _with_names(made: Schema, inner: Any, owner: Any) -> Schema:
-    """Adds the keys that pydantic reads an object's fields from, but leaves out of its schema."""
-    while "fields" not in inner:
-        inner = inner["schema"]
-    declared = inner["fields"]
-    if isinstance(declared, list):
-        declared = {each["name"]: each for each in declared if each.get("init", True)}
-    for name, field in declared.items():
-        alias = field.get("validation_alias") or name
-        paths = [[alias]] if isinstance(alias, str) else alias
-        paths = paths if isinstance(paths[0], list) else [paths]
-        keys = [path[0] for path in paths]
-        if any(map(owner.get("config", {}).get, ("validate_by_name", "populate_by_name"))):
-            keys.append(name)
-        main = next((key for key in [*keys, name] if key in made.get("properties", ())), None)
-        if main is None:
-            # A field that is hidden from schemas is still a field.
-            made.setdefault("properties", {})[main := keys[0]] = {"x-validator": "before"}
-            if field.get("required", field["schema"]["type"] != "default"):
-                made.setdefault("required", []).append(main)
-        if others := sorted(set(keys) - {main}):
-            made.setdefault("x-names", {})[main] = others
-        if any(len(path) > 1 for path in paths):
-            made["x-validator"] = "before"
-    return made
-
-
-def _after(runs: object) -> Schema:
-    return {"x-validator": "after"} if runs else {}
-
-
-def _limits(schema: Any) -> Schema:
-    limits = {key: str(schema[key]) for key in _LIMITS if schema.get(key) is not None}
-    return {"x-limits": limits} if limits else {}
-
-
-def schema_of(adapter: TypeAdapter[Any]) -> Schema:
-    return resolve(_Generator().generate(adapter.core_schema))
-
-
-def _rebuilt(node: Schema, convert: Callable[[Schema, str], Schema]) -> Schema:
-    made = {key: value for key, value in node.items() if key in _PLAIN}
-    for key in _ONE:
-        if key in node:
-            made[key] = node[key] if isinstance(node[key], bool) else convert(node[key], key)
-    for key in _MANY:
-        if key in node:
-            made[key] = [convert(each, f"{key}/{n}") for n, each in enumerate(node[key])]
-    if "properties" in node:
-        made["properties"] = {
-            name: convert(each, "properties/" + name.replace("~", "~0").replace("/", "~1"))
-            for name, each in node["properties"].items()
-        }
-    return made
-
-
-def resolve(document: Schema) -> Schema:
-    """The graph of a JSON Schema document."""
-    made: dict[int, Schema] = {}
-    links: dict[int, tuple[Schema, Schema]] = {}
-
-    def step(place: Any, part: str) -> Any:
-        key = part.replace("~1", "/").replace("~0", "~")
-        return place[int(key) if isinstance(place, list) else key]
-
-    def visit(raw: Schema, _: str = "") -> Schema:
-        if id(raw) in made:
-            return made[id(raw)]
-        target = reduce(step, raw["$ref"].split("/")[1:], document) if "$ref" in raw else None
-        if target is not None and _PLAIN.isdisjoint(raw):
-            return visit(target)
-        node = made[id(raw)] = {}
-        node.update(_rebuilt(_one_spelling(raw), visit))
-        if target is not None:
-            links[id(node)] = (node, visit(target))
-        return node
-
-    def link(key: int) -> None:
-        if key in links:
-            node, target = links.pop(key)
-            link(id(target))
-            node.update(target | node)
-
-    root = visit(document)
-    for key in list(links):
-        link(key)
-    return root
-
-
-def _one_spelling(raw: Schema) -> Schema:
-    node = dict(raw)
-    if "oneOf" in node:
-        node["anyOf"] = node["oneOf"]
-    if "const" in node:
-        node["enum"] = [node["const"]]
-    for pattern, values in node.get("patternProperties", {}).items():
-        node |= {"additionalProperties": values, "x-limits": {"keys": pattern}}
-    return node | {key: sorted(node[key], key=repr) for key in ("enum", "required") if key in node}
-
-
-def freeze(node: Schema, pointer: str = "#", above: dict[int, str] | None = None) -> Schema:
-    """A graph as a document. Only a type that contains itself needs a `$ref`."""
-    if above and id(node) in above:
-        return {"$ref": above[id(node)]}
-    above = {**(above or {}), id(node): pointer}
-    return _rebuilt(node, lambda child, step: freeze(child, f"{pointer}/{step}", above))
+    The order does not depend on the order in which fields were declared.
+    """
+    found = [(key, node[key]) for key in SCHEMA_KEYWORDS if isinstance(node.get(key), dict)]
+    found += [(key, each) for key in SCHEMA_LIST_KEYWORDS for each in node.get(key, ())]
+    properties = node.get("properties", {})
+    return found + [(name, properties[name]) for name in sorted(properties)]
 
 
 def walk(root: Schema) -> Iterator[Schema]:
-    """Each node once."""
-    seen, pending = set(), [root]
+    """Yield each node of the graph once, those nearest to the root first."""
+    seen, nodes = {id(root)}, [root]
+    for node in nodes:
+        yield node
+        for _, child in children(node):
+            if id(child) not in seen:
+                seen.add(id(child))
+                nodes.append(child)
+
+
+def branches(node: Schema, keep_whole: Callable[[Schema], bool] | None = None) -> list[Schema]:
+    """Return the members of a union, each once, or the node alone if it is no union.
+
+    A union within the union is replaced by its own members, unless `keep_whole` is true of it.
+    """
+    if "anyOf" not in node:
+        return [node]
+    members, seen, pending = [], {id(node)}, node["anyOf"][::-1]
     while pending:
-        node = pending.pop()
-        if isinstance(node, dict) and id(node) not in seen:
-            seen.add(id(node))
-            yield node
-            pending += [node.get(key, {}) for key in _ONE if key in node]
-            pending += [each for key in _MANY for each in node.get(key, ())]
-            pending += node.get("properties", {}).values()
-
-
-def branches(node: Schema) -> list[Schema]:
-    """The members of a union, or the node alone."""
-    return (
-        [leaf for each in node["anyOf"] for leaf in branches(each)] if "anyOf" in node else [node]
-    )
+        member = pending.pop()
+        if id(member) in seen:
+            continue
+        seen.add(id(member))
+        if "anyOf" in member and not (keep_whole and keep_whole(member)):
+            pending += member["anyOf"][::-1]
+        else:
+            members.append(member)
+    return members
 
 
 def tag_of(node: Schema) -> str | None:
@@ -332,6 +135,11 @@ def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
+def fields_only(path: str) -> str:
+    """Return a path without its steps into lists and mappings: `a[].b` becomes `a.b`."""
+    return path.replace("[]", "").replace(".*", "")
+
+
 def is_retired(retired: frozenset[str], path: str, key: str) -> bool:
-    """`retired` holds bare keys, which count at any depth, and dotted paths."""
-    return key in retired or join(path.replace("[]", "").replace(".*", ""), key) in retired
+    """Whether `retired` names the key of the object at `path`, alone or by its dotted path."""
+    return key in retired or join(fields_only(path), key) in retired

@@ -12,19 +12,33 @@ import typing_extensions
 _HOOK = "__get_pydantic_core_schema__"
 
 
-def allow_typeddicts(hint: Any, seen: tuple[object, ...] = ()) -> None:
-    """Have each one within `hint` describe itself. Raises NameError for a type not yet defined."""
-    if sys.version_info >= (3, 12) or any(hint is each for each in seen):
+def allow_typeddicts(annotation: Any) -> None:
+    """Add a pydantic hook to each `typing.TypedDict` within `annotation`.
+
+    Raises NameError for a type that is not defined yet.
+    """
+    if sys.version_info >= (3, 12):
         return
+    seen: dict[int, object] = {}  # it holds each hint, so that no id is used again
+    pending = [annotation]
+    while pending:
+        hint = pending.pop()
+        if id(hint) in seen:
+            continue
+        seen[id(hint)] = hint
+        pending += _inner_hints(hint)
+        if typing.is_typeddict(hint) and not hasattr(hint, _HOOK):
+            setattr(hint, _HOOK, partial(_describe, _twin(hint)))
+
+
+def _inner_hints(hint: Any) -> list[Any]:
+    """Return the arguments and origin of a generic type, and the field types of a class."""
     inner = [*typing.get_args(hint), *filter(None, [typing.get_origin(hint)])]
     if isinstance(hint, type) and (
         typing_extensions.is_typeddict(hint) or is_dataclass(hint) or issubclass(hint, tuple)
     ):
         inner += typing.get_type_hints(hint, localns={**vars(hint), hint.__name__: hint}).values()
-    if typing.is_typeddict(hint) and not hasattr(hint, _HOOK):
-        setattr(hint, _HOOK, partial(_describe, _twin(hint)))
-    for each in inner:
-        allow_typeddicts(each, (*seen, hint))
+    return inner
 
 
 def _twin(kind: Any) -> Any:
@@ -41,4 +55,7 @@ def _twin(kind: Any) -> Any:
 
 
 def _describe(twin: Any, source: Any, handler: Any) -> Any:
-    return handler(twin[arguments] if (arguments := typing.get_args(source)) else twin)
+    """Return the pydantic-core schema of the twin, in place of the original's."""
+    arguments = typing.get_args(source)
+    # Calling `handler` itself would fail on a type that is still being described.
+    return handler.generate_schema(twin[arguments] if arguments else twin)
