@@ -1,8 +1,11 @@
 """Keeps passwords out of messages."""
 
 import re
+from collections.abc import Sequence
+from itertools import pairwise
 
 _known: set[str] = set()
+_stray_logins: set[str] = set()
 
 _IN_URL = re.compile(r"(://[^\s:/@]*:)\S+@")
 _AS_SETTING = re.compile(r"""((?:password|pwd)['"]?\s*=\s*)('(?:[^'\\]|\\.)*'|[^\s&;]+)""", re.I)
@@ -14,8 +17,19 @@ def remember(secret: str) -> None:
         _known.add(secret)
 
 
+def remember_stray_urls(arguments: Sequence[str]) -> None:
+    """Remember the logins of URLs typed anywhere but after --url, since errors quote them."""
+    _stray_logins.clear()
+    for before, argument in pairwise(["", *arguments]):
+        url = re.match(r"(?!--url=)(?:--[\w-]+=)?[\w+.-]+://(.+)@", argument, re.DOTALL)
+        if url and before != "--url":
+            _stray_logins.update((url[1], repr(url[1])[1:-1]))
+
+
 def redact(text: str) -> str:
     """`text` without the passwords that this process was given, or anything written like one."""
+    for login in _stray_logins:
+        text = text.replace(f"/{login}@", "/***@")  # as a path, a URL has lost one slash
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, "***")
     if "://" in text:

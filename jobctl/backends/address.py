@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 from urllib.parse import quote, unquote
@@ -23,7 +23,11 @@ _ENGINES: dict[str, Engine] = {
 _URL = re.compile(r"([A-Za-z][\w+.-]*)://(.*)", re.DOTALL)
 _HOST = re.compile(r"(\[[^\]]*\]|[^:]*)(:\d*)?")
 _QUERY_START = re.compile(r"\?\w+=")
-_SECRET_KEY = re.compile(r"pass(?!file)|pwd|secret|token", re.I)
+_SECRET_KEY = re.compile(
+    r"pass(?!file)|pwd|secret|token|credential|\bauth\b|(?:\b|_|api|access)key\b", re.I
+)
+_KEY = re.compile(r"([\w.-]+)\s*=")
+_LOGIN = re.compile(r"(?<=://)([^/@]*)@")
 _LIBPQ_PAIR = re.compile(r"\s*(\w+)\s*=\s*('(?:[^'\\]|\\.)*'|(?:[^\s\\]|\\.)*)")
 SWITCHES = {
     **dict.fromkeys(("true", "1", "yes", "on"), True),
@@ -53,26 +57,58 @@ class Address:
     public: str
     # From --password-file. It replaces any password in `target`.
     password: str | None = field(default=None, repr=False)
+    # Whether the text that it was read from holds a password or the like.
+    has_secret: bool = False
+
+    @property
+    def unproven_user(self) -> str:
+        """Return the URL's user, which may be a misplaced password until a server accepts it."""
+        login = _LOGIN.search(self.public)
+        return unquote(login[1]) if login and self.password is None else ""
+
+    @property
+    def before_login(self) -> str:
+        """Return `public` as it may be shown before a server has accepted the login."""
+        return _LOGIN.sub("", self.public, count=1) if self.unproven_user else self.public
 
 
 def parse_address(text: str, *, folder: Path = Path(), password: str | None = None) -> Address:
     """Read a URL or a libpq string. A relative SQLite path is taken from `folder`."""
     for secret in (password, os.environ.get("PGPASSWORD")):
         redaction.remember(secret or "")
-    text = text.strip()
+    address = _parse(text.strip(), folder)
+    if address.engine == "sqlite":
+        return address
+    shown = unquote(address.before_login)
+    if _names_a_secret(shown) or re.search(r"=\S*://\S*@", shown):
+        raise UsageError(
+            "The store's URL has a password where a host, a database or another option belongs. "
+            "Write it like scheme://USER:PASSWORD@host/database."
+        )
+    return replace(address, password=password)
+
+
+def _parse(text: str, folder: Path) -> Address:
+    has_secret = _names_a_secret(unquote(text))
     if url := _URL.fullmatch(text):
         scheme, rest = url[1].lower(), url[2]
         engine = _ENGINES.get(scheme.partition("+")[0])
         if engine == "sqlite":
+            if "@" in rest and not rest.startswith(("/", ".")):
+                raise UsageError("A SQLite URL has no login. Write it like sqlite:///path.db.")
             path = (folder / unquote(rest.partition("?")[0]).removeprefix("/")).resolve()
-            return Address(engine, str(path), f"sqlite:///{path}")
+            return Address(engine, str(path), f"sqlite:///{path}", has_secret=has_secret)
         if scheme == "sentinel":
             rest = _join_sentinels(rest)
         if engine:
             scheme = "postgresql" if engine == "postgres" else scheme
-            return Address(engine, *_split_secrets(scheme, rest), password)
+            target, public = _split_secrets(scheme, rest)
+            login = _LOGIN.search(target)
+            # The public URL has only a user, and only one that is used.
+            has_secret |= bool(login and f"://{login[1].removesuffix(':')}@" not in public)
+            return Address(engine, target, public, has_secret=has_secret)
     elif text and not _LIBPQ_PAIR.sub("", text):
-        return Address("postgres", text, _public_libpq(text), password)
+        return Address("postgres", text, _public_libpq(text), has_secret=has_secret)
     # The text is not repeated, since there is no telling which part of it is the password.
     raise UsageError(
         "The store's URL is not one that jobctl knows. It starts with postgresql://, redis://, "
@@ -102,6 +138,11 @@ def unknown_option(target: str, key: str, known: Collection[str]) -> UsageError:
         + (f": {key}." if is_safe else ", not named here since it may be part of the password.")
         + (f" Did you mean {close[0]}?" if close else " Take it out, or correct it.")
     )
+
+
+def _names_a_secret(text: str) -> bool:
+    """Return whether `text` has a `key=value` whose key is that of a password or the like."""
+    return any(map(_SECRET_KEY.search, _KEY.findall(text)))
 
 
 def _is_public(key: str) -> bool:
@@ -147,11 +188,14 @@ def _split_secrets(scheme: str, rest: str) -> tuple[str, str]:
     if not all(map(_HOST.fullmatch, re.split("[,;]", place.partition("/")[0]))):
         raise UsageError("The store's URL has a port that is not a number, or a password but no @.")
     shown_query = "&".join(
-        pair for pair in query[1:].split("&") if _is_public(pair.partition("=")[0])
+        pair for pair in query[1:].split("&") if "=" in pair and _is_public(pair.partition("=")[0])
     )
+    # Postgres lets the option replace the URL's user, so a login proves nothing about that one.
+    is_replaced = scheme == "postgresql" and re.search("[?&]user=", query)
+    shown_login = f"{user}@" if user and not is_replaced else ""
     return (
         f"{scheme}://{user}{colon}{escaped}{at}{place}{query}",
-        f"{scheme}://{user}{at if user else ''}{place}{'?' if shown_query else ''}{shown_query}",
+        f"{scheme}://{shown_login}{place}{'?' if shown_query else ''}{shown_query}",
     )
 
 

@@ -15,7 +15,7 @@ from typer.core import TyperCommand
 from jobctl.cli import completion
 from jobctl.cli.options import HELP, SETTINGS_WITH_A_VALUE
 from jobctl.errors import JobctlError, UsageError
-from jobctl.redaction import redact
+from jobctl.redaction import redact, remember_stray_urls
 
 # A name, its summary, and either "module:function" or more commands.
 Commands: TypeAlias = Mapping[str, tuple[str, "str | Commands"]]
@@ -100,6 +100,7 @@ def main(arguments: Sequence[str], program: str = "jobctl") -> int:
 
     `program` is what the user typed before `arguments`. Help and commands to paste start with it.
     """
+    remember_stray_urls(arguments)
     command: TyperCommand | CommandGroup = CommandGroup()
     words, path = list(arguments), program
     while isinstance(command, CommandGroup):

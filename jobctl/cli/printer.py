@@ -7,8 +7,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from jobctl import redaction
+from jobctl.backends.address import parse_address
 from jobctl.cli import output
 from jobctl.cli.options import SETTINGS_WITH_A_VALUE
+from jobctl.errors import UsageError
 from jobctl.model import Selection
 from jobctl.session import Session
 
@@ -57,10 +59,12 @@ class Printer:
         given = {name: self.flags.get(name[2:].replace("-", "_")) for name in SETTINGS_WITH_A_VALUE}
         given["--ask-workers"] = self.flags.get("ask_workers")
         output.say()
-        if (url := given["--url"]) and url != redaction.redact(url):
-            given["--url"] = self.session.address.public
-            if not self._has_offered:
-                output.say("The password is left out below. JOBCTL_URL saves retyping it.", "dim")
+        if url := given["--url"]:
+            given["--url"], left_out = self._without_secrets(url)
+            if left_out and not self._has_offered:
+                output.say(
+                    f"The {left_out} is left out below. JOBCTL_URL saves retyping it.", "dim"
+                )
         self._has_offered = True
         words += tuple(word for name, value in given.items() for word in _repeated(name, value))
         output.say(f"{label}: {self.program} {shlex.join(map(str, words))}", "bold", wrap=False)
@@ -87,6 +91,19 @@ class Printer:
             )
         )
         self.next_step(self.command, *own, *words, filters=selection)
+
+    def _without_secrets(self, url: str) -> tuple[str, str | None]:
+        """Return the typed `url` as it may be printed, and a word for what was left out of it."""
+        try:
+            address = parse_address(url)
+        except UsageError:
+            return "URL", "URL"
+        is_proven = self.session.opened or self.session.settings.password_file
+        if address.unproven_user and not is_proven:
+            return address.before_login, "login"
+        if address.has_secret or url != redaction.redact(url):
+            return address.public, "password"
+        return url, None
 
     def _typed(self, *keys: str) -> tuple[str, ...]:
         return tuple(w for key in keys for w in _repeated(self.spellings[key], self.flags[key]))

@@ -39,6 +39,21 @@ def nothing_remembered(monkeypatch):
         "unix://missing.sock?password={0}",
         "mysql://me:{0}@127.0.0.1/db",
         "me:{0}@127.0.0.1",
+        *(f"{scheme}://{{0}}@127.0.0.1:{{1}}/0" for scheme in ("redis", "valkeys", "postgres")),
+        "redis://{0}:@127.0.0.1:{1}/0",
+        "redis://{0}:rest@127.0.0.1:{1}/0",
+        "redis://me%3A{0}@127.0.0.1:{1}/0",
+        "unix://{0}@/missing.sock",
+        "sentinel://{0}@127.0.0.1:{1};sentinel://{0}@127.0.0.1:{1}",
+        "redis+sentinel://{0}@127.0.0.1:{1},{0}@127.0.0.1:{1}/main/0",
+        "redis://127.0.0.1:{1},password={0},ssl=True",
+        "redis://127.0.0.1:{1}/0?auth={0}",
+        "postgres://127.0.0.1:{1}/db&password={0}",
+        "postgres://127.0.0.1:{1}/db?options=-c%20app.token%3D{0}",
+        "host=127.0.0.1 port={1} dbname=db;password={0}",
+        "host=127.0.0.1 port={1} dbname=postgres://me:{0}@127.0.0.1",
+        "sqlite+pysqlcipher://:{0}@/queue.db",
+        "sqlite:///queue.db?key={0}",
     ],
 )
 def test_no_failure_shows_the_password(url, monkeypatch):
@@ -50,20 +65,53 @@ def test_no_failure_shows_the_password(url, monkeypatch):
         assert result.code in (2, 3)
         assert MARKER not in result.text
     assert MARKER not in Path("jobs.prom").read_text()
+    assert MARKER not in jobctl("history", "--url", url).text
+
+
+def test_a_redis_password_without_its_colon_is_hidden_and_the_colon_is_suggested(redis_url):
+    result = jobctl("doctor", "--url", redis_url.replace("://", f"://{MARKER}@"))
+
+    assert result.code == 3
+    assert "put a colon before it" in result.text
+    assert f"Next: jobctl doctor --url {redis_url}" in result.text
+    assert MARKER not in result.text
+
+
+@pytest.mark.parametrize("secret", [MARKER, MARKER * 10])
+def test_postgres_does_not_get_to_repeat_a_user_that_it_refused(postgres_url, secret):
+    result = jobctl("doctor", "--url", postgres_url.replace("postgres@", f"{secret}@"))
+
+    assert 'role "***" does not exist' in result.text
+    assert MARKER not in result.text
+
+
+def test_a_user_that_the_server_accepted_is_no_secret(postgres_url):
+    next(each for each in HARNESSES if each.engine == "postgres")(postgres_url).close()
+
+    assert "postgres@" in postgres_url
+    assert (
+        f"Next: jobctl status --url {postgres_url}" in jobctl("doctor", "--url", postgres_url).text
+    )
 
 
 @pytest.mark.parametrize(
     "words", [[], ["status"], ["show"], ["drain-status", "a"], ["list", "--limit"], ["restore"]]
 )
-def test_a_url_in_the_wrong_place_is_not_repeated(words):
-    result = jobctl(*words, f"postgres://me:{MARKER}@127.0.0.1/db")
+@pytest.mark.parametrize("login", [f"me:{MARKER}", MARKER])
+def test_a_url_in_the_wrong_place_is_not_repeated(words, login):
+    result = jobctl(*words, f"postgres://{login}@127.0.0.1/db")
 
     assert result.code == 2
     assert MARKER not in result.text
 
 
 @pytest.mark.parametrize(
-    "form", ["postgresql://postgres:{0}@{1}", "postgresql://postgres@{1}?password={0}"]
+    "form",
+    [
+        "postgresql://postgres:{0}@{1}",
+        "postgresql://postgres@{1}?password={0}",
+        "postgresql://{0}@{1}?user=postgres&password={0}",
+    ],
 )
 def test_no_success_shows_the_password(postgres_url, journal, form):
     queue = next(each for each in HARNESSES if each.engine == "postgres")(postgres_url)

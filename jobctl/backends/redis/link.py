@@ -153,6 +153,11 @@ class Link:
         # The server's own words can repeat the password.
         at = self.endpoint
         where = "sentinel_password" if "Sentinel" in at.role else "the user and password"
+        if at.username and not at.password and "Sentinel" not in at.role:
+            return StoreDown(
+                f"{_sentence(at)} refused the login. The URL has a user and no password. "
+                "If the text before the @ is the password, put a colon before it (:PASSWORD@host)."
+            )
         problem = "refused the login" if at.password or at.username else "needs a password"
         return StoreDown(f"{_sentence(at)} {problem}. Check {where} in the URL.")
 

@@ -1,5 +1,9 @@
 """One Postgres or SQLite database: short transactions, a time limit, and jobctl's errors."""
 
+# SQLAlchemy 1.4 lacks names that the annotations use.
+from __future__ import annotations
+
+import re
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,8 +20,26 @@ from jobctl.backends.address import Address
 from jobctl.backends.sql import failures
 from jobctl.backends.sql.catalog import Table, list_tables
 from jobctl.backends.sql.watchdog import Watchdog
+from jobctl.errors import JobctlError
 
 Row = tuple[Any, ...]
+
+_OLDEST_SQLALCHEMY = (2, 0, 10)
+
+
+def require_sqlalchemy(engine: str) -> None:
+    """Refuse a SQLAlchemy that is too old. jobctl installs beside one, for the sake of Redis."""
+    if tuple(map(int, re.findall(r"\d+", sqlalchemy.__version__)[:3])) >= _OLDEST_SQLALCHEMY:
+        return
+    oldest = ".".join(map(str, _OLDEST_SQLALCHEMY))
+    name, driver = "SQLite", ""
+    if engine == "postgres":
+        name, driver = "Postgres", " --with 'psycopg[binary]'"
+    raise JobctlError(
+        f"A queue in {name} needs SQLAlchemy {oldest} or later, and this is "
+        f"{sqlalchemy.__version__}. Add it for one command: "
+        f"uv run --no-sync --with 'sqlalchemy>={oldest}'{driver} python -m jobctl ..."
+    )
 
 
 class Server(NamedTuple):
@@ -30,6 +52,7 @@ class Database:
     """Statements are SQL text with `:name` parameters. Outside a transaction each gets its own."""
 
     def __init__(self, address: Address, timeout: float) -> None:
+        require_sqlalchemy(address.engine)
         self.address = address
         self.timeout = timeout
         self.is_postgres = address.engine == "postgres"
@@ -40,6 +63,7 @@ class Database:
         self._connections: dict[bool, sqlalchemy.Connection] = {}
         self._open: sqlalchemy.Connection | None = None
         self._native: Any = None
+        self._has_logged_in = False
         self._watchdog = Watchdog(self._interrupt)
 
     def close(self) -> None:
@@ -181,6 +205,7 @@ class Database:
 
             def connect() -> Any:
                 self._native = self._driver.connect(self.address, self.timeout, write=write)
+                self._has_logged_in = True
                 return self._native
 
             self._native = None
@@ -202,10 +227,14 @@ class Database:
         try:
             yield
         except (DBAPIError, self._driver.Error) as error:
+            store = self.address.public if self._has_logged_in else self.address.before_login
             if self._watchdog.is_overdue:
-                raise failures.too_slow(self.address.public, self.timeout) from None
+                raise failures.too_slow(store, self.timeout) from None
             cause: Any = getattr(error, "orig", error)
-            raise failures.translate(cause, self.address.public, self.timeout) from None
+            failure = failures.translate(cause, store, self.timeout)
+            if not self._has_logged_in:
+                failure = failures.without_user(failure, self.address.unproven_user)
+            raise failure from None
         finally:
             self._watchdog.disarm()
 

@@ -11,6 +11,8 @@ from jobctl.redaction import redact
 # SQLSTATE classes whose messages name objects. Others, and triggers, may quote a row.
 _NAMES_ONLY = ("08", "0A", "23", "25", "28", "3D", "3F", "40", "42", "53", "54", "55", "57", "58")
 
+_LONGEST_NAME = 63  # bytes, after which Postgres cuts a name short
+
 _SKIPS = {
     "23505": Skip.CONFLICT,
     "23P01": Skip.CONFLICT,
@@ -45,6 +47,22 @@ def translate(error: Exception, store: str, timeout: float) -> JobctlError:
     if isinstance(error, sqlite3.Error):
         return _from_sqlite(error, store, timeout)
     return _from_postgres(error, store, timeout)
+
+
+def without_user(failure: JobctlError, user: str) -> JobctlError:
+    """Mask `user` where a server that refused the login repeats it, since it may be a password."""
+    if not user:
+        return failure
+    name = re.escape(" ".join(user.split()))
+    if len(user.encode()) > _LONGEST_NAME:
+        name = re.escape(user.encode()[:_LONGEST_NAME].decode(errors="ignore")) + r'[^"\s]*'
+    # Postgres puts it in the quotes of its language, and PgBouncer after a colon.
+    quoted = rf'(?:(?<=["«»])|(?<=[«:] )){name}(?![\w:/-])'
+    message, count = re.subn(quoted, "***", str(failure))
+    if count and "password authentication" not in message:
+        message += " A password goes after the user and a colon."
+    failure.args = (message,)
+    return failure
 
 
 def _from_postgres(error: Any, store: str, timeout: float) -> JobctlError:
