@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+from jobctl.backends.sql.database import require_sqlalchemy
 from jobctl.errors import UsageError
 
 _MARK = "# Made by `jobctl demo`."
@@ -31,6 +32,7 @@ _NO_HANDLER = "no-handler: no handler is registered for send-email"
 
 def make_demo(folder: Path) -> None:
     """Write the demo, or reset its queue and journal. Edits to its other files are kept."""
+    require_sqlalchemy("sqlite")
     store = folder / "queue.db"
     texts = {
         folder / "jobctl.toml": _SETTINGS,

@@ -47,6 +47,7 @@ class Row:
     def lock(self):
         """Each package of the row's environment. The tests import all four libraries."""
         python, wanted = interpreter(self.python), [f"-e {ROOT.as_uri()}[postgres]"]
+        wanted.append("sqlalchemy>=2.0.10")  # the least that a SQL store takes
         for system, releases in RELEASES.items():
             if system == self.system:
                 wanted += requirements(system, self.release)

@@ -95,18 +95,60 @@ def test_it_resolves_beside_old_pins():
 
 
 @pytest.mark.slow
+def test_it_resolves_beside_superset():
+    pins = resolve("apache-superset==5.0.0")
+
+    assert any(pin.startswith("sqlalchemy==1.4.") for pin in pins)
+    assert set(pins) < set(resolve(*pins, *PROJECT["dependencies"]))
+
+
+def shell_in(site, **variables):
+    """Return a function that runs a line with that environment activated."""
+    path = os.pathsep.join([str(site.bin), str(Path(UV).parent), os.defpath])
+    active = {**os.environ, "VIRTUAL_ENV": str(site.bin.parent), "PATH": path}
+    active |= {"UV_SYSTEM_CERTS": "1", **variables}
+    return lambda line: subprocess.run(line, shell=True, env=active, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_an_application_on_sqlalchemy_1_4_keeps_it_and_can_use_redis(redis_url, postgres_url):
+    queue = TableOnPostgres(postgres_url)
+    queue.add(State.DEAD, "send-email", [{}])
+    queue.close()
+    site = Environment(Path("site").absolute(), "sqlalchemy==1.4.54", "celery[redis]")
+    shell = shell_in(site)
+    Path("app.py").write_text(
+        "import celery, sqlalchemy\n"
+        "assert sqlalchemy.__version__ == '1.4.54'\n"
+        "from jobctl.guards.celery import install\n"
+        f"app = celery.Celery(broker={redis_url!r})\n"
+        "install(app)\n"
+        "@app.task(name='send')\n"
+        "def send(): pass\n"
+    )
+    overlay = f"uv run --no-sync --with 'jobctl[postgres] @ {ROOT.as_uri()}' python"
+    done = shell(f"{overlay} -c 'import app; app.send.delay()'")
+    assert done.returncode == 0, done.stderr
+
+    site.add_jobctl()
+    for words in ("status", "doctor", "decode", "discard send --state ready --yes"):
+        done = shell(f"jobctl {words} --registry app:app")
+        assert done.returncode == 0, done.stdout + done.stderr
+    for words in ("demo", "status --url sqlite:///queue.db", f"status --url {postgres_url}"):
+        [advice] = shell(f"jobctl {words}").stderr.splitlines()
+        assert "needs SQLAlchemy 2.0.10 or later, and this is 1.4.54" in advice
+    done = shell(advice[advice.index("uv run") :].replace("...", words))
+    assert (done.returncode, "send-email" in done.stdout) == (0, True), done.stderr
+
+
+@pytest.mark.slow
 def test_an_application_on_psycopg2_keeps_it_and_is_told_how_to_read_postgres(postgres_url):
     queue = TableOnPostgres(postgres_url)
     queue.add(State.DEAD, "send-email", [{}])
     queue.close()
     site = Environment(Path("site").absolute())
     site.add_jobctl()
-    path = os.pathsep.join([str(site.bin), str(Path(UV).parent), os.defpath])
-    active = {**os.environ, "VIRTUAL_ENV": str(site.bin.parent), "PATH": path}
-    active |= {"JOBCTL_URL": postgres_url, "UV_SYSTEM_CERTS": "1"}
-
-    def shell(line):
-        return subprocess.run(line, shell=True, env=active, capture_output=True, text=True)
+    shell = shell_in(site, JOBCTL_URL=postgres_url)
 
     [advice] = shell("jobctl status").stderr.splitlines()
     assert advice.endswith("pip install 'psycopg[binary]'")
