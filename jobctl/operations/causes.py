@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from jobctl.formats.payload import load_json
 from jobctl.model import PARKED, Body, Call, Job, Opaque, Unreadable, Verdict
+from jobctl.operations import quotes
 from jobctl.redaction import redact
 
 _READ = 2000  # characters of an error that are looked at
@@ -65,17 +66,60 @@ def explain(job: Job) -> None:
     # The system wrote that one, from the name alone.
     may_quote = error and job.reason != Verdict.NO_HANDLER
     values, is_whole = _strings(job.body) if may_quote else ([], True)
+    masked, cause = _mask_and_identify(job, error, values)
+    if not is_whole:
+        masked = error_type(job.error)
+    elif error and masked and values:
+        payload = quotes.Payload(values, job.wire_name or "")
+        # Only an error that still shows a value is masked again, so that other causes keep the
+        # ids that journals and scripts have for them.
+        if shown := _quotes_still_shown(error, masked, payload):
+            masked, cause = _mask_and_identify(job, quotes.blank_out(error, shown), values)
+        masked = masked and _without_quotes(masked, payload)
+    job.cause = cause if job.state in PARKED else None
+    job.masked_error = masked
+
+
+def _mask_and_identify(job: Job, error: str | None, values: list[str]) -> tuple[str | None, str]:
+    """Return `error` masked by pattern and by the payload's `values`, and the id of its cause."""
     if error and values:
         error = _without_values(error, values, job.wire_name or "")
     masked, cause = _masked(job.wire_name, job.reason, error)
-    job.cause = cause if job.state in PARKED else None
-    if not is_whole:
-        masked = error_type(job.error)
-    elif masked:
+    if masked:
         masked = _without_secrets(masked, job.wire_name or "")
         # After the cause, which prose in a payload must not split.
         masked = _without_words(masked, values, job.wire_name) if values else masked
-    job.masked_error = masked
+    return masked, cause
+
+
+def _quotes_still_shown(error: str, masked: str, payload: quotes.Payload) -> list[quotes.Span]:
+    """Return where `error` surely quotes the payload, and `masked` has some of that left."""
+    spans = payload.values_in(error)
+    if quotes.is_escaped(error):
+        spans += [
+            span for span in payload.words_in(error) if quotes.is_escaped(error[slice(*span)])
+        ]
+    if not spans:
+        return []
+    left = quotes.PLACEHOLDER.sub(" ", masked)
+
+    def is_shown(quote: str) -> bool:
+        words = re.findall(r"[^\W_]+|[^\0-\x7f\s]", quote)
+        return any(quotes.has(left, w) and not quotes.COMMON_WORD.fullmatch(w) for w in words)
+
+    if not (spans := [(start, end) for start, end in spans if is_shown(error[start:end])]):
+        return []
+    # To blank out a part of an address, say, would keep its pattern from hiding the rest.
+    settled = [found.span() for found in _MASKS.finditer(error) if found.lastgroup != "kept"]
+    settled.append((0, len(error_type(error) or "")))
+    return [span for span in spans if not any(a <= span[0] and span[1] <= b for a, b in settled)]
+
+
+def _without_quotes(masked: str, payload: quotes.Payload) -> str:
+    """Mask each value or word of the payload, even where it may be there by chance."""
+    kind = error_type(masked) or ""
+    message = masked.removeprefix(kind)
+    return kind + quotes.blank_out(message, payload.values_in(message) + payload.words_in(message))
 
 
 def error_type(error: str | None) -> str | None:
@@ -161,6 +205,12 @@ def _blank_out(text: str, error: str) -> str:
     return first
 
 
+def _unless_field_name(key: object) -> object:
+    """Return a nested key, which may be data, or None for one like `id` or `to`."""
+    is_short = isinstance(key, str) and len(key) < _SHORTEST_VALUE
+    return None if is_short and str(key).isascii() and str(key).islower() else key
+
+
 def _strings(body: Body) -> tuple[list[str], bool]:
     """The text in a payload, but for the names of its own fields, and whether that is all of it."""
     payload: object = load_json(body) if isinstance(body, bytes | str) and body else body
@@ -178,7 +228,7 @@ def _strings(body: Body) -> tuple[list[str], bool]:
         elif isinstance(value, bytes | bytearray):
             strings.append(value.decode(errors="replace"))
         elif isinstance(value, dict):
-            pending += (*value, *value.values())
+            pending += (*map(_unless_field_name, value), *value.values())
         elif isinstance(value, list | tuple | set | frozenset):
             pending.extend(value)
         elif isinstance(value, Opaque | Unreadable):

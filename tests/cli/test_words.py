@@ -58,6 +58,67 @@ def test_a_value_is_masked_in_any_form(value, error, masked):
     assert explained(error, Call((), {"field": value})).masked_error == masked
 
 
+@pytest.mark.parametrize(
+    ("value", "quoted"),
+    [
+        *((value, value) for value in ("王伟", "Li", "X", "Ян", "김", "🙂", "nd")),
+        *((value, value.upper()) for value in ("bob", "Li Wei", "Weiß", "Iş\u0131k", "ян")),
+        ("José", "JOSE"),
+        ("Zoë", "Zoe\u0308"),
+        ("Li Wei", "li-wei"),
+        ("José", r"Jos\xe9"),
+        ("José", r"Jos\u00e9"),
+        ("José", r"Jos\xc3\xa9"),
+        ("Zoë Li", "Zo%C3%AB+Li"),
+        ("Zoë", "Zo&euml;"),
+        ("Al O'Day", "Al O&#x27;Day"),
+        ("Al\nLi", r"Al\nLi"),
+        ("쫾", r"\ucafe"),
+    ],
+)
+def test_a_short_or_respelled_value_is_masked_and_shares_its_cause(value, quoted):
+    job = explained(f"LookupError: user {quoted} is unknown", Call((value,), {}))
+    usual = explained("LookupError: user alice is unknown", Call(("alice",), {}))
+
+    assert job.masked_error == "LookupError: user <value> is unknown"
+    assert job.cause == usual.cause
+
+
+@pytest.mark.parametrize(
+    ("value", "error", "masked"),
+    [
+        ("王伟", "用户王伟不存在", "用户<value>不存在"),
+        ("王小明", "用户王小明不存在", "用户<value>不存在"),
+        ("收件人王伟", "用户王伟不存在", "用户<value>不存在"),
+        ("Bob Smith", "BOB is ill", "<value> is ill"),
+        ("José García", r"Jos\xe9 is ill", "<value> is ill"),
+        ("NO", "cannot ship to NO", "cannot ship to <value>"),
+        ("li", "li has li@corp.example", "<value> has <address>"),
+        ("db", "django.db.DataError: db is full", "django.db.DataError: <value> is full"),
+        ("Your key", "bad key: opensesame", "bad key: <value>"),
+        ("id", "order 7a is in the middle", "order <id> is in the middle"),
+    ],
+)
+def test_a_short_value_is_masked_and_the_rest_is_as_it_was(value, error, masked):
+    assert explained(error, Call((value,), {})).masked_error == masked
+
+
+@pytest.mark.parametrize(
+    ("error", "value"),
+    [
+        ("no such user", "no"),
+        ("user not found", "NOT_FOUND"),
+        ("user ALICE is unknown", "alice"),
+        ("user '王伟' is unknown", "王伟"),
+        ("order 7 is unknown", "7"),
+        ("field qs is missing", {"qs": 1}),
+        ("the row is locked", "front row seats"),
+    ],
+)
+def test_a_cause_that_showed_no_value_does_not_depend_on_the_payload(error, value):
+    assert explained(error, Call((value,), {})).cause == explained(error).cause
+
+
 def test_prose_in_a_payload_does_not_split_a_cause():
     one, other = (
         explained("delivery failed", Call((), {"subject": text})) for text in ("It failed", "Hi")
