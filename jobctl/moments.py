@@ -20,6 +20,9 @@ _CLOCK = r"(?:\d\d?(?::\d\d){0,2} ?[ap]m|\d\d?(?::\d\d){1,2}) ?(?:z|utc|gmt|[+-]
 _NAMED_DAY = re.compile(
     rf"(?:(today|yesterday|tomorrow)|(?:last )?{_WEEKDAY}|(?=\d))(?:,? ?(?:at )?({_CLOCK}))?"
 )
+# As stopwatches, Python and Postgres write a duration: 1:30, 00:30, 1:30:00 and 01:30:00.
+_LIKE_A_DURATION = re.compile(r"(?:\d|00):\d\d?|\d+:\d\d:\d\d")
+_LIKE_A_RANGE = re.compile(r"(\d\d?)(?::\d\d)*(?: ?[ap]m)? ?-(\d\d?)(?::\d\d)*")
 
 
 def moment(value: str, name: str, now: datetime | None = None, *, ahead: bool = False) -> datetime:
@@ -74,9 +77,13 @@ def _read(text: str, now: datetime, ahead: bool) -> datetime:
 
 
 def _on_a_named_day(day: str | None, clock: str | None, now: datetime, ahead: bool) -> datetime:
-    if not day and re.fullmatch(r"\d:\d\d", clock or ""):
+    if not day and _LIKE_A_DURATION.fullmatch(clock or ""):
         raise _Unclear(
-            "could be a duration or a time of day. Write it like 1h30m, 01:30 or 1:30pm."
+            f"could be a duration or a time of day. Write it like 1h30m, or 'today {clock}'."
+        )
+    if (ends := _LIKE_A_RANGE.fullmatch(clock or "")) and int(ends[1]) <= int(ends[2]):
+        raise _Unclear(
+            "could be a range or a time with an offset. Give one time, or the date as YYYY-MM-DD."
         )
     at = _parsed(clock, now.date()).timetz() if clock else time()
     today = now.astimezone(at.tzinfo).date()

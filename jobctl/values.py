@@ -45,6 +45,10 @@ def typed_span(text: str, name: str) -> timedelta | None:
         raise UsageError(f"{name}: '{text}' could be minutes or months. Write it like 3m or 90d.")
     if re.fullmatch(rf"{_NUMBER} *(?:mos?|months?|y|yrs?|years?)", text, re.IGNORECASE):
         raise UsageError(f"{name}: '{text}' has no fixed length. Write it in days, like 90d.")
+    if re.search(r"\d\.(?:[1-4]0|15|45) *h", text, re.IGNORECASE):
+        raise UsageError(
+            f"{name}: '{text}' could be a fraction, or hours and minutes. Write it like 1h30m."
+        )
     if not (text and (found := _SPAN.fullmatch(text))):
         return None
     with suppress(OverflowError):

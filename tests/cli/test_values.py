@@ -42,6 +42,8 @@ def test_durations(text):
             "1,000",
             "1,5h",
             "1h30",
+            "1.30h",
+            "1:30:00",
             "5m 5m",
             "1 000s",
             "5m please",
@@ -78,6 +80,9 @@ def test_bad_rates(text):
         ("monday", "2026-11-02T00:00+01"),
         ("last Fri 9:30", "2026-10-30T09:30+01"),
         ("09:30", "2026-11-05T09:30+01"),
+        ("today 1:30:00", "2026-11-05T01:30+01"),
+        ("1:30:00 UTC", "2026-11-05T01:30Z"),
+        ("07:30-05:00", "2026-11-05T12:30Z"),
         ("1:30pm", "2026-11-05T13:30+01"),
         ("09:30 UTC", "2026-11-05T09:30Z"),
         ("Oct 3", "2026-10-03T00:00+02"),
@@ -106,7 +111,10 @@ def test_times(text, meant):
         ("no fixed length", ["1mo", "2 months ago", "1y"]),
         ("today or a week ago", ["thursday", "last thu"]),
         ("names no day", ["march", "Oct 2026", "2026-10", "2026 10:00"]),
-        ("duration or a time of day", ["1:30"]),
+        ("duration or a time of day", ["1:30", "0:05", "00:30", "1:30:00", "01:30:00", "36:00:00"]),
+        ("range or a time", ["9:00-10:00", "yesterday 09:00 -11:30", "9am-11"]),
+        ("hours and minutes", ["1.30h", "2.45 hours ago"]),
+        ("not a time", ["1:30:00 ago", "1 day, 2:00:00", "1.02:03:04", "PT1H", "5 mon"]),
         ("still to come", ["16:00", "Dec 25", "2027-01-01", "today 11pm"]),
         ("contradicts itself", ["Mon 2026-01-02"]),
         ("change of the clocks", ["2026-10-25 02:30", "2026-03-29 02:30"]),
@@ -123,6 +131,17 @@ def test_a_time_that_would_be_a_guess_is_refused(message, texts):
     for text in texts:
         with pytest.raises(UsageError, match=f"--since: .*{message}"):
             moment(text, "--since", THURSDAY)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["list", "--since"], ["discard", "--state=dead", "--until"], ["edit", "a", "--set-due"]],
+)
+def test_every_option_that_takes_a_time_refuses_one_that_looks_like_a_duration(queue, words):
+    result = jobctl(*words, "0:00:01")
+
+    assert result.code == 2
+    assert "could be a duration or a time of day" in result.err
 
 
 def test_a_weekday_never_reaches_the_jobs_of_today(queue):
