@@ -6,18 +6,15 @@ and keys that have nothing more are left out.
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from jobctl.backends.redis.keyspace import Recent
 from jobctl.backends.redis.link import Command
 from jobctl.backends.redis.server import RedisServer, pairs
 from jobctl.batches import BATCH, BATCH_BYTES, fitting
-from jobctl.errors import StoreDown, StoreError
 
 _MOST_KEYS = _MOST_ENTRIES = 10 * BATCH  # in a round
 _FIRST_STEP, _LONGEST_STEP = 1, 2 * BATCH
-_UNEXPLAINED_A_ROUND = BATCH_BYTES // 16
 
 
 def hashes(server: RedisServer, keys: Iterable[bytes]) -> Iterator[dict[bytes, dict[bytes, bytes]]]:
@@ -40,12 +37,12 @@ def sets(server: RedisServer, keys: Iterable[bytes]) -> Iterator[dict[bytes, lis
 
 
 def lists(
-    server: RedisServer, keys: Iterable[bytes], *, popped_left: bool, of_payloads: bool = False
+    server: RedisServer, keys: Iterable[bytes], *, popped_left: bool
 ) -> Iterator[dict[bytes, list[bytes]]]:
-    """From the end that is pushed to the end that is popped.
+    """Yield pages of lists of ids, from the end that is pushed to the end that is popped.
 
-    No element that stays is missed, but one comes again for each that is pushed meanwhile. Lists
-    `of_payloads` are weighed first, since small elements may hide very large ones behind them.
+    No element that stays is missed, but one comes again for each that is pushed meanwhile. For
+    lists of whole messages, see `payload_lists`.
     """
 
     def ask(key: bytes, done: int, step: int) -> Command:
@@ -55,52 +52,7 @@ def lists(
     def read(reply: list[bytes], done: int, step: int) -> tuple[list[bytes], int]:
         return reply, done + step if len(reply) == step else 0
 
-    keys = list(keys)
-    return _rounds(server, keys, ask, read, 1, _weighed(server, keys) if of_payloads else {})
-
-
-@dataclass
-class _Load:
-    """A list's size when its walk began, and how much of that has been read."""
-
-    length: int
-    weight: int
-    taken: int = 0
-    taken_weight: int = 0
-    latest: int = 1  # the weight of an element of the last page
-
-    def add(self, page: Sequence[bytes]) -> None:
-        weight = sum(map(len, page))
-        self.taken += len(page)
-        self.taken_weight += weight
-        self.latest = 1 + weight // (len(page) or 1)
-
-    def longest_step(self) -> int:
-        """Weight that the elements so far do not explain may all lie together."""
-        left, usual = self.length - self.taken, self.taken_weight // (self.taken or 1)
-        unexplained = self.weight - self.taken_weight - 2 * usual * left
-        step = BATCH_BYTES // 2 // self.latest
-        if left > 0 and unexplained > BATCH_BYTES:
-            step = min(step, left * _UNEXPLAINED_A_ROUND // unexplained)
-        return max(1, step)
-
-
-def _weighed(server: RedisServer, keys: Sequence[bytes]) -> dict[bytes, _Load]:
-    """Nothing, where this user is denied MEMORY or a hosted service has removed it."""
-    if not keys or server.nodes.is_cluster:
-        return {}
-    link = server.nodes.first
-    commands = [
-        each for key in keys for each in (("LLEN", key), ("MEMORY", "USAGE", key, "SAMPLES", 0))
-    ]
-    try:
-        sizes = link.send(list(map(link.pack, commands)), "MEMORY").result()
-    except StoreDown:
-        raise
-    except StoreError:
-        return {}
-    loads = zip(keys, sizes[::2], sizes[1::2], strict=True)
-    return {key: _Load(length or 0, weight or 0) for key, length, weight in loads}
+    return _rounds(server, keys, ask, read, 1)
 
 
 def streams(server: RedisServer, keys: Iterable[bytes]) -> Iterator[dict[bytes, list[Any]]]:
@@ -180,7 +132,6 @@ def _rounds(
     ask: Callable[[bytes, int, int], Command],
     read: Callable[[Any, int, int], tuple[list[bytes], int]],
     entries: int,
-    loads: Mapping[bytes, _Load] = {},
 ) -> Iterator[dict[bytes, list[bytes]]]:
     """`ask` takes a key, a cursor and a step. `read` gives a page and the next cursor, or 0."""
 
@@ -189,10 +140,7 @@ def _rounds(
         share = max(1, min(_LONGEST_STEP, entries // max(1, len(some))))
         # A reply is weighed only once it is here, so a step at most doubles what a key has given.
         # Since a scan is in no order, a page then holds few large values, however rare they are.
-        steps = [
-            min(share, max(trusted, taken[key]), loads[key].longest_step() if loads else share)
-            for key, _ in some
-        ]
+        steps = [min(share, max(trusted, taken[key])) for key, _ in some]
         commands = [ask(*each, step) for each, step in zip(some, steps, strict=True)]
         return some, steps, server.ask_pipeline(commands, BATCH_BYTES)
 
@@ -209,8 +157,6 @@ def _rounds(
             if page:
                 pages[key] = page
                 taken[key] += min(step, len(page))
-            if loads:
-                loads[key].add(page)
             if cursor:
                 going_on.append((key, cursor))
         unread.extendleft(reversed(going_on))

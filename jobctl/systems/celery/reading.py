@@ -13,6 +13,7 @@ from itertools import chain, compress, zip_longest
 from typing import Any, NamedTuple
 
 from jobctl.backends.redis import Command, Recent, pairs, text, walks
+from jobctl.backends.redis.payload_lists import read_lists
 from jobctl.batches import BATCH, BATCH_BYTES, fitting
 from jobctl.formats.guard import from_milliseconds
 from jobctl.formats.text import valid_unicode
@@ -133,11 +134,9 @@ class Reading:
         yield from map(batch.__getitem__, seen.fresh(list(batch)))
 
     def _in_flight(self) -> Found:
-        keys = self._space.lists()
-        for lists in walks.lists(self._server, keys, popped_left=False, of_payloads=True):
-            for key, entries in lists.items():
-                yield from self._queued(key, entries, self._counts[key])
-                self._weigh(key, entries)
+        for key, entries in read_lists(self._server, self._space.lists()):
+            yield from self._queued(key, entries, self._counts[key])
+            self._weigh(key, entries)
         if self._census.asks:
             self._answers = answers = ask(self._space, ABOUT_TASKS)
             self._told, self._rate_limited = answers.tasks(), answers.rate_limited()
