@@ -59,7 +59,7 @@ class RecordedModel(Model):
     def validator(self) -> Any:
         # pydantic names a validator after those inside it that it has built already. With the
         # outer ones built first, no name doubles in length at each level.
-        definitions = [
+        definitions: list[Any] = [
             {**_core_schema(node), "ref": str(id(node))} for node in _outermost_first(self.schema)
         ]
         return SchemaValidator(core.definitions_schema(_refer(self.schema), definitions))
@@ -79,7 +79,7 @@ def _has_optional_tag(node: Schema) -> bool:
 
 
 def _outermost_first(root: Schema) -> list[Schema]:
-    """Return the nodes that validation reaches, each before those inside it, as far as cycles allow."""
+    """Return the nodes that validation reaches, each before those inside it but for cycles."""
     finished, seen = [], {id(root)}
     stack = [(root, schemas.children(root))]
     while stack:
@@ -136,9 +136,19 @@ def _union_schema(node: Schema) -> Any:
     members = schemas.branches(node, keep_whole=_is_converted_first)
     not_null = [each for each in members if each.get("type") != "null"]
     union: Any = _any_of(not_null or members)
-    if len(not_null) > 1 and (tag := schemas.tag_of(node)):
+    if len(not_null) > 1 and (tag := schemas.tag_of(node) or _implied_tag(not_null)):
         union = _choose_by_tag(tag, not_null, union)
     return core.nullable_schema(union) if len(not_null) < len(members) else union
+
+
+def _implied_tag(members: list[Schema]) -> str | None:
+    """Return a field whose listed values differ between the members of a union with no tag."""
+    values: defaultdict[str, set[str]] = defaultdict(set)
+    for member in members:
+        for name, field in member.get("properties", {}).items():
+            if "enum" in field:
+                values[name].add(repr(field["enum"]))
+    return next((name for name, lists in values.items() if len(lists) > 1), None)
 
 
 def _any_of(members: list[Schema]) -> Any:

@@ -48,7 +48,8 @@ def from_document(document: Schema) -> Schema:
 
 def _follow_references(document: Schema, raw: Schema) -> list[Schema]:
     """Return `raw` and each schema that its `$ref` leads to, but for those that only refer on."""
-    chain, seen = [], set()
+    chain = []
+    seen: set[int] = set()
     while "$ref" in raw:
         if id(raw) in seen or len(seen) > MAX_LEVELS:
             raise ValueError("a $ref leads to no schema")

@@ -128,6 +128,16 @@ def test_a_deep_payload_of_a_tagged_union_is_judged(registry, leaf, verdict):
     assert finding["verdict"] == verdict
 
 
+def test_a_manifest_tells_the_members_of_an_untagged_union_apart_by_a_literal():
+    write(TYPES["models"] + CONTRACT)
+    limited("manifest", "write", *CODE)
+    save_fixture(nested(30, {"kind": "t9", "children": [], "note9": 1}))
+
+    [finding] = limited("fixtures", "check", *RECORD, "--json").json["findings"]
+
+    assert finding["detail"].endswith("note9' should be string, found integer")
+
+
 def test_a_deep_payload_of_types_that_contain_each_other_is_captured(sqlite_url):
     write(TYPES["tagged"] + CONTRACT)
     limited("manifest", "write", *CODE)
