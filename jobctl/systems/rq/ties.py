@@ -65,9 +65,10 @@ class Ties:
             yield from map(_CONNECTED.format, {j.holder for j in jobs} & {*self._roster.paused})
         if edit.to is Destination.NOWHERE and any(job.native.repeats for job in jobs):
             yield _ENDS_REPEATS
-        is_unreported = any(job.native.unreported_run for job in jobs)
-        if edit.to is Destination.QUEUE and is_unreported and self._roster.subscribed is None:
-            yield _MAY_STILL_RUN
+        if edit.to is Destination.QUEUE:
+            is_unreported = any(job.native.unreported_run for job in jobs)
+            if is_unreported and self._roster.subscribed is None:
+                yield _MAY_STILL_RUN
 
     def _require(self, job: Job, check: Command) -> None:
         self.checks.setdefault(job.id, []).append(check)
