@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import uuid
 from contextlib import closing
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -117,6 +118,53 @@ def test_a_killed_workers_job_is_taken_back_only_on_proof(oban):
     assert change("requeue", "--stalled")["requeued"] == 1
     assert oban.row(job_id)["meta"] == {"rescued": 1}
     oban.verify()
+
+
+def take_as(oban, name, *attempted_by):
+    """A job that has run for two minutes under a node that has no producer row."""
+    [job_id] = oban.add(State.RUNNING, name, [{}], queue="elsewhere")
+    changes = "attempted_by = ?, attempted_at = attempted_at - interval '2 minutes'"
+    oban.update([job_id], changes, list(attempted_by))
+    return job_id
+
+
+@pytest.mark.slow
+def test_an_elixir_node_beside_a_python_one_keeps_its_jobs(oban):
+    producer = str(uuid.uuid4())
+    # Elixir names a node after its Erlang node, its Heroku dyno or its host.
+    ids = [
+        take_as(oban, "Shop.Resize", "shop@10.0.0.7", producer),
+        take_as(oban, "Shop.Resize", "worker.1", producer),
+        take_as(oban, "Resize", "shop-7d9f", producer),
+        take_as(oban, "shop.resize", "shop@10.0.0.8", producer),
+        take_as(oban, "shop.resize", "older"),
+    ]
+    oban.add(State.READY, "Shop.Resize", [{}], queue="elsewhere")
+    [own] = oban.enqueue("shop.hang", [{}])
+
+    with oban.worker():
+        wait_for(lambda: counts("shop.hang", "--state", "running"))
+        stalled = {job["id"]: job["stalled"] for job in listed("--state", "running")}
+        seen = jobctl("workers", "--json").json
+        taken = change("requeue", "--stalled")["requeued"]
+        named = change("requeue", "--stalled", "--id", ids[0], "--id", own)["requeued"]
+        oban.process.kill()
+
+    assert stalled == {**dict.fromkeys(ids), own: False}
+    assert (taken, named, oban.row(own)["state"]) == (0, 1, "executing")
+    assert "shop@10.0.0.7" in [each["id"] for each in seen["workers"]]
+    assert seen["unserved"] is None
+
+
+def test_a_missing_row_is_proof_only_for_a_node_that_is_known_to_write_one(oban):
+    oban.add_producer(str(uuid.uuid4()), "restarted", timedelta())
+    nodes = ("host.4711", "restarted", "unheard-of")
+    ids = [take_as(oban, "shop.resize", node, str(uuid.uuid4())) for node in nodes]
+
+    done = change("requeue", "--stalled")
+
+    assert done["skipped"] == {"claimed": 1}
+    assert [oban.row(each)["state"] for each in ids] == ["available", "available", "executing"]
 
 
 @pytest.mark.slow
