@@ -12,7 +12,7 @@ from jobctl.errors import UsageError
 from jobctl.formats.guard import Parking
 from jobctl.guards.gate import NO_HANDLER
 from jobctl.model import State
-from jobctl.systems.celery.guard import HOOKS, install
+from jobctl.systems.celery.guard import install
 from jobctl.systems.celery.guard.broker import Delivery
 from jobctl.systems.celery.parked import FOLLOWED_KEY
 from tests.harnesses.celery import CeleryHarness
@@ -319,19 +319,6 @@ def test_a_newer_format_is_refused(redis_url, request):
     result = installed("status", "--url", redis_url)
 
     assert (result.code, "Upgrade jobctl" in result.text) == (3, True)
-
-
-@pytest.mark.parametrize(
-    ("owner", "name"), [(owner, name) for _, owner, names in HOOKS for name in names]
-)
-def test_install_names_a_hook_that_is_missing(owner, name, monkeypatch):
-    assert hasattr(owner, name)
-    for holder in getattr(owner, "__mro__", [owner]):
-        if name in vars(holder):
-            monkeypatch.delattr(holder, name)
-
-    with pytest.raises(UsageError, match=name):
-        install(celery.Celery(set_as_current=False))
 
 
 def test_install_refuses_what_it_cannot_guard():

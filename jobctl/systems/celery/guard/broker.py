@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -22,12 +23,12 @@ from jobctl.systems.celery.parked import (
 )
 
 MOST_LOST_RUNS = 5
-_RUNS_LIFE = timedelta(days=30)  # it must outlast a visibility timeout and a long queue
+RUNS_LIFE = 30 * 86400  # seconds. It must outlast a visibility timeout and a long queue
 _MILLISECOND = timedelta(milliseconds=1)
 _MOST_STEPS = 250  # of the sweep, while a dead job waits for room
 
-# In both moves, KEYS are the claimed messages, their index and where the message goes, and ARGV[1]
-# is its delivery tag. The claim goes last, so that a script that fails has lost nothing.
+# KEYS are the claimed messages, their index and, in a move, where the message goes. ARGV[1] is its
+# delivery tag. In a move the claim goes last, so that a script that fails has lost nothing.
 _RELEASE = """
 redis.call('HDEL', KEYS[1], ARGV[1])
 redis.call('ZREM', KEYS[2], ARGV[1])
@@ -76,6 +77,12 @@ if redis.call('HEXISTS', KEYS[1], ARGV[1]) == 1 then
   redis.call('HSET', KEYS[1], ARGV[1], 'retrying')
 end
 """
+_FINISHED = "redis.call('HDEL', KEYS[1], ARGV[1])"
+# KEYS[1]: the count of runs.
+_RUN_BEGAN = f"""
+redis.call('INCR', KEYS[1])
+redis.call('EXPIRE', KEYS[1], {RUNS_LIFE})
+"""
 # KEYS: the count of runs, and the parked jobs. ARGV: the job's id and its delivery's digest. Runs
 # that outlast the visibility timeout look lost, so one that ends after all takes the parking back.
 _RUN_ENDED = f"""{_FIELD_OF}
@@ -84,6 +91,18 @@ if (tonumber(redis.call('GET', KEYS[1])) or 0) >= {MOST_LOST_RUNS} then
 end
 redis.call('DEL', KEYS[1])
 """
+
+
+class Script(NamedTuple):
+    """One call of a Lua script, which can wait to share a round trip with others."""
+
+    source: str
+    keys: Sequence[str]
+    args: Sequence[Any] = ()
+
+    def send(self, client: Any) -> Any:
+        """Run it on a client, or add it to a pipeline."""
+        return client.eval(self.source, len(self.keys), *self.keys, *self.args)
 
 
 class Delivery(NamedTuple):
@@ -145,26 +164,35 @@ class Broker:
 
     def sweep(self) -> bool:
         """Take one step, if one is due. True while there are more to take."""
+        return bool(self.sweep_script().send(self._client))
+
+    def sweep_script(self) -> Script:
         pause = self._retention.between_sweeps // _MILLISECOND
-        return bool(self._client.eval(SWEEP, 2, self._parked, self._sweep, pause))
+        return Script(SWEEP, [self._parked, self._sweep], [pause])
+
+    def ack_script(self, tag: str) -> Script:
+        """Remove a claim, as Kombu's acknowledgement does."""
+        return Script(_RELEASE, self.claims, [tag])
 
     def report(self, followed_as: str, *, is_retrying: bool) -> None:
+        self.report_script(followed_as, is_retrying=is_retrying).send(self._client)
+
+    def report_script(self, followed_as: str, *, is_retrying: bool) -> Script:
         """Tell a waiting `jobctl requeue` how the run of a requeued job ended."""
-        if is_retrying:
-            self._client.eval(_RETRYING, 1, self._followed, followed_as)
-        else:
-            self._client.hdel(self._followed, followed_as)
+        return Script(_RETRYING if is_retrying else _FINISHED, [self._followed], [followed_as])
 
     def run_began(self, delivery: Delivery) -> None:
-        runs = self._runs(delivery)
-        self._client.pipeline().incr(runs).expire(runs, _RUNS_LIFE).execute()
+        Script(_RUN_BEGAN, [self.runs_key(delivery)]).send(self._client)
 
     def run_ended(self, delivery: Delivery) -> None:
-        words = (storable(delivery.job_id), delivery.digest)
-        self._client.eval(_RUN_ENDED, 2, self._runs(delivery), self._parked, *words)
+        self.run_ended_script(delivery).send(self._client)
+
+    def run_ended_script(self, delivery: Delivery) -> Script:
+        keys = [self.runs_key(delivery), self._parked]
+        return Script(_RUN_ENDED, keys, [storable(delivery.job_id), delivery.digest])
 
     def lost_runs(self, delivery: Delivery) -> int:
-        return int(self._client.get(self._runs(delivery)) or 0)
+        return int(self._client.get(self.runs_key(delivery)) or 0)
 
-    def _runs(self, delivery: Delivery) -> str:
+    def runs_key(self, delivery: Delivery) -> str:
         return f"{self.prefix}{RUNS_KEY}{delivery.digest}"

@@ -9,18 +9,20 @@ from celery.worker.control import Panel
 
 from jobctl.guards.counters import flush_all
 from jobctl.guards.presence import Presence, manifest_of
+from jobctl.guards.support import Support, require_private_names
 from jobctl.systems.celery.app import handlers_of
 from jobctl.systems.celery.guard.guard import GUARDS, Guard
 from jobctl.systems.celery.guard.holdings import Holdings
 from jobctl.systems.celery.guard.keeper import TRY_AGAIN_IN, Keeper
+from jobctl.systems.celery.guard.private_names import names_of_worker
 from jobctl.systems.celery.guard.receiving import Receiver
 from jobctl.systems.celery.guard.requests import drop_withdrawn, guard_pool, guard_requests
-from jobctl.systems.celery.guard.running import watch_binding
+from jobctl.systems.celery.guard.running import watch_tasks
 from jobctl.systems.celery.held import ASKED, ON_RECORD
 from jobctl.systems.celery.serializers import Serializers
 
 
-def consumer_step(guard: Guard) -> type:
+def consumer_step(guard: Guard, support: Support) -> type:
     class JobctlGuard(bootsteps.StartStopStep):  # type: ignore[misc]
         requires = ("celery.worker.consumer.tasks:Tasks",)
         keeper: Keeper | None = None
@@ -31,6 +33,7 @@ def consumer_step(guard: Guard) -> type:
         def __init__(self, consumer: Any, **options: Any) -> None:
             """Before the pool has forked."""
             super().__init__(consumer, **options)
+            support.require_for_worker()
             guard.gate.check_registries()
             self.enabled = not guard.is_in_memory
             if not self.enabled:
@@ -39,8 +42,8 @@ def consumer_step(guard: Guard) -> type:
             GUARDS[guard.app.main] = guard
             self.manifest = manifest_of(lambda: handlers_of(guard.app), [guard.registry])
             guard.take_over_argument_checks()
-            watch_binding(guard)
-            guard_pool(consumer.pool)
+            watch_tasks(guard)
+            guard_pool(consumer.pool, guard.returns)
             signals.worker_process_shutdown.connect(_flush_counts)
             create, update = consumer.create_task_handler, consumer.update_strategies
 
@@ -65,6 +68,7 @@ def consumer_step(guard: Guard) -> type:
                 lambda: self.receiver.queues() if self.receiver else (),
                 self.manifest,
                 lambda: serializers | (self.receiver.condition() if self.receiver else {}),
+                library=support.library,
             )
             presence.start()
             for question in ASKED:
@@ -73,6 +77,7 @@ def consumer_step(guard: Guard) -> type:
 
         def start(self, consumer: Any) -> None:
             """For each new connection to the broker."""
+            require_private_names(names_of_worker(consumer))
             self.keeper = self.keeper or Keeper(guard.broker, Holdings(guard.broker, consumer))
             self.ticks = consumer.timer.call_repeatedly(TRY_AGAIN_IN, self._tick, (consumer,))
 

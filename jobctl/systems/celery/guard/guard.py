@@ -14,6 +14,7 @@ from jobctl.registry.signatures import Signature
 from jobctl.systems.celery.app import signal_handlers, task_signature
 from jobctl.systems.celery.guard.broker import Broker
 from jobctl.systems.celery.guard.retention import Retention
+from jobctl.systems.celery.guard.returns import Returns
 
 # A header that exists only inside a worker. It takes the stored name and arguments of a job to the
 # point where a retry is sent, which is the one way there from every pool and the main process.
@@ -41,6 +42,11 @@ class Guard:
         self.gate = Gate(registry, kept_types=RICH_TYPES)
         self._signatures: dict[str, Signature | None] = {}
         self.argument_checks: dict[str, Callable[..., object]] = {}
+        self.watched_tasks: set[str] = set()
+
+    @cached_property
+    def returns(self) -> Returns:
+        return Returns()
 
     @cached_property
     def broker(self) -> Broker:

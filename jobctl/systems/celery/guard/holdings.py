@@ -1,13 +1,19 @@
 """Keeps the store's record of the jobs in this worker's memory, and obeys a withdrawal of one.
 
 A job is recorded in the step that claims it, and that step takes the place of Kombu's. Where a
-write fails, the job goes on and the record is put right at the next beat.
+write fails, the job goes on, and the worker publishes a doubt until the record is put right.
+
+A job gets one round trip beyond Kombu's own. If it has had that one by its end, the writes about
+its end wait for the next call: an acknowledgement, a claim, or the worker's two-second timer.
 """
 
 import math
 import secrets
 import threading
 import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,9 +23,12 @@ from kombu.utils.json import dumps
 
 from jobctl.batches import BATCH, batched
 from jobctl.formats.guard import LEDGER_KEY, storable
+from jobctl.formats.workers import BEAT
+from jobctl.guards import doubts
 from jobctl.guards.board import RedisBoard
+from jobctl.guards.gate import log
 from jobctl.guards.ledger import NOW
-from jobctl.systems.celery.guard.broker import Broker
+from jobctl.systems.celery.guard.broker import RUNS_LIFE, Broker, Delivery, Script
 from jobctl.systems.celery.held import (
     HELD_KEY,
     MARK,
@@ -53,11 +62,13 @@ if KEYS[5] and redis.call('HEXISTS', KEYS[5], ARGV[1]) == 1 then
 end
 return was_withdrawn
 """
-# ARGV: the identity and its record. Returns 0 if it has been withdrawn.
-_START = """
+# KEYS[3], if given: the count of its runs. ARGV: the identity and its record. Returns 0 if it has
+# been withdrawn.
+_START = f"""
 if redis.call('SISMEMBER', KEYS[2], ARGV[1]) == 1 then return 0 end
 redis.call('HDEL', KEYS[1], ARGV[1])
 redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
+if KEYS[3] then redis.call('SET', KEYS[3], 1, 'EX', {RUNS_LIFE}, 'NX') end
 return 1
 """
 _RELEASE = "redis.call('HDEL', KEYS[1], unpack(ARGV))"
@@ -82,6 +93,8 @@ class Holding:
     request: Any = None  # once it has started
     is_running: bool = False  # nothing can keep the pool from running it
     is_withdrawn: bool = False
+    has_had_round_trip: bool = False  # one that a worker without the guard would not have made
+    undo_count: Script | None = None  # while a run has been counted that has not begun
 
     def is_over(self, channel: Any) -> bool:
         """For the many ways in which Celery gives a job up without running it to its end."""
@@ -102,6 +115,8 @@ class Holdings(RedisBoard):
         self._mailbox = consumer.app.control.mailbox
         self._copies: dict[str, list[Holding]] = {}
         self._lock, self._is_behind = threading.RLock(), False
+        self._ended: deque[tuple[Holding, Sequence[Script]]] = deque()
+        self._is_doubted = False
         self._channel: Any = None
 
     @staticmethod
@@ -113,90 +128,219 @@ class Holdings(RedisBoard):
         self._channel, self._is_behind = channel, True
 
     def claim(self, message: Any, list_key: bytes, held: Held, *, has_eta: bool) -> Holding:
-        """Where the result has no `claimed_at`, Kombu has yet to make its own claim."""
+        """Record a job and claim it. If the result has no `claimed_at`, Kombu has yet to claim."""
+        if not self._channel.ack_emulation:
+            return self.record(message, held)
         holding = Holding(identity(held.job.id, held.tag), held.dump(), message, has_eta)
         mark = Mark(self.worker_id, time.time(), list_key.decode())
-        keys, claim = [*self._keys, *self._broker.claims], []
-        if self._channel.ack_emulation:
-            route = (message.delivery_info["exchange"], message.delivery_info["routing_key"])
-            entry = dumps([{**message._raw, MARK: mark}, *route])  # type: ignore[no-untyped-call]
-            claim = [message.delivery_tag, mark.claimed_at, entry]
-        # An earlier holder's copy is withdrawn, so that a change to this one is a change to all.
+        route = (message.delivery_info["exchange"], message.delivery_info["routing_key"])
+        entry = dumps([{**message._raw, MARK: mark}, *route])  # type: ignore[no-untyped-call]
         earlier = Mark.load(message._raw.get(MARK))
-        if earlier and earlier.worker != self.worker_id:
-            keys += self._keys_of(self._broker, earlier.worker)
-        with self._lock:
-            own = list(self._copies.get(holding.identity, ()))
-            self._copies[holding.identity] = [*own, holding]
-            words = (holding.identity, self._record(holding.identity), *claim)
-            try:
-                was_withdrawn = self._client.eval(_CLAIM, len(keys), *keys, *words)
-            except redis.RedisError:
-                self._is_behind = True
-                return holding
-            for copy in own:
-                if was_withdrawn or (earlier and earlier.claimed_at == copy.claimed_at):
-                    self._withdraw(copy)
-        if claim:
+        if self._add(holding, [message.delivery_tag, mark.claimed_at, entry], earlier):
             holding.claimed_at = mark.claimed_at
             virtual.QoS.append(self._channel.qos, message, message.delivery_tag)  # type: ignore[no-untyped-call]
         return holding
 
-    def start(self, holding: Holding, request: Any = None) -> bool:
-        """False if it has been withdrawn. Raises redis.RedisError where that cannot be told."""
+    def record(self, message: Any, held: Held) -> Holding:
+        """Record a job whose claim, if it has one, is Kombu's."""
+        holding = Holding(identity(held.job.id, held.tag), held.dump(), message, has_eta=False)
+        holding.has_had_round_trip = True
+        self._add(holding, [], None)
+        return holding
+
+    def _add(self, holding: Holding, claim: list[Any], earlier: Mark | None) -> bool:
+        """Keep a holding, and write its record. False if that failed."""
+        keys = [*self._keys, *self._broker.claims]
+        # An earlier holder's copy is withdrawn, so that a change to this one is a change to all.
+        if earlier and earlier.worker != self.worker_id:
+            keys += self._keys_of(self._broker, earlier.worker)
+        try:
+            with self._lock:
+                own = list(self._copies.get(holding.identity, ()))
+                self._copies[holding.identity] = [*own, holding]
+                words = (holding.identity, self._record(holding.identity), *claim)
+                was_withdrawn = self._send(Script(_CLAIM, keys, words))
+                for copy in own:
+                    if was_withdrawn or (earlier and earlier.claimed_at == copy.claimed_at):
+                        self._withdraw(copy)
+        except Exception as error:
+            self._record_through_kombu(holding)
+            self._doubt(error)
+            return False
+        return True
+
+    def _record_through_kombu(self, holding: Holding) -> None:
+        """Write a record on Kombu's connection, since the guard's may not carry a doubt either."""
+        with suppress(Exception), self._channel.conn_or_acquire() as client:
+            client.hset(HELD_KEY + self.worker_id, holding.identity, STARTED + holding.record)
+
+    def _doubt(self, error: Exception | None) -> None:
+        """Publish that the record lacks a job. Call it without the lock, which a beat needs."""
+        self._is_behind = self._is_doubted = True
+        doubts.report(self, "the jobs that it holds", error)
+
+    def start(self, holding: Holding, request: Any = None, count: Delivery | None = None) -> bool:
+        """Mark a job as started. False if it has been withdrawn.
+
+        If this takes a round trip, that also counts the first run of `count`. Raises
+        redis.RedisError if the store cannot be asked.
+        """
         with self._lock:
             may_have_changed = holding.has_eta or time.monotonic() - holding.taken_at > _FRESH
             if may_have_changed and holding.claimed_at and not holding.is_withdrawn:
-                words = (holding.identity, STARTED + holding.record)
-                if not self._client.eval(_START, 2, *self._keys, *words):
+                keys = [*self._keys, self._broker.runs_key(count)] if count else self._keys
+                if not self._send(
+                    Script(_START, keys, (holding.identity, STARTED + holding.record))
+                ):
                     self._withdraw(holding)
+                elif count:
+                    holding.undo_count = self._broker.run_ended_script(count)
+                holding.has_had_round_trip = True
             if not holding.is_withdrawn:
                 holding.request = request
             return not holding.is_withdrawn
 
     def run(self, holding: Holding, request: Any) -> None:
+        """Keep a job on record until it is released, even once it has been acknowledged."""
+        holding.is_running, holding.request = True, request
+        if holding.message and holding.message.channel is self._channel:
+            return
         with self._lock:
-            holding.is_running, holding.request = True, request
             copies = self._copies.setdefault(holding.identity, [])
-            if holding not in copies:  # it was taken for lost with a connection
-                holding.message, self._is_behind = request.message, True
-                copies.append(holding)
+            if holding in copies:
+                return
+            # It was taken for lost with a connection.
+            holding.message, holding.request = request.message, request
+            copies.append(holding)
+        self._doubt(None)
 
     def release(self, *holdings: Holding) -> None:
-        with self._lock:
-            gone = [each.identity for each in holdings if self._forget(each)]
-            try:
-                for some in batched(gone, BATCH):
-                    self._client.eval(_RELEASE, 1, self._keys[0], *some)
-            except redis.RedisError:
-                self._is_behind = True
+        """Remove jobs from the record."""
+        for holding in holdings:
+            self.release_later(holding)
+        self.flush()
+
+    def release_later(self, holding: Holding, scripts: Sequence[Script] = ()) -> None:
+        """Have the next round trip remove a job from the record, and run `scripts`."""
+        self._ended.append((holding, scripts))
+
+    def flush(self) -> None:
+        """Send the writes that wait. If another thread is writing, they wait for the next call."""
+        if self._ended:
+            with suppress(redis.RedisError):
+                self._if_free(self._send)
+
+    def send_if_free(self, script: Script) -> bool:
+        """Run a script with the writes that wait. False if another thread is writing."""
+        return self._if_free(lambda: self._send(script))
+
+    def acknowledge(self, qos: Any, tag: str) -> bool:
+        """Send Kombu's acknowledgement with the writes that wait. False if it is left to Kombu."""
+        channel = self._channel
+        if not (self._ended and channel.ack_emulation) or channel.closed or qos is not channel.qos:
+            return False
+        if not self.send_if_free(self._broker.ack_script(tag)):
+            return False
+        virtual.QoS.ack(qos, tag)  # type: ignore[no-untyped-call]
+        return True
+
+    def _if_free(self, work: Callable[[], object], timeout: float = 0) -> bool:
+        """Do `work` under the lock. False if another thread has that.
+
+        Celery's handler for a cold shutdown waits for the pool, and may have interrupted the
+        lock's holder. So nothing that ends a job may wait for the lock.
+        """
+        try:
+            if is_free := self._lock.acquire(timeout=timeout):
+                work()
+            return is_free
+        finally:
+            with suppress(RuntimeError):  # it was not acquired
+                self._lock.release()
+
+    def _send(self, script: Script | None = None) -> Any:
+        """Run the writes that wait and then `script`, in one round trip, and return its reply."""
+        try:
+            if not (waiting := self._take_ended()):
+                return script and script.send(self._client)
+            pipeline = self._client.pipeline(transaction=False)
+            for each in [*waiting, script] if script else waiting:
+                each.send(pipeline)
+            replies = pipeline.execute(raise_on_error=False)
+        except BaseException:
+            self._is_behind = True
+            raise
+        reply = replies.pop() if script else None
+        if errors := [each for each in [*replies, reply] if isinstance(each, Exception)]:
+            self._is_behind = True
+            if errors[-1] is reply:
+                raise errors[-1]
+            log.warning("The end of a job was not recorded: %r", errors[0])
+        return reply
+
+    def _take_ended(self) -> list[Script]:
+        """Forget the jobs that have ended, and return the writes that say so."""
+        gone, scripts = [], list[Script]()
+        with suppress(IndexError):
+            while True:
+                holding, more = self._ended.popleft()
+                scripts += more
+                if holding.undo_count:
+                    scripts.append(holding.undo_count)
+                if self._forget(holding):
+                    gone.append(holding.identity)
+        return [
+            *(Script(_RELEASE, self._keys[:1], some) for some in batched(gone, BATCH)),
+            *scripts,
+        ]
 
     def close(self) -> None:
         """The worker is leaving. A task that it has begun and not ended stays on record."""
         with self._lock:
             unbegun = (h for h in self._all() if not (h.request and h.request.time_start))
             self.release(*unbegun, *(h for h in self._all() if h.is_over(self._channel)))
+        if self._is_doubted:
+            with suppress(redis.RedisError):
+                self._catch_up()
 
     def post(self, worker_id: str, record: bytes, release: str | None) -> bool:
-        with self._lock:
-            self.release(*(each for each in self._all() if each.is_over(self._channel)))
-        while self._catch_up():
-            time.sleep(0)  # for a job that waits for the lock
+        """Bring the record of the jobs up to date, and then write the worker's own."""
+        has_doubt = self._is_doubted
+        try:
+            self._catch_up()
+        except Exception as error:
+            self._doubt(error)
+            if not has_doubt:  # so `record` would vouch for the jobs. The next one will not.
+                raise
         return super().post(worker_id, record, release)
 
-    def _catch_up(self) -> bool:
+    def _catch_up(self) -> None:
+        if not self._if_free(self._release_dropped, BEAT):
+            raise redis.TimeoutError("Another of the guard's calls has not ended.")
+        while self._catch_up_step():
+            time.sleep(0)  # for a job that waits for the lock
+
+    def _release_dropped(self) -> None:
+        for holding in self._all():
+            if holding.is_over(self._channel):
+                self.release_later(holding)
+
+    def _catch_up_step(self) -> bool:
         """True while there may be more to do."""
         with self._lock:
             keys = (*self._keys, self._broker.prefix + LEDGER_KEY)
             timeout = math.ceil(self._channel.visibility_timeout)
-            stored, withdrawn = self._client.eval(_BEAT, 3, *keys, timeout)
+            stored, withdrawn = self._send(Script(_BEAT, keys, [timeout]))
             if withdrawn:
                 copies = [c for each in withdrawn for c in self._copies.get(each.decode(), ())]
                 self._withdraw(*copies)
                 self._client.srem(self._keys[1], *withdrawn)
-            elif self._is_behind or stored != len(self._copies):
+                return True
+            if self._is_behind or stored != len(self._copies):
                 self._rewrite()
-            return bool(withdrawn)
+            self._is_doubted = False
+            doubts.settle(self)
+            return False
 
     def _rewrite(self) -> None:
         key = self._keys[0]
@@ -247,7 +391,7 @@ class Holdings(RedisBoard):
         if holding not in copies:
             return False
         copies.remove(holding)
-        holding.message = holding.request = None
+        holding.message = holding.request = holding.undo_count = None
         if not copies:
             del self._copies[holding.identity]
         return not copies

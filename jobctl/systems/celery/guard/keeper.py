@@ -11,7 +11,7 @@ from jobctl.formats.guard import Parking
 from jobctl.guards.gate import log
 from jobctl.model import State
 from jobctl.systems.celery.guard.broker import Broker, Delivery
-from jobctl.systems.celery.guard.holdings import Holdings
+from jobctl.systems.celery.guard.holdings import Holding, Holdings
 
 TRY_AGAIN_IN = 2.0  # seconds, after Redis has refused a write
 NEARLY_FULL = "Redis is nearly full"
@@ -79,11 +79,28 @@ class Keeper:
             with _unless_refused(delivery):
                 self.broker.report(delivery.followed_as, is_retrying=is_retrying)
 
+    def finish(
+        self, holding: Holding, delivery: Delivery, *, is_late: bool, is_retrying: bool
+    ) -> None:
+        """Record the end of a run that is neither parked nor delivered again.
+
+        The writes go with a late acknowledgement, so call this before that.
+        """
+        scripts = []
+        if is_late:
+            scripts.append(self.broker.run_ended_script(delivery))
+        if delivery.followed_as:
+            scripts.append(self.broker.report_script(delivery.followed_as, is_retrying=is_retrying))
+        self.holdings.release_later(holding, scripts)
+        if not (is_late or holding.has_had_round_trip):
+            self.holdings.flush()
+
     def catch_up(self) -> None:
         """For the worker's timer."""
         self._settle_waiting()
         try:
-            self.broker.sweep()
+            if not self.holdings.send_if_free(self.broker.sweep_script()):
+                self.broker.sweep()
         except redis.RedisError as error:
             if not self._is_sweep_failing:
                 log.warning("Dead jobs were not swept (%r), which will be tried again.", error)
@@ -116,5 +133,5 @@ def _unless_refused(delivery: Delivery) -> Iterator[None]:
     """For a note about a run, which must never be in the run's way."""
     try:
         yield
-    except redis.RedisError as error:
+    except Exception as error:
         log.warning("A run of job %s was not recorded: %r", delivery.job_id, error)

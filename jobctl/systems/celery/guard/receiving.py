@@ -17,7 +17,8 @@ from kombu.exceptions import ContentDisallowed
 from jobctl.formats.guard import Parking
 from jobctl.formats.payload import VERSION_HEADER, version_of
 from jobctl.formats.text import valid_unicode
-from jobctl.guards.gate import CORRUPT, NO_HANDLER, Refusal, log, require_hooks, version_in
+from jobctl.guards import doubts
+from jobctl.guards.gate import CORRUPT, NO_HANDLER, Refusal, log, version_in
 from jobctl.model import Call, State, Verdict
 from jobctl.registry.failures import Undecodable
 from jobctl.systems.celery.canvas import (
@@ -88,6 +89,19 @@ def _steps(message: Any, contents: _Contents) -> tuple[list[Step], list[Step]]:
     return linked, []
 
 
+def _held(message: Any, contents: _Contents, list_key: str | None, job_id: object) -> Held:
+    """Describe a job and the steps behind it, for the worker's record."""
+    name = contents.name and valid_unicode(contents.name)
+    job = Named(valid_unicode(job_id), name, _version(message, contents), list_key)
+    linked, passed = _steps(message, contents)
+    steps = [step.named(job.id, at) for at, step in enumerate([*linked, *passed], 1)]
+    return Held(valid_unicode(message.delivery_tag), job, steps)
+
+
+def _job_id(message: Any, contents: _Contents) -> object:
+    return contents.fields.get("id") or message.properties.get("correlation_id")
+
+
 def _holding(message: Any) -> Holding | None:
     return getattr(message, "jobctl_holding", None)
 
@@ -111,6 +125,7 @@ class Receiver:
         self._native = create_handler()
         self._watch_pops(tasks.channel)
         self._watch_claims(tasks.channel.qos)
+        self._watch_acknowledgements(tasks.channel.qos)
         self._holdings.connected(tasks.channel)
         self._ledger.announce()
 
@@ -151,30 +166,43 @@ class Receiver:
             if self._popped and not self._is_stopping:
                 try:
                     holding = message.jobctl_holding = self._claim(message, self._popped)
-                except Exception as error:
+                except Exception as error:  # `on_message` then records it without the claim
                     log.warning("A job's holder was not recorded: %s.", type(error).__name__)
             if not (holding and holding.claimed_at):
                 native(message, tag)
 
         qos.append = append
 
+    def _watch_acknowledgements(self, qos: Any) -> None:
+        native = qos.ack
+
+        def ack(tag: Any) -> None:
+            with suppress(Exception):  # Kombu then sends it, and reports an error of its own
+                if self._holdings.acknowledge(qos, tag):
+                    return
+            native(tag)
+
+        qos.ack = ack
+
     def _claim(self, message: Any, popped: tuple[bytes, bytes]) -> Holding:
         message.accept = self._tasks.accept  # which Kombu sets only afterwards
         contents, (list_key, raw) = _read(message), popped
-        job_id = contents.fields.get("id") or message.properties.get("correlation_id")
-        job = Named(
-            valid_unicode(job_id or made_up_id(raw)),
-            contents.name and valid_unicode(contents.name),
-            _version(message, contents),
-            list_key.decode(),
-        )
-        linked, passed = _steps(message, contents)
-        steps = [step.named(job.id, at) for at, step in enumerate([*linked, *passed], 1)]
-        held, eta = (
-            Held(valid_unicode(message.delivery_tag), job, steps),
-            contents.fields.get("eta"),
-        )
-        return self._holdings.claim(message, list_key, held, has_eta=bool(eta))
+        job_id = _job_id(message, contents) or made_up_id(raw)
+        held = _held(message, contents, list_key.decode(), job_id)
+        has_eta = bool(contents.fields.get("eta"))
+        return self._holdings.claim(message, list_key, held, has_eta=has_eta)
+
+    def _record(self, message: Any, contents: _Contents) -> None:
+        """Record a job that the guard did not claim, such as a broadcast."""
+        # Without a holding nothing shows when the job ends, so this doubt is never settled.
+        with doubts.on_failure("unrecorded job", "a job that it took"):
+            tag = valid_unicode(message.delivery_tag)
+            job_id = _job_id(message, contents) or tag
+            try:
+                held = _held(message, contents, None, job_id)
+            except Exception:
+                held = Held(tag, Named(valid_unicode(job_id), None, None, None), [])  # any name
+            message.jobctl_holding = self._holdings.record(message, held)
 
     def _let_go(self, message: Any) -> None:
         forget(message)
@@ -183,7 +211,6 @@ class Receiver:
 
     def _watch_pops(self, channel: Any) -> None:
         """Keep each entry's bytes and list, and catch one that Kombu cannot make a message of."""
-        require_hooks("Kombu", channel, "handlers")
         parse, read = channel.client.parse_response, channel.handlers["BRPOP"]
 
         def parse_response(connection: Any, command: str, **options: Any) -> Any:
@@ -239,7 +266,10 @@ class Receiver:
     def on_message(self, message: Any) -> Any:
         contents = _read(message)
         delivery = self._take(message, contents.name)
-        version = self._count(message, contents)
+        if not _holding(message):
+            self._record(message, contents)
+        version = _version(message, contents)
+        self._count(message, contents, version)
         task = self._task(contents.name)
         if task is None:
             refusal = NO_HANDLER if contents.name else contents.call
@@ -265,15 +295,18 @@ class Receiver:
         )
         return self._native(message)
 
-    def _count(self, message: Any, contents: _Contents) -> int | None:
-        """Count the delivery, and give its version."""
-        version = _version(message, contents)
+    def _count(self, message: Any, contents: _Contents, version: int | None) -> None:
+        """Count the delivery, with its enqueue time, which its producer may not have written."""
+        if not contents.name:
+            return
+        stated = message.properties.get(ENQUEUED_AT)
         # A producer with no guard leaves no time. The delivery then shows that it may be at work.
-        is_counted = ENQUEUED_AT in message.properties or contents.fields.get("retries")
-        if contents.name:
-            enqueued_at = None if is_counted else time.time()
-            self._ledger.counters.dequeued(contents.name, version, enqueued_at)
-        return version
+        enqueued_at = stated if isinstance(stated, float) else time.time()
+        with doubts.on_failure("uncounted job", "a delivery"):
+            is_retry = contents.fields.get("retries")
+            self._ledger.counters.dequeued(
+                contents.name, version, None if is_retry else enqueued_at
+            )
 
     def _task(self, name: str | None) -> Any:
         task = self._guard.task(name) if name else None

@@ -16,11 +16,13 @@ from celery.utils.imports import symbol_by_name
 from celery.worker import state
 
 from jobctl.formats.guard import Parking
+from jobctl.guards import doubts
 from jobctl.guards.gate import Refusal, log
 from jobctl.model import State, Verdict
 from jobctl.systems.celery.guard.broker import Delivery
 from jobctl.systems.celery.guard.holdings import Holding, forget
 from jobctl.systems.celery.guard.keeper import TRY_AGAIN_IN, Ended, Keeper
+from jobctl.systems.celery.guard.returns import Returns
 from jobctl.systems.celery.guard.running import HAS_RETRY, DoesNotBind, Run, trace_guarded
 
 # A failure that ends in one of these is not the end of the job, or is an end that was asked for.
@@ -33,7 +35,7 @@ class Admission(NamedTuple):
     keeper: Keeper
     consumer: Any
     delivery: Delivery | None  # None for a broadcast
-    holding: Holding | None  # likewise
+    holding: Holding | None  # None if it could not be recorded
     version: int | None
     body: tuple[Any, Any, Any] | None  # arguments, keywords and links, unless they are as stored
 
@@ -45,7 +47,7 @@ def guard_requests(app: Any) -> None:
             task.Request = type(base.__name__, (GuardedRequest, base), {})
 
 
-def guard_pool(pool: Any) -> None:
+def guard_pool(pool: Any, returns: Returns) -> None:
     """Celery subclasses each Request class for speed, and there starts a task with no `super`."""
     native = pool.apply_async
     is_in_process = pool.is_green or isinstance(pool, solo.TaskPool | thread.TaskPool)
@@ -54,7 +56,9 @@ def guard_pool(pool: Any) -> None:
     def apply_async(target: Any, args: Any = None, *more: Any, **options: Any) -> Any:
         request = getattr(options.get("accept_callback"), "__self__", None)
         if isinstance(request, GuardedRequest) and (admission := request.admission):
-            run = Run(request.app.main, admission.version, may_park=bool(admission.delivery))
+            number = returns.next_run()
+            request.has_returned = lambda: number in returns
+            run = Run(request.app.main, admission.version, bool(admission.delivery), number)
             target, args = trace_guarded, (run, target, *args)
             if is_in_process:
                 target = partial(request.run_in_process, target)
@@ -101,6 +105,7 @@ class GuardedRequest:
 
     _has_ended = False
     _pool_body = None
+    has_returned: Callable[[], bool] | None = None  # of its handler, once the pool has the job
 
     def __init__(self, message: Any, *args: Any, **options: Any) -> None:
         self.admission: Admission | None = getattr(message, "jobctl_admission", None)
@@ -127,10 +132,16 @@ class GuardedRequest:
         if not (self.admission and self.holding) or self.holding.request:
             return True
         try:
-            if self.admission.keeper.holdings.start(self.holding, self):
+            # A later delivery is counted only once it begins, or waiting would pass for crashing.
+            count = None if self._is_redelivered() else self._counted_delivery()
+            if self.admission.keeper.holdings.start(self.holding, self, count):
                 return True
-        except redis.RedisError as error:
-            if not self.holding.has_eta or isinstance(error, redis.ResponseError):
+        except Exception as error:
+            is_unanswered = isinstance(error, redis.RedisError) and not isinstance(
+                error, redis.ResponseError
+            )
+            if not (self.holding.has_eta and is_unanswered):
+                log.warning("The start of job %s was not recorded: %r", self.id, error)
                 return True
             # It may have been edited, and Celery too gives up delayed jobs without its broker.
             log.warning("Job %s waits until Redis answers: %r", self.id, error)
@@ -138,6 +149,13 @@ class GuardedRequest:
             return False
         self.drop()
         return False
+
+    def _is_redelivered(self) -> bool:
+        return bool(self.message.delivery_info.get("redelivered"))
+
+    def _counted_delivery(self) -> Delivery | None:
+        """Return the delivery if its runs are counted: only a late one comes back after a crash."""
+        return self.admission.delivery if self.admission and self.task.acks_late else None
 
     def _try_again(self) -> None:
         if self.admission and self in state.reserved_requests:
@@ -153,18 +171,48 @@ class GuardedRequest:
 
     def note_running(self) -> None:
         if self.admission and self.holding:
-            self.admission.keeper.holdings.run(self.holding, self)
+            with doubts.on_failure(self.holding, "that a job is running"):
+                self.admission.keeper.holdings.run(self.holding, self)
 
     def _release(self) -> None:
         if self.admission and self.holding:
-            self.admission.keeper.holdings.release(self.holding)
+            with self._ending():
+                self.admission.keeper.holdings.release(self.holding)
+
+    def _finish(self, *, is_retrying: bool) -> None:
+        """Record the end of a run that is neither parked nor delivered again."""
+        if not (self.admission and self.admission.delivery and self.holding):
+            return self._release()
+        with self._ending():
+            self.admission.keeper.finish(
+                self.holding,
+                self.admission.delivery,
+                is_late=self.task.acks_late,
+                is_retrying=is_retrying,
+            )
+        return None
+
+    @contextmanager
+    def _ending(self) -> Iterator[None]:
+        """Log an error of the block. The job then stays on record, so it needs no doubt."""
+        doubts.settle(self.holding)
+        try:
+            yield
+        except Exception as error:
+            log.warning("The end of job %s was not recorded: %r", self.id, error)
 
     def on_accepted(self, *args: Any, **options: Any) -> None:
         self.note_running()
-        # Only a job that is acknowledged late is delivered again after a crash.
-        if self.admission and self.admission.delivery and self.task.acks_late:
-            self.admission.keeper.run_began(self.admission.delivery)
+        self._count_run()
         super().on_accepted(*args, **options)  # type: ignore[misc]
+
+    def _count_run(self) -> None:
+        if not (self.admission and (delivery := self._counted_delivery())):
+            return
+        if self.holding and self.holding.has_had_round_trip and not self._is_redelivered():
+            self.holding.undo_count = None  # the check before its start has counted it
+        else:
+            self.admission.keeper.run_began(delivery)
 
     def run_in_process(self, target: Callable[..., Any], *args: Any) -> Any:
         """Only prefork reports an error of Celery's own, as when it cannot store the failure."""
@@ -176,14 +224,14 @@ class GuardedRequest:
 
     def on_result(self, native: Callable[..., None], result: Any, **options: Any) -> None:
         has_failed = result[0]
+        if not has_failed:
+            self._finish(is_retrying=False)
+            return native(result, **options)
         try:
-            native(result, **options)
+            return native(result, **options)
         finally:
-            self._release()
-        if self.admission and (delivery := self.admission.delivery) and not has_failed:
-            if self.task.acks_late:
-                self.admission.keeper.run_ended(delivery)
-            self.admission.keeper.report(delivery, is_retrying=False)
+            if not self._has_ended:
+                self._release()
 
     def on_failure(self, exc_info: Any, *args: Any, **options: Any) -> None:
         error = exc_info.exception
@@ -202,28 +250,48 @@ class GuardedRequest:
         self, native: Callable[[], None], error: BaseException, trace: str | None, has_retry: bool
     ) -> None:
         """Let Celery decide, watch what it does, and hold its acknowledgement back until parked."""
-        if self._has_ended or not (self.admission and self.admission.delivery):
+        if self._has_ended:
             return native()
-        keeper, delivery, intent = self.admission.keeper, self.admission.delivery, _Intent()
+        if not (self.admission and self.admission.delivery):
+            try:
+                return native()
+            finally:
+                self._release()
+        intent = _Intent()
         try:
             with self._watched(intent):
                 native()
         finally:
             # A hard time limit comes here twice, and Celery may decide only the second time.
             self._has_ended = self.acknowledged or bool(intent.held)
-            comes_back = intent.requeues or not self._has_ended
-            may_loop = comes_back and _is_crash(error) and not self._already_cancelled
-            if self.task.acks_late and not may_loop:
-                keeper.run_ended(delivery)
-            parking = None if comes_back or has_retry else self._parking(error, trace, intent)
-            if parking:
-                keeper.keep(Ended(delivery, parking, intent.release, not self.acknowledged))
+            if intent.requeues or not self._has_ended:
+                self._give_back(error, intent)
+            elif not has_retry and (parking := self._parking(error, trace, intent)):
+                self._keep(parking, intent)
             else:
-                is_retrying = comes_back or has_retry or "task-retried" in intent.events
-                keeper.report(delivery, is_retrying=is_retrying)
+                self._finish(is_retrying=has_retry or "task-retried" in intent.events)
                 intent.release()
-            self._release()
         return None
+
+    def _give_back(self, error: BaseException, intent: _Intent) -> None:
+        """Record the end of a run whose job Celery delivers again."""
+        assert self.admission and self.admission.delivery
+        keeper, delivery = self.admission.keeper, self.admission.delivery
+        may_loop = _is_crash(error) and not self._already_cancelled
+        if self.task.acks_late and not may_loop:
+            keeper.run_ended(delivery)
+        keeper.report(delivery, is_retrying=True)
+        intent.release()
+        self._release()
+
+    def _keep(self, parking: Parking, intent: _Intent) -> None:
+        """Park a job that Celery has given up on."""
+        assert self.admission and self.admission.delivery
+        keeper, delivery = self.admission.keeper, self.admission.delivery
+        if self.task.acks_late:
+            keeper.run_ended(delivery)
+        keeper.keep(Ended(delivery, parking, intent.release, not self.acknowledged))
+        self._release()
 
     @contextmanager
     def _watched(self, intent: _Intent) -> Iterator[None]:
@@ -250,6 +318,11 @@ class GuardedRequest:
         if isinstance(error, DoesNotBind):
             return Refusal(Verdict.UNDECODABLE, str(error)).parking()
         if intent.events & _NOT_DEAD or self._already_revoked or isinstance(error, Ignore | Retry):
+            return None
+        if self.has_returned and self.has_returned():
+            # A dead job would be requeued, and that would do its work a second time.
+            kind = type(error).__name__
+            log.error("Job %s did its work before Celery failed (%s): not kept.", self.id, kind)
             return None
         reason = "crashed" if _is_crash(error) else "exhausted"
         return Parking(State.DEAD, reason, Parking.dead(error).error, trace)

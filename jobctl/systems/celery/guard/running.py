@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
+from celery.app.trace import task_has_custom
 from celery.exceptions import Ignore
 from pydantic import ValidationError
 
 from jobctl.guards.gate import Refusal
 from jobctl.model import Call, Verdict
+from jobctl.registry.declarations import may_change_arguments, passes_arguments
 from jobctl.registry.signatures import Signature
 from jobctl.systems.celery.app import run_signature
 from jobctl.systems.celery.guard.guard import GUARDS, Guard
+from jobctl.systems.celery.guard.returns import Returns
 
 # An attribute of a failure, which goes to the main process: the task has sent its own retry.
 HAS_RETRY = "jobctl_has_retry"
@@ -36,10 +39,13 @@ class Run:
     app_name: str | None
     version: int | None
     may_park: bool
+    number: int  # in the guard's Returns
     name: str = ""
     task_id: str = ""
     has_reached_task: bool = False
     has_retry: bool = False
+    is_in_handler: bool = False
+    has_raised: bool = False
 
 
 _current: ContextVar[Run | None] = ContextVar("jobctl_celery_run", default=None)
@@ -68,15 +74,61 @@ def note_retry(task_id: str | None) -> None:
         run.has_retry = True
 
 
-def watch_binding(guard: Guard) -> None:
-    """Behind a hook or a decorator, only the call itself shows whether the arguments fit."""
+def watch_tasks(guard: Guard) -> None:
+    """Wrap the function of each task. Call it before the pool forks."""
     for name, task in guard.app.tasks.items():
-        signature = guard.read_signature(task)
-        if signature and not signature.is_certain and (own := run_signature(task)):
-            guard.signature(name)  # kept now, before the wrapper hides it
-            inside_autoretry = "_orig_run" if hasattr(task, "_orig_run") else "run"
-            function = getattr(task, inside_autoretry)
-            setattr(task, inside_autoretry, _watched(guard, name, function, own))
+        if name not in guard.watched_tasks:
+            guard.watched_tasks.add(name)
+            _watch_binding(guard, name, task)
+            _watch_return(guard.returns, name, task)
+
+
+def _watch_return(returns: Returns, name: str, task: Any) -> None:
+    """Wrap what Celery calls to run the task. No signal comes between that and the result."""
+    if not task_has_custom(task, "__call__"):  # only in a worker that is embedded in a program
+        # The signature is read from here if it is set, so the wrapper is not taken for a decorator.
+        task._orig_run = getattr(task, "_orig_run", task.run)
+        task.run = _noting_return(returns, name, task.run)
+        return
+    kind = task.__class__
+
+    def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return super(kind, self).__call__(*args, **kwargs)
+
+    own = vars(kind).get("__call__")
+    wrapper = _noting_return(returns, name, own or inherited)
+    kind.__call__ = wrapper if own and may_change_arguments(own) else passes_arguments(wrapper)
+
+
+def _noting_return(returns: Returns, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        run = _current.get()
+        if run is None or run.name != name or run.is_in_handler or run.has_raised:
+            return function(*args, **kwargs)  # the application's own call
+        run.is_in_handler = True
+        returns.discard(run.number)  # a hook may have called it first
+        try:
+            result = function(*args, **kwargs)
+        except BaseException:
+            run.has_raised = True
+            raise
+        finally:
+            run.is_in_handler = False
+        returns.add(run.number)
+        return result
+
+    return handler
+
+
+def _watch_binding(guard: Guard, name: str, task: Any) -> None:
+    """Behind a hook or a decorator, only the call itself shows whether the arguments fit."""
+    signature = guard.read_signature(task)
+    if signature and not signature.is_certain and (own := run_signature(task)):
+        guard.signature(name)  # kept now, before the wrapper hides it
+        inside_autoretry = "_orig_run" if hasattr(task, "_orig_run") else "run"
+        function = getattr(task, inside_autoretry)
+        setattr(task, inside_autoretry, _watched(guard, name, function, own))
 
 
 def _watched(
