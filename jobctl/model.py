@@ -108,6 +108,7 @@ class Skip(StrEnum):
     CORRUPT = "corrupt"
     PROTECTED = "protected"  # the system's own rules forbid it
     PRESENT = "already-present"
+    RESTORED = "already-restored"
     CLAIMED = "claimed"  # a live worker holds the job or a copy of it, or may
     UNSAFE = "unsafe"  # it would probably lose the job, double it or write a wrong value
     REFUSED = "refused"  # the server would not take the write
@@ -116,6 +117,13 @@ class Skip(StrEnum):
 
 # One job, whole, in the system's own terms and as plain JSON values. It is stored in archives.
 Record: TypeAlias = dict[str, Any]
+
+
+class ReceiptSlot(NamedTuple):
+    """Where a job's discard and its restore are recorded."""
+
+    name: str  # of the receipt
+    number: int | None  # the job's place in its archive. None in an archive that gives none
 
 
 @dataclass(slots=True)
@@ -158,6 +166,7 @@ class Job:
     masked_error: str | None = None
     cause: str | None = None
     record: Record | None = None  # what a restore or an edit is to store
+    receipt: ReceiptSlot | None = None
 
     @classmethod
     def bare(cls, wire_name: str | None, version: int | None, body: Body = None) -> "Job":

@@ -96,3 +96,26 @@ class Shelf(Generic[T]):
 
     def __del__(self) -> None:
         self._db.close()
+
+
+class Pending(Generic[T]):
+    """Items by id that are mostly taken again at once. All but the newest wait on disk."""
+
+    def __init__(self) -> None:
+        self._newest: dict[str, T] = {}
+        self._older: Shelf[T] = Shelf()
+
+    def put(self, key: str, item: T) -> None:
+        if self._newest:
+            self._older.put(self._newest)
+        self._newest = {key: item}
+
+    def take(self, key: str) -> T | None:
+        """Remove the item with that id, and return it."""
+        if key in self._newest:
+            return self._newest.pop(key)
+        return self._older.take([key]).get(key)
+
+    def __iter__(self) -> Iterator[T]:
+        yield from self._older
+        yield from self._newest.values()

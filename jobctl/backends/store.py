@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from jobctl.backends.address import Address
 from jobctl.backends.counting import tally
 from jobctl.backends.evidence import Fleet, Places, Traces
+from jobctl.backends.receipts import Receipts
 from jobctl.errors import Unchangeable
 from jobctl.model import (
     Call,
@@ -238,6 +239,9 @@ class Store(Protocol):
         `record` must not be in the store. A job that a live worker holds is never touched.
         IN_PLACE goes by each `record` alone, which is from `revised`, or from an earlier `dump`.
         """
+
+    def receipts(self) -> Receipts:
+        """Return the store's receipts. `SqlStore` and `RedisStore` supply them."""
 
     def writes_made(self) -> int:
         """Where `apply` may be refused after an earlier write of its own: a count of them all."""

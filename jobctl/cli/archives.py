@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from jobctl.cli import output
 from jobctl.cli.changes import run_change
 from jobctl.cli.options import DryRun, Limit, Text, Yes, flag
 from jobctl.cli.printer import Printer
+from jobctl.cli.requeue import Allow, conditions_of
 from jobctl.errors import UsageError
 from jobctl.model import Destination, Edit, Selection
 from jobctl.operations import archive as archives
@@ -65,7 +67,8 @@ def discard(
     limit: Limit = None,
     archive: Archive = None,
     force: Annotated[
-        bool, flag("--force", None, "With --stalled and --id: its worker is known to be gone.")
+        bool,
+        flag("--force", None, "Take unsafe jobs too. With --stalled and --id: its worker is gone."),
     ] = False,
 ) -> int:
     """Takes quarantined jobs, unless --state, --id or --stalled names others. --state ready,
@@ -84,15 +87,19 @@ def discard(
 def restore(
     session: Session,
     printer: Printer,
+    filters: Selection,
     file: Annotated[str, Argument(metavar="FILE", help="An archive that discard or edit wrote.")],
     dry_run: DryRun = False,
+    allow: Allow = None,
     force: Annotated[
-        bool, flag("--force", None, "Accept another address or journal, or a cut-off discard.")
+        bool, flag("--force", None, "Accept another address, jobs in doubt, and any verdict.")
     ] = False,
     yes: Yes = False,
 ) -> int:
-    """The jobs come back as they were, and once only: the archive records each restore. It asks
-    first where discarded jobs go back in flight. A job that has changed since its edit is skipped.
+    """The jobs come back as they were, and once only. Filters go by what the archive has saved.
+    It shows the plan and asks before it undoes an edit, or puts discarded jobs back in flight. A
+    job that has changed since its edit is skipped, and so is a waiting one whose old form is not
+    ok by the registry.
 
     \b
     Example: jobctl restore discarded.jsonl
@@ -101,8 +108,9 @@ def restore(
 
     path = typed_path(file).absolute()
     is_alone = dry_run or session.enter_context(sole_restore(path, session.settings.journal))
-    change = Restore(path, is_alone, force)
-    return run_change(session, printer, change, Selection(), dry_run=dry_run, yes=yes)
+    conditions = partial(conditions_of, session, allow, force=force, limit=None, dry_run=dry_run)
+    change = Restore(path, is_alone, force, filters, conditions)
+    return run_change(session, printer, change, filters, dry_run=dry_run, yes=yes)
 
 
 def new_file(name: str) -> Path:

@@ -59,6 +59,8 @@ def history(
             output.say(f"  archive: {run.archive}", "dim", wrap=False)
         if UNKNOWN in run.outcomes:
             output.say("  It was cut off, or is still running. Running it again is safe.", "yellow")
+        if UNKNOWN in run.outcomes and run.action in ("discard", "restore"):
+            output.say("  A restore of its archive with --dry-run shows which jobs are out.", "dim")
     if shown and (filters.ids or filters.causes):
         _print_jobs(sorted(deque(jobs, maxlen=_ROWS), key=lambda job: job["at"]))
     printer.next_step("status")

@@ -13,6 +13,7 @@ from jobctl.batches import job_batches
 from jobctl.errors import UsageError
 from jobctl.model import Job, Record, Selection
 from jobctl.operations.documents import job_document, payload_document
+from jobctl.operations.line_reader import LineReader
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.select import select_jobs
 
@@ -68,20 +69,22 @@ def read_archive(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
     """Each line with its number, or None for one that is damaged or was cut short."""
     try:
         with path.open("rb") as file:
-            for number, text in enumerate(file, 1):
-                if text := text.removeprefix(codecs.BOM_UTF8).strip():
-                    yield number, _parsed(text, path)
+            reader = LineReader(file, path)
+            for number, text in enumerate(reader.forwards(), 1):
+                try:
+                    line = reader.parse(text)
+                except ValueError:
+                    if not text.removeprefix(codecs.BOM_UTF8).isspace():
+                        yield number, None
+                else:
+                    yield number, _checked(line, len(text), path)
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
-def _parsed(text: bytes, path: Path) -> dict[str, Any] | None:
+def _checked(line: Any, size: int, path: Path) -> dict[str, Any] | None:
     from jobctl.operations import shapes  # pydantic is slow to load
 
-    try:
-        line = orjson.loads(text)
-    except orjson.JSONDecodeError:
-        return None
     kind = line.get("kind") if isinstance(line, dict) else None
     if kind == EXPORT:
         raise UsageError(
@@ -97,4 +100,4 @@ def _parsed(text: bytes, path: Path) -> dict[str, Any] | None:
             "or upgrade jobctl."
         )
     shape = {SAVED: shapes.SavedLine, ORIGINAL: shapes.OriginalLine}.get(kind, shapes.MarkLine)
-    return shapes.checked({**line, "size": len(text)}, shape)
+    return shapes.checked({**line, "size": size}, shape)

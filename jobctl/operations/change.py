@@ -6,15 +6,16 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from jobctl.backends.receipts import Mark
 from jobctl.backends.store import Store
 from jobctl.batches import BATCH, read_ahead
 from jobctl.errors import JobctlError, StoreError, WriteRefused
-from jobctl.model import Edit, Job, Skip
+from jobctl.model import Destination, Edit, Job, Skip
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
@@ -22,6 +23,10 @@ from jobctl.operations.progress import Progress
 STOPPED = "stopped"
 UNKNOWN = "outcome-unknown"
 _SHORTEST_BATCH, _LONGEST_BATCH = 0.05, 1.5  # in seconds of a --rate
+_NO_RECEIPT = (
+    "The store is full, or denies this user the key of a receipt. Without one, only the archive "
+    "and the journal say which jobs this run changed, so keep them together."
+)
 
 
 class Operator(Protocol):
@@ -119,15 +124,19 @@ class Run:
     operator: Operator
     interrupt: threading.Event
     progress: Progress
+    _receipt_ids: dict[str, str | None] = field(default_factory=dict)  # by name
 
     def apply(
         self, jobs: Sequence[Job], *, left: Mapping[str, Skip] = {}, archive: Path | None = None
     ) -> list[Job]:
         """Journal a batch, and then change all but those that are `left`. Gives the changed."""
-        self.journal.intend(jobs, archive)
+        receipts = self._open_receipts(jobs)
+        self.journal.intend(jobs, archive, receipts)
         before = self.store.writes_made()
         try:
-            skipped = {**left, **self.store.apply([j for j in jobs if j.id not in left], self.edit)}
+            with self._recording(jobs):
+                wanted = [job for job in jobs if job.id not in left]
+                skipped = {**left, **self.store.apply(wanted, self.edit)}
         except JobctlError as error:
             is_refusal = isinstance(error, WriteRefused)
             if is_refusal and self.store.writes_made() == before:
@@ -143,6 +152,24 @@ class Run:
         self.journal.conclude([job.id for job in changed], skipped)
         self.progress(len(jobs))
         return changed
+
+    @property
+    def _mark(self) -> Mark:
+        return Mark.DISCARDED if self.edit.to is Destination.NOWHERE else Mark.RESTORED
+
+    def _open_receipts(self, jobs: Sequence[Job]) -> dict[str, str]:
+        """Open the receipts of `jobs`, and return the id of each that the store keeps, by name."""
+        names = {job.receipt.name for job in jobs if job.receipt}
+        for name in names - self._receipt_ids.keys():
+            self._receipt_ids[name] = self.store.receipts().open(name, self._mark)
+            if not self._receipt_ids[name]:
+                self.operator.tell(_NO_RECEIPT)
+        return {name: found for name in names if (found := self._receipt_ids[name])}
+
+    def _recording(self, jobs: Sequence[Job]) -> AbstractContextManager[None]:
+        if not any(job.receipt for job in jobs):
+            return nullcontext()
+        return self.store.receipts().recording(jobs, self._mark, self.journal.before_commit)
 
     def paced(
         self, per_second: float | None = None, most: Callable[[], int] = lambda: BATCH

@@ -1,13 +1,14 @@
 """Deletes jobs once they are safely on disk."""
 
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
 from jobctl.backends.store import Store
 from jobctl.batches import job_batches
-from jobctl.model import DISCARD, PARKED, Edit, Repair, Selection
+from jobctl.model import DISCARD, PARKED, Edit, Job, ReceiptSlot, Record, Repair, Selection
 from jobctl.operations.archive import DELETED, SAVED, job_line
 from jobctl.operations.change import Run
 from jobctl.operations.journal import Journal
@@ -29,7 +30,8 @@ class Discard:
     def plan(self, store: Store, journal: Journal, progress: Progress) -> Plan:
         plan, selection = Plan(), self.selection
         cancels = not (selection.stalled or selection.states <= PARKED)
-        require(store, *[Repair.CANCEL] * cancels)
+        if cancels:
+            require(store, Repair.CANCEL)
         for jobs in job_batches(islice(candidates(store, selection, self.edit, plan), self.limit)):
             plan.take(plan.foresee(store, jobs, self.edit))
             progress(len(jobs))
@@ -39,4 +41,20 @@ class Discard:
         return plan
 
     def carry_out(self, run: Run) -> None:
-        save_and_apply(run, run.paced(), partial(job_line, SAVED, run.store.source), DELETED)
+        source = run.store.source
+
+        def line(job: Job, record: Record) -> bytes:
+            assert job.receipt
+            name, number = job.receipt
+            return job_line(SAVED, source, job, record, receipt=name, slot=number)
+
+        save_and_apply(run, _with_receipt_slots(run.paced()), line, DELETED)
+
+
+def _with_receipt_slots(batches: Iterable[list[Job]]) -> Iterator[list[Job]]:
+    """Give each job the next place in a new receipt."""
+    name, numbers = os.urandom(12).hex(), count()
+    for jobs in batches:
+        for job in jobs:
+            job.receipt = ReceiptSlot(name, next(numbers))
+        yield jobs

@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from jobctl.errors import JobctlError
 from jobctl.model import Selection
 from jobctl.operations.journal import DONE, JournalFile, Line
 from jobctl.operations.select import is_pattern, matching
+from jobctl.spill import Pending
 
 UNKNOWN = "unknown"
+_MOST_RUNS = 250_000  # which take about 400 MB
 _OF_A_RUN = ("run", "at", "who", "action", "store", "archive")
 
 
@@ -24,6 +27,14 @@ class PastRun:
     archive: str | None
     outcomes: dict[str, int] = field(default_factory=Counter)
     wire_names: list[str | None] = field(default_factory=list)
+
+
+class JournalBatch(NamedTuple):
+    """The lines of one batch."""
+
+    intent: Line
+    commits: list[Line]
+    outcome: Line | None  # None if the run was cut off, or is still running
 
 
 class History(NamedTuple):
@@ -43,6 +54,10 @@ def history(file: JournalFile, selection: Selection, limit: int | None) -> Histo
             run.outcomes[change["outcome"]] += 1
             if change["wire_name"] not in run.wire_names:
                 run.wire_names.append(change["wire_name"])
+        if len(found) > _MOST_RUNS:
+            raise JobctlError(
+                f"{file.path} has over {_MOST_RUNS:,} runs. Narrow them with --since or --limit."
+            )
         if intent["batch"] == 1 and intent["run"] in found:
             begun.add(intent["run"])
             if limit and len(found) > limit and begun >= {r.run for r in _last(found, limit)}:
@@ -60,25 +75,38 @@ def _last(found: dict[str, PastRun], limit: int) -> list[PastRun]:
 def _batches_backwards(
     file: JournalFile, since: datetime | None
 ) -> Iterator[tuple[int, Line, Line | None]]:
-    outcomes: dict[tuple[str, int], Line] = {}
+    outcomes: Pending[Line] = Pending()
     for start, line in file.backwards(since):
         if line["event"] == "outcome":
-            outcomes[line["run"], line["batch"]] = line
-        else:
-            yield start, line, outcomes.pop((line["run"], line["batch"]), None)
+            outcomes.put(_batch_id(line), line)
+        elif line["event"] == "intent":
+            yield start, line, outcomes.take(_batch_id(line))
+
+
+def journal_batches(lines: Iterable[Line]) -> Iterator[JournalBatch]:
+    """Group lines by batch. The batches of runs that were cut off come last."""
+    unfinished: Pending[JournalBatch] = Pending()
+    for line in lines:
+        key = _batch_id(line)
+        if line["event"] == "intent":
+            unfinished.put(key, JournalBatch(line, [], None))
+        elif batch := unfinished.take(key):
+            if line["event"] == "outcome":
+                yield batch._replace(outcome=line)
+            else:
+                batch.commits.append(line)
+                unfinished.put(key, batch)
+    yield from unfinished
+
+
+def _batch_id(line: Line) -> str:
+    return repr((line["run"], line["batch"]))
 
 
 def changes(lines: Iterable[Line], selection: Selection) -> Iterator[dict[str, Any]]:
     """Each selected job that a run set out to change, with the outcome. Errors are masked."""
-    intents: dict[tuple[str, int], Line] = {}
-    for line in lines:
-        key = (line["run"], line["batch"])
-        if line["event"] == "intent":
-            intents[key] = line
-        elif key in intents:
-            yield from _changes(intents.pop(key), line, selection)
-    for intent in intents.values():  # of runs that were cut off
-        yield from _changes(intent, None, selection)
+    for batch in journal_batches(lines):
+        yield from _changes(batch.intent, batch.outcome, selection)
 
 
 def _changes(intent: Line, outcome: Line | None, selection: Selection) -> Iterator[dict[str, Any]]:

@@ -11,13 +11,15 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from io import BytesIO
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, TypeAlias
 
 import orjson
 
 from jobctl.backends.address import place_of
+from jobctl.backends.receipts import Transaction
 from jobctl.errors import JobctlError
 from jobctl.model import Job
+from jobctl.operations.line_reader import LineReader
 from jobctl.operations.lines import DurableLines
 from jobctl.redaction import redact
 from jobctl.spill import IdTally
@@ -26,7 +28,7 @@ FORMAT = 1
 DONE = {"requeue": "requeued", "discard": "discarded", "restore": "restored", "edit": "edited"}
 # Runs that share a journal write their lines a little out of order.
 _DISORDER = timedelta(days=1)
-_BLOCK = 1 << 16
+_MOST_STRANGE = 10
 _AT = re.compile(rb'\{"format":1,"at":"([^"]+)"')
 _KNOWN_INTENT = re.compile(
     rb'.{0,100}"event":"intent".{0,100}"action":"(?:%b)"' % "|".join(DONE).encode()
@@ -49,11 +51,20 @@ class Journal:
         self._batch = 0
         self._at = datetime.now(UTC)
 
-    def intend(self, jobs: Sequence[Job], archive: Path | None) -> None:
-        more = {"archive": str(archive)} if archive else {}
+    def intend(
+        self, jobs: Sequence[Job], archive: Path | None, receipts: Mapping[str, str] = {}
+    ) -> None:
+        """Begin a batch. `receipts` has the id of each receipt that will record it, by name."""
+        more: dict[str, object] = {"archive": str(archive)} if archive else {}
+        if receipts:
+            more["receipts"] = receipts
         self._batch += 1
         self._at = datetime.now(UTC)
         self._write("intent", {**more, "jobs": [_job_line(job) for job in jobs]}, sync=True)
+
+    def before_commit(self, changed: Sequence[str], transaction: Transaction) -> None:
+        """Record a SQL transaction of the current batch that is about to be committed."""
+        self._write("commit", {"changed": changed, "transaction": transaction}, sync=True)
 
     def conclude(self, changed: Sequence[str], skipped: Mapping[str, str]) -> None:
         # The next intent syncs this too. Lost in a power cut, it reads as "outcome unknown".
@@ -104,41 +115,43 @@ class JournalFile:
         """About the lines that were met so far, if a later release wrote some."""
         if not self._strange:
             return None
-        kinds = ", ".join(sorted(self._strange)[:10])
+        kinds = ", ".join(sorted(self._strange))
         return (
             f"{self.path} has lines of a kind that this jobctl does not know ({kinds}). Upgrade it."
         )
 
     def forwards(self, start: int = 0, since: datetime | None = None) -> Iterator[Line]:
-        with self._opened() as file:
-            file.seek(start)
-            wanted = (text for text in file if not _is_before(text, since))
-            yield from filter(None, map(self._parse, wanted))
+        with self._opened() as reader:
+            for text in reader.forwards(start):
+                if not _is_before(text, since) and (line := self._parse(reader, text)):
+                    yield line
 
     def backwards(
         self, since: datetime | None, *, intents: bool = True
     ) -> Iterator[tuple[int, Line]]:
         """Each line with its offset, newest first. Intents are long, and can be passed over."""
-        with self._opened() as file:
-            for start, text in _lines_backwards(file):
+        with self._opened() as reader:
+            for start, text in reader.backwards():
                 if _is_before(text, since):
                     if since and _is_before(text, since - _DISORDER):
                         return
-                elif (intents or not _KNOWN_INTENT.match(text)) and (line := self._parse(text)):
+                    continue
+                is_wanted = intents or not _KNOWN_INTENT.match(text)
+                if is_wanted and (line := self._parse(reader, text)):
                     yield start, line
 
     @contextmanager
-    def _opened(self) -> Iterator[BinaryIO]:
+    def _opened(self) -> Iterator[LineReader]:
         try:
             with self.path.open("rb") if os.path.lexists(self.path) else BytesIO() as file:
-                yield file
+                yield LineReader(file, self.path)
         except OSError as error:
             raise JobctlError(f"Cannot read the journal {self.path}: {error.strerror}.") from None
 
-    def _parse(self, text: bytes) -> Line | None:
+    def _parse(self, reader: LineReader, text: bytes) -> Line | None:
         try:
-            line = orjson.loads(text.removeprefix(codecs.BOM_UTF8))
-        except orjson.JSONDecodeError:
+            line = reader.parse(text)
+        except ValueError:
             return None
         if not isinstance(line, dict) or line.get("format") != FORMAT:
             raise JobctlError(
@@ -148,8 +161,12 @@ class JournalFile:
         from jobctl.operations import shapes  # pydantic is slow to load
 
         event, action = str(line.get("event")), str(line.get("action"))
-        shape = {"intent": shapes.IntentLine, "outcome": shapes.OutcomeLine}.get(event)
-        if not shape or action not in DONE:
+        shape = {
+            "intent": shapes.IntentLine,
+            "commit": shapes.CommitLine,
+            "outcome": shapes.OutcomeLine,
+        }.get(event)
+        if (not shape or action not in DONE) and len(self._strange) < _MOST_STRANGE:
             self._strange.add(f"{action} {event}"[:50])
         return shapes.checked(line, shape) if shape else None
 
@@ -160,18 +177,6 @@ def _is_before(text: bytes, since: datetime | None) -> bool:
         if since and (head := _AT.match(text.removeprefix(codecs.BOM_UTF8))):
             return datetime.fromisoformat(head[1].decode()) < since
     return False
-
-
-def _lines_backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    start, rest = file.seek(0, os.SEEK_END), b""
-    while start:
-        end, start = start + len(rest), max(0, start - max(_BLOCK, len(rest)))
-        file.seek(start)
-        rest, *whole = (file.read(end - len(rest) - start) + rest).split(b"\n")
-        for text in reversed(whole):
-            yield end - len(text), text
-            end -= len(text) + 1
-    yield 0, rest
 
 
 def _identity(store: Mapping[str, str]) -> tuple[str, ...]:

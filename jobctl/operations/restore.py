@@ -1,18 +1,18 @@
 """Undoes a discard or an edit, once only."""
 
 import fcntl
+import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from jobctl.backends.store import Store
-from jobctl.batches import BATCH, batched, job_batches
+from jobctl.batches import BATCH, job_batches
 from jobctl.errors import JobctlError, UsageError
-from jobctl.model import PARKED, REPLACE, RESTORE, Edit, Job, Selection, Skip
+from jobctl.model import PARKED, RESTORE, Destination, Edit, Job, ReceiptSlot, Selection, Skip
 from jobctl.operations.archive import (
     DELETED,
     EDITED,
@@ -23,28 +23,38 @@ from jobctl.operations.archive import (
     mark_line,
     read_archive,
 )
+from jobctl.operations.archive_filter import ArchiveFilter
 from jobctl.operations.change import UNKNOWN, Run
-from jobctl.operations.history import changes
+from jobctl.operations.discarded import DiscardEvidence, Status
 from jobctl.operations.journal import Journal
 from jobctl.operations.lines import DurableLines
 from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
+from jobctl.operations.rollout import OldWorkerWatch
+from jobctl.operations.screening import Conditions
 from jobctl.operations.shapes import JobShape
 from jobctl.operations.undo import plan_undo
 from jobctl.spill import IdTally
+from jobctl.values import counted
 
 _ALSO_SAVED = ("native_state", "record", "size")
-ALREADY_RESTORED = "already-restored"
-_IN_DOUBT = (
-    "the discard was cut off, so they may have stayed and run since; if not, --force restores them"
-)
-
-
-_CUT_OFF = "a restore of it was cut off, so it may be back, or have run since; if not, add --force"
-_NOT_OURS = (
-    "it was in flight, and this journal lacks its discard, so another copy of the archive may have "
-    "been restored; if not, --force restores it"
-)
+_DOUBTS = {
+    Status.DISCARD_CUT_OFF: (
+        "the discard was cut off, so they may have stayed and run since; if not, --force restores "
+        "them"
+    ),
+    Status.RESTORE_CUT_OFF: (
+        "a restore of it was cut off, so it may be back, or have run since; if not, add --force"
+    ),
+    Status.NOT_IN_JOURNAL: (
+        "it was in flight, and this journal lacks its discard, so another copy of the archive may "
+        "have been restored; if not, --force restores it"
+    ),
+    Status.NOT_IN_RECEIPT: (
+        "the store has lost its discard, as after a failover, so it may be there, or have run "
+        "since; if not, add --force"
+    ),
+}
 
 
 @contextmanager
@@ -72,12 +82,39 @@ class Restore:
     path: Path
     is_alone: bool  # from `sole_restore`
     force: bool = False
+    selection: Selection = field(default_factory=Selection)
+    # Called only for the archive of an edit, since it loads the registry.
+    conditions: Callable[[], Conditions] = Conditions
     edit: Edit = RESTORE
+    _old_workers: OldWorkerWatch | None = None  # set by `plan`, for an edit
     action = "restore"
 
     def plan(self, store: Store, journal: Journal, progress: Progress) -> Plan:
-        plan, first = Plan(), None
+        plan = Plan()
         marks = {kind: IdTally() for kind in (DELETED, EDITED, KEPT, RESTORED)}
+        if not (first := self._survey(journal, marks, plan)):
+            return plan
+        batches = self._unrestored(first, marks, ArchiveFilter(store, self.selection, plan), plan)
+        if first["kind"] == ORIGINAL:
+            self.edit = Edit(Destination.IN_PLACE, is_forced=self.force)
+            conditions = self.conditions()
+            self._old_workers = plan_undo(store, batches, self.edit, conditions, plan, progress)
+            return plan
+        self.edit = Edit(Destination.AS_RECORDED, is_forced=self.force)
+        evidence = DiscardEvidence(
+            store.receipts(), journal, self.path, first["at"], marks[DELETED]
+        )
+        for jobs in self._discarded(batches, evidence, plan):
+            plan.take(plan.foresee(store, jobs, self.edit))
+            progress(len(jobs))
+        plan.needs_consent = bool(plan.in_flight)
+        return plan
+
+    def _survey(
+        self, journal: Journal, marks: dict[str, IdTally], plan: Plan
+    ) -> dict[str, Any] | None:
+        """Check each line of the archive, fill `marks`, and return the first job's line."""
+        first = None
         for number, line in read_archive(self.path):
             if line is None:
                 plan.skip(f"line {number}", None, Skip.CORRUPT, "the line is damaged or cut short")
@@ -92,81 +129,59 @@ class Restore:
             raise UsageError(
                 f"{self.path} holds no job. Give an archive that discard or edit wrote."
             )
-        if first and first["kind"] == ORIGINAL:
-            self.edit = REPLACE
-            plan_undo(store, self._unrestored(ORIGINAL, marks, plan), plan, progress)
-        elif first:
-            past = _Past(journal, self.path, first["at"])
-            for batch in self._unrestored(SAVED, marks, plan):
-                plan.take(
-                    plan.foresee(store, self._certain(batch, marks[DELETED], past, plan), RESTORE)
-                )
-                progress(len(batch))
-        plan.needs_consent = bool(plan.in_flight) and self.edit is RESTORE
-        return plan
+        return first
 
-    def _unrestored(self, kind: str, marks: dict[str, IdTally], plan: Plan) -> Iterator[list[Job]]:
-        seen = IdTally()
-        saved = (line for _, line in read_archive(self.path) if line and line["kind"] == kind)
-        for batch in job_batches(map(_job, saved)):
+    def _unrestored(
+        self, first: dict[str, Any], marks: dict[str, IdTally], wanted: ArchiveFilter, plan: Plan
+    ) -> Iterator[list[Job]]:
+        """Yield the selected jobs that the archive does not mark as kept or restored."""
+        seen, receipt = IdTally(), _derived_receipt_name(first)
+        lines = (line for _, line in read_archive(self.path) if line)
+        selected = wanted.select(line for line in lines if line["kind"] == first["kind"])
+        for batch in job_batches(_job(line, receipt) for line in selected):
             # Each job once, even where two copies of an archive were joined.
             by_id = {job.id: job for job in batch}
             ids = seen.fresh(list(by_id))
             kept, restored = marks[KEPT].counts(ids), marks[RESTORED].counts(ids)
             for job_id in restored.keys() - kept.keys():
-                plan.skip(job_id, by_id[job_id].wire_name, ALREADY_RESTORED)
+                plan.skip(job_id, by_id[job_id].wire_name, Skip.RESTORED)
             yield [by_id[each] for each in ids if each not in kept and each not in restored]
 
-    def _certain(self, jobs: list[Job], deleted: IdTally, past: "_Past", plan: Plan) -> list[Job]:
-        """Those that are known to have left the store, and not to have come back."""
-        keys = [_parking(job.id, job.wire_name, job.failed_at) for job in jobs]
-        gone, taken = deleted.counts([job.id for job in jobs]), []
-        revived, discarded = past.revived.counts(keys), past.discarded.counts(keys)
-        in_doubt = past.perhaps_revived.counts(keys)
-        for job, key in zip(jobs, keys, strict=True):
-            needs_proof = not self.force and job.state not in PARKED
-            if key in revived:
-                plan.skip(job.id, job.wire_name, ALREADY_RESTORED)
-            elif not (self.force or job.id in gone):
-                plan.skip(job.id, job.wire_name, UNKNOWN, _IN_DOUBT)
-            elif needs_proof and key not in discarded:
-                plan.skip(job.id, job.wire_name, UNKNOWN, _NOT_OURS)
-            elif needs_proof and key in in_doubt:
-                plan.skip(job.id, job.wire_name, UNKNOWN, _CUT_OFF)
-            else:
-                taken.append(job)
-        return taken
+    def _discarded(
+        self, batches: Iterable[list[Job]], evidence: DiscardEvidence, plan: Plan
+    ) -> Iterator[list[Job]]:
+        """Yield the jobs that left the store and have not come back. --force adds any in doubt."""
+        named: list[str] = []
+        in_doubt = never_discarded = 0
+        for jobs in batches:
+            taken = []
+            for job, status in zip(jobs, evidence.statuses(jobs), strict=True):
+                if status in _DOUBTS:
+                    in_doubt += 1
+                    if len(named) < BATCH:
+                        named.append(job.id)
+                if status is Status.NEVER_DISCARDED:
+                    never_discarded += 1
+                elif status is Status.RESTORED:
+                    plan.skip(job.id, job.wire_name, Skip.RESTORED)
+                elif status is Status.DISCARDED or self.force:
+                    taken.append(job)
+                else:
+                    plan.skip(job.id, job.wire_name, UNKNOWN, _DOUBTS[status])
+            yield taken
+        if never_discarded:
+            plan.note(f"The discard did not delete {counted(never_discarded)} that it had saved.")
+        if in_doubt:
+            more = f", and {in_doubt - len(named):,} more" if in_doubt > len(named) else ""
+            plan.note(f"In doubt: {', '.join(named)}{more}. Choose among them with --id.")
 
     def carry_out(self, run: Run) -> None:
         with closing(DurableLines(self.path)) as archive:
             for jobs in run.paced():
+                if self._old_workers:
+                    self._old_workers.look()
                 if restored := run.apply(jobs, archive=self.path):
                     archive.append(mark_line(RESTORED, [job.id for job in restored]))
-
-
-class _Past:
-    """The journal covers a copy of the archive, and a run that died before it wrote its mark."""
-
-    def __init__(self, journal: Journal, archive: Path, since: datetime) -> None:
-        self.revived, self.perhaps_revived, self.discarded = IdTally(), IdTally(), IdTally()
-        tallies = {
-            ("restore", "restored"): self.revived,
-            ("requeue", "requeued"): self.revived,
-            ("restore", "unknown"): self.perhaps_revived,
-            ("discard", "discarded"): self.discarded,
-        }
-        found = changes(journal.file.forwards(since=since), Selection())
-        # The archive may have been restored through another address.
-        own = (e for e in found if e["archive"] == str(archive) or journal.is_about(e["store"]))
-        for batch in batched(own, BATCH):
-            for kind, tally in tallies.items():
-                alike = (each for each in batch if (each["action"], each["outcome"]) == kind)
-                tally.add([_parking(e["id"], e["wire_name"], e["failed_at"]) for e in alike])
-
-
-def _parking(job_id: str, wire_name: str | None, failed_at: datetime | None) -> str:
-    # A table may give a deleted job's id to a new one.
-    return repr((job_id, wire_name, failed_at and failed_at.timestamp()))
 
 
 def _require_same_store(source: dict[str, str], journal: Journal, force: bool) -> None:
@@ -182,6 +197,15 @@ def _require_same_store(source: dict[str, str], journal: Journal, force: bool) -
         )
 
 
-def _job(line: dict[str, Any]) -> Job:
+def _derived_receipt_name(first: dict[str, Any]) -> str:
+    """Return a name for the receipt of an archive that gives none. Its copies get the same."""
+    return hashlib.sha256(repr((first["at"].isoformat(), first["id"])).encode()).hexdigest()[:24]
+
+
+def _job(line: dict[str, Any], default_receipt: str) -> Job:
     fields = {key: line[key] for key in (*JobShape.__annotations__, *_ALSO_SAVED)}
-    return Job(**fields, native=line.get("left"))
+    if line["kind"] == ORIGINAL:
+        return Job(**fields, due_at=line.get("due_at"), native=line["left"])
+    if "receipt" in line and "slot" in line:
+        return Job(**fields, receipt=ReceiptSlot(line["receipt"], line["slot"]))
+    return Job(**fields, receipt=ReceiptSlot(default_receipt, None))

@@ -2,9 +2,9 @@
 
 from datetime import datetime
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, NotRequired
 
-from pydantic import AwareDatetime, BeforeValidator, StrictInt, TypeAdapter, ValidationError
+from pydantic import AwareDatetime, BeforeValidator, Field, StrictInt, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
 from jobctl.model import State
@@ -38,6 +38,11 @@ class SavedLine(JobShape):
     store: StoreShape
     native_state: str
     record: dict[str, Any]
+    enqueued_at: NotRequired[Time | None]
+    due_at: NotRequired[Time | None]
+    stalled: NotRequired[bool | None]
+    receipt: NotRequired[Annotated[str, Field(pattern=r"^[0-9a-f]{1,64}$")]]
+    slot: NotRequired[Annotated[StrictInt, Field(ge=0)]]
 
 
 class LeftShape(TypedDict):
@@ -69,6 +74,19 @@ class JournalLine(TypedDict):
 
 class IntentLine(JournalLine):
     jobs: list[JobShape]
+    archive: NotRequired[str | None]
+    receipts: NotRequired[dict[str, str]]
+
+
+class TransactionShape(TypedDict):
+    server: str
+    id: Annotated[StrictInt, Field(gt=0, lt=2**63)]
+    rolled_back: list[Annotated[StrictInt, Field(gt=0, lt=2**63)]]
+
+
+class CommitLine(JournalLine):
+    changed: list[str]
+    transaction: TransactionShape | None
 
 
 class OutcomeLine(JournalLine):

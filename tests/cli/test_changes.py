@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import shlex
+import shutil
 import signal
 import subprocess
 from datetime import datetime
@@ -18,6 +19,7 @@ from tests.support.command import JOBCTL, jobctl
 from tests.support.servers import wait_for
 
 RELEASED = Path(__file__).with_name("released")
+UNUSUAL = {"to": "é", "big": 2**80}
 
 
 @pytest.mark.parametrize(
@@ -163,13 +165,17 @@ def test_a_job_that_discard_saved_but_left_is_never_restored(queue, monkeypatch)
     assert ids() == [second]
 
 
-def test_a_discard_that_was_cut_off_is_restored_only_by_force(queue):
+def test_a_discard_that_was_cut_off_in_a_sqlite_commit_is_restored_only_by_force(queue, journal):
     made = queue.add(State.QUARANTINED, "send-email", emails(2))
     jobctl("discard", "--yes", "--archive", "saved.jsonl")
     *saved, _ = Path("saved.jsonl").read_text().splitlines(keepends=True)
     Path("saved.jsonl").write_text("".join(saved))
+    assert jobctl("restore", "saved.jsonl", "--dry-run", "--json").json["restored"] == 2
+    journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:-1]))
 
-    assert jobctl("restore", "saved.jsonl", "--json").json["skipped"] == {"outcome-unknown": 2}
+    doubtful = jobctl("restore", "saved.jsonl", "--json").json
+    assert doubtful["skipped"] == {"outcome-unknown": 2}
+    assert f"In doubt: {', '.join(made)}." in doubtful["notes"][0]
     assert (jobctl("restore", "saved.jsonl", "--force").code, ids()) == (0, made)
 
 
@@ -216,6 +222,57 @@ def test_an_archive_of_another_store_or_a_newer_format_is_refused(queue):
     assert "upgrade jobctl" in jobctl("restore", "newer.jsonl").err
     assert ids() == []
     assert jobctl("restore", "moved.jsonl", "--force").code == 0
+
+
+@pytest.fixture(params=["7dc7aab", "541da58"])
+def samples(request):
+    """A copy of the files that a commit wrote, in the working folder."""
+    for path in (RELEASED / request.param).iterdir():
+        shutil.copyfile(path, path.name)
+
+
+def test_a_released_journal_opens_whole(samples):
+    lines = [json.loads(line) for line in Path("changes.jsonl").read_text().splitlines()]
+    intended = [job["id"] for line in lines for job in line.get("jobs", ())]
+
+    history = jobctl("history", "--json", "--journal", "changes.jsonl")
+
+    assert (history.code, history.err) == (0, "")
+    assert [job["id"] for job in history.json["jobs"]] == intended
+    outcomes = [job["outcome"] for job in history.json["jobs"]]
+    assert outcomes[:5] == ["requeued", "discarded", "discarded", "discarded", "restored"]
+
+
+def test_a_released_archive_opens_whole(queue, samples):
+    assert jobctl("restore", "discarded.jsonl", "--force", "--json").json["restored"] == 2
+    again = jobctl("restore", "restored.jsonl", "--force", "--json").json
+
+    assert (again["skipped"], ids()) == ({"already-restored": 1}, ["2", "3"])
+    assert jobctl("show", "3", "--payload", "--json").json["job"]["payload"] == UNUSUAL
+
+
+def test_a_released_export_has_what_an_export_has_today(queue, samples):
+    jobctl("restore", "discarded.jsonl", "--force")
+    then = [json.loads(line) for line in Path("export.jsonl").read_text().splitlines()]
+
+    now = [json.loads(line) for line in jobctl("export").out.splitlines()]
+
+    assert "is an export" in jobctl("restore", "export.jsonl").err
+    assert len(then) == len(now) == 2
+    for old, new in zip(then, now, strict=True):
+        kept = old.keys() - {"at", "store"}
+        assert {key: new[key] for key in kept} == {key: old[key] for key in kept}
+
+
+def test_released_archives_of_waiting_and_edited_jobs_open_whole(queue):
+    """The job was edited, and then discarded."""
+    for name in ("cancelled.jsonl", "edited.jsonl"):
+        shutil.copyfile(RELEASED / "541da58" / name, name)
+        result = jobctl("restore", name, "--force", "--yes", "--json")
+        assert (result.code, result.json["restored"]) == (0, 1), result.text
+
+    job = jobctl("show", "5", "--payload", "--json").json["job"]
+    assert (job["wire_name"], job["state"], job["payload"]) == ("old-name", "ready", UNUSUAL)
 
 
 def test_files_of_format_1_open_whole(queue):

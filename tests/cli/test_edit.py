@@ -100,7 +100,7 @@ def test_an_undo_leaves_a_job_that_was_edited_again(queue):
     first = jobctl("edit", "a", "--set-arg=x=2", "--force", "--yes", "--json").json
     jobctl("edit", "--where=again=true", "--set-arg=x=3", "--force", "--yes")
 
-    undone = jobctl("restore", first["archive"], "--json").json
+    undone = jobctl("restore", first["archive"], "--yes", "--json").json
 
     assert (undone["restored"], undone["skipped"]) == (1, {"changed": 1})
     assert [exact_json.loads(text)["x"] for text in stored(queue)] == [1, 3]

@@ -58,7 +58,8 @@ def test_a_restore_happens_once_only(queue, tmp_path):
 
     elsewhere = ("--journal", tmp_path / "another-host.jsonl")
     present = jobctl("restore", "copy.jsonl", "--json", *elsewhere)
-    assert (present.code, present.json["skipped"]) == (1, {"already-present": 2})
+    why = "already-restored" if queue.engine == "redis" else "already-present"
+    assert (present.code, present.json["skipped"]) == (1, {why: 2})
     requeue(queue, "--force")
     queue.work()
     for words in (["copy.jsonl"], ["saved.jsonl", *elsewhere]):
@@ -109,3 +110,15 @@ def test_a_damaged_record_is_skipped_and_the_others_are_restored(queue):
 
     assert (result.code, result.json["skipped"]) == (1, {"corrupt": 1}), result.text
     assert ids() == sorted(set(made) - {first["id"]})
+
+
+def test_a_record_900_levels_deep_is_skipped_and_the_others_are_restored(queue):
+    made = queue.add(queue.stranded, "send-email", emails(2))
+    archive = Path(discard(queue).json["archive"])
+    deep = '"record":{"deep":' + "[" * 900 + "]" * 900 + ","
+    archive.write_text(archive.read_text().replace('"record":{', deep, 1))
+
+    result = jobctl("restore", archive, "--json")
+
+    assert (result.code, result.json["skipped"]) == (1, {"corrupt": 1}), result.text
+    assert len(set(ids()) & set(made)) == 1

@@ -69,7 +69,7 @@ def test_a_new_name_is_planned_made_once_and_undone(queue):
     assert {j["id"]: j["state"] for j in listed()} == {j["id"]: j["state"] for j in before}
     assert edit("send-email", "--set-name", "send-email").json["edited"] == 0
 
-    undone = jobctl("restore", done.json["archive"], "--json")
+    undone = jobctl("restore", done.json["archive"], "--force", "--yes", "--json")
     queue.verify()
     assert (undone.code, undone.json["restored"]) == (0, 5)
     # A job that waited in a worker's memory has been handed back.
@@ -121,7 +121,7 @@ def test_an_upcast_lets_an_old_version_drain(queue):
     assert counts() == {("send-email", 2, "scheduled"): 1}
     assert payload(job_id) == emails(1)[0]
     assert jobctl(*drain).code == 0
-    assert jobctl("restore", done.json["archive"]).code == 0
+    assert jobctl("restore", done.json["archive"], "--yes").code == 0
     assert counts() == {("send-email", 1, "scheduled"): 1}
 
 
@@ -192,8 +192,10 @@ def test_waiting_jobs_are_cancelled_and_restored_once(queue, journal):
     )
 
     shutil.copy(archive, "copy.jsonl")
-    elsewhere = jobctl("restore", "copy.jsonl", "--journal", "other.jsonl", "--yes", "--json")
-    assert (elsewhere.json["restored"], jobctl("restore", archive).code) == (0, 2)
+    elsewhere = jobctl("restore", "copy.jsonl", "--journal", "other.jsonl", "--dry-run", "--json")
+    # Only on Redis does the store itself know whether another copy has been restored.
+    assert elsewhere.json["restored"] == (4 if queue.engine == "redis" else 0)
+    assert jobctl("restore", archive).code == 2
     assert jobctl("restore", archive, "--yes").code == 0
     queue.verify()
     assert counts() == before
@@ -212,7 +214,8 @@ def test_a_cut_off_restore_of_waiting_jobs_is_not_repeated_on_a_guess(queue, jou
 
     again = jobctl("restore", archive, "--yes", "--json")
 
-    assert (again.json["skipped"], queue.work()) == ({"outcome-unknown": 1}, [])
+    why = "outcome-unknown" if queue.engine == "sqlite" else "already-restored"
+    assert (again.json["skipped"], queue.work()) == ({why: 1}, [])
 
 
 @needs("stall")

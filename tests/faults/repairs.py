@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jobctl.model import PARKED, State
 from tests.contract.shortcuts import emails
-from tests.faults.rounds import JOBS, Round
+from tests.faults.rounds import JOBS, Round, parsed
 from tests.support.command import jobctl
 from tests.support.servers import wait_for
 from tests.support.workers import RECORDED
@@ -115,9 +115,16 @@ class Repair(Round):
             assert payload in self._forms(job_id), "a payload is wrong"
 
     def _in_doubt(self):
-        """Jobs that rightly stay in an archive, since a change of them was cut off."""
-        history = jobctl("history", "--json", "--journal", self.journal).json["jobs"]
-        return {job["id"] for job in history if job["outcome"] == "unknown"} & self._saved()
+        """Jobs that rightly stay in an archive, since SQLite cannot say if it committed them."""
+        if self.queue.engine != "sqlite":
+            return set()
+        unanswered = {}
+        for line in map(parsed, self.journal.read_bytes().splitlines()):
+            if line.get("event") == "commit":
+                unanswered[line["run"], line["batch"]] = line["changed"]
+            elif line.get("event") == "outcome":
+                unanswered.pop((line["run"], line["batch"]), None)
+        return set().union(*unanswered.values())
 
     def _forms(self, job_id):
         return [self.payloads[job_id]]

@@ -240,7 +240,7 @@ class Round:
         saved = {
             line.get("id")
             for path in self._archives()
-            for line in map(_parsed, path.read_bytes().splitlines())
+            for line in map(parsed, path.read_bytes().splitlines())
         }
         assert set(self.payloads) <= places.keys() | saved, "a job is lost"
         history = jobctl("history", "--json", "--journal", self.journal).json["jobs"]
@@ -253,7 +253,9 @@ class Round:
         assert (rerun.code, self._parked()) == (0, []), rerun.text
         for path in self._archives():
             where = ["--url", self.queue.url, "--journal", self.journal]
-            restored = jobctl("restore", path, "--force", *where)
+            # Only SQLite cannot say what a cut-off discard deleted.
+            force = ["--force"] if self.queue.engine == "sqlite" else []
+            restored = jobctl("restore", path, *force, *where)
             assert restored.code in (0, 1), restored.text
         assert jobctl(*self._words("requeue")).code == 0
         self._settle()
@@ -269,7 +271,7 @@ def _wait(run):
     return run.exitcode
 
 
-def _parsed(text):
+def parsed(text):
     try:
         return json.loads(text)
     except ValueError:

@@ -16,6 +16,7 @@ from jobctl.formats.guard import Parking
 from jobctl.guards.dramatiq import install
 from jobctl.guards.gate import NO_HANDLER
 from jobctl.model import UNFINISHED, State
+from jobctl.systems.dramatiq.guard.delivery import Admission
 from tests.harnesses.base import Harness, from_now
 from tests.support.dramatiq_app import usual_middleware, working
 from tests.support.redis_keys import snapshot
@@ -258,7 +259,8 @@ class GuardedDramatiq(Dramatiq):
     def new_broker(self):
         broker = super().new_broker()
         install(broker)
-        self.counters = next(m.ledger.counters for m in broker.middleware if hasattr(m, "ledger"))
+        [admission] = [each for each in broker.middleware if isinstance(each, Admission)]
+        self.counters = admission._ledger.counters
         return broker
 
     def options_after_retries(self, state, error):
@@ -270,7 +272,7 @@ class GuardedDramatiq(Dramatiq):
             consumer.nack(message)
         else:
             parking = Parking(State.DEAD, "exhausted", error or "RuntimeError: boom")
-            consumer._bury(message, parking)
+            consumer._park(message.options["redis_message_id"], message.actor_name, parking)
 
     def snapshot(self):
         self.counters.flush()

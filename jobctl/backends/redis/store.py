@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from os import fsencode
 
 from jobctl.backends.redis.doctor import examine_server, may_evict, memory_in_use
 from jobctl.backends.redis.ledger import GuardLedger
+from jobctl.backends.redis.receipts import RedisReceipts
 from jobctl.backends.redis.server import RedisServer
 from jobctl.backends.redis.writes import Write, write
 from jobctl.backends.store import BlindSpot, Finding, Store, Traits
@@ -24,12 +26,19 @@ class RedisStore(Store):
         """`doctor` asks if this user may run `requeue_commands` on `key`, one of the queue's."""
         self.server, self.address, self.traits = server, server.address, traits
         self._key, self._requeue_commands = key, requeue_commands
+        namespace = fsencode(traits.namespace)
+        # Some systems put a colon after the namespace, and some take it as the whole prefix.
+        prefix = namespace + b":" if key.startswith(namespace + b":") else namespace
+        self._receipts = RedisReceipts(server, prefix, key)
 
     def now(self) -> datetime:
         return self.server.now()
 
     def renew(self) -> None:
         self.server.keyspace.forget()
+
+    def receipts(self) -> RedisReceipts:
+        return self._receipts
 
     def writes_made(self) -> int:
         return self.server.scripts_run

@@ -1,7 +1,9 @@
 """The one guarded write: what must still be true of a job, and the commands that change it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
@@ -20,6 +22,9 @@ _CALL_WORDS = 8000
 _CALL_JOBS = 200  # a step does much for a few words
 _CALL_DEPTH = 3 << 30  # about the bytes of lists that Redis skips to reach the entries of one call
 _NODE = 8192  # it skips this many bytes, or one larger entry, at a step
+
+Checks = Mapping[str, Sequence[Command]]  # by job id
+_EXTRA_CHECKS: ContextVar[Checks | None] = ContextVar("extra_checks", default=None)
 
 # Redis does not undo a script that fails, so a script calls these before its first write.
 PRELUDE = """
@@ -41,6 +46,28 @@ local steps, asked, LATER = {}, {}, {}
 local function also(...)
   permit(...)
   asked[#asked + 1] = {...}
+end
+
+-- A discard frees memory, but may begin with a command that a full Redis refuses, such as LSET.
+-- Redis allows any command once a script has tried a deletion, so this deletes nothing.
+local is_allowed = false
+function steps.allow_when_full(unused_key)
+  if not is_allowed then redis.pcall('HDEL', unused_key, '') end
+  is_allowed = true
+  return 1
+end
+
+-- Has the job marked in its receipt after its own commands, unless it is marked as restored.
+-- A receipt that was evicted is not made again, since it would lack the earlier marks.
+local marking
+function steps.receipt(key, field, offset, mark)
+  if redis.call('HEXISTS', key, 'format') == 0 then return 1 end
+  local at, marks = offset + 1, redis.call('HGET', key, field) or ''
+  marks = marks .. string.rep('.', at - #marks)
+  if marks:sub(at, at) == 'R' then return 0 end
+  marking = {'HSET', key, field, marks:sub(1, at - 1) .. mark .. marks:sub(at + 1)}
+  permit(unpack(marking))
+  return 1
 end
 """
 # ARGV, for each job: its shape, which is JSON for the lengths of its checks and of its commands,
@@ -93,6 +120,7 @@ local is_done, failure = pcall(function()
     local checks, commands, skip = shapes[ARGV[at]][1], shapes[ARGV[at]][2], false
     at = at + 1
     if asked[1] then asked = {} end
+    marking = nil
     for _, length in ipairs(checks) do
       skip = skip or check(at, at + length - 1)
       at = at + length
@@ -110,6 +138,7 @@ local is_done, failure = pcall(function()
       end
       at = at + length
     end
+    if marking and not skip then redis.call(unpack(marking)) end
     results[#results + 1] = skip or ''
   end
 end)
@@ -137,6 +166,25 @@ def expect(reply: Word, *command: Word, otherwise: Skip = Skip.CHANGED) -> Comma
     return (otherwise.value, reply, *command)
 
 
+@contextmanager
+def extra_checks(checks: Checks) -> Iterator[None]:
+    """Within this context, `write` starts each job's Write with the checks under its id."""
+    token = _EXTRA_CHECKS.set(checks)
+    try:
+        yield
+    finally:
+        _EXTRA_CHECKS.reset(token)
+
+
+def _with_extra_checks(writes: Mapping[str, Write]) -> Mapping[str, Write]:
+    if not (extra := _EXTRA_CHECKS.get()):
+        return writes
+    return {
+        job_id: each._replace(checks=[*extra.get(job_id, ()), *each.checks])
+        for job_id, each in writes.items()
+    }
+
+
 def write(
     server: RedisServer, key: bytes, writes: Mapping[str, Write], steps: str = ""
 ) -> dict[str, Skip]:
@@ -144,7 +192,8 @@ def write(
 
     `steps` is Lua that defines the functions which the checks name.
     """
-    script, writes = PRELUDE + _STEPS + lists.STEPS + steps + _WRITE, _located(server, writes)
+    script = PRELUDE + _STEPS + lists.STEPS + steps + _WRITE
+    writes = _located(server, _with_extra_checks(writes))
     planned, results = list(writes.values()), list[bytes]()
     taken_out: Counter[bytes] = Counter()  # by list, since what lay behind them has moved up
     while rest := planned[len(results) :][:_CALL_JOBS]:

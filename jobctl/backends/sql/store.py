@@ -13,6 +13,7 @@ from jobctl.backends.sql.failures import BadValue, Violation, damaged_record
 from jobctl.backends.sql.layout import STATES, Ids, Layout, as_text, storable, stored_ids
 from jobctl.backends.sql.paging import pages
 from jobctl.backends.sql.payloads import read_payload, write_payload
+from jobctl.backends.sql.receipts import SqlReceipts
 from jobctl.backends.sql.rows import dump_rows, insert_rows, update_rows
 from jobctl.backends.sql.stamps import read_stamp
 from jobctl.backends.sql.standby import replica_spots
@@ -52,6 +53,7 @@ class SqlStore(Store):
         self.db, self.address = db, db.address
         self.layout = layout
         self.traits = traits
+        self._receipts = SqlReceipts(db)
         self.id_sql = as_text(db, layout.id)
         # Whether `j` is one of the jobs in the parameter `ids`, which `self.ids` makes.
         self.chosen = db.among(str(layout.id), "ids")
@@ -200,6 +202,9 @@ class SqlStore(Store):
         details = dict.fromkeys(others, "another job has its id; restore it once that one is gone")
         return Preview(skips | dict.fromkeys(others, Skip.CONFLICT), details=details)
 
+    def receipts(self) -> SqlReceipts:
+        return self._receipts
+
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Skips:
         """In one transaction. If one job makes that fail, it is found by halving."""
         if jobs and self.traits.refuses_writes:
@@ -210,7 +215,9 @@ class SqlStore(Store):
             part, written = parts.pop(), None
             try:
                 with self.db.writing(self.layout.table.schema):
-                    written = self._write(part, edit)
+                    left = self._write(part, edit)
+                    self._receipts.record([job.id for job in part if job.id not in left])
+                    written = left
                 skips |= written
             except Violation as violation:
                 if half := len(part) // 2:

@@ -1,0 +1,85 @@
+"""Applies the filters to the jobs of an archive."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from jobctl.backends.store import Store
+from jobctl.errors import Unchangeable
+from jobctl.model import Call, Job, Record, Selection, Skip, Unreadable, Verdict
+from jobctl.operations.archive import ORIGINAL
+from jobctl.operations.plan import NOT_FOUND, Plan
+from jobctl.operations.select import _passes, is_pattern, matching
+
+_FILTERED = (
+    *("id", "wire_name", "version", "queue", "state", "native_state"),
+    *("cause", "enqueued_at", "failed_at", "stalled", "record"),
+)
+_UNREADABLE = "--where cannot read its payload; choose it with --id"
+
+
+def archived_payload(store: Store, record: Record) -> Call | Unreadable:
+    """Return the arguments in an archived record."""
+    try:
+        return store.payload_of(record)
+    except Unchangeable as refusal:
+        return Unreadable(Verdict.UNCHECKED, str(refusal))
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return Unreadable(Verdict.UNDECODABLE, "its record in the archive is damaged")
+
+
+class ArchiveFilter:
+    """Selects jobs as they were saved. An edited job also goes by its new name and queue."""
+
+    def __init__(self, store: Store, selection: Selection, plan: Plan) -> None:
+        self._store, self._selection, self._plan = store, selection, plan
+        self._without_payload = replace(selection, where=())
+
+    def select(self, lines: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        """Yield the selected jobs' lines, and then tell the plan what was asked for in vain."""
+        if self._selection == Selection():
+            yield from lines
+            return
+        missing_ids, has_found = set(self._selection.ids), False
+        for line in lines:
+            fields: dict[str, Any] = {key: line.get(key) for key in _FILTERED}
+            job = Job(**fields)
+            edited = line["left"] if line["kind"] == ORIGINAL else {}
+            if self._has_fields(job, edited) and self._has_payload(job):
+                missing_ids.discard(job.id)
+                has_found = True
+                yield line
+        for job_id in sorted(missing_ids):
+            detail = "no job of the archive that the filters take has this id"
+            self._plan.skip(job_id, None, NOT_FOUND, detail)
+        if not has_found:
+            self._plan.note("The filters take no job of this archive.")
+            self._plan.named_in_vain = True
+
+    def _has_fields(self, job: Job, edited: dict[str, Any]) -> bool:
+        wanted = self._selection
+        queues = {job.queue, edited.get("queue")}
+        return (
+            job.state in wanted.states
+            and (not wanted.names or self._has_name(job.wire_name, edited.get("wire_name")))
+            and (not wanted.queues or not wanted.queues.isdisjoint(queues))
+            and (not wanted.versions or job.version in wanted.versions)
+            and (not wanted.causes or job.cause in wanted.causes)
+            and _passes(job, self._without_payload)
+        )
+
+    def _has_name(self, *names: str | None) -> bool:
+        known = [name for name in names if name]
+        return any(
+            each in known or (is_pattern(each) and matching(each, known))
+            for each in self._selection.names
+        )
+
+    def _has_payload(self, job: Job) -> bool:
+        if not self._selection.where:
+            return True
+        payload = archived_payload(self._store, job.record or {})
+        if isinstance(payload, Unreadable):
+            self._plan.skip(job.id, job.wire_name, Skip.UNSUPPORTED, _UNREADABLE)
+            return False
+        return _passes(replace(job, body=payload), self._selection)
