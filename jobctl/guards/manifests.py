@@ -122,8 +122,8 @@ def _limit_memory() -> None:
         if _peak_memory() > limit:
             os._exit(0)
 
-    signal.signal(signal.SIGVTALRM, check)
-    signal.setitimer(signal.ITIMER_VIRTUAL, 0.02, 0.02)
+    signal.signal(signal.SIGPROF, check)
+    signal.setitimer(signal.ITIMER_PROF, 0.02, 0.02)
 
 
 def _peak_memory() -> int:

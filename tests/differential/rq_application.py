@@ -150,6 +150,7 @@ def count_connections():
     """Of this process and its parent. The guard's has the name of the first client, "web".
 
     Those of the pool, and the scheduler's nameless one, come and go with garbage collection.
+    `work_with_a_new_pool` watches the pool.
     """
     listed, own = connection.client_list(), set()
     clients = {each["addr"] for each in listed if each["name"] not in ("pool", "")}
@@ -388,6 +389,35 @@ def work(queue, with_scheduler=True, **options):
     worker.work(burst=True, with_scheduler=with_scheduler, logging_level="CRITICAL")
 
 
+def pool_size(client):
+    pool = client.connection_pool
+    return len(pool._available_connections) + len(pool._in_use_connections)
+
+
+def note_pool_size():
+    record("the-pool-of-a-worker", "in a job", pool_size(rq.get_current_job().connection))
+
+
+class CollectingWorker(Worker):
+    def execute_job(self, *args, **kwargs):
+        gc.collect()  # RQ drops some pipelines, which hold their connections until then
+        super().execute_job(*args, **kwargs)
+
+
+def work_with_a_new_pool():
+    """Jobs of every outcome, through a pool that no other thread or scenario has grown."""
+    client = redis.Redis.from_url(URL, client_name="pool")
+    queue = rq.Queue("pooled", connection=client)
+    for _ in range(3):
+        queue.enqueue(len, [])
+        queue.enqueue(abs, "no number")
+        queue.enqueue("shop.gone")
+        queue.enqueue(abs, -1, meta={"payload_version": 3})
+    queue.enqueue(note_pool_size)
+    CollectingWorker([queue], connection=client).work(burst=True, logging_level="CRITICAL")
+    record("the-pool-of-a-worker", "afterwards", pool_size(client))
+
+
 def outcome(job_id, serializer):
     job = Job.fetch(job_id, connection=connection, serializer=serializer)
     seconds = connection.ttl(job.key)
@@ -420,13 +450,14 @@ def main():
     work("tenants", job_class=TenantJob)
     work("dispatched", job_class=DispatchedJob, serializer=JSONSerializer)
     work("unscheduled", with_scheduler=False)
+    work_with_a_new_pool()
 
     observed = defaultdict(dict)
     for scenario, *what in map(json.loads, Path("events.log").read_text().splitlines()):
         observed[scenario].setdefault("events", []).append(what)
     for key in connection.scan_iter("rq:job:*", _type="hash"):
         job_id = key.decode().removeprefix("rq:job:")
-        if connection.hget(key, "origin") not in (b"unread", b"threads"):
+        if connection.hget(key, "origin") not in (b"unread", b"threads", b"pooled"):
             observed[job_id] |= outcome(job_id, JSONSerializer if job_id in in_json else None)
     print(json.dumps(observed), flush=True)
     os._exit(0)

@@ -1,14 +1,20 @@
 import json
 import os
+import random
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+import redis
+import rq
 
 from tests.differential.compare import compare
-from tests.support.rq_app import since
+from tests.support.rq_app import deploy, runs, serving, since
+from tests.support.servers import wait_for
 
 pytestmark = [pytest.mark.slow, since(2, 3, "guard")]
 
@@ -102,3 +108,83 @@ def test_the_guard_changes_only_what_the_manual_lists(redis_server, worker):
     compare(bare, full, expectations(bare, differences_with_a_registry))
     assert full["old-and-decoded-by-its-handler"]["events"][0] == ["ran", 500]
     assert (bare["failure_ttl"]["expires"], bare["retries"]["retries left"]) == (600, 0)
+
+
+STOPPABLE = """
+import contextlib, os, signal, rq
+from datetime import timedelta
+from jobctl.guards.rq import Guard
+
+GUARD = (Guard,) if os.environ["GUARDED"] else ()
+
+
+def step(number):
+    record("began", number)
+    record("ended", number)
+
+
+class Worker(*GUARD, getattr(rq, os.environ["WORKER"])):
+    def _install_signal_handlers(self):
+        super()._install_signal_handlers()
+        signal.signal(signal.SIGUSR2, self.stop_cold)
+
+    def stop_cold(self, *args):
+        "As on a second SIGTERM, which RQ heeds only a second after the first."
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        self._stop_requested = True
+        self._shutdown_requested_date = rq.utils.now() - timedelta(seconds=2)
+        self.request_force_stop(*args)
+
+    def kill_horse(self):
+        "RQ kills its process group, which is the worker's own just after the fork."
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.horse_pid, signal.SIGKILL)
+
+    def unsubscribe(self):
+        "RQ can take a minute over this."
+"""
+
+
+def stop_at_a_random_moment(server, worker, stop, seed, *, guarded):
+    chance, url = random.Random(seed), server.new_database()
+    Path("runs.log").write_text("")
+    with redis.Redis.from_url(url) as client:
+        queue = rq.Queue(connection=client)
+        jobs = queue.enqueue_many([queue.prepare_data("shop.step", (n,)) for n in range(300)])
+        flags = "--with-scheduler", "--worker-class", "shop.Worker"
+        with serving(url, "w", *flags, WORKER=worker, GUARDED="1" if guarded else "") as process:
+            lines = chance.randint(1, 20)
+            wait_for(lambda: len(runs()) >= lines)
+            time.sleep(chance.uniform(0, 0.03))
+            process.send_signal(stop)
+            code = process.wait(60)
+        began, ended = ([r.split()[1] for r in runs() if kind in r] for kind in ("began", "ended"))
+        counted = int(client.hget("rq:jobctl:guard", "dequeued:1:shop.step") or 0)
+        holds_job = any(client.hget(job.key, "status") == b"started" for job in jobs)
+        return {
+            "exit": {"code": code, "signed off": client.hexists("rq:worker:w", "death")},
+            "jobs": {
+                "stored": client.exists(*(job.key for job in jobs)),
+                "run twice": len(began) - len(set(began)),
+                "cut short by a warm stop": stop == signal.SIGTERM and began != ended,
+            },
+            "guard": {
+                # A record stays while it names the holder of a job that was cut short.
+                "a record is left": client.hexists("rq:jobctl:workers", "w") and not holds_job,
+                "uncounted": guarded and counted < len(ended),
+            },
+        }
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGUSR2], ids=["warm", "cold"])
+@pytest.mark.parametrize("worker", ["Worker", "SimpleWorker"])
+def test_a_guarded_worker_stops_as_a_bare_one_does(redis_server, worker, stop, seed):
+    deploy(STOPPABLE, "shop")
+
+    bare = stop_at_a_random_moment(redis_server, worker, stop, seed, guarded=False)
+    guarded = stop_at_a_random_moment(redis_server, worker, stop, seed, guarded=True)
+
+    compare(bare, guarded, {})
+    assert guarded["exit"] == {"code": 0, "signed off": True}
+    assert guarded["jobs"] == {"stored": 300, "run twice": 0, "cut short by a warm stop": False}

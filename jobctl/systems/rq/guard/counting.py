@@ -8,6 +8,7 @@ import marshal
 import mmap
 import os
 import time
+from collections.abc import Callable
 from datetime import UTC
 from typing import NamedTuple
 
@@ -55,8 +56,8 @@ def _made_at(job: Job) -> float:
 class JobReport:
     """What the process that runs one job tells the worker. Make it before the fork."""
 
-    # The first byte says how far the job has got, and the marshalled Dequeue follows it.
-    _UNSEEN, _SEEN, _UNCOUNTED = range(3)
+    # The shared memory has three flags of a byte each, and then the marshalled Dequeue.
+    _SEEN, _HAS_COUNT, _CLOSED, _DATA = range(4)
 
     def __init__(self) -> None:
         self._shared = mmap.mmap(-1, 8 * LONGEST_NAME)
@@ -64,25 +65,31 @@ class JobReport:
 
     @property
     def has_worker(self) -> bool:
-        """Whether this process is a child of the worker, and that is still there to count."""
-        return os.getppid() == self._worker_pid
+        """Whether this process is a child of the worker, and that is still going to read this."""
+        return os.getppid() == self._worker_pid and not self._shared[self._CLOSED]
 
     @property
     def was_seen(self) -> bool:
         """Whether the job has passed through the guard's `perform_job`."""
-        return self._shared[0] != self._UNSEEN
+        return bool(self._shared[self._SEEN])
 
     def mark_seen(self) -> None:
-        self._shared[0] = self._SEEN
+        self._shared[self._SEEN] = True
+
+    def close(self) -> None:
+        """Tell a work horse that outlives a cold shutdown to write its own count."""
+        self._shared[self._CLOSED] = True
 
     def put(self, dequeue: Dequeue) -> None:
         data = marshal.dumps(tuple(dequeue))
-        self._shared[1 : 1 + len(data)] = data
-        self._shared[0] = self._UNCOUNTED
+        self._shared[self._DATA : self._DATA + len(data)] = data
+        self._shared[self._HAS_COUNT] = True
 
-    def take(self) -> Dequeue | None:
-        """Return the count that was put here, once."""
-        if self._shared[0] != self._UNCOUNTED:
+    def hand_to(self, count: Callable[[Dequeue], None]) -> Dequeue | None:
+        """Count what was put here, and return it. An interrupt may repeat it, but not lose it."""
+        if not self._shared[self._HAS_COUNT]:
             return None
-        self.mark_seen()
-        return Dequeue(*marshal.loads(self._shared[1:]))
+        dequeue = Dequeue(*marshal.loads(self._shared[self._DATA :]))
+        count(dequeue)
+        self._shared[self._HAS_COUNT] = False
+        return dequeue

@@ -6,15 +6,13 @@ from typing import Any
 import rq
 
 from jobctl.systems.rq.guard.private_names import SUPPORT
-from jobctl.systems.rq.releases import one_line_refusal
 
 
 class Guard:
     """Refuses to start."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        with one_line_refusal():
-            SUPPORT.require_for_worker()
+        raise SystemExit(SUPPORT.refusal)  # `rq worker` logs any other exception with a traceback
 
 
 class Worker(Guard, rq.Worker):

@@ -43,8 +43,7 @@ class Guard(BaseWorker):
     _jobctl_presence: Presence | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        with releases.one_line_refusal():
-            require_private_names(WORKER_NAMES)
+        require_private_names(WORKER_NAMES)
         super().__init__(*args, **kwargs)
         # Before django-rq closes the database connections that an import may have opened.
         self._jobctl_gate = configured_gate()
@@ -93,6 +92,7 @@ class Guard(BaseWorker):
         finally:
             self._jobctl_in_hand.discard(job.id)
             _report.reset(token)
+            report.close()
             _count_reported(self, report)
         if isinstance(self, rq.SimpleWorker):
             _count_if_unseen(self, job, report)
@@ -165,9 +165,7 @@ def _count(worker: Guard, dequeue: Dequeue) -> None:
 
 
 def _count_reported(worker: Guard, report: JobReport) -> Dequeue | None:
-    if dequeue := report.take():
-        _count(worker, dequeue)
-    return dequeue
+    return report.hand_to(partial(_count, worker))
 
 
 def _count_if_unseen(worker: Guard, job: Job, report: JobReport) -> None:
