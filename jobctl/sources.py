@@ -1,4 +1,4 @@
-"""Turns what `--registry` names into a Judge."""
+"""Loads what `--registry` names, and makes one Judge of it."""
 
 import os
 import re
@@ -28,10 +28,10 @@ def load_judge(
     timeout: float,
     systems: Sequence[str] = tuple(SYSTEMS),
 ) -> Judge:
-    """`sources` are as --registry names them, or already imported.
+    """Return the Judge of `sources`, which are as --registry names them or already imported.
 
-    `folder` is made importable, and is where files are looked for and a decoder is run.
-    A module is read for one of `systems`.
+    `folder` is made importable, and is where files are looked for and a decoder is run. A module is
+    read for one of `systems`.
     """
     imported = [each for each in sources if not isinstance(each, str)]
     specs = list(dict.fromkeys(each.strip() for each in sources if isinstance(each, str)))
@@ -47,23 +47,24 @@ def load_judge(
 
 
 def combine(sources: Sequence[object], systems: Sequence[str] = tuple(SYSTEMS)) -> Judge:
-    """The judge of registries, apps and modules that are already imported."""
+    """Return the Judge of registries, apps and modules that are already imported."""
     # A guarded app decodes through its guard's registry, whether or not that is given too.
     guards = [getattr(each, "jobctl_registry", None) for each in sources if apps.system_of(each)]
     return judge_of(
-        [_app(each, systems) for each in sources if not isinstance(each, Registry | Recorded)],
+        [_as_app(each, systems) for each in sources if not isinstance(each, Registry | Recorded)],
         of_guards=[each for each in guards if isinstance(each, Registry)],
         registries=[each for each in sources if isinstance(each, Registry)],
         recorded=[each for each in sources if isinstance(each, Recorded)],
     )
 
 
-def _app(source: object, systems: Sequence[str]) -> App:
+def _as_app(source: object, systems: Sequence[str]) -> App:
+    """Read the handlers of a module, or of a queue's own app or broker."""
     if isinstance(source, App):
         return source
     if isinstance(source, ModuleType):
         name = source.__name__
-        hints = [f"{name} was read as plain functions. {hint}" for hint in _hints(source)]
+        hints = [f"{name} was read as plain functions. {hint}" for hint in _registry_hints(source)]
         return apps.read_functions(source, hints, systems)
     if not (system := apps.system_of(source)):
         raise RegistryError(
@@ -74,7 +75,8 @@ def _app(source: object, systems: Sequence[str]) -> App:
         return apps.read_app(source, system)
 
 
-def _hints(module: ModuleType) -> list[str]:
+def _registry_hints(module: ModuleType) -> list[str]:
+    """Return a sentence for each registry or app in a module, saying how to name it."""
     return [
         f"To use its {kind.__name__}, give --registry {module.__name__}:{name}."
         for name, value in list(vars(module).items())
@@ -84,6 +86,7 @@ def _hints(module: ModuleType) -> list[str]:
 
 
 def _load(spec: str, folder: Path) -> object:
+    """Read the file, or import the module or object, that one --registry value names."""
     path = folder / Path(spec).expanduser()
     if re.search(r"\.py(:|$)", spec):
         dotted = re.sub(r"\.py(?=:|$)", "", spec).removeprefix("./").replace("/", ".")
@@ -104,13 +107,15 @@ def _load(spec: str, folder: Path) -> object:
             found = getattr(found, part, None)
         if not (isinstance(found, Registry | ModuleType) or apps.system_of(found)):
             what = "does not exist" if found is None else f"is a {type(found).__name__}"
-            hints = _hints(module) or [f"For a module of functions, give --registry {name}."]
+            hints = _registry_hints(module) or [
+                f"For a module of functions, give --registry {name}."
+            ]
             raise RegistryError(f"'{spec}' {what}, so it is no registry. {' '.join(hints)}")
     return found
 
 
 def _names_a_file(spec: str, folder: Path) -> bool:
-    """`jobs.manifest` could be an import path too."""
+    """Whether a --registry value is a file. `jobs.manifest` could be an import path too."""
     if not _IMPORT_PATH.fullmatch(spec) or os.path.isfile(folder / spec):
         return True
     module = folder.joinpath(*spec.split("."))

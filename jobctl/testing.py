@@ -1,4 +1,4 @@
-"""Both contract gates as one line in a test: `jobctl.testing.check_contracts(registry)`."""
+"""Runs `manifest check` and `fixtures check` in a test: `check_contracts(registry)`."""
 
 from os import PathLike
 from pathlib import Path

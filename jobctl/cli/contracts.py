@@ -1,4 +1,4 @@
-"""`jobctl manifest` and `jobctl fixtures`."""
+"""The commands `jobctl manifest` and `jobctl fixtures`."""
 
 import shlex
 from pathlib import Path
@@ -35,9 +35,9 @@ def manifest_check(session: Session, printer: Printer, file: File = _FILE) -> in
     \b
     Example: jobctl manifest check --registry app.jobs:registry
     """
-    reviewed = review(_code(session, file), file)
+    reviewed = review(_code_registry(session, file), file)
     if printer.wants_json:
-        printer.json(_document(file, reviewed))
+        printer.json(_review_json(file, reviewed))
     elif reviewed.recorded is None:
         output.say(f"{file} does not exist yet.", "bold yellow")
         printer.next_step("manifest", "write", *_unless_default(file))
@@ -50,7 +50,7 @@ def manifest_check(session: Session, printer: Printer, file: File = _FILE) -> in
         command = "check" if reviewed.breaking else "write"
         printer.next_step("manifest", command, *_unless_default(file))
     else:
-        output.say(f"{file} is up to date: {_size(reviewed)}.", "bold green")
+        output.say(f"{file} is up to date: {_name_count(reviewed)}.", "bold green")
         printer.next_step("fixtures", "check")
     return int(bool(reviewed.changes))
 
@@ -72,7 +72,7 @@ def manifest_write(
     Example: jobctl manifest write --registry app.jobs:registry
     """
     terms = drain_terms(session, quiet_for, ignore)
-    judge = _code(session, file)
+    judge = _code_registry(session, file)
     reviewed = review(judge, file)
     refused = reviewed.unaccepted(accept or ())
     drops = any(each.drops for each in reviewed.changes)
@@ -80,7 +80,8 @@ def manifest_write(
     if drops and session.settings.url:
         waiting = undrained(session.store, judge, reviewed.changes, terms)
     allowed = not refused and not waiting
-    if written := allowed and bool(reviewed.changes):
+    written = allowed and bool(reviewed.changes)
+    if written:
         replace_text(file, reviewed.updated.text())
     if allowed and drops and not session.settings.url:
         output.note("No store is set, so whether the dropped jobs have drained was not checked.")
@@ -90,11 +91,13 @@ def manifest_write(
             for c, d in waiting
         ]
         outcome = {"written": written, "outdated": not allowed, "not_drained": held}
-        printer.json(_document(file, reviewed) | outcome)
+        printer.json(_review_json(file, reviewed) | outcome)
     else:
         _print_written(printer, file, reviewed, refused, waiting)
+    if allowed:
+        return 0
     only_in_doubt = not refused and all(drain.drained is None for _, drain in waiting)
-    return 0 if allowed else 3 if only_in_doubt else 1
+    return 3 if only_in_doubt else 1
 
 
 def fixtures_capture(
@@ -147,7 +150,9 @@ def fixtures_check(session: Session, printer: Printer, folder: Folder = _FOLDER)
     Example: jobctl fixtures check --registry app.jobs:registry
     """
     outcome = check_fixtures(session.required_judge(), folder)
-    code = 1 if outcome.breaking else 3 if outcome.problems else 0
+    code = 0
+    if outcome.problems:
+        code = 1 if outcome.breaking else 3
     if printer.wants_json:
         findings = [each._asdict() for each in outcome.problems]
         summary = {"checked": outcome.checked, "breaking": outcome.breaking}
@@ -168,7 +173,8 @@ def fixtures_check(session: Session, printer: Printer, folder: Folder = _FOLDER)
     return code
 
 
-def _code(session: Session, file: Path) -> Judge:
+def _code_registry(session: Session, file: Path) -> Judge:
+    """Return the Judge of the code, without the manifest that it is to be compared with."""
     session.leave_out_registry(file)
     if not session.code:
         raise UsageError(NEEDS_A_REGISTRY)
@@ -176,14 +182,15 @@ def _code(session: Session, file: Path) -> Judge:
 
 
 def _unless_default(path: Path) -> list[Path]:
+    """Return the path as the argument of a suggested command, or nothing if it is the default."""
     return [] if path in (_FILE, _FOLDER) else [path]
 
 
-def _size(reviewed: Review) -> str:
+def _name_count(reviewed: Review) -> str:
     return counted(len(reviewed.updated.jobs), "wire name")
 
 
-def _document(file: Path, reviewed: Review) -> dict[str, Any]:
+def _review_json(file: Path, reviewed: Review) -> dict[str, Any]:
     return {
         "file": str(file),
         "breaking": reviewed.breaking,
@@ -194,12 +201,13 @@ def _document(file: Path, reviewed: Review) -> dict[str, Any]:
 
 
 def _print_changes(changes: list[Impact], *, written: bool = False) -> None:
+    """Print each change with its fix. A breaking one that was `written` shows as accepted."""
     for each in changes:
         if each.breaking and written:
             output.say(f"{'accepted':10}{each.wire_name}: {each.detail}", indent=10)
             continue
-        label = "breaking" if each.breaking else "safe"
-        output.say(f"{label:10}{each.wire_name}: {each.detail}", "red" * each.breaking, indent=10)
+        label, style = ("breaking", "red") if each.breaking else ("safe", "")
+        output.say(f"{label:10}{each.wire_name}: {each.detail}", style, indent=10)
         if each.fix:
             output.say(f"{'':10}{each.fix}", "dim")
     if changes:
@@ -213,6 +221,7 @@ def _print_written(
     refused: list[str],
     waiting: list[tuple[Impact, Drain]],
 ) -> None:
+    """Print the outcome of `manifest write`: the changes, and what stopped it if anything did."""
     _print_changes(reviewed.changes if reviewed.recorded else [], written=not (refused or waiting))
     for change, drain in waiting:
         subject = change.wire_name + (f" v{change.version}" if change.version else "")
@@ -231,5 +240,5 @@ def _print_written(
         printer.next_step("decode", *refused)
     else:
         done = f"Wrote {file}" if reviewed.changes else f"{file} is up to date"
-        output.say(f"{done}: {_size(reviewed)}.", "bold green")
+        output.say(f"{done}: {_name_count(reviewed)}.", "bold green")
         printer.next_step("manifest", "check", *_unless_default(file))

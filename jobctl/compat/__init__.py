@@ -1,1 +1,1 @@
-"""What runs in CI: manifests, their comparison, and fixtures."""
+"""Checks that new code can read old payloads, by manifests and fixtures."""

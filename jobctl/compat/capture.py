@@ -1,4 +1,4 @@
-"""Collects one fixture for each shape of payload."""
+"""Captures fixtures from stored jobs: one for each shape of payload."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -34,8 +34,8 @@ TOO_MANY = f"it has over {MOST_SHAPES} shapes"
 BAD_NAME = "its wire name cannot be a folder's"
 
 
-class _Guide:
-    """What the code says about one wire name's payloads."""
+class _PayloadTypes:
+    """The schemas of one wire name's arguments, which tell a payload's structure from its data."""
 
     def __init__(self, judge: Judge, name: str) -> None:
         handler, contract = judge.parts(name)
@@ -54,19 +54,21 @@ class _Guide:
                 self.words |= literals(upcaster.function)
         self._masker = Masker(self.words)
 
-    def _keywords(self, stored: Iterable[Any]) -> Schema:
-        """Keys at the top are field names, unless the type takes any key."""
+    def _keyword_schema(self, stored: Iterable[Any]) -> Schema:
+        """Return a schema in which the stored keys are fields, unless the type takes any key."""
         if others := self.payload.get("additionalProperties"):
             return {"properties": self.types, "additionalProperties": others}
         unknown = (key for key in stored if key not in self.types and looks_like_field(key))
         return {"properties": {key: {} for key in unknown} | self.types}
 
     def _arguments(self, call: Call) -> list[tuple[Any, Schema]]:
+        """Return each stored positional argument with its schema."""
         given = list(enumerate(positional_arguments(call)))
         names = dict(enumerate(self.positional))
         return [(v, self.types.get(names.get(i, ""), {})) for i, v in given if v is not AWAITED]
 
     def _is_sole_mapping(self, call: Call) -> bool:
+        """Whether the call's one argument is the whole payload."""
         if call.kwargs or len(call.args) != 1 or not isinstance(call.args[0], dict):
             return False
         return bool(self.payload) and schemas.fields(self.payload).keys().isdisjoint(
@@ -74,19 +76,21 @@ class _Guide:
         )
 
     def shape(self, call: Call) -> Hashable:
+        """Return a value that is equal for calls that differ only in their data."""
         shape = self._masker.shape
         if self._is_sole_mapping(call):
-            return "sole", shape(call.args[0], self._keywords(call.args[0]))
+            return "sole", shape(call.args[0], self._keyword_schema(call.args[0]))
         args = tuple(shape(*each) for each in self._arguments(call))
-        return args, call.result_at, shape(dict(call.kwargs), self._keywords(call.kwargs))
+        return args, call.result_at, shape(dict(call.kwargs), self._keyword_schema(call.kwargs))
 
     def mask(self, call: Call, *, keep_layout: bool) -> Call:
+        """Return the call with stand-ins for its data, and with its version kept."""
         mask = Masker(self.words, keep_layout=keep_layout).mask
 
         def payload(stored: Any) -> Any:
             stamp = {key: v for key, v in stored.items() if key == VERSION_KEY and type(v) is int}
             rest = {key: value for key, value in stored.items() if key not in stamp}
-            return mask(rest, self._keywords(rest)) | stamp
+            return mask(rest, self._keyword_schema(rest)) | stamp
 
         if self._is_sole_mapping(call):
             return Call([payload(call.args[0])], {}, call.result_at)
@@ -95,34 +99,39 @@ class _Guide:
 
 
 class Collector:
-    """Adds to a folder of fixtures, and never changes a file that is there."""
+    """Adds fixtures to a folder, and never changes a file that is there."""
 
     def __init__(self, judge: Judge | None, folder: Path, *, raw: bool) -> None:
         self.written: list[Path] = []
         self.skipped: Counter[tuple[str | None, int | None, str]] = Counter()
         self._judge, self._folder, self._raw = judge, folder, raw
-        self._guide = lru_cache(4096)(lambda name: _Guide(judge or Judge(), name))
+        self._types_of = lru_cache(4096)(lambda name: _PayloadTypes(judge or Judge(), name))
         self._shapes: defaultdict[tuple[str, int], set[Hashable]] = defaultdict(set)
         self._tries: Counter[Hashable] = Counter()
         with stdout_to_stderr():
             for fixture in fixtures.read_fixtures(folder):
                 [ruling] = self._rule([fixture.job])
                 # One that fails, as if captured with no registry, stands for no stored payload.
-                if ruling.verdict in _USABLE and (body := self._opened(fixture.body)) is not None:
+                if (
+                    ruling.verdict in _USABLE
+                    and (body := self._capturable(fixture.body)) is not None
+                ):
                     shape = self._shape(fixture.wire_name, body)
                     self._shapes[fixture.wire_name, fixture.version].add(shape)
 
     def add(self, jobs: Sequence[Job]) -> None:
+        """Write a fixture for each new shape among the jobs, and count those that are left out."""
         with stdout_to_stderr():
             for job, ruling in zip(jobs, self._rule(jobs), strict=True):
                 name, version, body = job.wire_name, job.version, job.body
-                if body is not None and (why := self._take(name, version, body, ruling.verdict)):
+                if body is not None and (why := self._capture(name, version, body, ruling.verdict)):
                     self.skipped[name, version, why] += 1
 
     def _rule(self, jobs: Sequence[Job]) -> list[Ruling]:
         return self._judge.rule(jobs) if self._judge else [Ruling(Verdict.UNCHECKED)] * len(jobs)
 
-    def _opened(self, body: Body) -> Call | bytes | None:
+    def _capturable(self, body: Body) -> Call | bytes | None:
+        """Return a body in a form that a fixture can hold, or None. Bytes need `raw`."""
         if isinstance(body, Call):
             return None if body.has_opaque else body
         if isinstance(body, Unreadable):
@@ -132,13 +141,15 @@ class Collector:
         return (body.encode() if isinstance(body, str) else body) if self._raw else None
 
     def _shape(self, name: str, body: Call | bytes) -> Hashable:
-        return "bytes" if isinstance(body, bytes) else self._guide(name).shape(body)
+        return "bytes" if isinstance(body, bytes) else self._types_of(name).shape(body)
 
-    def _take(self, name: str | None, version: int | None, stored: Body, verdict: Verdict) -> str:
-        """Why the payload is left out, if no fixture stands for it."""
+    def _capture(
+        self, name: str | None, version: int | None, stored: Body, verdict: Verdict
+    ) -> str:
+        """Write a fixture for a payload of a new shape. Return why it is left out, or else ""."""
         if name is None or version is None or verdict not in _USABLE:
             return FAILING
-        if (body := self._opened(stored)) is None:
+        if (body := self._capturable(stored)) is None:
             return UNREADABLE
         shape, known = self._shape(name, body), self._shapes[name, version]
         if shape in known:
@@ -149,9 +160,17 @@ class Collector:
             return BAD_NAME
         if self._tries[name, version] >= _MOST_TRIES:
             return NO_STAND_INS
+        problem = self._save(name, version, body, verdict)
+        if not problem:
+            known.add(shape)
+        return problem
+
+    def _save(self, name: str, version: int, body: Call | bytes, verdict: Verdict) -> str:
+        """Write the first masked form that decodes as well as the payload. Return why none did."""
         candidates = [body]
         if isinstance(body, Call) and not self._raw:
-            candidates = [self._guide(name).mask(body, keep_layout=each) for each in (False, True)]
+            types = self._types_of(name)
+            candidates = [types.mask(body, keep_layout=each) for each in (False, True)]
         for candidate in candidates:
             try:
                 text = as_text(to_jsonable_python(fixtures.document_of(candidate)))
@@ -160,15 +179,16 @@ class Collector:
             job = Job.bare(name, version, fixtures.body_of(text, self._folder))
             if self._rule([job])[0].verdict in (verdict, Verdict.OK):
                 # The file's shape can differ from the payload's, and a second run compares both.
-                saved = self._shape(name, self._opened(job.body) or candidate)
-                if saved not in known:
+                saved = self._shape(name, self._capturable(job.body) or candidate)
+                if saved not in self._shapes[name, version]:
                     self._write(name, version, text)
-                known.update((shape, saved))
+                    self._shapes[name, version].add(saved)
                 return ""
         self._tries[name, version] += 1
         return NO_STAND_INS
 
     def _write(self, name: str, version: int, text: str) -> None:
+        """Write a fixture under the first free file name of its version."""
         folder = self._folder / fixtures.folder_name(name)
         names = (f"v{version}.json" if k == 1 else f"v{version}-{k}.json" for k in count(1))
         try:

@@ -1,4 +1,4 @@
-"""What a change to the code means for the payloads that a manifest has recorded."""
+"""Compares the code with its manifest, and says what each change means for stored jobs."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ READERS_FIRST = "Deploy this to the workers before any producer relies on it."
 
 @dataclass(frozen=True)
 class Impact:
+    """One change to a wire name, and whether it breaks stored jobs."""
+
     wire_name: str
     breaking: bool
     detail: str
@@ -35,6 +37,8 @@ class Impact:
 
 
 class Review(NamedTuple):
+    """The manifest on file, the one for today's code, and the changes between them."""
+
     recorded: Manifest | None
     updated: Manifest
     changes: list[Impact]
@@ -44,7 +48,10 @@ class Review(NamedTuple):
         return any(each.breaking for each in self.changes)
 
     def unaccepted(self, accepted: Collection[str]) -> list[str]:
-        """The names with a breaking change. Accepting a main name accepts its aliases too."""
+        """Return the names with a breaking change that `accepted` does not cover.
+
+        Accepting a main name accepts its aliases too.
+        """
         owners = self.recorded.owners() if self.recorded else {}
         names = {each.wire_name for each in self.changes if each.breaking}
         return sorted(name for name in names if {name, owners.get(name)}.isdisjoint(accepted))
@@ -66,11 +73,11 @@ def review(judge: Judge, path: Path) -> Review:
 
 
 def compare(old: Manifest, new: Manifest) -> list[Impact]:
-    """The changes, breaking ones first. `new` takes over what `old` remembers."""
+    """Return the changes, breaking ones first, and copy the history in `old` into `new`."""
     was, now = old.owners(), new.owners()
     changes = []
     gone, came = was.keys() - now.keys(), now.keys() - was.keys()
-    moved = _moves(gone, came)
+    moved = _moved_names(gone, came)
     for name in sorted(gone):
         kind = "name" if was[name] == name else "alias"
         fix = f"Keep it, as an alias if need be, until `jobctl drain-status {name}` says drained."
@@ -91,6 +98,7 @@ def compare(old: Manifest, new: Manifest) -> list[Impact]:
 
 
 def _narrowed_settings(old: Manifest, new: Manifest) -> Iterator[Impact]:
+    """Yield a breaking change for each value, such as a serializer, that is no longer taken."""
     for system in old.settings.keys() & new.settings.keys():
         for key, before in old.settings[system].items():
             for word in _no_longer_taken(key, before, new.settings[system].get(key)):
@@ -99,7 +107,10 @@ def _narrowed_settings(old: Manifest, new: Manifest) -> Iterator[Impact]:
 
 
 def _no_longer_taken(key: str, before: list[str], after: list[str] | None) -> set[str]:
-    """An empty list admits every word. Where no words can be named, the key stands for them."""
+    """Return the words that a setting has stopped taking, or its key if none can be named.
+
+    An empty list takes every word.
+    """
     if after is None:
         return {key}
     if not after:
@@ -107,8 +118,8 @@ def _no_longer_taken(key: str, before: list[str], after: list[str] | None) -> se
     return set(before) - set(after) if before else {key}
 
 
-def _moves(gone: Collection[str], came: Collection[str]) -> dict[str, str]:
-    """Each removed name whose last part just one new name has."""
+def _moved_names(gone: Collection[str], came: Collection[str]) -> dict[str, str]:
+    """Map each removed name to the new name with the same last part, if there is just one."""
     heirs = {old: [new for new in came if _last_part(new) == _last_part(old)] for old in gone}
     return {old: found[0] for old, found in heirs.items() if len(found) == 1}
 
@@ -118,49 +129,57 @@ def _last_part(name: str) -> str:
 
 
 def _job_changes(name: str, old: JobRecord, new: JobRecord) -> list[Impact]:
-    for version, document in old.versions.items():
-        if version in new.versions and new.versions[version] is None:
-            new.versions[version] = document
-    new.removed = old.removed | new.removed
-    new.drift = list(old.drift) if old.version == new.version else []
+    """Return the changes to one wire name, and bring the history in `new` up to date."""
+    _copy_history(old, new)
     if old == new:
         return []
     changes = list(_version_changes(name, old, new))
     differences = list(_differences(old, new))
-    _remember(new, differences)
+    _update_removed_fields(new, differences)
     # With a new version, it is the upcaster that has to bridge them.
     if old.version == new.version:
-        differences += _split_renames(new, differences)
-        backwards = [each for each in _differences(new, old, remembering=False) if each.breaking]
-        hard = {each.path for each in backwards}
-        for each in _with_renames_joined(old, new, differences):
-            first = not each.breaking and each.path in hard
-            fix = READERS_FIRST if first else each.fix
-            first |= each not in differences  # a rename, whose new name the previous release lacks
-            changes.append(Impact(name, each.breaking, each.what, fix, each.path or None, first))
-        if not any(each.breaking for each in differences):
-            for path in sorted(hard - {each.path for each in differences}):
-                subject = f"field '{path}'" if path else "the payload"
-                detail = f"{subject} takes values that the previous release refuses"
-                changes.append(Impact(name, False, detail, READERS_FIRST, path or None, True))
+        differences += _renames_in_two_steps(new, differences)
+        changes += _field_changes(name, old, new, differences)
     if not changes and old.model_copy(update={"aliases": new.aliases}) != new:
         changes.append(Impact(name, False, "its record has changed, and stored jobs still fit"))
     return changes
 
 
-def _with_renames_joined(
+def _copy_history(old: JobRecord, new: JobRecord) -> None:
+    """Give `new` what only the file knows: older schemas, and fields that came or went."""
+    for version, document in old.versions.items():
+        if version in new.versions and new.versions[version] is None:
+            new.versions[version] = document
+    new.removed = old.removed | new.removed
+    new.drift = list(old.drift) if old.version == new.version else []
+
+
+def _field_changes(
+    name: str, old: JobRecord, new: JobRecord, differences: list[Difference]
+) -> Iterator[Impact]:
+    """Yield an Impact for each difference, marked where workers have to be deployed first."""
+    # The paths at which the previous release could not read what this one writes.
+    unreadable = {each.path for each in _differences(new, old, remembering=False) if each.breaking}
+    for each in _join_renames(old, new, differences):
+        is_widened = not each.breaking and each.path in unreadable
+        is_rename = each not in differences  # the previous release lacks the new name
+        fix = READERS_FIRST if is_widened else each.fix
+        yield Impact(
+            name, each.breaking, each.what, fix, each.path or None, is_widened or is_rename
+        )
+    if any(each.breaking for each in differences):
+        return
+    for path in sorted(unreadable - {each.path for each in differences}):
+        subject = f"field '{path}'" if path else "the payload"
+        detail = f"{subject} takes values that the previous release refuses"
+        yield Impact(name, False, detail, READERS_FIRST, path or None, readers_first=True)
+
+
+def _join_renames(
     old: JobRecord, new: JobRecord, differences: list[Difference]
 ) -> list[Difference]:
-    """One renamed argument shows as a loss, as an arrival and as a change of position."""
-    was, now = _names(old), _names(new)
-    gone, came = [n for n in was if n not in now], [n for n in now if n not in was]
-    places = zip(
-        *(each.handler.positional if each.handler else () for each in (old, new)), strict=False
-    )
-    pairs = [(before, after) for before, after in places if before in gone and after in came]
-    if len(gone) == len(came) == 1:
-        pairs = [(gone[0], came[0])]
-    for before, after in pairs:
+    """Replace the removal, addition and change of position of a renamed argument by one rename."""
+    for before, after in _likely_renames(old, new):
         own = [each for each in differences if each.path in (before, after)]
         if len(own) > 1 and any(each.breaking for each in own):
             differences = [each for each in differences if each not in own]
@@ -168,12 +187,26 @@ def _with_renames_joined(
     return differences
 
 
-def _names(job: JobRecord) -> list[str]:
-    """Those of its payload's fields, or else of its handler's arguments."""
+def _likely_renames(old: JobRecord, new: JobRecord) -> list[tuple[str, str]]:
+    """Pair a removed name with an added one, if they are the only two or share a position."""
+    was, now = _field_names(old), _field_names(new)
+    gone = [name for name in was if name not in now]
+    came = [name for name in now if name not in was]
+    if len(gone) == len(came) == 1:
+        return [(gone[0], came[0])]
+    if not (old.handler and new.handler):
+        return []
+    positions = zip(old.handler.positional, new.handler.positional, strict=False)
+    return [(before, after) for before, after in positions if before in gone and after in came]
+
+
+def _field_names(job: JobRecord) -> list[str]:
+    """Return the names of a payload's fields, or else of its handler's arguments."""
     return list((job.payload or {}).get("properties", job.handler.types if job.handler else {}))
 
 
 def _version_changes(name: str, old: JobRecord, new: JobRecord) -> Iterator[Impact]:
+    """Yield the versions that are no longer read, and those that are new."""
     was, now = set(old.versions or [1]), set(new.versions or [1])
     for version in sorted(was - now):
         drain = f"`jobctl drain-status {name} --version {version}` says drained"
@@ -193,6 +226,10 @@ def _version_changes(name: str, old: JobRecord, new: JobRecord) -> Iterator[Impa
 def _differences(
     old: JobRecord, new: JobRecord, *, remembering: bool = True
 ) -> Iterator[Difference]:
+    """Yield the differences in the payload type and in the handler's parameters.
+
+    With `remembering`, fields that were removed earlier count too.
+    """
     removed = {path: from_document(each) for path, each in old.removed.items() if remembering}
     retired = frozenset(new.retired)
     if new.payload is not None:
@@ -203,7 +240,7 @@ def _differences(
         elif old.handler and old.handler.types.keys() & schemas.fields(now).keys():
             yield from comparison.between(_as_object(old.handler), now)
     if old.handler and new.handler:
-        yield from _positions(old.handler, new.handler)
+        yield from _position_changes(old.handler, new.handler)
         if new.payload is None:
             comparison = Comparison(removed=removed, as_hints=True)
             yield from comparison.between(_as_object(old.handler), _as_object(new.handler))
@@ -212,10 +249,11 @@ def _differences(
                     fix = "If stored payloads pass (`jobctl decode` tells), pass --accept."
                     yield Difference(True, name, f"argument '{name}' is now validated", fix)
         else:
-            yield from _misfits(old, new, old.handler, new.handler)
+            yield from _handler_mismatches(old, new, old.handler, new.handler)
 
 
 def _as_object(handler: Parameters) -> Schema:
+    """Return a handler's parameters as an object's schema, with `#N` for a positional-only one."""
     by_position = handler.positional[: handler.positional_only]
     names = {name: f"#{index + 1}" for index, name in enumerate(by_position)}
     return {
@@ -226,7 +264,8 @@ def _as_object(handler: Parameters) -> Schema:
     }
 
 
-def _positions(old: Parameters, new: Parameters) -> Iterator[Difference]:
+def _position_changes(old: Parameters, new: Parameters) -> Iterator[Difference]:
+    """Yield a difference if a stored positional argument would reach another parameter, or none."""
     fix = f"Keep the order and add new parameters last, or {NEW_VERSION}."
     for index, name in enumerate(old.positional):
         now = new.positional[index] if index < len(new.positional) else None
@@ -246,10 +285,10 @@ def _positions(old: Parameters, new: Parameters) -> Iterator[Difference]:
         yield Difference(True, "", "what went to *args no longer does", fix)
 
 
-def _misfits(
+def _handler_mismatches(
     old: JobRecord, new: JobRecord, was: Parameters, now: Parameters
 ) -> Iterator[Difference]:
-    """Where a payload type says what decodes, the handler still has to take the result."""
+    """Yield the new ways in which a handler cannot take what its payload type decodes."""
     fields = (new.payload or {}).get("properties", {}).keys()
     if needed := set(now.required) - set(was.required) - fields:
         what = f"the handler now needs {quoted(sorted(needed))}, which is not in the payload"
@@ -263,42 +302,63 @@ def _misfits(
         yield Difference(True, name, what, fix)
 
 
-def _split_renames(new: JobRecord, differences: list[Difference]) -> list[Difference]:
-    """Renames whose halves are in two writes, or at two depths. It updates `new.drift`."""
-    fresh = [
-        Drift(path=each.path, type=_kind(node), added=each.gone is None)
-        for each in differences
-        if not each.breaking and (node := each.came if each.gone is None else each.gone) is not None
-    ]
-    paths, found = [each.path for each in new.drift], []
-    # What came before a removed field cannot be its new name.
-    since = {path: index for index, path in enumerate(paths)}
+def _renames_in_two_steps(new: JobRecord, differences: list[Difference]) -> list[Difference]:
+    """Return the renames whose halves are in two writes or at two depths. Updates `new.drift`."""
+    fresh = _drift_of(differences)
     changed = {each.path for each in differences if (each.came, each.gone) != (None, None)}
     drift = [each for each in new.drift if each.path not in changed] + fresh
+    renames = []
     for gone in [each for each in drift if not each.added]:
         parent, _, key = gone.path.rpartition(".")
         if schemas.is_retired(frozenset(new.retired), parent, key):
             continue
-        heirs = [
-            each
-            for each in drift
-            if each.added and each.type == gone.type and (each in fresh or gone in fresh)
-            if since.get(each.path, len(paths)) > since.get(gone.path, -1)
-            if (place := each.path.rpartition("."))[0] == parent or place[2] == key
-        ]
-        if heirs:
-            found.append(renamed(gone.path, [each.path for each in heirs]))
+        if new_names := _possible_new_names(gone, drift, fresh, earlier=new.drift):
+            renames.append(renamed(gone.path, [each.path for each in new_names]))
             # Once that is accepted, it is not asked again.
-            drift = [each for each in drift if each != gone and each not in heirs]
+            drift = [each for each in drift if each != gone and each not in new_names]
     new.drift = drift
+    return renames
+
+
+def _drift_of(differences: list[Difference]) -> list[Drift]:
+    """Return the fields that have come or gone without breaking anything."""
+    drift = []
+    for each in differences:
+        node = each.came if each.gone is None else each.gone
+        if not each.breaking and node is not None:
+            drift.append(Drift(path=each.path, type=_base_type_name(node), added=each.gone is None))
+    return drift
+
+
+def _possible_new_names(
+    gone: Drift, drift: list[Drift], fresh: list[Drift], earlier: list[Drift]
+) -> list[Drift]:
+    """Return the added fields of a removed one's type, in its object or with its key.
+
+    `fresh` is the part of `drift` that this change brings, and `earlier` is what the file had.
+    """
+    parent, _, key = gone.path.rpartition(".")
+    order = {each.path: index for index, each in enumerate(earlier)}
+    found = []
+    for each in drift:
+        own_parent, _, own_key = each.path.rpartition(".")
+        is_alike = (
+            each.added and each.type == gone.type and (own_parent == parent or own_key == key)
+        )
+        # What came before a removed field cannot be its new name.
+        came_later = order.get(each.path, len(earlier)) > order.get(gone.path, -1)
+        if is_alike and came_later and (each in fresh or gone in fresh):
+            found.append(each)
     return found
 
 
-def _kind(node: Schema) -> str:
+def _base_type_name(node: Schema) -> str:
+    """Return a node's type name, without "or null"."""
     return schemas.type_name(node).removesuffix(" or null")
 
 
-def _remember(new: JobRecord, differences: list[Difference]) -> None:
+def _update_removed_fields(new: JobRecord, differences: list[Difference]) -> None:
+    """Record the schema of each removed field, and forget those of fields that are back."""
     for each in differences:
         if each.gone is not None:
             new.removed[each.path] = to_document(each.gone)

@@ -1,9 +1,10 @@
-"""Whether every payload that an old schema took is still taken, and means the same."""
+"""Compares two schemas: is every payload that the old one took still taken, with its meaning?"""
 
 import re
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from enum import IntEnum
+from operator import gt, lt
 from typing import NamedTuple, TypeAlias
 
 from jobctl.registry import schemas
@@ -16,6 +17,8 @@ _MOST_USES = 25  # of one shared type, at which a change to it is reported
 
 
 class Difference(NamedTuple):
+    """One difference between two schemas: where it is, what it is, and how to make it safe."""
+
     breaking: bool
     path: str
     what: str
@@ -25,6 +28,7 @@ class Difference(NamedTuple):
 
 
 def renamed(old: str, new: list[str]) -> Difference:
+    """Return the breaking difference for a field that seems to have one of these new names."""
     return Difference(
         True,
         old,
@@ -338,22 +342,25 @@ def _presence_changes(
 
 
 def _subject(path: str) -> str:
+    """Return how a message names the value at a path."""
     return f"field '{path}'" if path else "the payload"
 
 
 def _keys_of_field(node: Schema, key: str) -> list[str]:
-    """All the keys of the field that is read from `key`."""
+    """Return all keys of the field that is read from `key`, or none if it has no alias."""
     groups = (schemas.spellings(node, name) for name in node.get("x-names", ()))
     return next((keys for keys in groups if key in keys), [])
 
 
 def _missing_tag(old: Schema, member: Schema, new: Schema) -> str | None:
+    """Return the tag that the new union needs, if a payload of the old `member` may lack it."""
     was, now = schemas.tag_of(old), schemas.tag_of(new)
     is_stored = now == was or now in member.get("required", ())
     return None if is_stored or not schemas.admits(member, "object") else now
 
 
 def _validator_changes(old: Schema, new: Schema, path: str) -> Iterator[Difference]:
+    """Yield a difference if a validator is added, or one that converted values is removed."""
     was, now = old.get("x-validator"), new.get("x-validator")
     fix = f"If stored payloads pass (`jobctl decode` tells), pass --accept. If not, {NEW_VERSION}."
     if now and not was:
@@ -367,18 +374,18 @@ def _validator_changes(old: Schema, new: Schema, path: str) -> Iterator[Differen
 
 
 def _narrowings(old: Schema, new: Schema) -> Iterator[str]:
-    if "enum" in new:
-        if "enum" not in old:
-            yield "now takes only listed values"
-        elif gone := [
-            repr(each) for each in old["enum"] if repr(each) not in map(repr, new["enum"])
-        ]:
+    """Describe each enum, bound or format that is tighter in `new`."""
+    if "enum" in new and "enum" not in old:
+        yield "now takes only listed values"
+    elif "enum" in new:
+        kept = set(map(repr, new["enum"]))
+        if gone := [each for each in map(repr, old["enum"]) if each not in kept]:
             yield f"no longer takes {listed(gone)}"
-    for bounds, sign in ((schemas.LOWER_BOUNDS, 1), (schemas.UPPER_BOUNDS, -1)):
+    for bounds, is_tighter in ((schemas.LOWER_BOUNDS, gt), (schemas.UPPER_BOUNDS, lt)):
         for key in bounds:
             # An exclusive bound is at least as tight as the inclusive one that replaces it.
             before = old.get(key, old.get(f"exclusive{key.capitalize()}"))
-            if key in new and (before is None or sign * new[key] > sign * before):
+            if key in new and (before is None or is_tighter(new[key], before)):
                 yield f"is narrowed to {key} {new[key]}"
     for key in schemas.EXACT_RULES:
         # A secret takes any string.

@@ -1,4 +1,4 @@
-"""Payloads kept with the tests, as `<wire name>/v<N>[-k].json`, and their verdicts.
+"""Reads and checks fixtures: payloads kept with the tests, as `<wire name>/v<N>[-k].json`.
 
 In format 1 a file is the bare payload. Any other states its format under `_jobctl`, as does the
 envelope for what a JSON object cannot hold:
@@ -22,11 +22,13 @@ from jobctl.registry.judge import Judge
 
 DEFAULT_FOLDER = "tests/payloads"
 FORMAT = 1
-_MARK = "_jobctl"
+_FORMAT_KEY = "_jobctl"
 _FILE_NAME = re.compile(r"v0*([1-9]\d{0,8})(-.+)?\.json", re.I)
 
 
 class Fixture(NamedTuple):
+    """One saved payload, with the name and version that its path gives."""
+
     path: Path
     wire_name: str
     version: int
@@ -38,6 +40,8 @@ class Fixture(NamedTuple):
 
 
 class FixtureProblem(NamedTuple):
+    """A fixture that is not `ok`, or a version that has no fixture."""
+
     wire_name: str
     version: int
     verdict: Verdict | Literal["missing"]
@@ -46,6 +50,8 @@ class FixtureProblem(NamedTuple):
 
 
 class FixtureCheck(NamedTuple):
+    """How many fixtures were checked, and the problems that were found."""
+
     checked: int
     problems: list[FixtureProblem]
 
@@ -55,9 +61,11 @@ class FixtureCheck(NamedTuple):
 
 
 class _Envelope(BaseModel):
+    """The long form of a fixture file, for positional arguments or raw bytes."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    format: Annotated[int, Field(alias=_MARK)]
+    format: Annotated[int, Field(alias=_FORMAT_KEY)]
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
     result_at: Literal[0, -1] | None = None
@@ -65,24 +73,26 @@ class _Envelope(BaseModel):
 
 
 def folder_name(wire_name: str) -> str:
-    """One harmless path segment, from which the wire name can be read back."""
+    """Return a wire name as one harmless path segment, from which it can be read back."""
     return re.sub(r"^\.", "%2E", quote(wire_name, safe=":@+="))
 
 
 def document_of(body: Call | bytes) -> Any:
+    """Return the JSON document that a fixture file holds for this body."""
     if isinstance(body, bytes):
-        return {_MARK: FORMAT, "base64": base64.b64encode(body).decode()}
-    if not body.args and body.result_at is None and _MARK not in body.kwargs:
+        return {_FORMAT_KEY: FORMAT, "base64": base64.b64encode(body).decode()}
+    if not body.args and body.result_at is None and _FORMAT_KEY not in body.kwargs:
         return body.kwargs
     chained = {} if body.result_at is None else {"result_at": body.result_at}
-    return {_MARK: FORMAT, "args": list(body.args), "kwargs": body.kwargs, **chained}
+    return {_FORMAT_KEY: FORMAT, "args": list(body.args), "kwargs": body.kwargs, **chained}
 
 
 def body_of(text: str, path: Path) -> Call | str | bytes:
+    """Return the body in a fixture file's text. `path` is for error messages."""
     document = load_json(text)
-    if not (isinstance(document, dict) and _MARK in document):
+    if not (isinstance(document, dict) and _FORMAT_KEY in document):
         return text
-    if isinstance(found := document[_MARK], int) and found > FORMAT:
+    if isinstance(found := document[_FORMAT_KEY], int) and found > FORMAT:
         raise UsageError(f"{path} has format {found}, and this jobctl reads {FORMAT}. Upgrade it.")
     try:
         envelope = _Envelope.model_validate(document)
@@ -117,6 +127,7 @@ def _read_body(path: Path) -> Call | str | bytes | Unreadable:
 
 
 def check_fixtures(judge: Judge, folder: Path) -> FixtureCheck:
+    """Check each fixture in a folder, and that each version which the code reads has one."""
     checked, problems, covered = 0, [], set()
     for fixture in read_fixtures(folder):
         name, version = fixture.wire_name, fixture.version
@@ -126,7 +137,7 @@ def check_fixtures(judge: Judge, folder: Path) -> FixtureCheck:
         if ruling.verdict is not Verdict.OK:
             file = str(fixture.path)
             problems.append(FixtureProblem(name, version, ruling.verdict, ruling.detail, file))
-    for names, versions in _expected(judge):
+    for names, versions in _expected_versions(judge):
         for version in versions:
             if not any((name, version) in covered for name in names):
                 wanted = folder / folder_name(names[0]) / f"v{version}.json"
@@ -137,8 +148,8 @@ def check_fixtures(judge: Judge, folder: Path) -> FixtureCheck:
     return FixtureCheck(checked, problems)
 
 
-def _expected(judge: Judge) -> list[tuple[list[str], list[int]]]:
-    """Names with their aliases, and the versions that they read."""
+def _expected_versions(judge: Judge) -> list[tuple[list[str], list[int]]]:
+    """Return each name that needs fixtures, with its aliases, and the versions that it reads."""
     expected = {
         contract.name: ([contract.name, *contract.aliases], contract.versions)
         for contract in judge.contracts.values()

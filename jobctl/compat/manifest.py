@@ -42,12 +42,12 @@ def _canonical(document: dict[str, Any]) -> dict[str, Any]:
 Document = Annotated[dict[str, Any], AfterValidator(_canonical)]
 
 
-class _Record(BaseModel):
+class _StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class Parameters(_Record):
-    """A Signature, as it is stored."""
+class Parameters(_StrictModel):
+    """A handler's Signature in the form that the file has."""
 
     types: dict[str, Document] = {}
     required: list[str] = []
@@ -70,6 +70,7 @@ class Parameters(_Record):
 
     @classmethod
     def of(cls, signature: Signature) -> "Parameters":
+        """Return the stored form of a signature."""
         return cls(
             types={name: to_document(each) for name, each in signature.types.items()},
             required=sorted(signature.required),
@@ -85,6 +86,7 @@ class Parameters(_Record):
         )
 
     def signature(self) -> Signature:
+        """Return the Signature that this records."""
         return Signature(
             hints={name: from_document(each) for name, each in self.types.items()},
             required=frozenset(self.required),
@@ -100,10 +102,11 @@ class Parameters(_Record):
 
 
 def _cannot_validate(*_: object) -> None:
+    """Stand in for a handler's own validation, by making the job `unchecked`."""
     raise PayloadError("a manifest cannot run the validation that this handler asks for")
 
 
-class Drift(_Record):
+class Drift(_StrictModel):
     """A field that came or went within one version, and so may be one half of a rename."""
 
     path: str
@@ -111,7 +114,9 @@ class Drift(_Record):
     added: bool = False
 
 
-class JobRecord(_Record):
+class JobRecord(_StrictModel):
+    """What the manifest holds for one wire name."""
+
     aliases: list[str] = []
     # Each version that is read. Code holds only the newest schema: the file remembers the others.
     versions: dict[PositiveInt, Document | None] = {}
@@ -124,14 +129,18 @@ class JobRecord(_Record):
 
     @property
     def version(self) -> int:
+        """The current version."""
         return max(self.versions, default=1)
 
     @property
     def payload(self) -> dict[str, Any] | None:
+        """The schema of the current version, or None if the name has no payload type."""
         return self.versions.get(self.version)
 
 
-class Manifest(_Record):
+class Manifest(_StrictModel):
+    """The whole file."""
+
     format: int
     jobs: dict[str, JobRecord]
     # Whether the names are those of handlers, or only of payloads.
@@ -143,10 +152,11 @@ class Manifest(_Record):
     settings: dict[str, dict[str, list[str]]] = {}  # by system
 
     def text(self) -> str:
+        """Return the text of the file."""
         return as_text(self.model_dump(exclude_defaults=True))
 
     def owners(self) -> dict[str, str]:
-        """The main name of each name and alias."""
+        """Return the main name of each name and alias."""
         return {each: name for name, job in self.jobs.items() for each in (*job.aliases, name)}
 
 
@@ -177,18 +187,12 @@ def _load_json(text: str, path: Path, failure: type[JobctlError]) -> Any:
 
 
 def describe(judge: Judge, recorded: Iterable[str] = ()) -> Manifest:
-    """What the code says today. `recorded` are the names in the file."""
-    jobs: dict[str, JobRecord] = {}
-    names = [*recorded, *judge.contracts]
-    for handler in (each for app in judge.apps for each in app.listing(names)):
-        jobs.setdefault(handler.name, _record(judge.contracts.get(handler.name), handler))
-    taken = {alias for job in jobs.values() for alias in job.aliases}.union(jobs)
-    for alias, name in judge.main_names.items():
-        if name in jobs and alias not in taken:
-            jobs[name].aliases = sorted([*jobs[name].aliases, alias])
-    if not judge.apps:
-        own = dict.fromkeys(judge.contracts.values())
-        jobs = {contract.name: _record(contract, None) for contract in own}
+    """Return the manifest of today's code. `recorded` are the names that the file has."""
+    if judge.apps:
+        jobs = _handler_records(judge, recorded)
+    else:
+        contracts = dict.fromkeys(judge.contracts.values())
+        jobs = {contract.name: _job_record(contract, None) for contract in contracts}
     if not jobs:
         raise UsageError(
             "The registry lists no wire names, so there is nothing to record. Give a --registry "
@@ -207,7 +211,23 @@ def describe(judge: Judge, recorded: Iterable[str] = ()) -> Manifest:
     )
 
 
-def _record(contract: Contract | None, handler: Handler | None) -> JobRecord:
+def _handler_records(judge: Judge, recorded: Iterable[str]) -> dict[str, JobRecord]:
+    """Return a record for each handler of the apps, with the aliases that their guards route."""
+    jobs: dict[str, JobRecord] = {}
+    names = [*recorded, *judge.contracts]
+    for app in judge.apps:
+        for handler in app.listing(names):
+            if handler.name not in jobs:
+                jobs[handler.name] = _job_record(judge.contracts.get(handler.name), handler)
+    taken = {alias for job in jobs.values() for alias in job.aliases}.union(jobs)
+    for alias, name in judge.main_names.items():
+        if name in jobs and alias not in taken:
+            jobs[name].aliases = sorted([*jobs[name].aliases, alias])
+    return jobs
+
+
+def _job_record(contract: Contract | None, handler: Handler | None) -> JobRecord:
+    """Return the record of a name that has this contract, this handler or both."""
     owner = handler or contract
     job = JobRecord(aliases=sorted(owner.aliases if owner else ()))
     job.bare = bool(handler and handler.is_bare)
@@ -221,6 +241,7 @@ def _record(contract: Contract | None, handler: Handler | None) -> JobRecord:
 
 
 def as_registry(manifest: Manifest) -> Recorded:
+    """Return a manifest's handlers and contracts, so that jobs can be checked with no code."""
     contracts: dict[str, Contract] = {}
     handlers = []
     for name, job in manifest.jobs.items():

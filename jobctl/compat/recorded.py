@@ -1,4 +1,4 @@
-"""Validates payloads against a recorded schema, as the type that it came from would."""
+"""Validates payloads against a manifest's schema, as the type that it came from would."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -36,6 +36,8 @@ _RULES = {
 
 
 class RecordedModel(Model):
+    """A Model that is made from a schema document, and has no Python type."""
+
     def __init__(self, document: Schema, retired: Collection[str] = ()) -> None:
         self.retired = frozenset(retired)
         self._document = document
@@ -46,6 +48,7 @@ class RecordedModel(Model):
 
     @cached_property
     def is_exact(self) -> bool:
+        """Whether the schema has no rule that only the original type can check."""
         return not any(
             "x-validator" in node
             or "x-limits" in node
@@ -74,6 +77,7 @@ def _has_text_keys(node: Schema) -> bool:
 
 
 def _has_optional_tag(node: Schema) -> bool:
+    """Whether a tagged union has a member that does not require the tag."""
     members = schemas.branches(node) if "x-tag" in node else ()
     return any(node["x-tag"] not in each.get("required", ()) for each in members)
 

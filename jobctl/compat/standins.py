@@ -1,4 +1,4 @@
-"""Payloads with their structure and formats, but none of their data."""
+"""Replaces a payload's data with stand-ins, and keeps its structure and formats."""
 
 import math
 import re
@@ -37,7 +37,7 @@ _FORMATS = [
 
 
 class Masker:
-    """`words` are strings from the application's own code, and so are not data."""
+    """Makes stand-ins. `words` are strings from the application's code, which are not data."""
 
     def __init__(self, words: Collection[str], *, keep_layout: bool = False) -> None:
         self._words = words
@@ -46,10 +46,10 @@ class Masker:
         self._serial = count(1)
 
     def shape(self, value: Any, node: Schema) -> Hashable:
-        """Equal for payloads that differ only in their data."""
+        """Return a value that is equal for payloads that differ only in their data."""
         if not isinstance(value, dict | list | tuple | set | frozenset):
             return type(value).__name__ if isinstance(value, int | float | None) else "text"
-        node = _member(node, value)
+        node = _fitting_member(node, value)
         if not isinstance(value, dict):
             return "list", frozenset(
                 self.shape(each, schemas.item(node, index)) for index, each in enumerate(value)
@@ -57,7 +57,8 @@ class Masker:
         return frozenset(self._entry_shape(key, each, node) for key, each in value.items())
 
     def mask(self, value: Any, node: Schema) -> Any:
-        node = _member(node, value)
+        """Return a value with stand-ins that fit its schema, and with long lists cut short."""
+        node = _fitting_member(node, value)
         if value is None or "enum" in node:
             return value
         if isinstance(value, dict):
@@ -65,26 +66,33 @@ class Masker:
         if isinstance(value, list | tuple | set | frozenset):
             items = [(each, schemas.item(node, index)) for index, each in enumerate(value)]
             least = max(node.get("minItems", 0), _FEW if "items" in node else 10)
-            kept = _sample([self.shape(*each) for each in items], least)
+            kept = _sample_indexes([self.shape(*each) for each in items], least)
             return [self.mask(*items[index]) for index in kept]
+        return self._mask_scalar(value, node)
+
+    def _mask_scalar(self, value: Any, node: Schema) -> Any:
         if isinstance(value, bool):
             return False
         if isinstance(value, int | float):
-            return _number(type(value), node, next(self._serial))
+            return _stand_in_number(type(value), node, next(self._serial))
         if isinstance(value, timedelta):
             return "PT1S"
         if isinstance(value, date | datetime | time):
-            return self._text(value.isoformat(), node)
-        return self._text(str(value) if isinstance(value, str | UUID | Decimal) else "text", node)
+            return self._mask_text(value.isoformat(), node)
+        return self._mask_text(
+            str(value) if isinstance(value, str | UUID | Decimal) else "text", node
+        )
 
     def _is_field(self, key: Any, node: Schema) -> bool:
+        """Whether a key is a field's name, and so is kept."""
         if key in schemas.fields(node):
             return True
         # Even where the code has fields today, an older payload may have had data for keys.
         return key in self._words and not schemas.part(node, "additionalProperties")
 
     def _entry_shape(self, key: Any, value: Any, node: Schema) -> Hashable:
-        child = _child(node, key)
+        """Return the shape of one key and value of a mapping."""
+        child = _value_schema(node, key)
         # A tag chooses the member of a union, so it is structure.
         tag = child["enum"][0] if len(child.get("enum", ())) == 1 else None
         return key if self._is_field(key, node) else None, repr(tag), self.shape(value, child)
@@ -93,17 +101,18 @@ class Masker:
         entries = list(value.items())
         shapes = [self._entry_shape(key, each, node) for key, each in entries]
         masked = {}
-        for index in _sample(shapes, max(_FEW, node.get("minProperties", 0))):
+        for index in _sample_indexes(shapes, max(_FEW, node.get("minProperties", 0))):
             key, each = entries[index]
             name = key
             if not self._is_field(key, node):
                 keys = schemas.part(node, "propertyNames")
                 if key not in keys.get("enum", ()):
-                    name = self._text(str(key), keys, plain="key {n}")
-            masked[name] = self.mask(each, _child(node, key))
+                    name = self._mask_text(str(key), keys, plain="key {n}")
+            masked[name] = self.mask(each, _value_schema(node, key))
         return masked
 
-    def _text(self, text: str, node: Schema, plain: str = "text {n}") -> str:
+    def _mask_text(self, text: str, node: Schema, plain: str = "text {n}") -> str:
+        """Return a stand-in of the text's format, or made from `plain` if it has no known one."""
         if not text or (not node and text in self._words):
             return text
         if "pattern" in node or (self._keep_layout and "format" not in node):
@@ -117,7 +126,8 @@ class Masker:
         return made.ljust(node.get("minLength", 0), "x")[: node.get("maxLength")]
 
 
-def _member(node: Schema, value: Any) -> Schema:
+def _fitting_member(node: Schema, value: Any) -> Schema:
+    """Return the member of a union that fits a value best, or the empty schema."""
     members = schemas.branches(node)
     is_sequence = isinstance(value, set | frozenset)
     fitting = [each for each in members if schemas.fits(each, [] if is_sequence else value)]
@@ -126,17 +136,19 @@ def _member(node: Schema, value: Any) -> Schema:
     return fitting[0] if fitting else {}
 
 
-def _child(node: Schema, key: Any) -> Schema:
+def _value_schema(node: Schema, key: Any) -> Schema:
+    """Return the schema of the value under a key of an object."""
     return schemas.fields(node).get(key, schemas.part(node, "additionalProperties"))
 
 
-def _sample(shapes: list[Hashable], least: int) -> list[int]:
-    """The first few entries, and then the first of each further shape."""
+def _sample_indexes(shapes: list[Hashable], least: int) -> list[int]:
+    """Return the indexes of the first few entries, and of the first of each further shape."""
     firsts = {shape: index for index, shape in reversed(list(enumerate(shapes)))}
     return sorted({*range(min(least, len(shapes))), *firsts.values()})
 
 
-def _number(kind: type, node: Schema, n: int) -> int | float:
+def _stand_in_number(kind: type, node: Schema, n: int) -> int | float:
+    """Return a number within the node's bounds, based on the serial number `n` if they allow."""
     low = max(node.get("minimum", -math.inf), node.get("exclusiveMinimum", -math.inf))
     high = min(node.get("maximum", math.inf), node.get("exclusiveMaximum", math.inf))
     step = node.get("multipleOf", 1)
@@ -148,6 +160,8 @@ def _number(kind: type, node: Schema, n: int) -> int | float:
 
 
 def _same_layout(text: str, pattern: str, words: Collection[str]) -> str:
+    """Replace letters and digits one for one, but for words of the pattern or of the code."""
+
     def replace(run: re.Match[str]) -> str:
         if len(run[0]) > 1 and (run[0] in pattern or run[0] in words) and run[0].isalpha():
             return run[0]

@@ -1,1 +1,1 @@
-"""Readers of stored bytes. They treat the store as data, never as code."""
+"""Reads and writes stored bytes and files, always as data and never as code."""

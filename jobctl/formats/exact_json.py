@@ -1,4 +1,4 @@
-"""JSON that is read to be changed and written back, with every other value as it was."""
+"""Reads and writes JSON for an edit, so that each value which is not edited stays as it was."""
 
 import json
 from collections.abc import Callable
@@ -17,6 +17,7 @@ class Number(float):
 
 
 def loads(stored: bytes | str) -> Any:
+    """Parse JSON, or raise Unchangeable if it could not be written back without loss."""
     data = stored.encode(errors="surrogatepass") if isinstance(stored, str) else stored
     if refusal := beyond_limits(data):
         raise Unchangeable(refusal.detail)
@@ -26,19 +27,19 @@ def loads(stored: bytes | str) -> Any:
         raise Unchangeable("its payload is not JSON that can be written back") from None
 
 
-def _number(digits: str) -> Number:
+def _parse_float(digits: str) -> Number:
     number = Number(digits)
     number.digits = digits
     return number
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _parse_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         raise Unchangeable("its payload repeats a key")
     return found
 
 
-_decode = json.JSONDecoder(parse_float=_number, object_pairs_hook=_object).decode
+_decode = json.JSONDecoder(parse_float=_parse_float, object_pairs_hook=_parse_object).decode
 
 
 def _refuse(value: object) -> Any:
@@ -46,7 +47,10 @@ def _refuse(value: object) -> Any:
 
 
 def dumps(value: Any, default: Callable[[Any], Any] = _refuse) -> str:
-    """`default` gives the JSON form of any other type, or raises Unchangeable."""
+    """Return a value as JSON text, with each Number in its original digits.
+
+    `default` gives the JSON form of any other type, or raises Unchangeable.
+    """
     if isinstance(value, str):
         return quoted(value)
     if type(value) is int:
@@ -64,14 +68,14 @@ def dumps(value: Any, default: Callable[[Any], Any] = _refuse) -> str:
 
 
 def read_call(stored: bytes | str) -> Call:
-    """A payload that is one JSON object, as keywords, or one list, as positional arguments."""
+    """Parse a payload as a call: a JSON object as keywords, or a list as positional arguments."""
     if not isinstance(value := loads(stored), dict | list):
         raise Unchangeable("its payload is not a JSON object")
     return Call((), value) if isinstance(value, dict) else Call(value, {})
 
 
 def write_call(stored: bytes | str, call: Call) -> str:
-    """What takes the place of `stored`. A list that is left empty stays a list."""
+    """Return the JSON that replaces `stored`. A list that is left empty stays a list."""
     is_list = call.args or (not call.kwargs and isinstance(loads(stored), list))
     if is_list and call.kwargs:
         raise Unchangeable("its payload is a list, which has no place for a name")
@@ -79,7 +83,7 @@ def write_call(stored: bytes | str, call: Call) -> str:
 
 
 def _json_form(value: object) -> Any:
-    """Of what an upcaster has made, as a guard would hand it over."""
+    """Return the JSON form of a value that an upcaster has made, as a guard would pass it on."""
     from pydantic_core import PydanticSerializationError, to_jsonable_python
 
     try:

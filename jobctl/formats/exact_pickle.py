@@ -1,4 +1,4 @@
-"""A pickle that is read to be changed and written back, with every other value as it was.
+"""Reads and writes a pickle for an edit, so that each value which is not edited stays as it was.
 
 It is parsed and never run, so it may hold only types that jobctl can make by itself.
 """
@@ -17,7 +17,7 @@ from jobctl.formats.pickles import load_pickle
 from jobctl.model import Unreadable
 
 # An earlier protocol may be Python 2's, whose text cannot be told from bytes.
-_HEADS = (b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_PROTOCOL_HEADERS = (b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _SCALARS = {
     *(type(None), bool, int, float, str, bytes, bytearray),
     *(Decimal, UUID, date, timedelta, timezone, ZoneInfo),
@@ -25,8 +25,11 @@ _SCALARS = {
 
 
 def loads(stored: bytes) -> Any:
-    """A value that the pickle holds twice becomes two values, so that a change reaches only one."""
-    if not stored.startswith(_HEADS):
+    """Parse a pickle, or raise Unchangeable if it could not be written back without loss.
+
+    A value that the pickle holds twice becomes two values, so that a change reaches only one.
+    """
+    if not stored.startswith(_PROTOCOL_HEADERS):
         raise Unchangeable("its payload is not a pickle of protocol 3 to 5")
     value, has_opaque = load_pickle(stored, exact=True)
     if isinstance(value, Unreadable):
@@ -37,11 +40,12 @@ def loads(stored: bytes) -> Any:
 
 
 def dumps(value: Any, like: bytes) -> bytes:
-    """In the protocol of the pickle `like`, which the workers are known to read."""
+    """Pickle a value in the protocol of the pickle `like`, which the workers are known to read."""
     return pickle.dumps(_storable(value), like[1])
 
 
 def _storable(value: Any) -> Any:
+    """Return a copy made of plain types, or raise Unchangeable for any other type."""
     kind = type(value)
     if kind in _SCALARS:
         return value

@@ -1,4 +1,4 @@
-"""The text files that users keep: manifests, fixtures and settings."""
+"""Reads and writes the text files that users keep: manifests, fixtures and settings."""
 
 import json
 from pathlib import Path
@@ -34,12 +34,12 @@ def read_text(
 
 
 def as_text(document: object) -> str:
-    """Sorted and indented, so that a change makes a small diff."""
+    """Return a document as sorted and indented JSON, so that a change makes a small diff."""
     return json.dumps(document, indent=2, sort_keys=True) + "\n"
 
 
 def replace_text(path: Path, text: str) -> None:
-    """In one step, so that a full disk cannot cost the file what it remembers."""
+    """Replace a file's text atomically, so that a full disk cannot destroy the old text."""
     target = path.resolve()
     draft = target.with_name(f".{target.name}.new")
     try:

@@ -1,4 +1,4 @@
-"""Places in a payload as people type them: `customer.id`, or `0` for the first argument."""
+"""Parses and follows the payload paths that people type: `customer.id`, or `0` for an argument."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -24,15 +24,14 @@ class Place(NamedTuple):
 
     @property
     def value(self) -> Any:
-        return (
-            self.holder.get(self.key, ABSENT)
-            if isinstance(self.holder, dict)
-            else self.holder[self.key]
-        )
+        """The value at this place, or ABSENT."""
+        if isinstance(self.holder, dict):
+            return self.holder.get(self.key, ABSENT)
+        return self.holder[self.key]
 
 
 def typed(text: str, flag: str) -> Path:
-    """`\\.` is a dot within a key."""
+    """Parse a path that was given to `flag`. `\\.` is a dot within a key."""
     steps = tuple(each.replace("\\.", ".") for each in re.split(r"(?<!\\)\.", text.strip()))
     if not all(steps):
         raise UsageError(f"{flag}: '{text}' is not a path. Write it like customer.id or 0.")
@@ -40,10 +39,12 @@ def typed(text: str, flag: str) -> Path:
 
 
 def spelled(path: Path) -> str:
+    """Return a path as it would be typed."""
     return ".".join(step.replace(".", "\\.") for step in path)
 
 
 def assignment(text: str, flag: str, right: str = "VALUE") -> tuple[Path, str]:
+    """Split `PATH=VALUE` into the path and the value's text. `right` names VALUE in the error."""
     path, equals, value = text.partition("=")
     if not equals:
         raise UsageError(f"{flag} takes PATH={right}, with an equals sign.")
@@ -51,7 +52,7 @@ def assignment(text: str, flag: str, right: str = "VALUE") -> tuple[Path, str]:
 
 
 def typed_value(text: str) -> Any:
-    """JSON where it is that, and else the text itself."""
+    """Parse a typed value as JSON, or return the text itself if it is not JSON."""
     try:
         return text if text.strip("- ") in ("NaN", "Infinity") else exact_json.loads(text)
     except Unchangeable:
@@ -59,26 +60,31 @@ def typed_value(text: str) -> Any:
 
 
 def locate(args: Sequence[Any], named: Mapping[str, Any], path: Path) -> Place | None:
-    """None where the path leads through something that is not there."""
+    """Return the place that a path names, or None if it leads through something absent."""
     holder: Any = args if args and is_position(path[0]) else named
     place = None
     for step in path:
-        holder = place.value if place else holder
-        index = _index(step)
-        if isinstance(holder, dict):
-            # A pickle's keys may be numbers.
-            place = Place(
-                holder,
-                index if step not in holder and index is not None and index in holder else step,
-            )
-        elif isinstance(holder, list | tuple) and index is not None and index < len(holder):
-            place = Place(holder, index)
-        else:
+        place = _place_in(holder, step)
+        if place is None:
             return None
+        holder = place.value
     return place
 
 
+def _place_in(holder: Any, step: str) -> Place | None:
+    """Return the place that one step names in a dict or a list, or None in anything else."""
+    index = _index(step)
+    if isinstance(holder, dict):
+        # A pickle's keys may be numbers.
+        is_number_key = step not in holder and index is not None and index in holder
+        return Place(holder, index if is_number_key else step)
+    if isinstance(holder, list | tuple) and index is not None and index < len(holder):
+        return Place(holder, index)
+    return None
+
+
 def is_position(step: str) -> bool:
+    """Whether a step is a number, and so can name a positional argument or a list's item."""
     return _index(step) is not None
 
 
@@ -87,17 +93,17 @@ def _index(step: str) -> int | None:
 
 
 def as_call(body: Body) -> Call | None:
-    """A payload as arguments. None where it cannot be read."""
+    """Return a body as arguments, or None if it cannot be read."""
     value = load_json(body) if isinstance(body, bytes | str) else body
     if isinstance(value, dict):
         return Call((), value)
-    return (
-        Call(value, {}) if isinstance(value, list) else value if isinstance(value, Call) else None
-    )
+    if isinstance(value, list):
+        return Call(value, {})
+    return value if isinstance(value, Call) else None
 
 
 def matches(call: Call, path: Path, text: str) -> bool:
-    """Whether the value there is that text, or the JSON value that it spells."""
+    """Whether the value at `path` is that text, or the JSON value that the text spells."""
     place = locate(call.args, call_payload(call), path)
     if not place or (value := place.value) is ABSENT:
         return False

@@ -1,4 +1,4 @@
-"""JSON payloads and their versions, read within jobctl's limits."""
+"""Parses JSON payloads within jobctl's size and depth limits, and finds their versions."""
 
 import json
 import re
@@ -31,7 +31,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 
 
 def load_json(raw: bytes | str) -> Any:
-    """The value, with every integer exact, or an Unreadable. Never raises."""
+    """Return the parsed value, with every integer exact, or an Unreadable. Never raises."""
     data = raw.encode(errors="surrogatepass") if isinstance(raw, str) else raw
     if len(data) > 2 * MAX_DEPTH and (refusal := beyond_limits(data)):
         return refusal
@@ -58,7 +58,7 @@ def _exact_integer(digits: str) -> int | Decimal:
 
 
 def beyond_limits(data: bytes) -> Unreadable | None:
-    """Whether JSON text is too large or too deep to parse."""
+    """Return an Unreadable if JSON text is too large or too deep to parse, and else None."""
     if len(data) > MAX_BYTES:
         return TOO_LARGE
     # Three times as fast as `count`.
@@ -74,7 +74,7 @@ def beyond_limits(data: bytes) -> Unreadable | None:
 
 
 def inflate(data: bytes) -> bytes | Unreadable:
-    """A zlib stream's content, without ever holding more than the limit."""
+    """Decompress a zlib stream, without ever holding more than the limit for payloads."""
     try:
         if len(data) < _SURELY_INFLATES:
             return zlib.decompress(data)
@@ -88,25 +88,28 @@ def inflate(data: bytes) -> bytes | Unreadable:
 
 
 def as_version(stamp: object) -> int | None:
-    """A stamp's version, or None where it is not a positive integer."""
+    """Return a value as a version, or None if it is not a positive integer."""
     return stamp if type(stamp) is int and 0 < stamp <= MAX_VERSION else None
 
 
 def call_payload(call: Call) -> Mapping[str, Any]:
-    """The keyword arguments, or the sole mapping argument."""
+    """Return a call's payload: its keyword arguments, or its sole mapping argument."""
     if not call.kwargs and len(call.args) == 1 and isinstance(call.args[0], dict):
         return call.args[0]
     return call.kwargs
 
 
 def stamped(call: Call, version: int) -> Call:
-    """`call` with `_v` where `call_payload` looks for it."""
+    """Return the call with `_v` set where `call_payload` looks for it."""
     payload = {**call_payload(call), VERSION_KEY: version}
     return Call(call.args, payload) if call_payload(call) is call.kwargs else Call([payload], {})
 
 
 def version_of(body: Body, *, envelope: object = None, header: object = None) -> int | None:
-    """The envelope's own field, else the header, else the payload's `_v`, else 1."""
+    """Return a job's version, or None if that is unreadable or no positive integer.
+
+    It is the envelope's own field, else the header, else the payload's `_v`, else 1.
+    """
     if envelope is not None:
         return as_version(1 if type(envelope) is int and envelope == 0 else envelope)
     if header is not None:

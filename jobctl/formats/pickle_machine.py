@@ -1,4 +1,4 @@
-"""Follows any pickle's opcodes, and notes each call that it asks for instead of making it.
+"""Interprets a pickle's opcodes, and records each call that it asks for instead of making it.
 
 The first pass builds a graph in which nothing is hashed or called. The second copies it out as
 plain values, within limits that also end a cycle or a structure shared a billion times.
@@ -34,7 +34,7 @@ _LITERALS = {
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
 
-class _Refused(Exception):
+class _OverLimit(Exception):
     """Carries the Unreadable for a limit that was passed."""
 
 
@@ -50,14 +50,16 @@ class _Node:
 
 
 def interpret(data: bytes, mappings: Collection[str], exact: bool) -> tuple[Any, bool]:
+    """Return a pickle's value or an Unreadable, and whether the value holds an Opaque."""
     copier = _Copier(mappings, exact)
     try:
         return copier.copy(_build_graph(data), 0), copier.opaques > 0
-    except _Refused as refusal:
+    except _OverLimit as refusal:
         return refusal.args[0], False
 
 
 def _build_graph(data: bytes) -> Any:
+    """Run the opcodes on a stack of nodes, and return the result."""
     stack: list[Any] = []
     below: list[list[Any]] = []
     memo: dict[Any, Any] = {}
@@ -65,7 +67,7 @@ def _build_graph(data: bytes) -> Any:
     for step, (opcode, argument, _) in enumerate(pickletools.genops(data)):
         name = opcode.name
         if step > _MAX_STEPS:
-            raise _Refused(TOO_COMPLEX)
+            raise _OverLimit(TOO_COMPLEX)
         if name == "MEMOIZE":
             memo[len(memo)] = stack[-1]
         elif name in _LITERALS:
@@ -79,7 +81,7 @@ def _build_graph(data: bytes) -> Any:
             stack = []
         elif pickletools.markobject in opcode.stack_before or (name == "POP" and not stack):
             items, stack = stack, below.pop()
-            _close_mark(name, argument, items, stack)
+            _apply_to_marked(name, argument, items, stack)
         elif name.endswith("GET"):
             stack.append(memo[argument])
         elif name.endswith("PUT"):
@@ -91,7 +93,8 @@ def _build_graph(data: bytes) -> Any:
     return stack[-1]
 
 
-def _close_mark(name: str, argument: Any, items: list[Any], stack: list[Any]) -> None:
+def _apply_to_marked(name: str, argument: Any, items: list[Any], stack: list[Any]) -> None:
+    """Run an opcode that takes the `items` above the last mark."""
     if name == "TUPLE":
         stack.append(tuple(items))
     elif name in _FROM_MARK:
@@ -99,42 +102,46 @@ def _close_mark(name: str, argument: Any, items: list[Any], stack: list[Any]) ->
     elif name in ("APPENDS", "SETITEMS", "ADDITEMS"):
         stack[-1].items += items
     elif name == "INST":
-        stack.append(_call(_named(*argument.split(" ", 1)), tuple(items)))
+        stack.append(_call_node(_name_node(*argument.split(" ", 1)), tuple(items)))
     elif name == "OBJ":
-        stack.append(_call(items[0], tuple(items[1:])))
+        stack.append(_call_node(items[0], tuple(items[1:])))
 
 
 def _apply(name: str, argument: Any, taken: list[Any], stack: list[Any]) -> None:
-    """An opcode that takes a fixed number of values off the stack."""
+    """Run an opcode that takes a fixed number of values off the stack."""
     if name.startswith("TUPLE"):
         stack.append(tuple(taken))
     elif name in ("APPEND", "SETITEM"):
         taken[0].items += taken[1:]
         stack.append(taken[0])
     elif name in ("GLOBAL", "STACK_GLOBAL"):
-        stack.append(_named(*(taken or argument.split(" ", 1))))
+        stack.append(_name_node(*(taken or argument.split(" ", 1))))
     elif name in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
-        stack.append(_call(taken[0], taken[1]))
+        stack.append(_call_node(taken[0], taken[1]))
     elif name == "BUILD":
         taken[0].state = taken[1]
         stack.append(taken[0])
-    elif name in ("DUP", "STOP", "READONLY_BUFFER"):
-        stack += taken * (2 if name == "DUP" else 1)
+    elif name == "DUP":
+        stack += [taken[0], taken[0]]
+    elif name in ("STOP", "READONLY_BUFFER"):
+        stack += taken
     elif name not in ("PROTO", "FRAME", "POP"):
         stack.append(_Node("name", "external object"))
 
 
-def _named(module: str, attribute: str) -> _Node:
+def _name_node(module: str, attribute: str) -> _Node:
+    """Return the node for a class or function that the pickle names."""
     path = ".".join((_OLD_MODULES.get(module[:200], module[:200]), attribute[:200]))
     return _Node("name", valid_unicode(path))
 
 
-def _call(function: _Node, arguments: tuple[Any, ...]) -> _Node:
+def _call_node(function: _Node, arguments: tuple[Any, ...]) -> _Node:
+    """Return the node for the result of a call, which is not made."""
     if function.name == "copyreg._reconstructor":
         return _Node("call", arguments[0].name)
     if function.name == "builtins.getattr" and function.kind == "name":
         owner, attribute = arguments
-        return _named(owner.name if isinstance(owner, _Node) else "object", attribute)
+        return _name_node(owner.name if isinstance(owner, _Node) else "object", attribute)
     return _Node("call", function.name, arguments)
 
 
@@ -150,8 +157,8 @@ def _zone(key: str, _cached: bool) -> zoneinfo.ZoneInfo:
     return zoneinfo.ZoneInfo(key)
 
 
-def _packed(kind: Any) -> Callable[..., Any]:
-    # These types take their packed form unchecked, and `replace` checks it.
+def _checked_constructor(kind: Any) -> Callable[..., Any]:
+    """Return a constructor that validates a date's or time's packed form, by calling `replace`."""
     return lambda *arguments: kind(*arguments).replace()
 
 
@@ -160,71 +167,83 @@ def _decimal(digits: str) -> Decimal:
 
 
 # jobctl's own way to make each type that it reads. The pickle supplies only plain arguments.
-_MAKERS: dict[str, Callable[..., Any]] = {
-    "datetime.datetime": _packed(datetime),
-    "datetime.date": _packed(date),
-    "datetime.time": _packed(time),
+_CONSTRUCTORS: dict[str, Callable[..., Any]] = {
+    "datetime.datetime": _checked_constructor(datetime),
+    "datetime.date": _checked_constructor(date),
+    "datetime.time": _checked_constructor(time),
     "datetime.timedelta": lambda *parts: timedelta(*map(int.__index__, parts)),
     "datetime.timezone": timezone,
     "zoneinfo.ZoneInfo._unpickle": _zone,
     "pytz._UTC": lambda: UTC,
     "decimal.Decimal": _decimal,
-    "builtins.set": lambda items: set(_hashable(items)),
-    "builtins.frozenset": lambda items: frozenset(_hashable(items)),
+    "builtins.set": lambda items: set(_limit_collisions(items)),
+    "builtins.frozenset": lambda items: frozenset(_limit_collisions(items)),
     "builtins.bytes": lambda: b"",
     "_codecs.encode": lambda text, _latin1: text.encode("latin-1"),
 }
-_STAND_INS = ("pytz._UTC", "_codecs.encode")  # what is made of these may only be near enough
+_INEXACT = ("pytz._UTC", "_codecs.encode")  # what is made of these may only be near enough
 
 
-def _hashable(keys: list[Any]) -> list[Any]:
-    """Keys made to collide would take quadratic time to insert."""
+def _limit_collisions(keys: list[Any]) -> list[Any]:
+    """Return the keys, unless so many hashes collide that inserting would take quadratic time."""
     if len(keys) > _MAX_COLLISIONS and len(keys) - len(set(map(hash, keys))) > _MAX_COLLISIONS:
-        raise _Refused(TOO_COMPLEX)
+        raise _OverLimit(TOO_COMPLEX)
     return keys
 
 
 class _Copier:
+    """Turns the graph into plain values, and counts its steps, bytes and opaque objects."""
+
     def __init__(self, mappings: Collection[str], exact: bool) -> None:
         self.mappings, self.exact = mappings, exact
         self.steps = self.size = self.opaques = 0
 
     def copy(self, value: Any, depth: int) -> Any:
+        """Return the plain value of a part of the graph, or raise _OverLimit."""
         self.steps += 1
         if self.steps > _MAX_STEPS:
-            raise _Refused(TOO_COMPLEX)
+            raise _OverLimit(TOO_COMPLEX)
         if not isinstance(value, tuple | _Node):
             self.size += value.__sizeof__() if value else 0
             if self.size > 2 * MAX_BYTES:
-                raise _Refused(TOO_LARGE)
+                raise _OverLimit(TOO_LARGE)
             return value
         if depth >= MAX_DEPTH:
-            raise _Refused(TOO_DEEP)
+            raise _OverLimit(TOO_DEEP)
         if isinstance(value, tuple):
             return tuple([self.copy(item, depth + 1) for item in value])
-        is_mapping = value.kind == "dict" or (
-            value.name == "collections.OrderedDict" and value.kind == "call" and not value.arguments
+        return self._copy_node(value, depth)
+
+    def _copy_node(self, node: _Node, depth: int) -> Any:
+        """Return a list, dict or set for a container, and leave the rest to `_copy_object`."""
+        is_mapping = node.kind == "dict" or (
+            node.name == "collections.OrderedDict" and node.kind == "call" and not node.arguments
         )
-        if value.kind in ("name", "call") and not is_mapping:
-            return self._object(value, depth)
-        items = [self.copy(item, depth + 1) for item in value.items]
-        if self.exact and value.state:  # attributes, beside the items
+        if node.kind in ("name", "call") and not is_mapping:
+            return self._copy_object(node, depth)
+        items = [self.copy(item, depth + 1) for item in node.items]
+        if self.exact and node.state:  # attributes, beside the items
             self.opaques += 1
         if is_mapping:
-            kind = OrderedDict if self.exact and value.name else dict
-            return kind(zip(_hashable(items[::2]), items[1::2], strict=True))
-        if value.kind == "list":
+            kind = OrderedDict if self.exact and node.name else dict
+            return kind(zip(_limit_collisions(items[::2]), items[1::2], strict=True))
+        if node.kind == "list":
             return items
-        return (set if value.kind == "set" else frozenset)(_hashable(items))
+        return (set if node.kind == "set" else frozenset)(_limit_collisions(items))
 
-    def _object(self, node: _Node, depth: int) -> Any:
-        is_altered = node.state or node.items or node.name in _STAND_INS
+    def _copy_object(self, node: _Node, depth: int) -> Any:
+        """Return an instance of a type that jobctl can make itself, and else an Opaque."""
+        is_altered = node.state or node.items or node.name in _INEXACT
         try:
             if node.kind == "call" and node.name == "uuid.UUID":
                 state = self.copy(node.state, depth + 1)
                 return UUID(int=int.__index__(state["int"]), is_safe=SafeUUID(state.get("is_safe")))
-            if node.kind == "call" and node.name in _MAKERS and not (self.exact and is_altered):
-                return _MAKERS[node.name](*self.copy(node.arguments, depth + 1))
+            if (
+                node.kind == "call"
+                and node.name in _CONSTRUCTORS
+                and not (self.exact and is_altered)
+            ):
+                return _CONSTRUCTORS[node.name](*self.copy(node.arguments, depth + 1))
             if node.kind == "call" and node.name in self.mappings:
                 return dict(*self.copy(node.arguments, depth + 1))
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError):

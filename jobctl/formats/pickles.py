@@ -1,4 +1,4 @@
-"""Pickles read as data: nothing that one names is imported or called."""
+"""Reads pickles as data: nothing that one names is imported or called."""
 
 import pickle
 import re
@@ -26,10 +26,10 @@ _NOT_CONTAINERS = bytes(set(range(256)) - set(b"()]}\x85\x86\x87"))
 def load_pickle(
     data: bytes, mappings: Collection[str] = (), *, exact: bool = False
 ) -> tuple[Any, bool]:
-    """The value or an Unreadable, and whether it holds an Opaque at any depth. Never raises.
+    """Return the value or an Unreadable, and whether it holds an Opaque. Never raises.
 
-    A call of a name in `mappings` is read as the mapping that it is given. With `exact`, a
-    value that would be read as its equal of another type is an Opaque too.
+    A call of a name in `mappings` is read as the mapping that it is given. With `exact`, a value
+    that would be read as its equal of another type is an Opaque too.
     """
     size = len(data)
     is_shallow = size <= MAX_DEPTH or (

@@ -1,7 +1,7 @@
-"""Text from a store, made fit to keep and to show."""
+"""Makes text from a store safe to encode."""
 
 
 def valid_unicode(value: object) -> str:
-    """`value` as text with no lone surrogate, which JSON and a pickle can hold and UTF-8 cannot."""
+    """Return `value` as text with lone surrogates escaped, since UTF-8 cannot hold them."""
     text = str(value)
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()

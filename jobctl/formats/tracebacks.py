@@ -1,4 +1,4 @@
-"""Python tracebacks, as a queue stores them in text."""
+"""Parses the Python tracebacks that a queue stores as text."""
 
 import re
 from typing import NamedTuple
@@ -19,12 +19,14 @@ _BINDING = re.compile(
 
 
 class Frame(NamedTuple):
+    """One line of a stack: a file and a function."""
+
     path: str  # with forward slashes
     function: str
 
 
 class Raised(NamedTuple):
-    """One exception."""
+    """One exception of a traceback, with its stack."""
 
     frames: tuple[Frame, ...]  # outermost first
     message: str  # "ValueError: ...", with any further lines
@@ -36,11 +38,11 @@ class Raised(NamedTuple):
 
 
 def read_traceback(text: str) -> list[Raised]:
-    """The chain of exceptions, causes first. Any other text is one message with no frames."""
-    return [_read_one(part) for part in _CHAIN.split(text.replace("\r\n", "\n"))]
+    """Return the chain of exceptions, causes first. Other text is one message with no frames."""
+    return [_read_exception(part) for part in _CHAIN.split(text.replace("\r\n", "\n"))]
 
 
-def _read_one(text: str) -> Raised:
+def _read_exception(text: str) -> Raised:
     if text.startswith(_GROUP_HEADER):
         # The group's own frames and message are behind a margin. Its members are indented further.
         own = (line[4:] for line in text.split("\n") if line.startswith("  | "))

@@ -15,8 +15,11 @@ class ClassBlocked(Exception):
 
 @contextmanager
 def classes_blocked() -> Iterator[None]:
-    """Raises ClassBlocked after an attempt, even one that the serializer has caught."""
-    _listen()
+    """Stop any pickle within the block from loading a class or function.
+
+    Raises ClassBlocked after an attempt, even one that the serializer has caught.
+    """
+    _install_audit_hook()
     attempts: list[str] = []
     outer = _attempts.set(attempts)
     try:
@@ -31,8 +34,8 @@ def classes_blocked() -> Iterator[None]:
 
 
 @cache
-def _listen() -> None:
-    """Python announces each name before a pickle's loader imports it. A hook is never removed."""
+def _install_audit_hook() -> None:
+    """Add the hook that Python calls before a pickle imports a name. It is never removed."""
 
     def refuse(event: str, _: object) -> None:
         if event == "pickle.find_class" and (attempts := _attempts.get()) is not None:

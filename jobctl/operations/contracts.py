@@ -1,4 +1,4 @@
-"""The parts of the contract gates that need a store."""
+"""The steps of `manifest write` and `fixtures capture` that read the store."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,7 +16,7 @@ from jobctl.registry.judge import Judge
 def undrained(
     store: Store, judge: Judge, changes: Iterable[Impact], terms: Terms
 ) -> list[tuple[Impact, Drain]]:
-    """The dropped names and versions that are not known to be drained, on `terms`."""
+    """Return the dropped names and versions that are not known to be drained, on `terms`."""
     drops = [each for each in changes if each.drops]
     questions = [
         Question(each.wire_name, frozenset([each.version] if each.version else ()), exact=True)
@@ -29,6 +29,7 @@ def undrained(
 def capture(
     store: Store, judge: Judge | None, folder: Path, *, raw: bool, progress: Progress = unwatched
 ) -> Collector:
+    """Write fixtures for the store's payloads. The result says what was written and left out."""
     collector = Collector(judge, folder, raw=raw)
     internal = store.traits.internal_names
     for batch in select_payloads(store, Selection()):

@@ -1,1 +1,1 @@
-"""What an application says about its payloads, and verdicts from that."""
+"""Describes an application's handlers and payload types, and checks jobs against them."""

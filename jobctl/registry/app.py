@@ -1,4 +1,4 @@
-"""What jobctl needs to know of an application's handlers."""
+"""An application's handlers, schedules and settings, in a form that all queue systems share."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ NO_HANDLER = Ruling(Verdict.NO_HANDLER, "no handler has this name")
 
 @dataclass(eq=False)
 class Handler:
+    """The function or task that runs the jobs of one wire name."""
+
     name: str
     read_signature: "Callable[[], Signature | None]" = lambda: None
     aliases: Sequence[str] = ()
@@ -34,6 +36,8 @@ class Handler:
 
 @dataclass(eq=False)
 class App:
+    """What jobctl has read from one application object, module or manifest."""
+
     handlers: Sequence[Handler] = ()
     schedules: Sequence[Schedule] | None = None
     # Per system, keys of its settings table.
@@ -53,7 +57,7 @@ class App:
         return {name: each for each in self.handlers for name in (each.name, *each.aliases)}
 
     def find(self, name: str) -> Handler | Ruling:
-        """The handler, or else `no-handler`, or `unchecked` where this app cannot say."""
+        """Return a name's handler, or else `no-handler`, or `unchecked` if this app cannot say."""
         if handler := self._by_name.get(name):
             return handler
         if self.modules and not (self.covers(name) and self.would_list(name)):
@@ -66,13 +70,17 @@ class App:
         return self.schedules is not None
 
     def covers(self, name: str) -> bool:
+        """Whether the name is an import path within one of this app's `modules`."""
         return any(name.startswith(f"{module}.") for module in self.modules)
 
     @staticmethod
     def would_list(name: str) -> bool:
-        """Private functions and the methods of classes can be jobs too, but are not listed."""
+        """Whether `listing` would include a function of this name.
+
+        Private functions and the methods of classes can be jobs too, but are not listed.
+        """
         return not any(part[:1] == "_" or part[:1].isupper() for part in name.split(".")[1:])
 
     def listing(self, recorded: Iterable[str] = ()) -> Sequence[Handler]:
-        """The application's own handlers. `recorded` are names that it once had."""
+        """Return the application's own handlers. `recorded` are names that it once had."""
         return [each for each in self.handlers if not each.built_in]

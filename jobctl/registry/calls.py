@@ -1,4 +1,4 @@
-"""A handler's arguments as a payload, and a payload as its arguments."""
+"""Converts a handler's arguments into a payload that can be validated, and back."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,8 +15,8 @@ from jobctl.registry.models import Model
 from jobctl.registry.signatures import AWAITED, Signature, positional_arguments
 
 
-class Bound(NamedTuple):
-    """A call as a payload."""
+class BoundCall(NamedTuple):
+    """A call's arguments as one payload, with what is needed to make a call of them again."""
 
     payload: dict[str, Any]
     is_sole_argument: bool = False
@@ -25,39 +25,47 @@ class Bound(NamedTuple):
     surplus: Sequence[Any] = ()  # what goes to *args
 
 
-def without_stamp(call: Call) -> Call:
+def without_version(call: Call) -> Call:
+    """Return the call without its `_v` keyword."""
     if VERSION_KEY not in call.kwargs:
         return call
     kwargs = {key: value for key, value in call.kwargs.items() if key != VERSION_KEY}
     return replace(call, kwargs=kwargs)
 
 
-def bind(model: Model, call: Call, signature: Signature | None) -> Bound | None:
-    """None where its positional arguments cannot be named."""
+def bind(model: Model, call: Call, signature: Signature | None) -> BoundCall | None:
+    """Turn a call into a payload, or return None if its positional arguments cannot be named."""
     args = positional_arguments(call)
     if not args:
-        return Bound(dict(call.kwargs))
-    if len(args) == 1 and not call.kwargs:
-        [only] = args
-        first = signature.positional[0] if signature and signature.positional else None
-        # In f({...}) the mapping may also be the value of the handler's first field.
-        is_field = first in model.fields
-        if isinstance(only, dict) and (not is_field or first in only or VERSION_KEY in only):
-            return Bound(only, is_sole_argument=True)
-        if only is AWAITED and not is_field:
-            raise PayloadError("the payload is the result of an earlier step")
+        return BoundCall(dict(call.kwargs))
+    if len(args) == 1 and not call.kwargs and _is_whole_payload(args[0], model, signature):
+        return BoundCall(args[0], is_sole_argument=True)
     if signature is None:
         return None
     named = dict(zip(signature.positional, args, strict=False))
     surplus = args[len(named) :]
-    if not _can_name(model, call, signature, named, surplus):
+    if not _can_name_positions(model, call, signature, named, surplus):
         return None
     awaited = [name for name, value in named.items() if value is AWAITED]
     given = {name: value for name, value in named.items() if value is not AWAITED}
-    return Bound({**given, **call.kwargs}, False, len(named), awaited, surplus)
+    return BoundCall({**given, **call.kwargs}, False, len(named), awaited, surplus)
 
 
-def _can_name(
+def _is_whole_payload(argument: Any, model: Model, signature: Signature | None) -> bool:
+    """Whether a call's only argument is the payload, and not the value of its first field.
+
+    Raises PayloadError if the payload is a chain's result, which does not exist yet.
+    """
+    first = signature.positional[0] if signature and signature.positional else None
+    is_field = first in model.fields
+    if argument is AWAITED and not is_field:
+        raise PayloadError("the payload is the result of an earlier step")
+    if not isinstance(argument, dict):
+        return False
+    return not is_field or first in argument or VERSION_KEY in argument
+
+
+def _can_name_positions(
     model: Model, call: Call, signature: Signature, named: dict[str, Any], surplus: Sequence[Any]
 ) -> bool:
     """Whether the parameters in `named` are those that the positional arguments will reach."""
@@ -75,7 +83,7 @@ def _can_name(
     return bool(named)
 
 
-def takes_the_fields(model: Model, signature: Signature | None) -> bool:
+def takes_every_payload(model: Model, signature: Signature | None) -> bool:
     """Whether the fields of any valid payload bind to the handler, with no further check."""
     if signature is None:
         return True
@@ -86,37 +94,48 @@ def takes_the_fields(model: Model, signature: Signature | None) -> bool:
 
 def handler_call(
     contract: Contract,
-    bound: Bound,
+    bound: BoundCall,
     payload: dict[str, Any],
     decoded: Any,
     signature: Signature | None,
     kept_types: tuple[type, ...],
 ) -> Call:
-    """The upcast `payload` in the form in which it was sent, with defaults and no unknown keys.
+    """Turn an upcast payload back into a call, with defaults added and unknown keys removed.
 
-    `kept_types` are those that the queue delivers as they are, beyond JSON's own.
+    The call has the form in which the job was sent. `kept_types` are those that the queue
+    delivers as they are, beyond JSON's own.
     """
     model = contract.model
     given = {**payload, **dict.fromkeys(bound.awaited, AWAITED)}
-    absent = _respell(model, given, signature)
+    absent = _rename_aliased_keys(model, given, signature)
     if bound.is_sole_argument:
         # A handler that builds the model itself can then tell which fields were set.
         if not (signature and (signature.decodes or signature.enforced)):
-            given |= _defaults(model, decoded, absent, None, kept_types)
-        was_stamped = VERSION_KEY in bound.payload and not (signature and signature.enforced)
-        if was_stamped or (signature and signature.decodes):
+            given |= _default_values(model, decoded, absent, None, kept_types)
+        if _mapping_needs_version(bound, signature):
             given[VERSION_KEY] = contract.version
         return Call((given,), {})
     if not model.schema.get("additionalProperties"):
-        given = {key: each for key, each in given.items() if _is_wanted(model, signature, key)}
+        given = {key: each for key, each in given.items() if _is_passed_on(model, signature, key)}
     if signature and not signature.more_keywords:
         absent = [name for name in absent if name in signature.hints]
-    given |= _defaults(model, decoded, absent, signature, kept_types)
+    given |= _default_values(model, decoded, absent, signature, kept_types)
     if signature is None:
         return Call((), given)
     if signature.reads_version:
         given[VERSION_KEY] = contract.version
-    # Decorators, hooks and callbacks look for `args[0]`.
+    return _with_positions_restored(given, bound, signature)
+
+
+def _mapping_needs_version(bound: BoundCall, signature: Signature | None) -> bool:
+    """Whether a payload that is passed as one mapping gets `_v`."""
+    if signature and signature.decodes:
+        return True
+    return VERSION_KEY in bound.payload and not (signature and signature.enforced)
+
+
+def _with_positions_restored(given: dict[str, Any], bound: BoundCall, signature: Signature) -> Call:
+    """Pass by position what came by position, since decorators and hooks look for `args[0]`."""
     leading = []
     for name in signature.positional[: max(bound.by_position, signature.positional_only)]:
         if name not in given:
@@ -125,8 +144,10 @@ def handler_call(
     return Call((*leading, *bound.surplus), given)
 
 
-def _respell(model: Model, given: dict[str, Any], signature: Signature | None) -> list[str]:
-    """Put each field under a key that the handler takes. Returns those that were not sent."""
+def _rename_aliased_keys(
+    model: Model, given: dict[str, Any], signature: Signature | None
+) -> list[str]:
+    """Move each field to a key that the handler takes, and return those that were not sent."""
     absent = []
     for name in model.schema.get("properties", ()):
         if name in given:
@@ -139,7 +160,8 @@ def _respell(model: Model, given: dict[str, Any], signature: Signature | None) -
     return absent
 
 
-def _is_wanted(model: Model, signature: Signature | None, key: str) -> bool:
+def _is_passed_on(model: Model, signature: Signature | None, key: str) -> bool:
+    """Whether a stored keyword is given to the handler."""
     if key in model.fields or (signature and key in signature.hints):
         return True
     # A decorator or hook may be waiting for it.
@@ -147,13 +169,14 @@ def _is_wanted(model: Model, signature: Signature | None, key: str) -> bool:
     return may_be_taken and key not in model.retired
 
 
-def _defaults(
+def _default_values(
     model: Model,
     decoded: Any,
     names: Sequence[str],
     signature: Signature | None,
     kept_types: tuple[type, ...],
 ) -> dict[str, Any]:
+    """Return the payload type's defaults for the fields in `names`, as a queue would send them."""
     if not names:
         return {}
     try:

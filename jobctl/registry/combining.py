@@ -13,7 +13,7 @@ from jobctl.registry.registry import Registry
 
 
 class Recorded(NamedTuple):
-    """A file as a registry."""
+    """The handlers and contracts that were read from a manifest or a list of names."""
 
     app: App | None
     contracts: dict[str, Contract]
@@ -27,7 +27,10 @@ def judge_of(
     registries: Sequence[Registry] = (),
     recorded: Sequence[Recorded] = (),
 ) -> Judge:
-    """`of_guards` are the registries that the apps' own guards were given."""
+    """Return one Judge for all these sources.
+
+    `of_guards` are the registries that the apps' own guards were given.
+    """
     given = [*registries, *of_guards]
     contracts: dict[str, Contract] = {}
     for registry in given:
@@ -42,19 +45,28 @@ def judge_of(
         caveats.append("Handlers were not checked: the registry describes only payloads.")
     elif has_registry and apps:
         caveats.append("Workers are taken to decode through the registry, as a guard does.")
-    is_guarded = has_registry and any(app.takes_guard for app in routing)
-    # An app shows the registry of its guard. A module cannot, so any that is given counts.
-    is_hidden = any(app.modules and app.takes_guard for app in routing)
-    main_names = {
-        alias: contract.name
-        for registry in (given if is_hidden else of_guards)
-        for contract in registry.contracts()
-        for alias in contract.aliases
-    }
+    guardable = [app for app in routing if app.takes_guard]
+    is_guarded = has_registry and bool(guardable)
+    main_names = _routed_aliases(guardable, given, of_guards)
     return Judge(routing, contracts, None, caveats, is_guarded, main_names)
 
 
+def _routed_aliases(
+    apps: Sequence[App], given: Sequence[Registry], of_guards: Sequence[Registry]
+) -> dict[str, str]:
+    """Return the main name of each alias that the guards of these apps route."""
+    # An app shows the registry of its guard. A module cannot, so any that is given counts.
+    registries = given if any(app.modules for app in apps) else of_guards
+    return {
+        alias: contract.name
+        for registry in registries
+        for contract in registry.contracts()
+        for alias in contract.aliases
+    }
+
+
 def _add_contracts(contracts: dict[str, Contract], registry: Registry) -> None:
+    """Add a registry's contracts by name and alias. Raises RegistryError for an unusable one."""
     for contract in registry.contracts():
         try:
             _ = contract.model.adapter

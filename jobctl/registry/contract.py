@@ -1,4 +1,4 @@
-"""One wire name's payload: its current type, and the way there from each older version."""
+"""A wire name's contract: its payload type, its version and the upcasters from older ones."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -13,6 +13,8 @@ from jobctl.registry.schemas import json_type
 
 
 class Upcaster(NamedTuple):
+    """A function that converts a payload to the later version `to`."""
+
     to: int
     # None in a manifest, which records that a version is read, but not how.
     function: Callable[[dict[str, Any]], Any] | None
@@ -20,6 +22,8 @@ class Upcaster(NamedTuple):
 
 @dataclass(eq=False)
 class Contract:
+    """The payload type of one wire name, with its current version, aliases and upcasters."""
+
     name: str
     version: int
     model: Model
@@ -28,11 +32,11 @@ class Contract:
 
     @property
     def versions(self) -> list[int]:
-        """Those that can be read."""
+        """The versions that can be read, oldest first."""
         return sorted({*self.upcasters, self.version})
 
     def admit(self, version: int | None) -> int:
-        """`version`, if it can be read."""
+        """Return `version`, or raise Undecodable or FutureVersion if it cannot be read."""
         if version is None:
             raise Undecodable("version is not a positive integer")
         if version > self.version:
@@ -42,60 +46,63 @@ class Contract:
         return version
 
     def upcast(self, payload: Any, version: int | None, *, in_place: bool = False) -> Any:
-        """The payload at the current version, with no `_v`."""
+        """Return the payload at the current version, with no `_v`."""
         version = self.admit(version)
         if isinstance(payload, dict):
             if not in_place:
-                payload = dict(payload) if version == self.version else _copy(dict(payload))
+                payload = dict(payload) if version == self.version else _deep_copy(dict(payload))
             payload.pop(VERSION_KEY, None)
         elif version != self.version:
             as_object(payload)
         while version != self.version:
-            to, function = self.upcasters[version]
-            if function is None:
-                raise PayloadError(f"a manifest cannot run the upcaster from version {version}")
-            try:
-                payload = function(payload)
-            except (KeyError, TypeError, ValueError) as error:
-                key = error.args[0] if isinstance(error, KeyError) and error.args else None
-                if isinstance(key, str) and key in literals(function):
-                    raise Undecodable(
-                        f"upcaster from version {version}: field '{key}' is missing"
-                    ) from error
-                raise Undecodable(
-                    f"upcaster from version {version} raised {type(error).__name__}"
-                ) from error
-            if not isinstance(payload, dict):
-                raise Undecodable(
-                    f"upcaster from version {version} returned {type(payload).__name__}, not a dict"
-                )
+            upcaster = self.upcasters[version]
+            payload = _run_upcaster(upcaster, payload, version)
             payload.pop(VERSION_KEY, None)
-            version = to
+            version = upcaster.to
         return payload
 
 
+def _run_upcaster(upcaster: Upcaster, payload: dict[str, Any], version: int) -> dict[str, Any]:
+    """Return the upcaster's result, or raise an error that quotes no payload value."""
+    subject = f"upcaster from version {version}"
+    if upcaster.function is None:
+        raise PayloadError(f"a manifest cannot run the {subject}")
+    try:
+        result = upcaster.function(payload)
+    except (KeyError, TypeError, ValueError) as error:
+        key = error.args[0] if isinstance(error, KeyError) and error.args else None
+        if isinstance(key, str) and key in literals(upcaster.function):
+            raise Undecodable(f"{subject}: field '{key}' is missing") from error
+        raise Undecodable(f"{subject} raised {type(error).__name__}") from error
+    if not isinstance(result, dict):
+        raise Undecodable(f"{subject} returned {type(result).__name__}, not a dict")
+    return result
+
+
 def too_new(version: int, newest: int) -> FutureVersion:
+    """Return the error for a payload whose version is newer than the code."""
     return FutureVersion(f"version {version} is too new: the registry reads up to version {newest}")
 
 
-def _copy(value: Any) -> Any:
-    # Several times quicker than deepcopy on plain data.
+def _deep_copy(value: Any) -> Any:
+    """Copy a value as `deepcopy` does, but several times quicker on plain data."""
     kind = type(value)
     if kind is dict:
-        return {key: _copy(each) for key, each in value.items()}
+        return {key: _deep_copy(each) for key, each in value.items()}
     if kind is list:
-        return [_copy(each) for each in value]
+        return [_deep_copy(each) for each in value]
     return value if kind in (str, int, float, bool) or value is None else deepcopy(value)
 
 
 def as_object(payload: Any) -> dict[str, Any]:
+    """Return the payload if it is a JSON object, and otherwise raise Undecodable."""
     if not isinstance(payload, dict):
         raise Undecodable(f"payload should be object, found {json_type(type(payload))}")
     return payload
 
 
-def parsed(body: bytes | str | Unreadable) -> Any:
-    """Stored JSON as a value."""
+def parse_body(body: bytes | str | Unreadable) -> Any:
+    """Parse a stored JSON body, or raise the PayloadError that says why it cannot be read."""
     value = body if isinstance(body, Unreadable) else load_json(body)
     if isinstance(value, Unreadable):
         raise (Undecodable if value.verdict is Verdict.UNDECODABLE else PayloadError)(value.detail)

@@ -1,4 +1,4 @@
-"""The one decision on a job: a guard acts on it, and a verdict reports it."""
+"""Decides whether a job can run. Guards and verdicts both use this, so that they agree."""
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -7,13 +7,15 @@ import orjson
 from pydantic_core import to_json
 
 from jobctl.formats.payload import MAX_BYTES, VERSION_KEY, call_payload
-from jobctl.model import OK, Body, Call, Ruling, Verdict
+from jobctl.model import OK, Body, Call, Ruling, Unreadable, Verdict
 from jobctl.registry import calls
 from jobctl.registry.app import Handler
-from jobctl.registry.contract import Contract, as_object, parsed, too_new
+from jobctl.registry.contract import Contract, as_object, parse_body, too_new
 from jobctl.registry.failures import OPAQUE, PayloadError, Undecodable
+from jobctl.registry.models import Model
 
 _SURELY_SMALL = MAX_BYTES // 4  # characters, of up to four bytes each
+_TEXT_TYPES = (str, bytes)
 _UNNAMED = "its positional arguments cannot be named"
 
 
@@ -22,10 +24,11 @@ _Accepted: TypeAlias = tuple[Call, Ruling, Mapping[str, Any] | None]
 
 
 class Decision:
-    """What becomes of the jobs of one wire name and version.
+    """Upcasts, validates and binds the jobs of one wire name and version.
 
-    For a job that must not run, both methods raise Undecodable or FutureVersion, whose text holds
-    no payload value. An error that is no PayloadError is the application's own, and may pass.
+    For a job that must not run, both public methods raise Undecodable or FutureVersion, whose text
+    holds no payload value. An error that is no PayloadError is the application's own, and may be
+    temporary.
     """
 
     def __init__(
@@ -40,78 +43,104 @@ class Decision:
         self._contract, self._version, self._handler = contract, version, handler
         self._has_registry, self._kept_types = has_registry, kept_types
         self._signature = signature = handler.signature if handler else None
-        self._can_be_plain = self._minds_other_keys = False
-        self._handed_as_stored = None  # the keywords to which a guard has nothing to add
+        self._has_fast_path = self._unknown_keys_matter = False
+        self._complete_keys = None  # the keywords to which a guard has nothing to add
         if contract and version in contract.versions and contract.model.is_exact:
-            self._can_be_plain = calls.takes_the_fields(contract.model, signature)
+            self._has_fast_path = calls.takes_every_payload(contract.model, signature)
             if signature and not signature.more_keywords:
                 keeps_them = contract.model.schema.get("additionalProperties")
-                self._minds_other_keys = bool(keeps_them) or not signature.is_certain
+                self._unknown_keys_matter = bool(keeps_them) or not signature.is_certain
             if version == contract.version and not (signature and signature.reads_version):
-                self._handed_as_stored = contract.model.schema.get("properties", {}).keys()
+                self._complete_keys = contract.model.schema.get("properties", {}).keys()
 
     def arguments(self, call: Call) -> Call:
-        """What a guard hands to the handler: `call` itself, where nothing changes."""
-        if call.kwargs.keys() == self._handed_as_stored and self._is_plain(call):
+        """Return what a guard passes to the handler, which is `call` itself if nothing changes."""
+        if call.kwargs.keys() == self._complete_keys and self._passes_fast_path(call):
             return call
         return self._decide(call)[0]
 
     def rule(self, body: Body) -> Ruling:
-        """The verdict, which also says what the job would lose. It may raise any PayloadError."""
-        if self._is_plain(body):
+        """Return the verdict on a body, with what the job would lose. It may raise PayloadError."""
+        if self._passes_fast_path(body):
             return OK
-        contract, signature = self._contract, self._signature
-        if contract and self._version is not None:
+        if self._contract:
+            return self._rule_by_contract(self._contract, body)
+        return self._rule_by_signature(body)
+
+    def _rule_by_signature(self, body: Body) -> Ruling:
+        """Return the verdict for a name that has no contract."""
+        signature = self._signature
+        if body is None:
+            self._as_version_1(Call((), {}))
+            return OK
+        if self._handler and not (signature or self._has_registry):
+            return Ruling(Verdict.UNCHECKED, self._handler.hidden)  # the body may be any format
+        call, ruling, _ = self._decide(_as_call(body))
+        return signature.notes(call) if signature and ruling is OK else ruling
+
+    def _rule_by_contract(self, contract: Contract, body: Body) -> Ruling:
+        """Return the verdict for a name that has a contract."""
+        signature, model = self._signature, contract.model
+        if self._version is not None:
             contract.admit(self._version)  # which outranks any fault of the body
         if body is None:
-            if not contract:
-                self._as_version_1(Call((), {}))
             return OK
-        if self._handler and not (contract or signature or self._has_registry):
-            return Ruling(Verdict.UNCHECKED, self._handler.hidden)  # the body may be any format
-        stored = body if isinstance(body, Call) else Call((), as_object(parsed(body)))
-        call, ruling, payload = self._decide(stored)
-        if not contract:
-            return signature.notes(call) if signature and ruling is OK else ruling
+        _, ruling, payload = self._decide(_as_call(body))
         if ruling.verdict is Verdict.UNCHECKED or payload is None:
             return ruling
-        if not contract.model.is_exact:
+        if not model.is_exact:
             raise PayloadError("a manifest cannot run this payload's custom validator")
         if signature and signature.extra_keywords:
-            fields, expects = contract.model.fields, signature.expects
-            payload = {k: v for k, v in payload.items() if k in fields or not expects(k)}
-        loss = contract.model.find_loss and contract.model.find_loss(payload, "")
+            payload = {
+                key: value
+                for key, value in payload.items()
+                if key in model.fields or not signature.expects(key)
+            }
+        loss = model.find_loss and model.find_loss(payload, "")
         return Ruling(Verdict.LOSSY, loss) if loss else ruling
 
-    def _is_plain(self, body: Any) -> bool:
-        """The one quick exit: valid keywords that lose nothing, and that the handler takes."""
+    def _passes_fast_path(self, body: Any) -> bool:
+        """Whether the body is valid keywords that lose nothing, and that the handler takes.
+
+        This settles most jobs cheaply. False means only that the full check is needed.
+        """
         contract = self._contract
-        if not (contract and self._can_be_plain):
+        if not (contract and self._has_fast_path):
             return False
-        kind, is_current, payload = type(body), self._version == contract.version, None
-        if kind is Call and not (body.args or body.has_opaque) and body.result_at is None:
+        is_current = self._version == contract.version
+        if type(body) is Call:
+            if body.args or body.has_opaque or body.result_at is not None:
+                return False
             payload = body.kwargs if is_current else contract.upcast(body.kwargs, self._version)
-        elif (kind is not str and kind is not bytes) or len(body) >= _SURELY_SMALL:
+            return self._is_flawless(contract.model, None, payload)
+        if type(body) not in _TEXT_TYPES or len(body) >= _SURELY_SMALL:
             return False
-        elif not is_current:
-            payload = contract.upcast(parsed(body), self._version, in_place=True)
-        model = contract.model
+        if is_current:
+            return self._is_flawless(contract.model, body, None)
+        payload = contract.upcast(parse_body(body), self._version, in_place=True)
+        return self._is_flawless(contract.model, None, payload)
+
+    def _is_flawless(self, model: Model, text: bytes | str | None, payload: Any) -> bool:
+        """Whether a current payload is valid, and has no key that would be lost or refused.
+
+        Give its JSON `text`, which is parsed only if need be, or else the `payload` itself.
+        """
         try:
-            model.validator.validate_json(
-                body if payload is None else to_json(payload), strict=True
-            )
-            if model.find_loss is None and not self._minds_other_keys:
+            model.validator.validate_json(to_json(payload) if text is None else text, strict=True)
+            if model.find_loss is None and not self._unknown_keys_matter:
                 return True
-            payload = orjson.loads(body) if payload is None else payload
-            if self._minds_other_keys and payload.keys() - model.fields.keys() - {VERSION_KEY}:
+            if text is not None:
+                payload = orjson.loads(text)
+            if self._unknown_keys_matter and payload.keys() - model.fields.keys() - {VERSION_KEY}:
                 return False
             return not (model.find_loss and model.find_loss(payload, ""))
         except (ValueError, TypeError, KeyError):
             return False
 
     def _decide(self, call: Call) -> _Accepted:
+        """Run the full check on a call."""
         if self._contract:
-            return self._by_contract(self._contract, call)
+            return self._decide_by_contract(self._contract, call)
         call = self._as_version_1(call)
         if self._signature:
             return call, self._signature.rule(call), None
@@ -119,7 +148,10 @@ class Decision:
         return call, Ruling(Verdict.UNCHECKED, hidden), None
 
     def _as_version_1(self, call: Call) -> Call:
-        """A registry takes a name that it lacks for version 1, unless the handler reads `_v`."""
+        """Return the call for a name that has no contract, or raise if its version is above 1.
+
+        A registry takes such a name for version 1, unless the handler reads `_v` itself.
+        """
         if not self._has_registry or (self._version == 1 and VERSION_KEY not in call.kwargs):
             return call
         signature = self._signature
@@ -128,9 +160,10 @@ class Decision:
             return call
         if self._version and self._version > 1:
             raise too_new(self._version, 1)
-        return call if signature and signature.more_keywords else calls.without_stamp(call)
+        return call if signature and signature.more_keywords else calls.without_version(call)
 
-    def _by_contract(self, contract: Contract, call: Call) -> _Accepted:
+    def _decide_by_contract(self, contract: Contract, call: Call) -> _Accepted:
+        """Bind a call to a payload, upcast and validate that, and make the handler's call of it."""
         signature, model = self._signature, contract.model
         version = contract.admit(self._version)
         if call.has_opaque:
@@ -142,7 +175,7 @@ class Decision:
                 )
             if version != contract.version:
                 raise Undecodable(f"version {version} cannot be upcast: {_UNNAMED}")
-            return calls.without_stamp(call), Ruling(Verdict.UNCHECKED, _UNNAMED), None
+            return calls.without_version(call), Ruling(Verdict.UNCHECKED, _UNNAMED), None
         try:
             payload = contract.upcast(bound.payload, version)
         except Undecodable:
@@ -152,11 +185,17 @@ class Decision:
         decoded = model.validate(payload, awaited=bound.awaited)
         given = calls.handler_call(contract, bound, payload, decoded, signature, self._kept_types)
         ruling = signature.rule(given, model) if signature else OK
-        if version == contract.version and _keys(given) == _keys(call):
+        if version == contract.version and _call_layout(given) == _call_layout(call):
             given = call
         awaited = dict.fromkeys(model.fields.keys() & bound.awaited)
         return given, ruling, payload | awaited
 
 
-def _keys(call: Call) -> object:
+def _as_call(body: Call | bytes | str | Unreadable) -> Call:
+    """Return a body as a call, in which the keys of a JSON object are keywords."""
+    return body if isinstance(body, Call) else Call((), as_object(parse_body(body)))
+
+
+def _call_layout(call: Call) -> object:
+    """Return a value that is equal for calls with the same argument count and the same keys."""
     return len(call.args), call.kwargs.keys(), call_payload(call).keys()

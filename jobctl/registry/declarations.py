@@ -1,4 +1,4 @@
-"""What an application says about a handler, where its parameters do not show it."""
+"""Decorators with which an application declares what a handler's parameters do not show."""
 
 import inspect
 from collections.abc import Callable
@@ -34,11 +34,13 @@ def passes_arguments(wrapper: Function) -> Function:
 
 
 def may_change_arguments(wrapper: object) -> bool:
+    """Whether a wrapper or hook lacks the `passes_arguments` declaration."""
     function = getattr(wrapper, "__func__", wrapper)
     return getattr(function, _PASSES_ARGUMENTS, None) is not function
 
 
 def _declare(function: Function, attribute: str, value: object) -> Function:
+    """Set an attribute on a function and return it. Anything but a function is refused."""
     if not inspect.isfunction(function):
         raise RegistryError(
             f"jobctl's declarations go on a function, not on a {type(function).__name__}. "

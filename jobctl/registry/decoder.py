@@ -1,4 +1,4 @@
-"""The application's own decoder, run as a command: one JSON line in per job, and one out."""
+"""Runs an `exec:` decoder: a command that reads one JSON line per job, and answers with one."""
 
 import base64
 import os
@@ -27,28 +27,33 @@ _SECONDS_TO_EXIT = 1
 
 
 def payload_for(body: Body, *, has_handler: bool) -> bytes | Ruling:
-    """The bytes to ask a decoder about, or the ruling where there are none."""
+    """Return the bytes to send to a decoder, or the ruling if there is nothing to send."""
     if body is None:
         return OK if has_handler else Ruling(Verdict.UNCHECKED, "no payload to give to the decoder")
     if isinstance(body, Unreadable):
         return Ruling(body.verdict, body.detail) if body.raw is None else body.raw
     if isinstance(body, Call):
-        if body.has_opaque:
-            raise PayloadError(OPAQUE)
-        if body.result_at is not None:
-            raise PayloadError("the payload lacks the result of an earlier step")
-        payload = call_payload(body)
-        if body.args and payload is body.kwargs:
-            payload = {"args": body.args, "kwargs": body.kwargs}
-        try:
-            body = to_json(payload)
-        except PydanticSerializationError:
-            raise PayloadError("payload holds binary data, and has no JSON form") from None
+        body = _call_as_json(body)
     data = body.encode(errors="surrogatepass") if isinstance(body, str) else bytes(body)
     return Ruling(TOO_LARGE.verdict, TOO_LARGE.detail) if len(data) > MAX_BYTES else data
 
 
-def _question(job: Job, payload: bytes) -> bytes:
+def _call_as_json(call: Call) -> bytes:
+    """Return a call's payload as JSON, or raise PayloadError if it has no such form."""
+    if call.has_opaque:
+        raise PayloadError(OPAQUE)
+    if call.result_at is not None:
+        raise PayloadError("the payload lacks the result of an earlier step")
+    payload = call_payload(call)
+    if call.args and payload is call.kwargs:
+        payload = {"args": call.args, "kwargs": call.kwargs}
+    try:
+        return to_json(payload)
+    except PydanticSerializationError:
+        raise PayloadError("payload holds binary data, and has no JSON form") from None
+
+
+def _request_line(job: Job, payload: bytes) -> bytes:
     encoded = base64.b64encode(payload).decode()
     asked = {
         "id": job.id,
@@ -60,6 +65,8 @@ def _question(job: Job, payload: bytes) -> bytes:
 
 
 class Decoder:
+    """A running decoder process. Any fault of it stops it and raises RegistryError."""
+
     def __init__(self, command: str, folder: Path, timeout: float) -> None:
         self._name = f"The decoder `{command}`"
         self._timeout = timeout
@@ -84,14 +91,15 @@ class Decoder:
         self._input, self._output = self._process.stdin, self._process.stdout
         os.set_blocking(self._input.fileno(), False)
 
-    def settle(self, jobs: Sequence[Job], found: Sequence[Ruling | bytes]) -> list[Ruling]:
-        """`found`, with the decoder's ruling in place of each payload."""
+    def fill_in(self, jobs: Sequence[Job], found: Sequence[Ruling | bytes]) -> list[Ruling]:
+        """Return `found`, with the decoder's ruling in place of each payload."""
         pairs = zip(jobs, found, strict=True)
-        questions = [_question(job, each) for job, each in pairs if isinstance(each, bytes)]
+        questions = [_request_line(job, each) for job, each in pairs if isinstance(each, bytes)]
         answers = iter(self._ask(questions) if questions else ())
         return [next(answers) if isinstance(each, bytes) else each for each in found]
 
     def _ask(self, questions: Sequence[bytes]) -> list[Ruling]:
+        """Send the request lines, and return the ruling on each."""
         if self._output.closed:
             self._fail("has stopped")
         rulings: list[Ruling] = []
@@ -108,28 +116,37 @@ class Decoder:
                     self._fail(f"gave no answer in {self._timeout:g} s (see --timeout)")
                 for key, _ in selector.select(left):
                     if key.fileobj is self._output:
-                        *lines, partial = (partial + self._read()).split(b"\n")
-                        rulings += [self._parse(line) for line in lines if line.strip()]
-                        if len(partial) > _LONGEST_ANSWER:
-                            self._fail("wrote a line of over 1 MiB")
-                        if any(map(bytes.strip, lines)):
+                        answers, partial = self._read_answers(partial)
+                        rulings += answers
+                        if answers:
                             deadline = time.monotonic() + self._timeout
-                    elif not (unsent := unsent[self._write(unsent[:_CHUNK]) :]):
-                        selector.unregister(self._input)
+                    else:
+                        written = self._write(unsent[:_CHUNK])
+                        unsent = unsent[written:]
+                        if not unsent:
+                            selector.unregister(self._input)
         if len(rulings) > len(questions) or partial.strip() or unsent:
             self._fail("wrote a line that answers no job")
         return rulings
+
+    def _read_answers(self, partial: bytes) -> tuple[list[Ruling], bytes]:
+        """Read on from a `partial` line. Return the complete answers and the next partial line."""
+        *lines, partial = (partial + self._read()).split(b"\n")
+        answers = [self._parse_answer(line) for line in lines if line.strip()]
+        if len(partial) > _LONGEST_ANSWER:
+            self._fail("wrote a line of over 1 MiB")
+        return answers, partial
 
     def _write(self, data: memoryview) -> int:
         try:
             return os.write(self._input.fileno(), data)
         except BrokenPipeError:
-            self._died()
+            self._fail_as_ended()
 
     def _read(self) -> bytes:
-        return os.read(self._output.fileno(), _CHUNK) or self._died()
+        return os.read(self._output.fileno(), _CHUNK) or self._fail_as_ended()
 
-    def _parse(self, line: bytes) -> Ruling:
+    def _parse_answer(self, line: bytes) -> Ruling:
         try:
             answer = orjson.loads(line)
             verdict, detail = Verdict(answer["verdict"]), answer.get("detail") or None
@@ -140,12 +157,13 @@ class Decoder:
             return OK
         return Ruling(verdict, detail and str(detail)[:_LONGEST_DETAIL])
 
-    def _died(self) -> NoReturn:
+    def _fail_as_ended(self) -> NoReturn:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_SECONDS_TO_EXIT)
         self._fail(f"ended before it had answered (exit status {self._process.returncode})")
 
     def _fail(self, what: str) -> NoReturn:
+        """Stop the process, and raise an error that says `what` it did."""
         self._stop()
         raise RegistryError(
             f"{self._name} {what}. For each line that it reads, it must write and flush one "
@@ -153,6 +171,7 @@ class Decoder:
         )
 
     def _stop(self) -> None:
+        """Kill the process and its children, if it still runs, and close the pipes."""
         if self._process.poll() is None:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
@@ -160,6 +179,7 @@ class Decoder:
         self._output.close()
 
     def close(self) -> None:
+        """Give the process a moment to end at the close of its input, and then kill it."""
         self._input.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_SECONDS_TO_EXIT)

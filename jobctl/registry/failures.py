@@ -1,4 +1,4 @@
-"""Why a payload is refused, in words that name fields and types but never a value."""
+"""The errors that refuse a payload, and helpers that word them without quoting a value."""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ OPAQUE = "payload holds an object that only the application can rebuild"
 
 
 class PayloadError(JobctlError):
-    """A job that this code cannot take."""
+    """A job that this code cannot take. Raised as it is, it means that jobctl cannot tell."""
 
     verdict = Verdict.UNCHECKED
 
@@ -38,6 +38,7 @@ class FutureVersion(PayloadError):
 
 
 def ruling_on(error: BaseException) -> Ruling:
+    """Return the ruling for an error that was raised while a job was checked."""
     if isinstance(error, PayloadError):
         return Ruling(error.verdict, str(error))
     # The application's own message may quote the payload.
@@ -46,26 +47,29 @@ def ruling_on(error: BaseException) -> Ruling:
 
 
 def looks_like_field(key: object) -> bool:
-    """False for a key that is more likely data: an address, an id, a sentence."""
+    """Whether a key looks like a field's name, and not like data such as an address or an id."""
     return isinstance(key, str) and bool(_FIELD_NAME.fullmatch(key))
 
 
 def label(key: object) -> str:
+    """Return a key as it may be shown: itself if it looks like a field's name, and else `*`."""
     return str(key) if looks_like_field(key) else "*"
 
 
 def listed(texts: Iterable[str], separator: str = ", ") -> str:
+    """Join the first few distinct texts, and say how many more there are."""
     distinct = list(dict.fromkeys(texts))
     rest = [f"and {len(distinct) - _MOST_LISTED} more"] if len(distinct) > _MOST_LISTED else []
     return separator.join(distinct[:_MOST_LISTED] + rest)
 
 
 def quoted(names: Iterable[str]) -> str:
+    """Join names as `listed` does, each in quotes."""
     return listed(f"'{name}'" for name in names)
 
 
 def literals(function: object) -> set[str]:
-    """The strings written in a function's source. Being code, they are safe to show."""
+    """Return the strings written in a function's source. Being code, they are safe to show."""
     found: set[str] = set()
     pending = [getattr(function, "__code__", None)]
     while pending:

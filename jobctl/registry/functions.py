@@ -1,4 +1,4 @@
-"""Modules as a registry, for the systems whose wire names are import paths."""
+"""Finds handlers in Python modules, for the systems whose wire names are import paths."""
 
 import pkgutil
 import sys
@@ -16,7 +16,7 @@ _JOB_MODULES = ("tasks", "jobs")
 
 
 class Functions(App):
-    """A module or package. A system's subclass says which of its values are handlers."""
+    """The handlers in a module or package. A system's subclass says which values are handlers."""
 
     depth = 1  # how many attributes deep a worker looks into a module
 
@@ -26,27 +26,32 @@ class Functions(App):
 
     @staticmethod
     def handler(name: str, found: Any) -> Handler | Ruling:
-        """What a worker makes of the value that it finds under this name, which may be None."""
+        """Return the handler for the value `found` under a name, or why a worker cannot run it.
+
+        `found` is None if nothing has that name.
+        """
         raise NotImplementedError
 
     @staticmethod
     def defining(value: Any) -> str | None:
-        """The module that defines `value`, if that is a handler to list."""
+        """Return the name of the module that defines `value`, if that is a handler to list."""
         raise NotImplementedError
 
     @staticmethod
     def is_marked(value: Any) -> bool:
-        """Whether a decorator has made it a handler. It must not set up a lazy proxy."""
+        """Whether a decorator has made `value` a handler. This must not set up a lazy proxy."""
         return False
 
     @classmethod
     def resolved(cls, name: str, found: Any) -> Handler | Ruling:
+        """Return what `handler` does, with `defined_as` set on a handler."""
         if isinstance(answer := cls.handler(name, found), Handler):
             own_name = getattr(getattr(found, "func", found), "__name__", None)
             answer.defined_as = f"{cls.defining(found)}.{own_name}"
         return answer
 
     def find(self, name: str) -> Handler | Ruling:
+        """Look a name up as a worker would, importing only submodules of this package."""
         if "." not in name:
             return Ruling(Verdict.UNCHECKED, "a bare name, such as a method's, is in no module")
         if not self.covers(name):
@@ -60,6 +65,7 @@ class Functions(App):
         return self.resolved(name, found)
 
     def listing(self, recorded: Iterable[str] = ()) -> Sequence[Handler]:
+        """Return the public handlers of every submodule, and the `recorded` ones that remain."""
         defined = {
             f"{module.__name__}.{name}"
             for module in walk(self._root)
@@ -76,7 +82,6 @@ class Project(App):
 
     def __init__(self, reader: type[Functions], **rest: Any) -> None:
         from django.apps import apps
-        from django.conf import settings
         from django.utils.module_loading import module_has_submodule
 
         self._reader = reader
@@ -93,16 +98,10 @@ class Project(App):
         )
         self._packages = {each.name for each in configs}
         self._packages |= {each.name.partition(".")[0] for each in own}
-        if top := (settings.SETTINGS_MODULE or "").partition(".")[0]:
-            module = sys.modules[top]
-            root = Path(next(iter(getattr(module, "__path__", [module.__file__])))).parent
-            if not _is_library(root):
-                self._packages |= {each.parent.name for each in root.glob("*/__init__.py")}
-                # Any other file here may be a script, which runs as it is imported.
-                self._packages |= {name for name in _JOB_MODULES if (root / f"{name}.py").exists()}
-                self._packages.add(top)
+        self._packages |= _packages_beside_settings()
 
     def find(self, name: str) -> Handler | Ruling:
+        """Look a name up in the project's packages, or else in the modules that are loaded."""
         holders = [each for each in self._packages if name.startswith(f"{each}.")]
         if holders:
             return self._reader(import_application(min(holders, key=len)), ()).find(name)
@@ -121,14 +120,17 @@ class Project(App):
         return NO_HANDLER
 
     def listing(self, recorded: Iterable[str] = ()) -> Sequence[Handler]:
-        """Views and helpers are functions too, so beyond the usual modules only marks count."""
+        """Return the handlers in `tasks` and `jobs` modules, and decorated ones elsewhere.
+
+        Views and helpers are functions too, so a plain function in another module is not listed.
+        """
         modules = (self._reader(import_application(name), ()) for name in self.modules)
         names = {handler.name for each in modules for handler in each.listing()}
-        found = map(self.find, sorted(names.union(recorded, self._marked())))
+        found = map(self.find, sorted(names.union(recorded, self._decorated_names())))
         return [each for each in found if isinstance(each, Handler)]
 
-    def _marked(self) -> Iterator[str]:
-        """In the project's modules that a web process has loaded."""
+    def _decorated_names(self) -> Iterator[str]:
+        """Yield the decorated handlers in the project's modules that a web process loads."""
         from django.conf import settings
 
         if urls := getattr(settings, "ROOT_URLCONF", None):
@@ -141,11 +143,30 @@ class Project(App):
                         yield f"{path}.{name}"
 
 
+def _packages_beside_settings() -> set[str]:
+    """Return the packages and job modules in the folder that holds Django's settings package."""
+    from django.conf import settings
+
+    top = (settings.SETTINGS_MODULE or "").partition(".")[0]
+    if not top:
+        return set()
+    module = sys.modules[top]
+    root = Path(next(iter(getattr(module, "__path__", [module.__file__])))).parent
+    if _is_library(root):
+        return set()
+    packages = {each.parent.name for each in root.glob("*/__init__.py")}
+    # Any other file here may be a script, which runs as it is imported.
+    modules = {name for name in _JOB_MODULES if (root / f"{name}.py").exists()}
+    return {top, *packages, *modules}
+
+
 def _is_library(path: str | Path) -> bool:
+    """Whether a path is inside an installed package."""
     return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
 
 
 def _submodules(module: ModuleType) -> list[str]:
+    """Return the names of a package's modules and subpackages, without importing them."""
     names = (each.name for each in pkgutil.iter_modules(getattr(module, "__path__", [])))
     folders = (
         entry.name
@@ -158,6 +179,7 @@ def _submodules(module: ModuleType) -> list[str]:
 
 
 def walk(module: ModuleType) -> Iterator[ModuleType]:
+    """Import and yield a module and all its submodules, but for tests."""
     yield module
     for name in _submodules(module):
         if name not in ("tests", "conftest") and not name.startswith("test_"):

@@ -1,4 +1,4 @@
-"""An application's connection settings, as the URL of its store."""
+"""Builds the URL of a store from an application's own connection settings."""
 
 import inspect
 import re
@@ -19,7 +19,10 @@ class NoUrl(Exception):
 
 
 def locate(system: str, url: Callable[[], str], **rest: Any) -> Home:
-    """Never raises: a user who gives --url needs none of the application's own."""
+    """Return the Home whose URL `url()` builds, or one that says why it has none.
+
+    It never raises, since a user who gives --url needs none of the application's settings.
+    """
     try:
         return Home(system, url(), **rest)
     except NoUrl as error:
@@ -36,6 +39,7 @@ def locate(system: str, url: Callable[[], str], **rest: Any) -> Home:
 def build_url(
     scheme: str, user: Any, password: Any, hosts: str, path: Any, options: Mapping[str, Any]
 ) -> str:
+    """Return a URL with its parts escaped, and register its passwords for masking."""
     query = {key: _text(value) for key, value in options.items() if value not in (None, "")}
     for secret in (password, *(value for key, value in query.items() if "password" in key)):
         remember(_text(secret or ""))
@@ -47,6 +51,7 @@ def build_url(
 
 
 def host_and_port(host: str, port: Any) -> str:
+    """Return `host:port`, with an IPv6 address in brackets."""
     return (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
 
 
@@ -62,7 +67,7 @@ def redis_url(
     master_name: str | None = None,
     sentinel_settings: Mapping[str, Any] | None = None,
 ) -> str:
-    """`settings` are the arguments of a redis-py connection."""
+    """Return the URL for `settings`, which are the arguments of a redis-py connection."""
     login = settings.get("username"), settings.get("password")
     database = settings.get("db") or 0
     if path := settings.get("path"):
@@ -78,7 +83,7 @@ def redis_url(
 
 
 def _tls_options(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """As strict as the application's own client, whose defaults vary by release."""
+    """Return URL options as strict as the application's client, whose defaults vary by release."""
     from redis import SSLConnection
 
     defaults = inspect.signature(SSLConnection).parameters
@@ -95,7 +100,7 @@ def _tls_options(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def redis_client_url(client: Any) -> str:
-    """Where a redis-py client connects to. It is not asked to connect."""
+    """Return the URL of a redis-py client, without making it connect."""
     from redis import RedisCluster, SSLConnection
     from redis.sentinel import SentinelConnectionPool
 
@@ -117,7 +122,7 @@ def redis_client_url(client: Any) -> str:
 
 
 def django_arguments(database: Any) -> dict[str, Any]:
-    """What one of Django's connections to Postgres gives its driver."""
+    """Return the arguments that one of Django's connections to Postgres gives its driver."""
     arguments: dict[str, Any] = database.get_connection_params()
     if role := database.settings_dict["OPTIONS"].get("assume_role"):
         arguments["options"] = f"{arguments.get('options', '')} -c role={role}".strip()
@@ -125,7 +130,7 @@ def django_arguments(database: Any) -> dict[str, Any]:
 
 
 def libpq_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given` are the arguments of a driver's connection or pool."""
+    """Return the libpq keywords among the arguments of a driver's connection or pool."""
     from psycopg.conninfo import conninfo_to_dict
     from psycopg.pq import Conninfo
 
@@ -137,6 +142,7 @@ def libpq_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def postgres_url(keywords: Mapping[str, Any]) -> str:
+    """Return the URL for a set of libpq keywords."""
     settings = dict(keywords)
     login = settings.pop("user", None), settings.pop("password", None)
     # jobctl reads UTF-8, whatever the application does.
@@ -148,5 +154,6 @@ def postgres_url(keywords: Mapping[str, Any]) -> str:
 
 
 def schema_in(keywords: Mapping[str, Any]) -> str | None:
+    """Return the one schema that the keywords' `search_path` option names, if there is one."""
     schema = _ONE_SCHEMA.search(keywords.get("options", ""))
     return schema[1].lower() if schema else None

@@ -17,7 +17,7 @@ DJANGO_SETTINGS = "DJANGO_SETTINGS_MODULE"
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """Covers C extensions and child processes too, which write to the descriptor itself."""
+    """Redirect standard output to standard error, for C extensions and child processes too."""
     real = sys.__stdout__ or sys.stdout
     real.flush()
     saved = os.dup(1)
@@ -33,6 +33,7 @@ def stdout_to_stderr() -> Iterator[None]:
 
 @contextmanager
 def loading(spec: str) -> Iterator[None]:
+    """Turn any failure of the application's code into a RegistryError that names `spec`."""
     try:
         with stdout_to_stderr():
             yield
@@ -45,15 +46,15 @@ def loading(spec: str) -> Iterator[None]:
                 "the spelling, and run jobctl in the application's folder and environment."
             ) from error
         raise RegistryError(
-            f"The registry '{spec}' failed to load: {_account(error)}. Run jobctl with the packages"
-            " and environment variables that a worker has, or give it a manifest, which needs no"
-            " code."
+            f"The registry '{spec}' failed to load: {_describe_error(error)}. Run jobctl with the "
+            "packages and environment variables that a worker has, or give it a manifest, which "
+            "needs no code."
         ) from error
 
 
 @contextmanager
 def loading_django() -> Iterator[None]:
-    """Sets Django up, as a worker does before it imports any task."""
+    """Set Django up, as a worker does first, and turn any failure into a RegistryError."""
     try:
         with stdout_to_stderr():
             import django
@@ -68,12 +69,13 @@ def loading_django() -> Iterator[None]:
     except BaseException as error:
         raise RegistryError(
             f"The Django project of {DJANGO_SETTINGS}={os.environ.get(DJANGO_SETTINGS, '')} failed "
-            f"to load: {_account(error)}. Run jobctl in the folder and environment where manage.py "
-            "works, or unset that variable."
+            f"to load: {_describe_error(error)}. Run jobctl in the folder and environment where "
+            "manage.py works, or unset that variable."
         ) from error
 
 
-def _account(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
+    """Return an error's type, message and place, with secrets masked."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     has_place = not (isinstance(error, SyntaxError) or frame.filename.startswith("<frozen"))
     place = f" ({frame.filename}:{frame.lineno})" if has_place else ""
@@ -81,11 +83,13 @@ def _account(error: BaseException) -> str:
 
 
 def make_importable(folder: Path) -> None:
+    """Put a folder first on `sys.path`."""
     if (place := str(folder.absolute())) not in sys.path[:1]:
         sys.path.insert(0, place)
     importlib.invalidate_caches()
 
 
 def import_application(name: str) -> ModuleType:
+    """Import one of the application's modules, after setting Django up if it is in use."""
     with loading_django() if os.environ.get(DJANGO_SETTINGS) else nullcontext(), loading(name):
         return importlib.import_module(name)

@@ -1,4 +1,4 @@
-"""Verdicts from all the registries given: apps say what routes, and contracts what decodes."""
+"""Checks jobs against all the registries that were given."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +20,8 @@ if TYPE_CHECKING:  # these need pydantic, which a command with no registry shoul
 
 @dataclass(eq=False)
 class Judge:
+    """Gives each job a verdict. Apps say whether it has a handler, and contracts if it decodes."""
+
     apps: Sequence[App] = ()
     contracts: "Mapping[str, Contract]" = field(default_factory=dict)  # by name and by alias
     decoder: "Decoder | None" = None
@@ -34,9 +36,9 @@ class Judge:
         self._rule_for = lru_cache(4096)(self._make_rule)
 
     def rule(self, jobs: Sequence[Job]) -> list[Ruling]:
-        """One ruling per job, in order. A plain `ok` is `model.OK` itself.
+        """Return one ruling per job, in order. A plain `ok` is `model.OK` itself.
 
-        A bad payload is a ruling, never an error. RegistryError means that the judge broke.
+        A bad payload is a ruling, never an error. RegistryError means that a registry broke.
         """
         rulings: list[Any] = []
         add, rule_for = rulings.append, self._rule_for
@@ -48,48 +50,56 @@ class Judge:
                     raise
                 except (Exception, SystemExit) as error:
                     add(ruling_on(error))
-        return self.decoder.settle(jobs, rulings) if self.decoder else rulings
+        return self.decoder.fill_in(jobs, rulings) if self.decoder else rulings
 
     def names_of(self, wire_name: str) -> Sequence[str]:
-        """A main name with its aliases. An alias, or an unknown name, alone."""
+        """Return a main name with its aliases. An alias, or an unknown name, comes back alone."""
         owners: list[Contract | Handler] = [each for app in self.apps for each in app.handlers]
         owners += self.contracts.values()
         aliases = (alias for each in owners if each.name == wire_name for alias in each.aliases)
         return list(dict.fromkeys([wire_name, *aliases]))
 
     def schedules(self) -> Sequence[Schedule] | None:
-        """The schedules that the code defines, or None where this registry cannot say."""
+        """Return the schedules that the code defines, or None where this registry cannot say."""
         known = [app.schedules for app in self.apps if app.schedules is not None]
         return [schedule for each in known for schedule in each] if known else None
 
     def has_schedules_of(self, wire_name: str) -> bool:
+        """Whether `schedules` has all those that the code defines for this name."""
         return any(app.has_schedules_of(wire_name) for app in self.apps)
 
     def store_options(self, system: str) -> Mapping[str, Any]:
-        """What the application's own settings say, as keys of that system's settings table."""
+        """Return what the application's settings say, as keys of that system's settings table."""
         tables = (app.options.get(system, {}) for app in reversed(self.apps))
         return {key: value for table in tables for key, value in table.items()}
 
     def native(self, system: str) -> Any:
-        """What that system's reader has learnt from the application, for its store."""
+        """Return what that system's app reader has learnt, for the use of its store."""
         learnt = (each for app in self.apps for each in (app.native, app.settings))
         return next((each[system] for each in learnt if system in each), None)
 
     def close(self) -> None:
+        """Stop the decoder, if there is one."""
         if self.decoder:
             self.decoder.close()
 
     def route(self, name: str) -> Handler | Ruling | None:
-        """None where no registry knows the handlers."""
+        """Return a name's handler, or the ruling that says why it has none.
+
+        It returns None where no registry knows the handlers.
+        """
         names = dict.fromkeys([name, self.main_names.get(name, name)])
-        found = [answer for each in names for answer in self._answers(each)]
+        found = [answer for each in names for answer in self._lookups(each)]
         # A handler in any app beats "cannot say", which beats "no handler".
         return min(
             found, key=lambda each: (isinstance(each, Ruling), each is NO_HANDLER), default=None
         )
 
-    def _answers(self, name: str) -> list[Handler | Ruling]:
-        """Where one module holds the name, it means nothing that another cannot say."""
+    def _lookups(self, name: str) -> list[Handler | Ruling]:
+        """Look a name up in each app.
+
+        If one module holds the name, the other modules count only where they have a handler.
+        """
         is_covered = any(app.covers(name) for app in self.apps)
         return [
             answer
@@ -99,6 +109,7 @@ class Judge:
         ]
 
     def parts(self, name: str) -> "tuple[Handler | None, Contract | None]":
+        """Return the handler and the contract of a name. Either may be None."""
         route = self.route(name)
         handler = route if isinstance(route, Handler) else None
         return handler, self.contracts.get(name) or self.contracts.get(
@@ -106,37 +117,56 @@ class Judge:
         )
 
     def _make_rule(self, name: str | None, version: int | None) -> Callable[[Body], Any]:
-        """It may raise, and gives bytes where it leaves a body to the decoder."""
-        from jobctl.registry.decision import Decision
+        """Return the function that checks the bodies of one name and version.
+
+        That function may raise, and returns bytes where it leaves a body to the decoder.
+        """
         from jobctl.registry.decoder import payload_for
 
         if name is None:
-            return _nameless
+            return _rule_on_nameless
         route, (handler, contract) = self.route(name), self.parts(name)
-        if route is NO_HANDLER and contract and self.parts(contract.name)[0]:
-            detail = f"it is an alias of '{contract.name}', but the app has no guard that knows it"
-            return lambda _: Ruling(Verdict.NO_HANDLER, detail)
-        if route is NO_HANDLER or not (contract or handler or (self.decoder and not route)):
-            return lambda _: route or NO_HANDLER
-        if self.decoder and not contract:
+        if route is NO_HANDLER:
+            no_handler = self._no_handler(contract)
+            return lambda _: no_handler
+        if contract is None and self.decoder and not isinstance(route, Ruling):
             return partial(payload_for, has_handler=handler is not None)
-        rule = Decision(contract, version, handler, has_registry=self.is_guarded).rule
-        if contract and handler and handler.is_bare and handler.signature:
-            rule = partial(_also_as_stored, rule, handler.signature, version)
+        if contract is None and handler is None:
+            return lambda _: route or NO_HANDLER
+        rule = self._payload_rule(contract, version, handler)
         if isinstance(route, Ruling):  # the payload can be judged, but not whether it routes
             return lambda body: route if (ruling := rule(body)) is OK else ruling
-        return partial(_unless_unreadable, rule) if self.decoder else rule
+        return partial(_leave_unreadable_to_decoder, rule) if self.decoder else rule
+
+    def _no_handler(self, contract: "Contract | None") -> Ruling:
+        """Return the ruling on a name that no app routes, which may be a contract's alias."""
+        if contract and self.parts(contract.name)[0]:
+            detail = f"it is an alias of '{contract.name}', but the app has no guard that knows it"
+            return Ruling(Verdict.NO_HANDLER, detail)
+        return NO_HANDLER
+
+    def _payload_rule(
+        self, contract: "Contract | None", version: int | None, handler: Handler | None
+    ) -> Callable[[Body], Ruling]:
+        """Return the function that checks a body against a contract, a handler or both."""
+        from jobctl.registry.decision import Decision
+
+        rule = Decision(contract, version, handler, has_registry=self.is_guarded).rule
+        if contract and handler and handler.is_bare and handler.signature:
+            return partial(_rule_for_unguarded, rule, handler.signature, version)
+        return rule
 
 
-def _nameless(body: Body) -> Ruling:
+def _rule_on_nameless(body: Body) -> Ruling:
     if isinstance(body, Unreadable):
         return Ruling(body.verdict, body.detail)
     return Ruling(Verdict.UNDECODABLE, "the job has no readable wire name")
 
 
-def _also_as_stored(
+def _rule_for_unguarded(
     rule: Callable[[Body], Ruling], signature: "Signature", version: int | None, body: Body
 ) -> Ruling:
+    """Apply `rule`, and also bind the stored arguments as they are, since no guard adapts them."""
     ruling = rule(body)
     if not isinstance(body, Call):
         return ruling
@@ -145,5 +175,6 @@ def _also_as_stored(
     return bound if bound.verdict is Verdict.UNCHECKED else ruling
 
 
-def _unless_unreadable(rule: Callable[[Body], Ruling], body: Body) -> Ruling | bytes:
+def _leave_unreadable_to_decoder(rule: Callable[[Body], Ruling], body: Body) -> Ruling | bytes:
+    """Return the raw bytes of a body that jobctl cannot read, and apply `rule` to any other."""
     return body.raw if isinstance(body, Unreadable) and body.raw is not None else rule(body)

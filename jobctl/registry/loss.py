@@ -8,9 +8,8 @@ from jobctl.registry import schemas
 from jobctl.registry.failures import label, quoted
 from jobctl.registry.schemas import Schema, join
 
-# What has been found in one payload, by the ids of a schema node and of a value.
+# What has been found in one payload, by the ids of a union and of a value.
 _Results: TypeAlias = dict[tuple[int, int], str | None]
-_CONTAINERS = (dict, list, tuple)
 
 
 class LossFinder:
@@ -37,18 +36,25 @@ class LossFinder:
         self, node: Schema, value: Any, path: str, payload: Any, results: _Results
     ) -> str | None:
         """Describe the first loss in `value`, which is a part of `payload`."""
-        if id(node) not in self._known_keys or not isinstance(value, _CONTAINERS):
+        if (known_keys := self._known_keys.get(id(node))) is None:
             return None
-        # Several members of a union can lead to the same node and value, at every level.
-        key = (id(node), id(value))
-        if key not in results:
-            if "anyOf" in node:
-                results[key] = self._search_union(node, value, path, payload, results)
-            elif isinstance(value, dict):
-                results[key] = self._search_object(node, value, path, payload, results)
-            else:
-                results[key] = self._search_list(node, value, path, payload, results)
-        return results[key]
+        if "anyOf" in node:
+            # Several members of a union can lead to the same union and value, at every level.
+            seen = (id(node), id(value))
+            if seen not in results:
+                results[seen] = self._search_union(node, value, path, payload, results)
+            return results[seen]
+        if not isinstance(value, dict):
+            return self._search_list(node, value, path, payload, results)
+        has_unknown_keys = not known_keys.issuperset(value)
+        if has_unknown_keys and (loss := self._dropped_keys(node, value, path, payload)):
+            return loss
+        for key, field in self._risky_fields[id(node)]:
+            if loss := self._search(field, value.get(key), join(path, key), payload, results):
+                return loss
+        if "additionalProperties" in node:
+            return self._search_other_keys(node, value, path, payload, results)
+        return None
 
     def _search_union(
         self, node: Schema, value: Any, path: str, payload: Any, results: _Results
@@ -63,27 +69,25 @@ class LossFinder:
                 first_loss = first_loss or loss
         return first_loss
 
-    def _search_object(
+    def _search_other_keys(
         self, node: Schema, value: dict[Any, Any], path: str, payload: Any, results: _Results
     ) -> str | None:
-        has_unknown_keys = not self._known_keys[id(node)].issuperset(value)
-        if has_unknown_keys and (loss := self._dropped_keys(node, value, path, payload)):
-            return loss
-        for key, field in self._risky_fields[id(node)]:
-            if loss := self._search(field, value.get(key), join(path, key), payload, results):
+        """Describe the first loss under the keys of an object that are not its fields."""
+        fields, others = schemas.fields(node), schemas.part(node, "additionalProperties")
+        path = join(path, "*")
+        for key, each in value.items():
+            if key not in fields and (loss := self._search(others, each, path, payload, results)):
                 return loss
-        if "additionalProperties" in node:
-            others = schemas.part(node, "additionalProperties")
-            for each in value.values():
-                if loss := self._search(others, each, join(path, "*"), payload, results):
-                    return loss
         return None
 
     def _search_list(
         self, node: Schema, value: Any, path: str, payload: Any, results: _Results
     ) -> str | None:
+        if not isinstance(value, (list, tuple)):
+            return None
+        path += "[]"
         for index, each in enumerate(value):
-            if loss := self._search(schemas.item(node, index), each, f"{path}[]", payload, results):
+            if loss := self._search(schemas.item(node, index), each, path, payload, results):
                 return loss
         return None
 

@@ -25,10 +25,18 @@ _JSON_FORMS = re.compile(
 )
 _UNION_MEMBER = re.compile(r"str|int|float|bool|none|date|datetime|uuid|decimal|[\w-]+\[.*\]")
 _BOUNDS = ("gt", "ge", "lt", "le", "min_length", "max_length", "multiple_of")
+_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
+_WORDING = {
+    **dict.fromkeys(
+        ("enum", "literal_error", "union_tag_invalid"), "is not one of the allowed values"
+    ),
+    **dict.fromkeys(_UNKNOWN_KEY, "is not allowed"),
+    **dict.fromkeys(("value_error", "assertion_error"), "is refused by a validator"),
+}
 
 
 class Model:
-    """A type that payloads are read as."""
+    """A payload type, with its validator and its schema."""
 
     def __init__(self, annotation: Any, retired: Collection[str] = ()) -> None:
         self.annotation = annotation
@@ -36,7 +44,7 @@ class Model:
 
     @cached_property
     def adapter(self) -> TypeAdapter[Any]:
-        """Made on first use. Raises NameError while it names a type that is not defined."""
+        """The type's pydantic adapter. Raises NameError while it names an undefined type."""
         allow_typeddicts(self.annotation)
         adapter: TypeAdapter[Any] = TypeAdapter(self.annotation)
         adapter.rebuild()
@@ -52,35 +60,36 @@ class Model:
 
     @cached_property
     def fields(self) -> dict[str, Schema]:
+        """The schema of each top-level field, under every key that it is read from."""
         return schemas.fields(self.schema)
 
     @cached_property
     def find_loss(self) -> Callable[[Any, str], str | None] | None:
-        """Given a valid payload and its path, says what is lost. None where nothing can be."""
-        finder = LossFinder(self.schema, self.retired | {VERSION_KEY}, self._reads)
+        """A function that says what a valid payload at a path loses, or None if none can lose."""
+        finder = LossFinder(self.schema, self.retired | {VERSION_KEY}, self._validator_reads)
         return finder.find if finder.can_lose else None
 
-    def _reads(self, payload: Any, holder: object, key: object) -> bool:
-        """Whether a validator reads a key that is no field: without it, the result is another."""
-        if not self._converts:
+    def _validator_reads(self, payload: Any, holder: object, key: object) -> bool:
+        """Whether a validator reads a key that is no field, judged by decoding without it."""
+        if not self._has_before_validator:
             return False
-        decoded, again, lacking = map(
-            self._decoded, (payload, payload, _without(payload, holder, key))
-        )
+        # A result that differs from one run to the next shows nothing.
+        decoded, again = self._decode_or_none(payload), self._decode_or_none(payload)
+        lacking = self._decode_or_none(_copy_without(payload, holder, key))
         return bool(decoded == again and decoded != lacking)
 
-    def _decoded(self, payload: Any) -> Any:
+    def _decode_or_none(self, payload: Any) -> Any:
         with suppress(Undecodable):
             return self.validate(payload)
         return None
 
     @cached_property
-    def _converts(self) -> bool:
+    def _has_before_validator(self) -> bool:
         return any(node.get("x-validator") == "before" for node in schemas.walk(self.schema))
 
     @cached_property
     def field_names(self) -> set[str]:
-        """At any depth."""
+        """The names of all fields, at any depth."""
         return {key for node in schemas.walk(self.schema) for key in schemas.fields(node)}
 
     @cached_property
@@ -93,12 +102,15 @@ class Model:
         return True
 
     def validate(self, payload: Any, *, awaited: Collection[str] = ()) -> Any:
-        """The decoded payload. Fields in `awaited` may be missing, and the result is then None."""
+        """Return the decoded payload, or raise Undecodable.
+
+        Fields in `awaited` may be missing, and the result is then None.
+        """
         if self.retired and isinstance(payload, dict):
             kept = self.fields.keys() | (payload.keys() - self.retired)
             payload = {key: value for key, value in payload.items() if key in kept}
         try:
-            return self._validate(payload)
+            return self._validate_as_json(payload)
         except ValidationError as error:
             problems = [
                 each
@@ -114,13 +126,14 @@ class Model:
             raise Undecodable(f"a validator raised {type(error).__name__}") from error
 
     def plain(self, decoded: Any) -> dict[str, Any]:
-        """A decoded payload as JSON values."""
+        """Return a decoded payload as JSON values."""
         options: Any = {"mode": "json", "by_alias": True, "round_trip": True, "warnings": False}
         if decoded is None:
             return dict.fromkeys(self.schema.get("properties", ()))
         return dict(self.adapter.dump_python(decoded, **options))
 
-    def _validate(self, payload: Any) -> Any:
+    def _validate_as_json(self, payload: Any) -> Any:
+        """Validate strictly, but accept the JSON forms of dates, enums and the like."""
         try:
             text = to_json(payload)
         except PydanticSerializationError:
@@ -136,7 +149,10 @@ class Model:
             raise
 
     def _only_json_forms(self, problems: list[ErrorDetails], value: Any, depth: int = 0) -> bool:
-        """Whether nothing else is wrong. Of a union, one member with nothing else is enough."""
+        """Whether every problem is only a value in its JSON form, such as a date as text.
+
+        Of a union, one member with no other problem is enough.
+        """
         if not any(map(_is_json_form, problems)):
             return False
         below: dict[str | int, list[ErrorDetails]] = {}
@@ -158,38 +174,20 @@ class Model:
         )
 
     def explain(self, problems: list[ErrorDetails], path: str = "") -> str:
-        return listed((self._explain(each, path) for each in problems), "; ")
+        """Put pydantic's errors for the value at `path` into one line, with no payload value."""
+        return listed((self._describe_problem(each, path) for each in problems), "; ")
 
-    def _explain(self, problem: ErrorDetails, path: str) -> str:
+    def _describe_problem(self, problem: ErrorDetails, path: str) -> str:
+        """Put one of pydantic's errors into words that quote no payload value."""
         kind, node = problem["type"], self.schema
         for step in problem["loc"]:
-            members = [each for each in schemas.branches(node) if each.get("type") != "null"]
-            known = {key: field for each in members for key, field in schemas.fields(each).items()}
-            is_map = [each for each in members if each.get("additionalProperties")]
-            if isinstance(step, str) and step in known:
-                path, node = schemas.join(path, step), known[step]
-            elif len(members) > 1 and (not is_map or _UNION_MEMBER.fullmatch(str(step))):
-                if isinstance(step, int):
-                    path, node = path + "[]", {}
-            elif isinstance(step, int) and not is_map:
-                path, node = path + "[]", schemas.item(members[0], step) if members else {}
-            elif is_map:
-                path = schemas.join(path, "*")
-                node = schemas.part(is_map[0], "additionalProperties")
-            elif step != "[key]":
-                is_field = kind in ("extra_forbidden", "unexpected_keyword_argument")
-                shown = is_field or step in self.field_names
-                path, node = schemas.join(path, label(step) if shown else "*"), {}
+            path, node = self._follow_step(step, path, node, kind)
         subject = f"field '{path}'" if path else "payload"
         wanted = schemas.type_name(node) if node else None
         if kind in ("missing", "missing_argument"):
             return f"{subject} is missing" + (f" ({wanted})" if wanted else "")
-        if kind in ("enum", "literal_error", "union_tag_invalid"):
-            return f"{subject} is not one of the allowed values"
-        if kind in ("extra_forbidden", "unexpected_keyword_argument"):
-            return f"{subject} is not allowed"
-        if kind in ("value_error", "assertion_error"):
-            return f"{subject} is refused by a validator"
+        if kind in _WORDING:
+            return f"{subject} {_WORDING[kind]}"
         if kind.endswith("_type"):
             found = schemas.json_type(type(problem["input"]))
             return f"{subject} should be {wanted or kind.removesuffix('_type')}, found {found}"
@@ -197,17 +195,41 @@ class Model:
         bound = "".join(f" {context[key]}" for key in _BOUNDS if key in context)
         return f"{subject} fails the check {label(kind)}{bound}"
 
+    def _follow_step(
+        self, step: str | int, path: str, node: Schema, error_kind: str
+    ) -> tuple[str, Schema]:
+        """Return the path and the schema after one step of an error's location.
 
-def _without(value: Any, holder: object, key: object) -> Any:
-    """A copy of `value` in which the mapping `holder` lacks `key`."""
+        A step is a field, an index, a mapping's key or pydantic's label for a union's member.
+        """
+        members = [each for each in schemas.branches(node) if each.get("type") != "null"]
+        known = {key: field for each in members for key, field in schemas.fields(each).items()}
+        mapping = next((each for each in members if each.get("additionalProperties")), None)
+        if isinstance(step, str) and step in known:
+            return schemas.join(path, step), known[step]
+        if mapping is not None:
+            if len(members) > 1 and _UNION_MEMBER.fullmatch(str(step)):
+                return path, node
+            return schemas.join(path, "*"), schemas.part(mapping, "additionalProperties")
+        if isinstance(step, int):
+            return path + "[]", schemas.item(members[0], step) if len(members) == 1 else {}
+        if len(members) > 1 or step == "[key]":
+            return path, node
+        is_shown = error_kind in _UNKNOWN_KEY or step in self.field_names
+        return schemas.join(path, label(step) if is_shown else "*"), {}
+
+
+def _copy_without(value: Any, holder: object, key: object) -> Any:
+    """Return a copy of `value` in which the mapping `holder` lacks `key`."""
     if isinstance(value, dict):
         kept = [each for each in value if value is not holder or each != key]
-        return {each: _without(value[each], holder, key) for each in kept}
+        return {each: _copy_without(value[each], holder, key) for each in kept}
     is_sequence = isinstance(value, list | tuple)
-    return [_without(each, holder, key) for each in value] if is_sequence else value
+    return [_copy_without(each, holder, key) for each in value] if is_sequence else value
 
 
 def _is_json_form(problem: ErrorDetails) -> bool:
+    """Whether strict mode refused a value only because it is in its JSON form."""
     is_form = _JSON_FORMS.fullmatch(problem["type"])
     takes_number = problem["type"] == "is_instance_of"  # an enum or a decimal
     return bool(is_form) and (takes_number or isinstance(problem["input"], str | list | dict))

@@ -1,4 +1,4 @@
-"""A Django project: the queues that it uses, and what it keeps in its own database."""
+"""Helpers for a Django project: which queues it has installed, and reads of its database."""
 
 import os
 import sys
@@ -28,18 +28,20 @@ class Installation:
 
 
 def is_set_up() -> bool:
+    """Whether Django is imported and its apps are loaded."""
     return "django.apps" in sys.modules and bool(sys.modules["django.apps"].apps.ready)
 
 
 def is_installed(app: str) -> bool:
+    """Whether Django is set up and has this app in INSTALLED_APPS."""
     return is_set_up() and bool(sys.modules["django.apps"].apps.is_installed(app))
 
 
 @contextmanager
 def reading(label: str, what: str) -> Iterator[Any]:
-    """The rows of the model `app.Model`, for a read that runs `within` a time limit.
+    """Yield a queryset of all rows of the model `app.Model`, and close its connection afterwards.
 
-    Any failure is an error that names `what` they are.
+    Any failure becomes an error that names `what` the rows are. Use it `within` a time limit.
     """
     from django.apps import apps
     from django.db import connections
@@ -55,13 +57,16 @@ def reading(label: str, what: str) -> Iterator[Any]:
     try:
         yield rows
     except Exception as error:
-        raise JobctlError(f"{what} cannot be read: {_reason(error)}. {advice}") from error
+        raise JobctlError(f"{what} cannot be read: {_safe_message(error)}. {advice}") from error
     finally:
         database.close()
 
 
 def within(seconds: float, read: Callable[..., Rows]) -> Callable[..., Rows]:
-    """Django has no time limit on a query, so a read gets a thread that can be left behind."""
+    """Return `read` with a time limit.
+
+    Django has no time limit on a query, so the read gets a thread that can be left behind.
+    """
 
     def bounded(*arguments: Any) -> Rows:
         outcome: Future[Rows] = Future()
@@ -84,7 +89,8 @@ def within(seconds: float, read: Callable[..., Rows]) -> Callable[..., Rows]:
     return bounded
 
 
-def _reason(error: Exception) -> str:
+def _safe_message(error: Exception) -> str:
+    """Return the first line of a connection or SQL error, and only the type of any other."""
     from django.db import InterfaceError, OperationalError, ProgrammingError
 
     # Other errors can quote a row.
@@ -94,13 +100,14 @@ def _reason(error: Exception) -> str:
 
 
 def aware(moment: datetime) -> datetime:
-    """With USE_TZ off, Django's times are in TIME_ZONE and do not say so."""
+    """Return a Django time with its zone, which is TIME_ZONE where USE_TZ is off."""
     from django.utils import timezone
 
     return moment if moment.tzinfo else moment.replace(tzinfo=timezone.get_default_timezone())
 
 
 def as_stored(moment: datetime) -> datetime:
+    """Return an aware time in the form that Django's queries take, which depends on USE_TZ."""
     from django.conf import settings
     from django.utils import timezone
 

@@ -16,19 +16,21 @@ _LIMITS = (
 )
 
 
-class _Generator(GenerateJsonSchema):
+class _SchemaGenerator(GenerateJsonSchema):
+    """pydantic's generator, with jobctl's `x-` keywords added and default values left out."""
+
     ignored_warning_kinds = {"skipped-choice", "skipped-discriminator", "non-serializable-default"}  # noqa: RUF012
 
-    _strips = False  # the model in hand sets str_strip_whitespace
+    _strips_whitespace = False  # the model in hand sets str_strip_whitespace
 
     def generate_inner(self, schema: Any) -> Schema:
-        outer = self._strips
+        outer = self._strips_whitespace
         if "config" in schema:
-            self._strips = schema["config"].get("str_strip_whitespace", False)
+            self._strips_whitespace = schema["config"].get("str_strip_whitespace", False)
         try:
             return super().generate_inner(schema)
         finally:
-            self._strips = outer
+            self._strips_whitespace = outer
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -44,9 +46,9 @@ class _Generator(GenerateJsonSchema):
         return {**self.generate_inner(schema["schema"]), "x-validator": "before"}
 
     def function_wrap_schema(self, schema: Any) -> Schema:
-        is_pydantic_s_own = schema["schema"]["type"] in ("url", "multi-host-url")
-        made = self.generate_inner(schema["schema"])
-        return made if is_pydantic_s_own else {**made, "x-validator": "before"}
+        is_built_in = schema["schema"]["type"] in ("url", "multi-host-url")
+        result = self.generate_inner(schema["schema"])
+        return result if is_built_in else {**result, "x-validator": "before"}
 
     def function_after_schema(self, schema: Any) -> Schema:
         return {"x-validator": "after", **self.generate_inner(schema["schema"])}
@@ -59,42 +61,48 @@ class _Generator(GenerateJsonSchema):
         return super().enum_schema(schema) | ({"x-validator": "before"} if converts else {})
 
     def tagged_union_schema(self, schema: Any) -> Schema:
-        made, tag = super().tagged_union_schema(schema), schema["discriminator"]
+        result, tag = super().tagged_union_schema(schema), schema["discriminator"]
         if callable(tag):
-            return made | {"x-validator": "after"}
+            return result | {"x-validator": "after"}
         # The tag has to be stored, even where each member has a default for it.
-        return made | {"x-tag": tag if isinstance(tag, str) else tag[-1][0]}
+        return result | {"x-tag": tag if isinstance(tag, str) else tag[-1][0]}
 
     def dataclass_schema(self, schema: Any) -> Schema:
-        made = _after(schema.get("post_init")) | super().dataclass_schema(schema)
-        return _with_names(made, schema["schema"], schema)
+        result = _after_validator_if(schema.get("post_init")) | super().dataclass_schema(schema)
+        return _add_field_keys(result, schema["schema"], schema)
 
     def typed_dict_schema(self, schema: Any) -> Schema:
-        return _with_names(super().typed_dict_schema(schema), schema, schema)
+        return _add_field_keys(super().typed_dict_schema(schema), schema, schema)
 
     def model_schema(self, schema: Any) -> Schema:
         # pydantic sets up private attributes through the same hook.
         hook = schema.get("post_init") and getattr(schema["cls"], schema["post_init"])
         is_own = hook and not inspect.unwrap(hook).__module__.startswith("pydantic.")
-        made = _after(is_own or schema.get("custom_init")) | super().model_schema(schema)
-        return made if schema.get("root_model") else _with_names(made, schema["schema"], schema)
+        result = _after_validator_if(is_own or schema.get("custom_init")) | super().model_schema(
+            schema
+        )
+        return (
+            result
+            if schema.get("root_model")
+            else _add_field_keys(result, schema["schema"], schema)
+        )
 
     def dict_schema(self, schema: Any) -> Schema:
-        made, keys = super().dict_schema(schema), schema.get("keys_schema", {}).get("type", "any")
-        if "patternProperties" not in made:
-            made.setdefault("additionalProperties", True)  # which pydantic 2.10 leaves unsaid
+        result, keys = super().dict_schema(schema), schema.get("keys_schema", {}).get("type", "any")
+        if "patternProperties" not in result:
+            result.setdefault("additionalProperties", True)  # which pydantic 2.10 leaves unsaid
         # JSON's keys are all strings, so pydantic says nothing of those that it reads as numbers.
-        is_described = keys in ("any", "str") or "propertyNames" in made
-        return made if is_described else made | {"x-limits": {"keys": keys}}
+        is_described = keys in ("any", "str") or "propertyNames" in result
+        return result if is_described else result | {"x-limits": {"keys": keys}}
 
     def str_schema(self, schema: Any) -> Schema:
-        made = super().str_schema(schema)
-        strips = schema.get("strip_whitespace", self._strips)
+        result = super().str_schema(schema)
+        strips = schema.get("strip_whitespace", self._strips_whitespace)
         measured = {"min_length", "max_length", "pattern"} & schema.keys()
-        return made | {"x-validator": "before"} if strips and measured else made
+        return result | {"x-validator": "before"} if strips and measured else result
 
     def json_schema(self, schema: Any) -> Schema:
-        return _after(True) | super().json_schema(schema)
+        return _after_validator_if(True) | super().json_schema(schema)
 
     def date_schema(self, schema: Any) -> Schema:
         return super().date_schema(schema) | _limits(schema)
@@ -116,41 +124,55 @@ class _Generator(GenerateJsonSchema):
         return {"anyOf": [form | _limits(schema) for form in forms]}
 
 
-def _with_names(made: Schema, inner: Any, owner: Any) -> Schema:
-    """Adds the keys that pydantic reads an object's fields from, but leaves out of its schema."""
-    while "fields" not in inner:
-        inner = inner["schema"]
-    declared = inner["fields"]
-    if isinstance(declared, list):
-        declared = {each["name"]: each for each in declared if each.get("init", True)}
-    for name, field in declared.items():
-        alias = field.get("validation_alias") or name
-        paths = [[alias]] if isinstance(alias, str) else alias
-        paths = paths if isinstance(paths[0], list) else [paths]
+def _add_field_keys(result: Schema, inner: Any, owner: Any) -> Schema:
+    """Add the keys that pydantic reads an object's fields from, but leaves out of its schema."""
+    config = owner.get("config", {})
+    reads_names = config.get("validate_by_name") or config.get("populate_by_name")
+    for name, field in _declared_fields(inner).items():
+        paths = _alias_paths(field.get("validation_alias") or name)
         keys = [path[0] for path in paths]
-        if any(map(owner.get("config", {}).get, ("validate_by_name", "populate_by_name"))):
+        if reads_names:
             keys.append(name)
-        main = next((key for key in [*keys, name] if key in made.get("properties", ())), None)
+        main = next((key for key in [*keys, name] if key in result.get("properties", ())), None)
         if main is None:
             # A field that is hidden from schemas is still a field.
-            made.setdefault("properties", {})[main := keys[0]] = {"x-validator": "before"}
+            main = keys[0]
+            result.setdefault("properties", {})[main] = {"x-validator": "before"}
             if field.get("required", field["schema"]["type"] != "default"):
-                made.setdefault("required", []).append(main)
+                result.setdefault("required", []).append(main)
         if others := sorted(set(keys) - {main}):
-            made.setdefault("x-names", {})[main] = others
+            result.setdefault("x-names", {})[main] = others
         if any(len(path) > 1 for path in paths):
-            made["x-validator"] = "before"
-    return made
+            result["x-validator"] = "before"
+    return result
 
 
-def _after(runs: object) -> Schema:
+def _declared_fields(schema: Any) -> dict[str, Any]:
+    """Return the fields in the core schema of a model, dataclass or TypedDict, by name."""
+    while "fields" not in schema:
+        schema = schema["schema"]
+    if isinstance(schema["fields"], list):
+        return {each["name"]: each for each in schema["fields"] if each.get("init", True)}
+    return dict(schema["fields"])
+
+
+def _alias_paths(alias: Any) -> list[list[Any]]:
+    """Return an alias, which is a key, a path or a list of paths, as a list of paths."""
+    if isinstance(alias, str):
+        return [[alias]]
+    return list(alias) if isinstance(alias[0], list) else [alias]
+
+
+def _after_validator_if(runs: object) -> Schema:
     return {"x-validator": "after"} if runs else {}
 
 
 def _limits(schema: Any) -> Schema:
+    """Return the `x-limits` keyword for the rules that JSON Schema has no keyword for."""
     limits = {key: str(schema[key]) for key in _LIMITS if schema.get(key) is not None}
     return {"x-limits": limits} if limits else {}
 
 
 def schema_of(adapter: TypeAdapter[Any]) -> Schema:
-    return from_document(_Generator().generate(adapter.core_schema))
+    """Return the schema graph of an adapter's type."""
+    return from_document(_SchemaGenerator().generate(adapter.core_schema))

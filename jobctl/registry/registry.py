@@ -11,7 +11,7 @@ from typing_extensions import is_typeddict
 
 from jobctl.errors import RegistryError
 from jobctl.formats.payload import VERSION_KEY, as_version, version_of
-from jobctl.registry.contract import Contract, Upcaster, parsed
+from jobctl.registry.contract import Contract, Upcaster, parse_body
 from jobctl.registry.declarations import Function, decodes, extra_keywords, passes_arguments
 from jobctl.registry.failures import FutureVersion, NoHandler, Undecodable, quoted
 from jobctl.registry.models import Model
@@ -37,7 +37,7 @@ class Registry:
         self._by_name: dict[str, Contract] = {}
         self._by_type: dict[type, list[Contract]] = {}
         self._upcasters: list[tuple[str, int, Upcaster]] = []
-        self._linked = True
+        self._upcasters_attached = True
 
     def payload(
         self,
@@ -52,7 +52,7 @@ class Registry:
         `aliases` are older names that jobs may be stored under. `retired` names keys that are
         dropped on purpose, so that their loss is not taken for a rename.
         """
-        names = [name, *_strings(aliases)]
+        names = [name, *_as_list(aliases)]
         if not all(isinstance(each, str) and each for each in names):
             raise RegistryError('A wire name is a string: write @registry.payload("send-email").')
         _check_version(name, version)
@@ -66,10 +66,12 @@ class Registry:
                     )
                 if names.count(each) > 1:
                     raise RegistryError(f"'{each}' is given twice for '{name}'. Remove the alias.")
-            contract = Contract(name, version, _model(name, kind, _strings(retired)), names[1:])
+            contract = Contract(
+                name, version, _payload_model(name, kind, _as_list(retired)), names[1:]
+            )
             self._by_name.update(dict.fromkeys(names, contract))
             self._by_type.setdefault(kind, []).append(contract)
-            self._linked = False
+            self._upcasters_attached = False
             return kind
 
         return register
@@ -86,13 +88,13 @@ class Registry:
             if inspect.iscoroutinefunction(function):
                 raise RegistryError(f"The upcaster of '{name}' is async. Make it a plain function.")
             self._upcasters.append((name, version, Upcaster(target, function)))
-            self._linked = False
+            self._upcasters_attached = False
             return function
 
         return register
 
     def encode(self, payload: object, name: str | None = None) -> dict[str, Any]:
-        """A validated payload as plain JSON values, with its version under `_v`.
+        """Validate a payload, and return it as plain JSON values with its version under `_v`.
 
         `name` is needed only where the payload's type does not settle it.
         """
@@ -112,17 +114,18 @@ class Registry:
     def decode(
         self, name: str, payload: bytes | str | Mapping[str, Any], version: int | None = None
     ) -> Any:
-        """A stored payload as an instance of its current type.
+        """Upcast and validate a stored payload, and return an instance of its current type.
 
         `version` is the envelope's or a header's. Without it the payload's `_v` counts, or else 1.
         What a guard has handed to a running job is known to be current.
+
         Raises NoHandler, Undecodable or FutureVersion. Any other error from an upcaster is its own.
         """
         contract = self._require(name)
         if version is not None:
             version = contract.admit(version_of(None, envelope=version))
         if isinstance(payload, bytes | bytearray | memoryview | str):
-            value = parsed(payload if isinstance(payload, str) else bytes(payload))
+            value = parse_body(payload if isinstance(payload, str) else bytes(payload))
         else:
             value = dict(payload) if isinstance(payload, Mapping) else payload
         if version is None and isinstance(value, dict) and VERSION_KEY in value:
@@ -131,21 +134,23 @@ class Registry:
         return contract.model.validate(contract.upcast(value, version))
 
     def contract(self, name: str) -> Contract | None:
-        """The contract of a wire name or an alias."""
-        self._link()
+        """Return the contract of a wire name or an alias, if it has one."""
+        self._attach_upcasters()
         return self._by_name.get(name)
 
     def contracts(self) -> list[Contract]:
-        """Raises RegistryError if an upcaster leads nowhere."""
-        self._link()
+        """Return each contract once. Raises RegistryError if an upcaster leads nowhere."""
+        self._attach_upcasters()
         return list(dict.fromkeys(self._by_name.values()))
 
     def _require(self, name: str) -> Contract:
+        """Return the contract of a name, or raise NoHandler."""
         if contract := self.contract(name):
             return contract
         raise NoHandler(f"'{name}' is not registered")
 
     def _contract_of(self, payload: object) -> Contract:
+        """Return the one contract that a payload object belongs to."""
         found = list(self._by_type.get(type(payload), ()))
         if isinstance(payload, dict):
             # At run time a TypedDict is a plain dict, so only its keys tell which it is.
@@ -165,9 +170,12 @@ class Registry:
             raise RegistryError(f"This payload fits {names}. Say which: encode(payload, name).")
         return found[0]
 
-    def _link(self) -> None:
-        """Done on first use, since upcasters and payloads can be declared in any order."""
-        if self._linked:
+    def _attach_upcasters(self) -> None:
+        """Check the declared upcasters, and give each contract its own.
+
+        This is done on first use, since upcasters and payloads can be declared in any order.
+        """
+        if self._upcasters_attached:
             return
         steps: dict[Contract, dict[int, Upcaster]] = {}
         seen = set()
@@ -193,10 +201,10 @@ class Registry:
                         f"nowhere: none goes on from {to} to {contract.version}. Add that one."
                     )
             contract.upcasters = upcasters
-        self._linked = True
+        self._upcasters_attached = True
 
 
-def _strings(given: Iterable[str]) -> list[str]:
+def _as_list(given: Iterable[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
@@ -205,7 +213,8 @@ def _check_version(name: str, version: object) -> None:
         raise RegistryError(f"'{name}': {version!r} is not a version. Count them 1, 2, 3.")
 
 
-def _model(name: str, kind: type, retired: list[str]) -> Model:
+def _payload_model(name: str, kind: type, retired: list[str]) -> Model:
+    """Return the Model of a payload class, or raise RegistryError if it cannot be one."""
     is_class = isinstance(kind, type)
     if not (is_class and (issubclass(kind, BaseModel) or is_dataclass(kind) or is_typeddict(kind))):
         raise RegistryError(

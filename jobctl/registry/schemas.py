@@ -1,4 +1,4 @@
-"""JSON Schemas: the one description of a payload that verdicts, manifests and fixtures share.
+"""Queries on a payload's JSON Schema, which verdicts, manifests and fixtures all use.
 
 In memory a schema is a graph, with each `$ref` replaced by its target and with nothing that a
 renamed class or a new docstring would change. The graph has cycles and shared nodes, so code that
@@ -76,32 +76,35 @@ def branches(node: Schema, keep_whole: Callable[[Schema], bool] | None = None) -
 
 
 def tag_of(node: Schema) -> str | None:
-    """The key that chooses the member of a union, which may be an optional one."""
+    """Return the key that chooses the member of a union, also where the union is optional."""
     return next((each["x-tag"] for each in (node, *node.get("anyOf", ())) if "x-tag" in each), None)
 
 
 def fields(node: Schema) -> dict[str, Schema]:
-    """An object's fields, under every key that they are read from."""
+    """Return an object's fields, under every key that they are read from."""
     own = node.get("properties", {})
     others = {key: own[name] for name, keys in node.get("x-names", {}).items() for key in keys}
     return {**others, **own}
 
 
 def spellings(node: Schema, name: str) -> list[str]:
+    """Return every key that a field is read from, its own name first."""
     return [name, *node.get("x-names", {}).get(name, ())]
 
 
 def part(node: Schema, key: str) -> Schema:
-    """The schema under `items` or the like, where `true` and none mean anything."""
+    """Return the schema under `items` or the like. If none is there, it is the one for anything."""
     return child if isinstance(child := node.get(key), dict) else {}
 
 
 def item(node: Schema, index: int) -> Schema:
+    """Return the schema of the item at an index of a list or tuple."""
     leading: list[Schema] = node.get("prefixItems", [])
     return leading[index] if index < len(leading) else part(node, "items")
 
 
 def json_type(kind: type) -> str:
+    """Return JSON's name for a Python type, or else the type's own name."""
     return _JSON_TYPES.get(kind) or kind.__name__
 
 
@@ -112,7 +115,7 @@ def admits(node: Schema, kind: str) -> bool:
 
 
 def fits(node: Schema, value: object) -> bool:
-    """Whether `value` is plainly meant for this member of a union."""
+    """Whether `value` has the type, the required keys and the tags of this member of a union."""
     if not admits(node, json_type(type(value))) or value not in node.get("enum", [value]):
         return False
     if not isinstance(value, dict):
@@ -127,11 +130,13 @@ def fits(node: Schema, value: object) -> bool:
 
 
 def type_name(node: Schema) -> str:
+    """Return a node's type for a message, such as `string or null`."""
     names = (each.get("format") or each.get("type", "any") for each in branches(node))
     return " or ".join(dict.fromkeys(map(str, names)))
 
 
 def join(path: str, name: str) -> str:
+    """Return the dotted path of a field within `path`."""
     return f"{path}.{name}" if path else name
 
 

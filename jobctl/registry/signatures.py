@@ -1,4 +1,4 @@
-"""Whether stored arguments bind to a handler."""
+"""Reads a handler's parameters, and checks whether stored arguments bind to them."""
 
 import inspect
 import sys
@@ -27,7 +27,7 @@ else:
 
 
 class Awaited:
-    """The result that a chain will pass on, which does not exist yet."""
+    """A placeholder for the result that a chain will pass on, which does not exist yet."""
 
 
 AWAITED = Awaited()
@@ -36,7 +36,7 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def positional_arguments(call: Call) -> Sequence[Any]:
-    """The arguments that the handler will get, with a chain's result among them."""
+    """Return the positional arguments that the handler will get, with AWAITED for a result."""
     if call.result_at is None:
         return call.args
     return (AWAITED, *call.args) if call.result_at == 0 else (*call.args, AWAITED)
@@ -67,49 +67,54 @@ class Signature:
         self.keywords = frozenset(self.hints).difference(self.positional[: self.positional_only])
         self.reads_version = VERSION_KEY in self.keywords or (self.decodes and self.more_keywords)
         self.is_certain = self.intermediary is None
-        self._binds = lru_cache(256)(self._bind)
+        self._cached_bind = lru_cache(256)(self._bind)
         # One object for each, since decisions are kept by signature.
-        self._behind = cache(lambda intermediary: replace(self, intermediary=intermediary))
-        self._notes = lru_cache(256)(self._note)
+        self._with_intermediary = cache(
+            lambda intermediary: replace(self, intermediary=intermediary)
+        )
+        self._cached_notes = lru_cache(256)(self._hint_mismatches)
 
     @classmethod
     def of(cls, handler: Callable[..., Any], *, supplied: int = 0) -> "Signature | None":
-        """None where it is hidden. `supplied` counts the worker's own leading arguments."""
+        """Return a handler's signature, or None if it is hidden.
+
+        `supplied` counts the leading arguments that the worker passes itself.
+        """
         try:
-            function, wrappers = _unwrapped(handler)
+            function, wrappers = _unwrap(handler)
             found = inspect.signature(function, follow_wrapped=False, **_HINTS_AS_THEY_ARE)
         except (TypeError, ValueError):
             return None
-        named = [each for each in found.parameters.values() if each.kind not in _VARIADIC]
-        rest = {each.kind for each in found.parameters.values() if each.kind in _VARIADIC}
+        kinds = [each.kind for each in found.parameters.values()]
         extra_keywords = getattr(handler, declarations.EXTRA_KEYWORDS, frozenset[str]())
-        if not (named or extra_keywords) and len(rest) == 2 and _may_hold_the_handler(function):
+        if tuple(kinds) == _VARIADIC and not extra_keywords and _may_be_wrapper(function):
             return None
-        for _ in range(supplied):
-            if named and named[0].kind in _POSITIONAL:
-                del named[0]
+        named = _named_parameters(found, supplied)
         namespace = getattr(function, "__globals__", {})
         signature = cls(
-            hints={each.name: _hint(each.annotation, namespace) for each in named},
+            hints={each.name: _evaluate_hint(each.annotation, namespace) for each in named},
             required=frozenset(each.name for each in named if each.default is Parameter.empty),
             positional=[each.name for each in named if each.kind in _POSITIONAL],
             positional_only=sum(each.kind is Parameter.POSITIONAL_ONLY for each in named),
-            more_positional=Parameter.VAR_POSITIONAL in rest,
-            more_keywords=Parameter.VAR_KEYWORD in rest,
+            more_positional=Parameter.VAR_POSITIONAL in kinds,
+            more_keywords=Parameter.VAR_KEYWORD in kinds,
             extra_keywords=extra_keywords,
             decodes=hasattr(handler, declarations.DECODES),
         )
         return signature.behind("its decorator", *wrappers)
 
     def behind(self, intermediary: str, *hooks: object) -> "Signature":
-        """This signature, where `hooks` get the arguments first. They may be declared harmless."""
+        """Return this signature, marked as uncertain if one of `hooks` may change the arguments.
+
+        `intermediary` names the hooks in messages.
+        """
         if self.is_certain and any(map(declarations.may_change_arguments, hooks)):
-            return self._behind(intermediary)
+            return self._with_intermediary(intermediary)
         return self
 
     def certain(self) -> "Signature":
-        """This signature, for a call that is known to have reached the function itself."""
-        return self._behind(None)
+        """Return this signature without its intermediary, for a call that has passed through it."""
+        return self._with_intermediary(None)
 
     def expects(self, key: str) -> bool:
         """Whether `**kwargs` is declared to take this keyword."""
@@ -117,30 +122,33 @@ class Signature:
 
     @cached_property
     def types(self) -> dict[str, Schema]:
+        """The schema of each parameter's type hint."""
         return {name: _hint_schema(hint) for name, hint in self.hints.items()}
 
     def rule(self, call: Call, model: Model | None = None) -> Ruling:
-        """Raises Undecodable where the handler is certain to refuse the call.
+        """Return the ruling on a call, or raise Undecodable if the handler is sure to refuse it.
 
         Where a contract has made the call, its `model` says which keys are lost.
         """
-        ruling = self._binds(len(call.args) + (call.result_at is not None), *call.kwargs)
+        count = len(call.args) if call.result_at is None else len(call.args) + 1
+        ruling = self._cached_bind(count, *call.kwargs)
         if ruling.verdict is Verdict.UNDECODABLE:
             raise Undecodable(ruling.detail)
         if ruling.verdict is Verdict.UNCHECKED:
             return ruling
         if call.has_opaque:
             return Ruling(Verdict.UNCHECKED, OPAQUE)
-        if self.enforced and (found := self._enforce(call, model)) is not OK:
+        if self.enforced and (found := self._check_enforced_hints(call, model)) is not OK:
             return found
         return OK if model else ruling
 
     def notes(self, call: Call) -> Ruling:
-        """`ok`, with a note of each argument that is not of its hinted type."""
+        """Return `ok`, with a note of each argument that is not of its hinted type."""
         args, kwargs = positional_arguments(call), call.kwargs
-        return self._notes(tuple(kwargs), *map(type, args), *map(type, kwargs.values()))
+        return self._cached_notes(tuple(kwargs), *map(type, args), *map(type, kwargs.values()))
 
-    def _enforce(self, call: Call, model: Model | None) -> Ruling:
+    def _check_enforced_hints(self, call: Call, model: Model | None) -> Ruling:
+        """Validate the arguments whose hints the worker itself enforces."""
         args = positional_arguments(call)
         given = {**dict(zip(self.positional, args, strict=False)), **call.kwargs}
         loss = None
@@ -157,16 +165,9 @@ class Signature:
         return Ruling(Verdict.LOSSY, loss) if loss else OK
 
     def _bind(self, count: int, *keys: str) -> Ruling:
-        filled = self.positional[:count]
-        unknown = set(keys) - self.keywords
-        problems = []
-        if count > len(self.positional) and not self.more_positional:
-            problems.append(f"takes {len(self.positional)} positional arguments, given {count}")
-        if twice := [key for key in keys if key in filled and key in self.keywords]:
-            problems.append(f"gets {quoted(twice)} both by position and by keyword")
-        if unknown and not self.more_keywords:
-            problems.append(f"takes no argument {quoted(sorted(map(label, unknown)))}")
-        given = self.keywords.intersection(keys).union(filled)
+        """Return the ruling on a call with `count` positional arguments and these keywords."""
+        given = self.keywords.intersection(keys).union(self.positional[:count])
+        problems = self._unwanted_arguments(count, keys)
         remedy = "changes that" if problems else "supplies it"
         if absent := self.required - given:
             problems.append(f"needs the missing argument {quoted(sorted(absent))}")
@@ -175,14 +176,29 @@ class Signature:
             if self.is_certain:
                 return Ruling(Verdict.UNDECODABLE, detail)
             return Ruling(Verdict.UNCHECKED, f"{detail}, unless {self.intermediary} {remedy}")
-        swallowed = sorted(label(key) for key in unknown - {VERSION_KEY} if not self.expects(key))
+        unknown = set(keys) - self.keywords - {VERSION_KEY}
+        swallowed = sorted(label(key) for key in unknown if not self.expects(key))
         defaulted = [name for name in self.hints if name not in given and name != VERSION_KEY]
         if swallowed and defaulted:
             detail = f"stored key {quoted(swallowed)} goes to **kwargs"
             return Ruling(Verdict.LOSSY, f"{detail} while {quoted(defaulted)} takes its default")
         return OK
 
-    def _note(self, keys: tuple[str, ...], *kinds: type) -> Ruling:
+    def _unwanted_arguments(self, count: int, keys: Sequence[str]) -> list[str]:
+        """Describe the arguments of a call that are too many, given twice or unknown."""
+        problems = []
+        if count > len(self.positional) and not self.more_positional:
+            problems.append(f"takes {len(self.positional)} positional arguments, given {count}")
+        filled = self.positional[:count]
+        if twice := [key for key in keys if key in filled and key in self.keywords]:
+            problems.append(f"gets {quoted(twice)} both by position and by keyword")
+        unknown = set(keys) - self.keywords
+        if unknown and not self.more_keywords:
+            problems.append(f"takes no argument {quoted(sorted(map(label, unknown)))}")
+        return problems
+
+    def _hint_mismatches(self, keys: tuple[str, ...], *kinds: type) -> Ruling:
+        """Do the work of `notes`. `kinds` has the positional types, then the keywords' types."""
         count = len(kinds) - len(keys)
         given = dict(zip(self.positional, kinds[:count], strict=False))
         given.update(zip(keys, kinds[count:], strict=True))
@@ -196,11 +212,18 @@ class Signature:
         return Ruling(Verdict.OK, note=listed(notes, "; ")) if notes else OK
 
 
-def _unwrapped(handler: Any) -> tuple[Any, list[Any]]:
-    """The function whose parameters decide, and the catch-all wrappers in front of it."""
+def _named_parameters(signature: inspect.Signature, supplied: int) -> list[Parameter]:
+    """Return the parameters but for `*args`, `**kwargs` and the first `supplied` positions."""
+    named = [each for each in signature.parameters.values() if each.kind not in _VARIADIC]
+    positional = sum(each.kind in _POSITIONAL for each in named)
+    return named[min(supplied, positional) :]
+
+
+def _unwrap(handler: Any) -> tuple[Any, list[Any]]:
+    """Return the function whose parameters count, and the catch-all wrappers in front of it."""
     wrappers = []
 
-    def decides(function: Any) -> bool:
+    def has_own_parameters(function: Any) -> bool:
         if inspect.isfunction(function):
             own = inspect.signature(function, follow_wrapped=False, **_HINTS_AS_THEY_ARE)
             takes_any = any(each.kind in _VARIADIC for each in own.parameters.values())
@@ -210,19 +233,19 @@ def _unwrapped(handler: Any) -> tuple[Any, list[Any]]:
         return False
 
     if inspect.ismethod(handler):
-        inner = inspect.unwrap(handler.__func__, stop=decides)
+        inner = inspect.unwrap(handler.__func__, stop=has_own_parameters)
         return type(handler)(inner, handler.__self__), wrappers
-    return inspect.unwrap(handler, stop=decides), wrappers
+    return inspect.unwrap(handler, stop=has_own_parameters), wrappers
 
 
 def overrides(kind: type, base: type, method: str) -> list[object]:
-    """The definitions of `method` that `kind` puts in front of `base`'s."""
+    """Return the definitions of `method` that `kind` puts in front of `base`'s."""
     own = kind.__mro__[: kind.__mro__.index(base)] if base in kind.__mro__ else kind.__mro__
     return [vars(each)[method] for each in own if method in vars(each)]
 
 
-def _may_hold_the_handler(catch_all: Any) -> bool:
-    """Only a function that holds no other is known not to be a decorator's wrapper."""
+def _may_be_wrapper(catch_all: Any) -> bool:
+    """Whether a function of only `*args, **kwargs` may wrap another, as its closure shows."""
     if not inspect.isroutine(catch_all):
         return True
     with suppress(ValueError):  # a variable that is not set yet
@@ -231,7 +254,8 @@ def _may_hold_the_handler(catch_all: Any) -> bool:
     return True
 
 
-def _hint(annotation: Any, namespace: dict[str, Any]) -> Any:
+def _evaluate_hint(annotation: Any, namespace: dict[str, Any]) -> Any:
+    """Return an annotation as a type, or Any if it is absent or cannot be evaluated."""
     if not isinstance(annotation, str):
         return Any if annotation is Parameter.empty else annotation
     # One by one, so that a name imported only for type checkers does not hide the other hints.
@@ -242,6 +266,7 @@ def _hint(annotation: Any, namespace: dict[str, Any]) -> Any:
 
 
 def _hint_schema(hint: Any) -> Schema:
+    """Return the schema of a type hint. A hint from a manifest is a schema already."""
     if isinstance(hint, dict):
         return hint
     # A hint can be anything at all. One that pydantic cannot describe says nothing.

@@ -28,7 +28,7 @@ def allow_typeddicts(annotation: Any) -> None:
         seen[id(hint)] = hint
         pending += _inner_hints(hint)
         if typing.is_typeddict(hint) and not hasattr(hint, _HOOK):
-            setattr(hint, _HOOK, partial(_describe, _twin(hint)))
+            setattr(hint, _HOOK, partial(_core_schema, _backported(hint)))
 
 
 def _inner_hints(hint: Any) -> list[Any]:
@@ -41,21 +41,21 @@ def _inner_hints(hint: Any) -> list[Any]:
     return inner
 
 
-def _twin(kind: Any) -> Any:
-    """The same type as typing_extensions would have made it."""
+def _backported(kind: Any) -> Any:
+    """Return the same TypedDict as typing_extensions would have made it."""
     parameters = getattr(kind, "__parameters__", ())
     generic: Any = typing.Generic
     bases = (typing_extensions.TypedDict, *([generic[parameters]] if parameters else []))
     body = {"__annotations__": kind.__annotations__, "__module__": kind.__module__}
-    twin = new_class(kind.__name__, bases, exec_body=lambda names: names.update(body))
+    backported = new_class(kind.__name__, bases, exec_body=lambda names: names.update(body))
     for name in ("__required_keys__", "__optional_keys__", "__pydantic_config__"):
         if hasattr(kind, name):
-            setattr(twin, name, getattr(kind, name))
-    return twin
+            setattr(backported, name, getattr(kind, name))
+    return backported
 
 
-def _describe(twin: Any, source: Any, handler: Any) -> Any:
-    """Return the pydantic-core schema of the twin, in place of the original's."""
+def _core_schema(backported: Any, source: Any, handler: Any) -> Any:
+    """Return the pydantic-core schema of the backported type, in place of the original's."""
     arguments = typing.get_args(source)
     # Calling `handler` itself would fail on a type that is still being described.
-    return handler.generate_schema(twin[arguments] if arguments else twin)
+    return handler.generate_schema(backported[arguments] if arguments else backported)
