@@ -47,8 +47,11 @@ class Commands:
 
     def edit(self):
         names = sorted({name for name, _, _ in self.stock.counts})
+        # A job that will be upcast is edited only if its version is named.
+        versions = sorted({f"--version={version}" for _, version, _ in self.stock.counts})
+        words = ("edit", *names, *versions, "--set-arg=order=1", "--yes", *REGISTRY)
         with self.stock.disposable() as url:
-            run = self.runner.jobctl(url, "edit", *names, "--set-arg=order=1", "--yes", *REGISTRY)
+            run = self.runner.jobctl(url, *words)
         expect(run.answer["edited"], self.stock.size, "edit")
         Path(run.answer["archive"]).unlink()
         return run
