@@ -1,5 +1,6 @@
 """Changes made while a real worker without the guard, which drops unknown tasks, is running."""
 
+import re
 import signal
 from contextlib import closing
 from datetime import timedelta
@@ -18,8 +19,9 @@ from tests.support.servers import wait_for
 pytestmark = pytest.mark.slow
 
 NEW_CODE = """
-import jobctl.guards.celery
+import jobctl.guards.celery, jobctl.guards.presence
 
+jobctl.guards.presence.BEAT = 0.3
 jobctl.guards.celery.install(app)
 
 @task(name="added")
@@ -48,7 +50,13 @@ class Site(CeleryApp):
         return self._start_with("", flags)
 
     def start_new(self, *flags):
-        return self._start_with(NEW_CODE, flags)
+        def has_named_its_connection():
+            records = self.client.hvals(workers.WORKERS_KEY)
+            return any(re.search(rb'"port": ?\d', record) for record in records)
+
+        worker = self._start_with(NEW_CODE, flags)
+        wait_for(has_named_its_connection, what="the guard to record its connection")
+        return worker
 
     def _start_with(self, source, flags):
         def readers():
