@@ -129,9 +129,16 @@ class Run:
     def apply(
         self, jobs: Sequence[Job], *, left: Mapping[str, Skip] = {}, archive: Path | None = None
     ) -> list[Job]:
-        """Journal a batch, and then change all but those that are `left`. Gives the changed."""
-        receipts = self._open_receipts(jobs)
-        self.journal.intend(jobs, archive, receipts)
+        """Journal a batch, change all but the jobs that are `left`, and return the changed."""
+        self.begin(jobs, archive)
+        return self.finish(jobs, left)
+
+    def begin(self, jobs: Sequence[Job], archive: Path | None) -> None:
+        """Open a batch's receipts, and journal its intent."""
+        self.journal.intend(jobs, archive, self._open_receipts(jobs))
+
+    def finish(self, jobs: Sequence[Job], left: Mapping[str, Skip]) -> list[Job]:
+        """Change the jobs of the batch that was begun, and journal the outcome."""
         before = self.store.writes_made()
         try:
             with self._recording(jobs):

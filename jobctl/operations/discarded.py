@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import Enum, auto
 from pathlib import Path
 
 from jobctl.backends.receipts import IN_JOURNAL, Mark, ReceiptEntry, Receipts
 from jobctl.model import PARKED, Job
 from jobctl.operations.history import JournalBatch, journal_batches
-from jobctl.operations.journal import Journal
+from jobctl.operations.journal import Journal, Line
 from jobctl.spill import IdTally
+
+# A discard journals its first batch before it saves it, but not by more than this.
+_HEAD_START = timedelta(hours=1)
 
 
 class Status(Enum):
@@ -41,14 +44,17 @@ class DiscardEvidence:
     """Combines the store's receipt, the journal and the archive's own marks."""
 
     def __init__(
-        self, receipts: Receipts, journal: Journal, archive: Path, since: datetime, deleted: IdTally
+        self, receipts: Receipts, journal: Journal, archive: Path, first: Line, deleted: IdTally
     ) -> None:
-        """`deleted` has the ids that the archive marks as deleted."""
+        """`first` is the archive's first line, and `deleted` has the ids that it marks so."""
         self._receipts, self._deleted = receipts, deleted
         self._facts: dict[_Fact, IdTally] = defaultdict(IdTally)
-        for batch in journal_batches(journal.file.forwards(since=since)):
-            # The archive may have been restored through another address.
+        for batch in journal_batches(journal.file.forwards(since=first["at"] - _HEAD_START)):
             intent = batch.intent
+            is_own = first.get("receipt") in intent.get("receipts", ())
+            if intent["at"] < first["at"] and not is_own:
+                continue
+            # The archive may have been restored through another address.
             if intent.get("archive") == str(archive) or journal.is_about(intent["store"]):
                 self._learn(batch)
 

@@ -101,9 +101,7 @@ class Restore:
             self._old_workers = plan_undo(store, batches, self.edit, conditions, plan, progress)
             return plan
         self.edit = Edit(Destination.AS_RECORDED, is_forced=self.force)
-        evidence = DiscardEvidence(
-            store.receipts(), journal, self.path, first["at"], marks[DELETED]
-        )
+        evidence = DiscardEvidence(store.receipts(), journal, self.path, first, marks[DELETED])
         for jobs in self._discarded(batches, evidence, plan):
             plan.take(plan.foresee(store, jobs, self.edit))
             progress(len(jobs))

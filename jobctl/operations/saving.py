@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
 
-from jobctl.errors import WriteRefused
+from jobctl.errors import JobctlError, WriteRefused
 from jobctl.model import Job, Record, Skip
 from jobctl.operations.archive import KEPT, mark_line
-from jobctl.operations.change import Run
+from jobctl.operations.change import STOPPED, Run
 from jobctl.operations.journal import DONE, Journal
 from jobctl.operations.lines import DurableLines
 
@@ -26,12 +26,19 @@ def save_and_apply(
     with closing(DurableLines(run.outcome.plan.archive, new=True)) as archive:
         for jobs in batches:
             records = run.store.dump(jobs)
-            archive.append(b"".join(line(j, records[j.id]) for j in jobs if j.id in records))
+            saved = b"".join(line(job, records[job.id]) for job in jobs if job.id in records)
+            # The receipt and the journal come first, so that they cover every job in the archive.
+            run.begin(jobs, archive.path)
+            try:
+                archive.append(saved)
+            except JobctlError:
+                run.journal.conclude([], {job.id: STOPPED for job in jobs})
+                raise
             # An index entry without a body has nothing to save.
             unsaved = [j for j in jobs if j.id not in records and j.obstacle is not Skip.MISSING]
             left = {job.id: Skip.CHANGED for job in unsaved}
             try:
-                done = [job.id for job in run.apply(jobs, left=left, archive=archive.path)]
+                done = [job.id for job in run.finish(jobs, left)]
             except WriteRefused:
                 archive.append(mark_line(KEPT, [job.id for job in jobs]))
                 raise

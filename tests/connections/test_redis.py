@@ -14,6 +14,7 @@ from jobctl.errors import StoreDown
 from jobctl.model import State
 from tests.harnesses.rq import RqHarness
 from tests.support.command import jobctl
+from tests.support.redis_keys import without_receipts
 from tests.support.rq_app import deploy, runs, work
 from tests.support.servers import Redis, free_port, wait_for
 
@@ -142,7 +143,7 @@ def test_least_privileges(acl):
     )
     assert count(url) == 0
     assert jobctl("restore", "saved.jsonl", "--yes", "--url", url).code == 0
-    assert harness.snapshot() == before
+    assert without_receipts(harness.snapshot()) == before
     assert "Can read and requeue" in jobctl("doctor", "--url", user(TO_REQUEUE)).text
     assert_works(url)
 
@@ -252,6 +253,17 @@ def test_a_cluster_moves_jobs_that_share_a_hash_tag(cluster):
     deploy("def send(to):\n    record(to)\n")
     work(owner.url(), RQ_KEY_PREFIX="{rq}")
     assert runs() == ["0", "1", "2"]
+
+
+def test_a_receipt_is_in_the_slot_of_its_queue(cluster):
+    owner, other = cluster if redis.crc.key_slot(b"{rq}") < 8192 else reversed(cluster)
+    client, url = strand(owner.url(), "{rq}").client, ("--url", other.url())
+
+    assert jobctl("discard", "tasks.send", "--yes", "--archive", "saved.jsonl", *url).code == 0
+    assert jobctl("restore", "saved.jsonl", *url).code == 0
+
+    [receipt] = client.scan_iter("{rq}:jobctl:receipt:*")
+    assert client.hget(receipt, "0") == b"RRR"
 
 
 def test_a_cluster_without_a_hash_tag_is_read_whole_and_not_changed(cluster, redis_url):

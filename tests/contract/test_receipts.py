@@ -1,6 +1,7 @@
 """A discard or a restore that was cut off is known exactly, and an archive is restored once."""
 
 import json
+import re
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,8 +11,10 @@ import pytest
 from jobctl.backends.redis import RedisServer, writes
 from jobctl.backends.sql.database import Database
 from jobctl.model import State
+from jobctl.operations.lines import DurableLines
 from tests.contract.shortcuts import emails, ids, needs, requeue
 from tests.support.command import jobctl
+from tests.support.servers import ROOT
 
 CANCEL = ("discard", "--state=ready", "--yes", "--archive", "saved.jsonl")
 ELSEWHERE = ("--journal", "other-machine.jsonl")
@@ -85,14 +88,22 @@ def test_a_discard_that_was_not_committed_is_not_restored(queue):
     assert "did not delete 2 jobs" in result["notes"][0]
 
 
-@needs("cancel", "sqlite")
-def test_a_discard_that_never_reached_its_commit_is_not_restored(queue, journal):
+@needs("cancel")
+def test_a_discard_that_was_cut_off_once_it_had_saved_its_jobs_is_not_restored(queue):
     made = queue.add(State.READY, "send-email", emails(2))
-    cut_off(*CANCEL, commits=False)
-    journal.write_text(journal.read_text().splitlines(keepends=True)[0])
+    append = DurableLines.append
+
+    def last_append(file, lines, **options):
+        append(file, lines, **options)
+        if file.path.name == "saved.jsonl":
+            raise Killed
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(DurableLines, "append", last_append)
+        jobctl(*CANCEL)
     assert run_all(queue) == sorted(made)
 
-    assert restore("saved.jsonl", "--force")["selected"] == 0
+    assert (restore("saved.jsonl", "--force")["selected"], run_all(queue)) == (0, [])
 
 
 @needs("cancel", "server")
@@ -230,6 +241,18 @@ def user(queue):
 
     yield flags
     queue.client.acl_deluser("ops")
+
+
+@needs("cancel", "redis")
+def test_the_acl_rules_of_the_manual_allow_a_receipt(queue, user):
+    page = (ROOT / "docs" / "systems" / f"{queue.system}.md").read_text()
+    rows = [row for row in page.splitlines() if row[:1] == "|" and "guarded worker" not in row]
+    rules = " ".join(re.findall(r"`([~+][^`]*)`", " ".join(rows))).replace("\\|", "|")
+    limited = user(*rules.split())
+    made = queue.add(State.READY, "send-email", emails(5))
+    cut_off(*CANCEL, *limited)
+
+    assert (restore("saved.jsonl", *limited, *ELSEWHERE)["restored"], ids()) == (2, sorted(made))
 
 
 @needs("redis")

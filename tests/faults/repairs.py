@@ -42,6 +42,7 @@ class Repair(Round):
     def _run(self, *words):
         result = jobctl(*words, "--yes", "--json", *self._where())
         assert result.code in (0, 1), result.text
+        assert self.queue.engine == "sqlite" or "outcome-unknown" not in result.json["skipped"]
         return result.json
 
     def lost_reply(self):

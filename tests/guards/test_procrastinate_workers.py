@@ -322,7 +322,7 @@ def test_a_parked_job_keeps_its_cause_through_an_edit_and_its_undoing(queue):
     done = jobctl("edit", "--queue=default", *words).json
 
     assert (done["edited"], causes()) == (2, before)
-    assert jobctl("restore", done["archive"], "--json").json["restored"] == 2
+    assert jobctl("restore", done["archive"], "--yes", "--json").json["restored"] == 2
     assert causes() == before
     assert {state for state, *_ in before} == {"quarantined", "dead"}
 

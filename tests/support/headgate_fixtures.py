@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.harnesses.headgate import HARNESSES
+from tests.support.redis_keys import without_receipts
 
 # Unix milliseconds of this century, which differ between two runs.
 _TIME = re.compile(r"(?<![0-9a-f])\d{13}(?![0-9a-f])")
@@ -48,7 +49,7 @@ def after(queue, change):
         client = queue.client
         saved = {key: client.dump(key) for key in client.scan_iter()}
         change()
-        result = without_times(queue.snapshot())
+        result = without_times(without_receipts(queue.snapshot()))
         client.flushdb()
         for key, value in saved.items():
             client.restore(key, 0, value)

@@ -25,6 +25,11 @@ def snapshot(client):
     return dict(zip(kinds, zip(replies[::2], replies[1::2], strict=True), strict=True))
 
 
+def without_receipts(store):
+    """A snapshot, less the receipts that discard and restore leave."""
+    return {key: value for key, value in store.items() if "jobctl:receipt:" not in str(key)}
+
+
 def add_other_keys(client, count):
     """An application's cache, beside the queue."""
     fill = "for n = tonumber(ARGV[1]), tonumber(ARGV[2]) do redis.call('SET', 'cache:' .. n, n) end"

@@ -16,6 +16,7 @@ from tests.harnesses.base import from_now
 from tests.harnesses.headgate import OnPostgres, OnRedis, ms
 from tests.support.command import jobctl
 from tests.support.headgate_fixtures import after, open_queue, queue  # noqa: F401
+from tests.support.redis_keys import without_receipts
 from tests.support.servers import wait_for
 from tests.support.sql import new_role
 from tests.support.stores import opened
@@ -140,7 +141,7 @@ def test_a_discard_leaves_what_headgates_delete_leaves_and_is_undone(queue):
     assert jobctl(*discard, "first.jsonl").code == 0
     assert jobctl("restore", "first.jsonl").code == 0
 
-    assert queue.snapshot() == before
+    assert without_receipts(queue.snapshot()) == before
     natively = after(queue, lambda: [queue.native("delete", id=each) for each in made])
     assert after(queue, lambda: jobctl(*discard, "second.jsonl")) == natively
 

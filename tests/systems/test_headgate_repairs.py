@@ -61,7 +61,7 @@ def test_the_fingerprint_follows_the_payload_unless_the_producer_chose_it(queue)
     done = edit(NAME, "--set-arg", "n=9")
 
     queue.verify()
-    assert jobctl("restore", done.json["archive"]).code == 0
+    assert jobctl("restore", done.json["archive"], "--yes").code == 0
     assert queue.snapshot() == before
     edit(NAME, "--set-arg", "n=9")
     [model] = queue.enqueue(NAME, [{"n": 9}])

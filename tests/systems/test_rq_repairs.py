@@ -19,6 +19,7 @@ from tests.connections.test_redis import TO_REPAIR
 from tests.contract.shortcuts import listed
 from tests.harnesses.rq import RqHarness
 from tests.support.command import jobctl
+from tests.support.redis_keys import without_receipts
 from tests.support.rq_app import deploy, runs, serving, since, work
 from tests.support.servers import wait_for
 from tests.support.stores import opened
@@ -120,7 +121,7 @@ def test_a_job_that_a_worker_has_only_popped_is_left(rq):
     before = rq.snapshot()
     assert edit("a", "--set-arg", "n=2")["skipped"] == {"claimed": 1}
     assert change("discard", "--state", "ready")["skipped"] == {"claimed": 1}
-    assert rq.snapshot() == before
+    assert without_receipts(rq.snapshot()) == before
 
 
 def test_a_job_that_was_edited_after_the_plan_is_left(rq):
@@ -204,7 +205,7 @@ def test_a_cancelled_job_leaves_its_group_and_frees_its_id(rq):
     assert change("restore", archive)["skipped"] == {"already-present": 1}
     twin.delete()
     change("restore", archive)
-    assert rq.snapshot() == before
+    assert without_receipts(rq.snapshot()) == before
 
 
 @pytest.mark.slow
