@@ -1,8 +1,10 @@
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +12,7 @@ from pathlib import Path
 import pytest
 import redis
 from dramatiq import Message
+from dramatiq.brokers.redis import RedisBroker
 from dramatiq.results import ResultFailure, ResultMissing
 from dramatiq.results.backends import RedisBackend
 
@@ -121,3 +124,81 @@ def test_a_guard_changes_only_what_the_manual_lists(command, redis_url, tmp_path
     if command.endswith("gevent"):
         del expected["old, async"]
     compare(bare, guarded, expected)
+
+
+JOBS = 60
+
+
+def numbers_in(path):
+    return [int(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def observe_a_shutdown(url, folder, kind, seed, *, is_guarded, hangs):
+    """Stop a busy worker at a moment that the seed picks, and return what it left behind."""
+    chance, producer = random.Random(seed), RedisBroker(url=url, middleware=[])
+    client, log = producer.client, folder / "log"
+    client.flushall()
+    folder.mkdir()
+    for number in range(JOBS):
+        # A cold shutdown has a job that would outlast a warm one.
+        seconds = 3600 if (kind, number) == ("cold", 0) else chance.uniform(0, 0.3)
+        message = Message("default", "work", (number, seconds), {}, {})
+        producer.enqueue(
+            message, delay=chance.choice([None, None, 1, 3_600_000]) if number else None
+        )
+    environment = {
+        **os.environ,
+        "BROKER_URL": url,
+        "GUARDED": "1" * is_guarded,
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), os.getenv("PYTHONPATH", "")]),
+        "dramatiq_worker_timeout": "50",
+    }
+    words = [BIN / "dramatiq", "dramatiq_shutdown_application", "--processes=1", "--threads=4"]
+    with log.open("w") as output:
+        worker = subprocess.Popen(
+            words, stderr=output, start_new_session=True, cwd=folder, env=environment
+        )
+    try:
+        begun = chance.randint(1, 10)
+        wait_for(lambda: 0 in (began := numbers_in(folder / "began")) and len(began) >= begun)
+        if hangs:
+            (folder / "hang").touch()
+        time.sleep(chance.uniform(0, 0.2))
+        worker.terminate()
+        if kind == "cold":
+            wait_for(lambda: "Shutting down..." in log.read_text())
+            time.sleep(chance.uniform(0, 0.2))
+            worker.terminate()
+        code = worker.wait(60)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(worker.pid, signal.SIGKILL)
+        worker.wait()
+
+    began, returned = numbers_in(folder / "began"), set(numbers_in(folder / "returned"))
+    raws = client.hvals("dramatiq:default.msgs") + client.hvals("dramatiq:default.DQ.msgs")
+    stored = [Message.decode(raw).args[0] for raw in raws]
+    seen = {
+        "exit code": [code],
+        "lost": [set(range(JOBS)) - returned - set(stored)],
+        "run twice": [len(began) - len(set(began))],
+        "dead letters": [client.zcard("dramatiq:default.XQ")],
+    }
+    if kind == "warm":
+        seen["cut short"] = [set(began) - returned]
+        seen["stored twice, or after its run"] = [len(stored) + len(returned) - JOBS]
+        seen["claims"] = [client.keys("dramatiq:__acks__*")]
+    return seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["warm", "cold"])
+@pytest.mark.parametrize(("seed", "hangs"), [(1, False), (2, True)])
+def test_a_guarded_worker_stops_as_a_bare_one_does(kind, seed, hangs, redis_url, tmp_path):
+    bare, guarded = (
+        observe_a_shutdown(redis_url, tmp_path / name, kind, seed, is_guarded=on, hangs=hangs)
+        for name, on in (("bare", False), ("guarded", True))
+    )
+
+    assert (bare["lost"], bare["run twice"]) == ([set()], [0])
+    compare(bare, guarded, {})

@@ -1,4 +1,4 @@
-"""The actor that a wire name leads to, and what it takes."""
+"""Finds the actor of a wire name, and its signature."""
 
 from functools import cache
 from typing import Any
@@ -16,7 +16,7 @@ class Actors:
         self._own, self._stored = cache(actor_signature), cache(stored_signature)
 
     def get(self, actor_name: str) -> Any:
-        """The broker's `get_actor`, which also follows an alias that has no actor of its own."""
+        """Return the actor as the broker does, but follow an alias that has none of its own."""
         try:
             return self._declared(actor_name)
         except ActorNotFound:
@@ -25,17 +25,18 @@ class Actors:
         return self._declared(main_name)
 
     def find(self, name: str) -> Any:
+        """Return the actor, or None."""
         try:
             return self.get(name)
         except ActorNotFound:
             return None
 
     def signature(self, name: str) -> Signature | None:
-        """For arguments that middleware has seen."""
+        """Return the actor's signature, for arguments that middleware has seen."""
         actor = self.find(name)
         return actor and self._own(actor)
 
     def stored_signature(self, name: str) -> Signature | None:
-        """For arguments that middleware may still change."""
+        """Return the actor's signature, for arguments that middleware may still change."""
         actor = self.find(name)
         return actor and self._stored(actor, *map(type, actor.broker.middleware))

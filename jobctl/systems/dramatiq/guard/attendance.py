@@ -1,23 +1,25 @@
 """Keeps a worker's record, and marks the heartbeats of a process that is only a producer."""
 
 import re
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 
-from dramatiq.middleware import Middleware
-from redis import RedisError
-
 from jobctl.formats.workers import WORKERS_KEY
+from jobctl.guards import doubts
 from jobctl.guards.board import RedisBoard
 from jobctl.guards.ledger import Ledger
 from jobctl.guards.presence import Presence, manifest_of
 from jobctl.registry.app import App
 from jobctl.registry.registry import Registry
 from jobctl.systems.dramatiq.app import callbacks_of, handlers_of, schedules_of
+from jobctl.systems.dramatiq.guard.hooks import GuardMiddleware
 from jobctl.systems.dramatiq.keys import DELAYED, PRODUCER, READY, RECALLED, Keys
 
 _GENERATED = re.compile(r"[0-9a-f-]{36}").fullmatch
+_LAST_COUNT = 1.0  # seconds that an exit waits for its counts
 
 # The heartbeat is renamed, since the last one is what shows that the queue is here.
 # KEYS: the heartbeats. ARGV: the worker's id, and the producer's.
@@ -29,20 +31,44 @@ if beat then redis.call('ZADD', KEYS[1], beat, ARGV[2]) end
 
 
 class _Board(RedisBoard):
+    """Also tidies up Dramatiq's side of a worker whose record is removed."""
+
+    def __init__(
+        self,
+        client: Any,
+        prefix: str,
+        holds_jobs: Callable[[str], bool],
+        retire: Callable[[str], None],
+    ) -> None:
+        super().__init__(client, prefix, holds_jobs)
+        self._retire = retire
+
     def withdraw(self, worker_id: str) -> None:
-        super().withdraw(worker_id)
+        try:
+            self._retire(worker_id)
+        finally:
+            super().withdraw(worker_id)
         if not self._client.hexists(self._key, worker_id):
             self._client.delete(self._key.removesuffix(WORKERS_KEY) + RECALLED.decode() + worker_id)
 
 
-class Attendance(Middleware):
-    def __init__(self, broker: Any, ledger: Ledger, registry: Registry | None) -> None:
+class WorkerHeartbeat(GuardMiddleware):
+    """Gives the broker a worker's id and record while a worker runs, and else a producer's id."""
+
+    def __init__(
+        self, broker: Any, ledger: Ledger, registry: Registry | None, library: tuple[str, str]
+    ) -> None:
+        super().__init__()
         self._broker, self._client, self._registry = broker, ledger.client, registry
+        self._library, self._counters = library, ledger.counters
         self._encode = broker.client.get_encoder().encode
         self._keys = Keys(self._encode(broker.namespace))
-        self._board = _Board(ledger.client, f"{broker.namespace}:", self._holds_jobs)
+        self._board = _Board(ledger.client, f"{broker.namespace}:", self._holds_jobs, self._retire)
         self._producer_id = f"{PRODUCER}{broker.broker_id}"
         self._own_id: str | None = None  # as a worker, unless the application chose one
+        self._leaving_id: str | None = None
+        self._retired_id: str | None = None
+        self._presence: Presence | None = None
         self._workers: list[Any] = []
         self._running: set[int] = set()  # each message's identity
         if _GENERATED(str(broker.broker_id)):
@@ -52,6 +78,7 @@ class Attendance(Middleware):
         self._workers.append(worker)
         if len(self._workers) > 1:
             return
+        self._leaving_id = self._retired_id = None
         if broker.broker_id == self._producer_id:
             broker.broker_id = self._own_id = str(uuid4())
         self._facts = {
@@ -61,7 +88,13 @@ class Attendance(Middleware):
         }
         manifest = manifest_of(lambda: App(handlers_of(broker)), [self._registry])
         self._presence = Presence(
-            self._board, broker.broker_id, self._queues, manifest, self._native, self._in_hand
+            self._board,
+            broker.broker_id,
+            self._queues,
+            manifest,
+            self._native,
+            self._in_memory,
+            self._library,
         )
         self._presence.start()
 
@@ -74,31 +107,47 @@ class Attendance(Middleware):
     before_nack = before_ack
 
     def before_worker_shutdown(self, broker: Any, worker: Any) -> None:
-        if self._workers == [worker]:
+        if self._presence and self._workers == [worker]:
             self._presence.stopping()
 
     def after_worker_shutdown(self, broker: Any, worker: Any) -> None:
-        if self._workers == [worker]:
-            with suppress(RedisError):
-                self._retire()
+        if self._presence and self._workers == [worker]:
+            self._leaving_id = self._own_id
+            self._flush_or_doubt()
             self._presence.leave()
+            if broker.broker_id == self._retired_id:
+                broker.broker_id = self._producer_id
         self._workers = [each for each in self._workers if each is not worker]
 
-    def _retire(self) -> None:
-        own = self._broker.broker_id
-        if own == self._own_id and not self._holds_jobs(own):
-            self._client.eval(_RETIRE, 1, self._keys.heartbeats, own, self._producer_id)
-            self._broker.broker_id = self._producer_id
+    def _flush_or_doubt(self) -> None:
+        """Write the last counts while the record can still tell if that fails or hangs."""
+        writer = threading.Thread(target=self._counters.flush, name="jobctl", daemon=True)
+        with suppress(RuntimeError):  # Python is exiting, and flushes by itself
+            writer.start()
+            writer.join(_LAST_COUNT)
+        if writer.is_alive():
+            # Under the counters' own key, so that a write which does succeed settles it.
+            doubts.report(self._counters, "its counts of jobs", wait=False)
+
+    def _retire(self, worker_id: str) -> None:
+        """Turn the heartbeat of this worker, which is leaving, into a producer's.
+
+        It runs in the record's thread, so a Redis that does not answer cannot hold up the exit.
+        """
+        if worker_id == self._leaving_id and not self._holds_jobs(worker_id):
+            self._client.eval(_RETIRE, 1, self._keys.heartbeats, worker_id, self._producer_id)
+            self._retired_id = worker_id
 
     def _native(self) -> dict[str, Any]:
-        """By its connection, a worker that is paused can be told from one that was killed."""
+        """Return the record's details. Its connection tells a paused worker from a killed one."""
         try:
             client = self._client.client_info()
             return {**self._facts, "connection": [client["id"], client["addr"]]}
         except Exception:  # denied, or hidden by a proxy
             return self._facts
 
-    def _in_hand(self) -> list[int]:
+    def _in_memory(self) -> list[int]:
+        """Return the identity of each message that is running or waits for a thread."""
         fetched = [item for worker in self._workers for item in list(worker.work_queue.queue)]
         # Before Dramatiq 2, an item is a priority and a message.
         messages = (item[1] if type(item) is tuple else item.message for item in fetched)
@@ -109,7 +158,8 @@ class Attendance(Middleware):
         return {q for each in self._workers for q in queues & (each.consumer_whitelist or queues)}
 
     def _holds_jobs(self, worker_id: str) -> bool:
-        if worker_id != self._presence.worker_id:
+        """Return whether that worker may still have claims."""
+        if not self._presence or worker_id != self._presence.worker_id:
             # Dramatiq removes a dead worker's heartbeat once it holds nothing.
             return self._client.zscore(self._keys.heartbeats, worker_id) is not None
         claims = [

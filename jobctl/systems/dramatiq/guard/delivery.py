@@ -1,70 +1,107 @@
 """The middleware that admits a message to its actor, with the current version of its payload."""
 
+import time
 from contextvars import ContextVar
 from typing import Any
 
 from dramatiq.middleware import Middleware, MiddlewareError, SkipMessage
 
-from jobctl.errors import RegistryError
+from jobctl.errors import RegistryError, UsageError
+from jobctl.formats.guard import OTHER_NAMES
 from jobctl.formats.payload import VERSION_HEADER
-from jobctl.guards.gate import Gate, Refusal, version_in
+from jobctl.guards import doubts
+from jobctl.guards.gate import Gate, Refusal, log, version_in
 from jobctl.guards.ledger import Ledger
-from jobctl.model import Call
+from jobctl.guards.support import Support
+from jobctl.model import Call, Verdict
+from jobctl.registry.contract import Contract
+from jobctl.registry.signatures import Signature
 from jobctl.systems.dramatiq.guard.actors import Actors
 from jobctl.systems.dramatiq.guard.fence import Fence
+from jobctl.systems.dramatiq.guard.hooks import GuardMiddleware
 
-# The stored message that a worker thread has in hand, and whether its actor is running. An async
-# actor runs in another thread, with a copy of this.
-in_hand: ContextVar[tuple[Any, bool]] = ContextVar("jobctl_in_hand", default=(None, False))
-
-
-def count_delivery(ledger: Ledger, stored: Any, call: Call) -> int | None:
-    """Returns the version."""
-    version, made = version_in(call, stored.options.get(VERSION_HEADER)), stored.message_timestamp
-    made_at = made / 1000 if isinstance(made, int | float) else None
-    ledger.counters.dequeued(stored.actor_name, version, made_at)
-    return version
+# The stored message that a worker thread is processing, and whether its actor is running. An
+# async actor runs in another thread, with a copy of this.
+current_message: ContextVar[tuple[Any, bool]] = ContextVar(
+    "jobctl_current_message", default=(None, False)
+)
 
 
-class Arrival(Middleware):
-    """First of all, to note the arguments before other middleware changes them."""
+def count_delivery(ledger: Ledger, stored: Any) -> None:
+    """Count a delivery, with the time at which its message was made. It never raises."""
+    with doubts.on_failure("count", "a delivery"):
+        try:
+            name, made = stored.actor_name, stored.message_timestamp
+            call = Call(stored.args, stored.kwargs)
+            version = version_in(call, stored.options.get(VERSION_HEADER))
+            # Any producer wrote this number, and a huge one would overflow a float.
+            made_at = (
+                min(made, time.time() * 1000) / 1000 if isinstance(made, int | float) else None
+            )
+        except Exception as error:
+            log.warning("A job is counted under no name: %r", error)
+            name, version, made_at = OTHER_NAMES, None, time.time()
+        ledger.counters.dequeued(name, version, made_at)
+
+
+class StartupCheck(Middleware):
+    """Stops a worker whose release of Dramatiq or whose registry the guard cannot work with."""
+
+    def __init__(self, gate: Gate, support: Support) -> None:
+        self._gate, self._support = gate, support
+
+    def before_worker_boot(self, broker: Any, worker: Any) -> None:
+        try:
+            self._support.require_for_worker()
+            self._gate.check_registries()
+        except (RegistryError, UsageError) as error:
+            raise MiddlewareError(str(error)) from error  # any other is only logged
+
+
+class Arrival(GuardMiddleware):
+    """Notes a message's arguments, and counts it, before any other middleware sees it.
+
+    So a message that middleware skips is counted too, and a slow count spends no time limit.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self._ledger = ledger
 
     def before_process_message(self, broker: Any, message: Any) -> None:
         stored = message._message
         message.jobctl_arrived = Call(stored.args, dict(stored.kwargs))
+        count_delivery(self._ledger, stored)
 
 
-class Delivery(Middleware):
-    """Last before the actor, to see the arguments that it will get."""
+class Admission(GuardMiddleware):
+    """Refuses a message, or upcasts it. It comes last, to see what the actor will get."""
 
     def __init__(self, actors: Actors, gate: Gate, ledger: Ledger) -> None:
-        self._actors, self._gate, self.ledger = actors, gate, ledger
+        super().__init__()
+        self._actors, self._gate, self._ledger = actors, gate, ledger
 
     def before_worker_boot(self, broker: Any, worker: Any) -> None:
-        others = [each for each in broker.middleware if not isinstance(each, Arrival | Delivery)]
+        others = [each for each in broker.middleware if not isinstance(each, Arrival | Admission)]
         others.sort(key=lambda each: isinstance(each, Fence))
-        broker.middleware = [Arrival(), *others, self]
-        try:
-            self._gate.check_registries()
-        except RegistryError as error:
-            raise MiddlewareError(str(error)) from error  # any other is only logged
-        self.ledger.announce()
+        broker.middleware = [Arrival(self._ledger), *others, self]
+        self._ledger.announce()
 
     def before_process_message(self, broker: Any, message: Any) -> None:
         # Going through the proxy is slow. Other middleware may have put arguments on it.
         stored, own = message._message, vars(message)
-        in_hand.set((stored, True))
-        name = own.get("actor_name", stored.actor_name)
-        call = Call(own.get("args", stored.args), own.get("kwargs", stored.kwargs))
-        arrived = own.get("jobctl_arrived", call)
-        version = count_delivery(self.ledger, stored, call)
+        current_message.set((stored, True))
         if message.failed:
             return
-        signature = self._actors.signature(name)
-        if _is_same(call, arrived):
-            admitted = self._gate.admit(name, call, version, signature)
-        else:
-            admitted = self._admit_changed(name, call, arrived, version)
+        name = own.get("actor_name", stored.actor_name)
+        call = Call(own.get("args", stored.args), own.get("kwargs", stored.kwargs))
+        version = signature = None
+        try:
+            version = version_in(call, stored.options.get(VERSION_HEADER))
+            signature = self._actors.signature(name)
+            admitted = self._admit(name, call, own.get("jobctl_arrived", call), version, signature)
+        except Exception as error:
+            admitted = self._gate_failed(name, call, error)
         if isinstance(admitted, Refusal):
             message.jobctl_refusal = admitted
             message.fail()
@@ -76,21 +113,22 @@ class Delivery(Middleware):
         message.jobctl_running = self._gate.running(name, admitted, version, signature)
         message.jobctl_running.__enter__()
 
-    def _admit_changed(
-        self, name: str, call: Call, arrived: Call, version: int | None
+    def _gate_failed(self, name: str, call: Call, error: Exception) -> Call | Refusal:
+        """Let a job that could not be checked run, unless it may need upcasting."""
+        log.error("A job of '%s' could not be checked.", name, exc_info=error)
+        if not self._gate.contract(name):
+            return call
+        problem = f"the guard could not check it ({type(error).__name__})"
+        return Refusal(Verdict.UNDECODABLE, problem, may_pass=True)
+
+    def _admit(
+        self, name: str, call: Call, arrived: Call, version: int | None, signature: Signature | None
     ) -> Call | Refusal:
-        """Middleware has changed the arguments. What it supplies is no part of the payload."""
-        gate, signature = self._gate, self._actors.signature(name)
-        if not (contract := gate.contract(name)):
+        """Return the actor's arguments. What middleware has added is no part of the payload."""
+        gate = self._gate
+        if _is_same(call, arrived) or not (contract := gate.contract(name)):
             return gate.admit(name, call, version, signature)
-        # Middleware that takes keys away may have unpacked the payload from them.
-        took_none = arrived.kwargs.keys() <= call.kwargs.keys()
-        supplied = {
-            key: value
-            for key, value in call.kwargs.items()
-            if key not in arrived.kwargs and key not in contract.model.fields
-            if took_none or (signature and key in signature.hints)
-        }
+        supplied = _supplied_by_middleware(call, arrived, contract, signature)
         payload = Call(call.args, {k: v for k, v in call.kwargs.items() if k not in supplied})
         lenient = signature and signature.behind("middleware", Middleware.before_process_message)
         admitted = gate.admit(name, payload, version, lenient)
@@ -106,8 +144,8 @@ class Delivery(Middleware):
         return gate.misfit(admitted, signature) or admitted
 
     def after_process_message(self, broker: Any, message: Any, **outcome: Any) -> None:
-        in_hand.set((message._message, False))
-        # First after the actor. Other middleware finds what it left, and may tidy up for a retry.
+        current_message.set((message._message, False))
+        # This runs first after the actor. Other middleware gets back the arguments that it left.
         if call := vars(message).pop("jobctl_shadowed", None):
             message.args, message.kwargs = call.args, call.kwargs
 
@@ -118,8 +156,23 @@ class Delivery(Middleware):
     before_nack = before_ack
 
 
+def _supplied_by_middleware(
+    call: Call, arrived: Call, contract: Contract, signature: Signature | None
+) -> dict[str, Any]:
+    """Return the keywords that middleware has added for the actor, beside the payload."""
+    added = {
+        key: value
+        for key, value in call.kwargs.items()
+        if key not in arrived.kwargs and key not in contract.model.fields
+    }
+    if arrived.kwargs.keys() <= call.kwargs.keys():
+        return added
+    # Middleware that takes keys away may have unpacked the payload from them.
+    return {key: value for key, value in added.items() if signature and key in signature.hints}
+
+
 def _is_same(call: Call, arrived: Call) -> bool:
-    """By identity, since what middleware puts in may not be comparable."""
+    """Compare two calls by identity, since what middleware puts in may not be comparable."""
     return (
         call.args is arrived.args
         and call.kwargs.keys() == arrived.kwargs.keys()

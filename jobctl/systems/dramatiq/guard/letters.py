@@ -1,16 +1,15 @@
-"""The guard's writes to one queue. Each moves a claimed message in one step, or not at all."""
+"""The guard's scripts for one queue. Each moves a claimed message in one step, or not at all."""
 
+from enum import IntEnum
 from typing import Any
 
-from dramatiq import Message
-from dramatiq.common import dq_name, q_name
+from dramatiq import Message, common
 
 from jobctl.formats.guard import Parking
 from jobctl.model import State
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, READY, Keys
 from jobctl.systems.dramatiq.parkings import score_of
 
-REDIS_ID = "redis_message_id"
 # The most that the records of one queue's dead letters may take. A quarantine is not limited.
 DEAD_RECORD_BYTES = 32 << 20
 
@@ -30,7 +29,7 @@ end
 # A nack and the record of its cause. The message leaves the queue last, so an error leaves it
 # claimed. It begins with a removal, so it also runs on a Redis that is full. More KEYS: the dead
 # letters' index, the worker's claims and the queue's messages. ARGV: Redis id, score, record and
-# the limit that applies to it, each '' for none. Returns 1 where the letter has no record.
+# the limit that applies to it, each '' for none. Returns a `Parked`.
 _PARK = (
     _FORGET
     + """
@@ -51,7 +50,8 @@ if message then
   redis.call('HDEL', messages, id)
 end
 redis.call('SREM', claims, id)
-return message and record == '' and 1 or 0
+if not message then return 2 end
+return record == '' and 1 or 0
 """
 )
 
@@ -91,25 +91,35 @@ local is_taken = redis.call('SISMEMBER', KEYS[1], ARGV[1]) == 0 and (ARGV[2] == 
 if is_taken then return 1 end
 """
 
-# An enqueue and the acknowledgement of the delayed message that it comes from. More KEYS: the
-# target queue's messages and list. More ARGV: the new Redis id and message.
-_PROMOTE = (
+# An enqueue that depends on the claim. More KEYS: the target queue's messages and list. More ARGV:
+# the new Redis id and message, and 1 to acknowledge the claimed message too.
+_ENQUEUE_UNLESS_TAKEN = (
     _IS_TAKEN
     + """
 redis.call('HSET', KEYS[4], ARGV[3], ARGV[4])
 redis.call('RPUSH', KEYS[5], ARGV[3])
-if redis.call('SREM', KEYS[1], ARGV[1]) == 1 then redis.call('HDEL', KEYS[2], ARGV[1]) end
+if ARGV[5] == '1' and redis.call('SREM', KEYS[1], ARGV[1]) == 1 then
+  redis.call('HDEL', KEYS[2], ARGV[1])
+end
 """
 )
 
 
-class Letters:
-    """`consumed` is the name of a queue, or of its delay queue."""
+class Parked(IntEnum):
+    """What `QueueScripts.park` did with a message."""
+
+    WITH_RECORD = 0
+    WITHOUT_RECORD = 1  # a plain dead letter
+    NOT_CLAIMED = 2  # nothing, since this worker no longer has it
+
+
+class QueueScripts:
+    """Reads and moves this worker's messages. `consumed` names a queue or its delay queue."""
 
     def __init__(self, broker: Any, consumed: str) -> None:
-        self._client, self._delay_queue = broker.client, dq_name(consumed)
+        self._client, self._delay_queue = broker.client, common.dq_name(consumed)
         encode = broker.client.get_encoder().encode
-        keys, queue = Keys(encode(broker.namespace)), encode(q_name(consumed))
+        keys, queue = Keys(encode(broker.namespace)), encode(common.q_name(consumed))
         part = encode(consumed).removeprefix(queue)
         self._claims = keys.claims(encode(broker.broker_id), queue, part)
         self._messages = keys.messages(queue, part)
@@ -119,35 +129,41 @@ class Letters:
         self._claim = (self._claims, self._messages, keys.recalled(encode(broker.broker_id)))
         self._keys, self._encode, self._cursor = keys, encode, 0
         # By digest, as Dramatiq runs its own, so that a delayed job needs no further privilege.
-        self._promote = broker.client.register_script(_PROMOTE)
+        self._enqueue = broker.client.register_script(_ENQUEUE_UNLESS_TAKEN)
 
     def count_claimed(self) -> int:
+        """Return how many messages of the queue this worker holds."""
         return int(self._client.scard(self._claims))
 
     def is_taken(self, redis_id: Any, was_paused: bool) -> bool:
+        """Return whether the message has been taken from this worker."""
         return bool(self._client.eval(_IS_TAKEN, 3, *self._claim, redis_id, int(was_paused)))
 
-    def promote(self, redis_id: Any, was_paused: bool, queue: str, *enqueued: Any) -> bool:
-        """False, and nothing is written, if the message has been taken from this worker."""
+    def enqueue_unless_taken(
+        self, redis_id: Any, new: tuple[str, str, bytes], *, was_paused: bool, acknowledge: bool
+    ) -> bool:
+        """Enqueue `new` (queue, Redis id, message), or return False if `redis_id` is taken."""
+        queue, new_id, stored = new
         target = self._encode(queue), READY
         keys = (*self._claim, self._keys.messages(*target), self._keys.index(*target))
-        return not self._promote(keys, (redis_id, int(was_paused), *enqueued))
+        words = (redis_id, int(was_paused), new_id, stored, int(acknowledge))
+        return not self._enqueue(keys, words)
 
     def claimed(self) -> dict[Any, bytes]:
-        """This worker's messages, by Redis id."""
+        """Return this worker's messages, by Redis id."""
         ids = list(self._client.smembers(self._claims))
         stored = self._client.hmget(self._messages, ids) if ids else []
         return {each: raw for each, raw in zip(ids, stored, strict=True) if raw is not None}
 
-    def park(self, redis_id: Any, parking: Parking, *, is_plain: bool) -> bool:
-        """False if it became a plain dead letter, as asked or for want of room."""
+    def park(self, redis_id: Any, parking: Parking, *, is_plain: bool) -> Parked:
+        """Dead-letter a claimed message, with its record unless `is_plain` or there is no room."""
         limit = DEAD_RECORD_BYTES if parking.state is State.DEAD else ""
         mark = (parking.at, "") if is_plain else (score_of(parking), parking.dump())
         keys = (*self._dead, self._index, self._claims, self._messages)
-        return not self._client.eval(_PARK, len(keys), *keys, redis_id, *mark, limit)
+        return Parked(self._client.eval(_PARK, len(keys), *keys, redis_id, *mark, limit))
 
     def put_off(self, redis_id: Any, eta: int) -> None:
-        """As a delayed copy, in one step with the acknowledgement, so that it never runs twice."""
+        """Replace a claimed message by a delayed copy, in one step so that it never runs twice."""
         # Middleware may have changed the arguments in memory.
         if (raw := self._client.hget(self._messages, redis_id)) is not None:
             copy = Message.decode(raw).copy(queue_name=self._delay_queue, options={"eta": eta})
@@ -155,6 +171,6 @@ class Letters:
             self._client.eval(_PUT_OFF, len(keys), *keys, redis_id, copy.encode())
 
     def sweep(self) -> int:
-        """Look at the next few records, and remove those whose letter has gone. Says how many."""
+        """Remove those of the next few records whose letter has gone, and return how many."""
         self._cursor, gone = self._client.eval(_SWEEP, len(self._dead), *self._dead, self._cursor)
         return int(gone)
