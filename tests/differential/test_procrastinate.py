@@ -2,9 +2,13 @@
 
 import asyncio
 import functools
+import logging
+import random
 import threading
+import time
 from collections import defaultdict
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import procrastinate
 import psycopg
@@ -16,8 +20,10 @@ from procrastinate.schema import SchemaManager
 import jobctl
 from jobctl.guards.procrastinate import install
 from tests.differential.compare import compare
+from tests.support.guard_state import fresh_guard_state  # noqa: F401
 from tests.support.procrastinate_releases import needs_guard, since
 from tests.support.servers import wait_for
+from tests.support.workers import forked
 
 pytestmark = [pytest.mark.slow, needs_guard]
 
@@ -449,3 +455,130 @@ def test_a_defer_follows_the_callers_transaction(both):
                     site.seen[name].append(held.execute(own).fetchone())
 
     both(application, {})
+
+
+JOBS = 40
+
+
+def note(what, number):
+    with open(what, "a") as file:
+        print(number, file=file)
+
+
+def noted(what):
+    return [int(line) for line in Path(what).read_text().split("\n")[:-1]]
+
+
+def add_timed_jobs(site, chance, *, has_endless_job):
+    """Store jobs that note their start and their return. A third of them then fail."""
+
+    @site.task("timed", retry=1)
+    async def _(number, seconds):
+        note("began", number)
+        await asyncio.sleep(seconds)
+        note("returned", number)
+
+    @site.task("timed-failure")
+    async def _(number, seconds):
+        note("began", number)
+        await asyncio.sleep(seconds)
+        raise KeyError
+
+    for what in ("began", "returned"):
+        Path(what).write_text("")
+    site.store("timed", {"number": 0, "seconds": 3600 if has_endless_job else 0})
+    for number in range(1, JOBS):
+        name = "timed" if number % 3 else "timed-failure"
+        site.store(name, {"number": number, "seconds": chance.uniform(0, 0.1)})
+
+
+def observe_the_shutdown(site, *, is_orderly):
+    """Replace the rows, which depend on the moment, by what must hold at any moment."""
+    query = "DELETE FROM procrastinate_jobs RETURNING (args->'number')::int, status::text"
+    status = dict(site.db.execute(query).fetchall())
+    began, returned = noted("began"), set(noted("returned"))
+    site.seen["lost"].append(JOBS - len(status))
+    site.seen["run twice"].append(len(began) - len(set(began)))
+    site.seen["offered again"].append({n for n in returned if status[n] in ("todo", "failed")})
+    if is_orderly:
+        site.seen["left running"].append({n for n in status if status[n] == "doing"})
+        site.seen["workers"] += site.db.execute("SELECT count(*) FROM procrastinate_workers")
+    site.seen["connections"].append(wait_for(lambda: site.connections() == 0))
+
+
+@contextmanager
+def guard_tables_locked(site):
+    with psycopg.connect(site.url) as holder:
+        if site.is_guarded:
+            holder.execute("LOCK jobctl_guard, jobctl_traffic, jobctl_workers")
+        yield
+
+
+@pytest.mark.parametrize("kind", ["warm", "aborting", "cold"])
+@pytest.mark.parametrize(("seed", "is_locked"), [(1, False), (2, True)])
+def test_a_guarded_worker_stops_at_a_signal_as_a_bare_one_does(both, kind, seed, is_locked):
+    """One signal waits for the jobs, or aborts them after a timeout. A second ends the process."""
+
+    def serve(app):
+        logging.basicConfig(filename="log", filemode="w", level=logging.INFO, force=True)
+        app.run_worker(concurrency=4, shutdown_graceful_timeout=0 if kind == "aborting" else None)
+
+    def application(site):
+        chance = random.Random(seed)
+        add_timed_jobs(site, chance, has_endless_job=kind != "warm")
+        begun = chance.randint(1, JOBS // 2)
+        with forked(serve, site.app) as worker, ExitStack() as stack:
+            wait_for(lambda: len(noted("began")) >= begun)
+            if is_locked:
+                stack.enter_context(guard_tables_locked(site))
+            time.sleep(chance.uniform(0, 0.1))
+            worker.terminate()
+            if kind == "cold":
+                wait_for(lambda: "Stop requested" in Path("log").read_text())
+                time.sleep(chance.uniform(0, 0.1))
+                worker.terminate()
+            worker.join(60)
+            site.seen["exit code"].append(worker.exitcode)
+        observe_the_shutdown(site, is_orderly=kind != "cold")
+
+    both(application, {})
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_cancelled_worker_leaves_what_a_bare_one_does(both, seed):
+    async def serve(site, chance):
+        async with site.app.open_async():
+            before = asyncio.all_tasks()
+            running = asyncio.create_task(site.app.run_worker_async(concurrency=4, **WORKER))
+            begun = chance.randint(1, JOBS // 2)
+            await asyncio.to_thread(wait_for, lambda: len(noted("began")) >= begun)
+            await asyncio.sleep(chance.uniform(0, 0.05))
+            running.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await running
+            async with site.app.connector.pool.connection():
+                pass  # its only connection is free
+            left = [repr(task) for task in asyncio.all_tasks() - before]
+            site.seen["tasks left"].append([each for each in left if "jobctl" in each])
+
+    def application(site):
+        chance = random.Random(seed)
+        add_timed_jobs(site, chance, has_endless_job=False)
+        asyncio.run(serve(site, chance))
+        observe_the_shutdown(site, is_orderly=True)
+
+    both(application, {})
+
+
+@since(3, 10, "Keeping a stop that comes during the start")
+def test_a_stop_during_the_start_is_not_forgotten(both):
+    async def serve(site):
+        async with site.app.open_async():
+            worker = site.app._worker(**WORKER)
+            running = asyncio.create_task(worker.run())
+            await asyncio.sleep(0)
+            worker.stop()
+            done, _ = await asyncio.wait([running], timeout=30)
+            site.seen["stopped"].append(bool(done))
+
+    both(lambda site: asyncio.run(serve(site)), {})

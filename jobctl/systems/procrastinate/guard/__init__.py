@@ -1,5 +1,6 @@
 """The guard for Procrastinate: `install(app, registry)`, in workers and producers."""
 
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
 
@@ -8,13 +9,17 @@ from procrastinate.jobs import Job
 
 from jobctl.errors import UsageError
 from jobctl.formats.payload import VERSION_KEY
-from jobctl.guards.gate import Gate, require_hooks
+from jobctl.guards import doubts
+from jobctl.guards.gate import Gate
+from jobctl.guards.support import Support, check_support
 from jobctl.model import Call
 from jobctl.registry.registry import Registry
-from jobctl.systems.procrastinate.guard.counting import counting_for
+from jobctl.releases import PROCRASTINATE
+from jobctl.systems.procrastinate.guard.counting import counts_for
+from jobctl.systems.procrastinate.guard.private_names import producer_names, worker_names
 from jobctl.systems.procrastinate.guard.retention import spare_the_quarantined
-from jobctl.systems.procrastinate.guard.worker import HOOKS, WorkerGuard, route
-from jobctl.systems.procrastinate.releases import OLDEST_GUARDED, require_supported
+from jobctl.systems.procrastinate.guard.worker import WorkerGuard, route
+from jobctl.systems.procrastinate.releases import installed_version
 from jobctl.systems.procrastinate.tasks import task_signature
 
 __all__ = ["install"]
@@ -22,7 +27,6 @@ __all__ = ["install"]
 
 def install(app: procrastinate.App, registry: Registry | None = None) -> None:
     """Guard an app. Call it once, before the app is opened. It does not touch the database."""
-    require_supported(OLDEST_GUARDED, "jobctl's guard")
     # Django's `app` is a proxy, and what is set on that does not reach the app.
     real = getattr(getattr(app, "run_worker", None), "__self__", None)
     if not isinstance(real, procrastinate.App):
@@ -34,45 +38,77 @@ def install(app: procrastinate.App, registry: Registry | None = None) -> None:
 
 
 def _install(app: Any, registry: Registry | None) -> None:
-    from procrastinate.worker import Worker
-
-    require_hooks("Procrastinate", app, "_worker")
-    require_hooks("Procrastinate", Worker(app), *HOOKS)
     if hasattr(app, "jobctl_registry"):
         raise UsageError("jobctl's guard is already installed on this app. Install it once.")
-    gate = Gate(registry)
-    _guard_defers(app, gate)
+    private = [*producer_names(app), *worker_names(app)]
+    support, gate = check_support(PROCRASTINATE, installed_version(), private), Gate(registry)
+    app.jobctl_registry = registry
+    if support.refusal:
+        _refuse_workers(app, support)
+    # Even where no worker may start, a job must be stamped, or it is read as version 1.
+    if not any(each.missing() for each in producer_names(app)):
+        _guard_defers(app, gate)
+        _flush_counts_on_close(app)
+    if support.has_private_names:
+        _guard_workers(app, gate, registry, support)
+
+
+def _refuse_workers(app: Any, support: Support) -> None:
+    """Make the public way to start a worker raise, on a release whose insides may be different."""
+
+    async def run_worker_async(*args: Any, **options: Any) -> None:
+        support.require_for_worker()
+
+    app.run_worker_async = run_worker_async
+
+
+def _guard_workers(app: Any, gate: Gate, registry: Registry | None, support: Support) -> None:
+    """Guard each worker of the app, and each copy of the app."""
     spare_the_quarantined(app.job_manager)
     new_worker, with_connector = app._worker, app.with_connector
-    import_tasks, open_async, close = app.perform_import_paths, app.open_async, app.close
+    import_tasks = app.perform_import_paths
 
     def perform_import_paths() -> None:
         import_tasks()
         _stamp_schedules(app, gate)
 
     def guarded_worker(**options: Any) -> Any:
-        WorkerGuard(worker := new_worker(**options), gate, registry)
+        WorkerGuard(worker := new_worker(**options), gate, registry, support)
         return worker
 
     def guarded_copy(connector: Any) -> Any:
         install(copy := with_connector(connector), registry)
         return copy
 
+    app.perform_import_paths = perform_import_paths
+    app._worker, app.with_connector = guarded_worker, guarded_copy
+
+
+def _flush_counts_on_close(app: Any) -> None:
+    open_async, close = app.open_async, app.close
+
     def watch_and_open(*args: Any, **kwargs: Any) -> Any:
-        counting_for(app.connector)
+        with _counting():
+            counts_for(app.connector)
         return open_async(*args, **kwargs)
 
     def flush_and_close() -> None:
-        counting_for(app.connector).flush()
-        close()
+        try:
+            with _counting():
+                counts_for(app.connector).flush()
+        finally:
+            close()
 
-    app.jobctl_registry, app.perform_import_paths = registry, perform_import_paths
-    app._worker, app.with_connector = guarded_worker, guarded_copy
     app.open_async, app.close = watch_and_open, flush_and_close
 
 
+def _counting() -> AbstractContextManager[None]:
+    """Keep an error in counting from the caller, who would defer a stored job again."""
+    return doubts.on_failure("count", "an enqueue", wait=False)
+
+
 def _stamp_schedules(app: procrastinate.App, gate: Gate) -> None:
-    """They are written in this code, so jobctl must see that they are of its version."""
+    """Give each periodic task's arguments the version of this code, so that jobctl sees it."""
     for periodic in app.periodic_registry.periodic_tasks.values():
         contract, options = gate.contract(periodic.task.name), periodic.configure_kwargs
         if contract and contract.version > 1:
@@ -81,6 +117,7 @@ def _stamp_schedules(app: procrastinate.App, gate: Gate) -> None:
 
 
 def _guard_defers(app: Any, gate: Gate) -> None:
+    """Validate, stamp and count each job that the app defers."""
     manager = app.job_manager
     defer, defer_async = manager.batch_defer_jobs, manager.batch_defer_jobs_async
     defer_periodic = manager.defer_periodic_job
@@ -99,20 +136,24 @@ def _guard_defers(app: Any, gate: Gate) -> None:
 
     def batch_defer_jobs(jobs: list[Job], *connection: Any, **options: Any) -> Any:
         deferred = defer([stamped(job) for job in jobs], *connection, **options)
-        counting_for(manager.connector).enqueued(deferred, any((*connection, *options.values())))
+        has_connection = any((*connection, *options.values()))
+        with _counting():
+            counts_for(manager.connector).enqueued(deferred, has_connection)
         return deferred
 
     async def batch_defer_jobs_async(jobs: list[Job], *connection: Any, **options: Any) -> Any:
         deferred = await defer_async([stamped(job) for job in jobs], *connection, **options)
-        is_given = any((*connection, *options.values()))
-        await counting_for(manager.connector).enqueued_async(deferred, is_given)
+        has_connection = any((*connection, *options.values()))
+        with _counting():
+            await counts_for(manager.connector).enqueued_async(deferred, has_connection)
         return deferred
 
     async def defer_periodic_job(job: Job, *args: Any, **kwargs: Any) -> Any:
         # An error here would stop the worker. A bad payload is quarantined when it is delivered.
         job = stamped(job, validate=False)
         if job_id := await defer_periodic(job, *args, **kwargs):
-            await counting_for(manager.connector).enqueued_async([job], False)
+            with _counting():
+                await counts_for(manager.connector).enqueued_async([job], False)
         return job_id
 
     manager.batch_defer_jobs = batch_defer_jobs

@@ -1,4 +1,4 @@
-"""How each of Procrastinate's connectors lets the guard write, unfelt by the application.
+"""How each of Procrastinate's connectors lets the guard write without disturbing the application.
 
 A write is never in the application's transaction. It borrows from a pool that makes callers wait
 their turn. Elsewhere it has a connection of its own, for as long as it takes.
@@ -17,22 +17,22 @@ _CONNECT_TIMEOUT = {"connect_timeout": 5}
 _PATIENCE = {**_CONNECT_TIMEOUT, "tcp_user_timeout": 10_000}
 
 
-def _is_a(connector: Any, name: str) -> bool:
-    # By name, since each connector's module imports a driver that may be absent.
+def is_a(connector: Any, name: str) -> bool:
+    """Test a connector's class by name, since its module imports a driver that may be absent."""
     return any(kind.__name__ == name for kind in type(connector).__mro__)
 
 
 def has_database(connector: Any) -> bool:
-    """False for the connector that an application's own tests use."""
-    return not _is_a(connector, "InMemoryConnector")
+    """Return False for the connector that an application's own tests use."""
+    return not is_a(connector, "InMemoryConnector")
 
 
 def is_django(connector: Any) -> bool:
-    return _is_a(connector, "DjangoConnector")
+    return is_a(connector, "DjangoConnector")
 
 
 def database_of(connector: Any) -> str | None:
-    """Django's test runner points one connector at a test database, and then back."""
+    """Return the name of Django's database, which its test runner changes, or else None."""
     if not is_django(connector):
         return None
     from django.db import connections
@@ -44,19 +44,19 @@ def is_in_transaction(connector: Any) -> bool:
     return is_django(connector) and connector.connection.in_atomic_block
 
 
-def set_apart(connector: Any) -> AbstractContextManager[Any]:
-    """A synchronous connector for one write."""
+def for_one_write(connector: Any) -> AbstractContextManager[Any]:
+    """Return a synchronous connector that is outside the application's transaction."""
     connector = connector.get_sync_connector()
     if is_django(connector):
         return _outside_djangos_pool(connector)
-    if _is_a(connector, "Psycopg2Connector"):
+    if is_a(connector, "Psycopg2Connector"):
         return _outside_psycopg2s_pool(connector)
     return nullcontext(connector)
 
 
 @contextmanager
 def _outside_djangos_pool(connector: Any) -> Iterator[Any]:
-    """A request keeps its connection to the end, so it may hold the last one of the pool."""
+    """Give the connector a new connection, since a request may hold the pool's last one."""
     from django.db import connections
 
     usual = connections[connector.alias]
@@ -74,7 +74,7 @@ def _outside_djangos_pool(connector: Any) -> Iterator[Any]:
 
 @contextmanager
 def _outside_psycopg2s_pool(connector: Any) -> Iterator[Any]:
-    """That pool raises when it is empty, so a borrowed connection could fail a defer."""
+    """Copy the connector onto a new connection, since its pool fails a defer when it is empty."""
     from psycopg2.pool import SimpleConnectionPool  # type: ignore[import-untyped]
 
     usual = connector.pool
@@ -88,8 +88,8 @@ def _outside_psycopg2s_pool(connector: Any) -> Iterator[Any]:
 
 
 def connect_beside(connector: Any) -> Any:
-    """A synchronous connection in autocommit, to the database of a worker's open connector."""
-    if _is_a(connector, "AiopgConnector"):
+    """Open a synchronous connection in autocommit, to the database of a worker's open connector."""
+    if is_a(connector, "AiopgConnector"):
         import psycopg2  # type: ignore[import-untyped]
 
         pool = connector.pool
@@ -101,10 +101,27 @@ def connect_beside(connector: Any) -> Any:
 
     settings: dict[str, Any] = {**_PATIENCE, **libpq_settings(connector)}
     # A pooler may hand each statement to another server connection.
-    return psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
+    return psycopg.connect(
+        autocommit=True, prepare_threshold=None, cursor_factory=psycopg.ClientCursor, **settings
+    )
+
+
+def run_script(connection: Any, script: str, arguments: dict[str, Any]) -> list[Any]:
+    """Run statements on such a connection in one round trip, and return the last one's rows."""
+    with connection.cursor() as cursor:
+        cursor.execute(script, arguments)
+        # psycopg starts at the first result, and psycopg2 keeps only the last.
+        while hasattr(cursor, "pgresult") and cursor.nextset():
+            pass
+        return list(cursor.fetchall()) if cursor.description else []
+
+
+def sqlstate_of(error: BaseException | None) -> str:
+    """Return Postgres's code for an error of psycopg or psycopg2, or an empty string."""
+    return str(getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or "")
 
 
 def release_djangos_connections() -> None:
-    """After the application's code has run in a thread that Django does not look after."""
+    """Close the connections that the application's code opened in a thread of the guard's."""
     if (db := sys.modules.get("django.db")) and sys.modules["django.conf"].settings.configured:
         db.close_old_connections()

@@ -13,6 +13,7 @@ from jobctl.systems.procrastinate.records import (
 )
 
 MOST_DEAD_RECORDS = 10_000
+_LOCK_TIMEOUT = "1s"
 
 IS_SET_UP = f"SELECT to_regclass('{PARKED_TABLE}') IS NOT NULL AS is_set_up"
 
@@ -22,7 +23,7 @@ WHERE oid = 'procrastinate_jobs'::regclass"""
 
 
 def _grants(*tables: str) -> str:
-    """Whoever may read or change jobs may do the same here, so that no role needs a new grant."""
+    """Return SQL that copies the grants on the jobs to these tables, so no role needs a new one."""
     return f"""
     FOR granted IN
         SELECT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role,
@@ -74,10 +75,15 @@ BEGIN
     END;
 END $$"""
 
+# True. From then on the statement gives up on a locked row, and so frees its connection: a process
+# that is paused during its own count keeps those rows locked.
+_LIMIT_WAITS = f"set_config('lock_timeout', '{_LOCK_TIMEOUT}', true) IS NOT NULL"
+
 # `increments` is JSON, a list of Increments. Every writer takes its row locks in the same order.
 COUNT = f"""
 WITH mark AS (
-    INSERT INTO {GUARD_TABLE} AS g VALUES ({FORMAT}, CASE WHEN %(is_worker)s THEN now() END)
+    INSERT INTO {GUARD_TABLE} AS g
+    SELECT {FORMAT}, CASE WHEN %(is_worker)s THEN now() END WHERE {_LIMIT_WAITS}
     ON CONFLICT (format) DO UPDATE SET worker_at = greatest(g.worker_at, excluded.worker_at))
 INSERT INTO {TRAFFIC_TABLE} AS t
 SELECT CASE WHEN has_room THEN name ELSE '{OTHER_NAMES}' END,
@@ -90,6 +96,7 @@ FROM json_to_recordset(%(increments)s::json) AS given (
 LATERAL (
     SELECT EXISTS (SELECT FROM {TRAFFIC_TABLE} WHERE (wire_name, version) = (name, given.version))
         OR NOT EXISTS (SELECT FROM {TRAFFIC_TABLE} OFFSET {MOST_NAMES - 1}) AS has_room) room
+WHERE {_LIMIT_WAITS}
 GROUP BY 1, 2 ORDER BY 1, 2
 ON CONFLICT (wire_name, version) DO UPDATE SET
     enqueued = t.enqueued + excluded.enqueued, dequeued = t.dequeued + excluded.dequeued,
@@ -103,7 +110,7 @@ IS_STILL_HELD = """id = %(job_id)s AND CASE WHEN status = 'doing'
     THEN coalesce(worker_id = %(held_by)s, true) AND attempts = %(held_at_attempt)s
     ELSE worker_id = %(held_by)s END"""
 
-HELD = f"SELECT FROM procrastinate_jobs WHERE {IS_STILL_HELD} FOR NO KEY UPDATE"
+_HELD = f"SELECT id FROM procrastinate_jobs WHERE {IS_STILL_HELD} FOR NO KEY UPDATE"
 
 # The record of why the job in `parked` is. It holds only until the job has an event of a new run,
 # later than `after_event`.
@@ -122,12 +129,36 @@ WITH parked AS (
     UPDATE procrastinate_jobs SET status = 'failed', abort_requested = false
     WHERE {IS_STILL_HELD} AND status = 'doing' RETURNING id) {_RECORD}"""
 
-# The worker then fails the job in its own way.
-RECORD_DEATH = f"""
-WITH parked AS (
-    SELECT id FROM procrastinate_jobs WHERE {IS_STILL_HELD} AND NOT EXISTS (
+
+def if_held(ending: str) -> str:
+    """Make Procrastinate's SELECT that ends a job do nothing and give no row unless it is held."""
+    return f"{_without_semicolon(ending)} FROM ({_HELD}) held"
+
+
+def if_held_with_death_record(ending: str) -> str:
+    """Do as `if_held`, and store why the job is dead if there is room."""
+    return f"""
+WITH held AS ({_HELD}),
+parked AS (
+    SELECT id FROM held WHERE NOT EXISTS (
         SELECT FROM {PARKED_TABLE} WHERE state = '{State.DEAD}' AND job_id <> %(job_id)s
-        OFFSET %(most)s - 1)) {_RECORD}"""
+        OFFSET {MOST_DEAD_RECORDS - 1})),
+recorded AS ({_RECORD})
+{_without_semicolon(ending)} FROM held"""
+
+
+def with_age(fetch: str) -> str:
+    """Add to Procrastinate's fetch how many seconds ago its job was deferred."""
+    return f"""
+SELECT fetched.*, (
+    SELECT date_part('epoch', now() - max(at)) FROM procrastinate_events
+    WHERE job_id = fetched.id AND type = 'deferred') AS jobctl_age
+FROM ({_without_semicolon(fetch)}) fetched"""
+
+
+def _without_semicolon(statement: str) -> str:
+    return statement.strip().removesuffix(";")
+
 
 WAITED = f"""
 INSERT INTO {PARKED_TABLE} AS p (job_id, put_off_at) VALUES (%(job_id)s, now())
@@ -158,31 +189,43 @@ DELETE FROM {PARKED_TABLE} WHERE job_id IN (
         WHERE id = p.job_id AND status NOT IN ('succeeded', 'cancelled', 'aborted'))
     FOR UPDATE SKIP LOCKED)"""
 
-# The rest run on the board's own connection, and it fills in the schema.
-_WORKERS, _RELEASES = f"{{schema}}.{WORKERS_TABLE}", f"{{schema}}.{RELEASES_TABLE}"
 
-HAS_BOARD = f"SELECT to_regclass($name${_WORKERS}$name$) IS NOT NULL"
+def on_own_connection(schema: str, statement: str) -> str:
+    """Put the settings that a statement needs on the worker's own connection in front of it.
+
+    The pool may set its search path after it has connected. Each setting lasts for this call only,
+    since a pooler may hand the server's connection to another client.
+    """
+    return (
+        f"SET LOCAL search_path = {schema.replace('%', '%%')};"
+        f" SET LOCAL lock_timeout = '{_LOCK_TIMEOUT}'; {statement}"
+    )
+
+
+HAS_BOARD = f"SELECT to_regclass('{WORKERS_TABLE}') IS NOT NULL"
 
 POST = f"""
-INSERT INTO {_WORKERS} (id, seen_at, record, release, schedules, held, held_names, backend)
+INSERT INTO {WORKERS_TABLE} (id, seen_at, record, release, schedules, held, held_names, backend)
 VALUES (%(id)s, now(), %(record)s, %(release)s, %(schedules)s,
         %(held)s::bigint[], %(held_names)s::text[], pg_backend_pid())
 ON CONFLICT (id) DO UPDATE SET
     seen_at = excluded.seen_at, record = excluded.record, release = excluded.release,
     schedules = excluded.schedules, held = excluded.held, held_names = excluded.held_names,
     backend = excluded.backend
-RETURNING EXISTS (SELECT FROM {_RELEASES} r WHERE r.release = {WORKERS_TABLE}.release)"""
+RETURNING EXISTS (SELECT FROM {RELEASES_TABLE} r WHERE r.release = {WORKERS_TABLE}.release)"""
 
-PUBLISH = f"INSERT INTO {_RELEASES} VALUES (%(release)s, %(manifest)s) ON CONFLICT DO NOTHING"
+PUBLISH = f"""
+INSERT INTO {RELEASES_TABLE} VALUES (%(release)s, %(manifest)s) ON CONFLICT DO NOTHING"""
 
-WITHDRAW = f"DELETE FROM {_WORKERS} WHERE id = %(id)s"
+WITHDRAW = f"DELETE FROM {WORKERS_TABLE} WHERE id = %(id)s"
 
 # A worker that finds its manifest gone publishes it again.
 SWEEP_BOARD = f"""
 WITH gone AS (
-    DELETE FROM {_WORKERS} w WHERE seen_at < now() - interval '{KEPT_FOR} seconds' AND NOT EXISTS (
-        SELECT FROM {{schema}}.procrastinate_jobs j WHERE j.status = 'doing'
+    DELETE FROM {WORKERS_TABLE} w
+    WHERE seen_at < now() - interval '{KEPT_FOR} seconds' AND NOT EXISTS (
+        SELECT FROM procrastinate_jobs j WHERE j.status = 'doing'
         AND (j.worker_id = w.id OR j.worker_id IS NULL AND j.id = ANY(w.held)))
     RETURNING id)
-DELETE FROM {_RELEASES} r WHERE NOT EXISTS (
-    SELECT FROM {_WORKERS} WHERE release = r.release AND id NOT IN (SELECT id FROM gone))"""
+DELETE FROM {RELEASES_TABLE} r WHERE NOT EXISTS (
+    SELECT FROM {WORKERS_TABLE} WHERE release = r.release AND id NOT IN (SELECT id FROM gone))"""

@@ -3,16 +3,16 @@
 import asyncio
 from typing import Any
 
-from procrastinate.exceptions import ConnectorException
-
 from jobctl.guards.gate import log
 from jobctl.systems.procrastinate.guard import connectors, queries
+from jobctl.systems.procrastinate.guard.fence import error_type
+from jobctl.systems.procrastinate.guard.waiting import with_time_limit
 
 _SWEEP_EVERY = 600.0  # seconds
 
 
 def spare_the_quarantined(manager: Any) -> None:
-    """To Procrastinate's clean-up, a quarantined job looks like any other that failed."""
+    """Make Procrastinate's clean-up skip quarantined jobs, which it takes for failed ones."""
     delete = manager.delete_old_jobs
 
     async def delete_old_jobs(
@@ -40,10 +40,11 @@ async def _has_records(connector: Any) -> bool:
 
 
 async def sweep(connector: Any) -> None:
+    """Remove the records of jobs that have finished or been deleted. It never raises."""
     try:
-        await connector.execute_query_async(queries.SWEEP)
-    except ConnectorException as error:
-        log.warning("The records of jobs that are gone were not removed: %s", error.__cause__)
+        await with_time_limit(connector.execute_query_async(queries.SWEEP), is_upkeep=True)
+    except Exception as error:
+        log.warning("The records of jobs that are gone were not removed: %s", error_type(error))
 
 
 async def keep_sweeping(connector: Any) -> None:

@@ -1,136 +1,212 @@
 """The guard on one worker: a decision before each job, and a record of each failure."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 from procrastinate import jobs
 from procrastinate.exceptions import ConnectorException
 
 from jobctl.errors import StoreError
 from jobctl.formats.guard import Parking
+from jobctl.guards import doubts
 from jobctl.guards.binding import did_not_bind
 from jobctl.guards.gate import CORRUPT, NO_HANDLER, Gate, Refusal, log
-from jobctl.guards.presence import Presence
-from jobctl.model import Call
+from jobctl.guards.presence import PendingManifest, Presence, manifest_of
+from jobctl.guards.support import Support, require_private_names
+from jobctl.model import EVERY_QUEUE, Call, Verdict
 from jobctl.registry.registry import Registry
-from jobctl.systems.procrastinate.guard import board, connectors, fence, queries, retention
-from jobctl.systems.procrastinate.guard.counting import counting_for, version_of_job
+from jobctl.registry.running import RunningJob
+from jobctl.systems.procrastinate.app import read
+from jobctl.systems.procrastinate.guard import connectors, fence, queries, retention
+from jobctl.systems.procrastinate.guard.board import PostgresBoard
+from jobctl.systems.procrastinate.guard.counting import counts_for, version_of_job
+from jobctl.systems.procrastinate.guard.fence import Ending, error_type
+from jobctl.systems.procrastinate.guard.private_names import WORKER_HOOKS, open_pool_names
+from jobctl.systems.procrastinate.guard.waiting import in_own_thread, uninterrupted, with_time_limit
 from jobctl.systems.procrastinate.tasks import task_signature
 
-T = TypeVar("T")
-
-HOOKS = (
-    *("_process_job", "_log_job_outcome", "_persist_job_status", "_run_loop", "_shutdown"),
-    *("_stop_event", "_running_jobs", "_job_ids_to_abort"),
-)
 _AFTER_A_FAILED_PARKING = 1.0  # seconds
+
+# Reports an error of its block as a doubt and goes on, without holding up the event loop.
+_doubt_on_failure = partial(doubts.on_failure, wait=False)
 
 
 def route(app: Any, gate: Gate, name: str) -> tuple[str, Any]:
-    """The name whose contract a job has, and its task or None. An alias shares both."""
+    """Return the name whose contract a job has, and its task or None. An alias shares both."""
     task = app.tasks.get(name) or app.tasks.get(gate.main_name(name))
     return task.name if task and not gate.contract(name) else name, task
 
 
 class WorkerGuard:
-    """Wraps the methods of one worker, so that an application's own worker class is kept."""
+    """Wraps the methods of one worker, so that an application's own worker class is kept.
 
-    def __init__(self, worker: Any, gate: Gate, registry: Registry | None) -> None:
-        self._registry = registry
-        self._announce: Callable[[], Presence] | None = None
+    Each wrapper has the name of the method that it wraps, and gets that as its first argument.
+    """
+
+    def __init__(
+        self, worker: Any, gate: Gate, registry: Registry | None, support: Support
+    ) -> None:
+        self._worker, self._app = worker, worker.app
+        self._gate, self._registry, self._support = gate, registry, support
+        self._schema: str | None = None
+        self._manifest: PendingManifest | None = None
+        self._board: PostgresBoard | None = None
         self._presence: Presence | None = None
-        self._worker, self._app, self._gate = worker, worker.app, gate
         self._signature = cache(partial(task_signature, worker_options=vars(worker)))
         self._errors: dict[int | None, BaseException] = {}
-        for name in ("run", *HOOKS[:5]):
+        for name in ("run", *WORKER_HOOKS):
             setattr(worker, name, partial(getattr(self, name), getattr(worker, name)))
 
     @property
     def _has_database(self) -> bool:
         return connectors.has_database(self._app.connector)
 
+    # Starting and stopping
+
     async def run(self, run: Any) -> None:
+        """Check that the guard can work, set up its tables, and run the worker."""
+        self._support.require_for_worker()
         self._gate.check_registries()
         if not self._has_database:
             await run()
             return
         connector = self._app.connector
+        require_private_names(open_pool_names(connector))
+        self._worker._stop_event.clear()  # of an earlier run
+        await self._set_up_tables(connector)
+        fence.install(connector)
+        self._manifest = manifest_of(partial(read, self._app), [self._registry])
+        sweeping = asyncio.create_task(retention.keep_sweeping(connector))
+        # A deleted job leaves no `deferred` event, so its count has to tell when it was deferred.
+        ages = fence.job_ages.set({} if self._deletes_jobs else None)
+        try:
+            self._repeat_early_stop()
+            await run()
+        finally:
+            fence.job_ages.reset(ages)
+            self._manifest.cancel()
+            sweeping.cancel()
+            await asyncio.wait([sweeping])
+
+    @property
+    def _deletes_jobs(self) -> bool:
+        return self._worker.delete_jobs is not jobs.DeleteJobCondition.NEVER
+
+    async def _set_up_tables(self, connector: Any) -> None:
         try:
             await connector.execute_query_async(queries.SET_UP)
-            await connector.execute_query_async(queries.COUNT, is_worker=True, increments="[]")
-            schema = (await connector.execute_query_one_async(queries.SCHEMA))["name"]
+            self._schema = (await connector.execute_query_one_async(queries.SCHEMA))["name"]
         except ConnectorException as error:
             raise StoreError(
                 f"jobctl's guard cannot set up its tables: {error.__cause__ or error}. Run one "
                 "worker as a role that may create tables beside procrastinate_jobs."
             ) from error
-        fence.put_up(connector)
-        manifest = board.manifest_for(self._app, self._registry)
-        self._announce = partial(board.presence_of, self._worker, schema, manifest)
-        await retention.sweep(connector)
-        sweeping = asyncio.create_task(retention.keep_sweeping(connector))
         try:
-            await run()
-        finally:
-            sweeping.cancel()
-            await counting_for(connector).flush_async()
+            mark = connector.execute_query_async(queries.COUNT, is_worker=True, increments="[]")
+            await with_time_limit(mark, is_upkeep=True)
+        except Exception as error:
+            log.warning("The guard could not record that it is in use: %s", error_type(error))
+        await retention.sweep(connector)
+
+    def _repeat_early_stop(self) -> None:
+        """Repeat a stop that came while the guard was starting, since the worker will clear it."""
+        if self._worker._stop_event.is_set():
+            asyncio.get_running_loop().call_soon(self._worker.stop)
 
     async def _run_loop(self, run_loop: Any) -> None:
-        """By now the worker has its id, and no job yet."""
-        if not self._announce:
-            await run_loop()
-            return
-        presence = self._presence = self._announce()
+        """Keep the worker's record while its loop runs. By now it has its id, and no job yet."""
+        self._board = self._presence = None
+        if self._schema and self._has_database:
+            with _doubt_on_failure("record", "its own heartbeat"):
+                board = self._board = PostgresBoard(self._worker, self._schema)
+                self._presence = self._new_presence(board)
+                counts_for(self._app.connector).use_connection_of(board)
         try:
-            await _uninterrupted(_in_own_thread(presence.start))
+            if self._presence:
+                await uninterrupted(in_own_thread(self._presence.start))
+                self._repeat_early_stop()
             await run_loop()
         finally:
-            await _uninterrupted(_in_own_thread(presence.leave))
+            await uninterrupted(self._leave())
+
+    def _new_presence(self, board: PostgresBoard) -> Presence:
+        queues, worker_id = list(self._worker.queues or [EVERY_QUEUE]), str(self._worker.worker_id)
+        library = self._support.library
+        return Presence(board, worker_id, lambda: queues, self._manifest, library=library)
+
+    async def _leave(self) -> None:
+        """Write the last counts, and then remove the record unless it has to tell of a failure."""
+        with _doubt_on_failure("count", "its last counts"):
+            await counts_for(self._app.connector).flush_or_doubt()
+        if self._presence:
+            await in_own_thread(self._presence.leave)
+        if self._board:
+            self._board.close()
 
     async def _shutdown(self, shutdown: Any, *args: Any, **kwargs: Any) -> None:
         if self._presence:
             self._presence.stopping()
         await shutdown(*args, **kwargs)
 
+    # Before a job runs
+
     async def _process_job(self, process: Any, context: Any) -> None:
+        """Count the job, and then refuse it or run it with the current version of its payload."""
         job = context.job
-        counting_for(self._app.connector).dequeued(job)
+        with _doubt_on_failure("count", "a delivery"):
+            counts_for(self._app.connector).dequeued(job, _deferred_at(job))
+        running = None
+        try:
+            context, running, refusal = await self._admit(context)
+        except Exception as error:
+            refusal = self._gate_failed(job, error)
+        if refusal:
+            await uninterrupted(self._refuse(job, refusal))
+            return
+        with running or nullcontext():
+            await process(context)
+
+    async def _admit(self, context: Any) -> tuple[Any, RunningJob | None, Refusal | None]:
+        """Return the handler's context, and either what to run it in or why it must not run."""
+        job = context.job
         name, task = route(self._app, self._gate, job.task_name)
-        call, version = Call((), job.task_kwargs), version_of_job(job)
-        if task and job.task_name not in self._app.tasks:
+        if not isinstance(job.task_kwargs, dict):
+            return context, None, CORRUPT
+        if not task:
+            return context, None, NO_HANDLER
+        if job.task_name not in self._app.tasks:
             job = job.evolve(task_name=self._gate.main_name(job.task_name))
             # The worker looks here for the task of a job that is to be aborted.
             context = self._worker._running_jobs[asyncio.current_task()] = context.evolve(job=job)
-        admitted = await self._admit(name, task, call, version)
+        call, version = Call((), job.task_kwargs), version_of_job(job)
+        signature, contract = self._signature(task), self._gate.contract(name)
+        admit = partial(self._gate.admit, name, call, version, signature)
+        if contract and version in contract.upcasters:
+            # An upcaster may query a database, which must not stall the other jobs.
+            admitted = await uninterrupted(asyncio.to_thread(_release_connections_after, admit))
+        else:
+            admitted = admit()
         if isinstance(admitted, Refusal):
-            await _uninterrupted(self._refuse(job, admitted))
-            return
+            return context, None, admitted
         if admitted is not call:
             # The row keeps the stored name and arguments: a retry does not write them.
             context = context.evolve(job=job.evolve(task_kwargs=admitted.kwargs))
-        with self._gate.running(name, admitted, version, self._signature(task)):
-            await process(context)
+        return context, self._gate.running(name, admitted, version, signature), None
 
-    async def _admit(self, name: str, task: Any, call: Call, version: int | None) -> Call | Refusal:
-        if not isinstance(call.kwargs, dict):
-            return CORRUPT
-        if not task:
-            return NO_HANDLER
-        admit = partial(self._gate.admit, name, call, version, self._signature(task))
-        if not ((contract := self._gate.contract(name)) and version in contract.upcasters):
-            return admit()
+    def _gate_failed(self, job: jobs.Job, error: Exception) -> Refusal | None:
+        """Let a job that could not be checked run, unless it may need upcasting."""
+        log.error("Job %s could not be checked.", job.id, exc_info=error)
+        task = self._app.tasks.get(job.task_name)
+        if task and not (self._gate.contract(job.task_name) or self._gate.contract(task.name)):
+            return None
+        problem = f"the guard could not check it ({type(error).__name__})"
+        return Refusal(Verdict.UNDECODABLE, problem, may_pass=True)
 
-        def upcast() -> Call | Refusal:
-            try:
-                return admit()
-            finally:
-                connectors.release_djangos_connections()
-
-        # An upcaster may query a database, which must not stall the other jobs.
-        return await _uninterrupted(asyncio.to_thread(upcast))
+    # A job that is refused
 
     async def _refuse(self, job: jobs.Job, refusal: Refusal) -> None:
         if self._has_database:
@@ -141,6 +217,7 @@ class WorkerGuard:
         self._worker._job_ids_to_abort.pop(job.id, None)
 
     async def _put_off_or_quarantine(self, job: jobs.Job, refusal: Refusal) -> None:
+        """Try until the job is no longer `doing`, or the worker stops."""
         delay = refusal.delay(await self._waited(job)) if refusal.may_pass else None
         # A job cannot be put off while a twin waits with its queueing lock. It is then parked.
         while not (
@@ -152,89 +229,94 @@ class WorkerGuard:
             await asyncio.sleep(_AFTER_A_FAILED_PARKING)
 
     async def _waited(self, job: jobs.Job) -> float:
+        """Return the seconds since the job was first put off, or 0 if they cannot be read."""
         try:
-            row = await self._app.connector.execute_query_one_async(queries.WAITED, job_id=job.id)
-        except ConnectorException as error:
-            log.warning("How long job %s has waited is not known: %s", job.id, _kind(error))
+            # The worker's own connection takes one round trip, and the pool up to four.
+            if self._board:
+                ask = partial(self._board.run_if_connected, queries.WAITED, job_id=job.id)
+                if rows := await in_own_thread(ask):
+                    return float(rows[0][0])
+            asking = self._app.connector.execute_query_one_async(queries.WAITED, job_id=job.id)
+            return float((await with_time_limit(asking))["seconds"])
+        except Exception as error:
+            log.warning("How long job %s has waited is not known: %s", job.id, error_type(error))
             return 0
-        return float(row["seconds"])
 
     async def _put_off(self, job: jobs.Job, seconds: float) -> bool:
-        return await self._try("put off", queries.PUT_OFF, **self._claim(job), seconds=seconds)
+        return await self._try_write(job, "put off", queries.PUT_OFF, lambda: {"seconds": seconds})
 
     async def _quarantine(self, job: jobs.Job, refusal: Refusal) -> bool:
-        record = self._record(job, refusal.parking())
-        if is_parked := await self._try("parked", queries.QUARANTINE, **record):
+        is_parked = await self._try_write(
+            job, "parked", queries.QUARANTINE, lambda: _record_arguments(refusal.parking())
+        )
+        if is_parked:
             log.warning("Job %s is quarantined: %s.", job.id, refusal.reason)
         return is_parked
 
-    async def _try(self, what: str, query: str, **arguments: Any) -> bool:
+    async def _try_write(
+        self, job: jobs.Job, what: str, query: str, arguments: Callable[[], dict[str, Any]]
+    ) -> bool:
+        """Run a statement on a job that this worker holds, and return whether it succeeded."""
         try:
-            await self._app.connector.execute_query_async(query, **arguments)
-        except ConnectorException as error:
-            log.error("Job %s could not be %s: %s", arguments["job_id"], what, _kind(error))
+            claim = fence.claim_on(job, self._worker.worker_id)
+            await with_time_limit(
+                self._app.connector.execute_query_async(query, **claim, **arguments())
+            )
+        except Exception as error:
+            log.error("Job %s could not be %s: %s", job.id, what, error_type(error))
             return False
         return True
 
-    def _log_job_outcome(self, log_outcome: Any, **outcome: Any) -> None:
-        # The one place at which the worker hands the exception on.
-        if isinstance(error := outcome["exc_info"], BaseException):
+    # After a job has run
+
+    def _log_job_outcome(self, log_outcome: Any, *args: Any, **outcome: Any) -> None:
+        """Keep the job's exception. The worker hands it on nowhere else."""
+        if isinstance(error := outcome.get("exc_info"), BaseException) and "context" in outcome:
             self._errors[outcome["context"].job.id] = error
-        log_outcome(**outcome)
+        log_outcome(*args, **outcome)
 
-    async def _persist_job_status(self, persist: Any, **outcome: Any) -> None:
-        job = outcome["job"]
-        error = self._errors.pop(job.id, None)
-        if error is not None and outcome["status"] == jobs.Status.FAILED:
-            if refusal := self._misfit(job, error):
-                await self._refuse(job, refusal)
-                return
-            is_deleted = self._worker.delete_jobs is jobs.DeleteJobCondition.ALWAYS
-            if self._has_database and not (outcome["retry_decision"] or is_deleted):
-                record, most = self._record(job, Parking.dead(error)), queries.MOST_DEAD_RECORDS
-                await self._try("recorded as dead", queries.RECORD_DEATH, most=most, **record)
-        with fence.only_while_held(self._claim(job)):
-            await persist(**outcome)
+    async def _persist_job_status(self, persist: Any, *args: Any, **outcome: Any) -> None:
+        """End the job with the cause of its death, or quarantine it if it never bound."""
+        ending = refusal = None
+        try:
+            job = outcome["job"]
+            ending = Ending(fence.claim_on(job, self._worker.worker_id))
+            error = self._errors.pop(job.id, None)
+            if error is not None and outcome["status"] == jobs.Status.FAILED:
+                refusal = self._signature_mismatch(job, error)
+                is_deleted = self._worker.delete_jobs is jobs.DeleteJobCondition.ALWAYS
+                if not (refusal or outcome["retry_decision"] or is_deleted):
+                    ending = Ending(ending.claim, _record_arguments(Parking.dead(error)))
+        except Exception:
+            log.exception("A job ends as it would without the guard.")
+        if refusal:
+            await self._refuse(job, refusal)
+            return
+        with fence.only_while_held(ending):
+            await persist(*args, **outcome)
 
-    def _claim(self, job: jobs.Job) -> dict[str, Any]:
-        return fence.claim_on(job, self._worker.worker_id)
-
-    def _record(self, job: jobs.Job, parking: Parking) -> dict[str, Any]:
-        return {**self._claim(job), "state": str(parking.state), "record": parking.dump().decode()}
-
-    def _misfit(self, job: jobs.Job, error: BaseException) -> Refusal | None:
-        """Behind a decorator or middleware, only the call itself shows that a job does not fit."""
-        task = self._app.tasks[job.task_name]
-        if not did_not_bind(task.func, error):
+    def _signature_mismatch(self, job: jobs.Job, error: BaseException) -> Refusal | None:
+        """Return a refusal if Python rejected the call, behind a decorator or middleware."""
+        task = self._app.tasks.get(job.task_name)
+        if not (task and did_not_bind(task.func, error)):
             return None
         return self._gate.misfit(Call((), job.task_kwargs), self._signature(task))
 
 
-async def _in_own_thread(step: Callable[[], None]) -> None:
-    """Not in the loop's own executor, where it could wait behind the application's work."""
-    executor = ThreadPoolExecutor(1, "jobctl")
+def _deferred_at(job: jobs.Job) -> float | None:
+    """Return the Unix time of the job's defer, or now if unknown. None if its row will tell."""
+    ages = fence.job_ages.get()
+    if ages is None or job.id is None:
+        return None
+    return time.time() - ages.pop(job.id, 0)
+
+
+def _record_arguments(parking: Parking) -> dict[str, Any]:
+    return {"state": str(parking.state), "record": parking.dump().decode()}
+
+
+def _release_connections_after(admit: Callable[[], Call | Refusal]) -> Call | Refusal:
     try:
-        await asyncio.wrap_future(executor.submit(step))
-    except RuntimeError:  # Python is exiting, or has no more threads
-        step()
+        return admit()
     finally:
-        executor.shutdown(wait=False)
-
-
-async def _uninterrupted(step: Awaitable[T]) -> T:
-    """An abort that comes meanwhile is kept for what follows, or the job would stay `doing`."""
-    running, is_cancelled = asyncio.ensure_future(step), False
-    while not running.done():
-        try:
-            await asyncio.wait([running])
-        except asyncio.CancelledError:
-            is_cancelled = True
-    if is_cancelled and (current := asyncio.current_task()):
-        current.uncancel()
-        current.cancel()
-    return running.result()
-
-
-def _kind(error: BaseException) -> str:
-    """Postgres's own message may quote the row."""
-    return type(error.__cause__ or error).__name__
+        connectors.release_djangos_connections()
