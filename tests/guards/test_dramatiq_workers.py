@@ -70,6 +70,10 @@ def fleet():
         return store.fleet()
 
 
+def has_published():
+    return [each for each in fleet().workers if each.release]
+
+
 def drain(name, *words):
     return jobctl("drain-status", name, "--exact", *words)
 
@@ -220,6 +224,7 @@ def test_a_worker_needs_no_more_than_its_privileges(client, new_broker, redis_ur
     with working(broker):
         assert busy.wait(60)
         parked(1)
+        wait_for(has_published)
         record = client.hget(RECORDS, broker.broker_id)
         wait_for(lambda: client.hget(RECORDS, broker.broker_id) != record)
         wait_for(lambda: not client.hexists(RECORDS, "gone"))
@@ -239,6 +244,7 @@ def test_a_deploy_is_gated_by_its_workers_and_a_silent_one_stalls(redis_url, tmp
         site.send("new", ("invoice", {"key": "a"}))
         old = site.start("old")
         parked(1)
+        wait_for(has_published)
         assert site.ask("requeue", "--yes").json["skipped"] == {"old-worker": 1}
         gate = ("preflight", "--registry=app:broker", "--url", redis_url)
         assert installed(*gate, cwd=tmp_path / "new", env=site.environment()).code == 0

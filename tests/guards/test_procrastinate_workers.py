@@ -68,7 +68,7 @@ def serving(app, **options):
     before = len(workers())
     with forked(lambda: app.run_worker(**OPTIONS, **options)) as process:
         if hasattr(app, "jobctl_registry"):
-            wait_for(lambda: process.pid in [each["pid"] for each in workers()])
+            wait_for(lambda: process.pid in [each["pid"] for each in workers() if each["release"]])
         else:
             wait_for(lambda: len(workers()) > before)
         yield process
@@ -250,7 +250,7 @@ def test_deleted_jobs_hide_nothing_from_a_guard_in_workers_and_producers(queue, 
     def answers():
         return [jobctl("drain-status", n, "--registry=shop:app").code for n in ("mail", "post")]
 
-    assert answers() == [1, 3]
+    assert answers() == [1, 1]
     for column in ("enqueued_at", "dequeued_at"):
         age(queue, "jobctl_traffic", column, "10 minutes")
     assert answers() == [0, 0]
