@@ -38,9 +38,9 @@ def report(
     _open[key if len(_open) < _MOST_KEYS or key in _open else _TOO_MANY] = what
     _mark_child(os.getpid())
     if is_first:
-        log.warning("The guard failed to record %s%s.", what, f": {error!r}" if error else "")
         for publish in list(publishers):
             publish(wait)
+        log.warning("The guard failed to record %s%s.", what, f": {error!r}" if error else "")
 
 
 def settle(key: Hashable) -> None:

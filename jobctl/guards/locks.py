@@ -1,7 +1,8 @@
-"""A lock with a timeout, which an exception from a signal handler cannot leave held."""
+"""Locks that a signal handler cannot deadlock on, or leave held by raising an exception."""
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -36,3 +37,19 @@ class TimedLock:
             self._lock.release()
         except RuntimeError:
             pass  # this thread does not hold it
+
+
+class Wakeup:
+    """Wakes one waiting thread. Unlike `threading.Event`, it is safe in a signal handler."""
+
+    def __init__(self) -> None:
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
+
+    def set(self) -> None:
+        with suppress(RuntimeError):  # it is set already
+            self._asleep.release()
+
+    def wait(self, timeout: float) -> bool:
+        """Return whether it was set in time, and unset it."""
+        return self._asleep.acquire(timeout=max(0, timeout))

@@ -14,6 +14,7 @@ from jobctl.formats.guard import storable
 from jobctl.formats.workers import BEAT, DOUBT, FORMAT, HAS_COPIES, LIBRARY, SILENCE
 from jobctl.guards import doubts
 from jobctl.guards.gate import log
+from jobctl.guards.locks import Wakeup
 from jobctl.guards.manifests import PendingManifest, manifest_of
 from jobctl.model import WorkerState
 
@@ -68,7 +69,7 @@ class Presence:
         self._release: str | None = None
         self._is_posted = False
         self._state, self._pid, self._started_at = WorkerState.LIVE, os.getpid(), time.time()
-        self._wake, self._has_left, self._is_failing = threading.Event(), False, False
+        self._wake, self._has_left, self._is_failing = Wakeup(), False, False
         self._thread = threading.Thread(target=self._run, name="jobctl-presence", daemon=True)
 
     def start(self) -> None:
@@ -123,7 +124,6 @@ class Presence:
                 pass
         else:
             self._wake.wait(deadline - time.monotonic())
-        self._wake.clear()
 
     def _beat(self) -> None:
         try:

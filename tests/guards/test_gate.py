@@ -9,9 +9,11 @@ import pytest
 import jobctl
 from jobctl.errors import StoreError, UsageError
 from jobctl.formats.guard import Parking
-from jobctl.guards.gate import Gate, Refusal, require_hooks, version_in
+from jobctl.guards.gate import Gate, Refusal, version_in
+from jobctl.guards.support import PrivateNames, check_support
 from jobctl.model import Call, State
 from jobctl.registry.signatures import Signature
+from jobctl.releases import Library
 
 registry = jobctl.Registry()
 
@@ -147,8 +149,31 @@ def test_an_alias_has_a_main_name():
 def test_wrong_set_up_is_loud():
     with pytest.raises(UsageError, match=r"jobctl\.Registry"):
         Gate("app:registry")
-    with pytest.raises(UsageError, match="lacks _gone"):
-        require_hooks("RQ", "text", "upper", "_gone")
+
+
+LIBRARY = Library("Queue", oldest=(1, 0), oldest_for_guard=(1, 5), newest_tested=(2, 3))
+PRESENT = [PrivateNames("Queue", "json:JSONDecoder", ("decode",))]
+
+
+@pytest.mark.parametrize("owner", [lambda: "text", "json", "json:Moved", "moved.module"])
+def test_a_missing_private_name_is_refused_and_on_a_newer_major_only_logged(owner, caplog):
+    private = [*PRESENT, PrivateNames("Queue", owner, ("_gone",))]
+
+    with pytest.raises(UsageError, match="Queue lacks _gone, which"):
+        check_support(LIBRARY, "2.4.0", private)
+
+    assert not check_support(LIBRARY, "3.0.0", private).has_private_names
+    assert [each.levelname for each in caplog.records] == ["ERROR"]
+
+
+def test_a_worker_runs_from_the_guards_oldest_release_up_to_the_next_major():
+    for version in ("1.5.0", "2.3.9", "2.10rc1"):
+        check_support(LIBRARY, version, PRESENT).require_for_worker()
+    with pytest.raises(UsageError, match=r"Queue 1\.5 and later, and this is Queue 1\.4\.9"):
+        check_support(LIBRARY, "1.4.9", PRESENT)
+    newer = check_support(LIBRARY, "3.0.0a1", PRESENT)
+    with pytest.raises(UsageError, match=r"up to 2\.x, and this is Queue 3\.0\.0a1"):
+        newer.require_for_worker()
 
 
 def test_a_record_survives_any_text_and_a_newer_one_is_refused():

@@ -8,8 +8,11 @@ from itertools import count
 import pytest
 import redis
 
+from jobctl.guards import doubts
+from jobctl.guards.board import RedisBoard
 from jobctl.guards.counters import Counters
 from jobctl.guards.ledger import Ledger
+from jobctl.guards.presence import Presence
 from tests.support.servers import wait_for
 
 # Half-made objects of redis-py complain when they are collected.
@@ -112,3 +115,18 @@ def test_an_exception_at_any_point_of_a_flush_loses_no_count_and_holds_no_lock(o
         counters.note_dequeue("a", 1)
 
     assert point > 10
+
+
+def test_an_exception_at_any_point_of_a_doubt_leaves_the_heartbeat_running(
+    client, other_thread, monkeypatch
+):
+    monkeypatch.setattr(doubts.log, "disabled", True)  # Python's own logging can keep its lock
+    presence = Presence(RedisBoard(client, "q:"), "w", tuple, None)
+    presence.start()
+
+    for _ in at_each_point(lambda: doubts.report("job", "a job", wait=False), interrupt):
+        other_thread(doubts.settle, "job")
+    doubts.settle("job")
+    presence.leave()
+
+    wait_for(lambda: not client.exists("q:jobctl:workers"))
