@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import timedelta
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import chain, compress, zip_longest
 from typing import Any, NamedTuple
 
@@ -39,6 +39,7 @@ from jobctl.systems.celery.namespace import Namespace
 from jobctl.systems.celery.parked import ENQUEUED_AT, REQUEUED_AS, expiry, fingerprint, read_parked
 
 _QUICK_LOOKS, _QUICK_COMMANDS, _NEWEST = 10, 20_000, 100
+_CACHED_QUEUES = 4096
 _ANSWER_LAG = timedelta(seconds=2)  # a claim has its worker's time, and a question the store's
 _HIDDEN_STEPS = Unreadable(Verdict.UNCHECKED, "a message that cannot be opened names other tasks")
 
@@ -76,6 +77,9 @@ class Reading:
         self._told: dict[str, tuple[str, str, dict[str, Any]]] = {}
         self._answers: Answers | None = None
         self._rate_limited: set[str] = set()
+        # Many messages share these answers.
+        self._queue_named = lru_cache(_CACHED_QUEUES)(self._queue_of_list)
+        self._queue_routed_to = lru_cache(_CACHED_QUEUES)(self._find_route)
         # What the read has met, once it has ended.
         self.is_heard_in_full = True
         self.untold = 0  # tasks that are only in a worker, which does not tell what follows them
@@ -85,8 +89,8 @@ class Reading:
     def jobs(self) -> Iterator[Job]:
         states = self._selection.states
         in_flight = self._in_flight() if states - PARKED else ()
-        parked = self._parked() if states & {*PARKED, State.BLOCKED} else ()
-        return self._once_each(chain(in_flight, parked))
+        parked = [self._parked()] if states & {*PARKED, State.BLOCKED} else ()
+        return self._once_each(chain.from_iterable(chain(in_flight, parked)))
 
     def missed(self) -> list[Job]:
         """After `jobs`: those that were on the move, from quick looks at where a move lands."""
@@ -114,28 +118,33 @@ class Reading:
         return []
 
     def _once_each(self, found: Found) -> Iterator[Job]:
-        """The wanted jobs. A list shifts as it is read, and a job may be met again as a claim."""
-        names, ids = self._selection.names, self._selection.ids
+        """Drop repeats. A list shifts as it is read, and a job may be met again as a claim."""
         seen: IdTally | Recent[str] = IdTally() if self._details else Recent()
+        return chain.from_iterable(
+            map(batch.__getitem__, seen.fresh(list(batch))) for batch in self._wanted(found)
+        )
+
+    def _wanted(self, found: Found) -> Iterator[dict[str, Job]]:
+        """Yield the selected jobs by identity, in batches that are bounded in jobs and bytes."""
+        names, ids, states = self._selection.names, self._selection.ids, self._selection.states
         batch: dict[str, Job] = {}
         weight = 0
         for identity, job in found:
             self.saw_job = True
-            if (names and job.wire_name and job.wire_name not in names) or (
-                ids and job.id not in ids
-            ):
+            if names and job.wire_name and job.wire_name not in names:
                 continue
-            if job.state in self._selection.states:
+            if job.state in states and (not ids or job.id in ids):
                 batch[identity] = job
                 weight += job.size
-            if len(batch) == BATCH or weight >= BATCH_BYTES:
-                yield from map(batch.__getitem__, seen.fresh(list(batch)))
-                batch, weight = {}, 0
-        yield from map(batch.__getitem__, seen.fresh(list(batch)))
+                if weight >= BATCH_BYTES or len(batch) == BATCH:
+                    yield batch
+                    batch, weight = {}, 0
+        yield batch
 
-    def _in_flight(self) -> Found:
+    def _in_flight(self) -> Iterator[Found]:
+        """Yield the jobs of each page. One page must be used up before the next is asked for."""
         for key, entries in read_lists(self._server, self._space.lists()):
-            yield from self._queued(key, entries, self._counts[key])
+            yield self._queued(key, entries, self._counts[key])
             self._weigh(key, entries)
         if self._census.asks:
             self._answers = answers = ask(self._space, ABOUT_TASKS)
@@ -144,12 +153,12 @@ class Reading:
         for hashes in walks.hashes(self._server, self._space.unacked):
             for key, claims in hashes.items():
                 self._weigh(key, claims.values())
-                yield from self._claimed(key, claims)
+                yield self._claimed(key, claims)
         for hashes in walks.hashes(self._server, self._holders):
             for key, records in hashes.items():
                 self._weigh(key, records.values())
-            yield from self._held(hashes)
-        yield from self._only_told()
+            yield self._held(hashes)
+        yield self._only_told()
 
     def _weigh(self, key: bytes, entries: Collection[bytes]) -> None:
         self._counts[key] += len(entries)
@@ -159,32 +168,57 @@ class Reading:
     def _holders(self) -> dict[bytes, Worker]:
         return {self._space.held(each.id): each for each in self._census.guarded.values()}
 
+    def _is_irrelevant(self, message: Message, queue: str | None) -> bool:
+        """Return whether other names are asked for, and the message can hold none of them."""
+        names = self._selection.names
+        if not names or not message.name or message.name in names:
+            return False
+        self.saw_job = True
+        if self._objection and self._objection(queue, message.content_type):
+            return False  # the workers may read other tasks' names in it
+        return not _may_hold_steps(message)
+
     def _queued(self, key: bytes, entries: Sequence[bytes] | None, first: int = 0) -> Found:
-        queue = self._space.queue_of(key)
+        queue, has_names = self._space.queue_of(key), bool(self._selection.names)
         for index, raw in enumerate(entries or (), first):
             message = read_message(raw, self._serializers)
+            if has_names and self._is_irrelevant(message, queue):
+                continue
             job = self._job(message, queue, State.READY, "queued")
             if self._details:
                 job.native = _place(message, key, None, raw, index, key)
-            yield from self._with_steps(message, job)
+            yield message.identity, job
+            if _may_hold_steps(message):
+                yield from self._steps(message, job)
 
     def _claimed(self, key: bytes, claims: Mapping[bytes, bytes]) -> Found:
         scores = claims and self._server.call("ZMSCORE", self._space.unacked_index, *claims)
         for (tag, raw), score in zip_longest(claims.items(), scores or ()):
             message = read_message(raw, self._serializers, is_claimed=True)
+            told = self._told.pop(message.id, None)
             claimed_at = float(score) if score else None
-            mark = message.holder_at(claimed_at)
+            mark = message.holder_at(claimed_at) if message.mark else None
             queue = self._queue_named(mark.list_key) if mark else None
-            job = self._job(message, queue or self._routed_queue(message), State.RUNNING, "unacked")
-            told = self._told.pop(job.id, None)
-            job.holder = mark.worker if mark else told[0] if told else None
-            if mark and mark.worker in self._census.guarded:
-                _held_by(job, self._census.guarded[mark.worker])
-            elif not told:
-                job.stalled = self._is_abandoned(job, claimed_at)
+            queue = queue or self._routed_queue(message)
+            if self._is_irrelevant(message, queue):
+                continue
+            job = self._job(message, queue, State.RUNNING, "unacked")
+            self._find_holder(job, mark, told[0] if told else None, claimed_at)
             if self._details:
                 job.native = _place(message, key, tag, raw, claimed_at, self._source(message, mark))
-            yield from self._with_steps(message, job)
+            yield message.identity, job
+            if _may_hold_steps(message):
+                yield from self._steps(message, job)
+
+    def _find_holder(
+        self, job: Job, mark: Mark | None, told_by: str | None, claimed_at: float | None
+    ) -> None:
+        """Fill in who has a claimed job, and whether it is stalled."""
+        job.holder = mark.worker if mark else told_by
+        if mark and mark.worker in self._census.guarded:
+            _held_by(job, self._census.guarded[mark.worker])
+        elif told_by is None:
+            job.stalled = self._is_abandoned(job, claimed_at)
 
     def _is_abandoned(self, job: Job, claimed_at: float | None) -> bool | None:
         """For a claim whose holder neither has a record nor has owned up to it."""
@@ -231,7 +265,8 @@ class Reading:
                 message = read_message(raw, self._serializers)
                 job = self._job(message, self._routed_queue(message), State.RUNNING, question)
                 job.native, job.holder = Place(None, None, raw), node
-                yield from self._with_steps(message, job)
+                yield message.identity, job
+                yield from self._steps(message, job)
             else:
                 self.untold += 1
                 name = valid_unicode(task.get("type"))
@@ -244,6 +279,8 @@ class Reading:
             source = parking.native.get("list") if parking else None
             key = self._space.prefix + source.encode() if type(source) is str else None
             queue = None if key is None else self._space.queue_of(key)
+            if self._is_irrelevant(message, queue):
+                continue
             job = self._job(message, queue, State.FAILED, "parked")
             job.id, job.state = text(field), parking.state if parking else State.FAILED
             if self._details:
@@ -258,7 +295,10 @@ class Reading:
                     job.obstacle = Skip.CORRUPT
                 elif deadline and (read_time(deadline) or self._now) < self._now:
                     job.obstacle = Skip.EXPIRED
-            yield from self._with_steps(message, job)
+            # The guard parks a second job with the same id under a longer one.
+            yield message.identity if job.id == message.id else job.id, job
+            if _may_hold_steps(message):
+                yield from self._steps(message, job)
 
     def _parked_records(self) -> Iterator[tuple[bytes, bytes]]:
         key, wanted = self._space.parked, self._selection
@@ -280,21 +320,24 @@ class Reading:
         queue = self._routed_queue(message)
         return self._space.list_for(queue, message.properties.get("priority")) if queue else None
 
-    def _queue_named(self, list_key: str) -> str:
+    def _queue_of_list(self, list_key: str) -> str:
         return self._space.queue_of(self._space.prefix + list_key.encode())
 
     def _routed_queue(self, message: Message) -> str | None:
         delivery = mapping(message.properties.get("delivery_info"))
-        exchange = valid_unicode(delivery.get("exchange") or "")
-        key = valid_unicode(delivery.get("routing_key"))
+        exchange, key = delivery.get("exchange") or "", delivery.get("routing_key") or ""
+        return self._queue_routed_to(str(exchange), str(key))
+
+    def _find_route(self, exchange: str, key: str) -> str | None:
+        exchange, key = valid_unicode(exchange), valid_unicode(key)
         if bound := self._space.routes.get((exchange, key)):
             return bound
-        return key if delivery.get("routing_key") and not exchange else None
+        return key if key and not exchange else None
 
     def _job(self, message: Message, queue: str | None, state: State, native: str) -> Job:
         """`state` is that of a message that is due."""
-        if self._objection:
-            message.body = self._objection(queue, message.content_type) or message.body
+        if self._objection and (objection := self._objection(queue, message.content_type)):
+            message.body = objection
         job = Job(
             message.id,
             message.name,
@@ -316,9 +359,8 @@ class Reading:
                 job.enqueued_at = from_milliseconds(1000 * enqueued)
         return job
 
-    def _with_steps(self, message: Message, host: Job) -> Found:
-        # The guard parks a second job with the same id under a longer one.
-        yield message.identity if host.id == message.id else host.id, host
+    def _steps(self, message: Message, host: Job) -> Found:
+        """Yield the tasks that a message names besides its own."""
         body = message.body
         if isinstance(body, Unreadable) and body.verdict is Verdict.UNCHECKED:
             self.saw_sealed = True
@@ -335,6 +377,11 @@ class Reading:
             job.body = None if step.gets == "unknown" else call
             job.size = host.size  # any of which may be its arguments
             yield identity, job
+
+
+def _may_hold_steps(message: Message) -> bool:
+    """Return False for the usual message, which is readable and names no other task."""
+    return message.has_signatures or type(message.body) is not Call or any(message.links.values())
 
 
 def _place(
