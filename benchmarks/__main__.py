@@ -6,14 +6,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import extremes, released
+from benchmarks import extremes
 from benchmarks.report import Report
 from benchmarks.runs import HERE, Runner, WrongAnswer
 from benchmarks.stores import HARNESSES, durable_server, quick_server
 from benchmarks.works import READS, Bench, start_up
 
-DEFAULT = ("start-up", "released", "slow-link", "large-jobs")
-WORKS = (*DEFAULT, *READS, "edit", "long-list", "worker", "memory", "tenfold", "guards")
+DEFAULT = ("start-up", *READS, "slow-link", "large-jobs")
+WORKS = (*DEFAULT, "edit", "long-list", "worker", "memory", "tenfold", "guards")
 
 
 def parse_options():
@@ -35,15 +35,12 @@ def measure(options, runner, report):
     works = options.works
     if "start-up" in works:
         start_up(runner, report, options.rounds)
-    release = released.install(runner.folder / "released") if "released" in works else None
     for harness in map(HARNESSES.get, options.store or HARNESSES):
-        if works & {"released", *READS, "edit", "worker", "memory", "tenfold"}:
+        if works & {*READS, "edit", "worker", "memory", "tenfold"}:
             with durable_server(harness.engine) as server:
                 bench = Bench(
                     runner, report, server, harness, scale=options.scale, rounds=options.rounds
                 )
-                if release and harness.system in released.SYSTEMS:
-                    bench.released(release)
                 bench.reads(works)
                 if "edit" in works and "edit" in harness.features:
                     bench.edit()

@@ -57,10 +57,14 @@ class Commands:
         return run
 
     def bare_status(self):
-        script = "count_rq" if self.stock.system == "rq" else self._counter
-        return self._counted(script, self.stock.url, self.stock.counts)
+        return self._counted(self._counter, self.stock.url, self.stock.counts)
+
+    def status_through_rq(self):
+        return self._counted("count_rq", self.stock.url, self.stock.counts)
 
     def bare_drain_status(self):
+        if not self.stock.is_postgres:
+            return self.bare_status()  # Redis has no index by name, so every job is read
         return self._counted("count_sql", self.stock.url, self._drained, DRAINED_NAME)
 
     def bare_decode(self):

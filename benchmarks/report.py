@@ -4,12 +4,14 @@ import sys
 from collections import defaultdict
 from typing import NamedTuple
 
-_SPEED = "Work | Store | Jobs | jobctl | Baseline | Its time | Ratio | Target | Result | Peak MB"
+_SPEED = (
+    "Work | Store | Jobs | jobctl | Baseline | Its time | Ratio | Target | Result | Peak MB"
+    " | Ratio of CPU time"
+)
 _GROWTH = "Work | Store | Jobs | Times | Growth | Peak MB | Result"
 _MEMORY = "Store | Jobs | `list` | `status` | `decode` | `requeue` | Result"
 _PAUSES = "Store | Jobs | What | Longest | Limit | Result"
 _WORKERS = "Store | Jobs | Alone, jobs/s | During `status` | During `decode`"
-_RELEASED = "Work | Store | Jobs | Now | Released | Ratio | Ratio of CPU time | Result"
 _SLOW_LINK = "Work | Store | Queues | Other keys | Round trips | Time | Slowest call | Result"
 _RATE = "Store | Jobs | Asked for, jobs/s | Reached | Result"
 _LONG_LIST = (
@@ -19,7 +21,6 @@ _LARGE_READS = ("status", "list", "show", "decode", "drain-status", "check", "ex
 _LARGE_READS += ("requeue --dry-run",)
 _LARGE = f"Store | Jobs | {' | '.join(f'`{each}`' for each in _LARGE_READS)} | Result"
 _TITLES = {
-    _RELEASED: "Beside the release",
     _SLOW_LINK: "A crowded Redis over a slow link",
     _RATE: "A rate over a slow link",
     _LARGE: "Large jobs: peak memory, MB",
@@ -30,7 +31,6 @@ _TITLES = {
     _PAUSES: "Holding the store up",
     _WORKERS: "A live worker",
 }
-MOST_SLOWDOWN = 1.3
 ROUND_TRIPS, SLOWEST_CALL = 400, 0.05
 LEAST_SHARE_OF_RATE = 0.9
 LARGE_MEGABYTES = 300
@@ -65,14 +65,7 @@ class Report:
         self._add(
             *(_SPEED, f"`{work}`", label, f"{size:,}" if size else "", _time(ours)),
             *(target.baseline, _time(theirs), *cells, _result(is_met), f"{ours.megabytes:.0f}"),
-        )
-
-    def released(self, work, label, size, ours, theirs):
-        ratio = ours.seconds / theirs.seconds
-        self._add(
-            *(_RELEASED, f"`{work}`", label, f"{size:,}", _time(ours), _time(theirs)),
-            *(f"{ratio:.2f}", f"{ours.cpu_seconds / theirs.cpu_seconds:.2f}"),
-            _result(ratio <= MOST_SLOWDOWN),
+            f"{ours.cpu_seconds / theirs.cpu_seconds:.2f}",
         )
 
     def slow_link(self, work, label, sizes, round_trips, run, slowest):

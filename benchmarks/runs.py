@@ -33,8 +33,8 @@ class Run(NamedTuple):
 
 
 class Runner:
-    def __init__(self, folder, program=BIN / "jobctl"):
-        self.folder, self.program = folder, program
+    def __init__(self, folder):
+        self.folder = folder
         self.journal = folder / "journal.jsonl"
         ignored = ("JOBCTL_", "PG", "PYTHON")
         self.env = {
@@ -65,7 +65,7 @@ class Runner:
 
     def jobctl(self, url, *words, code=0):
         self.journal.unlink(missing_ok=True)
-        return self.run(self.program, *words, "--url", url, "--json", code=code)
+        return self.run(BIN / "jobctl", *words, "--url", url, "--json", code=code)
 
     def script(self, name, *words):
         return self.run(sys.executable, SCRIPTS / f"{name}.py", *words)

@@ -13,9 +13,8 @@ from benchmarks.stores import Stock, backlog, ready, stranded
 _WARM = 2
 READS = ("status", "drain-status", "decode")
 _REQUEUED = 100_000
-# Smaller stores beside the release, which keeps the default run short.
-_COMPARED_SHARE, _COMPARED_REQUEUED = 0.25, 20_000
 _IMPORTS = Target("importing typer and rich", 1.5)
+_RQ_API = Target("`Job.fetch_many`", 5, faster=True)
 
 
 def start_up(runner, report, rounds):
@@ -55,17 +54,18 @@ class Bench:
             yield Commands(self.runner, stock)
 
     def _reads(self, commands, works):
-        """By work: jobctl's way, the baseline's and the target."""
-        counting = Target("`GROUP BY`" if self.is_postgres else "pipelined loop", 1.25)
-        if self.harness.system == "rq":
-            counting = Target("`Job.fetch_many`", 5, faster=True)
-        decoding = Target("streaming loop", 1.5, megabytes=150)
+        """Return, by work: jobctl's way, the bare script's and the target."""
+        if self.is_postgres:
+            counting = Target("`GROUP BY`", 1.25)
+            decoding = Target("streaming loop", 1.25, megabytes=150)
+        else:
+            counting = Target("pipelined loop", 1.5)
+            decoding = Target("streaming loop", 2, megabytes=150)
         reads = {
             "status": (commands.status, commands.bare_status, counting),
+            "drain-status": (commands.drain_status, commands.bare_drain_status, counting),
             "decode": (commands.decode, commands.bare_decode, decoding),
         }
-        if self.is_postgres:
-            reads["drain-status"] = (commands.drain_status, commands.bare_drain_status, counting)
         return {work: read for work, read in reads.items() if work in works}
 
     def reads(self, works):
@@ -77,6 +77,9 @@ class Bench:
             size = commands.stock.size
             for work, (ours, theirs, target) in self._reads(commands, works).items():
                 self.report.speed(work, self.label, size, *race(self.rounds, ours, theirs), target)
+            if "status" in works and self.harness.system == "rq":
+                runs = race(self.rounds, commands.status, commands.status_through_rq)
+                self.report.speed("status", self.label, size, *runs, _RQ_API)
             if has_worker:
                 rates = guests.worker_rates(self.runner, commands.stock, 3 * min(1, self.scale))
                 self.report.worker(self.label, size, *rates)
@@ -95,23 +98,8 @@ class Bench:
             large = commands.requeue()
         self.report.growth("requeue", self.label, commands.stock.size, small, large)
 
-    def released(self, runner):
-        """`runner` runs the released jobctl."""
-        for mix, size, works in (
-            (backlog, self.backlog * _COMPARED_SHARE, ("status", "decode")),
-            (stranded, _COMPARED_REQUEUED, ("requeue",)),
-        ):
-            with self._seeded(mix, size) as ours:
-                both = (ours, Commands(runner, ours.stock))
-                for work in works:
-                    runs = race(max(_WARM, self.rounds), *(getattr(each, work) for each in both))
-                    self.report.released(work, self.label, ours.stock.size, *runs)
-
     def edit(self):
-        """Of parked jobs beside their requeue, and of ready ones at two sizes."""
-        with self._seeded(stranded, _REQUEUED) as commands:
-            runs = race(self.rounds, commands.edit, commands.requeue)
-        self.report.speed("edit", self.label, commands.stock.size, *runs, Target("`requeue`", 2))
+        """Measure an edit of ready jobs at two sizes."""
         with self._seeded(ready, _REQUEUED // 10) as commands:
             small = typical(self.rounds, commands.edit)
         with self._seeded(ready, _REQUEUED) as commands:

@@ -16,8 +16,12 @@ from tests.support.servers import ROOT
     ("store", "works", "tables"),
     [
         ("table-postgres", "drain-status decode edit slow-link", ["bare script", "A rate"]),
-        ("rq", "start-up tenfold slow-link large-jobs", ["200 → 2,000", "crowded", "Large jobs"]),
-        ("celery", "long-list", ["long list"]),
+        (
+            "rq",
+            "start-up status tenfold slow-link large-jobs",
+            ["fetch_many", "200 → 2,000", "crowded", "Large jobs"],
+        ),
+        ("celery", "drain-status long-list", ["pipelined loop", "long list"]),
     ],
 )
 def test_the_suite_runs_at_a_tiny_scale(store, works, tables):
