@@ -257,16 +257,52 @@ def test_a_task_whose_claim_failed_is_not_drained_while_it_runs(site, fault):
 
 def test_a_broadcast_task_is_not_drained_while_it_runs(site):
     queues = "from kombu.common import Broadcast\napp.conf.task_queues = [Broadcast('all')]"
-    topic = "app.conf.broker_transport_options = {'fanout_patterns': False}"
-    site.write(f"{GUARDED}{queues}\n{topic}")
+    site.write(GUARDED + queues)
     site.start(*QUIET)
     wait_for(lambda: site.client.pubsub_numpat() >= 2, what="its subscriptions")
 
-    site.python("hold.apply_async(['running'], queue=app.conf.task_queues[0])")
+    site.python("hold.apply_async(['running'], queue='all', declare=app.conf.task_queues)")
     site.await_runs("running")
     wait_for(lambda: not site.client.exists("unacked"), what="the acknowledgement")
 
     assert drained(site, "hold") is False
+    Path("release").touch()
+    wait_for(lambda: not site.jobs(), what="its record to go")
+
+
+# As celery-batches does it: the Strategy makes its own call to the pool, and acknowledges early.
+OWN_STRATEGY = """
+def run_batch(key):
+    hold(key)
+
+class Batch(celery.Task):
+    def Strategy(self, task, app, consumer):
+        def on_message(message, body, ack, reject, callbacks):
+            def on_accepted(*_):
+                ack(logging.getLogger(), ())
+
+            consumer.pool.apply_async(run_batch, message.payload[0], accept_callback=on_accepted)
+
+        return on_message
+
+task(name="batch", base=Batch)(run_batch)
+
+import logging, jobctl.guards.presence
+jobctl.guards.presence.BEAT = 0.1
+"""
+
+
+def test_a_task_with_its_own_strategy_is_not_drained_while_it_runs(site):
+    site.write(GUARDED + OWN_STRATEGY)
+    site.start(*QUIET)
+    send(site, "batch", "running")
+    site.await_runs("running")
+    wait_for(lambda: not site.client.exists("unacked"), what="the acknowledgement")
+
+    beats = set()
+    wait_for(lambda: beats.update(site.client.hvals(WORKERS_KEY)) or len(beats) > 3)
+
+    assert drained(site, "batch") is False
     Path("release").touch()
     wait_for(lambda: not site.jobs(), what="its record to go")
 

@@ -49,6 +49,10 @@ def drained(site, name):
     return site.ask("drain-status", name, *words).json["drained"]
 
 
+def await_manifest(site):
+    wait_for(lambda: site.client.keys(f"{workers.RELEASE_KEY}*"), what="a worker's manifest")
+
+
 def fleet(url):
     return jobctl("workers", "--url", url, "--json").json
 
@@ -59,6 +63,7 @@ def test_a_running_task_and_its_chain_are_seen_until_the_worker_has_left(site, r
     site.await_runs("hunter2")
     wait_for(lambda: not site.client.exists("unacked"), what="the task to be acknowledged")
 
+    await_manifest(site)
     found = fleet(reader)
     [own] = found["workers"]
     assert (own["pid"], own["queues"], own["guarded"]) == (worker.pid, ["celery"], True)
@@ -136,6 +141,7 @@ def test_a_paused_worker_may_have_been_sent_a_job(site):
 def test_an_unguarded_worker_beside_a_guarded_one_is_noticed(site, reader):
     site.start("--without-mingle")
     wait_for(lambda: site.client.exists(workers.WORKERS_KEY, MAILBOXES) == 2)
+    await_manifest(site)
     site.write("")
     bare = site.start("--without-mingle")
     wait_for(lambda: site.client.info("clients")["blocked_clients"] == 2)
@@ -238,6 +244,7 @@ def test_workers_tell_how_they_read_a_body(site, decoder, as_json):
     site.write(f"from kombu.serialization import register\n{decoder}\n{GUARDED}")
     worker = site.start("--without-mingle", "--pool=solo")
     wait_for(lambda: b'"celery"' in b"".join(site.client.hvals(workers.WORKERS_KEY)))
+    await_manifest(site)
     os.killpg(worker.pid, signal.SIGKILL)  # its record stays fresh for a while
     wait_for(lambda: all(each["cmd"] != "brpop" for each in site.client.client_list()))
     site.write(GUARDED)

@@ -43,7 +43,7 @@ def consumer_step(guard: Guard, support: Support) -> type:
             self.manifest = manifest_of(lambda: handlers_of(guard.app), [guard.registry])
             guard.take_over_argument_checks()
             watch_tasks(guard)
-            guard_pool(consumer.pool, guard.returns)
+            guard_pool(consumer.pool, guard.returns, lambda: self.keeper)
             signals.worker_process_shutdown.connect(_flush_counts)
             create, update = consumer.create_task_handler, consumer.update_strategies
 

@@ -95,13 +95,18 @@ class Holding:
     is_withdrawn: bool = False
     has_had_round_trip: bool = False  # one that a worker without the guard would not have made
     undo_count: Script | None = None  # while a run has been counted that has not begun
+    pool_calls: list[object] = field(default_factory=list)  # by its task's own Strategy
+
+    @property
+    def is_acknowledged(self) -> bool:
+        return (message := self.message) is None or bool(message.acknowledged)
 
     def is_over(self, channel: Any) -> bool:
         """For the many ways in which Celery gives a job up without running it to its end."""
         if self.request and (self.request._already_revoked or self.request._already_cancelled):
             return True
-        is_dropped = self.message.acknowledged or self.message.channel is not channel
-        return is_dropped and not self.is_running
+        is_dropped = self.is_acknowledged or self.message.channel is not channel
+        return is_dropped and not (self.is_running or self.pool_calls)
 
 
 class Holdings(RedisBoard):
@@ -117,6 +122,7 @@ class Holdings(RedisBoard):
         self._lock, self._is_behind = threading.RLock(), False
         self._ended: deque[tuple[Holding, Sequence[Script]]] = deque()
         self._is_doubted = False
+        self.with_own_strategy: set[Holding] = set()
         self._channel: Any = None
 
     @staticmethod
@@ -164,20 +170,21 @@ class Holdings(RedisBoard):
                     if was_withdrawn or (earlier and earlier.claimed_at == copy.claimed_at):
                         self._withdraw(copy)
         except Exception as error:
-            self._record_through_kombu(holding)
-            self._doubt(error)
+            self._doubt(error, wait=not self._record_through_kombu(holding))
             return False
         return True
 
-    def _record_through_kombu(self, holding: Holding) -> None:
+    def _record_through_kombu(self, holding: Holding) -> bool:
         """Write a record on Kombu's connection, since the guard's may not carry a doubt either."""
         with suppress(Exception), self._channel.conn_or_acquire() as client:
             client.hset(HELD_KEY + self.worker_id, holding.identity, STARTED + holding.record)
+            return True
+        return False
 
-    def _doubt(self, error: Exception | None) -> None:
+    def _doubt(self, error: Exception | None, *, wait: bool = True) -> None:
         """Publish that the record lacks a job. Call it without the lock, which a beat needs."""
         self._is_behind = self._is_doubted = True
-        doubts.report(self, "the jobs that it holds", error)
+        doubts.report(self, "the jobs that it holds", error, wait=wait)
 
     def start(self, holding: Holding, request: Any = None, count: Delivery | None = None) -> bool:
         """Mark a job as started. False if it has been withdrawn.
@@ -213,6 +220,23 @@ class Holdings(RedisBoard):
             holding.message, holding.request = request.message, request
             copies.append(holding)
         self._doubt(None)
+
+    def keep_during_pool_call(self) -> Callable[[], None] | None:
+        """Keep on record each job that a task's own Strategy may now be handing to the pool.
+
+        Return what to call when that call has ended, or None if there is no such job.
+        """
+        call = object()
+        kept = [each for each in self.with_own_strategy.copy() if not each.is_acknowledged]
+        for holding in kept:
+            holding.pool_calls.append(call)
+
+        def end() -> None:
+            for holding in kept:
+                if call in holding.pool_calls:
+                    holding.pool_calls.remove(call)
+
+        return end if kept else None
 
     def release(self, *holdings: Holding) -> None:
         """Remove jobs from the record."""
@@ -391,6 +415,7 @@ class Holdings(RedisBoard):
         if holding not in copies:
             return False
         copies.remove(holding)
+        self.with_own_strategy.discard(holding)
         holding.message = holding.request = holding.undo_count = None
         if not copies:
             del self._copies[holding.identity]

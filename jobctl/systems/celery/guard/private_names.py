@@ -31,6 +31,8 @@ def _sample_connection() -> object:
 
 # What `install` checks.
 PRIVATE_NAMES = (
+    PrivateNames("Celery", "celery.app.task:Task", ("Request", "Strategy")),
+    PrivateNames("Celery", "celery.app.task", ("Context",)),
     PrivateNames("Celery", "celery.app.trace", ("task_has_custom",)),
     PrivateNames("Celery", "celery.beat:Scheduler", ("apply_async",)),
     PrivateNames("Celery", "celery.concurrency.base:BasePool", ("apply_async", "is_green")),

@@ -11,7 +11,7 @@ from socket import MSG_PEEK
 from typing import Any, NamedTuple
 
 import redis
-from celery.app.task import Context
+from celery.app.task import Context, Task
 from kombu.exceptions import ContentDisallowed
 
 from jobctl.formats.guard import Parking
@@ -290,10 +290,18 @@ class Receiver:
         if is_changed:
             _hand_over(message, contents, task.name, admitted, version)
         body = (admitted.args, admitted.kwargs, contents.links) if is_changed or has_steps else None
-        message.jobctl_admission = Admission(
-            self._keeper, self._consumer, delivery, _holding(message), version, body
-        )
+        self._attach_admission(message, task, delivery, version, body)
         return self._native(message)
+
+    def _attach_admission(
+        self, message: Any, task: Any, delivery: Delivery | None, version: int | None, body: Any
+    ) -> None:
+        holding = _holding(message)
+        if holding and task.Strategy != Task.Strategy:
+            self._holdings.with_own_strategy.add(holding)
+        message.jobctl_admission = Admission(
+            self._keeper, self._consumer, delivery, holding, version, body
+        )
 
     def _count(self, message: Any, contents: _Contents, version: int | None) -> None:
         """Count the delivery, with its enqueue time, which its producer may not have written."""

@@ -47,7 +47,7 @@ def guard_requests(app: Any) -> None:
             task.Request = type(base.__name__, (GuardedRequest, base), {})
 
 
-def guard_pool(pool: Any, returns: Returns) -> None:
+def guard_pool(pool: Any, returns: Returns, get_keeper: Callable[[], Keeper | None]) -> None:
     """Celery subclasses each Request class for speed, and there starts a task with no `super`."""
     native = pool.apply_async
     is_in_process = pool.is_green or isinstance(pool, solo.TaskPool | thread.TaskPool)
@@ -64,9 +64,17 @@ def guard_pool(pool: Any, returns: Returns) -> None:
                 target = partial(request.run_in_process, target)
                 request.note_running()
             options["callback"] = partial(request.on_result, options["callback"])
+        elif (keeper := get_keeper()) and (end := keeper.holdings.keep_during_pool_call()):
+            for name in ("callback", "error_callback"):
+                options[name] = partial(_call_back, end, options.get(name))
         return native(target, args, *more, **options)
 
     pool.apply_async = apply_async
+
+
+def _call_back(end: Callable[[], None], native: Any, *args: Any, **options: Any) -> Any:
+    end()
+    return native(*args, **options) if native else None
 
 
 def drop_withdrawn(consumer: Any) -> None:
