@@ -16,7 +16,7 @@ from jobctl.batches import BATCH, BATCH_BYTES
 from jobctl.errors import StoreDown, StoreError
 
 _LONGEST_PAGE = 4 * BATCH
-_MOST_COMMANDS = 10 * BATCH  # in a round trip
+_MOST_COMMANDS, _MOST_BYTES = 10 * BATCH, 2 * BATCH_BYTES  # in a round trip
 # So many bytes may arrive at once, and are not worth sampling for.
 _HARMLESS_BYTES = 4 * BATCH_BYTES
 # The distances between samples. They are odd, since producers' patterns tend to be even.
@@ -83,6 +83,8 @@ class _Scan:
         guides = [None, *strides]
         requests = self._page(guides[-1], budget)
         for level, stride in enumerate(strides):
+            if sum(request.expected_bytes for request in requests) > _MOST_BYTES:
+                break  # their replies would be dropped
             horizon = self._position + (len(strides) - level + 1) * _LONGEST_PAGE
             requests += self._samples(stride, guides[level], min(horizon, self._length + stride))
         # A scan with no request would be dropped unfinished.
@@ -190,4 +192,4 @@ def _send_round(
         budget -= sum(request.expected_bytes for request in more)
         requests += more
     commands = [request.command for request in requests]
-    return requests, server.ask_pipeline(commands, 2 * BATCH_BYTES)
+    return requests, server.ask_pipeline(commands, _MOST_BYTES)
