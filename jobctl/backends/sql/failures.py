@@ -58,9 +58,9 @@ def without_user(failure: JobctlError, user: str) -> JobctlError:
         name = re.escape(user.encode()[:_LONGEST_NAME].decode(errors="ignore")) + r'[^"\s]*'
     # Postgres puts it in the quotes of its language, and PgBouncer after a colon.
     quoted = rf'(?:(?<=["«»])|(?<=[«:] )){name}(?![\w:/-])'
-    message, count = re.subn(quoted, "***", str(failure))
-    if count and "password authentication" not in message:
-        message += " A password goes after the user and a colon."
+    message = re.sub(quoted, "***", str(failure))
+    if 'role "***" does not exist' in message:
+        message += " If that is the password, it goes after the user and a colon."
     failure.args = (message,)
     return failure
 
