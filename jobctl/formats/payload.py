@@ -35,21 +35,16 @@ def load_json(raw: bytes | str) -> Any:
     data = raw.encode(errors="surrogatepass") if isinstance(raw, str) else raw
     if len(data) > 2 * MAX_DEPTH and (refusal := beyond_limits(data)):
         return refusal
-    # orjson refuses the NaN that Python writes.
-    if not _has_long_number(data):
+    # orjson turns an integer beyond 64 bits into a float. On bytes, `find` is faster than `in`.
+    if data.translate(_DIGITS_TO_ZERO).find(_LONG_NUMBER) < 0:
         try:
             return orjson.loads(data)
         except orjson.JSONDecodeError:
-            pass
+            pass  # it refuses the NaN that Python writes
     try:
         return json.loads(data.decode(errors="surrogatepass"), parse_int=_exact_integer)
     except ValueError:
         return NOT_JSON
-
-
-def _has_long_number(data: bytes) -> bool:
-    """Whether JSON text may hold an integer beyond 64 bits, which orjson turns into a float."""
-    return _LONG_NUMBER in data.translate(_DIGITS_TO_ZERO)
 
 
 def _exact_integer(digits: str) -> int | Decimal:
@@ -119,7 +114,8 @@ def version_of(body: Body, *, envelope: object = None, header: object = None) ->
     if body is None:
         return 1
     if isinstance(body, Call):
-        return as_version(call_payload(body).get(VERSION_KEY, 1))
+        fields = body.kwargs or call_payload(body)
+        return as_version(fields[VERSION_KEY]) if VERSION_KEY in fields else 1
     payload = body if isinstance(body, Unreadable) else load_json(body)
     if isinstance(payload, Unreadable):
         return None

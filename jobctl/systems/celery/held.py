@@ -29,7 +29,7 @@ ON_RECORD = "jobctl_worker"
 
 def identity(job_id: object, tag: object) -> str:
     """One delivery. A retry has the same id, and some clients give every message one tag."""
-    return f"{valid_unicode(job_id)} {valid_unicode(tag)}"
+    return valid_unicode(f"{job_id!s} {tag!s}")
 
 
 def node_of(worker_id: str) -> str:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:  # which needs Kombu
     from jobctl.systems.celery.serializers import Serializers
 
 JSON, PICKLE = "application/json", "application/x-python-serialize"
+_SEQUENCES = (list, tuple)
 _SIGNATURE_MARK = SIGNATURE_MARK.encode()
 _NOT_AN_ENVELOPE = Unreadable(Verdict.UNDECODABLE, "the entry is not a Kombu message")
 _NOT_BASE64 = Unreadable(Verdict.UNDECODABLE, "the body is not base64")
@@ -143,18 +144,19 @@ def read_message(
         properties,
         fields,
         links,
-        _SIGNATURE_MARK in plain or bool(serializers and serializers.is_own(kind)),
-        mark=envelope.get(MARK),
-        content_type=kind,
+        plain.find(_SIGNATURE_MARK) >= 0 or bool(serializers and serializers.is_own(kind)),
+        True,
+        envelope.get(MARK),
+        kind,
     )
 
 
 def _call(content: Any, has_opaque: bool) -> tuple[Call | Unreadable, Mapping[str, Any]]:
     """A body's arguments, and its links to other tasks."""
-    if isinstance(content, (list, tuple)) and len(content) == 3:
+    if isinstance(content, _SEQUENCES) and len(content) == 3:
         args, kwargs, links = content
         are_links = isinstance(links, dict) or links is None
-        if isinstance(args, (list, tuple)) and isinstance(kwargs, dict) and are_links:
+        if isinstance(args, _SEQUENCES) and isinstance(kwargs, dict) and are_links:
             return Call(args, kwargs, None, has_opaque), links or {}
     return content if isinstance(content, Unreadable) else _NOT_A_CALL, {}
 
@@ -174,7 +176,8 @@ def unpacked(envelope: Mapping[str, Any]) -> bytes | Unreadable:
         data = binascii.a2b_base64(body)
     except ValueError:
         return _NOT_BASE64
-    codec = mapping(envelope.get("headers")).get("compression")
+    headers = envelope.get("headers")
+    codec = headers.get("compression") if isinstance(headers, dict) else None
     return _decompressed(data, str(codec)) if codec else data
 
 
@@ -204,7 +207,7 @@ def _loaded(
     if kind != JSON:
         return replace(_OTHER_SERIALIZER, raw=data), False
     value = load_json(data)
-    if b'"__type__"' not in data:
+    if data.find(b'"__type__"') < 0:  # faster than `in`
         return value, False
     opaque: list[Opaque] = []
 
