@@ -55,15 +55,6 @@ def version_in(call: Call, header: object = None) -> int | None:
     return as_version(header) or version_of(call, header=header)
 
 
-def require_hooks(library: str, owner: object, *names: str) -> None:
-    """Refuse a release of the queue library that lacks something private that a guard uses."""
-    if missing := [name for name in names if not hasattr(owner, name)]:
-        raise UsageError(
-            f"This release of {library} lacks {', '.join(missing)}, which jobctl's guard needs. "
-            "Upgrade jobctl, or use a release that its manual lists as tested."
-        )
-
-
 class Gate:
     def __init__(self, *registries: Registry | None, kept_types: tuple[type, ...] = ()) -> None:
         """`kept_types` are those that the queue delivers as they are, beyond JSON's own."""

@@ -10,8 +10,6 @@ from jobctl.releases import PROCRASTINATE, format_release
 if TYPE_CHECKING:
     from jobctl.backends.sql import Database, Table
 
-OLDEST_GUARDED = PROCRASTINATE.oldest_for_guard
-
 # What idle workers listen on, as (for any queue, before one queue's name): 2.x, then 3.x. All are
 # notified, since both kinds of worker run during that upgrade.
 CHANNELS = (
@@ -22,10 +20,6 @@ CHANNELS = (
 
 def installed_version() -> str:
     return metadata.version("procrastinate")
-
-
-def require_supported(oldest: tuple[int, int] | None = None, who: str = "jobctl") -> None:
-    PROCRASTINATE.require(installed_version(), oldest, who)
 
 
 def middleware_around(task: Any, worker_options: Mapping[str, Any]) -> list[Any]:

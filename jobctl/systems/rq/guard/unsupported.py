@@ -29,7 +29,7 @@ class Queue(rq.Queue):
         if "autocommit" in kwargs:  # django-rq gives this to its QUEUE_CLASS
             from django_rq.queues import DjangoRQ
 
-            return DjangoRQ(*args, **kwargs)
+            return DjangoRQ(*args, **kwargs)  # type: ignore[no-untyped-call]
         return super().__new__(cls)
 
     def __init__(self, *args: Any, registry: object = None, **kwargs: Any) -> None:
