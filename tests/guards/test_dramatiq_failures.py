@@ -367,7 +367,9 @@ def worker_for(kind, bare, new_broker, *, is_guarded):
     [
         ("returns", False, 0),
         ("returns", True, 1),
+        ("delayed", False, 0),
         ("delayed", True, 1),
+        ("has a next step", False, 0),
         ("has a next step", True, 1),
         ("dies", False, 1),
         ("dies", True, 2),

@@ -65,17 +65,20 @@ class _ExtendedStatements:
         self._execute = connector.execute_query_async
         self._execute_one = connector.execute_query_one_async
         self._fetch, self._endings = own["fetch_job"], {own["finish_job"], own["retry_job"]}
+        self._may_read_ages = True
 
     async def execute_one(self, query: str, *args: Any, **arguments: Any) -> Any:
         """Run a statement that returns one row. If it fetches a job, note that job's age."""
-        if query != self._fetch or (ages := job_ages.get()) is None:
+        ages = job_ages.get()
+        if ages is None or query != self._fetch or not self._may_read_ages:
             return await self._execute_one(query, *args, **arguments)
         try:
             row = await self._execute_one(queries.with_age(query), *args, **arguments)
         except Exception as error:
             if not _was_rejected(error):
                 raise
-            log.debug("The age of a job was not read: %s", error_type(error))
+            log.warning("Each job will count as just deferred: %s", error_type(error))
+            self._may_read_ages = False
             return await self._execute_one(query, *args, **arguments)
         if row.get("jobctl_age") is not None:
             ages[row["id"]] = float(row["jobctl_age"])
