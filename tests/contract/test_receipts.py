@@ -311,13 +311,13 @@ def test_the_undo_of_an_edit_plans_and_asks_with_verdicts(queue, registry):
     )
     archive, edited = edit.json["archive"], queue.snapshot()
 
+    assert restore(archive)["skipped"] == {"lossy": 1}
     unasked = jobctl("restore", archive, "--allow=lossy")
     plan = jobctl("restore", archive, "--allow=lossy", "--dry-run")
 
     assert (unasked.code, "no terminal" in unasked.err) == (2, True)
     assert "put back the payload" in plan.text
     assert "ok now, lossy afterwards: 1 job" in plan.text
-    assert restore(archive)["skipped"] == {"lossy": 1}
     assert queue.snapshot() == edited
     assert restore(archive, "--allow=lossy")["restored"] == 1
     assert [payload for _, payload in queue.work()] == [{"to": "a", "title": "b"}]
