@@ -6,15 +6,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from jobctl.backends.address import Address, parse_address, place_of
-from jobctl.backends.store import BlindSpot, Store
+from jobctl.backends.gaps import Gap, Unseen
+from jobctl.backends.store import Store
 from jobctl.errors import UsageError
 from jobctl.model import Home
 from jobctl.registry.importing import DJANGO_SETTINGS, make_importable
 from jobctl.registry.project import Installation, is_set_up, within
 from jobctl.settings import Settings
 
-_OTHER_STORE = BlindSpot(
-    "schedules",
+_OTHER_STORE = Gap(
+    Unseen.SCHEDULES,
     "The schedules in the application's database were not read: its broker is not this store.",
     "Use the settings of this store's workers, or check them and add --ignore schedules.",
 )
@@ -96,16 +97,16 @@ def attach_home(store: Store, address: Address, homes: Sequence[Home], timeout: 
                 dropped=home.dropped and within(timeout, home.dropped),
             )
             return
-    store.unseen_at_home = [_OTHER_STORE] if any(home.schedules for home in homes) else []
+    store.app_gaps = [_OTHER_STORE] if any(home.schedules for home in homes) else []
 
 
-def other_stores(store: Store, every_home: Sequence[Home]) -> list[BlindSpot]:
+def other_stores(store: Store, every_home: Sequence[Home]) -> list[Gap]:
     """Where the application also keeps such jobs, besides this store of its own."""
     alike = (home for home in every_home if home.system == store.traits.system and home.url)
     if not (others := sorted({_public(home) for home in alike if not is_at(home, store.address)})):
         return []
     what = f"The application also keeps jobs at {', '.join(others)}."
-    return [BlindSpot("others", what, "Ask there too with --url, and add --ignore unseen.")]
+    return [Gap(Unseen.OTHER_STORES, what, "Ask there too with --url, and add --ignore unseen.")]
 
 
 def _public(home: Home) -> str:

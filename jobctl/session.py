@@ -150,7 +150,7 @@ class Session(ExitStack):
         )
         attach_home(store, address, self.homes, settings.timeout)
         others = other_stores(store, self.project.every_home) if store.home else []
-        store.unseen_at_home = [*store.unseen_at_home, *others]
+        store.app_gaps = [*store.app_gaps, *others]
         return store
 
     @property

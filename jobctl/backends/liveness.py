@@ -7,11 +7,12 @@ goes on with its jobs when it wakes, even those that were given to another worke
 connection tells the two apart, but only where nothing else can have closed that connection.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
-from jobctl.backends.evidence import Gap
+from jobctl.backends.gaps import Gap, Unseen
 from jobctl.formats.workers import DOUBT_STEP, HAS_COPIES, doubt_of
 from jobctl.model import Worker, WorkerState
 
@@ -19,6 +20,22 @@ from jobctl.model import Worker, WorkerState
 LONGEST_PAUSE = timedelta(hours=1)
 
 _CONFIRM_ENDED = "Make sure that it has ended, then add --ignore unseen."
+
+
+class Fleet(NamedTuple):
+    """The workers that a store shows."""
+
+    workers: Sequence[Worker]
+    gap: Gap | None = None  # why there may be more workers than these
+
+    @property
+    def live(self) -> list[Worker]:
+        return [each for each in self.workers if each.state is WorkerState.LIVE]
+
+    @property
+    def is_known(self) -> bool:
+        """Whether there are live workers, and what each of them can take is published."""
+        return not self.gap and bool(self.live) and all(each.release for each in self.live)
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,11 +129,12 @@ def connection_hidden(needs: str) -> str:
 
 def may_be_paused(who: str, reason: str) -> Gap:
     """Return the gap for a worker that is neither seen to be connected nor proven dead."""
-    return Gap(f"{who} may only be paused: {reason}.", _CONFIRM_ENDED)
+    return Gap(Unseen.RUNNING_JOBS, f"{who} may only be paused: {reason}.", _CONFIRM_ENDED)
 
 
 def _still_connected(worker: Worker) -> Gap:
     return Gap(
+        Unseen.RUNNING_JOBS,
         f"The silent worker {worker.id} is still connected, and may be running a job.",
         "Resume it or end its processes, or add --ignore unseen.",
     )
@@ -127,7 +145,7 @@ def resumed_worker_gaps(workers: Iterable[Worker]) -> list[Gap]:
     for worker in active(workers):
         if (worker.native or {}).get(HAS_COPIES):
             what = f"The worker {worker.id} was silent, and may run jobs that were taken from it."
-            return [Gap(what, "Let it finish them, or add --ignore unseen.")]
+            return [Gap(Unseen.RUNNING_JOBS, what, "Let it finish them, or add --ignore unseen.")]
     return []
 
 
@@ -142,5 +160,5 @@ def guard_failure_gaps(
     for record in records:
         worker = replace(record, state=WorkerState.LIVE) if record.id in running else record
         if doubt := doubt_of(worker, now):
-            return [Gap(doubt, DOUBT_STEP)]
+            return [Gap(Unseen.GUARD_RECORDS, doubt, DOUBT_STEP)]
     return []

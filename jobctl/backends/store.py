@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from jobctl.backends.address import Address
 from jobctl.backends.counting import tally
-from jobctl.backends.evidence import Fleet, Places, Traces
+from jobctl.backends.gaps import Evidence, Gap
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.receipts import Receipts
 from jobctl.errors import Unchangeable
 from jobctl.model import (
@@ -73,41 +74,6 @@ class Traits:
     refuses_writes: str | None = None
 
 
-class BlindSpot(NamedTuple):
-    """Something that a read does not show, and how to get to see it. For drains, see `Places`.
-
-    running    running jobs
-    schedules  definitions that will make more jobs
-    recent     perhaps the latest writes, on a replica: a drain cannot be told
-    lag        the latest writes, on a replica that is known to lag: nothing can be vouched for
-    parked     the system keeps no parked jobs: they cannot be listed
-    unrouted   a job with no handler is never parked: only a registry finds it
-    causes     why `failed` jobs failed
-    others     the application's other stores of this system: a drain cannot be told
-    """
-
-    hides: Literal[
-        "running", "schedules", "recent", "lag", "parked", "unrouted", "causes", "others"
-    ]
-    what: str
-    remedy: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.what} {self.remedy}".strip()
-
-
-LAGGING = BlindSpot(
-    "lag",
-    "This server is a replica that is behind its primary, or cut off from it.",
-    "Point --url at the primary.",
-)
-
-
-def unproven_replica(otherwise: str) -> BlindSpot:
-    what = "This server is a replica, and may lack the latest jobs."
-    return BlindSpot("recent", what, f"Point --url at the primary, or {otherwise}.")
-
-
 class Finding(NamedTuple):
     """One line of `jobctl doctor`."""
 
@@ -125,6 +91,33 @@ class Preview(NamedTuple):
     details: Mapping[str, str] = {}  # by job id, where a skip needs explaining
 
 
+class Memory(NamedTuple):
+    """Whether the server may lose jobs for lack of memory."""
+
+    may_evict: bool | None = False  # None if it does not say
+    shortage: str | None = None  # why a guard could not keep a job that it refused now
+
+
+class GuardRecords(Protocol):
+    """What guards have written to a store."""
+
+    def traffic(self) -> list[Traffic]:
+        """Return the guards' counts of enqueues and deliveries."""
+
+    def manifests(self, releases: Sequence[str]) -> Mapping[str, str]:
+        """Return the text of each of these releases' manifests that a worker has published."""
+
+
+class NoGuardRecords:
+    """Stands in on a system that has no guard."""
+
+    def traffic(self) -> list[Traffic]:
+        return []
+
+    def manifests(self, releases: Sequence[str]) -> Mapping[str, str]:
+        return {}
+
+
 class Store(Protocol):
     """One queue. Adapters subclass this, and replace a default where the store can do better.
 
@@ -140,7 +133,8 @@ class Store(Protocol):
     # Set once it is open: the application's own record of this store, if it keeps its jobs here.
     home: Home | None = None
     # Set once it is open: what the application holds that may or may not be about this store.
-    unseen_at_home: Sequence[BlindSpot] = ()
+    app_gaps: Sequence[Gap] = ()
+    guard_records: GuardRecords = NoGuardRecords()
     address: Address
 
     @property
@@ -165,28 +159,31 @@ class Store(Protocol):
             jobs = (job for job in jobs if job.queue in selection.queues)
         return tally(jobs, timed=timed)
 
-    def traces(self, names: frozenset[str]) -> Traces:
-        """For a drain. Replace this where it needs a harder look than a count does."""
-        counts = self.counts(Selection(names=names, states=frozenset(State)), timed=True)
-        return Traces(counts, self.places())
+    def evidence(self, names: frozenset[str] = frozenset()) -> Evidence:
+        """Return what jobctl cannot see of this store. It is the only source of an answer's gaps.
 
-    def places(self) -> Places:
-        """For `traces`, once it has counted: what was not seen into."""
+        With `names`, also search the whole store for them, as a drain needs: the result then has
+        the count of their every trace, and the gaps that the search met. The first call may wait
+        a moment for a replica to catch up.
+        """
 
     def fleet(self) -> Fleet:
         """The workers, as of now. What the user may not read is a gap, and no error."""
 
-    def manifests(self, releases: Sequence[str]) -> Mapping[str, str]:
-        """The text of those that guarded workers have published."""
-        return {}
+    def ask_workers(self) -> Fleet:
+        """Return the workers, having asked those with no guard which names they have.
+
+        Only a store that sets `Traits.drops_unrouted` is asked.
+        """
+        return self.fleet()
 
     def objections(self, jobs: Sequence[Job]) -> Mapping[str, Ruling]:
         """By id, where the workers cannot read a job, or may not, whatever its handler takes."""
         return {}
 
-    def may_evict(self) -> bool | None:
-        """Whether the server may drop jobs to free memory. None if it does not say."""
-        return False
+    def memory(self) -> Memory:
+        """Return whether the server may evict jobs, or is too full for a guard to keep one."""
+        return Memory()
 
     def renew(self) -> None:
         """Forget where jobs were found to be kept. A command that polls calls it between looks."""
@@ -195,20 +192,8 @@ class Store(Protocol):
     def schedules(self) -> list[Schedule]:
         return []
 
-    def traffic(self) -> list[Traffic]:
-        """What a guard has counted."""
-        return []
-
     def dropped(self, since: datetime) -> list[Dropped] | None:
         """The jobs that the queue threw away. None if it may have, and nothing shows them."""
-        return []
-
-    def shortage(self) -> str | None:
-        """Why a guard could not keep a job that it refused now, as a sentence."""
-        return None
-
-    def blind_spots(self) -> list[BlindSpot]:
-        """What a read that starts now may miss. It may wait a moment for a replica to catch up."""
         return []
 
     def describe(self, job: Job) -> dict[str, Any]:

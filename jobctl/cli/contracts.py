@@ -17,7 +17,7 @@ from jobctl.compat.manifest import DEFAULT_FILE
 from jobctl.errors import UsageError
 from jobctl.formats.files import replace_text
 from jobctl.operations.contracts import capture, undrained
-from jobctl.operations.drain import Drain
+from jobctl.operations.drain_model import Drain
 from jobctl.operations.verdicts import NEEDS_A_REGISTRY
 from jobctl.registry.judge import Judge
 from jobctl.session import Session

@@ -4,13 +4,14 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any
 
+from jobctl.backends.gaps import Answer
 from jobctl.cli import output
 from jobctl.cli.options import Texts, flag
 from jobctl.cli.printer import Printer
 from jobctl.model import Selection, Verdict
 from jobctl.operations.decode import Report, VerdictGroup, slips
 from jobctl.operations.decode import decode as decode_store
-from jobctl.operations.select import hidden
+from jobctl.operations.select import gaps_in
 from jobctl.session import Session
 from jobctl.values import choices, counted
 
@@ -37,7 +38,7 @@ def decode(
     judges = [session.required_judge()]
     if rollback:
         judges.append(session.load_judge(rollback, Path.cwd()))
-    doubts = list(map(str, hidden(session.store, "lag")))
+    doubts = list(map(str, gaps_in(session.store, Answer.DECODE)))
     with output.progress("Decoding") as progress:
         reports = decode_store(session.store, judges, selection, progress)
     standing = [

@@ -8,7 +8,6 @@ from jobctl.backends.wording import untested_findings
 from jobctl.cli import output
 from jobctl.cli.printer import Printer
 from jobctl.errors import JobctlError, RegistryError, UsageError
-from jobctl.operations.select import blind_spots
 from jobctl.redaction import redact
 from jobctl.session import Session
 
@@ -85,8 +84,8 @@ def _store(session: Session) -> Iterator[Finding]:
     yield Finding("connection", "ok", source["url"])
     yield Finding("system", "ok", f"{source['system']}, in the namespace '{source['namespace']}'.")
     yield from store.examine()
-    for spot in blind_spots(store):
-        yield Finding("blind spot", "note", spot.what, spot.remedy)
+    for unseen in store.evidence().gaps:
+        yield Finding("blind spot", "note", unseen.what, unseen.step or "")
     fleet = store.fleet()
     yield from untested_findings(fleet.workers)
     if gap := fleet.gap:

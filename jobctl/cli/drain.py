@@ -10,7 +10,7 @@ from jobctl.cli.status import count_table, print_schedules
 from jobctl.operations import drain as draining
 from jobctl.operations import repairs
 from jobctl.operations.documents import count_document, schedule_document
-from jobctl.operations.drain import IGNORABLE, Drain, Question, Terms, read_window
+from jobctl.operations.drain_model import IGNORABLE, Drain, Question, Terms, read_window
 from jobctl.session import Session
 from jobctl.values import choices, duration, spoken
 

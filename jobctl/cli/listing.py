@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
+from jobctl.backends.gaps import Answer
 from jobctl.cli import output
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
@@ -12,7 +13,7 @@ from jobctl.errors import JobctlError, UsageError
 from jobctl.model import Selection, State, Verdict
 from jobctl.operations.listing import CauseGroup, Listing, list_jobs
 from jobctl.operations.lookalikes import overlooked
-from jobctl.operations.select import hidden, unrouted, unseen_stalls
+from jobctl.operations.select import gaps_in, unrouted, unseen_stalls
 from jobctl.session import Session
 from jobctl.values import counted
 
@@ -60,8 +61,8 @@ def _list(
         if only not in selection.states:
             raise UsageError(f"This lists {only} jobs. For other states: jobctl list --state STATE")
         selection = replace(selection, states=frozenset({only}))
-        for spot in hidden(session.store, "parked"):
-            raise JobctlError(str(spot))
+        if gaps := gaps_in(session.store, Answer.PARKED_LIST):
+            raise JobctlError(str(gaps[0]))
     with output.progress("Reading") as progress:
         listing = list_jobs(
             session.store,
@@ -71,7 +72,7 @@ def _list(
             with_unexplained=only is not None,
             progress=progress,
         )
-    remedy = " ".join(str(spot) for spot in hidden(session.store, "causes"))
+    remedy = " ".join(map(str, gaps_in(session.store, Answer.CAUSES)))
     is_empty = not (listing.listed.total or listing.unexplained.total)
     notes = overlooked(session.store, None, selection) if is_empty else []
     notes += unseen_stalls(session.store, selection)

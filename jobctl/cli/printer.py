@@ -43,7 +43,7 @@ class Printer:
 
     def caveats(self) -> None:
         judge, store = self.session.code, self.session.opened
-        unseen = [each.what for each in store.unseen_at_home] if store else []
+        unseen = [each.what for each in store.app_gaps] if store else []
         if caveats := [*(judge.caveats if judge else ()), *unseen]:
             output.say()
             for caveat in caveats:

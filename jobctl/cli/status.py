@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from jobctl.backends.counting import over_queues
+from jobctl.backends.gaps import Answer
 from jobctl.cli import output
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
 from jobctl.model import IN_FLIGHT, PARKED, Count, Schedule, Selection, State, Traffic
 from jobctl.operations.documents import count_document, schedule_document
-from jobctl.operations.select import hidden, sees_stalls, select_counts, select_schedules
+from jobctl.operations.select import gaps_in, sees_stalls, select_counts, select_schedules
 from jobctl.operations.workers import Service, due_queues, nobody_reads, service
 from jobctl.session import Session
 from jobctl.values import counted, duration
@@ -36,16 +37,16 @@ def status(
     if watch:
         return _watch(session, printer, selection, duration(interval, "--interval").total_seconds())
     store = session.store
-    unseen = [
-        str(spot) for spot in hidden(store, "running", "recent", "lag", "parked", "schedules")
-    ]
+    unseen = list(map(str, gaps_in(store, Answer.STATUS)))
     by_queue = select_counts(store, selection, by_queue=True)
     counts, due = over_queues(by_queue), due_queues(by_queue)
     served = service(store.fleet(), due) if due else Service([], [])
     stalled = sum(each.stalled for each in counts)
     schedules = select_schedules(store, session.judge, selection, unseen)
     traffic = [
-        each for each in store.traffic() if selection.admits_payload(each.wire_name, each.version)
+        each
+        for each in store.guard_records.traffic()
+        if selection.admits_payload(each.wire_name, each.version)
     ]
     if printer.wants_json:
         printer.json(

@@ -7,6 +7,7 @@ from datetime import timedelta
 from enum import IntEnum
 from typing import TypeAlias
 
+from jobctl.backends.gaps import Answer
 from jobctl.backends.store import Store
 from jobctl.errors import UsageError
 from jobctl.model import Selection
@@ -20,7 +21,7 @@ from jobctl.operations.measures import (
     measure,
     overall,
 )
-from jobctl.operations.select import hidden, with_patterns
+from jobctl.operations.select import gaps_in, with_patterns
 from jobctl.registry.judge import Judge
 from jobctl.values import choice, counted, duration, known_keys, spoken
 
@@ -136,8 +137,8 @@ def _limit(metric: str, text: str, name: str) -> float | None:
 
 def check(store: Store, judge: Judge | None, filters: Selection, policy: Policy) -> Health:
     selection = with_patterns(store, judge, filters, dropped_within=RECENT)
-    blind = ("lag",) if judge else ("lag", "parked", "unrouted")
-    doubts = list(map(str, hidden(store, *blind)))
+    answer = Answer.CHECK if judge else Answer.CHECK_WITHOUT_REGISTRY
+    doubts = list(map(str, gaps_in(store, answer)))
     measures = measure(store, judge, selection)
     health = Health([], measures)
     for metric, values in measures.values.items():
@@ -150,8 +151,8 @@ def check(store: Store, judge: Judge | None, filters: Selection, policy: Policy)
         health.problems += _breach(metric, rest, policy.overall, measures)
         for name, limits in own.items():
             health.problems += _breach(metric, Counter({name: values[name]}), limits, measures)
-    if shortage := store.shortage():
-        health.problems.append(Problem(Level.CRITICAL, shortage))
+    if measures.shortage:
+        health.problems.append(Problem(Level.CRITICAL, measures.shortage))
     doubts += mistyped(store, judge, selection, measures.met)
     unsettled = (policy.asked_for & measures.partial) - {each.metric for each in health.problems}
     doubts += (f"{metric} has a limit, and {_lack(metric)}." for metric in sorted(unsettled))

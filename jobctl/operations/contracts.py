@@ -7,7 +7,8 @@ from jobctl.backends.store import Store
 from jobctl.compat.capture import Collector
 from jobctl.compat.changes import Impact
 from jobctl.model import Selection
-from jobctl.operations.drain import Drain, Question, Terms, drain_status
+from jobctl.operations.drain import drain_status
+from jobctl.operations.drain_model import Drain, Question, Terms
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.select import select_payloads
 from jobctl.registry.judge import Judge

@@ -4,9 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Protocol, runtime_checkable
 
-from jobctl.backends.evidence import Fleet
 from jobctl.backends.store import Store
 from jobctl.compat import manifest
 from jobctl.errors import JobctlError
@@ -24,14 +22,6 @@ _NO_CONTRACT = Ruling(Verdict.UNCHECKED, "the workers publish only payloads, and
 _NO_QUEUE = Ruling(Verdict.UNCHECKED, "its queue is not known, and the workers differ")
 
 
-@runtime_checkable
-class AsksWorkers(Protocol):
-    """A store that sets `Traits.drops_unrouted`."""
-
-    def ask_workers(self) -> Fleet:
-        """Return the workers as of now, and ask those with no guard which names they have."""
-
-
 class Deployed(Judge):
     """A job gets the worst verdict of the workers that read its queue, and of the `code`."""
 
@@ -39,13 +29,10 @@ class Deployed(Judge):
         """With `may_ask`, workers that would throw away a job are sent a message."""
         super().__init__(caveats=code.caveats if code else ())
         self._store, self._code = store, code
-        self._has_asked = False
-        if may_ask and isinstance(store, AsksWorkers):
-            self.fleet, self._has_asked = store.ask_workers(), True
-        else:
-            self.fleet = store.fleet()
+        self._has_asked = may_ask and store.traits.drops_unrouted
+        self.fleet = store.ask_workers() if self._has_asked else store.fleet()
         releases = sorted({each.release for each in self.fleet.live if each.release})
-        texts = store.manifests(releases) if releases else {}
+        texts = store.guard_records.manifests(releases) if releases else {}
         self.manifests = {key: read for key, text in texts.items() if (read := _parsed(text))}
         self._judges = {
             release: judge_of(recorded=[manifest.as_registry(each)])
@@ -100,7 +87,7 @@ class Deployed(Judge):
             if worker.handlers is not None or self.publishes(worker):
                 continue
             # A guard parks a job that its worker lacks, as long as the store has room.
-            if not worker.guarded or self._store.shortage():
+            if not worker.guarded or self._store.memory().shortage:
                 return f"{worker.id} may lack this name, and throw the job away"
         return None
 

@@ -26,7 +26,11 @@ def meant_instead(store: Store, judge: Judge | None, name: str) -> list[str]:
 
 def _traced(store: Store, judge: Judge | None, counts: list[Count]) -> set[str | None]:
     schedules = select_schedules(store, judge, _EVERYTHING, unread=[])
-    return {each.wire_name for trace in (counts, schedules, store.traffic()) for each in trace}
+    return {
+        each.wire_name
+        for trace in (counts, schedules, store.guard_records.traffic())
+        for each in trace
+    }
 
 
 def _meant_instead(judge: Judge | None, name: str, traced: set[str | None]) -> list[str]:

@@ -6,10 +6,17 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
 from jobctl.backends.counting import over_queues
+from jobctl.backends.gaps import Answer
 from jobctl.backends.store import Store
 from jobctl.model import IN_FLIGHT, PARKED, Count, Job, Selection, State, Traffic, Verdict
 from jobctl.operations.decode import decode
-from jobctl.operations.select import hidden, sees_stalls, select_counts, select_dropped, select_jobs
+from jobctl.operations.select import (
+    gaps_in,
+    sees_stalls,
+    select_counts,
+    select_dropped,
+    select_jobs,
+)
 from jobctl.operations.workers import due_queues, service
 from jobctl.registry.judge import Judge
 
@@ -50,6 +57,7 @@ class Measures:
     # The metrics of which the store hides some or all, so that their values are lower bounds.
     partial: set[str] = field(default_factory=set)
     verdicts: Counter[Verdict] | None = None
+    shortage: str | None = None  # why guards cannot keep the jobs that they refuse
     unserved: list[str] = field(default_factory=list)  # queues
     met: set[tuple[str | None, str | None]] = field(default_factory=set)  # wire names and queues
 
@@ -65,12 +73,13 @@ def overall(metric: str, values: Counter[str | None]) -> int:
 def measure(store: Store, judge: Judge | None, selection: Selection) -> Measures:
     now, counts = store.now(), select_counts(store, selection, timed=True, by_queue=True)
     values: dict[str, Counter[str | None]] = {metric: Counter() for metric in METRICS}
-    found = Measures(now, over_queues(counts), store.traffic(), values)
+    found = Measures(now, over_queues(counts), store.guard_records.traffic(), values)
     found.met = {(each.wire_name, each.queue) for each in counts}
     _add_counts(found, store)
     _add_late(found, store, selection, counts)
     _add_parked(found, store, selection)
-    dropped, may_evict = select_dropped(store, selection, now - RECENT), store.may_evict()
+    dropped = select_dropped(store, selection, now - RECENT)
+    may_evict, found.shortage = store.memory()
     for name, number, _ in dropped or ():
         values["dropped"][name] += number
     values["evictable"][None] = int(bool(may_evict))
@@ -111,7 +120,7 @@ def _add_counts(found: Measures, store: Store) -> None:
             values[OLDEST_READY][each.wire_name] = max(age, values[OLDEST_READY][each.wire_name])
         if each.state is State.READY and each.untimed:
             found.partial.add(OLDEST_READY)
-    if hidden(store, "running"):
+    if gaps_in(store, Answer.RUNNING_COUNT):
         found.partial.add(State.RUNNING)
     if not sees_stalls(store):
         found.partial.add("stalled")
@@ -169,7 +178,7 @@ def _add_parked(found: Measures, store: Store, selection: Selection) -> None:
             values["recently-crashed"][job.wire_name] += job.reason == "crashed"
         if job.expires_at and job.expires_at - now < _SOON:
             values["expiring"][job.wire_name] += 1
-    if hidden(store, "parked"):
+    if gaps_in(store, Answer.PARKED_LIST):
         found.partial.update(_OF_PARKED)
     if values["recently-failed"].total():
         found.partial |= {"recently-crashed", "recently-dead"}

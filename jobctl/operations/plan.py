@@ -11,6 +11,7 @@ from typing import Any
 import orjson
 
 from jobctl.backends.counting import nameless
+from jobctl.backends.gaps import Answer
 from jobctl.backends.store import Store
 from jobctl.backends.wording import RECLAIMED
 from jobctl.errors import JobctlError, UsageError
@@ -18,7 +19,7 @@ from jobctl.model import IN_FLIGHT, PARKED, Edit, Job, Repair, Selection, Skip, 
 from jobctl.operations.listing import Causes
 from jobctl.operations.lookalikes import lookalikes, mistyped, overlooked
 from jobctl.operations.select import (
-    hidden,
+    gaps_in,
     select_counts,
     select_jobs,
     select_schedules,
@@ -211,8 +212,8 @@ def candidates(store: Store, selection: Selection, edit: Edit, plan: Plan) -> It
 def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
     """Read to its end, it also tells the plan what was asked for in vain."""
     is_parked = selection.states <= PARKED
-    for spot in hidden(store, "parked") if is_parked else ():
-        raise JobctlError(str(spot))
+    if is_parked and (gaps := gaps_in(store, Answer.PARKED_LIST)):
+        raise JobctlError(str(gaps[0]))
     for word, at in (("since", selection.since), ("until", selection.until)):
         if at:
             plan.note(f"--{word} is {at.astimezone():%A %Y-%m-%d %H:%M:%S %z}.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from jobctl.backends.gaps import Answer
 from jobctl.backends.store import Store
 from jobctl.compat.changes import Review, review
 from jobctl.compat.fixtures import check_fixtures
@@ -13,8 +14,9 @@ from jobctl.formats.guard import OTHER_NAMES
 from jobctl.model import Count, Job, Selection, State, Traffic, Verdict
 from jobctl.operations.decode import decode
 from jobctl.operations.deployed import Deployed
-from jobctl.operations.drain import UNSEEN, Question, Terms, drain_status
-from jobctl.operations.select import hidden
+from jobctl.operations.drain import drain_status
+from jobctl.operations.drain_model import UNSEEN, Question, Terms
+from jobctl.operations.select import gaps_in
 from jobctl.operations.verdicts import rule
 from jobctl.redaction import redact
 from jobctl.registry.judge import Judge
@@ -86,8 +88,8 @@ class Preflight:
         return Step("fixtures", counted(checked, "fixture"), findings)
 
     def _decode(self, store: Store) -> Step:
-        blind = ["lag"] if UNSEEN in self.terms.ignore else ["lag", "others"]
-        findings = [Objection(3, str(spot)) for spot in hidden(store, *blind)]
+        gaps = gaps_in(store, Answer.PREFLIGHT)
+        findings = [Objection(3, str(gap)) for gap in gaps if self.terms.is_blocked_by(gap)]
         [report] = decode(store, [self.judge], Selection())
         for each in report.standing(with_parked=False, allowed=self.allowed):
             amount = counted(each.count - each.parked, "schedule" if each.schedule else "job")
@@ -137,7 +139,7 @@ class Preflight:
         """What this code lacks and producers have lately sent, though no manifest has it."""
         since = store.now() - self.terms.quiet_for
         counts = store.counts(Selection(states=frozenset(State)), timed=True)
-        traces: list[Count | Traffic] = [*counts, *store.traffic()]
+        traces: list[Count | Traffic] = [*counts, *store.guard_records.traffic()]
         sent = {
             (each.wire_name, each.version or 1)
             for each in traces

@@ -9,7 +9,7 @@ from jobctl.errors import JobctlError
 from jobctl.formats import paths
 from jobctl.formats.payload import VERSION_KEY, call_payload
 from jobctl.model import PARKED, Call, Job, Repair, State, Verdict
-from jobctl.operations.drain import Drain
+from jobctl.operations.drain_model import Drain
 from jobctl.registry.judge import Judge
 
 Words = tuple[str, ...]

@@ -6,7 +6,8 @@ from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
 
 from jobctl.backends.counting import latest, over_queues, tally
-from jobctl.backends.store import BlindSpot, Store
+from jobctl.backends.gaps import Answer, Gap
+from jobctl.backends.store import Store
 from jobctl.batches import job_batches
 from jobctl.errors import JobctlError
 from jobctl.formats import paths
@@ -132,12 +133,9 @@ def select_schedules(
     ]
 
 
-def blind_spots(store: Store) -> list[BlindSpot]:
-    return [*store.blind_spots(), *store.unseen_at_home]
-
-
-def hidden(store: Store, *kinds: str) -> list[BlindSpot]:
-    return [spot for spot in blind_spots(store) if spot.hides in kinds]
+def gaps_in(store: Store, answer: Answer) -> list[Gap]:
+    """Return the store's gaps that affect this answer."""
+    return [gap for gap in store.evidence().gaps if gap.affects(answer)]
 
 
 def unrouted(store: Store, selection: Selection) -> list[Count]:
@@ -149,7 +147,7 @@ def unrouted(store: Store, selection: Selection) -> list[Count]:
 
 
 def sees_stalls(store: Store) -> bool:
-    return store.traits.sees_stalls and not hidden(store, "running")
+    return store.traits.sees_stalls and not gaps_in(store, Answer.RUNNING_COUNT)
 
 
 def unseen_stalls(store: Store, selection: Selection) -> list[str]:

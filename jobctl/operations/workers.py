@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jobctl.backends.evidence import Fleet
+from jobctl.backends.liveness import Fleet
 from jobctl.model import EVERY_QUEUE, Count, State
 
 

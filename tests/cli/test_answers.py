@@ -127,7 +127,7 @@ def test_a_crash_is_cannot_tell_and_quotes_nothing(queue, monkeypatch):
     def crash(*_):
         raise RuntimeError("a payload value")
 
-    monkeypatch.setattr("jobctl.operations.drain._Look", crash)
+    monkeypatch.setattr("jobctl.operations.drain.StoreSnapshot", crash)
 
     result = jobctl("drain-status", "send-email")
 
@@ -214,7 +214,7 @@ def test_a_reason_in_prose_is_masked(queue):
 def test_wait_outlasts_a_store_that_is_down_for_a_moment(queue, monkeypatch):
     queue.add(State.READY, "other", emails(1))
     queue.work()
-    look, failures = drain._Look, [StoreDown("restarting")]
+    look, failures = drain.StoreSnapshot, [StoreDown("restarting")]
 
     def flaky(*arguments):
         if failures:

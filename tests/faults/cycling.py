@@ -5,7 +5,8 @@ from collections import Counter
 from datetime import timedelta
 
 from jobctl.model import State
-from jobctl.operations.drain import Question, Terms, drain_status
+from jobctl.operations.drain import drain_status
+from jobctl.operations.drain_model import Question, Terms
 from tests.support.stores import opened
 
 

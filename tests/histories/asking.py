@@ -4,7 +4,7 @@ import time
 from unittest.mock import patch
 
 from jobctl.model import State
-from jobctl.operations import drain
+from jobctl.operations import drain_rules
 from tests.support.command import jobctl
 
 _REST = 0.05  # seconds between two questions
@@ -58,14 +58,16 @@ def why(result):
 
 
 def _without_state(state):
-    count = drain.over_queues
-    return patch.object(drain, "over_queues", lambda s: [e for e in count(s) if e.state != state])
+    count = drain_rules.over_queues
+    return patch.object(
+        drain_rules, "over_queues", lambda s: [e for e in count(s) if e.state != state]
+    )
 
 
 # Each takes one source of evidence away, to show that the histories notice.
 BLINDFOLDS = {
     "steps": lambda: _without_state(State.BLOCKED),
     "running": lambda: _without_state(State.RUNNING),
-    "schedules": lambda: patch.object(drain, "select_schedules", lambda *_: []),
-    "gaps": lambda: patch.object(drain._Look, "_gaps", lambda *_: ()),
+    "schedules": lambda: patch.object(drain_rules, "select_schedules", lambda *_: []),
+    "gaps": lambda: patch.object(drain_rules.StoreSnapshot, "_open_gaps", lambda *_: ()),
 }

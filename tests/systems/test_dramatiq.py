@@ -195,7 +195,7 @@ def test_a_count_for_a_drain_does_not_miss_a_job_that_keeps_moving(queue, store,
     try:
         for _ in range(10 if backlog else 200):
             assert "cycling" in {
-                each.wire_name for each in store.traces(frozenset({"cycling"})).counts
+                each.wire_name for each in store.search(frozenset({"cycling"})).counts
             }
     finally:
         stop.set()

@@ -410,7 +410,7 @@ def test_a_drain_sees_a_job_that_replaced_another_after_the_walk(rq):
         assert [job.id for job in store.jobs(Selection())] == [first.id]
         rq.add(State.SCHEDULED, "a", [{}])
         first.delete()
-        counts, _ = store.traces(frozenset({"a"}))
+        counts, _ = store.search(frozenset({"a"}))
     assert [(each.state, each.count) for each in counts] == [(State.SCHEDULED, 1)]
 
 

@@ -3,9 +3,9 @@
 import time
 from contextlib import closing
 
+from jobctl.backends.gaps import LAGGING_REPLICA, Gap, unproven_replica
 from jobctl.backends.redis.link import Link
 from jobctl.backends.redis.url import Endpoint, Route
-from jobctl.backends.store import LAGGING, BlindSpot, unproven_replica
 from jobctl.errors import JobctlError, StoreDown, UsageError
 
 _UNPROVEN = unproven_replica("grant this user +role there and here")
@@ -63,12 +63,12 @@ class Nodes:
             self.close()
             raise StoreDown("The Cluster moved keys between nodes during the read. Try again.")
 
-    def replica_spots(self) -> list[BlindSpot]:
+    def replica_gaps(self) -> list[Gap]:
         """None, if this replica comes to hold all that its primary holds now."""
         try:
             _, host, port, state, before = self.first.call("ROLE")
             if state != b"connected":
-                return [LAGGING]
+                return [LAGGING_REPLICA]
             endpoint = self.first.endpoint.peer("the primary", host, port)
             with closing(Link(endpoint, min(self._timeout, _CATCH_UP_SECONDS))) as primary:
                 role, written, replicas, *_ = primary.call("ROLE")
@@ -78,7 +78,7 @@ class Nodes:
             deadline = time.monotonic() + _CATCH_UP_SECONDS
             while self.first.call("ROLE")[-1] < written:
                 if time.monotonic() > deadline:
-                    return [LAGGING]
+                    return [LAGGING_REPLICA]
                 time.sleep(0.02)
         except JobctlError:
             return [_UNPROVEN]

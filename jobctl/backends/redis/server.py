@@ -11,11 +11,11 @@ from itertools import chain, islice
 from typing import Any
 
 from jobctl.backends.address import Address
+from jobctl.backends.gaps import LAGGING_REPLICA, Gap
 from jobctl.backends.redis.keyspace import Keyspace
 from jobctl.backends.redis.link import Command, Denied, Link, Word
 from jobctl.backends.redis.nodes import Nodes
 from jobctl.backends.redis.url import parse_route
-from jobctl.backends.store import LAGGING, BlindSpot
 from jobctl.batches import BATCH, BATCH_BYTES, fitting
 from jobctl.errors import StoreDown, StoreError
 
@@ -50,16 +50,16 @@ class RedisServer:
             self._nodes.close()
             self._nodes = Nodes(self._route, self.timeout)
             # It may have restarted, and no longer be the replica that was found to be current.
-            if self.is_replica and LAGGING in self._nodes.replica_spots():
-                raise StoreDown(str(LAGGING))
+            if self.is_replica and LAGGING_REPLICA in self._nodes.replica_gaps():
+                raise StoreDown(str(LAGGING_REPLICA))
         return self._nodes
 
     @property
     def is_replica(self) -> bool:
         return self._nodes.links[0].is_replica
 
-    def blind_spots(self) -> list[BlindSpot]:
-        return self.nodes.replica_spots() if self.is_replica else []
+    def replica_gaps(self) -> list[Gap]:
+        return self.nodes.replica_gaps() if self.is_replica else []
 
     def refuses_writes(self, prefix: str, *, runs_on_cluster: bool) -> str | None:
         """For Traits: why the keys that start with `prefix` can only be read here."""

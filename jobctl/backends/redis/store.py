@@ -1,21 +1,23 @@
 """What a Store on Redis does whatever its system."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from os import fsencode
 
+from jobctl.backends.base_store import BaseStore
+from jobctl.backends.gaps import Gap
 from jobctl.backends.redis.doctor import examine_server, may_evict, memory_in_use
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.backends.redis.receipts import RedisReceipts
 from jobctl.backends.redis.server import RedisServer
 from jobctl.backends.redis.writes import Write, write
-from jobctl.backends.store import BlindSpot, Finding, Store, Traits
+from jobctl.backends.store import Finding, Memory, Traits
 from jobctl.formats.guard import NEARLY_FULL
-from jobctl.model import Dropped, Job, Skip, Traffic
+from jobctl.model import Dropped, Job, Skip
 
 
-class RedisStore(Store):
-    """An adapter supplies `jobs`, `apply` and `dump`, and adds to `blind_spots` and `examine`."""
+class RedisStore(BaseStore):
+    """An adapter supplies `jobs`, `apply` and `dump`, and adds to `standing_gaps` and `examine`."""
 
     ledger: GuardLedger | None = None  # where the system has a guard
     jobs_expire = False  # the key of an unfinished job may have an expiry
@@ -30,11 +32,14 @@ class RedisStore(Store):
         # Some systems put a colon after the namespace, and some take it as the whole prefix.
         prefix = namespace + b":" if key.startswith(namespace + b":") else namespace
         self._receipts = RedisReceipts(server, prefix, key)
+        if self.ledger:
+            self.guard_records = self.ledger
 
     def now(self) -> datetime:
         return self.server.now()
 
     def renew(self) -> None:
+        super().renew()
         self.server.keyspace.forget()
 
     def receipts(self) -> RedisReceipts:
@@ -43,26 +48,21 @@ class RedisStore(Store):
     def writes_made(self) -> int:
         return self.server.scripts_run
 
-    def traffic(self) -> list[Traffic]:
-        return self.ledger.traffic() if self.ledger else []
-
     def dropped(self, since: datetime) -> list[Dropped] | None:
         return self.ledger.dropped(since) if self.ledger else []
 
-    def manifests(self, releases: Sequence[str]) -> Mapping[str, str]:
-        return self.ledger.manifests(releases) if self.ledger else {}
-
-    def may_evict(self) -> bool | None:
-        return may_evict(self.server, self._key, jobs_expire=self.jobs_expire)
-
-    def shortage(self) -> str | None:
+    def memory(self) -> Memory:
+        evicts = may_evict(self.server, self._key, jobs_expire=self.jobs_expire)
         is_guarded = self.ledger and self.ledger.last_worker()
         if is_guarded and (share := memory_in_use(self.server, self._key)) > NEARLY_FULL:
-            return f"Redis uses {share:.0%} of its maxmemory, so guards cannot keep refused jobs"
-        return None
+            shortage = (
+                f"Redis uses {share:.0%} of its maxmemory, so guards cannot keep refused jobs"
+            )
+            return Memory(evicts, shortage)
+        return Memory(evicts)
 
-    def blind_spots(self) -> list[BlindSpot]:
-        return self.server.blind_spots()
+    def standing_gaps(self) -> list[Gap]:
+        return self.server.replica_gaps()
 
     def examine(self) -> list[Finding]:
         refusal = self.traits.refuses_writes

@@ -12,7 +12,8 @@ from typing import Any
 
 import orjson
 
-from jobctl.backends.evidence import Fleet, Gap, Places
+from jobctl.backends.gaps import Gap, Unseen, newer_schema
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.sql import health
 from jobctl.backends.sql.catalog import Table
 from jobctl.backends.sql.database import Database
@@ -34,12 +35,16 @@ _STATES = {
     "completed": {State.FINISHED},
     "cancelled": {State.FINISHED},
 }
-_RESCUED = Gap("A job that was rescued for its age while its first worker still runs it.")
+_RESCUED = Gap(
+    Unseen.RUNNING_JOBS, "A job that was rescued for its age while its first worker still runs it."
+)
 _UNFIRED = Gap(
+    Unseen.SCHEDULES,
     "Periodic jobs are defined in code, and a rare one leaves no trace.",
     "If the code has none of this name, add --ignore schedules.",
 )
 _PRUNED = Gap(
+    Unseen.RECENT_ENQUEUES,
     "No completed job is as old as the quiet period, so recent ones may have been pruned.",
     "Keep them for longer, or add --ignore unseen.",
 )
@@ -103,6 +108,8 @@ def unlogged(db: Database, table: Table | None) -> Table | None:
 
 
 class AttemptsStore(SqlStore):
+    unfired = _UNFIRED  # the gap of schedules that are defined in code
+
     def __init__(
         self, db: Database, jobs: Table, dialect: Dialect, retention: timedelta | None
     ) -> None:
@@ -151,15 +158,14 @@ class AttemptsStore(SqlStore):
         )
         return [Schedule(name, name, None, inferred=True) for (name,) in rows]
 
-    def places(self) -> Places:
+    def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
         jobs = self.layout.table
         oldest = f"(SELECT min({self.dialect.completed}) FROM {jobs} WHERE state = 'completed')"
         kept_since = f"coalesce({_instant(jobs, oldest)}, now())"
         pruned = _PRUNED._replace(
             until=from_unix(self.db.value(f"SELECT {self.db.unix(kept_since)}"))
         )
-        queues = [Gap(self._doubt, "Or add --ignore unseen.")] if self._doubt else []
-        return Places(queues, [_RESCUED], other_jobs=[], schedules=[_UNFIRED], producers=[pruned])
+        return [*newer_schema(self._doubt), _RESCUED, self.unfired, pruned]
 
     def fleet(self) -> Fleet:
         # With no heartbeat, a running job does not show that its queue is still read.
@@ -173,7 +179,7 @@ class AttemptsStore(SqlStore):
             f"{self.dialect.title} shows only its leader here, and the workers that have taken "
             "the running jobs, which may have gone since."
         )
-        return Fleet(list(workers.values()), Gap(what))
+        return Fleet(list(workers.values()), Gap(Unseen.WORKERS, what))
 
     @cached_property
     def paused_queues(self) -> Sequence[str]:

@@ -4,8 +4,8 @@ import time
 from contextlib import closing, suppress
 from dataclasses import replace
 
+from jobctl.backends.gaps import LAGGING_REPLICA, Gap, unproven_replica
 from jobctl.backends.sql.database import Database
-from jobctl.backends.store import LAGGING, BlindSpot, unproven_replica
 from jobctl.errors import JobctlError, StoreDown, StoreError
 
 _CATCH_UP_SECONDS = 1.0
@@ -19,7 +19,7 @@ _RECEIVER = """
     FROM pg_stat_wal_receiver"""
 
 
-def replica_spots(db: Database) -> list[BlindSpot]:
+def replica_gaps(db: Database) -> list[Gap]:
     """What a read that starts now may miss. It may wait a moment for a standby to catch up."""
     if not db.server.is_standby:
         return []
@@ -32,9 +32,9 @@ def replica_spots(db: Database) -> list[BlindSpot]:
         return [_SILENT]
 
 
-def _lag(db: Database) -> list[BlindSpot]:
+def _lag(db: Database) -> list[Gap]:
     if not (receiver := db.rows(_RECEIVER)):
-        return [LAGGING]
+        return [LAGGING_REPLICA]
     [(position, host, port, is_proven)] = receiver
     # A primary that is idle and one that is out of reach are equally silent.
     if not is_proven and host and (written := _written_by_primary(db, host, port, position)):
@@ -42,7 +42,7 @@ def _lag(db: Database) -> list[BlindSpot]:
     deadline = time.monotonic() + min(_CATCH_UP_SECONDS, db.timeout / 10)
     while not db.value("SELECT pg_last_wal_replay_lsn() >= :position", position=position):
         if time.monotonic() > deadline:
-            return [LAGGING]
+            return [LAGGING_REPLICA]
         time.sleep(0.02)
     return [] if is_proven else [_UNPROVEN]
 

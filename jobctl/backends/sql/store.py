@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, cast
 
+from jobctl.backends.base_store import BaseStore
 from jobctl.backends.counting import tally
+from jobctl.backends.gaps import Gap
 from jobctl.backends.sql.catalog import quote
 from jobctl.backends.sql.counting import UnknownState, count_jobs
 from jobctl.backends.sql.database import Database, Row
@@ -16,9 +18,9 @@ from jobctl.backends.sql.payloads import read_payload, write_payload
 from jobctl.backends.sql.receipts import SqlReceipts
 from jobctl.backends.sql.rows import dump_rows, insert_rows, update_rows
 from jobctl.backends.sql.stamps import read_stamp
-from jobctl.backends.sql.standby import replica_spots
+from jobctl.backends.sql.standby import replica_gaps
 from jobctl.backends.sql.times import from_unix
-from jobctl.backends.store import BlindSpot, Preview, Store, Traits
+from jobctl.backends.store import Preview, Traits
 from jobctl.errors import JobctlError, StoreDown, StoreError, WriteRefused
 from jobctl.formats.payload import VERSION_KEY, version_of
 from jobctl.model import (
@@ -46,7 +48,7 @@ _RUNNING = STATES.index(State.RUNNING)
 _FINISHED = STATES.index(State.FINISHED)
 
 
-class SqlStore(Store):
+class SqlStore(BaseStore):
     """An adapter supplies `holding`, `move` and `examine`, and may replace the other hooks."""
 
     def __init__(self, db: Database, layout: Layout, traits: Traits) -> None:
@@ -163,8 +165,8 @@ class SqlStore(Store):
         )
         return self.unknown_state(["NULL" if value is None else repr(value) for (value,) in rows])
 
-    def blind_spots(self) -> list[BlindSpot]:
-        return replica_spots(self.db)
+    def standing_gaps(self) -> list[Gap]:
+        return replica_gaps(self.db)
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         found = dict(self._select(self.layout.state, self.ids(jobs)))

@@ -6,7 +6,8 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
-from jobctl.backends.evidence import Fleet, Gap, Places
+from jobctl.backends.gaps import Gap, Unseen, newer_schema
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.sql import Database, SqlStore, health
 from jobctl.backends.sql.holders import holders
 from jobctl.backends.sql.layout import stored_ids
@@ -80,18 +81,17 @@ class BackWaveStore(SqlStore):
             for schedule_id, name, queue, spec, body in rows
         ]
 
-    def places(self) -> Places:
-        producers = []
+    def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
+        gaps = newer_schema(self._doubt)
         any_job = f"SELECT 1 FROM {self._schema.jobs} LIMIT 1"
         if self.db.rows(any_job) and not writes.has_history(self.db, self._schema):
             what = "Job history is off, so the store does not show when waiting jobs were enqueued."
-            producers.append(Gap(what))
-        queues = [Gap(self._doubt, "Or add --ignore unseen.")] if self._doubt else []
-        return Places(queues, workers=[], other_jobs=[], schedules=[], producers=producers)
+            gaps.append(Gap(Unseen.RECENT_ENQUEUES, what))
+        return gaps
 
     def fleet(self) -> Fleet:
         what = "BackWave shows only the workers that hold a lease, and the queues of those jobs."
-        return Fleet(holders(self), Gap(what))
+        return Fleet(holders(self), Gap(Unseen.WORKERS, what))
 
     def describe(self, job: Job) -> dict[str, Any]:
         db, schema = self.db, self._schema

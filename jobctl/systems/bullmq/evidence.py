@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from jobctl.backends import liveness
 from jobctl.backends.counting import latest
-from jobctl.backends.evidence import Fleet, Gap, Places
+from jobctl.backends.gaps import Evidence, Gap, Unseen
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import clients, pairs, text, walks
 from jobctl.formats.guard import from_milliseconds
 from jobctl.model import Count, State, Worker
@@ -18,23 +19,32 @@ from jobctl.systems.bullmq.keys import Namespace
 _IN_USE_FOR = timedelta(days=1)
 _ROUNDING = timedelta(seconds=1)  # of the times in CLIENT LIST
 _STALE = Gap(
+    Unseen.QUEUES,
     "Nothing here shows a queue in use: no worker, and no event in the last day.",
     "Check --url and --namespace, or add --ignore unseen.",
 )
 _TRIMMED = Gap(
+    Unseen.RECENT_ENQUEUES,
     "A queue's events do not reach back over the quiet period.",
     "Shorten --quiet-for, raise the queue's streams.events.maxLen, or add --ignore unseen.",
 )
-_COPY = Gap("Whether a worker that lost a stalled job is still running it.")
+_COPY = Gap(Unseen.RUNNING_JOBS, "Whether a worker that lost a stalled job is still running it.")
 _FROZEN = Gap(
+    Unseen.RUNNING_JOBS,
     "A job was taken from a stalled worker, and one that is still connected has been idle since.",
     "Resume or stop it (see `jobctl workers`), or add --ignore unseen.",
 )
-_ON_A_REPLICA = Gap("Workers show only as connections to the primary.", "Point --url at it.")
-_NO_CLIENT_LIST = Gap(
-    "Workers show only in CLIENT LIST.", "Grant this user +client|list, if the server has it."
+_ON_A_REPLICA = Gap(
+    Unseen.WORKERS, "Workers show only as connections to the primary.", "Point --url at it."
 )
-_UNNAMED = Gap("A worker has lately checked for stalled jobs, and no connection has its name.")
+_NO_CLIENT_LIST = Gap(
+    Unseen.WORKERS,
+    "Workers show only in CLIENT LIST.",
+    "Grant this user +client|list, if the server has it.",
+)
+_UNNAMED = Gap(
+    Unseen.WORKERS, "A worker has lately checked for stalled jobs, and no connection has its name."
+)
 _ENDS_A_RUN = (b"completed", b"failed", b"delayed", b"removed")
 
 
@@ -150,7 +160,7 @@ class _Events:
 
 def read_events(
     space: Namespace, names: frozenset[str], stored: list[Count], met: IdTally
-) -> tuple[list[Count], Places]:
+) -> Evidence:
     """Return each name's last enqueue among the jobs that are gone, and what events do not show."""
     events = _Events(space, names, met)
     homes = events.queues_with_names | {each.queue for each in stored}
@@ -159,13 +169,11 @@ def read_events(
     is_in_use = (newest and space.server.now() - newest < _IN_USE_FOR) or fleet(space).workers
     # An event has no version, so it counts against every version.
     counts = [Count(name, None, State.FINISHED, last_enqueued_at=at) for name, at in last.items()]
-    return counts, Places(
-        queues=[] if is_in_use else [_STALE],
-        workers=_copies(space, stalls),
-        other_jobs=[],
-        schedules=[],
-        producers=[_TRIMMED._replace(until=latest(*cut) if all(cut) else None)] if cut else [],
-    )
+    gaps = [] if is_in_use else [_STALE]
+    gaps += _copies(space, stalls)
+    if cut:
+        gaps.append(_TRIMMED._replace(until=latest(*cut) if all(cut) else None))
+    return Evidence(counts, gaps)
 
 
 def _copies(space: Namespace, stalls: dict[str, Stall]) -> list[Gap]:

@@ -10,9 +10,10 @@ from os import fsdecode
 from typing import Any
 
 from jobctl.backends.counting import tally
-from jobctl.backends.evidence import Fleet, Gap, Places, Traces
+from jobctl.backends.gaps import Evidence, Gap, Unseen
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import RedisServer, RedisStore, Write, pairs, spellings, text, walks
-from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
+from jobctl.backends.store import Finding, Options, Preview, Store, Traits
 from jobctl.backends.wording import paused_finding, paused_note
 from jobctl.errors import JobctlError
 from jobctl.formats.guard import from_milliseconds, storable
@@ -44,8 +45,8 @@ _TOO_OLD = "These queues are in use by BullMQ 4 or earlier. Changes need BullMQ 
 _IN_OLD_QUEUE = ties.Refusal(
     Skip.UNSUPPORTED, "its queue is in use by BullMQ 4 or earlier; changes need BullMQ 5 or 6"
 )
-_UNROUTED = BlindSpot(
-    "unrouted",
+_UNROUTED = Gap(
+    Unseen.UNROUTED_JOBS,
     "BullMQ gives a job of any name to its queue's processor, which may complete it unrun.",
     "Give --registry, so that such jobs are found.",
 )
@@ -97,17 +98,14 @@ class BullMQStore(RedisStore):
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
         return Reading(self._space, details=details, retention=self._rules).jobs(selection)
 
-    def traces(self, names: frozenset[str]) -> Traces:
+    def search(self, names: frozenset[str]) -> Evidence:
         reading = Reading(self._space, details=True)
         counts = tally(reading.jobs(Selection(names=names, states=frozenset(State))))
         counts += tally(reading.missed(names))
-        gone, places = evidence.read_events(self._space, names, counts, reading.met)
+        gone, gaps = evidence.read_events(self._space, names, counts, reading.met)
         if self._newer:
-            places = places._replace(queues=[Gap(self._newer, "Upgrade jobctl.")])
-        return Traces(counts + gone, places)
-
-    def places(self) -> Places:
-        return self.traces(frozenset()).places
+            gaps = [Gap(Unseen.QUEUES, self._newer, "Upgrade jobctl."), *gaps]
+        return Evidence([*counts, *gone], gaps)
 
     def fleet(self) -> Fleet:
         return evidence.fleet(self._space)
@@ -141,8 +139,8 @@ class BullMQStore(RedisStore):
             )
         return found
 
-    def blind_spots(self) -> list[BlindSpot]:
-        return [*super().blind_spots(), _UNROUTED]
+    def standing_gaps(self) -> list[Gap]:
+        return [*super().standing_gaps(), _UNROUTED]
 
     def describe(self, job: Job) -> dict[str, Any]:
         fields = pairs(self.server.call("HGETALL", job.native[0].key))

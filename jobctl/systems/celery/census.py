@@ -11,7 +11,8 @@ from datetime import datetime, timedelta
 from functools import cached_property
 
 from jobctl.backends import liveness
-from jobctl.backends.evidence import Fleet, Gap
+from jobctl.backends.gaps import Gap, Unseen
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import clients
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.formats import workers as records
@@ -27,20 +28,27 @@ from jobctl.values import counted, spoken
 
 ASK = "Add --ask-workers."
 _AGAIN = "Try again, or add --ignore unseen."
-_DISCONNECTED = Gap("A worker has lost its connection, perhaps with a job unread.", _AGAIN)
+_DISCONNECTED = Gap(
+    Unseen.RUNNING_JOBS, "A worker has lost its connection, perhaps with a job unread.", _AGAIN
+)
 _NOBODY_REPLIED = Gap(
+    Unseen.RUNNING_JOBS,
     "No worker answered, and one that is stopping or reconnecting does not.",
     "Start one or, if all have exited, add --ignore unseen.",
 )
 _IDLE_CLOSED = Gap(
+    Unseen.RUNNING_JOBS,
     "Redis closes idle connections, so a worker that is stopping leaves no trace.",
     "If none is, add --ignore unseen.",
 )
 _IDLE_MAY_BE_CLOSED = Gap(
+    Unseen.RUNNING_JOBS,
     "Redis may close idle connections, and a worker that is stopping then leaves no trace.",
     "Grant this user +config|get or, if none is stopping, add --ignore unseen.",
 )
-_NO_CLIENT_LIST = Gap("Without CLIENT LIST, an unguarded worker that takes no questions.")
+_NO_CLIENT_LIST = Gap(
+    Unseen.RUNNING_JOBS, "Without CLIENT LIST, an unguarded worker that takes no questions."
+)
 _RECONNECTS_WITHIN = timedelta(minutes=1)  # Celery tries at least every 32 seconds
 _LATELY = timedelta(days=1)
 _NEWEST_CLAIMS = 2
@@ -157,7 +165,9 @@ class WorkerSnapshot:
         """Return why there may be more workers than were found."""
         if self._answers and not self.is_heard_in_full(self._answers):
             listeners = counted(self._answers.listeners, "worker")
-            return Gap(f"{self._answers.unanswered} of {listeners} did not answer.", _AGAIN)
+            return Gap(
+                Unseen.WORKERS, f"{self._answers.unanswered} of {listeners} did not answer.", _AGAIN
+            )
         return self._unguarded_worker_gap() or self._consumer_gap() or self._restart_gap()
 
     def _unguarded_worker_gap(self) -> Gap | None:
@@ -169,7 +179,7 @@ class WorkerSnapshot:
         who = "A worker that has claimed a job"
         if self._unknown_mailboxes:
             who = self._name_unknown_mailboxes()
-        return Gap(f"{who} has no guard, or an earlier one.", self._how_to_ask)
+        return Gap(Unseen.WORKERS, f"{who} has no guard, or an earlier one.", self._how_to_ask)
 
     def _consumer_gap(self) -> Gap | None:
         """Return a gap if the connections show more workers, or nothing at all shows any."""
@@ -177,11 +187,11 @@ class WorkerSnapshot:
             what = f"Redis shows {counted(self._extra_consumers, 'more client')} reading queues"
             if self.asks or liveness.silent(self.guarded.values()):
                 causes = "a worker is paused, stopping or has remote control off"
-                return Gap(f"{what}: {causes}.", _AGAIN)
-            return Gap(f"{what} than there are guarded workers.", self._how_to_ask)
+                return Gap(Unseen.WORKERS, f"{what}: {causes}.", _AGAIN)
+            return Gap(Unseen.WORKERS, f"{what} than there are guarded workers.", self._how_to_ask)
         if self._consumers is None and not (self._is_tracked or self._replied):
             step = "Grant this user +client|list." if self.asks else self._how_to_ask
-            return Gap("Celery keeps no record of its workers.", step)
+            return Gap(Unseen.WORKERS, "Celery keeps no record of its workers.", step)
         return None
 
     def _restart_gap(self) -> Gap | None:
@@ -195,7 +205,7 @@ class WorkerSnapshot:
         if uptime >= settles_in or not self._had_workers_before(self._now - uptime):
             return None
         what = f"Redis restarted {spoken(uptime)} ago, and workers may not be back yet."
-        return Gap(what, _AGAIN)
+        return Gap(Unseen.WORKERS, what, _AGAIN)
 
     def _had_workers_before(self, restart: datetime) -> bool:
         starts = [each.started_at for each in (*self.guarded.values(), *self._replied)]
@@ -209,10 +219,12 @@ class WorkerSnapshot:
             if self._is_tracked:
                 return None
             what = "A task that runs without the current guard is in no Redis key."
-            return _NOBODY_REPLIED if self.asks else Gap(what, self._how_to_ask)
+            return (
+                _NOBODY_REPLIED if self.asks else Gap(Unseen.RUNNING_JOBS, what, self._how_to_ask)
+            )
         if self._unknown_mailboxes:
             what = f"{self._name_unknown_mailboxes()} did not answer, and may be reconnecting."
-            return Gap(what, "If it has gone, add --ignore unseen.")
+            return Gap(Unseen.RUNNING_JOBS, what, "If it has gone, add --ignore unseen.")
         # A stopping worker has closed its mailbox, so only its idle connection shows it.
         if self._node.closes_idle_connections:
             return _IDLE_CLOSED
@@ -223,7 +235,11 @@ class WorkerSnapshot:
     def _blocked_worker_gap(self) -> Gap | None:
         for worker in self._active:
             if WorkerDetails.of(worker).is_blocked:
-                return Gap(f"{worker.id} is too busy to record the job that it was sent.", _AGAIN)
+                return Gap(
+                    Unseen.RUNNING_JOBS,
+                    f"{worker.id} is too busy to record the job that it was sent.",
+                    _AGAIN,
+                )
         return None
 
     @cached_property
@@ -247,7 +263,13 @@ class WorkerSnapshot:
             if not awaited:
                 return []
             if time.monotonic() > deadline:
-                return [Gap(f"{awaited[0]} has missed a beat, and may have taken a job.", _AGAIN)]
+                return [
+                    Gap(
+                        Unseen.RUNNING_JOBS,
+                        f"{awaited[0]} has missed a beat, and may have taken a job.",
+                        _AGAIN,
+                    )
+                ]
             time.sleep(records.BEAT / 20)
 
     @property

@@ -1,6 +1,7 @@
 """Finds out which tasks the workers have, before a change hands them a job."""
 
-from jobctl.backends.evidence import Fleet, Gap
+from jobctl.backends.gaps import Gap, Unseen
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.backends.redis.link import Denied
 from jobctl.errors import StoreDown, StoreError
@@ -28,5 +29,5 @@ def asked_fleet(space: Namespace, ledger: GuardLedger) -> Fleet:
         reason = _DENIED if isinstance(error, Denied) else f"The workers were not asked. {error}"
     # An application whose workers are all guarded needs no grant to ask them.
     if unasked.fleet.gap or unasked.has_unguarded:
-        return Fleet(unasked.fleet.workers, Gap(reason))
+        return Fleet(unasked.fleet.workers, Gap(Unseen.WORKERS, reason))
     return unasked.fleet

@@ -8,10 +8,11 @@ from os import fsdecode, fsencode
 from typing import Any
 
 from jobctl.backends.counting import tally
-from jobctl.backends.evidence import Fleet, Gap, Places, Traces
+from jobctl.backends.gaps import Evidence, Gap, Unseen
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import RedisServer, RedisStore, Write, lists
 from jobctl.backends.redis.ledger import GuardLedger
-from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
+from jobctl.backends.store import Finding, Options, Preview, Store, Traits
 from jobctl.batches import BATCH, batched
 from jobctl.formats.guard import LEDGER_KEY
 from jobctl.formats.text import valid_unicode
@@ -48,23 +49,29 @@ _INSTALL = "Add jobctl.guards.celery.install(app) to the application."
 _SHOWN_FIELDS = ("root_id", "parent_id", "group", "origin", "expires")
 _CENSUS_LIFE = 2.0  # seconds for which one command's several reads share a census
 _BEAT = Gap(
+    Unseen.SCHEDULES,
     "Beat's schedule is in the application's code.",
     "Give the app as --registry, or add --ignore schedules.",
     is_in_code=True,
 )
 _SEALED = Gap(
+    Unseen.FOLLOW_UP_JOBS,
     "Some messages cannot be opened, and may hold chains.",
     "Give the app as --registry, or add --ignore unseen.",
 )
 _LIFELESS = Gap(
+    Unseen.QUEUES,
     "Nothing here shows a live queue: no job, and no worker.",
     "Check the URL's database number, or add --ignore unseen.",
 )
 _TRACELESS = Gap(
+    Unseen.RECENT_ENQUEUES,
     "Without the guard, a task that has just run leaves no trace.",
     "Once no code sends it, add --quiet-for 0.",
 )
-_UNANSWERED = Gap("A worker did not say what it holds.", "Try again, or add --ignore unseen.")
+_UNANSWERED = Gap(
+    Unseen.RUNNING_JOBS, "A worker did not say what it holds.", "Try again, or add --ignore unseen."
+)
 
 
 def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
@@ -132,7 +139,7 @@ class CeleryStore(RedisStore):
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
         return Reading(self._space, self._census(0), selection, details=details).jobs()
 
-    def traces(self, names: frozenset[str]) -> Traces:
+    def search(self, names: frozenset[str]) -> Evidence:
         census = self._census(0)
         reading = Reading(self._space, census, Selection(names=names), details=True)
         counts = tally(reading.jobs())
@@ -144,22 +151,27 @@ class CeleryStore(RedisStore):
         if is_open and not (self._are_all_heard or any(gap.step for gap in memory)):
             memory += (unheard := census.unheard())
             self._are_all_heard = not unheard
-        inside = [_SEALED] * reading.saw_sealed
+        is_live = self.home or reading.saw_job or census.shows_life()
+        gaps = [] if is_live else [_LIFELESS]
+        gaps += memory + census.guard_failures() + self._message_gaps(reading) + self._beat_gaps()
+        if census.has_unguarded or not self.ledger.last_worker():
+            gaps.append(_TRACELESS)
+        return Evidence(counts, gaps)
+
+    def _message_gaps(self, reading: Reading) -> list[Gap]:
+        """Return a gap for each kind of message whose chain steps could not be read."""
+        gaps = [_SEALED] if reading.saw_sealed else []
         if reading.untold:
             what = f"Unguarded workers do not tell what follows {counted(reading.untold, 'task')}."
-            inside.append(Gap(what, "If this name is never a step, add --ignore unseen."))
-        schedules = [_BEAT]
+            step = "If this name is never a step, add --ignore unseen."
+            gaps.append(Gap(Unseen.FOLLOW_UP_JOBS, what, step))
+        return gaps
+
+    def _beat_gaps(self) -> list[Gap]:
         if scheduler := self._space.habits.own_scheduler:
             what = f"The entries of beat's scheduler, {scheduler}, cannot be read."
-            schedules.append(Gap(what, "Check them, and add --ignore schedules."))
-        is_live = self.home or reading.saw_job or census.shows_life()
-        producers = [] if self.ledger.last_worker() and not census.has_unguarded else [_TRACELESS]
-        return Traces(
-            counts, Places([] if is_live else [_LIFELESS], memory, inside, schedules, producers)
-        )
-
-    def places(self) -> Places:
-        return self.traces(frozenset()).places
+            return [_BEAT, Gap(Unseen.SCHEDULES, what, "Check them, and add --ignore schedules.")]
+        return [_BEAT]
 
     def fleet(self) -> Fleet:
         return self._census().fleet
@@ -271,16 +283,15 @@ class CeleryStore(RedisStore):
     def _is_guarded(self) -> bool:
         return bool(self.ledger.last_worker() or self.server.call("EXISTS", self._space.parked))
 
-    def blind_spots(self) -> list[BlindSpot]:
-        unseen = (gap for gap in self._census().unseen_memory() if gap.step)
-        spots = super().blind_spots() + [BlindSpot("running", g.what, str(g.step)) for g in unseen]
+    def standing_gaps(self) -> list[Gap]:
+        gaps = super().standing_gaps() + [gap for gap in self._census().unseen_memory() if gap.step]
         if not self._is_guarded():
             what = "Without jobctl's guard, Celery keeps nothing of a task that fails."
             has_rows = self.home and self.home.dropped  # its results are not on Redis
-            spots.append(
-                BlindSpot("parked", what if has_rows else f"{what} {self._results()}", _INSTALL)
+            gaps.append(
+                Gap(Unseen.PARKED_JOBS, what if has_rows else f"{what} {self._results()}", _INSTALL)
             )
-        return spots
+        return gaps
 
     def describe(self, job: Job) -> dict[str, Any]:
         raw, details = job.native and job.native.message, {}

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from jobctl.backends.evidence import Fleet, Gap, Places
+from jobctl.backends.gaps import Gap, Unseen, newer_schema
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.sql import Database, SqlStore, health
 from jobctl.backends.sql.holders import holders
 from jobctl.backends.sql.layout import Ids, stored_ids
@@ -131,19 +132,13 @@ class DjangoTasksStore(SqlStore):
         is_taken = not queues or queue in queues
         return None if is_taken else f"the backend '{backend}' lacks '{queue}' among its QUEUES"
 
-    def places(self) -> Places:
-        doubt = self._schema.doubt()
-        return Places(
-            queues=[Gap(doubt, "Or add --ignore unseen.")] if doubt else [],
-            workers=[],
-            other_jobs=[],
-            schedules=[Gap("Django Tasks has no schedules, so any that enqueues it is elsewhere.")],
-            producers=[],
-        )
+    def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
+        what = "Django Tasks has no schedules, so any that enqueues it is elsewhere."
+        return [*newer_schema(self._schema.doubt()), Gap(Unseen.SCHEDULES, what)]
 
     def fleet(self) -> Fleet:
         what = "Django Tasks shows only the workers that hold a job, and not whether they live."
-        return Fleet(holders(self), Gap(what))
+        return Fleet(holders(self), Gap(Unseen.WORKERS, what))
 
     def describe(self, job: Job) -> dict[str, Any]:
         row = self.dump([job]).get(job.id, {}).get("row", {})

@@ -4,51 +4,57 @@ from datetime import timedelta
 
 from jobctl.backends import liveness
 from jobctl.backends.counting import latest
-from jobctl.backends.evidence import Fleet, Gap, Places
+from jobctl.backends.gaps import Gap, Unseen
+from jobctl.backends.liveness import Fleet
 from jobctl.systems.dramatiq.declared import Callbacks
 from jobctl.systems.dramatiq.namespace import Namespace
 from jobctl.systems.dramatiq.workers import GUARD_ALL, WorkerSnapshot
 
 _IN_USE_FOR = timedelta(days=1)
 _OR_IGNORE = "or add --ignore unseen."
-_STALE = Gap("Nothing here shows a queue in use.", f"Check --url and --namespace, {_OR_IGNORE}")
-_COPIES = Gap("What a silent worker still runs, if it is only paused and has lost its claims.")
+_STALE = Gap(
+    Unseen.QUEUES,
+    "Nothing here shows a queue in use.",
+    f"Check --url and --namespace, {_OR_IGNORE}",
+)
+_COPIES = Gap(
+    Unseen.RUNNING_JOBS,
+    "What a silent worker still runs, if it is only paused and has lost its claims.",
+)
 _CALLBACKS = Gap(
+    Unseen.FOLLOW_UP_JOBS,
     "A stored job's actor may have this name as a callback.",
     f"Give the broker as --registry, {_OR_IGNORE}",
 )
 _DEPLOYED_CALLBACKS = Gap(
+    Unseen.FOLLOW_UP_JOBS,
     "The live workers have this name as a callback, and the registry does not.",
     f"Deploy that change first, {_OR_IGNORE}",
 )
-_SCHEDULERS = Gap("Schedulers outside Dramatiq, such as APScheduler.")
+_SCHEDULERS = Gap(Unseen.SCHEDULES, "Schedulers outside Dramatiq, such as APScheduler.")
 _NO_TRACE = Gap(
+    Unseen.RECENT_ENQUEUES,
     "Without the guard, a finished job leaves no trace for the quiet period.",
     f"{GUARD_ALL}, {_OR_IGNORE}",
 )
 
 
-def places(
+def drain_gaps(
     space: Namespace, names: frozenset[str], callbacks: Callbacks | None, *, has_jobs: bool
-) -> Places:
+) -> list[Gap]:
     """Return the gaps in what a drain of these names can see."""
     snapshot, has_guard = WorkerSnapshot(space), bool(space.ledger.last_worker())
     fleet = snapshot.fleet()
     life = _IN_USE_FOR if has_jobs or has_guard else space.heartbeat_timeout
     is_in_use = fleet.live or snapshot.is_within(latest(*snapshot.heartbeats.values()), life)
-    hidden = _hidden_callbacks(snapshot, fleet, names, callbacks)
-    failures = snapshot.guard_failures()
-    untraced = _untraced_jobs(snapshot, fleet, has_guard=has_guard) + failures
-    copies = snapshot.unseen_jobs() + failures
-    if not copies and liveness.silent(fleet.workers):
-        copies = [_COPIES]
-    return Places(
-        queues=[] if is_in_use else [_STALE],
-        workers=copies,
-        other_jobs=hidden if has_jobs else [],
-        schedules=[_SCHEDULERS],
-        producers=untraced,
-    )
+    gaps = [] if is_in_use else [_STALE]
+    if unseen := snapshot.unseen_jobs() + snapshot.guard_failures():
+        gaps += unseen
+    elif liveness.silent(fleet.workers):
+        gaps.append(_COPIES)
+    if has_jobs:
+        gaps += _hidden_callbacks(snapshot, fleet, names, callbacks)
+    return [*gaps, _SCHEDULERS, *_untraced_jobs(snapshot, fleet, has_guard=has_guard)]
 
 
 def _hidden_callbacks(

@@ -7,11 +7,12 @@ from os import fsdecode
 from typing import Any
 
 from jobctl.backends.counting import tally
-from jobctl.backends.evidence import Fleet, Gap, Places, Traces
+from jobctl.backends.gaps import Evidence, Gap, Unseen
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import RedisServer, RedisStore, spellings, text
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.backends.redis.link import Denied
-from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
+from jobctl.backends.store import Finding, Options, Preview, Store, Traits
 from jobctl.errors import UsageError
 from jobctl.formats.guard import from_milliseconds, storable
 from jobctl.model import (
@@ -33,7 +34,7 @@ from jobctl.systems.dramatiq.declared import Declared, leading_to
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, READY, Keys
 from jobctl.systems.dramatiq.namespace import Namespace
 from jobctl.systems.dramatiq.parkings import parking_of
-from jobctl.systems.dramatiq.places import places
+from jobctl.systems.dramatiq.places import drain_gaps
 from jobctl.systems.dramatiq.previews import preview
 from jobctl.systems.dramatiq.reading import Reading
 from jobctl.systems.dramatiq.tracking import Tracker
@@ -92,7 +93,7 @@ class DramatiqStore(RedisStore):
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
         return Reading(self._space, selection, details=details).jobs()
 
-    def traces(self, names: frozenset[str]) -> Traces:
+    def search(self, names: frozenset[str]) -> Evidence:
         hosts = {name: leading_to(name, self._callbacks or {}) for name in names}
         reading = Reading(self._space, Selection(names=names.union(*hosts.values())), details=True)
         counts = tally(chain(reading.jobs(), reading.missed()))
@@ -103,11 +104,11 @@ class DramatiqStore(RedisStore):
             for name in names
             if each.wire_name in hosts[name]
         ]
-        unseen = self.places(names, has_jobs=reading.has_met_jobs)
+        gaps = drain_gaps(self._space, names, self._callbacks, has_jobs=reading.has_met_jobs)
         # A long walk misses a queue whose only job changes keys meanwhile. That takes a worker.
         if (age := self.server.keyspace.age) and self._space.active_within(age):
-            self.renew()
-        return Traces(counts, unseen)
+            self.server.keyspace.forget()
+        return Evidence(counts, gaps)
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
         return preview(self._space, jobs, edit)
@@ -131,24 +132,21 @@ class DramatiqStore(RedisStore):
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
         return revisions.revised(record, edit, payload)
 
-    def places(self, names: frozenset[str] = frozenset(), *, has_jobs: bool = True) -> Places:
-        return places(self._space, names, self._callbacks, has_jobs=has_jobs)
-
     def fleet(self) -> Fleet:
         try:
             return Census(self._space).fleet()
         except Denied as error:
-            return Fleet([], Gap("The workers were not read.", str(error)))
+            return Fleet([], Gap(Unseen.WORKERS, "The workers were not read.", str(error)))
 
     def schedules(self) -> list[Schedule]:
         """Periodiq's, which the guarded workers' actors declare."""
         names = set[str]().union(*Census(self._space).published("periodic"))
         return [Schedule(name, name, inferred=True) for name in sorted(names)]
 
-    def blind_spots(self) -> list[BlindSpot]:
+    def standing_gaps(self) -> list[Gap]:
         first = "Give" if self.ledger.last_worker() else f"{_INSTALL} Or give"
         remedy = f"{first} --registry for a verdict."
-        return [*super().blind_spots(), BlindSpot("causes", _NO_CAUSES, remedy)]
+        return [*super().standing_gaps(), Gap(Unseen.FAILURE_CAUSES, _NO_CAUSES, remedy)]
 
     def describe(self, job: Job) -> dict[str, Any]:
         keys, (queue, part, field) = self._keys, job.native[:3]

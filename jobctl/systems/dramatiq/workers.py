@@ -11,7 +11,8 @@ from typing import Any
 
 from jobctl.backends import liveness
 from jobctl.backends.counting import latest
-from jobctl.backends.evidence import Fleet, Gap
+from jobctl.backends.gaps import Gap, Unseen
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import clients, text, walks
 from jobctl.formats import workers as records
 from jobctl.formats.guard import from_milliseconds
@@ -23,7 +24,9 @@ GUARD_ALL = "Install this jobctl's guard in every worker and producer"
 # A worker that holds nothing polls, by default every second. What misses this many is not polling.
 _MISSED_POLLS = 10
 _DEFAULT_POLL = timedelta(seconds=1)
-_UNGUARDED = Gap("A process without the guard may be a producer or a worker.", f"{GUARD_ALL}.")
+_UNGUARDED = Gap(
+    Unseen.WORKERS, "A process without the guard may be a producer or a worker.", f"{GUARD_ALL}."
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from jobctl.backends.evidence import Gap
-from jobctl.backends.store import BlindSpot, Traits
+from jobctl.backends.gaps import Gap, Unseen
+from jobctl.backends.store import Traits
 from jobctl.formats.payload import load_json
 from jobctl.formats.text import valid_unicode
 from jobctl.model import PARKED, Body, Job, Repair, Schedule, State, Unreadable, Verdict
@@ -33,9 +33,9 @@ _NONCE_AND_TAG = 12 + 16
 _SAME_MOMENT_MS = 1000
 LATEST_MS = int(datetime(9999, 1, 1, tzinfo=UTC).timestamp() * 1000)
 
-BLIND_SPOTS = [
-    BlindSpot(
-        "unrouted",
+STANDING_GAPS = [
+    Gap(
+        Unseen.UNROUTED_JOBS,
         "Headgate puts off a job of an unknown kind for ever, and records nothing.",
         "Give --registry, so that such jobs are found.",
     ),
@@ -68,7 +68,11 @@ def unkept(minute_ms: int | None) -> list[Gap]:
     """`minute_ms` is the latest in which more jobs succeeded than the store still has."""
     what = "Jobs have lately succeeded and left no trace, so they may have had this name."
     step = "Give jobs a retention_ms longer than the quiet period, or add --ignore unseen."
-    return [Gap(what, step, until=from_ms(minute_ms + MINUTE_MS))] if minute_ms else []
+    return (
+        [Gap(Unseen.RECENT_ENQUEUES, what, step, until=from_ms(minute_ms + MINUTE_MS))]
+        if minute_ms
+        else []
+    )
 
 
 def state_of(native: str, is_due: bool) -> State:

@@ -6,12 +6,13 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from jobctl.backends.evidence import Fleet, Gap, Places
+from jobctl.backends.gaps import Gap, Unseen, newer_schema
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.sql import Database, Layout, SqlStore, Table, health, state_case
 from jobctl.backends.sql.failures import damaged_record
 from jobctl.backends.sql.layout import Ids
 from jobctl.backends.sql.payloads import stored_bytes
-from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store
+from jobctl.backends.store import Finding, Options, Preview, Store
 from jobctl.backends.wording import paused_finding
 from jobctl.errors import StoreError
 from jobctl.model import (
@@ -153,14 +154,19 @@ class HeadgateStore(SqlStore):
         )
         return [meaning.schedule(*row) for row in rows]
 
-    def places(self) -> Places:
-        queues = [Gap(self._doubt, "Or add --ignore unseen.")] if self._doubt else []
-        return Places(queues, workers=[], other_jobs=[], schedules=[], producers=self._unkept())
+    def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
+        return [*newer_schema(self._doubt), *self._unkept()]
 
     def _unkept(self) -> list[Gap]:
         counter, minute = self._table("queue_counter"), meaning.MINUTE_MS
         if not counter.is_readable:
-            return [_denied(counter, "Whether jobs succeed without a trace is not known.")]
+            return [
+                _denied(
+                    Unseen.RECENT_ENQUEUES,
+                    counter,
+                    "Whether jobs succeed without a trace is not known.",
+                )
+            ]
         since = f"(SELECT {_NOW_MS} - {meaning.COUNTED_MS})"
         latest = self.db.value(
             f"""SELECT max(bucket_ms) FROM {counter} LEFT JOIN (
@@ -175,7 +181,9 @@ class HeadgateStore(SqlStore):
     def fleet(self) -> Fleet:
         table = self._table("worker")
         if not table.is_readable:
-            return Fleet([], _denied(table, "This role may not read Headgate's workers."))
+            return Fleet(
+                [], _denied(Unseen.WORKERS, table, "This role may not read Headgate's workers.")
+            )
         names = [name for name in workers.FIELDS if name in table.columns]
         rows = self.db.rows(
             f"SELECT worker_id, {', '.join(names)} FROM {table}"
@@ -184,8 +192,8 @@ class HeadgateStore(SqlStore):
         records = ((row[0], dict(zip(names, row[1:], strict=True))) for row in rows)
         return workers.fleet_of(records, self.now())
 
-    def blind_spots(self) -> list[BlindSpot]:
-        return [*super().blind_spots(), *meaning.BLIND_SPOTS]
+    def standing_gaps(self) -> list[Gap]:
+        return [*super().standing_gaps(), *meaning.STANDING_GAPS]
 
     def describe(self, job: Job) -> dict[str, Any]:
         record = self.dump([job]).get(job.id)
@@ -357,8 +365,8 @@ class HeadgateStore(SqlStore):
                 )
 
 
-def _denied(table: Table, what: str) -> Gap:
-    return Gap(what, f"Grant SELECT on {table.name}.")
+def _denied(unseen: Unseen, table: Table, what: str) -> Gap:
+    return Gap(unseen, what, f"Grant SELECT on {table.name}.")
 
 
 def _firsts(rows: Sequence[tuple[Any, ...]]) -> list[str]:

@@ -7,11 +7,12 @@ from functools import cached_property, partial
 from os import fsdecode
 from typing import Any
 
-from jobctl.backends.evidence import Fleet, Gap, Places, Traces
+from jobctl.backends.gaps import Evidence, Gap, Unseen
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import RedisServer, RedisStore, pairs, spellings, text, walks
 from jobctl.backends.redis.link import Denied
 from jobctl.backends.redis.records import dump_keys, to_plain
-from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store
+from jobctl.backends.store import Finding, Options, Preview, Store
 from jobctl.backends.wording import paused_finding
 from jobctl.batches import BATCH, batched
 from jobctl.errors import Unchangeable
@@ -107,26 +108,22 @@ class HeadgateStore(RedisStore):
                 )
         return found
 
-    def traces(self, names: frozenset[str]) -> Traces:
+    def search(self, names: frozenset[str]) -> Evidence:
         # One walk then serves both the jobs and the counts by the minute.
         self.server.keyspace.starting(self._keys.prefix)
-        return super().traces(names)
+        return super().search(names)
 
-    def places(self) -> Places:
+    def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
         keyspace, keys = self.server.keyspace, self._keys
         minutes = list(keyspace.starting(keys.of("hist", "")))
         is_in_use = minutes or any(keyspace.starting(keys.jobs)) or self.fleet().workers
         abandoned = Gap(
+            Unseen.QUEUES,
             "Nothing here shows a live queue: no job, and no worker or traffic in the last day.",
             "Check the URL's database and the namespace, or add --ignore unseen.",
         )
-        return Places(
-            queues=[] if is_in_use or self.schedules() else [abandoned],
-            workers=[],
-            other_jobs=[],
-            schedules=[],
-            producers=meaning.unkept(self._last_unkept(minutes)),
-        )
+        gaps = [] if is_in_use or self.schedules() else [abandoned]
+        return gaps + meaning.unkept(self._last_unkept(minutes))
 
     def _last_unkept(self, minutes: list[bytes]) -> int | None:
         keys = self._keys
@@ -152,15 +149,15 @@ class HeadgateStore(RedisStore):
             ids = walks.members(server, keys.of("workers"))
             rows = server.each("HMGET", [keys.of("worker", each) for each in ids], *workers.FIELDS)
         except Denied as error:
-            return Fleet([], Gap("Headgate's workers were not read.", str(error)))
+            return Fleet([], Gap(Unseen.WORKERS, "Headgate's workers were not read.", str(error)))
         for worker_id, row in zip(ids, rows, strict=True):
             fields = {n: text(v) for n, v in zip(workers.FIELDS, row or (), strict=False) if v}
             queues = fields.get("queues", "").split(",")
             records.append((text(worker_id), {**fields, "queues": queues}))
         return workers.fleet_of(records, self.now())
 
-    def blind_spots(self) -> list[BlindSpot]:
-        return [*super().blind_spots(), *meaning.BLIND_SPOTS]
+    def standing_gaps(self) -> list[Gap]:
+        return [*super().standing_gaps(), *meaning.STANDING_GAPS]
 
     def describe(self, job: Job) -> dict[str, Any]:
         fields = pairs(self.server.call("HGETALL", self._keys.job(job.id)))

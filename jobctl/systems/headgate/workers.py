@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from jobctl.backends import liveness
-from jobctl.backends.evidence import Fleet
+from jobctl.backends.liveness import Fleet
 from jobctl.formats.workers import KEPT_FOR
 from jobctl.model import Worker, WorkerState
 from jobctl.systems.headgate.jobs import from_ms, integer

@@ -6,7 +6,8 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
-from jobctl.backends.evidence import Fleet, Gap, Places
+from jobctl.backends.gaps import Gap, Unseen
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.sql import Database, Table
 from jobctl.backends.sql.attempts import AttemptsStore, Dialect, last_error, schemas_with, unlogged
 from jobctl.backends.sql.catalog import POSTGRES_OID
@@ -20,16 +21,19 @@ _JOBS = "oban_jobs"
 _NEWEST_IN_ELIXIR = 14
 _ELIXIR_ERROR = re.compile(r"\*\* \(([^)\n]+)\) (.*?)(?:\n    \S.*)?", re.DOTALL)
 _UNFIRED = Gap(
+    Unseen.SCHEDULES,
     "Cron is defined in code, and a rare entry leaves no trace.",
     "Give its Python package as --registry or, if it has no cron, add --ignore schedules.",
     is_in_code=True,
 )
 _MAY_BE_ELIXIR = Gap(
-    "A node that may be Elixir's has taken jobs, and such nodes have no heartbeat."
+    Unseen.WORKERS, "A node that may be Elixir's has taken jobs, and such nodes have no heartbeat."
 )
 
 
 class ObanStore(AttemptsStore):
+    unfired = _UNFIRED
+
     def __init__(self, db: Database, jobs: Table, retention: timedelta | None) -> None:
         # Elixir's workers leave no heartbeat, so one that is missing there proves nothing.
         table = db.table(jobs.schema, "oban_producers") if _is_python(jobs) else None
@@ -42,14 +46,16 @@ class ObanStore(AttemptsStore):
             return f"{found[1]}: {found[2].strip()}"
         return read_traceback(error)[-1].message
 
-    def places(self) -> Places:
-        places = super().places()
+    def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
+        gaps = super().drain_gaps(names)
         if self.traits.expiry_assumed:
-            return places._replace(schedules=[_UNFIRED])
+            return gaps
         # One period holds for completed jobs too. None at all means that nothing is pruned.
-        since = self.now() - self.retention
-        pruned = [gap._replace(until=since) for gap in places.producers if self.retention]
-        return places._replace(schedules=[_UNFIRED], producers=pruned)
+        pruned = [gap for gap in gaps if gap.unseen is Unseen.RECENT_ENQUEUES]
+        gaps = [gap for gap in gaps if gap not in pruned]
+        if self.retention:
+            gaps += (gap._replace(until=self.now() - self.retention) for gap in pruned)
+        return gaps
 
     def fleet(self) -> Fleet:
         if not self._producers:

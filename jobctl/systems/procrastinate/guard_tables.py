@@ -1,12 +1,19 @@
 """The tables that jobctl's guard keeps beside Procrastinate's, where it has run."""
 
+from collections.abc import Sequence
 from datetime import datetime
 
 from jobctl.backends.sql import Database, Table
 from jobctl.backends.sql.times import from_unix
 from jobctl.formats.guard import require_known
 from jobctl.model import State, Traffic
-from jobctl.systems.procrastinate.records import GUARD_TABLE, PARKED_TABLE, TRAFFIC_TABLE, recorded
+from jobctl.systems.procrastinate.records import (
+    GUARD_TABLE,
+    PARKED_TABLE,
+    RELEASES_TABLE,
+    TRAFFIC_TABLE,
+    recorded,
+)
 
 
 class Guard:
@@ -14,6 +21,7 @@ class Guard:
         self._db, self._events = db, events
         self._mark = db.table(schema, GUARD_TABLE)
         self._traffic = db.table(schema, TRAFFIC_TABLE)
+        self._releases = db.table(schema, RELEASES_TABLE)
         self.parked = db.table(schema, PARKED_TABLE)
         self.tables = [each for each in (self._mark, self._traffic, self.parked) if each]
 
@@ -54,3 +62,10 @@ class Guard:
             Traffic(name, version or None, enqueued, dequeued, from_unix(came), from_unix(went))
             for name, version, enqueued, dequeued, came, went in rows
         ]
+
+    def manifests(self, releases: Sequence[str]) -> dict[str, str]:
+        """Return the published manifest of each of these releases that has one."""
+        if not (self._releases and self._releases.is_readable):
+            return {}
+        query = f"SELECT release, manifest FROM {self._releases} WHERE release = ANY(:releases)"
+        return dict(self._db.rows(query, releases=list(releases)))

@@ -5,7 +5,8 @@ job that has been retried."""
 from datetime import datetime
 
 from jobctl.backends import liveness
-from jobctl.backends.evidence import Fleet, Gap, Places
+from jobctl.backends.gaps import Gap, Unseen
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.sql import Database
 from jobctl.backends.sql.catalog import printable
 from jobctl.backends.sql.sessions import server_facts
@@ -16,29 +17,34 @@ from jobctl.systems.procrastinate.schema import Schema
 
 _EVENTS_LOOKED_AT = 50_000
 _UNFIRED = Gap(
+    Unseen.SCHEDULES,
     "A periodic task leaves no trace until it first fires.",
     "Give the app as --registry, or add --ignore unseen.",
     is_in_code=True,
 )
 _COPY = Gap(
+    Unseen.RUNNING_JOBS,
     "A worker that is silent, or has been, may still run a job that was taken from it.",
     "End it and start another, or add --ignore unseen.",
 )
-_UNSEEN_COPY = Gap("A job that was retried while a worker with no guard still runs it.")
+_UNSEEN_COPY = Gap(
+    Unseen.RUNNING_JOBS, "A job that was retried while a worker with no guard still runs it."
+)
 _DELETED = Gap(
+    Unseen.RECENT_ENQUEUES,
     "Recent jobs have left no trace, as under --delete-jobs.",
     "Install the guard in workers and producers, or add --ignore unseen.",
 )
 
 
-def places(db: Database, schema: Schema, names: frozenset[str]) -> Places:
+def drain_gaps(db: Database, schema: Schema, names: frozenset[str]) -> list[Gap]:
     """Return the gaps in what a drain of these names can see."""
     fleet, records, now = schema.workers.read()
     is_published = not fleet.gap and fleet.live and all(each.guarded for each in fleet.live)
     unfired = [] if is_published else [_UNFIRED]
     failures = liveness.guard_failure_gaps(records, now)
-    copies = _copies(db, schema, fleet, names) + _paused(db, schema, records, now) + failures
-    return Places([], copies, [], unfired, _deleted(db, schema, fleet, names) + failures)
+    copies = _copies(db, schema, fleet, names) + _paused(db, schema, records, now)
+    return [*copies, *failures, *unfired, *_deleted(db, schema, fleet, names)]
 
 
 def _copies(db: Database, schema: Schema, fleet: Fleet, names: frozenset[str]) -> list[Gap]:

@@ -5,12 +5,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from jobctl.backends.counting import merged
-from jobctl.backends.evidence import Fleet, Places, Traces
+from jobctl.backends.gaps import Gap, Unseen
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.sql import Database, SqlStore, health
 from jobctl.backends.sql.failures import Violation
 from jobctl.backends.sql.layout import Ids, stored_ids
 from jobctl.backends.sql.times import from_unix
-from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
+from jobctl.backends.store import Finding, Options, Preview, Store, Traits
 from jobctl.backends.wording import guard_finding
 from jobctl.batches import job_batches
 from jobctl.errors import Unchangeable
@@ -28,11 +29,10 @@ from jobctl.model import (
     Selection,
     Skip,
     State,
-    Traffic,
 )
 from jobctl.systems.procrastinate import edits
 from jobctl.systems.procrastinate.locks import Waiting, count_locked, line_of, masked, overtaken
-from jobctl.systems.procrastinate.places import places
+from jobctl.systems.procrastinate.places import drain_gaps
 from jobctl.systems.procrastinate.releases import CHANNELS
 from jobctl.systems.procrastinate.schema import JOBS, Schema
 from jobctl.systems.procrastinate.twins import Twins
@@ -45,9 +45,9 @@ _NO_RECORDS = Finding(
     "The guard has no table for its workers, so their queues and releases are unknown",
     "Upgrade the guard, and run one worker as a role that may create tables.",
 )
-_BLIND_SPOTS = (
-    BlindSpot(
-        "causes",
+_STANDING_GAPS = (
+    Gap(
+        Unseen.FAILURE_CAUSES,
         "Procrastinate does not record why a job failed.",
         "Install jobctl.guards.procrastinate in the workers, or give --registry for a verdict.",
     ),
@@ -85,6 +85,7 @@ class ProcrastinateStore(SqlStore):
         super().__init__(db, schema.layout(), traits)
         self.schema, self._defined = schema, defined
         self._twins = Twins(db, schema)
+        self.guard_records = schema.guard
 
     def holding(self, states: frozenset[State]) -> str:
         return f"NOT {self.schema.has_status(set(State) - states)}"
@@ -114,9 +115,6 @@ class ProcrastinateStore(SqlStore):
         if record and (parking := Parking.load(record)):
             job.reason, job.error = parking.reason, parking.error
 
-    def traffic(self) -> list[Traffic]:
-        return self.schema.guard.traffic()
-
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         # Either way the job is waiting, which is all that is asked, and asked for every batch.
         states = super().states(jobs).items()
@@ -135,21 +133,14 @@ class ProcrastinateStore(SqlStore):
             *(Schedule(key, name, None, inferred=True) for key, name in fired.items()),
         ]
 
-    def traces(self, names: frozenset[str]) -> Traces:
-        counts = self.counts(Selection(names=names, states=frozenset(State)), timed=True)
-        return Traces(counts, places(self.db, self.schema, names))
-
-    def places(self) -> Places:
-        return places(self.db, self.schema, frozenset())
+    def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
+        return drain_gaps(self.db, self.schema, names)
 
     def fleet(self) -> Fleet:
         return self.schema.workers.fleet()
 
-    def manifests(self, releases: Sequence[str]) -> Mapping[str, str]:
-        return self.schema.workers.manifests(releases)
-
-    def blind_spots(self) -> list[BlindSpot]:
-        return [*super().blind_spots(), *_BLIND_SPOTS]
+    def standing_gaps(self) -> list[Gap]:
+        return [*super().standing_gaps(), *_STANDING_GAPS]
 
     def describe(self, job: Job) -> dict[str, Any]:
         events = self.db.rows(

@@ -4,12 +4,13 @@ Either shows life. A heartbeat stops while a worker shuts down or a job blocks i
 the next worker to start then unlinks that worker's jobs. A guard's record goes on, and lists them.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from datetime import datetime
 
 import orjson
 
-from jobctl.backends.evidence import Fleet, Gap
+from jobctl.backends.gaps import Gap, Unseen
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.sql import Database, Table
 from jobctl.backends.sql.database import Row
 from jobctl.backends.sql.layout import storable
@@ -19,8 +20,12 @@ from jobctl.model import Schedule, Worker, WorkerState
 from jobctl.systems.procrastinate.records import RELEASES_TABLE, WORKERS_TABLE
 from jobctl.systems.procrastinate.releases import Release
 
-_TOO_OLD = Gap("Procrastinate lists its workers only once every migration of 3.1 is applied.")
-_DENIED = Gap("This role may not read the workers.", "`jobctl doctor` prints the grants.")
+_TOO_OLD = Gap(
+    Unseen.WORKERS, "Procrastinate lists its workers only once every migration of 3.1 is applied."
+)
+_DENIED = Gap(
+    Unseen.WORKERS, "This role may not read the workers.", "`jobctl doctor` prints the grants."
+)
 
 
 class Workers:
@@ -34,7 +39,6 @@ class Workers:
         with db.reading():
             self._allowed = [t for t in (self.table, *self.guard_tables) if t and t.is_readable]
         self._records = records_table if records_table in self._allowed else None
-        self._releases = releases if releases in self._allowed else None
         self._hides_records = self._records is not records_table
         self._lately = f"now() - interval '{records.SILENCE.total_seconds()} seconds'"
 
@@ -127,13 +131,6 @@ class Workers:
                     WHERE datname = current_database() AND pid <> pg_backend_pid())"""
         )
         return {worker_id for (worker_id,) in rows}
-
-    def manifests(self, releases: Sequence[str]) -> dict[str, str]:
-        """Return the published manifest of each of these releases that has one."""
-        if not self._releases:
-            return {}
-        query = f"SELECT release, manifest FROM {self._releases} WHERE release = ANY(:releases)"
-        return dict(self._db.rows(query, releases=list(releases)))
 
     def schedules(self) -> list[Schedule]:
         """Return the periodic tasks of the guarded workers that are running now."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import timedelta
 
 from jobctl.backends.counting import tally
-from jobctl.backends.evidence import Gap, Places, Traces
+from jobctl.backends.gaps import Evidence, Gap, Unseen
 from jobctl.backends.redis import RedisServer, walks
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.model import IN_FLIGHT, Count, Job, Selection, State
@@ -22,13 +22,21 @@ _FOR_GOOD = 10**9  # seconds
 _BETWEEN_JOBS = 0.25  # seconds in which a worker that has ended a job gets to say so
 _OR_IGNORE = "or add --ignore unseen."
 _NO_LIFE = Gap(
+    Unseen.QUEUES,
     "Nothing here shows a live queue: no job, no worker and no guard.",
     f"Check the URL's database number, {_OR_IGNORE}",
 )
-_GONE = Gap("A worker runs a job that has been deleted.", f"Let it finish, {_OR_IGNORE}")
-_LAST_REPEAT = Gap("The last run of a repeating job: its due time is that of its next run.")
-_STOPPED_CRON = Gap("An `rq cron` that is stopped, or older than RQ 2.6.")
+_GONE = Gap(
+    Unseen.RUNNING_JOBS,
+    "A worker runs a job that has been deleted.",
+    f"Let it finish, {_OR_IGNORE}",
+)
+_LAST_REPEAT = Gap(
+    Unseen.FOLLOW_UP_JOBS, "The last run of a repeating job: its due time is that of its next run."
+)
+_STOPPED_CRON = Gap(Unseen.SCHEDULES, "An `rq cron` that is stopped, or older than RQ 2.6.")
 _UNPUBLISHED = Gap(
+    Unseen.SCHEDULES,
     "An `rq cron` is running that does not publish its definitions.",
     "Look in its configuration, then add --ignore schedules.",
 )
@@ -45,7 +53,7 @@ class Look:
         # By wire name, the fewest seconds for which a finished job is kept.
         self._result_ttls: dict[str | None, float] = {}
 
-    def traces(self) -> Traces:
+    def evidence(self) -> Evidence:
         """Return the counts of all jobs, and the gaps in what was seen."""
         server, keys = self._server, self._keys
         # Before the jobs, so that each success that a worker has counted is among them. The hash
@@ -60,19 +68,16 @@ class Look:
         late, has_deleted = self._missed_jobs(counts)
         has_life = any(each.count > each.orphans for each in counts) or workers or self._last_guard
         has_life = has_life or server.call("EXISTS", keys.of(b"cron_schedulers"))
-        failures = self._snapshot.guard_failures()
-        unseen = [*self._snapshot.unseen_jobs(), *failures]
+        gaps = [] if has_life else [_NO_LIFE]
+        gaps += self._snapshot.unseen_jobs() + self._snapshot.guard_failures()
         if has_deleted:
-            unseen.append(_GONE)
-        untraced = [] if self._are_guarded(workers) else list(self._lost_traces(workers))
-        places = Places(
-            queues=[] if has_life else [_NO_LIFE],
-            workers=unseen,
-            other_jobs=[_LAST_REPEAT] if reading.saw_repeats else [],
-            schedules=[_UNPUBLISHED if has_unpublished_cron(server, keys) else _STOPPED_CRON],
-            producers=[*untraced, *failures],
-        )
-        return Traces(counts + again + late, places)
+            gaps.append(_GONE)
+        if reading.saw_repeats:
+            gaps.append(_LAST_REPEAT)
+        gaps.append(_UNPUBLISHED if has_unpublished_cron(server, keys) else _STOPPED_CRON)
+        if not self._are_guarded(workers):
+            gaps += self._lost_traces(workers)
+        return Evidence(counts + again + late, gaps)
 
     def _note_finished(self, jobs: Iterable[Job]) -> Iterator[Job]:
         """Yield the jobs, and note who finished each and how long its result is kept."""
@@ -179,7 +184,12 @@ class Look:
             span = timedelta(seconds=life)
             trace = f"a trace for only {spoken(span)}" if life else "no trace"
             step = f"Give the workers jobctl's guard, {_OR_IGNORE}"
-            yield Gap(f"Finished jobs leave {trace}.", step, until=self._server.now() - span)
+            yield Gap(
+                Unseen.RECENT_ENQUEUES,
+                f"Finished jobs leave {trace}.",
+                step,
+                until=self._server.now() - span,
+            )
 
     def _has_lost_jobs(self, workers: dict[str, WorkerHash]) -> bool:
         """Return whether finished jobs have gone too soon, or nothing shows that any stay."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
-from jobctl.backends.evidence import Fleet
+from jobctl.backends.liveness import Fleet
 from jobctl.model import Job, Ruling, Verdict
 
 _MIXED = Ruling(

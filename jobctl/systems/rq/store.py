@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from os import fsdecode
 from typing import Any
 
-from jobctl.backends.evidence import Fleet, Places, Traces
+from jobctl.backends.gaps import Evidence
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import RedisServer, RedisStore, pairs, spellings, text
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.backends.store import Finding, Options, Preview, Store, Traits
@@ -83,11 +84,8 @@ class RqStore(RedisStore):
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
         return Reading(self.server, self._keys, selection, details=details).jobs()
 
-    def traces(self, names: frozenset[str]) -> Traces:
-        return Look(self.server, self._keys, names).traces()
-
-    def places(self) -> Places:
-        return self.traces(frozenset()).places
+    def search(self, names: frozenset[str]) -> Evidence:
+        return Look(self.server, self._keys, names).evidence()
 
     def fleet(self) -> Fleet:
         return Roster(self.server, self._keys).fleet()

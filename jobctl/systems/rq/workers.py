@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from jobctl.backends import liveness
-from jobctl.backends.evidence import Fleet, Gap
+from jobctl.backends.gaps import Gap, Unseen
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import RedisServer, clients, text, walks
 from jobctl.backends.redis.ledger import GuardLedger
 from jobctl.backends.redis.link import Denied
@@ -16,7 +17,9 @@ from jobctl.formats import workers as records
 from jobctl.model import Job, Worker, WorkerState
 from jobctl.systems.rq.keys import Keys, leased_id, read_time
 
-_DENIED = Gap("This user may not read RQ's workers.", "Let it read all of the queue's keys.")
+_DENIED = Gap(
+    Unseen.WORKERS, "This user may not read RQ's workers.", "Let it read all of the queue's keys."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,7 +150,7 @@ class WorkerSnapshot:
             return Fleet([], _DENIED)
         if unknown := [name for name in self.paused if not self.workers[name].guarded]:
             what = f"The worker {unknown[0]} is silent but connected, and may take jobs again."
-            return Fleet(workers, Gap(what, "Let it finish its job, or end it."))
+            return Fleet(workers, Gap(Unseen.WORKERS, what, "Let it finish its job, or end it."))
         return Fleet(workers)
 
     def unseen_jobs(self) -> list[Gap]:
@@ -162,7 +165,7 @@ class WorkerSnapshot:
             needs="+pubsub on the primary",
         )
         if not paused and subscribed is None and liveness.silent(workers):
-            paused = [Gap("A silent worker may only be paused in a job.")]
+            paused = [Gap(Unseen.RUNNING_JOBS, "A silent worker may only be paused in a job.")]
         return [*liveness.resumed_worker_gaps(workers), *paused, *self._unplaced_worker_gaps()]
 
     def guard_failures(self) -> list[Gap]:
@@ -185,7 +188,7 @@ class WorkerSnapshot:
         elif not self._has_unknown_subscriber():
             return []
         what = f"The worker {unplaced[0]} is connected, and may run a job of this database."
-        return [Gap(what, step)]
+        return [Gap(Unseen.RUNNING_JOBS, what, step)]
 
     def _has_unknown_subscriber(self) -> bool:
         """Return whether this database has more subscribers than its known workers explain."""

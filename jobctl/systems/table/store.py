@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from jobctl.backends.evidence import Fleet, Gap, Places
+from jobctl.backends.gaps import Gap, Unseen
+from jobctl.backends.liveness import Fleet
 from jobctl.backends.sql import (
     Column,
     Database,
@@ -21,7 +22,7 @@ from jobctl.backends.sql.catalog import quote
 from jobctl.backends.sql.failures import Violation
 from jobctl.backends.sql.holders import holders
 from jobctl.backends.sql.layout import STATES
-from jobctl.backends.store import BlindSpot, Finding, Options, Preview, Store, Traits
+from jobctl.backends.store import Finding, Options, Preview, Store, Traits
 from jobctl.batches import batched
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import PARKED, Destination, Edit, Job, Payload, Record, Repair, Skip, State
@@ -261,38 +262,46 @@ class TableStore(SqlStore):
     def written_due(self, at: datetime) -> object:
         return self._clock.written(at)
 
-    def places(self) -> Places:
-        return Places(
-            queues=[],
-            workers=[],
-            other_jobs=[],
-            schedules=[Gap("Whatever your application enqueues on a schedule.")],
-            producers=self._untraced(),
-        )
+    def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
+        schedules = Gap(Unseen.SCHEDULES, "Whatever your application enqueues on a schedule.")
+        return [schedules, *self._untraced()]
 
     def _untraced(self) -> list[Gap]:
         if "enqueued_at" not in self._columns:
             what = "The table does not show when jobs were enqueued."
-            return [Gap(what, "Set enqueued_at under [table.columns], or add --ignore unseen.")]
+            return [
+                Gap(
+                    Unseen.RECENT_ENQUEUES,
+                    what,
+                    "Set enqueued_at under [table.columns], or add --ignore unseen.",
+                )
+            ]
         finished = f"SELECT 1 FROM {self.layout.table} j WHERE {self._is({State.FINISHED})} LIMIT 1"
         what = "The table holds no finished job, so one that has just run may have left no trace."
         step = "Keep finished rows for the quiet period, or add --ignore unseen."
-        return [] if self.db.rows(finished) else [Gap(what, step)]
+        return [] if self.db.rows(finished) else [Gap(Unseen.RECENT_ENQUEUES, what, step)]
 
     def fleet(self) -> Fleet:
         if "holder" not in self._columns:
             what = "The table does not show its workers."
-            return Fleet([], Gap(what, "If a column names them, set holder under [table.columns]."))
+            return Fleet(
+                [],
+                Gap(
+                    Unseen.WORKERS,
+                    what,
+                    "If a column names them, set holder under [table.columns].",
+                ),
+            )
         what = "Your table shows only the workers that hold a job, and the queues of those jobs."
-        return Fleet(holders(self), Gap(what))
+        return Fleet(holders(self), Gap(Unseen.WORKERS, what))
 
-    def blind_spots(self) -> list[BlindSpot]:
-        spots = super().blind_spots()
+    def standing_gaps(self) -> list[Gap]:
+        gaps = super().standing_gaps()
         if self._values({State.FAILED}):
             what = "A `failed` row does not say whether the job reached its handler."
             remedy = "Have the worker store quarantined or dead, and map them in [table.states]."
-            spots.append(BlindSpot("causes", what, remedy))
-        return spots
+            gaps.append(Gap(Unseen.FAILURE_CAUSES, what, remedy))
+        return gaps
 
     def examine(self) -> list[Finding]:
         db, table, columns = self.db, self.layout.table, self._columns
