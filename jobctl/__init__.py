@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from jobctl.registry.declarations import decodes, extra_keywords, passes_arguments
+    from jobctl.registry.handler_decorators import decodes, extra_keywords, passes_arguments
     from jobctl.registry.registry import FutureVersion, NoHandler, Registry, Undecodable
 else:
 

@@ -35,7 +35,7 @@ class NoQueueFound(JobctlError):
     """The store holds no queue that jobctl knows."""
 
 
-class Unchangeable(Exception):
+class NotEditable(Exception):
     """One job cannot be edited so. The text says why, and holds no payload value."""
 
 

@@ -45,7 +45,7 @@ class Verdict(StrEnum):
     UNCHECKED = "unchecked"
 
 
-class Ruling(NamedTuple):
+class CheckResult(NamedTuple):
     """A verdict and its grounds. Both texts name fields and types, never a payload value."""
 
     verdict: Verdict
@@ -54,7 +54,7 @@ class Ruling(NamedTuple):
     note: str | None = None
 
 
-OK = Ruling(Verdict.OK)
+OK = CheckResult(Verdict.OK)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +98,7 @@ class Payload(NamedTuple):
     version: int | None  # to stamp it with. None leaves the stamp as it is
 
 
-class Skip(StrEnum):
+class SkipReason(StrEnum):
     """Why a store did not change a job."""
 
     CHANGED = "changed"  # no longer as the plan saw it
@@ -113,6 +113,13 @@ class Skip(StrEnum):
     UNSAFE = "unsafe"  # it would probably lose the job, double it or write a wrong value
     REFUSED = "refused"  # the server would not take the write
     UNSUPPORTED = "unsupported"  # the system, or the job's encoding, does not allow this change
+
+
+class Skip(NamedTuple):
+    """Why one job is left as it is."""
+
+    reason: SkipReason
+    detail: str | None = None  # for the plan. It holds no payload value
 
 
 # One job, whole, in the system's own terms and as plain JSON values. It is stored in archives.
@@ -141,7 +148,7 @@ class Job:
     # For a name inside another job (a chain step, a callback): the state of that job.
     host_state: State | None = None
     # Known on sight to be unmovable. MISSING marks an index entry whose job is gone.
-    obstacle: Skip | None = None
+    obstacle: SkipReason | None = None
     stalled: bool | None = False  # None where the store cannot tell
 
     # The rest, and any obstacle but MISSING, are details: a read gives them when it is asked to.
@@ -179,18 +186,18 @@ class Job:
         return self.state in PARKED or self.host_state in PARKED
 
 
-class Destination(Enum):
+class Action(Enum):
     QUEUE = auto()  # ready to run, as the system's own retry leaves it
-    NOWHERE = auto()
-    AS_RECORDED = auto()  # back in the store, as its `record` has it
-    IN_PLACE = auto()  # it stays, with the name, queue, due time and payload of its `record`
+    DELETE = auto()
+    RESTORE = auto()  # back in the store, as its `record` has it
+    REPLACE = auto()  # it stays, with the name, queue, due time and payload of its `record`
 
 
 @dataclass(frozen=True, slots=True)
 class Edit:
     """What to change about each of some jobs."""
 
-    to: Destination
+    to: Action
     reset_attempts: bool = False
     # The jobs are stalled. One with a `silent_since` is taken only while its holder is silent.
     takes_back: bool = False
@@ -203,10 +210,10 @@ class Edit:
     is_due_now: bool = False
 
 
-REQUEUE = Edit(Destination.QUEUE)
-DISCARD = Edit(Destination.NOWHERE)
-RESTORE = Edit(Destination.AS_RECORDED)
-REPLACE = Edit(Destination.IN_PLACE)
+REQUEUE = Edit(Action.QUEUE)
+DISCARD = Edit(Action.DELETE)
+RESTORE = Edit(Action.RESTORE)
+REPLACE = Edit(Action.REPLACE)
 
 
 class Repair(StrEnum):
@@ -313,7 +320,7 @@ class Dropped(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Home:
+class AppStore:
     """Where an application keeps its jobs, by its own settings."""
 
     system: str

@@ -4,7 +4,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from jobctl.formats.text import valid_unicode
+from jobctl.formats.unicode import valid_unicode
 from tests.support.servers import Postgres, Redis
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import quote, unquote
 
-from jobctl import redaction
+from jobctl.common import redaction
 from jobctl.errors import UsageError
 
 Engine = Literal["postgres", "sqlite", "redis"]

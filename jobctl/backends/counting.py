@@ -7,7 +7,7 @@ from datetime import datetime
 from operator import attrgetter
 from typing import Any
 
-from jobctl.model import Count, Job, Skip, State, Verdict
+from jobctl.model import Count, Job, SkipReason, State, Verdict
 
 _kind = attrgetter("wire_name", "version", "state", "queue", "obstacle", "stalled", "reason")
 _Key = tuple[str | None, int | None, State, str | None]
@@ -22,7 +22,7 @@ def tally(jobs: Iterable[Job], *, timed: bool = True) -> list[Count]:
         key = (job.wire_name, job.version, job.state, job.queue)
         count = counts.get(key) or counts.setdefault(key, Count(*key[:3], queue=job.queue))
         count.count += 1
-        count.orphans += job.obstacle is Skip.MISSING
+        count.orphans += job.obstacle is SkipReason.MISSING
         count.stalled += bool(job.stalled)
         count.unrouted += job.state is State.RETRYING and job.reason == Verdict.NO_HANDLER
         if since := job.due_at or job.enqueued_at:
@@ -39,7 +39,7 @@ def tally(jobs: Iterable[Job], *, timed: bool = True) -> list[Count]:
 def _count(number: int, *kind: Any) -> Count:
     name, version, state, queue, obstacle, stalled, reason = kind
     count = Count(name, version, state, number, queue=queue)
-    count.orphans, count.stalled = number * (obstacle is Skip.MISSING), number * bool(stalled)
+    count.orphans, count.stalled = number * (obstacle is SkipReason.MISSING), number * bool(stalled)
     count.unrouted = number * (state is State.RETRYING and reason == Verdict.NO_HANDLER)
     return count
 

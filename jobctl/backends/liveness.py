@@ -13,7 +13,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from jobctl.backends.gaps import Gap, Unseen
-from jobctl.formats.workers import DOUBT_STEP, HAS_COPIES, doubt_of
+from jobctl.formats.worker_records import DOUBT_STEP, HAS_COPIES, doubt_of
 from jobctl.model import Worker, WorkerState
 
 # After this long, a silent worker that is not seen to be connected is taken to have ended.

@@ -14,21 +14,22 @@ from jobctl.backends.counting import tally
 from jobctl.backends.gaps import Evidence, Gap
 from jobctl.backends.liveness import Fleet
 from jobctl.backends.receipts import Receipts
-from jobctl.errors import Unchangeable
+from jobctl.errors import NotEditable
 from jobctl.model import (
+    AppStore,
     Call,
+    CheckResult,
     Count,
     Dropped,
     Edit,
-    Home,
     Job,
     Payload,
     Record,
     Repair,
-    Ruling,
     Schedule,
     Selection,
     Skip,
+    SkipReason,
     State,
     Traffic,
 )
@@ -86,7 +87,7 @@ class Finding(NamedTuple):
 class Preview(NamedTuple):
     """What an edit would meet."""
 
-    skips: Mapping[str, Skip]  # by job id
+    skips: Mapping[str, Skip | SkipReason]  # by job id
     notes: Sequence[str] = ()  # for the plan: a paused queue, children that will not come back
     details: Mapping[str, str] = {}  # by job id, where a skip needs explaining
 
@@ -131,7 +132,7 @@ class Store(Protocol):
 
     traits: Traits
     # Set once it is open: the application's own record of this store, if it keeps its jobs here.
-    home: Home | None = None
+    home: AppStore | None = None
     # Set once it is open: what the application holds that may or may not be about this store.
     app_gaps: Sequence[Gap] = ()
     guard_records: GuardRecords = NoGuardRecords()
@@ -177,7 +178,7 @@ class Store(Protocol):
         """
         return self.fleet()
 
-    def objections(self, jobs: Sequence[Job]) -> Mapping[str, Ruling]:
+    def objections(self, jobs: Sequence[Job]) -> Mapping[str, CheckResult]:
         """By id, where the workers cannot read a job, or may not, whatever its handler takes."""
         return {}
 
@@ -217,7 +218,7 @@ class Store(Protocol):
         """
         return Preview({})
 
-    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
+    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
         """Change each job in one atomic step, and return the ids that were skipped.
 
         A stored job is changed only if its `token` still holds. One that comes back from its
@@ -245,9 +246,9 @@ class Store(Protocol):
 
         A payload that is one JSON object is its keywords. Raises Unchangeable.
         """
-        raise Unchangeable(f"jobctl cannot edit {self.traits.system} jobs")
+        raise NotEditable(f"jobctl cannot edit {self.traits.system} jobs")
 
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
         """`record` with the edit's name, queue and due time and that payload, in every field that
         repeats them. It asks the server nothing for each job, and raises Unchangeable."""
-        raise Unchangeable(f"jobctl cannot edit {self.traits.system} jobs")
+        raise NotEditable(f"jobctl cannot edit {self.traits.system} jobs")

@@ -11,14 +11,14 @@ from typing import Annotated
 from jobctl.cli import output
 from jobctl.cli.options import Text, Texts, flag
 from jobctl.cli.printer import Printer
+from jobctl.common.redaction import redact
+from jobctl.config.session import Session
 from jobctl.errors import JobctlError, StoreDown
 from jobctl.model import Selection
 from jobctl.operations import check as checking
-from jobctl.operations import repairs
+from jobctl.operations import suggested_repairs
 from jobctl.operations.check import Health, Level, Policy, Problem
-from jobctl.operations.measures import METRICS, NEED_A_REGISTRY, OLDEST_READY
-from jobctl.redaction import redact
-from jobctl.session import Session
+from jobctl.operations.check_metrics import METRICS, NEED_A_REGISTRY, OLDEST_READY
 
 _STATUS_PROBLEMS = 3
 
@@ -46,8 +46,8 @@ def check(
         session.settings.tables["check"], {"warn": warn or (), "crit": crit or ()}
     )
     with _deadline(printer):
-        store, judge = session.store, session.judge_or_workers()
-        health = checking.check(store, judge, filters, policy)
+        store, checker = session.store, session.checker_or_workers()
+        health = checking.check(store, checker, filters, policy)
     return _report(printer, health, policy, filters)
 
 
@@ -157,15 +157,15 @@ def _print_status(printer: Printer, health: Health, policy: Policy, filters: Sel
         return
     for each in problems:
         print(f"{each.level.name}: {_one_line(each.text)}")
-    if not printer.session.judge:
+    if not printer.session.checker:
         print("No registry is set, so payloads were not checked.")
     elif totals["unchecked"]:
         print(f"{checking.described('unchecked', totals['unchecked'])}.")
     worst = next((each.metric for each in problems if each.metric), None)
-    repair = repairs.for_stalled(printer.session.store, *sorted(filters.names))
+    repair = suggested_repairs.for_stalled(printer.session.store, *sorted(filters.names))
     if worst == "stalled" and repair:
         printer.repair(repair, filters)
-    elif worst == "will-fail" and not printer.session.judge:
+    elif worst == "will-fail" and not printer.session.checker:
         printer.next_step("list", "--state", "retrying")
     elif worst:
         printer.next_step(*_NEXT_STEP.get(worst, ("list", "--state", worst)))

@@ -89,9 +89,9 @@ def _values(option: str) -> Iterable[str]:
 
 
 def _wire_names(flags: Mapping[str, Any]) -> Iterable[str]:
+    from jobctl.config.session import Session
     from jobctl.errors import JobctlError
     from jobctl.model import Selection
-    from jobctl.session import Session
 
     # Pressing Tab must neither hang nor import the application.
     with (

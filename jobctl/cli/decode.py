@@ -8,12 +8,12 @@ from jobctl.backends.gaps import Answer
 from jobctl.cli import output
 from jobctl.cli.options import Texts, flag
 from jobctl.cli.printer import Printer
+from jobctl.common.option_values import choices, pluralize
+from jobctl.config.session import Session
 from jobctl.model import Selection, Verdict
 from jobctl.operations.decode import Report, VerdictGroup, slips
 from jobctl.operations.decode import decode as decode_store
-from jobctl.operations.select import gaps_in
-from jobctl.session import Session
-from jobctl.values import choices, counted
+from jobctl.operations.filters import gaps_in
 
 _SHOWN = 50
 
@@ -35,20 +35,20 @@ def decode(
     Example: jobctl decode --registry app.jobs:registry
     """
     allowed = choices(allow, list(Verdict), "--allow")
-    judges = [session.required_judge()]
+    checkers = [session.required_checker()]
     if rollback:
-        judges.append(session.load_judge(rollback, Path.cwd()))
+        checkers.append(session.load_checker(rollback, Path.cwd()))
     doubts = list(map(str, gaps_in(session.store, Answer.DECODE)))
     with output.progress("Decoding") as progress:
-        reports = decode_store(session.store, judges, selection, progress)
+        reports = decode_store(session.store, checkers, selection, progress)
     standing = [
         each.standing(with_parked=selection.states_named, allowed=allowed) for each in reports
     ]
     verdicts = {finding.verdict for findings in standing for finding in findings}
-    doubts += slips(session.store, judges[0], selection, reports[0])
+    doubts += slips(session.store, checkers[0], selection, reports[0])
     code = 1 if verdicts - {Verdict.UNCHECKED} else 3 if verdicts or doubts else 0
     if printer.wants_json:
-        document = _document(reports[0]) | {"caveats": [*judges[0].caveats, *doubts]}
+        document = _document(reports[0]) | {"caveats": [*checkers[0].caveats, *doubts]}
         printer.json(document | ({"rollback": _document(reports[1])} if rollback else {}))
         return code
     printer.heading()
@@ -82,16 +82,16 @@ def _document(report: Report) -> dict[str, Any]:
 
 def _print_report(title: str, report: Report, standing: Collection[VerdictGroup]) -> None:
     output.say()
-    checked = counted(report.verdicts.total())
+    checked = pluralize(report.verdicts.total())
     if report.schedules_checked:
-        checked += f" and {counted(report.schedules_checked, 'schedule')}"
+        checked += f" and {pluralize(report.schedules_checked, 'schedule')}"
     tallies = ", ".join(f"{report.verdicts[v]:,} {v}" for v in Verdict if report.verdicts[v])
     output.say(f"Checked {checked} against {title}{': ' if tallies else ''}{tallies}.")
     findings = [*standing, *(each for each in report.findings if each not in standing)]
     if findings or report.notes:
         output.say()
     for each in [*findings, *report.notes][:_SHOWN]:
-        amount = counted(each.count, "schedule" if each.schedule else "job")
+        amount = pluralize(each.count, "schedule" if each.schedule else "job")
         if each.parked:
             amount += f" ({'all' if each.parked == each.count else f'{each.parked:,}'} parked)"
         label = "note" if each.verdict is Verdict.OK else each.verdict
@@ -110,7 +110,7 @@ def _print_answer(
     findings = report.findings
     failing = sum(each.verdict is not Verdict.UNCHECKED for each in standing)
     if failing:
-        output.say(f"Not safe: {counted(failing, 'finding')} to fix or --allow.", "bold red")
+        output.say(f"Not safe: {pluralize(failing, 'finding')} to fix or --allow.", "bold red")
     elif standing:
         output.say(
             "Cannot tell: some jobs are unchecked. --allow unchecked accepts that.", "yellow"

@@ -10,9 +10,9 @@ from typer import Argument
 
 from jobctl.cli import output
 from jobctl.cli.printer import Printer
+from jobctl.common.option_values import typed_path
 from jobctl.demo import make_demo
 from jobctl.errors import JobctlError
-from jobctl.values import typed_path
 
 _TOUR = (
     ("What is there?", "status"),

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterator
 
+from jobctl.backends.shared_messages import untested_findings
 from jobctl.backends.store import Finding
-from jobctl.backends.wording import untested_findings
 from jobctl.cli import output
 from jobctl.cli.printer import Printer
+from jobctl.common.redaction import redact
+from jobctl.config.session import Session
 from jobctl.errors import JobctlError, RegistryError, UsageError
-from jobctl.redaction import redact
-from jobctl.session import Session
 
 _STYLES = {"ok": "", "note": "yellow", "problem": "red"}
 
@@ -51,16 +51,16 @@ def doctor(session: Session, printer: Printer) -> int:
 
 def _registry(session: Session) -> Iterator[Finding]:
     try:
-        judge = session.code
+        checker = session.code
     except RegistryError as error:
         session.code = None  # the store can still be examined
         yield Finding("registry", "problem", " ".join(str(error).split()))
         return
-    if judge:
+    if checker:
         loaded = ", ".join(session.settings.registry) or "the Django project's tasks"
         yield Finding("registry", "ok", f"Loaded {loaded}.")
-        yield from (Finding("registry", "note", caveat) for caveat in judge.caveats)
-    elif not session.judges_by_workers:
+        yield from (Finding("registry", "note", caveat) for caveat in checker.caveats)
+    elif not session.checks_by_workers:
         fix = "Give --registry, or set registry in jobctl.toml."
         yield Finding(
             "registry",

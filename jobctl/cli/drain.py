@@ -3,16 +3,16 @@
 from typing import Annotated
 
 from jobctl.cli import output
-from jobctl.cli.command import wire_name
+from jobctl.cli.command_builder import wire_name
 from jobctl.cli.options import Text, Texts, Versions, argument, flag
 from jobctl.cli.printer import Printer
 from jobctl.cli.status import count_table, print_schedules
+from jobctl.common.option_values import choices, duration, format_duration
+from jobctl.config.session import Session
 from jobctl.operations import drain as draining
-from jobctl.operations import repairs
-from jobctl.operations.documents import count_document, schedule_document
+from jobctl.operations import suggested_repairs
 from jobctl.operations.drain_model import IGNORABLE, Drain, Question, Terms, read_window
-from jobctl.session import Session
-from jobctl.values import choices, duration, spoken
+from jobctl.operations.json_documents import count_document, schedule_document
 
 _ANSWERS = {0: ("Drained", "green"), 1: ("Not drained", "red"), 3: ("Cannot tell", "yellow")}
 
@@ -51,7 +51,7 @@ def drain_status(
     terms = drain_terms(session, quiet_for, ignore)
     question = Question(wire_name(name), frozenset(versions or ()), exact)
     if wait is None:
-        [drain] = draining.drain_status(session.store, session.judge, [question], terms)
+        [drain] = draining.drain_status(session.store, session.checker, [question], terms)
     else:
         limit = duration(wait, "--wait")
         if limit < terms.quiet_for:
@@ -59,7 +59,7 @@ def drain_status(
         with output.waiting() as show:
             drain = draining.wait_for_drain(
                 session.store,
-                session.judge,
+                session.checker,
                 question,
                 terms,
                 limit,
@@ -120,12 +120,12 @@ def _print_next(session: Session, printer: Printer, drain: Drain, terms: Terms) 
     versions = [word for each in sorted(question.versions) for word in ("--version", each)]
     if drain.lookalikes:
         printer.next_step("drain-status", drain.lookalikes[0], *versions)
-    elif repair := repairs.for_drain(session.store, session.code, drain):
+    elif repair := suggested_repairs.for_drain(session.store, session.code, drain):
         printer.next_step(*repair)
     elif drain.counts:
         printer.next_step("list", *drain.names, *versions)
     elif drain.drained is False and not drain.schedules and not terms.window:
-        wait = spoken(terms.quiet_for * 3).replace(" ", "")
+        wait = format_duration(terms.quiet_for * 3).replace(" ", "")
         printer.again("--wait", wait, without=("wait",))
     else:
-        printer.next_step("decode" if drain.drained and session.judge else "status")
+        printer.next_step("decode" if drain.drained and session.checker else "status")

@@ -5,22 +5,22 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated
 
-from jobctl.cli.archives import Archive, new_file
-from jobctl.cli.changes import run_change
-from jobctl.cli.command import wire_name
+from jobctl.cli.change_dialog import run_change
+from jobctl.cli.command_builder import wire_name
+from jobctl.cli.export_discard_restore import Archive, new_file
 from jobctl.cli.options import DryRun, Limit, Text, Texts, Yes, flag
 from jobctl.cli.printer import Printer
 from jobctl.cli.requeue import Allow, Rate, conditions_of
+from jobctl.common.option_values import per_second
+from jobctl.common.times import moment
+from jobctl.config.session import Session
 from jobctl.errors import UsageError
-from jobctl.formats import paths
+from jobctl.formats import payload_paths
 from jobctl.formats.payload import VERSION_KEY
-from jobctl.model import Destination, Edit, Selection
-from jobctl.moments import moment
+from jobctl.model import Action, Edit, Selection
 from jobctl.operations.edit import EditJobs
-from jobctl.operations.revising import Revision
-from jobctl.operations.select import is_pattern
-from jobctl.session import Session
-from jobctl.values import per_second
+from jobctl.operations.edit_payload import Revision
+from jobctl.operations.filters import is_pattern
 
 _MEANT_AS_JSON = re.compile(r"""True|False|None|[\[{][\s\[{]*["'].*""", re.DOTALL)
 
@@ -81,7 +81,7 @@ def edit(
     change = EditJobs(
         selection,
         Edit(
-            Destination.IN_PLACE,
+            Action.REPLACE,
             is_forced=force,
             name=name,
             queue=set_queue and set_queue.strip(),
@@ -99,19 +99,21 @@ def edit(
 def _revision(
     renames: Iterable[str], drops: Iterable[str], sets: Iterable[str], upcast: bool
 ) -> Revision:
-    pairs = [paths.assignment(each, "--rename-arg", "NEW") for each in renames]
-    values = [paths.assignment(each, "--set-arg") for each in sets]
+    pairs = [payload_paths.assignment(each, "--rename-arg", "NEW") for each in renames]
+    values = [payload_paths.assignment(each, "--set-arg") for each in sets]
     for path, text in values:
         # As text, False would be true.
-        if _MEANT_AS_JSON.fullmatch(text.strip()) and isinstance(paths.typed_value(text), str):
+        if _MEANT_AS_JSON.fullmatch(text.strip()) and isinstance(
+            payload_paths.typed_value(text), str
+        ):
             raise UsageError(
-                f"--set-arg {paths.spelled(path)}: the value is not JSON, which has true, false, "
+                f"--set-arg {payload_paths.spelled(path)}: the value is not JSON, which has true, false, "
                 "null and double quotes. If it is text, write it as a JSON string."
             )
     revision = Revision(
-        [(old, paths.typed(new, "--rename-arg")) for old, new in pairs],
-        [paths.typed(each, "--drop-arg") for each in drops],
-        [(path, paths.typed_value(text)) for path, text in values],
+        [(old, payload_paths.typed(new, "--rename-arg")) for old, new in pairs],
+        [payload_paths.typed(each, "--drop-arg") for each in drops],
+        [(path, payload_paths.typed_value(text)) for path, text in values],
         upcast,
     )
     named = [*revision.drops, *(path for pair in revision.renames for path in pair)]
@@ -121,5 +123,7 @@ def _revision(
     # Otherwise a second run, as after a crash, would change the same jobs again.
     for at, path in enumerate(named):
         if any(path[: len(other)] == other[: len(path)] for other in named[:at]):
-            raise UsageError(f"{paths.spelled(path)} is changed twice. Make that two edits.")
+            raise UsageError(
+                f"{payload_paths.spelled(path)} is changed twice. Make that two edits."
+            )
     return revision

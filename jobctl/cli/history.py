@@ -7,12 +7,12 @@ from typing import Annotated, Any
 from jobctl.cli import output
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
+from jobctl.config.session import Session
 from jobctl.errors import UsageError
 from jobctl.model import Selection
 from jobctl.operations.history import UNKNOWN
 from jobctl.operations.history import history as read_history
 from jobctl.operations.journal import JournalFile
-from jobctl.session import Session
 
 _ROWS = 50
 

@@ -9,13 +9,13 @@ from jobctl.cli import output
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
 from jobctl.cli.status import unrouted_notes
+from jobctl.common.option_values import pluralize
+from jobctl.config.session import Session
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import Selection, State, Verdict
+from jobctl.operations.filters import gaps_in, unrouted, unseen_stalls
 from jobctl.operations.listing import CauseGroup, Listing, list_jobs
-from jobctl.operations.lookalikes import overlooked
-from jobctl.operations.select import gaps_in, unrouted, unseen_stalls
-from jobctl.session import Session
-from jobctl.values import counted
+from jobctl.operations.typo_suggestions import overlooked
 
 _ROWS = 50
 _GROUPS = 20
@@ -66,7 +66,7 @@ def _list(
     with output.progress("Reading") as progress:
         listing = list_jobs(
             session.store,
-            session.judge,
+            session.checker,
             selection,
             limit=_ROWS if limit is None and not printer.wants_json else limit,
             with_unexplained=only is not None,
@@ -90,7 +90,7 @@ def _list(
     jobs = list(listing.jobs)
     printer.heading()
     output.say()
-    output.say(f"{counted(listing.listed.total, f'{only} job' if only else 'job')}.", "bold")
+    output.say(f"{pluralize(listing.listed.total, f'{only} job' if only else 'job')}.", "bold")
     print_groups(listing.listed.groups, with_state=not only)
     _print_jobs(jobs, listing.listed.total, with_state=not only)
     if expiries := [job["expires_at"] for job in jobs if job["expires_at"]]:
@@ -100,7 +100,7 @@ def _list(
         )
     if listing.unexplained.total:
         output.say()
-        failed = counted(listing.unexplained.total, "failed job")
+        failed = pluralize(listing.unexplained.total, "failed job")
         output.say(f"Unexplained: {failed}, parked with no recorded cause.", "bold")
         print_groups(listing.unexplained.groups)
         if remedy:
@@ -118,7 +118,7 @@ def print_groups(groups: Sequence[CauseGroup], *, with_state: bool = False) -> N
         output.say()
     for group in groups[:_GROUPS]:
         labels = [group.state if with_state or not group.reason else None, group.reason]
-        heading = [group.cause or "-" * 8, counted(group.count), output.name_of(group.wire_name)]
+        heading = [group.cause or "-" * 8, pluralize(group.count), output.name_of(group.wire_name)]
         output.say("  ".join([*heading, ": ".join(filter(None, labels))]), wrap=False)
         if group.error:
             output.say(f"{'':10}{group.error}", "dim")

@@ -14,8 +14,8 @@ from typer.core import TyperCommand
 
 from jobctl.cli import completion
 from jobctl.cli.options import HELP, SETTINGS_WITH_A_VALUE
+from jobctl.common.redaction import redact, remember_stray_urls
 from jobctl.errors import JobctlError, UsageError
-from jobctl.redaction import redact, remember_stray_urls
 
 # A name, its summary, and either "module:function" or more commands.
 Commands: TypeAlias = Mapping[str, tuple[str, "str | Commands"]]
@@ -38,27 +38,36 @@ COMMANDS: Commands = {
     "preflight": ("Say whether this code is safe to deploy.", "preflight:preflight"),
     "requeue": ("Put parked or stalled jobs back, once each.", "requeue:requeue"),
     "edit": ("Change the name, queue, due time or arguments of jobs.", "edit:edit"),
-    "export": ("Save jobs whole, as JSON lines.", "archives:export"),
-    "discard": ("Delete or cancel jobs, after saving them.", "archives:discard"),
-    "restore": ("Undo a discard or an edit.", "archives:restore"),
+    "export": ("Save jobs whole, as JSON lines.", "export_discard_restore:export"),
+    "discard": ("Delete or cancel jobs, after saving them.", "export_discard_restore:discard"),
+    "restore": ("Undo a discard or an edit.", "export_discard_restore:restore"),
     "history": ("Show what jobctl has changed.", "history:history"),
     "check": ("Say whether all is well, for cron and monitoring.", "check:check"),
     "manifest": (
         "Catch a change that breaks stored payloads.",
         {
-            "write": ("Record each wire name and its schemas.", "contracts:manifest_write"),
-            "check": ("Compare the code with the manifest.", "contracts:manifest_check"),
+            "write": (
+                "Record each wire name and its schemas.",
+                "manifest_and_fixtures:manifest_write",
+            ),
+            "check": (
+                "Compare the code with the manifest.",
+                "manifest_and_fixtures:manifest_check",
+            ),
         },
     ),
     "fixtures": (
         "Keep samples of real payloads with the tests.",
         {
-            "capture": ("Save one payload of each shape.", "contracts:fixtures_capture"),
-            "check": ("Decode each saved payload.", "contracts:fixtures_check"),
+            "capture": (
+                "Save one payload of each shape.",
+                "manifest_and_fixtures:fixtures_capture",
+            ),
+            "check": ("Decode each saved payload.", "manifest_and_fixtures:fixtures_check"),
         },
     ),
     "doctor": ("Check the set-up, and say how to fix it.", "doctor:doctor"),
-    "completion": ("Print a shell's completion script.", "shell:completion"),
+    "completion": ("Print a shell's completion script.", "completion_command:completion"),
     "demo": ("Try jobctl on a sample queue, with no server.", "demo:demo"),
 }
 
@@ -72,7 +81,7 @@ class CommandGroup:
         summary, target = self.table[name]
         if not isinstance(target, str):
             return CommandGroup(summary, target)
-        from jobctl.cli.command import build_command
+        from jobctl.cli.command_builder import build_command
 
         module, _, function = target.partition(":")
         return build_command(

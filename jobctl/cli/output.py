@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from jobctl.batches import batched
-from jobctl.values import spoken
+from jobctl.common.batches import batched
+from jobctl.common.option_values import format_duration
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -133,7 +133,11 @@ def _cell(value: object) -> str:
 
 def relative(at: datetime) -> str:
     span = at - datetime.now(UTC)
-    return f"in {spoken(span)}" if span.total_seconds() > 0.5 else f"{spoken(span)} ago"
+    return (
+        f"in {format_duration(span)}"
+        if span.total_seconds() > 0.5
+        else f"{format_duration(span)} ago"
+    )
 
 
 def when(at: datetime) -> str:

@@ -8,13 +8,13 @@ from jobctl.cli import output
 from jobctl.cli.drain import Ignore, QuietFor, drain_terms
 from jobctl.cli.options import Text, Texts, flag
 from jobctl.cli.printer import Printer
+from jobctl.common.option_values import choices, typed_path
 from jobctl.compat.fixtures import DEFAULT_FOLDER
 from jobctl.compat.manifest import DEFAULT_FILE
+from jobctl.config.session import Session
 from jobctl.errors import UsageError
 from jobctl.model import Verdict
-from jobctl.operations.preflight import Objection, Preflight, Step, exit_code
-from jobctl.session import Session
-from jobctl.values import choices, typed_path
+from jobctl.operations.preflight import Preflight, Step, StepFinding, exit_code
 
 _ANSWERS = {
     0: ("Safe to deploy", "passed", "green"),
@@ -51,11 +51,11 @@ def preflight(
     )
     file, folder = _existing(manifest, DEFAULT_FILE), _existing(fixtures, DEFAULT_FOLDER)
     session.leave_out_registry(file)
-    if session.judges_by_workers and not session.code:
+    if session.checks_by_workers and not session.code:
         raise UsageError(
             "@workers is what is deployed already. Give the new code, such as --registry app.jobs."
         )
-    gate = Preflight(session.required_judge(), lambda: session.store, terms, allowed)
+    gate = Preflight(session.required_checker(), lambda: session.store, terms, allowed)
     steps = list(gate.steps(session.code, file, folder))
     code = exit_code(steps)
     if printer.wants_json:
@@ -82,7 +82,7 @@ def _lines(step: Step) -> list[str]:
     return [*map(_line, step.findings[:_SHOWN]), *more * (len(step.findings) > _SHOWN)]
 
 
-def _line(finding: Objection) -> str:
+def _line(finding: StepFinding) -> str:
     subject = f"{finding.wire_name} v{finding.version}" if finding.version else finding.wire_name
     return f"{subject}: {finding.detail}" if subject else finding.detail
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from jobctl import redaction
 from jobctl.backends.address import parse_address
 from jobctl.cli import output
 from jobctl.cli.options import SETTINGS_WITH_A_VALUE
+from jobctl.common import redaction
+from jobctl.config.session import Session
 from jobctl.errors import UsageError
 from jobctl.model import Selection
-from jobctl.session import Session
 
 _CARRIED_FILTERS = ("versions", "queues", "causes", "since", "until", "where", "stalled")
 
@@ -42,9 +42,9 @@ class Printer:
         output.say(f"{source['system']}{place} at {source['url']}", "dim", wrap=False)
 
     def caveats(self) -> None:
-        judge, store = self.session.code, self.session.opened
+        checker, store = self.session.code, self.session.opened
         unseen = [each.what for each in store.app_gaps] if store else []
-        if caveats := [*(judge.caveats if judge else ()), *unseen]:
+        if caveats := [*(checker.caveats if checker else ()), *unseen]:
             output.say()
             for caveat in caveats:
                 output.say(caveat, "dim")

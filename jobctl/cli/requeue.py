@@ -4,17 +4,17 @@ from dataclasses import replace
 from typing import Annotated
 
 from jobctl.cli import output
-from jobctl.cli.changes import run_change
+from jobctl.cli.change_dialog import run_change
 from jobctl.cli.options import DryRun, Limit, Text, Texts, Yes, flag
 from jobctl.cli.printer import Printer
-from jobctl.model import Destination, Edit, Selection, Verdict
+from jobctl.common.option_values import choices, duration, per_second
+from jobctl.config.session import Session
+from jobctl.model import Action, Edit, Selection, Verdict
+from jobctl.operations.change_preconditions import Conditions
 from jobctl.operations.plan import changeable
 from jobctl.operations.requeue import Pace, Requeue
 from jobctl.operations.requeue_plan import TRIES_A_DAY
-from jobctl.operations.rollout import OLD_WORKER, await_workers
-from jobctl.operations.screening import Conditions
-from jobctl.session import Session
-from jobctl.values import choices, duration, per_second
+from jobctl.operations.wait_for_workers import OLD_WORKER, await_workers
 
 Allow = Annotated[Texts, flag("--allow", "WORD", "Also take lossy, unchecked or old-worker jobs.")]
 Rate = Annotated[Text, flag("--rate", "RATE", "No faster than this: 50/s, 600/m.")]
@@ -33,7 +33,7 @@ def conditions_of(
     # A dry run sends the workers a message only if it is told to.
     may_ask = session.settings.ask_workers or not dry_run
     code = session.code if needs_code or not force else None
-    return Conditions(code, session.judges_by_workers, force, allowed, limit=limit, may_ask=may_ask)
+    return Conditions(code, session.checks_by_workers, force, allowed, limit=limit, may_ask=may_ask)
 
 
 def requeue(
@@ -78,7 +78,7 @@ def requeue(
         canary_wait=duration(canary_wait or "5m", "--canary-wait"),
     )
     conditions = conditions_of(session, allow, force=force, limit=limit, dry_run=dry_run)
-    edit = Edit(Destination.QUEUE, reset_attempts, takes_back=taken.stalled, is_forced=force)
+    edit = Edit(Action.QUEUE, reset_attempts, takes_back=taken.stalled, is_forced=force)
     change = Requeue(taken, conditions, tries or TRIES_A_DAY, pace, edit)
     if wait is not None:
         patience = duration(wait, "--wait")

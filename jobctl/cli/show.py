@@ -8,15 +8,15 @@ import orjson
 from typer import Argument
 
 from jobctl.cli import output
-from jobctl.cli.command import wire_name
+from jobctl.cli.command_builder import wire_name
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
+from jobctl.config.session import Session
 from jobctl.errors import NotFound
 from jobctl.model import PARKED, Verdict
-from jobctl.operations import repairs
-from jobctl.operations.documents import whole_job_document
+from jobctl.operations import suggested_repairs
+from jobctl.operations.json_documents import whole_job_document
 from jobctl.operations.listing import find_job
-from jobctl.session import Session
 
 
 def show(
@@ -32,11 +32,11 @@ def show(
     \b
     Example: jobctl show 1042 --payload
     """
-    found = find_job(session.store, session.judge, wire_name(job_id.strip()))
+    found = find_job(session.store, session.checker, wire_name(job_id.strip()))
     if not found:
         raise NotFound(f"No unfinished job has the id {job_id}. `jobctl list` shows the ids.")
-    job, ruling = found
-    document = whole_job_document(job, ruling, session.store.describe(job), payload=payload)
+    job, check_result = found
+    document = whole_job_document(job, check_result, session.store.describe(job), payload=payload)
     if job.expires_at:
         document["expiry_assumed"] = session.store.traits.expiry_assumed
     if printer.wants_json:
@@ -46,9 +46,9 @@ def show(
     output.say()
     _print_job(document)
     printer.caveats()
-    if job.silent_since and (repair := repairs.for_stalled(session.store)):
+    if job.silent_since and (repair := suggested_repairs.for_stalled(session.store)):
         printer.next_step(*repair, "--id", job.id)
-    elif job.state in PARKED and ruling and ruling.verdict is Verdict.OK:
+    elif job.state in PARKED and check_result and check_result.verdict is Verdict.OK:
         printer.next_step("requeue", "--id", job.id, "--dry-run")
     elif job.cause:
         printer.next_step("list", "--cause", job.cause)

@@ -11,12 +11,12 @@ from jobctl.backends.gaps import Answer
 from jobctl.cli import output
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
+from jobctl.common.option_values import duration, pluralize
+from jobctl.config.session import Session
 from jobctl.model import IN_FLIGHT, PARKED, Count, Schedule, Selection, State, Traffic
-from jobctl.operations.documents import count_document, schedule_document
-from jobctl.operations.select import gaps_in, sees_stalls, select_counts, select_schedules
-from jobctl.operations.workers import Service, due_queues, nobody_reads, service
-from jobctl.session import Session
-from jobctl.values import counted, duration
+from jobctl.operations.filters import gaps_in, sees_stalls, select_counts, select_schedules
+from jobctl.operations.json_documents import count_document, schedule_document
+from jobctl.operations.unserved_queues import Service, due_queues, nobody_reads, service
 
 _BARS = "▁▂▃▄▅▆▇█"
 _TREND_LENGTH = 8
@@ -42,7 +42,7 @@ def status(
     counts, due = over_queues(by_queue), due_queues(by_queue)
     served = service(store.fleet(), due) if due else Service([], [])
     stalled = sum(each.stalled for each in counts)
-    schedules = select_schedules(store, session.judge, selection, unseen)
+    schedules = select_schedules(store, session.checker, selection, unseen)
     traffic = [
         each
         for each in store.guard_records.traffic()
@@ -107,7 +107,7 @@ def count_table(
 
 def unrouted_notes(counts: Sequence[Count]) -> list[str]:
     names = sorted({output.name_of(each.wire_name) for each in counts if each.unrouted})
-    number = counted(sum(each.unrouted for each in counts), "retrying job")
+    number = pluralize(sum(each.unrouted for each in counts), "retrying job")
     which = ", ".join(names[:3]) + ", …" * (len(names) > 3)
     return [f"{number} found no handler ({which}). See: jobctl list --state retrying"] * bool(names)
 
@@ -148,7 +148,7 @@ def _totals(counts: Sequence[Count]) -> str:
     parked = sum(each.count for each in counts if each.state in PARKED)
     stalled = sum(each.stalled for each in counts)
     held = f" ({stalled:,} stalled under a silent worker)" if stalled else ""
-    return f"{counted(in_flight)} in flight{held}, {parked:,} parked."
+    return f"{pluralize(in_flight)} in flight{held}, {parked:,} parked."
 
 
 def _next_step(session: Session, counts: Sequence[Count]) -> tuple[str, ...]:
@@ -163,7 +163,7 @@ def _next_step(session: Session, counts: Sequence[Count]) -> tuple[str, ...]:
         return ("dead", "list")
     if State.FAILED in states:
         return ("list", "--state", State.FAILED)
-    return ("doctor",) if not states else ("decode",) if session.judge else ("list",)
+    return ("doctor",) if not states else ("decode",) if session.checker else ("list",)
 
 
 def _watch(session: Session, printer: Printer, selection: Selection, interval: float) -> int:
@@ -193,7 +193,7 @@ def _watch(session: Session, printer: Printer, selection: Selection, interval: f
             footer = f"{time.strftime('%X')}  {_totals(counts)} Ctrl-C ends."
             if printer.wants_json:
                 document: dict[str, Any] = {"counts": list(map(count_document, counts))}
-                schedules = select_schedules(store, session.judge, selection)
+                schedules = select_schedules(store, session.checker, selection)
                 printer.json(document | {"schedules": list(map(schedule_document, schedules))})
             elif on_screen:
                 live.update(Group(output.table(*layout), Text(footer, "dim")), refresh=True)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from jobctl.cli import output
 from jobctl.cli.printer import Printer
+from jobctl.common.option_values import pluralize
+from jobctl.config.session import Session
 from jobctl.model import Selection, State, Worker, WorkerState
-from jobctl.operations.documents import worker_document
-from jobctl.operations.select import select_counts
-from jobctl.operations.workers import due_queues, nobody_reads, service
-from jobctl.session import Session
-from jobctl.values import counted
+from jobctl.operations.filters import select_counts
+from jobctl.operations.json_documents import worker_document
+from jobctl.operations.unserved_queues import due_queues, nobody_reads, service
 
 _ROWS = 50
 _QUEUES = 4
@@ -40,7 +40,9 @@ def workers(session: Session, printer: Printer) -> int:
     states = Counter(each.state for each in found)
     tally = ", ".join(f"{states[state]:,} {state}" for state in WorkerState if states[state])
     if found:
-        output.say(f"{'At least ' * bool(unseen)}{counted(len(found), 'worker')}: {tally}.", "bold")
+        output.say(
+            f"{'At least ' * bool(unseen)}{pluralize(len(found), 'worker')}: {tally}.", "bold"
+        )
         _print_workers(found)
     else:
         output.say("Cannot tell which workers there are." if unseen else "No workers.", "bold")

@@ -15,10 +15,10 @@ from urllib.parse import quote, unquote
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from jobctl.errors import UsageError
-from jobctl.formats.files import read_text
 from jobctl.formats.payload import MAX_BYTES, TOO_LARGE, load_json
+from jobctl.formats.text_files import read_text
 from jobctl.model import Call, Job, State, Unreadable, Verdict
-from jobctl.registry.judge import Judge
+from jobctl.registry.checker import Checker
 
 DEFAULT_FOLDER = "tests/payloads"
 FORMAT = 1
@@ -126,18 +126,20 @@ def _read_body(path: Path) -> Call | str | bytes | Unreadable:
     return body_of(read_text(path, max_bytes=MAX_BYTES), path)
 
 
-def check_fixtures(judge: Judge, folder: Path) -> FixtureCheck:
+def check_fixtures(checker: Checker, folder: Path) -> FixtureCheck:
     """Check each fixture in a folder, and that each version which the code reads has one."""
     checked, problems, covered = 0, [], set()
     for fixture in read_fixtures(folder):
         name, version = fixture.wire_name, fixture.version
         checked += 1
         covered.add((name, version))
-        [ruling] = judge.rule([fixture.job])
-        if ruling.verdict is not Verdict.OK:
+        [check_result] = checker.rule([fixture.job])
+        if check_result.verdict is not Verdict.OK:
             file = str(fixture.path)
-            problems.append(FixtureProblem(name, version, ruling.verdict, ruling.detail, file))
-    for names, versions in _expected_versions(judge):
+            problems.append(
+                FixtureProblem(name, version, check_result.verdict, check_result.detail, file)
+            )
+    for names, versions in _expected_versions(checker):
         for version in versions:
             if not any((name, version) in covered for name in names):
                 wanted = folder / folder_name(names[0]) / f"v{version}.json"
@@ -148,14 +150,14 @@ def check_fixtures(judge: Judge, folder: Path) -> FixtureCheck:
     return FixtureCheck(checked, problems)
 
 
-def _expected_versions(judge: Judge) -> list[tuple[list[str], list[int]]]:
+def _expected_versions(checker: Checker) -> list[tuple[list[str], list[int]]]:
     """Return each name that needs fixtures, with its aliases, and the versions that it reads."""
     expected = {
         contract.name: ([contract.name, *contract.aliases], contract.versions)
-        for contract in judge.contracts.values()
+        for contract in checker.contracts.values()
     }
     # A module does not say which of its functions are ever enqueued, so none is expected.
-    for handler in (each for app in judge.apps if not app.modules for each in app.listing()):
+    for handler in (each for app in checker.apps if not app.modules for each in app.listing()):
         names, _ = expected.setdefault(handler.name, ([handler.name], [1]))
         names += handler.aliases
     return list(expected.values())

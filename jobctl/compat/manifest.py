@@ -8,14 +8,14 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveInt, ValidationError
 
-from jobctl.compat.recorded import RecordedModel
+from jobctl.compat.schema_validation import SchemaModel
 from jobctl.errors import JobctlError, UsageError
-from jobctl.formats.files import as_text
-from jobctl.registry.app import App, Handler
-from jobctl.registry.combining import Recorded
+from jobctl.formats.text_files import as_text
+from jobctl.registry.app_handlers import App, Handler
+from jobctl.registry.build_checker import Recorded
+from jobctl.registry.checker import Checker
 from jobctl.registry.contract import Contract, Upcaster
 from jobctl.registry.failures import PayloadError
-from jobctl.registry.judge import Judge
 from jobctl.registry.schema_documents import from_document, to_document
 from jobctl.registry.signatures import Signature
 
@@ -186,41 +186,41 @@ def _load_json(text: str, path: Path, failure: type[JobctlError]) -> Any:
     return document
 
 
-def describe(judge: Judge, recorded: Iterable[str] = ()) -> Manifest:
+def describe(checker: Checker, recorded: Iterable[str] = ()) -> Manifest:
     """Return the manifest of today's code. `recorded` are the names that the file has."""
-    if judge.apps:
-        jobs = _handler_records(judge, recorded)
+    if checker.apps:
+        jobs = _handler_records(checker, recorded)
     else:
-        contracts = dict.fromkeys(judge.contracts.values())
+        contracts = dict.fromkeys(checker.contracts.values())
         jobs = {contract.name: _job_record(contract, None) for contract in contracts}
     if not jobs:
         raise UsageError(
             "The registry lists no wire names, so there is nothing to record. Give a --registry "
             "that does: a jobctl.Registry, an app or a module. An exec: decoder lists none."
         )
-    modules = sorted(module for app in judge.apps for module in app.modules)
-    guarded = judge.is_guarded and all(job.payload is None for job in jobs.values())
+    modules = sorted(module for app in checker.apps for module in app.modules)
+    guarded = checker.is_guarded and all(job.payload is None for job in jobs.values())
     return Manifest.model_construct(
         format=FORMAT,
         jobs=jobs,
-        routes=bool(judge.apps),
+        routes=bool(checker.apps),
         modules=modules,
         guarded=guarded,
-        takes_guard=not judge.apps or any(app.takes_guard for app in judge.apps),
-        settings={key: each for app in judge.apps for key, each in app.settings.items()},
+        takes_guard=not checker.apps or any(app.takes_guard for app in checker.apps),
+        settings={key: each for app in checker.apps for key, each in app.settings.items()},
     )
 
 
-def _handler_records(judge: Judge, recorded: Iterable[str]) -> dict[str, JobRecord]:
+def _handler_records(checker: Checker, recorded: Iterable[str]) -> dict[str, JobRecord]:
     """Return a record for each handler of the apps, with the aliases that their guards route."""
     jobs: dict[str, JobRecord] = {}
-    names = [*recorded, *judge.contracts]
-    for app in judge.apps:
+    names = [*recorded, *checker.contracts]
+    for app in checker.apps:
         for handler in app.listing(names):
             if handler.name not in jobs:
-                jobs[handler.name] = _job_record(judge.contracts.get(handler.name), handler)
+                jobs[handler.name] = _job_record(checker.contracts.get(handler.name), handler)
     taken = {alias for job in jobs.values() for alias in job.aliases}.union(jobs)
-    for alias, name in judge.main_names.items():
+    for alias, name in checker.main_names.items():
         if name in jobs and alias not in taken:
             jobs[name].aliases = sorted([*jobs[name].aliases, alias])
     return jobs
@@ -249,7 +249,7 @@ def as_registry(manifest: Manifest) -> Recorded:
             older = {
                 each: Upcaster(job.version, None) for each in job.versions if each < job.version
             }
-            model = RecordedModel(job.payload, job.retired)
+            model = SchemaModel(job.payload, job.retired)
             contract = Contract(name, job.version, model, job.aliases, older)
             contracts.update(dict.fromkeys((name, *job.aliases), contract))
         hidden = "the manifest has only this handler's name"

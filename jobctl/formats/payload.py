@@ -33,7 +33,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 def load_json(raw: bytes | str) -> Any:
     """Return the parsed value, with every integer exact, or an Unreadable. Never raises."""
     data = raw.encode(errors="surrogatepass") if isinstance(raw, str) else raw
-    if len(data) > 2 * MAX_DEPTH and (refusal := beyond_limits(data)):
+    if len(data) > 2 * MAX_DEPTH and (refusal := check_limits(data)):
         return refusal
     # orjson turns an integer beyond 64 bits into a float. On bytes, `find` is faster than `in`.
     if data.translate(_DIGITS_TO_ZERO).find(_LONG_NUMBER) < 0:
@@ -52,7 +52,7 @@ def _exact_integer(digits: str) -> int | Decimal:
     return int(digits) if len(digits) <= 4000 else Decimal(digits)
 
 
-def beyond_limits(data: bytes) -> Unreadable | None:
+def check_limits(data: bytes) -> Unreadable | None:
     """Return an Unreadable if JSON text is too large or too deep to parse, and else None."""
     if len(data) > MAX_BYTES:
         return TOO_LARGE

@@ -42,7 +42,7 @@ def load_pickle(
             return NOT_PICKLE, False
     if size > MAX_BYTES:
         return TOO_LARGE, False
-    from jobctl.formats.pickle_machine import interpret
+    from jobctl.formats.pickle_interpreter import interpret
 
     try:
         return interpret(data, mappings, exact)

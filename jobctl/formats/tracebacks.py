@@ -25,7 +25,7 @@ class Frame(NamedTuple):
     function: str
 
 
-class Raised(NamedTuple):
+class ParsedException(NamedTuple):
     """One exception of a traceback, with its stack."""
 
     frames: tuple[Frame, ...]  # outermost first
@@ -37,20 +37,20 @@ class Raised(NamedTuple):
         return bool(_BINDING.match(self.message))
 
 
-def read_traceback(text: str) -> list[Raised]:
+def read_traceback(text: str) -> list[ParsedException]:
     """Return the chain of exceptions, causes first. Other text is one message with no frames."""
     return [_read_exception(part) for part in _CHAIN.split(text.replace("\r\n", "\n"))]
 
 
-def _read_exception(text: str) -> Raised:
+def _read_exception(text: str) -> ParsedException:
     if text.startswith(_GROUP_HEADER):
         # The group's own frames and message are behind a margin. Its members are indented further.
         own = (line[4:] for line in text.split("\n") if line.startswith("  | "))
         text = _HEADER + "\n".join(own)
     if not text.startswith(_HEADER):
-        return Raised((), text.strip())
+        return ParsedException((), text.strip())
     # The stack ends at the first unindented line: a message may quote another traceback.
     message = _UNINDENTED.search(text, len(_HEADER))
     end = message.start() if message else len(text)
     frames = (Frame(path.replace("\\", "/"), name) for path, name in _FRAME.findall(text, 0, end))
-    return Raised(tuple(frames), text[end:].strip())
+    return ParsedException(tuple(frames), text[end:].strip())

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from multiprocessing.util import Finalize
 from typing import NamedTuple
 
-from jobctl.formats.guard import MOST_NAMES, OTHER_NAMES, storable
-from jobctl.guards import doubts
-from jobctl.guards.locks import TimedLock
+from jobctl.formats.guard_records import MOST_NAMES, OTHER_NAMES, storable
+from jobctl.guards import recording_failures
+from jobctl.guards.signal_safe_locks import TimedLock
 
 _FLUSH_EVERY = 1.0
 # The lull, in seconds. A dequeue is only a second witness, for producers that have no guard.
@@ -118,7 +118,7 @@ class Counters:
             is_pending = bool(self._take_note())
             self._watch()
         if is_pending:
-            doubts.report(self, "its counts of jobs", error)
+            recording_failures.report(self, "its counts of jobs", error)
 
     def _take_note(self) -> list[tuple[_Tally, Increment]]:
         now, pending = time.time(), []
@@ -153,7 +153,7 @@ class Counters:
                 # A signal handler may have flushed the same numbers meanwhile.
                 tally.enqueued = max(0, tally.enqueued - written.enqueued)
                 tally.dequeued = max(0, tally.dequeued - written.dequeued)
-        doubts.settle(self)
+        recording_failures.settle(self)
 
     def _is_watched(self) -> bool:
         return time.monotonic() < self._watched_until

@@ -9,13 +9,13 @@ from typing import Any
 import orjson
 
 from jobctl.backends.store import Store
-from jobctl.batches import job_batches
+from jobctl.common.batches import job_batches
 from jobctl.errors import UsageError
 from jobctl.model import Job, Record, Selection
-from jobctl.operations.documents import job_document, payload_document
-from jobctl.operations.line_reader import LineReader
+from jobctl.operations.filters import select_jobs
+from jobctl.operations.json_documents import job_document, payload_document
+from jobctl.operations.jsonl_reader import LineReader
 from jobctl.operations.progress import Progress, unwatched
-from jobctl.operations.select import select_jobs
 
 FORMAT = 1
 EXPORT = "export"
@@ -83,7 +83,7 @@ def read_archive(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
 
 
 def _checked(line: Any, size: int, path: Path) -> dict[str, Any] | None:
-    from jobctl.operations import shapes  # pydantic is slow to load
+    from jobctl.operations import journal_and_archive_schemas  # pydantic is slow to load
 
     kind = line.get("kind") if isinstance(line, dict) else None
     if kind == EXPORT:
@@ -99,5 +99,8 @@ def _checked(line: Any, size: int, path: Path) -> dict[str, Any] | None:
             f"{path} is not an archive of format {FORMAT}. Give one that discard or edit wrote, "
             "or upgrade jobctl."
         )
-    shape = {SAVED: shapes.SavedLine, ORIGINAL: shapes.OriginalLine}.get(kind, shapes.MarkLine)
-    return shapes.checked({**line, "size": size}, shape)
+    shape = {
+        SAVED: journal_and_archive_schemas.SavedLine,
+        ORIGINAL: journal_and_archive_schemas.OriginalLine,
+    }.get(kind, journal_and_archive_schemas.MarkLine)
+    return journal_and_archive_schemas.checked({**line, "size": size}, shape)

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from jobctl.backends.store import Store
-from jobctl.errors import Unchangeable
-from jobctl.model import Call, Job, Record, Selection, Skip, Unreadable, Verdict
+from jobctl.errors import NotEditable
+from jobctl.model import Call, Job, Record, Selection, SkipReason, Unreadable, Verdict
 from jobctl.operations.archive import ORIGINAL
+from jobctl.operations.filters import is_pattern, matching, passes_filters
 from jobctl.operations.plan import NOT_FOUND, Plan
-from jobctl.operations.select import _passes, is_pattern, matching
 
 _FILTERED = (
     *("id", "wire_name", "version", "queue", "state", "native_state"),
@@ -22,7 +22,7 @@ def archived_payload(store: Store, record: Record) -> Call | Unreadable:
     """Return the arguments in an archived record."""
     try:
         return store.payload_of(record)
-    except Unchangeable as refusal:
+    except NotEditable as refusal:
         return Unreadable(Verdict.UNCHECKED, str(refusal))
     except (ValueError, TypeError, KeyError, AttributeError):
         return Unreadable(Verdict.UNDECODABLE, "its record in the archive is damaged")
@@ -65,7 +65,7 @@ class ArchiveFilter:
             and (not wanted.queues or not wanted.queues.isdisjoint(queues))
             and (not wanted.versions or job.version in wanted.versions)
             and (not wanted.causes or job.cause in wanted.causes)
-            and _passes(job, self._without_payload)
+            and passes_filters(job, self._without_payload)
         )
 
     def _has_name(self, *names: str | None) -> bool:
@@ -80,6 +80,6 @@ class ArchiveFilter:
             return True
         payload = archived_payload(self._store, job.record or {})
         if isinstance(payload, Unreadable):
-            self._plan.skip(job.id, job.wire_name, Skip.UNSUPPORTED, _UNREADABLE)
+            self._plan.skip(job.id, job.wire_name, SkipReason.UNSUPPORTED, _UNREADABLE)
             return False
-        return _passes(replace(job, body=payload), self._selection)
+        return passes_filters(replace(job, body=payload), self._selection)

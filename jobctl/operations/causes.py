@@ -4,10 +4,10 @@ import hashlib
 import re
 from functools import lru_cache
 
+from jobctl.common.redaction import redact
 from jobctl.formats.payload import load_json
 from jobctl.model import PARKED, Body, Call, Job, Opaque, Unreadable, Verdict
-from jobctl.operations import quotes
-from jobctl.redaction import redact
+from jobctl.operations import payload_values_in_errors
 
 _READ = 2000  # characters of an error that are looked at
 _SHOWN = 200
@@ -70,11 +70,13 @@ def explain(job: Job) -> None:
     if not is_whole:
         masked = error_type(job.error)
     elif error and masked and values:
-        payload = quotes.Payload(values, job.wire_name or "")
+        payload = payload_values_in_errors.Payload(values, job.wire_name or "")
         # Only an error that still shows a value is masked again, so that other causes keep the
         # ids that journals and scripts have for them.
         if shown := _quotes_still_shown(error, masked, payload):
-            masked, cause = _mask_and_identify(job, quotes.blank_out(error, shown), values)
+            masked, cause = _mask_and_identify(
+                job, payload_values_in_errors.blank_out(error, shown), values
+            )
         masked = masked and _without_quotes(masked, payload)
     job.cause = cause if job.state in PARKED else None
     job.masked_error = masked
@@ -92,20 +94,28 @@ def _mask_and_identify(job: Job, error: str | None, values: list[str]) -> tuple[
     return masked, cause
 
 
-def _quotes_still_shown(error: str, masked: str, payload: quotes.Payload) -> list[quotes.Span]:
+def _quotes_still_shown(
+    error: str, masked: str, payload: payload_values_in_errors.Payload
+) -> list[payload_values_in_errors.Span]:
     """Return where `error` surely quotes the payload, and `masked` has some of that left."""
     spans = payload.values_in(error)
-    if quotes.is_escaped(error):
+    if payload_values_in_errors.is_escaped(error):
         spans += [
-            span for span in payload.words_in(error) if quotes.is_escaped(error[slice(*span)])
+            span
+            for span in payload.words_in(error)
+            if payload_values_in_errors.is_escaped(error[slice(*span)])
         ]
     if not spans:
         return []
-    left = quotes.PLACEHOLDER.sub(" ", masked)
+    left = payload_values_in_errors.PLACEHOLDER.sub(" ", masked)
 
     def is_shown(quote: str) -> bool:
         words = re.findall(r"[^\W_]+|[^\0-\x7f\s]", quote)
-        return any(quotes.has(left, w) and not quotes.COMMON_WORD.fullmatch(w) for w in words)
+        return any(
+            payload_values_in_errors.has(left, w)
+            and not payload_values_in_errors.COMMON_WORD.fullmatch(w)
+            for w in words
+        )
 
     if not (spans := [(start, end) for start, end in spans if is_shown(error[start:end])]):
         return []
@@ -115,11 +125,13 @@ def _quotes_still_shown(error: str, masked: str, payload: quotes.Payload) -> lis
     return [span for span in spans if not any(a <= span[0] and span[1] <= b for a, b in settled)]
 
 
-def _without_quotes(masked: str, payload: quotes.Payload) -> str:
+def _without_quotes(masked: str, payload: payload_values_in_errors.Payload) -> str:
     """Mask each value or word of the payload, even where it may be there by chance."""
     kind = error_type(masked) or ""
     message = masked.removeprefix(kind)
-    return kind + quotes.blank_out(message, payload.values_in(message) + payload.words_in(message))
+    return kind + payload_values_in_errors.blank_out(
+        message, payload.values_in(message) + payload.words_in(message)
+    )
 
 
 def error_type(error: str | None) -> str | None:

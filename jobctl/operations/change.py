@@ -13,9 +13,9 @@ from typing import Protocol
 
 from jobctl.backends.receipts import Mark
 from jobctl.backends.store import Store
-from jobctl.batches import BATCH, read_ahead
+from jobctl.common.batches import BATCH, read_ahead
 from jobctl.errors import JobctlError, StoreError, WriteRefused
-from jobctl.model import Destination, Edit, Job, Skip
+from jobctl.model import Action, Edit, Job, SkipReason
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
@@ -127,7 +127,11 @@ class Run:
     _receipt_ids: dict[str, str | None] = field(default_factory=dict)  # by name
 
     def apply(
-        self, jobs: Sequence[Job], *, left: Mapping[str, Skip] = {}, archive: Path | None = None
+        self,
+        jobs: Sequence[Job],
+        *,
+        left: Mapping[str, SkipReason] = {},
+        archive: Path | None = None,
     ) -> list[Job]:
         """Journal a batch, change all but the jobs that are `left`, and return the changed."""
         self.begin(jobs, archive)
@@ -137,7 +141,7 @@ class Run:
         """Open a batch's receipts, and journal its intent."""
         self.journal.intend(jobs, archive, self._open_receipts(jobs))
 
-    def finish(self, jobs: Sequence[Job], left: Mapping[str, Skip]) -> list[Job]:
+    def finish(self, jobs: Sequence[Job], left: Mapping[str, SkipReason]) -> list[Job]:
         """Change the jobs of the batch that was begun, and journal the outcome."""
         before = self.store.writes_made()
         try:
@@ -147,8 +151,10 @@ class Run:
         except JobctlError as error:
             is_refusal = isinstance(error, WriteRefused)
             if is_refusal and self.store.writes_made() == before:
-                self.outcome.skipped[Skip.REFUSED] += len(jobs)
-                self.journal.conclude([], dict.fromkeys((job.id for job in jobs), Skip.REFUSED))
+                self.outcome.skipped[SkipReason.REFUSED] += len(jobs)
+                self.journal.conclude(
+                    [], dict.fromkeys((job.id for job in jobs), SkipReason.REFUSED)
+                )
                 raise
             # The store may have made part of it, or all of it and lost its reply.
             self.outcome.skipped[UNKNOWN] += len(jobs)
@@ -162,7 +168,7 @@ class Run:
 
     @property
     def _mark(self) -> Mark:
-        return Mark.DISCARDED if self.edit.to is Destination.NOWHERE else Mark.RESTORED
+        return Mark.DISCARDED if self.edit.to is Action.DELETE else Mark.RESTORED
 
     def _open_receipts(self, jobs: Sequence[Job]) -> dict[str, str]:
         """Open the receipts of `jobs`, and return the id of each that the store keeps, by name."""

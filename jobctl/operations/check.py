@@ -9,21 +9,21 @@ from typing import TypeAlias
 
 from jobctl.backends.gaps import Answer
 from jobctl.backends.store import Store
+from jobctl.common.option_values import choice, duration, format_duration, known_keys, pluralize
 from jobctl.errors import UsageError
 from jobctl.model import Selection
-from jobctl.operations.lookalikes import mistyped
-from jobctl.operations.measures import (
+from jobctl.operations.check_metrics import (
     METRICS,
     NEED_A_REGISTRY,
     OLDEST_READY,
     RECENT,
-    Measures,
+    Metrics,
     measure,
     overall,
 )
-from jobctl.operations.select import gaps_in, with_patterns
-from jobctl.registry.judge import Judge
-from jobctl.values import choice, counted, duration, known_keys, spoken
+from jobctl.operations.filters import gaps_in, with_patterns
+from jobctl.operations.typo_suggestions import mistyped
+from jobctl.registry.checker import Checker
 
 
 class Level(IntEnum):
@@ -78,7 +78,7 @@ class Problem:
 @dataclass
 class Health:
     problems: list[Problem]
-    measures: Measures | None = None  # None where the store was not read to the end
+    measures: Metrics | None = None  # None where the store was not read to the end
 
     @property
     def level(self) -> Level:
@@ -135,11 +135,11 @@ def _limit(metric: str, text: str, name: str) -> float | None:
     return int(text)
 
 
-def check(store: Store, judge: Judge | None, filters: Selection, policy: Policy) -> Health:
-    selection = with_patterns(store, judge, filters, dropped_within=RECENT)
-    answer = Answer.CHECK if judge else Answer.CHECK_WITHOUT_REGISTRY
+def check(store: Store, checker: Checker | None, filters: Selection, policy: Policy) -> Health:
+    selection = with_patterns(store, checker, filters, dropped_within=RECENT)
+    answer = Answer.CHECK if checker else Answer.CHECK_WITHOUT_REGISTRY
     doubts = list(map(str, gaps_in(store, answer)))
-    measures = measure(store, judge, selection)
+    measures = measure(store, checker, selection)
     health = Health([], measures)
     for metric, values in measures.values.items():
         own = {
@@ -153,7 +153,7 @@ def check(store: Store, judge: Judge | None, filters: Selection, policy: Policy)
             health.problems += _breach(metric, Counter({name: values[name]}), limits, measures)
     if measures.shortage:
         health.problems.append(Problem(Level.CRITICAL, measures.shortage))
-    doubts += mistyped(store, judge, selection, measures.met)
+    doubts += mistyped(store, checker, selection, measures.met)
     unsettled = (policy.asked_for & measures.partial) - {each.metric for each in health.problems}
     doubts += (f"{metric} has a limit, and {_lack(metric)}." for metric in sorted(unsettled))
     health.problems += (Problem(Level.UNKNOWN, doubt) for doubt in doubts)
@@ -166,12 +166,14 @@ def _lack(metric: str) -> str:
 
 
 def described(metric: str, value: int) -> str:
-    amount = spoken(timedelta(seconds=value)) if metric == OLDEST_READY else counted(value)
+    amount = (
+        format_duration(timedelta(seconds=value)) if metric == OLDEST_READY else pluralize(value)
+    )
     return METRICS[metric].format(amount)
 
 
 def _breach(
-    metric: str, values: Counter[str | None], limits: Limits, measures: Measures
+    metric: str, values: Counter[str | None], limits: Limits, measures: Metrics
 ) -> list[Problem]:
     value = overall(metric, values)
     for level in (Level.CRITICAL, Level.WARNING):

@@ -7,13 +7,13 @@ from functools import partial
 from operator import attrgetter
 
 from jobctl.backends.store import Store
-from jobctl.model import OK, Job, Ruling, Selection, State, Verdict
-from jobctl.operations import repairs
-from jobctl.operations.lookalikes import mistyped
+from jobctl.model import OK, CheckResult, Job, Selection, State, Verdict
+from jobctl.operations import suggested_repairs
+from jobctl.operations.filters import select_payloads, select_schedules
 from jobctl.operations.progress import Progress, unwatched
-from jobctl.operations.select import select_payloads, select_schedules
+from jobctl.operations.typo_suggestions import mistyped
 from jobctl.operations.verdicts import rule
-from jobctl.registry.judge import Judge
+from jobctl.registry.checker import Checker
 
 _SAMPLES = 5
 _MOST_FINDINGS = 1000
@@ -63,34 +63,40 @@ class Report:
         )
         return sorted(counting, key=lambda each: each.verdict is Verdict.UNCHECKED)
 
-    def add(self, jobs: Sequence[Job], rulings: list[Ruling], *, schedule: bool) -> None:
+    def add(self, jobs: Sequence[Job], check_results: list[CheckResult], *, schedule: bool) -> None:
         self.met.update(map(_name_and_queue, jobs))
         if schedule:
             self.schedules_checked += len(jobs)
-        plain = rulings.count(OK)
+        plain = check_results.count(OK)
         if plain and not schedule:
             self.verdicts[Verdict.OK] += plain
         if plain == len(jobs):
             return
-        for job, ruling in zip(jobs, rulings, strict=True):
-            if ruling == OK:
+        for job, check_result in zip(jobs, check_results, strict=True):
+            if check_result == OK:
                 continue
             if not schedule:
-                self.verdicts[ruling.verdict] += 1
-            finding = self._finding(job.wire_name, job.version, ruling, schedule)
+                self.verdicts[check_result.verdict] += 1
+            finding = self._finding(job.wire_name, job.version, check_result, schedule)
             if not (finding.count or schedule):
-                finding.repair = self._repair(job, ruling.verdict)
+                finding.repair = self._repair(job, check_result.verdict)
             finding.count += 1
             finding.parked += job.waits_for_a_person
             if len(finding.sample_ids) < _SAMPLES:
                 finding.sample_ids.append(job.id)
 
     def _finding(
-        self, name: str | None, version: int | None, ruling: Ruling, schedule: bool
+        self, name: str | None, version: int | None, check_result: CheckResult, schedule: bool
     ) -> VerdictGroup:
-        key = (name, version, ruling.verdict, ruling.detail or ruling.note, schedule)
+        key = (
+            name,
+            version,
+            check_result.verdict,
+            check_result.detail or check_result.note,
+            schedule,
+        )
         if key not in self._findings and len(self._findings) >= _MOST_FINDINGS:
-            key = (name, version, ruling.verdict, "other details", schedule)
+            key = (name, version, check_result.verdict, "other details", schedule)
         return self._findings.get(key) or self._findings.setdefault(key, VerdictGroup(*key))
 
     def _sorted(self) -> list[VerdictGroup]:
@@ -101,21 +107,23 @@ class Report:
 
 
 def decode(
-    store: Store, judges: Sequence[Judge], selection: Selection, progress: Progress = unwatched
+    store: Store, checkers: Sequence[Checker], selection: Selection, progress: Progress = unwatched
 ) -> list[Report]:
     """Each judge's report on every selected job and schedule, from one pass over the store."""
-    reports = [Report(partial(repairs.for_verdict, store, judge)) for judge in judges]
+    reports = [
+        Report(partial(suggested_repairs.for_verdict, store, checker)) for checker in checkers
+    ]
 
     def judge_all(jobs: list[Job], *, schedule: bool) -> None:
-        for judge, report in zip(judges, reports, strict=True):
-            report.add(jobs, rule(store, judge, jobs), schedule=schedule)
+        for checker, report in zip(checkers, reports, strict=True):
+            report.add(jobs, rule(store, checker, jobs), schedule=schedule)
 
     for batch in select_payloads(store, selection):
         judge_all(batch, schedule=False)
         progress(len(batch))
     of_jobs_alone = selection.ids or selection.causes or selection.stalled or selection.where
     if State.SCHEDULED in selection.states and not of_jobs_alone:
-        schedules = select_schedules(store, judges[0], selection)
+        schedules = select_schedules(store, checkers[0], selection)
         judge_all(
             [
                 Job(
@@ -135,9 +143,9 @@ def decode(
     return reports
 
 
-def slips(store: Store, judge: Judge, selection: Selection, report: Report) -> list[str]:
+def slips(store: Store, checker: Checker, selection: Selection, report: Report) -> list[str]:
     """Signs that the filters have missed the jobs that were meant."""
-    found = list(mistyped(store, judge, selection, report.met))
+    found = list(mistyped(store, checker, selection, report.met))
     flags = {"--id": selection.ids, "--cause": selection.causes}
     if (given := " and ".join(flag for flag in flags if flags[flag])) and not report.met:
         found.append(f"No job matches {given}. `jobctl list` shows the jobs that are there.")

@@ -7,15 +7,15 @@ from itertools import count, islice
 from pathlib import Path
 
 from jobctl.backends.store import Store
-from jobctl.batches import job_batches
+from jobctl.common.batches import job_batches
 from jobctl.model import DISCARD, PARKED, Edit, Job, ReceiptSlot, Record, Repair, Selection
 from jobctl.operations.archive import DELETED, SAVED, job_line
+from jobctl.operations.archive_before_change import archive_for, save_and_apply
 from jobctl.operations.change import Run
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan, candidates, note_schedules, require
 from jobctl.operations.progress import Progress
-from jobctl.operations.saving import archive_for, save_and_apply
-from jobctl.registry.judge import Judge
+from jobctl.registry.checker import Checker
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Discard:
     edit: Edit = DISCARD
     limit: int | None = None
     archive: Path | None = None  # beside the journal, unless it is named
-    code: Judge | None = None  # for the schedules that it defines
+    code: Checker | None = None  # for the schedules that it defines
     action = "discard"
 
     def plan(self, store: Store, journal: Journal, progress: Progress) -> Plan:

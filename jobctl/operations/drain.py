@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 from jobctl.backends.store import Store
+from jobctl.common.option_values import format_duration
 from jobctl.errors import StoreDown
 from jobctl.operations.drain_model import Drain, Question, Terms
 from jobctl.operations.drain_rules import StoreSnapshot
-from jobctl.registry.judge import Judge
-from jobctl.values import spoken
+from jobctl.registry.checker import Checker
 
 _PAUSE_BETWEEN_PASSES = 0.05  # seconds
 _SHORTEST_POLL, _LONGEST_POLL = 0.2, 5.0
 
 
 def drain_status(
-    store: Store, judge: Judge | None, questions: Sequence[Question], terms: Terms
+    store: Store, checker: Checker | None, questions: Sequence[Question], terms: Terms
 ) -> list[Drain]:
     """Answer each question, in order.
 
@@ -29,7 +29,7 @@ def drain_status(
             break
         if number:
             time.sleep(_PAUSE_BETWEEN_PASSES)
-        snapshot = StoreSnapshot(store, judge, undecided, terms)
+        snapshot = StoreSnapshot(store, checker, undecided, terms)
         for question in undecided:
             drain, earlier = snapshot.answer(question), answers.get(question)
             if earlier is None or earlier.drained or not drain.drained:
@@ -39,7 +39,7 @@ def drain_status(
 
 def wait_for_drain(
     store: Store,
-    judge: Judge | None,
+    checker: Checker | None,
     question: Question,
     terms: Terms,
     limit: timedelta,
@@ -53,7 +53,7 @@ def wait_for_drain(
     while True:
         began = time.monotonic()
         try:
-            [drain] = drain_status(store, judge, [question], terms)
+            [drain] = drain_status(store, checker, [question], terms)
         except StoreDown:
             # A deploy may restart the store, and what happened meanwhile was not seen.
             if began >= deadline:
@@ -81,6 +81,6 @@ def _require_idle_time(drain: Drain, watched: timedelta, terms: Terms) -> None:
     """Turn a yes into a no while the name has been watched for less than the quiet period."""
     if watched < terms.quiet_for:
         drain.reasons.append(
-            f"It has been seen idle for {spoken(max(watched, timedelta()))} of the "
-            f"{spoken(terms.quiet_for)} that --quiet-for asks."
+            f"It has been seen idle for {format_duration(max(watched, timedelta()))} of the "
+            f"{format_duration(terms.quiet_for)} that --quiet-for asks."
         )

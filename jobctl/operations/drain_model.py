@@ -6,8 +6,8 @@ from datetime import datetime, timedelta
 
 from jobctl.backends.counting import latest
 from jobctl.backends.gaps import Gap, Unseen
+from jobctl.common.option_values import duration, known_keys
 from jobctl.model import IN_FLIGHT, PARKED, UNFINISHED, Count, Schedule, State
-from jobctl.values import duration, known_keys
 
 # What --ignore takes.
 SCHEDULES, UNREADABLE, UNSEEN = "schedules", "unreadable", "unseen"

@@ -6,16 +6,16 @@ from functools import cached_property
 
 from jobctl.backends.counting import latest, nameless, over_queues
 from jobctl.backends.gaps import Answer, Gap, Unseen
+from jobctl.backends.shared_messages import RECLAIMED
 from jobctl.backends.store import Store
-from jobctl.backends.wording import RECLAIMED
+from jobctl.common.option_values import format_duration, pluralize
 from jobctl.errors import JobctlError
-from jobctl.formats.guard import OTHER_NAMES
+from jobctl.formats.guard_records import OTHER_NAMES
 from jobctl.model import UNFINISHED, Dropped, Selection, State
 from jobctl.operations.drain_model import SCHEDULES, UNREADABLE, UNSEEN, Drain, Question, Terms
-from jobctl.operations.lookalikes import meant_instead
-from jobctl.operations.select import is_pattern, select_dropped, select_schedules
-from jobctl.registry.judge import Judge
-from jobctl.values import counted, spoken
+from jobctl.operations.filters import is_pattern, select_dropped, select_schedules
+from jobctl.operations.typo_suggestions import meant_instead
+from jobctl.registry.checker import Checker
 
 _DROPPED_WITHIN = timedelta(days=30)
 _IDLE_PRODUCERS = "Code that still enqueues this name, but has not done so lately."
@@ -34,16 +34,16 @@ class StoreSnapshot:
     """One read of the store, from which any number of questions are answered."""
 
     def __init__(
-        self, store: Store, judge: Judge | None, questions: Sequence[Question], terms: Terms
+        self, store: Store, checker: Checker | None, questions: Sequence[Question], terms: Terms
     ) -> None:
-        self._store, self._judge, self._terms = store, judge, terms
+        self._store, self._checker, self._terms = store, checker, terms
         self._names = {question: self._with_aliases(question.name) for question in questions}
         wanted = Selection(names=frozenset().union(*self._names.values()))
         store.evidence()  # a replica gets its moment to catch up before anything is read
         # Schedules come first: a job that a since removed schedule made is then still counted.
         self._schedules = []
         if SCHEDULES not in terms.ignore:
-            self._schedules = select_schedules(store, judge, wanted)
+            self._schedules = select_schedules(store, checker, wanted)
         counts, gaps = store.evidence(wanted.names)
         self._counts, self._gaps = over_queues(counts), list(gaps)
         self._traffic, self._now = store.guard_records.traffic(), store.now()
@@ -69,21 +69,21 @@ class StoreSnapshot:
 
     def _with_aliases(self, name: str) -> frozenset[str]:
         """Return the name, its aliases, and any stored import path of the same function."""
-        if not (judge := self._judge):
+        if not (checker := self._checker):
             return frozenset([name])
 
         def leads_here(other: str) -> bool:
             # A name from the store is imported only if it could be a move or a rename.
             is_near = not set(other.rsplit(".", 1)).isdisjoint(name.rsplit(".", 1))
-            return is_near and getattr(judge.parts(other)[0], "defined_as", None) == name
+            return is_near and getattr(checker.parts(other)[0], "defined_as", None) == name
 
         stored = filter(leads_here, self._stored_names) if leads_here(name) else ()
-        return frozenset([*judge.names_of(name), *stored])
+        return frozenset([*checker.names_of(name), *stored])
 
     @cached_property
     def _stored_names(self) -> list[str]:
         counts = self._store.counts(Selection(states=frozenset(State)))
-        schedules = select_schedules(self._store, self._judge, Selection(), unread=[])
+        schedules = select_schedules(self._store, self._checker, Selection(), unread=[])
         names = {each.wire_name for found in (counts, schedules) for each in found}
         return sorted(filter(None, names))
 
@@ -116,19 +116,19 @@ class StoreSnapshot:
     def _check_jobs(self, drain: Drain) -> None:
         """Say no while any job is in flight, stalled or parked."""
         if drain.in_flight:
-            drain.reasons.append(f"{counted(drain.in_flight)} in flight.")
+            drain.reasons.append(f"{pluralize(drain.in_flight)} in flight.")
         if stalled := sum(each.stalled for each in drain.counts):
-            reason = f"{counted(stalled)} stalled under a silent worker."
+            reason = f"{pluralize(stalled)} stalled under a silent worker."
             if self._store.traits.reclaims:
                 reason += f" {RECLAIMED}"
             drain.reasons.append(reason)
         if drain.parked:
-            drain.reasons.append(f"{counted(drain.parked)} parked: requeue or discard first.")
+            drain.reasons.append(f"{pluralize(drain.parked)} parked: requeue or discard first.")
 
     def _check_schedules(self, drain: Drain) -> None:
         """Say no to a schedule that is defined, and doubt one that the store only hints at."""
         if defined := sum(not each.inferred for each in drain.schedules):
-            drain.reasons.append(f"{counted(defined, 'schedule')} will make more jobs.")
+            drain.reasons.append(f"{pluralize(defined, 'schedule')} will make more jobs.")
         if any(each.inferred for each in drain.schedules):
             code_settles_it = any(gap.is_in_code for gap in self._gaps)
             first = "Give the application as --registry or, once" if code_settles_it else "Once"
@@ -142,8 +142,8 @@ class StoreSnapshot:
         last, quiet_for = drain.last_enqueued_at, self._terms.quiet_for
         if last and quiet_for and drain.as_of - last < quiet_for:
             drain.reasons.append(
-                f"A job was enqueued {spoken(drain.as_of - last)} ago, within the quiet period of "
-                f"{spoken(quiet_for)}: producers may still be writing."
+                f"A job was enqueued {format_duration(drain.as_of - last)} ago, within the quiet period of "
+                f"{format_duration(quiet_for)}: producers may still be writing."
             )
 
     def _check_window(self, drain: Drain) -> None:
@@ -156,8 +156,8 @@ class StoreSnapshot:
             ends.append((closes, f"window.{longest}"))
             if closes > drain.as_of:
                 drain.reasons.append(
-                    f"The {longest} window of {spoken(window[longest])} from the last "
-                    f"enqueue is open for another {spoken(closes - drain.as_of)}."
+                    f"The {longest} window of {format_duration(window[longest])} from the last "
+                    f"enqueue is open for another {format_duration(closes - drain.as_of)}."
                 )
         if ends:
             drain.remove_after, drain.decided_by = max(ends)
@@ -183,8 +183,8 @@ class StoreSnapshot:
         """Return False for a gap that --ignore, the registry or the quiet period has closed."""
         if not gap.affects(Answer.DRAIN) or _WAIVED_BY.get(gap.unseen) in self._terms.ignore:
             return False
-        if gap.is_in_code and self._judge:
-            return not all(map(self._judge.has_schedules_of, drain.names))
+        if gap.is_in_code and self._checker:
+            return not all(map(self._checker.has_schedules_of, drain.names))
         if gap.unseen is Unseen.RECENT_ENQUEUES:
             quiet_for = self._terms.quiet_for
             return bool(quiet_for) and (not gap.until or gap.until > self._now - quiet_for)
@@ -198,14 +198,14 @@ class StoreSnapshot:
         drain.cannot_see.append(_IDLE_PRODUCERS)
         for name, number, _ in self._dropped:
             if name in drain.names:
-                drain.cannot_see.append(f"{counted(number)} named {name} that the queue dropped.")
+                drain.cannot_see.append(f"{pluralize(number)} named {name} that the queue dropped.")
 
     def _check_unreadable_names(self, drain: Drain) -> None:
         """Doubt the answer while there are jobs whose wire name cannot be read."""
         ignore = self._terms.ignore
         if UNREADABLE not in ignore and (number := nameless(self._counts, UNFINISHED - ignore)):
             drain.doubts.append(
-                f"The name of {counted(number)} cannot be read, and may be this one. "
+                f"The name of {pluralize(number)} cannot be read, and may be this one. "
                 f"Look with `jobctl list`, then add --ignore {UNREADABLE}."
             )
 
@@ -217,7 +217,7 @@ class StoreSnapshot:
             return
         if is_pattern(drain.question.name):
             drain.doubts.append(_NO_PATTERNS)
-        drain.lookalikes = meant_instead(self._store, self._judge, drain.question.name)
+        drain.lookalikes = meant_instead(self._store, self._checker, drain.question.name)
         if drain.lookalikes:
             drain.doubts.insert(
                 0,

@@ -5,23 +5,34 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from jobctl.backends.store import Store
-from jobctl.batches import job_batches
-from jobctl.errors import Unchangeable, UsageError
-from jobctl.model import PARKED, Edit, Job, Record, Repair, Ruling, Selection, Skip, State, Verdict
+from jobctl.common.batches import job_batches
+from jobctl.common.option_values import pluralize
+from jobctl.errors import NotEditable, UsageError
+from jobctl.model import (
+    PARKED,
+    CheckResult,
+    Edit,
+    Job,
+    Record,
+    Repair,
+    Selection,
+    SkipReason,
+    State,
+    Verdict,
+)
 from jobctl.operations.archive import EDITED, ORIGINAL, job_line
+from jobctl.operations.archive_before_change import archive_for, save_and_apply
 from jobctl.operations.change import Run
+from jobctl.operations.change_preconditions import Conditions, Preconditions
+from jobctl.operations.edit_payload import Revision, digest
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan, candidates, note_schedules, require
 from jobctl.operations.progress import Progress
-from jobctl.operations.revising import Revision, digest
-from jobctl.operations.rollout import OldWorkerWatch
-from jobctl.operations.saving import archive_for, save_and_apply
-from jobctl.operations.screening import Conditions, Screening
+from jobctl.operations.unserved_queues import nobody_reads, service
 from jobctl.operations.upcasting import OldVersions
 from jobctl.operations.verdicts import rule
-from jobctl.operations.workers import nobody_reads, service
-from jobctl.registry.judge import Judge
-from jobctl.values import counted
+from jobctl.operations.wait_for_workers import OldWorkerWatch
+from jobctl.registry.checker import Checker
 
 _DATED = frozenset({State.READY, State.SCHEDULED, State.RETRYING})
 
@@ -45,7 +56,7 @@ class EditJobs:
             raise UsageError("--upcast runs your upcasters, so it needs your code as --registry.")
         # A new queue or due time needs no verdict of the registry.
         is_judged = bool(edit.name or revision)
-        screening = Screening(store, self.conditions, plan, needs_verdicts=is_judged)
+        screening = Preconditions(store, self.conditions, plan, needs_verdicts=is_judged)
         planner = _Planner(self, store, plan, screening)
         for jobs in job_batches(candidates(store, self.selection, edit, plan)):
             planner.consider(jobs)
@@ -55,7 +66,7 @@ class EditJobs:
         self._old_workers = screening.watch()
         plan.changes = self._described()
         if planner.unchanged:
-            plan.note(f"This changes nothing in {counted(planner.unchanged)}.")
+            plan.note(f"This changes nothing in {pluralize(planner.unchanged)}.")
         if plan.size:
             plan.notes += screening.caveats
             note_schedules(store, self.conditions.code, self.selection, plan)
@@ -99,21 +110,23 @@ class EditJobs:
 def payload_digest(store: Store, record: Record) -> str | None:
     try:
         return digest(store.payload_of(record))
-    except Unchangeable:
+    except NotEditable:
         return None
 
 
 class _Planner:
-    def __init__(self, change: EditJobs, store: Store, plan: Plan, screening: Screening) -> None:
+    def __init__(
+        self, change: EditJobs, store: Store, plan: Plan, screening: Preconditions
+    ) -> None:
         self._change, self._store, self._plan, self._screening = change, store, plan, screening
-        self._old_versions = OldVersions(store, screening.judge)
+        self._old_versions = OldVersions(store, screening.checker)
         self.unchanged = 0
 
     def consider(self, jobs: Sequence[Job]) -> None:
         store, plan, edit = self._store, self._plan, self._change.edit
-        judge, pairs = self._screening.judge, self._revised_pairs(jobs)
-        before, after_all = (self._rulings(judge, [pair[at] for pair in pairs]) for at in (0, 1))
-        if edit.queue and not (judge or self._change.conditions.force):
+        checker, pairs = self._screening.checker, self._revised_pairs(jobs)
+        before, after_all = (self._rulings(checker, [pair[at] for pair in pairs]) for at in (0, 1))
+        if edit.queue and not (checker or self._change.conditions.force):
             # The workers of the new queue may refuse a job, whatever its handler takes.
             refused = store.objections([after for _, after in pairs])
             found = (refused.get(job.id) for job, _ in pairs)
@@ -131,15 +144,15 @@ class _Planner:
     def _revised_pairs(self, jobs: Sequence[Job]) -> list[tuple[Job, Job]]:
         """Return each job that the edit can change, as it is and as it will be."""
         plan, pairs = self._plan, []
-        records = self._store.dump([j for j in jobs if j.obstacle in (None, Skip.EXPIRED)])
+        records = self._store.dump([j for j in jobs if j.obstacle in (None, SkipReason.EXPIRED)])
         for job in jobs:
             if job.id not in records:
-                plan.skip(job.id, job.wire_name, job.obstacle or Skip.CHANGED)
+                plan.skip(job.id, job.wire_name, job.obstacle or SkipReason.CHANGED)
                 continue
             try:
                 after = self._revised(job, records[job.id])
-            except Unchangeable as refusal:
-                plan.skip(job.id, job.wire_name, Skip.UNSUPPORTED, str(refusal))
+            except NotEditable as refusal:
+                plan.skip(job.id, job.wire_name, SkipReason.UNSUPPORTED, str(refusal))
                 continue
             if not after:
                 self.unchanged += 1
@@ -165,28 +178,28 @@ class _Planner:
             f"--version {version} and give the arguments as that version has them"
         )
 
-    def _passes(self, job: Job, after: Job, ruling: Ruling | None) -> bool:
+    def _passes(self, job: Job, after: Job, check_result: CheckResult | None) -> bool:
         edit, is_waiting = self._change.edit, job.state not in PARKED
         # To put a job off is the cure for a worker that cannot take it yet.
         only_waits = not (edit.name or edit.queue or edit.is_due_now or self._change.revision)
         is_rerouted = (after.wire_name, after.queue) != (job.wire_name, job.queue)
         return self._screening.passes(
             after,
-            ruling,
+            check_result,
             is_for_workers=is_waiting and not only_waits,
             # A job that is taken out of one worker's memory may go to any other.
             is_delivered=is_waiting and (is_rerouted or job.holder is not None),
             name=job.wire_name,
         )
 
-    def _rulings(self, judge: Judge | None, jobs: list[Job]) -> Sequence[Ruling | None]:
-        return rule(self._store, judge, jobs) if judge else [None] * len(jobs)
+    def _rulings(self, checker: Checker | None, jobs: list[Job]) -> Sequence[CheckResult | None]:
+        return rule(self._store, checker, jobs) if checker else [None] * len(jobs)
 
     def _revised(self, job: Job, record: Record) -> Job | None:
         """Gives `job` its new record. None where the edit changes nothing."""
         edit, revision = self._change.edit, self._change.revision
         if edit.due and job.state not in _DATED:
-            raise Unchangeable(f"a {job.state} job has no due time")
+            raise NotEditable(f"a {job.state} job has no due time")
         name, payload = edit.name or job.wire_name, None
         if revision:
             call = self._store.payload_of(record)

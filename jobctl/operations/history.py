@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from jobctl.common.disk_collections import Pending
 from jobctl.errors import JobctlError
 from jobctl.model import Selection
+from jobctl.operations.filters import is_pattern, matching
 from jobctl.operations.journal import DONE, JournalFile, Line
-from jobctl.operations.select import is_pattern, matching
-from jobctl.spill import Pending
 
 UNKNOWN = "unknown"
 _MOST_RUNS = 250_000  # which take about 400 MB

@@ -17,12 +17,12 @@ import orjson
 
 from jobctl.backends.address import place_of
 from jobctl.backends.receipts import Transaction
+from jobctl.common.disk_collections import IdCounter
+from jobctl.common.redaction import redact
 from jobctl.errors import JobctlError
 from jobctl.model import Job
-from jobctl.operations.line_reader import LineReader
-from jobctl.operations.lines import DurableLines
-from jobctl.redaction import redact
-from jobctl.spill import IdTally
+from jobctl.operations.jsonl_reader import LineReader
+from jobctl.operations.jsonl_writer import DurableLines
 
 FORMAT = 1
 DONE = {"requeue": "requeued", "discard": "discarded", "restore": "restored", "edit": "edited"}
@@ -78,9 +78,9 @@ class Journal:
         """Whether a line's `store` is this run's."""
         return _identity(store) == _identity(self.store)
 
-    def requeues_since(self, since: datetime) -> IdTally:
+    def requeues_since(self, since: datetime) -> IdCounter:
         """How often each job of this store has been requeued."""
-        tally = IdTally()
+        tally = IdCounter()
         for _, line in self.file.backwards(since, intents=False):
             is_requeue = (line["event"], line["action"]) == ("outcome", "requeue")
             if is_requeue and self.is_about(line["store"]):
@@ -158,17 +158,17 @@ class JournalFile:
                 f"{self.path} is not a journal of format {FORMAT}. "
                 "Upgrade jobctl, or check --journal."
             )
-        from jobctl.operations import shapes  # pydantic is slow to load
+        from jobctl.operations import journal_and_archive_schemas  # pydantic is slow to load
 
         event, action = str(line.get("event")), str(line.get("action"))
         shape = {
-            "intent": shapes.IntentLine,
-            "commit": shapes.CommitLine,
-            "outcome": shapes.OutcomeLine,
+            "intent": journal_and_archive_schemas.IntentLine,
+            "commit": journal_and_archive_schemas.CommitLine,
+            "outcome": journal_and_archive_schemas.OutcomeLine,
         }.get(event)
         if (not shape or action not in DONE) and len(self._strange) < _MOST_STRANGE:
             self._strange.add(f"{action} {event}"[:50])
-        return shapes.checked(line, shape) if shape else None
+        return journal_and_archive_schemas.checked(line, shape) if shape else None
 
 
 def _is_before(text: bytes, since: datetime | None) -> bool:

@@ -8,16 +8,16 @@ from itertools import islice
 from typing import Any
 
 from jobctl.backends.store import Store
-from jobctl.batches import BATCH, batched, job_batches
+from jobctl.common.batches import BATCH, batched, job_batches
+from jobctl.common.disk_collections import Spool
 from jobctl.errors import UsageError
-from jobctl.model import Job, Ruling, Selection, State, Verdict
-from jobctl.operations import repairs
-from jobctl.operations.documents import job_document
+from jobctl.model import CheckResult, Job, Selection, State, Verdict
+from jobctl.operations import suggested_repairs
+from jobctl.operations.filters import select_jobs
+from jobctl.operations.json_documents import job_document
 from jobctl.operations.progress import Progress, unwatched
-from jobctl.operations.select import select_jobs
 from jobctl.operations.verdicts import rule
-from jobctl.registry.judge import Judge
-from jobctl.spill import Spool
+from jobctl.registry.checker import Checker
 
 MOST_GROUPS = 1000
 _SHORTEST_PREFIX = 4
@@ -41,7 +41,7 @@ class Causes:
         self.total = 0
         self._groups: dict[tuple[str | None, State], CauseGroup] = {}
 
-    def add(self, job: Job, ruling: Ruling | None = None) -> None:
+    def add(self, job: Job, check_result: CheckResult | None = None) -> None:
         self.total += 1
         if job.cause is None:
             return
@@ -52,8 +52,8 @@ class Causes:
                 group = CauseGroup(None, None, job.state, None, "other causes")
             group = self._groups.setdefault((group.cause, job.state), group)
         group.count += 1
-        if ruling:
-            group.verdicts[ruling.verdict] = group.verdicts.get(ruling.verdict, 0) + 1
+        if check_result:
+            group.verdicts[check_result.verdict] = group.verdicts.get(check_result.verdict, 0) + 1
 
     @property
     def groups(self) -> list[CauseGroup]:
@@ -66,12 +66,12 @@ class Listing:
     unexplained: Causes
     jobs: Iterable[dict[str, Any]]
     verdicts: Counter[Verdict]
-    repair: repairs.Words | None = None
+    repair: suggested_repairs.Words | None = None
 
 
 def list_jobs(
     store: Store,
-    judge: Judge | None,
+    checker: Checker | None,
     selection: Selection,
     *,
     limit: int | None,
@@ -83,28 +83,30 @@ def list_jobs(
     apart = {State.FAILED} - selection.states if with_unexplained else set()
     tried: set[tuple[str | None, Verdict]] = set()
 
-    def listed() -> Iterator[tuple[Job, Ruling | None]]:
+    def listed() -> Iterator[tuple[Job, CheckResult | None]]:
         widened = replace(selection, states=selection.states | apart)
         for batch in job_batches(select_jobs(store, widened)):
-            for job, ruling in zip(batch, _rulings(store, judge, batch), strict=True):
+            for job, check_result in zip(batch, _rulings(store, checker, batch), strict=True):
                 if job.stalled:
-                    listing.repair = repairs.for_stalled(store, *sorted(selection.names))
+                    listing.repair = suggested_repairs.for_stalled(store, *sorted(selection.names))
                 elif (
-                    judge
-                    and ruling
+                    checker
+                    and check_result
                     and not listing.repair
-                    and (job.wire_name, ruling.verdict) not in tried
+                    and (job.wire_name, check_result.verdict) not in tried
                 ):
-                    tried.add((job.wire_name, ruling.verdict))
-                    listing.repair = repairs.for_verdict(store, judge, job, ruling.verdict)
+                    tried.add((job.wire_name, check_result.verdict))
+                    listing.repair = suggested_repairs.for_verdict(
+                        store, checker, job, check_result.verdict
+                    )
                 job.body = job.native = None  # either may be as large as the job
                 if job.state in apart:
-                    listing.unexplained.add(job, ruling)
+                    listing.unexplained.add(job, check_result)
                     continue
-                listing.listed.add(job, ruling)
-                if ruling:
-                    listing.verdicts[ruling.verdict] += 1
-                yield job, ruling
+                listing.listed.add(job, check_result)
+                if check_result:
+                    listing.verdicts[check_result.verdict] += 1
+                yield job, check_result
             progress(len(batch))
 
     if limit is None:
@@ -118,7 +120,9 @@ def list_jobs(
     return listing
 
 
-def find_job(store: Store, judge: Judge | None, job_id: str) -> tuple[Job, Ruling | None] | None:
+def find_job(
+    store: Store, checker: Checker | None, job_id: str
+) -> tuple[Job, CheckResult | None] | None:
     """By its id, or else by a prefix that no other id has."""
     jobs = list(islice(select_jobs(store, Selection(ids=frozenset({job_id}))), 1))
     if not jobs and len(job_id) >= _SHORTEST_PREFIX:
@@ -130,11 +134,13 @@ def find_job(store: Store, judge: Judge | None, job_id: str) -> tuple[Job, Rulin
         raise UsageError(
             f"Both {jobs[0].id} and {jobs[1].id} start with {job_id}. Give more of it."
         )
-    return (jobs[0], next(iter(_rulings(store, judge, jobs)))) if jobs else None
+    return (jobs[0], next(iter(_rulings(store, checker, jobs)))) if jobs else None
 
 
-def _rulings(store: Store, judge: Judge | None, jobs: list[Job]) -> Iterable[Ruling | None]:
-    return rule(store, judge, jobs) if judge else [None] * len(jobs)
+def _rulings(
+    store: Store, checker: Checker | None, jobs: list[Job]
+) -> Iterable[CheckResult | None]:
+    return rule(store, checker, jobs) if checker else [None] * len(jobs)
 
 
 def _age_rank(job: Job) -> float:

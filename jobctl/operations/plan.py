@@ -12,22 +12,22 @@ import orjson
 
 from jobctl.backends.counting import nameless
 from jobctl.backends.gaps import Answer
+from jobctl.backends.shared_messages import RECLAIMED
 from jobctl.backends.store import Store
-from jobctl.backends.wording import RECLAIMED
+from jobctl.common.disk_collections import Spool
+from jobctl.common.option_values import pluralize
 from jobctl.errors import JobctlError, UsageError
-from jobctl.model import IN_FLIGHT, PARKED, Edit, Job, Repair, Selection, Skip, State
-from jobctl.operations.listing import Causes
-from jobctl.operations.lookalikes import lookalikes, mistyped, overlooked
-from jobctl.operations.select import (
+from jobctl.model import IN_FLIGHT, PARKED, Edit, Job, Repair, Selection, Skip, SkipReason, State
+from jobctl.operations.filters import (
     gaps_in,
     select_counts,
     select_jobs,
     select_schedules,
     unseen_stalls,
 )
-from jobctl.registry.judge import Judge
-from jobctl.spill import Spool
-from jobctl.values import counted
+from jobctl.operations.listing import Causes
+from jobctl.operations.typo_suggestions import lookalikes, mistyped, overlooked
+from jobctl.registry.checker import Checker
 
 NOT_PARKED, NOT_FOUND = "not-parked", "not-found"
 _MOST_SKIPS = 200
@@ -111,9 +111,11 @@ class Plan:
         taken = []
         for job in jobs:
             why, detail = preview.skips.get(job.id), preview.details.get(job.id)
+            if isinstance(why, Skip):
+                why, detail = why
             if why is None:
                 taken.append(job)
-            elif why is not Skip.UNSAFE:
+            elif why is not SkipReason.UNSAFE:
                 self.skip(job.id, job.wire_name, why, detail)
             elif edit.is_forced:
                 self.note(f"--force takes a job although {detail}.")
@@ -124,7 +126,7 @@ class Plan:
 
     def skip_unsafe(self, job: Job, reason: str) -> None:
         """Skip a job that the change would probably lose, double or give a wrong value."""
-        self.skip(job.id, job.wire_name, Skip.UNSAFE, f"{reason}; --force takes it anyway")
+        self.skip(job.id, job.wire_name, SkipReason.UNSAFE, f"{reason}; --force takes it anyway")
 
     def take(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
@@ -181,7 +183,7 @@ def require(store: Store, *repairs: Repair) -> None:
             )
 
 
-def note_schedules(store: Store, code: Judge | None, selection: Selection, plan: Plan) -> None:
+def note_schedules(store: Store, code: Checker | None, selection: Selection, plan: Plan) -> None:
     names = frozenset(name for name, _ in plan.in_flight if name) | selection.names
     found = select_schedules(store, code, Selection(names=names), plan.notes) if names else []
     for each in found[:10]:
@@ -196,12 +198,12 @@ def candidates(store: Store, selection: Selection, edit: Edit, plan: Plan) -> It
     for job in _selected(store, selection, plan):
         if job.host_state:
             detail = "it is a step inside another job, and changes only with that job"
-            plan.skip(job.id, job.wire_name, Skip.UNSUPPORTED, detail)
+            plan.skip(job.id, job.wire_name, SkipReason.UNSUPPORTED, detail)
         elif edit.takes_back and not (job.silent_since or (edit.is_forced and selection.ids)):
             detail = "nothing proves that its worker has gone; if it has, add --id and --force"
-            plan.skip(job.id, job.wire_name, Skip.CLAIMED, detail)
+            plan.skip(job.id, job.wire_name, SkipReason.CLAIMED, detail)
         elif job.state is State.RUNNING and not edit.takes_back:
-            plan.skip(job.id, job.wire_name, Skip.CLAIMED, "a worker has taken it")
+            plan.skip(job.id, job.wire_name, SkipReason.CLAIMED, "a worker has taken it")
         else:
             if edit.takes_back:
                 plan.note("A stalled job may have done part of its work, or all of it.")
@@ -255,7 +257,7 @@ def _look_elsewhere(store: Store, selection: Selection, plan: Plan) -> None:
     if selection.names and (number := nameless(parked, selection.states)):
         plan.named_in_vain = True
         plan.note(
-            f"The name of {counted(number, 'parked job')} cannot be read. `jobctl list` shows them."
+            f"The name of {pluralize(number, 'parked job')} cannot be read. `jobctl list` shows them."
         )
     if selection.causes and not parked:
         plan.note(f"No parked job has the cause {' or '.join(sorted(selection.causes))}.")

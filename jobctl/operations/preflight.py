@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 from jobctl.backends.gaps import Answer
 from jobctl.backends.store import Store
-from jobctl.compat.changes import Review, review
+from jobctl.common.option_values import pluralize
+from jobctl.common.redaction import redact
 from jobctl.compat.fixtures import check_fixtures
+from jobctl.compat.manifest_diff import ManifestDiff, review
 from jobctl.errors import JobctlError, UsageError
-from jobctl.formats.guard import OTHER_NAMES
+from jobctl.formats.guard_records import OTHER_NAMES
 from jobctl.model import Count, Job, Selection, State, Traffic, Verdict
 from jobctl.operations.decode import decode
-from jobctl.operations.deployed import Deployed
 from jobctl.operations.drain import drain_status
 from jobctl.operations.drain_model import UNSEEN, Question, Terms
-from jobctl.operations.select import gaps_in
+from jobctl.operations.filters import gaps_in
 from jobctl.operations.verdicts import rule
-from jobctl.redaction import redact
-from jobctl.registry.judge import Judge
-from jobctl.values import counted
+from jobctl.operations.worker_verdicts import WorkersChecker
+from jobctl.registry.checker import Checker
 
 _NOTHING_TO_COMPARE = (
     "There is no manifest, and what the live workers run is not known, so a removed name would go "
@@ -30,7 +30,7 @@ _RECORD = "Run `jobctl manifest write` on the deployed code, and commit the file
 _ACCEPT = f"A decoder lists no names, so drain each that you remove, and add --ignore {UNSEEN}."
 
 
-class Objection(NamedTuple):
+class StepFinding(NamedTuple):
     exit: int  # 1 for no, 3 for cannot tell
     detail: str
     wire_name: str | None = None
@@ -41,7 +41,7 @@ class Objection(NamedTuple):
 class Step:
     step: str
     checked: str  # what it looked at
-    findings: list[Objection] = field(default_factory=list)
+    findings: list[StepFinding] = field(default_factory=list)
 
     @property
     def exit(self) -> int:
@@ -55,12 +55,12 @@ def exit_code(steps: Sequence[Step]) -> int:
 
 @dataclass
 class Preflight:
-    judge: Judge
+    checker: Checker
     open_store: Callable[[], Store]
     terms: Terms
     allowed: Collection[Verdict]
 
-    def steps(self, code: Judge | None, manifest: Path, fixtures: Path) -> Iterator[Step]:
+    def steps(self, code: Checker | None, manifest: Path, fixtures: Path) -> Iterator[Step]:
         """`code` is the judge without the workers. A store that fails leaves the other steps."""
         reviewed = review(code, manifest) if code and manifest.exists() else None
         if reviewed:
@@ -76,35 +76,35 @@ class Preflight:
         except UsageError:
             raise
         except JobctlError as error:
-            yield Step(name, "the store", [Objection(3, " ".join(redact(str(error)).split()))])
+            yield Step(name, "the store", [StepFinding(3, " ".join(redact(str(error)).split()))])
 
     def _fixtures(self, folder: Path) -> Step:
-        checked, problems = check_fixtures(self.judge, folder)
+        checked, problems = check_fixtures(self.checker, folder)
         findings = [
-            Objection(_exit(each.verdict), f"{each.verdict}: {each.detail}", *each[:2])
+            StepFinding(_exit(each.verdict), f"{each.verdict}: {each.detail}", *each[:2])
             for each in problems
             if each.verdict not in self.allowed
         ]
-        return Step("fixtures", counted(checked, "fixture"), findings)
+        return Step("fixtures", pluralize(checked, "fixture"), findings)
 
     def _decode(self, store: Store) -> Step:
         gaps = gaps_in(store, Answer.PREFLIGHT)
-        findings = [Objection(3, str(gap)) for gap in gaps if self.terms.is_blocked_by(gap)]
-        [report] = decode(store, [self.judge], Selection())
+        findings = [StepFinding(3, str(gap)) for gap in gaps if self.terms.is_blocked_by(gap)]
+        [report] = decode(store, [self.checker], Selection())
         for each in report.standing(with_parked=False, allowed=self.allowed):
-            amount = counted(each.count - each.parked, "schedule" if each.schedule else "job")
+            amount = pluralize(each.count - each.parked, "schedule" if each.schedule else "job")
             detail = f"{amount} {each.verdict}: {each.detail}"
-            findings.append(Objection(_exit(each.verdict), detail, each.wire_name, each.version))
-        schedules = counted(report.schedules_checked, "schedule")
-        return Step("decode", f"{counted(report.verdicts.total())} and {schedules}", findings)
+            findings.append(StepFinding(_exit(each.verdict), detail, each.wire_name, each.version))
+        schedules = pluralize(report.schedules_checked, "schedule")
+        return Step("decode", f"{pluralize(report.verdicts.total())} and {schedules}", findings)
 
-    def _drain(self, store: Store, reviewed: Review | None) -> Step:
-        deployed, findings = Deployed(store), []
+    def _drain(self, store: Store, reviewed: ManifestDiff | None) -> Step:
+        deployed, findings = WorkersChecker(store), []
         recorded = reviewed.recorded if reviewed else None
         is_fleet_known = deployed.is_known and all(m.routes for m in deployed.manifests.values())
         if not (recorded or is_fleet_known or UNSEEN in self.terms.ignore):
-            step = _RECORD if self.judge.apps or self.judge.contracts else _ACCEPT
-            findings.append(Objection(3, _NOTHING_TO_COMPARE + step))
+            step = _RECORD if self.checker.apps or self.checker.contracts else _ACCEPT
+            findings.append(StepFinding(3, _NOTHING_TO_COMPARE + step))
         had = {
             (name, version)
             for manifest in filter(None, [recorded, *deployed.manifests.values()])
@@ -113,21 +113,23 @@ class Preflight:
         }
         jobs = [Job.bare(*each) for each in sorted(had)]
         questions: dict[Question, None] = {}
-        for job, ruling in zip(jobs, rule(store, self.judge, jobs), strict=True):
+        for job, check_result in zip(jobs, rule(store, self.checker, jobs), strict=True):
             # A name that this code may lack is as good as removed, unless it is drained.
-            is_gone = ruling.verdict in (Verdict.NO_HANDLER, Verdict.UNCHECKED)
-            is_allowed = ruling.verdict is Verdict.UNCHECKED and ruling.verdict in self.allowed
-            if ruling.verdict is not Verdict.OK and not is_allowed:
+            is_gone = check_result.verdict in (Verdict.NO_HANDLER, Verdict.UNCHECKED)
+            is_allowed = (
+                check_result.verdict is Verdict.UNCHECKED and check_result.verdict in self.allowed
+            )
+            if check_result.verdict is not Verdict.OK and not is_allowed:
                 versions = frozenset(() if is_gone else [job.version or 1])
                 questions[Question(job.id, versions, exact=True)] = None
         questions |= dict.fromkeys(self._still_sent(store, had))
-        for drain in drain_status(store, self.judge, list(questions), self.terms):
+        for drain in drain_status(store, self.checker, list(questions), self.terms):
             if not drain.drained:
                 answer = "Not drained." if drain.reasons else "Cannot tell if it is drained."
                 detail = " ".join([answer, *(drain.reasons or drain.doubts)])
                 name, versions = drain.question.name, drain.question.versions
                 findings.append(
-                    Objection(drain.exit_code, detail, name, min(versions, default=None))
+                    StepFinding(drain.exit_code, detail, name, min(versions, default=None))
                 )
         dropped = "name or version" if len(questions) == 1 else "names or versions"
         checked = f"{len(questions):,} {dropped} that this code drops"
@@ -146,22 +148,24 @@ class Preflight:
             if each.wire_name and each.last_enqueued_at and each.last_enqueued_at > since
         }
         jobs = [Job.bare(*each) for each in sorted(sent.difference(known))]
-        for job, ruling in zip(jobs, rule(store, self.judge, jobs), strict=True):
-            if ruling.verdict is Verdict.NO_HANDLER and job.id != OTHER_NAMES:
+        for job, check_result in zip(jobs, rule(store, self.checker, jobs), strict=True):
+            if check_result.verdict is Verdict.NO_HANDLER and job.id != OTHER_NAMES:
                 yield Question(job.id, exact=True)
-            elif (contract := self.judge.parts(job.id)[1]) and job.version not in contract.versions:
+            elif (
+                contract := self.checker.parts(job.id)[1]
+            ) and job.version not in contract.versions:
                 yield Question(job.id, frozenset([job.version or 1]), exact=True)
 
 
-def _manifest(reviewed: Review, file: Path) -> Step:
+def _manifest(reviewed: ManifestDiff, file: Path) -> Step:
     findings = [
-        Objection(1, f"{each.detail}. {each.fix}".strip(), each.wire_name, each.version)
+        StepFinding(1, f"{each.detail}. {each.fix}".strip(), each.wire_name, each.version)
         for each in reviewed.changes
         if each.breaking
     ]
     if reviewed.changes and not findings:
         findings = [
-            Objection(1, f"Nothing breaks, but {file} is outdated. Run `jobctl manifest write`.")
+            StepFinding(1, f"Nothing breaks, but {file} is outdated. Run `jobctl manifest write`.")
         ]
     return Step("manifest", str(file), findings)
 

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from jobctl.model import Traffic, Verdict
 from jobctl.operations.check import Health
-from jobctl.operations.measures import OLDEST_READY
+from jobctl.operations.check_metrics import OLDEST_READY
 
 Labels = TypeVar("Labels", bound=tuple[object, ...])
 

@@ -8,19 +8,19 @@ from datetime import timedelta
 from itertools import chain, islice
 
 from jobctl.backends.store import Store
-from jobctl.batches import BATCH, job_batches, read_ahead
+from jobctl.common.batches import BATCH, job_batches, read_ahead
+from jobctl.common.disk_collections import IdCounter
+from jobctl.common.option_values import format_duration, pluralize
 from jobctl.errors import UsageError
 from jobctl.model import IN_FLIGHT, PARKED, REQUEUE, Edit, Job, Selection, State
 from jobctl.operations.change import Run, Stop
+from jobctl.operations.change_preconditions import Conditions, Preconditions
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
 from jobctl.operations.requeue_plan import TRIES_A_DAY, Planner
-from jobctl.operations.rollout import OldWorkerWatch
-from jobctl.operations.screening import Conditions, Screening
-from jobctl.operations.workers import nobody_reads, service
-from jobctl.spill import IdTally
-from jobctl.values import counted, spoken
+from jobctl.operations.unserved_queues import nobody_reads, service
+from jobctl.operations.wait_for_workers import OldWorkerWatch
 
 _WATCH_EVERY = 0.5  # seconds
 SHORTEST_WATCH = 1.0
@@ -55,7 +55,7 @@ class Requeue:
                 f"Without it, each job gets {traits.runs_after_requeue}."
             )
         self.wait()
-        screening = Screening(store, self.conditions, plan)
+        screening = Preconditions(store, self.conditions, plan)
         planner = Planner(
             store, self.edit, plan, screening, journal, self.tries_a_day, self.conditions.limit
         )
@@ -100,7 +100,9 @@ def _move(run: Run, pace: Pace, watch: "_BounceWatch", old_workers: OldWorkerWat
 
 
 def _await_canaries(run: Run, canaries: list[Job], limit: timedelta) -> None:
-    run.operator.tell(f"Waiting up to {spoken(limit)} for {counted(len(canaries), 'canary job')}.")
+    run.operator.tell(
+        f"Waiting up to {format_duration(limit)} for {pluralize(len(canaries), 'canary job')}."
+    )
     deadline = time.monotonic() + limit.total_seconds()
     # A job can be out of sight for a moment between two states, so gone must be seen to last.
     passes_needed = passes_left = run.store.traits.drain_passes
@@ -112,13 +114,13 @@ def _await_canaries(run: Run, canaries: list[Job], limit: timedelta) -> None:
             if state is not State.FINISHED
         ]
         if back := sum(state in _CAME_BACK for state in states):
-            raise Stop(f"{back} of {counted(len(canaries), 'canary job')} failed again.")
+            raise Stop(f"{back} of {pluralize(len(canaries), 'canary job')} failed again.")
         passes_left = passes_needed if states else passes_left - 1
         if not passes_left:
             return
         if states and time.monotonic() >= deadline:
             raise Stop(
-                f"Workers did not finish {counted(len(states), 'canary job')} in {spoken(limit)}. "
+                f"Workers did not finish {pluralize(len(states), 'canary job')} in {format_duration(limit)}. "
                 "Check that one serves the queue, or raise --canary-wait."
             )
         run.pause(0.2)
@@ -131,7 +133,7 @@ class _BounceWatch:
         self._store, self._outcome = run.store, run.outcome
         # The moved jobs are the first `_tried` of the plan, but for those that were left.
         self._tried = 0
-        self._left = IdTally()
+        self._left = IdCounter()
         self._sample: list[Job] = []
         self._stride = 1
         self._seen = 0

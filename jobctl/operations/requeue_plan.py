@@ -6,16 +6,16 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
 from jobctl.backends.store import Store
-from jobctl.batches import BATCH, job_batches
+from jobctl.common.batches import BATCH, job_batches
+from jobctl.common.disk_collections import IdCounter
+from jobctl.common.option_values import pluralize
 from jobctl.model import OK, Edit, Job, Selection
 from jobctl.operations.causes import explain
+from jobctl.operations.change_preconditions import Preconditions
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan, candidates
 from jobctl.operations.progress import Progress
-from jobctl.operations.screening import Screening
 from jobctl.operations.verdicts import rule
-from jobctl.spill import IdTally
-from jobctl.values import counted
 
 TRIES_A_DAY = 3
 KEEPS_FAILING = "keeps-failing"
@@ -27,11 +27,11 @@ class Planner:
     store: Store
     edit: Edit
     plan: Plan
-    screening: Screening
+    screening: Preconditions
     journal: Journal
     tries_a_day: int
     limit: int | None
-    _bundles: IdTally = field(default_factory=IdTally)
+    _bundles: IdCounter = field(default_factory=IdCounter)
 
     def make(self, selection: Selection, progress: Progress) -> None:
         for batch in job_batches(candidates(self.store, selection, self.edit, self.plan)):
@@ -42,7 +42,7 @@ class Planner:
                 break
 
     @cached_property
-    def tries(self) -> IdTally:
+    def tries(self) -> IdCounter:
         return self.journal.requeues_since(datetime.now(UTC) - timedelta(days=1))
 
     @property
@@ -81,25 +81,27 @@ class Planner:
         else:
             if len(jobs) > 1:
                 ids = ", ".join(job.id for job in jobs)
-                self.plan.note(f"These {counted(len(jobs))} can only move together: {ids}.")
+                self.plan.note(f"These {pluralize(len(jobs))} can only move together: {ids}.")
             return jobs
         for job in passing:
             self.plan.skip(job.id, job.wire_name, HELD_BACK, detail)
         return []
 
     def _passing(self, jobs: Sequence[Job]) -> list[Job]:
-        judge, skip = self.screening.judge, self.plan.skip
-        rulings = rule(self.store, judge, jobs) if judge else [OK] * len(jobs)
+        checker, skip = self.screening.checker, self.plan.skip
+        check_results = rule(self.store, checker, jobs) if checker else [OK] * len(jobs)
         tries = self.tries.counts([job.id for job in jobs])
         passing = []
-        for job, ruling in zip(jobs, rulings, strict=True):
+        for job, check_result in zip(jobs, check_results, strict=True):
             job.body = None
             if job.obstacle:
                 skip(job.id, job.wire_name, job.obstacle)
-            elif not self.screening.passes(job, ruling):
+            elif not self.screening.passes(job, check_result):
                 continue
             elif tries.get(job.id, 0) >= self.tries_a_day:
-                detail = f"requeued {counted(tries[job.id], 'time')} in a day; --tries allows more"
+                detail = (
+                    f"requeued {pluralize(tries[job.id], 'time')} in a day; --tries allows more"
+                )
                 skip(job.id, job.wire_name, KEEPS_FAILING, detail)
             else:
                 passing.append(job)

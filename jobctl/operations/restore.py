@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from jobctl.backends.store import Store
-from jobctl.batches import BATCH, job_batches
+from jobctl.common.batches import BATCH, job_batches
+from jobctl.common.disk_collections import IdCounter
+from jobctl.common.option_values import pluralize
 from jobctl.errors import JobctlError, UsageError
-from jobctl.model import PARKED, RESTORE, Destination, Edit, Job, ReceiptSlot, Selection, Skip
+from jobctl.model import PARKED, RESTORE, Action, Edit, Job, ReceiptSlot, Selection, SkipReason
 from jobctl.operations.archive import (
     DELETED,
     EDITED,
@@ -25,17 +27,15 @@ from jobctl.operations.archive import (
 )
 from jobctl.operations.archive_filter import ArchiveFilter
 from jobctl.operations.change import UNKNOWN, Run
-from jobctl.operations.discarded import DiscardEvidence, Status
+from jobctl.operations.change_preconditions import Conditions
 from jobctl.operations.journal import Journal
-from jobctl.operations.lines import DurableLines
+from jobctl.operations.journal_and_archive_schemas import JobShape
+from jobctl.operations.jsonl_writer import DurableLines
 from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
-from jobctl.operations.rollout import OldWorkerWatch
-from jobctl.operations.screening import Conditions
-from jobctl.operations.shapes import JobShape
-from jobctl.operations.undo import plan_undo
-from jobctl.spill import IdTally
-from jobctl.values import counted
+from jobctl.operations.restore_discard import DiscardEvidence, Status
+from jobctl.operations.restore_edit import plan_undo
+from jobctl.operations.wait_for_workers import OldWorkerWatch
 
 _ALSO_SAVED = ("native_state", "record", "size")
 _DOUBTS = {
@@ -91,16 +91,16 @@ class Restore:
 
     def plan(self, store: Store, journal: Journal, progress: Progress) -> Plan:
         plan = Plan()
-        marks = {kind: IdTally() for kind in (DELETED, EDITED, KEPT, RESTORED)}
+        marks = {kind: IdCounter() for kind in (DELETED, EDITED, KEPT, RESTORED)}
         if not (first := self._survey(journal, marks, plan)):
             return plan
         batches = self._unrestored(first, marks, ArchiveFilter(store, self.selection, plan), plan)
         if first["kind"] == ORIGINAL:
-            self.edit = Edit(Destination.IN_PLACE, is_forced=self.force)
+            self.edit = Edit(Action.REPLACE, is_forced=self.force)
             conditions = self.conditions()
             self._old_workers = plan_undo(store, batches, self.edit, conditions, plan, progress)
             return plan
-        self.edit = Edit(Destination.AS_RECORDED, is_forced=self.force)
+        self.edit = Edit(Action.RESTORE, is_forced=self.force)
         evidence = DiscardEvidence(store.receipts(), journal, self.path, first, marks[DELETED])
         for jobs in self._discarded(batches, evidence, plan):
             plan.take(plan.foresee(store, jobs, self.edit))
@@ -109,13 +109,15 @@ class Restore:
         return plan
 
     def _survey(
-        self, journal: Journal, marks: dict[str, IdTally], plan: Plan
+        self, journal: Journal, marks: dict[str, IdCounter], plan: Plan
     ) -> dict[str, Any] | None:
         """Check each line of the archive, fill `marks`, and return the first job's line."""
         first = None
         for number, line in read_archive(self.path):
             if line is None:
-                plan.skip(f"line {number}", None, Skip.CORRUPT, "the line is damaged or cut short")
+                plan.skip(
+                    f"line {number}", None, SkipReason.CORRUPT, "the line is damaged or cut short"
+                )
             elif line["kind"] in marks:
                 marks[line["kind"]].add(line["ids"])
             else:
@@ -130,10 +132,10 @@ class Restore:
         return first
 
     def _unrestored(
-        self, first: dict[str, Any], marks: dict[str, IdTally], wanted: ArchiveFilter, plan: Plan
+        self, first: dict[str, Any], marks: dict[str, IdCounter], wanted: ArchiveFilter, plan: Plan
     ) -> Iterator[list[Job]]:
         """Yield the selected jobs that the archive does not mark as kept or restored."""
-        seen, receipt = IdTally(), _derived_receipt_name(first)
+        seen, receipt = IdCounter(), _derived_receipt_name(first)
         lines = (line for _, line in read_archive(self.path) if line)
         selected = wanted.select(line for line in lines if line["kind"] == first["kind"])
         for batch in job_batches(_job(line, receipt) for line in selected):
@@ -142,7 +144,7 @@ class Restore:
             ids = seen.fresh(list(by_id))
             kept, restored = marks[KEPT].counts(ids), marks[RESTORED].counts(ids)
             for job_id in restored.keys() - kept.keys():
-                plan.skip(job_id, by_id[job_id].wire_name, Skip.RESTORED)
+                plan.skip(job_id, by_id[job_id].wire_name, SkipReason.RESTORED)
             yield [by_id[each] for each in ids if each not in kept and each not in restored]
 
     def _discarded(
@@ -161,14 +163,14 @@ class Restore:
                 if status is Status.NEVER_DISCARDED:
                     never_discarded += 1
                 elif status is Status.RESTORED:
-                    plan.skip(job.id, job.wire_name, Skip.RESTORED)
+                    plan.skip(job.id, job.wire_name, SkipReason.RESTORED)
                 elif status is Status.DISCARDED or self.force:
                     taken.append(job)
                 else:
                     plan.skip(job.id, job.wire_name, UNKNOWN, _DOUBTS[status])
             yield taken
         if never_discarded:
-            plan.note(f"The discard did not delete {counted(never_discarded)} that it had saved.")
+            plan.note(f"The discard did not delete {pluralize(never_discarded)} that it had saved.")
         if in_doubt:
             more = f", and {in_doubt - len(named):,} more" if in_doubt > len(named) else ""
             plan.note(f"In doubt: {', '.join(named)}{more}. Choose among them with --id.")

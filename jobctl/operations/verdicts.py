@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from jobctl.backends.store import Store
-from jobctl.model import OK, Job, Ruling, Verdict
-from jobctl.registry.judge import Judge
+from jobctl.model import OK, CheckResult, Job, Verdict
+from jobctl.registry.checker import Checker
 
 NEEDS_A_REGISTRY = (
     "This needs your code's registry: --registry app.jobs:registry (a jobctl.Registry or a "
@@ -12,21 +12,24 @@ NEEDS_A_REGISTRY = (
 )
 
 
-def rule(store: Store, judge: Judge, jobs: Sequence[Job]) -> list[Ruling]:
+def rule(store: Store, checker: Checker, jobs: Sequence[Job]) -> list[CheckResult]:
     """The judge's rulings, and the store's where the judge has found nothing wrong."""
-    rulings = _by_judge(store, judge, jobs)
+    check_results = _by_judge(store, checker, jobs)
     if objections := store.objections(jobs):
         for at, job in enumerate(jobs):
-            if job.id in objections and rulings[at].verdict in (Verdict.OK, Verdict.UNCHECKED):
-                rulings[at] = objections[job.id]
-    return rulings
+            if job.id in objections and check_results[at].verdict in (
+                Verdict.OK,
+                Verdict.UNCHECKED,
+            ):
+                check_results[at] = objections[job.id]
+    return check_results
 
 
-def _by_judge(store: Store, judge: Judge, jobs: Sequence[Job]) -> list[Ruling]:
+def _by_judge(store: Store, checker: Checker, jobs: Sequence[Job]) -> list[CheckResult]:
     """The system's own jobs need no handler of the user's."""
     internal = store.traits.internal_names
     if not internal:
-        return judge.rule(jobs)
+        return checker.rule(jobs)
     asked = [not (job.wire_name or "").startswith(internal) for job in jobs]
-    rulings = iter(judge.rule([job for job, ask in zip(jobs, asked, strict=True) if ask]))
-    return [next(rulings) if ask else OK for ask in asked]
+    check_results = iter(checker.rule([job for job, ask in zip(jobs, asked, strict=True) if ask]))
+    return [next(check_results) if ask else OK for ask in asked]

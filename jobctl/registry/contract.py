@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jobctl.formats.payload import VERSION_KEY, load_json
 from jobctl.model import Unreadable, Verdict
 from jobctl.registry.failures import FutureVersion, PayloadError, Undecodable, literals
-from jobctl.registry.models import Model
+from jobctl.registry.payload_validation import Model
 from jobctl.registry.schemas import json_type
 
 

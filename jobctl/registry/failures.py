@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from types import CodeType
 
 from jobctl.errors import JobctlError
-from jobctl.model import Ruling, Verdict
+from jobctl.model import CheckResult, Verdict
 
 _FIELD_NAME = re.compile(r"(?!.*\d{3})[^\W\d][\w-]{0,63}")
 _MOST_LISTED = 5
@@ -37,13 +37,13 @@ class FutureVersion(PayloadError):
     verdict = Verdict.FUTURE_VERSION
 
 
-def ruling_on(error: BaseException) -> Ruling:
+def result_for_error(error: BaseException) -> CheckResult:
     """Return the ruling for an error that was raised while a job was checked."""
     if isinstance(error, PayloadError):
-        return Ruling(error.verdict, str(error))
+        return CheckResult(error.verdict, str(error))
     # The application's own message may quote the payload.
     detail = f"the application's code raised {type(error).__name__}, which may pass"
-    return Ruling(Verdict.UNCHECKED, detail)
+    return CheckResult(Verdict.UNCHECKED, detail)
 
 
 def looks_like_field(key: object) -> bool:

@@ -9,8 +9,8 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from types import ModuleType
 
+from jobctl.common.redaction import redact
 from jobctl.errors import JobctlError, RegistryError
-from jobctl.redaction import redact
 
 DJANGO_SETTINGS = "DJANGO_SETTINGS_MODULE"
 

@@ -12,10 +12,10 @@ from typing_extensions import is_typeddict
 from jobctl.errors import RegistryError
 from jobctl.formats.payload import VERSION_KEY, as_version, version_of
 from jobctl.registry.contract import Contract, Upcaster, parse_body
-from jobctl.registry.declarations import Function, decodes, extra_keywords, passes_arguments
 from jobctl.registry.failures import FutureVersion, NoHandler, Undecodable, quoted
-from jobctl.registry.models import Model
-from jobctl.registry.running import version_to_read
+from jobctl.registry.handler_decorators import Function, decodes, extra_keywords, passes_arguments
+from jobctl.registry.payload_validation import Model
+from jobctl.registry.running_jobs import version_to_read
 
 __all__ = [
     "FutureVersion",

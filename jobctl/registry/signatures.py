@@ -11,10 +11,10 @@ from inspect import Parameter
 from typing import Any
 
 from jobctl.formats.payload import VERSION_KEY
-from jobctl.model import OK, Call, Ruling, Verdict
-from jobctl.registry import declarations, schemas
-from jobctl.registry.failures import OPAQUE, Undecodable, label, listed, quoted, ruling_on
-from jobctl.registry.models import Model
+from jobctl.model import OK, Call, CheckResult, Verdict
+from jobctl.registry import handler_decorators, schemas
+from jobctl.registry.failures import OPAQUE, Undecodable, label, listed, quoted, result_for_error
+from jobctl.registry.payload_validation import Model
 from jobctl.registry.schemas import Schema
 
 if sys.version_info >= (3, 14):
@@ -86,7 +86,7 @@ class Signature:
         except (TypeError, ValueError):
             return None
         kinds = [each.kind for each in found.parameters.values()]
-        extra_keywords = getattr(handler, declarations.EXTRA_KEYWORDS, frozenset[str]())
+        extra_keywords = getattr(handler, handler_decorators.EXTRA_KEYWORDS, frozenset[str]())
         if tuple(kinds) == _VARIADIC and not extra_keywords and _may_be_wrapper(function):
             return None
         named = _named_parameters(found, supplied)
@@ -99,7 +99,7 @@ class Signature:
             more_positional=Parameter.VAR_POSITIONAL in kinds,
             more_keywords=Parameter.VAR_KEYWORD in kinds,
             extra_keywords=extra_keywords,
-            decodes=hasattr(handler, declarations.DECODES),
+            decodes=hasattr(handler, handler_decorators.DECODES),
         )
         return signature.behind("its decorator", *wrappers)
 
@@ -108,7 +108,7 @@ class Signature:
 
         `intermediary` names the hooks in messages.
         """
-        if self.is_certain and any(map(declarations.may_change_arguments, hooks)):
+        if self.is_certain and any(map(handler_decorators.may_change_arguments, hooks)):
             return self._with_intermediary(intermediary)
         return self
 
@@ -118,36 +118,36 @@ class Signature:
 
     def expects(self, key: str) -> bool:
         """Whether `**kwargs` is declared to take this keyword."""
-        return not self.extra_keywords.isdisjoint((key, declarations.ANY_KEYWORD))
+        return not self.extra_keywords.isdisjoint((key, handler_decorators.ANY_KEYWORD))
 
     @cached_property
     def types(self) -> dict[str, Schema]:
         """The schema of each parameter's type hint."""
         return {name: _hint_schema(hint) for name, hint in self.hints.items()}
 
-    def rule(self, call: Call, model: Model | None = None) -> Ruling:
+    def rule(self, call: Call, model: Model | None = None) -> CheckResult:
         """Return the ruling on a call, or raise Undecodable if the handler is sure to refuse it.
 
         Where a contract has made the call, its `model` says which keys are lost.
         """
         count = len(call.args) if call.result_at is None else len(call.args) + 1
-        ruling = self._cached_bind(count, *call.kwargs)
-        if ruling.verdict is Verdict.UNDECODABLE:
-            raise Undecodable(ruling.detail)
-        if ruling.verdict is Verdict.UNCHECKED:
-            return ruling
+        check_result = self._cached_bind(count, *call.kwargs)
+        if check_result.verdict is Verdict.UNDECODABLE:
+            raise Undecodable(check_result.detail)
+        if check_result.verdict is Verdict.UNCHECKED:
+            return check_result
         if call.has_opaque:
-            return Ruling(Verdict.UNCHECKED, OPAQUE)
+            return CheckResult(Verdict.UNCHECKED, OPAQUE)
         if self.enforced and (found := self._check_enforced_hints(call, model)) is not OK:
             return found
-        return OK if model else ruling
+        return OK if model else check_result
 
-    def notes(self, call: Call) -> Ruling:
+    def notes(self, call: Call) -> CheckResult:
         """Return `ok`, with a note of each argument that is not of its hinted type."""
         args, kwargs = positional_arguments(call), call.kwargs
         return self._cached_notes(tuple(kwargs), *map(type, args), *map(type, kwargs.values()))
 
-    def _check_enforced_hints(self, call: Call, model: Model | None) -> Ruling:
+    def _check_enforced_hints(self, call: Call, model: Model | None) -> CheckResult:
         """Validate the arguments whose hints the worker itself enforces."""
         args = positional_arguments(call)
         given = {**dict(zip(self.positional, args, strict=False)), **call.kwargs}
@@ -159,12 +159,14 @@ class Signature:
         except Undecodable as error:
             if self.is_certain:
                 raise
-            return Ruling(Verdict.UNCHECKED, f"{error}, unless {self.intermediary} changes that")
+            return CheckResult(
+                Verdict.UNCHECKED, f"{error}, unless {self.intermediary} changes that"
+            )
         except Exception as error:  # the worker will meet it too, and retry as it always does
-            return ruling_on(error)
-        return Ruling(Verdict.LOSSY, loss) if loss else OK
+            return result_for_error(error)
+        return CheckResult(Verdict.LOSSY, loss) if loss else OK
 
-    def _bind(self, count: int, *keys: str) -> Ruling:
+    def _bind(self, count: int, *keys: str) -> CheckResult:
         """Return the ruling on a call with `count` positional arguments and these keywords."""
         given = self.keywords.intersection(keys).union(self.positional[:count])
         problems = self._unwanted_arguments(count, keys)
@@ -174,14 +176,16 @@ class Signature:
         if problems:
             detail = "handler " + " and ".join(problems)
             if self.is_certain:
-                return Ruling(Verdict.UNDECODABLE, detail)
-            return Ruling(Verdict.UNCHECKED, f"{detail}, unless {self.intermediary} {remedy}")
+                return CheckResult(Verdict.UNDECODABLE, detail)
+            return CheckResult(Verdict.UNCHECKED, f"{detail}, unless {self.intermediary} {remedy}")
         unknown = set(keys) - self.keywords - {VERSION_KEY}
         swallowed = sorted(label(key) for key in unknown if not self.expects(key))
         defaulted = [name for name in self.hints if name not in given and name != VERSION_KEY]
         if swallowed and defaulted:
             detail = f"stored key {quoted(swallowed)} goes to **kwargs"
-            return Ruling(Verdict.LOSSY, f"{detail} while {quoted(defaulted)} takes its default")
+            return CheckResult(
+                Verdict.LOSSY, f"{detail} while {quoted(defaulted)} takes its default"
+            )
         return OK
 
     def _unwanted_arguments(self, count: int, keys: Sequence[str]) -> list[str]:
@@ -197,7 +201,7 @@ class Signature:
             problems.append(f"takes no argument {quoted(sorted(map(label, unknown)))}")
         return problems
 
-    def _hint_mismatches(self, keys: tuple[str, ...], *kinds: type) -> Ruling:
+    def _hint_mismatches(self, keys: tuple[str, ...], *kinds: type) -> CheckResult:
         """Do the work of `notes`. `kinds` has the positional types, then the keywords' types."""
         count = len(kinds) - len(keys)
         given = dict(zip(self.positional, kinds[:count], strict=False))
@@ -209,7 +213,7 @@ class Signature:
             if (found := schemas.json_type(kind)) != kind.__name__
             if not any(schemas.admits(each, found) for each in schemas.branches(self.types[name]))
         ]
-        return Ruling(Verdict.OK, note=listed(notes, "; ")) if notes else OK
+        return CheckResult(Verdict.OK, note=listed(notes, "; ")) if notes else OK
 
 
 def _named_parameters(signature: inspect.Signature, supplied: int) -> list[Parameter]:

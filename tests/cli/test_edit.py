@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from jobctl.common.times import moment
 from jobctl.errors import UsageError
-from jobctl.formats import exact_json
+from jobctl.formats import lossless_json
 from jobctl.model import Call, State
-from jobctl.moments import moment
+from jobctl.operations.edit_payload import Revision
 from jobctl.operations.restore import sole_restore
-from jobctl.operations.revising import Revision
 from tests.contract.shortcuts import emails
 from tests.support.command import jobctl
 
@@ -92,7 +92,7 @@ def test_a_second_run_finds_nothing_to_do(queue):
     runs = [jobctl(*words, "--force", "--yes", "--json") for _ in range(2)]
 
     assert [(run.code, run.json["edited"]) for run in runs] == [(0, 1), (0, 0)]
-    assert exact_json.loads(stored(queue)[0]) == {"x": "007", "new": 2}
+    assert lossless_json.loads(stored(queue)[0]) == {"x": "007", "new": 2}
 
 
 def test_an_undo_leaves_a_job_that_was_edited_again(queue):
@@ -103,7 +103,7 @@ def test_an_undo_leaves_a_job_that_was_edited_again(queue):
     undone = jobctl("restore", first["archive"], "--yes", "--json").json
 
     assert (undone["restored"], undone["skipped"]) == (1, {"changed": 1})
-    assert [exact_json.loads(text)["x"] for text in stored(queue)] == [1, 3]
+    assert [lossless_json.loads(text)["x"] for text in stored(queue)] == [1, 3]
 
 
 def test_two_restores_of_waiting_jobs_do_not_run_at_once(queue, journal):

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jobctl.model import Selection
-from jobctl.operations import line_reader
+from jobctl.operations import jsonl_reader
 from jobctl.operations.history import changes
 from jobctl.operations.journal import JournalFile
 from tests.support.command import installed, jobctl
@@ -95,8 +95,8 @@ def test_history_refuses_more_runs_than_it_can_hold(monkeypatch):
 def test_lines_are_the_same_in_both_directions_for_any_block_size(lines, block):
     data = "\n".join(lines).encode()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(line_reader, "_BLOCK", block)
-        reader = line_reader.LineReader(BytesIO(data), Path())
+        patch.setattr(jsonl_reader, "_BLOCK", block)
+        reader = jsonl_reader.LineReader(BytesIO(data), Path())
         forwards, backwards = list(reader.forwards()), list(reader.backwards())
 
     assert forwards == data.splitlines(keepends=True)

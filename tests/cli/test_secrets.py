@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from jobctl import redaction
 from jobctl.backends.address import parse_address, place_of
 from jobctl.backends.redis.url import parse_route
+from jobctl.common import redaction
 from jobctl.errors import UsageError
 from jobctl.model import State
 from tests.harnesses.table import HARNESSES

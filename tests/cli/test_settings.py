@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from jobctl.config.settings import load_settings
 from jobctl.errors import UsageError
 from jobctl.model import State
-from jobctl.settings import load_settings
 from tests.contract.conftest import REGISTRY
 from tests.support.command import jobctl
 from tests.support.servers import ROOT

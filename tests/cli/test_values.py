@@ -5,10 +5,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from jobctl.common.option_values import duration, per_second
+from jobctl.common.times import moment
 from jobctl.errors import UsageError
 from jobctl.model import State
-from jobctl.moments import moment
-from jobctl.values import duration, per_second
 from tests.support.command import jobctl
 
 THURSDAY = datetime.fromisoformat("2026-11-05T15:00+01:00")

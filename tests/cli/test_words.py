@@ -4,7 +4,7 @@ import pytest
 
 from jobctl.model import Call, Job, Opaque, State, Unreadable, Verdict
 from jobctl.operations.causes import error_type, explain
-from jobctl.operations.lookalikes import lookalikes
+from jobctl.operations.typo_suggestions import lookalikes
 
 
 def explained(error, payload=b"{}", name="app.send_v2"):

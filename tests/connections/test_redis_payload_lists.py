@@ -9,7 +9,7 @@ import redis
 
 from jobctl.backends.address import parse_address
 from jobctl.backends.redis import RedisServer
-from jobctl.backends.redis.payload_lists import read_lists
+from jobctl.backends.redis.list_paging import read_lists
 from jobctl.model import State
 from tests.harnesses.celery import HARNESSES
 from tests.support.command import jobctl

@@ -11,7 +11,7 @@ import pytest
 from jobctl.backends.redis import RedisServer, writes
 from jobctl.backends.sql.database import Database
 from jobctl.model import State
-from jobctl.operations.lines import DurableLines
+from jobctl.operations.jsonl_writer import DurableLines
 from tests.contract.shortcuts import emails, ids, needs, requeue
 from tests.support.command import jobctl
 from tests.support.servers import ROOT
@@ -146,12 +146,12 @@ def test_a_restore_elsewhere_after_the_plan_is_noticed(queue, monkeypatch):
     shutil.copy("saved.jsonl", "copy.jsonl")
 
     def agree_late(*_):
-        monkeypatch.setattr("jobctl.cli.changes.Terminal.agrees_to", lambda *_: True)
+        monkeypatch.setattr("jobctl.cli.change_dialog.Terminal.agrees_to", lambda *_: True)
         assert restore("copy.jsonl", *ELSEWHERE)["restored"] == 2
         requeue(queue, "--force", *ELSEWHERE)
         return len(queue.work()) == 2
 
-    monkeypatch.setattr("jobctl.cli.changes.Terminal.agrees_to", agree_late)
+    monkeypatch.setattr("jobctl.cli.change_dialog.Terminal.agrees_to", agree_late)
 
     assert (restore("saved.jsonl")["skipped"], ids()) == ({"already-restored": 2}, [])
 

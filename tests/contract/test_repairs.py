@@ -167,7 +167,7 @@ def test_a_job_that_is_taken_after_the_plan_is_skipped(queue, monkeypatch, words
         ran.extend(queue.work())
         return True
 
-    monkeypatch.setattr("jobctl.cli.changes.Terminal.agrees_to", agree)
+    monkeypatch.setattr("jobctl.cli.change_dialog.Terminal.agrees_to", agree)
     result = jobctl(*words, "resize", "--yes", "--json")
 
     assert (result.code, sum(result.json["skipped"].values())) == (1, 1)

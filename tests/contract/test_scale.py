@@ -10,7 +10,7 @@ import pytest
 import redis
 
 from jobctl.backends.address import parse_address
-from jobctl.backends.redis import RedisServer, walks
+from jobctl.backends.redis import RedisServer, paging
 from jobctl.model import State
 from jobctl.operations import journal as journal_module
 from tests.contract.shortcuts import drain, emails, needs, requeue
@@ -117,7 +117,7 @@ def test_small_values_in_a_hash_do_not_earn_a_much_longer_page(redis_url):
     with redis.Redis.from_url(redis_url) as client:
         client.hset("jobs", mapping=dict.fromkeys(range(5000), "x" * 100))
     server, taken = RedisServer(parse_address(redis_url), 30), 0
-    for pages in walks.hashes(server, [b"jobs"]):
+    for pages in paging.hashes(server, [b"jobs"]):
         assert len(pages[b"jobs"]) <= taken + 16  # a page ends with a whole bucket
         taken += len(pages[b"jobs"])
     server.close()

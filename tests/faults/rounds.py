@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from jobctl import batches
 from jobctl.cli.main import main
+from jobctl.common import batches
 from jobctl.model import IN_FLIGHT, PARKED, State
 from tests.contract.shortcuts import emails, ids
 from tests.faults.relay import Relay

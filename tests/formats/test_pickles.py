@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobctl.errors import Unchangeable
-from jobctl.formats import exact_json, exact_pickle
+from jobctl.errors import NotEditable
+from jobctl.formats import lossless_json, lossless_pickle
 from jobctl.formats.pickles import load_pickle
 from jobctl.model import Opaque, Unreadable, Verdict
 
@@ -145,7 +145,7 @@ def test_a_pickle_is_written_back_with_every_value_as_it_was(protocol):
     }
     stored = pickle.dumps(value, protocol)
 
-    written = exact_pickle.dumps(exact_pickle.loads(stored), stored)
+    written = lossless_pickle.dumps(lossless_pickle.loads(stored), stored)
 
     assert written[:2] == stored[:2]
     assert repr(pickle.loads(written)) == repr(pickle.loads(stored))
@@ -171,12 +171,12 @@ def with_attribute():
     ],
 )
 def test_a_pickle_that_would_come_back_changed_is_refused(stored):
-    with pytest.raises(Unchangeable):
-        exact_pickle.loads(stored)
+    with pytest.raises(NotEditable):
+        lossless_pickle.loads(stored)
 
 
 def test_only_what_can_be_read_again_is_written():
     like = pickle.dumps(None)
-    assert type(pickle.loads(exact_pickle.dumps(exact_json.loads("1.50"), like))) is float
-    with pytest.raises(Unchangeable, match="Account"):
-        exact_pickle.dumps({"to": [Account()]}, like)
+    assert type(pickle.loads(lossless_pickle.dumps(lossless_json.loads("1.50"), like))) is float
+    with pytest.raises(NotEditable, match="Account"):
+        lossless_pickle.dumps({"to": [Account()]}, like)

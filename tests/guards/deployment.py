@@ -19,7 +19,7 @@ SHARED = """
 import json, os, signal, pathlib
 import pydantic
 import jobctl
-from jobctl.formats.guard import Parking
+from jobctl.formats.guard_records import Parking
 
 HOME = pathlib.Path(__file__).parent.parent
 registry = jobctl.Registry()

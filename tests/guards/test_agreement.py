@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.guards.gate import RICH_TYPES, Gate, Refusal
+from jobctl.guards.admission import RICH_TYPES, Gate, Refusal
 from jobctl.model import Call
 from jobctl.registry.signatures import Signature
-from tests.registry.helpers import changes, judge_of, load, recorded_judge, rule, write
+from tests.registry.helpers import build_checker, changes, load, recorded_judge, rule, write
 from tests.support.celery_app import HAS_PYDANTIC
 
 APP = """
@@ -136,7 +136,7 @@ CALLS = [
 
 @pytest.mark.parametrize(("handler", "version", "args", "kwargs", "verdict", "runs"), CALLS)
 def test_guard_and_verdict_give_one_answer(handler, version, args, kwargs, verdict, runs):
-    judge = judge_of(APP, "app", "app:registry")
+    judge = build_checker(APP, "app", "app:registry")
     app, name, call = sys.modules["app"], f"app.{handler}", Call(args, kwargs)
     function, gate = getattr(app, handler), Gate(app.registry, kept_types=RICH_TYPES)
 
@@ -156,16 +156,16 @@ def test_guard_and_verdict_give_one_answer(handler, version, args, kwargs, verdi
 def test_only_a_registry_makes_a_name_without_a_contract_version_1(body):
     source = "def bare(cents): pass"
 
-    assert rule(judge_of(source, "app"), "app.bare", body, 2).verdict == "ok"
-    assert rule(recorded_judge(judge_of(source, "app")), "app.bare", body, 2).verdict == "ok"
-    judge = judge_of(source, "app", "app:registry")
+    assert rule(build_checker(source, "app"), "app.bare", body, 2).verdict == "ok"
+    assert rule(recorded_judge(build_checker(source, "app")), "app.bare", body, 2).verdict == "ok"
+    judge = build_checker(source, "app", "app:registry")
     assert rule(judge, "app.bare", body, 2).verdict == "future-version"
     assert rule(recorded_judge(judge), "app.bare", body, 2).verdict == "future-version"
 
 
 def test_a_list_of_names_has_no_guard_to_put_a_job_off(tmp_path):
     (tmp_path / "names.manifest").write_text("bare => Shop.Bare")
-    judge = judge_of("", str(tmp_path / "names.manifest"), "app:registry")
+    judge = build_checker("", str(tmp_path / "names.manifest"), "app:registry")
 
     assert rule(judge, "bare", {"cents": 1}, 2).verdict == "unchecked"
 
@@ -201,7 +201,7 @@ def place(order: Order): pass
 )
 @pytest.mark.skipif(not HAS_PYDANTIC, reason="Celery 5.5 brought pydantic=True")
 def test_celery_validates_what_a_contract_lets_through(version, payload, verdict):
-    judge = judge_of(VALIDATED, "app:app", "app:registry")
+    judge = build_checker(VALIDATED, "app:app", "app:registry")
     app, call = sys.modules["app"], Call((), payload)
     admitted = Gate(app.registry).admit("place", call, version, judge.route("place").signature)
 
@@ -261,7 +261,7 @@ declare("preparing", Preparing)
     ],
 )
 def test_a_handler_s_own_class_may_change_its_arguments(source, name, kwargs, runs_on):
-    judge = judge_of(HOOKED, f"app:{source}")
+    judge = build_checker(HOOKED, f"app:{source}")
     app, call, runs = sys.modules["app"], Call((), kwargs), source in runs_on
 
     admitted = Gate().admit(name, call, 1, judge.route(name).signature)
@@ -283,7 +283,7 @@ def test_nan_does_not_pass_for_none(version):
         text: str | None
     registry.upcaster("note", 1)(lambda old: old)
     """
-    judge = judge_of(textwrap.dedent(source), "app:registry")
+    judge = build_checker(textwrap.dedent(source), "app:registry")
     call = Call([], {"text": float("nan")})
 
     assert rule(judge, "note", call, version).verdict == "undecodable"
@@ -306,9 +306,9 @@ def pay(cents): pass
 
 def test_a_guarded_celery_app_routes_an_alias_to_its_main_name():
     guarded = "\ninstall(app, registry)"
-    before = judge_of(MOVED.format(name="old.pay", aliases=[]) + guarded, "app:app")
+    before = build_checker(MOVED.format(name="old.pay", aliases=[]) + guarded, "app:app")
     moved = MOVED.format(name="new.pay", aliases=["old.pay"])
-    after = judge_of(moved + guarded, "app:app")
+    after = build_checker(moved + guarded, "app:app")
 
     for judge in (after, recorded_judge(after)):
         assert rule(judge, "old.pay", Call([1], {})).verdict == "ok"
@@ -316,7 +316,7 @@ def test_a_guarded_celery_app_routes_an_alias_to_its_main_name():
     assert [(each.wire_name, each.breaking) for each in changes(before, after)] == [
         ("new.pay", False)
     ]
-    bare = rule(judge_of(moved, "app:app", "app:registry"), "old.pay", Call([1], {}))
+    bare = rule(build_checker(moved, "app:app", "app:registry"), "old.pay", Call([1], {}))
     assert (bare.verdict, "no guard" in bare.detail) == ("no-handler", True)
 
 
@@ -328,7 +328,7 @@ def test_an_alias_with_a_handler_of_its_own_keeps_it():
     def pay(cents): pass
     def kept(cents, customer): pass
     """
-    judge = judge_of(source, "app", "app:registry")
+    judge = build_checker(source, "app", "app:registry")
 
     for each in (judge, recorded_judge(judge)):
         names = ["app.gone", "other.pay", "app.kept"]

@@ -13,7 +13,7 @@ import pytest
 
 import jobctl
 from jobctl.errors import RegistryError
-from jobctl.guards.gate import RICH_TYPES, Gate, Refusal, version_in
+from jobctl.guards.admission import RICH_TYPES, Gate, Refusal, version_in
 from jobctl.model import Call
 from jobctl.registry.signatures import Signature
 

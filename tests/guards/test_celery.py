@@ -9,8 +9,8 @@ import pytest
 
 import jobctl
 from jobctl.errors import UsageError
-from jobctl.formats.guard import Parking
-from jobctl.guards.gate import NO_HANDLER
+from jobctl.formats.guard_records import FailureRecord
+from jobctl.guards.admission import NO_HANDLER
 from jobctl.model import State
 from jobctl.systems.celery.guard import install
 from jobctl.systems.celery.guard.broker import Delivery
@@ -21,10 +21,10 @@ from tests.support.command import installed
 from tests.support.servers import wait_for
 
 GUARDED = """
-import jobctl.guards.celery, jobctl.guards.gate
+import jobctl.guards.celery, jobctl.guards.admission
 from celery.exceptions import Ignore, Reject
 
-jobctl.guards.gate.PATIENCE = 1.5
+jobctl.guards.admission.PATIENCE = 1.5
 registry = jobctl.Registry()
 jobctl.guards.celery.install(app, registry)
 plain = celery.Celery(broker=app.conf.broker_url, backend=app.conf.result_backend, set_as_current=0)
@@ -313,7 +313,7 @@ def test_a_job_that_another_worker_has_claimed_since_is_not_put_back(redis_url, 
 def test_a_newer_format_is_refused(redis_url, request):
     queue = CeleryHarness(redis_url)
     request.addfinalizer(queue.close)
-    record = Parking(State.DEAD, "exhausted", "").dump().replace(b'"format":1', b'"format":2')
+    record = FailureRecord(State.DEAD, "exhausted", "").dump().replace(b'"format":1', b'"format":2')
     queue.client.hset("jobctl:celery:parked", "id", record + b"\n{}")
 
     result = installed("status", "--url", redis_url)

@@ -3,7 +3,7 @@ import time
 import pytest
 import redis
 
-from jobctl.formats.workers import WORKERS_KEY
+from jobctl.formats.worker_records import WORKERS_KEY
 from jobctl.systems.celery.parked import PARKED_KEY
 from tests.guards.deployment import BIN, Deployment
 from tests.guards.rolling_deploy import rolling_deploy

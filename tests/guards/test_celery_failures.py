@@ -6,7 +6,7 @@ from pathlib import Path
 import celery
 import pytest
 
-from jobctl.formats.workers import WORKERS_KEY
+from jobctl.formats.worker_records import WORKERS_KEY
 from jobctl.systems.celery.held import HELD_KEY
 from jobctl.systems.celery.parked import PARKED_KEY
 from tests.support.celery_app import CeleryApp
@@ -56,7 +56,7 @@ def await_consuming(site):
 # command on the guard's connection that has the given word.
 BREAKABLE = """
 import pkgutil
-from jobctl.guards.client import GuardClient
+from jobctl.guards.redis_client import GuardClient
 
 def fail_if_named(words, error):
     broken = pathlib.Path("broken")
@@ -152,7 +152,7 @@ def run_while_broken(site, broken):
 
 
 def start_breakable(site, hooks=()):
-    quick = "import jobctl.guards.presence; jobctl.guards.presence.BEAT = 0.3"
+    quick = "import jobctl.guards.heartbeat; jobctl.guards.heartbeat.BEAT = 0.3"
     site.write(f"{GUARDED}{quick}\n{BREAKABLE.format(hooks=list(hooks))}")
     worker = site.start(*QUIET)
     await_consuming(site)
@@ -240,7 +240,7 @@ transport.QoS.append = scope["append"]
 
 @pytest.mark.parametrize("fault", [CLAIM_RESET, RAW_RENAMED], ids=["reset", "raw-renamed"])
 def test_a_task_whose_claim_failed_is_not_drained_while_it_runs(site, fault):
-    slow_beat = "import jobctl.guards.presence; jobctl.guards.presence.BEAT = 3600"
+    slow_beat = "import jobctl.guards.heartbeat; jobctl.guards.heartbeat.BEAT = 3600"
     site.write(f"{GUARDED}{slow_beat}\n{fault}")
     site.start(*QUIET)
     await_consuming(site)
@@ -287,8 +287,8 @@ class Batch(celery.Task):
 
 task(name="batch", base=Batch)(run_batch)
 
-import logging, jobctl.guards.presence
-jobctl.guards.presence.BEAT = 0.1
+import logging, jobctl.guards.heartbeat
+jobctl.guards.heartbeat.BEAT = 0.1
 """
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.formats import workers
+from jobctl.formats import worker_records
 from jobctl.systems.celery.held import HELD_KEY
 from tests.harnesses.base import from_now
 from tests.harnesses.celery import CeleryHarness
@@ -21,9 +21,9 @@ pytestmark = pytest.mark.slow
 
 MAILBOXES = "_kombu.binding.celery.pidbox"
 GUARDED = """
-import jobctl.guards.celery, jobctl.guards.presence
+import jobctl.guards.celery, jobctl.guards.heartbeat
 
-jobctl.guards.presence.BEAT = 0.3
+jobctl.guards.heartbeat.BEAT = 0.3
 jobctl.guards.celery.install(app)
 app.conf.broker_transport_options = {"visibility_timeout": 43200}
 """
@@ -31,7 +31,7 @@ app.conf.broker_transport_options = {"visibility_timeout": 43200}
 
 @pytest.fixture
 def site(redis_url, monkeypatch):
-    monkeypatch.setattr(workers, "BEAT", 0.3)
+    monkeypatch.setattr(worker_records, "BEAT", 0.3)
     with closing(CeleryApp(redis_url, GUARDED)) as site:
         yield site
 
@@ -50,7 +50,7 @@ def drained(site, name):
 
 
 def await_manifest(site):
-    wait_for(lambda: site.client.keys(f"{workers.RELEASE_KEY}*"), what="a worker's manifest")
+    wait_for(lambda: site.client.keys(f"{worker_records.RELEASE_KEY}*"), what="a worker's manifest")
 
 
 def fleet(url):
@@ -71,9 +71,9 @@ def test_a_running_task_and_its_chain_are_seen_until_the_worker_has_left(site, r
     assert site.jobs()["held"]["holder"] == own["id"]
     assert [drained(site, name) for name in ("hold", "note", "other")] == [False, False, True]
     [key] = site.client.keys(f"{HELD_KEY}*")
-    stored = [site.client.hgetall(each) for each in (key, workers.WORKERS_KEY)]
+    stored = [site.client.hgetall(each) for each in (key, worker_records.WORKERS_KEY)]
     assert "hunter2" not in repr(stored)
-    site.client.delete(key, workers.WORKERS_KEY)
+    site.client.delete(key, worker_records.WORKERS_KEY)
     wait_for(lambda: "held" in site.jobs(), what="a lost record to be written again")
 
     site.python("app.send_task('gone'); app.send_task('gone', queue='unread')")
@@ -104,7 +104,7 @@ def test_a_killed_workers_jobs_are_stalled_whatever_the_visibility_timeout(site,
     assert [(each["metric"], each["value"]) for each in problems] == [("will-repeat", 1)]
 
     os.killpg(worker.pid, signal.SIGKILL)
-    monkeypatch.setattr(workers, "SILENCE", timedelta(seconds=1))
+    monkeypatch.setattr(worker_records, "SILENCE", timedelta(seconds=1))
 
     wait_for(lambda: len(site.jobs("--stalled")) == 8)
     assert "stalled" in [each["metric"] for each in site.ask("check").json["problems"]]
@@ -119,7 +119,7 @@ def test_a_killed_workers_jobs_are_stalled_whatever_the_visibility_timeout(site,
 
 def test_a_paused_worker_may_have_been_sent_a_job(site):
     worker = site.start("--without-mingle")
-    wait_for(lambda: site.client.exists(workers.WORKERS_KEY))
+    wait_for(lambda: site.client.exists(worker_records.WORKERS_KEY))
     with closing(CeleryHarness(site.url)) as producer:
 
         def is_swallowed():
@@ -140,7 +140,7 @@ def test_a_paused_worker_may_have_been_sent_a_job(site):
 
 def test_an_unguarded_worker_beside_a_guarded_one_is_noticed(site, reader):
     site.start("--without-mingle")
-    wait_for(lambda: site.client.exists(workers.WORKERS_KEY, MAILBOXES) == 2)
+    wait_for(lambda: site.client.exists(worker_records.WORKERS_KEY, MAILBOXES) == 2)
     await_manifest(site)
     site.write("")
     bare = site.start("--without-mingle")
@@ -215,7 +215,7 @@ def test_a_paused_worker_drops_what_was_taken_back_or_delivered_again(site, monk
     wait_for(lambda: sum(bool(job["holder"]) for job in site.jobs().values()) == 4)
     wait_for(lambda: site.client.hlen("unacked") == 2 and len(site.runs()) == 2)
     os.killpg(paused.pid, signal.SIGSTOP)
-    monkeypatch.setattr(workers, "SILENCE", timedelta(seconds=2))
+    monkeypatch.setattr(worker_records, "SILENCE", timedelta(seconds=2))
     wait_for(lambda: len(site.jobs("--stalled")) == 4)
     wait_for(lambda: not site.client.info("clients")["blocked_clients"], what="its last pop to end")
 
@@ -243,7 +243,7 @@ def test_a_paused_worker_drops_what_was_taken_back_or_delivered_again(site, monk
 def test_workers_tell_how_they_read_a_body(site, decoder, as_json):
     site.write(f"from kombu.serialization import register\n{decoder}\n{GUARDED}")
     worker = site.start("--without-mingle", "--pool=solo")
-    wait_for(lambda: b'"celery"' in b"".join(site.client.hvals(workers.WORKERS_KEY)))
+    wait_for(lambda: b'"celery"' in b"".join(site.client.hvals(worker_records.WORKERS_KEY)))
     await_manifest(site)
     os.killpg(worker.pid, signal.SIGKILL)  # its record stays fresh for a while
     wait_for(lambda: all(each["cmd"] != "brpop" for each in site.client.client_list()))
@@ -260,7 +260,7 @@ def test_workers_tell_how_they_read_a_body(site, decoder, as_json):
 
 def test_a_worker_that_has_lost_its_connection_may_have_a_job_unread(site):
     worker = site.start("--without-mingle")
-    wait_for(lambda: site.client.exists(workers.WORKERS_KEY) and drained(site, "note"))
+    wait_for(lambda: site.client.exists(worker_records.WORKERS_KEY) and drained(site, "note"))
     os.killpg(worker.pid, signal.SIGSTOP)
 
     for each in site.client.client_list():

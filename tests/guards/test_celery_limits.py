@@ -9,7 +9,7 @@ import celery
 import pytest
 
 from jobctl.errors import UsageError
-from jobctl.formats.guard import Parking
+from jobctl.formats.guard_records import FailureRecord
 from jobctl.model import State
 from jobctl.systems.celery.guard import install
 from jobctl.systems.celery.parked import EXPIRES_AT, PARKED_KEY, parked_record, read_parked
@@ -85,7 +85,7 @@ def log():
 def test_only_dead_jobs_expire_and_not_those_of_an_earlier_guard(site_with):
     site = site_with("keep_dead_for=2")
     send(site, "fail", "earlier", task_id="earlier")
-    earlier = Parking(State.DEAD, "exhausted", "KeyError", native={"list": "celery"})
+    earlier = FailureRecord(State.DEAD, "exhausted", "KeyError", native={"list": "celery"})
     site.client.hset(PARKED_KEY, "earlier", parked_record(earlier, site.client.rpop("celery")))
     send(site, "removed", task_id="quarantined")
     send(site, "fail", "dead", task_id="dead")

@@ -11,18 +11,18 @@ import pytest
 import redis
 
 from jobctl.backends.address import parse_address
-from jobctl.backends.redis.ledger import GuardLedger
+from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.backends.redis.server import RedisServer
-from jobctl.formats.guard import MOST_NAMES, OTHER_NAMES
+from jobctl.formats.guard_records import MOST_NAMES, OTHER_NAMES
+from jobctl.guards.admission import Refusal
 from jobctl.guards.counters import Counters, flush_all
-from jobctl.guards.gate import Refusal
-from jobctl.guards.ledger import Ledger
+from jobctl.guards.redis_stats import GuardStats
 from jobctl.model import Verdict
 from tests.support.servers import Redis, wait_for
 
 PRODUCER = """
 import multiprocessing, os, sys, redis
-from jobctl.guards.ledger import Ledger
+from jobctl.guards.redis_stats import Ledger
 
 counters = Ledger(redis.Redis.from_url(sys.argv[1]), "q:").counters
 
@@ -71,7 +71,7 @@ def test_many_threads_count_exactly_in_few_writes_and_an_idle_process_flushes():
 
 
 def test_a_failing_write_fails_nothing_and_is_made_up_for(client):
-    counters = Ledger(client, "q:").counters
+    counters = GuardStats(client, "q:").counters
     client.set("q:jobctl:guard", "no hash")
 
     counters.enqueued("a", 1)
@@ -82,16 +82,16 @@ def test_a_failing_write_fails_nothing_and_is_made_up_for(client):
 
 
 def test_a_dequeue_tells_of_a_producer_without_a_guard(client):
-    counters = Ledger(client, "q:").counters
+    counters = GuardStats(client, "q:").counters
 
     counters.dequeued("a", 1, enqueued_at=time.time() - 1000)
-    Ledger(client, "q:").counters.dequeued("a", 1, enqueued_at=time.time() - 5000)
+    GuardStats(client, "q:").counters.dequeued("a", 1, enqueued_at=time.time() - 5000)
 
     assert 940 < time.time() - int(client.hget("q:jobctl:guard", "enqueued_at:1:a")) / 1000 < 1060
 
 
 def test_the_hour_runs_from_the_first_put_off_and_starts_again_after_it(client):
-    ledger, future = Ledger(client, "q:"), Refusal(Verdict.FUTURE_VERSION, "", may_pass=True)
+    ledger, future = GuardStats(client, "q:"), Refusal(Verdict.FUTURE_VERSION, "", may_pass=True)
 
     assert ledger.delay("id", future) == 1
     client.decrby("q:jobctl:put-off:id", 1800_000)
@@ -103,12 +103,12 @@ def test_the_hour_runs_from_the_first_put_off_and_starts_again_after_it(client):
 
 def dropped(url, hours=24):
     with closing(RedisServer(parse_address(url), 30)) as server:
-        found = GuardLedger(server, b"q:").dropped(datetime.now(UTC) - timedelta(hours=hours))
+        found = RedisGuardRecords(server, b"q:").dropped(datetime.now(UTC) - timedelta(hours=hours))
     return {each.wire_name: each.number for each in found}
 
 
 def test_dropped_jobs_are_counted_by_name_and_forgotten_after_two_days(client, redis_url):
-    ledger, hour = Ledger(client, "q:"), int(time.time() // 3600)
+    ledger, hour = GuardStats(client, "q:"), int(time.time() // 3600)
     for age in (3, 30, 60):
         client.hset("q:jobctl:dropped", f"{hour - age}:a:b", f"{age}:{(hour - age) * 3600_000}")
 
@@ -125,7 +125,7 @@ def test_names_are_bounded_in_the_store_and_no_job_goes_uncounted(client, redis_
     hour = int(time.time() // 3600)
     client.hset("q:jobctl:dropped", mapping={f"{hour}:{n}": "0:0" for n in range(1000)})
     client.hset("q:jobctl:guard", mapping={f"enqueued:1:{n}": 0 for n in range(4 * MOST_NAMES)})
-    ledger = Ledger(client, "q:")
+    ledger = GuardStats(client, "q:")
 
     for name in ("7", "new", "newer"):
         ledger.counters.enqueued(name, 1)
@@ -151,8 +151,10 @@ def test_names_are_bounded_in_memory():
 def test_a_full_redis_is_noticed_with_or_without_info_and_still_counts_what_is_dropped():
     with Redis() as server, redis.Redis.from_url(server.url()) as admin:
         admin.execute_command("ACL SETUSER app on nopass ~* +@all -info")
-        limited = Ledger(redis.Redis("127.0.0.1", server.port, username="app", password="x"), "q:")
-        ledger = Ledger(admin, "q:")
+        limited = GuardStats(
+            redis.Redis("127.0.0.1", server.port, username="app", password="x"), "q:"
+        )
+        ledger = GuardStats(admin, "q:")
         admin.set("ballast", bytes(20 << 20))
         used, answers = admin.info("memory")["used_memory"], []
         for limit in (0, used * 2, int(used * 1.06), used // 2):
@@ -171,7 +173,7 @@ def test_a_ledger_takes_one_connection_and_none_from_the_applications_pool(clien
     application = redis.Redis(
         connection_pool=kind.from_url(redis_url, max_connections=1, client_name="app")
     )
-    ledger = Ledger(application, "q:")
+    ledger = GuardStats(application, "q:")
 
     with application.pipeline() as busy, ThreadPoolExecutor(8) as threads:
         busy.watch("anything")

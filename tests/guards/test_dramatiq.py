@@ -11,9 +11,9 @@ from dramatiq.results.backends import RedisBackend
 
 import jobctl as library
 from jobctl.errors import UsageError
-from jobctl.guards import gate
+from jobctl.guards import admission
 from jobctl.guards.dramatiq import install
-from jobctl.systems.dramatiq.app import read
+from jobctl.systems.dramatiq.app_registry import read
 from jobctl.systems.dramatiq.guard import consumer, letters
 from jobctl.systems.dramatiq.keys import KEPT
 from tests.contract.shortcuts import listed
@@ -306,7 +306,7 @@ def test_a_future_version_waits_without_a_result_and_is_then_quarantined(bare, b
 
     with working(broker):
         wait_for(lambda: listed("--state", "scheduled"))
-        monkeypatch.setattr(gate, "PATIENCE", 0)
+        monkeypatch.setattr(admission, "PATIENCE", 0)
         [job] = parked(1).values()
 
     assert (job["reason"], job["version"], job["attempts"]) == ("future-version", 3, 0)

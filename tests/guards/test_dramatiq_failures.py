@@ -9,10 +9,10 @@ from dramatiq.results import Results
 from dramatiq.results.backends import RedisBackend
 
 from jobctl.errors import UsageError
-from jobctl.guards import doubts
+from jobctl.guards import recording_failures
 from jobctl.guards.counters import Counters
 from jobctl.guards.dramatiq import install
-from jobctl.guards.ledger import Ledger
+from jobctl.guards.redis_stats import GuardStats
 from jobctl.systems.dramatiq import guard
 from jobctl.systems.dramatiq.guard import attendance, delivery, fence
 from jobctl.systems.dramatiq.guard.actors import Actors
@@ -108,8 +108,8 @@ STEPS = [
     (Counters, "enqueued"),
 ]
 STORE_CALLS = [
-    (Ledger, "_add"),
-    (Ledger, "is_nearly_full"),
+    (GuardStats, "_add"),
+    (GuardStats, "is_nearly_full"),
     *((attendance._Board, name) for name in ("post", "withdraw")),
     *((QueueScripts, name) for name in ("is_taken", "enqueue_unless_taken", "park", "sweep")),
 ]
@@ -170,7 +170,7 @@ def test_a_worker_that_exits_with_unwritten_counts_leaves_a_doubt(
         refuse_counts(bare)
         send_unseen(bare, message("plain"))
         wait_for(lambda: len(runs) == 2 and is_empty(bare))
-        assert not doubts.current()
+        assert not recording_failures.current()
 
     bare.client.rename("aside", "dramatiq:jobctl:guard")
     result = drain("plain")

@@ -16,7 +16,7 @@ from dramatiq.brokers.redis import RedisBroker
 from dramatiq.middleware import GroupCallbacks
 from dramatiq.rate_limits.backends import RedisBackend
 
-from jobctl.formats import workers as records
+from jobctl.formats import worker_records as records
 from jobctl.guards.dramatiq import install
 from tests.contract.shortcuts import listed
 from tests.guards.deployment import BIN
@@ -135,7 +135,7 @@ def test_what_a_worker_without_the_guard_holds_is_claimed(bare, runs, monkeypatc
         return bare.do_fetch("default.DQ", 1)
 
     with monkeypatch.context() as patch:
-        patch.setattr("jobctl.cli.changes.Terminal.agrees_to", fetch)
+        patch.setattr("jobctl.cli.change_dialog.Terminal.agrees_to", fetch)
         assert change(*words)["skipped"] == {"claimed": 1}
     bare.do_requeue("default.DQ", *bare.client.hkeys("dramatiq:default.DQ.msgs"))
     assert change(*words)["edited"] == 1
@@ -254,7 +254,7 @@ def test_a_worker_that_wakes_after_the_plan_keeps_its_jobs(bare, monkeypatch):
     bare.client.zadd("dramatiq:__heartbeats__", {bare.broker_id: 1000})
     assert "cannot be shut out" in jobctl("discard", "--stalled", "--dry-run").text
     monkeypatch.setattr(
-        "jobctl.cli.changes.Terminal.agrees_to", lambda *_: bare.do_qsize("default")
+        "jobctl.cli.change_dialog.Terminal.agrees_to", lambda *_: bare.do_qsize("default")
     )
 
     assert change("requeue", "--stalled", "--force")["skipped"] == {"claimed": 1}

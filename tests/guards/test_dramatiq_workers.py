@@ -12,8 +12,8 @@ import pytest
 import redis
 from dramatiq.brokers.redis import RedisBroker
 
-from jobctl.formats import workers as records
-from jobctl.guards import presence
+from jobctl.formats import worker_records as records
+from jobctl.guards import heartbeat
 from jobctl.guards.dramatiq import install
 from tests.contract.shortcuts import listed
 from tests.guards.dramatiq_site import DramatiqSite
@@ -167,7 +167,7 @@ def test_a_periodic_actor_and_its_callbacks_are_schedules(client, new_broker):
 def test_a_worker_that_is_back_from_a_silence_blocks_until_its_jobs_end(
     client, new_broker, monkeypatch
 ):
-    monkeypatch.setattr(presence, "BEAT", 0.05)
+    monkeypatch.setattr(heartbeat, "BEAT", 0.05)
     broker, busy, release = new_broker(is_guarded=True), threading.Event(), threading.Event()
     dramatiq.actor(lambda: busy.set() or release.wait(60), actor_name="slow", broker=broker).send()
 
@@ -179,7 +179,7 @@ def test_a_worker_that_is_back_from_a_silence_blocks_until_its_jobs_end(
     with working(broker):
         assert busy.wait(60)
         with monkeypatch.context() as silence:
-            silence.setattr(presence, "SILENCE", timedelta(seconds=0.04))
+            silence.setattr(heartbeat, "SILENCE", timedelta(seconds=0.04))
             beats(2)
         client.delete("dramatiq:default.msgs", *client.keys("dramatiq:__acks__*"))
         beats(5)
@@ -206,7 +206,7 @@ def test_a_worker_needs_no_more_than_its_privileges(client, new_broker, redis_ur
         client.execute_command(f"ACL SETUSER {name} on >secret +select {rules}")
         return redis_url.replace("//", f"//{name}:secret@")
 
-    monkeypatch.setattr(presence, "BEAT", 0.05)
+    monkeypatch.setattr(heartbeat, "BEAT", 0.05)
     broker = new_broker(is_guarded=True, url=url("~dramatiq* +@read +@write +@scripting +time"))
     reader = url("~dramatiq:* +@read -keys -memory")
     busy, release = threading.Event(), threading.Event()

@@ -7,13 +7,13 @@ import pydantic
 import pytest
 
 import jobctl
+from jobctl.common.supported_releases import Library
 from jobctl.errors import StoreError, UsageError
-from jobctl.formats.guard import Parking
-from jobctl.guards.gate import Gate, Refusal, version_in
-from jobctl.guards.support import PrivateNames, check_support
+from jobctl.formats.guard_records import FailureRecord
+from jobctl.guards.admission import Gate, Refusal, version_in
+from jobctl.guards.startup_checks import PrivateNames, check_support
 from jobctl.model import Call, State
 from jobctl.registry.signatures import Signature
-from jobctl.releases import Library
 
 registry = jobctl.Registry()
 
@@ -177,15 +177,15 @@ def test_a_worker_runs_from_the_guards_oldest_release_up_to_the_next_major():
 
 
 def test_a_record_survives_any_text_and_a_newer_one_is_refused():
-    parking = Parking.load(Parking.dead(ValueError("a\0b\ud800" + "x" * 10**6)).dump())
+    parking = FailureRecord.load(FailureRecord.dead(ValueError("a\0b\ud800" + "x" * 10**6)).dump())
 
     assert (parking.state, parking.reason) == (State.DEAD, "exhausted")
     assert parking.error.startswith("ValueError: a\\x00b\\ud800x")
     assert len(parking.dump()) < 40_000
     for damaged in (None, b"{", b"[]", b'{"format": 1}', b'{"format": "1"}'):
-        assert Parking.load(damaged) is None
+        assert FailureRecord.load(damaged) is None
     with pytest.raises(StoreError, match="Upgrade jobctl"):
-        Parking.load(b'{"format": 2}')
+        FailureRecord.load(b'{"format": 2}')
 
 
 def test_guards_import_nothing_of_the_command():

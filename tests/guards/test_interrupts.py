@@ -8,11 +8,11 @@ from itertools import count
 import pytest
 import redis
 
-from jobctl.guards import doubts
-from jobctl.guards.board import RedisBoard
+from jobctl.guards import recording_failures
 from jobctl.guards.counters import Counters
-from jobctl.guards.ledger import Ledger
-from jobctl.guards.presence import Presence
+from jobctl.guards.heartbeat import Heartbeat
+from jobctl.guards.redis_heartbeat import RedisHeartbeatStore
+from jobctl.guards.redis_stats import GuardStats
 from tests.support.servers import wait_for
 
 # Half-made objects of redis-py complain when they are collected.
@@ -61,7 +61,7 @@ def other_thread():
 
 @pytest.fixture
 def client(redis_url):
-    own = Ledger(redis.Redis.from_url(redis_url, client_name="guard"), "q:").client
+    own = GuardStats(redis.Redis.from_url(redis_url, client_name="guard"), "q:").client
     own.ping()
     yield own
     own.connection_pool.disconnect()
@@ -120,13 +120,17 @@ def test_an_exception_at_any_point_of_a_flush_loses_no_count_and_holds_no_lock(o
 def test_an_exception_at_any_point_of_a_doubt_leaves_the_heartbeat_running(
     client, other_thread, monkeypatch
 ):
-    monkeypatch.setattr(doubts.log, "disabled", True)  # Python's own logging can keep its lock
-    presence = Presence(RedisBoard(client, "q:"), "w", tuple, None)
+    monkeypatch.setattr(
+        recording_failures.log, "disabled", True
+    )  # Python's own logging can keep its lock
+    presence = Heartbeat(RedisHeartbeatStore(client, "q:"), "w", tuple, None)
     presence.start()
 
-    for _ in at_each_point(lambda: doubts.report("job", "a job", wait=False), interrupt):
-        other_thread(doubts.settle, "job")
-    doubts.settle("job")
+    for _ in at_each_point(
+        lambda: recording_failures.report("job", "a job", wait=False), interrupt
+    ):
+        other_thread(recording_failures.settle, "job")
+    recording_failures.settle("job")
     presence.leave()
 
     wait_for(lambda: not client.exists("q:jobctl:workers"))

@@ -11,12 +11,12 @@ from procrastinate.schema import SchemaManager
 from procrastinate.testing import InMemoryConnector
 from procrastinate.worker import Worker
 
+from jobctl.config.registry_loader import combine
 from jobctl.errors import StoreError, UsageError
-from jobctl.formats.guard import MOST_NAMES, OTHER_NAMES
+from jobctl.formats.guard_records import MOST_NAMES, OTHER_NAMES
 from jobctl.guards.procrastinate import install
 from jobctl.model import Job
-from jobctl.sources import combine
-from jobctl.systems.procrastinate.app import read
+from jobctl.systems.procrastinate.app_registry import read
 from jobctl.systems.procrastinate.guard import queries
 from tests.contract.shortcuts import counts, listed
 from tests.support.command import jobctl

@@ -13,7 +13,7 @@ from procrastinate.schema import SchemaManager
 from procrastinate.worker import Worker
 
 from jobctl.errors import UsageError
-from jobctl.guards import doubts
+from jobctl.guards import recording_failures
 from jobctl.guards.counters import Counters
 from jobctl.guards.procrastinate import install
 from jobctl.systems.procrastinate import guard
@@ -254,7 +254,7 @@ def test_a_producer_gives_up_on_counts_that_a_paused_process_has_locked(db, new_
     with psycopg.connect(postgres_url) as paused, new_app().open() as app:
         paused.execute("SELECT FROM jobctl_guard FOR UPDATE")
         app.tasks["plain"].defer()
-        wait_for(doubts.current)
+        wait_for(recording_failures.current)
         app.tasks["plain"].defer()
         paused.rollback()
         counted = "SELECT enqueued FROM jobctl_traffic"
@@ -341,7 +341,7 @@ def test_a_newer_minor_release_runs_and_is_recorded(db, new_app, runs, monkeypat
 def test_a_job_costs_at_most_one_more_round_trip(
     name, args, options, extra, db, new_app, postgres_url, monkeypatch
 ):
-    monkeypatch.setattr("jobctl.guards.gate._SHORTEST_DELAY", 60)
+    monkeypatch.setattr("jobctl.guards.admission._SHORTEST_DELAY", 60)
 
     def worker(*, is_guarded):
         def run(url, jobs):

@@ -30,7 +30,7 @@ OPTIONS = {"fetch_job_polling_interval": 0.05, "listen_notify": False}
 @pytest.fixture
 def queue(postgres_url, monkeypatch):
     monkeypatch.setenv("JOBCTL_URL", postgres_url)
-    monkeypatch.setattr("jobctl.guards.presence.BEAT", 0.1)
+    monkeypatch.setattr("jobctl.guards.heartbeat.BEAT", 0.1)
     with closing(Procrastinate(postgres_url, "tasks")) as harness:
         harness.sql("DELETE FROM procrastinate_workers")
         yield harness

@@ -11,7 +11,7 @@ from rq.job import Callback, Dependency
 
 import jobctl as library
 from jobctl.errors import RegistryError, UsageError
-from jobctl.formats.guard import DROPPED_KEY
+from jobctl.formats.guard_records import DROPPED_KEY
 from jobctl.guards.counters import flush_all
 from tests.connections.test_redis import OTHER_SECRET, SECRET, Sentinel
 from tests.contract.shortcuts import listed

@@ -13,26 +13,28 @@ import pytest
 import redis
 
 from jobctl.backends.address import parse_address
-from jobctl.backends.redis.ledger import GuardLedger
+from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.backends.redis.server import RedisServer
-from jobctl.formats.workers import doubt_of
-from jobctl.guards import doubts, manifests
-from jobctl.guards.board import RedisBoard
+from jobctl.formats.worker_records import doubt_of
+from jobctl.guards import manifest_builder, recording_failures
 from jobctl.guards.counters import Counters
-from jobctl.guards.ledger import Ledger
-from jobctl.guards.manifests import PendingManifest, manifest_of
-from jobctl.guards.presence import Presence
+from jobctl.guards.heartbeat import Heartbeat
+from jobctl.guards.manifest_builder import PendingManifest, manifest_of
+from jobctl.guards.redis_heartbeat import RedisHeartbeatStore
+from jobctl.guards.redis_stats import GuardStats
 from tests.support.servers import wait_for
 
 
 class Site:
     def __init__(self, client, server):
         self.client, self.server = client, server
-        self.ledger, self.reader = Ledger(client, "q:"), GuardLedger(server, b"q:")
+        self.ledger, self.reader = GuardStats(client, "q:"), RedisGuardRecords(server, b"q:")
         self.presence = None
 
     def start(self, manifest=None):
-        self.presence = Presence(RedisBoard(self.ledger.client, "q:"), "w", tuple, manifest)
+        self.presence = Heartbeat(
+            RedisHeartbeatStore(self.ledger.client, "q:"), "w", tuple, manifest
+        )
         self.presence.start()
 
     @property
@@ -55,18 +57,18 @@ def site(redis_url):
 
 
 def test_a_doubt_is_published_until_each_job_is_settled(site, monkeypatch):
-    monkeypatch.setattr("jobctl.guards.presence._DOUBT_WAIT", 60)
+    monkeypatch.setattr("jobctl.guards.heartbeat._DOUBT_WAIT", 60)
     site.start()
     assert site.doubt() is None
 
-    with doubts.on_failure("first", "a job"):
+    with recording_failures.on_failure("first", "a job"):
         raise ConnectionError
     assert site.doubt() == "The guard of the worker w failed to record a job."
 
-    doubts.report("second", "another job")
-    doubts.settle("first")
-    assert doubts.current() == "another job"
-    doubts.settle("second")
+    recording_failures.report("second", "another job")
+    recording_failures.settle("first")
+    assert recording_failures.current() == "another job"
+    recording_failures.settle("second")
     wait_for(lambda: site.doubt() is None)
 
 
@@ -96,9 +98,9 @@ def test_a_count_that_hangs_is_a_doubt_too(site):
 @pytest.mark.parametrize("is_settled", [False, True])
 def test_the_worker_tells_of_what_a_process_of_its_pool_left_unrecorded(site, is_settled):
     def in_child():
-        doubts.report("job", "a job")
+        recording_failures.report("job", "a job")
         if is_settled:
-            doubts.settle("job")
+            recording_failures.settle("job")
 
     child = multiprocessing.get_context("fork").Process(target=in_child)
     child.start()
@@ -110,7 +112,7 @@ def test_the_worker_tells_of_what_a_process_of_its_pool_left_unrecorded(site, is
 
 def test_a_worker_that_exits_with_a_doubt_leaves_it_behind_for_an_hour(site):
     site.start()
-    doubts.report("job", "a job")
+    recording_failures.report("job", "a job")
 
     site.presence.leave()
 
@@ -145,7 +147,7 @@ def test_a_worker_that_exits_ends_the_process_that_builds_its_manifest(site):
 
     site.presence.leave()
 
-    wait_for(lambda: not doubts._is_running(child))
+    wait_for(lambda: not recording_failures._is_running(child))
 
 
 def grow_for_ever(_):
@@ -164,9 +166,9 @@ def grow_for_ever(_):
     ],
 )
 def test_a_manifest_past_a_limit_is_left_out(site, contracts, monkeypatch, name, limit, describe):
-    monkeypatch.setattr(manifests, name, limit)
+    monkeypatch.setattr(manifest_builder, name, limit)
     if describe:
-        monkeypatch.setattr(manifests.manifest, "describe", describe)
+        monkeypatch.setattr(manifest_builder.manifest, "describe", describe)
     manifest = manifest_of(lambda: None, [contracts])
 
     site.start(manifest)

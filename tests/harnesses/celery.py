@@ -13,13 +13,13 @@ import celery
 import celery.worker
 import redis
 
-from jobctl.batches import batched
-from jobctl.formats.guard import LEDGER_KEY, Parking
-from jobctl.formats.workers import WORKERS_KEY
+from jobctl.common.batches import batched
+from jobctl.formats.guard_records import STATS_KEY, FailureRecord
+from jobctl.formats.worker_records import WORKERS_KEY
+from jobctl.guards.admission import CORRUPT, NO_HANDLER
 from jobctl.guards.celery import install
 from jobctl.guards.counters import Increment
-from jobctl.guards.gate import CORRUPT, NO_HANDLER
-from jobctl.guards.presence import Presence
+from jobctl.guards.heartbeat import Heartbeat
 from jobctl.model import PARKED, UNFINISHED, State
 from jobctl.systems.celery.guard.broker import Broker, Delivery
 from jobctl.systems.celery.guard.holdings import Holdings
@@ -57,7 +57,7 @@ class CeleryHarness(Harness):
         self.declare("default")
         self.broker = Broker(self.app, Retention())
         self.broker.ledger.announce()
-        self.client.hset(self.key(LEDGER_KEY), WATCHED, int(from_now(hours=1).timestamp() * 1000))
+        self.client.hset(self.key(STATS_KEY), WATCHED, int(from_now(hours=1).timestamp() * 1000))
 
     def close(self):
         self.connection.close()
@@ -111,7 +111,9 @@ class CeleryHarness(Harness):
             self.park(message, NO_HANDLER.parking())
         elif state is State.DEAD:
             trace = "".join(traceback.format_stack(limit=1))
-            self.park(message, Parking(state, "exhausted", error or "RuntimeError: boom", trace))
+            self.park(
+                message, FailureRecord(state, "exhausted", error or "RuntimeError: boom", trace)
+            )
         else:
             self.hold(message, self.holder)
 
@@ -124,7 +126,7 @@ class CeleryHarness(Harness):
         holdings = Holdings(self.broker, SimpleNamespace(hostname="w@test", app=self.app))
         holdings.connected(self.producer.channel)
         self.producer.channel.do_restore = False
-        Presence(holdings, holdings.worker_id, tuple, None)._post()
+        Heartbeat(holdings, holdings.worker_id, tuple, None)._post()
         self.last_seen(holdings, seen_at)
         return holdings
 
@@ -251,7 +253,7 @@ class CeleryHarness(Harness):
         places = live + Counter(list(store.get(self.key(PARKED_KEY), ())))
         assert set(places.values()) <= {1}
         assert store.get(self.key(FOLLOWED_KEY), {}).keys() <= live.keys()
-        assert self.key(LEDGER_KEY) in store
+        assert self.key(STATS_KEY) in store
 
     def add_corrupt(self, state):
         truncated = self.message("corrupt", {"to": "a"})

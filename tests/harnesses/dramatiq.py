@@ -11,10 +11,10 @@ from dramatiq import Message, MessageProxy
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.middleware import CurrentMessage
 
-from jobctl.batches import batched
-from jobctl.formats.guard import Parking
+from jobctl.common.batches import batched
+from jobctl.formats.guard_records import FailureRecord
+from jobctl.guards.admission import NO_HANDLER
 from jobctl.guards.dramatiq import install
-from jobctl.guards.gate import NO_HANDLER
 from jobctl.model import UNFINISHED, State
 from jobctl.systems.dramatiq.guard.delivery import Admission
 from tests.harnesses.base import Harness, from_now
@@ -271,7 +271,7 @@ class GuardedDramatiq(Dramatiq):
             message.jobctl_refusal = NO_HANDLER
             consumer.nack(message)
         else:
-            parking = Parking(State.DEAD, "exhausted", error or "RuntimeError: boom")
+            parking = FailureRecord(State.DEAD, "exhausted", error or "RuntimeError: boom")
             consumer._park(message.options["redis_message_id"], message.actor_name, parking)
 
     def snapshot(self):

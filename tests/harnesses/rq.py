@@ -15,7 +15,7 @@ from rq import Queue, SimpleWorker, get_current_job
 from rq.job import Job, JobStatus
 from rq.serializers import JSONSerializer
 
-from jobctl.batches import batched
+from jobctl.common.batches import batched
 from jobctl.model import UNFINISHED, State
 from tests.harnesses.base import Harness, from_now
 from tests.support.redis_keys import snapshot

@@ -21,11 +21,11 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-import jobctl.formats.workers
+import jobctl.formats.worker_records
 
 # A history lasts seconds, so a worker must fall silent in one. Other modules import these.
-jobctl.formats.workers.BEAT = 0.3
-jobctl.formats.workers.SILENCE = timedelta(seconds=1.2)
+jobctl.formats.worker_records.BEAT = 0.3
+jobctl.formats.worker_records.SILENCE = timedelta(seconds=1.2)
 
 from tests.histories.asking import BLINDFOLDS  # noqa: E402
 from tests.histories.drawing import KINDS  # noqa: E402
@@ -37,7 +37,7 @@ from tests.support.workers import forking  # noqa: E402
 SHORTER_WAITS = {
     "jobctl.operations.requeue.SHORTEST_WATCH": 0,
     "jobctl.systems.celery.asking.PATIENCE": 0.7,
-    "jobctl.systems.celery.census._RECONNECTS_WITHIN": timedelta(seconds=10),
+    "jobctl.systems.celery.workers._RECONNECTS_WITHIN": timedelta(seconds=10),
 }
 
 

@@ -4,9 +4,9 @@ import textwrap
 from pathlib import Path
 
 from jobctl.compat import manifest
-from jobctl.compat.changes import compare
+from jobctl.compat.manifest_diff import compare
+from jobctl.config.registry_loader import combine, load_checker
 from jobctl.model import Job
-from jobctl.sources import combine, load_judge
 
 HEADER = """
 import dataclasses, datetime, decimal, enum, functools, uuid
@@ -43,13 +43,13 @@ def write(source, name="app.py", header=HEADER):
         cached.unlink()
 
 
-def judge_of(source, *specs):
+def build_checker(source, *specs):
     write(source)
     return load(*specs or ["app:registry"])
 
 
 def load(*specs, timeout=30):
-    return load_judge(specs, folder=Path.cwd(), timeout=timeout)
+    return load_checker(specs, folder=Path.cwd(), timeout=timeout)
 
 
 def rule(judge, name, body, version=1):

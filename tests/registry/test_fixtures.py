@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.compat.capture import Collector
+from jobctl.compat.fixture_capture import Collector
 from jobctl.compat.fixtures import check_fixtures
 from jobctl.model import Call, Job, State
 from jobctl.testing import check_contracts
 from tests.harnesses.table import TableOnSqlite
-from tests.registry.helpers import WELCOME, judge_of, write
+from tests.registry.helpers import WELCOME, build_checker, write
 from tests.support.command import jobctl
 
 FOLDER = Path("tests/payloads")
@@ -118,12 +118,12 @@ def test_old_versions_keep_the_keys_that_upcasters_read(table):
 
 
 def test_positional_arguments_stay_positional():
-    judge = judge_of("def add(a, b: Literal['x', 'y'], c): pass", "app")
+    judge = build_checker("def add(a, b: Literal['x', 'y'], c): pass", "app")
     call = Call(["marguerite", "y"], {}, result_at=-1)
     Collector(judge, FOLDER, raw=False).add([Job.bare("app.add", 1, call)])
     assert json.loads((FOLDER / "app.add/v1.json").read_text())["args"] == ["text 1", "y"]
     assert check_fixtures(judge, FOLDER) == (1, [])
-    assert check_fixtures(judge_of("def add(a, b): pass", "app"), FOLDER).breaking
+    assert check_fixtures(build_checker("def add(a, b): pass", "app"), FOLDER).breaking
 
 
 @pytest.mark.parametrize(
@@ -152,13 +152,13 @@ def test_no_fixtures_is_no_pass():
 
 def test_one_line_runs_both_gates():
     source = '@registry.payload("a")\nclass A(BaseModel):\n    subject: str = ""'
-    judge_of(source)
+    build_checker(source)
     with pytest.raises(AssertionError, match=r"(?s)does not exist.*no fixture covers"):
         check_contracts(sys.modules["app"].registry)
     jobctl("manifest", "write", "--registry", "app:registry")
     save("a/v1.json", '{"subject": "x"}')
     check_contracts(sys.modules["app"].registry)
-    judge_of(source.replace("subject", "title"))
+    build_checker(source.replace("subject", "title"))
     with pytest.raises(AssertionError, match=r"(?s)looks renamed.*lossy"):
         check_contracts(sys.modules["app"].registry)
 
@@ -167,7 +167,7 @@ def test_one_line_runs_both_gates():
     "kind", ["A(RootModel[dict[str, int]]): pass", "A(BaseModel, extra='allow'): n: int = 0"]
 )
 def test_keys_at_the_top_can_be_data_too(kind):
-    judge = judge_of(f'@registry.payload("a")\nclass {kind}')
+    judge = build_checker(f'@registry.payload("a")\nclass {kind}')
     Collector(judge, FOLDER, raw=False).add([Job.bare("a", 1, '{"marguerite": 4817}')])
     assert json.loads((FOLDER / "a/v1.json").read_text()) == {"key 1": 2}
 
@@ -185,7 +185,7 @@ def test_capture_needs_no_registry_and_one_given_later_makes_up_for_it(table):
 
 @pytest.mark.parametrize("kind", ["Limits", "dict[Literal['total'], int]"])
 def test_keys_that_were_data_in_an_older_version_are_replaced(kind):
-    judge = judge_of(f"""
+    judge = build_checker(f"""
         class Limits(BaseModel):
             total: int
         @registry.payload("a", version=2)
@@ -202,6 +202,6 @@ def test_keys_that_were_data_in_an_older_version_are_replaced(kind):
 
 @pytest.mark.parametrize("text", ['{"n": 1}', '{"_jobctl": 1, "kwargs": {"n": 1}}'])
 def test_a_fixture_may_state_its_format_and_its_name_may_end_in_json(text):
-    judge = judge_of('@registry.payload("export.json")\nclass A(BaseModel):\n    n: int')
+    judge = build_checker('@registry.payload("export.json")\nclass A(BaseModel):\n    n: int')
     save("export.json/v1.json", text)
     assert check_fixtures(judge, FOLDER) == (1, [])

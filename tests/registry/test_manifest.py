@@ -13,14 +13,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jobctl import Registry
-from jobctl.compat.changes import compare
+from jobctl.compat.manifest_diff import compare
+from jobctl.config.registry_loader import combine
 from jobctl.model import State
-from jobctl.sources import combine
 from tests.harnesses.table import TableOnSqlite
 from tests.registry.helpers import (
     WELCOME,
+    build_checker,
     changes,
-    judge_of,
     load,
     recorded,
     recorded_judge,
@@ -102,7 +102,7 @@ def test_each_change(edits, verdict, breaking):
     before, source = Path("jobs.manifest.json").read_text(), SEND
     for old, new in edits.items():
         source = source.replace(old, new)
-    assert rule(judge_of(source), "send-email", OLD).verdict == verdict
+    assert rule(build_checker(source), "send-email", OLD).verdict == verdict
     checked = manifest("check")
     assert (checked.code, checked.json["breaking"]) == (1, breaking)
     assert all(each["fix"] for each in checked.json["findings"] if each["breaking"])
@@ -176,7 +176,7 @@ def test_a_moved_function_routes_while_its_old_module_imports_it():
     ],
 )
 def test_check_says_when_readers_go_first(old, new, readers_first):
-    found = changes(judge_of(SEND), judge_of(SEND.replace(old, new)))
+    found = changes(build_checker(SEND), build_checker(SEND.replace(old, new)))
     assert [(each.breaking, each.readers_first) for each in found] == [(False, readers_first)]
 
 
@@ -196,7 +196,7 @@ def test_what_is_not_drained_is_not_dropped(sqlite_url):
 
 
 def test_a_manifest_judges_without_the_code():
-    judge = recorded_judge(judge_of(WELCOME + SEND))
+    judge = recorded_judge(build_checker(WELCOME + SEND))
     assert rule(judge, "send-email", OLD).verdict == "ok"
     assert rule(judge, "send-email", OLD | {"speed": "x"}).verdict == "undecodable"
     assert rule(judge, "send-email", OLD | {"places": [{"city": "", "x": 1}]}).verdict == "lossy"
@@ -205,7 +205,7 @@ def test_a_manifest_judges_without_the_code():
     assert rule(judge, "gone", {}).verdict == "no-handler"
     for custom in ("AfterValidator(str.strip)", "BeforeValidator(lambda v: v)"):
         source = SEND.replace("to: str", f"to: Annotated[str, {custom}]")
-        assert rule(recorded_judge(judge_of(source)), "send-email", OLD).verdict == "unchecked"
+        assert rule(recorded_judge(build_checker(source)), "send-email", OLD).verdict == "unchecked"
 
 
 @pytest.mark.parametrize(
@@ -328,7 +328,7 @@ def test_a_change_that_is_not_breaking_leaves_old_payloads_decodable(fields, clo
 )
 def test_a_narrowing_that_plain_json_schema_misses(old, new, value):
     source = PARTS + '@registry.payload("a")\nclass A(BaseModel):\n    x: '
-    before, after = judge_of(source + old), judge_of(source + new)
+    before, after = build_checker(source + old), build_checker(source + new)
     assert rule(before, "a", {"x": value}).verdict == "ok"
     assert rule(after, "a", {"x": value}).verdict == "undecodable"
     assert rule(recorded_judge(after), "a", {"x": value}).verdict != "ok"
@@ -366,7 +366,7 @@ def payload_of(fields, more="", head="class A(BaseModel)"):
     ],
 )
 def test_a_safe_change_raises_no_alarm(head, old, new, stored):
-    before, after = (judge_of(payload_of(each, head=head)) for each in (old, new))
+    before, after = (build_checker(payload_of(each, head=head)) for each in (old, new))
     assert not any(each.breaking for each in changes(before, after))
     assert rule(after, "a", stored).verdict == "ok"
     assert rule(recorded_judge(after), "a", stored).verdict in ("ok", "unchecked")
@@ -398,7 +398,7 @@ def test_a_rename_is_seen_across_writes(releases, more, breaking):
 
 def test_a_field_that_moves_into_a_nested_type_is_a_rename():
     moved = SEND.replace(SUBJECT, "").replace("    city: str\n", "    city: str\n" + SUBJECT)
-    found = changes(judge_of(SEND), judge_of(moved))[0]
+    found = changes(build_checker(SEND), build_checker(moved))[0]
     assert found.breaking and "'subject' looks renamed to 'places[].subject'" in found.detail
 
 
@@ -409,14 +409,14 @@ def test_the_order_of_a_procrastinate_tasks_parameters_is_free():
         @app.task(name="send")
         def send({}): pass
     """
-    before, after = (judge_of(source.format(p), "app:app") for p in ("a, b=1", "a, c=1, b=1"))
+    before, after = (build_checker(source.format(p), "app:app") for p in ("a, b=1", "a, c=1, b=1"))
     assert [each.breaking for each in changes(before, after)] == [False]
 
 
 @pytest.mark.parametrize(("default", "verdict"), [("", "undecodable"), (" = 0", "lossy")])
 def test_dropping_a_fields_alias_is_breaking(default, verdict):
     field = "y: Annotated[int, Field(validation_alias=AliasChoices('y', 'x'))]"
-    before, after = (judge_of(payload_of(each + default)) for each in (field, "y: int"))
+    before, after = (build_checker(payload_of(each + default)) for each in (field, "y: int"))
     assert rule(after, "a", {"x": 1}).verdict == verdict
     assert changes(before, after)[0].breaking
 
@@ -445,10 +445,10 @@ def test_what_an_earlier_release_wrote_for_a_celery_app_opens_whole_and_is_up_to
 
 def test_declaring_extra_keywords_is_recorded_and_breaks_nothing():
     handler = "def send(to, title='', **rest): pass"
-    before = judge_of(handler, "app")
+    before = build_checker(handler, "app")
     assert rule(before, "app.send", {"to": "a", "trace": 1}).verdict == "lossy"
     old = recorded(before)
 
-    new = recorded(judge_of(f"@jobctl.extra_keywords('trace')\n{handler}", "app"))
+    new = recorded(build_checker(f"@jobctl.extra_keywords('trace')\n{handler}", "app"))
 
     assert [each.breaking for each in compare(old, new)] == [False]

@@ -14,19 +14,19 @@ import pytest
 import jobctl
 from jobctl.errors import RegistryError
 from jobctl.formats.payload import MAX_BYTES, TOO_LARGE
-from jobctl.guards.gate import Gate
+from jobctl.guards.admission import Gate
 from jobctl.model import OK, Call, Opaque
-from jobctl.registry.app import Handler
-from jobctl.registry.decision import Decision
+from jobctl.registry.app_handlers import Handler
+from jobctl.registry.job_decision import Decision
 from jobctl.registry.signatures import Signature
-from tests.registry.helpers import WELCOME, judge_of, rule
+from tests.registry.helpers import WELCOME, build_checker, rule
 
 SECRET = "s3cret-value"
 
 
 @pytest.fixture
 def registry():
-    judge_of(WELCOME)
+    build_checker(WELCOME)
     return sys.modules["app"].registry
 
 
@@ -67,14 +67,14 @@ def test_importing_jobctl_loads_nothing_heavy():
     ],
 )
 def test_verdicts_on_each_version(payload, version, verdict):
-    judge = judge_of(WELCOME)
+    judge = build_checker(WELCOME)
     assert rule(judge, "email:welcome", payload, version).verdict == verdict
     assert rule(judge, "welcome-email", payload, version).verdict == verdict
     assert rule(judge, "Email:Welcome", payload, version).verdict == "no-handler"
 
 
 def test_a_registry_alone_says_what_it_leaves_out():
-    judge = judge_of(WELCOME)
+    judge = build_checker(WELCOME)
     assert "Handlers were not checked" in judge.caveats[0]
     assert judge.names_of("email:welcome") == ["email:welcome", "welcome-email"]
     assert judge.names_of("welcome-email") == ["welcome-email"]
@@ -194,7 +194,7 @@ FUNCTION = "\ndef f(old): return old"
 )
 def test_an_inconsistent_registry_fails_to_load(addition, message):
     with pytest.raises(RegistryError, match=message):
-        judge_of(WELCOME + addition)
+        build_checker(WELCOME + addition)
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_an_inconsistent_registry_fails_to_load(addition, message):
     ],
 )
 def test_an_upcasters_error_is_sorted_and_not_quoted(raised, verdict, capfd):
-    judge = judge_of(f"""
+    judge = build_checker(f"""
         @registry.payload("a", version=2)
         class A(BaseModel): pass
         @registry.upcaster("a", 1)
@@ -262,7 +262,7 @@ GOOD = {"tree": None, "scores": {}, "by_id": {}, "pet": {"kind": "dog"}, "code":
     ],
 )
 def test_details_name_fields_and_never_values(change, verdict, detail):
-    judge = judge_of(NESTED)
+    judge = build_checker(NESTED)
     for body in (GOOD | change, Call((), GOOD | change)):
         ruling = rule(judge, "a", body)
         assert ruling.verdict == verdict
@@ -270,7 +270,7 @@ def test_details_name_fields_and_never_values(change, verdict, detail):
 
 
 def test_a_key_that_a_validator_reads_is_not_lost():
-    judge = judge_of("""
+    judge = build_checker("""
         @registry.payload("a")
         class A(BaseModel):
             title: str = ""
@@ -285,7 +285,7 @@ def test_a_key_that_a_validator_reads_is_not_lost():
 
 
 def test_limits_and_large_numbers():
-    judge = judge_of('@registry.payload("a")\nclass A(BaseModel):\n    x: Any\n    y: int = 0')
+    judge = build_checker('@registry.payload("a")\nclass A(BaseModel):\n    x: Any\n    y: int = 0')
     for levels, verdict in [(150, "ok"), (200, "ok"), (202, "unchecked"), (100_000, "unchecked")]:
         body = '{"x":' + "[" * (levels - 1) + "]" * (levels - 1) + "}"
         assert rule(judge, "a", body).verdict == verdict, levels
@@ -318,7 +318,7 @@ def test_a_producer_validates_and_learns_the_version(registry):
 
 
 def test_a_guard_fills_declared_defaults():
-    judge = judge_of(
+    judge = build_checker(
         '@registry.payload("a")\nclass A(BaseModel):\n    at: datetime.datetime\n    n: int = 7'
     )
     now = datetime.now(UTC)
@@ -382,7 +382,7 @@ def test_a_union_behind_a_before_validator_still_reads_json_forms():
 
 def test_a_type_that_is_never_defined_is_named():
     with pytest.raises(RegistryError, match=r"payload of 'a' .* 'Missing' is not defined"):
-        judge_of('@registry.payload("a")\nclass A(BaseModel):\n    x: "Missing"')
+        build_checker('@registry.payload("a")\nclass A(BaseModel):\n    x: "Missing"')
 
 
 Item = typing.TypeVar("Item")
@@ -398,7 +398,7 @@ def test_a_typeddict_may_be_generic_and_name_a_type_that_is_defined_later():
     assert registry.decode("a", {"n": {"item": 1}, "text": {"item": "a"}})["n"] == {"item": 1}
     with pytest.raises(jobctl.Undecodable, match=r"'n\.item' should be integer"):
         registry.decode("a", {"n": {"item": "a"}, "text": {"item": "a"}})
-    judge = judge_of("""
+    judge = build_checker("""
         @registry.payload("a")
         class A(TypedDict, total=False):
             b: "Required[B]"
@@ -416,6 +416,6 @@ def test_a_typeddict_may_be_generic_and_name_a_type_that_is_defined_later():
     "head", ["class A(BaseModel)", "class A(TypedDict)", "@dataclasses.dataclass\nclass A"]
 )
 def test_a_deferred_annotation_may_name_a_later_type(head):
-    judge = judge_of(f'@registry.payload("a")\n{head}:\n b: B\nclass B(BaseModel):\n n: int')
+    judge = build_checker(f'@registry.payload("a")\n{head}:\n b: B\nclass B(BaseModel):\n n: int')
     assert rule(judge, "a", {"b": {"n": 1}}) is OK
     assert rule(judge, "a", {"b": {}}).verdict == "undecodable"

@@ -8,7 +8,7 @@ import pytest
 
 from jobctl.errors import RegistryError
 from jobctl.model import OK, Call, Job, Opaque, Unreadable, Verdict
-from tests.registry.helpers import WELCOME, judge_of, load, recorded_judge, rule, write
+from tests.registry.helpers import WELCOME, build_checker, load, recorded_judge, rule, write
 from tests.support.celery_app import HAS_PYDANTIC
 
 HANDLERS = """
@@ -83,7 +83,7 @@ class Mailer:
     ],
 )
 def test_a_verdict_predicts_the_call(name, args, kwargs, verdict):
-    judge = judge_of(HANDLERS, "app")
+    judge = build_checker(HANDLERS, "app")
     for each in (judge, recorded_judge(judge)):
         assert rule(each, f"app.{name}", Call(args, kwargs)).verdict == verdict
     handler = getattr(sys.modules["app"], name)
@@ -95,7 +95,7 @@ def test_a_verdict_predicts_the_call(name, args, kwargs, verdict):
 
 
 def test_hints_are_notes_and_objects_are_unchecked():
-    judge = judge_of(HANDLERS, "app")
+    judge = build_checker(HANDLERS, "app")
     assert rule(judge, "app.send", {"to": "a", "title": None}) is OK
     assert (
         "'title' is hinted string or null" in rule(judge, "app.send", {"to": "", "title": 5}).note
@@ -146,11 +146,11 @@ def test_a_package_answers_only_for_its_own_names():
 )
 def test_a_registry_that_cannot_load_says_why(source, spec, message):
     with pytest.raises(RegistryError, match=message):
-        judge_of(source, spec)
+        build_checker(source, spec)
 
 
 def test_an_import_cannot_write_to_standard_output(capfd):
-    judge_of("import os; print('a'); os.write(1, b'b')", "app")
+    build_checker("import os; print('a'); os.write(1, b'b')", "app")
     assert capfd.readouterr().out == ""
 
 
@@ -169,7 +169,7 @@ def purge(days): pass
 
 def test_a_procrastinate_app():
     write("from app import app\n@app.task(name='more')\ndef more(): pass", "more.py")
-    judge = judge_of(PROCRASTINATE, "app:app")
+    judge = build_checker(PROCRASTINATE, "app:app")
     assert rule(judge, "hello", {"email": "a", "locale": "en"}) is OK
     assert rule(judge, "hello", {"email": "a", "locale": "en", "_v": 3}, 3).verdict == "undecodable"
     assert rule(judge, "more", {}) is OK
@@ -182,7 +182,7 @@ def test_a_procrastinate_app():
 
 def test_the_app_routes_and_the_registry_decodes():
     write("", "more.py")
-    judge = judge_of(WELCOME + PROCRASTINATE, "app:app", "app:registry")
+    judge = build_checker(WELCOME + PROCRASTINATE, "app:app", "app:registry")
     for name, payload, version, verdict in [
         ("email:welcome", {"address": "a"}, 1, "ok"),
         ("hello", {"email": "a", "_v": 2}, 2, "ok"),
@@ -218,7 +218,7 @@ def test_a_celery_app():
     write("", "shop/__init__.py")
     for name in ("more.py", "shop/tasks.py"):
         write("from app import app\n@app.task\ndef found(): pass", name)
-    judge = judge_of(CELERY, "app:app")
+    judge = build_checker(CELERY, "app:app")
     tasks = sys.modules["app"].app.tasks
     for name, args, verdict in [
         ("more.found", [], "ok"),
@@ -266,7 +266,7 @@ def test_a_dramatiq_broker():
             a: int
             b: int
     """
-    judge = judge_of(source, "app:mine")
+    judge = build_checker(source, "app:mine")
     assert rule(judge, "add", Call([1], {}, result_at=-1)) is OK
     assert rule(judge, "add", Call([1], {})).verdict == "undecodable"
     assert rule(judge, "add", None) is OK
@@ -341,7 +341,7 @@ def test_a_celery_app_says_where_redbeat_keeps_its_schedules():
         app.conf.broker_transport_options = {"visibility_timeout": 60}
     """
 
-    options = judge_of(source, "app:app").store_options("celery")
+    options = build_checker(source, "app:app").store_options("celery")
 
     assert options == {"redbeat_redis_url": "redis://127.0.0.1:1/3", "visibility_timeout": 60}
 
@@ -365,4 +365,4 @@ def test_a_hint_that_only_a_type_checker_knows_hides_nothing_else():
 )
 def test_a_misplaced_declaration_is_refused(source, message):
     with pytest.raises(RegistryError, match=message):
-        judge_of(source, "app")
+        build_checker(source, "app")

@@ -12,6 +12,6 @@ def fresh_guard_state():
     if counters := sys.modules.get("jobctl.guards.counters"):
         counters.flush_all()
         counters._forget_the_parent()
-    if doubts := sys.modules.get("jobctl.guards.doubts"):
+    if doubts := sys.modules.get("jobctl.guards.recording_failures"):
         doubts._forget_the_parent()
         doubts._children[:] = bytes(len(doubts._children))

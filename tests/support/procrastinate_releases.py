@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobctl.releases import PROCRASTINATE, parse_release
+from jobctl.common.supported_releases import PROCRASTINATE, parse_release
 from jobctl.systems.procrastinate.releases import installed_version
 
 RELEASE = parse_release(installed_version())

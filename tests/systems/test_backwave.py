@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.model import DISCARD, PARKED, Selection, Skip, State
+from jobctl.model import DISCARD, PARKED, Selection, SkipReason, State
 from tests.harnesses.backwave import BackWave
 from tests.support.command import jobctl
 from tests.support.sql import Sql
@@ -208,7 +208,7 @@ def test_a_workflow_member_is_kept_until_all_have_ended_and_is_not_discarded(que
     [job] = parked(queue)
     assert job.expires_at - job.failed_at > timedelta(days=27)
     with opened(queue.url) as store:
-        assert store.apply([job], DISCARD) == {member: Skip.PROTECTED}
+        assert store.apply([job], DISCARD) == {member: SkipReason.PROTECTED}
 
 
 def test_the_plan_names_a_paused_queue_and_children_that_will_not_come_back(queue):

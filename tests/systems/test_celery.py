@@ -19,7 +19,7 @@ import redis
 from celery import chain, chord, group
 from celery.exceptions import NotRegistered
 
-from jobctl.formats.guard import Parking
+from jobctl.formats.guard_records import FailureRecord
 from jobctl.model import Selection, State
 from jobctl.systems.celery.guard.broker import Broker, Delivery
 from jobctl.systems.celery.guard.retention import Retention
@@ -382,14 +382,14 @@ def test_results_and_the_guard_count_a_dropped_task_once_and_for_a_day(queue, pr
 
 def park_dead(queue, job_id, span):
     raw = json.dumps(queue.message("a", {"pad": job_id * 50}, task_id=job_id)).encode()
-    parking = Parking(State.DEAD, "exhausted", "RuntimeError: boom")
+    parking = FailureRecord(State.DEAD, "exhausted", "RuntimeError: boom")
     assert Broker(queue.app, Retention(span)).park(Delivery(b"default", raw, job_id), parking)
 
 
 def test_only_dead_jobs_with_a_retention_expire(queue):
     park_dead(queue, "soon", timedelta(hours=1))
     [quarantined] = queue.add(State.QUARANTINED, "a", [{}])
-    released = Parking(State.DEAD, "exhausted", "boom", native={"list": "default"}).dump()
+    released = FailureRecord(State.DEAD, "exhausted", "boom", native={"list": "default"}).dump()
     raw = json.dumps(queue.message("a", {}, task_id="released")).encode()
     queue.client.hset(PARKED_KEY, "released", released + b"\n" + raw)
 

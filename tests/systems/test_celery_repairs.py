@@ -125,7 +125,7 @@ def test_a_worker_that_wakes_after_the_plan_keeps_its_jobs(queue, monkeypatch):
         queue.last_seen(silent, from_now())
         return True
 
-    monkeypatch.setattr("jobctl.cli.changes.Terminal.agrees_to", agree)
+    monkeypatch.setattr("jobctl.cli.change_dialog.Terminal.agrees_to", agree)
 
     assert change("requeue", "--stalled", "--force")["skipped"] == {"claimed": 1}
 
@@ -133,7 +133,7 @@ def test_a_worker_that_wakes_after_the_plan_keeps_its_jobs(queue, monkeypatch):
 def test_a_delayed_job_that_starts_after_the_plan_is_not_changed(queue, monkeypatch):
     holding = queue.hold(queue.message("a", emails(1)[0], eta=from_now(hours=1)), queue.holder)
     monkeypatch.setattr(
-        "jobctl.cli.changes.Terminal.agrees_to", lambda *_: queue.holder.start(holding)
+        "jobctl.cli.change_dialog.Terminal.agrees_to", lambda *_: queue.holder.start(holding)
     )
 
     assert change("edit", "a", "--set-arg=to=b", "--force")["skipped"] == {"claimed": 1}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.formats import workers
+from jobctl.formats import worker_records
 from jobctl.model import State
 from tests.contract.shortcuts import counts
 from tests.harnesses.celery import CeleryHarness
@@ -19,9 +19,9 @@ from tests.support.servers import wait_for
 pytestmark = pytest.mark.slow
 
 NEW_CODE = """
-import jobctl.guards.celery, jobctl.guards.presence
+import jobctl.guards.celery, jobctl.guards.heartbeat
 
-jobctl.guards.presence.BEAT = 0.3
+jobctl.guards.heartbeat.BEAT = 0.3
 jobctl.guards.celery.install(app)
 
 @task(name="added")
@@ -51,7 +51,7 @@ class Site(CeleryApp):
 
     def start_new(self, *flags):
         def has_named_its_connection():
-            records = self.client.hvals(workers.WORKERS_KEY)
+            records = self.client.hvals(worker_records.WORKERS_KEY)
             return any(re.search(rb'"port": ?\d', record) for record in records)
 
         worker = self._start_with(NEW_CODE, flags)
@@ -219,7 +219,7 @@ def test_a_worker_that_does_not_answer_may_lack_any_name(site, queue, monkeypatc
 def test_a_paused_guarded_worker_holds_up_no_requeue(site, queue, monkeypatch):
     add(queue, State.QUARANTINED, "added")
     site.start_new().send_signal(signal.SIGSTOP)
-    monkeypatch.setattr(workers, "SILENCE", timedelta())
+    monkeypatch.setattr(worker_records, "SILENCE", timedelta())
 
     assert moved() == (1, {})
 
@@ -239,8 +239,8 @@ def test_with_no_live_worker_the_jobs_wait_for_the_next_one(site, queue):
 
 def test_a_requeue_stops_if_an_old_worker_has_started_since_its_plan(site, queue, monkeypatch):
     add(queue, State.QUARANTINED, "added", 3)
-    monkeypatch.setattr("jobctl.operations.rollout.ASK_AGAIN_AFTER", 0)
-    monkeypatch.setattr("jobctl.cli.changes.Terminal.agrees_to", lambda *_: site.start_old())
+    monkeypatch.setattr("jobctl.operations.wait_for_workers.ASK_AGAIN_AFTER", 0)
+    monkeypatch.setattr("jobctl.cli.change_dialog.Terminal.agrees_to", lambda *_: site.start_old())
 
     done = change("requeue").json
 

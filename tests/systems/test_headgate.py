@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.model import REQUEUE, Selection, Skip, State
+from jobctl.model import REQUEUE, Selection, SkipReason, State
 from tests.contract.conftest import registry  # noqa: F401
 from tests.contract.shortcuts import counts, drain, emails, ids, listed, parked_ids
 from tests.harnesses.base import from_now
@@ -256,7 +256,7 @@ def test_crashed_jobs_stay_when_another_has_joined_them_since_the_plan(queue):
 
         skipped = store.apply(jobs, REQUEUE)
 
-    assert skipped == dict.fromkeys(crashed, Skip.CHANGED)
+    assert skipped == dict.fromkeys(crashed, SkipReason.CHANGED)
     assert ids("--state", "ready") == [other]
     assert requeue().json["requeued"] == 3
     queue.verify()
@@ -269,7 +269,7 @@ def test_crashed_jobs_stay_together_when_one_is_skipped(queue):
         queue.edit(overdue, deadline_ms=1)
         skipped = store.apply(jobs, REQUEUE)
 
-    assert skipped == {overdue: Skip.EXPIRED, twin: Skip.CHANGED}
+    assert skipped == {overdue: SkipReason.EXPIRED, twin: SkipReason.CHANGED}
     assert requeue().json["skipped"] == {"expired": 1, "bundle-held-back": 1}
     jobctl("discard", "--id", overdue, "--yes")
     assert requeue().json["requeued"] == 1
@@ -333,11 +333,11 @@ def test_the_move_itself_checks_what_the_plan_checked(queue):
         skipped = store.apply(jobs, REQUEUE)
 
     assert skipped == {
-        overdue: Skip.EXPIRED,
-        blocked: Skip.PROTECTED,
-        held: Skip.CONFLICT,
-        twins[1]: Skip.CONFLICT,
-        edited: Skip.CHANGED,
+        overdue: SkipReason.EXPIRED,
+        blocked: SkipReason.PROTECTED,
+        held: SkipReason.CONFLICT,
+        twins[1]: SkipReason.CONFLICT,
+        edited: SkipReason.CHANGED,
     }
     assert ids("--state", "ready") == sorted([plain, twins[0], live])
     queue.verify()

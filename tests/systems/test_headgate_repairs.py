@@ -72,7 +72,7 @@ def test_the_fingerprint_follows_the_payload_unless_the_producer_chose_it(queue)
 def test_a_payload_that_changed_since_the_plan_is_not_overwritten(queue, monkeypatch):
     [job_id] = queue.enqueue(NAME, [{"n": 1}], fingerprint="mine")
     monkeypatch.setattr(
-        "jobctl.cli.changes.Terminal.agrees_to",
+        "jobctl.cli.change_dialog.Terminal.agrees_to",
         lambda *_: queue.edit(job_id, payload=b'{"n": 2}') or True,
     )
 

@@ -11,7 +11,7 @@ import pytest
 import redis
 from dramatiq.brokers.redis import RedisBroker
 
-from jobctl.formats import workers as records
+from jobctl.formats import worker_records as records
 from jobctl.guards.dramatiq import install
 from jobctl.model import State
 from tests.contract.shortcuts import listed
@@ -27,9 +27,9 @@ from tests.support.servers import Redis, free_port, wait_for
 pytestmark = pytest.mark.slow
 
 GUARDED_CELERY = """
-import jobctl.guards.celery, jobctl.guards.presence
+import jobctl.guards.celery, jobctl.guards.heartbeat
 
-jobctl.guards.presence.BEAT = 0.3
+jobctl.guards.heartbeat.BEAT = 0.3
 jobctl.guards.celery.install(app)
 app.conf.task_acks_late = True
 """
@@ -194,7 +194,7 @@ def test_a_killed_dramatiq_worker_needs_proof(server, dramatiq, monkeypatch):
 
 
 def test_a_live_worker_whose_guard_has_stopped_writing_is_doubted(server, monkeypatch):
-    monkeypatch.setattr("jobctl.guards.presence.BEAT", 3600)
+    monkeypatch.setattr("jobctl.guards.heartbeat.BEAT", 3600)
     broker = RedisBroker(url=server.url(), middleware=usual_middleware())
     install(broker)
     broker.declare_queue("default")

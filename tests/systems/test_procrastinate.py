@@ -14,11 +14,11 @@ from jobctl.model import (
     PARKED,
     REPLACE,
     REQUEUE,
-    Destination,
+    Action,
     Edit,
     Payload,
     Selection,
-    Skip,
+    SkipReason,
     State,
 )
 from jobctl.systems.procrastinate.schema import STATUSES
@@ -50,7 +50,7 @@ def parked(store):
 
 
 def requeue(store, jobs=None, reset_attempts=False):
-    return store.apply(jobs or parked(store), Edit(Destination.QUEUE, reset_attempts))
+    return store.apply(jobs or parked(store), Edit(Action.QUEUE, reset_attempts))
 
 
 def fail(queue, /, **options):
@@ -130,9 +130,9 @@ def test_twins_are_noticed_across_batches_and_the_older_moves(queue, store):
     for _ in range(2):
         assert [store.preview([job], REQUEUE).skips for job in jobs] == [
             {},
-            {younger: Skip.CONFLICT},
+            {younger: SkipReason.CONFLICT},
         ]
-    assert requeue(store) == {younger: Skip.CONFLICT}
+    assert requeue(store) == {younger: SkipReason.CONFLICT}
 
 
 def test_a_job_that_failed_while_being_aborted_moves(queue, store):
@@ -152,7 +152,7 @@ def test_a_job_that_failed_again_with_the_same_attempts_is_not_moved(queue, stor
     requeue(store, plan, reset_attempts=True)
     queue.work(fail=True)
     assert parked(store)[0].attempts == plan[0].attempts
-    assert requeue(store, plan) == {job_id: Skip.CHANGED}
+    assert requeue(store, plan) == {job_id: SkipReason.CHANGED}
 
 
 @needs_heartbeats
@@ -354,7 +354,7 @@ def test_a_stalled_job_is_left_if_aborted_twinned_or_its_worker_is_back(queue, s
     assert "nothing stops it" in jobctl(*words, "mail", "--dry-run", "--url", queue.url).text
     plan = list(store.jobs(Selection(ids=frozenset([job_id])), details=True))
     queue.sql("UPDATE procrastinate_workers SET last_heartbeat = now()")
-    assert store.apply(plan, Edit(Destination.QUEUE, takes_back=True)) == {job_id: Skip.CLAIMED}
+    assert store.apply(plan, Edit(Action.QUEUE, takes_back=True)) == {job_id: SkipReason.CLAIMED}
 
 
 def test_a_running_job_is_taken_on_the_users_word_where_there_are_no_heartbeats(queue):

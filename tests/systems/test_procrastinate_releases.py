@@ -9,8 +9,8 @@ import pytest
 
 from jobctl.errors import UsageError
 from jobctl.guards.procrastinate import install
-from jobctl.model import PARKED, Edit, Selection, Skip, State
-from jobctl.systems.procrastinate.app import read
+from jobctl.model import PARKED, Edit, Selection, SkipReason, State
+from jobctl.systems.procrastinate.app_registry import read
 from tests.contract.shortcuts import listed
 from tests.support.command import jobctl
 from tests.support.procrastinate_releases import RELEASE
@@ -106,7 +106,7 @@ def test_a_lock_that_is_taken_after_the_plan_stops_the_requeue(queue):
         jobs, edit = list(store.jobs(Selection(states=PARKED), details=True)), Edit(State.READY)
         assert store.preview(jobs, edit).skips == {}
         assert queue.fetch() == newer
-        assert store.apply(jobs, edit) == {job_id: Skip.CONFLICT}
+        assert store.apply(jobs, edit) == {job_id: SkipReason.CONFLICT}
 
 
 @pytest.mark.parametrize("release", [(2, 15)])

@@ -9,7 +9,7 @@ import procrastinate
 import psycopg
 import pytest
 
-from jobctl.formats import workers as records
+from jobctl.formats import worker_records as records
 from jobctl.guards.procrastinate import install
 from tests.harnesses.procrastinate import Procrastinate
 from tests.support.command import jobctl

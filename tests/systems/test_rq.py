@@ -15,7 +15,7 @@ from rq.job import Job
 from rq.serializers import JSONSerializer
 
 from jobctl.backends.counting import tally
-from jobctl.model import DISCARD, REQUEUE, Selection, Skip, State
+from jobctl.model import DISCARD, REQUEUE, Selection, SkipReason, State
 from tests.harnesses.base import from_now
 from tests.harnesses.rq import RqHarness, lease
 from tests.support.command import jobctl
@@ -157,7 +157,7 @@ def test_a_job_that_rq_itself_is_requeueing_is_left_to_it(rq):
     with opened(rq.url, system="rq") as store:
         jobs = list(store.jobs(Selection(), details=True))
         rq.client.zrem("rq:failed:default", job_id)
-        assert store.apply(jobs, REQUEUE) == {job_id: Skip.CHANGED}
+        assert store.apply(jobs, REQUEUE) == {job_id: SkipReason.CHANGED}
 
 
 def test_a_move_that_would_fail_halfway_leaves_the_job_parked(rq):
@@ -203,7 +203,7 @@ def test_discard_matches_rq_and_restore_undoes_it(rq):
         records = json.loads(json.dumps(store.dump(jobs)))
         assert store.apply(jobs, DISCARD) == {}
         discarded = rq.snapshot()
-        assert restore(store, {parent.id: {"keys": {"job": 1}}}) == {parent.id: Skip.CORRUPT}
+        assert restore(store, {parent.id: {"keys": {"job": 1}}}) == {parent.id: SkipReason.CORRUPT}
         assert restore(store, records) == {}
     assert rq.snapshot() == before
     Job.fetch(parent.id, rq.connection).delete()

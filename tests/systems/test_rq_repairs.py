@@ -14,7 +14,7 @@ from redis import WatchError
 from rq.job import Callback, Job
 from rq.serializers import JSONSerializer
 
-from jobctl.model import DISCARD, Selection, Skip, State
+from jobctl.model import DISCARD, Selection, SkipReason, State
 from tests.connections.test_redis import TO_REPAIR
 from tests.contract.shortcuts import listed
 from tests.harnesses.rq import RqHarness
@@ -129,7 +129,7 @@ def test_a_job_that_was_edited_after_the_plan_is_left(rq):
     with opened(rq.url, system="rq") as store:
         jobs = list(store.jobs(Selection(), details=True))
         edit("a", "--set-arg", "n=2")
-        assert store.apply(jobs, DISCARD) == dict.fromkeys(ids, Skip.CHANGED)
+        assert store.apply(jobs, DISCARD) == dict.fromkeys(ids, SkipReason.CHANGED)
 
 
 def test_a_job_that_a_scheduler_may_be_moving_is_left(rq):
@@ -276,15 +276,15 @@ def test_a_guarded_worker_that_wakes_after_the_plan_keeps_its_job(rq, monkeypatc
         wait_for(runs)
 
         def wake(*_):
-            monkeypatch.setattr("jobctl.formats.workers.SILENCE", timedelta(seconds=30))
+            monkeypatch.setattr("jobctl.formats.worker_records.SILENCE", timedelta(seconds=30))
             os.killpg(process.pid, signal.SIGCONT)
             return True
 
         os.killpg(process.pid, signal.SIGSTOP)
-        monkeypatch.setattr("jobctl.formats.workers.SILENCE", timedelta())
+        monkeypatch.setattr("jobctl.formats.worker_records.SILENCE", timedelta())
         plan = jobctl("requeue", "--stalled", "--force", "--dry-run").text
         assert "paused is still connected" in plan
-        monkeypatch.setattr("jobctl.cli.changes.Terminal.agrees_to", wake)
+        monkeypatch.setattr("jobctl.cli.change_dialog.Terminal.agrees_to", wake)
         assert change("requeue", "--stalled", "--force")["skipped"] == {"claimed": 1}
 
 
@@ -302,7 +302,7 @@ def test_a_job_that_has_done_its_work_is_not_requeued_without_force(rq):
 
 
 def test_jobs_in_the_middle_of_a_long_queue_leave_the_others_in_order(rq, monkeypatch):
-    monkeypatch.setattr("jobctl.backends.redis.lists._PAGE", 700)
+    monkeypatch.setattr("jobctl.backends.redis.list_removal._PAGE", 700)
     rq.seed(State.READY, "other", {}, 900)
     for _ in range(3):
         rq.seed(State.READY, "moved", {}, 200)

@@ -281,7 +281,7 @@ def test_a_guard_outranks_the_lease(rq, monkeypatch):
         rq.client.zadd("rq:wip:default", leases)
 
         os.killpg(process.pid, signal.SIGSTOP)
-        monkeypatch.setattr("jobctl.formats.workers.SILENCE", timedelta())
+        monkeypatch.setattr("jobctl.formats.worker_records.SILENCE", timedelta())
         assert [each["id"] for each in listed("--stalled")] == [job.id]
         assert "stalled" in jobctl("status").text
         assert drain("tasks.other").code == 3

@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from jobctl.batches import BATCH_BYTES
+from jobctl.common.batches import BATCH_BYTES
 from jobctl.model import Selection
 from tests.support.sql import Sql
 from tests.support.stores import opened

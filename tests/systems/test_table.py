@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from jobctl.errors import NoQueueFound, UsageError
-from jobctl.model import DISCARD, PARKED, REQUEUE, Selection, Skip, State
+from jobctl.model import DISCARD, PARKED, REQUEUE, Selection, SkipReason, State
 from tests.harnesses.base import from_now
 from tests.support.command import jobctl
 from tests.support.sql import Sql
@@ -132,7 +132,7 @@ def test_rows_that_share_an_id_are_left_alone(sql):
     sql("CREATE TABLE jobs (id integer, wire_name text, payload text, state text)")
     sql("INSERT INTO jobs VALUES (1, 'a', '{}', 'dead'), (1, 'b', '{}', 'running')")
     with opened(sql.url) as store:
-        assert requeue(store) == {"1": Skip.CHANGED}
+        assert requeue(store) == {"1": SkipReason.CHANGED}
     assert sorted(sql.column("SELECT state FROM jobs")) == ["dead", "running"]
 
 
@@ -149,7 +149,7 @@ def test_a_row_is_left_alone_while_a_worker_holds_its_twin(postgres_url, action,
             sql("SELECT FROM jobs WHERE state = 'running' FOR UPDATE")
             skips = requeue(store) if action == "requeue" else store.apply(parked(store), DISCARD)
 
-    assert skips == {"1": Skip.CHANGED}
+    assert skips == {"1": SkipReason.CHANGED}
 
 
 @pytest.mark.parametrize("damage", [{"wire_name": None}, {"id": "x"}, {"state": "?"}])
@@ -164,7 +164,7 @@ def test_a_row_that_the_table_refuses_does_not_stop_a_restore(sql, damage):
         store.apply(parked(store), DISCARD)
         records["1"]["row"] |= damage
 
-        assert restore(store, records) == {"1": Skip.CORRUPT}
+        assert restore(store, records) == {"1": SkipReason.CORRUPT}
     assert sql.column("SELECT id FROM jobs") == [2]
 
 
@@ -247,7 +247,7 @@ def test_a_job_that_was_parked_again_is_not_moved_even_with_no_failed_at(sql):
         assert requeue(store, plan) == {}
         # SQLite keeps no row version, so there some column has to differ.
         sql(f"UPDATE jobs SET state = 'dead', touched = {int(not sql.is_postgres)}")
-        assert requeue(store, plan) == store.apply(plan, DISCARD) == {"1": Skip.CHANGED}
+        assert requeue(store, plan) == store.apply(plan, DISCARD) == {"1": SkipReason.CHANGED}
 
 
 def test_a_conflict_never_replaces_the_other_row(sqlite_url):
@@ -255,7 +255,7 @@ def test_a_conflict_never_replaces_the_other_row(sqlite_url):
         sql(f"CREATE TABLE jobs ({LEAST}, UNIQUE (wire_name, state) ON CONFLICT REPLACE)")
         sql("INSERT INTO jobs VALUES (1, 'a', '{}', 'dead'), (2, 'a', '{}', 'ready')")
         with opened(sqlite_url) as store:
-            assert requeue(store) == {"1": Skip.CONFLICT}
+            assert requeue(store) == {"1": SkipReason.CONFLICT}
         assert sql.column("SELECT id FROM jobs ORDER BY id") == [1, 2]
 
 
@@ -266,7 +266,7 @@ def test_a_job_that_other_rows_refer_to_is_not_discarded(sql, rule):
     sql("INSERT INTO jobs VALUES (1, 'a', '{}', 'dead'), (2, 'a', '{}', 'dead')")
     sql("INSERT INTO notes VALUES (1)")
     with opened(sql.url) as store:
-        assert store.apply(parked(store), DISCARD) == {"1": Skip.PROTECTED}
+        assert store.apply(parked(store), DISCARD) == {"1": SkipReason.PROTECTED}
     assert sql.column("SELECT id FROM jobs") == sql.column("SELECT job FROM notes") == [1]
 
 

@@ -207,7 +207,7 @@ def test_a_lapsed_lease_is_taken_back_unless_it_is_renewed(sql, monkeypatch):
         sql("UPDATE jobs SET ends = ? WHERE id = 2", live)
         return True
 
-    monkeypatch.setattr("jobctl.cli.changes.Terminal.agrees_to", renew)
+    monkeypatch.setattr("jobctl.cli.change_dialog.Terminal.agrees_to", renew)
     result = change("requeue", "--stalled")
 
     assert (result.json["requeued"], result.json["skipped"]) == (1, {"claimed": 1})

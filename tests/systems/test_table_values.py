@@ -9,7 +9,7 @@ import pytest
 from jobctl.backends.sql import store as sql_store
 from jobctl.errors import UsageError
 from jobctl.formats.payload import MAX_DEPTH, version_of
-from jobctl.model import DISCARD, PARKED, Selection, Skip
+from jobctl.model import DISCARD, PARKED, Selection, SkipReason
 from tests.support.command import jobctl
 from tests.support.sql import Sql
 from tests.support.stores import opened, restore
@@ -154,7 +154,7 @@ def test_a_row_comes_back_from_json_as_it_was(request, engine, monkeypatch):
         with opened(url) as store:
             for change in ((b'"dead"', b'"ready"'), (b"row", b"x")):
                 skips = restore(store, orjson.loads(archive.replace(*change)))
-                assert skips == dict.fromkeys(orjson.loads(archive), Skip.CORRUPT)
+                assert skips == dict.fromkeys(orjson.loads(archive), SkipReason.CORRUPT)
             with pytest.raises(UsageError, match="archive has the column 'task'"):
                 restore(store, orjson.loads(archive.replace(b'"wire_name"', b'"task"')))
             assert sql("SELECT id FROM jobs") == []

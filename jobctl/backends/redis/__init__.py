@@ -4,8 +4,8 @@
 is the start of a Store: an adapter reads its own keys, and describes each change as a `Write`.
 """
 
-from jobctl.backends.redis.keyspace import Recent
-from jobctl.backends.redis.link import Command, Word
+from jobctl.backends.redis.connection import Command, Word
+from jobctl.backends.redis.key_scan import Recent
 from jobctl.backends.redis.server import RedisServer, pairs, text
 from jobctl.backends.redis.store import RedisStore, spellings
 from jobctl.backends.redis.writes import Write, expect

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from jobctl.backends.redis.clients import read_config, read_info
-from jobctl.backends.redis.link import Denied
+from jobctl.backends.redis.connection import Denied
 from jobctl.backends.redis.server import RedisServer, text
+from jobctl.backends.redis.server_info import read_config, read_info
 from jobctl.backends.store import Finding
 
 # ARGV: command names. Returns those that the user may not run on KEYS[1]. Runs none of them.

@@ -10,12 +10,12 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from jobctl.backends.receipts import BeforeCommit, Mark, ReceiptEntry, Receipts
-from jobctl.backends.redis.link import Command, Denied
+from jobctl.backends.redis.connection import Command, Denied
 from jobctl.backends.redis.server import RedisServer, pairs, text
 from jobctl.backends.redis.writes import expect, extra_checks
-from jobctl.batches import BATCH
+from jobctl.common.batches import BATCH
 from jobctl.errors import JobctlError, StoreDown, StoreError
-from jobctl.model import Job, ReceiptSlot, Skip
+from jobctl.model import Job, ReceiptSlot, SkipReason
 
 FORMAT = b"1"
 KEY = b"jobctl:receipt:"
@@ -89,7 +89,7 @@ class RedisReceipts(Receipts):
                 key = self._prefix + job.receipt.name.encode()
                 field, offset = _position(job.id, job.receipt)
                 checks[job.id].append(
-                    expect(1, "receipt", key, field, offset, mark, otherwise=Skip.RESTORED)
+                    expect(1, "receipt", key, field, offset, mark, otherwise=SkipReason.RESTORED)
                 )
         with extra_checks(checks):
             yield

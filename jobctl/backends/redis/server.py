@@ -12,11 +12,11 @@ from typing import Any
 
 from jobctl.backends.address import Address
 from jobctl.backends.gaps import LAGGING_REPLICA, Gap
-from jobctl.backends.redis.keyspace import Keyspace
-from jobctl.backends.redis.link import Command, Denied, Link, Word
-from jobctl.backends.redis.nodes import Nodes
+from jobctl.backends.redis.connection import Command, Connection, Denied, Word
+from jobctl.backends.redis.key_scan import Keyspace
+from jobctl.backends.redis.topology import Nodes
 from jobctl.backends.redis.url import parse_route
-from jobctl.batches import BATCH, BATCH_BYTES, fitting
+from jobctl.common.batches import BATCH, BATCH_BYTES, fitting
 from jobctl.errors import StoreDown, StoreError
 
 _FIRST_READ = 4
@@ -163,7 +163,7 @@ class RedisServer:
             batch = nodes.first.send(packed, label, most_bytes)
             return lambda: (batch.result(), batch.weight)
         owners = [nodes.owner(key) for key in keys]
-        shares: dict[Link, list[bytes]] = defaultdict(list)
+        shares: dict[Connection, list[bytes]] = defaultdict(list)
         for owner, command in zip(owners, packed, strict=True):
             shares[owner].append(command)
         sent = [link.send(share, label, most_bytes) for link, share in shares.items()]

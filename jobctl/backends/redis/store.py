@@ -1,25 +1,27 @@
 """What a Store on Redis does whatever its system."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from os import fsencode
 
 from jobctl.backends.base_store import BaseStore
 from jobctl.backends.gaps import Gap
 from jobctl.backends.redis.doctor import examine_server, may_evict, memory_in_use
-from jobctl.backends.redis.ledger import GuardLedger
+from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.backends.redis.receipts import RedisReceipts
 from jobctl.backends.redis.server import RedisServer
+from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.backends.redis.writes import Write, write
-from jobctl.backends.store import Finding, Memory, Traits
-from jobctl.formats.guard import NEARLY_FULL
-from jobctl.model import Dropped, Job, Skip
+from jobctl.backends.store import Finding, Memory, Preview, Traits
+from jobctl.formats.guard_records import NEARLY_FULL
+from jobctl.model import Dropped, Edit, Job, SkipReason
 
 
 class RedisStore(BaseStore):
     """An adapter supplies `jobs`, `apply` and `dump`, and adds to `standing_gaps` and `examine`."""
 
-    ledger: GuardLedger | None = None  # where the system has a guard
+    ledger: RedisGuardRecords | None = None  # where the system has a guard
+    lua_steps = ""  # the functions that the checks of this system's writes call
     jobs_expire = False  # the key of an unfinished job may have an expiry
 
     def __init__(
@@ -68,16 +70,32 @@ class RedisStore(BaseStore):
         refusal = self.traits.refuses_writes
         return examine_server(self.server, self._key, self._requeue_commands, refusal)
 
+    def plan_writes(self, jobs: Sequence[Job], edit: Edit, *, is_preview: bool) -> WritePlan:
+        """Decide each job's write or skip, by reading only.
+
+        Where `is_preview` is false, leave out the reads that serve only the notes.
+        """
+        raise NotImplementedError
+
+    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
+        plan = self.plan_writes(jobs, edit, is_preview=True)
+        return Preview(plan.skips, plan.notes)
+
+    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
+        plan = self.plan_writes(jobs, edit, is_preview=False)
+        skipped = {job_id: skip.reason for job_id, skip in plan.skips.items()}
+        return skipped | write(self.server, self._key, plan.writes, self.lua_steps)
+
     def write_each(
-        self, jobs: Sequence[Job], plan: Callable[[Job], Write | Skip], steps: str = ""
-    ) -> dict[str, Skip]:
+        self, jobs: Sequence[Job], plan: Callable[[Job], Write | SkipReason], steps: str = ""
+    ) -> dict[str, SkipReason]:
         """For `apply`. On a damaged record, `plan` raises ValueError, TypeError or KeyError."""
         writes, skips = {}, {}
         for job in jobs:
             try:
                 planned = plan(job)
             except (ValueError, TypeError, KeyError):
-                planned = Skip.CORRUPT
+                planned = SkipReason.CORRUPT
             if isinstance(planned, Write):
                 writes[job.id] = planned
             else:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import orjson
 
-from jobctl.backends.redis import lists
-from jobctl.backends.redis.link import Command, Word
+from jobctl.backends.redis import list_removal
+from jobctl.backends.redis.connection import Command, Word
 from jobctl.backends.redis.server import RedisServer, text
 from jobctl.errors import StoreDown, StoreError, WriteRefused
-from jobctl.model import Skip
+from jobctl.model import SkipReason
 
 # Redis serves nobody else during a script call, and this much takes a few milliseconds.
 _CALL_BYTES = 1 << 20
@@ -157,11 +157,11 @@ class Write(NamedTuple):
 
     checks: Sequence[Command]  # from `expect`
     commands: Sequence[Command]
-    entry: lists.Entry | None = None  # for `lists.TAKE_OUT`
+    entry: list_removal.Entry | None = None  # for `lists.TAKE_OUT`
     position: int | None = None  # about where a read met the entry, if that is too large to seek
 
 
-def expect(reply: Word, *command: Word, otherwise: Skip = Skip.CHANGED) -> Command:
+def expect(reply: Word, *command: Word, otherwise: SkipReason = SkipReason.CHANGED) -> Command:
     """A read and the reply that it must give: '' for none, and a list joined by `|`."""
     return (otherwise.value, reply, *command)
 
@@ -187,12 +187,12 @@ def _with_extra_checks(writes: Mapping[str, Write]) -> Mapping[str, Write]:
 
 def write(
     server: RedisServer, key: bytes, writes: Mapping[str, Write], steps: str = ""
-) -> dict[str, Skip]:
+) -> dict[str, SkipReason]:
     """Apply each job's Write atomically, on the node of `key`, and return the skips by id.
 
     `steps` is Lua that defines the functions which the checks name.
     """
-    script = PRELUDE + _STEPS + lists.STEPS + steps + _WRITE
+    script = PRELUDE + _STEPS + list_removal.STEPS + steps + _WRITE
     writes = _located(server, _with_extra_checks(writes))
     planned, results = list(writes.values()), list[bytes]()
     taken_out: Counter[bytes] = Counter()  # by list, since what lay behind them has moved up
@@ -205,8 +205,10 @@ def write(
             raise WriteRefused(str(error)) from None
         results += replies
         done = (each for each, why in zip(rest, replies, strict=False) if not why)
-        taken_out.update(w.entry[0] for w in done if w.entry and lists.TAKE_OUT in w.checks)
-    return {job_id: Skip(text(why)) for job_id, why in zip(writes, results, strict=True) if why}
+        taken_out.update(w.entry[0] for w in done if w.entry and list_removal.TAKE_OUT in w.checks)
+    return {
+        job_id: SkipReason(text(why)) for job_id, why in zip(writes, results, strict=True) if why
+    }
 
 
 def _located(server: RedisServer, writes: Mapping[str, Write]) -> Mapping[str, Write]:
@@ -214,7 +216,7 @@ def _located(server: RedisServer, writes: Mapping[str, Write]) -> Mapping[str, W
     if not (entries := {job_id: each.entry for job_id, each in writes.items() if each.entry}):
         return writes
     found = {w.entry: w.position for w in writes.values() if w.entry and w.position is not None}
-    found |= lists.locate(server, set(entries.values()) - found.keys())
+    found |= list_removal.locate(server, set(entries.values()) - found.keys())
     located = {job_id: each for job_id, each in writes.items() if not each.entry}
     for job_id, entry in sorted(entries.items(), key=lambda e: (e[1][0], found.get(e[1], 0))):
         located[job_id] = writes[job_id]._replace(position=found.get(entry, 0))

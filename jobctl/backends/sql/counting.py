@@ -6,7 +6,7 @@ from typing import Any
 from jobctl.backends.counting import earliest, merged
 from jobctl.backends.sql.database import Database, Row
 from jobctl.backends.sql.layout import STATES, Layout
-from jobctl.backends.sql.stamps import read_stamp, stamp_sql
+from jobctl.backends.sql.payload_versions import read_stamp, stamp_sql
 from jobctl.backends.sql.times import from_unix
 from jobctl.model import Count, State
 

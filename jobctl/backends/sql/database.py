@@ -17,9 +17,9 @@ import sqlalchemy
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from jobctl.backends.address import Address
-from jobctl.backends.sql import failures
+from jobctl.backends.sql import driver_errors
 from jobctl.backends.sql.catalog import Table, list_tables
-from jobctl.backends.sql.watchdog import Watchdog
+from jobctl.backends.sql.timeout_watchdog import Watchdog
 from jobctl.errors import JobctlError
 
 Row = tuple[Any, ...]
@@ -187,7 +187,7 @@ class Database:
                 yield connection
                 with self._watched():
                     connection.exec_driver_sql("COMMIT")
-            except (failures.Violation, failures.BadValue):
+            except (driver_errors.Violation, driver_errors.BadValue):
                 with self._watched():
                     self._native.rollback()
                 raise
@@ -229,11 +229,11 @@ class Database:
         except (DBAPIError, self._driver.Error) as error:
             store = self.address.public if self._has_logged_in else self.address.before_login
             if self._watchdog.is_overdue:
-                raise failures.too_slow(store, self.timeout) from None
+                raise driver_errors.too_slow(store, self.timeout) from None
             cause: Any = getattr(error, "orig", error)
-            failure = failures.translate(cause, store, self.timeout)
+            failure = driver_errors.translate(cause, store, self.timeout)
             if not self._has_logged_in:
-                failure = failures.without_user(failure, self.address.unproven_user)
+                failure = driver_errors.without_user(failure, self.address.unproven_user)
             raise failure from None
         finally:
             self._watchdog.disarm()

@@ -5,10 +5,10 @@ from typing import Any
 
 from jobctl.backends.sql.catalog import Column
 from jobctl.backends.sql.database import Database, Row
-from jobctl.backends.sql.failures import BadValue
+from jobctl.backends.sql.driver_errors import BadValue
 from jobctl.backends.sql.layout import Layout
-from jobctl.backends.sql.stamps import body_sql, stamp_sql
-from jobctl.batches import fitting, read_ahead
+from jobctl.backends.sql.payload_versions import body_sql, stamp_sql
+from jobctl.common.batches import fitting, read_ahead
 
 _FIRST_ROWS = 32
 _MOST_ROWS = 4000

@@ -4,8 +4,8 @@ import base64
 from typing import Any
 
 from jobctl.backends.sql.catalog import Column
-from jobctl.errors import Unchangeable
-from jobctl.formats import exact_json
+from jobctl.errors import NotEditable
+from jobctl.formats import lossless_json
 from jobctl.model import Call
 
 
@@ -18,15 +18,15 @@ def stored_bytes(column: Column, stored: Any) -> bytes:
             return bytes.fromhex(stored.removeprefix("\\x"))
         return b"{}" if stored is None else bytes(stored.encode())
     except (KeyError, TypeError, ValueError, AttributeError):
-        raise Unchangeable("its payload is not a JSON object") from None
+        raise NotEditable("its payload is not a JSON object") from None
 
 
 def read_payload(column: Column, stored: Any) -> Call:
-    return exact_json.read_call(stored_bytes(column, stored))
+    return lossless_json.read_call(stored_bytes(column, stored))
 
 
 def write_payload(column: Column, stored: Any, call: Call) -> Any:
-    text = exact_json.write_call(stored_bytes(column, stored), call)
+    text = lossless_json.write_call(stored_bytes(column, stored), call)
     if isinstance(stored, dict) or (stored is None and column.type == "blob"):
         return {"blob": base64.b64encode(text.encode()).decode()}
     return f"\\x{text.encode().hex()}" if column.type == "bytea" else text

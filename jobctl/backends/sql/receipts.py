@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from jobctl.backends.receipts import IN_JOURNAL, BeforeCommit, Mark, Receipts, Transaction
 from jobctl.backends.sql.database import Database
-from jobctl.backends.sql.failures import BadValue
+from jobctl.backends.sql.driver_errors import BadValue
 from jobctl.errors import StoreDown, StoreError
 from jobctl.model import Job
 

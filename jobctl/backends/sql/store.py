@@ -11,14 +11,14 @@ from jobctl.backends.gaps import Gap
 from jobctl.backends.sql.catalog import quote
 from jobctl.backends.sql.counting import UnknownState, count_jobs
 from jobctl.backends.sql.database import Database, Row
-from jobctl.backends.sql.failures import BadValue, Violation, damaged_record
+from jobctl.backends.sql.driver_errors import BadValue, Violation, damaged_record
 from jobctl.backends.sql.layout import STATES, Ids, Layout, as_text, storable, stored_ids
 from jobctl.backends.sql.paging import pages
+from jobctl.backends.sql.payload_versions import read_stamp
 from jobctl.backends.sql.payloads import read_payload, write_payload
 from jobctl.backends.sql.receipts import SqlReceipts
-from jobctl.backends.sql.rows import dump_rows, insert_rows, update_rows
-from jobctl.backends.sql.stamps import read_stamp
-from jobctl.backends.sql.standby import replica_gaps
+from jobctl.backends.sql.replica_lag import replica_gaps
+from jobctl.backends.sql.row_dumps import dump_rows, insert_rows, update_rows
 from jobctl.backends.sql.times import from_unix
 from jobctl.backends.store import Preview, Traits
 from jobctl.errors import JobctlError, StoreDown, StoreError, WriteRefused
@@ -26,21 +26,21 @@ from jobctl.formats.payload import VERSION_KEY, version_of
 from jobctl.model import (
     IN_FLIGHT,
     PARKED,
+    Action,
     Call,
     Count,
-    Destination,
     Edit,
     Job,
     Payload,
     Record,
     Repair,
     Selection,
-    Skip,
+    SkipReason,
     State,
     Verdict,
 )
 
-Skips = dict[str, Skip]
+Skips = dict[str, SkipReason]
 
 _MOST_IDS = 5000  # more than this are not sent as a filter
 _WAITING = IN_FLIGHT - {State.RUNNING}
@@ -66,7 +66,7 @@ class SqlStore(BaseStore):
         """SQL for the rows that may be in one of `states`, or in a state that is not known."""
         raise NotImplementedError
 
-    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
+    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
         """Requeue jobs that are locked and as they were seen, in the open transaction."""
         raise NotImplementedError
 
@@ -180,14 +180,14 @@ class SqlStore(BaseStore):
         return self.db.rows(f"SELECT {self.id_sql}, {values} FROM {source}", ids=ids)
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        if edit.to is Destination.QUEUE:
+        if edit.to is Action.QUEUE:
             return self.foresee(jobs)
-        if edit.to is Destination.AS_RECORDED:
+        if edit.to is Action.RESTORE:
             return self._foresee_restore(jobs)
-        if edit.to is Destination.IN_PLACE:
+        if edit.to is Action.REPLACE:
             return Preview({})
         reasons = self._protected(jobs)
-        return Preview(dict.fromkeys(reasons, Skip.PROTECTED), details=reasons)
+        return Preview(dict.fromkeys(reasons, SkipReason.PROTECTED), details=reasons)
 
     def _foresee_restore(self, jobs: Sequence[Job]) -> Preview:
         """A table may have given a deleted job's id to a new one."""
@@ -202,7 +202,7 @@ class SqlStore(BaseStore):
 
         others = [job.id for job in present if is_another(job)]
         details = dict.fromkeys(others, "another job has its id; restore it once that one is gone")
-        return Preview(skips | dict.fromkeys(others, Skip.CONFLICT), details=details)
+        return Preview(skips | dict.fromkeys(others, SkipReason.CONFLICT), details=details)
 
     def receipts(self) -> SqlReceipts:
         return self._receipts
@@ -229,27 +229,27 @@ class SqlStore(BaseStore):
             except StoreError as error:
                 if written is not None and isinstance(error, StoreDown):
                     raise  # only a commit that got no answer is in doubt
-                rest = {job.id: Skip.REFUSED for some in (part, *parts) for job in some}
+                rest = {job.id: SkipReason.REFUSED for some in (part, *parts) for job in some}
                 if len(skips) + len(rest) == len(jobs):
                     raise WriteRefused(str(error)) from None
                 return skips | rest
         return skips
 
     def _write(self, jobs: Sequence[Job], edit: Edit) -> Skips:
-        is_restore = edit.to is Destination.AS_RECORDED
+        is_restore = edit.to is Action.RESTORE
         skips = self._present(jobs) if is_restore else self._changed(jobs)
         if not (free := [job for job in jobs if job.id not in skips]):
             return skips
         if is_restore:
             self._restore(free)
             return skips
-        if edit.to is Destination.IN_PLACE:
+        if edit.to is Action.REPLACE:
             return {**skips, **self.replace(free)}
-        is_discard = edit.to is Destination.NOWHERE
+        is_discard = edit.to is Action.DELETE
         return {**skips, **(self._delete(free) if is_discard else self.move(free, edit))}
 
     def _present(self, jobs: Sequence[Job]) -> Skips:
-        return {job_id: Skip.PRESENT for job_id, _ in self._select("1", self.ids(jobs))}
+        return {job_id: SkipReason.PRESENT for job_id, _ in self._select("1", self.ids(jobs))}
 
     def _changed(self, jobs: Sequence[Job]) -> Skips:
         """Lock the jobs that are still as they were seen, and give the others."""
@@ -269,9 +269,9 @@ class SqlStore(BaseStore):
             if state == _RUNNING and (
                 job.state in _WAITING or (job.silent_since and not is_stalled)
             ):
-                skips[job.id] = Skip.CLAIMED  # since the plan, or its worker is back
+                skips[job.id] = SkipReason.CLAIMED  # since the plan, or its worker is back
             elif rows_of[job.id] != 1 or token != job.token or not _is_like(state, job.state):
-                skips[job.id] = Skip.CHANGED
+                skips[job.id] = SkipReason.CHANGED
         return skips
 
     def payload_of(self, record: Record) -> Call:
@@ -297,7 +297,7 @@ class SqlStore(BaseStore):
         """A due time as a dumped row would have it."""
         return at.isoformat()
 
-    def replace(self, jobs: Sequence[Job]) -> Mapping[str, Skip]:
+    def replace(self, jobs: Sequence[Job]) -> Mapping[str, SkipReason]:
         """Write the editable columns of jobs that are locked, in the open transaction."""
         layout = self.layout
         editable = (each for each in (layout.payload, *layout.editable.values()) if each.writable)
@@ -309,10 +309,12 @@ class SqlStore(BaseStore):
             values = [{name: row[name] for name in names} for row in rows if row]
             update_rows(self.db, layout.table, layout.id, values)
         except BadValue:
-            raise Violation("A column does not take the new value.", Skip.UNSUPPORTED) from None
+            raise Violation(
+                "A column does not take the new value.", SkipReason.UNSUPPORTED
+            ) from None
         # A trigger can decline an update without an error.
         tokens = dict(self._select(layout.token, self.ids(jobs), layout.joins))
-        return {job.id: Skip.PROTECTED for job in jobs if tokens.get(job.id) == job.token}
+        return {job.id: SkipReason.PROTECTED for job in jobs if tokens.get(job.id) == job.token}
 
     @staticmethod
     def _row(record: Record) -> Record:
@@ -350,7 +352,7 @@ class SqlStore(BaseStore):
         db.rows(f"DELETE FROM {layout.table} WHERE {self.written}", ids=ids)
         # A trigger can decline a deletion without an error.
         kept |= {job_id for job_id, _ in self._select("1", ids)}
-        return dict.fromkeys(kept, Skip.PROTECTED)
+        return dict.fromkeys(kept, SkipReason.PROTECTED)
 
     def _restore(self, jobs: Sequence[Job]) -> None:
         self.insert({job.id: job.record or {} for job in jobs})
@@ -364,7 +366,7 @@ class SqlStore(BaseStore):
                 raise damaged_record()
         # No worker has them any more.
         held = [job for job in held if states[job.id] == _RUNNING]
-        if held and (skips := self.move(held, Edit(Destination.QUEUE, takes_back=True))):
+        if held and (skips := self.move(held, Edit(Action.QUEUE, takes_back=True))):
             raise Violation("A stalled job cannot be made ready.", min(skips.values()))
 
     def insert(self, records: Mapping[str, Record]) -> None:

@@ -8,18 +8,18 @@ from typing import Any
 
 from jobctl.backends.gaps import Gap, Unseen, newer_schema
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.sql import Database, SqlStore, health
-from jobctl.backends.sql.holders import holders
+from jobctl.backends.shared_messages import paused_finding, paused_note
+from jobctl.backends.sql import Database, SqlStore, doctor
 from jobctl.backends.sql.layout import stored_ids
-from jobctl.backends.sql.stamps import body_sql
+from jobctl.backends.sql.payload_versions import body_sql
 from jobctl.backends.sql.times import from_unix
+from jobctl.backends.sql.workers import holders
 from jobctl.backends.store import Finding, Options, Preview, Store, Traits
-from jobctl.backends.wording import paused_finding, paused_note
+from jobctl.common.option_values import stated_retention
 from jobctl.formats.payload import version_of
-from jobctl.model import PARKED, Edit, Job, Record, Repair, Schedule, Skip, State
+from jobctl.model import PARKED, Edit, Job, Record, Repair, Schedule, SkipReason, State
 from jobctl.systems.backwave import writes
 from jobctl.systems.backwave.schema import CODES, Schema, find_table, state_word
-from jobctl.values import stated_retention
 
 _SIGNATURE = {"wire_name", "terminal_cause", "parents_remaining"}
 _VERSIONS = "schema_version"
@@ -118,15 +118,15 @@ class BackWaveStore(SqlStore):
         needs = {"jobs": "UPDATE", "job_transitions": "INSERT, DELETE", "operator_audit": "INSERT"}
         system = f"BackWave under the name {schema.name}, schema version {schema.version}"
         return [
-            health.server(db),
+            doctor.server(db),
             Finding("system", "problem" if self._doubt else "ok", self._doubt or system),
-            *health.privileges(
+            *doctor.privileges(
                 db,
                 read=list(filter(None, map(schema.get, (*read, *read_to_plan)))),
                 requeue=[(t, wanted) for name, wanted in needs.items() if (t := schema.get(name))],
             ),
             *(paused_finding(queue, "BackWave") for queue in self._paused_queues),
-            *health.missing_index(
+            *doctor.missing_index(
                 db, schema.jobs, schema.jobs.columns["wire_name"], "a drain check"
             ),
         ]
@@ -185,7 +185,7 @@ class BackWaveStore(SqlStore):
                 "BackWave does not record whose child it was."
             )
 
-    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
+    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
         writes.requeue(self.db, self._schema, self.ids(jobs))
         return {}
 
@@ -202,19 +202,19 @@ class BackWaveStore(SqlStore):
             found |= {job_id: "other jobs wait for it" for job_id, _ in parents}
         return {**found, **super()._protected(jobs)}
 
-    def _delete(self, jobs: Sequence[Job]) -> dict[str, Skip]:
+    def _delete(self, jobs: Sequence[Job]) -> dict[str, SkipReason]:
         """A waiting job is cancelled, so that observers hear of it. Retention deletes it later."""
         parked = [job for job in jobs if job.state in PARKED]
         skips = super()._delete(parked) if parked else {}
         if waiting := [job for job in jobs if job.state not in PARKED]:
             if self.db.is_postgres:  # the lock that keeps a new child from attaching meanwhile
                 self._select("1", self.ids(waiting), tail="FOR UPDATE")
-            skips |= dict.fromkeys(self._protected(waiting), Skip.PROTECTED)
+            skips |= dict.fromkeys(self._protected(waiting), SkipReason.PROTECTED)
             free = [job for job in waiting if job.id not in skips]
             writes.cancel(self.db, self._schema, self.ids(free))
         return skips
 
-    def _present(self, jobs: Sequence[Job]) -> dict[str, Skip]:
+    def _present(self, jobs: Sequence[Job]) -> dict[str, SkipReason]:
         waiting = self.ids([job for job in jobs if job.state not in PARKED])
         cancelled = dict(self._select("1", waiting, tail=f"AND {writes.CANCELLED_HERE}"))
         return super()._present([job for job in jobs if job.id not in cancelled])

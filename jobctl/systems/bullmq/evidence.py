@@ -10,10 +10,10 @@ from jobctl.backends import liveness
 from jobctl.backends.counting import latest
 from jobctl.backends.gaps import Evidence, Gap, Unseen
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.redis import clients, pairs, text, walks
-from jobctl.formats.guard import from_milliseconds
+from jobctl.backends.redis import paging, pairs, server_info, text
+from jobctl.common.disk_collections import IdCounter
+from jobctl.formats.guard_records import from_milliseconds
 from jobctl.model import Count, State, Worker
-from jobctl.spill import IdTally
 from jobctl.systems.bullmq.keys import Namespace
 
 _IN_USE_FOR = timedelta(days=1)
@@ -60,7 +60,7 @@ def fleet(space: Namespace) -> Fleet:
     server = space.server
     if server.is_replica:
         return Fleet([], _ON_A_REPLICA)
-    if (connections := clients.list_clients(server)) is None:
+    if (connections := server_info.list_clients(server)) is None:
         return Fleet([], _NO_CLIENT_LIST)
     workers = _workers_among(space, connections)
     served = {queue for worker in workers for queue in worker.queues or ()}
@@ -69,14 +69,14 @@ def fleet(space: Namespace) -> Fleet:
     return Fleet(workers, _UNNAMED if is_any_unnamed else None)
 
 
-def _workers_among(space: Namespace, connections: Sequence[clients.Client]) -> list[Worker]:
+def _workers_among(space: Namespace, connections: Sequence[server_info.Client]) -> list[Worker]:
     """Return a worker for each connection that is named after one of the queues."""
     # A Node worker spells its queue's name in base64, and a Python worker as it is.
     readers = {}
     for base, queue in space.queues.items():
         readers[text(space.prefix + b64encode(base[len(space.prefix) : -1]))] = (queue.name, True)
         readers[text(base[:-1])] = (queue.name, False)
-    now, here = space.server.now(), clients.own_database(space.server)
+    now, here = space.server.now(), server_info.own_database(space.server)
     workers: dict[tuple[str, str], Worker] = {}
     for client in connections:
         reader, _, name = client.name.partition(":w:")
@@ -95,7 +95,7 @@ def _workers_among(space: Namespace, connections: Sequence[clients.Client]) -> l
 class _Events:
     """What the queues' event streams show about some wire names."""
 
-    def __init__(self, space: Namespace, names: frozenset[str], stored_ids: IdTally) -> None:
+    def __init__(self, space: Namespace, names: frozenset[str], stored_ids: IdCounter) -> None:
         self._space, self._names, self._stored_ids = space, names, stored_ids
         self.newest: datetime | None = None
         self.last_enqueued: dict[str, datetime | None] = {}  # by name, of jobs that are gone
@@ -109,7 +109,7 @@ class _Events:
         bases = {base + b"events": base for base in space.queues}
         # Read first, so that a job that is added meanwhile does not make a stream look trimmed.
         self._issued = space.server.each("GET", [base + b"id" for base in space.queues])
-        for pages in walks.streams(space.server, bases):
+        for pages in paging.streams(space.server, bases):
             self._note_gone(
                 [job for key, page in pages.items() for job in self._read_page(bases[key], page)]
             )
@@ -159,7 +159,7 @@ class _Events:
 
 
 def read_events(
-    space: Namespace, names: frozenset[str], stored: list[Count], met: IdTally
+    space: Namespace, names: frozenset[str], stored: list[Count], met: IdCounter
 ) -> Evidence:
     """Return each name's last enqueue among the jobs that are gone, and what events do not show."""
     events = _Events(space, names, met)
@@ -186,14 +186,14 @@ def _copies(space: Namespace, stalls: dict[str, Stall]) -> list[Gap]:
             if worker.seen_at and worker.seen_at - _ROUNDING <= stalls[queue].at:
                 return [_FROZEN]
     is_listed = found.gap not in (_ON_A_REPLICA, _NO_CLIENT_LIST)
-    now, node = space.server.now(), clients.NodeStatus(space.server, space.prefix)
+    now, node = space.server.now(), server_info.NodeStatus(space.server, space.prefix)
     # No connection of a frozen worker is open, so each stall stands for a silent worker.
     for stall in stalls.values():
         if not liveness.may_still_be_paused(stall.at, now):
             continue
         reason = liveness.other_cause_of_disconnect(node.facts(), stall.started_at + _ROUNDING)
         if not is_listed:
-            reason = liveness.connection_hidden(clients.CLIENT_LIST_ACCESS)
+            reason = liveness.connection_hidden(server_info.CLIENT_LIST_ACCESS)
         if reason:
             return [liveness.may_be_paused("A worker that lost a stalled job", reason)]
     return [_COPY]

@@ -6,9 +6,9 @@ from datetime import datetime
 from typing import Any
 
 from jobctl.backends.redis import text
-from jobctl.backends.redis.records import dump_keys, from_plain, to_plain
-from jobctl.errors import Unchangeable
-from jobctl.formats import exact_json
+from jobctl.backends.redis.key_dumps import dump_keys, from_plain, to_plain
+from jobctl.errors import NotEditable
+from jobctl.formats import lossless_json
 from jobctl.formats.payload import VERSION_HEADER, VERSION_KEY
 from jobctl.model import Call, Edit, Job, Payload, Record
 from jobctl.systems.bullmq.keys import DELAYED, FAILED, TICKS_PER_MS, WAIT, Entry, Namespace
@@ -47,24 +47,26 @@ def fields_of(record: Record) -> dict[str, bytes]:
 
 
 def payload_of(record: Record) -> Call:
-    return exact_json.read_call(_whole(record)["data"])
+    return lossless_json.read_call(_whole(record)["data"])
 
 
 def revised(record: Record, edit: Edit, payload: Payload | None, now: datetime) -> Record:
     fields: dict[str, Any] = _whole(record)
     if "rjk" in fields and (edit.name or edit.due):
-        raise Unchangeable("a job scheduler gave it its name and due time; change that in BullMQ")
+        raise NotEditable("a job scheduler gave it its name and due time; change that in BullMQ")
     if "rjk" in fields and record["index"] != FAILED.decode():
         # Release 5 makes each run from the one before, unless the scheduler has data of its own.
-        raise Unchangeable("its job scheduler may pass its data on; change that in BullMQ")
+        raise NotEditable("its job scheduler may pass its data on; change that in BullMQ")
     if edit.name:
         fields["name"] = edit.name.encode()
     if payload:
-        fields["data"] = exact_json.write_call(fields["data"], payload.call).encode()
+        fields["data"] = lossless_json.write_call(fields["data"], payload.call).encode()
     if payload and payload.version:
-        options = exact_json.loads(fields["opts"])
+        options = lossless_json.loads(fields["opts"])
         if VERSION_HEADER in options or VERSION_KEY not in payload.call.kwargs:
-            fields["opts"] = exact_json.dumps(options | {VERSION_HEADER: payload.version}).encode()
+            fields["opts"] = lossless_json.dumps(
+                options | {VERSION_HEADER: payload.version}
+            ).encode()
     if edit.is_due_now and record["index"] == DELAYED.decode():
         record, fields["delay"] = record | {"index": WAIT.decode(), "score": None}, b"0"
     elif edit.due and not edit.is_due_now:
@@ -79,4 +81,4 @@ def _whole(record: Record) -> dict[str, bytes]:
     with suppress(ValueError, TypeError, KeyError):
         if (fields := fields_of(record)).keys() >= {"name", "data", "opts"}:
             return fields
-    raise Unchangeable("its hash is damaged")
+    raise NotEditable("its hash is damaged")

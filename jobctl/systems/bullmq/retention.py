@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from itertools import compress
 from typing import Any
 
-from jobctl.formats.guard import from_milliseconds
+from jobctl.formats.guard_records import from_milliseconds
 from jobctl.formats.payload import load_json
 from jobctl.systems.bullmq.keys import (
     COMPLETED,

@@ -12,15 +12,17 @@ from typing import Any
 from jobctl.backends.counting import tally
 from jobctl.backends.gaps import Evidence, Gap, Unseen
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.redis import RedisServer, RedisStore, Write, pairs, spellings, text, walks
+from jobctl.backends.redis import RedisServer, RedisStore, Write, paging, pairs, spellings, text
+from jobctl.backends.shared_messages import paused_finding, paused_note
 from jobctl.backends.store import Finding, Options, Preview, Store, Traits
-from jobctl.backends.wording import paused_finding, paused_note
+from jobctl.common.disk_collections import IdCounter
+from jobctl.common.option_values import format_duration, stated_retention
 from jobctl.errors import JobctlError
-from jobctl.formats.guard import from_milliseconds, storable
+from jobctl.formats.guard_records import from_milliseconds, storable
 from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
 from jobctl.model import (
+    Action,
     Call,
-    Destination,
     Dropped,
     Edit,
     Job,
@@ -29,21 +31,19 @@ from jobctl.model import (
     Repair,
     Schedule,
     Selection,
-    Skip,
+    SkipReason,
     State,
 )
-from jobctl.spill import IdTally
-from jobctl.systems.bullmq import evidence, records, ties, writes
+from jobctl.systems.bullmq import dependencies, evidence, records, writes
 from jobctl.systems.bullmq.keys import EVENT_LIMIT, Entry, Namespace
 from jobctl.systems.bullmq.old_queues import old_queues
-from jobctl.systems.bullmq.reading import Reading, Ties, options_of, ties_of
+from jobctl.systems.bullmq.reader import Scan, Ties, options_of, ties_of
 from jobctl.systems.bullmq.retention import Retention
-from jobctl.values import spoken, stated_retention
 
 _NEWEST_RELEASE = 6
 _TOO_OLD = "These queues are in use by BullMQ 4 or earlier. Changes need BullMQ 5 or 6."
-_IN_OLD_QUEUE = ties.Refusal(
-    Skip.UNSUPPORTED, "its queue is in use by BullMQ 4 or earlier; changes need BullMQ 5 or 6"
+_IN_OLD_QUEUE = dependencies.Refusal(
+    SkipReason.UNSUPPORTED, "its queue is in use by BullMQ 4 or earlier; changes need BullMQ 5 or 6"
 )
 _UNROUTED = Gap(
     Unseen.UNROUTED_JOBS,
@@ -70,7 +70,7 @@ def attach(server: RedisServer, namespace: str, options: Options) -> Store:
 class BullMQStore(RedisStore):
     def __init__(self, server: RedisServer, namespace: str, retention: timedelta | None) -> None:
         self._space, self._retention = Namespace(server, namespace), retention
-        self._claimed = IdTally()  # the deduplication ids that a plan will take
+        self._claimed = IdCounter()  # the deduplication ids that a plan will take
         self._newer = _newer_release({each.release for each in self._space.queues.values()})
         self._rules = Retention(self._space, retention)
         self._old_queues = old_queues(self._space)
@@ -96,10 +96,10 @@ class BullMQStore(RedisStore):
         self._rules = Retention(self._space, self._retention)
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
-        return Reading(self._space, details=details, retention=self._rules).jobs(selection)
+        return Scan(self._space, details=details, retention=self._rules).jobs(selection)
 
     def search(self, names: frozenset[str]) -> Evidence:
-        reading = Reading(self._space, details=True)
+        reading = Scan(self._space, details=True)
         counts = tally(reading.jobs(Selection(names=names, states=frozenset(State))))
         counts += tally(reading.missed(names))
         gone, gaps = evidence.read_events(self._space, names, counts, reading.met)
@@ -116,7 +116,7 @@ class BullMQStore(RedisStore):
 
     def schedules(self) -> list[Schedule]:
         queues = {base + b"repeat": each.name for base, each in self._space.queues.items()}
-        pages = chain.from_iterable(map(dict.items, walks.sorted_sets(self.server, queues)))
+        pages = chain.from_iterable(map(dict.items, paging.sorted_sets(self.server, queues)))
         listed = sorted((key, *each) for key, page in pages for each in page.items())
         keys = [key + b":" + member for key, member, _ in listed]
         rows = self.server.each("HMGET", keys, "name", "data", "opts", "pattern", "every", "ic")
@@ -152,7 +152,9 @@ class BullMQStore(RedisStore):
 
     def examine(self) -> list[Finding]:
         if self._retention:
-            kept = Finding("retention", "ok", f"Failed jobs stay for {spoken(self._retention)}.")
+            kept = Finding(
+                "retention", "ok", f"Failed jobs stay for {format_duration(self._retention)}."
+            )
         else:
             assumed = (
                 "Failed jobs are assumed to stay, unless a job in their queue has removeOnFail."
@@ -163,7 +165,7 @@ class BullMQStore(RedisStore):
         return [*super().examine(), kept, *(paused_finding(name, "BullMQ") for name in paused)]
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
-        found = Reading(self._space, details=False).at(job.native[0].key for job in jobs)
+        found = Scan(self._space, details=False).at(job.native[0].key for job in jobs)
         return {job.id: job.state for job in found if job.state is not State.FINISHED}
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
@@ -172,23 +174,25 @@ class BullMQStore(RedisStore):
             made = each.commands if isinstance(each, Write) else ()
             claims = [repr(command[1]) for command in made if command[0] == "SET"]
             if claims and not self._claimed.fresh(claims):
-                settled[job_id] = ties.TWIN
-        refusals = {key: each for key, each in settled.items() if isinstance(each, ties.Refusal)}
+                settled[job_id] = dependencies.TWIN
+        refusals = {
+            key: each for key, each in settled.items() if isinstance(each, dependencies.Refusal)
+        }
         paused = {each.name for each in self._space.queues.values() if each.is_paused}
-        waiting = {job.queue for job in jobs if edit.to is Destination.QUEUE}
+        waiting = {job.queue for job in jobs if edit.to is Action.QUEUE}
         return Preview(
             {job_id: each.skip for job_id, each in refusals.items()},
             [paused_note(name) for name in sorted(paused) if name in waiting],
             {job_id: each.why for job_id, each in refusals.items()},
         )
 
-    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
+    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
         settled, now = self._settled(jobs, edit), self.now()
 
-        def plan(job: Job) -> Write | Skip:
-            if isinstance(tied := settled[job.id], ties.Refusal):
+        def plan(job: Job) -> Write | SkipReason:
+            if isinstance(tied := settled[job.id], dependencies.Refusal):
                 return tied.skip
-            if isinstance(own := self._write(job, edit, now), Skip):
+            if isinstance(own := self._write(job, edit, now), SkipReason):
                 return own
             # The first check says best why a job is skipped, and the last may take it off a list.
             checks = [own.checks[0], *tied.checks, *own.checks[1:]]
@@ -196,29 +200,31 @@ class BullMQStore(RedisStore):
 
         return self.write_each(jobs, plan, writes.STEPS)
 
-    def _write(self, job: Job, edit: Edit, now: datetime) -> Write | Skip:
-        if edit.to is Destination.QUEUE:
+    def _write(self, job: Job, edit: Edit, now: datetime) -> Write | SkipReason:
+        if edit.to is Action.QUEUE:
             return writes.requeue(job, edit)
-        if edit.to is Destination.NOWHERE:
+        if edit.to is Action.DELETE:
             return writes.discard(job)
         record = job.record or {}
         entry = records.entry_of(self._space, record)
-        if edit.to is Destination.AS_RECORDED:
+        if edit.to is Action.RESTORE:
             return writes.restore(entry, record)
         return writes.replace(job, entry, record, now)
 
-    def _settled(self, jobs: Sequence[Job], edit: Edit) -> dict[str, Write | ties.Refusal]:
+    def _settled(self, jobs: Sequence[Job], edit: Edit) -> dict[str, Write | dependencies.Refusal]:
         """A job whose record is damaged is left out."""
         tied: dict[str, tuple[Entry, Ties]] = {}
         for job in jobs:
-            if edit.to is not Destination.AS_RECORDED:
+            if edit.to is not Action.RESTORE:
                 tied[job.id] = job.native
                 continue
             with suppress(ValueError, TypeError, KeyError):
                 record = job.record or {}
                 fields = records.fields_of(record)
                 tied[job.id] = (records.entry_of(self._space, record), ties_of(fields))
-        settled = dict(zip(tied, ties.settle(self.server, list(tied.values()), edit), strict=True))
+        settled = dict(
+            zip(tied, dependencies.settle(self.server, list(tied.values()), edit), strict=True)
+        )
         too_old = [job_id for job_id, (entry, _) in tied.items() if entry.base in self._old_queues]
         return settled | dict.fromkeys(too_old, _IN_OLD_QUEUE)
 

@@ -3,9 +3,9 @@
 from datetime import datetime
 
 from jobctl.backends.redis import Command, Word, Write, expect
-from jobctl.backends.redis.lists import TAKE_OUT
-from jobctl.backends.redis.records import key_commands
-from jobctl.model import Edit, Job, Record, Skip, Verdict
+from jobctl.backends.redis.key_dumps import key_commands
+from jobctl.backends.redis.list_removal import TAKE_OUT
+from jobctl.model import Edit, Job, Record, SkipReason, Verdict
 from jobctl.systems.bullmq.keys import (
     ACTIVE,
     DELAYED,
@@ -16,7 +16,7 @@ from jobctl.systems.bullmq.keys import (
     TICKS_PER_MS,
     Entry,
 )
-from jobctl.systems.bullmq.reading import TOKEN, UNROUTED
+from jobctl.systems.bullmq.reader import TOKEN, UNROUTED
 from jobctl.systems.bullmq.records import SUFFIXES, fields_of
 
 REQUEUE_COMMANDS = ("ZREM", "ZADD", "HDEL", "LPUSH", "RPUSH", "XADD", "INCR", "SADD", "SET")
@@ -127,12 +127,12 @@ def discard(job: Job) -> Write:
     return _leaving(job, [_event(entry, "removed", "prev", entry.place)], [("DEL", *keys)])
 
 
-def restore(entry: Entry, record: Record) -> Write | Skip:
+def restore(entry: Entry, record: Record) -> Write | SkipReason:
     base, member, place = entry.base, entry.member, entry.place
     if "" not in record["keys"] or place not in (*LISTS, PRIORITIZED, DELAYED, FAILED):
-        return Skip.CORRUPT
+        return SkipReason.CORRUPT
     checks = [
-        expect(0, "EXISTS", entry.key, otherwise=Skip.PRESENT),
+        expect(0, "EXISTS", entry.key, otherwise=SkipReason.PRESENT),
         _step("reserve", base, member),
     ]
     commands: list[Command] = []
@@ -142,7 +142,7 @@ def restore(entry: Entry, record: Record) -> Write | Skip:
         # A list is read from its back, so this keeps the order of the jobs that return.
         checks += [_step("line_up", base, member, _FRONT), _event(entry, "waiting")]
     elif entry.score is None:
-        return Skip.CORRUPT
+        return SkipReason.CORRUPT
     else:
         commands.append(("ZADD", base + place, entry.score, member))
     if place == DELAYED:
@@ -178,7 +178,7 @@ def _as_planned(job: Job) -> list[Command]:
     if entry.place not in LISTS:
         return [*checks, expect(1, "scored", entry.base + entry.place, entry.member, entry.score)]
     # The hash was read after the list, and a worker may have come between the two.
-    unlocked = expect(0, "EXISTS", entry.key + b":lock", otherwise=Skip.CLAIMED)
+    unlocked = expect(0, "EXISTS", entry.key + b":lock", otherwise=SkipReason.CLAIMED)
     return [*checks, unlocked, expect(0, "HEXISTS", entry.key, "finishedOn")]
 
 
@@ -208,4 +208,4 @@ def _event(entry: Entry, name: str, *more: Word) -> Command:
 
 
 def _step(*words: Word) -> Command:
-    return expect(1, *words, otherwise=Skip.CORRUPT)
+    return expect(1, *words, otherwise=SkipReason.CORRUPT)

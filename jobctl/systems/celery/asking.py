@@ -13,7 +13,7 @@ from typing import Any
 import orjson
 
 from jobctl.formats.payload import load_json
-from jobctl.formats.text import valid_unicode
+from jobctl.formats.unicode import valid_unicode
 from jobctl.systems.celery.canvas import mapping
 from jobctl.systems.celery.held import ASKED, ON_RECORD
 from jobctl.systems.celery.messages import JSON, is_envelope, read_content

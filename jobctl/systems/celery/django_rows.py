@@ -9,9 +9,9 @@ from typing import Any
 from kombu.utils.json import loads
 
 from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
-from jobctl.formats.text import valid_unicode
+from jobctl.formats.unicode import valid_unicode
 from jobctl.model import Call, Dropped, Schedule, Unreadable, Verdict
-from jobctl.registry.project import as_stored, aware, reading
+from jobctl.registry.django_project import as_stored, aware, reading
 from jobctl.systems.celery.schedules import with_steps
 
 _TIMINGS = ("interval", "crontab", "solar", "clocked")

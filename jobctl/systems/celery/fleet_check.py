@@ -2,24 +2,24 @@
 
 from jobctl.backends.gaps import Gap, Unseen
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.redis.ledger import GuardLedger
-from jobctl.backends.redis.link import Denied
+from jobctl.backends.redis.connection import Denied
+from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.errors import StoreDown, StoreError
-from jobctl.systems.celery.census import WorkerSnapshot
 from jobctl.systems.celery.held import node_of
 from jobctl.systems.celery.namespace import Namespace
+from jobctl.systems.celery.workers import WorkerSnapshot
 
 _DENIED = "This user may not ask the workers. Grant it +lpush +expire +del +publish allchannels."
 
 
-def asked_fleet(space: Namespace, ledger: GuardLedger) -> Fleet:
+def asked_fleet(space: Namespace, ledger: RedisGuardRecords) -> Fleet:
     """Return the workers, with the task names of those that have no guard.
 
     No message is sent where every mailbox and connection belongs to a guarded worker.
     """
     unasked = WorkerSnapshot(space, ledger, asks_workers=False)
     guarded_nodes = {node_of(worker_id) for worker_id in unasked.guarded}
-    if space.nodes() <= guarded_nodes and not unasked._may_be_others():
+    if space.nodes() <= guarded_nodes and not unasked.may_have_unrecorded_workers():
         return Fleet(list(unasked.guarded.values()))
     try:
         return WorkerSnapshot(space, ledger, asks_workers=True).fleet

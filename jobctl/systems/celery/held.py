@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from jobctl.formats.text import valid_unicode
+from jobctl.formats.unicode import valid_unicode
 
 # With a worker's id after it. A hash: each delivery's identity to WAITING or STARTED and its Held.
 HELD_KEY = "jobctl:celery:held:"

@@ -20,7 +20,7 @@ from jobctl.formats.payload import (
     version_of,
 )
 from jobctl.formats.pickles import load_pickle
-from jobctl.formats.text import valid_unicode
+from jobctl.formats.unicode import valid_unicode
 from jobctl.model import Call, Opaque, Unreadable, Verdict
 from jobctl.systems.celery.canvas import SIGNATURE_MARK, Step, linked_steps, mapping, passed_steps
 from jobctl.systems.celery.held import MARK, Mark, identity

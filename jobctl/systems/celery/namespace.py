@@ -11,15 +11,15 @@ from os import fsencode
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jobctl.backends.address import parse_address, place_of
-from jobctl.backends.redis import RedisServer, text, walks
-from jobctl.batches import BATCH, batched
+from jobctl.backends.redis import RedisServer, paging, text
+from jobctl.common.batches import BATCH, batched
+from jobctl.common.option_values import duration, known_keys
 from jobctl.errors import UsageError
 from jobctl.formats.payload import load_json
-from jobctl.formats.workers import WORKERS_KEY
+from jobctl.formats.worker_records import WORKERS_KEY
 from jobctl.systems.celery.held import HELD_KEY, WITHDRAWN_KEY
 from jobctl.systems.celery.messages import is_envelope, read_message
 from jobctl.systems.celery.parked import FOLLOWED_KEY, PARKED_KEY, RESTORED_KEY, SWEEP_KEY
-from jobctl.values import duration, known_keys
 
 if TYPE_CHECKING:  # which needs Kombu
     from jobctl.systems.celery.serializers import Serializers
@@ -131,7 +131,7 @@ class Namespace:
         start = self.prefix + _BINDING
         return {
             text(self._split(binding)[-1].removesuffix(b"." + key.removeprefix(start)))
-            for pages in walks.sets(self.server, [start + each for each in self.mailboxes])
+            for pages in paging.sets(self.server, [start + each for each in self.mailboxes])
             for key, page in pages.items()
             for binding in page
         }
@@ -158,7 +158,7 @@ class Namespace:
         keys = [start + each for each in self.exchanges if not _NOT_FOR_TASKS.search(each)]
         return [
             (key.removeprefix(start), binding)
-            for pages in walks.sets(self.server, keys)
+            for pages in paging.sets(self.server, keys)
             for key, page in pages.items()
             for binding in page
         ]

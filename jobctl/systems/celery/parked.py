@@ -3,7 +3,7 @@
 import hashlib
 from datetime import datetime
 
-from jobctl.formats.guard import Parking, from_milliseconds
+from jobctl.formats.guard_records import FailureRecord, from_milliseconds
 
 # A hash: job id to a Parking, a line break and the message as it stood in its list. The Parking's
 # native `list` is that list's key, without the prefix. A dead job's also has EXPIRES_AT.
@@ -24,16 +24,16 @@ ENQUEUED_AT = "jobctl_enqueued_at"  # Unix seconds
 REQUEUED_AS = "jobctl_requeued_as"  # its field in FOLLOWED_KEY
 
 
-def parked_record(parking: Parking, message: bytes) -> bytes:
+def parked_record(parking: FailureRecord, message: bytes) -> bytes:
     return parking.dump() + b"\n" + message
 
 
-def read_parked(record: bytes) -> tuple[Parking | None, bytes]:
+def read_parked(record: bytes) -> tuple[FailureRecord | None, bytes]:
     head, _, message = record.partition(b"\n")
-    return Parking.load(head), message
+    return FailureRecord.load(head), message
 
 
-def expiry(parking: Parking) -> datetime | None:
+def expiry(parking: FailureRecord) -> datetime | None:
     return from_milliseconds(parking.native.get(EXPIRES_AT))
 
 

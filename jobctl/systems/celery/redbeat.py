@@ -2,9 +2,9 @@
 
 from datetime import UTC, datetime
 
-from jobctl.backends.redis import RedisServer, text, walks
+from jobctl.backends.redis import RedisServer, paging, text
 from jobctl.formats.payload import load_json
-from jobctl.formats.text import valid_unicode
+from jobctl.formats.unicode import valid_unicode
 from jobctl.model import Schedule
 from jobctl.systems.celery.canvas import Step, mapping
 from jobctl.systems.celery.schedules import with_steps
@@ -22,7 +22,7 @@ def read_redbeat(server: RedisServer) -> list[Schedule]:
         if any(key.startswith(index.removesuffix(_INDEX)) for key in first or ())
     ]
     schedules = []
-    for pages in walks.sorted_sets(server, indexes):
+    for pages in paging.sorted_sets(server, indexes):
         entries = {
             key: (text(key.removeprefix(prefix)), score)
             for index, page in pages.items()

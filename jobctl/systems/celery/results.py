@@ -6,15 +6,15 @@ from datetime import datetime
 from itertools import islice
 
 from jobctl.backends.counting import latest
+from jobctl.common.option_values import pluralize
 from jobctl.errors import JobctlError
 from jobctl.formats.payload import load_json
 from jobctl.formats.pickles import load_pickle
-from jobctl.formats.text import valid_unicode
+from jobctl.formats.unicode import valid_unicode
 from jobctl.model import Dropped, Opaque, Unreadable
 from jobctl.systems.celery.canvas import mapping
 from jobctl.systems.celery.messages import read_time
 from jobctl.systems.celery.namespace import Namespace
-from jobctl.values import counted
 
 _MOST_RESULTS = 200_000  # some 100 round trips
 _HEAD = 120  # bytes. A result can be huge, and the type of its error is near its start.
@@ -43,7 +43,9 @@ class Results:
             return self.shortfall or "Results show no task dropped as unregistered."
         numbers = Counter({name or "unreadable": len(at) for name, at in self.drops.items()})
         names = ", ".join(f"{name} ({n:,})" for name, n in numbers.most_common(_SHOWN_NAMES))
-        seen = f"Results show {counted(numbers.total(), 'task')} dropped as unregistered: {names}."
+        seen = (
+            f"Results show {pluralize(numbers.total(), 'task')} dropped as unregistered: {names}."
+        )
         return f"{seen} {self.shortfall or ''}".strip()
 
     def add(self, stored: bytes) -> None:

@@ -10,8 +10,8 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from jobctl.errors import Unchangeable
-from jobctl.formats import exact_json, exact_pickle
+from jobctl.errors import NotEditable
+from jobctl.formats import lossless_json, lossless_pickle
 from jobctl.formats.payload import VERSION_HEADER, load_json
 from jobctl.model import Call, Edit, Payload, Unreadable
 from jobctl.systems.celery.canvas import mapping
@@ -38,7 +38,7 @@ class Draft:
 
     def __init__(self, stored: bytes, habits: Habits) -> None:
         if not (envelope := envelope_in(stored)):
-            raise Unchangeable("the entry is not a Kombu message")
+            raise NotEditable("the entry is not a Kombu message")
         self.envelope, self._serializers = envelope, habits.serializers
         self._headers = envelope["headers"] = dict(mapping(envelope.get("headers")))
 
@@ -58,7 +58,7 @@ class Draft:
         content = self._content() if payload or (fields and not has_headers) else None
         expires = read_time({**mapping(content), **headers}.get("expires"))
         if edit.due and expires and expires <= edit.due:
-            raise Unchangeable("it expires before that time, and a worker would drop it")
+            raise NotEditable("it expires before that time, and a worker would drop it")
         if payload:
             content = self._with_payload(content, payload)
         if isinstance(content, dict):
@@ -90,24 +90,24 @@ class Draft:
     def _content(self) -> Any:
         kind, data = self.envelope.get("content-type"), unpacked(self.envelope)
         if isinstance(data, Unreadable):
-            raise Unchangeable(data.detail)
+            raise NotEditable(data.detail)
         if kind not in (JSON, PICKLE) or (self._serializers and self._serializers.is_own(kind)):
-            raise Unchangeable("its body is neither Celery's JSON nor a pickle")
+            raise NotEditable("its body is neither Celery's JSON nor a pickle")
         self._data = data
         if kind == PICKLE:
-            return exact_pickle.loads(data)
-        content = exact_json.loads(data)
+            return lossless_pickle.loads(data)
+        content = lossless_json.loads(data)
         try:
             return untagged(content, lambda tagged: tagged) if b'"__type__"' in data else content
         except (ValueError, TypeError, AttributeError, ArithmeticError):
-            raise Unchangeable("a date, decimal or UUID in its body is malformed") from None
+            raise NotEditable("a date, decimal or UUID in its body is malformed") from None
 
     def _store(self, content: Any) -> None:
         envelope = self.envelope
         if envelope["content-type"] == PICKLE:
-            data = exact_pickle.dumps(content, like=self._data)
+            data = lossless_pickle.dumps(content, like=self._data)
         else:
-            data = exact_json.dumps(content, _tagged).encode()
+            data = lossless_json.dumps(content, _tagged).encode()
         if envelope["properties"].get("body_encoding") == "base64":
             codec = self._headers.get("compression")
             data = base64.b64encode(_PACKERS[codec](data) if codec else data)
@@ -120,7 +120,7 @@ def _call_in(content: Any) -> Call:
     match content:
         case [list(args) | tuple(args), dict(kwargs), _]:
             return Call(args, kwargs)
-    raise Unchangeable("its body is not a task's arguments")
+    raise NotEditable("its body is not a task's arguments")
 
 
 def _shown(stored: object, old: Any, new: Any) -> str:
@@ -151,5 +151,5 @@ def _tagged(value: object) -> dict[str, Any]:
         case bytes():
             tagged = "base64", base64.b64encode(value).decode()
         case _:
-            raise Unchangeable(f"a {type(value).__name__} cannot be stored in its JSON body")
+            raise NotEditable(f"a {type(value).__name__} cannot be stored in its JSON body")
     return dict(zip(("__type__", "__value__"), tagged, strict=True))

@@ -6,7 +6,7 @@ from kombu import serialization
 from kombu.exceptions import SerializerNotInstalled
 from kombu.utils import json
 
-from jobctl.formats.unpickling import ClassBlocked, classes_blocked
+from jobctl.formats.pickle_class_blocker import ClassBlocked, classes_blocked
 from jobctl.model import Unreadable, Verdict
 from jobctl.registry.importing import stdout_to_stderr
 from jobctl.systems.celery.held import ACCEPTS, OWN_DECODERS
@@ -32,7 +32,7 @@ class Serializers:
         return self._decoders.get(content_type) not in (None, json.loads, serialization.unpickle)
 
     def published(self) -> dict[str, list[str] | None]:
-        """For a worker's record. `Census.objection` reads it."""
+        """For a worker's record. `WorkerSnapshot.objection` reads it."""
         accepted = sorted({*self._accepted, *serialization.TRUSTED_CONTENT})
         return {
             ACCEPTS: None if self._accepts_all else accepted,

@@ -10,16 +10,18 @@ from typing import Any
 from jobctl.backends.counting import tally
 from jobctl.backends.gaps import Evidence, Gap, Unseen
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.redis import RedisServer, RedisStore, Write, lists
-from jobctl.backends.redis.ledger import GuardLedger
+from jobctl.backends.redis import RedisServer, RedisStore, Write, list_removal
+from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.backends.store import Finding, Options, Preview, Store, Traits
-from jobctl.batches import BATCH, batched
-from jobctl.formats.guard import LEDGER_KEY
-from jobctl.formats.text import valid_unicode
+from jobctl.common.batches import BATCH, batched
+from jobctl.common.disk_collections import IdCounter
+from jobctl.common.option_values import format_duration, pluralize
+from jobctl.formats.guard_records import STATS_KEY
+from jobctl.formats.unicode import valid_unicode
 from jobctl.model import (
     PARKED,
+    Action,
     Call,
-    Destination,
     Dropped,
     Edit,
     Job,
@@ -28,22 +30,20 @@ from jobctl.model import (
     Repair,
     Schedule,
     Selection,
-    Skip,
+    SkipReason,
     State,
 )
-from jobctl.spill import IdTally
 from jobctl.systems.celery import writes
-from jobctl.systems.celery.census import Census
 from jobctl.systems.celery.fleet_check import asked_fleet
 from jobctl.systems.celery.held import VISIBILITY
 from jobctl.systems.celery.messages import read_message
 from jobctl.systems.celery.namespace import Namespace, Settings, binding_keys
 from jobctl.systems.celery.parked import read_parked
-from jobctl.systems.celery.reading import Reading
+from jobctl.systems.celery.reader import Scan
 from jobctl.systems.celery.redbeat import read_redbeat
 from jobctl.systems.celery.results import Results, read_results
 from jobctl.systems.celery.taking import Refusal, Taking
-from jobctl.values import counted, spoken
+from jobctl.systems.celery.workers import WorkerSnapshot
 
 _INSTALL = "Add jobctl.guards.celery.install(app) to the application."
 _SHOWN_FIELDS = ("root_id", "parent_id", "group", "origin", "expires")
@@ -92,7 +92,7 @@ def detect_by_content(server: RedisServer, namespace: str | None, options: Optio
 
 
 def attach(server: RedisServer, namespace: str, options: Options) -> Store:
-    key = fsencode(namespace) + LEDGER_KEY.encode()
+    key = fsencode(namespace) + STATS_KEY.encode()
     stated = server.call("HGET", key, VISIBILITY) or b""
     of_guard = {"visibility_timeout": f"{int(stated)}s"} if stated.isdigit() else {}
     space = Namespace(server, namespace, Settings.read({**of_guard, **options.table}), options.app)
@@ -100,16 +100,16 @@ def attach(server: RedisServer, namespace: str, options: Options) -> Store:
 
 
 class CeleryStore(RedisStore):
-    ledger: GuardLedger
+    ledger: RedisGuardRecords
 
     def __init__(self, space: Namespace, namespace: str, *, asks_workers: bool) -> None:
         self._space, self._asks_workers, server = space, asks_workers, space.server
         self._known_results: Results | None = None
-        self._known_census: Census | None = None
+        self._known_census: WorkerSnapshot | None = None
         self._taken_out: Counter[bytes] = Counter()
-        self._known_ids: IdTally | None = None
+        self._known_ids: IdCounter | None = None
         self._are_all_heard = False
-        self.ledger = GuardLedger(server, space.prefix)
+        self.ledger = RedisGuardRecords(server, space.prefix)
         traits = Traits(
             system="celery",
             namespace=namespace,
@@ -131,21 +131,23 @@ class CeleryStore(RedisStore):
         self._known_results = self._known_census = self._known_ids = None
         self._are_all_heard = False
 
-    def _census(self, life: float = _CENSUS_LIFE) -> Census:
+    def _census(self, life: float = _CENSUS_LIFE) -> WorkerSnapshot:
         if not self._known_census or time.monotonic() - self._known_census.taken_at >= life:
-            self._known_census = Census(self._space, self.ledger, asks_workers=self._asks_workers)
+            self._known_census = WorkerSnapshot(
+                self._space, self.ledger, asks_workers=self._asks_workers
+            )
         return self._known_census
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
-        return Reading(self._space, self._census(0), selection, details=details).jobs()
+        return Scan(self._space, self._census(0), selection, details=details).jobs()
 
     def search(self, names: frozenset[str]) -> Evidence:
         census = self._census(0)
-        reading = Reading(self._space, census, Selection(names=names), details=True)
+        reading = Scan(self._space, census, Selection(names=names), details=True)
         counts = tally(reading.jobs())
         if not any(each.wire_name for each in counts):
             counts += tally(reading.missed())
-        memory = census.unseen_memory() if reading.is_heard_in_full else [_UNANSWERED]
+        memory = census.unseen_jobs() if reading.all_workers_accounted_for else [_UNANSWERED]
         # Once is enough, since the passes that follow see what a worker has recorded meanwhile.
         is_open = not names <= {each.wire_name for each in counts}
         if is_open and not (self._are_all_heard or any(gap.step for gap in memory)):
@@ -158,11 +160,13 @@ class CeleryStore(RedisStore):
             gaps.append(_TRACELESS)
         return Evidence(counts, gaps)
 
-    def _message_gaps(self, reading: Reading) -> list[Gap]:
+    def _message_gaps(self, reading: Scan) -> list[Gap]:
         """Return a gap for each kind of message whose chain steps could not be read."""
         gaps = [_SEALED] if reading.saw_sealed else []
         if reading.untold:
-            what = f"Unguarded workers do not tell what follows {counted(reading.untold, 'task')}."
+            what = (
+                f"Unguarded workers do not tell what follows {pluralize(reading.untold, 'task')}."
+            )
             step = "If this name is never a step, add --ignore unseen."
             gaps.append(Gap(Unseen.FOLLOW_UP_JOBS, what, step))
         return gaps
@@ -179,16 +183,16 @@ class CeleryStore(RedisStore):
     def ask_workers(self) -> Fleet:
         return asked_fleet(self._space, self.ledger)
 
-    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
+    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
         plan = writes.planner(self._space, self._census(), jobs, edit)
         leaving: dict[str, bytes] = {}
 
-        def placed(job: Job) -> Write | Skip:
+        def placed(job: Job) -> Write | SkipReason:
             if not isinstance(write := plan(job), Write):
                 return write.skip
             if not write.entry:
                 return write
-            if lists.TAKE_OUT in write.checks:
+            if list_removal.TAKE_OUT in write.checks:
                 leaving[job.id] = write.entry[0]
             # Its position is from the plan, and earlier batches have shortened its list since.
             return write._replace(position=(write.position or 0) - self._taken_out[write.entry[0]])
@@ -208,11 +212,12 @@ class CeleryStore(RedisStore):
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
         in_flight = [job for job in jobs if job.state not in PARKED]
-        if edit.to is Destination.AS_RECORDED:
+        if edit.to is Action.RESTORE:
             stored = self._stored_ids().counts([job.id for job in in_flight]) if in_flight else {}
             bodiless = (job.id for job in in_flight if "held" in (job.record or {}))
             return Preview(
-                dict.fromkeys(bodiless, Skip.MISSING) | dict.fromkeys(stored, Skip.PRESENT)
+                dict.fromkeys(bodiless, SkipReason.MISSING)
+                | dict.fromkeys(stored, SkipReason.PRESENT)
             )
         taking = Taking(self._space, self._census(), in_flight, edit)
         refused = {job.id: no for job in in_flight if isinstance(no := taking.out(job), Refusal)}
@@ -233,14 +238,14 @@ class CeleryStore(RedisStore):
         if self._is_guarded() and not self._may_have_unguarded():
             return None
         return Refusal(
-            Skip.UNSAFE,
-            f"it would be due beyond the visibility timeout of {spoken(timeout)}, so Celery would "
+            SkipReason.UNSAFE,
+            f"it would be due beyond the visibility timeout of {format_duration(timeout)}, so Celery would "
             "deliver it again meanwhile, and workers without the guard would run each copy",
         )
 
-    def _stored_ids(self) -> IdTally:
+    def _stored_ids(self) -> IdCounter:
         if not self._known_ids:
-            self._known_ids = IdTally()
+            self._known_ids = IdCounter()
             for ids in batched((j.id for j in self.jobs(Selection()) if not j.host_state), BATCH):
                 self._known_ids.add(ids)
         return self._known_ids
@@ -284,7 +289,7 @@ class CeleryStore(RedisStore):
         return bool(self.ledger.last_worker() or self.server.call("EXISTS", self._space.parked))
 
     def standing_gaps(self) -> list[Gap]:
-        gaps = super().standing_gaps() + [gap for gap in self._census().unseen_memory() if gap.step]
+        gaps = super().standing_gaps() + [gap for gap in self._census().unseen_jobs() if gap.step]
         if not self._is_guarded():
             what = "Without jobctl's guard, Celery keeps nothing of a task that fails."
             has_rows = self.home and self.home.dropped  # its results are not on Redis
@@ -325,9 +330,9 @@ def _notes(job: Job, edit: Edit) -> Iterator[str]:
         yield "A worker that is only paused will still run what it had handed to its pool."
     elif edit.takes_back:
         yield "No guard has recorded its worker, which will still run it if it is only paused."
-    if edit.to is Destination.NOWHERE and job.state not in PARKED:
+    if edit.to is Action.DELETE and job.state not in PARKED:
         yield "No step or callback of a discarded job will run, and its result stays PENDING."
-    if edit.to is Destination.QUEUE and job.native.in_chord and job.state is State.DEAD:
+    if edit.to is Action.QUEUE and job.native.in_chord and job.state is State.DEAD:
         yield "A dead member of a chord has already failed it, so the chord's body will not run."
-    elif edit.to is Destination.QUEUE and job.native.in_chord:
+    elif edit.to is Action.QUEUE and job.native.in_chord:
         yield "A chord's body runs only while its other results last (result_expires)."

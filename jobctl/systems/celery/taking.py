@@ -7,40 +7,44 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from jobctl.backends.redis import Command, Write, expect, lists
-from jobctl.formats.guard import from_milliseconds
-from jobctl.model import Destination, Edit, Job, Skip, State, WorkerState
-from jobctl.systems.celery.census import Census
+from jobctl.backends.redis import Command, Write, expect, list_removal
+from jobctl.formats.guard_records import from_milliseconds
+from jobctl.model import Action, Edit, Job, SkipReason, State, WorkerState
 from jobctl.systems.celery.held import WAITING
 from jobctl.systems.celery.namespace import Namespace
+from jobctl.systems.celery.workers import WorkerSnapshot
 
 _TO_FREE = "stop that worker, or give it the current guard, and run this again"
 
 
 class Refusal(NamedTuple):
-    skip: Skip
+    skip: SkipReason
     detail: str | None = None
 
 
-_UNGUARDED = Refusal(Skip.CLAIMED, f"a worker without the current guard holds it: {_TO_FREE}")
+_UNGUARDED = Refusal(SkipReason.CLAIMED, f"a worker without the current guard holds it: {_TO_FREE}")
 _UNSEEN_COPY = Refusal(
-    Skip.CLAIMED,
+    SkipReason.CLAIMED,
     f"it was delivered before, and a worker without the current guard may have a copy: {_TO_FREE}",
 )
-_TAKEN = Refusal(Skip.CLAIMED, "a worker has taken it")
-_AWAKE = Refusal(Skip.CLAIMED, "its worker is no longer silent")
+_TAKEN = Refusal(SkipReason.CLAIMED, "a worker has taken it")
+_AWAKE = Refusal(SkipReason.CLAIMED, "its worker is no longer silent")
 _BODILESS = Refusal(
-    Skip.MISSING,
+    SkipReason.MISSING,
     "Celery has acknowledged it, or given it to another worker, and its arguments are gone; "
     "`discard --stalled` with its --id clears it",
 )
-_IN_CHORD = Refusal(Skip.UNSUPPORTED, "it is a member of a chord, which would wait for it for ever")
+_IN_CHORD = Refusal(
+    SkipReason.UNSUPPORTED, "it is a member of a chord, which would wait for it for ever"
+)
 
 
 class Taking:
     """What the store holds now about one batch of jobs."""
 
-    def __init__(self, space: Namespace, census: Census, jobs: Sequence[Job], edit: Edit) -> None:
+    def __init__(
+        self, space: Namespace, census: WorkerSnapshot, jobs: Sequence[Job], edit: Edit
+    ) -> None:
         self._space, self._census, self._edit, server = space, census, edit, space.server
         tags = [job.native.field for job in jobs if job.native_state == "unacked"]
         scores = tags and server.call("ZMSCORE", space.unacked_index, *tags)
@@ -77,7 +81,9 @@ class Taking:
             if _seen_at(beat) != job.silent_since:
                 return _AWAKE
             checks.append(
-                expect(beat, "HGET", self._space.workers, str(job.holder), otherwise=Skip.CLAIMED)
+                expect(
+                    beat, "HGET", self._space.workers, str(job.holder), otherwise=SkipReason.CLAIMED
+                )
             )
         for worker_id in self._possible_holders(job):
             held, record = self._space.held(worker_id), self._copies.get((worker_id, job.token))
@@ -85,32 +91,36 @@ class Taking:
                 continue
             if not self._can_be_withdrawn(job, worker_id, record):
                 return _TAKEN
-            checks.append(expect(record or b"", "HGET", held, job.token, otherwise=Skip.CLAIMED))
+            checks.append(
+                expect(record or b"", "HGET", held, job.token, otherwise=SkipReason.CLAIMED)
+            )
             commands += [
                 ("HDEL", held, job.token),
                 ("SADD", self._space.withdrawn(worker_id), job.token),
             ]
         if job.native_state == "queued":
-            checks.append(lists.replaced_by(replacement) if replacement else lists.TAKE_OUT)
+            checks.append(
+                list_removal.replaced_by(replacement) if replacement else list_removal.TAKE_OUT
+            )
             return Write(checks, commands, (place.key, place.message), int(place.position))
         if job.native_state == "unacked":
             index, score = self._space.unacked_index, self._scores.get(place.field)
             if (score and float(score)) != place.position:
-                return Refusal(Skip.CHANGED)
+                return Refusal(SkipReason.CHANGED)
             checks[:0] = [
                 expect(place.message, "HGET", place.key, place.field),
                 expect(score or b"", "ZSCORE", index, place.field),
             ]
             commands += [("HDEL", place.key, place.field), ("ZREM", index, place.field)]
         elif (job.holder, job.token) not in self._copies:
-            return Refusal(Skip.CHANGED)
+            return Refusal(SkipReason.CHANGED)
         return Write(checks, commands)
 
     def _refusal(self, job: Job) -> Refusal | None:
         edit, place = self._edit, job.native
         if edit.takes_back:
-            return _BODILESS if place.key is None and edit.to is Destination.QUEUE else None
-        if place.in_chord and edit.to is Destination.NOWHERE:
+            return _BODILESS if place.key is None and edit.to is Action.QUEUE else None
+        if place.in_chord and edit.to is Action.DELETE:
             return _IN_CHORD
         if job.native_state != "queued" and job.holder not in self._census.guarded:
             return _UNGUARDED

@@ -12,11 +12,10 @@ from dataclasses import replace
 from datetime import datetime
 
 from jobctl.backends.redis import Command, Write, expect
-from jobctl.backends.redis.records import from_plain, to_plain
-from jobctl.errors import Unchangeable
-from jobctl.model import PARKED, Call, Destination, Edit, Job, Payload, Record, Skip
+from jobctl.backends.redis.key_dumps import from_plain, to_plain
+from jobctl.errors import NotEditable
+from jobctl.model import PARKED, Action, Call, Edit, Job, Payload, Record, SkipReason
 from jobctl.systems.celery.canvas import mapping
-from jobctl.systems.celery.census import Census
 from jobctl.systems.celery.held import MARK
 from jobctl.systems.celery.namespace import Namespace
 from jobctl.systems.celery.parked import (
@@ -30,6 +29,7 @@ from jobctl.systems.celery.parked import (
 )
 from jobctl.systems.celery.revising import Draft, envelope_in
 from jobctl.systems.celery.taking import Refusal, Taking
+from jobctl.systems.celery.workers import WorkerSnapshot
 
 REQUEUE_COMMANDS = ("HDEL", "LPUSH", "HSET", "EXPIRE")
 _REMEMBERED_FOR = 86400  # seconds after the latest requeue or restore
@@ -40,8 +40,8 @@ Planner = Callable[[Job], Write | Refusal]
 # key of its list without the prefix}. That of a job which is only in a worker is {"held": its id}.
 
 
-def planner(space: Namespace, census: Census, jobs: Sequence[Job], edit: Edit) -> Planner:
-    if edit.to is Destination.AS_RECORDED:
+def planner(space: Namespace, census: WorkerSnapshot, jobs: Sequence[Job], edit: Edit) -> Planner:
+    if edit.to is Action.RESTORE:
         now = space.server.now()
         return lambda job: _restore(space, job, now)
     records = _still_parked(space, [job for job in jobs if job.state in PARKED])
@@ -51,7 +51,7 @@ def planner(space: Namespace, census: Census, jobs: Sequence[Job], edit: Edit) -
         if job.state not in PARKED:
             return _change_in_flight(space, taking, job, edit)
         if (record := records.get(job.id)) is None:
-            return Refusal(Skip.CHANGED)
+            return Refusal(SkipReason.CHANGED)
         return _change_parked(space, job, record, edit)
 
     return plan
@@ -59,11 +59,11 @@ def planner(space: Namespace, census: Census, jobs: Sequence[Job], edit: Edit) -
 
 def _change_parked(space: Namespace, job: Job, record: bytes, edit: Edit) -> Write | Refusal:
     checks = [expect(record, "HGET", space.parked, job.native.field)]
-    if edit.to is Destination.IN_PLACE:
+    if edit.to is Action.REPLACE:
         return Write(checks, _park(space, job.native.field, from_plain(_of(job)["parked"])))
     # The guard sees that their number has changed, and weighs the dead jobs again.
     unpark = ("HDEL", space.parked, job.native.field)
-    if edit.to is Destination.NOWHERE:
+    if edit.to is Action.DELETE:
         return Write(checks, [unpark])
     if job.obstacle:
         return Refusal(job.obstacle)
@@ -73,18 +73,18 @@ def _change_parked(space: Namespace, job: Job, record: bytes, edit: Edit) -> Wri
 
 def _change_in_flight(space: Namespace, taking: Taking, job: Job, edit: Edit) -> Write | Refusal:
     place = job.native
-    if edit.to is Destination.IN_PLACE:
+    if edit.to is Action.REPLACE:
         key, message = _as_recorded(space, _of(job))
         if key == place.key:
             return taking.out(job, replacement=message)
     if not isinstance(write := taking.out(job), Write):
         return write
     more: list[Command] = []
-    if edit.to is Destination.IN_PLACE:
+    if edit.to is Action.REPLACE:
         more = [("RPUSH", key, message)]
-    elif edit.to is Destination.QUEUE:
+    elif edit.to is Action.QUEUE:
         if not place.list_key:
-            return Refusal(Skip.CORRUPT, "nothing shows which queue it came from")
+            return Refusal(SkipReason.CORRUPT, "nothing shows which queue it came from")
         more = [
             ("RPUSH", place.list_key, _delivery(place.message, job.id, edit)),
             *_follow(space, job),
@@ -96,20 +96,20 @@ def _change_in_flight(space: Namespace, taking: Taking, job: Job, edit: Edit) ->
 
 def _restore(space: Namespace, job: Job, now: datetime) -> Write | Refusal:
     if "held" in _of(job):
-        return Refusal(Skip.MISSING, "its arguments were gone before it was discarded")
+        return Refusal(SkipReason.MISSING, "its arguments were gone before it was discarded")
     if "parked" not in _of(job):
         # A list cannot be asked whether it has a job, so two restores at once meet here.
         once = (space.restored, fingerprint(from_plain(_of(job)["message"])))
         note = [("HSET", *once, ""), ("EXPIRE", space.restored, _REMEMBERED_FOR)]
         push = ("RPUSH", *_as_recorded(space, _of(job)))
-        return Write([expect(0, "HEXISTS", *once, otherwise=Skip.PRESENT)], [push, *note])
+        return Write([expect(0, "HEXISTS", *once, otherwise=SkipReason.PRESENT)], [push, *note])
     record = from_plain(_of(job)["parked"])
     parking, message = read_parked(record)
     # Whoever restores a job that is past its time wants it, so no sweep may take it.
     if parking and (expires_at := expiry(parking)) and expires_at <= now:
         native = {key: value for key, value in parking.native.items() if key != EXPIRES_AT}
         record = parked_record(replace(parking, native=native), message)
-    absent = expect(0, "HEXISTS", space.parked, job.id, otherwise=Skip.PRESENT)
+    absent = expect(0, "HEXISTS", space.parked, job.id, otherwise=SkipReason.PRESENT)
     return Write([absent], _park(space, job.id.encode(), record))
 
 
@@ -184,7 +184,7 @@ def revised(space: Namespace, record: Record, edit: Edit, payload: Payload | Non
     message = json.dumps(draft.envelope, default=str).encode()
     parking = read_parked(from_plain(record["parked"]))[0] if "parked" in record else None
     if not isinstance(key := parking.native.get("list") if parking else record.get("list"), str):
-        raise Unchangeable("nothing shows which queue it came from")
+        raise NotEditable("nothing shows which queue it came from")
     key = space.in_queue(key, edit.queue) if edit.queue else key
     if not parking:
         return {"message": to_plain(message), "list": key}

@@ -9,32 +9,32 @@ from zoneinfo import ZoneInfo
 
 from jobctl.backends.gaps import Gap, Unseen, newer_schema
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.sql import Database, SqlStore, health
-from jobctl.backends.sql.holders import holders
+from jobctl.backends.sql import Database, SqlStore, doctor
 from jobctl.backends.sql.layout import Ids, stored_ids
 from jobctl.backends.sql.payloads import stored_bytes
+from jobctl.backends.sql.workers import holders
 from jobctl.backends.store import Finding, Options, Preview, Store, Traits
-from jobctl.errors import Unchangeable, UsageError
-from jobctl.formats import exact_json
+from jobctl.common.option_values import duration, known_keys
+from jobctl.errors import NotEditable, UsageError
+from jobctl.formats import lossless_json
 from jobctl.formats.payload import load_json, stamped
 from jobctl.formats.tracebacks import read_traceback
 from jobctl.model import (
     PARKED,
     Call,
+    CheckResult,
     Edit,
     Job,
     Payload,
     Record,
     Repair,
-    Ruling,
     Selection,
-    Skip,
+    SkipReason,
     State,
     Unreadable,
     Verdict,
 )
 from jobctl.systems.django_tasks.schema import JOBS, STATUSES, Schema
-from jobctl.values import duration, known_keys
 
 _DEFAULT_RETENTION = timedelta(days=14)  # of prune_db_task_results
 _LONGEST_QUEUE = 32
@@ -107,7 +107,7 @@ class DjangoTasksStore(SqlStore):
         if self._retention and job.failed_at and job.failed_at.year < 9000:
             job.expires_at = job.failed_at + self._retention
 
-    def objections(self, jobs: Sequence[Job]) -> Mapping[str, Ruling]:
+    def objections(self, jobs: Sequence[Job]) -> Mapping[str, CheckResult]:
         if self._backends is None:
             return {}
         queues = {job.queue for job in jobs}
@@ -116,7 +116,7 @@ class DjangoTasksStore(SqlStore):
             return {}
         backends = dict(self._select("j.backend_name", self.ids(jobs)))
         return {
-            job.id: Ruling(Verdict.UNDECODABLE, refusal)
+            job.id: CheckResult(Verdict.UNDECODABLE, refusal)
             for job in jobs
             if job.id in backends and (refusal := self._refusal(backends[job.id], job.queue))
         }
@@ -152,12 +152,12 @@ class DjangoTasksStore(SqlStore):
         db, schema, jobs = self.db, self._schema, self._schema.jobs
         system = schema.doubt() or f"Django Tasks at migration {schema.migration or 'unknown'}"
         return [
-            health.server(db),
+            doctor.server(db),
             Finding("system", "problem" if schema.doubt() else "ok", system),
-            *health.privileges(
+            *doctor.privileges(
                 db, read=[jobs, *filter(None, [schema.migrations])], requeue=[(jobs, "UPDATE")]
             ),
-            *health.missing_index(db, jobs, jobs.columns["task_path"], "a drain check"),
+            *doctor.missing_index(db, jobs, jobs.columns["task_path"], "a drain check"),
         ]
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
@@ -166,9 +166,9 @@ class DjangoTasksStore(SqlStore):
 
     def foresee(self, jobs: Sequence[Job]) -> Preview:
         done = dict.fromkeys((job.id for job in jobs if job.native), _RAN_TO_THE_END)
-        return Preview(dict.fromkeys(done, Skip.UNSAFE), details=done)
+        return Preview(dict.fromkeys(done, SkipReason.UNSAFE), details=done)
 
-    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
+    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
         """There is no retry to follow, so each is as it was enqueued, but for its `worker_ids`."""
         self.db.rows(
             f"""UPDATE {self.layout.table} SET status = '{self._schema.ready}', started_at = NULL,
@@ -180,21 +180,21 @@ class DjangoTasksStore(SqlStore):
 
     def payload_of(self, record: Record) -> Call:
         if isinstance(call := _call(self._wrapper(record)), Unreadable):
-            raise Unchangeable(call.detail)
+            raise NotEditable(call.detail)
         return call
 
     def _wrapper(self, record: Record) -> Any:
         column = self.layout.payload
-        return exact_json.loads(stored_bytes(column, self._row(record).get(column.name, "")))
+        return lossless_json.loads(stored_bytes(column, self._row(record).get(column.name, "")))
 
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
         if len(edit.queue or "") > _LONGEST_QUEUE:
-            raise Unchangeable(f"a queue's name has at most {_LONGEST_QUEUE} characters")
+            raise NotEditable(f"a queue's name has at most {_LONGEST_QUEUE} characters")
         revised = super().revised(job, record, edit, None)
         if payload:
             call = stamped(payload.call, payload.version) if payload.version else payload.call
             wrapper = self._wrapper(record) | {"args": call.args, "kwargs": call.kwargs}
-            revised["row"]["args_kwargs"] = exact_json.write_call("{}", Call((), wrapper))
+            revised["row"]["args_kwargs"] = lossless_json.write_call("{}", Call((), wrapper))
         return revised
 
     def written_due(self, at: datetime) -> object:

@@ -6,11 +6,11 @@ from functools import lru_cache
 from typing import Any
 
 from jobctl.backends.redis import text
-from jobctl.formats.guard import storable
+from jobctl.formats.guard_records import storable
 from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
 from jobctl.formats.pickles import load_pickle
 from jobctl.formats.tracebacks import read_traceback
-from jobctl.model import UNRECORDED, Call, Failure, Job, Skip, State, Unreadable, Verdict
+from jobctl.model import UNRECORDED, Call, Failure, Job, SkipReason, State, Unreadable, Verdict
 from jobctl.systems.dramatiq.declared import CALLBACKS
 
 PICKLE = b"\x80"
@@ -33,7 +33,9 @@ def read_job(
 ) -> tuple[Job, Fields | None]:
     """The job, and the fields of its message if a worker would take that."""
     if raw is None:
-        gone = Job(text(redis_id), None, None, queue, state, native, _GONE, obstacle=Skip.MISSING)
+        gone = Job(
+            text(redis_id), None, None, queue, state, native, _GONE, obstacle=SkipReason.MISSING
+        )
         return gone, None
     fields, has_opaque = load_pickle(raw) if raw[:1] == PICKLE else (load_json(raw), False)
     if not is_message(fields):

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from datetime import timedelta
 
-from jobctl.backends.redis import RedisServer, text, walks
-from jobctl.backends.redis.ledger import GuardLedger
+from jobctl.backends.redis import RedisServer, paging, text
+from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.systems.dramatiq.keys import CLAIMS, DEAD, DELAYED, HEARTBEATS, MESSAGES, Keys
 
 
@@ -18,7 +18,7 @@ class Namespace:
     ) -> None:
         self.server, self.keys = server, Keys(name)
         self.dead_message_ttl, self.heartbeat_timeout = dead_message_ttl, heartbeat_timeout
-        self.ledger = GuardLedger(server, self.keys.prefix)
+        self.ledger = RedisGuardRecords(server, self.keys.prefix)
         # A queue stays known once seen, since its keys vanish whenever they are empty.
         self.queues = {b"default"}
         self._claim_sets: list[bytes] = []
@@ -63,7 +63,7 @@ class Namespace:
         }
         return {
             field: sets[key]
-            for pages in walks.sets(self.server, sets)
+            for pages in paging.sets(self.server, sets)
             for key, fields in pages.items()
             for field in fields
         }

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jobctl.backends.store import Preview
-from jobctl.model import PARKED, Destination, Edit, Job, Skip
+from jobctl.model import PARKED, Action, Edit, Job, SkipReason
 from jobctl.systems.dramatiq.namespace import Namespace
 
 _HELD = "a worker without this jobctl's guard holds it in memory; stop that worker, and try again"
@@ -19,17 +19,17 @@ _STEPS = "Any later pipeline steps and callbacks go with their job, which leaves
 
 
 def preview(space: Namespace, jobs: Sequence[Job], edit: Edit) -> Preview:
-    if edit.to is Destination.AS_RECORDED:
+    if edit.to is Action.RESTORE:
         return Preview({})
     holders = {job.holder for job in jobs if job.holder}
     guarded = {each.id for each in space.ledger.workers()} if holders else set()
     skips, details, taken = {}, {}, []
-    cancels = edit.to is Destination.NOWHERE
+    cancels = edit.to is Action.DELETE
     for job in jobs:
         if cancels and job.state not in PARKED and job.native.is_in_group:
-            skips[job.id], details[job.id] = Skip.UNSUPPORTED, _IN_GROUP
+            skips[job.id], details[job.id] = SkipReason.UNSUPPORTED, _IN_GROUP
         elif job.holder and job.holder not in guarded and not edit.takes_back:
-            skips[job.id], details[job.id] = Skip.CLAIMED, _STALLED if job.stalled else _HELD
+            skips[job.id], details[job.id] = SkipReason.CLAIMED, _STALLED if job.stalled else _HELD
         else:
             taken.append(job)
     notes = {

@@ -2,9 +2,9 @@
 
 import re
 
-from jobctl.backends.redis.records import from_plain, to_plain
-from jobctl.errors import Unchangeable
-from jobctl.formats import exact_json, exact_pickle
+from jobctl.backends.redis.key_dumps import from_plain, to_plain
+from jobctl.errors import NotEditable
+from jobctl.formats import lossless_json, lossless_pickle
 from jobctl.formats.payload import VERSION_HEADER
 from jobctl.model import Call, Edit, Payload, Record
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, READY
@@ -35,10 +35,10 @@ def revised(record: Record, edit: Edit, payload: Payload | None) -> Record:
         record["part"], options["eta"] = delayed, int(edit.due.timestamp() * 1000)
         match options.get("max_age"), fields.get("message_timestamp"):
             case int(age) | float(age), int(sent_at) if 0 < age <= options["eta"] - sent_at:
-                raise Unchangeable("it would be past its max_age by then")
+                raise NotEditable("it would be past its max_age by then")
     if edit.queue:
         if not _QUEUE(edit.queue):
-            raise Unchangeable(f"Dramatiq allows no queue named '{edit.queue}'")
+            raise NotEditable(f"Dramatiq allows no queue named '{edit.queue}'")
         record["queue"] = edit.queue
     if edit.queue or edit.due:
         # A dead letter names the queue or the delay queue that a requeue puts it in.
@@ -46,12 +46,12 @@ def revised(record: Record, edit: Edit, payload: Payload | None) -> Record:
         part = delayed * str(fields["queue_name"]).endswith(delayed) if is_dead else record["part"]
         fields["queue_name"] = from_plain(record["queue"]).decode(errors="replace") + part
     if stored.startswith(PICKLE):
-        return record | {"message": to_plain(exact_pickle.dumps(fields, like=stored))}
-    return record | {"message": exact_json.dumps(fields)}
+        return record | {"message": to_plain(lossless_pickle.dumps(fields, like=stored))}
+    return record | {"message": lossless_json.dumps(fields)}
 
 
 def _fields(stored: bytes) -> Fields:
-    fields: Fields = (exact_pickle if stored.startswith(PICKLE) else exact_json).loads(stored)
+    fields: Fields = (lossless_pickle if stored.startswith(PICKLE) else lossless_json).loads(stored)
     if not is_message(fields):
-        raise Unchangeable("the message lacks Dramatiq's fields")
+        raise NotEditable("the message lacks Dramatiq's fields")
     return fields

@@ -10,15 +10,16 @@ from jobctl.backends.counting import tally
 from jobctl.backends.gaps import Evidence, Gap, Unseen
 from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import RedisServer, RedisStore, spellings, text
-from jobctl.backends.redis.ledger import GuardLedger
-from jobctl.backends.redis.link import Denied
+from jobctl.backends.redis.connection import Denied
+from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.backends.store import Finding, Options, Preview, Store, Traits
+from jobctl.common.option_values import duration, format_duration, known_keys, pluralize
 from jobctl.errors import UsageError
-from jobctl.formats.guard import from_milliseconds, storable
+from jobctl.formats.guard_records import from_milliseconds, storable
 from jobctl.model import (
+    Action,
     Call,
     Count,
-    Destination,
     Edit,
     Job,
     Payload,
@@ -26,20 +27,19 @@ from jobctl.model import (
     Repair,
     Schedule,
     Selection,
-    Skip,
+    SkipReason,
     State,
 )
 from jobctl.systems.dramatiq import claims, messages, revisions, writes
 from jobctl.systems.dramatiq.declared import Declared, leading_to
+from jobctl.systems.dramatiq.drain_gaps import drain_gaps
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, READY, Keys
 from jobctl.systems.dramatiq.namespace import Namespace
 from jobctl.systems.dramatiq.parkings import parking_of
-from jobctl.systems.dramatiq.places import drain_gaps
 from jobctl.systems.dramatiq.previews import preview
-from jobctl.systems.dramatiq.reading import Reading
+from jobctl.systems.dramatiq.reader import Scan
 from jobctl.systems.dramatiq.tracking import Tracker
-from jobctl.systems.dramatiq.workers import Census
-from jobctl.values import counted, duration, known_keys, spoken
+from jobctl.systems.dramatiq.workers import WorkerSnapshot
 
 _DEFAULT_TTL, _DEFAULT_TIMEOUT = timedelta(days=7), timedelta(seconds=60)
 _LONGEST_BARE_TTL = 366 * 86400  # seconds; more is likely to be milliseconds
@@ -68,7 +68,7 @@ def attach(server: RedisServer, namespace: str, options: Options) -> Store:
 
 
 class DramatiqStore(RedisStore):
-    ledger: GuardLedger
+    ledger: RedisGuardRecords
 
     def __init__(
         self, server: RedisServer, namespace: str, ttl: timedelta | None, app: Declared | None
@@ -91,11 +91,11 @@ class DramatiqStore(RedisStore):
         super().__init__(server, traits, self._keys.heartbeats, writes.REQUEUE_COMMANDS)
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
-        return Reading(self._space, selection, details=details).jobs()
+        return Scan(self._space, selection, details=details).jobs()
 
     def search(self, names: frozenset[str]) -> Evidence:
         hosts = {name: leading_to(name, self._callbacks or {}) for name in names}
-        reading = Reading(self._space, Selection(names=names.union(*hosts.values())), details=True)
+        reading = Scan(self._space, Selection(names=names.union(*hosts.values())), details=True)
         counts = tally(chain(reading.jobs(), reading.missed()))
         # The callbacks to come have whichever version the worker will stamp.
         counts += [
@@ -113,8 +113,8 @@ class DramatiqStore(RedisStore):
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
         return preview(self._space, jobs, edit)
 
-    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
-        if edit.to is Destination.QUEUE:
+    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
+        if edit.to is Action.QUEUE:
             self._tracker.expect(jobs)
         skips = self.write_each(jobs, writes.planner(self._space, jobs, edit), claims.STEPS)
         writes.recount(self._space, [job for job in jobs if job.id not in skips])
@@ -134,13 +134,13 @@ class DramatiqStore(RedisStore):
 
     def fleet(self) -> Fleet:
         try:
-            return Census(self._space).fleet()
+            return WorkerSnapshot(self._space).fleet()
         except Denied as error:
             return Fleet([], Gap(Unseen.WORKERS, "The workers were not read.", str(error)))
 
     def schedules(self) -> list[Schedule]:
         """Periodiq's, which the guarded workers' actors declare."""
-        names = set[str]().union(*Census(self._space).published("periodic"))
+        names = set[str]().union(*WorkerSnapshot(self._space).published("periodic"))
         return [Schedule(name, name, inferred=True) for name in sorted(names)]
 
     def standing_gaps(self) -> list[Gap]:
@@ -169,7 +169,7 @@ class DramatiqStore(RedisStore):
         return details
 
     def examine(self) -> list[Finding]:
-        text = f"Dead letters are deleted after {spoken(self._space.dead_message_ttl)}"
+        text = f"Dead letters are deleted after {format_duration(self._space.dead_message_ttl)}"
         retention = Finding("retention", "ok", f"{text}.")
         if self.traits.expiry_assumed:
             fix = "Give the broker as --registry, or set dead_message_ttl under [dramatiq]."
@@ -177,11 +177,11 @@ class DramatiqStore(RedisStore):
         return [*super().examine(), self.ledger.examine(_INSTALL), retention, *self._queues()]
 
     def _queues(self) -> Iterator[Finding]:
-        space, census = self._space, Census(self._space)
+        space, census = self._space, WorkerSnapshot(self._space)
         fleet = census.fleet()
         if held := sum(len(space.claims(part, census.is_silent)) for part in (READY, DELAYED)):
             fix = "Dramatiq frees them on about one fetch in 1,000. Use jobctl requeue --stalled."
-            yield Finding("queues", "problem", f"A silent worker holds {counted(held)}.", fix)
+            yield Finding("queues", "problem", f"A silent worker holds {pluralize(held)}.", fix)
         if not fleet.gap and all(each.guarded for each in fleet.live):
             return
         # The queues of a worker without the guard are not known, so this is a hint and no proof.

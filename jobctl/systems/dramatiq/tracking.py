@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from jobctl.backends.redis import Command
-from jobctl.batches import BATCH, batched, job_batches
+from jobctl.common.batches import BATCH, batched, job_batches
+from jobctl.common.disk_collections import IdCounter
 from jobctl.model import Job, Selection, State
-from jobctl.spill import IdTally
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, KEPT, READY
 from jobctl.systems.dramatiq.namespace import Namespace
-from jobctl.systems.dramatiq.reading import Reading
+from jobctl.systems.dramatiq.reader import Scan
 
 # So many jobs at once are the tally at the end of a run, which asks batch after batch.
 _MANY = BATCH // 2
@@ -24,7 +24,7 @@ class Tracker:
         self._space, self._server, self._keys = space, space.server, space.keys
         self._queues: set[bytes] = set()
         self._parked_since = 0.0
-        self._found: dict[State, IdTally] = {}
+        self._found: dict[State, IdCounter] = {}
         self._good_until = 0.0
 
     def expect(self, jobs: Sequence[Job]) -> None:
@@ -41,7 +41,7 @@ class Tracker:
         # Waiting or running: either way a worker is not done with it.
         states = {job.id: State.READY for job, is_held in zip(jobs, held, strict=True) if is_held}
         rest = {job.native.field: job for job in jobs if job.id not in states}
-        reading = Reading(self._space, Selection(), details=True)
+        reading = Scan(self._space, Selection(), details=True)
         for queue in {job.native.queue for job in rest.values()}:
             for again in self._fetch(reading, queue, DEAD, list(rest)):
                 if not again.host_state:
@@ -54,7 +54,7 @@ class Tracker:
         return states
 
     def _search(self) -> None:
-        began, self._found = time.monotonic(), defaultdict(IdTally)
+        began, self._found = time.monotonic(), defaultdict(IdCounter)
         for jobs in job_batches(self._retried()):
             for state in {job.state for job in jobs}:
                 self._found[state].add([job.id for job in jobs if job.state is state])
@@ -63,7 +63,7 @@ class Tracker:
     def _retried(self) -> Iterator[Job]:
         """In the order in which a retry moves: delayed, the end of the line, claimed, parked."""
         keys, queues = self._keys, sorted(self._queues)
-        reading = Reading(self._space, Selection(), details=False)
+        reading = Scan(self._space, Selection(), details=False)
         yield from reading.part(DELAYED, queues)
         workers = self._space.active_within(self._space.heartbeat_timeout)
         lookups: dict[Command, tuple[bytes, bytes]] = {}
@@ -78,7 +78,7 @@ class Tracker:
                 yield from self._fetch(reading, *place, fields)
 
     def _fetch(
-        self, reading: Reading, queue: bytes, part: bytes, fields: list[bytes]
+        self, reading: Scan, queue: bytes, part: bytes, fields: list[bytes]
     ) -> Iterator[Job]:
         raws = self._server.call("HMGET", self._keys.messages(queue, part), *fields) or ()
         page = {field: raw for field, raw in zip(fields, raws, strict=False) if raw}

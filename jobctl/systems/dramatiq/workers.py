@@ -13,9 +13,9 @@ from jobctl.backends import liveness
 from jobctl.backends.counting import latest
 from jobctl.backends.gaps import Gap, Unseen
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.redis import clients, text, walks
-from jobctl.formats import workers as records
-from jobctl.formats.guard import from_milliseconds
+from jobctl.backends.redis import paging, server_info, text
+from jobctl.formats import worker_records as records
+from jobctl.formats.guard_records import from_milliseconds
 from jobctl.model import Worker, WorkerState
 from jobctl.systems.dramatiq.keys import PRODUCER
 from jobctl.systems.dramatiq.namespace import Namespace
@@ -63,7 +63,7 @@ class WorkerSnapshot:
         self._space, server = space, space.server
         self.heartbeats = {
             text(broker_id): from_milliseconds(score)
-            for pages in walks.sorted_sets(server, [space.keys.heartbeats])
+            for pages in paging.sorted_sets(server, [space.keys.heartbeats])
             for page in pages.values()
             for broker_id, score in page.items()
         }
@@ -127,8 +127,10 @@ class WorkerSnapshot:
             self._records,
             self.now,
             is_connected=lambda worker: connected.get(worker.id),
-            read_server=clients.NodeStatus(self._space.server, self._space.keys.heartbeats).facts,
-            needs=f"{clients.CLIENT_LIST_ACCESS}, and +client|info for the worker",
+            read_server=server_info.NodeStatus(
+                self._space.server, self._space.keys.heartbeats
+            ).facts,
+            needs=f"{server_info.CLIENT_LIST_ACCESS}, and +client|info for the worker",
         )
         return [*liveness.resumed_worker_gaps(self.workers.values()), *paused]
 
@@ -143,10 +145,7 @@ class WorkerSnapshot:
         if not recorded:
             return {}
         numbers = [number for number, _ in recorded.values()]
-        if (found := clients.list_clients(self._space.server, "ID", *numbers)) is None:
+        if (found := server_info.list_clients(self._space.server, "ID", *numbers)) is None:
             return {}
         still_open = {(each.id, each.address) for each in found}
         return {worker_id: at in still_open for worker_id, at in recorded.items()}
-
-
-Census = WorkerSnapshot

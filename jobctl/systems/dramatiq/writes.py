@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from jobctl.backends.redis import Command, Word, Write, expect
-from jobctl.backends.redis.records import from_plain, to_plain
-from jobctl.model import Destination, Edit, Job, Record, Skip, State
+from jobctl.backends.redis.key_dumps import from_plain, to_plain
+from jobctl.model import Action, Edit, Job, Record, SkipReason, State
 from jobctl.systems.dramatiq import claims
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, KEPT, READY, Keys
 from jobctl.systems.dramatiq.namespace import Namespace
@@ -34,14 +34,16 @@ end
 """
 
 
-def planner(space: Namespace, jobs: Sequence[Job], edit: Edit) -> Callable[[Job], Write | Skip]:
+def planner(
+    space: Namespace, jobs: Sequence[Job], edit: Edit
+) -> Callable[[Job], Write | SkipReason]:
     keys = space.keys
-    if edit.to is Destination.AS_RECORDED:
+    if edit.to is Action.RESTORE:
         swept_until = (space.server.now() - space.dead_message_ttl).timestamp() * 1000
         return lambda job: _restore(keys, job.record or {}, swept_until)
-    if edit.to is Destination.IN_PLACE:
+    if edit.to is Action.REPLACE:
         return partial(_replace, keys)
-    if edit.to is Destination.NOWHERE:
+    if edit.to is Action.DELETE:
         return partial(_remove, keys, takes_back=edit.takes_back)
     if edit.takes_back:
         return partial(_put_back, keys)
@@ -59,7 +61,7 @@ def _unchanged(keys: Keys, job: Job) -> list[Command]:
 
 
 def _absent(keys: Keys, queue: bytes, part: bytes, field: bytes) -> Command:
-    return expect(0, "HEXISTS", keys.messages(queue, part), field, otherwise=Skip.PRESENT)
+    return expect(0, "HEXISTS", keys.messages(queue, part), field, otherwise=SkipReason.PRESENT)
 
 
 def _remove(keys: Keys, job: Job, *, takes_back: bool = False) -> Write:
@@ -74,9 +76,9 @@ def _remove(keys: Keys, job: Job, *, takes_back: bool = False) -> Write:
     return Write([*checks, claims.free(job, stays=False)], commands, (index, field))
 
 
-def _requeue(keys: Keys, job: Job, message: bytes | None) -> Write | Skip:
+def _requeue(keys: Keys, job: Job, message: bytes | None) -> Write | SkipReason:
     if message is None:
-        return Skip.CHANGED
+        return SkipReason.CHANGED
     place = job.native
     queue, part, field = place.queue, DELAYED if place.names_delay_queue else READY, place.field
     checks, unpark, *_ = _remove(keys, job)
@@ -107,10 +109,10 @@ def _replace(keys: Keys, job: Job) -> Write:
     return Write(checks, [("HSET", keys.messages(queue, part), field, message)])
 
 
-def _restore(keys: Keys, record: Record, swept_until: float) -> Write | Skip:
+def _restore(keys: Keys, record: Record, swept_until: float) -> Write | SkipReason:
     (queue, part, field), commands = _place_in(record), _storing(keys, record)
     if part == DEAD and (float(record["score"] or 0) or KEPT) <= swept_until:
-        return Skip.EXPIRED
+        return SkipReason.EXPIRED
     return Write([_absent(keys, queue, each, field) for each in _PARTS], commands)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from jobctl.backends.gaps import Gap, Unseen
 from jobctl.backends.store import Traits
 from jobctl.formats.payload import load_json
-from jobctl.formats.text import valid_unicode
+from jobctl.formats.unicode import valid_unicode
 from jobctl.model import PARKED, Body, Job, Repair, Schedule, State, Unreadable, Verdict
 
 CRASHED = "quarantined"  # Headgate's word for a job that kills workers

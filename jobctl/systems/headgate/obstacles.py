@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from jobctl.backends.shared_messages import paused_note
 from jobctl.backends.store import Preview
-from jobctl.backends.wording import paused_note
-from jobctl.model import Job, Skip
-from jobctl.spill import IdTally
+from jobctl.common.disk_collections import IdCounter
+from jobctl.model import Job, SkipReason
 from jobctl.systems.headgate.jobs import CRASHED
 
 NAMED_JOBS = 10
@@ -23,20 +23,20 @@ class Hindrance(NamedTuple):
 
 
 def skips(
-    jobs: Sequence[Job], hindrances: Mapping[str, Hindrance], claimed: IdTally
-) -> dict[str, Skip]:
+    jobs: Sequence[Job], hindrances: Mapping[str, Hindrance], claimed: IdCounter
+) -> dict[str, SkipReason]:
     """`claimed` holds the unique keys of the jobs that come before these."""
     found = {}
     for job in jobs:
         if not (each := hindrances.get(job.id)):
             continue
         if each.is_overdue:
-            found[job.id] = Skip.EXPIRED
+            found[job.id] = SkipReason.EXPIRED
         elif each.is_blocked and job.native_state != CRASHED:
             # No worker would claim it, and the next sweep would park it as a crash.
-            found[job.id] = Skip.PROTECTED
+            found[job.id] = SkipReason.PROTECTED
         elif each.unique_key and (each.key_is_held or not claimed.fresh([each.unique_key.hex()])):
-            found[job.id] = Skip.CONFLICT
+            found[job.id] = SkipReason.CONFLICT
     return found
 
 
@@ -53,23 +53,26 @@ def held_back(
     planned: Mapping[str, Sequence[Job]],
     crashed: Mapping[str, Sequence[str]],
     skipped: Collection[str],
-) -> dict[str, Skip]:
+) -> dict[str, SkipReason]:
     """The rest of each bundle that has a skipped job, or whose ids now differ from the plan's."""
-    found: dict[str, Skip] = {}
+    found: dict[str, SkipReason] = {}
     for fingerprint, jobs in planned.items():
         free = {job.id for job in jobs if job.id not in skipped}
         if len(free) < len(jobs) or free != set(crashed.get(fingerprint, ())):
-            found |= dict.fromkeys(free, Skip.CHANGED)
+            found |= dict.fromkeys(free, SkipReason.CHANGED)
     return found
 
 
 def preview(
-    jobs: Sequence[Job], skipped: Mapping[str, Skip], paused: Sequence[str], freed: Sequence[str]
+    jobs: Sequence[Job],
+    skipped: Mapping[str, SkipReason],
+    paused: Sequence[str],
+    freed: Sequence[str],
 ) -> Preview:
     """`freed` are the first waiting jobs whose fingerprint is that of a crashed one in `jobs`."""
     queues = {job.queue for job in jobs}
     notes = [paused_note(queue) for queue in paused if queue in queues]
-    if Skip.PROTECTED in skipped.values():
+    if SkipReason.PROTECTED in skipped.values():
         notes.append(
             "A job that shares its fingerprint with a crashed one cannot run until that is "
             "released. Requeue the crashed jobs first (--state dead), or release it in Headgate."

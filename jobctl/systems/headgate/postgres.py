@@ -8,31 +8,31 @@ from typing import Any
 
 from jobctl.backends.gaps import Gap, Unseen, newer_schema
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.sql import Database, Layout, SqlStore, Table, health, state_case
-from jobctl.backends.sql.failures import damaged_record
+from jobctl.backends.shared_messages import paused_finding
+from jobctl.backends.sql import Database, Layout, SqlStore, Table, doctor, state_case
+from jobctl.backends.sql.driver_errors import damaged_record
 from jobctl.backends.sql.layout import Ids
 from jobctl.backends.sql.payloads import stored_bytes
 from jobctl.backends.store import Finding, Options, Preview, Store
-from jobctl.backends.wording import paused_finding
+from jobctl.common.disk_collections import IdCounter
+from jobctl.common.option_values import known_keys
 from jobctl.errors import StoreError
 from jobctl.model import (
     PARKED,
+    Action,
     Call,
-    Destination,
     Edit,
     Job,
     Payload,
     Record,
     Schedule,
     Selection,
-    Skip,
+    SkipReason,
     State,
 )
-from jobctl.spill import IdTally
 from jobctl.systems.headgate import jobs as meaning
 from jobctl.systems.headgate import obstacles, repairs, workers
 from jobctl.systems.headgate.jobs import CRASHED, DEFERRED, ENCRYPTED, NATIVE_STATES, body_of
-from jobctl.values import known_keys
 
 NEWEST = 13
 _SIGNATURE = {"ulid", "kind", "schema_version", "fingerprint"}
@@ -107,7 +107,7 @@ def _instant(milliseconds: str) -> str:
 class HeadgateStore(SqlStore):
     def __init__(self, db: Database, schema: str) -> None:
         self.db, self._schema = db, schema
-        self._claimed = IdTally()
+        self._claimed = IdCounter()
         self._version = 0
         if history := self._find("schema_migration"):
             self._version = db.value(f"SELECT max(version) FROM {history} WHERE line = 'main'") or 0
@@ -204,16 +204,16 @@ class HeadgateStore(SqlStore):
         version = f"schema version {self._version}" if self._version else "installed by hand"
         system = self._doubt or f"Headgate in the schema {self._schema}, {version}"
         findings = [
-            health.server(db),
+            doctor.server(db),
             Finding("system", "problem" if self._doubt else "ok", system),
-            *health.privileges(
+            *doctor.privileges(
                 db,
                 read=list(filter(None, map(self._find, _TO_READ))),
                 requeue=[(t, need) for n, need in _TO_REQUEUE.items() if (t := self._find(n))],
             ),
-            *health.missing_index(db, table, table.columns["kind"], "a drain check"),
+            *doctor.missing_index(db, table, table.columns["kind"], "a drain check"),
         ]
-        if not health.can_read(findings):
+        if not doctor.can_read(findings):
             return findings
         return findings + [paused_finding(queue, "Headgate") for queue in self._paused]
 
@@ -259,7 +259,7 @@ class HeadgateStore(SqlStore):
         return {job_id: obstacles.Hindrance(*facts) for job_id, *facts in rows}
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        if edit.to in (Destination.QUEUE, Destination.AS_RECORDED):
+        if edit.to in (Action.QUEUE, Action.RESTORE):
             return super().preview(jobs, edit)
         return repairs.preview(
             jobs, edit, self.now(), lambda record: self._row(record).get("scheduled_at_ms")
@@ -294,8 +294,8 @@ class HeadgateStore(SqlStore):
                 )
         return obstacles.preview(jobs, skipped, self._paused, _firsts(freed))
 
-    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
-        skipped = obstacles.skips(jobs, self._hindrances(jobs), IdTally())
+    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
+        skipped = obstacles.skips(jobs, self._hindrances(jobs), IdCounter())
         if bundles := obstacles.bundles(jobs):
             crashed = self._crashed("fingerprint = ANY(:names)", names=list(bundles))
             skipped |= obstacles.held_back(bundles, crashed, skipped)

@@ -9,33 +9,33 @@ from typing import Any
 
 from jobctl.backends.gaps import Evidence, Gap, Unseen
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.redis import RedisServer, RedisStore, pairs, spellings, text, walks
-from jobctl.backends.redis.link import Denied
-from jobctl.backends.redis.records import dump_keys, to_plain
+from jobctl.backends.redis import RedisServer, RedisStore, paging, pairs, spellings, text
+from jobctl.backends.redis.connection import Denied
+from jobctl.backends.redis.key_dumps import dump_keys, to_plain
+from jobctl.backends.shared_messages import paused_finding
 from jobctl.backends.store import Finding, Options, Preview, Store
-from jobctl.backends.wording import paused_finding
-from jobctl.batches import BATCH, batched
-from jobctl.errors import Unchangeable
-from jobctl.formats import exact_json
+from jobctl.common.batches import BATCH, batched
+from jobctl.common.disk_collections import IdCounter
+from jobctl.common.option_values import known_keys
+from jobctl.errors import NotEditable
+from jobctl.formats import lossless_json
 from jobctl.model import (
+    Action,
     Call,
-    Destination,
     Edit,
     Job,
     Payload,
     Record,
     Schedule,
     Selection,
-    Skip,
+    SkipReason,
     State,
 )
-from jobctl.spill import IdTally
 from jobctl.systems.headgate import jobs as meaning
 from jobctl.systems.headgate import obstacles, repairs, workers
 from jobctl.systems.headgate.jobs import CRASHED, NATIVE_STATES, integer
-from jobctl.systems.headgate.redis_reading import Keys, Reading
+from jobctl.systems.headgate.redis_reader import Keys, Scan
 from jobctl.systems.headgate.redis_writes import REQUEUE_COMMANDS, Batch, fields_of, restore
-from jobctl.values import known_keys
 
 # Deleting a queue unlists it, so the indexes of its jobs may be all that is left.
 _LANDMARKS = f":(?:queues|schedules|idx:.*:(?:{'|'.join(NATIVE_STATES)}))$".encode()
@@ -75,28 +75,28 @@ def _confirms(server: RedisServer, keys: Keys, key: bytes) -> bool:
 
 def _lists_queues(server: RedisServer, keys: Keys) -> bool:
     """Other systems have a set of this name too, but no counter for each member."""
-    counters = [keys.of("enqueue", queue) for queue in walks.members(server, keys.queues)]
+    counters = [keys.of("enqueue", queue) for queue in paging.members(server, keys.queues)]
     return any(server.each("HEXISTS", counters, "entered"))
 
 
 class HeadgateStore(RedisStore):
     def __init__(self, server: RedisServer, namespace: str) -> None:
         self._keys = Keys(namespace)
-        self._claimed = IdTally()
+        self._claimed = IdCounter()
         refusal = server.refuses_writes(namespace, runs_on_cluster=True)
         traits = meaning.traits(namespace, refusal)
         super().__init__(server, traits, self._keys.queues, REQUEUE_COMMANDS)
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
-        return Reading(self.server, self._keys, details=details).jobs(selection)
+        return Scan(self.server, self._keys, details=details).jobs(selection)
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
-        found = Reading(self.server, self._keys, details=False).named(job.id for job in jobs)
+        found = Scan(self.server, self._keys, details=False).named(job.id for job in jobs)
         return {job.id: job.state for job in found if job.state is not State.FINISHED}
 
     def schedules(self) -> list[Schedule]:
         server, keys, found = self.server, self._keys, []
-        pages = walks.sorted_sets(server, [keys.of("schedules")])
+        pages = paging.sorted_sets(server, [keys.of("schedules")])
         ids = sorted(each for page in pages for members in page.values() for each in members)
         rows = server.each("HMGET", [keys.of("schedule", each) for each in ids], *_SCHEDULE_FIELDS)
         for schedule_id, row in zip(ids, rows, strict=True):
@@ -146,7 +146,7 @@ class HeadgateStore(RedisStore):
     def fleet(self) -> Fleet:
         server, keys, records = self.server, self._keys, []
         try:
-            ids = walks.members(server, keys.of("workers"))
+            ids = paging.members(server, keys.of("workers"))
             rows = server.each("HMGET", [keys.of("worker", each) for each in ids], *workers.FIELDS)
         except Denied as error:
             return Fleet([], Gap(Unseen.WORKERS, "Headgate's workers were not read.", str(error)))
@@ -168,17 +168,17 @@ class HeadgateStore(RedisStore):
 
     @cached_property
     def _paused(self) -> list[str]:
-        return sorted(map(text, walks.members(self.server, self._keys.of("paused"))))
+        return sorted(map(text, paging.members(self.server, self._keys.of("paused"))))
 
     def bundle(self, name: str) -> Iterator[Job]:
-        ids = sorted(map(text, walks.members(self.server, self._keys.of("qjobs", name))))
-        found = Reading(self.server, self._keys, details=True).named(ids)
+        ids = sorted(map(text, paging.members(self.server, self._keys.of("qjobs", name))))
+        found = Scan(self.server, self._keys, details=True).named(ids)
         return (job for job in found if job.native_state == CRASHED)
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        if edit.to is Destination.AS_RECORDED:
+        if edit.to is Action.RESTORE:
             return Preview({})
-        if edit.to is not Destination.QUEUE:
+        if edit.to is not Action.QUEUE:
             return repairs.preview(jobs, edit, self.now(), _due_ms)
         skipped = Batch(self.server, self._keys, jobs).skips(self._claimed)
         live = [self._keys.of("fpi", name) for name in obstacles.bundles(jobs)]
@@ -186,15 +186,15 @@ class HeadgateStore(RedisStore):
         freed = sorted(text(job_id) for sample in samples for job_id in sample or ())
         return obstacles.preview(jobs, skipped, self._paused, freed)
 
-    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
-        if edit.to is Destination.AS_RECORDED:
+    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
+        if edit.to is Action.RESTORE:
             return self.write_each(jobs, partial(restore, self._keys))
         batch = Batch(self.server, self._keys, jobs)
-        if edit.to is Destination.IN_PLACE:
+        if edit.to is Action.REPLACE:
             found = self.server.each("HGET", [self._keys.job(job.id) for job in jobs], "payload")
             payloads = {job.id: payload for job, payload in zip(jobs, found, strict=True)}
             return self.write_each(jobs, lambda job: batch.replacement(job, payloads[job.id]))
-        return batch.discard() if edit.to is Destination.NOWHERE else batch.requeue()
+        return batch.discard() if edit.to is Action.DELETE else batch.requeue()
 
     def payload_of(self, record: Record) -> Call:
         return repairs.read_call(_whole(record)[b"payload"])
@@ -206,7 +206,7 @@ class HeadgateStore(RedisStore):
             fields[b"scheduled_at_ms"] = b"%d" % meaning.to_ms(edit.due)
         if payload:
             old, kind, stored = fields[b"payload"], job.wire_name or "", fields[b"fingerprint"]
-            new = fields[b"payload"] = exact_json.write_call(old, payload.call).encode()
+            new = fields[b"payload"] = lossless_json.write_call(old, payload.call).encode()
             fields[b"fingerprint"] = repairs.next_fingerprint(text(stored), kind, old, new).encode()
             if payload.version:
                 fields[b"schema_version"] = b"%d" % payload.version
@@ -221,10 +221,10 @@ def _whole(record: Record) -> dict[bytes, bytes]:
     with suppress(ValueError, TypeError, KeyError):
         if (fields := fields_of(record)).keys() >= {b"payload", b"fingerprint", b"scheduled_at_ms"}:
             return fields
-    raise Unchangeable("its hash is damaged")
+    raise NotEditable("its hash is damaged")
 
 
 def _due_ms(record: Record) -> bytes | None:
-    with suppress(Unchangeable):
+    with suppress(NotEditable):
         return _whole(record)[b"scheduled_at_ms"]
     return None

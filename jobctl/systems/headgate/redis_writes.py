@@ -6,17 +6,17 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from jobctl.backends.redis import Command, RedisServer, Write, expect, pairs, text, walks
-from jobctl.backends.redis.link import Denied, Word
-from jobctl.backends.redis.records import from_plain, key_commands
+from jobctl.backends.redis import Command, RedisServer, Write, expect, paging, pairs, text
+from jobctl.backends.redis.connection import Denied, Word
+from jobctl.backends.redis.key_dumps import from_plain, key_commands
 from jobctl.backends.redis.writes import write
-from jobctl.batches import batched
+from jobctl.common.batches import batched
+from jobctl.common.disk_collections import IdCounter
 from jobctl.formats.payload import load_json
-from jobctl.model import PARKED, Job, Record, Skip, State
-from jobctl.spill import IdTally
+from jobctl.model import PARKED, Job, Record, SkipReason, State
 from jobctl.systems.headgate import obstacles
 from jobctl.systems.headgate.jobs import CRASHED, DEFERRED, NATIVE_PARKED, integer
-from jobctl.systems.headgate.redis_reading import TOKEN, Keys
+from jobctl.systems.headgate.redis_reader import TOKEN, Keys
 
 REQUEUE_COMMANDS = ("SET", "HSET", "HDEL", "HINCRBY", "SADD", "SREM", "ZADD", "ZREM", "DEL", "TIME")
 
@@ -58,7 +58,7 @@ class Batch:
         holders = server.each("GET", list(self._locks.values()))
         self._holders = dict(zip(self._locks, holders, strict=True))
 
-    def skips(self, claimed: IdTally) -> dict[str, Skip]:
+    def skips(self, claimed: IdCounter) -> dict[str, SkipReason]:
         """What a requeue would meet."""
         prints = [fields.fingerprint for fields in self._fields.values()]
         listed = prints and self._server.call("SMISMEMBER", self._keys.of("quarantine"), *prints)
@@ -71,8 +71,8 @@ class Batch:
                 found[job.id] = obstacles.Hindrance(is_overdue, bool(is_blocked), lock, is_held)
         return obstacles.skips(self._jobs, found, claimed)
 
-    def requeue(self) -> dict[str, Skip]:
-        skipped = self.skips(IdTally()) | self._uncountable("entered")
+    def requeue(self) -> dict[str, SkipReason]:
+        skipped = self.skips(IdCounter()) | self._uncountable("entered")
         bundles = obstacles.bundles(self._jobs)
         listed, crashed = self._listed_and_crashed(bundles)
         skipped |= obstacles.held_back(bundles, crashed, skipped)
@@ -89,14 +89,16 @@ class Batch:
             self._server.pipeline([("PUBLISH", self._keys.of("wake"), queue) for queue in woken])
         return skipped
 
-    def _write(self, writes: dict[str, Write]) -> dict[str, Skip]:
+    def _write(self, writes: dict[str, Write]) -> dict[str, SkipReason]:
         return write(self._server, self._keys.queues, writes)
 
-    def _uncountable(self, counter: str) -> dict[str, Skip]:
+    def _uncountable(self, counter: str) -> dict[str, SkipReason]:
         queues = list({fields.queue for fields in self._fields.values()})
         rows = self._server.each("HMGET", [self._keys.of("enqueue", q) for q in queues], counter)
         sound = {q for q, n in zip(queues, rows, strict=True) if n and _CAN_GROW(n[0] or b"0")}
-        return {i: Skip.CORRUPT for i, fields in self._fields.items() if fields.queue not in sound}
+        return {
+            i: SkipReason.CORRUPT for i, fields in self._fields.items() if fields.queue not in sound
+        }
 
     def _listed_and_crashed(
         self, fingerprints: Iterable[str]
@@ -104,7 +106,7 @@ class Batch:
         """By fingerprint: the ids that its set lists, and those that are crashed jobs indeed."""
         name_of = {self._keys.of("qjobs", name): name for name in fingerprints}
         listed, crashed = defaultdict(list), defaultdict(list)
-        for pages in walks.sets(self._server, name_of):
+        for pages in paging.sets(self._server, name_of):
             found = [(name_of[key], text(each)) for key, page in pages.items() for each in page]
             states = self._server.each("HGET", [self._keys.job(i) for _, i in found], "state")
             for (name, job_id), state in zip(found, states, strict=True):
@@ -113,7 +115,7 @@ class Batch:
                     crashed[name].append(job_id)
         return listed, crashed
 
-    def _release(self, fingerprint: str, jobs: list[Job], listed: int) -> dict[str, Skip]:
+    def _release(self, fingerprint: str, jobs: list[Job], listed: int) -> dict[str, SkipReason]:
         """Each step checks that no job has joined the rest."""
         crashed = self._keys.of("qjobs", fingerprint)
         for done in range(0, len(jobs), _STEP):
@@ -149,7 +151,7 @@ class Batch:
                 checks.append(expect(0, "SISMEMBER", blocklist, fingerprint))
             if lock := self._locks.get(job.id):
                 holder = self._holders[job.id] or b""
-                checks.append(expect(holder, "GET", lock, otherwise=Skip.CONFLICT))
+                checks.append(expect(holder, "GET", lock, otherwise=SkipReason.CONFLICT))
                 commands.append(("SET", lock, job.id))
         for (native, queue, partition, worker), ids in lines.items():
             scored = [word for job_id in ids for word in (now, job_id)]
@@ -163,10 +165,10 @@ class Batch:
             ]
         return Write(checks, commands)
 
-    def discard(self) -> dict[str, Skip]:
+    def discard(self) -> dict[str, SkipReason]:
         waiting = [job for job in self._jobs if job.state not in PARKED]
         uncountable = self._uncountable("exited") if waiting else {}
-        skipped = {job.id: Skip.CORRUPT for job in waiting if job.id in uncountable}
+        skipped = {job.id: SkipReason.CORRUPT for job in waiting if job.id in uncountable}
         writes = {job.id: self._deletion(job) for job in self._jobs if job.id not in skipped}
         refused = self._write(writes | self._tidying(waiting))
         return skipped | {job_id: why for job_id, why in refused.items() if job_id in writes}
@@ -188,7 +190,7 @@ class Batch:
         keys, fields = self._keys, self._fields[job.id]
         key, index = keys.job(job.id), keys.of("idx", job.queue or "", job.native_state)
         commands: list[Command] = [("ZREM", each, job.id) for each in (index, keys.of("ret"))]
-        if job.obstacle is Skip.MISSING:
+        if job.obstacle is SkipReason.MISSING:
             checks = [expect(0, "EXISTS", key), expect(job.token, "ZSCORE", index, job.id)]
             return Write(checks, commands)
         checks = [expect(job.token, "HMGET", key, *TOKEN)]
@@ -203,11 +205,11 @@ class Batch:
             commands.append(("DEL", self._locks[job.id]))
         return Write(checks, [*commands, ("DEL", key)])
 
-    def replacement(self, job: Job, payload: bytes | None) -> Write | Skip:
+    def replacement(self, job: Job, payload: bytes | None) -> Write | SkipReason:
         """Gives the job the payload and due time of its record. `payload` is the stored one."""
         keys, was, fields = self._keys, self._fields[job.id], fields_of(job.record or {})
         if job.state is State.RUNNING or payload is None or hash(payload) != job.native:
-            return Skip.CHANGED
+            return SkipReason.CHANGED
         key, due_ms = keys.job(job.id), int(fields[b"scheduled_at_ms"])
         edited = (b"payload", b"schema_version", b"fingerprint")
         commands: list[Command] = [("HSET", key, *(w for n in edited for w in (n, fields[n])))]
@@ -230,14 +232,14 @@ def fields_of(record: Record) -> dict[bytes, bytes]:
     return pairs([from_plain(each) for each in record["value"]])
 
 
-def restore(keys: Keys, job: Job) -> Write | Skip:
+def restore(keys: Keys, job: Job) -> Write | SkipReason:
     """A job's hash says which indexes list it."""
     record, key = job.record or {}, keys.job(job.id)
     fields = defaultdict(bytes, fields_of(record))
     native, queue, fingerprint = text(fields[b"state"]), fields[b"queue"], fields[b"fingerprint"]
     if native not in (NATIVE_PARKED if job.state in PARKED else _IN_LINE):
-        return Skip.CORRUPT
-    checks = [expect(0, "EXISTS", key, otherwise=Skip.PRESENT)]
+        return SkipReason.CORRUPT
+    checks = [expect(0, "EXISTS", key, otherwise=SkipReason.PRESENT)]
     commands = key_commands(key, record)
     commands += [("SADD", each, job.id) for each in _tag_sets(keys, fields[b"tags"])]
     if native in _IN_LINE:
@@ -248,7 +250,7 @@ def restore(keys: Keys, job: Job) -> Write | Skip:
         commands += [("SADD", keys.of("fpi", fingerprint), job.id)] * bool(fingerprint)
         if fields[b"unique_key"] and not integer(fields[b"unique_window_ms"]):
             lock = keys.of("unique", fields[b"unique_key"])
-            checks.append(expect("", "GET", lock, otherwise=Skip.CONFLICT))
+            checks.append(expect("", "GET", lock, otherwise=SkipReason.CONFLICT))
             commands.append(("SET", lock, job.id))
         return Write(checks, commands)
     parked_ms = integer(fields[b"finalized_at_ms"]) or 0

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from datetime import datetime
 
 from jobctl.backends.store import Preview
-from jobctl.errors import Unchangeable
-from jobctl.formats import exact_json
-from jobctl.model import PARKED, Call, Destination, Edit, Job, Record, Skip, State
+from jobctl.errors import NotEditable
+from jobctl.formats import lossless_json
+from jobctl.model import PARKED, Action, Call, Edit, Job, Record, SkipReason, State
 from jobctl.systems.headgate.jobs import DEFERRED, ENCRYPTED, INTERNAL, integer, to_ms
 
 _IS_AVAILABLE = "Headgate does not reschedule a job that is already available"
@@ -16,17 +16,17 @@ _OF_A_WORKFLOW = "a workflow may be waiting for it; cancel it in Headgate"
 
 def read_call(payload: bytes) -> Call:
     if payload.startswith(ENCRYPTED):
-        raise Unchangeable("its payload is encrypted")
-    return exact_json.read_call(payload)
+        raise NotEditable("its payload is encrypted")
+    return lossless_json.read_call(payload)
 
 
 def require_editable(job: Job, edit: Edit, deadline_ms: object) -> None:
     if _is_internal(job):
-        raise Unchangeable("it is one of Headgate's own jobs")
+        raise NotEditable("it is one of Headgate's own jobs")
     if edit.due and not edit.is_due_now and job.native_state not in DEFERRED:
-        raise Unchangeable(_IS_AVAILABLE)
+        raise NotEditable(_IS_AVAILABLE)
     if edit.due and 0 < (integer(deadline_ms) or 0) <= to_ms(edit.due):
-        raise Unchangeable("it would be due after its deadline, and so never run")
+        raise NotEditable("it would be due after its deadline, and so never run")
 
 
 def next_fingerprint(stored: str, kind: str, old: bytes, new: bytes) -> str:
@@ -43,13 +43,13 @@ def preview(
     jobs: Sequence[Job], edit: Edit, now: datetime, due_ms: Callable[[Record], object]
 ) -> Preview:
     """Of a discard or an edit. These rest on the state alone, which the token guards."""
-    if edit.to is Destination.NOWHERE:
-        skip, why = Skip.PROTECTED, _OF_A_WORKFLOW
+    if edit.to is Action.DELETE:
+        skip, why = SkipReason.PROTECTED, _OF_A_WORKFLOW
         waiting = (job for job in jobs if job.state not in PARKED)
         ids = [job.id for job in waiting if job.state is State.BLOCKED or _is_internal(job)]
     else:
         # The undoing of --set-due now, once a worker has promoted the job.
-        skip, why = Skip.UNSUPPORTED, _IS_AVAILABLE
+        skip, why = SkipReason.UNSUPPORTED, _IS_AVAILABLE
         promoted = (job for job in jobs if job.native_state == "available")
         ids = [job.id for job in promoted if (integer(due_ms(job.record or {})) or 0) > to_ms(now)]
     return Preview(dict.fromkeys(ids, skip), details=dict.fromkeys(ids, why))

@@ -6,7 +6,7 @@ from typing import Any
 
 from jobctl.backends import liveness
 from jobctl.backends.liveness import Fleet
-from jobctl.formats.workers import KEPT_FOR
+from jobctl.formats.worker_records import KEPT_FOR
 from jobctl.model import Worker, WorkerState
 from jobctl.systems.headgate.jobs import from_ms, integer
 

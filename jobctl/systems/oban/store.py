@@ -9,13 +9,19 @@ from typing import Any
 from jobctl.backends.gaps import Gap, Unseen
 from jobctl.backends.liveness import Fleet
 from jobctl.backends.sql import Database, Table
-from jobctl.backends.sql.attempts import AttemptsStore, Dialect, last_error, schemas_with, unlogged
+from jobctl.backends.sql.attempts_store import (
+    AttemptsStore,
+    Dialect,
+    last_error,
+    schemas_with,
+    unlogged,
+)
 from jobctl.backends.sql.catalog import POSTGRES_OID
 from jobctl.backends.store import Options, Store
+from jobctl.common.option_values import stated_retention
 from jobctl.formats.tracebacks import read_traceback
 from jobctl.model import Job, Record, State, Worker
 from jobctl.systems.oban.producers import Producers
-from jobctl.values import stated_retention
 
 _JOBS = "oban_jobs"
 _NEWEST_IN_ELIXIR = 14

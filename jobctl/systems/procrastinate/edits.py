@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from jobctl.errors import Unchangeable
+from jobctl.errors import NotEditable
 from jobctl.formats.payload import VERSION_KEY
 from jobctl.model import Call, Edit, Payload, Record
 
@@ -15,7 +15,7 @@ _LONGEST_NAME = 128
 def as_stored(payload: Payload) -> Payload:
     """An unguarded handler refuses `_v`, so version 1 goes without."""
     if payload.call.args:
-        raise Unchangeable("Procrastinate takes only keyword arguments")
+        raise NotEditable("Procrastinate takes only keyword arguments")
     if payload.version != 1:
         return payload
     kwargs = {key: value for key, value in payload.call.kwargs.items() if key != VERSION_KEY}
@@ -24,7 +24,7 @@ def as_stored(payload: Payload) -> Payload:
 
 def require_fitting(row: Record, edit: Edit) -> None:
     if any(len(each or "") > _LONGEST_NAME for each in (edit.name, edit.queue)):
-        raise Unchangeable(f"a name or queue has at most {_LONGEST_NAME} characters")
+        raise NotEditable(f"a name or queue has at most {_LONGEST_NAME} characters")
     if edit.name not in (None, row["task_name"]):
         _require_unlocked(row, "its name", [row["task_name"]])
 
@@ -39,7 +39,7 @@ def require_same_locks(row: Record, before: Call, after: Call) -> None:
 def _require_unlocked(row: Record, what: str, texts: list[str]) -> None:
     for kind in ("lock", "queueing_lock"):
         if row[kind] and any(_is_part(text, row[kind]) for text in texts):
-            raise Unchangeable(f"its {kind} holds {what}; discard it and defer it anew")
+            raise NotEditable(f"its {kind} holds {what}; discard it and defer it anew")
 
 
 def _is_part(text: str, lock: str) -> bool:

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from jobctl.backends.sql import Database, Table
 from jobctl.backends.sql.times import from_unix
-from jobctl.formats.guard import require_known
+from jobctl.formats.guard_records import require_known
 from jobctl.model import State, Traffic
 from jobctl.systems.procrastinate.records import (
     GUARD_TABLE,

@@ -12,8 +12,8 @@ from typing import Any
 from jobctl.backends.sql import Database, Layout, state_case
 from jobctl.backends.sql.counting import count_jobs
 from jobctl.backends.sql.layout import STATES, Ids
+from jobctl.common.disk_collections import IdCounter
 from jobctl.model import Count, State
-from jobctl.spill import IdTally
 from jobctl.systems.procrastinate.edits import values_in
 from jobctl.systems.procrastinate.schema import Schema
 
@@ -49,13 +49,13 @@ class Waiting:
     def __init__(self, db: Database, schema: Schema) -> None:
         self._db = db
         self._schema = schema
-        self._ids: IdTally | None = None
+        self._ids: IdCounter | None = None
 
     def first_in_line(self, ids: Sequence[str]) -> Collection[str]:
         if not ids:
             return ()
         if self._ids is None:
-            self._ids = IdTally()
+            self._ids = IdCounter()
             query = f"SELECT id::text FROM {_lines(self._schema)} j WHERE place > 1"
             with self._db.reading():
                 self._db.rows(f"DECLARE waiting NO SCROLL CURSOR FOR {query}")

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from jobctl.common.supported_releases import PROCRASTINATE, format_release
 from jobctl.errors import StoreError
-from jobctl.releases import PROCRASTINATE, format_release
 
 if TYPE_CHECKING:
     from jobctl.backends.sql import Database, Table

@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 from jobctl.backends.counting import merged
 from jobctl.backends.gaps import Gap, Unseen
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.sql import Database, SqlStore, health
-from jobctl.backends.sql.failures import Violation
+from jobctl.backends.shared_messages import guard_finding
+from jobctl.backends.sql import Database, SqlStore, doctor
+from jobctl.backends.sql.driver_errors import Violation
 from jobctl.backends.sql.layout import Ids, stored_ids
 from jobctl.backends.sql.times import from_unix
 from jobctl.backends.store import Finding, Options, Preview, Store, Traits
-from jobctl.backends.wording import guard_finding
-from jobctl.batches import job_batches
-from jobctl.errors import Unchangeable
-from jobctl.formats.guard import Parking
+from jobctl.common.batches import job_batches
+from jobctl.common.option_values import known_keys
+from jobctl.errors import NotEditable
+from jobctl.formats.guard_records import FailureRecord
 from jobctl.model import (
     PARKED,
+    Action,
     Count,
-    Destination,
     Edit,
     Job,
     Payload,
@@ -27,16 +28,15 @@ from jobctl.model import (
     Repair,
     Schedule,
     Selection,
-    Skip,
+    SkipReason,
     State,
 )
 from jobctl.systems.procrastinate import edits
+from jobctl.systems.procrastinate.drain_gaps import drain_gaps
 from jobctl.systems.procrastinate.locks import Waiting, count_locked, line_of, masked, overtaken
-from jobctl.systems.procrastinate.places import drain_gaps
 from jobctl.systems.procrastinate.releases import CHANNELS
 from jobctl.systems.procrastinate.schema import JOBS, Schema
 from jobctl.systems.procrastinate.twins import Twins
-from jobctl.values import known_keys
 
 _INSTALL = "Call jobctl.guards.procrastinate.install(app) in workers and producers."
 _NO_RECORDS = Finding(
@@ -112,7 +112,7 @@ class ProcrastinateStore(SqlStore):
     def complete(self, job: Job, extras: Sequence[Any]) -> None:
         record, *locks = extras
         job.native = _Locks(*locks)
-        if record and (parking := Parking.load(record)):
+        if record and (parking := FailureRecord.load(record)):
             job.reason, job.error = parking.reason, parking.error
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
@@ -150,7 +150,7 @@ class ProcrastinateStore(SqlStore):
         )
         record = self.dump([job]).get(job.id, {})
         row, [guarded] = record.get("row", {}), record.get("guard") or [{}]
-        parking = Parking.load(guarded.get("record")) if job.state is State.DEAD else None
+        parking = FailureRecord.load(guarded.get("record")) if job.state is State.DEAD else None
         return {
             **({"traceback": parking.traceback} if parking else {}),
             "priority": row.get("priority"),
@@ -166,7 +166,7 @@ class ProcrastinateStore(SqlStore):
             return {}
         try:
             shown = masked(lock, self.payload_of(record).kwargs)
-        except Unchangeable:
+        except NotEditable:
             shown = "..."
         first, waiting = line_of(self.db, self.schema, job.id)
         if first in (None, job.id):
@@ -182,18 +182,18 @@ class ProcrastinateStore(SqlStore):
         read = [schema.jobs, schema.events, schema.defers, *filter(None, [schema.workers.table])]
         release = schema.release.name
         findings = [
-            health.server(db),
+            doctor.server(db),
             Finding("system", "ok", f"Procrastinate in the schema {schema.name}: {release}"),
-            *health.privileges(
+            *doctor.privileges(
                 db,
                 read=[*read, *schema.guard.tables, *schema.workers.guard_tables],
                 requeue=[(schema.jobs, "UPDATE"), (schema.events, "INSERT")],
             ),
-            *health.missing_index(
+            *doctor.missing_index(
                 db, schema.jobs, schema.jobs.columns["task_name"], "a drain check"
             ),
         ]
-        if not health.can_read(findings):
+        if not doctor.can_read(findings):
             return findings
         findings.append(guard_finding(schema.guard.last_worker(), db.now(), _INSTALL))
         if schema.guard.tables and not schema.workers.guard_tables:
@@ -201,10 +201,10 @@ class ProcrastinateStore(SqlStore):
         return findings
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        if edit.to is Destination.IN_PLACE:
+        if edit.to is Action.REPLACE:
             return self._foresee_edit(jobs, edit)
         found = super().preview(jobs, edit)
-        if edit.to is Destination.AS_RECORDED:
+        if edit.to is Action.RESTORE:
             waiting = (job for job in jobs if not (job.state in PARKED or job.id in found.skips))
             twins = self._twins.of_archived({j.id: self._row(j.record or {}) for j in waiting})
             return Preview({**found.skips, **twins})
@@ -219,7 +219,7 @@ class ProcrastinateStore(SqlStore):
 
     def foresee(self, jobs: Sequence[Job]) -> Preview:
         aborted = dict.fromkeys(self._being_aborted(jobs), _ABORTED)
-        skips = self._overtaken(jobs) | dict.fromkeys(aborted, Skip.PROTECTED)
+        skips = self._overtaken(jobs) | dict.fromkeys(aborted, SkipReason.PROTECTED)
         rest = [job for job in jobs if job.native.has_queueing_lock and job.id not in skips]
         twins = self._twins.of_stored(self.ids(rest)) if rest else {}
         return Preview(skips | twins, details=aborted)
@@ -246,7 +246,7 @@ class ProcrastinateStore(SqlStore):
             name=edit.name,
         )
         twice = {job_id: _SAME_TICK for (job_id,) in rows}
-        return Preview(dict.fromkeys(twice, Skip.CONFLICT), notes, twice)
+        return Preview(dict.fromkeys(twice, SkipReason.CONFLICT), notes, twice)
 
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
         edits.require_fitting(row := record["row"], edit)
@@ -255,20 +255,20 @@ class ProcrastinateStore(SqlStore):
             edits.require_same_locks(row, self.payload_of(record), payload.call)
         return super().revised(job, record, edit, payload)
 
-    def replace(self, jobs: Sequence[Job]) -> Mapping[str, Skip]:
+    def replace(self, jobs: Sequence[Job]) -> Mapping[str, SkipReason]:
         skips = super().replace(jobs)
         due = "j.status = 'todo' AND (j.scheduled_at > now()) IS NOT TRUE"
         source = f"SELECT id, queue_name FROM {self.schema.jobs} j WHERE {self.chosen} AND {due}"
         self._wake_for(source, self.ids(jobs))
         return skips
 
-    def _overtaken(self, jobs: Sequence[Job], *, hold: bool = False) -> dict[str, Skip]:
+    def _overtaken(self, jobs: Sequence[Job], *, hold: bool = False) -> dict[str, SkipReason]:
         if not (jobs := [job for job in jobs if not job.native or job.native.has_lock]):
             return {}
         found = overtaken(self.db, self.schema, self.ids(jobs), hold=hold)
-        return dict.fromkeys(found, Skip.CONFLICT)
+        return dict.fromkeys(found, SkipReason.CONFLICT)
 
-    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
+    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
         """As procrastinate_retry_job_v2 (3.10), whose events come from triggers, and a wake-up."""
         skips = self._overtaken(jobs, hold=True)
         changes = "status = 'todo', scheduled_at = now(), attempts = "
@@ -319,7 +319,7 @@ class ProcrastinateStore(SqlStore):
             own=stored_ids(db, schema.events.columns["id"], own),
         )
         if overtaken(db, schema, ids, hold=True):
-            raise Violation("A newer job runs with its lock.", Skip.CONFLICT)
+            raise Violation("A newer job runs with its lock.", SkipReason.CONFLICT)
 
 
 def _without_lost_worker(record: Record, workers: set[int]) -> Record:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from jobctl.backends.sql import Database
 from jobctl.backends.sql.layout import Ids, storable
 from jobctl.backends.sql.unique_keys import PlannedKeys
-from jobctl.model import Record, Skip
+from jobctl.model import Record, SkipReason
 from jobctl.systems.procrastinate.schema import Schema
 
 
@@ -14,7 +14,7 @@ class Twins:
         self._db, self._jobs = db, schema.jobs
         self._planned = PlannedKeys()
 
-    def of_stored(self, ids: Ids) -> dict[str, Skip]:
+    def of_stored(self, ids: Ids) -> dict[str, SkipReason]:
         rows = self._db.rows(
             f"""SELECT j.id::text, j.queueing_lock, EXISTS (
                     SELECT FROM {self._jobs} twin
@@ -26,7 +26,7 @@ class Twins:
         )
         return self._planned.conflicts(rows)
 
-    def of_archived(self, rows: Mapping[str, Record]) -> dict[str, Skip]:
+    def of_archived(self, rows: Mapping[str, Record]) -> dict[str, SkipReason]:
         locks = {key: str(lock) for key, row in rows.items() if (lock := row.get("queueing_lock"))}
         if not locks:
             return {}

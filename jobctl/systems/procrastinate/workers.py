@@ -15,7 +15,7 @@ from jobctl.backends.sql import Database, Table
 from jobctl.backends.sql.database import Row
 from jobctl.backends.sql.layout import storable
 from jobctl.backends.sql.times import from_unix
-from jobctl.formats import workers as records
+from jobctl.formats import worker_records as records
 from jobctl.model import Schedule, Worker, WorkerState
 from jobctl.systems.procrastinate.records import RELEASES_TABLE, WORKERS_TABLE
 from jobctl.systems.procrastinate.releases import Release

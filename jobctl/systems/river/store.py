@@ -5,12 +5,12 @@ from datetime import timedelta
 from functools import cached_property
 
 from jobctl.backends.sql import Database, Table
-from jobctl.backends.sql.attempts import AttemptsStore, Dialect, last_error, schemas_with
+from jobctl.backends.sql.attempts_store import AttemptsStore, Dialect, last_error, schemas_with
 from jobctl.backends.sql.catalog import quote
 from jobctl.backends.sql.unique_keys import PlannedKeys
 from jobctl.backends.store import Options, Preview, Store
-from jobctl.model import Destination, Edit, Job, Record, Skip, State
-from jobctl.values import stated_retention
+from jobctl.common.option_values import stated_retention
+from jobctl.model import Action, Edit, Job, Record, SkipReason, State
 
 _JOBS = "river_job"
 _NEWEST = 8
@@ -42,28 +42,28 @@ class RiverStore(AttemptsStore):
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
         skips, notes, details = super().preview(jobs, edit)
-        held = (j for j in jobs if edit.to is Destination.AS_RECORDED and j.state is State.RUNNING)
+        held = (j for j in jobs if edit.to is Action.RESTORE and j.state is State.RUNNING)
         asked = _CANCEL_ASKED.replace("'", '"')
         cancelled = [j.id for j in held if asked in str(self._row(j.record or {}).get("metadata"))]
         return Preview(
-            {**dict.fromkeys(cancelled, Skip.PROTECTED), **skips},
+            {**dict.fromkeys(cancelled, SkipReason.PROTECTED), **skips},
             notes,
             {**dict.fromkeys(cancelled, _WAS_CANCELLED), **details},
         )
 
-    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
+    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
         skips = self._cancelled(jobs)
         super().move([job for job in jobs if job.id not in skips], edit)
         return skips
 
-    def _cancelled(self, jobs: Sequence[Job]) -> dict[str, Skip]:
+    def _cancelled(self, jobs: Sequence[Job]) -> dict[str, SkipReason]:
         """Running jobs that River's rescuer would not run again."""
         if not (running := [job for job in jobs if job.state is State.RUNNING]):
             return {}
         rows = self._select("1", self.ids(running), tail=f"AND j.metadata ? {_CANCEL_ASKED}")
-        return {job_id: Skip.PROTECTED for job_id, _ in rows}
+        return {job_id: SkipReason.PROTECTED for job_id, _ in rows}
 
-    def _twinned(self, jobs: Sequence[Job]) -> dict[str, Skip]:
+    def _twinned(self, jobs: Sequence[Job]) -> dict[str, SkipReason]:
         table = self.layout.table
         if "unique_states" not in table.columns:  # until then a key was held in every state
             return {}

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from jobctl.backends.redis import pairs, text
 from jobctl.formats.payload import inflate
-from jobctl.formats.tracebacks import Frame, Raised, read_traceback
+from jobctl.formats.tracebacks import Frame, ParsedException, read_traceback
 from jobctl.model import UNRECORDED, Failure, State, Verdict
 
 RESULT_TYPES = {
@@ -101,7 +101,7 @@ def _is_rq(frame: Frame, *functions: str) -> bool:
     return frame.function in functions and "/rq/" in f"/{frame.path}"
 
 
-def _below_execute(raised: Raised) -> tuple[Frame, ...] | None:
+def _below_execute(raised: ParsedException) -> tuple[Frame, ...] | None:
     """The frames below the worker's own call of the job. A handler may run other jobs in turn."""
     for at, frame in enumerate(raised.frames):
         if _is_rq(frame, "_execute"):
@@ -109,7 +109,7 @@ def _below_execute(raised: Raised) -> tuple[Frame, ...] | None:
     return None
 
 
-def _kept_from_handler(raised: Raised) -> Verdict | None:
+def _kept_from_handler(raised: ParsedException) -> Verdict | None:
     # A guard that has no room for a job that it refuses leaves it to fail.
     in_guard = {frame.function for frame in raised.frames if frame.path.endswith(_GUARD_FILE)}
     if "_refuse_unroutable" in in_guard:

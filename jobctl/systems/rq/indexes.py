@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from itertools import chain
 
-from jobctl.backends.redis import Command, RedisServer, text, walks
-from jobctl.batches import BATCH, batched
-from jobctl.model import Job, Skip, State, Unreadable, Verdict
-from jobctl.spill import IdTally
+from jobctl.backends.redis import Command, RedisServer, paging, text
+from jobctl.common.batches import BATCH, batched
+from jobctl.common.disk_collections import IdCounter
+from jobctl.model import Job, SkipReason, State, Unreadable, Verdict
 from jobctl.systems.rq.keys import Keys, Standing, leased_id
 
 _GONE = Unreadable(Verdict.UNCHECKED, "the job has expired or was deleted, and only its id is left")
@@ -28,7 +28,7 @@ class Indexes:
     @cached_property
     def queues(self) -> list[bytes]:
         # Other systems have a set of this name too, but only RQ's members are whole keys.
-        start, members = self._keys.queue, walks.members(self._server, self._keys.queues)
+        start, members = self._keys.queue, paging.members(self._server, self._keys.queues)
         return sorted(key.removeprefix(start) for key in members if key.startswith(start))
 
     @cached_property
@@ -40,7 +40,7 @@ class Indexes:
     @cached_property
     def runs(self) -> dict[bytes, float]:
         """When each run's lease ends. There are about as many as there are workers."""
-        rounds = walks.sorted_sets(self._server, [self._keys.of(b"wip", q) for q in self.queues])
+        rounds = paging.sorted_sets(self._server, [self._keys.of(b"wip", q) for q in self.queues])
         pages = (page for each in rounds for page in each.values())
         return {run: float(end) for page in pages for run, end in page.items()}
 
@@ -60,9 +60,9 @@ class Indexes:
         """The ids in these registries, then those in a queue, then those that were just popped."""
         server, keys = self._server, self._keys
         waiting = [keys.of(kind, q) for kind in registries for q in self.queues]
-        for pages in walks.sorted_sets(server, waiting):
+        for pages in paging.sorted_sets(server, waiting):
             yield from chain.from_iterable(pages.values())
-        for lists in walks.lists(server, [keys.queue + q for q in self.queues], popped_left=True):
+        for lists in paging.lists(server, [keys.queue + q for q in self.queues], popped_left=True):
             yield from chain.from_iterable(lists.values())
         yield from self.claimed
 
@@ -70,7 +70,7 @@ class Indexes:
         self, queues: list[bytes], states: Collection[State], accounted: Mapping[bytes, int]
     ) -> Iterator[Job]:
         """Entries whose job is gone. `accounted` says how many of a registry's have a job."""
-        keys, seen = self._keys, IdTally()
+        keys, seen = self._keys, IdCounter()
         places = {
             keys.of(registry, queue): (registry, queue)
             for registry, state in _REGISTRIES.items()
@@ -82,7 +82,7 @@ class Indexes:
 
         registered = (
             _orphan(id_in(key, member), *places[key], score)
-            for key, member, score in walks.orphans(
+            for key, member, score in paging.orphans(
                 self._server,
                 {key: accounted.get(key, 0) for key in places},
                 lambda key, member: ("EXISTS", keys.job + id_in(key, member)),
@@ -97,9 +97,9 @@ class Indexes:
         server, queue_of = self._server, {self._keys.queue + queue: queue for queue in queues}
         start = self._keys.job
         depth: Counter[bytes] = Counter()
-        for pages in walks.lists(server, queue_of, popped_left=True):
+        for pages in paging.lists(server, queue_of, popped_left=True):
             job_keys = [start + each for page in pages.values() for each in page]
-            gone = {key.removeprefix(start) for key in walks.absent(server, job_keys)}
+            gone = {key.removeprefix(start) for key in paging.absent(server, job_keys)}
             # A worker may have popped, run and deleted a job since the page was read. An id that
             # is still in the list is at most a little further from the tail.
             again: dict[bytes, Command] = {
@@ -116,5 +116,9 @@ class Indexes:
 def _orphan(job_id: bytes, index: bytes, queue: bytes, score: bytes | None) -> Job:
     state = _REGISTRIES.get(index, State.READY)
     job = Job(text(job_id), None, None, text(queue), state, text(index), _GONE)
-    job.error, job.obstacle, job.native = _GONE.detail, Skip.MISSING, Standing(queue, None, score)
+    job.error, job.obstacle, job.native = (
+        _GONE.detail,
+        SkipReason.MISSING,
+        Standing(queue, None, score),
+    )
     return job

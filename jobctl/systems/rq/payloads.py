@@ -16,7 +16,7 @@ from jobctl.formats.payload import (
     version_of,
 )
 from jobctl.formats.pickles import load_pickle
-from jobctl.formats.text import valid_unicode
+from jobctl.formats.unicode import valid_unicode
 from jobctl.model import Body, Call, Unreadable, Verdict
 from jobctl.systems.rq.keys import JSON, PICKLE
 

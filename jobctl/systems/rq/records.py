@@ -5,10 +5,10 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from jobctl.backends.redis import RedisServer, text, walks
-from jobctl.backends.redis.records import dump_keys, from_plain, to_plain
-from jobctl.errors import Unchangeable
-from jobctl.formats import exact_json, exact_pickle
+from jobctl.backends.redis import RedisServer, paging, text
+from jobctl.backends.redis.key_dumps import dump_keys, from_plain, to_plain
+from jobctl.errors import NotEditable
+from jobctl.formats import lossless_json, lossless_pickle
 from jobctl.formats.payload import VERSION_HEADER, inflate
 from jobctl.model import PARKED, Call, Edit, Job, Payload, Record, Unreadable
 from jobctl.systems.rq.keys import EDIT_FIELD, Keys, host_id
@@ -21,7 +21,7 @@ def dump(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, Reco
     owned = [keys.owned_by(host_id(job)) for job in jobs]
     stored: list[bytes] = []
     for some in zip(*(roles.values() for roles in owned), strict=True):
-        stored += set(some) - walks.absent(server, some)
+        stored += set(some) - paging.absent(server, some)
     found = dump_keys(server, stored)
     return {
         job.id: {"keys": {role: found[key] for role, key in roles.items() if key in found}}
@@ -90,7 +90,7 @@ def stamped(meta: bytes | None, version: object, data: bytes | None) -> bytes:
     """`meta` with that stamp, or with none. It is empty where nothing is left of it."""
     entries = _loads(meta) if meta else {}
     if not isinstance(entries, dict):
-        raise Unchangeable("its meta is not a mapping")
+        raise NotEditable("its meta is not a mapping")
     entries[VERSION_HEADER] = version
     if version is None:
         del entries[VERSION_HEADER]
@@ -100,7 +100,7 @@ def stamped(meta: bytes | None, version: object, data: bytes | None) -> bytes:
 def _unzipped(data: bytes | None) -> bytes:
     raw = inflate(data) if data and is_zipped(data) else data or b""
     if isinstance(raw, Unreadable):
-        raise Unchangeable(raw.detail)
+        raise NotEditable(raw.detail)
     return raw
 
 
@@ -108,15 +108,19 @@ def _call(raw: bytes) -> Any:
     match call := _loads(raw):
         case [str(), None, tuple() | list(), dict()]:
             return call
-    raise Unchangeable("its data is not a function's path with its arguments")
+    raise NotEditable("its data is not a function's path with its arguments")
 
 
 def _loads(raw: bytes) -> Any:
-    return exact_pickle.loads(raw) if is_pickle(raw) else exact_json.loads(raw)
+    return lossless_pickle.loads(raw) if is_pickle(raw) else lossless_json.loads(raw)
 
 
 def _dumps(value: Any, like: bytes) -> bytes:
-    return exact_pickle.dumps(value, like) if is_pickle(like) else exact_json.dumps(value).encode()
+    return (
+        lossless_pickle.dumps(value, like)
+        if is_pickle(like)
+        else lossless_json.dumps(value).encode()
+    )
 
 
 def _described(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str:

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from jobctl.common.supported_releases import RQ, Release, format_release, parse_release
 from jobctl.errors import UsageError
-from jobctl.releases import RQ, Release, format_release, parse_release
 from jobctl.systems.rq.keys import JSON, PICKLE
 
 OLDEST_WITH_CRON = (2, 4)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jobctl.backends.redis import RedisServer, text, walks
+from jobctl.backends.redis import RedisServer, paging, text
 from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
-from jobctl.formats.text import valid_unicode
+from jobctl.formats.unicode import valid_unicode
 from jobctl.model import Body, Call, Schedule, Unreadable, Verdict
 from jobctl.systems.rq.keys import Keys, from_seconds, read_time
 from jobctl.systems.rq.payloads import deserialize, read_call
@@ -27,13 +27,13 @@ def has_unpublished_cron(server: RedisServer, keys: Keys) -> bool:
 
 
 def _scores(server: RedisServer, key: bytes) -> dict[bytes, bytes]:
-    rounds = walks.sorted_sets(server, [key])
+    rounds = paging.sorted_sets(server, [key])
     return {member: score for pages in rounds for member, score in pages[key].items()}
 
 
 def _of_rq_scheduler(server: RedisServer, keys: Keys) -> Iterator[Schedule]:
     """It enqueues one job again and again, which between its runs looks finished."""
-    for pages in walks.sorted_sets(server, [keys.of(b"scheduler", b"scheduled_jobs")]):
+    for pages in paging.sorted_sets(server, [keys.of(b"scheduler", b"scheduled_jobs")]):
         due = {keys.job + each: at for page in pages.values() for each, at in page.items()}
         for job_keys, rows in server.stream("HMGET", due, "data", "meta", "origin"):
             for key, row in zip(job_keys, rows, strict=True):

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 from jobctl.backends.liveness import Fleet
-from jobctl.model import Job, Ruling, Verdict
+from jobctl.model import CheckResult, Job, Verdict
 
-_MIXED = Ruling(
+_MIXED = CheckResult(
     Verdict.UNCHECKED,
     "its queue holds both pickle and json, and a worker reads only one: set [rq] serializer",
 )
@@ -31,16 +31,22 @@ class Serializers:
         published = {each.native.get("serializer") for each in readers}
         return published or ({self._of_app[queue]} if queue in self._of_app else set())
 
-    def objections(self, jobs: Sequence[Job]) -> dict[str, Ruling]:
+    def objections(self, jobs: Sequence[Job]) -> dict[str, CheckResult]:
         kinds = {(job.queue, job.native.encoding) for job in jobs if job.native}
         for queue, encoding in kinds:
             self._seen[queue].update(filter(None, [encoding]))
-        found = {kind: ruling for kind in kinds if kind[1] and (ruling := self._ruling(*kind))}
+        found = {
+            kind: check_result
+            for kind in kinds
+            if kind[1] and (check_result := self._ruling(*kind))
+        }
         own = (job for job in jobs if job.native) if found else ()
         return {j.id: found[kind] for j in own if (kind := (j.queue, j.native.encoding)) in found}
 
-    def _ruling(self, queue: str | None, encoding: str) -> Ruling | None:
+    def _ruling(self, queue: str | None, encoding: str) -> CheckResult | None:
         read = self._read_by(queue or "")
         if other := min(filter(None, read - {encoding}), default=None):
-            return Ruling(Verdict.UNDECODABLE, f"it is {encoding}, and its worker reads {other}")
+            return CheckResult(
+                Verdict.UNDECODABLE, f"it is {encoding}, and its worker reads {other}"
+            )
         return _MIXED if not read and len(self._seen[queue]) > 1 else None

@@ -8,31 +8,31 @@ from typing import Any
 from jobctl.backends.gaps import Evidence
 from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import RedisServer, RedisStore, pairs, spellings, text
-from jobctl.backends.redis.ledger import GuardLedger
+from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.backends.store import Finding, Options, Preview, Store, Traits
+from jobctl.common.option_values import choice, known_keys
 from jobctl.model import (
     Call,
+    CheckResult,
     Edit,
     Job,
     Payload,
     Record,
     Repair,
-    Ruling,
     Schedule,
     Selection,
-    Skip,
+    SkipReason,
     State,
 )
 from jobctl.systems.rq import failures, records, releases, writes
-from jobctl.systems.rq.evidence import Look
+from jobctl.systems.rq.dependencies import Ties
+from jobctl.systems.rq.drain_gaps import DrainScan
 from jobctl.systems.rq.indexes import Indexes
 from jobctl.systems.rq.keys import JSON, PICKLE, Keys, entry_time, host_id
-from jobctl.systems.rq.reading import Reading
+from jobctl.systems.rq.reader import Scan
 from jobctl.systems.rq.schedules import read_schedules
 from jobctl.systems.rq.serializers import Serializers
-from jobctl.systems.rq.ties import Ties
-from jobctl.systems.rq.workers import Roster
-from jobctl.values import choice, known_keys
+from jobctl.systems.rq.workers import WorkerSnapshot
 
 _WITH_SCHEDULER = "Start a worker with --with-scheduler."
 _SHOWN_FIELDS = (
@@ -58,17 +58,17 @@ def attach(server: RedisServer, namespace: str, options: Options) -> Store:
 
 
 def _worker_releases(server: RedisServer, keys: Keys) -> list[str]:
-    workers = Roster(server, keys).registered.values()
+    workers = WorkerSnapshot(server, keys).registered.values()
     return sorted({text(each.version) for each in workers if each.version})
 
 
 class RqStore(RedisStore):
-    ledger: GuardLedger
+    ledger: RedisGuardRecords
     jobs_expire = True
 
     def __init__(self, server: RedisServer, namespace: str, options: Options) -> None:
         self._keys = Keys(namespace)
-        self.ledger = GuardLedger(server, self._keys.prefix)
+        self.ledger = RedisGuardRecords(server, self._keys.prefix)
         setting = known_keys(options.table, ("serializer",), "[rq]").get("serializer")
         setting = None if setting is None else choice(setting, (PICKLE, JSON), "[rq] serializer")
         self._serializers = Serializers(setting, self.fleet, options.app or {})
@@ -82,18 +82,18 @@ class RqStore(RedisStore):
         super().__init__(server, traits, self._keys.queues, writes.REQUEUE_COMMANDS)
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
-        return Reading(self.server, self._keys, selection, details=details).jobs()
+        return Scan(self.server, self._keys, selection, details=details).jobs()
 
     def search(self, names: frozenset[str]) -> Evidence:
-        return Look(self.server, self._keys, names).evidence()
+        return DrainScan(self.server, self._keys, names).evidence()
 
     def fleet(self) -> Fleet:
-        return Roster(self.server, self._keys).fleet()
+        return WorkerSnapshot(self.server, self._keys).fleet()
 
-    def objections(self, jobs: Sequence[Job]) -> Mapping[str, Ruling]:
+    def objections(self, jobs: Sequence[Job]) -> Mapping[str, CheckResult]:
         return self._serializers.objections(jobs)
 
-    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
+    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
         writer = writes.Writer(self.server, self._keys, jobs, edit, self.now())
         skips = self.write_each(jobs, writer.plan, writes.STEPS)
         writer.admit()
@@ -101,7 +101,7 @@ class RqStore(RedisStore):
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         """Most requeued jobs are still queued, and need not be read whole."""
-        reading = Reading(self.server, self._keys, Selection(), details=False)
+        reading = Scan(self.server, self._keys, Selection(), details=False)
         key_of = {job.id: self._keys.job + job.id.encode() for job in jobs}
         statuses = self.server.each("HGET", list(key_of.values()), "status")
         queued = {i for i, status in zip(key_of, statuses, strict=True) if status == b"queued"}

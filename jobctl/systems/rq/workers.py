@@ -10,10 +10,10 @@ from typing import NamedTuple
 from jobctl.backends import liveness
 from jobctl.backends.gaps import Gap, Unseen
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.redis import RedisServer, clients, text, walks
-from jobctl.backends.redis.ledger import GuardLedger
-from jobctl.backends.redis.link import Denied
-from jobctl.formats import workers as records
+from jobctl.backends.redis import RedisServer, paging, server_info, text
+from jobctl.backends.redis.connection import Denied
+from jobctl.backends.redis.guard_records import RedisGuardRecords
+from jobctl.formats import worker_records as records
 from jobctl.model import Job, Worker, WorkerState
 from jobctl.systems.rq.keys import Keys, leased_id, read_time
 
@@ -74,7 +74,7 @@ class WorkerSnapshot:
     @cached_property
     def registered(self) -> dict[str, WorkerHash]:
         """The workers in RQ's own list, by name."""
-        members = walks.members(self._server, self._keys.of(b"workers"))
+        members = paging.members(self._server, self._keys.of(b"workers"))
         return self.read(key.removeprefix(self._keys.worker) for key in members)
 
     @cached_property
@@ -82,7 +82,7 @@ class WorkerSnapshot:
         """The workers that listen for commands, in any database. None if Redis does not say."""
         start = self._keys.of(b"pubsub", b"")
         pattern = re.sub(rb"[\\*?\[\]]", rb"\\\g<0>", start) + b"*"
-        replies = clients.ask_primaries(self._server, "PUBSUB", "CHANNELS", pattern)
+        replies = server_info.ask_primaries(self._server, "PUBSUB", "CHANNELS", pattern)
         if replies is None:
             return None
         return {text(each.removeprefix(start)) for channels in replies for each in channels}
@@ -97,8 +97,8 @@ class WorkerSnapshot:
         return self.read(name.encode() for name in names)
 
     @cached_property
-    def _clients(self) -> list[clients.Client] | None:
-        return clients.list_clients(self._server)
+    def _clients(self) -> list[server_info.Client] | None:
+        return server_info.list_clients(self._server)
 
     def _uses_this_database(self, name: str) -> bool | None:
         """Return whether an unlisted worker belongs here, or None if nothing shows it."""
@@ -106,7 +106,7 @@ class WorkerSnapshot:
             return True
         # A worker names one of its connections after itself, until that one is closed.
         databases = {each.database for each in self._clients or () if each.name == name}
-        return clients.own_database(self._server) in databases if databases else None
+        return server_info.own_database(self._server) in databases if databases else None
 
     @cached_property
     def _hashes(self) -> dict[str, WorkerHash]:
@@ -116,7 +116,7 @@ class WorkerSnapshot:
     @cached_property
     def _records(self) -> list[Worker]:
         """The guarded workers, as their guards wrote them."""
-        return GuardLedger(self._server, self._keys.prefix).workers()
+        return RedisGuardRecords(self._server, self._keys.prefix).workers()
 
     @cached_property
     def _now(self) -> datetime:
@@ -156,7 +156,7 @@ class WorkerSnapshot:
     def unseen_jobs(self) -> list[Gap]:
         """Return why a worker may be running a job that the store no longer shows."""
         workers, subscribed = self.workers.values(), self.subscribed
-        node = clients.NodeStatus(self._server, self._keys.of(b"workers"))
+        node = server_info.NodeStatus(self._server, self._keys.of(b"workers"))
         paused = liveness.paused_worker_gaps(
             workers,
             self._now,
@@ -184,7 +184,7 @@ class WorkerSnapshot:
             return []
         step = "End its processes, or add --ignore unseen."
         if self._clients is None:
-            step = f"Grant this user {clients.CLIENT_LIST_ACCESS}, or add --ignore unseen."
+            step = f"Grant this user {server_info.CLIENT_LIST_ACCESS}, or add --ignore unseen."
         elif not self._has_unknown_subscriber():
             return []
         what = f"The worker {unplaced[0]} is connected, and may run a job of this database."
@@ -192,7 +192,7 @@ class WorkerSnapshot:
 
     def _has_unknown_subscriber(self) -> bool:
         """Return whether this database has more subscribers than its known workers explain."""
-        here = clients.own_database(self._server)
+        here = server_info.own_database(self._server)
         found = [each for each in self._clients or () if each.is_subscriber]
         known = self.workers.keys() & (self.subscribed or set())
         return sum(each.database == here for each in found) > len(known)
@@ -250,9 +250,6 @@ class WorkerSnapshot:
             for name in names
             if connected is None or name in connected
         }
-
-
-Roster = WorkerSnapshot
 
 
 def _worker_from_hash(name: str, row: WorkerHash) -> Worker:

@@ -9,13 +9,14 @@ from datetime import datetime
 from functools import cached_property
 from itertools import count
 
-from jobctl.backends.redis import Command, RedisServer, Write, expect, text, walks
-from jobctl.backends.redis.lists import STILL_LISTED, TAKE_OUT
-from jobctl.backends.redis.records import from_plain, key_commands
+from jobctl.backends.redis import Command, RedisServer, Write, expect, paging, text
+from jobctl.backends.redis.key_dumps import from_plain, key_commands
+from jobctl.backends.redis.list_removal import STILL_LISTED, TAKE_OUT
 from jobctl.backends.redis.writes import PRELUDE
-from jobctl.batches import batched
-from jobctl.errors import Unchangeable
-from jobctl.model import Destination, Edit, Job, Record, Skip
+from jobctl.common.batches import batched
+from jobctl.errors import NotEditable
+from jobctl.model import Action, Edit, Job, Record, SkipReason
+from jobctl.systems.rq.dependencies import Ties
 from jobctl.systems.rq.indexes import Indexes
 from jobctl.systems.rq.keys import (
     EDIT_FIELD,
@@ -30,7 +31,6 @@ from jobctl.systems.rq.keys import (
 )
 from jobctl.systems.rq.payloads import stamp_in
 from jobctl.systems.rq.records import fields_of, stamped
-from jobctl.systems.rq.ties import Ties
 
 REQUEUE_COMMANDS = ("HSET", "ZREM", "RPUSH", "PERSIST", "EXPIRE", "SADD", "ZADD", "LPUSH")
 _NO_ERROR = zlib.compress(b"")
@@ -117,13 +117,13 @@ class Writer:
         self._turns = count(now.timestamp(), 1e-6)  # jobs wait for a rate limit in this order
         self._limits: list[bytes] = []  # each time that one gains a waiter or a free slot
         self._plan = {
-            Destination.QUEUE: self._requeue,
-            Destination.NOWHERE: self._discard,
-            Destination.IN_PLACE: self._replace,
-            Destination.AS_RECORDED: self._restore,
+            Action.QUEUE: self._requeue,
+            Action.DELETE: self._discard,
+            Action.REPLACE: self._replace,
+            Action.RESTORE: self._restore,
         }[edit.to]
 
-    def plan(self, job: Job) -> Write | Skip:
+    def plan(self, job: Job) -> Write | SkipReason:
         refusal = self._ties.refusals.get(job.id)
         return refusal[0] if refusal else self._plan(job, job.id.encode())
 
@@ -136,20 +136,20 @@ class Writer:
         shared = (self._keys.prefix, self._stamp, int(self._now.timestamp()))
         self._server.script(PRELUDE + _ADMIT, self._keys.queues, (*shared, *limits))
 
-    def _requeue(self, job: Job, job_id: bytes) -> Write | Skip:
+    def _requeue(self, job: Job, job_id: bytes) -> Write | SkipReason:
         at = job.native
         if at.status not in (*PARKED_STATUSES, b"started"):
-            return job.obstacle or Skip.CHANGED
+            return job.obstacle or SkipReason.CHANGED
         steps, commands, *_ = self._enqueue(job_id, at, afresh=True)
         commands = [*self._leave(job_id, at), *commands, *self._released.get(job.id, ())]
         return self._guarded(job, job_id, commands, steps, leaves=True)
 
-    def _discard(self, job: Job, job_id: bytes) -> Write | Skip:
+    def _discard(self, job: Job, job_id: bytes) -> Write | SkipReason:
         keys, at = self._keys, job.native
-        if job.obstacle is Skip.MISSING and at.status is None:
+        if job.obstacle is SkipReason.MISSING and at.status is None:
             return self._drop_entry(job, job_id)
         if job.native_state == "corrupt":
-            return Skip.CORRUPT
+            return SkipReason.CORRUPT
         commands = self._leave(job_id, at)
         commands.append(("DEL", *keys.owned_by(job_id).values()))
         if at.group:
@@ -171,7 +171,7 @@ class Writer:
         checks = [is_gone, expect(at.score, "ZSCORE", index, job_id)]
         return Write(checks, [("ZREM", index, job_id)])
 
-    def _replace(self, job: Job, job_id: bytes) -> Write | Skip:
+    def _replace(self, job: Job, job_id: bytes) -> Write | SkipReason:
         keys, at, record = self._keys, job.native, job.record or {}
         key = keys.job + job_id
         fields = dict(zip(_EDITED, fields_of(record, *_EDITED), strict=True))
@@ -181,8 +181,8 @@ class Writer:
         if stamp != stamp_in(meta):
             try:
                 fields["meta"] = stamped(meta, stamp, fields["data"]) or None
-            except Unchangeable:
-                return Skip.UNSUPPORTED
+            except NotEditable:
+                return SkipReason.UNSUPPORTED
             checks.append(expect(meta or b"", "HGET", key, "meta"))
         written = [(name, value) for name, value in fields.items() if value is not None]
         commands: list[Command] = [("HSET", key, *(word for pair in written for word in pair))]
@@ -222,10 +222,10 @@ class Writer:
         # A job's ttl is for its wait in the queue, and starts again there.
         return Write([expect(1, "expire", job_id, b"")], commands)
 
-    def _restore(self, job: Job, job_id: bytes) -> Write | Skip:
+    def _restore(self, job: Job, job_id: bytes) -> Write | SkipReason:
         keys, record = self._keys, job.record or {}
         owned, at = keys.owned_by(job_id), _recorded(record)
-        checks = [expect(0, "EXISTS", owned["job"], otherwise=Skip.PRESENT)]
+        checks = [expect(0, "EXISTS", owned["job"], otherwise=SkipReason.PRESENT)]
         commands: list[Command] = []
         for role, stored in record["keys"].items():
             # Dependents that were restored first are in that set already.
@@ -233,7 +233,7 @@ class Writer:
         if at.group:
             commands.append(("SADD", keys.of(b"group", at.group), job_id))
         if (record["keys"]["job"]["expires_ms"] or math.inf) <= self._now.timestamp() * 1000:
-            return Skip.EXPIRED
+            return SkipReason.EXPIRED
         if at.status in PARKED_STATUSES:
             return Write(checks, commands + self._enter(job_id, at))
         commands.append(("SADD", keys.queues, keys.queue + at.queue))
@@ -275,7 +275,9 @@ class Writer:
         if at.status != b"queued":
             return Write(checks, commands)
         # A worker pops an id before it changes the hash.
-        checks.append(expect(*(TAKE_OUT if leaves else STILL_LISTED)[1:], otherwise=Skip.CLAIMED))
+        checks.append(
+            expect(*(TAKE_OUT if leaves else STILL_LISTED)[1:], otherwise=SkipReason.CLAIMED)
+        )
         return Write(checks, commands, (keys.queue + at.queue, job_id))
 
     def _registry(self, at: Standing) -> bytes:
@@ -313,7 +315,7 @@ class Writer:
             commands = [*forget, *self._wait_for_slot(job_id, at)]
             return Write([expect(1, "expire", job_id, ttl)], commands)
         words = (job_id, at.queue, ttl, self._stamp, b"1" if afresh else b"0")
-        return Write([expect(b"1", b"enqueue", *words, otherwise=Skip.CORRUPT)], [])
+        return Write([expect(b"1", b"enqueue", *words, otherwise=SkipReason.CORRUPT)], [])
 
     def _wait_for_slot(self, job_id: bytes, at: Standing) -> list[Command]:
         assert at.limit
@@ -355,7 +357,7 @@ class Writer:
         server, keys = self._server, self._keys
         owners = {keys.relatives(job.id.encode())[0]: job.id for job in self._jobs}
         drops: dict[str, list[Command]] = {}
-        for pages in walks.sets(server, owners.keys() - walks.absent(server, list(owners))):
+        for pages in paging.sets(server, owners.keys() - paging.absent(server, list(owners))):
             found = [(key, member) for key, page in pages.items() for member in page]
             statuses = server.each("HGET", [keys.job + member for _, member in found], "status")
             for (key, member), status in zip(found, statuses, strict=True):

@@ -6,9 +6,9 @@ from datetime import timedelta
 from typing import Any
 
 from jobctl.backends.sql import Column, Table
+from jobctl.common.option_values import duration, known_keys
 from jobctl.errors import UsageError
 from jobctl.model import State
-from jobctl.values import duration, known_keys
 
 REQUIRED = ("id", "wire_name", "payload", "state")
 TIMES = ("enqueued_at", "due_at", "failed_at")

@@ -14,18 +14,18 @@ from jobctl.backends.sql import (
     Layout,
     SqlStore,
     Table,
-    health,
+    doctor,
     state_case,
     waiting_case,
 )
 from jobctl.backends.sql.catalog import quote
-from jobctl.backends.sql.failures import Violation
-from jobctl.backends.sql.holders import holders
+from jobctl.backends.sql.driver_errors import Violation
 from jobctl.backends.sql.layout import STATES
+from jobctl.backends.sql.workers import holders
 from jobctl.backends.store import Finding, Options, Preview, Store, Traits
-from jobctl.batches import batched
+from jobctl.common.batches import batched
 from jobctl.errors import JobctlError, UsageError
-from jobctl.model import PARKED, Destination, Edit, Job, Payload, Record, Repair, Skip, State
+from jobctl.model import PARKED, Action, Edit, Job, Payload, Record, Repair, SkipReason, State
 from jobctl.systems.table.claims import Claims, is_set
 from jobctl.systems.table.clock import Clock
 from jobctl.systems.table.settings import Settings, find_column, read_settings
@@ -179,7 +179,7 @@ class TableStore(SqlStore):
         elif not job.reason and (start := _REASON.match(job.error or "")):
             job.reason = _reason(job.state, start[1])
 
-    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, Skip]:
+    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
         columns, db = self._columns, self.db
         parameters: dict[str, Any] = {"ready": self._stored(State.READY)}
         changes = {columns["state"]: ":ready"}
@@ -208,7 +208,7 @@ class TableStore(SqlStore):
         waiting = ", ".join(str(STATES.index(state)) for state in _WAITING)
         is_left = f"AND coalesce({self.layout.state}, -1) NOT IN ({waiting})"
         if self._select("1", self.ids(jobs), tail=is_left):
-            raise Violation("The row is not ready after its requeue.", Skip.PROTECTED)
+            raise Violation("The row is not ready after its requeue.", SkipReason.PROTECTED)
         return {}
 
     def _stored(self, state: State) -> str | int:
@@ -221,7 +221,7 @@ class TableStore(SqlStore):
         skips, notes, details = super().preview(jobs, edit)
         held = self._perhaps_held(jobs, edit)
         return Preview(
-            {**skips, **dict.fromkeys(held, Skip.CLAIMED)},
+            {**skips, **dict.fromkeys(held, SkipReason.CLAIMED)},
             [*notes, *[_UNFENCED] * edit.takes_back],
             {**details, **held},
         )
@@ -229,7 +229,7 @@ class TableStore(SqlStore):
     def _perhaps_held(self, jobs: Sequence[Job], edit: Edit) -> dict[str, str]:
         """Waiting jobs that a column may mark as claimed. A later claim changes the token."""
         waiting = [job for job in jobs if job.state in _WAITING]
-        if not waiting or edit.to is Destination.AS_RECORDED:
+        if not waiting or edit.to is Action.RESTORE:
             return {}
         return {
             job_id: f"its {column.name} is set. If that marks a claim, name it as lock under "
@@ -310,11 +310,11 @@ class TableStore(SqlStore):
             for role, column in columns.items()
         )
         return [
-            health.server(db),
+            doctor.server(db),
             Finding("system", "ok", f"The table {table.name}, with the columns {mapped}"),
-            *health.privileges(db, read=[table], requeue=[(table, "UPDATE")]),
-            *health.missing_index(db, table, columns["id"], "each page of jobs"),
-            *health.missing_index(db, table, columns["wire_name"], "a drain check"),
+            *doctor.privileges(db, read=[table], requeue=[(table, "UPDATE")]),
+            *doctor.missing_index(db, table, columns["id"], "each page of jobs"),
+            *doctor.missing_index(db, table, columns["wire_name"], "a drain check"),
         ]
 
 

@@ -4,7 +4,7 @@ import procrastinate
 import psycopg
 from procrastinate.schema import SchemaManager
 
-from jobctl.formats.workers import BEAT
+from jobctl.formats.worker_records import BEAT
 from jobctl.guards.procrastinate import install
 from tests.histories.systems.base import System
 

@@ -17,10 +17,10 @@ from typing import Any
 import celery
 from celery import bootsteps
 
+from jobctl.common.supported_releases import CELERY
 from jobctl.errors import UsageError
-from jobctl.guards.support import Support, check_support
+from jobctl.guards.startup_checks import Support, check_support
 from jobctl.registry.registry import Registry
-from jobctl.releases import CELERY
 from jobctl.systems.celery.guard.private_names import PRIVATE_NAMES, names_of_app
 from jobctl.systems.celery.guard.retention import KEEP_DEAD_FOR, MAX_DEAD_BYTES, Retention
 

@@ -11,7 +11,7 @@ from typing import Any
 from celery import beat, signals
 
 from jobctl.formats.payload import VERSION_HEADER, VERSION_KEY, call_payload
-from jobctl.registry.project import is_installed
+from jobctl.registry.django_project import is_installed
 from jobctl.systems.celery.canvas import Step, linked_steps, mapping, passed_steps
 from jobctl.systems.celery.guard.guard import Guard
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import redis
 
-from jobctl.formats.guard import Parking, storable
-from jobctl.guards.ledger import NOW, Ledger
+from jobctl.formats.guard_records import FailureRecord, storable
+from jobctl.guards.redis_stats import NOW, GuardStats
 from jobctl.model import State
 from jobctl.systems.celery.guard.retention import SWEEP, Retention
 from jobctl.systems.celery.parked import (
@@ -128,7 +128,7 @@ class Broker:
             channel = connection.default_channel
             self._pool = channel.pool  # which a connection through Sentinel refers to weakly
         self.prefix = prefix = channel.global_keyprefix
-        self.ledger = Ledger(redis.Redis(connection_pool=self._pool), prefix)
+        self.ledger = GuardStats(redis.Redis(connection_pool=self._pool), prefix)
         self._client, self._retention = self.ledger.client, retention
         self.claims = (prefix + channel.unacked_key, prefix + channel.unacked_index_key)
         self._parked, self._followed = prefix + PARKED_KEY, prefix + FOLLOWED_KEY
@@ -138,7 +138,7 @@ class Broker:
         keys = (*self.claims, self.prefix.encode() + delivery.list_key)
         self._client.eval(_PUT_BACK, len(keys), *keys, delivery.tag, claimed_at or "", delivery.raw)
 
-    def park(self, delivery: Delivery, parking: Parking) -> bool:
+    def park(self, delivery: Delivery, parking: FailureRecord) -> bool:
         """Store it and give up its claim, in one step. False if dead jobs have no more room."""
         if parking.state is not State.DEAD:
             return self._park(delivery, parking, room="")
@@ -155,7 +155,7 @@ class Broker:
                 break
         return self._park(delivery, parking, room)
 
-    def _park(self, delivery: Delivery, parking: Parking, room: int | str) -> bool:
+    def _park(self, delivery: Delivery, parking: FailureRecord, room: int | str) -> bool:
         native = {**parking.native, "list": delivery.list_key.decode(), "delivery": delivery.digest}
         record = parked_record(replace(parking, native=native), delivery.raw)
         keys = (*self.claims, self._parked, self._followed, self._sweep)

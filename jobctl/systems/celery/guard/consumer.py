@@ -8,9 +8,9 @@ from celery import bootsteps, signals
 from celery.worker.control import Panel
 
 from jobctl.guards.counters import flush_all
-from jobctl.guards.presence import Presence, manifest_of
-from jobctl.guards.support import Support, require_private_names
-from jobctl.systems.celery.app import handlers_of
+from jobctl.guards.heartbeat import Heartbeat, manifest_of
+from jobctl.guards.startup_checks import Support, require_private_names
+from jobctl.systems.celery.app_registry import handlers_of
 from jobctl.systems.celery.guard.guard import GUARDS, Guard
 from jobctl.systems.celery.guard.holdings import Holdings
 from jobctl.systems.celery.guard.keeper import TRY_AGAIN_IN, Keeper
@@ -26,7 +26,7 @@ def consumer_step(guard: Guard, support: Support) -> type:
     class JobctlGuard(bootsteps.StartStopStep):  # type: ignore[misc]
         requires = ("celery.worker.consumer.tasks:Tasks",)
         keeper: Keeper | None = None
-        presence: Presence | None = None
+        presence: Heartbeat | None = None
         receiver: Receiver | None = None
         ticks: Any = None
 
@@ -60,9 +60,9 @@ def consumer_step(guard: Guard, support: Support) -> type:
             consumer.update_strategies = update_strategies
             consumer.create_task_handler = create_task_handler
 
-        def _present(self, holdings: Holdings) -> Presence:
+        def _present(self, holdings: Holdings) -> Heartbeat:
             serializers = Serializers(guard.app.conf).published()
-            presence = Presence(
+            presence = Heartbeat(
                 holdings,
                 holdings.worker_id,
                 lambda: self.receiver.queues() if self.receiver else (),

@@ -7,11 +7,11 @@ from typing import Any
 from celery import signals
 
 from jobctl.errors import UsageError
-from jobctl.guards.gate import RICH_TYPES, Gate
+from jobctl.guards.admission import RICH_TYPES, Gate
 from jobctl.model import Call
 from jobctl.registry.registry import Registry
 from jobctl.registry.signatures import Signature
-from jobctl.systems.celery.app import signal_handlers, task_signature
+from jobctl.systems.celery.app_registry import signal_handlers, task_signature
 from jobctl.systems.celery.guard.broker import Broker
 from jobctl.systems.celery.guard.retention import Retention
 from jobctl.systems.celery.guard.returns import Returns

@@ -21,13 +21,13 @@ import redis
 from kombu.transport import virtual
 from kombu.utils.json import dumps
 
-from jobctl.batches import BATCH, batched
-from jobctl.formats.guard import LEDGER_KEY, storable
-from jobctl.formats.workers import BEAT
-from jobctl.guards import doubts
-from jobctl.guards.board import RedisBoard
-from jobctl.guards.gate import log
-from jobctl.guards.ledger import NOW
+from jobctl.common.batches import BATCH, batched
+from jobctl.formats.guard_records import STATS_KEY, storable
+from jobctl.formats.worker_records import BEAT
+from jobctl.guards import recording_failures
+from jobctl.guards.admission import log
+from jobctl.guards.redis_heartbeat import RedisHeartbeatStore
+from jobctl.guards.redis_stats import NOW
 from jobctl.systems.celery.guard.broker import RUNS_LIFE, Broker, Delivery, Script
 from jobctl.systems.celery.held import (
     HELD_KEY,
@@ -109,7 +109,7 @@ class Holding:
         return is_dropped and not (self.is_running or self.pool_calls)
 
 
-class Holdings(RedisBoard):
+class Holdings(RedisHeartbeatStore):
     """Any thread may call it. It is the board too, since a fresh record vouches for it."""
 
     def __init__(self, broker: Broker, consumer: Any) -> None:
@@ -184,7 +184,7 @@ class Holdings(RedisBoard):
     def _doubt(self, error: Exception | None, *, wait: bool = True) -> None:
         """Publish that the record lacks a job. Call it without the lock, which a beat needs."""
         self._is_behind = self._is_doubted = True
-        doubts.report(self, "the jobs that it holds", error, wait=wait)
+        recording_failures.report(self, "the jobs that it holds", error, wait=wait)
 
     def start(self, holding: Holding, request: Any = None, count: Delivery | None = None) -> bool:
         """Mark a job as started. False if it has been withdrawn.
@@ -352,7 +352,7 @@ class Holdings(RedisBoard):
     def _catch_up_step(self) -> bool:
         """True while there may be more to do."""
         with self._lock:
-            keys = (*self._keys, self._broker.prefix + LEDGER_KEY)
+            keys = (*self._keys, self._broker.prefix + STATS_KEY)
             timeout = math.ceil(self._channel.visibility_timeout)
             stored, withdrawn = self._send(Script(_BEAT, keys, [timeout]))
             if withdrawn:
@@ -363,7 +363,7 @@ class Holdings(RedisBoard):
             if self._is_behind or stored != len(self._copies):
                 self._rewrite()
             self._is_doubted = False
-            doubts.settle(self)
+            recording_failures.settle(self)
             return False
 
     def _rewrite(self) -> None:

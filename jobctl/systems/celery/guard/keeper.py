@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import redis
 
-from jobctl.formats.guard import Parking
-from jobctl.guards.gate import log
+from jobctl.formats.guard_records import FailureRecord
+from jobctl.guards.admission import log
 from jobctl.model import State
 from jobctl.systems.celery.guard.broker import Broker, Delivery
 from jobctl.systems.celery.guard.holdings import Holding, Holdings
@@ -22,7 +22,7 @@ class Ended(NamedTuple):
     """A job that Celery is done with."""
 
     delivery: Delivery
-    parking: Parking
+    parking: FailureRecord
     release: Callable[[], None]  # Celery's acknowledgement, which has been held back
     is_claimed: bool
 
@@ -33,7 +33,7 @@ class Keeper:
         self._waiting: deque[Ended] = deque()
         self._is_sweep_failing = False
 
-    def park(self, delivery: Delivery, parking: Parking) -> bool:
+    def park(self, delivery: Delivery, parking: FailureRecord) -> bool:
         """False if dead jobs have no more room. Raises redis.RedisError."""
         if is_parked := self.broker.park(delivery, parking):
             log.warning("Job %s is %s (%s).", delivery.job_id, parking.state, parking.reason)

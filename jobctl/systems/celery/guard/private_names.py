@@ -6,7 +6,7 @@ Nothing here imports those modules until it is checked, so a missing one is repo
 from types import SimpleNamespace
 from typing import Any
 
-from jobctl.guards.support import PrivateNames
+from jobctl.guards.startup_checks import PrivateNames
 
 
 def _sample_message() -> object:

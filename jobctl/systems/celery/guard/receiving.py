@@ -14,11 +14,11 @@ import redis
 from celery.app.task import Context, Task
 from kombu.exceptions import ContentDisallowed
 
-from jobctl.formats.guard import Parking
+from jobctl.formats.guard_records import FailureRecord
 from jobctl.formats.payload import VERSION_HEADER, version_of
-from jobctl.formats.text import valid_unicode
-from jobctl.guards import doubts
-from jobctl.guards.gate import CORRUPT, NO_HANDLER, Refusal, log, version_in
+from jobctl.formats.unicode import valid_unicode
+from jobctl.guards import recording_failures
+from jobctl.guards.admission import CORRUPT, NO_HANDLER, Refusal, log, version_in
 from jobctl.model import Call, State, Verdict
 from jobctl.registry.failures import Undecodable
 from jobctl.systems.celery.canvas import (
@@ -195,7 +195,7 @@ class Receiver:
     def _record(self, message: Any, contents: _Contents) -> None:
         """Record a job that the guard did not claim, such as a broadcast."""
         # Without a holding nothing shows when the job ends, so this doubt is never settled.
-        with doubts.on_failure("unrecorded job", "a job that it took"):
+        with recording_failures.on_failure("unrecorded job", "a job that it took"):
             tag = valid_unicode(message.delivery_tag)
             job_id = _job_id(message, contents) or tag
             try:
@@ -310,7 +310,7 @@ class Receiver:
         stated = message.properties.get(ENQUEUED_AT)
         # A producer with no guard leaves no time. The delivery then shows that it may be at work.
         enqueued_at = stated if isinstance(stated, float) else time.time()
-        with doubts.on_failure("uncounted job", "a delivery"):
+        with recording_failures.on_failure("uncounted job", "a delivery"):
             is_retry = contents.fields.get("retries")
             self._ledger.counters.dequeued(
                 contents.name, version, None if is_retry else enqueued_at
@@ -353,7 +353,7 @@ class Receiver:
                 message.delivery_info.get("redelivered")
                 and self._broker.lost_runs(delivery) >= MOST_LOST_RUNS
                 and not self._ledger.is_nearly_full()
-                and self._keeper.park(delivery, Parking(State.DEAD, "crashed", _CRASH_LOOP))
+                and self._keeper.park(delivery, FailureRecord(State.DEAD, "crashed", _CRASH_LOOP))
             )
         except redis.RedisError as error:
             log.warning("Job %s runs again, however often it crashed: %r", delivery.job_id, error)

@@ -15,9 +15,9 @@ from celery.utils.functional import noop
 from celery.utils.imports import symbol_by_name
 from celery.worker import state
 
-from jobctl.formats.guard import Parking
-from jobctl.guards import doubts
-from jobctl.guards.gate import Refusal, log
+from jobctl.formats.guard_records import FailureRecord
+from jobctl.guards import recording_failures
+from jobctl.guards.admission import Refusal, log
 from jobctl.model import State, Verdict
 from jobctl.systems.celery.guard.broker import Delivery
 from jobctl.systems.celery.guard.holdings import Holding, forget
@@ -179,7 +179,7 @@ class GuardedRequest:
 
     def note_running(self) -> None:
         if self.admission and self.holding:
-            with doubts.on_failure(self.holding, "that a job is running"):
+            with recording_failures.on_failure(self.holding, "that a job is running"):
                 self.admission.keeper.holdings.run(self.holding, self)
 
     def _release(self) -> None:
@@ -203,7 +203,7 @@ class GuardedRequest:
     @contextmanager
     def _ending(self) -> Iterator[None]:
         """Log an error of the block. The job then stays on record, so it needs no doubt."""
-        doubts.settle(self.holding)
+        recording_failures.settle(self.holding)
         try:
             yield
         except Exception as error:
@@ -292,7 +292,7 @@ class GuardedRequest:
         intent.release()
         self._release()
 
-    def _keep(self, parking: Parking, intent: _Intent) -> None:
+    def _keep(self, parking: FailureRecord, intent: _Intent) -> None:
         """Park a job that Celery has given up on."""
         assert self.admission and self.admission.delivery
         keeper, delivery = self.admission.keeper, self.admission.delivery
@@ -322,7 +322,9 @@ class GuardedRequest:
         finally:
             del request.send_event, request.acknowledge, request.reject
 
-    def _parking(self, error: BaseException, trace: str | None, intent: _Intent) -> Parking | None:
+    def _parking(
+        self, error: BaseException, trace: str | None, intent: _Intent
+    ) -> FailureRecord | None:
         if isinstance(error, DoesNotBind):
             return Refusal(Verdict.UNDECODABLE, str(error)).parking()
         if intent.events & _NOT_DEAD or self._already_revoked or isinstance(error, Ignore | Retry):
@@ -333,7 +335,7 @@ class GuardedRequest:
             log.error("Job %s did its work before Celery failed (%s): not kept.", self.id, kind)
             return None
         reason = "crashed" if _is_crash(error) else "exhausted"
-        return Parking(State.DEAD, reason, Parking.dead(error).error, trace)
+        return FailureRecord(State.DEAD, reason, FailureRecord.dead(error).error, trace)
 
 
 def _is_crash(error: BaseException) -> bool:

@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from jobctl.errors import UsageError
-from jobctl.guards.ledger import NOW
+from jobctl.guards.redis_stats import NOW
 from jobctl.systems.celery.parked import EXPIRES_AT
 
 KEEP_DEAD_FOR = timedelta(days=30)

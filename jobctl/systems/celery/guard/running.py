@@ -12,11 +12,11 @@ from celery.app.trace import task_has_custom
 from celery.exceptions import Ignore
 from pydantic import ValidationError
 
-from jobctl.guards.gate import Refusal
+from jobctl.guards.admission import Refusal
 from jobctl.model import Call, Verdict
-from jobctl.registry.declarations import may_change_arguments, passes_arguments
+from jobctl.registry.handler_decorators import may_change_arguments, passes_arguments
 from jobctl.registry.signatures import Signature
-from jobctl.systems.celery.app import run_signature
+from jobctl.systems.celery.app_registry import run_signature
 from jobctl.systems.celery.guard.guard import GUARDS, Guard
 from jobctl.systems.celery.guard.returns import Returns
 

@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from jobctl.formats.payload import VERSION_HEADER
-from jobctl.guards.gate import log, version_in
+from jobctl.guards.admission import log, version_in
 from jobctl.model import Call
 from jobctl.systems.celery.canvas import Step, linked_steps, passed_steps
 from jobctl.systems.celery.guard.beat import entry_headers

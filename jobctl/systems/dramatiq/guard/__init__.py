@@ -6,12 +6,12 @@ import dramatiq
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.brokers.stub import StubBroker
 
+from jobctl.common.supported_releases import DRAMATIQ
 from jobctl.errors import UsageError
-from jobctl.guards.gate import Gate
-from jobctl.guards.ledger import Ledger, NoLedger
-from jobctl.guards.support import check_support
+from jobctl.guards.admission import Gate
+from jobctl.guards.redis_stats import GuardStats, NoGuardStats
+from jobctl.guards.startup_checks import check_support
 from jobctl.registry.registry import Registry
-from jobctl.releases import DRAMATIQ
 from jobctl.systems.dramatiq.guard.actors import Actors
 from jobctl.systems.dramatiq.guard.attendance import WorkerHeartbeat
 from jobctl.systems.dramatiq.guard.consumer import GuardedConsumer
@@ -30,9 +30,9 @@ def install(broker: dramatiq.Broker, registry: Registry | None = None) -> None:
     support = check_support(DRAMATIQ, dramatiq.__version__, private_names(broker))
     gate, patched = Gate(registry), vars(broker)
     actors = Actors(broker, gate)
-    ledger: Ledger = NoLedger()
+    ledger: GuardStats = NoGuardStats()
     if isinstance(broker, RedisBroker) and support.has_private_names:
-        ledger = Ledger(broker.client, f"{broker.namespace}:")
+        ledger = GuardStats(broker.client, f"{broker.namespace}:")
     broker.add_middleware(StartupCheck(gate, support))
     # Middleware cannot refuse a job with an error of its own, or route a name.
     patched["enqueue"] = Sender(actors, gate, ledger, broker.enqueue).enqueue

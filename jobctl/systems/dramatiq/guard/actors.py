@@ -5,7 +5,7 @@ from typing import Any
 
 from dramatiq.errors import ActorNotFound
 
-from jobctl.guards.gate import Gate
+from jobctl.guards.admission import Gate
 from jobctl.registry.signatures import Signature
 from jobctl.systems.dramatiq.signatures import actor_signature, stored_signature
 

@@ -7,14 +7,14 @@ from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 
-from jobctl.formats.workers import WORKERS_KEY
-from jobctl.guards import doubts
-from jobctl.guards.board import RedisBoard
-from jobctl.guards.ledger import Ledger
-from jobctl.guards.presence import Presence, manifest_of
-from jobctl.registry.app import App
+from jobctl.formats.worker_records import WORKERS_KEY
+from jobctl.guards import recording_failures
+from jobctl.guards.heartbeat import Heartbeat, manifest_of
+from jobctl.guards.redis_heartbeat import RedisHeartbeatStore
+from jobctl.guards.redis_stats import GuardStats
+from jobctl.registry.app_handlers import App
 from jobctl.registry.registry import Registry
-from jobctl.systems.dramatiq.app import callbacks_of, handlers_of, schedules_of
+from jobctl.systems.dramatiq.app_registry import callbacks_of, handlers_of, schedules_of
 from jobctl.systems.dramatiq.guard.hooks import GuardMiddleware
 from jobctl.systems.dramatiq.keys import DELAYED, PRODUCER, READY, RECALLED, Keys
 
@@ -30,7 +30,7 @@ if beat then redis.call('ZADD', KEYS[1], beat, ARGV[2]) end
 """
 
 
-class _Board(RedisBoard):
+class _Board(RedisHeartbeatStore):
     """Also tidies up Dramatiq's side of a worker whose record is removed."""
 
     def __init__(
@@ -56,7 +56,7 @@ class WorkerHeartbeat(GuardMiddleware):
     """Gives the broker a worker's id and record while a worker runs, and else a producer's id."""
 
     def __init__(
-        self, broker: Any, ledger: Ledger, registry: Registry | None, library: tuple[str, str]
+        self, broker: Any, ledger: GuardStats, registry: Registry | None, library: tuple[str, str]
     ) -> None:
         super().__init__()
         self._broker, self._client, self._registry = broker, ledger.client, registry
@@ -68,7 +68,7 @@ class WorkerHeartbeat(GuardMiddleware):
         self._own_id: str | None = None  # as a worker, unless the application chose one
         self._leaving_id: str | None = None
         self._retired_id: str | None = None
-        self._presence: Presence | None = None
+        self._presence: Heartbeat | None = None
         self._workers: list[Any] = []
         self._running: set[int] = set()  # each message's identity
         if _GENERATED(str(broker.broker_id)):
@@ -87,7 +87,7 @@ class WorkerHeartbeat(GuardMiddleware):
             "periodic": sorted({each.wire_name for each in schedules_of(broker)}),
         }
         manifest = manifest_of(lambda: App(handlers_of(broker)), [self._registry])
-        self._presence = Presence(
+        self._presence = Heartbeat(
             self._board,
             broker.broker_id,
             self._queues,
@@ -127,7 +127,7 @@ class WorkerHeartbeat(GuardMiddleware):
             writer.join(_LAST_COUNT)
         if writer.is_alive():
             # Under the counters' own key, so that a write which does succeed settles it.
-            doubts.report(self._counters, "its counts of jobs", wait=False)
+            recording_failures.report(self._counters, "its counts of jobs", wait=False)
 
     def _retire(self, worker_id: str) -> None:
         """Turn the heartbeat of this worker, which is leaving, into a producer's.

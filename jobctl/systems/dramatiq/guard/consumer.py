@@ -12,11 +12,11 @@ from dramatiq import Message, MessageProxy
 from dramatiq.errors import DecodeError
 from dramatiq.middleware import SkipMessage
 
-from jobctl.formats.guard import Parking
-from jobctl.guards import doubts
-from jobctl.guards.binding import did_not_bind
-from jobctl.guards.gate import CORRUPT, NO_HANDLER, Refusal, log
-from jobctl.guards.ledger import Ledger
+from jobctl.formats.guard_records import FailureRecord
+from jobctl.guards import recording_failures
+from jobctl.guards.admission import CORRUPT, NO_HANDLER, Refusal, log
+from jobctl.guards.redis_stats import GuardStats
+from jobctl.guards.signature_errors import did_not_bind
 from jobctl.model import State, Verdict
 from jobctl.systems.dramatiq.guard.actors import Actors
 from jobctl.systems.dramatiq.guard.delivery import count_delivery
@@ -35,7 +35,7 @@ class GuardedConsumer(dramatiq.Consumer):
         self,
         broker: Any,
         actors: Actors,
-        ledger: Ledger,
+        ledger: GuardStats,
         fence: Fence,
         consume: Callable[..., Any],
         *args: Any,
@@ -46,7 +46,7 @@ class GuardedConsumer(dramatiq.Consumer):
         self.ack, self.requeue = self._inner.ack, self._inner.requeue  # type: ignore[method-assign]
         self._scripts = QueueScripts(broker, self._inner.queue_name)
         # Quarantines that the store has refused so far, by Redis id. Their messages stay claimed.
-        self._unparked: dict[Any, tuple[str | None, Parking]] = {}
+        self._unparked: dict[Any, tuple[str | None, FailureRecord]] = {}
         # Corrupt messages whose Redis id is still to be found. None is one that did decode.
         self._undecoded: list[object] = []
         self._fence, self._prefetch = fence, self._inner.prefetch
@@ -94,7 +94,7 @@ class GuardedConsumer(dramatiq.Consumer):
             self._undecoded.append(None)
             return False
         self._fetched.append(message)
-        with doubts.on_failure(id(message), "a job that it took"):
+        with recording_failures.on_failure(id(message), "a job that it took"):
             self._fence.note_fetch(message, self._scripts, now)
         return True
 
@@ -162,7 +162,7 @@ class GuardedConsumer(dramatiq.Consumer):
             return True
         return not (parked is Parked.NOT_CLAIMED and self._fence.has_lost(message))
 
-    def _quarantine(self, redis_id: Any, name: str | None, parking: Parking) -> bool:
+    def _quarantine(self, redis_id: Any, name: str | None, parking: FailureRecord) -> bool:
         """Quarantine a message now or later. Return False if it became a plain dead letter."""
         try:
             return self._park(redis_id, name, parking) is not Parked.WITHOUT_RECORD
@@ -172,7 +172,7 @@ class GuardedConsumer(dramatiq.Consumer):
             self._next_try = time.monotonic() + _RETRY_EVERY
             return True
 
-    def _park(self, redis_id: Any, name: str | None, parking: Parking) -> Parked:
+    def _park(self, redis_id: Any, name: str | None, parking: FailureRecord) -> Parked:
         """Dead-letter a message with its record, or count it as dropped if there is no room."""
         parked = self._scripts.park(redis_id, parking, is_plain=self._ledger.is_nearly_full())
         if parked is Parked.WITH_RECORD:
@@ -216,13 +216,15 @@ class GuardedConsumer(dramatiq.Consumer):
         self._inner.close()
 
 
-def _parking_for(error: BaseException | None, actor: Any) -> Parking:
+def _parking_for(error: BaseException | None, actor: Any) -> FailureRecord:
     """Return the record of a message that has failed with this error, or with none."""
     if error is None:
-        return Parking(State.DEAD, "rejected", "Middleware failed the message.")
+        return FailureRecord(State.DEAD, "rejected", "Middleware failed the message.")
     if isinstance(error, SkipMessage):
-        return Parking.dead(error, "expired" if "age limit" in str(error) else "rejected")
-    return _MISMATCH.parking() if did_not_bind(handler_of(actor), error) else Parking.dead(error)
+        return FailureRecord.dead(error, "expired" if "age limit" in str(error) else "rejected")
+    return (
+        _MISMATCH.parking() if did_not_bind(handler_of(actor), error) else FailureRecord.dead(error)
+    )
 
 
 def _is_routable(message: Any) -> bool:

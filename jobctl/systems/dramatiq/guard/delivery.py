@@ -7,12 +7,12 @@ from typing import Any
 from dramatiq.middleware import Middleware, MiddlewareError, SkipMessage
 
 from jobctl.errors import RegistryError, UsageError
-from jobctl.formats.guard import OTHER_NAMES
+from jobctl.formats.guard_records import OTHER_NAMES
 from jobctl.formats.payload import VERSION_HEADER
-from jobctl.guards import doubts
-from jobctl.guards.gate import Gate, Refusal, log, version_in
-from jobctl.guards.ledger import Ledger
-from jobctl.guards.support import Support
+from jobctl.guards import recording_failures
+from jobctl.guards.admission import Gate, Refusal, log, version_in
+from jobctl.guards.redis_stats import GuardStats
+from jobctl.guards.startup_checks import Support
 from jobctl.model import Call, Verdict
 from jobctl.registry.contract import Contract
 from jobctl.registry.signatures import Signature
@@ -27,9 +27,9 @@ current_message: ContextVar[tuple[Any, bool]] = ContextVar(
 )
 
 
-def count_delivery(ledger: Ledger, stored: Any) -> None:
+def count_delivery(ledger: GuardStats, stored: Any) -> None:
     """Count a delivery, with the time at which its message was made. It never raises."""
-    with doubts.on_failure("count", "a delivery"):
+    with recording_failures.on_failure("count", "a delivery"):
         try:
             name, made = stored.actor_name, stored.message_timestamp
             call = Call(stored.args, stored.kwargs)
@@ -64,7 +64,7 @@ class Arrival(GuardMiddleware):
     So a message that middleware skips is counted too, and a slow count spends no time limit.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: GuardStats) -> None:
         super().__init__()
         self._ledger = ledger
 
@@ -77,7 +77,7 @@ class Arrival(GuardMiddleware):
 class Admission(GuardMiddleware):
     """Refuses a message, or upcasts it. It comes last, to see what the actor will get."""
 
-    def __init__(self, actors: Actors, gate: Gate, ledger: Ledger) -> None:
+    def __init__(self, actors: Actors, gate: Gate, ledger: GuardStats) -> None:
         super().__init__()
         self._actors, self._gate, self._ledger = actors, gate, ledger
 

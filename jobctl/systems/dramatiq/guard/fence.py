@@ -14,8 +14,8 @@ from weakref import WeakValueDictionary
 import redis
 from dramatiq.middleware import Interrupt, SkipMessage
 
-from jobctl.guards import doubts
-from jobctl.guards.gate import log
+from jobctl.guards import recording_failures
+from jobctl.guards.admission import log
 from jobctl.systems.dramatiq.guard.hooks import GuardMiddleware
 from jobctl.systems.dramatiq.guard.letters import QueueScripts
 from jobctl.systems.dramatiq.guard.private_names import REDIS_ID
@@ -89,7 +89,9 @@ class Fence(GuardMiddleware):
             except Exception as error:
                 log.warning("The claim of job %s was not checked: %r", message.message_id, error)
                 # It may be a copy that the store no longer shows.
-                doubts.report(id(message), "whether a job is still its own", error, wait=False)
+                recording_failures.report(
+                    id(message), "whether a job is still its own", error, wait=False
+                )
         return is_taken(message._message)
 
     def before_process_message(self, broker: Any, message: Any) -> None:
@@ -113,14 +115,14 @@ class Fence(GuardMiddleware):
     before_nack = before_ack
 
     def after_ack(self, broker: Any, message: Any) -> None:
-        doubts.settle(id(message))
+        recording_failures.settle(id(message))
 
     after_nack = after_ack
 
     def enqueue(self, send: Callable[..., Any], message: Any, *args: Any, **options: Any) -> Any:
         """Call `send`, unless the message comes from one that has been taken from this worker."""
         source = None
-        with doubts.on_failure("enqueue", "where a job came from"):
+        with recording_failures.on_failure("enqueue", "where a job came from"):
             source = self._source_of(message)
         if source is not None and is_taken(source):
             return message

@@ -6,7 +6,7 @@ from typing import Any
 
 from dramatiq.middleware import Middleware, MiddlewareError
 
-from jobctl.guards import doubts
+from jobctl.guards import recording_failures
 
 
 class GuardMiddleware(Middleware):
@@ -24,4 +24,4 @@ def _call_hook(name: str, hook: Callable[..., None], *args: Any, **kwargs: Any) 
     except MiddlewareError:
         raise  # a refusal, which is meant for Dramatiq
     except Exception as error:
-        doubts.report(name, f"what it saw in {name}", error)
+        recording_failures.report(name, f"what it saw in {name}", error)

@@ -5,7 +5,7 @@ from typing import Any
 
 from dramatiq import Message, common
 
-from jobctl.formats.guard import Parking
+from jobctl.formats.guard_records import FailureRecord
 from jobctl.model import State
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, READY, Keys
 from jobctl.systems.dramatiq.parkings import score_of
@@ -155,7 +155,7 @@ class QueueScripts:
         stored = self._client.hmget(self._messages, ids) if ids else []
         return {each: raw for each, raw in zip(ids, stored, strict=True) if raw is not None}
 
-    def park(self, redis_id: Any, parking: Parking, *, is_plain: bool) -> Parked:
+    def park(self, redis_id: Any, parking: FailureRecord, *, is_plain: bool) -> Parked:
         """Dead-letter a claimed message, with its record unless `is_plain` or there is no room."""
         limit = DEAD_RECORD_BYTES if parking.state is State.DEAD else ""
         mark = (parking.at, "") if is_plain else (score_of(parking), parking.dump())

@@ -8,7 +8,7 @@ from typing import Any
 from dramatiq import Message, MessageProxy, Worker
 from dramatiq.brokers.redis import RedisBroker
 
-from jobctl.guards.support import PrivateNames
+from jobctl.guards.startup_checks import PrivateNames
 
 REDIS_ID = "redis_message_id"  # the option that holds a message's key in Redis
 

@@ -9,9 +9,9 @@ from dramatiq import MessageProxy
 from dramatiq.middleware import Interrupt
 
 from jobctl.formats.payload import VERSION_HEADER
-from jobctl.guards import doubts
-from jobctl.guards.gate import Gate, version_in
-from jobctl.guards.ledger import Ledger
+from jobctl.guards import recording_failures
+from jobctl.guards.admission import Gate, version_in
+from jobctl.guards.redis_stats import GuardStats
 from jobctl.model import Call
 from jobctl.systems.dramatiq.guard.actors import Actors
 from jobctl.systems.dramatiq.guard.delivery import current_message
@@ -20,7 +20,7 @@ from jobctl.systems.dramatiq.guard.private_names import REDIS_ID
 
 class Sender:
     def __init__(
-        self, actors: Actors, gate: Gate, ledger: Ledger, send: Callable[..., Any]
+        self, actors: Actors, gate: Gate, ledger: GuardStats, send: Callable[..., Any]
     ) -> None:
         self._actors, self._gate, self._counters, self._send = actors, gate, ledger.counters, send
 
@@ -49,7 +49,7 @@ class Sender:
 
     def _count(self, message: Any) -> None:
         """Count an enqueue. An error must not reach the caller, who would send the job again."""
-        with doubts.on_failure("count", "an enqueue"):
+        with recording_failures.on_failure("count", "an enqueue"):
             call, header = Call(message.args, message.kwargs), message.options.get(VERSION_HEADER)
             self._counters.enqueued(message.actor_name, version_in(call, header))
 

@@ -7,14 +7,14 @@ from typing import Any
 import procrastinate
 from procrastinate.jobs import Job
 
+from jobctl.common.supported_releases import PROCRASTINATE
 from jobctl.errors import UsageError
 from jobctl.formats.payload import VERSION_KEY
-from jobctl.guards import doubts
-from jobctl.guards.gate import Gate
-from jobctl.guards.support import Support, check_support
+from jobctl.guards import recording_failures
+from jobctl.guards.admission import Gate
+from jobctl.guards.startup_checks import Support, check_support
 from jobctl.model import Call
 from jobctl.registry.registry import Registry
-from jobctl.releases import PROCRASTINATE
 from jobctl.systems.procrastinate.guard.counting import counts_for
 from jobctl.systems.procrastinate.guard.private_names import producer_names, worker_names
 from jobctl.systems.procrastinate.guard.retention import spare_the_quarantined
@@ -104,7 +104,7 @@ def _flush_counts_on_close(app: Any) -> None:
 
 def _counting() -> AbstractContextManager[None]:
     """Keep an error in counting from the caller, who would defer a stored job again."""
-    return doubts.on_failure("count", "an enqueue", wait=False)
+    return recording_failures.on_failure("count", "an enqueue", wait=False)
 
 
 def _stamp_schedules(app: procrastinate.App, gate: Gate) -> None:

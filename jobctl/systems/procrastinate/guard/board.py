@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from jobctl.systems.procrastinate.app import schedules_of
+from jobctl.systems.procrastinate.app_registry import schedules_of
 from jobctl.systems.procrastinate.guard import connectors, queries
 
 # Postgres's codes for a constraint or a lock, and for a missing table or grant.

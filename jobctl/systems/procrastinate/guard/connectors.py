@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from jobctl.systems.procrastinate.home import libpq_settings
+from jobctl.systems.procrastinate.connection_settings import libpq_settings
 
 _CONNECT_TIMEOUT = {"connect_timeout": 5}
 # After a failover, a connection that is kept must give up before its worker looks silent.

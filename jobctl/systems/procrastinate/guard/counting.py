@@ -11,10 +11,10 @@ from typing import Any
 import orjson
 from procrastinate.jobs import Job
 
-from jobctl.formats.guard import OTHER_NAMES
-from jobctl.guards import doubts
+from jobctl.formats.guard_records import OTHER_NAMES
+from jobctl.guards import recording_failures
+from jobctl.guards.admission import log, version_in
 from jobctl.guards.counters import Counters, Increment
-from jobctl.guards.gate import log, version_in
 from jobctl.model import Call
 from jobctl.systems.procrastinate.guard import connectors, queries
 from jobctl.systems.procrastinate.guard.board import PostgresBoard
@@ -127,7 +127,7 @@ class ConnectorCounts:
         """Flush before a worker leaves. If that is slow, have its last record say so."""
         if not await self.flush_async():
             # Under the counters' own key, so that a write which does succeed settles it.
-            doubts.report(self._counters, "its counts of jobs", wait=False)
+            recording_failures.report(self._counters, "its counts of jobs", wait=False)
 
     def _start_flush(self, then: Callable[[], object] = lambda: None) -> None:
         def flush() -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from procrastinate.exceptions import ConnectorException
 from procrastinate.jobs import Job
 
-from jobctl.guards.gate import log
+from jobctl.guards.admission import log
 from jobctl.systems.procrastinate.guard import connectors, queries
 from jobctl.systems.procrastinate.guard.private_names import statements
 from jobctl.systems.procrastinate.guard.waiting import with_time_limit

@@ -9,7 +9,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from jobctl.guards.support import PrivateNames
+from jobctl.guards.startup_checks import PrivateNames
 from jobctl.systems.procrastinate.guard.connectors import is_a
 
 # The methods of a worker that the guard wraps, besides the public `run`.

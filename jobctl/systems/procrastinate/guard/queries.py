@@ -1,7 +1,7 @@
 """The guard's tables and statements. Names resolve by search_path, as Procrastinate's own do."""
 
-from jobctl.formats.guard import FORMAT, MOST_NAMES, OTHER_NAMES
-from jobctl.formats.workers import KEPT_FOR
+from jobctl.formats.guard_records import FORMAT, MOST_NAMES, OTHER_NAMES
+from jobctl.formats.worker_records import KEPT_FOR
 from jobctl.model import State
 from jobctl.systems.procrastinate.records import (
     GUARD_TABLE,

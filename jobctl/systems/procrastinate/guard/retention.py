@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from jobctl.guards.gate import log
+from jobctl.guards.admission import log
 from jobctl.systems.procrastinate.guard import connectors, queries
 from jobctl.systems.procrastinate.guard.fence import error_type
 from jobctl.systems.procrastinate.guard.waiting import with_time_limit

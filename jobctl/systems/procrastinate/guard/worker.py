@@ -11,16 +11,16 @@ from procrastinate import jobs
 from procrastinate.exceptions import ConnectorException
 
 from jobctl.errors import StoreError
-from jobctl.formats.guard import Parking
-from jobctl.guards import doubts
-from jobctl.guards.binding import did_not_bind
-from jobctl.guards.gate import CORRUPT, NO_HANDLER, Gate, Refusal, log
-from jobctl.guards.presence import PendingManifest, Presence, manifest_of
-from jobctl.guards.support import Support, require_private_names
+from jobctl.formats.guard_records import FailureRecord
+from jobctl.guards import recording_failures
+from jobctl.guards.admission import CORRUPT, NO_HANDLER, Gate, Refusal, log
+from jobctl.guards.heartbeat import Heartbeat, PendingManifest, manifest_of
+from jobctl.guards.signature_errors import did_not_bind
+from jobctl.guards.startup_checks import Support, require_private_names
 from jobctl.model import EVERY_QUEUE, Call, Verdict
 from jobctl.registry.registry import Registry
-from jobctl.registry.running import RunningJob
-from jobctl.systems.procrastinate.app import read
+from jobctl.registry.running_jobs import RunningJob
+from jobctl.systems.procrastinate.app_registry import read
 from jobctl.systems.procrastinate.guard import connectors, fence, queries, retention
 from jobctl.systems.procrastinate.guard.board import PostgresBoard
 from jobctl.systems.procrastinate.guard.counting import counts_for, version_of_job
@@ -32,7 +32,7 @@ from jobctl.systems.procrastinate.tasks import task_signature
 _AFTER_A_FAILED_PARKING = 1.0  # seconds
 
 # Reports an error of its block as a doubt and goes on, without holding up the event loop.
-_doubt_on_failure = partial(doubts.on_failure, wait=False)
+_doubt_on_failure = partial(recording_failures.on_failure, wait=False)
 
 
 def route(app: Any, gate: Gate, name: str) -> tuple[str, Any]:
@@ -55,7 +55,7 @@ class WorkerGuard:
         self._schema: str | None = None
         self._manifest: PendingManifest | None = None
         self._board: PostgresBoard | None = None
-        self._presence: Presence | None = None
+        self._presence: Heartbeat | None = None
         self._signature = cache(partial(task_signature, worker_options=vars(worker)))
         self._errors: dict[int | None, BaseException] = {}
         for name in ("run", *WORKER_HOOKS):
@@ -133,10 +133,10 @@ class WorkerGuard:
         finally:
             await uninterrupted(self._leave())
 
-    def _new_presence(self, board: PostgresBoard) -> Presence:
+    def _new_presence(self, board: PostgresBoard) -> Heartbeat:
         queues, worker_id = list(self._worker.queues or [EVERY_QUEUE]), str(self._worker.worker_id)
         library = self._support.library
-        return Presence(board, worker_id, lambda: queues, self._manifest, library=library)
+        return Heartbeat(board, worker_id, lambda: queues, self._manifest, library=library)
 
     async def _leave(self) -> None:
         """Write the last counts, and then remove the record unless it has to tell of a failure."""
@@ -286,7 +286,7 @@ class WorkerGuard:
                 refusal = self._signature_mismatch(job, error)
                 is_deleted = self._worker.delete_jobs is jobs.DeleteJobCondition.ALWAYS
                 if not (refusal or outcome["retry_decision"] or is_deleted):
-                    ending = Ending(ending.claim, _record_arguments(Parking.dead(error)))
+                    ending = Ending(ending.claim, _record_arguments(FailureRecord.dead(error)))
         except Exception:
             log.exception("A job ends as it would without the guard.")
         if refusal:
@@ -311,7 +311,7 @@ def _deferred_at(job: jobs.Job) -> float | None:
     return time.time() - ages.pop(job.id, 0)
 
 
-def _record_arguments(parking: Parking) -> dict[str, Any]:
+def _record_arguments(parking: FailureRecord) -> dict[str, Any]:
     return {"state": str(parking.state), "record": parking.dump().decode()}
 
 

@@ -15,9 +15,9 @@ from typing import NamedTuple
 from rq.exceptions import DeserializationError
 from rq.job import Job
 
-from jobctl.formats.guard import OTHER_NAMES
+from jobctl.formats.guard_records import OTHER_NAMES
+from jobctl.guards.admission import log
 from jobctl.guards.counters import LONGEST_NAME
-from jobctl.guards.gate import log
 from jobctl.systems.rq.guard.jobs import version_of_job
 
 

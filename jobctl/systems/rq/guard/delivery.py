@@ -11,9 +11,9 @@ from rq.job import UNEVALUATED, Job
 from rq.timeouts import BaseTimeoutException
 
 from jobctl.formats.payload import VERSION_HEADER
-from jobctl.guards.binding import did_not_bind
-from jobctl.guards.gate import CORRUPT, Gate, Refusal, log
-from jobctl.guards.ledger import Ledger
+from jobctl.guards.admission import CORRUPT, Gate, Refusal, log
+from jobctl.guards.redis_stats import GuardStats
+from jobctl.guards.signature_errors import did_not_bind
 from jobctl.model import Verdict
 from jobctl.registry.failures import FutureVersion, Undecodable
 from jobctl.systems.rq.guard.counting import Dequeue, dequeue_of
@@ -48,7 +48,11 @@ class Delivery:
     """A context manager around all that a worker does with a job, its callbacks too."""
 
     def __init__(
-        self, job: Job, gate: Gate, ledger: Callable[[], Ledger], count: Callable[[Dequeue], None]
+        self,
+        job: Job,
+        gate: Gate,
+        ledger: Callable[[], GuardStats],
+        count: Callable[[Dequeue], None],
     ) -> None:
         """`ledger` is called only for a job that is refused."""
         self.job, self._gate, self._ledger, self._count = job, gate, ledger, count

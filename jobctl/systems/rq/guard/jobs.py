@@ -10,7 +10,7 @@ from rq.job import Job
 
 from jobctl.formats.payload import VERSION_HEADER
 from jobctl.formats.pickles import load_pickle
-from jobctl.guards.gate import version_in
+from jobctl.guards.admission import version_in
 from jobctl.model import Call
 from jobctl.registry.signatures import Signature, overrides
 

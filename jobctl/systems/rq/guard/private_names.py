@@ -4,8 +4,8 @@ from typing import Any
 
 import redis
 
-from jobctl.guards.support import PrivateNames, check_support
-from jobctl.releases import RQ
+from jobctl.common.supported_releases import RQ
+from jobctl.guards.startup_checks import PrivateNames, check_support
 from jobctl.systems.rq.releases import installed_version, one_line_refusal
 
 

@@ -10,16 +10,16 @@ from typing import Any
 
 import rq
 
+from jobctl.common.option_values import registry_specs
 from jobctl.errors import RegistryError
-from jobctl.guards.gate import RICH_TYPES, Gate
-from jobctl.guards.ledger import Ledger
+from jobctl.guards.admission import RICH_TYPES, Gate
+from jobctl.guards.redis_stats import GuardStats
 from jobctl.registry.registry import Registry
-from jobctl.values import registry_specs
 
 _SETTING = "JOBCTL_REGISTRY"
 KEY_PREFIX = rq.Queue.redis_queues_keys.removesuffix("queues")
 
-_ledgers: dict[object, Ledger] = {}
+_ledgers: dict[object, GuardStats] = {}
 
 
 def configured_gate() -> Gate:
@@ -73,10 +73,10 @@ def _load(spec: str) -> object:
         ) from error
 
 
-def ledger_for(connection: Any) -> Ledger:
+def ledger_for(connection: Any) -> GuardStats:
     """By address, since django-rq and others make a new client for each enqueue."""
     address = _address(connection)
-    return _ledgers.get(address) or _ledgers.setdefault(address, Ledger(connection, KEY_PREFIX))
+    return _ledgers.get(address) or _ledgers.setdefault(address, GuardStats(connection, KEY_PREFIX))
 
 
 def _address(connection: Any) -> tuple[object, ...]:

@@ -9,13 +9,12 @@ from typing import Any
 
 from rq.utils import utcformat
 
-from jobctl.formats.workers import WORKERS_KEY, read_worker
-from jobctl.guards.board import RedisBoard
-from jobctl.guards.manifests import PendingManifest, manifest_of
-from jobctl.guards.presence import Presence
-from jobctl.registry.app import App
+from jobctl.formats.worker_records import WORKERS_KEY, read_worker
+from jobctl.guards.heartbeat import Heartbeat
+from jobctl.guards.manifest_builder import PendingManifest, manifest_of
+from jobctl.guards.redis_heartbeat import RedisHeartbeatStore
+from jobctl.registry.app_handlers import App
 from jobctl.registry.registry import Registry
-from jobctl.systems.rq.functions import Functions
 from jobctl.systems.rq.guard.private_names import SUPPORT
 from jobctl.systems.rq.guard.process import (
     KEY_PREFIX,
@@ -24,26 +23,27 @@ from jobctl.systems.rq.guard.process import (
     ledger_for,
 )
 from jobctl.systems.rq.keys import leased_id
+from jobctl.systems.rq.module_registry import Functions
 from jobctl.systems.rq.releases import encoding_of
 
 
 def presence_of(
     worker: Any, manifest: PendingManifest | None, in_hand: Callable[[], set[str]] = set
-) -> Presence:
+) -> Heartbeat:
     """Call once RQ has registered the worker, whose time of birth ties the two records."""
     client = ledger_for(worker.connection).client
     birth = worker.birth_date and utcformat(worker.birth_date)
     native = {"birth": birth, "serializer": encoding_of(worker.serializer)}
-    board = RedisBoard(client, KEY_PREFIX, lambda name: _holds_jobs(client, name))
-    return Presence(
+    board = RedisHeartbeatStore(client, KEY_PREFIX, lambda name: _holds_jobs(client, name))
+    return Heartbeat(
         board, worker.name, worker.queue_names, manifest, lambda: native, in_hand, SUPPORT.library
     )
 
 
 def publish_horse_doubt(worker: Any) -> None:
     """Leave a record of what a work horse failed to record, where it cannot tell its worker."""
-    board = RedisBoard(worker.connection, KEY_PREFIX)
-    Presence(board, f"{worker.name}-horse", worker.queue_names, None).leave_doubt()
+    board = RedisHeartbeatStore(worker.connection, KEY_PREFIX)
+    Heartbeat(board, f"{worker.name}-horse", worker.queue_names, None).leave_doubt()
 
 
 def _holds_jobs(client: Any, name: str) -> bool:

@@ -11,7 +11,7 @@ from rq.job import UNEVALUATED, Job
 from rq.timeouts import BaseTimeoutException
 
 from jobctl.formats.payload import VERSION_HEADER
-from jobctl.guards.gate import Gate, log
+from jobctl.guards.admission import Gate, log
 from jobctl.model import Call
 from jobctl.registry.registry import Registry
 from jobctl.registry.signatures import Signature

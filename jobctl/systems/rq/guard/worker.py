@@ -14,13 +14,13 @@ from rq.results import Result
 from rq.utils import now, utcformat
 from rq.worker import BaseWorker, SpawnWorker
 
-from jobctl.guards import doubts
+from jobctl.guards import recording_failures
+from jobctl.guards.admission import log
 from jobctl.guards.counters import flush_all
-from jobctl.guards.gate import log
-from jobctl.guards.ledger import Ledger
-from jobctl.guards.manifests import PendingManifest
-from jobctl.guards.presence import Presence
-from jobctl.guards.support import require_private_names
+from jobctl.guards.heartbeat import Heartbeat
+from jobctl.guards.manifest_builder import PendingManifest
+from jobctl.guards.redis_stats import GuardStats
+from jobctl.guards.startup_checks import require_private_names
 from jobctl.systems.rq import releases
 from jobctl.systems.rq.guard.counting import Dequeue, JobReport, nameless_dequeue
 from jobctl.systems.rq.guard.delivery import Delivery, Refused, current
@@ -40,7 +40,7 @@ class Guard(BaseWorker):
     """Put it first among the bases of a worker class of your own."""
 
     _jobctl_manifest: PendingManifest | None = None
-    _jobctl_presence: Presence | None = None
+    _jobctl_presence: Heartbeat | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require_private_names(WORKER_NAMES)
@@ -48,7 +48,7 @@ class Guard(BaseWorker):
         # Before django-rq closes the database connections that an import may have opened.
         self._jobctl_gate = configured_gate()
         self._jobctl_in_hand: set[str] = set()
-        self._jobctl_horse_ledger: Ledger | None = None
+        self._jobctl_horse_ledger: GuardStats | None = None
         self._jobctl_gate.check_registries()
 
     def work(self, *args: Any, **kwargs: Any) -> bool:
@@ -151,12 +151,12 @@ class SimpleWorker(Guard, rq.SimpleWorker):
     pass
 
 
-def _ledger_of(worker: Guard) -> Ledger:
+def _ledger_of(worker: Guard) -> GuardStats:
     if not worker.is_horse:
         return ledger_for(worker.connection)
     # A work horse lives for one job, which is not worth a second connection.
     if not worker._jobctl_horse_ledger:
-        worker._jobctl_horse_ledger = Ledger(worker.connection, KEY_PREFIX, may_borrow=True)
+        worker._jobctl_horse_ledger = GuardStats(worker.connection, KEY_PREFIX, may_borrow=True)
     return worker._jobctl_horse_ledger
 
 
@@ -180,7 +180,7 @@ def _end_horse(worker: Guard, report: JobReport | None) -> None:
     if report and not has_worker:
         _count_reported(worker, report)
     flush_all()
-    if not has_worker and doubts.current():
+    if not has_worker and recording_failures.current():
         publish_horse_doubt(worker)
 
 

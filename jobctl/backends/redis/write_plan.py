@@ -1,0 +1,27 @@
+"""What a change will do to a batch of jobs on Redis. A dry run and the write share it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from jobctl.backends.redis.writes import Write
+from jobctl.model import Job, Skip, SkipReason
+
+
+@dataclass
+class WritePlan:
+    """Each job's write or skip, by its id, and the notes that the user should see."""
+
+    writes: dict[str, Write] = field(default_factory=dict)
+    skips: dict[str, Skip] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, job: Job, plan_job: Callable[[Job], Write | Skip]) -> None:
+        """Add what `plan_job` decides. A job whose damaged record makes it raise is `corrupt`."""
+        try:
+            planned = plan_job(job)
+        except (ValueError, TypeError, KeyError):
+            planned = Skip(SkipReason.CORRUPT)
+        if isinstance(planned, Write):
+            self.writes[job.id] = planned
+        else:
+            self.skips[job.id] = planned

@@ -1,0 +1,316 @@
+"""A Store for Postgres tables in which a job's row keeps the error of each attempt.
+
+Such a system retries every failure alike, a missing handler too, and then calls the job
+`discarded`. Only its last error tells a quarantined job from a dead one.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+from typing import Any
+
+import orjson
+
+from jobctl.backends.gaps import Gap, Unseen, newer_schema
+from jobctl.backends.liveness import Fleet
+from jobctl.backends.shared_messages import paused_finding, paused_note
+from jobctl.backends.sql import doctor
+from jobctl.backends.sql.catalog import Table
+from jobctl.backends.sql.database import Database
+from jobctl.backends.sql.layout import Layout, state_case, waiting_case
+from jobctl.backends.sql.store import SqlStore
+from jobctl.backends.sql.times import from_unix, unix_seconds
+from jobctl.backends.sql.workers import holders
+from jobctl.backends.store import Finding, Preview, Traits
+from jobctl.errors import NotEditable
+from jobctl.model import Edit, Job, Payload, Record, Repair, Schedule, SkipReason, State, Worker
+
+_COLUMNS = {"id", "state", "queue", "args", "errors", "attempt", "max_attempts", "scheduled_at"}
+_STATES = {
+    "available": {State.READY, State.SCHEDULED, State.RETRYING},
+    "scheduled": {State.SCHEDULED},
+    "retryable": {State.RETRYING},
+    "discarded": {State.QUARANTINED, State.DEAD},
+    "completed": {State.FINISHED},
+    "cancelled": {State.FINISHED},
+}
+_RESCUED = Gap(
+    Unseen.RUNNING_JOBS, "A job that was rescued for its age while its first worker still runs it."
+)
+_UNFIRED = Gap(
+    Unseen.SCHEDULES,
+    "Periodic jobs are defined in code, and a rare one leaves no trace.",
+    "If the code has none of this name, add --ignore schedules.",
+)
+_PRUNED = Gap(
+    Unseen.RECENT_ENQUEUES,
+    "No completed job is as old as the quiet period, so recent ones may have been pruned.",
+    "Keep them for longer, or add --ignore unseen.",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """One system's words for the same things. SQL calls the jobs table `j`."""
+
+    title: str
+    release: str  # of its schema, for `doctor`
+    is_newer: bool
+    doubt: str | None = None  # why that cannot be told
+    retention: timedelta  # of discarded jobs, by default
+    # States.
+    running: str
+    held: str
+    waits_while_available: bool  # for its due time
+    # Columns.
+    name: str
+    meta: str
+    created: str
+    completed: str
+    discarded: str
+    # Keys of `meta`.
+    periodic: str
+    rescues: str | None
+    # SQL.
+    holder: str
+    stalled: str | None = None
+    heard_at: str = "NULL"
+    retried: str  # what its own retry assigns, beyond the state, due time and attempts
+    # Tests of a failure. The first of `deaths` that holds is the reason why the job is dead.
+    deaths: Mapping[str, str]
+    no_handler: str
+    names_the_job: str  # a `no_handler` error is about the name that the job has now
+    undecodable: str
+    # The table of the leader's lease, and its column of worker ids.
+    leader: tuple[Table | None, str]
+    more_tables: Sequence[Table | None]
+
+
+def schemas_with(db: Database, table: str, namespace: str | None, *columns: str) -> list[str]:
+    return [
+        each.schema
+        for each in db.tables_named(table, namespace)
+        if each.columns.keys() >= {*_COLUMNS, *columns} and each.columns["state"].labels
+    ]
+
+
+def last_error(jobs: Table) -> str:
+    """SQL for the error of the latest attempt. It is null if that attempt has recorded none."""
+    is_array = jobs.columns["errors"].type == "_jsonb"
+    last = "j.errors[cardinality(j.errors)]" if is_array else "j.errors -> -1"
+    return f"(CASE WHEN {last} ->> 'attempt' = j.attempt::text THEN {last} ->> 'error' END)"
+
+
+def unlogged(db: Database, table: Table | None) -> Table | None:
+    """Such a table, where it can be read. A replica has no copy of it."""
+    return table if table and not db.server.is_standby and table.is_readable else None
+
+
+class AttemptsStore(SqlStore):
+    unfired = _UNFIRED  # the gap of schedules that are defined in code
+
+    def __init__(
+        self, db: Database, jobs: Table, dialect: Dialect, retention: timedelta | None
+    ) -> None:
+        self.dialect = dialect
+        self.retention = dialect.retention if retention is None else retention
+        known = {**_STATES, dialect.running: {State.RUNNING}, dialect.held: {State.BLOCKED}}
+        labels = jobs.columns["state"].labels
+        # A state from a newer release holds up a drain.
+        self._states = {label: known.get(label, {State.BLOCKED}) for label in labels}
+        self._doubt = dialect.doubt
+        if dialect.is_newer or not known.keys() >= set(labels):
+            self._doubt = (
+                f"{dialect.title}'s schema is newer than jobctl knows, so it only reads. "
+                "Upgrade jobctl."
+            )
+        traits = Traits(
+            dialect.title.lower(),
+            jobs.schema,
+            runs_after_requeue="one more run, plus any attempts that it has not used up",
+            expiry_assumed=retention is None,
+            sees_stalls=dialect.stalled is not None,
+            retries_unrouted=True,
+            repairs=frozenset(Repair),
+            refuses_writes=self._doubt or db.refuses_writes,
+        )
+        super().__init__(db, _layout(db, jobs, dialect), traits)
+
+    def holding(self, states: frozenset[State]) -> str:
+        labels = (self.db.literal(each) for each, means in self._states.items() if means & states)
+        return f"j.state IN ({', '.join(labels) or 'NULL'})"
+
+    def complete(self, job: Job, extras: Sequence[Any]) -> None:
+        if job.failed_at and self.retention:
+            job.expires_at = from_unix(job.failed_at.timestamp() + self.retention.total_seconds())
+        job.error = job.error and self.message_of(job.error)
+
+    def message_of(self, error: str) -> str:
+        """A stored error without its stack trace."""
+        return error
+
+    def schedules(self) -> list[Schedule]:
+        marked = self.db.literal(f'{{"{self.dialect.periodic}": true}}')
+        rows = self.db.rows(
+            f"SELECT DISTINCT {self.layout.wire_name} FROM {self.layout.table} j"
+            f" WHERE j.{self.dialect.meta} @> {marked} ORDER BY 1"
+        )
+        return [Schedule(name, name, None, inferred=True) for (name,) in rows]
+
+    def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
+        jobs = self.layout.table
+        oldest = f"(SELECT min({self.dialect.completed}) FROM {jobs} WHERE state = 'completed')"
+        kept_since = f"coalesce({_instant(jobs, oldest)}, now())"
+        pruned = _PRUNED._replace(
+            until=from_unix(self.db.value(f"SELECT {self.db.unix(kept_since)}"))
+        )
+        return [*newer_schema(self._doubt), _RESCUED, self.unfired, pruned]
+
+    def fleet(self) -> Fleet:
+        # With no heartbeat, a running job does not show that its queue is still read.
+        workers = {each.id: replace(each, queues=None) for each in holders(self)}
+        table, column = self.dialect.leader
+        if unlogged(self.db, table):
+            is_current = f"{_instant(self.layout.table, 'expires_at')} > now()"
+            for (leader,) in self.db.rows(f"SELECT {column} FROM {table} WHERE {is_current}"):
+                workers.setdefault(leader, Worker(leader, guarded=False))
+        what = (
+            f"{self.dialect.title} shows only its leader here, and the workers that have taken "
+            "the running jobs, which may have gone since."
+        )
+        return Fleet(list(workers.values()), Gap(Unseen.WORKERS, what))
+
+    @cached_property
+    def paused_queues(self) -> Sequence[str]:
+        return ()
+
+    def describe(self, job: Job) -> dict[str, Any]:
+        values = f"to_jsonb(j.errors), j.max_attempts, j.priority, j.tags, j.{self.dialect.meta}"
+        found = self._select(f"jsonb_build_array({values})::text", self.ids([job]))
+        if not found:
+            return {}
+        errors, max_attempts, priority, tags, meta = orjson.loads(found[0][1])
+        errors = [e for e in errors if isinstance(e, dict)] if isinstance(errors, list) else []
+        history = [
+            {
+                "at": from_unix(unix_seconds(each.get("at"))),
+                "event": "failed",
+                "attempt": each.get("attempt"),
+                "error": self.message_of(str(each.get("error"))),
+            }
+            for each in errors
+        ]
+        last = str(errors[-1].get("trace") or errors[-1].get("error")) if errors else None
+        return {
+            "max_attempts": max_attempts,
+            "priority": priority,
+            "history": history,
+            "traceback": last if history and last != history[-1]["error"] else None,
+            "private": {"tags": tags, self.dialect.meta: meta},
+        }
+
+    def examine(self) -> list[Finding]:
+        db, jobs, dialect = self.db, self.layout.table, self.dialect
+        system = f"{dialect.title} in the schema {jobs.schema}: {dialect.release}"
+        read = [jobs, *filter(None, dialect.more_tables)]
+        findings = [
+            doctor.server(db),
+            Finding("system", "problem" if self._doubt else "ok", self._doubt or system),
+            *doctor.privileges(db, read=read, requeue=[(jobs, "UPDATE")]),
+            *doctor.missing_index(db, jobs, jobs.columns[dialect.name], "a drain check"),
+        ]
+        return findings + [paused_finding(queue, dialect.title) for queue in self.paused_queues]
+
+    def foresee(self, jobs: Sequence[Job]) -> Preview:
+        queues = {job.queue for job in jobs}
+        notes = [paused_note(queue) for queue in self.paused_queues if queue in queues]
+        if any(job.state is State.RUNNING for job in jobs):
+            notes.append(f"{self.dialect.title} cannot stop a worker that was only paused.")
+        return Preview({}, notes)
+
+    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
+        """The system's own retry. A job that is taken back is counted as its rescuer counts."""
+        db, table, dialect = self.db, self.layout.table, self.dialect
+        now, changes = _instant(table, "now()"), dialect.retried
+        if edit.takes_back and dialect.rescues:
+            meta, key = dialect.meta, db.literal(dialect.rescues)
+            so_far = f"CASE jsonb_typeof({meta} -> {key}) WHEN 'number' THEN {meta} ->> {key} END"
+            count = f"jsonb_build_object({key}, coalesce(({so_far})::numeric, 0) + 1)"
+            changes = f"{meta} = {meta} || {count}"
+        db.rows(
+            f"""UPDATE {table} j SET state = 'available', scheduled_at = {now},
+                    max_attempts = greatest(max_attempts, attempt + 1), {changes}
+                WHERE {self.chosen}""",
+            ids=self.ids(jobs),
+        )
+        return {}
+
+    def has_unique_key(self, row: Record) -> bool:
+        """Whether the row holds a hash of its name, and perhaps of its queue and payload."""
+        raise NotImplementedError
+
+    def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
+        revised = super().revised(job, record, edit, payload)
+        row, was = revised["row"], record["row"]
+        is_other = payload or any(row[each] != was[each] for each in (self.dialect.name, "queue"))
+        if is_other and self.has_unique_key(row):
+            raise NotEditable("its unique key would no longer match it")
+        if edit.due:
+            row["state"] = "available" if edit.is_due_now else "scheduled"
+        return revised
+
+    def written_due(self, at: datetime) -> object:
+        # A column with no zone drops the offset unread.
+        return at.astimezone(UTC).isoformat()
+
+
+def _instant(jobs: Table, time: str) -> str:
+    """Turns a stored time into an instant, or the reverse. Times with no zone are UTC."""
+    has_zone = jobs.columns["scheduled_at"].type == "timestamptz"
+    return time if has_zone else f"({time} AT TIME ZONE 'UTC')"
+
+
+def _layout(db: Database, jobs: Table, dialect: Dialect) -> Layout:
+    columns, due_at = jobs.columns, _instant(jobs, "j.scheduled_at")
+    is_running, is_discarded = f"j.state = '{dialect.running}'", "j.state = 'discarded'"
+    failures = [
+        *((test, reason, State.DEAD) for reason, test in dialect.deaths.items()),
+        (dialect.no_handler, "no-handler", State.QUARANTINED),
+        (dialect.undecodable, "undecodable", State.QUARANTINED),
+        ("true", "exhausted", State.DEAD),
+    ]
+    reasons = " ".join(f"WHEN {test} THEN '{reason}'" for test, reason, _ in failures)
+    available = waiting_case(f"{due_at} > now()", "j.attempt")
+    roles = {"name": dialect.name, "queue": "queue", "due": "scheduled_at", "state": "state"}
+    return Layout(
+        table=jobs,
+        id=columns["id"],
+        key=columns["id"],
+        payload=columns["args"],
+        wire_name=f"j.{dialect.name}",
+        queue="j.queue",
+        state=state_case(
+            ("j.state = 'available'", available if dialect.waits_while_available else State.READY),
+            ("j.state = 'scheduled'", State.SCHEDULED),
+            ("j.state IN ('completed', 'cancelled')", State.FINISHED),
+            ("j.state = 'retryable'", State.RETRYING),
+            (is_running, State.RUNNING),
+            (is_discarded, state_case(*((test, state) for test, _, state in failures))),
+            ("true", State.BLOCKED),
+        ),
+        native_state="j.state::text",
+        token="j.xmin::text",
+        attempts="j.attempt",
+        reason=f"CASE WHEN {is_discarded} THEN CASE {reasons} END END",
+        error=last_error(jobs),
+        unrouted=f"""j.attempt > 0 AND j.state IN ('retryable', 'available')
+            AND {dialect.no_handler} AND {dialect.names_the_job}""",
+        stalled=f"{is_running} AND {dialect.stalled}" if dialect.stalled else "false",
+        holder=f"CASE WHEN {is_running} THEN {dialect.holder} END",
+        heard_at=f"CASE WHEN {is_running} THEN CAST({dialect.heard_at} AS timestamptz) END",
+        due_at=due_at,
+        failed_at=f"CASE WHEN {is_discarded} THEN {_instant(jobs, f'j.{dialect.discarded}')} END",
+        enqueued_at=_instant(jobs, f"j.{dialect.created}"),
+        editable={role: columns[name] for role, name in roles.items()},
+    )

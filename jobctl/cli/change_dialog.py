@@ -1,0 +1,206 @@
+"""What the commands that change the store share: the plan, the question and the report."""
+
+import sys
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+import typer
+
+from jobctl.cli import output
+from jobctl.cli.command_builder import report_failure
+from jobctl.cli.listing import print_groups
+from jobctl.cli.printer import Printer
+from jobctl.common.option_values import format_duration, pluralize
+from jobctl.config.session import Session
+from jobctl.errors import UsageError
+from jobctl.model import Selection
+from jobctl.operations.causes import error_type
+from jobctl.operations.change import Change, Outcome, make_change
+from jobctl.operations.journal import DONE
+from jobctl.operations.listing import CauseGroup
+from jobctl.operations.plan import Plan
+
+_KINDS = 20
+
+
+def run_change(
+    session: Session,
+    printer: Printer,
+    change: Change,
+    selection: Selection,
+    *,
+    dry_run: bool,
+    yes: bool,
+) -> int:
+    """`selection` is as it was typed, for the commands to paste."""
+    store, asks = session.store, not (dry_run or yes)
+    # Only a restore's plan shows whether it has to ask.
+    if asks and change.action != "restore":
+        _require_terminal()
+    terminal = Terminal(printer, change.action, dry_run, asks, selection)
+    outcome = make_change(change, store, session.settings.journal, terminal, dry_run=dry_run)
+    if change.edit.name and outcome.changed and not (dry_run or outcome.error):
+        terminal.selection = replace(selection, names=frozenset([change.edit.name]))
+    terminal.report(outcome)
+    if outcome.error:
+        report_failure(outcome.error)
+    return outcome.exit_code
+
+
+def _require_terminal() -> None:
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise UsageError(
+            "There is no terminal to ask on. See the plan with --dry-run, then add --yes."
+        )
+
+
+@dataclass
+class Terminal:
+    """The Operator of a change that is run as a command."""
+
+    printer: Printer
+    action: str
+    dry_run: bool
+    asks: bool
+    selection: Selection
+
+    progress = staticmethod(output.progress)
+
+    def tell(self, text: str) -> None:
+        output.note(text)
+
+    def agrees_to(self, plan: Plan) -> bool:
+        asks = self.asks and plan.needs_consent and bool(plan.size)
+        wants_json = self.printer.wants_json
+        if asks:
+            _require_terminal()
+        is_watched = self.dry_run and sys.stdout.isatty() and self.action != "restore"
+        if asks or not wants_json:
+            with redirect_stdout(sys.stderr) if wants_json else nullcontext():
+                self._print_plan(plan, is_read_now=asks or is_watched)
+        sys.stdout.flush()
+        question = f"\n{self.action.capitalize()} {pluralize(plan.size)}?"
+        return not asks or typer.confirm(question, err=True)
+
+    def report(self, outcome: Outcome) -> None:
+        plan = outcome.plan
+        if not self.printer.wants_json:
+            return self._print_outcome(outcome)
+        archive = str(plan.archive) if plan.archive and plan.archive.exists() else None
+        verdicts = [{"before": a, "after": b, "count": n} for (a, b), n in plan.verdicts.items()]
+        own: dict[str, dict[str, object]] = {
+            "requeue": {"bounced": outcome.bounced, "waiting": outcome.waiting},
+            "discard": {"archive": archive},
+            "edit": {"archive": archive, "changes": plan.changes, "verdicts": verdicts},
+        }
+        self.printer.json(
+            {
+                "dry_run": self.dry_run,
+                "selected": outcome.selected,
+                DONE[self.action]: outcome.changed,
+                "skipped": outcome.skipped,
+                **own.get(self.action, {}),
+                "stopped": outcome.stopped,
+                "groups": _for_a_log(plan),
+                "skips": plan.skips,
+                "notes": [*plan.notes, *_silence(plan)],
+            }
+        )
+        for text in filter(None, (outcome.stopped, *self._elsewhere(plan))):
+            output.note(text)
+        return None
+
+    def _print_plan(self, plan: Plan, *, is_read_now: bool) -> None:
+        self.printer.heading()
+        output.say()
+        output.say(f"Plan: {self.action} {pluralize(plan.size)}.", "bold")
+        print_groups(plan.taken.groups if is_read_now else _for_a_log(plan), with_state=True)
+        if plan.in_flight:
+            output.say()
+        no_cause = f"{'-' * 8}  " if plan.taken.groups else ""
+        for (name, state), count in plan.in_flight.most_common(_KINDS):
+            output.say(f"{no_cause}{pluralize(count)}  {output.name_of(name)}  {state}", wrap=False)
+        if len(plan.in_flight) > _KINDS:
+            output.say(f"... and {len(plan.in_flight) - _KINDS:,} more names and states.")
+        if plan.size and plan.changes:
+            output.say()
+            for text in plan.changes:
+                output.say(f"Change    {text}", indent=10)
+            for (before, after), count in plan.verdicts.most_common():
+                output.say(
+                    f"Verdict   {before} now, {after} afterwards: {pluralize(count)}", indent=10
+                )
+        if plan.skipped:
+            output.say()
+            output.say(f"Leave {pluralize(plan.skipped.total())}:", "bold")
+            for each in plan.skips:
+                more = ", ..." * (each.count > 1)
+                subject = f"{each.wire_name}, " if each.wire_name else ""
+                text = (
+                    f"{each.why:17} {subject}{pluralize(each.count)} ({each.sample_ids[0]}{more})"
+                )
+                output.say(text, indent=18)
+                if each.detail:
+                    output.say(f"{'':18}{each.detail}", "dim")
+        saved = plan.archive and plan.size and not self.dry_run
+        where = [f"The jobs are saved first, in {plan.archive}"] if saved else []
+        if notes := [*plan.notes, *_silence(plan), *where, *self._elsewhere(plan)]:
+            output.say()
+            for text in notes:
+                output.say(f"- {text}")
+
+    def _elsewhere(self, plan: Plan) -> list[str]:
+        return [
+            f"{output.name_of(name)} has {pluralize(count, f'{state} job')}: add --state {state}."
+            for (name, state), count in plan.elsewhere.items()
+        ]
+
+    def _print_outcome(self, outcome: Outcome) -> None:
+        printer, plan, done = self.printer, outcome.plan, DONE[self.action]
+        output.say()
+        if self.dry_run:
+            output.say(f"Dry run: {pluralize(outcome.changed)} would be {done}.", "bold")
+        else:
+            skips = ", ".join(f"{count:,} {why}" for why, count in outcome.skipped.items())
+            left = f" Skipped: {skips}." if skips else ""
+            output.say(f"{done.capitalize()} {pluralize(outcome.changed)}.{left}", "bold")
+        if outcome.bounced:
+            output.say(f"{pluralize(outcome.bounced)} came back, parked again.", "red")
+        if outcome.waiting:
+            output.say(f"Workers have yet to finish {pluralize(outcome.waiting)}.")
+        if outcome.stopped:
+            output.say(f"Stopped early. {outcome.stopped}", "red")
+        if plan.archive and outcome.changed and not self.dry_run:
+            printer.next_step("restore", plan.archive, label="To undo")
+        has_values = printer.flags.get("set_arg")  # which do not belong in a log
+        if ((self.dry_run and plan.size) or outcome.error) and has_values:
+            output.say(f"Run it again{' without --dry-run' * self.dry_run}.", "bold")
+        elif (self.dry_run and plan.size) or outcome.error:
+            # An archive is never written twice.
+            spent = ("dry_run", "archive") if outcome.error else ("dry_run",)
+            printer.again(without=spent, selection=self.selection)
+        elif plan.elsewhere and not (plan.size or has_values):
+            _, state = plan.elsewhere.most_common(1)[0][0]
+            words, without = ("--state", state, "--dry-run"), ("states", "yes", "dry_run")
+            printer.again(*words, without=without, selection=self.selection)
+        elif plan.skips and plan.skips[0].wire_name and self.action != "restore":
+            printer.next_step("show", plan.skips[0].sample_ids[0])
+        else:
+            printer.next_step("status", *sorted(self.selection.names))
+
+
+def _silence(plan: Plan) -> list[str]:
+    if not (times := sorted(filter(None, plan.silences))):
+        return []
+    newest, oldest = (format_duration(datetime.now(UTC) - at) for at in (times[-1], times[0]))
+    span = newest if newest == oldest else f"{newest} to {oldest}"
+    return [f"The workers of these jobs have been silent for {span}, and may only be paused."]
+
+
+def _for_a_log(plan: Plan) -> list[CauseGroup]:
+    """Output that nobody is asked about may be mailed, so it has only each error's type."""
+    return [
+        replace(group, error=error_type(group.error)) if group.cause else group
+        for group in plan.taken.groups
+    ]

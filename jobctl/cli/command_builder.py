@@ -1,0 +1,229 @@
+"""Turns a function into a command.
+
+The function takes flags of its own, and whichever it needs of `session`, `printer` and `selection`.
+As `filters` it gets that selection with its patterns as typed, and no store is opened for it.
+It returns the exit code. Its docstring is the help that follows the summary.
+"""
+
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, get_args
+
+import typer
+from typer.core import TyperCommand
+
+from jobctl.cli import options
+from jobctl.cli.output import plain
+from jobctl.cli.printer import Printer
+from jobctl.common.option_values import choices
+from jobctl.common.redaction import redact
+from jobctl.common.times import moment
+from jobctl.config.session import Session
+from jobctl.errors import JobctlError, UsageError
+from jobctl.formats import payload_paths
+from jobctl.model import UNFINISHED, Selection, State
+from jobctl.operations.filters import is_pattern, with_patterns
+
+Failure = Callable[[JobctlError, Printer], int]
+
+_SHARED = {
+    group.__doc__: inspect.signature(group).parameters
+    for group in (options.filters, options.settings)
+}
+
+
+def build_command(name: str, summary: str, function: Callable[..., int]) -> TyperCommand:
+    """`function.on_failure`, if set, reports errors in the command's own way."""
+    fail: Failure = getattr(function, "on_failure", lambda error, _: report_failure(error))
+    own = dict(inspect.signature(function).parameters)
+    wanted = [key for key in ("session", "printer", "selection", "filters") if own.pop(key, None)]
+    selects = "selection" in wanted or "filters" in wanted
+    shared = [*(_SHARED["Filters"].values() if selects else ()), *_SHARED["Settings"].values()]
+
+    def call(context: typer.Context, **flags: Any) -> None:
+        spellings = {
+            each.name: each.opts[0] if each.param_type_name == "option" else None
+            for each in command.params
+            if each.name
+        }
+        session = Session(flags)
+        printer = Printer(session, flags, name, spellings, context.obj)
+        try:
+            with session:
+                given = flags | {"session": session, "printer": printer}
+                if selects:
+                    given["selection"] = given["filters"] = typed = _selection(flags)
+                    if "selection" in wanted and any(map(is_pattern, typed.names)):
+                        given["selection"] = with_patterns(session.store, session.code, typed)
+                code = function(**{key: given[key] for key in (*wanted, *own)})
+                sys.stdout.flush()
+        except BrokenPipeError:
+            code = 141
+        except typer.Abort:
+            raise
+        except Exception as error:
+            code = fail(_as_jobctl_error(error), printer)
+        raise typer.Exit(code)
+
+    required = {key for key, each in own.items() if each.default is each.empty}
+    parameters = [
+        each.replace(
+            kind=each.KEYWORD_ONLY, default=None if each.name in required else each.default
+        )
+        for each in (inspect.signature(call).parameters["context"], *own.values(), *shared)
+    ]
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {each.name: each.annotation for each in parameters}
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app.command(
+        name,
+        cls=_Command,
+        help=f"{summary}\n\n{inspect.getdoc(function)}",
+        context_settings={"help_option_names": list(options.HELP)},
+    )(call)
+    command = typer.main.get_command(app)
+    assert isinstance(command, _Command)
+    command.fail, command.required = fail, required
+    texts = (str, options.Text, options.Texts)
+    command.texts = {each.name for each in parameters[1:] if get_args(each.annotation)[0] in texts}
+    command.meanings = {each.name: get_args(each.annotation)[1].help for each in parameters[1:]}
+    command.sections = {
+        key: title for title, group in _SHARED.items() for key in group if key not in own
+    }
+    return command
+
+
+def _converted(parameter: Any, is_text: bool, ctx: Any, value: Any) -> Any:
+    """typer loads pydantic to convert any value, even none, which adds a fifth to start-up."""
+    if value is None and (parameter.multiple or parameter.nargs == -1):
+        return ()  # typer 0.15 takes its length
+    is_plain = is_text and isinstance(value, str | list) and "".join(value).isprintable()
+    asks_for_help = parameter.callback and value
+    if not asks_for_help and (is_plain or value is None or isinstance(value, bool)):
+        return value
+    return type(parameter).process_value(parameter, ctx, value)
+
+
+def report_failure(error: JobctlError) -> int:
+    lines = redact(str(error)).splitlines()
+    print("jobctl: " + "\n".join(map(plain, lines)), file=sys.stderr)
+    return error.exit_code
+
+
+def _as_jobctl_error(error: Exception) -> JobctlError:
+    if isinstance(error, JobctlError):
+        return error
+    if isinstance(error, OSError) and error.strerror:
+        return JobctlError(f"{error.strerror}{f': {error.filename}' if error.filename else ''}.")
+    # A crash's own message can quote a payload, so it is shown only when asked for.
+    if os.environ.get("JOBCTL_DEBUG"):
+        return JobctlError("".join(traceback.format_exception(error)))
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return JobctlError(
+        f"Unexpected {type(error).__name__} at {os.path.basename(place.filename)}:{place.lineno}. "
+        "This is a bug. JOBCTL_DEBUG=1 shows the traceback, which may hold payload values."
+    )
+
+
+class _Command(TyperCommand):
+    """It words its own help and missing arguments, which typer 0.15 cannot do on a newer click."""
+
+    fail: Failure
+    required: set[str]
+    meanings: dict[str, str]
+    sections: dict[str, str | None]
+    texts: set[str]  # the parameters that need no conversion
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        parameters: list[Any] = super().get_params(ctx)
+        for each in parameters:
+            each.process_value = partial(_converted, each, each.name in self.texts)
+        return parameters
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            rest = super().parse_args(ctx, args)
+            for each in () if ctx.resilient_parsing else self.params:
+                if each.name in self.required and ctx.params[each.name] in (None, ()):
+                    ctx.fail(f"Missing argument '{_spelling(each)}'")
+            return rest
+        except Exception as error:
+            # Releases of typer share this method of their usage errors, but no base class.
+            if not hasattr(error, "format_message"):
+                raise
+            message = f"{error.format_message().rstrip('.')}. See: {ctx.command_path} --help"
+            wrong = UsageError(message.replace("?.", "?"))
+            raise typer.Exit(self.fail(wrong, Printer(Session(ctx.params), ctx.params))) from None
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = (each for each in self.params if each.param_type_name == "argument")
+        return ["[OPTIONS]", *map(_spelling, arguments)]
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        self.format_usage(ctx, formatter)
+        self.format_help_text(ctx, formatter)
+        rows: dict[str | None, list[tuple[str, str]]] = {}
+        parameter: Any
+        for parameter in self.get_params(ctx):
+            is_argument = parameter.param_type_name == "argument"
+            title = "Arguments" if is_argument else self.sections.get(parameter.name, "Options")
+            meaning = self.meanings.get(parameter.name) or parameter.help
+            rows.setdefault(title, []).append((_spelling(parameter), meaning))
+        for title in ("Arguments", "Options", *_SHARED):
+            if title in rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows[title])
+
+
+def _spelling(parameter: Any) -> str:
+    if parameter.param_type_name == "argument":
+        return str(parameter.metavar)
+    return f"{', '.join(sorted(parameter.opts, key=len))} {parameter.metavar or ''}".strip()
+
+
+def wire_name(text: str) -> str:
+    if "://" in text:
+        raise UsageError(
+            "An argument looks like a URL, not a wire name. Give the store with --url."
+        )
+    if not text.strip():
+        raise UsageError("A wire name is empty. Is a shell variable unset?")
+    return text
+
+
+def _selection(flags: Mapping[str, Any]) -> Selection:
+    ids = {each.strip() for each in flags["ids"] or ()}
+    if "-" in ids:
+        lines = sys.stdin.read().removeprefix("\ufeff").splitlines()
+        ids = (ids - {"-"}) | {line.strip() for line in lines if line.strip()}
+        if not ids:
+            # With no ids, the filter would be open and take every job.
+            raise UsageError("--id -: standard input held no ids.")
+    since, until = (
+        None if flags[key] is None else moment(flags[key], f"--{key}") for key in ("since", "until")
+    )
+    if since and until and since > until:
+        raise UsageError("--since is later than --until, so no job could match. Swap them.")
+    if since and since == until:
+        raise UsageError(
+            "--since and --until are the same instant. A date stands for the start of its day, "
+            "so for one whole day give --until the next."
+        )
+    states = [state for state in State if state in UNFINISHED]
+    return Selection(
+        names=frozenset(map(wire_name, flags["names"] or ())),
+        versions=frozenset(flags["versions"] or ()),
+        queues=frozenset(flags["queues"] or ()),
+        states=choices(flags["states"], states, "--state") or UNFINISHED,
+        ids=frozenset(ids),
+        causes=frozenset(cause.strip().lower() for cause in flags["causes"] or ()),
+        since=since,
+        until=until,
+        stalled=flags["stalled"],
+        where=tuple(payload_paths.assignment(each, "--where") for each in flags["where"] or ()),
+        states_named=bool(flags["states"]),
+    )

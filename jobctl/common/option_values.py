@@ -1,0 +1,133 @@
+"""Durations, rates, words and settings tables, as people type and read them."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+from jobctl.errors import UsageError
+
+Word = TypeVar("Word", bound=str)
+
+_LONGEST = timedelta(days=36500)
+_NUMBER = r"(?:\d+(?:\.\d+)?|\.\d+)"
+_UNITS = {
+    "weeks": "w|wks?|weeks?",
+    "days": "d|days?",
+    "hours": "h|hrs?|hours?",
+    "minutes": "m|mins?|minutes?",
+    "seconds": "s|secs?|seconds?",
+    "milliseconds": "ms|milliseconds?",
+}
+_SPAN = re.compile(
+    "".join(
+        rf"(?:(?P<{unit}>{_NUMBER}) *(?:{words})(?:, +| +and +| *))?"
+        for unit, words in _UNITS.items()
+    ),
+    re.IGNORECASE | re.ASCII,
+)
+
+
+def duration(value: object, name: str) -> timedelta:
+    """`90`, `90s`, `1h30m` or `2 days`. A bare number is seconds."""
+    text = str(value).strip()
+    if (span := typed_span(f"{text}s" if re.fullmatch(_NUMBER, text) else text, name)) is None:
+        raise UsageError(f"{name}: '{value}' is not a duration. Write it like 30s, 5m, 2h or 3d.")
+    return span
+
+
+def typed_span(text: str, name: str) -> timedelta | None:
+    """The length of a text that is made of numbers with units, and None for any other."""
+    if re.search(r"\d *M\b", text) and not re.search(r"\d *[hHsS]", text):
+        raise UsageError(f"{name}: '{text}' could be minutes or months. Write it like 3m or 90d.")
+    if re.fullmatch(rf"{_NUMBER} *(?:mos?|months?|y|yrs?|years?)", text, re.IGNORECASE):
+        raise UsageError(f"{name}: '{text}' has no fixed length. Write it in days, like 90d.")
+    if re.search(r"\d\.(?:[1-4]0|15|45) *h", text, re.IGNORECASE):
+        raise UsageError(
+            f"{name}: '{text}' could be a fraction, or hours and minutes. Write it like 1h30m."
+        )
+    if not (text and (found := _SPAN.fullmatch(text))):
+        return None
+    with suppress(OverflowError):
+        span = timedelta(**{unit: float(n) for unit, n in found.groupdict().items() if n})
+        if span <= _LONGEST:
+            return span
+    return None
+
+
+def per_second(value: str, name: str) -> float:
+    """Jobs a second, from `50/s`, `600/m`, `10/5s` or `50`."""
+    found = re.fullmatch(rf"({_NUMBER})(?: */ *({_NUMBER})? *([A-Za-z]+))?", value.strip())
+    span = found and typed_span(f"{found[2] or 1}{found[3] or 's'}".lower(), name)
+    if not (found and span and float(found[1])):
+        raise UsageError(f"{name}: '{value}' is not a rate. Write it like 50/s or 600/m.")
+    return float(found[1]) / span.total_seconds()
+
+
+def typed_path(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise UsageError(f"No home folder is known for '{text}'. Write the path in full.") from None
+
+
+def known_keys(table: object, known: Collection[str], where: str) -> Mapping[str, Any]:
+    """`table`, once it is known to be a settings table with no key outside `known`."""
+    if not isinstance(table, Mapping):
+        raise UsageError(f"{where} must be a table of settings.")
+    for key in table:
+        if key not in known:
+            close = difflib.get_close_matches(key.lower(), known, n=1)
+            hint = (
+                f"Did you mean '{close[0]}'?" if close else f"Known: {', '.join(known) or 'none'}."
+            )
+            raise UsageError(f"Unknown key '{key}' in {where}. {hint}")
+    return table
+
+
+def stated_retention(table: Mapping[str, Any], system: str) -> timedelta | None:
+    """From a system's settings table that has no other key."""
+    given = known_keys(table, ("retention",), f"[{system}]").get("retention")
+    return None if given is None else duration(given, f"retention under [{system}]")
+
+
+def choice(value: object, known: Collection[Word], name: str) -> Word:
+    """The word of `known` that was typed, in any letter case and with `_` for `-`."""
+    typed = str(value).strip().lower().replace("_", "-")
+    for word in known:
+        if word == typed:
+            return word
+    raise UsageError(f"{name}: '{value}' is not one of {', '.join(known)}.")
+
+
+def choices(values: Iterable[str] | None, known: Collection[Word], name: str) -> frozenset[Word]:
+    """The words of a repeatable option, which may also be joined by commas."""
+    return frozenset(
+        choice(word, known, name) for value in values or () for word in value.split(",")
+    )
+
+
+def format_duration(span: timedelta) -> str:
+    """The two largest units of a span: `3d 4h`, `12m`, `0s`."""
+    rest = round(abs(span).total_seconds())
+    rest -= rest % 60 if rest >= 600 else 0
+    parts: list[str] = []
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
+        amount, rest = divmod(rest, size)
+        if amount or parts:
+            parts.append(f"{amount}{unit}" if amount else "")
+    return " ".join(parts[:2]).strip() or "0s"
+
+
+def pluralize(number: int, noun: str = "job") -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def registry_specs(setting: str) -> tuple[list[str], str]:
+    """JOBCTL_REGISTRY as its sources and its exec: decoder, which is empty if it names none."""
+    # A command may hold commas of its own, so it takes the rest of the line.
+    others, marker, command = setting.partition("exec:")
+    return [spec.strip() for spec in others.split(",")], marker + command

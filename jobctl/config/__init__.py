@@ -1,0 +1,1 @@
+"""Turns flags, the environment and the settings file into a store and a registry."""

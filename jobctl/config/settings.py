@@ -1,0 +1,182 @@
+"""Settings from flags, the environment and the settings file, in that order of rank."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jobctl.common.option_values import choice, duration, known_keys, registry_specs, typed_path
+from jobctl.errors import UsageError
+from jobctl.formats.text_files import read_text
+from jobctl.systems import SYSTEMS
+
+_VALUES = (
+    *("url", "system", "namespace", "registry", "journal", "timeout", "password_file"),
+    *("ignore", "ask_workers"),
+)
+_LISTS = ("registry", "ignore")
+_SWITCH = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
+_TABLES = ("check", "window", *SYSTEMS)
+DEFAULT_TIMEOUT = "30s"
+
+
+@dataclass(frozen=True, repr=False)
+class Settings:
+    url: str | None
+    url_folder: Path
+    password_file: Path | None
+    system: str | None
+    namespace: str | None
+    registry: tuple[str, ...]
+    registry_folder: Path
+    named_journal: Path | None
+    timeout: float
+    ignore: tuple[str, ...]
+    ask_workers: bool
+    tables: Mapping[str, Mapping[str, Any]]
+    file: Path | None
+
+    @property
+    def journal(self) -> Path:
+        from platformdirs import user_state_path
+
+        if self.named_journal:
+            return self.named_journal
+        # With no home folder, platformdirs raises an error or leaves a ~ in the path.
+        with suppress(RuntimeError):
+            if (folder := user_state_path("jobctl")).is_absolute():
+                return folder / "journal.jsonl"
+        raise UsageError(
+            "This user has no home folder to keep the journal in. "
+            "Name a file that lasts with --journal or JOBCTL_JOURNAL."
+        )
+
+    @property
+    def password(self) -> str | None:
+        return read_text(self.password_file).strip("\r\n") if self.password_file else None
+
+
+def load_settings(flags: Mapping[str, Any]) -> Settings:
+    """`flags` holds what the command line gave, and None for the rest."""
+    given = {key: _from_environment(key) for key in (*_VALUES, "config", "profile")}
+    given |= {key: flags[key] for key in given if flags.get(key) not in (None, [], (), False)}
+    for key in ("url", "config", "profile", "journal", "password_file"):
+        # Another store, or another journal, must not silently take this one's place.
+        if given[key] == "":
+            raise UsageError(f"--{key.replace('_', '-')} is empty. Is a shell variable unset?")
+    file, saved = _saved_settings(given["config"], given["profile"])
+    if given["url"] and saved.get("url", given["url"]) != given["url"]:
+        if flags.get("profile") and not flags.get("url"):
+            raise UsageError(
+                f"--profile {given['profile']} and JOBCTL_URL name different stores. "
+                "Unset JOBCTL_URL, or choose with --url."
+            )
+        # That password is for the file's own server.
+        saved.pop("password_file", None)
+
+    def value(key: str) -> Any:
+        return saved.get(key) if given[key] is None else given[key]
+
+    def folder(key: str) -> Path:
+        return file.parent if file and given[key] is None else Path.cwd()
+
+    def path(key: str) -> Path | None:
+        return folder(key) / typed_path(value(key)) if value(key) else None
+
+    def texts(key: str) -> tuple[str, ...]:
+        return tuple(
+            filter(None, [value(key)] if isinstance(value(key), str) else value(key) or ())
+        )
+
+    timeout = duration(DEFAULT_TIMEOUT if value("timeout") is None else value("timeout"), "timeout")
+    if not timeout:
+        raise UsageError("timeout: give more than 0, such as 30s.")
+    return Settings(
+        url=value("url"),
+        url_folder=folder("url"),
+        password_file=path("password_file"),
+        system=choice(value("system"), SYSTEMS, "system") if value("system") else None,
+        namespace=value("namespace"),
+        registry=texts("registry"),
+        registry_folder=folder("registry"),
+        named_journal=path("journal"),
+        timeout=timeout.total_seconds(),
+        ignore=texts("ignore"),
+        ask_workers=_SWITCH[choice(value("ask_workers") or False, _SWITCH, "ask_workers")],
+        tables={name: saved.get(name, {}) for name in _TABLES},
+        file=file,
+    )
+
+
+def _from_environment(key: str) -> Any:
+    text = os.environ.get(f"JOBCTL_{key.upper()}", "").strip()
+    if text and key == "registry":
+        sources, decoder = registry_specs(text)
+        return [*sources, decoder]
+    return text or None
+
+
+def _saved_settings(named: str | None, profile: str | None) -> tuple[Path | None, dict[str, Any]]:
+    file, table = _find_file(named)
+    saved = _checked(table, ("profiles",), str(file))
+    profiles = {
+        name: _checked(each, (), f"[profiles.{name}] of {file}")
+        for name, each in saved.pop("profiles", {}).items()
+    }
+    if profile is None:
+        return file, saved
+    if profile not in profiles:
+        known = f"{file} has: {', '.join(profiles) or 'none'}" if file else "No jobctl.toml is here"
+        raise UsageError(f"There is no profile '{profile}'. {known}.")
+    return file, _merged(saved, profiles[profile])
+
+
+def _find_file(named: str | None) -> tuple[Path | None, object]:
+    if named:
+        file = typed_path(named).absolute()
+        if (table := _own_table(file)) is None:
+            raise UsageError(f"{file} has no [tool.jobctl] table.")
+        return file, table
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        for file in (folder / "jobctl.toml", folder / "pyproject.toml"):
+            if os.path.isfile(file) and (table := _own_table(file)) is not None:
+                return file, table
+    return None, {}
+
+
+def _own_table(file: Path) -> object:
+    try:
+        document = tomllib.loads(read_text(file))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{file} is not valid TOML: {error}.") from None
+    if file.name == "pyproject.toml" or "tool" in document:
+        tools = document.get("tool")
+        return tools.get("jobctl") if isinstance(tools, dict) else None
+    return document
+
+
+def _checked(table: object, more_tables: tuple[str, ...], where: str) -> dict[str, Any]:
+    settings = dict(known_keys(table, (*_VALUES, *_TABLES, *more_tables), where))
+    for key, value in settings.items():
+        if key not in _VALUES:
+            if not isinstance(value, dict):
+                raise UsageError(f"'{key}' in {where} must be a table, written [{key}].")
+        elif key not in ("timeout", "ask_workers"):
+            texts = value if key in _LISTS and isinstance(value, list) else [value]
+            if not all(isinstance(text, str) for text in texts):
+                raise UsageError(f"'{key}' in {where} must be text in quotes.")
+    return settings
+
+
+def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in over.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_tables else value
+    return merged

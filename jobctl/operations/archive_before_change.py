@@ -1,0 +1,48 @@
+"""A change that saves each job in an archive before it touches it."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from pathlib import Path
+
+from jobctl.errors import JobctlError, WriteRefused
+from jobctl.model import Job, Record, SkipReason
+from jobctl.operations.archive import KEPT, mark_line
+from jobctl.operations.change import STOPPED, Run
+from jobctl.operations.journal import DONE, Journal
+from jobctl.operations.jsonl_writer import DurableLines
+
+
+def archive_for(journal: Journal) -> Path:
+    name = f"{DONE[journal.action]}-{time.strftime('%Y%m%d-%H%M%S')}-{journal.run}.jsonl"
+    return journal.file.path.with_name(name)
+
+
+def save_and_apply(
+    run: Run, batches: Iterable[list[Job]], line: Callable[[Job, Record], bytes], mark: str
+) -> None:
+    """After each batch, the archive gets the ids that were changed under `mark`."""
+    assert run.outcome.plan.archive
+    with closing(DurableLines(run.outcome.plan.archive, new=True)) as archive:
+        for jobs in batches:
+            records = run.store.dump(jobs)
+            saved = b"".join(line(job, records[job.id]) for job in jobs if job.id in records)
+            # The receipt and the journal come first, so that they cover every job in the archive.
+            run.begin(jobs, archive.path)
+            try:
+                archive.append(saved)
+            except JobctlError:
+                run.journal.conclude([], {job.id: STOPPED for job in jobs})
+                raise
+            # An index entry without a body has nothing to save.
+            unsaved = [
+                j for j in jobs if j.id not in records and j.obstacle is not SkipReason.MISSING
+            ]
+            left = {job.id: SkipReason.CHANGED for job in unsaved}
+            try:
+                done = [job.id for job in run.finish(jobs, left)]
+            except WriteRefused:
+                archive.append(mark_line(KEPT, [job.id for job in jobs]))
+                raise
+            marks = {mark: done, KEPT: sorted({job.id for job in jobs}.difference(done))}
+            archive.append(b"".join(mark_line(kind, ids) for kind, ids in marks.items() if ids))

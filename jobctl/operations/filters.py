@@ -1,0 +1,181 @@
+"""Reads a store through the filters, so that they mean the same on every system."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from datetime import datetime, timedelta
+from fnmatch import fnmatchcase
+
+from jobctl.backends.counting import latest, over_queues, tally
+from jobctl.backends.gaps import Answer, Gap
+from jobctl.backends.store import Store
+from jobctl.common.batches import job_batches
+from jobctl.errors import JobctlError
+from jobctl.formats import payload_paths
+from jobctl.model import Count, Dropped, Job, Schedule, Selection, State
+from jobctl.operations.causes import explain
+from jobctl.registry.checker import Checker
+
+
+def with_patterns(
+    store: Store,
+    checker: Checker | None,
+    selection: Selection,
+    dropped_within: timedelta | None = None,
+) -> Selection:
+    """Each pattern gives way to the names that it matches, unless a job has exactly that name."""
+    if not any(map(is_pattern, selection.names)):
+        return selection
+    everything = Selection()
+    dropped = dropped_within and select_dropped(store, everything, store.now() - dropped_within)
+    schedules = select_schedules(store, checker, everything, unread=[])
+    traces = (store.counts(everything), schedules, dropped or [])
+    known = {each.wire_name for trace in traces for each in trace if each.wire_name}
+    # One that matches nothing stays, since no name at all would mean every job.
+    found = (
+        [n] if n in known or not is_pattern(n) else matching(n, known) or [n]
+        for n in selection.names
+    )
+    return replace(selection, names=frozenset().union(*found))
+
+
+def is_pattern(name: str) -> bool:
+    return "*" in name or "?" in name
+
+
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    # Brackets are common in names, and so stand for themselves.
+    return [name for name in names if fnmatchcase(name, pattern.replace("[", "[[]"))]
+
+
+def select_jobs(store: Store, selection: Selection) -> Iterator[Job]:
+    """The selected jobs, with their details and causes."""
+    for job in _admitted(store, selection, details=True):
+        if job.state is State.RUNNING and not (job.stalled or store.traits.sees_stalls):
+            job.stalled = None
+        if passes_filters(job, selection):
+            explain(job)
+            if job.attempts and job.attempts.bit_length() > 63:
+                job.attempts = None  # damaged, and more than JSON output can hold
+            if not selection.causes or job.cause in selection.causes:
+                yield job
+
+
+def _admitted(store: Store, selection: Selection, *, details: bool) -> Iterator[Job]:
+    states, queues = selection.states, selection.queues
+    jobs = (job for job in store.jobs(selection, details=details) if job.state in states)
+    if selection.names or selection.versions:
+        jobs = (job for job in jobs if selection.admits_payload(job.wire_name, job.version))
+    return (job for job in jobs if job.queue in queues) if queues else jobs
+
+
+def select_counts(
+    store: Store, selection: Selection, *, timed: bool = False, by_queue: bool = False
+) -> list[Count]:
+    if _needs_details(selection):
+        counts = tally(select_jobs(store, selection))
+    else:
+        counts = store.counts(selection, timed=timed)
+    counts = counts if by_queue else over_queues(counts)
+    return sorted(
+        (each for each in counts if selection.admits(each.wire_name, each.version, each.state)),
+        key=lambda each: (each.wire_name or "", each.version or 0, list(State).index(each.state)),
+    )
+
+
+def select_payloads(store: Store, selection: Selection) -> Iterator[list[Job]]:
+    """The selected jobs, a batch at a time, with no more than verdicts need."""
+    if _needs_details(selection):
+        jobs = select_jobs(store, selection)
+    else:
+        jobs = _admitted(store, selection, details=False)
+    return job_batches(jobs)
+
+
+def select_dropped(store: Store, selection: Selection, since: datetime) -> list[Dropped] | None:
+    """None where the queue may have thrown jobs away, and nothing shows them."""
+    found = store.dropped(since)
+    if store.home and store.home.dropped:
+        found = [*(found or ()), *store.home.dropped(since)]
+    if found is None:
+        return None
+    # One job may show in several places, so each name gets the highest of its counts.
+    by_name: dict[str | None, Dropped] = {}
+    for name, number, last_at in found:
+        other = by_name.get(name, Dropped(name, 0, None))
+        by_name[name] = Dropped(name, max(number, other.number), latest(last_at, other.last_at))
+    names = selection.names
+    return [each for name, each in by_name.items() if not names or name is None or name in names]
+
+
+def select_schedules(
+    store: Store, checker: Checker | None, selection: Selection, unread: list[str] | None = None
+) -> list[Schedule]:
+    """The store's schedules, the application's database's and the code's.
+
+    The code settles those that the store only hints at. A database that cannot be read is an
+    error, unless the caller takes the reason in `unread`.
+    """
+    schedules = store.schedules()
+    try:
+        schedules += store.home.schedules() if store.home and store.home.schedules else []
+    except JobctlError as error:
+        if unread is None:
+            raise
+        unread.append(str(error))
+    if checker and (defined := checker.schedules()) is not None:
+        schedules = [
+            s for s in schedules if not (s.inferred and checker.has_schedules_of(s.wire_name))
+        ]
+        # A stored copy that differs goes on firing until its scheduler restarts, so both count.
+        schedules += [each for each in defined if not any(map(each.is_copied_by, schedules))]
+    return [
+        each
+        for each in schedules
+        if selection.admits_payload(each.wire_name, None if each.inferred else each.version)
+        and (not selection.queues or each.queue is None or each.queue in selection.queues)
+    ]
+
+
+def gaps_in(store: Store, answer: Answer) -> list[Gap]:
+    """Return the store's gaps that affect this answer."""
+    return [gap for gap in store.evidence().gaps if gap.affects(answer)]
+
+
+def unrouted(store: Store, selection: Selection) -> list[Count]:
+    """The counts of retrying jobs whose last attempt found no handler."""
+    if not store.traits.retries_unrouted:
+        return []
+    counts = select_counts(store, replace(selection, states=frozenset({State.RETRYING})))
+    return [each for each in counts if each.unrouted]
+
+
+def sees_stalls(store: Store) -> bool:
+    return store.traits.sees_stalls and not gaps_in(store, Answer.RUNNING_COUNT)
+
+
+def unseen_stalls(store: Store, selection: Selection) -> list[str]:
+    """Why --stalled may have found too few."""
+    if not selection.stalled or selection.ids or sees_stalls(store):
+        return []
+    return ["This store does not show every stalled job. Look with: jobctl list --state running"]
+
+
+def _needs_details(selection: Selection) -> bool:
+    period = selection.since or selection.until
+    return bool(selection.ids or selection.causes or selection.stalled or selection.where or period)
+
+
+def passes_filters(job: Job, selection: Selection) -> bool:
+    if selection.ids and job.id not in selection.ids:
+        return False
+    # Where the store cannot tell, it is the user who says that this job is stalled.
+    if selection.stalled and not (job.stalled or (job.stalled is None and selection.ids)):
+        return False
+    if selection.where:
+        call = payload_paths.as_call(job.body)
+        if not (call and all(payload_paths.matches(call, *each) for each in selection.where)):
+            return False
+    if not (selection.since or selection.until):
+        return True
+    at = job.failed_at or job.enqueued_at
+    return at is not None and (selection.since or at) <= at <= (selection.until or at)

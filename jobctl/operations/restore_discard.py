@@ -1,0 +1,146 @@
+"""Decides which jobs of a discard's archive left the store, and have not come back."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta
+from enum import Enum, auto
+from pathlib import Path
+
+from jobctl.backends.receipts import IN_JOURNAL, Mark, ReceiptEntry, Receipts
+from jobctl.common.disk_collections import IdCounter
+from jobctl.model import PARKED, Job
+from jobctl.operations.history import JournalBatch, journal_batches
+from jobctl.operations.journal import Journal, Line
+
+# A discard journals its first batch before it saves it, but not by more than this.
+_HEAD_START = timedelta(hours=1)
+
+
+class Status(Enum):
+    """What became of a job that a discard saved."""
+
+    DISCARDED = auto()  # and not restored
+    NEVER_DISCARDED = auto()
+    RESTORED = auto()
+    # The rest are doubts.
+    DISCARD_CUT_OFF = auto()
+    RESTORE_CUT_OFF = auto()
+    NOT_IN_JOURNAL = auto()
+    NOT_IN_RECEIPT = auto()
+
+
+class _Fact(Enum):
+    """What the journal can say of a job."""
+
+    DELETED_BY_THIS = auto()  # by the discard that wrote the archive
+    KEPT_BY_THIS = auto()
+    DISCARDED = auto()  # by any discard
+    REVIVED = auto()  # restored or requeued
+    CUT_OFF = auto()  # a restore of it has no known outcome
+    COVERED = auto()  # such a restore wrote to a receipt
+
+
+class DiscardEvidence:
+    """Combines the store's receipt, the journal and the archive's own marks."""
+
+    def __init__(
+        self, receipts: Receipts, journal: Journal, archive: Path, first: Line, deleted: IdCounter
+    ) -> None:
+        """`first` is the archive's first line, and `deleted` has the ids that it marks so."""
+        self._receipts, self._deleted = receipts, deleted
+        self._facts: dict[_Fact, IdCounter] = defaultdict(IdCounter)
+        for batch in journal_batches(journal.file.forwards(since=first["at"] - _HEAD_START)):
+            intent = batch.intent
+            is_own = first.get("receipt") in intent.get("receipts", ())
+            if intent["at"] < first["at"] and not is_own:
+                continue
+            # The archive may have been restored through another address.
+            if intent.get("archive") == str(archive) or journal.is_about(intent["store"]):
+                self._learn(batch)
+
+    def _learn(self, batch: JournalBatch) -> None:
+        intent, facts = batch.intent, self._facts
+        keys = {j["id"]: _key(j["id"], j["wire_name"], j["failed_at"]) for j in intent["jobs"]}
+        changed, unknown = self._outcome(batch, set(keys))
+        if intent["action"] == "discard":
+            facts[_Fact.DISCARDED].add([keys[each] for each in changed])
+        if intent["action"] in ("restore", "requeue"):
+            facts[_Fact.REVIVED].add([keys[each] for each in changed])
+        if intent["action"] == "restore":
+            facts[_Fact.CUT_OFF].add([keys[each] for each in unknown])
+        for name, receipt_id in intent.get("receipts", {}).items():
+            if intent["action"] == "discard":
+                kept = keys.keys() - changed - unknown
+                facts[_Fact.DELETED_BY_THIS].add([f"{name} {keys[each]}" for each in changed])
+                facts[_Fact.KEPT_BY_THIS].add([f"{name} {keys[each]}" for each in kept])
+            else:
+                facts[_Fact.COVERED].add([f"{receipt_id} {keys[each]}" for each in unknown])
+
+    def _outcome(self, batch: JournalBatch, ids: set[str]) -> tuple[set[str], set[str]]:
+        """Return which of a batch's `ids` it changed, and which it may have."""
+        if batch.outcome:
+            return ids - batch.outcome["skipped"].keys(), set()
+        if IN_JOURNAL not in batch.intent.get("receipts", {}).values():
+            return set(), ids
+        changed, unknown = set(), set()
+        for commit in batch.commits:
+            was_committed = self._receipts.was_committed(commit["transaction"])
+            if was_committed is None:
+                unknown.update(commit["changed"])
+            elif was_committed:
+                changed.update(commit["changed"])
+        return ids & changed, ids & unknown - changed
+
+    def statuses(self, jobs: Sequence[Job]) -> Iterable[Status]:
+        """Yield the status of each job, in order."""
+        entries = self._receipts.read(jobs)
+        marked = self._deleted.counts([job.id for job in jobs])
+        keys = [_keys_by_fact(job, entries.get(job.id)) for job in jobs]
+        found = {
+            fact: self._facts[fact].counts([each[fact] for each in keys]) for fact in self._facts
+        }
+        for job, own in zip(jobs, keys, strict=True):
+            facts = defaultdict(int, {fact: found[fact].get(own[fact], 0) for fact in found})
+            facts[_Fact.DELETED_BY_THIS] += marked.get(job.id, 0)
+            yield _status(job, entries.get(job.id), facts)
+
+
+def _status(job: Job, entry: ReceiptEntry | None, facts: dict[_Fact, int]) -> Status:
+    mark, is_complete = (entry.mark, entry.is_complete) if entry else (None, False)
+    is_unmarked = is_complete and mark is None
+    was_deleted = mark or facts[_Fact.DELETED_BY_THIS]
+    if not was_deleted and (is_unmarked or facts[_Fact.KEPT_BY_THIS]):
+        return Status.NEVER_DISCARDED
+    if mark is Mark.RESTORED or facts[_Fact.REVIVED]:
+        return Status.RESTORED
+    if is_unmarked:
+        return Status.NOT_IN_RECEIPT
+    if not was_deleted:
+        return Status.DISCARD_CUT_OFF
+    return _status_of_deleted(job, is_complete, facts)
+
+
+def _status_of_deleted(job: Job, has_complete_receipt: bool, facts: dict[_Fact, int]) -> Status:
+    """Ask more of a job in flight, which may have been restored, run and left no trace."""
+    if job.state in PARKED:
+        return Status.DISCARDED
+    if not (has_complete_receipt or facts[_Fact.DISCARDED]):
+        return Status.NOT_IN_JOURNAL
+    if facts[_Fact.CUT_OFF] > facts[_Fact.COVERED]:
+        return Status.RESTORE_CUT_OFF
+    return Status.DISCARDED
+
+
+def _keys_by_fact(job: Job, entry: ReceiptEntry | None) -> dict[_Fact, str]:
+    key = _key(job.id, job.wire_name, job.failed_at)
+    in_this_discard = f"{job.receipt and job.receipt.name} {key}"
+    return dict.fromkeys(_Fact, key) | {
+        _Fact.DELETED_BY_THIS: in_this_discard,
+        _Fact.KEPT_BY_THIS: in_this_discard,
+        _Fact.COVERED: f"{entry and entry.receipt_id} {key}",
+    }
+
+
+def _key(job_id: str, wire_name: str | None, failed_at: datetime | None) -> str:
+    # A table may give a deleted job's id to a new one.
+    return repr((job_id, wire_name, failed_at and failed_at.timestamp()))

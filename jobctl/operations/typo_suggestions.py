@@ -1,0 +1,138 @@
+"""Names and queues that a tired person may have meant."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from difflib import SequenceMatcher
+from fnmatch import fnmatchcase
+from itertools import zip_longest
+
+from jobctl.backends.counting import nameless
+from jobctl.backends.store import Store
+from jobctl.common.option_values import pluralize
+from jobctl.model import Count, Job, Selection, State, Verdict
+from jobctl.operations.filters import is_pattern, matching, select_schedules
+from jobctl.operations.verdicts import rule
+from jobctl.registry.checker import Checker
+
+_VERSION_SUFFIX = re.compile(r"(?:[-_.:@/ ][vV]?|(?<=[a-z])V)(\d+)$")
+_ALIKE = 0.8
+_EVERYTHING = Selection(states=frozenset(State))
+
+
+def meant_instead(store: Store, checker: Checker | None, name: str) -> list[str]:
+    """The look-alikes of a name that has left no trace in the store."""
+    return _meant_instead(checker, name, _traced(store, checker, store.counts(_EVERYTHING)))
+
+
+def _traced(store: Store, checker: Checker | None, counts: list[Count]) -> set[str | None]:
+    schedules = select_schedules(store, checker, _EVERYTHING, unread=[])
+    return {
+        each.wire_name
+        for trace in (counts, schedules, store.guard_records.traffic())
+        for each in trace
+    }
+
+
+def _meant_instead(checker: Checker | None, name: str, traced: set[str | None]) -> list[str]:
+    return [
+        other
+        for other in lookalikes(name, () if name in traced else traced)
+        # A registered alias is meant to resemble its main name.
+        if not (checker and name in checker.names_of(other))
+    ]
+
+
+def mistyped(
+    store: Store,
+    checker: Checker | None,
+    selection: Selection,
+    met: Collection[tuple[str | None, str | None]] = (),
+) -> Iterator[str]:
+    """Doubts about the names and queues asked for. A gate must not pass as they matched nothing.
+
+    `met` has the wire name and queue of the jobs that they did match.
+    """
+    names = [
+        name
+        for name in sorted(selection.names - {name for name, _ in met})
+        if not (checker and rule(store, checker, [Job.bare(name, 1)])[0].verdict is Verdict.OK)
+    ]
+    queues = selection.queues - {queue for _, queue in met}
+    counts = store.counts(_EVERYTHING) if names or queues else []
+    traced = _traced(store, checker, counts) if names else set()
+    for name in names:
+        # A pattern whose jobs have all finished is no slip.
+        if (others := _meant_instead(checker, name, traced)) and not matching(name, others):
+            yield f"The store has no trace of {name}. Did you mean {' or '.join(others)}?"
+    known = {each.queue for each in counts if each.queue}
+    for queue in sorted(queues - known):
+        others = sorted(other for other in known if _is_slip_for(queue, other))
+        if others and not any(queue in (each.queues or ()) for each in store.fleet().workers):
+            yield f"The queue {queue} has left no trace. Did you mean {' or '.join(others)}?"
+
+
+def overlooked(store: Store, checker: Checker | None, selection: Selection) -> list[str]:
+    """Where the jobs may be, when the names and queues that were asked for have none."""
+    number = nameless(store.counts(selection), selection.states) if selection.names else 0
+    hint = f"The name of {pluralize(number)} cannot be read. `jobctl list` shows them."
+    return [*mistyped(store, checker, selection), *[hint] * bool(number)]
+
+
+def _is_slip_for(typed: str, queue: str) -> bool:
+    """Stricter than for names: an empty queue leaves no trace, and its siblings are named alike."""
+    if _letters(typed) == _letters(queue) or queue in re.split(r"[,|\s]+", typed):
+        return True
+    if is_pattern(typed):
+        return bool(matching(typed, [queue]))
+    words = (re.findall(r"[^\W\d_]+|\d+", each.casefold()[:200]) for each in (typed, queue))
+    return all(
+        one == other or _is_misspelt(one, other) for one, other in zip_longest(*words, fillvalue="")
+    )
+
+
+def _is_misspelt(word: str, other: str) -> bool:
+    if not (word.isalpha() and min(len(word), len(other)) > 2 and word[0] == other[0]):
+        return False
+    return sorted(word) == sorted(other) or SequenceMatcher(None, word, other).ratio() >= _ALIKE
+
+
+def lookalikes(name: str, others: Iterable[str | None]) -> list[str]:
+    return sorted({other for other in others if other and other != name and _alike(name, other)})
+
+
+def _alike(first: str, second: str) -> bool:
+    # A pattern, a module or a list of names is no wire name, and would match nothing.
+    module = first.rstrip(".:")
+    if (
+        fnmatchcase(second, first.replace("%", "*"))
+        or second.startswith((f"{module}.", f"{module}:"))
+        or second in re.split(r"[,|\s]+", first)
+    ):
+        return _split(second)[0] != first
+    (stem, version), (other_stem, other_version) = _split(first), _split(second)
+    if version != other_version:
+        return False
+    whole, other_whole = _letters(stem), _letters(other_stem)
+    if whole in _tails(other_stem) or other_whole in _tails(stem):
+        return True
+    # A shared module path makes any two functions look close, so only their own names count.
+    own, other_own = (_letters(each.rpartition(".")[2]) for each in (stem, other_stem))
+    return (
+        sorted(own) == sorted(other_own)
+        or SequenceMatcher(None, own[-200:], other_own[-200:]).ratio() >= _ALIKE
+    )
+
+
+def _split(name: str) -> tuple[str, str | None]:
+    suffix = _VERSION_SUFFIX.search(name)
+    return (name[: suffix.start()], suffix[1]) if suffix else (name, None)
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.casefold()))
+
+
+def _tails(name: str) -> set[str]:
+    """The name, and the name without each of its prefixes."""
+    parts = re.split(r"[.:/]", name)[-20:]
+    return {_letters("".join(parts[start:])) for start in range(len(parts))}

@@ -1,0 +1,184 @@
+"""Checks jobs against all the registries that were given."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
+
+from jobctl.errors import RegistryError
+from jobctl.formats.payload import stamped
+from jobctl.model import OK, Body, Call, CheckResult, Job, Schedule, Unreadable, Verdict
+from jobctl.registry.app_handlers import NO_HANDLER, App, Handler
+from jobctl.registry.failures import result_for_error
+from jobctl.registry.importing import stdout_to_stderr
+
+if TYPE_CHECKING:  # these need pydantic, which a command with no registry should not wait for
+    from jobctl.registry.contract import Contract
+    from jobctl.registry.exec_decoder import Decoder
+    from jobctl.registry.signatures import Signature
+
+
+@dataclass(eq=False)
+class Checker:
+    """Gives each job a verdict. Apps say whether it has a handler, and contracts if it decodes."""
+
+    apps: Sequence[App] = ()
+    contracts: "Mapping[str, Contract]" = field(default_factory=dict)  # by name and by alias
+    decoder: "Decoder | None" = None
+    # What its verdicts do not cover, as sentences for the user: "Handlers were not checked."
+    caveats: Sequence[str] = ()
+    # Workers are taken to have a guard with a jobctl.Registry, even one with no contract yet.
+    is_guarded: bool = False
+    # The main name of each alias that a guard routes.
+    main_names: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._rule_for = lru_cache(4096)(self._make_rule)
+
+    def rule(self, jobs: Sequence[Job]) -> list[CheckResult]:
+        """Return one ruling per job, in order. A plain `ok` is `model.OK` itself.
+
+        A bad payload is a ruling, never an error. RegistryError means that a registry broke.
+        """
+        check_results: list[Any] = []
+        add, rule_for = check_results.append, self._rule_for
+        with stdout_to_stderr():
+            for job in jobs:
+                try:
+                    add(rule_for(job.wire_name, job.version)(job.body))
+                except RegistryError:
+                    raise
+                except (Exception, SystemExit) as error:
+                    add(result_for_error(error))
+        return self.decoder.fill_in(jobs, check_results) if self.decoder else check_results
+
+    def names_of(self, wire_name: str) -> Sequence[str]:
+        """Return a main name with its aliases. An alias, or an unknown name, comes back alone."""
+        owners: list[Contract | Handler] = [each for app in self.apps for each in app.handlers]
+        owners += self.contracts.values()
+        aliases = (alias for each in owners if each.name == wire_name for alias in each.aliases)
+        return list(dict.fromkeys([wire_name, *aliases]))
+
+    def schedules(self) -> Sequence[Schedule] | None:
+        """Return the schedules that the code defines, or None where this registry cannot say."""
+        known = [app.schedules for app in self.apps if app.schedules is not None]
+        return [schedule for each in known for schedule in each] if known else None
+
+    def has_schedules_of(self, wire_name: str) -> bool:
+        """Whether `schedules` has all those that the code defines for this name."""
+        return any(app.has_schedules_of(wire_name) for app in self.apps)
+
+    def store_options(self, system: str) -> Mapping[str, Any]:
+        """Return what the application's settings say, as keys of that system's settings table."""
+        tables = (app.options.get(system, {}) for app in reversed(self.apps))
+        return {key: value for table in tables for key, value in table.items()}
+
+    def native(self, system: str) -> Any:
+        """Return what that system's app reader has learnt, for the use of its store."""
+        learnt = (each for app in self.apps for each in (app.native, app.settings))
+        return next((each[system] for each in learnt if system in each), None)
+
+    def close(self) -> None:
+        """Stop the decoder, if there is one."""
+        if self.decoder:
+            self.decoder.close()
+
+    def route(self, name: str) -> Handler | CheckResult | None:
+        """Return a name's handler, or the ruling that says why it has none.
+
+        It returns None where no registry knows the handlers.
+        """
+        names = dict.fromkeys([name, self.main_names.get(name, name)])
+        found = [answer for each in names for answer in self._lookups(each)]
+        # A handler in any app beats "cannot say", which beats "no handler".
+        return min(
+            found,
+            key=lambda each: (isinstance(each, CheckResult), each is NO_HANDLER),
+            default=None,
+        )
+
+    def _lookups(self, name: str) -> list[Handler | CheckResult]:
+        """Look a name up in each app.
+
+        If one module holds the name, the other modules count only where they have a handler.
+        """
+        is_covered = any(app.covers(name) for app in self.apps)
+        return [
+            answer
+            for app in self.apps
+            if isinstance(answer := app.find(name), Handler)
+            or not (is_covered and app.modules and not app.covers(name))
+        ]
+
+    def parts(self, name: str) -> "tuple[Handler | None, Contract | None]":
+        """Return the handler and the contract of a name. Either may be None."""
+        route = self.route(name)
+        handler = route if isinstance(route, Handler) else None
+        return handler, self.contracts.get(name) or self.contracts.get(
+            handler.name if handler else ""
+        )
+
+    def _make_rule(self, name: str | None, version: int | None) -> Callable[[Body], Any]:
+        """Return the function that checks the bodies of one name and version.
+
+        That function may raise, and returns bytes where it leaves a body to the decoder.
+        """
+        from jobctl.registry.exec_decoder import payload_for
+
+        if name is None:
+            return _rule_on_nameless
+        route, (handler, contract) = self.route(name), self.parts(name)
+        if route is NO_HANDLER:
+            no_handler = self._no_handler(contract)
+            return lambda _: no_handler
+        if contract is None and self.decoder and not isinstance(route, CheckResult):
+            return partial(payload_for, has_handler=handler is not None)
+        if contract is None and handler is None:
+            return lambda _: route or NO_HANDLER
+        rule = self._payload_rule(contract, version, handler)
+        if isinstance(route, CheckResult):  # the payload can be judged, but not whether it routes
+            return lambda body: route if (check_result := rule(body)) is OK else check_result
+        return partial(_leave_unreadable_to_decoder, rule) if self.decoder else rule
+
+    def _no_handler(self, contract: "Contract | None") -> CheckResult:
+        """Return the ruling on a name that no app routes, which may be a contract's alias."""
+        if contract and self.parts(contract.name)[0]:
+            detail = f"it is an alias of '{contract.name}', but the app has no guard that knows it"
+            return CheckResult(Verdict.NO_HANDLER, detail)
+        return NO_HANDLER
+
+    def _payload_rule(
+        self, contract: "Contract | None", version: int | None, handler: Handler | None
+    ) -> Callable[[Body], CheckResult]:
+        """Return the function that checks a body against a contract, a handler or both."""
+        from jobctl.registry.job_decision import Decision
+
+        rule = Decision(contract, version, handler, has_registry=self.is_guarded).rule
+        if contract and handler and handler.is_bare and handler.signature:
+            return partial(_rule_for_unguarded, rule, handler.signature, version)
+        return rule
+
+
+def _rule_on_nameless(body: Body) -> CheckResult:
+    if isinstance(body, Unreadable):
+        return CheckResult(body.verdict, body.detail)
+    return CheckResult(Verdict.UNDECODABLE, "the job has no readable wire name")
+
+
+def _rule_for_unguarded(
+    rule: Callable[[Body], CheckResult], signature: "Signature", version: int | None, body: Body
+) -> CheckResult:
+    """Apply `rule`, and also bind the stored arguments as they are, since no guard adapts them."""
+    check_result = rule(body)
+    if not isinstance(body, Call):
+        return check_result
+    # An edit is judged before its payload is stamped.
+    bound = signature.rule(stamped(body, version) if version and version > 1 else body)
+    return bound if bound.verdict is Verdict.UNCHECKED else check_result
+
+
+def _leave_unreadable_to_decoder(
+    rule: Callable[[Body], CheckResult], body: Body
+) -> CheckResult | bytes:
+    """Return the raw bytes of a body that jobctl cannot read, and apply `rule` to any other."""
+    return body.raw if isinstance(body, Unreadable) and body.raw is not None else rule(body)

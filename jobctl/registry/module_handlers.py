@@ -1,0 +1,190 @@
+"""Finds handlers in Python modules, for the systems whose wire names are import paths."""
+
+import pkgutil
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from jobctl.model import CheckResult, Verdict
+from jobctl.registry.app_handlers import NO_HANDLER, App, Handler
+from jobctl.registry.importing import import_application
+
+_JOB_MODULES = ("tasks", "jobs")
+
+
+class Functions(App):
+    """The handlers in a module or package. A system's subclass says which values are handlers."""
+
+    depth = 1  # how many attributes deep a worker looks into a module
+
+    def __init__(self, root: ModuleType, caveats: Sequence[str], **rest: Any) -> None:
+        super().__init__(modules=[root.__name__], caveats=caveats, **rest)
+        self._root = root
+
+    @staticmethod
+    def handler(name: str, found: Any) -> Handler | CheckResult:
+        """Return the handler for the value `found` under a name, or why a worker cannot run it.
+
+        `found` is None if nothing has that name.
+        """
+        raise NotImplementedError
+
+    @staticmethod
+    def defining(value: Any) -> str | None:
+        """Return the name of the module that defines `value`, if that is a handler to list."""
+        raise NotImplementedError
+
+    @staticmethod
+    def is_marked(value: Any) -> bool:
+        """Whether a decorator has made `value` a handler. This must not set up a lazy proxy."""
+        return False
+
+    @classmethod
+    def resolved(cls, name: str, found: Any) -> Handler | CheckResult:
+        """Return what `handler` does, with `defined_as` set on a handler."""
+        if isinstance(answer := cls.handler(name, found), Handler):
+            own_name = getattr(getattr(found, "func", found), "__name__", None)
+            answer.defined_as = f"{cls.defining(found)}.{own_name}"
+        return answer
+
+    def find(self, name: str) -> Handler | CheckResult:
+        """Look a name up as a worker would, importing only submodules of this package."""
+        if "." not in name:
+            return CheckResult(
+                Verdict.UNCHECKED, "a bare name, such as a method's, is in no module"
+            )
+        if not self.covers(name):
+            return CheckResult(Verdict.UNCHECKED, f"the name is outside {self._root.__name__}")
+        module, parts = self._root, name.removeprefix(f"{self._root.__name__}.").split(".")
+        while len(parts) > 1 and parts[0] in _submodules(module):
+            module = import_application(f"{module.__name__}.{parts.pop(0)}")
+        found: object = module if len(parts) <= self.depth else None
+        for part in parts:
+            found = getattr(found, part, None)
+        return self.resolved(name, found)
+
+    def listing(self, recorded: Iterable[str] = ()) -> Sequence[Handler]:
+        """Return the public handlers of every submodule, and the `recorded` ones that remain."""
+        defined = {
+            f"{module.__name__}.{name}"
+            for module in walk(self._root)
+            for name, value in list(vars(module).items())
+            if not name.startswith("_") and self.defining(value) == module.__name__
+        }
+        # A function that has moved still routes for as long as its old module imports it.
+        found = (self.find(name) for name in sorted(defined.union(recorded)))
+        return [each for each in found if isinstance(each, Handler)]
+
+
+class Project(App):
+    """Every handler of a Django project. A name from the store imports nothing from outside it."""
+
+    def __init__(self, reader: type[Functions], **rest: Any) -> None:
+        from django.apps import apps
+        from django.utils.module_loading import module_has_submodule
+
+        self._reader = reader
+        configs = list(apps.get_app_configs())
+        own = [each for each in configs if not _is_library(each.path)]
+        super().__init__(
+            modules=[
+                f"{each.name}.{name}"
+                for each in own
+                for name in _JOB_MODULES
+                if module_has_submodule(each.module, name)
+            ],
+            **rest,
+        )
+        self._packages = {each.name for each in configs}
+        self._packages |= {each.name.partition(".")[0] for each in own}
+        self._packages |= _packages_beside_settings()
+
+    def find(self, name: str) -> Handler | CheckResult:
+        """Look a name up in the project's packages, or else in the modules that are loaded."""
+        holders = [each for each in self._packages if name.startswith(f"{each}.")]
+        if holders:
+            return self._reader(import_application(min(holders, key=len)), ()).find(name)
+        if "." not in name:
+            return CheckResult(
+                Verdict.UNCHECKED, "a bare name, such as a method's, is in no module"
+            )
+        module, _, attribute = name.rpartition(".")
+        if module in sys.modules and isinstance(
+            found := self._reader.handler(name, vars(sys.modules[module]).get(attribute)), Handler
+        ):
+            return found
+        # Looking for a top-level name runs none of its code.
+        top = name.partition(".")[0]
+        if top in sys.modules or (top and find_spec(top)):
+            detail = f"{top} is no package of the project, and is imported only as a --registry"
+            return CheckResult(Verdict.UNCHECKED, detail)
+        return NO_HANDLER
+
+    def listing(self, recorded: Iterable[str] = ()) -> Sequence[Handler]:
+        """Return the handlers in `tasks` and `jobs` modules, and decorated ones elsewhere.
+
+        Views and helpers are functions too, so a plain function in another module is not listed.
+        """
+        modules = (self._reader(import_application(name), ()) for name in self.modules)
+        names = {handler.name for each in modules for handler in each.listing()}
+        found = map(self.find, sorted(names.union(recorded, self._decorated_names())))
+        return [each for each in found if isinstance(each, Handler)]
+
+    def _decorated_names(self) -> Iterator[str]:
+        """Yield the decorated handlers in the project's modules that a web process loads."""
+        from django.conf import settings
+
+        if urls := getattr(settings, "ROOT_URLCONF", None):
+            import_application(urls)
+        for path, module in list(sys.modules.items()):
+            file = vars(module).get("__file__") if type(module) is ModuleType else None
+            if file and path.partition(".")[0] in self._packages and not _is_library(file):
+                for name, value in list(vars(module).items()):
+                    if self._reader.is_marked(value) and self._reader.defining(value) == path:
+                        yield f"{path}.{name}"
+
+
+def _packages_beside_settings() -> set[str]:
+    """Return the packages and job modules in the folder that holds Django's settings package."""
+    from django.conf import settings
+
+    top = (settings.SETTINGS_MODULE or "").partition(".")[0]
+    if not top:
+        return set()
+    module = sys.modules[top]
+    root = Path(next(iter(getattr(module, "__path__", [module.__file__])))).parent
+    if _is_library(root):
+        return set()
+    packages = {each.parent.name for each in root.glob("*/__init__.py")}
+    # Any other file here may be a script, which runs as it is imported.
+    modules = {name for name in _JOB_MODULES if (root / f"{name}.py").exists()}
+    return {top, *packages, *modules}
+
+
+def _is_library(path: str | Path) -> bool:
+    """Whether a path is inside an installed package."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
+
+
+def _submodules(module: ModuleType) -> list[str]:
+    """Return the names of a package's modules and subpackages, without importing them."""
+    names = (each.name for each in pkgutil.iter_modules(getattr(module, "__path__", [])))
+    folders = (
+        entry.name
+        for place in getattr(module, "__path__", [])
+        for entry in Path(place).glob("*/")
+        if entry.name.isidentifier() and any(entry.glob("*.py"))
+    )
+    # Importing __main__ would run the application.
+    return sorted({*names, *folders} - {"__main__"})
+
+
+def walk(module: ModuleType) -> Iterator[ModuleType]:
+    """Import and yield a module and all its submodules, but for tests."""
+    yield module
+    for name in _submodules(module):
+        if name not in ("tests", "conftest") and not name.startswith("test_"):
+            yield from walk(import_application(f"{module.__name__}.{name}"))

@@ -1,0 +1,64 @@
+"""A Dramatiq broker as a registry."""
+
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from jobctl.common.supported_releases import DRAMATIQ
+from jobctl.model import Call, Schedule
+from jobctl.registry.app_handlers import App, Handler
+from jobctl.systems.dramatiq.connection_settings import home_of
+from jobctl.systems.dramatiq.declared import CALLBACKS, Declared, leading_to
+from jobctl.systems.dramatiq.django_discovery import import_django_actors
+from jobctl.systems.dramatiq.signatures import stored_signature
+
+CLASSES = ("Broker",)
+
+
+def read(broker: Any) -> App:
+    import dramatiq
+
+    DRAMATIQ.require(dramatiq.__version__)
+    import_django_actors()
+    app = App(handlers_of(broker), schedules_of(broker), home=home_of(broker))
+    if milliseconds := getattr(broker, "dead_message_ttl", None):
+        app.options = {"dramatiq": {"dead_message_ttl": milliseconds / 1000}}
+    timeout = timedelta(milliseconds=getattr(broker, "heartbeat_timeout", 0))
+    app.native = {"dramatiq": Declared(callbacks_of(broker), timeout)}
+    return app
+
+
+def handlers_of(broker: Any) -> list[Handler]:
+    middleware = [type(each) for each in broker.middleware]
+    return [
+        Handler(name, partial(stored_signature, actor, *middleware))
+        for name, actor in broker.actors.items()
+    ]
+
+
+def callbacks_of(broker: Any) -> dict[str, list[str]]:
+    found = {
+        name: [each for kind in CALLBACKS if isinstance(each := actor.options.get(kind), str)]
+        for name, actor in broker.actors.items()
+    }
+    # Under the guard, an alias runs the actor of its main name.
+    registry = getattr(broker, "jobctl_registry", None)
+    for contract in registry.contracts() if registry is not None else ():
+        found = dict.fromkeys(contract.aliases, found.get(contract.name, [])) | found
+    return {name: own for name, own in found.items() if own}
+
+
+def schedules_of(broker: Any) -> list[Schedule]:
+    """Dramatiq has no schedules of its own. Periodiq keeps them in an actor's options."""
+    periodic = [
+        Schedule(name, name, queue=actor.queue_name, spec=str(spec), body=Call((), {}))
+        for name, actor in broker.actors.items()
+        if (spec := actor.options.get("periodic"))
+    ]
+    callbacks = callbacks_of(broker) if periodic else {}
+    return periodic + [
+        Schedule(each.id, name, spec=each.spec)
+        for name in sorted(set[str]().union(*callbacks.values()))
+        for each in periodic
+        if each.id in leading_to(name, callbacks)
+    ]

@@ -1,0 +1,13 @@
+"""The app of a Django project that uses Procrastinate."""
+
+from jobctl.registry.django_project import Installation, is_installed
+
+
+def discover() -> list[Installation]:
+    if not is_installed("procrastinate.contrib.django"):
+        return []
+    from procrastinate.contrib.django import app
+
+    from jobctl.systems.procrastinate.connection_settings import home_of
+
+    return [Installation(home_of(app), [app])]

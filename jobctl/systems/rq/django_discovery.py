@@ -1,0 +1,41 @@
+"""The queues of a Django project that uses django-rq, and the functions that they can run."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from django.conf import settings
+
+from jobctl.common.option_values import registry_specs
+from jobctl.registry.connection_urls import locate, redis_client_url
+from jobctl.registry.django_project import Installation
+from jobctl.registry.module_handlers import Project
+from jobctl.systems.rq.module_registry import Functions
+from jobctl.systems.rq.releases import encoding_of
+
+
+def discover() -> list[Installation]:
+    if not (queues := getattr(settings, "RQ_QUEUES", None)):
+        return []
+    from django_rq import get_connection
+    from rq import Queue
+
+    def url(queue: str) -> str:
+        return redis_client_url(get_connection(queue))
+
+    # As the guard reads it.
+    guards = os.environ.get("JOBCTL_REGISTRY") or getattr(settings, "JOBCTL_REGISTRY", None) or ""
+    specs, decoder = registry_specs(guards if isinstance(guards, str) else ",".join(guards))
+    encodings = {name: _encoding(each) for name, each in queues.items()}
+    registries = [Project(Functions, native={"rq": encodings}), *filter(None, [*specs, decoder])]
+    prefix = Queue.redis_queues_keys.removesuffix(":queues")
+    homes = (locate("rq", partial(url, name), namespace=prefix, label=name) for name in queues)
+    return [Installation(home, registries) for home in homes]
+
+
+def _encoding(queue: Mapping[str, Any]) -> str | None:
+    with suppress(Exception):  # django-rq meets that only when the queue is used
+        return encoding_of(queue.get("SERIALIZER"))
+    return None
