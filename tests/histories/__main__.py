@@ -36,7 +36,7 @@ from tests.support.workers import forking  # noqa: E402
 
 SHORTER_WAITS = {
     "jobctl.operations.requeue.SHORTEST_WATCH": 0,
-    "jobctl.systems.celery.asking.PATIENCE": 0.7,
+    "jobctl.systems.celery.remote_control.PATIENCE": 0.7,
     "jobctl.systems.celery.workers._RECONNECTS_WITHIN": timedelta(seconds=10),
 }
 

@@ -209,7 +209,7 @@ def test_allow_old_worker_still_heeds_the_verdict(site, queue):
 
 
 def test_a_worker_that_does_not_answer_may_lack_any_name(site, queue, monkeypatch):
-    monkeypatch.setattr("jobctl.systems.celery.asking.PATIENCE", 0.2)
+    monkeypatch.setattr("jobctl.systems.celery.remote_control.PATIENCE", 0.2)
     add(queue, State.QUARANTINED, "note")
     site.start_old().send_signal(signal.SIGSTOP)
 

@@ -1,4 +1,4 @@
-"""A Celery app as a registry."""
+"""Reads a Celery app as a registry: its tasks, their signatures and its schedules."""
 
 import inspect
 import typing
@@ -19,8 +19,8 @@ from jobctl.registry.app_handlers import App, Handler
 from jobctl.registry.failures import Undecodable
 from jobctl.registry.payload_validation import Model
 from jobctl.registry.signatures import Signature, overrides
-from jobctl.systems.celery.connection_settings import home_of
-from jobctl.systems.celery.namespace import Habits
+from jobctl.systems.celery.connection_settings import app_store_of
+from jobctl.systems.celery.keys import AppConfig
 from jobctl.systems.celery.schedules import with_steps
 from jobctl.systems.celery.serializers import Serializers
 
@@ -36,6 +36,7 @@ _TRANSPORT = (
 
 
 def read(app: Any) -> App:
+    """Load the app's tasks as a worker does, and return all that jobctl needs of it."""
     CELERY.require(celery.__version__)
     # What a worker does as it starts: `imports`, `include` and autodiscovery.
     app.loader.import_default_modules()
@@ -50,12 +51,13 @@ def read(app: Any) -> App:
             for each in with_steps(_schedule(key, entry), entry.get("options") or {})
         ],
         options={"celery": _options(app.conf)},
-        native={"celery": Habits(Serializers(app.conf), None if is_read else scheduler)},
-        home=home_of(app),
+        native={"celery": AppConfig(Serializers(app.conf), None if is_read else scheduler)},
+        home=app_store_of(app),
     )
 
 
 def handlers_of(app: Any) -> App:
+    """Return the tasks that the app has registered so far."""
     return App(
         [
             Handler(name, partial(task_signature, task), built_in=name.startswith("celery."))
@@ -65,6 +67,7 @@ def handlers_of(app: Any) -> App:
 
 
 def _options(conf: Any) -> dict[str, Any]:
+    """Return the `[celery]` settings that the app's configuration implies."""
     transport = conf.broker_transport_options or {}
     options = {key: transport[key] for key in _TRANSPORT if key in transport}
     if "priority_steps" in options:
@@ -78,6 +81,7 @@ def _options(conf: Any) -> dict[str, Any]:
 
 
 def _schedule(key: str, entry: Mapping[str, Any]) -> Schedule:
+    """Convert an entry of `beat_schedule`."""
     options = entry.get("options") or {}
     call = Call(tuple(entry.get("args") or ()), dict(entry.get("kwargs") or {}))
     return Schedule(
@@ -92,7 +96,7 @@ def _schedule(key: str, entry: Mapping[str, Any]) -> Schedule:
 
 
 def task_signature(task: Any) -> Signature | None:
-    """The task's own function, behind the hooks that a worker calls first."""
+    """Return the task's signature, noting the hooks that may first change its arguments."""
     if not (signature := run_signature(task)):
         return None
     kind = task.__class__  # which sees through a proxy
@@ -102,7 +106,7 @@ def task_signature(task: Any) -> Signature | None:
 
 
 def signal_handlers(signal: Any, sender: object) -> list[object]:
-    """The application's. Celery connects some for Django, which leave the arguments alone."""
+    """Return the app's receivers of a signal. Celery's own leave the arguments alone."""
     return [
         each
         for each in signal._live_receivers(sender)
@@ -111,6 +115,7 @@ def signal_handlers(signal: Any, sender: object) -> list[object]:
 
 
 def run_signature(task: Any) -> Signature | None:
+    """Return the signature of the task's function, with Celery's Pydantic validation."""
     if task.Strategy != Task.Strategy:  # as for batches: it makes up the call itself
         return None
     run = getattr(task, "_orig_run", task.run)  # behind autoretry_for
@@ -136,7 +141,7 @@ def run_signature(task: Any) -> Signature | None:
 
 
 def _is_model(hint: Any) -> bool:
-    """Celery validates only a model, or an optional one."""
+    """Return whether Celery validates this annotation: a model, or an optional one."""
     members = typing.get_args(hint)
     if len(members) == 2 and type(None) in members:
         [hint] = set(members) - {type(None)}
@@ -156,6 +161,7 @@ def _validate(
     value: Any,
     retired: frozenset[str],
 ) -> str | None:
+    """Validate an argument as Celery does. Return what data it would lose, if any."""
     model = model_of(retired)
     try:
         model.validator.validate_python(value, strict=strict, context=context)

@@ -11,11 +11,13 @@ from jobctl.systems.celery.held import Named
 # Every signature that Celery writes has this key, wherever in the arguments it is.
 SIGNATURE_MARK = "subtask_type"
 
-# What a step gets besides its own arguments: nothing, its parent's result, or there is no telling.
+# What a step gets besides its own arguments: nothing, its parent's result, or unknown.
 Gets = Literal["nothing", "result", "unknown"]
 
 
 class Step(NamedTuple):
+    """The signature of a task that another job will send, and what it is passed then."""
+
     signature: dict[str, Any]
     gets: Gets
 
@@ -29,10 +31,12 @@ class Step(NamedTuple):
 
     @property
     def stamp(self) -> object:
+        """The version header of the signature, as stored."""
         return mapping(self.options.get("headers")).get(VERSION_HEADER)
 
     @property
     def own_call(self) -> Call:
+        """The signature's own arguments, without the result that its parent may add."""
         args = self.signature.get("args")
         return Call(
             args if isinstance(args, list | tuple) else (),
@@ -45,11 +49,12 @@ class Step(NamedTuple):
         return version_of(self.own_call, header=self.stamp)
 
     def named(self, host_id: str, number: int) -> Named:
-        """Each member of a chord carries its body, under one id, since that runs once."""
-        job_id, queue = (
-            self.options.get("task_id") or f"{host_id}#{number}",
-            self.options.get("queue"),
-        )
+        """Return the step's id, name, version and queue. Its own task id is preferred.
+
+        Each member of a chord carries the chord's body under that one id, and the body runs once.
+        """
+        job_id = self.options.get("task_id") or f"{host_id}#{number}"
+        queue = self.options.get("queue")
         queue = valid_unicode(queue) if isinstance(queue, str) else None
         return Named(valid_unicode(job_id), valid_unicode(self.name), self.version, queue)
 
@@ -63,23 +68,25 @@ class Step(NamedTuple):
 
 
 def mapping(value: object) -> Mapping[str, Any]:
+    """Return the value if it is a dict, and an empty one otherwise."""
     return value if isinstance(value, dict) else {}
 
 
 def linked_steps(links: Mapping[str, Any]) -> Iterator[Step]:
-    """Those in a message's `embed`, a protocol 1 body or a signature's options."""
+    """Yield the steps in a message's `embed`, a protocol 1 body or a signature's options."""
     for key in ("chain", "chord", "callbacks", "link"):
         yield from _steps(links.get(key), "result")
     yield from errbacks(links)
 
 
 def errbacks(links: Mapping[str, Any]) -> Iterator[Step]:
+    """Yield the steps that run if the task fails."""
     for key in ("errbacks", "link_error"):
         yield from _steps(links.get(key), "unknown")
 
 
 def passed_steps(value: object) -> Iterator[Step]:
-    """Those passed as arguments, as to `celery.chord_unlock` or to a task that calls back."""
+    """Yield the signatures among a task's arguments, such as those of `celery.chord_unlock`."""
     if isinstance(value, dict):
         if SIGNATURE_MARK in value and "task" in value:
             yield from _steps(value, "unknown")
@@ -92,6 +99,7 @@ def passed_steps(value: object) -> Iterator[Step]:
 
 
 def _steps(node: object, gets: Gets) -> Iterator[Step]:
+    """Yield each task in a signature or a list of them, opening chains, groups and chords."""
     if not isinstance(node, dict):
         for each in _members(node):
             yield from _steps(each, gets)
@@ -115,6 +123,7 @@ def _steps(node: object, gets: Gets) -> Iterator[Step]:
 
 
 def _members(value: Any) -> list[Any]:
+    """Return one signature, or any collection of them, as a list."""
     if isinstance(value, dict):
         return [value]
     # Before it is serialized, a group made from a generator holds a list-like object.

@@ -1,4 +1,4 @@
-"""Where a Celery app keeps its jobs, and what it keeps about them in Django's database."""
+"""Works out from a Celery app where its broker is, and which Django tables it uses."""
 
 from functools import partial
 from typing import Any
@@ -9,10 +9,11 @@ from kombu.utils.url import url_to_parts
 from jobctl.model import AppStore
 from jobctl.registry.connection_urls import NoStoreUrl, locate, redis_url
 from jobctl.registry.django_project import is_installed
-from jobctl.systems.celery.django_rows import read_dropped, read_periodic_tasks
+from jobctl.systems.celery.django_tables import read_dropped, read_periodic_tasks
 
 
-def home_of(app: Any) -> AppStore:
+def app_store_of(app: Any) -> AppStore:
+    """Return where the app keeps its jobs, schedules and results."""
     has_beat = is_installed("django_celery_beat")
     backend = str(app.backend_cls or app.conf.result_backend)
     has_results = is_installed("django_celery_results") and (
@@ -29,6 +30,7 @@ def home_of(app: Any) -> AppStore:
 
 
 def _broker_url(app: Any) -> str:
+    """Return the URL of the app's one broker, or raise NoStoreUrl."""
     if not (app.conf.broker_read_url or app.conf.broker_transport):
         raise NoStoreUrl(
             "The Celery app sets no broker_url. Set it as for a worker, or give --url."
@@ -43,6 +45,7 @@ def _broker_url(app: Any) -> str:
 
 
 def _url_of(broker: Any) -> str:
+    """Return jobctl's URL for a Kombu connection, or raise NoStoreUrl."""
     transport = broker.get_transport_cls()
     if not issubclass(transport, Transport):
         raise NoStoreUrl(

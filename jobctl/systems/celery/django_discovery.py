@@ -1,4 +1,4 @@
-"""The Celery apps of a Django project."""
+"""Finds the Celery apps of a Django project."""
 
 import os
 import sys
@@ -18,16 +18,18 @@ _NOT_FOUND = (
 
 
 def discover() -> list[Installation]:
+    """Return an installation for each app, or one that says why no app was found."""
     if apps := _apps():
-        from jobctl.systems.celery.connection_settings import home_of
+        from jobctl.systems.celery.connection_settings import app_store_of
 
-        return [Installation(home_of(app), [app]) for app in apps]
+        return [Installation(app_store_of(app), [app]) for app in apps]
     if hasattr(settings, "CELERY_BROKER_URL") or is_installed("django_celery_beat"):
         return [Installation(AppStore("celery", None, obstacle=_NOT_FOUND), [])]
     return []
 
 
 def _apps() -> list[Any]:
+    """Import the project's Celery apps, and return them."""
     # Celery's own variable for `celery -A`.
     if named := os.environ.get("CELERY_APP"):
         from celery.app.utils import find_app

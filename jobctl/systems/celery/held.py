@@ -1,4 +1,4 @@
-"""What the guard stores about the jobs in a worker's memory. None of it is a payload value.
+"""The records that the guard keeps of the jobs in a worker's memory. They hold no payload.
 
 Kombu's claim names no worker, and is gone once a task begins unless that is acknowledged late.
 """
@@ -16,29 +16,37 @@ WAITING, STARTED = b"w", b"s"
 WITHDRAWN_KEY = "jobctl:celery:withdrawn:"
 # A key of the envelope in a claim, which holds a Mark.
 MARK = "jobctl_claim"
-# Fields of the guard's ledger: when a worker that records its jobs was last heard from, in Unix
+# Fields of the guard's stats: when a worker that records its jobs was last seen, in Unix
 # milliseconds, and its visibility timeout in seconds.
 WATCHED, VISIBILITY = "watched", "visibility_timeout"
 # In a worker's own record: the content types that it takes, or null for all, and those among
 # Celery's own for which it has another decoder.
 ACCEPTS, OWN_DECODERS = "accepts", "own_decoders"
-# To each of these questions from jobctl, a guarded worker replies with its id under ON_RECORD.
+# When jobctl sends one of these inspect commands, a guarded worker replies with its id under
+# ON_RECORD.
 ASKED = ("stats", "registered", "scheduled", "reserved", "active")
 ON_RECORD = "jobctl_worker"
 
 
 def identity(job_id: object, tag: object) -> str:
-    """One delivery. A retry has the same id, and some clients give every message one tag."""
+    """Return the key of one delivery of a job.
+
+    It needs both parts: a retry has the same id, and some clients give every message one tag.
+    """
     return valid_unicode(f"{job_id!s} {tag!s}")
 
 
 def node_of(worker_id: str) -> str:
-    """A guard's id is Celery's name for the worker, which need not be unique, and a suffix."""
+    """Return Celery's name for a worker. The guard's id adds a suffix, to make it unique."""
     return worker_id.rpartition("/")[0]
 
 
 class Mark(NamedTuple):
-    """Kombu keeps it when it delivers the message again, so it holds for the claim of that time."""
+    """What a guard writes into Kombu's claim, to say which worker made it.
+
+    Kombu keeps the mark when it delivers the message again, so it counts only for the claim that
+    was made at `claimed_at`.
+    """
 
     worker: str
     claimed_at: float
@@ -53,7 +61,7 @@ class Mark(NamedTuple):
 
 
 class Named(NamedTuple):
-    """A job, or a step behind one."""
+    """The id, name, version and queue of a job, or of a step that follows one."""
 
     id: str
     name: str | None
@@ -62,6 +70,8 @@ class Named(NamedTuple):
 
 
 class Held(NamedTuple):
+    """One delivery in a worker's memory, with the steps that follow it."""
+
     tag: str
     job: Named  # whose queue is the key of its list, without the prefix
     steps: list[Named]

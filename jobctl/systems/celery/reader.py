@@ -1,7 +1,7 @@
-"""One read of the lists, the claims, the workers and the parked jobs, in the order that jobs move.
+"""Scans Celery's lists, claims, workers and parked jobs, in the order that jobs move.
 
-A message is claimed by a pop and then a write, and is in neither place between them. So a read
-can miss it, and only several in a row prove anything.
+A message is claimed by a pop and then a write, and is in neither place between them. So a scan can
+miss it, and only several in a row prove anything.
 """
 
 import time
@@ -16,7 +16,7 @@ from jobctl.backends.redis import Command, Recent, paging, pairs, text
 from jobctl.backends.redis.list_paging import read_lists
 from jobctl.common.batches import BATCH, BATCH_BYTES, fitting
 from jobctl.common.disk_collections import IdCounter
-from jobctl.formats.guard_records import from_milliseconds
+from jobctl.formats.guard_records import FailureRecord, from_milliseconds
 from jobctl.formats.unicode import valid_unicode
 from jobctl.model import (
     PARKED,
@@ -30,51 +30,61 @@ from jobctl.model import (
     Worker,
     WorkerState,
 )
-from jobctl.systems.celery.asking import ABOUT_TASKS, Answers, ask
 from jobctl.systems.celery.canvas import SIGNATURE_MARK, mapping
 from jobctl.systems.celery.held import Held, Mark, Named
-from jobctl.systems.celery.messages import Message, read_message, read_time
-from jobctl.systems.celery.namespace import Namespace
+from jobctl.systems.celery.job_format import Message, read_message, read_time
+from jobctl.systems.celery.keys import Namespace
 from jobctl.systems.celery.parked import ENQUEUED_AT, REQUEUED_AS, expiry, fingerprint, read_parked
+from jobctl.systems.celery.remote_control import ABOUT_TASKS, Answers, ask
 from jobctl.systems.celery.workers import WorkerSnapshot
 
-_QUICK_LOOKS, _QUICK_COMMANDS, _NEWEST = 10, 20_000, 100
+_SAMPLE_ROUNDS, _SAMPLE_COMMANDS, _NEWEST = 10, 20_000, 100
 _CACHED_QUEUES = 4096
 _ANSWER_LAG = timedelta(seconds=2)  # a claim has its worker's time, and a question the store's
 _HIDDEN_STEPS = Unreadable(Verdict.UNCHECKED, "a message that cannot be opened names other tasks")
 
 # Jobs, each after its identity, which stays the same as it moves between keys.
-Found = Iterator[tuple[str, Job]]
+FoundJobs = Iterator[tuple[str, Job]]
 
 
-class Place(NamedTuple):
-    """Where a message is. A step inside another message has no place."""
+class JobLocation(NamedTuple):
+    """Where a job's message is stored. It is the `native` of a Celery job."""
 
     key: bytes | None  # its list or hash of claims. For a parked job, the list that it came from.
-    field: bytes | None  # in the hash of claims or of parked jobs
+    field: bytes  # in the hash of claims or of parked jobs
     message: bytes | None  # of a job in flight, which in a list has no other address
     in_chord: bool = False
     position: float | None = None  # its index in a list as it was read, or the time of its claim
     list_key: bytes | None = None  # where a job in flight waits, or did
     is_redelivered: bool = False  # so an earlier worker may still have a copy
-    followed_as: str = ""
+    followed_as: str = ""  # its field in the hash of unfinished requeued jobs
+
+
+_NOT_STORED = JobLocation(None, b"", None)
+
+
+def location_of(job: Job) -> JobLocation:
+    """Return where a scanned job is stored. It is empty for a job with no entry of its own."""
+    return job.native if isinstance(job.native, JobLocation) else _NOT_STORED
 
 
 class Scan:
+    """One pass over the store, for the jobs of one selection."""
+
     def __init__(
-        self, space: Namespace, census: WorkerSnapshot, selection: Selection, *, details: bool
+        self, space: Namespace, workers: WorkerSnapshot, selection: Selection, *, details: bool
     ) -> None:
         self._space, self._server, self._now = space, space.server, space.server.now()
-        self._census, self._selection, self._details = census, selection, details
-        self._serializers = space.habits.serializers
-        # The app itself outranks what its workers have published.
-        is_told = census.guarded and not self._serializers
-        self._objection = cache(census.objection) if is_told else None
+        self._workers, self._selection, self._details = workers, selection, details
+        self._serializers = space.app_config.serializers
+        # The app's own serializers outrank what its workers have published about theirs.
+        trusts_workers = workers.guarded and not self._serializers
+        self._decode_obstacle = cache(workers.decode_obstacle) if trusts_workers else None
         # By key: how many messages were read, and their bytes.
         self._counts: Counter[bytes] = Counter()
-        self._weights: Counter[bytes] = Counter()
+        self._sizes: Counter[bytes] = Counter()
         # What workers without a record say that they have, less what is then found as a claim.
-        self._told: dict[str, tuple[str, str, dict[str, Any]]] = {}
+        self._reported: dict[str, tuple[str, str, dict[str, Any]]] = {}
         self._answers: Answers | None = None
         self._rate_limited: set[str] = set()
         # Many messages share these answers.
@@ -82,22 +92,25 @@ class Scan:
         self._queue_routed_to = lru_cache(_CACHED_QUEUES)(self._find_route)
         # What the read has met, once it has ended.
         self.all_workers_accounted_for = True
-        self.untold = 0  # tasks that are only in a worker, which does not tell what follows them
+        self.tasks_with_unknown_steps = (
+            0  # tasks that are only in a worker, which does not report their later steps
+        )
         self.saw_job = False
-        self.saw_sealed = False  # a body that could hide other tasks' names
+        self.saw_unopened_body = False  # a body that could hide other tasks' names
 
     def jobs(self) -> Iterator[Job]:
+        """Return an iterator over the selected jobs."""
         states = self._selection.states
         in_flight = self._in_flight() if states - PARKED else ()
         parked = [self._parked()] if states & {*PARKED, State.BLOCKED} else ()
-        return self._once_each(chain.from_iterable(chain(in_flight, parked)))
+        return self._without_repeats(chain.from_iterable(chain(in_flight, parked)))
 
     def missed(self) -> list[Job]:
-        """After `jobs`: those that were on the move, from quick looks at where a move lands."""
+        """Return jobs that moved during `jobs`, by sampling the keys that a job moves to."""
         share = BATCH_BYTES // (len(self._counts) or 1)
 
         def depth(key: bytes) -> int:
-            return min(_NEWEST, share * (self._counts[key] or 1) // (self._weights[key] or 1))
+            return min(_NEWEST, share * (self._counts[key] or 1) // (self._sizes[key] or 1))
 
         lists = [key for key in self._space.bound_lists if depth(key)]
         hashes = [key for key in self._space.unacked if depth(key)]
@@ -105,68 +118,70 @@ class Scan:
         commands: list[Command] = [("LRANGE", key, 0, depth(key) - 1) for key in lists]
         commands += [("HRANDFIELD", key, depth(key), "WITHVALUES") for key in hashes]
         commands += [("HRANDFIELD", key, depth(key), "WITHVALUES") for key in holders]
-        for _ in range(min(_QUICK_LOOKS, 1 + _QUICK_COMMANDS // (len(commands) or 1))):
+        for _ in range(min(_SAMPLE_ROUNDS, 1 + _SAMPLE_COMMANDS // (len(commands) or 1))):
             replies = iter(self._server.pipeline(commands))
             found = chain(
                 *[self._queued(key, next(replies)) for key in lists],
                 *[self._claimed(key, pairs(next(replies))) for key in hashes],
                 self._held({key: pairs(next(replies)) for key in holders}, is_thorough=True),
             )
-            if jobs := [job for job in self._once_each(found) if job.wire_name]:
+            if jobs := [job for job in self._without_repeats(found) if job.wire_name]:
                 return jobs
             time.sleep(0.002)
         return []
 
-    def _once_each(self, found: Found) -> Iterator[Job]:
+    def _without_repeats(self, found: FoundJobs) -> Iterator[Job]:
         """Drop repeats. A list shifts as it is read, and a job may be met again as a claim."""
         seen: IdCounter | Recent[str] = IdCounter() if self._details else Recent()
         return chain.from_iterable(
             map(batch.__getitem__, seen.fresh(list(batch))) for batch in self._wanted(found)
         )
 
-    def _wanted(self, found: Found) -> Iterator[dict[str, Job]]:
+    def _wanted(self, found: FoundJobs) -> Iterator[dict[str, Job]]:
         """Yield the selected jobs by identity, in batches that are bounded in jobs and bytes."""
         names, ids, states = self._selection.names, self._selection.ids, self._selection.states
         batch: dict[str, Job] = {}
-        weight = 0
+        size = 0
         for identity, job in found:
             self.saw_job = True
             if names and job.wire_name and job.wire_name not in names:
                 continue
             if job.state in states and (not ids or job.id in ids):
                 batch[identity] = job
-                weight += job.size
-                if weight >= BATCH_BYTES or len(batch) == BATCH:
+                size += job.size
+                if size >= BATCH_BYTES or len(batch) == BATCH:
                     yield batch
-                    batch, weight = {}, 0
+                    batch, size = {}, 0
         yield batch
 
-    def _in_flight(self) -> Iterator[Found]:
+    def _in_flight(self) -> Iterator[FoundJobs]:
         """Yield the jobs of each page. One page must be used up before the next is asked for."""
         for key, entries in read_lists(self._server, self._space.lists()):
             yield self._queued(key, entries, self._counts[key])
-            self._weigh(key, entries)
-        if self._census.asks:
+            self._count_page(key, entries)
+        if self._workers.asks:
             self._answers = answers = ask(self._space, ABOUT_TASKS)
-            self._told, self._rate_limited = answers.tasks(), answers.rate_limited()
-            self.all_workers_accounted_for = self._census.all_workers_accounted_for(answers)
+            self._reported, self._rate_limited = answers.tasks(), answers.rate_limited()
+            self.all_workers_accounted_for = self._workers.all_workers_accounted_for(answers)
         for hashes in paging.hashes(self._server, self._space.unacked):
             for key, claims in hashes.items():
-                self._weigh(key, claims.values())
+                self._count_page(key, claims.values())
                 yield self._claimed(key, claims)
         for hashes in paging.hashes(self._server, self._holders):
             for key, records in hashes.items():
-                self._weigh(key, records.values())
+                self._count_page(key, records.values())
             yield self._held(hashes)
-        yield self._only_told()
+        yield self._only_reported()
 
-    def _weigh(self, key: bytes, entries: Collection[bytes]) -> None:
+    def _count_page(self, key: bytes, entries: Collection[bytes]) -> None:
+        """Add a page to the count and the size of what was read from its key."""
         self._counts[key] += len(entries)
-        self._weights[key] += sum(map(len, entries))
+        self._sizes[key] += sum(map(len, entries))
 
     @cached_property
     def _holders(self) -> dict[bytes, Worker]:
-        return {self._space.held(each.id): each for each in self._census.guarded.values()}
+        """The guarded workers, by the key of the hash of their jobs."""
+        return {self._space.held(each.id): each for each in self._workers.guarded.values()}
 
     def _is_irrelevant(self, message: Message, queue: str | None) -> bool:
         """Return whether other names are asked for, and the message can hold none of them."""
@@ -174,11 +189,12 @@ class Scan:
         if not names or not message.name or message.name in names:
             return False
         self.saw_job = True
-        if self._objection and self._objection(queue, message.content_type):
+        if self._decode_obstacle and self._decode_obstacle(queue, message.content_type):
             return False  # the workers may read other tasks' names in it
         return not _may_hold_steps(message)
 
-    def _queued(self, key: bytes, entries: Sequence[bytes] | None, first: int = 0) -> Found:
+    def _queued(self, key: bytes, entries: Sequence[bytes] | None, first: int = 0) -> FoundJobs:
+        """Yield the jobs in a page of a list, which starts at the index `first`."""
         queue, has_names = self._space.queue_of(key), bool(self._selection.names)
         for index, raw in enumerate(entries or (), first):
             message = read_message(raw, self._serializers)
@@ -186,16 +202,17 @@ class Scan:
                 continue
             job = self._job(message, queue, State.READY, "queued")
             if self._details:
-                job.native = _place(message, key, None, raw, index, key)
+                job.native = _location(message, key, b"", raw, index, key)
             yield message.identity, job
             if _may_hold_steps(message):
                 yield from self._steps(message, job)
 
-    def _claimed(self, key: bytes, claims: Mapping[bytes, bytes]) -> Found:
+    def _claimed(self, key: bytes, claims: Mapping[bytes, bytes]) -> FoundJobs:
+        """Yield the jobs in a page of Kombu's hash of unacknowledged messages."""
         scores = claims and self._server.call("ZMSCORE", self._space.unacked_index, *claims)
         for (tag, raw), score in zip_longest(claims.items(), scores or ()):
             message = read_message(raw, self._serializers, is_claimed=True)
-            told = self._told.pop(message.id, None)
+            reported = self._reported.pop(message.id, None)
             claimed_at = float(score) if score else None
             mark = message.holder_at(claimed_at) if message.mark else None
             queue = self._queue_named(mark.list_key) if mark else None
@@ -203,104 +220,126 @@ class Scan:
             if self._is_irrelevant(message, queue):
                 continue
             job = self._job(message, queue, State.RUNNING, "unacked")
-            self._find_holder(job, mark, told[0] if told else None, claimed_at)
+            self._find_holder(job, mark, reported[0] if reported else None, claimed_at)
             if self._details:
-                job.native = _place(message, key, tag, raw, claimed_at, self._source(message, mark))
+                job.native = _location(
+                    message, key, tag, raw, claimed_at, self._source(message, mark)
+                )
             yield message.identity, job
             if _may_hold_steps(message):
                 yield from self._steps(message, job)
 
     def _find_holder(
-        self, job: Job, mark: Mark | None, told_by: str | None, claimed_at: float | None
+        self, job: Job, mark: Mark | None, reported_by: str | None, claimed_at: float | None
     ) -> None:
         """Fill in who has a claimed job, and whether it is stalled."""
-        job.holder = mark.worker if mark else told_by
-        if mark and mark.worker in self._census.guarded:
-            _held_by(job, self._census.guarded[mark.worker])
-        elif told_by is None:
+        job.holder = mark.worker if mark else reported_by
+        if mark and mark.worker in self._workers.guarded:
+            _held_by(job, self._workers.guarded[mark.worker])
+        elif reported_by is None:
             job.stalled = self._is_abandoned(job, claimed_at)
 
     def _is_abandoned(self, job: Job, claimed_at: float | None) -> bool | None:
-        """For a claim whose holder neither has a record nor has owned up to it."""
+        """Return whether a claim that no known worker holds is stalled, or None if unsure."""
         if not (since := from_milliseconds(claimed_at and 1000 * claimed_at)):
             return None
-        answers, is_told = self._answers, self.all_workers_accounted_for
-        if answers and is_told and job.wire_name not in self._rate_limited:
+        answers, all_replied = self._answers, self.all_workers_accounted_for
+        if answers and all_replied and job.wire_name not in self._rate_limited:
             return since < answers.asked_at - _ANSWER_LAG
         waited = self._now - max(since, job.due_at or since)
         return waited > self._space.settings.visibility_timeout or None
 
     def _held(
         self, pages: Mapping[bytes, Mapping[bytes, bytes]], *, is_thorough: bool = False
-    ) -> Found:
-        """What guarded workers have. Unless `is_thorough`, one with a claim has been read."""
+    ) -> FoundJobs:
+        """Yield the jobs that guarded workers have recorded as in their memory.
+
+        Unless `is_thorough`, leave out those with a claim, which `_claimed` has yielded.
+        """
         entries = [
             (self._holders[key], field, Held.load(stored))
             for key, page in pages.items()
             for field, stored in page.items()
         ]
-        tags = [] if is_thorough else [held.tag if held else "" for *_, held in entries]
-        claims = tags and self._server.call("ZMSCORE", self._space.unacked_index, *tags)
-        entries = [each for each, claim in zip_longest(entries, claims or ()) if not claim]
-        # Another worker has taken these over. Their silent holder may still be running them.
-        silent = [(w, field) for w, field, _ in entries if w.state is WorkerState.SILENT]
-        asked = [("SISMEMBER", self._space.withdrawn(w.id), field) for w, field in silent]
-        taken_over = {(w.id, f) for w, f in compress(silent, self._server.pipeline(asked))}
+        if entries and not is_thorough:
+            tags = [held.tag if held else "" for *_, held in entries]
+            claims = self._server.call("ZMSCORE", self._space.unacked_index, *tags)
+            entries = [each for each, claim in zip_longest(entries, claims or ()) if not claim]
+        taken_over = self._taken_over([(worker, field) for worker, field, _ in entries])
         for worker, field, held in entries:
-            if (worker.id, field) in taken_over and self._census.are_silent_gone:
+            if (worker.id, field) in taken_over and self._workers.are_silent_gone:
                 continue
             job_id, name, version, key = held.job if held else (text(field), None, None, None)
             queue = key and self._queue_named(key)
             job = Job(job_id, name, version, queue, State.RUNNING, "active", token=text(field))
             _held_by(job, worker)
-            job.native = Place(None, field, None)
+            job.native = JobLocation(None, field, None)
             yield text(field), job
-            yield from (_step(each, job) for each in (held.steps if held else ()))
+            if held:
+                yield from (_step(each, job) for each in held.steps)
 
-    def _only_told(self) -> Found:
-        for job_id, (node, question, task) in self._told.items():
+    def _taken_over(self, jobs: Sequence[tuple[Worker, bytes]]) -> set[tuple[str, bytes]]:
+        """Return the worker id and field of each job that was withdrawn from a silent worker.
+
+        Another worker has these now, but their silent holder may still be running them.
+        """
+        silent = [(each.id, field) for each, field in jobs if each.state is WorkerState.SILENT]
+        reads = [("SISMEMBER", self._space.withdrawn(owner), field) for owner, field in silent]
+        return set(compress(silent, self._server.pipeline(reads)))
+
+    def _only_reported(self) -> FoundJobs:
+        """Yield the tasks that unguarded workers reported and that have no claim."""
+        for job_id, (node, question, task) in self._reported.items():
             # The guard of jobctl 0.1.0 adds the message of a running task.
             if isinstance(envelope := task.get("envelope"), str):
                 raw = envelope.encode(errors="surrogatepass")
                 message = read_message(raw, self._serializers)
                 job = self._job(message, self._routed_queue(message), State.RUNNING, question)
-                job.native, job.holder = Place(None, None, raw), node
+                job.native, job.holder = JobLocation(None, b"", raw), node
                 yield message.identity, job
                 yield from self._steps(message, job)
             else:
-                self.untold += 1
+                self.tasks_with_unknown_steps += 1
                 name = valid_unicode(task.get("type"))
                 yield job_id, Job(job_id, name, None, None, State.RUNNING, question, holder=node)
 
-    def _parked(self) -> Found:
+    def _parked(self) -> FoundJobs:
+        """Yield the jobs that the guard has quarantined or dead-lettered."""
         for field, record in self._parked_records():
-            parking, raw = read_parked(record)
+            failure, raw = read_parked(record)
             message = read_message(raw, self._serializers)
-            source = parking.native.get("list") if parking else None
+            source = failure.native.get("list") if failure else None
             key = self._space.prefix + source.encode() if type(source) is str else None
             queue = None if key is None else self._space.queue_of(key)
             if self._is_irrelevant(message, queue):
                 continue
             job = self._job(message, queue, State.FAILED, "parked")
-            job.id, job.state = text(field), parking.state if parking else State.FAILED
+            job.id, job.state = text(field), failure.state if failure else State.FAILED
             if self._details:
-                job.native = Place(key, field, None, message.in_chord)
+                self._add_parked_details(job, message, failure, key)
+                job.native = JobLocation(key, field, None, message.in_chord)
                 job.token = fingerprint(record)
-                job.attempts = message.retries + (job.state is State.DEAD)
-                if parking:
-                    parking.explain(job)
-                    job.expires_at = expiry(parking)
-                deadline = message.fields.get("expires")
-                if key is None or not message.is_envelope:
-                    job.obstacle = SkipReason.CORRUPT
-                elif deadline and (read_time(deadline) or self._now) < self._now:
-                    job.obstacle = SkipReason.EXPIRED
             # The guard parks a second job with the same id under a longer one.
             yield message.identity if job.id == message.id else job.id, job
             if _may_hold_steps(message):
                 yield from self._steps(message, job)
 
+    def _add_parked_details(
+        self, job: Job, message: Message, failure: FailureRecord | None, key: bytes | None
+    ) -> None:
+        """Fill in why a job is parked, and what would stop its requeue to the list `key`."""
+        job.attempts = message.retries + 1 if job.state is State.DEAD else message.retries
+        if failure:
+            failure.explain(job)
+            job.expires_at = expiry(failure)
+        deadline = message.fields.get("expires")
+        if key is None or not message.is_envelope:
+            job.obstacle = SkipReason.CORRUPT
+        elif deadline and (read_time(deadline) or self._now) < self._now:
+            job.obstacle = SkipReason.EXPIRED
+
     def _parked_records(self) -> Iterator[tuple[bytes, bytes]]:
+        """Yield the id and record of each parked job, or only of the selected ids."""
         key, wanted = self._space.parked, self._selection
         if not wanted.ids or State.BLOCKED in wanted.states:
             for pages in paging.hashes(self._server, [key]):
@@ -315,6 +354,7 @@ class Scan:
             size = fitting(len(fields), sum(len(record) for _, record in found), BATCH)
 
     def _source(self, message: Message, mark: Mark | None) -> bytes | None:
+        """Return the key of the list that a claimed message came from, if that is known."""
         if mark:
             return self._space.prefix + mark.list_key.encode()
         queue = self._routed_queue(message)
@@ -324,6 +364,7 @@ class Scan:
         return self._space.queue_of(self._space.prefix + list_key.encode())
 
     def _routed_queue(self, message: Message) -> str | None:
+        """Return the queue that the message's exchange and routing key lead to."""
         delivery = mapping(message.properties.get("delivery_info"))
         exchange, key = delivery.get("exchange") or "", delivery.get("routing_key") or ""
         return self._queue_routed_to(str(exchange), str(key))
@@ -335,9 +376,11 @@ class Scan:
         return key if key and not exchange else None
 
     def _job(self, message: Message, queue: str | None, state: State, native: str) -> Job:
-        """`state` is that of a message that is due."""
-        if self._objection and (objection := self._objection(queue, message.content_type)):
-            message.body = objection
+        """Build the Job for a message. It has `state` unless its ETA is still to come."""
+        if self._decode_obstacle and (
+            decode_obstacle := self._decode_obstacle(queue, message.content_type)
+        ):
+            message.body = decode_obstacle
         job = Job(
             message.id,
             message.name,
@@ -359,11 +402,11 @@ class Scan:
                 job.enqueued_at = from_milliseconds(1000 * enqueued)
         return job
 
-    def _steps(self, message: Message, host: Job) -> Found:
+    def _steps(self, message: Message, host: Job) -> FoundJobs:
         """Yield the tasks that a message names besides its own."""
         body = message.body
         if isinstance(body, Unreadable) and body.verdict is Verdict.UNCHECKED:
-            self.saw_sealed = True
+            self.saw_unopened_body = True
             if SIGNATURE_MARK.encode() in (body.raw or b""):
                 job = Job(f"{host.id}#", None, None, None, State.BLOCKED, "step", _HIDDEN_STEPS)
                 job.host_state = host.state
@@ -384,23 +427,25 @@ def _may_hold_steps(message: Message) -> bool:
     return message.has_signatures or type(message.body) is not Call or any(message.links.values())
 
 
-def _place(
+def _location(
     message: Message,
     key: bytes,
-    field: bytes | None,
+    field: bytes,
     raw: bytes,
     position: float | None,
     list_key: bytes | None,
-) -> Place:
+) -> JobLocation:
     is_again = bool(mapping(message.properties.get("delivery_info")).get("redelivered"))
     followed_as = valid_unicode(message.properties.get(REQUEUED_AS, ""))
-    return Place(key, field, raw, message.in_chord, position, list_key, is_again, followed_as)
+    return JobLocation(key, field, raw, message.in_chord, position, list_key, is_again, followed_as)
 
 
 def _step(step: Named, host: Job) -> tuple[str, Job]:
+    """Return the identity and the blocked Job of a step that waits for `host`."""
     return f"{step.id} {step.name}", Job(*step, State.BLOCKED, "step", host_state=host.state)
 
 
 def _held_by(job: Job, worker: Worker) -> None:
+    """Set the job's holder, and mark the job stalled if that worker is silent."""
     job.holder, job.stalled = worker.id, worker.state is WorkerState.SILENT
     job.silent_since = worker.seen_at if job.stalled else None

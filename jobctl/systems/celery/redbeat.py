@@ -1,4 +1,4 @@
-"""RedBeat's schedules. Its keys ignore the broker's prefix."""
+"""Reads RedBeat's schedules. Its keys ignore the broker's prefix."""
 
 from datetime import UTC, datetime
 
@@ -13,7 +13,7 @@ _INDEX = b":schedule"
 
 
 def read_redbeat(server: RedisServer) -> list[Schedule]:
-    """Every definition, disabled ones too."""
+    """Return every schedule that RedBeat has stored, disabled ones too."""
     alike = sorted({b"redbeat:" + _INDEX, *server.keyspace.search(_INDEX + b"$")})
     # Unlike another system's sorted set, RedBeat's names keys that have its own prefix.
     indexes = [
@@ -39,6 +39,7 @@ def read_redbeat(server: RedisServer) -> list[Schedule]:
 
 
 def _schedule(step: Step, name: str, score: bytes) -> Schedule:
+    """Convert a RedBeat definition, whose `score` is the time of its next run."""
     timing = dict(mapping(step.signature.get("schedule")))
     spec = " ".join([str(timing.pop("__type__", "")), *(f"{k}={v}" for k, v in timing.items())])
     queue, due = step.options.get("queue"), float(score)

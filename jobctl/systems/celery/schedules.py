@@ -1,4 +1,4 @@
-"""A periodic task with the steps and callbacks that each of its jobs will carry."""
+"""Expands a periodic task into the steps and callbacks that each of its jobs will carry."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +9,7 @@ from jobctl.systems.celery.canvas import linked_steps, passed_steps
 
 
 def with_steps(own: Schedule, options: Mapping[str, Any]) -> list[Schedule]:
-    """Each step is a schedule under its own name."""
+    """Return the schedule, and a copy of it for each of its steps under that step's name."""
     arguments = [own.body.args, own.body.kwargs] if isinstance(own.body, Call) else []
     found = [own]
     for number, step in enumerate([*linked_steps(options), *passed_steps(arguments)], 1):

@@ -1,4 +1,4 @@
-"""How an app's workers decode a body, which may be with a serializer of its own."""
+"""Decodes message bodies as an app's workers do, which may be with a serializer of its own."""
 
 from typing import Any
 
@@ -10,13 +10,15 @@ from jobctl.formats.pickle_class_blocker import ClassBlocked, classes_blocked
 from jobctl.model import Unreadable, Verdict
 from jobctl.registry.importing import stdout_to_stderr
 from jobctl.systems.celery.held import ACCEPTS, OWN_DECODERS
-from jobctl.systems.celery.messages import JSON, PICKLE
+from jobctl.systems.celery.job_format import JSON, PICKLE
 
 _BLOCKED = Unreadable(Verdict.UNCHECKED, "the app's serializer would unpickle a class")
 _NOT_INSTALLED = Unreadable(Verdict.UNCHECKED, "the serializer's library is not installed here")
 
 
 class Serializers:
+    """The content types that an app accepts, and its decoder for each."""
+
     def __init__(self, conf: Any) -> None:
         self._decoders = dict(serialization.registry._decoders)
         types = serialization.registry.name_to_type
@@ -24,15 +26,16 @@ class Serializers:
         self._accepts_all = conf.accept_content is None
 
     def accepts(self, content_type: str) -> bool:
+        """Return whether the app's `accept_content` allows this content type."""
         is_listed = content_type in self._accepted or content_type in serialization.TRUSTED_CONTENT
         return is_listed or self._accepts_all
 
     def is_own(self, content_type: str) -> bool:
-        """Whether it has a decoder that is neither Kombu's for JSON nor that for pickles."""
+        """Return whether the type has a decoder other than Kombu's for JSON or pickles."""
         return self._decoders.get(content_type) not in (None, json.loads, serialization.unpickle)
 
     def published(self) -> dict[str, list[str] | None]:
-        """For a worker's record. `WorkerSnapshot.objection` reads it."""
+        """Return the fields that tell jobctl, in a worker's record, what it can decode."""
         accepted = sorted({*self._accepted, *serialization.TRUSTED_CONTENT})
         return {
             ACCEPTS: None if self._accepts_all else accepted,
@@ -40,7 +43,7 @@ class Serializers:
         }
 
     def decode(self, content_type: str, data: bytes) -> Any:
-        """The value, or an Unreadable."""
+        """Run the app's decoder with unpickling of classes blocked. A failure is an Unreadable."""
         try:
             with classes_blocked(), stdout_to_stderr():
                 return self._decoders[content_type](data)

@@ -1,4 +1,4 @@
-"""The workers of a Celery broker.
+"""Finds the workers of a Celery broker, and the reasons why some or their jobs may be unseen.
 
 Celery keeps no list of them. So the guards' records are compared with every trace that a worker
 without the guard leaves: its mailbox, its claims, its connection and its replies.
@@ -14,17 +14,19 @@ from jobctl.backends import liveness
 from jobctl.backends.gaps import Gap, Unseen
 from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import server_info
+from jobctl.backends.redis.connection import Denied
 from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.common.option_values import format_duration, pluralize
+from jobctl.errors import StoreDown, StoreError
 from jobctl.formats import worker_records as records
 from jobctl.formats.guard_records import STATS_KEY, from_milliseconds
 from jobctl.formats.unicode import valid_unicode
 from jobctl.model import Unreadable, Verdict, Worker, WorkerState
-from jobctl.systems.celery.asking import ABOUT_WORKERS, QUEUES, Answers, ask
 from jobctl.systems.celery.canvas import mapping
 from jobctl.systems.celery.held import ACCEPTS, OWN_DECODERS, WATCHED, node_of
-from jobctl.systems.celery.messages import NOT_ACCEPTED, read_message
-from jobctl.systems.celery.namespace import Namespace
+from jobctl.systems.celery.job_format import NOT_ACCEPTED, read_message
+from jobctl.systems.celery.keys import Namespace
+from jobctl.systems.celery.remote_control import ABOUT_WORKERS, QUEUES, Answers, as_list, ask
 
 ASK = "Add --ask-workers."
 _AGAIN = "Try again, or add --ignore unseen."
@@ -49,8 +51,9 @@ _IDLE_MAY_BE_CLOSED = Gap(
 _NO_CLIENT_LIST = Gap(
     Unseen.RUNNING_JOBS, "Without CLIENT LIST, an unguarded worker that takes no questions."
 )
+_DENIED = "This user may not ask the workers. Grant it +lpush +expire +del +publish allchannels."
 _RECONNECTS_WITHIN = timedelta(minutes=1)  # Celery tries at least every 32 seconds
-_LATELY = timedelta(days=1)
+_RECENT = timedelta(days=1)
 _NEWEST_CLAIMS = 2
 _OWN_DECODER = Unreadable(
     Verdict.UNCHECKED, "its workers have a serializer that only the app can run"
@@ -68,6 +71,7 @@ class WorkerDetails:
 
     @classmethod
     def of(cls, worker: Worker) -> "WorkerDetails":
+        """Read the details from a worker's record, whatever that holds."""
         native = mapping(worker.native)
         accepts, own, port = native.get(ACCEPTS), native.get(OWN_DECODERS), native.get("port")
         return cls(
@@ -81,14 +85,17 @@ class WorkerDetails:
 class WorkerSnapshot:
     """The workers at one moment. Each fact is read when it is first needed."""
 
-    def __init__(self, space: Namespace, ledger: RedisGuardRecords, *, asks_workers: bool) -> None:
-        self._space, self._server, self._guard_store = space, space.server, ledger
+    def __init__(
+        self, space: Namespace, guard_records: RedisGuardRecords, *, asks_workers: bool
+    ) -> None:
+        self._space, self._server, self._guard_store = space, space.server, guard_records
         self._node = server_info.NodeStatus(space.server, space.workers)
-        self.taken_at, self._is_told_to_ask = time.monotonic(), asks_workers
+        self.taken_at, self._was_asking_requested = time.monotonic(), asks_workers
         self.asks = asks_workers and not (self._server.is_replica or self._server.nodes.is_cluster)
 
     @cached_property
     def fleet(self) -> Fleet:
+        """The workers that were found, and why there may be more."""
         others = self._replied
         if not self.asks and 0 < len(self._unknown_mailboxes) <= self._extra_consumers:
             others = [Worker(node) for node in self._unknown_mailboxes]
@@ -104,7 +111,7 @@ class WorkerSnapshot:
         """Whether every silent worker is proven to have ended, and is not only paused."""
         return self._consumers is not None and self._extra_consumers <= 0 and not self._paused
 
-    def objection(self, queue: str | None, content_type: str | None) -> Unreadable | None:
+    def decode_obstacle(self, queue: str | None, content_type: str | None) -> Unreadable | None:
         """Return why a guarded worker of the queue will not read such a body as jobctl does."""
         if not (queue and content_type):
             return None
@@ -113,9 +120,9 @@ class WorkerSnapshot:
             return NOT_ACCEPTED
         return _OWN_DECODER if any(content_type in each.own_decoders for each in readers) else None
 
-    def shows_life(self) -> bool:
+    def has_recent_worker(self) -> bool:
         """Return whether some worker uses this database, or did lately."""
-        is_recent = self._tracked_at and self._now - self._tracked_at < _LATELY
+        is_recent = self._tracked_at and self._now - self._tracked_at < _RECENT
         return bool(self._active or is_recent or self._replied or self._consumers)
 
     def unseen_jobs(self) -> list[Gap]:
@@ -132,7 +139,7 @@ class WorkerSnapshot:
             return []
         return liveness.guard_failure_gaps(self.guarded.values(), self._now)
 
-    def unheard(self) -> list[Gap]:
+    def confirm_heartbeats(self) -> list[Gap]:
         """Wait for a heartbeat of each worker that may have been sent a job. Return a gap if not.
 
         Redis hands a job to a paused worker too, which records it only when it wakes.
@@ -154,7 +161,7 @@ class WorkerSnapshot:
         busy = [
             each
             for each in self._guard_store.workers()
-            if each.state is WorkerState.LIVE and each.id not in answers.on_record
+            if each.state is WorkerState.LIVE and each.id not in answers.guarded_ids
             if each.seen_at and each.seen_at > answers.asked_at
         ]
         return answers.unanswered <= len(busy)
@@ -208,6 +215,7 @@ class WorkerSnapshot:
         return Gap(Unseen.WORKERS, what, _AGAIN)
 
     def _had_workers_before(self, restart: datetime) -> bool:
+        """Return whether anything shows that workers ran before Redis restarted."""
         starts = [each.started_at for each in (*self.guarded.values(), *self._replied)]
         if any(at and at < restart for at in [*starts, self._tracked_at]):
             return True
@@ -233,6 +241,7 @@ class WorkerSnapshot:
         return None
 
     def _blocked_worker_gap(self) -> Gap | None:
+        """Return a gap if a guarded worker has been sent a job that it has not yet read."""
         for worker in self._active:
             if WorkerDetails.of(worker).is_blocked:
                 return Gap(
@@ -256,6 +265,7 @@ class WorkerSnapshot:
         )
 
     def _await_heartbeats(self) -> list[Gap]:
+        """Wait for a new heartbeat of every active worker. Return a gap if one is late."""
         since, deadline = self._server.now(), time.monotonic() + records.BEAT + 2
         while True:
             running = liveness.active(self._guard_store.workers())
@@ -274,7 +284,10 @@ class WorkerSnapshot:
 
     @property
     def _how_to_ask(self) -> str:
-        return "Point --url at the primary, to ask the workers." if self._is_told_to_ask else ASK
+        """The advice on how to let jobctl ask the workers."""
+        return (
+            "Point --url at the primary, to ask the workers." if self._was_asking_requested else ASK
+        )
 
     def _name_unknown_mailboxes(self) -> str:
         first, *more = self._unknown_mailboxes
@@ -375,10 +388,31 @@ class WorkerSnapshot:
         return bool(Counter[str | None](each.port for each in self._consumers) - ports)
 
 
+def fleet_with_task_names(space: Namespace, guard_records: RedisGuardRecords) -> Fleet:
+    """Return the workers, with the task names of those that have no guard.
+
+    No message is sent where every mailbox and connection belongs to a guarded worker.
+    """
+    unasked = WorkerSnapshot(space, guard_records, asks_workers=False)
+    guarded_nodes = {node_of(worker_id) for worker_id in unasked.guarded}
+    if space.nodes() <= guarded_nodes and not unasked.may_have_unrecorded_workers():
+        return Fleet(list(unasked.guarded.values()))
+    try:
+        return WorkerSnapshot(space, guard_records, asks_workers=True).fleet
+    except StoreDown:
+        raise
+    except StoreError as error:
+        reason = _DENIED if isinstance(error, Denied) else f"The workers were not asked. {error}"
+    # An application whose workers are all guarded needs no grant to ask them.
+    if unasked.fleet.gap or unasked.has_unguarded:
+        return Fleet(unasked.fleet.workers, Gap(Unseen.WORKERS, reason))
+    return unasked.fleet
+
+
 def _queues_by_node(answers: Answers) -> dict[str, set[str]]:
     """Return the names of the queues that each node says it reads."""
     queues: dict[str, set[str]] = {}
     for node, reply in answers.replies[QUEUES]:
-        names = (mapping(each).get("name") for each in (reply if type(reply) is list else ()))
+        names = (mapping(each).get("name") for each in as_list(reply))
         queues.setdefault(node, set()).update(map(valid_unicode, names))
     return queues

@@ -1,23 +1,28 @@
-"""What each edit writes. Celery has no retry command to model them on.
+"""Plans the Redis writes that requeue, discard, edit or restore Celery jobs.
 
-A job is pushed as `Channel._put` of Kombu 5.7 does, which also wakes a worker. One that was in
-flight goes to the front of its list, as in `QoS.restore_by_tag`.
+Celery has no retry command to model them on. A job is pushed as `Channel._put` of Kombu 5.7
+does, which also wakes a worker. One that was in flight goes to the front of its list, as in
+`QoS.restore_by_tag`.
 """
 
 import json
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 
 from jobctl.backends.redis import Command, Write, expect
-from jobctl.backends.redis.key_dumps import from_plain, to_plain
-from jobctl.errors import NotEditable
-from jobctl.model import PARKED, Action, Call, Edit, Job, Payload, Record, SkipReason
+from jobctl.backends.redis.key_dumps import from_plain
+from jobctl.backends.redis.write_plan import WritePlan
+from jobctl.model import PARKED, Action, Edit, Job, Skip, SkipReason, State
+from jobctl.systems.celery.archive_records import read_unchanged_parked
 from jobctl.systems.celery.canvas import mapping
+from jobctl.systems.celery.edits import envelope_in
 from jobctl.systems.celery.held import MARK
-from jobctl.systems.celery.namespace import Namespace
+from jobctl.systems.celery.inflight_removal import InflightRemoval
+from jobctl.systems.celery.keys import Namespace
 from jobctl.systems.celery.parked import (
     ENQUEUED_AT,
     EXPIRES_AT,
@@ -27,111 +32,177 @@ from jobctl.systems.celery.parked import (
     parked_record,
     read_parked,
 )
-from jobctl.systems.celery.revising import Draft, envelope_in
-from jobctl.systems.celery.taking import Refusal, Taking
+from jobctl.systems.celery.reader import location_of
 from jobctl.systems.celery.workers import WorkerSnapshot
 
 REQUEUE_COMMANDS = ("HDEL", "LPUSH", "HSET", "EXPIRE")
 _REMEMBERED_FOR = 86400  # seconds after the latest requeue or restore
 
-Planner = Callable[[Job], Write | Refusal]
 
-# A Record is {"parked": a parked record}, or {"message": a list's entry or a claim, "list": the
-# key of its list without the prefix}. That of a job which is only in a worker is {"held": its id}.
+def plan_changes(
+    space: Namespace, workers: WorkerSnapshot, jobs: Sequence[Job], edit: Edit, *, is_preview: bool
+) -> WritePlan:
+    """Plan to requeue, discard or edit jobs that are in the store."""
+    planner = _Planner(space, workers, jobs, edit)
+    plan_job = {
+        Action.QUEUE: planner.requeue,
+        Action.DELETE: planner.discard,
+        # A dry run is not given the new records, and only the removal can be refused.
+        Action.REPLACE: planner.remove if is_preview else planner.replace,
+    }[edit.to]
+    return _plan_each(jobs, plan_job)
 
 
-def planner(space: Namespace, census: WorkerSnapshot, jobs: Sequence[Job], edit: Edit) -> Planner:
-    if edit.to is Action.RESTORE:
-        now = space.server.now()
-        return lambda job: _restore(space, job, now)
-    records = _still_parked(space, [job for job in jobs if job.state in PARKED])
-    taking = Taking(space, census, [job for job in jobs if job.state not in PARKED], edit)
+def plan_restores(space: Namespace, jobs: Sequence[Job]) -> WritePlan:
+    """Plan to put archived jobs back in the store."""
+    has_parked = any("parked" in (job.record or {}) for job in jobs)
+    return _plan_each(jobs, partial(_restore, space, space.server.now() if has_parked else None))
 
-    def plan(job: Job) -> Write | Refusal:
-        if job.state not in PARKED:
-            return _change_in_flight(space, taking, job, edit)
-        if (record := records.get(job.id)) is None:
-            return Refusal(SkipReason.CHANGED)
-        return _change_parked(space, job, record, edit)
 
+def _plan_each(jobs: Sequence[Job], plan_job: Callable[[Job], Write | Skip]) -> WritePlan:
+    plan = WritePlan()
+    for job in jobs:
+        plan.add(job, plan_job)
     return plan
 
 
-def _change_parked(space: Namespace, job: Job, record: bytes, edit: Edit) -> Write | Refusal:
-    checks = [expect(record, "HGET", space.parked, job.native.field)]
-    if edit.to is Action.REPLACE:
-        return Write(checks, _park(space, job.native.field, from_plain(_of(job)["parked"])))
-    # The guard sees that their number has changed, and weighs the dead jobs again.
-    unpark = ("HDEL", space.parked, job.native.field)
-    if edit.to is Action.DELETE:
-        return Write(checks, [unpark])
-    if job.obstacle:
-        return Refusal(job.obstacle)
-    push = ("LPUSH", job.native.key, _delivery(record.partition(b"\n")[2], job.id, edit))
-    return Write(checks, [push, unpark, *_follow(space, job)])
+def list_left_by(space: Namespace, job: Job, edit: Edit) -> bytes | None:
+    """Return the key of the list that the change takes the job out of, if there is one."""
+    if edit.to is Action.RESTORE or job.native_state != "queued":
+        return None
+    key = location_of(job).key
+    stays = edit.to is Action.REPLACE and key == _recorded_list(space, job)
+    return None if stays else key
 
 
-def _change_in_flight(space: Namespace, taking: Taking, job: Job, edit: Edit) -> Write | Refusal:
-    place = job.native
-    if edit.to is Action.REPLACE:
-        key, message = _as_recorded(space, _of(job))
-        if key == place.key:
-            return taking.out(job, replacement=message)
-    if not isinstance(write := taking.out(job), Write):
+def notes_for(job: Job, edit: Edit) -> Iterator[str]:
+    """Yield the side effects of changing this job that the user should know of."""
+    if edit.takes_back and job.silent_since:
+        yield "A worker that is only paused will still run what it had handed to its pool."
+    elif edit.takes_back:
+        yield "No guard has recorded its worker, which will still run it if it is only paused."
+    if edit.to is Action.DELETE and job.state not in PARKED:
+        yield "No step or callback of a discarded job will run, and its result stays PENDING."
+    requeues_chord_member = edit.to is Action.QUEUE and location_of(job).in_chord
+    if requeues_chord_member and job.state is State.DEAD:
+        yield "A dead member of a chord has already failed it, so the chord's body will not run."
+    elif requeues_chord_member:
+        yield "A chord's body runs only while its other results last (result_expires)."
+
+
+class _Planner:
+    """Reads what the store holds about a batch of jobs, and then plans each job's write."""
+
+    def __init__(
+        self, space: Namespace, workers: WorkerSnapshot, jobs: Sequence[Job], edit: Edit
+    ) -> None:
+        self._space, self._edit = space, edit
+        self._parked: Mapping[str, bytes] = read_unchanged_parked(space, jobs)
+        in_flight = [job for job in jobs if job.state not in PARKED]
+        self._removal = InflightRemoval(space, workers, in_flight, edit)
+
+    def requeue(self, job: Job) -> Write | Skip:
+        """Push the job onto the list that it came from, and record that it is unfinished."""
+        location, followed = location_of(job), self._space.followed
+        follow = [("HSET", followed, job.id, "ready"), ("EXPIRE", followed, _REMEMBERED_FOR)]
+        if isinstance(removal := self.remove(job), Skip):
+            return removal
+        if job.state in PARKED:
+            if job.obstacle or location.key is None:
+                return Skip(job.obstacle or SkipReason.CORRUPT)
+            stored = self._parked[job.id].partition(b"\n")[2]
+            push = ("LPUSH", location.key, _new_delivery(stored, job.id, self._edit))
+            return removal._replace(commands=[push, *removal.commands, *follow])
+        if not location.list_key or location.message is None:
+            return Skip(SkipReason.CORRUPT, "nothing shows which queue it came from")
+        push = ("RPUSH", location.list_key, _new_delivery(location.message, job.id, self._edit))
+        return _followed_by(removal, push, *follow)
+
+    def discard(self, job: Job) -> Write | Skip:
+        """Delete the job, and the record that an earlier requeue of it is unfinished."""
+        removal = self.remove(job)
+        if followed_as := location_of(job).followed_as:
+            return _followed_by(removal, ("HDEL", self._space.followed, followed_as))
+        return removal
+
+    def replace(self, job: Job) -> Write | Skip:
+        """Store the job as its `record` has it. One that stays in its list keeps its position."""
+        location, record = location_of(job), job.record or {}
+        if job.state in PARKED:
+            if isinstance(removal := self.remove(job), Skip):
+                return removal
+            commands = _park(self._space, location.field, from_plain(record["parked"]))
+            return Write(removal.checks, commands)
+        key = _recorded_list(self._space, job)
+        message = _new_delivery(from_plain(record["message"]))
+        if key == location.key:
+            return self._removal.plan(job, replacement=message)
+        return _followed_by(self.remove(job), ("RPUSH", key, message))
+
+    def remove(self, job: Job) -> Write | Skip:
+        """Plan to take the job out of where it is, provided that it has not changed."""
+        if job.state not in PARKED:
+            return self._removal.plan(job)
+        if (record := self._parked.get(job.id)) is None:
+            return Skip(SkipReason.CHANGED)
+        # The guard sees that the number of parked jobs has changed, and measures them again.
+        key, field = self._space.parked, location_of(job).field
+        return Write([expect(record, "HGET", key, field)], [("HDEL", key, field)])
+
+
+def _restore(space: Namespace, now: datetime | None, job: Job) -> Write | Skip:
+    """Plan to put one archived job back in its list, or among the parked jobs."""
+    record = job.record or {}
+    if "held" in record:  # its arguments were gone before it was discarded
+        return Skip(SkipReason.MISSING)
+    if "parked" in record:
+        absent = expect(0, "HEXISTS", space.parked, job.id, otherwise=SkipReason.PRESENT)
+        parked = _without_past_expiry(from_plain(record["parked"]), now)
+        return Write([absent], _park(space, job.id.encode(), parked))
+    # A list cannot be asked whether it has a job, so a hash stops two restores at once.
+    message = from_plain(record["message"])
+    digest = fingerprint(message)
+    return Write(
+        [expect(0, "HEXISTS", space.restored, digest, otherwise=SkipReason.PRESENT)],
+        [
+            ("RPUSH", _recorded_list(space, job), _new_delivery(message)),
+            ("HSET", space.restored, digest, ""),
+            ("EXPIRE", space.restored, _REMEMBERED_FOR),
+        ],
+    )
+
+
+def _without_past_expiry(record: bytes, now: datetime | None) -> bytes:
+    """Remove an expiry that has passed, so that the guard does not delete a restored job."""
+    failure, message = read_parked(record)
+    if not (now and failure and (expires_at := expiry(failure)) and expires_at <= now):
+        return record
+    native = {key: value for key, value in failure.native.items() if key != EXPIRES_AT}
+    return parked_record(replace(failure, native=native), message)
+
+
+def _followed_by(write: Write | Skip, *commands: Command) -> Write | Skip:
+    """Return the write with more commands at its end. A skip stays a skip."""
+    if isinstance(write, Skip):
         return write
-    more: list[Command] = []
-    if edit.to is Action.REPLACE:
-        more = [("RPUSH", key, message)]
-    elif edit.to is Action.QUEUE:
-        if not place.list_key:
-            return Refusal(SkipReason.CORRUPT, "nothing shows which queue it came from")
-        more = [
-            ("RPUSH", place.list_key, _delivery(place.message, job.id, edit)),
-            *_follow(space, job),
-        ]
-    elif place.followed_as:
-        more = [("HDEL", space.followed, place.followed_as)]
-    return write._replace(commands=[*write.commands, *more])
+    return write._replace(commands=[*write.commands, *commands])
 
 
-def _restore(space: Namespace, job: Job, now: datetime) -> Write | Refusal:
-    if "held" in _of(job):
-        return Refusal(SkipReason.MISSING, "its arguments were gone before it was discarded")
-    if "parked" not in _of(job):
-        # A list cannot be asked whether it has a job, so two restores at once meet here.
-        once = (space.restored, fingerprint(from_plain(_of(job)["message"])))
-        note = [("HSET", *once, ""), ("EXPIRE", space.restored, _REMEMBERED_FOR)]
-        push = ("RPUSH", *_as_recorded(space, _of(job)))
-        return Write([expect(0, "HEXISTS", *once, otherwise=SkipReason.PRESENT)], [push, *note])
-    record = from_plain(_of(job)["parked"])
-    parking, message = read_parked(record)
-    # Whoever restores a job that is past its time wants it, so no sweep may take it.
-    if parking and (expires_at := expiry(parking)) and expires_at <= now:
-        native = {key: value for key, value in parking.native.items() if key != EXPIRES_AT}
-        record = parked_record(replace(parking, native=native), message)
-    absent = expect(0, "HEXISTS", space.parked, job.id, otherwise=SkipReason.PRESENT)
-    return Write([absent], _park(space, job.id.encode(), record))
-
-
-def _of(job: Job) -> Record:
-    return job.record or {}
-
-
-def _as_recorded(space: Namespace, record: Record) -> tuple[bytes, bytes]:
-    return space.prefix + from_plain(record["list"]), _delivery(from_plain(record["message"]))
+def _recorded_list(space: Namespace, job: Job) -> bytes:
+    """Return the key of the list that the job's `record` names."""
+    return space.prefix + from_plain((job.record or {})["list"])
 
 
 def _park(space: Namespace, field: bytes, record: bytes) -> list[Command]:
-    # Their number may be what the guard expects, so it is told to weigh them.
+    """Return the commands that store a parked record and make the guard measure them all again."""
     return [("HSET", space.parked, field, record), ("HDEL", space.sweep, "next_at")]
 
 
-def _follow(space: Namespace, job: Job) -> list[Command]:
-    return [("HSET", space.followed, job.id, "ready"), ("EXPIRE", space.followed, _REMEMBERED_FOR)]
+def _new_delivery(stored: bytes, job_id: str = "", requeue: Edit | None = None) -> bytes:
+    """Return the message with a new delivery tag, and with what a requeue changes in it.
 
-
-def _delivery(stored: bytes, job_id: str = "", requeue: Edit | None = None) -> bytes:
-    """With a new tag, so that a late acknowledgement of the old delivery cannot remove this one."""
+    The new tag keeps a late acknowledgement of the old delivery from removing this one.
+    """
     if not (envelope := envelope_in(stored)):
         return stored
     envelope.pop(MARK, None)
@@ -148,51 +219,3 @@ def _delivery(stored: bytes, job_id: str = "", requeue: Edit | None = None) -> b
         # Protocol 1 counts retries in the body, but a worker lets this header overrule it.
         envelope["headers"] = {**mapping(envelope.get("headers")), "retries": 0}
     return json.dumps(envelope, default=str).encode()
-
-
-def _still_parked(space: Namespace, jobs: Sequence[Job]) -> dict[str, bytes]:
-    """The records of those that are as they were seen."""
-    if not jobs:
-        return {}
-    stored = space.server.call("HMGET", space.parked, *(job.native.field for job in jobs))
-    return {
-        job.id: record
-        for job, record in zip(jobs, stored or (), strict=False)
-        if record is not None and fingerprint(record) == job.token
-    }
-
-
-def dump(space: Namespace, jobs: Sequence[Job]) -> dict[str, Record]:
-    parked = _still_parked(space, [job for job in jobs if job.state in PARKED])
-    records: dict[str, Record] = {key: {"parked": to_plain(each)} for key, each in parked.items()}
-    for job in jobs:
-        if job.native and job.native.message is not None:
-            key = job.native.list_key and to_plain(job.native.list_key.removeprefix(space.prefix))
-            records[job.id] = {"message": to_plain(job.native.message), "list": key}
-        elif job.stalled:
-            records[job.id] = {"held": job.id}
-    return records
-
-
-def payload_of(space: Namespace, record: Record) -> Call:
-    return _draft(space, record).call()
-
-
-def revised(space: Namespace, record: Record, edit: Edit, payload: Payload | None) -> Record:
-    draft = _draft(space, record)
-    draft.revise(edit, payload)
-    message = json.dumps(draft.envelope, default=str).encode()
-    parking = read_parked(from_plain(record["parked"]))[0] if "parked" in record else None
-    if not isinstance(key := parking.native.get("list") if parking else record.get("list"), str):
-        raise NotEditable("nothing shows which queue it came from")
-    key = space.in_queue(key, edit.queue) if edit.queue else key
-    if not parking:
-        return {"message": to_plain(message), "list": key}
-    parking = replace(parking, native={**parking.native, "list": key})
-    return {"parked": to_plain(parked_record(parking, message))}
-
-
-def _draft(space: Namespace, record: Record) -> Draft:
-    if "parked" in record:
-        return Draft(from_plain(record["parked"]).partition(b"\n")[2], space.habits)
-    return Draft(from_plain(record.get("message", "")), space.habits)

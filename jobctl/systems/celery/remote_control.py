@@ -1,6 +1,7 @@
-"""Asks the workers about themselves, as `celery inspect` does."""
+"""Asks the workers about themselves through Celery's remote control, as `celery inspect` does."""
 
 import base64
+import math
 import re
 import time
 import uuid
@@ -16,8 +17,8 @@ from jobctl.formats.payload import load_json
 from jobctl.formats.unicode import valid_unicode
 from jobctl.systems.celery.canvas import mapping
 from jobctl.systems.celery.held import ASKED, ON_RECORD
-from jobctl.systems.celery.messages import JSON, is_envelope, read_content
-from jobctl.systems.celery.namespace import Namespace
+from jobctl.systems.celery.job_format import JSON, is_envelope, read_content
+from jobctl.systems.celery.keys import Namespace
 
 PATIENCE = 5.0  # seconds
 QUEUES = "active_queues"
@@ -29,25 +30,29 @@ _WITH_OPTIONS = re.compile(r" \[\w+=.*\]$")
 
 @dataclass
 class Answers:
+    """The workers' replies to one round of questions."""
+
     asked_at: datetime
     listeners: int
     unanswered: int = 0  # how many of them left a question open
-    on_record: set[str] = field(default_factory=set)  # the ids of those whose guard keeps a record
+    guarded_ids: set[str] = field(
+        default_factory=set
+    )  # the ids of those whose guard keeps a record
     # From the others, by question: each worker's name and its reply.
     replies: dict[str, list[tuple[str, Any]]] = field(default_factory=lambda: defaultdict(list))
 
     def tasks(self) -> dict[str, tuple[str, str, dict[str, Any]]]:
-        """By id: its worker, the question that showed it, and what the worker says of it."""
+        """Return, by task id, its worker, the question that showed it and the worker's report."""
         return {
             valid_unicode(task["id"]): (node, question, task)
             for question in ABOUT_TASKS[1:]
             for node, reply in self.replies[question]
-            for entry in (reply if type(reply) is list else ())
+            for entry in as_list(reply)
             if "id" in (task := dict(mapping(mapping(entry).get("request", entry))))
         }
 
     def handlers(self) -> dict[str, frozenset[str]]:
-        """By worker: the names of its tasks. Several workers may share a name."""
+        """Return the task names of each node. Where workers share a name, those that all have."""
         found: dict[str, frozenset[str]] = {}
         for node, reply in self.replies["registered"]:
             if type(reply) is list:
@@ -56,16 +61,13 @@ class Answers:
         return found
 
     def rate_limited(self) -> set[str]:
-        """The names whose tasks may wait in a worker where no question shows them."""
-        lines = (
-            str(line)
-            for _, reply in self.replies[ABOUT_TASKS[0]]
-            for line in (reply if type(reply) is list else ())
-        )
+        """Return the names whose tasks may wait in a worker where no question shows them."""
+        lines = (str(line) for _, reply in self.replies[ABOUT_TASKS[0]] for line in as_list(reply))
         return {line.rpartition(" [")[0] for line in lines if "rate_limit=" in line}
 
 
 def ask(space: Namespace, questions: Sequence[str]) -> Answers:
+    """Broadcast inspect commands, and collect the replies for up to PATIENCE seconds."""
     server = space.server
     # Replies come through no exchange, so no binding is left behind, and late ones expire.
     route = f"jobctl-{uuid.uuid4()}.pidbox"
@@ -76,12 +78,13 @@ def ask(space: Namespace, questions: Sequence[str]) -> Answers:
     deadline = time.monotonic() + PATIENCE
     while (replied := server.call("LLEN", inbox) - 1) < asked and time.monotonic() < deadline:
         time.sleep(0.02)
-    answers, numbers = Answers(asked_at, -(-asked // len(questions))), dict.fromkeys(questions, 0)
+    answers = Answers(asked_at, listeners=math.ceil(asked / len(questions)))
+    numbers = dict.fromkeys(questions, 0)  # of replies to each question
     for envelope in filter(is_envelope, map(load_json, server.call("LRANGE", inbox, 0, -2))):
         question = str(mapping(envelope.get("headers")).get("ticket"))
         for node, reply in mapping(read_content(envelope)).items():
             if ON_RECORD in mapping(reply):
-                answers.on_record.add(valid_unicode(reply[ON_RECORD]))
+                answers.guarded_ids.add(valid_unicode(reply[ON_RECORD]))
             elif question not in numbers or "error" in mapping(reply):
                 continue
             else:
@@ -93,13 +96,20 @@ def ask(space: Namespace, questions: Sequence[str]) -> Answers:
     return answers
 
 
+def as_list(reply: object) -> list[Any]:
+    """Return a reply that is a list, and an empty list for any other."""
+    return reply if type(reply) is list else []
+
+
 def _channels(space: Namespace) -> Iterator[bytes]:
+    """Yield the pub/sub channels on which the workers listen."""
     database = space.server.nodes.first.endpoint.database
     for exchange in {b"celery.pidbox", *space.mailboxes}:
         yield b"%b/%d.%b" % (space.prefix, database, exchange)
 
 
 def _message(question: str, route: str) -> bytes:
+    """Return the Kombu message that asks a question, with `route` as its reply address."""
     command = {
         "method": question,
         "arguments": {"safe": True, "jobctl": True} if question in ASKED else {},

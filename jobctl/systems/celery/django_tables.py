@@ -1,4 +1,4 @@
-"""django-celery-beat's schedules, and the dropped tasks that django-celery-results shows."""
+"""Reads django-celery-beat's schedules, and the dropped tasks in django-celery-results."""
 
 import base64
 from collections import Counter
@@ -20,7 +20,10 @@ _HEAD = 1000
 
 
 def read_periodic_tasks(app: Any) -> list[Schedule]:
-    """The rows that beat will still send. Its own reader is not used, since that saves rows."""
+    """Return the schedules that beat will still send.
+
+    Beat's own reader is not used, since that saves rows.
+    """
     named_in_code = (app.conf.beat_schedule or {}).keys()
     with reading("django_celery_beat.PeriodicTask", "django-celery-beat's schedules") as rows:
         enabled = rows.filter(enabled=True).select_related(*_TIMINGS).order_by("name")
@@ -29,11 +32,13 @@ def read_periodic_tasks(app: Any) -> list[Schedule]:
 
 
 def _is_spent(row: Any) -> bool:
+    """Return whether a periodic task has expired, or was to run once and has."""
     has_expired = row.expires is not None and aware(row.expires) <= datetime.now(UTC)
     return has_expired or bool(row.one_off and row.total_run_count)
 
 
 def _schedule(row: Any, named_in_code: Collection[str]) -> Schedule:
+    """Convert a PeriodicTask row. A name that may show a payload value is replaced."""
     body: Call | Unreadable
     try:
         body = Call(tuple(_field(row, "args", list)), _field(row, "kwargs", dict))
@@ -61,10 +66,11 @@ def _schedule(row: Any, named_in_code: Collection[str]) -> Schedule:
 
 
 class _BadField(Exception):
-    pass
+    """A JSON column of a periodic task is malformed."""
 
 
 def _field(row: Any, name: str, kind: type) -> Any:
+    """Parse a JSON column of the row, which must hold a `kind`."""
     try:
         value = loads(getattr(row, name) or "null") or kind()  # type: ignore[no-untyped-call]
     except Exception:
@@ -76,15 +82,17 @@ def _field(row: Any, name: str, kind: type) -> Any:
 
 
 def _values(payload: Any) -> Iterator[str]:
+    """Yield each value in a payload as text, however deeply it is nested."""
     if isinstance(payload, dict | list | tuple):
-        for each in payload.values() if isinstance(payload, dict) else payload:
+        members = payload.values() if isinstance(payload, dict) else payload
+        for each in members:
             yield from _values(each)
     elif payload not in (None, ""):
         yield str(payload)
 
 
 def read_dropped(since: datetime) -> list[Dropped]:
-    """The tasks that workers threw away as unregistered."""
+    """Count by name the tasks that workers have dropped as unregistered since then."""
     from django.db.models import Q
     from django.db.models.functions import Left
 
@@ -105,7 +113,10 @@ def read_dropped(since: datetime) -> list[Dropped]:
 
 
 def _unregistered(head: str, encoding: str) -> list[str | None]:
-    """The name that a result says was unknown, if it says so. Only JSON is opened for it."""
+    """Return the task name that a result says was unregistered, as a list of one or none.
+
+    The name is None unless the result is JSON.
+    """
     if encoding == "binary":
         return [None] if b"NotRegistered" in base64.b64decode(head) else []
     match load_json(head):

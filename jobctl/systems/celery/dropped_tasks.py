@@ -1,4 +1,4 @@
-"""The tasks that workers threw away as unregistered, as a Redis result backend shows them."""
+"""Finds the tasks that workers dropped as unregistered, in a Redis result backend."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -13,8 +13,8 @@ from jobctl.formats.pickles import load_pickle
 from jobctl.formats.unicode import valid_unicode
 from jobctl.model import Dropped, Opaque, Unreadable
 from jobctl.systems.celery.canvas import mapping
-from jobctl.systems.celery.messages import read_time
-from jobctl.systems.celery.namespace import Namespace
+from jobctl.systems.celery.job_format import read_time
+from jobctl.systems.celery.keys import Namespace
 
 _MOST_RESULTS = 200_000  # some 100 round trips
 _HEAD = 120  # bytes. A result can be huge, and the type of its error is near its start.
@@ -23,7 +23,9 @@ _NO_BACKEND = "To count dropped tasks, set result_backend under [celery] to its 
 
 
 @dataclass
-class Results:
+class DroppedTasks:
+    """The dropped tasks that the result backend shows. Its text is a sentence for the user."""
+
     # When each task of a name was dropped. Only a result in JSON gives the name.
     drops: dict[str | None, list[datetime | None]] = field(
         default_factory=lambda: defaultdict(list)
@@ -32,6 +34,7 @@ class Results:
     shortfall: str | None = None
 
     def dropped(self, since: datetime) -> list[Dropped]:
+        """Count by name the tasks that were dropped since then, or at an unknown time."""
         return [
             Dropped(name, len(recent), latest(*recent))
             for name, times in self.drops.items()
@@ -49,6 +52,7 @@ class Results:
         return f"{seen} {self.shortfall or ''}".strip()
 
     def add(self, stored: bytes) -> None:
+        """Record a stored result if it says that its task was not registered."""
         meta = load_pickle(stored)[0] if stored.startswith(b"\x80") else load_json(stored)
         if isinstance(meta, Unreadable) and b"FAILURE" in stored[:_HEAD]:
             self.drops[None].append(None)
@@ -62,8 +66,9 @@ class Results:
                 self.drops[None].append(read_time(meta.get("date_done")))
 
 
-def read_results(space: Namespace) -> Results:
-    results = Results(shortfall=None if space.settings.result_backend else _NO_BACKEND)
+def read_dropped_tasks(space: Namespace) -> DroppedTasks:
+    """Scan the result backend for dropped tasks. A failure to read it is a `shortfall`."""
+    results = DroppedTasks(shortfall=None if space.settings.result_backend else _NO_BACKEND)
     try:
         server, suspects = space.server_for("result_backend"), []
         # The backend has a prefix of its own.

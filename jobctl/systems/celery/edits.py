@@ -1,22 +1,33 @@
-"""Gives a message another name, queue, due time or payload, and leaves the rest as it is."""
+"""Gives a stored job another name, queue, due time or payload, and leaves the rest as it is."""
 
 import base64
 import bz2
+import json
 import lzma
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+from jobctl.backends.redis.key_dumps import from_plain, to_plain
 from jobctl.errors import NotEditable
 from jobctl.formats import lossless_json, lossless_pickle
 from jobctl.formats.payload import VERSION_HEADER, load_json
-from jobctl.model import Call, Edit, Payload, Unreadable
+from jobctl.model import Call, Edit, Payload, Record, Unreadable
 from jobctl.systems.celery.canvas import mapping
-from jobctl.systems.celery.messages import JSON, PICKLE, is_envelope, read_time, unpacked, untagged
-from jobctl.systems.celery.namespace import Habits
+from jobctl.systems.celery.job_format import (
+    JSON,
+    PICKLE,
+    decode_tagged_values,
+    is_envelope,
+    read_time,
+    unpack_body,
+)
+from jobctl.systems.celery.keys import AppConfig, Namespace
+from jobctl.systems.celery.parked import parked_record, read_parked
 
 _LONGEST_REPR = 1024  # as Celery's own
 _PACKERS: dict[str, Callable[[bytes], bytes]] = {
@@ -26,33 +37,57 @@ _PACKERS: dict[str, Callable[[bytes], bytes]] = {
 }
 
 
+def payload_of(space: Namespace, record: Record) -> Call:
+    """Return the arguments of the job in an archive record."""
+    return _editor_for(space, record).call()
+
+
+def edited_record(space: Namespace, record: Record, edit: Edit, payload: Payload | None) -> Record:
+    """Return an archive record with the edit's name, queue and due time, and this payload."""
+    editor = _editor_for(space, record)
+    editor.apply(edit, payload)
+    message = json.dumps(editor.envelope, default=str).encode()
+    failure = read_parked(from_plain(record["parked"]))[0] if "parked" in record else None
+    key = failure.native.get("list") if failure else record.get("list")
+    if not isinstance(key, str):
+        raise NotEditable("nothing shows which queue it came from")
+    if edit.queue:
+        key = space.list_in_queue(key, edit.queue)
+    if not failure:
+        return {"message": to_plain(message), "list": key}
+    failure = replace(failure, native={**failure.native, "list": key})
+    return {"parked": to_plain(parked_record(failure, message))}
+
+
+def _editor_for(space: Namespace, record: Record) -> "MessageEditor":
+    if "parked" in record:
+        return MessageEditor(from_plain(record["parked"]).partition(b"\n")[2], space.app_config)
+    return MessageEditor(from_plain(record.get("message", "")), space.app_config)
+
+
 def envelope_in(stored: bytes) -> dict[str, Any] | None:
-    """Of an entry in a list, or of a claim."""
+    """Return the parsed envelope of a list's entry or a claim, or None if it has none."""
     value = load_json(stored)
     value = value[0] if value and type(value) is list else value
     return value if is_envelope(value) else None
 
 
-class Draft:
-    """Each method raises Unchangeable."""
+class MessageEditor:
+    """Changes one message in its `envelope`. Each method raises NotEditable if it cannot."""
 
-    def __init__(self, stored: bytes, habits: Habits) -> None:
+    def __init__(self, stored: bytes, app_config: AppConfig) -> None:
         if not (envelope := envelope_in(stored)):
             raise NotEditable("the entry is not a Kombu message")
-        self.envelope, self._serializers = envelope, habits.serializers
+        self.envelope, self._serializers = envelope, app_config.serializers
         self._headers = envelope["headers"] = dict(mapping(envelope.get("headers")))
 
     def call(self) -> Call:
+        """Return the task's arguments."""
         return _call_in(self._content())
 
-    def revise(self, edit: Edit, payload: Payload | None) -> None:
-        headers, fields = self._headers, dict[str, Any]()
-        if edit.name:
-            fields["task"] = edit.name
-            if headers.get("shadow") and headers["shadow"] == headers.get("task"):
-                fields["shadow"] = edit.name
-        if edit.due:
-            fields["eta"] = None if edit.is_due_now else edit.due.astimezone(UTC).isoformat()
+    def apply(self, edit: Edit, payload: Payload | None) -> None:
+        """Set the edit's name, queue and due time, and the payload if one is given."""
+        headers, fields = self._headers, self._new_fields(edit)
         # Protocol 1 has no header for the name, and keeps such fields in its body.
         has_headers = "task" in headers
         content = self._content() if payload or (fields and not has_headers) else None
@@ -72,7 +107,20 @@ class Draft:
             route = {"exchange": "", "routing_key": edit.queue}
             properties["delivery_info"] = {**mapping(properties.get("delivery_info")), **route}
 
+    def _new_fields(self, edit: Edit) -> dict[str, Any]:
+        """Return the message's fields that a new name or due time changes."""
+        headers = self._headers
+        fields: dict[str, Any] = {}
+        if edit.name:
+            fields["task"] = edit.name
+            if headers.get("shadow") and headers["shadow"] == headers.get("task"):
+                fields["shadow"] = edit.name
+        if edit.due:
+            fields["eta"] = None if edit.is_due_now else edit.due.astimezone(UTC).isoformat()
+        return fields
+
     def _with_payload(self, content: Any, payload: Payload) -> Any:
+        """Return the body with new arguments, and update the headers that describe them."""
         old, new = _call_in(content), payload.call
         args = tuple(new.args) if isinstance(old.args, tuple) else list(new.args)
         for header, was, now in (
@@ -80,7 +128,7 @@ class Draft:
             ("kwargsrepr", old.kwargs, new.kwargs),
         ):
             if header in self._headers and repr(was) != repr(now):
-                self._headers[header] = _shown(self._headers[header], was, now)
+                self._headers[header] = _new_repr(self._headers[header], was, now)
         if payload.version:
             self._headers[VERSION_HEADER] = payload.version
         if isinstance(content, dict):
@@ -88,7 +136,8 @@ class Draft:
         return type(content)((args, new.kwargs, content[2]))
 
     def _content(self) -> Any:
-        kind, data = self.envelope.get("content-type"), unpacked(self.envelope)
+        """Decode the body in a way that `_store` can encode again without loss."""
+        kind, data = self.envelope.get("content-type"), unpack_body(self.envelope)
         if isinstance(data, Unreadable):
             raise NotEditable(data.detail)
         if kind not in (JSON, PICKLE) or (self._serializers and self._serializers.is_own(kind)):
@@ -98,11 +147,16 @@ class Draft:
             return lossless_pickle.loads(data)
         content = lossless_json.loads(data)
         try:
-            return untagged(content, lambda tagged: tagged) if b'"__type__"' in data else content
+            return (
+                decode_tagged_values(content, lambda tagged: tagged)
+                if b'"__type__"' in data
+                else content
+            )
         except (ValueError, TypeError, AttributeError, ArithmeticError):
             raise NotEditable("a date, decimal or UUID in its body is malformed") from None
 
     def _store(self, content: Any) -> None:
+        """Encode the body into the envelope, with the serializer and compression that it had."""
         envelope = self.envelope
         if envelope["content-type"] == PICKLE:
             data = lossless_pickle.dumps(content, like=self._data)
@@ -115,6 +169,7 @@ class Draft:
 
 
 def _call_in(content: Any) -> Call:
+    """Return the arguments in a decoded body of either protocol."""
     if isinstance(content, dict):
         content = (content.get("args", ()), content.get("kwargs", {}), None)
     match content:
@@ -123,8 +178,11 @@ def _call_in(content: Any) -> Call:
     raise NotEditable("its body is not a task's arguments")
 
 
-def _shown(stored: object, old: Any, new: Any) -> str:
-    """Logs show this. A producer may have put other text there to keep the values out of them."""
+def _new_repr(stored: object, old: Any, new: Any) -> str:
+    """Return the new `argsrepr` or `kwargsrepr` header, which workers write to their logs.
+
+    If the producer kept the old values out of it, the new ones are kept out too.
+    """
     if stored == repr(old) or (isinstance(old, list) and stored == repr(tuple(old))):
         shown = repr(tuple(new) if str(stored).startswith("(") else new)
     elif isinstance(new, dict):
@@ -135,7 +193,7 @@ def _shown(stored: object, old: Any, new: Any) -> str:
 
 
 def _tagged(value: object) -> dict[str, Any]:
-    """As Kombu's JSON has the types that JSON lacks."""
+    """Return the `__type__` object by which Kombu stores a value that JSON lacks."""
     tagged: tuple[str, Any]
     match value:
         case datetime():

@@ -1,4 +1,4 @@
-"""Kombu's envelope and the Celery message in it, read as data."""
+"""Parses one stored Celery message: Kombu's envelope, and the task call in its body."""
 
 import binascii
 import bz2
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, time
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 from uuid import UUID
 
 from jobctl.formats.payload import (
@@ -25,9 +25,6 @@ from jobctl.model import Call, Opaque, Unreadable, Verdict
 from jobctl.systems.celery.canvas import SIGNATURE_MARK, Step, linked_steps, mapping, passed_steps
 from jobctl.systems.celery.held import MARK, Mark, identity
 from jobctl.systems.celery.parked import made_up_id
-
-if TYPE_CHECKING:  # which needs Kombu
-    from jobctl.systems.celery.serializers import Serializers
 
 JSON, PICKLE = "application/json", "application/x-python-serialize"
 _SEQUENCES = (list, tuple)
@@ -58,8 +55,20 @@ _TAGGED: dict[str, Callable[[Any], Any]] = {
 _SIGNATURE = "celery.canvas.signature"
 
 
+class BodyDecoder(Protocol):
+    """An application's own way to decode bodies. serializers.py has it, since it needs Kombu."""
+
+    def accepts(self, content_type: str) -> bool: ...
+
+    def is_own(self, content_type: str) -> bool: ...
+
+    def decode(self, content_type: str, data: bytes) -> Any: ...
+
+
 @dataclass(slots=True)
 class Message:
+    """One parsed entry of a list, a claim or a parked record."""
+
     id: str
     name: str | None
     version: int | None
@@ -69,18 +78,19 @@ class Message:
     properties: Mapping[str, Any] = field(default_factory=dict)
     # ETA, expiry and retries: the headers in protocol 2, and the body in protocol 1.
     fields: Mapping[str, Any] = field(default_factory=dict)
-    links: Mapping[str, Any] = field(default_factory=dict)
-    has_signatures: bool = False
+    links: Mapping[str, Any] = field(default_factory=dict)  # its chain, chord and callbacks
+    has_signatures: bool = False  # the body may hold a signature of another task
     is_envelope: bool = True
-    mark: object = None
+    mark: object = None  # what a guard wrote into the claim, unparsed
     content_type: str | None = None
 
     @property
     def identity(self) -> str:
+        """The key of this delivery, which stays the same as it moves between Redis keys."""
         return identity(self.id, self.properties.get("delivery_tag"))
 
     def holder_at(self, claimed_at: float | None) -> Mark | None:
-        """Of the claim that was made then, if a guard made it."""
+        """Return the guard's mark on the claim made at that time, or None if it has none."""
         mark = Mark.load(self.mark)
         return mark if mark and mark.claimed_at == claimed_at else None
 
@@ -94,13 +104,14 @@ class Message:
         return bool(self.links.get("chord"))
 
     def steps(self) -> Iterator[Step]:
+        """Yield the other tasks that the message names, in its links or its arguments."""
         yield from linked_steps(self.links)
         if self.has_signatures and isinstance(self.body, Call):
             yield from passed_steps([self.body.args, self.body.kwargs])
 
 
 def read_time(value: object) -> datetime | None:
-    """A time with no offset is in UTC, as Celery has it by default."""
+    """Parse an ISO time, or return None. One with no offset is in UTC, as in Celery."""
     try:
         moment = datetime.fromisoformat(str(value))
         return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
@@ -109,13 +120,17 @@ def read_time(value: object) -> datetime | None:
 
 
 def is_envelope(value: object) -> bool:
+    """Return whether parsed JSON has the shape of a Kombu message."""
     return isinstance(value, dict) and "body" in value and type(value.get("properties")) is dict
 
 
 def read_message(
-    raw: bytes, serializers: "Serializers | None" = None, *, is_claimed: bool = False
+    raw: bytes, serializers: BodyDecoder | None = None, *, is_claimed: bool = False
 ) -> Message:
-    """A claimed message is stored in a list, with its exchange and routing key."""
+    """Parse a stored message. One that is damaged gets an Unreadable as its body.
+
+    Kombu stores a claimed message in a JSON array, with its exchange and routing key.
+    """
     envelope = load_json(raw)
     if is_claimed and envelope and type(envelope) is list:
         envelope = envelope[0]
@@ -123,10 +138,10 @@ def read_message(
         is_too_much = isinstance(envelope, Unreadable) and envelope.verdict is Verdict.UNCHECKED
         why = envelope if is_too_much else _NOT_AN_ENVELOPE
         return Message(made_up_id(raw), None, None, why, len(raw), is_envelope=False)
-    data = unpacked(envelope)
+    data = unpack_body(envelope)
     kind = str(envelope.get("content-type") or "application/data")
     is_accepted = not serializers or serializers.accepts(kind)
-    content, has_opaque = _loaded(kind, data, serializers if is_accepted else None)
+    content, has_opaque = _deserialize(kind, data, serializers if is_accepted else None)
     fields = headers = mapping(envelope.get("headers"))
     if isinstance(content, dict):
         fields = {**content, **headers}
@@ -152,7 +167,7 @@ def read_message(
 
 
 def _call(content: Any, has_opaque: bool) -> tuple[Call | Unreadable, Mapping[str, Any]]:
-    """A body's arguments, and its links to other tasks."""
+    """Split a decoded body into its arguments and its links to other tasks."""
     if isinstance(content, _SEQUENCES) and len(content) == 3:
         args, kwargs, links = content
         are_links = isinstance(links, dict) or links is None
@@ -162,11 +177,12 @@ def _call(content: Any, has_opaque: bool) -> tuple[Call | Unreadable, Mapping[st
 
 
 def read_content(envelope: Mapping[str, Any]) -> Any:
-    """The body of any Kombu message, or an Unreadable."""
-    return _loaded(envelope.get("content-type"), unpacked(envelope), None)[0]
+    """Return the decoded body of any Kombu message, or an Unreadable."""
+    return _deserialize(envelope.get("content-type"), unpack_body(envelope), None)[0]
 
 
-def unpacked(envelope: Mapping[str, Any]) -> bytes | Unreadable:
+def unpack_body(envelope: Mapping[str, Any]) -> bytes | Unreadable:
+    """Return the body's bytes, with base64 and compression undone."""
     body = envelope["body"]
     if not isinstance(body, str):
         return _NOT_A_CALL
@@ -191,13 +207,15 @@ def _decompressed(data: bytes, codec: str) -> bytes | Unreadable:
         content: bytes = stream.decompress(data, MAX_BYTES + 1)
     except (OSError, lzma.LZMAError):
         return BAD_COMPRESSION
-    return TOO_LARGE if len(content) > MAX_BYTES else content if stream.eof else BAD_COMPRESSION
+    if len(content) > MAX_BYTES:
+        return TOO_LARGE
+    return content if stream.eof else BAD_COMPRESSION
 
 
-def _loaded(
-    kind: Any, data: bytes | Unreadable, serializers: "Serializers | None"
+def _deserialize(
+    kind: Any, data: bytes | Unreadable, serializers: BodyDecoder | None
 ) -> tuple[Any, bool]:
-    """The value, and whether it holds an Opaque."""
+    """Deserialize a body of this content type. Return it, and whether it holds an Opaque."""
     if isinstance(data, Unreadable):
         return data, False
     if serializers and serializers.is_own(kind):
@@ -216,7 +234,7 @@ def _loaded(
         return opaque[-1]
 
     try:
-        value = untagged(value, stand_in)
+        value = decode_tagged_values(value, stand_in)
     except (ValueError, TypeError, AttributeError, ArithmeticError):
         return _BAD_VALUE, False
     if opaque and serializers:  # the app may have registered these types
@@ -224,13 +242,14 @@ def _loaded(
     return value, bool(opaque)
 
 
-def untagged(value: Any, unknown: Callable[[dict[str, Any]], Any]) -> Any:
+def decode_tagged_values(value: Any, unknown: Callable[[dict[str, Any]], Any]) -> Any:
+    """Replace Kombu's `__type__` objects by their values, calling `unknown` for other types."""
     if isinstance(value, list):
-        return [untagged(each, unknown) for each in value]
+        return [decode_tagged_values(each, unknown) for each in value]
     if not isinstance(value, dict):
         return value
     if value.keys() != {"__type__", "__value__"}:
-        return {key: untagged(each, unknown) for key, each in value.items()}
+        return {key: decode_tagged_values(each, unknown) for key, each in value.items()}
     if make := _TAGGED.get(value["__type__"]):
         return make(value["__value__"])
     return unknown(value)

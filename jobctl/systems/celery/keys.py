@@ -1,4 +1,4 @@
-"""Where one Celery application keeps its messages. Kombu keeps no index of them."""
+"""Names and finds the Redis keys of one Celery application. Kombu keeps no index of them."""
 
 import re
 import weakref
@@ -8,7 +8,7 @@ from datetime import timedelta
 from functools import cached_property
 from itertools import chain, compress
 from os import fsencode
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from jobctl.backends.address import parse_address, place_of
 from jobctl.backends.redis import RedisServer, paging, text
@@ -18,11 +18,8 @@ from jobctl.errors import UsageError
 from jobctl.formats.payload import load_json
 from jobctl.formats.worker_records import WORKERS_KEY
 from jobctl.systems.celery.held import HELD_KEY, WITHDRAWN_KEY
-from jobctl.systems.celery.messages import is_envelope, read_message
+from jobctl.systems.celery.job_format import BodyDecoder, is_envelope, read_message
 from jobctl.systems.celery.parked import FOLLOWED_KEY, PARKED_KEY, RESTORED_KEY, SWEEP_KEY
-
-if TYPE_CHECKING:  # which needs Kombu
-    from jobctl.systems.celery.serializers import Serializers
 
 _BINDING = b"_kombu.binding."
 _DEFAULT_SEP = b"\x06\x16"
@@ -33,15 +30,15 @@ _PRIORITIES = range(10)
 _OTHER_SERVER_TIMEOUT = 5.0
 
 
-class Habits(NamedTuple):
-    """What only the app itself shows, where that is the registry."""
+class AppConfig(NamedTuple):
+    """The configuration that is known only when the app itself is given as the registry."""
 
-    serializers: "Serializers | None" = None
+    serializers: BodyDecoder | None = None
     own_scheduler: str | None = None  # a class for beat whose entries jobctl cannot read
 
 
 @dataclass(frozen=True)
-class Settings:
+class CelerySettings:
     """The `[celery]` table. The names are those of Celery's own settings."""
 
     global_keyprefix: str | None = None
@@ -54,7 +51,8 @@ class Settings:
     redbeat_redis_url: str | None = None
 
     @classmethod
-    def read(cls, table: Mapping[str, Any]) -> "Settings":
+    def read(cls, table: Mapping[str, Any]) -> "CelerySettings":
+        """Check the table's values and return them as settings."""
         values = dict(known_keys(table, cls.__dataclass_fields__, "[celery]"))
         for key, value in values.items():
             if key == "visibility_timeout":
@@ -69,7 +67,7 @@ class Settings:
 
 
 def binding_keys(server: RedisServer) -> dict[bytes, list[bytes]]:
-    """For each prefix, the exchanges that have been declared under it."""
+    """Return the exchanges that have been declared under each key prefix."""
     exchanges: dict[bytes, list[bytes]] = {}
     for key in server.keyspace.search(re.escape(_BINDING)):
         prefix, _, exchange = key.partition(_BINDING)
@@ -81,10 +79,14 @@ class Namespace:
     """The keys under one `global_keyprefix`. Its bindings are read once, when first needed."""
 
     def __init__(
-        self, server: RedisServer, name: str, settings: Settings, habits: Habits | None = None
+        self,
+        server: RedisServer,
+        name: str,
+        settings: CelerySettings,
+        app_config: AppConfig | None = None,
     ) -> None:
         self.server, self.settings, self.prefix = server, settings, fsencode(name)
-        self.habits = habits or Habits()
+        self.app_config = app_config or AppConfig()
         self.unacked_index = self.prefix + settings.unacked_index_key.encode()
         self.parked = self.prefix + PARKED_KEY.encode()
         self.followed = self.prefix + FOLLOWED_KEY.encode()
@@ -94,13 +96,15 @@ class Namespace:
         self._servers = {place_of(server.address.public): server}
 
     def held(self, worker_id: str) -> bytes:
+        """Return the key of the hash of the jobs in a guarded worker's memory."""
         return self.prefix + (HELD_KEY + worker_id).encode()
 
     def withdrawn(self, worker_id: str) -> bytes:
+        """Return the key of the set of the jobs that a guarded worker must not start."""
         return self.prefix + (WITHDRAWN_KEY + worker_id).encode()
 
     def server_for(self, setting: str) -> RedisServer:
-        """The server whose URL is in this setting, or else the broker."""
+        """Return the server whose URL is in this setting, or else the broker."""
         if (url := getattr(self.settings, setting)) is None:
             return self.server
         address = parse_address(url)
@@ -123,11 +127,11 @@ class Namespace:
 
     @property
     def mailboxes(self) -> list[bytes]:
-        """The exchanges on which workers take questions."""
+        """The exchanges on which workers take remote control commands."""
         return list(filter(_MAILBOX.fullmatch, self.exchanges))
 
     def nodes(self) -> set[str]:
-        """The names of the workers that have opened a mailbox, and not closed it."""
+        """Return the names of the workers that have opened a mailbox, and not closed it."""
         start = self.prefix + _BINDING
         return {
             text(self._split(binding)[-1].removesuffix(b"." + key.removeprefix(start)))
@@ -137,7 +141,7 @@ class Namespace:
         }
 
     def foreign_workers(self) -> int:
-        """How many have a mailbox under another prefix of this database."""
+        """Count the workers that have a mailbox under another prefix of this database."""
         keys = [
             prefix + _BINDING + exchange
             for prefix, exchanges in self._declared.items()
@@ -147,13 +151,13 @@ class Namespace:
         return sum(filter(None, self.server.each("SCARD", keys)))
 
     def _own(self, keys: Iterable[bytes]) -> Iterator[bytes]:
-        """Those under this prefix, and not under a longer one of another application."""
+        """Yield the keys under this prefix, except those under another app's longer one."""
         longer = tuple(each for each in self._declared if len(each) > len(self.prefix))
         return (key for key in keys if key.startswith(self.prefix) and not key.startswith(longer))
 
     @cached_property
     def _bindings(self) -> list[tuple[bytes, bytes]]:
-        """Each as its exchange, and its routing key, pattern and queue joined by `sep`."""
+        """Each binding, as its exchange and its routing key, pattern and queue joined by `sep`."""
         start = self.prefix + _BINDING
         keys = [start + each for each in self.exchanges if not _NOT_FOR_TASKS.search(each)]
         return [
@@ -165,6 +169,7 @@ class Namespace:
 
     @cached_property
     def _sep(self) -> bytes:
+        """Kombu's separator within bindings and list names: as set, or as the bindings show."""
         if self.settings.sep:
             return self.settings.sep.encode()
         bindings = [binding for _, binding in self._bindings]
@@ -174,6 +179,7 @@ class Namespace:
         return next((found[1] for found in map(_DOUBLED.search, bindings) if found), _DEFAULT_SEP)
 
     def _split(self, binding: bytes) -> list[bytes]:
+        """Split a binding into parts, of which the routing key is first and the queue last."""
         # With ":" as the separator, a name may hold it too.
         twice = self._sep * 2
         return binding.split(twice, 1) if twice in binding else binding.split(self._sep, 2)
@@ -185,6 +191,7 @@ class Namespace:
         return {(text(exchange), text(parts[0])): text(parts[-1]) for exchange, parts in split}
 
     def _priority_lists(self, steps: Iterable[int]) -> dict[bytes, str]:
+        """Return the queue of each list that the declared queues have at these priorities."""
         queues = {self._split(binding)[-1] for _, binding in self._bindings}
         ends = [b"%b%d" % (self._sep, step) for step in steps if step]
         return {self.prefix + q + end: text(q) for end in (*ends, b"") for q in queues}
@@ -195,6 +202,7 @@ class Namespace:
         return self._priority_lists(self.settings.priority_steps)
 
     def queue_of(self, key: bytes) -> str:
+        """Return the name of the queue that a list belongs to."""
         if key in self.bound_lists:
             return self.bound_lists[key]
         name = key.removeprefix(self.prefix)
@@ -202,28 +210,29 @@ class Namespace:
         return text(queue if queue and priority.isdigit() else name)
 
     def list_for(self, queue: str, priority: object) -> bytes:
+        """Return the key of the list in which Kombu puts a message of this queue and priority."""
         level = priority if type(priority) is int else 0
         step = max((each for each in self.settings.priority_steps if each <= level), default=0)
         return self.prefix + queue.encode() + (b"%b%d" % (self._sep, step) if step else b"")
 
-    def in_queue(self, name: str, queue: str) -> str:
-        """The list of that queue which has the priority of this one. Neither has the prefix."""
+    def list_in_queue(self, name: str, queue: str) -> str:
+        """Return the list of `queue` with the priority of the list `name`, both unprefixed."""
         return queue + name.removeprefix(self.queue_of(self.prefix + name.encode()))
 
     def lists(self) -> list[bytes]:
-        """Every list that holds tasks now."""
-        return sorted([*self._filled(self.bound_lists), *self.unbound_lists()])
+        """Return the key of every list that holds tasks now."""
+        return sorted([*self._non_empty(self.bound_lists), *self.unbound_lists()])
 
     def unbound_lists(self) -> set[bytes]:
-        """Those with other priority steps, or that a producer wrote to without declaring them.
+        """Return the lists of tasks that have other priority steps, or were never declared.
 
         They are told from other programs' lists by what they hold.
         """
         keyspace = self.server.keyspace
-        # A walk that is no longer new lacks a list that a retry has made since.
+        # An earlier scan of the keys lacks a list that a retry has made since.
         since = self._priority_lists(_PRIORITIES) if keyspace.age else {}
         unknown = set(
-            self._filled(
+            self._non_empty(
                 key
                 for key in self._own(chain(keyspace.lists(), since))
                 if key not in self.bound_lists and not _NOT_FOR_TASKS.search(key)
@@ -247,23 +256,25 @@ class Namespace:
         return keys
 
     def holds_celery(self) -> bool:
-        """Any Kombu program leaves bindings. It is another's if its messages are not tasks."""
+        """Return whether the bindings here are Celery's, and not another Kombu program's."""
         if b"celery.pidbox" in self.exchanges or self.server.call("EXISTS", self.parked):
             return True
         has_other_messages = False
-        for _, raw in self._replies("LINDEX", self._filled(self.bound_lists), 0):
+        for _, raw in self._replies("LINDEX", self._non_empty(self.bound_lists), 0):
             if _is_task(raw):
                 return True
             has_other_messages |= is_envelope(load_json(raw))
         return bool(self._bindings) and not has_other_messages
 
-    def _filled(self, lists: Iterable[bytes]) -> Iterator[bytes]:
+    def _non_empty(self, lists: Iterable[bytes]) -> Iterator[bytes]:
+        """Yield the lists that are not empty."""
         for keys in batched(lists, 50 * BATCH):
             yield from compress(keys, self.server.each("LLEN", keys))
 
     def _replies(
         self, command: str, keys: Iterable[bytes], *arguments: int | str
     ) -> Iterator[tuple[bytes, Any]]:
+        """Run a command on each key, and yield the keys whose reply is not empty, with it."""
         for some, replies in self.server.stream(command, keys, *arguments):
             yield from compress(zip(some, replies, strict=True), replies)
 
