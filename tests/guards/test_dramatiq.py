@@ -14,7 +14,7 @@ from jobctl.errors import UsageError
 from jobctl.guards import admission
 from jobctl.guards.dramatiq import install
 from jobctl.systems.dramatiq.app_registry import read
-from jobctl.systems.dramatiq.guard import consumer, letters
+from jobctl.systems.dramatiq.guard import dead_letters, worker
 from jobctl.systems.dramatiq.keys import KEPT
 from tests.contract.shortcuts import listed
 from tests.support.command import jobctl
@@ -89,7 +89,7 @@ def test_each_parking_has_its_cause_and_only_a_quarantine_outlives_the_sweep(
     }
     for each in sent.values():
         bare.enqueue(each)
-    monkeypatch.setattr(consumer, "_SWEEP_EVERY", 0)
+    monkeypatch.setattr(worker, "_SWEEP_EVERY", 0)
 
     with working(broker):
         jobs = parked(len(sent))
@@ -167,7 +167,7 @@ def test_requeue_discard_and_restore_keep_the_sizes_right(bare, broker, redis_ur
         assert_counted(left)
 
     bare.do_fetch("default", 1)  # takes the requeued job, and sweeps away the dead letters
-    monkeypatch.setattr(consumer, "_SWEEP_EVERY", 0)
+    monkeypatch.setattr(worker, "_SWEEP_EVERY", 0)
     with working(broker):
         wait_for(lambda: not bare.client.exists(SIZES))
     assert [job["state"] for job in parked(1).values()] == ["quarantined"]
@@ -180,8 +180,8 @@ def test_records_of_dead_jobs_stay_within_their_size_and_a_discard_makes_room(
     def fail():
         raise KeyError("x" * 10_000)
 
-    monkeypatch.setattr(letters, "DEAD_RECORD_BYTES", 50_000)
-    monkeypatch.setattr(consumer, "_SWEEP_EVERY", 0)
+    monkeypatch.setattr(dead_letters, "DEAD_RECORD_BYTES", 50_000)
+    monkeypatch.setattr(worker, "_SWEEP_EVERY", 0)
     doomed = dramatiq.actor(fail, broker=broker, max_retries=0)
 
     with working(broker):

@@ -14,9 +14,9 @@ from jobctl.guards.counters import Counters
 from jobctl.guards.dramatiq import install
 from jobctl.guards.redis_stats import GuardStats
 from jobctl.systems.dramatiq import guard
-from jobctl.systems.dramatiq.guard import attendance, delivery, fence
-from jobctl.systems.dramatiq.guard.actors import Actors
-from jobctl.systems.dramatiq.guard.letters import QueueScripts
+from jobctl.systems.dramatiq.guard import delivery, heartbeat, revoked_messages
+from jobctl.systems.dramatiq.guard.actor_lookup import Actors
+from jobctl.systems.dramatiq.guard.dead_letters import QueueScripts
 from jobctl.systems.dramatiq.guard.private_names import private_names
 from tests.contract.shortcuts import listed
 from tests.guards.private_names import private_names_used_by
@@ -62,7 +62,7 @@ def new_broker(bare, redis_url, contracts, runs):
 @pytest.fixture
 def every_job_has_waited(monkeypatch):
     """The fence then checks each claim, as it does for a job that waited or ran for a second."""
-    monkeypatch.setattr(fence, "_TRUSTED_FOR", -1)
+    monkeypatch.setattr(revoked_messages, "_TRUSTED_FOR", -1)
 
 
 def break_method(monkeypatch, owner, name, error=OSError):
@@ -92,7 +92,12 @@ def is_empty(bare):
     return not bare.client.exists(*QUEUES)
 
 
-MIDDLEWARE = (delivery.Arrival, delivery.Admission, attendance.WorkerHeartbeat, fence.Fence)
+MIDDLEWARE = (
+    delivery.Arrival,
+    delivery.Admission,
+    heartbeat.WorkerHeartbeat,
+    revoked_messages.RevocationCheck,
+)
 HOOKS = [
     (kind, name)
     for kind in MIDDLEWARE
@@ -100,8 +105,8 @@ HOOKS = [
     if name.startswith(("before_", "after_"))
 ]
 STEPS = [
-    (fence.Fence, "note_fetch"),
-    (fence.Fence, "_source_of"),
+    (revoked_messages.RevocationCheck, "note_fetch"),
+    (revoked_messages.RevocationCheck, "_source_of"),
     (Actors, "signature"),
     (delivery, "version_in"),
     (Counters, "dequeued"),
@@ -110,7 +115,7 @@ STEPS = [
 STORE_CALLS = [
     (GuardStats, "_add"),
     (GuardStats, "is_nearly_full"),
-    *((attendance._Board, name) for name in ("post", "withdraw")),
+    *((heartbeat._HeartbeatStore, name) for name in ("post", "withdraw")),
     *((QueueScripts, name) for name in ("is_taken", "enqueue_unless_taken", "park", "sweep")),
 ]
 
@@ -380,7 +385,7 @@ def worker_for(kind, bare, new_broker, *, is_guarded):
 def test_a_job_costs_at_most_two_more_round_trips(
     kind, has_waited, extra, bare, new_broker, redis_url, monkeypatch
 ):
-    monkeypatch.setattr(fence, "_TRUSTED_FOR", -1 if has_waited else float("inf"))
+    monkeypatch.setattr(revoked_messages, "_TRUSTED_FOR", -1 if has_waited else float("inf"))
     monkeypatch.setattr("dramatiq.worker.QUEUE_PREFETCH", 1000)
     # How often an idle consumer polls goes by the clock. So fetches are left out on both sides.
     monkeypatch.setattr(RedisBroker, "do_fetch", property(fetch_directly(bare)), raising=False)

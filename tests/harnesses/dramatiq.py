@@ -260,7 +260,7 @@ class GuardedDramatiq(Dramatiq):
         broker = super().new_broker()
         install(broker)
         [admission] = [each for each in broker.middleware if isinstance(each, Admission)]
-        self.counters = admission._ledger.counters
+        self.counters = admission._stats.counters
         return broker
 
     def options_after_retries(self, state, error):

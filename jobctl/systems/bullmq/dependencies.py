@@ -1,25 +1,20 @@
-"""Keeps flows, deduplication ids and job schedulers true as a job moves.
+"""Keeps flows, deduplication ids and job schedulers consistent when a job is changed.
 
-The same reads serve the plan and the write, which goes ahead only while their replies hold.
+Each change has a function that lists its reads, and one that decides from their replies. The write
+repeats those reads as checks, so it goes ahead only while the replies still hold.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jobctl.backends.redis import Command, RedisServer, Write, expect
-from jobctl.model import Action, Edit, SkipReason
-from jobctl.systems.bullmq.keys import FAILED, PARENTS, Entry
-from jobctl.systems.bullmq.reader import Ties
-
-
-class Refusal(NamedTuple):
-    skip: SkipReason
-    why: str
-
+from jobctl.model import Skip, SkipReason
+from jobctl.systems.bullmq.job_format import JobDetails, JobLinks
+from jobctl.systems.bullmq.keys import FAILED, PARENTS, JobLocation
 
 _LATEST = 2**53  # milliseconds; Redis would refuse an absurd time halfway through the write
-TWIN = Refusal(SkipReason.CONFLICT, "another job holds its deduplication id")
+DUPLICATE = Skip(SkipReason.CONFLICT, "another job holds its deduplication id")
 _PROTECTIONS = {
     "children": "it has unfinished or failed children; requeue those first, and let them finish",
     "parent": "its parent has gone ahead without it; requeue it once the parent has ended",
@@ -29,92 +24,120 @@ _PROTECTIONS = {
 }
 
 
-def settle(
-    server: RedisServer, jobs: Sequence[tuple[Entry, Ties]], edit: Edit
-) -> list[Write | Refusal]:
-    """For each job, what its ties add to its write, or why they forbid it."""
-    questions = [_questions(*each, edit) for each in jobs]
-    replies = iter(server.pipeline([read for each in questions for read in each.values()]))
-    settled: list[Write | Refusal] = []
-    for (entry, ties), asked in zip(jobs, questions, strict=True):
-        facts = {name: next(replies) for name in asked}
-        decide = _removal if edit.to is Action.DELETE else _revival
-        if isinstance(commands := decide(entry, ties, facts), Refusal):
-            settled.append(commands)
+class LinkRules(NamedTuple):
+    """How one kind of change treats a job's links."""
+
+    reads: Callable[[JobLocation, JobLinks], dict[str, Command]]
+    decide: Callable[[JobLocation, JobLinks, dict[str, Any]], list[Command] | Skip]
+    # The skip for a job whose deduplication id changes hands before the write.
+    on_new_holder: SkipReason
+
+
+def plan_links(
+    server: RedisServer, jobs: Mapping[str, JobDetails], rules: LinkRules
+) -> dict[str, Write | Skip]:
+    """Return, by job id, the checks and commands that its links add to a write, or its skip."""
+    reads = {job_id: rules.reads(*details) for job_id, details in jobs.items()}
+    replies = iter(server.pipeline([read for each in reads.values() for read in each.values()]))
+    planned: dict[str, Write | Skip] = {}
+    for job_id, (location, links) in jobs.items():
+        facts = {name: next(replies) for name in reads[job_id]}
+        if isinstance(commands := rules.decide(location, links, facts), Skip):
+            planned[job_id] = commands
             continue
         checks = []
         for name, reply in facts.items():
-            is_claim = name == "holder" and edit.to is not Action.DELETE
-            skip = SkipReason.CONFLICT if is_claim else SkipReason.CHANGED
-            checks.append(expect(b"" if reply is None else reply, *asked[name], otherwise=skip))
-        settled.append(Write(checks, commands))
-    return settled
+            skip = rules.on_new_holder if name == "holder" else SkipReason.CHANGED
+            expected = b"" if reply is None else reply
+            checks.append(expect(expected, *reads[job_id][name], otherwise=skip))
+        planned[job_id] = Write(checks, commands)
+    return planned
 
 
-def _questions(entry: Entry, ties: Ties, edit: Edit) -> dict[str, Command]:
-    asked: dict[str, Command] = {}
-    base, key, parent = entry.base, entry.key, ties.parent
-    if edit.to is Action.DELETE:
-        asked["children"] = ("EXISTS", key + b":dependencies")
-        if parent:
-            asked["awaited"] = ("SISMEMBER", parent + b":dependencies", key)
-            asked["fatal"] = ("ZSCORE", parent + b":unsuccessful", key)
-        if ties.scheduler:
-            asked["next run"] = ("ZSCORE", base + b"repeat", ties.scheduler)
-        if ties.deduplication:
-            asked["holder"] = ("GET", base + b"de:" + ties.deduplication)
-            asked["follow-up"] = ("EXISTS", base + b"dn:" + ties.deduplication)
-    elif edit.to is Action.RESTORE:
-        if ties.deduplication and entry.place != FAILED:
-            asked["holder"] = ("GET", base + b"de:" + ties.deduplication)
-    elif edit.to is Action.QUEUE and not edit.takes_back:
-        asked["children"] = ("EXISTS", key + b":dependencies", key + b":unsuccessful")
-        if ties.deduplication:
-            asked["holder"] = ("GET", base + b"de:" + ties.deduplication)
-        if parent:
-            queue, _, member = parent.rpartition(b":")
-            asked["fatal"] = ("ZSCORE", parent + b":unsuccessful", key)
-            asked["ignored"] = ("HEXISTS", parent + b":failed", key)
-            asked["parent waits"] = ("ZSCORE", queue + b":" + PARENTS, member)
-            asked["parent ended"] = ("HEXISTS", parent, "finishedOn")
-    return asked
+def is_claim(command: Command) -> bool:
+    """Return whether a command takes a deduplication id."""
+    return command[0] == "SET" and isinstance(command[1], bytes) and b":de:" in command[1]
 
 
-def _revival(entry: Entry, ties: Ties, facts: dict[str, Any]) -> list[Command] | Refusal:
+def _discard_reads(location: JobLocation, links: JobLinks) -> dict[str, Command]:
+    base, key = location.base, location.key
+    reads: dict[str, Command] = {"children": ("EXISTS", key + b":dependencies")}
+    if links.parent:
+        reads["awaited"] = ("SISMEMBER", links.parent + b":dependencies", key)
+        reads["fatal"] = ("ZSCORE", links.parent + b":unsuccessful", key)
+    if links.scheduler:
+        reads["next run"] = ("ZSCORE", base + b"repeat", links.scheduler)
+    if links.deduplication:
+        reads["holder"] = ("GET", base + b"de:" + links.deduplication)
+        reads["follow-up"] = ("EXISTS", base + b"dn:" + links.deduplication)
+    return reads
+
+
+def _restore_reads(location: JobLocation, links: JobLinks) -> dict[str, Command]:
+    if links.deduplication and location.state_key != FAILED:
+        return {"holder": ("GET", location.base + b"de:" + links.deduplication)}
+    return {}
+
+
+def _requeue_reads(location: JobLocation, links: JobLinks) -> dict[str, Command]:
+    key, parent = location.key, links.parent
+    reads: dict[str, Command] = {}
+    reads["children"] = ("EXISTS", key + b":dependencies", key + b":unsuccessful")
+    if links.deduplication:
+        reads["holder"] = ("GET", location.base + b"de:" + links.deduplication)
+    if parent:
+        queue, _, member = parent.rpartition(b":")
+        reads["fatal"] = ("ZSCORE", parent + b":unsuccessful", key)
+        reads["ignored"] = ("HEXISTS", parent + b":failed", key)
+        reads["parent waits"] = ("ZSCORE", queue + b":" + PARENTS, member)
+        reads["parent ended"] = ("HEXISTS", parent, "finishedOn")
+    return reads
+
+
+def _relink(location: JobLocation, links: JobLinks, facts: dict[str, Any]) -> list[Command] | Skip:
+    """Return the commands that give a returning job back its parent and deduplication id."""
     commands: list[Command] = []
     if facts.get("children"):
         return _protected("children")
-    if ties.parent and (facts.get("fatal") or facts.get("ignored")):
+    if links.parent and (facts.get("fatal") or facts.get("ignored")):
         # A parent that gains a dependency now would run, and then be unable to complete.
         if not (facts["parent waits"] or facts["parent ended"]):
             return _protected("parent")
         commands += [
-            ("ZREM", ties.parent + b":unsuccessful", entry.key),
-            ("HDEL", ties.parent + b":failed", entry.key),
-            ("SADD", ties.parent + b":dependencies", entry.key),
+            ("ZREM", links.parent + b":unsuccessful", location.key),
+            ("HDEL", links.parent + b":failed", location.key),
+            ("SADD", links.parent + b":dependencies", location.key),
         ]
-    if ties.deduplication and "holder" in facts:
-        if facts["holder"] not in (None, entry.member):
-            return TWIN
-        claim = ("SET", entry.base + b"de:" + ties.deduplication, entry.member)
-        if not (facts["holder"] or ties.throttled_until):
+    if links.deduplication and "holder" in facts:
+        if facts["holder"] not in (None, location.member):
+            return DUPLICATE
+        claim = ("SET", location.base + b"de:" + links.deduplication, location.member)
+        if not (facts["holder"] or links.throttled_until):
             commands.append(claim)
-        elif not facts["holder"] and ties.throttled_until > time.time() * 1000:
-            commands.append((*claim, "PXAT", min(ties.throttled_until, _LATEST)))
+        elif not facts["holder"] and links.throttled_until > time.time() * 1000:
+            commands.append((*claim, "PXAT", min(links.throttled_until, _LATEST)))
     return commands
 
 
-def _removal(entry: Entry, ties: Ties, facts: dict[str, Any]) -> list[Command] | Refusal:
-    if entry.place == PARENTS or any(map(facts.get, ("children", "awaited", "fatal"))):
+def _unlink(location: JobLocation, links: JobLinks, facts: dict[str, Any]) -> list[Command] | Skip:
+    """Return the commands that free a discarded job's deduplication id, or why it must stay."""
+    if location.state_key == PARENTS or any(map(facts.get, ("children", "awaited", "fatal"))):
         return _protected("flow")
-    if facts.get("next run") and entry.member.endswith(b":%d" % float(facts["next run"])):
+    if facts.get("next run") and location.member.endswith(b":%d" % float(facts["next run"])):
         return _protected("scheduler")
-    if not (ties.deduplication and facts["holder"] == entry.member):
+    if not (links.deduplication and facts["holder"] == location.member):
         return []
     if facts["follow-up"]:
         return _protected("follow-up")
-    return [("DEL", entry.base + b"de:" + ties.deduplication)]
+    return [("DEL", location.base + b"de:" + links.deduplication)]
 
 
-def _protected(by: str) -> Refusal:
-    return Refusal(SkipReason.PROTECTED, _PROTECTIONS[by])
+def _protected(by: str) -> Skip:
+    return Skip(SkipReason.PROTECTED, _PROTECTIONS[by])
+
+
+REQUEUE = LinkRules(_requeue_reads, _relink, SkipReason.CONFLICT)
+RESTORE = LinkRules(_restore_reads, _relink, SkipReason.CONFLICT)
+DISCARD = LinkRules(_discard_reads, _unlink, SkipReason.CHANGED)
+# An edit, or taking back a stalled job, leaves the links as they are.
+UNCHANGED = LinkRules(lambda *_: {}, lambda *_: [], SkipReason.CHANGED)

@@ -1,4 +1,7 @@
-"""Where BullMQ keeps things. Every key is PREFIX:QUEUE:NAME, and a job's NAME is its id."""
+"""BullMQ's key names, and finding its queues.
+
+Every key is PREFIX:QUEUE:NAME, and a job's NAME is its id.
+"""
 
 from collections.abc import Iterator
 from os import fsencode
@@ -11,7 +14,7 @@ from jobctl.model import State
 WAIT, PAUSED, ACTIVE = b"wait", b"paused", b"active"
 PRIORITIZED, DELAYED, PARENTS = b"prioritized", b"delayed", b"waiting-children"
 FAILED, COMPLETED = b"failed", b"completed"
-FOLLOW_UP = b"dn"  # no index: a deduplicated job that is made once its active twin ends
+FOLLOW_UP = b"dn"  # no index: a deduplicated job that is made once the active job with its id ends
 LISTS = (WAIT, PAUSED, ACTIVE)
 STATES = {
     FOLLOW_UP: (State.BLOCKED,),
@@ -28,12 +31,12 @@ TICKS_PER_MS = 4096  # in a delayed job's score
 EVENT_LIMIT = "opts.maxLenEvents"  # the one field that every queue's `meta` has
 
 
-class Entry(NamedTuple):
-    """A job's place."""
+class JobLocation(NamedTuple):
+    """Where a job is: its queue, its id and the index that lists it."""
 
     base: bytes  # PREFIX:QUEUE:
     member: bytes  # BullMQ's id, which is unique only in its queue
-    place: bytes  # an index
+    state_key: bytes  # the name of the index that lists it, such as WAIT
     score: bytes | None = None
 
     @property
@@ -42,18 +45,22 @@ class Entry(NamedTuple):
 
 
 class Queue(NamedTuple):
+    """What a queue's `meta` hash says about it."""
+
     name: str
     is_paused: bool
     release: str  # of the last Node client to open it, such as "bullmq:6.9.0"
 
 
 class Namespace:
+    """The queues under one key prefix, each by its base, which is `PREFIX:QUEUE:`."""
+
     def __init__(self, server: RedisServer, name: str) -> None:
         self.server, self.prefix = server, fsencode(name) + b":"
-        self.look()
+        self.find_queues()
 
-    def look(self) -> None:
-        """No key lists the queues or the follow-ups, so they are found by their names."""
+    def find_queues(self) -> None:
+        """Find the queues and the follow-up jobs by their key names, since no key lists them."""
         found = [key for key in self.keys() if key.endswith(b":meta") or b":dn:" in key]
         metas = sorted(key for key in found if key[len(self.prefix) :].endswith(b":meta"))
         rows = self.server.each("HMGET", metas, EVENT_LIMIT, "paused", "version")
@@ -63,13 +70,15 @@ class Namespace:
             if row and row[0] is not None
         }
         split = filter(None, (self.split(key) for key in found if b":dn:" in key))
-        self.follow_ups = [Entry(*each, FOLLOW_UP) for each in split if each[1].startswith(b"dn:")]
+        self.follow_ups = [
+            JobLocation(*each, FOLLOW_UP) for each in split if each[1].startswith(b"dn:")
+        ]
 
     def keys(self) -> Iterator[bytes]:
         return self.server.keyspace.starting(self.prefix)
 
     def split(self, key: bytes) -> tuple[bytes, bytes] | None:
-        """A key's queue and the rest. Ids may hold colons, and so may an older queue's name."""
+        """Split a key into its queue's base and the rest. Both parts may hold colons."""
         end = len(key)
         while (end := key.rfind(b":", 0, end)) >= 0:
             if key[: end + 1] in self.queues:
@@ -77,4 +86,5 @@ class Namespace:
         return None
 
     def job_id(self, key: bytes) -> str:
+        """Return jobctl's id for the job at a key, which is `QUEUE:ID`."""
         return text(key[len(self.prefix) :])

@@ -10,7 +10,7 @@ _OLD_MARKER = re.compile(rb"0:\d+")  # which stood in `wait`, in place of a job'
 
 
 def old_queues(space: Namespace) -> set[bytes]:
-    """Return the start of the keys of each such queue."""
+    """Return the key prefix of each queue that BullMQ 4 or earlier uses."""
     stated = {base for base, queue in space.queues.items() if _OLD_RELEASE.match(queue.release)}
     unstated = [base for base, queue in space.queues.items() if not queue.release]
     return stated | _old_by_their_jobs(space, unstated)

@@ -1,19 +1,27 @@
-"""One read of BullMQ's jobs: the ids from each queue's indexes, and then their hashes."""
+"""Scans BullMQ's jobs: the ids from each queue's indexes, and then their hashes."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import lru_cache
 from itertools import chain, tee
-from typing import Any, NamedTuple
+from typing import Any
 
 from jobctl.backends.counting import latest
-from jobctl.backends.redis import paging, text
+from jobctl.backends.redis import Command, paging, text
 from jobctl.common.batches import BATCH, batched
 from jobctl.common.disk_collections import IdCounter
 from jobctl.formats.guard_records import from_milliseconds
 from jobctl.formats.payload import NOT_JSON, VERSION_HEADER, load_json, version_of
 from jobctl.model import Job, Selection, SkipReason, State, Unreadable, Verdict
+from jobctl.systems.bullmq.failures import dead_reason, quarantine_reason
+from jobctl.systems.bullmq.job_format import (
+    BASIC_FIELDS,
+    DETAIL_FIELDS,
+    TOKEN_FIELDS,
+    JobDetails,
+    links_of,
+    options_of,
+    read_number,
+)
 from jobctl.systems.bullmq.keys import (
     ACTIVE,
     COMPLETED,
@@ -27,52 +35,22 @@ from jobctl.systems.bullmq.keys import (
     STATES,
     TICKS_PER_MS,
     WAIT,
-    Entry,
+    JobLocation,
     Namespace,
 )
 from jobctl.systems.bullmq.retention import Retention
-
-_LIGHT = ("name", "data", "opts", "atm", "failedReason", "timestamp")
-# A token is the digest of these.
-TOKEN = (*_LIGHT, "ats", "processedOn", "finishedOn")
-_DETAILED = (*TOKEN, "pb", "deid", "rjk", "parentKey")
 
 # In the order of a job's life, so that only one which goes back can be missed.
 _STAGES = ((PARENTS, DELAYED, PRIORITIZED), (WAIT, PAUSED), (ACTIVE,), (FAILED, COMPLETED))
 _SORTED = (*_STAGES[0], *_STAGES[-1])
 _NEVER_JOBS = {*STATES, b"meta", b"id", b"events", b"marker", b"pc", b"repeat", b"stalled-check"}
-UNROUTED = b"no-handler: "  # and the job's name
-_CRASHED = b"job stalled more than allowable limit"
-_REFUSALS = {each.encode(): each for each in (Verdict.UNDECODABLE, Verdict.FUTURE_VERSION)}
 _GONE = Unreadable(Verdict.UNDECODABLE, "an index lists the job, but its hash is gone")
 _DAMAGED = Unreadable(Verdict.UNDECODABLE, "the job's hash or its options are damaged")
 
 
-class Ties(NamedTuple):
-    """What a change of a job must heed, besides its own hash."""
-
-    is_lifo: bool = False
-    deduplication: bytes | None = None
-    throttled_until: int = 0  # where its deduplication id is held for a time, not until it ends
-    scheduler: bytes | None = None
-    parent: bytes | None = None
-
-
-@lru_cache(maxsize=256)
-def options_of(stored: bytes | None) -> dict[str, Any] | None:
-    return found if isinstance(found := load_json(stored or b"{}"), dict) else None
-
-
-def ties_of(fields: dict[str, Any]) -> Ties:
-    options = options_of(fields.get("opts")) or {}
-    terms = options["de"] if isinstance(options.get("de"), dict) else {}
-    ttl = 0 if terms.get("keepLastIfActive") else _number(terms.get("ttl"))
-    until = int(ttl and _number(fields.get("timestamp")) + ttl)
-    deduplication, scheduler, parent = map(fields.get, ("deid", "rjk", "parentKey"))
-    return Ties(bool(options.get("lifo")), deduplication, until, scheduler, parent)
-
-
 class Scan:
+    """One read of the selected jobs."""
+
     def __init__(
         self, space: Namespace, *, details: bool, retention: Retention | None = None
     ) -> None:
@@ -80,45 +58,59 @@ class Scan:
         self._details, self._retention = details, retention
         self._now = space.server.now() if details else None
         self._stalled: set[bytes] = set()
-        self.met = IdCounter()
+        self.seen_ids = IdCounter()
 
     def jobs(self, selection: Selection) -> Iterator[Job]:
+        """Return the jobs that the selection may match."""
         if selection.ids:
             prefix = self._space.prefix
-            return self.at(prefix + each.encode(errors="replace") for each in sorted(selection.ids))
-        # Follow-ups are read first, since one that is made meanwhile is then in an index.
+            return self.jobs_at(
+                prefix + each.encode(errors="replace") for each in sorted(selection.ids)
+            )
+        # Follow-ups are read first, since one that is created meanwhile is then in an index.
         follow_ups = self._space.follow_ups if State.BLOCKED in selection.states else []
-        listed = self._having(selection.names, self._listed(selection))
+        listed = self._with_names(selection.names, self._indexed_locations(selection))
         return chain(self._jobs(follow_ups), self._jobs(listed))
 
-    def at(self, keys: Iterable[bytes]) -> Iterator[Job]:
-        """The jobs with these keys, wherever they are."""
-        return self._jobs(chain.from_iterable(map(self._placed, batched(keys, BATCH))))
+    def jobs_at(self, keys: Iterable[bytes]) -> Iterator[Job]:
+        """Return the jobs with these keys, whichever index they are in."""
+        return self._jobs(chain.from_iterable(map(self._locate, batched(keys, BATCH))))
 
     def missed(self, names: frozenset[str]) -> Iterator[Job]:
-        """After `jobs` of every state. A job keeps its key as it moves, so this finds the rest."""
+        """Yield the jobs of these names that `jobs`, run for every state, missed as they moved.
+
+        A job keeps its key as it moves between indexes, so the keys that were not seen show them.
+        """
         space = self._space
         for keys in batched(space.keys(), 10 * BATCH):
-            met = self.met.counts([space.job_id(key) for key in keys])
-            places = filter(None, (space.split(k) for k in keys if space.job_id(k) not in met))
+            seen_ids = self.seen_ids.counts([space.job_id(key) for key in keys])
+            places = filter(None, (space.split(k) for k in keys if space.job_id(k) not in seen_ids))
             others = [base + rest for base, rest in places if rest not in _NEVER_JOBS]
             rows = self._server.each("HMGET", others, "name", "timestamp")
-            yield from self.at(
+            yield from self.jobs_at(
                 key
                 for key, row in zip(others, rows, strict=True)
                 if row and all(row) and text(row[0]) in names
             )
 
-    def _listed(self, selection: Selection) -> Iterator[Entry]:
+    def _indexed_locations(self, selection: Selection) -> Iterator[JobLocation]:
+        """Yield the location of each job in the selected queues' indexes, once."""
         space = self._space
-        wanted = {place for place, states in STATES.items() if selection.states & set(states)}
+        wanted = {
+            state_key for state_key, states in STATES.items() if selection.states & set(states)
+        }
         bases = [
             base
             for base, queue in space.queues.items()
             if not selection.queues or queue.name in selection.queues
         ]
         for stage in _STAGES:
-            indexes = {b + place: (b, place) for b in bases for place in stage if place in wanted}
+            indexes = {
+                b + state_key: (b, state_key)
+                for b in bases
+                for state_key in stage
+                if state_key in wanted
+            }
             rounds: Iterator[dict[bytes, Any]] = (
                 paging.lists(self._server, indexes, popped_left=False)
                 if stage[0] in LISTS
@@ -127,165 +119,188 @@ class Scan:
             for pages in rounds:
                 found = {}
                 for index, page in pages.items():
-                    base, place = indexes[index]
+                    base, state_key = indexes[index]
                     start = space.job_id(base)
-                    scores = dict.fromkeys(page) if place in LISTS else page
+                    scores = dict.fromkeys(page) if state_key in LISTS else page
                     for member, score in scores.items():
-                        found[start + text(member)] = Entry(base, member, place, score)
-                entries = [found[each] for each in self.met.fresh(list(found))]
+                        found[start + text(member)] = JobLocation(base, member, state_key, score)
+                locations = [found[each] for each in self.seen_ids.fresh(list(found))]
                 if stage[0] == ACTIVE:
-                    self._find_stalled(entries)
-                yield from entries
+                    self._find_stalled(locations)
+                yield from locations
 
-    def _placed(self, keys: Sequence[bytes]) -> list[Entry]:
-        """A search of `wait` is slow, so an unfinished job that is nowhere else counts as there."""
+    def _locate(self, keys: Sequence[bytes]) -> list[JobLocation]:
+        """Return the locations of the jobs with these keys.
+
+        A search of `wait` is slow, so an unfinished job that is nowhere else counts as there.
+        """
         members: dict[bytes, list[bytes]] = {}
         for base, member in filter(None, map(self._space.split, keys)):
             members.setdefault(base, []).append(member)
-        commands: list[Any] = []
+        commands = [read for base, own in members.items() for read in _location_reads(base, own)]
+        replies, locations = iter(self._server.pipeline(commands)), []
         for base, own in members.items():
-            commands += [("ZMSCORE", base + place, *own) for place in _SORTED]
-            commands += [("LRANGE", base + ACTIVE, 0, -1), ("EXISTS", base + PAUSED)]
-            commands += [("HMGET", base + each, "timestamp", "finishedOn") for each in own]
-        replies, entries = iter(self._server.pipeline(commands)), []
-        for base, own in members.items():
-            scores = {place: next(replies) for place in _SORTED}
-            active, line = set(next(replies) or ()), PAUSED if next(replies) else WAIT
+            scores = {state_key: next(replies) for state_key in _SORTED}
+            active, waiting_list = set(next(replies) or ()), PAUSED if next(replies) else WAIT
             for at, member in enumerate(own):
-                made, finished = next(replies) or (None, None)
-                if place := next((p for p, found in scores.items() if found and found[at]), None):
-                    entries.append(Entry(base, member, place, scores[place][at]))
+                created, finished = next(replies) or (None, None)
+                if index := next((k for k, found in scores.items() if found and found[at]), None):
+                    locations.append(JobLocation(base, member, index, scores[index][at]))
                 elif member in active:
-                    entries.append(Entry(base, member, ACTIVE))
-                elif member.startswith(b"dn:") and not made:
-                    entries.append(Entry(base, member, FOLLOW_UP))
-                elif made and not finished:
-                    entries.append(Entry(base, member, line))
-                elif made:  # it has ended since the indexes were asked, or is a leftover
-                    score = self._server.call("ZSCORE", base + FAILED, member)
-                    entries.append(Entry(base, member, FAILED if score else COMPLETED, score))
-        self._find_stalled([each for each in entries if each.place == ACTIVE])
-        return entries
+                    locations.append(JobLocation(base, member, ACTIVE))
+                elif created:
+                    locations.append(self._unindexed(base, member, waiting_list, finished))
+                elif member.startswith(b"dn:"):
+                    locations.append(JobLocation(base, member, FOLLOW_UP))
+        self._find_stalled([each for each in locations if each.state_key == ACTIVE])
+        return locations
 
-    def _find_stalled(self, entries: Sequence[Entry]) -> None:
-        """A job that has just ended has no lock either, so the lists are read again afterwards."""
-        bases = list({each.base for each in entries})
-        locks = [("EXISTS", each.key + b":lock") for each in entries]
+    def _unindexed(
+        self, base: bytes, member: bytes, waiting_list: bytes, finished: bytes | None
+    ) -> JobLocation:
+        """Return the location of a job that has a hash, but was in none of the searched indexes."""
+        if not finished:
+            return JobLocation(base, member, waiting_list)
+        # It has ended since the indexes were read, or is a leftover.
+        score = self._server.call("ZSCORE", base + FAILED, member)
+        return JobLocation(base, member, FAILED if score else COMPLETED, score)
+
+    def _find_stalled(self, locations: Sequence[JobLocation]) -> None:
+        """Note which of these active jobs have no lock.
+
+        A job that has just ended has no lock either, so the lists are read again afterwards.
+        """
+        bases = list({each.base for each in locations})
+        locks = [("EXISTS", each.key + b":lock") for each in locations]
         replies = self._server.pipeline([*locks, *(("LRANGE", b + ACTIVE, 0, -1) for b in bases)])
         lists = zip(bases, replies[len(locks) :], strict=True)
         active = {base + member for base, members in lists for member in members or ()}
-        unlocked = (each.key for each, lock in zip(entries, replies, strict=False) if not lock)
+        unlocked = (each.key for each, lock in zip(locations, replies, strict=False) if not lock)
         self._stalled |= active.intersection(unlocked)
 
-    def _rows(self, entries: Iterable[Entry], fields: Sequence[str]) -> Iterator[tuple[Any, Entry]]:
-        asked, answered = tee(entries)
+    def _rows(
+        self, locations: Iterable[JobLocation], fields: Sequence[str]
+    ) -> Iterator[tuple[Any, JobLocation]]:
+        """Return these fields of each job's hash, paired with its location."""
+        asked, answered = tee(locations)
         batches = self._server.stream("HMGET", (each.key for each in asked), *fields)
         return zip(chain.from_iterable(rows for _, rows in batches), answered, strict=True)
 
-    def _having(self, names: frozenset[str], entries: Iterable[Entry]) -> Iterable[Entry]:
+    def _with_names(
+        self, names: frozenset[str], locations: Iterable[JobLocation]
+    ) -> Iterable[JobLocation]:
+        """Return the locations of the jobs that have one of the names, or no readable name."""
         if not names:
-            return entries
-        rows = self._rows(entries, ["name"])
+            return locations
+        rows = self._rows(locations, ["name"])
         return (each for row, each in rows if not (row and row[0]) or text(row[0]) in names)
 
-    def _jobs(self, entries: Iterable[Entry]) -> Iterator[Job]:
-        fields, unread = _DETAILED if self._details else _LIGHT, []
-        for row, entry in self._rows(entries, fields):
+    def _jobs(self, locations: Iterable[JobLocation]) -> Iterator[Job]:
+        """Yield the job at each location, from its hash."""
+        fields, unread = DETAIL_FIELDS if self._details else BASIC_FIELDS, []
+        for row, location in self._rows(locations, fields):
             if row is None or any(row):
-                yield self._job(entry, row or [None] * len(fields))
-            elif entry.score:
-                unread.append(entry)
+                yield self._job(location, row or [None] * len(fields))
+            elif location.score:
+                unread.append(location)
             if len(unread) == BATCH:
                 yield from self._orphans(unread)
                 unread = []
         yield from self._orphans(unread)
 
-    def _orphans(self, entries: Sequence[Entry]) -> Iterator[Job]:
-        """A job that was deleted a moment ago has left its index too."""
-        scores = self._server.pipeline([("ZSCORE", e.base + e.place, e.member) for e in entries])
-        for entry, score in zip(entries, scores, strict=True):
+    def _orphans(self, locations: Sequence[JobLocation]) -> Iterator[Job]:
+        """Yield a job for each index entry whose hash is gone.
+
+        The index is read again, since a job that was just deleted has left that too.
+        """
+        scores = self._server.pipeline(
+            [("ZSCORE", e.base + e.state_key, e.member) for e in locations]
+        )
+        for location, score in zip(locations, scores, strict=True):
             if score:
-                job = self._job(entry, [None] * len(_DETAILED))
+                job = self._job(location, [None] * len(DETAIL_FIELDS))
                 job.body, job.obstacle = _GONE, SkipReason.MISSING
                 yield job
 
-    def _job(self, entry: Entry, row: Sequence[Any]) -> Job:
+    def _job(self, location: JobLocation, row: Sequence[Any]) -> Job:
+        """Return the job for one row of hash fields."""
         name, data, stored_options, attempts, error = row[:5]
-        place, options, key = entry.place, options_of(stored_options), entry.key
+        state_key, options, key = location.state_key, options_of(stored_options), location.key
         body = _DAMAGED if options is None or name is None else data or b"{}"
         job = Job(
             self._space.job_id(key),
             text(name) if name else None,
             version_of(body, header=options.get(VERSION_HEADER) if options else None),
-            self._space.queues[entry.base].name,
-            STATES[place][0],
-            place.decode(),
+            self._space.queues[location.base].name,
+            STATES[state_key][0],
+            state_key.decode(),
             body,
             len(data or b"") + len(error or b""),
         )
-        if error and place != COMPLETED:
-            job.reason = _refusal(error, name or b"")
-        if place == DELAYED and error is not None and _number(attempts):
+        if error and state_key != COMPLETED:
+            job.reason = quarantine_reason(error, name or b"")
+        if state_key == DELAYED and error is not None and read_number(attempts):
             job.state = State.RETRYING
-        elif place == FAILED and job.reason:
+        elif state_key == FAILED and job.reason:
             job.state = State.QUARANTINED
-        elif place == ACTIVE:
+        elif state_key == ACTIVE:
             job.stalled = key in self._stalled
-        elif place == FOLLOW_UP:
+        elif state_key == FOLLOW_UP:
             job.host_state = State.RUNNING
         if self._details:
-            self._add_details(job, entry, row, options or {})
+            self._add_details(job, location, row, options or {})
         return job
 
     def _add_details(
-        self, job: Job, entry: Entry, row: Sequence[Any], options: dict[str, Any]
+        self, job: Job, location: JobLocation, row: Sequence[Any], options: dict[str, Any]
     ) -> None:
-        fields = dict(zip(_DETAILED, row, strict=True))
-        made, started = (from_milliseconds(fields[each]) for each in ("timestamp", "processedOn"))
-        job.enqueued_at, job.attempts = made, int(_number(fields["atm"]))
+        """Fill in the job's times, attempts, error, token and obstacle."""
+        fields = dict(zip(DETAIL_FIELDS, row, strict=True))
+        job.enqueued_at = from_milliseconds(fields["timestamp"])
+        job.attempts = int(read_number(fields["atm"]))
         job.error = text(fields["failedReason"] or b"") or None
-        job.token = hashlib.sha1(b"|".join([each or b"" for each in row[: len(TOKEN)]])).hexdigest()
-        job.native = (entry, ties_of(fields))
+        job.token = hashlib.sha1(
+            b"|".join([each or b"" for each in row[: len(TOKEN_FIELDS)]])
+        ).hexdigest()
+        job.native = JobDetails(location, links_of(fields))
         if self._retention:
-            _add_expiry(job, entry, options, self._retention)
+            _add_expiry(job, location, options, self._retention)
         if job.body is _DAMAGED or (fields["data"] and load_json(fields["data"]) is NOT_JSON):
             job.obstacle = SkipReason.CORRUPT  # a worker would take it and stall, for ever
-        if entry.place == DELAYED:
-            job.due_at = from_milliseconds(_number(entry.score) // TICKS_PER_MS)
-        elif job.state is State.READY and made and self._now:
-            # Nothing says when it joined the line: at the earliest, after its delay or last run.
-            due = from_milliseconds(made.timestamp() * 1000 + _number(options.get("delay")))
-            job.due_at = latest(due if due and due <= self._now else made, started)
-        elif entry.place == ACTIVE:
+        self._add_state_details(job, location, fields, options)
+
+    def _add_state_details(
+        self, job: Job, location: JobLocation, fields: dict[str, Any], options: dict[str, Any]
+    ) -> None:
+        """Fill in what depends on the job's state: its due time, its holder or its failure."""
+        created, started = job.enqueued_at, from_milliseconds(fields["processedOn"])
+        if location.state_key == DELAYED:
+            job.due_at = from_milliseconds(read_number(location.score) // TICKS_PER_MS)
+        elif job.state is State.READY and created and self._now:
+            # Nothing says when it joined the queue: at the earliest, after its delay or last run.
+            due = from_milliseconds(created.timestamp() * 1000 + read_number(options.get("delay")))
+            job.due_at = latest(due if due and due <= self._now else created, started)
+        elif location.state_key == ACTIVE:
             job.holder = text(fields["pb"] or b"") or None
-            job.silent_since = (started or made) if job.stalled else None
-        elif entry.place == FAILED:
-            job.failed_at = from_milliseconds(entry.score)
-            job.reason = job.reason or _ending(fields["failedReason"], job.attempts, options)
+            job.silent_since = (started or created) if job.stalled else None
+        elif location.state_key == FAILED:
+            job.failed_at = from_milliseconds(location.score)
+            job.reason = job.reason or dead_reason(
+                fields["failedReason"], job.attempts or 0, options
+            )
 
 
-def _add_expiry(job: Job, entry: Entry, options: dict[str, Any], retention: Retention) -> None:
-    retention.see(entry.base, options)
-    if entry.place == FAILED:
-        job.expires_at = retention.expires_at(entry.base, _number(entry.score))
+def _location_reads(base: bytes, members: Sequence[bytes]) -> list[Command]:
+    """Return the reads that show which index of a queue holds each of these jobs."""
+    reads: list[Command] = [("ZMSCORE", base + state_key, *members) for state_key in _SORTED]
+    reads += [("LRANGE", base + ACTIVE, 0, -1), ("EXISTS", base + PAUSED)]
+    return reads + [("HMGET", base + each, "timestamp", "finishedOn") for each in members]
 
 
-def _refusal(error: bytes, name: bytes) -> str | None:
-    """BullMQ routes by queue alone, so only the processor's own error can say this."""
-    if error == UNROUTED + name:
-        return Verdict.NO_HANDLER
-    return _REFUSALS.get(error[:20].partition(b":")[0])
-
-
-def _ending(error: bytes | None, attempts: int, options: dict[str, Any]) -> str:
-    if error == _CRASHED:
-        return "crashed"
-    return "unrecoverable" if attempts < _number(options.get("attempts")) else "exhausted"
-
-
-def _number(value: Any) -> float:
-    """0 for what is absent or damaged."""
-    with suppress(ValueError, TypeError, OverflowError):
-        if value and 0 < (number := float(value)) < 2**63:
-            return number
-    return 0
+def _add_expiry(
+    job: Job, location: JobLocation, options: dict[str, Any], retention: Retention
+) -> None:
+    """Note the job's `removeOnFail` rule, and set when a failed job may be deleted."""
+    retention.note_rule(location.base, options)
+    if location.state_key == FAILED:
+        job.expires_at = retention.expires_at(location.base, read_number(location.score))

@@ -37,7 +37,7 @@ class Retention:
         self._cutoffs: dict[bytes, float] = {}
         self._sampled_at: datetime | None = None
 
-    def see(self, base: bytes, options: dict[str, Any]) -> None:
+    def note_rule(self, base: bytes, options: dict[str, Any]) -> None:
         """Take the rule of one job into account."""
         if not (rule := options.get("removeOnFail")):
             return
@@ -78,10 +78,11 @@ class Retention:
         for keys, replies in server.stream("HGET", base_of, "opts"):
             for key, stored in zip(keys, replies, strict=True):
                 if b"removeOnFail" in (stored or b"") and type(found := load_json(stored)) is dict:
-                    self.see(base_of[key], found)
+                    self.note_rule(base_of[key], found)
         self._find_cutoffs()
 
     def _find_cutoffs(self) -> None:
+        """Find the newest failed job that each queue's rule by count would delete."""
         reads = [
             ("ZRANGE", base + FAILED, -count, -count, "WITHSCORES")
             for base, count in self._counts.items()

@@ -1,11 +1,26 @@
-"""What each edit writes, after BullMQ's Job.retry, remove, promote, changeDelay and stall check."""
+"""Plans each write, after BullMQ's Job.retry, remove, promote, changeDelay and stall check."""
 
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import datetime
 
 from jobctl.backends.redis import Command, Word, Write, expect
 from jobctl.backends.redis.key_dumps import key_commands
 from jobctl.backends.redis.list_removal import TAKE_OUT
-from jobctl.model import Edit, Job, Record, SkipReason, Verdict
+from jobctl.backends.redis.write_plan import WritePlan
+from jobctl.backends.shared_messages import paused_note
+from jobctl.common.disk_collections import IdCounter
+from jobctl.model import Action, Edit, Job, Record, Skip, SkipReason, Verdict
+from jobctl.systems.bullmq import dependencies
+from jobctl.systems.bullmq.archive_records import SUFFIXES, fields_of, location_in
+from jobctl.systems.bullmq.failures import UNROUTED
+from jobctl.systems.bullmq.job_format import (
+    TOKEN_FIELDS,
+    JobDetails,
+    details_of,
+    links_of,
+    location_of,
+)
 from jobctl.systems.bullmq.keys import (
     ACTIVE,
     DELAYED,
@@ -14,14 +29,16 @@ from jobctl.systems.bullmq.keys import (
     LISTS,
     PRIORITIZED,
     TICKS_PER_MS,
-    Entry,
+    JobLocation,
+    Namespace,
 )
-from jobctl.systems.bullmq.reader import TOKEN, UNROUTED
-from jobctl.systems.bullmq.records import SUFFIXES, fields_of
 
 REQUEUE_COMMANDS = ("ZREM", "ZADD", "HDEL", "LPUSH", "RPUSH", "XADD", "INCR", "SADD", "SET")
 _FRONT, _BACK = "RPUSH", "LPUSH"
 _USUAL_EVENT_LIMIT = 10_000
+_IN_OLD_QUEUE = Skip(
+    SkipReason.UNSUPPORTED, "its queue is in use by BullMQ 4 or earlier; changes need BullMQ 5 or 6"
+)
 
 # The parts of a write that rest on the queue's state at that moment. Each gives 1 if it can.
 STEPS = f"""
@@ -30,8 +47,9 @@ local function has(key) return redis.call('EXISTS', key) == 1 end
 local function release(base) return string.match(setting(base, 'version') or '', ':(%d+)') end
 
 function steps.digest(key)
-  local values = holds(key, 'hash') and redis.call('HMGET', key, '{"', '".join(TOKEN)}') or {{}}
-  for at = 1, {len(TOKEN)} do values[at] = values[at] or '' end
+  local values = holds(key, 'hash')
+    and redis.call('HMGET', key, '{"', '".join(TOKEN_FIELDS)}') or {{}}
+  for at = 1, {len(TOKEN_FIELDS)} do values[at] = values[at] or '' end
   return redis.sha1hex(table.concat(values, '|'))
 end
 
@@ -96,9 +114,100 @@ end
 """
 
 
-def requeue(job: Job, edit: Edit) -> Write:
-    entry, ties = job.native
-    base, member, key = entry.base, entry.member, entry.key
+class WritePlanner:
+    """Plans the changes to one namespace's jobs, for a dry run or for the write."""
+
+    def __init__(self, space: Namespace, old_queues: set[bytes]) -> None:
+        self._space, self._old_queues = space, old_queues
+        self._claimed = IdCounter()  # the deduplication ids that a dry run has given to a job
+
+    def plan(self, jobs: Sequence[Job], edit: Edit, *, is_preview: bool) -> WritePlan:
+        """Return each job's write or skip."""
+        planners = {
+            Action.QUEUE: self._plan_requeue,
+            Action.DELETE: self._plan_discard,
+            Action.RESTORE: self._plan_restore,
+            Action.REPLACE: self._plan_replace,
+        }
+        plan = planners[edit.to](jobs, edit)
+        if is_preview:
+            self._skip_duplicates(plan)
+        return plan
+
+    def _plan_requeue(self, jobs: Sequence[Job], edit: Edit) -> WritePlan:
+        rules = dependencies.UNCHANGED if edit.takes_back else dependencies.REQUEUE
+        plan = self._plan_each(jobs, details_of, rules, lambda job: _requeue(job, edit))
+        paused = {each.name for each in self._space.queues.values() if each.is_paused}
+        plan.notes += map(paused_note, sorted(paused.intersection(job.queue for job in jobs)))
+        return plan
+
+    def _plan_discard(self, jobs: Sequence[Job], edit: Edit) -> WritePlan:
+        return self._plan_each(jobs, details_of, dependencies.DISCARD, _discard)
+
+    def _plan_restore(self, jobs: Sequence[Job], edit: Edit) -> WritePlan:
+        def archived_details(job: Job) -> JobDetails:
+            record = job.record or {}
+            return JobDetails(location_in(self._space, record), links_of(fields_of(record)))
+
+        def restore(job: Job) -> Write | Skip:
+            record = job.record or {}
+            return _restore(location_in(self._space, record), record)
+
+        return self._plan_each(jobs, archived_details, dependencies.RESTORE, restore)
+
+    def _plan_replace(self, jobs: Sequence[Job], edit: Edit) -> WritePlan:
+        now = self._space.server.now()
+
+        def replace(job: Job) -> Write:
+            record = job.record or {}
+            return _replace(job, location_in(self._space, record), record, now)
+
+        return self._plan_each(jobs, details_of, dependencies.UNCHANGED, replace)
+
+    def _plan_each(
+        self,
+        jobs: Sequence[Job],
+        get_details: Callable[[Job], JobDetails],
+        rules: dependencies.LinkRules,
+        plan_own: Callable[[Job], Write | Skip],
+    ) -> WritePlan:
+        """Plan each job's own write, and join it with what the job's links add or forbid."""
+        details = {}
+        for job in jobs:
+            # A job with a damaged record is left out here, so `plan.add` skips it as corrupt.
+            with suppress(ValueError, TypeError, KeyError):
+                details[job.id] = get_details(job)
+        for_links = dependencies.plan_links(self._space.server, details, rules)
+
+        def plan_job(job: Job) -> Write | Skip:
+            if details[job.id].location.base in self._old_queues:
+                return _IN_OLD_QUEUE
+            if isinstance(linked := for_links[job.id], Skip):
+                return linked
+            if isinstance(own := plan_own(job), Skip):
+                return own
+            # The first check says best why a job is skipped, and the last may take it off a list.
+            checks = [own.checks[0], *linked.checks, *own.checks[1:]]
+            return Write(checks, [*own.commands, *linked.commands], own.entry)
+
+        plan = WritePlan()
+        for job in jobs:
+            plan.add(job, plan_job)
+        return plan
+
+    def _skip_duplicates(self, plan: WritePlan) -> None:
+        """Skip each job that wants a deduplication id which an earlier job will have taken."""
+        for job_id, write in list(plan.writes.items()):
+            claims = [repr(each[1]) for each in write.commands if dependencies.is_claim(each)]
+            if claims and not self._claimed.fresh(claims):
+                del plan.writes[job_id]
+                plan.skips[job_id] = dependencies.DUPLICATE
+
+
+def _requeue(job: Job, edit: Edit) -> Write:
+    """Return the write that moves a failed or stalled job back to its queue."""
+    location, links = details_of(job)
+    base, member, key = location.base, location.member, location.key
     # A worker with `maxStartedAttempts` fails a job unrun if it has been started too often.
     counters = ["ats"]
     if edit.reset_attempts:
@@ -108,104 +217,121 @@ def requeue(job: Job, edit: Edit) -> Write:
         steps = [
             _step("count_stall", key),
             _step("line_up", base, member, _FRONT),
-            _event(entry, "waiting", "prev", ACTIVE),
-            _event(entry, "stalled"),
+            _event(location, "waiting", "prev", ACTIVE),
+            _event(location, "stalled"),
         ]
-        return _leaving(job, steps, [("HDEL", key, *counters)])
+        return _move_out(job, steps, [("HDEL", key, *counters)])
     steps = [
         # The retry of release 5 ignores a priority.
-        _step("rank", base, member, _FRONT if ties.is_lifo else _BACK, "5"),
-        _event(entry, "waiting", "prev", FAILED),
+        _step("rank", base, member, _FRONT if links.is_lifo else _BACK, "5"),
+        _event(location, "waiting", "prev", FAILED),
     ]
-    forget = ("HDEL", key, "finishedOn", "processedOn", "failedReason", *counters)
-    return _leaving(job, steps, [forget])
+    forget: Command = ("HDEL", key, "finishedOn", "processedOn", "failedReason", *counters)
+    return _move_out(job, steps, [forget])
 
 
-def discard(job: Job) -> Write:
-    entry = job.native[0]
-    keys = [entry.key + suffix.encode() for suffix in SUFFIXES]
-    return _leaving(job, [_event(entry, "removed", "prev", entry.place)], [("DEL", *keys)])
+def _discard(job: Job) -> Write:
+    """Return the write that deletes a job's keys and its index entry."""
+    location = location_of(job)
+    keys = [location.key + suffix.encode() for suffix in SUFFIXES]
+    return _move_out(
+        job, [_event(location, "removed", "prev", location.state_key)], [("DEL", *keys)]
+    )
 
 
-def restore(entry: Entry, record: Record) -> Write | SkipReason:
-    base, member, place = entry.base, entry.member, entry.place
-    if "" not in record["keys"] or place not in (*LISTS, PRIORITIZED, DELAYED, FAILED):
-        return SkipReason.CORRUPT
+def _restore(location: JobLocation, record: Record) -> Write | Skip:
+    """Return the write that stores an archived job again, in the index that it was in."""
+    base, member, state_key = location.base, location.member, location.state_key
+    if "" not in record["keys"] or state_key not in (*LISTS, PRIORITIZED, DELAYED, FAILED):
+        return Skip(SkipReason.CORRUPT)
     checks = [
-        expect(0, "EXISTS", entry.key, otherwise=SkipReason.PRESENT),
+        expect(0, "EXISTS", location.key, otherwise=SkipReason.PRESENT),
         _step("reserve", base, member),
     ]
     commands: list[Command] = []
     for suffix in filter(record["keys"].__contains__, SUFFIXES):
-        commands += key_commands(entry.key + suffix.encode(), record["keys"][suffix])
-    if place in LISTS:
+        commands += key_commands(location.key + suffix.encode(), record["keys"][suffix])
+    if state_key in LISTS:
         # A list is read from its back, so this keeps the order of the jobs that return.
-        checks += [_step("line_up", base, member, _FRONT), _event(entry, "waiting")]
-    elif entry.score is None:
-        return SkipReason.CORRUPT
+        checks += [_step("line_up", base, member, _FRONT), _event(location, "waiting")]
+    elif location.score is None:
+        return Skip(SkipReason.CORRUPT)
     else:
-        commands.append(("ZADD", base + place, entry.score, member))
-    if place == DELAYED:
-        checks += _delaying(entry)
-    elif place == PRIORITIZED:
-        checks += [_step("wake", base), _event(entry, "waiting")]
+        commands.append(("ZADD", base + state_key, location.score, member))
+    if state_key == DELAYED:
+        checks += _delay_steps(location)
+    elif state_key == PRIORITIZED:
+        checks += [_step("wake", base), _event(location, "waiting")]
     return Write(checks, commands)
 
 
-def replace(job: Job, wanted: Entry, record: Record, now: datetime) -> Write:
-    entry, fields = job.native[0], fields_of(record)
+def _replace(job: Job, wanted: JobLocation, record: Record, now: datetime) -> Write:
+    """Return the write that stores an edited record, and moves the job if its due time changed."""
+    location, fields = location_of(job), fields_of(record)
     words = [word for name in ("name", "data", "opts") for word in (name, fields[name])]
-    if entry.place == FAILED and job.reason == Verdict.NO_HANDLER:
+    if location.state_key == FAILED and job.reason == Verdict.NO_HANDLER:
         words += ("failedReason", UNROUTED + fields["name"])  # which keeps it quarantined
-    rewrite: Command = ("HSET", entry.key, *words)
+    rewrite: Command = ("HSET", location.key, *words)
     redate: Command = (*rewrite, "delay", fields.get("delay", 0))
-    if wanted.place == DELAYED:
-        due = _ticks(wanted)
-        is_there = entry.place == DELAYED and _ticks(entry) == due
-        has_come_due = entry.place != DELAYED and due <= now.timestamp() * 1000 * TICKS_PER_MS
+    if wanted.state_key == DELAYED:
+        due = _due_ticks(wanted)
+        is_there = location.state_key == DELAYED and _due_ticks(location) == due
+        has_come_due = (
+            location.state_key != DELAYED and due <= now.timestamp() * 1000 * TICKS_PER_MS
+        )
         if not (is_there or has_come_due):
-            add = ("ZADD", entry.base + DELAYED, due, entry.member)
-            return _leaving(job, _delaying(wanted), [redate, add])
-    elif entry.place == DELAYED:
-        rank = _step("rank", entry.base, entry.member, _BACK, "")
-        return _leaving(job, [rank, _event(entry, "waiting", "prev", DELAYED)], [redate])
-    return Write(_as_planned(job), [rewrite])
+            add = ("ZADD", location.base + DELAYED, due, location.member)
+            return _move_out(job, _delay_steps(wanted), [redate, add])
+    elif location.state_key == DELAYED:
+        rank = _step("rank", location.base, location.member, _BACK, "")
+        return _move_out(job, [rank, _event(location, "waiting", "prev", DELAYED)], [redate])
+    return Write(_unchanged(job), [rewrite])
 
 
-def _as_planned(job: Job) -> list[Command]:
-    entry = job.native[0]
-    checks = [expect(job.token, "digest", entry.key)]
-    if entry.place not in LISTS:
-        return [*checks, expect(1, "scored", entry.base + entry.place, entry.member, entry.score)]
+def _unchanged(job: Job) -> list[Command]:
+    """Return the checks that the job's hash and location are as they were read."""
+    location = location_of(job)
+    checks = [expect(job.token, "digest", location.key)]
+    if location.state_key not in LISTS:
+        return [
+            *checks,
+            expect(
+                1, "scored", location.base + location.state_key, location.member, location.score
+            ),
+        ]
     # The hash was read after the list, and a worker may have come between the two.
-    unlocked = expect(0, "EXISTS", entry.key + b":lock", otherwise=SkipReason.CLAIMED)
-    return [*checks, unlocked, expect(0, "HEXISTS", entry.key, "finishedOn")]
+    unlocked = expect(0, "EXISTS", location.key + b":lock", otherwise=SkipReason.CLAIMED)
+    return [*checks, unlocked, expect(0, "HEXISTS", location.key, "finishedOn")]
 
 
-def _leaving(job: Job, steps: list[Command], commands: list[Command]) -> Write:
-    """A write that also takes the job out of its index."""
-    entry, checks = job.native[0], _as_planned(job) + steps
-    index = entry.base + entry.place
-    if entry.place in LISTS:
-        return Write([*checks, TAKE_OUT], commands, (index, entry.member))
-    return Write(checks, [("ZREM", index, entry.member), *commands])
+def _move_out(job: Job, steps: list[Command], commands: list[Command]) -> Write:
+    """Return a write of these steps and commands that also takes the job out of its index."""
+    location, checks = location_of(job), _unchanged(job) + steps
+    index = location.base + location.state_key
+    if location.state_key in LISTS:
+        return Write([*checks, TAKE_OUT], commands, (index, location.member))
+    return Write(checks, [("ZREM", index, location.member), *commands])
 
 
-def _delaying(entry: Entry) -> list[Command]:
-    due = _ticks(entry)
+def _delay_steps(location: JobLocation) -> list[Command]:
+    """Return the steps that tell workers and listeners of a delayed job."""
+    due = _due_ticks(location)
     return [
-        _step("wake_at", entry.base, due),
-        _event(entry, "delayed", "delay", due // TICKS_PER_MS),
+        _step("wake_at", location.base, due),
+        _event(location, "delayed", "delay", due // TICKS_PER_MS),
     ]
 
 
-def _ticks(entry: Entry) -> int:
-    return int(float(entry.score or b""))
+def _due_ticks(location: JobLocation) -> int:
+    """Return a delayed job's score, which is its due time in ticks."""
+    return int(float(location.score or b""))
 
 
-def _event(entry: Entry, name: str, *more: Word) -> Command:
-    return _step("announce", entry.base, name, "jobId", entry.member, *more)
+def _event(location: JobLocation, name: str, *more: Word) -> Command:
+    """Return the step that adds an event about the job to its queue's stream."""
+    return _step("announce", location.base, name, "jobId", location.member, *more)
 
 
 def _step(*words: Word) -> Command:
+    """Return a call of one of STEPS, which skips the job as corrupt if it fails."""
     return expect(1, *words, otherwise=SkipReason.CORRUPT)

@@ -1,4 +1,4 @@
-"""Where a Dramatiq broker keeps its messages."""
+"""Reads the Redis URL and the namespace from a Dramatiq broker."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ from jobctl.model import AppStore
 from jobctl.registry.connection_urls import NoStoreUrl, locate, redis_client_url
 
 
-def home_of(broker: Any) -> AppStore:
+def app_store_of(broker: Any) -> AppStore:
+    """Return the store in which the broker keeps its messages."""
     from dramatiq.brokers.redis import RedisBroker
 
     def url() -> str:

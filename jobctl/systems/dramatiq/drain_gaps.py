@@ -1,4 +1,4 @@
-"""The places that can hold a message or make one, and which of them the store shows."""
+"""Lists what a drain cannot see on Dramatiq: places that may hold a message, or make one."""
 
 from datetime import timedelta
 
@@ -6,7 +6,7 @@ from jobctl.backends import liveness
 from jobctl.backends.counting import latest
 from jobctl.backends.gaps import Gap, Unseen
 from jobctl.backends.liveness import Fleet
-from jobctl.systems.dramatiq.declared import Callbacks
+from jobctl.systems.dramatiq.broker_config import Callbacks
 from jobctl.systems.dramatiq.namespace import Namespace
 from jobctl.systems.dramatiq.workers import GUARD_ALL, WorkerSnapshot
 
@@ -43,7 +43,7 @@ def drain_gaps(
     space: Namespace, names: frozenset[str], callbacks: Callbacks | None, *, has_jobs: bool
 ) -> list[Gap]:
     """Return the gaps in what a drain of these names can see."""
-    snapshot, has_guard = WorkerSnapshot(space), bool(space.ledger.last_worker())
+    snapshot, has_guard = WorkerSnapshot(space), bool(space.guard_records.last_worker())
     fleet = snapshot.fleet()
     life = _IN_USE_FOR if has_jobs or has_guard else space.heartbeat_timeout
     is_in_use = fleet.live or snapshot.is_within(latest(*snapshot.heartbeats.values()), life)

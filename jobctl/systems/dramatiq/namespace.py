@@ -1,4 +1,4 @@
-"""The queues and the claims that a namespace's keys give away."""
+"""Finds a namespace's queues and claims from the names of its keys."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -9,6 +9,8 @@ from jobctl.systems.dramatiq.keys import CLAIMS, DEAD, DELAYED, HEARTBEATS, MESS
 
 
 class Namespace:
+    """One Dramatiq namespace on a server: its keys, settings, queues and claims."""
+
     def __init__(
         self,
         server: RedisServer,
@@ -18,19 +20,20 @@ class Namespace:
     ) -> None:
         self.server, self.keys = server, Keys(name)
         self.dead_message_ttl, self.heartbeat_timeout = dead_message_ttl, heartbeat_timeout
-        self.ledger = RedisGuardRecords(server, self.keys.prefix)
+        self.guard_records = RedisGuardRecords(server, self.keys.prefix)
         # A queue stays known once seen, since its keys vanish whenever they are empty.
         self.queues = {b"default"}
         self._claim_sets: list[bytes] = []
 
-    def survey(self) -> None:
+    def scan_keys(self) -> None:
+        """Update the known queues and sets of claims from the keys that exist now."""
         prefix, found, inner = self.keys.prefix, [], []
         self._claim_sets = []
         for key in self.server.keyspace.starting(prefix):
             name = key[len(prefix) :]
             if name.startswith(CLAIMS):
                 self._claim_sets.append(key)
-                found.append(self._holder(key)[1])
+                found.append(self._split_claims_key(key)[1])
             elif name.endswith(b":" + HEARTBEATS):
                 inner.append(name.removesuffix(HEARTBEATS))
             elif name.endswith((MESSAGES, DEAD, DELAYED)):
@@ -39,31 +42,34 @@ class Namespace:
         own = (name for name in found if not name.startswith(tuple(inner)))
         self.queues.update(name[:-3] if name.endswith((DEAD, DELAYED)) else name for name in own)
 
-    def _holder(self, key: bytes) -> tuple[bytes, bytes]:
+    def _split_claims_key(self, key: bytes) -> tuple[bytes, bytes]:
+        """Return the worker's id, and the queue or delay queue, that a set of claims is for."""
         worker, _, consumed = key[len(self.keys.prefix + CLAIMS) :].partition(b".")
         return worker, consumed
 
     def active_within(self, span: timedelta) -> set[bytes]:
-        """The workers and producers that have made any call, each of which is a heartbeat."""
+        """Return the ids of workers and producers that have called Redis within the span."""
         since = (self.server.now() - span).timestamp() * 1000
         return set(self.server.call("ZRANGEBYSCORE", self.keys.heartbeats, since, "+inf") or ())
 
-    def holdings(self) -> list[tuple[str, bytes]]:
-        """Each worker that holds a message, with the queue or delay queue that it is from."""
-        self.survey()
-        return [(text(worker), queue) for worker, queue in map(self._holder, self._claim_sets)]
+    def claim_holders(self) -> list[tuple[str, bytes]]:
+        """Return each worker that holds a message, with the queue or delay queue it is from."""
+        self.scan_keys()
+        return [
+            (text(worker), queue) for worker, queue in map(self._split_claims_key, self._claim_sets)
+        ]
 
     def claims(self, part: bytes, is_wanted: Callable[[str], bool]) -> dict[bytes, str]:
-        """The holder of each Redis id, among the wanted workers that the last survey met."""
+        """Return the holder of each Redis id, among the wanted workers that `scan_keys` found."""
         sets = {
             key: worker
             for key in self._claim_sets
             if key.endswith(DELAYED) == (part == DELAYED)
-            and is_wanted(worker := text(self._holder(key)[0]))
+            and is_wanted(worker := text(self._split_claims_key(key)[0]))
         }
         return {
-            field: sets[key]
+            redis_id: sets[key]
             for pages in paging.sets(self.server, sets)
-            for key, fields in pages.items()
-            for field in fields
+            for key, redis_ids in pages.items()
+            for redis_id in redis_ids
         }

@@ -1,4 +1,4 @@
-"""What an actor takes, for verdicts and for the guard."""
+"""Finds the arguments that an actor accepts, for verdicts and for the guard."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ _HARMLESS = ("dramatiq", "django_dramatiq", "periodiq", "sentry_sdk", "jobctl")
 
 
 def handler_of(actor: Any) -> Any:
+    """Return the application's own function behind an actor."""
     function = actor.fn
     if isinstance(function, GenericActor):
         return function.perform
@@ -21,6 +22,7 @@ def handler_of(actor: Any) -> Any:
 
 
 def actor_signature(actor: Any) -> Signature | None:
+    """Return the actor's signature, noting any custom `__call__` that may change the arguments."""
     handler, hooks = handler_of(actor), overrides(type(actor), Actor, "__call__")
     if isinstance(actor.fn, GenericActor):
         hooks += overrides(type(actor.fn), GenericActor, "__call__")
@@ -29,7 +31,7 @@ def actor_signature(actor: Any) -> Signature | None:
 
 
 def stored_signature(actor: Any, *middleware: type) -> Signature | None:
-    """The same for a stored message, which passes these kinds of middleware first."""
+    """Return the actor's signature for a stored message, which passes this middleware first."""
     signature = actor_signature(actor)
     for kind in middleware:
         hooks = [

@@ -1,4 +1,4 @@
-"""Dramatiq behind the Store protocol."""
+"""The Store for Dramatiq on Redis."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -12,7 +12,8 @@ from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import RedisServer, RedisStore, spellings, text
 from jobctl.backends.redis.connection import Denied
 from jobctl.backends.redis.guard_records import RedisGuardRecords
-from jobctl.backends.store import Finding, Options, Preview, Store, Traits
+from jobctl.backends.redis.write_plan import WritePlan
+from jobctl.backends.store import Finding, Options, Store, Traits
 from jobctl.common.option_values import duration, format_duration, known_keys, pluralize
 from jobctl.errors import UsageError
 from jobctl.formats.guard_records import from_milliseconds, storable
@@ -30,15 +31,15 @@ from jobctl.model import (
     SkipReason,
     State,
 )
-from jobctl.systems.dramatiq import claims, messages, revisions, writes
-from jobctl.systems.dramatiq.declared import Declared, leading_to
+from jobctl.systems.dramatiq import archive_records, claim_checks, edits, writes
+from jobctl.systems.dramatiq.broker_config import BrokerConfig, actors_leading_to
+from jobctl.systems.dramatiq.dead_letters import failure_record_of
 from jobctl.systems.dramatiq.drain_gaps import drain_gaps
+from jobctl.systems.dramatiq.job_format import location_of, parse_message
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, READY, Keys
 from jobctl.systems.dramatiq.namespace import Namespace
-from jobctl.systems.dramatiq.parkings import parking_of
-from jobctl.systems.dramatiq.previews import preview
 from jobctl.systems.dramatiq.reader import Scan
-from jobctl.systems.dramatiq.tracking import Tracker
+from jobctl.systems.dramatiq.requeue_tracker import RequeueTracker
 from jobctl.systems.dramatiq.workers import WorkerSnapshot
 
 _DEFAULT_TTL, _DEFAULT_TIMEOUT = timedelta(days=7), timedelta(seconds=60)
@@ -49,6 +50,7 @@ _NO_CAUSES = "Dramatiq does not record why it gave up on a message that it never
 
 
 def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
+    """Return the Dramatiq namespaces on the server, or only the named one if it exists."""
     if namespace is None:
         found = server.keyspace.search(rb":__heartbeats__$")
         return [fsdecode(key).rpartition(":")[0] for key in found]
@@ -57,6 +59,7 @@ def detect(server: RedisServer, namespace: str | None, options: Options) -> list
 
 
 def attach(server: RedisServer, namespace: str, options: Options) -> Store:
+    """Return the store for a namespace, with the settings under [dramatiq]."""
     given = known_keys(options.table, ("dead_message_ttl",), "[dramatiq]").get("dead_message_ttl")
     if str(given).isdecimal() and int(str(given)) > _LONGEST_BARE_TTL:
         raise UsageError(
@@ -68,16 +71,19 @@ def attach(server: RedisServer, namespace: str, options: Options) -> Store:
 
 
 class DramatiqStore(RedisStore):
+    """Reads and changes the jobs of one Dramatiq namespace."""
+
     ledger: RedisGuardRecords
+    lua_steps = claim_checks.STEPS
 
     def __init__(
-        self, server: RedisServer, namespace: str, ttl: timedelta | None, app: Declared | None
+        self, server: RedisServer, namespace: str, ttl: timedelta | None, app: BrokerConfig | None
     ) -> None:
         self._callbacks = app.callbacks if app else None
         timeout = (app and app.heartbeat_timeout) or _DEFAULT_TIMEOUT
         self._space = Namespace(server, namespace, _DEFAULT_TTL if ttl is None else ttl, timeout)
-        self._keys, self._tracker = self._space.keys, Tracker(self._space)
-        self.ledger = self._space.ledger
+        self._keys, self._tracker = self._space.keys, RequeueTracker(self._space)
+        self.ledger = self._space.guard_records
         self.ledger.last_worker()  # refuses a newer format
         traits = Traits(
             system="dramatiq",
@@ -94,9 +100,9 @@ class DramatiqStore(RedisStore):
         return Scan(self._space, selection, details=details).jobs()
 
     def search(self, names: frozenset[str]) -> Evidence:
-        hosts = {name: leading_to(name, self._callbacks or {}) for name in names}
-        reading = Scan(self._space, Selection(names=names.union(*hosts.values())), details=True)
-        counts = tally(chain(reading.jobs(), reading.missed()))
+        hosts = {name: actors_leading_to(name, self._callbacks or {}) for name in names}
+        scan = Scan(self._space, Selection(names=names.union(*hosts.values())), details=True)
+        counts = tally(chain(scan.jobs(), scan.missed()))
         # The callbacks to come have whichever version the worker will stamp.
         counts += [
             Count(name, None, State.BLOCKED, each.count, last_due_at=each.last_due_at)
@@ -104,33 +110,33 @@ class DramatiqStore(RedisStore):
             for name in names
             if each.wire_name in hosts[name]
         ]
-        gaps = drain_gaps(self._space, names, self._callbacks, has_jobs=reading.has_met_jobs)
-        # A long walk misses a queue whose only job changes keys meanwhile. That takes a worker.
+        gaps = drain_gaps(self._space, names, self._callbacks, has_jobs=scan.has_met_jobs)
+        # A long key scan misses a queue whose only job changes keys meanwhile. That takes a worker.
         if (age := self.server.keyspace.age) and self._space.active_within(age):
             self.server.keyspace.forget()
         return Evidence(counts, gaps)
 
-    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        return preview(self._space, jobs, edit)
+    def plan_writes(self, jobs: Sequence[Job], edit: Edit, *, is_preview: bool) -> WritePlan:
+        return writes.WritePlanner(self._space, jobs, edit, is_preview=is_preview).plan()
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
         if edit.to is Action.QUEUE:
-            self._tracker.expect(jobs)
-        skips = self.write_each(jobs, writes.planner(self._space, jobs, edit), claims.STEPS)
-        writes.recount(self._space, [job for job in jobs if job.id not in skips])
+            self._tracker.note_requeue(jobs)
+        skips = super().apply(jobs, edit)
+        writes.update_record_sizes(self._space, [job for job in jobs if job.id not in skips])
         return skips
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         return self._tracker.states(jobs)
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
-        return writes.dump(self._space, jobs)
+        return archive_records.dump(self._space, jobs)
 
     def payload_of(self, record: Record) -> Call:
-        return revisions.payload_of(record)
+        return edits.payload_of(record)
 
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
-        return revisions.revised(record, edit, payload)
+        return edits.revised(record, edit, payload)
 
     def fleet(self) -> Fleet:
         try:
@@ -139,8 +145,8 @@ class DramatiqStore(RedisStore):
             return Fleet([], Gap(Unseen.WORKERS, "The workers were not read.", str(error)))
 
     def schedules(self) -> list[Schedule]:
-        """Periodiq's, which the guarded workers' actors declare."""
-        names = set[str]().union(*WorkerSnapshot(self._space).published("periodic"))
+        """Return the periodiq schedules that the guarded workers' actors declare."""
+        names = {name for each in WorkerSnapshot(self._space).details() for name in each.periodic}
         return [Schedule(name, name, inferred=True) for name in sorted(names)]
 
     def standing_gaps(self) -> list[Gap]:
@@ -149,22 +155,25 @@ class DramatiqStore(RedisStore):
         return [*super().standing_gaps(), Gap(Unseen.FAILURE_CAUSES, _NO_CAUSES, remedy)]
 
     def describe(self, job: Job) -> dict[str, Any]:
-        keys, (queue, part, field) = self._keys, job.native[:3]
+        keys, (queue, part, redis_id) = self._keys, location_of(job).address
         raw, record = self.server.pipeline(
-            [("HGET", keys.messages(queue, part), field), ("HGET", keys.parkings(queue), field)]
+            [
+                ("HGET", keys.messages(queue, part), redis_id),
+                ("HGET", keys.failure_records(queue), redis_id),
+            ]
         )
-        _, fields = messages.read_job(raw, field, "", job.state, "")
-        options = fields["options"] if fields and not job.host_state else {}
+        fields, _ = parse_message(raw)
+        options = fields["options"] if isinstance(fields, dict) and not job.host_state else {}
         details = {name: options[name] for name in _SHOWN_OPTIONS if type(options.get(name)) is int}
-        details["redis_message_id"] = text(field)
+        details["redis_message_id"] = text(redis_id)
         events = (
             ("enqueued", job.enqueued_at),
             ("last retried", from_milliseconds(options.get("requeue_timestamp"))),
             ("parked", job.failed_at),
         )
         details["history"] = [{"at": at, "event": event} for event, at in events if at]
-        parking = parking_of(job.native.score, record) if part == DEAD else None
-        if isinstance(stored := parking.traceback if parking else options.get("traceback"), str):
+        failure = failure_record_of(location_of(job).score, record) if part == DEAD else None
+        if isinstance(stored := failure.traceback if failure else options.get("traceback"), str):
             details["traceback"] = storable(stored)
         return details
 
@@ -174,18 +183,24 @@ class DramatiqStore(RedisStore):
         if self.traits.expiry_assumed:
             fix = "Give the broker as --registry, or set dead_message_ttl under [dramatiq]."
             retention = Finding("retention", "note", f"{text}, by default.", fix)
-        return [*super().examine(), self.ledger.examine(_INSTALL), retention, *self._queues()]
+        return [
+            *super().examine(),
+            self.ledger.examine(_INSTALL),
+            retention,
+            *self._examine_queues(),
+        ]
 
-    def _queues(self) -> Iterator[Finding]:
-        space, census = self._space, WorkerSnapshot(self._space)
-        fleet = census.fleet()
-        if held := sum(len(space.claims(part, census.is_silent)) for part in (READY, DELAYED)):
+    def _examine_queues(self) -> Iterator[Finding]:
+        """Yield findings on jobs that silent workers hold, and on queues that no worker reads."""
+        space, snapshot = self._space, WorkerSnapshot(self._space)
+        fleet = snapshot.fleet()
+        if held := sum(len(space.claims(part, snapshot.is_silent)) for part in (READY, DELAYED)):
             fix = "Dramatiq frees them on about one fetch in 1,000. Use jobctl requeue --stalled."
             yield Finding("queues", "problem", f"A silent worker holds {pluralize(held)}.", fix)
         if not fleet.gap and all(each.guarded for each in fleet.live):
             return
         # The queues of a worker without the guard are not known, so this is a hint and no proof.
-        read = {queue for worker, queue in space.holdings() if not census.is_silent(worker)}
+        read = {queue for worker, queue in space.claim_holders() if not snapshot.is_silent(worker)}
         idle = sorted(space.queues - {queue.removesuffix(DELAYED) for queue in read})
         lengths = self.server.each("LLEN", [self._keys.index(queue, READY) for queue in idle])
         for queue, waiting in zip(idle, lengths, strict=True):

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
-from typing import Any
 
 from jobctl.backends import liveness
 from jobctl.backends.counting import latest
@@ -40,6 +39,7 @@ class WorkerDetails:
 
     @classmethod
     def of(cls, worker: Worker) -> "WorkerDetails":
+        """Read the details from a worker's record, with defaults for any that are damaged."""
         native, poll, connection = worker.native or {}, _DEFAULT_POLL, None
         match native.get("poll"):
             case int(milliseconds) | float(milliseconds) if 0 <= milliseconds < 2**31:
@@ -67,7 +67,7 @@ class WorkerSnapshot:
             for page in pages.values()
             for broker_id, score in page.items()
         }
-        self._records = space.ledger.workers()
+        self._records = space.guard_records.workers()
         self.now = server.now()
         self.workers = {
             each.id: self._with_heartbeat(each, records.SILENCE) for each in self._records
@@ -98,10 +98,6 @@ class WorkerSnapshot:
         """Return what each worker that is still running says of itself."""
         return [WorkerDetails.of(each) for each in liveness.active(self.workers.values())]
 
-    def published(self, field: str) -> list[Any]:
-        """Return one field of each of `details`."""
-        return [getattr(each, field) for each in self.details()]
-
     @cached_property
     def _polling_span(self) -> timedelta:
         """The time within which every idle worker calls Redis."""
@@ -114,7 +110,8 @@ class WorkerSnapshot:
         return latest(*(self.heartbeats[each] for each in others if not each.startswith(PRODUCER)))
 
     def fleet(self) -> Fleet:
-        for broker_id, _ in self._space.holdings():
+        """Return the guarded workers and all holders of messages, with a gap if more may exist."""
+        for broker_id, _ in self._space.claim_holders():
             self.holder(broker_id)
         may_poll = self.is_within(self.last_unguarded_call(but=self.workers), self._polling_span)
         return Fleet(list(self.workers.values()), _UNGUARDED if may_poll else None)

@@ -1,19 +1,34 @@
-"""What each edit writes. A requeue is the reverse of a nack: Dramatiq has no retry of its own."""
+"""Plans each write. Dramatiq has no retry of its own, so a requeue is the reverse of a nack."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from jobctl.backends.redis import Command, Word, Write, expect
-from jobctl.backends.redis.key_dumps import from_plain, to_plain
-from jobctl.model import Action, Edit, Job, Record, SkipReason, State
-from jobctl.systems.dramatiq import claims
+from jobctl.backends.redis.key_dumps import from_plain
+from jobctl.backends.redis.write_plan import WritePlan
+from jobctl.model import PARKED, Action, Edit, Job, Record, Skip, SkipReason, State
+from jobctl.systems.dramatiq import claim_checks
+from jobctl.systems.dramatiq.archive_records import address_in
+from jobctl.systems.dramatiq.job_format import location_of
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, KEPT, READY, Keys
 from jobctl.systems.dramatiq.namespace import Namespace
-from jobctl.systems.dramatiq.parkings import parking_of
 
 REQUEUE_COMMANDS = ("HSET", "HDEL", "ZREM", "RPUSH")
 _PARTS = (READY, DELAYED, DEAD)
+
+_HELD = "a worker without this jobctl's guard holds it in memory; stop that worker, and try again"
+_STALLED = "a silent worker holds it; free it with `jobctl requeue --stalled`"
+_IN_GROUP = "the completion callbacks of its group would never run"
+_GUARDED_HOLDER = (
+    "A guarded worker that was only paused will not start these jobs. It finishes one that it had "
+    "started, but sends no retry, next step or callback."
+)
+_UNGUARDED_HOLDER = (
+    "A worker without this jobctl's guard cannot be shut out. If it wakes, it runs them."
+)
+_RESULTS = "Dramatiq files results by name and queue, so a caller that awaits one will miss it."
+_STEPS = "Any later pipeline steps and callbacks go with their job, which leaves no result."
 
 # Brings the guard's sizes in line with its records. A record counts while its letter can expire.
 # It writes with HSET and HDEL alone, as a requeue does, and removes first, as a full Redis needs.
@@ -34,140 +49,201 @@ end
 """
 
 
-def planner(
-    space: Namespace, jobs: Sequence[Job], edit: Edit
-) -> Callable[[Job], Write | SkipReason]:
-    keys = space.keys
-    if edit.to is Action.RESTORE:
-        swept_until = (space.server.now() - space.dead_message_ttl).timestamp() * 1000
-        return lambda job: _restore(keys, job.record or {}, swept_until)
-    if edit.to is Action.REPLACE:
-        return partial(_replace, keys)
-    if edit.to is Action.DELETE:
-        return partial(_remove, keys, takes_back=edit.takes_back)
-    if edit.takes_back:
-        return partial(_put_back, keys)
-    reads = [("HGET", keys.messages(job.native.queue, DEAD), job.native.field) for job in jobs]
-    stored = dict(zip((job.id for job in jobs), space.server.pipeline(reads), strict=True))
-    return lambda job: _requeue(keys, job, stored[job.id])
+_JobPlanner = Callable[[Job], Write | Skip]
+
+
+class WritePlanner:
+    """Plans one edit of one batch of jobs, for a dry run or for the write."""
+
+    def __init__(
+        self, space: Namespace, jobs: Sequence[Job], edit: Edit, *, is_preview: bool
+    ) -> None:
+        self._space, self._keys = space, space.keys
+        self._jobs, self._edit, self._is_preview = jobs, edit, is_preview
+
+    def plan(self) -> WritePlan:
+        """Return each job's write or skip."""
+        planners = {
+            Action.QUEUE: self._plan_requeue,
+            Action.DELETE: self._plan_discard,
+            Action.RESTORE: self._plan_restore,
+            Action.REPLACE: self._plan_replace,
+        }
+        return planners[self._edit.to]()
+
+    def _plan_requeue(self) -> WritePlan:
+        if self._edit.takes_back:
+            return self._plan_stored_jobs(partial(_put_back, self._keys))
+        messages = self._dead_messages()
+        return self._plan_stored_jobs(lambda job: _requeue(self._keys, job, messages[job.id]))
+
+    def _plan_discard(self) -> WritePlan:
+        def discard(job: Job) -> Write | Skip:
+            if job.state not in PARKED and location_of(job).is_in_group:
+                return Skip(SkipReason.UNSUPPORTED, _IN_GROUP)
+            return _remove(self._keys, job, takes_back=self._edit.takes_back)
+
+        plan = self._plan_stored_jobs(discard)
+        if any(job.state not in PARKED and job.id in plan.writes for job in self._jobs):
+            plan.notes.append(_STEPS)
+        return plan
+
+    def _plan_restore(self) -> WritePlan:
+        swept_until = (self._space.server.now() - self._space.dead_message_ttl).timestamp() * 1000
+        return self._plan_each(lambda job: _restore(self._keys, job.record or {}, swept_until))
+
+    def _plan_replace(self) -> WritePlan:
+        plan = self._plan_stored_jobs(partial(_replace, self._keys))
+        if plan.writes and (self._edit.name or self._edit.queue):
+            plan.notes.append(_RESULTS)
+        return plan
+
+    def _plan_each(self, plan_job: _JobPlanner) -> WritePlan:
+        plan = WritePlan()
+        for job in self._jobs:
+            plan.add(job, plan_job)
+        return plan
+
+    def _plan_stored_jobs(self, plan_job: _JobPlanner) -> WritePlan:
+        """Plan each job, and in a dry run report on the workers that hold any of them.
+
+        The write itself checks each holder in its script, since that can change at any moment.
+        """
+        plan = self._plan_each(plan_job)
+        held = [job for job in self._jobs if job.holder and job.id in plan.writes]
+        if self._is_preview and (held or self._edit.takes_back):
+            self._report_holders(plan, held)
+        return plan
+
+    def _report_holders(self, plan: WritePlan, held: Sequence[Job]) -> None:
+        """Skip the jobs that unguarded workers hold, or note the risks of taking jobs back."""
+        guarded = {each.id for each in self._space.guard_records.workers()} if held else set()
+        unguarded = [job for job in held if job.holder not in guarded]
+        if not self._edit.takes_back:
+            for job in unguarded:
+                del plan.writes[job.id]
+                plan.skips[job.id] = Skip(SkipReason.CLAIMED, _STALLED if job.stalled else _HELD)
+            return
+        with_guard = len(held) - len(unguarded)
+        if with_guard:
+            plan.notes.append(_GUARDED_HOLDER)
+        if with_guard < len(plan.writes):
+            plan.notes.append(_UNGUARDED_HOLDER)
+
+    def _dead_messages(self) -> dict[str, bytes | None]:
+        """Return each dead letter's message by job id. A dry run needs none, so they are empty."""
+        ids = [job.id for job in self._jobs]
+        if self._is_preview:
+            return dict.fromkeys(ids, b"")
+        locations = map(location_of, self._jobs)
+        reads = [("HGET", self._keys.messages(at.queue, DEAD), at.redis_id) for at in locations]
+        return dict(zip(ids, self._space.server.pipeline(reads), strict=True))
 
 
 def _unchanged(keys: Keys, job: Job) -> list[Command]:
-    queue, part, field = job.native[:3]
-    checks = [expect(job.token, "digest", keys.messages(queue, part), field)]
+    """Return the checks that the job's message, and a dead letter's score, are as they were read."""
+    queue, part, redis_id = location_of(job).address
+    checks = [expect(job.token, "digest", keys.messages(queue, part), redis_id)]
     if part == DEAD:
-        checks.append(expect(job.native.score, "ZSCORE", keys.index(queue, DEAD), field))
+        checks.append(expect(location_of(job).score, "ZSCORE", keys.index(queue, DEAD), redis_id))
     return checks
 
 
-def _absent(keys: Keys, queue: bytes, part: bytes, field: bytes) -> Command:
-    return expect(0, "HEXISTS", keys.messages(queue, part), field, otherwise=SkipReason.PRESENT)
+def _absent(keys: Keys, queue: bytes, part: bytes, redis_id: bytes) -> Command:
+    """Return the check that no message has this Redis id in one part of a queue."""
+    return expect(0, "HEXISTS", keys.messages(queue, part), redis_id, otherwise=SkipReason.PRESENT)
 
 
 def _remove(keys: Keys, job: Job, *, takes_back: bool = False) -> Write:
-    queue, part, field = job.native[:3]
+    """Return the write that deletes a job, with its index entry or its claim."""
+    queue, part, redis_id = location_of(job).address
     checks, index = _unchanged(keys, job), keys.index(queue, part)
-    commands: list[Command] = [("HDEL", keys.messages(queue, part), field)]
+    commands: list[Command] = [("HDEL", keys.messages(queue, part), redis_id)]
     if part == DEAD:
-        commands += [("ZREM", index, field), ("HDEL", keys.parkings(queue), field)]
+        commands += [("ZREM", index, redis_id), ("HDEL", keys.failure_records(queue), redis_id)]
         return Write(checks, commands)
     if takes_back:
-        return Write([*checks, claims.take_back(job)], commands)
-    return Write([*checks, claims.free(job, stays=False)], commands, (index, field))
+        return Write([*checks, claim_checks.take_back(job)], commands)
+    return Write([*checks, claim_checks.free(job, stays=False)], commands, (index, redis_id))
 
 
-def _requeue(keys: Keys, job: Job, message: bytes | None) -> Write | SkipReason:
+def _requeue(keys: Keys, job: Job, message: bytes | None) -> Write | Skip:
+    """Return the write that moves a dead letter back to the queue that its message names."""
     if message is None:
-        return SkipReason.CHANGED
-    place = job.native
-    queue, part, field = place.queue, DELAYED if place.names_delay_queue else READY, place.field
-    checks, unpark, *_ = _remove(keys, job)
+        return Skip(SkipReason.CHANGED)
+    queue, _, redis_id = location_of(job).address
+    part = DELAYED if location_of(job).names_delay_queue else READY
+    checks, removal, *_ = _remove(keys, job)
     # Workers poll, so they need no waking.
     enqueue = [
-        ("HSET", keys.messages(queue, part), field, message),
-        ("RPUSH", keys.index(queue, part), field),
+        ("HSET", keys.messages(queue, part), redis_id, message),
+        ("RPUSH", keys.index(queue, part), redis_id),
     ]
-    return Write([*checks, _absent(keys, queue, part, field)], [*enqueue, *unpark])
+    return Write([*checks, _absent(keys, queue, part, redis_id)], [*enqueue, *removal])
 
 
 def _put_back(keys: Keys, job: Job) -> Write:
-    """As Dramatiq's own maintenance does."""
-    queue, part, field = job.native[:3]
-    checks = [*_unchanged(keys, job), claims.take_back(job)]
-    return Write(checks, [("RPUSH", keys.index(queue, part), field)])
+    """Return the write that moves a stalled job back to its queue, as Dramatiq's upkeep does."""
+    queue, part, redis_id = location_of(job).address
+    checks = [*_unchanged(keys, job), claim_checks.take_back(job)]
+    return Write(checks, [("RPUSH", keys.index(queue, part), redis_id)])
 
 
 def _replace(keys: Keys, job: Job) -> Write:
+    """Return the write that stores a job's edited record, moving it if its address changed."""
     record = job.record or {}
-    queue, part, field = place = _place_in(record)
-    if place != job.native[:3]:
+    queue, part, redis_id = address = address_in(record)
+    if address != location_of(job).address:
         checks, removal, entry, _ = _remove(keys, job)
-        commands = [*_storing(keys, record), *removal]
-        return Write([_absent(keys, *place), *checks], commands, entry)
-    checks = [*_unchanged(keys, job), *[claims.free(job, stays=True)] * (part != DEAD)]
+        commands = [*_store_commands(keys, record), *removal]
+        return Write([_absent(keys, *address), *checks], commands, entry)
+    checks = _unchanged(keys, job)
+    if part != DEAD:
+        checks.append(claim_checks.free(job, stays=True))
     message = from_plain(record["message"])
-    return Write(checks, [("HSET", keys.messages(queue, part), field, message)])
+    return Write(checks, [("HSET", keys.messages(queue, part), redis_id, message)])
 
 
-def _restore(keys: Keys, record: Record, swept_until: float) -> Write | SkipReason:
-    (queue, part, field), commands = _place_in(record), _storing(keys, record)
+def _restore(keys: Keys, record: Record, swept_until: float) -> Write | Skip:
+    """Return the write that stores an archived job again, unless Dramatiq would sweep it."""
+    (queue, part, redis_id), commands = address_in(record), _store_commands(keys, record)
     if part == DEAD and (float(record["score"] or 0) or KEPT) <= swept_until:
-        return SkipReason.EXPIRED
-    return Write([_absent(keys, queue, each, field) for each in _PARTS], commands)
+        return Skip(SkipReason.EXPIRED)
+    return Write([_absent(keys, queue, each, redis_id) for each in _PARTS], commands)
 
 
-def _storing(keys: Keys, record: Record) -> list[Command]:
-    queue, part, field = _place_in(record)
+def _store_commands(keys: Keys, record: Record) -> list[Command]:
+    """Return the commands that store a record's message and add it to its index."""
+    queue, part, redis_id = address_in(record)
     index, score = keys.index(queue, part), record["score"]
     if part not in _PARTS or math.isnan(float(score or 0)):
         raise ValueError(part)
     commands: list[Command] = [
-        ("HSET", keys.messages(queue, part), field, from_plain(record["message"]))
+        ("HSET", keys.messages(queue, part), redis_id, from_plain(record["message"]))
     ]
     if part != DEAD:
         # A worker fetches only so many delayed messages, and this one may be due soon.
-        return [*commands, ("LPUSH" if part == DELAYED else "RPUSH", index, field)]
+        return [*commands, ("LPUSH" if part == DELAYED else "RPUSH", index, redis_id)]
     if record["parking"] is not None:
-        commands.append(("HSET", keys.parkings(queue), field, from_plain(record["parking"])))
-    return commands if score is None else [*commands, ("ZADD", index, float(score), field)]
+        commands.append(
+            ("HSET", keys.failure_records(queue), redis_id, from_plain(record["parking"]))
+        )
+    return commands if score is None else [*commands, ("ZADD", index, float(score), redis_id)]
 
 
-def recount(space: Namespace, jobs: Sequence[Job]) -> None:
-    """For jobs that were edited. The guard limits and sweeps only records whose sizes it has."""
+def update_record_sizes(space: Namespace, jobs: Sequence[Job]) -> None:
+    """Update the guard's sizes of the failure records of jobs that have just been changed.
+
+    The guard limits and sweeps only the records whose sizes it has.
+    """
     keys = space.keys
     words: list[Word] = []
     for job in (job for job in jobs if job.state is State.DEAD):
-        places = [job.native[:3]] if job.native else []
-        for queue, _, field in {*places, *([_place_in(job.record)] if job.record else ())}:
-            words += (keys.parkings(queue), keys.record_sizes(queue))
-            words += (keys.index(queue, DEAD), field)
+        addresses = {location_of(job).address} if job.native else set()
+        if job.record:
+            addresses.add(address_in(job.record))
+        for queue, _, redis_id in addresses:
+            words += (keys.failure_records(queue), keys.record_sizes(queue))
+            words += (keys.index(queue, DEAD), redis_id)
     if words:
         space.server.script(_RECOUNT, keys.heartbeats, words)
-
-
-def _place_in(record: Record) -> tuple[bytes, bytes, bytes]:
-    return from_plain(record["queue"]), from_plain(record["part"]), from_plain(record["redis_id"])
-
-
-def dump(space: Namespace, jobs: Sequence[Job]) -> dict[str, Record]:
-    keys = space.keys
-    commands: list[Command] = []
-    for queue, part, field in (job.native[:3] for job in jobs):
-        commands += [
-            ("HGET", keys.messages(queue, part), field),
-            ("ZSCORE", keys.index(queue, DEAD), field),
-            ("HGET", keys.parkings(queue), field),
-        ]
-    replies = iter(space.server.pipeline(commands))
-    return {
-        job.id: {
-            "queue": to_plain(job.native.queue),
-            "part": job.native.part.decode(),
-            "redis_id": to_plain(job.native.field),
-            "message": to_plain(message),
-            "score": score and to_plain(score),
-            "parking": to_plain(record) if parking_of(score, record) else None,
-        }
-        for job, message, score, record in zip(jobs, replies, replies, replies, strict=True)
-        if message is not None
-    }

@@ -16,9 +16,9 @@ from jobctl.guards.startup_checks import Support
 from jobctl.model import Call, Verdict
 from jobctl.registry.contract import Contract
 from jobctl.registry.signatures import Signature
-from jobctl.systems.dramatiq.guard.actors import Actors
-from jobctl.systems.dramatiq.guard.fence import Fence
-from jobctl.systems.dramatiq.guard.hooks import GuardMiddleware
+from jobctl.systems.dramatiq.guard.actor_lookup import Actors
+from jobctl.systems.dramatiq.guard.middleware import GuardMiddleware
+from jobctl.systems.dramatiq.guard.revoked_messages import RevocationCheck
 
 # The stored message that a worker thread is processing, and whether its actor is running. An
 # async actor runs in another thread, with a copy of this.
@@ -27,7 +27,7 @@ current_message: ContextVar[tuple[Any, bool]] = ContextVar(
 )
 
 
-def count_delivery(ledger: GuardStats, stored: Any) -> None:
+def count_delivery(stats: GuardStats, stored: Any) -> None:
     """Count a delivery, with the time at which its message was made. It never raises."""
     with recording_failures.on_failure("count", "a delivery"):
         try:
@@ -41,7 +41,7 @@ def count_delivery(ledger: GuardStats, stored: Any) -> None:
         except Exception as error:
             log.warning("A job is counted under no name: %r", error)
             name, version, made_at = OTHER_NAMES, None, time.time()
-        ledger.counters.dequeued(name, version, made_at)
+        stats.counters.dequeued(name, version, made_at)
 
 
 class StartupCheck(Middleware):
@@ -64,28 +64,28 @@ class Arrival(GuardMiddleware):
     So a message that middleware skips is counted too, and a slow count spends no time limit.
     """
 
-    def __init__(self, ledger: GuardStats) -> None:
+    def __init__(self, stats: GuardStats) -> None:
         super().__init__()
-        self._ledger = ledger
+        self._stats = stats
 
     def before_process_message(self, broker: Any, message: Any) -> None:
         stored = message._message
         message.jobctl_arrived = Call(stored.args, dict(stored.kwargs))
-        count_delivery(self._ledger, stored)
+        count_delivery(self._stats, stored)
 
 
 class Admission(GuardMiddleware):
     """Refuses a message, or upcasts it. It comes last, to see what the actor will get."""
 
-    def __init__(self, actors: Actors, gate: Gate, ledger: GuardStats) -> None:
+    def __init__(self, actors: Actors, gate: Gate, stats: GuardStats) -> None:
         super().__init__()
-        self._actors, self._gate, self._ledger = actors, gate, ledger
+        self._actors, self._gate, self._stats = actors, gate, stats
 
     def before_worker_boot(self, broker: Any, worker: Any) -> None:
         others = [each for each in broker.middleware if not isinstance(each, Arrival | Admission)]
-        others.sort(key=lambda each: isinstance(each, Fence))
-        broker.middleware = [Arrival(self._ledger), *others, self]
-        self._ledger.announce()
+        others.sort(key=lambda each: isinstance(each, RevocationCheck))
+        broker.middleware = [Arrival(self._stats), *others, self]
+        self._stats.announce()
 
     def before_process_message(self, broker: Any, message: Any) -> None:
         # Going through the proxy is slow. Other middleware may have put arguments on it.

@@ -7,8 +7,8 @@ from dramatiq import Message, common
 
 from jobctl.formats.guard_records import FailureRecord
 from jobctl.model import State
+from jobctl.systems.dramatiq.dead_letters import score_of
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, READY, Keys
-from jobctl.systems.dramatiq.parkings import score_of
 
 # The most that the records of one queue's dead letters may take. A quarantine is not limited.
 DEAD_RECORD_BYTES = 32 << 20
@@ -123,7 +123,11 @@ class QueueScripts:
         part = encode(consumed).removeprefix(queue)
         self._claims = keys.claims(encode(broker.broker_id), queue, part)
         self._messages = keys.messages(queue, part)
-        self._dead = (keys.parkings(queue), keys.record_sizes(queue), keys.messages(queue, DEAD))
+        self._dead = (
+            keys.failure_records(queue),
+            keys.record_sizes(queue),
+            keys.messages(queue, DEAD),
+        )
         self._index = keys.index(queue, DEAD)
         self._delayed = (keys.messages(queue, DELAYED), keys.index(queue, DELAYED))
         self._claim = (self._claims, self._messages, keys.recalled(encode(broker.broker_id)))
@@ -155,10 +159,10 @@ class QueueScripts:
         stored = self._client.hmget(self._messages, ids) if ids else []
         return {each: raw for each, raw in zip(ids, stored, strict=True) if raw is not None}
 
-    def park(self, redis_id: Any, parking: FailureRecord, *, is_plain: bool) -> Parked:
+    def park(self, redis_id: Any, record: FailureRecord, *, is_plain: bool) -> Parked:
         """Dead-letter a claimed message, with its record unless `is_plain` or there is no room."""
-        limit = DEAD_RECORD_BYTES if parking.state is State.DEAD else ""
-        mark = (parking.at, "") if is_plain else (score_of(parking), parking.dump())
+        limit = DEAD_RECORD_BYTES if record.state is State.DEAD else ""
+        mark = (record.at, "") if is_plain else (score_of(record), record.dump())
         keys = (*self._dead, self._index, self._claims, self._messages)
         return Parked(self._client.eval(_PARK, len(keys), *keys, redis_id, *mark, limit))
 

@@ -16,8 +16,8 @@ from dramatiq.middleware import Interrupt, SkipMessage
 
 from jobctl.guards import recording_failures
 from jobctl.guards.admission import log
-from jobctl.systems.dramatiq.guard.hooks import GuardMiddleware
-from jobctl.systems.dramatiq.guard.letters import QueueScripts
+from jobctl.systems.dramatiq.guard.dead_letters import QueueScripts
+from jobctl.systems.dramatiq.guard.middleware import GuardMiddleware
 from jobctl.systems.dramatiq.guard.private_names import REDIS_ID
 
 # In place of a copy's Redis id, so that nothing that Dramatiq does with it reaches the store.
@@ -45,7 +45,7 @@ def _needs_check(message: Any) -> bool:
     return fetched_at is not None and time.monotonic() - fetched_at > _TRUSTED_FOR
 
 
-class Fence(GuardMiddleware):
+class RevocationCheck(GuardMiddleware):
     """Checks a message's claim before it runs, and in the same step as each message it leads to."""
 
     def __init__(self, broker: Any) -> None:

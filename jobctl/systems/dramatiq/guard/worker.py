@@ -18,11 +18,11 @@ from jobctl.guards.admission import CORRUPT, NO_HANDLER, Refusal, log
 from jobctl.guards.redis_stats import GuardStats
 from jobctl.guards.signature_errors import did_not_bind
 from jobctl.model import State, Verdict
-from jobctl.systems.dramatiq.guard.actors import Actors
+from jobctl.systems.dramatiq.guard.actor_lookup import Actors
+from jobctl.systems.dramatiq.guard.dead_letters import Parked, QueueScripts
 from jobctl.systems.dramatiq.guard.delivery import count_delivery
-from jobctl.systems.dramatiq.guard.fence import Fence, is_taken
-from jobctl.systems.dramatiq.guard.letters import Parked, QueueScripts
 from jobctl.systems.dramatiq.guard.private_names import REDIS_ID
+from jobctl.systems.dramatiq.guard.revoked_messages import RevocationCheck, is_taken
 from jobctl.systems.dramatiq.keys import DELAYED
 from jobctl.systems.dramatiq.signatures import handler_of
 
@@ -35,13 +35,13 @@ class GuardedConsumer(dramatiq.Consumer):
         self,
         broker: Any,
         actors: Actors,
-        ledger: GuardStats,
-        fence: Fence,
+        stats: GuardStats,
+        revocations: RevocationCheck,
         consume: Callable[..., Any],
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        self._broker, self._actors, self._ledger = broker, actors, ledger
+        self._broker, self._actors, self._stats = broker, actors, stats
         self._inner = consume(*args, **kwargs)
         self.ack, self.requeue = self._inner.ack, self._inner.requeue  # type: ignore[method-assign]
         self._scripts = QueueScripts(broker, self._inner.queue_name)
@@ -49,10 +49,10 @@ class GuardedConsumer(dramatiq.Consumer):
         self._unparked: dict[Any, tuple[str | None, FailureRecord]] = {}
         # Corrupt messages whose Redis id is still to be found. None is one that did decode.
         self._undecoded: list[object] = []
-        self._fence, self._prefetch = fence, self._inner.prefetch
+        self._revocations, self._prefetch = revocations, self._inner.prefetch
         self._fetched: deque[MessageProxy] = deque()
         self._next_try = self._next_sweep = self._next_count = 0.0
-        fence.note_reconnect()
+        revocations.note_reconnect()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -66,11 +66,11 @@ class GuardedConsumer(dramatiq.Consumer):
         if now >= self._next_count:
             self._raise_prefetch()
         if not self._fetched:
-            # All of a fetch at once, so that the fence knows of every copy that it replaces.
+            # A whole fetch at once, so that the revocation check knows of each copy it replaces.
             is_intact = self._fetch_one(now)
             while self._inner.message_cache:
                 is_intact &= self._fetch_one(now)
-            self._fence.note_poll()
+            self._revocations.note_poll()
             if not is_intact:
                 self._retry_parking()
         return self._fetched.popleft() if self._fetched else None
@@ -95,7 +95,7 @@ class GuardedConsumer(dramatiq.Consumer):
             return False
         self._fetched.append(message)
         with recording_failures.on_failure(id(message), "a job that it took"):
-            self._fence.note_fetch(message, self._scripts, now)
+            self._revocations.note_fetch(message, self._scripts, now)
         return True
 
     def _raise_prefetch(self) -> None:
@@ -121,12 +121,12 @@ class GuardedConsumer(dramatiq.Consumer):
         actor, refusal = self._actors.find(message.actor_name), vars(message).get("jobctl_refusal")
         if actor is None and not refusal:
             refusal = NO_HANDLER
-            count_delivery(self._ledger, message)
+            count_delivery(self._stats, message)
         if is_taken(message):
             is_over = False
         elif not refusal:
             is_over = self._dead_letter(message, actor)
-        elif delay := self._ledger.delay(str(message.message_id), refusal):
+        elif delay := self._stats.delay(str(message.message_id), refusal):
             self._put_off(message, delay)
             is_over = False
         else:
@@ -153,33 +153,33 @@ class GuardedConsumer(dramatiq.Consumer):
         If that write fails, fall back to Dramatiq's nack: a job that has run must not go back.
         """
         try:
-            parking = _parking_for(message._exception, actor)
-            parked = self._park(message.options[REDIS_ID], message.actor_name, parking)
+            record = _failure_record_for(message._exception, actor)
+            parked = self._park(message.options[REDIS_ID], message.actor_name, record)
         except Exception as error:
             log.error("The cause of job %s was not recorded: %r", message.message_id, error)
             self._inner.nack(message)
-            self._ledger.dropped(message.actor_name)
+            self._stats.dropped(message.actor_name)
             return True
-        return not (parked is Parked.NOT_CLAIMED and self._fence.has_lost(message))
+        return not (parked is Parked.NOT_CLAIMED and self._revocations.has_lost(message))
 
-    def _quarantine(self, redis_id: Any, name: str | None, parking: FailureRecord) -> bool:
+    def _quarantine(self, redis_id: Any, name: str | None, record: FailureRecord) -> bool:
         """Quarantine a message now or later. Return False if it became a plain dead letter."""
         try:
-            return self._park(redis_id, name, parking) is not Parked.WITHOUT_RECORD
+            return self._park(redis_id, name, record) is not Parked.WITHOUT_RECORD
         except Exception as error:
             log.error("Message %s stays claimed until it can be parked: %r", redis_id, error)
-            self._unparked[redis_id] = name, parking
+            self._unparked[redis_id] = name, record
             self._next_try = time.monotonic() + _RETRY_EVERY
             return True
 
-    def _park(self, redis_id: Any, name: str | None, parking: FailureRecord) -> Parked:
+    def _park(self, redis_id: Any, name: str | None, record: FailureRecord) -> Parked:
         """Dead-letter a message with its record, or count it as dropped if there is no room."""
-        parked = self._scripts.park(redis_id, parking, is_plain=self._ledger.is_nearly_full())
+        parked = self._scripts.park(redis_id, record, is_plain=self._stats.is_nearly_full())
         if parked is Parked.WITH_RECORD:
-            log.warning("Message %s is %s: %s.", redis_id, parking.state, parking.reason)
+            log.warning("Message %s is %s: %s.", redis_id, record.state, record.reason)
         elif parked is Parked.WITHOUT_RECORD:
             log.error("Message %s is a plain dead letter: its cause has no room.", redis_id)
-            self._ledger.dropped(name)
+            self._stats.dropped(name)
         return parked
 
     def _find_corrupt(self) -> None:
@@ -198,8 +198,8 @@ class GuardedConsumer(dramatiq.Consumer):
             log.error("A corrupt message stays claimed until it can be parked: %r", error)
             self._next_try = time.monotonic() + _RETRY_EVERY
         for redis_id in list(self._unparked):
-            name, parking = self._unparked.pop(redis_id)
-            self._quarantine(redis_id, name, replace(parking, at=time.time_ns() // 1_000_000))
+            name, record = self._unparked.pop(redis_id)
+            self._quarantine(redis_id, name, replace(record, at=time.time_ns() // 1_000_000))
             if redis_id in self._unparked:
                 return
 
@@ -216,7 +216,7 @@ class GuardedConsumer(dramatiq.Consumer):
         self._inner.close()
 
 
-def _parking_for(error: BaseException | None, actor: Any) -> FailureRecord:
+def _failure_record_for(error: BaseException | None, actor: Any) -> FailureRecord:
     """Return the record of a message that has failed with this error, or with none."""
     if error is None:
         return FailureRecord(State.DEAD, "rejected", "Middleware failed the message.")

@@ -1,6 +1,5 @@
-"""What Redis shows of BullMQ's workers, and of jobs that have come and gone."""
+"""Reads BullMQ's event streams for a drain: jobs that came and went, and what stays unseen."""
 
-from base64 import b64encode
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -9,12 +8,12 @@ from typing import Any, NamedTuple
 from jobctl.backends import liveness
 from jobctl.backends.counting import latest
 from jobctl.backends.gaps import Evidence, Gap, Unseen
-from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import paging, pairs, server_info, text
 from jobctl.common.disk_collections import IdCounter
 from jobctl.formats.guard_records import from_milliseconds
-from jobctl.model import Count, State, Worker
+from jobctl.model import Count, State
 from jobctl.systems.bullmq.keys import Namespace
+from jobctl.systems.bullmq.workers import fleet, is_listed
 
 _IN_USE_FOR = timedelta(days=1)
 _ROUNDING = timedelta(seconds=1)  # of the times in CLIENT LIST
@@ -34,17 +33,6 @@ _FROZEN = Gap(
     "A job was taken from a stalled worker, and one that is still connected has been idle since.",
     "Resume or stop it (see `jobctl workers`), or add --ignore unseen.",
 )
-_ON_A_REPLICA = Gap(
-    Unseen.WORKERS, "Workers show only as connections to the primary.", "Point --url at it."
-)
-_NO_CLIENT_LIST = Gap(
-    Unseen.WORKERS,
-    "Workers show only in CLIENT LIST.",
-    "Grant this user +client|list, if the server has it.",
-)
-_UNNAMED = Gap(
-    Unseen.WORKERS, "A worker has lately checked for stalled jobs, and no connection has its name."
-)
 _ENDS_A_RUN = (b"completed", b"failed", b"delayed", b"removed")
 
 
@@ -53,43 +41,6 @@ class Stall(NamedTuple):
 
     at: datetime
     started_at: datetime  # when that worker took the job, which shows that it was connected
-
-
-def fleet(space: Namespace) -> Fleet:
-    """Return the connected workers. BullMQ keeps no record of them, but names their connections."""
-    server = space.server
-    if server.is_replica:
-        return Fleet([], _ON_A_REPLICA)
-    if (connections := server_info.list_clients(server)) is None:
-        return Fleet([], _NO_CLIENT_LIST)
-    workers = _workers_among(space, connections)
-    served = {queue for worker in workers for queue in worker.queues or ()}
-    idle = [base for base, queue in space.queues.items() if queue.name not in served]
-    is_any_unnamed = any(server.each("EXISTS", [base + b"stalled-check" for base in idle]))
-    return Fleet(workers, _UNNAMED if is_any_unnamed else None)
-
-
-def _workers_among(space: Namespace, connections: Sequence[server_info.Client]) -> list[Worker]:
-    """Return a worker for each connection that is named after one of the queues."""
-    # A Node worker spells its queue's name in base64, and a Python worker as it is.
-    readers = {}
-    for base, queue in space.queues.items():
-        readers[text(space.prefix + b64encode(base[len(space.prefix) : -1]))] = (queue.name, True)
-        readers[text(base[:-1])] = (queue.name, False)
-    now, here = space.server.now(), server_info.own_database(space.server)
-    workers: dict[tuple[str, str], Worker] = {}
-    for client in connections:
-        reader, _, name = client.name.partition(":w:")
-        if reader not in readers or client.database != here:
-            continue
-        read, is_node = readers[reader]
-        # A Python worker names every connection of its pools, so those cannot be told apart.
-        worker_id = f"{name or read}@{client.address if is_node else client.host}"
-        worker = Worker(worker_id, client.host, None, (read,), guarded=False)
-        worker.started_at = now - client.age
-        worker = workers.setdefault((worker_id, read), worker)
-        worker.seen_at = latest(worker.seen_at, now - client.idle)
-    return list(workers.values())
 
 
 class _Events:
@@ -159,24 +110,24 @@ class _Events:
 
 
 def read_events(
-    space: Namespace, names: frozenset[str], stored: list[Count], met: IdCounter
+    space: Namespace, names: frozenset[str], stored: list[Count], seen_ids: IdCounter
 ) -> Evidence:
     """Return each name's last enqueue among the jobs that are gone, and what events do not show."""
-    events = _Events(space, names, met)
-    homes = events.queues_with_names | {each.queue for each in stored}
-    stalls = {queue: stall for queue, stall in events.last_stalls.items() if queue in homes}
-    cut, newest, last = events.trimmed(), events.newest, events.last_enqueued
+    events = _Events(space, names, seen_ids)
+    queues = events.queues_with_names | {each.queue for each in stored}
+    stalls = {queue: stall for queue, stall in events.last_stalls.items() if queue in queues}
+    trimmed, newest, last = events.trimmed(), events.newest, events.last_enqueued
     is_in_use = (newest and space.server.now() - newest < _IN_USE_FOR) or fleet(space).workers
     # An event has no version, so it counts against every version.
     counts = [Count(name, None, State.FINISHED, last_enqueued_at=at) for name, at in last.items()]
     gaps = [] if is_in_use else [_STALE]
-    gaps += _copies(space, stalls)
-    if cut:
-        gaps.append(_TRIMMED._replace(until=latest(*cut) if all(cut) else None))
+    gaps += _lost_job_gaps(space, stalls)
+    if trimmed:
+        gaps.append(_TRIMMED._replace(until=latest(*trimmed) if all(trimmed) else None))
     return Evidence(counts, gaps)
 
 
-def _copies(space: Namespace, stalls: dict[str, Stall]) -> list[Gap]:
+def _lost_job_gaps(space: Namespace, stalls: dict[str, Stall]) -> list[Gap]:
     """Return a gap if a worker may go on with a job that it lost. BullMQ does not stop it."""
     if not stalls:
         return []
@@ -185,14 +136,13 @@ def _copies(space: Namespace, stalls: dict[str, Stall]) -> list[Gap]:
         for queue in stalls.keys() & (worker.queues or ()):
             if worker.seen_at and worker.seen_at - _ROUNDING <= stalls[queue].at:
                 return [_FROZEN]
-    is_listed = found.gap not in (_ON_A_REPLICA, _NO_CLIENT_LIST)
     now, node = space.server.now(), server_info.NodeStatus(space.server, space.prefix)
     # No connection of a frozen worker is open, so each stall stands for a silent worker.
     for stall in stalls.values():
         if not liveness.may_still_be_paused(stall.at, now):
             continue
         reason = liveness.other_cause_of_disconnect(node.facts(), stall.started_at + _ROUNDING)
-        if not is_listed:
+        if not is_listed(found):
             reason = liveness.connection_hidden(server_info.CLIENT_LIST_ACCESS)
         if reason:
             return [liveness.may_be_paused("A worker that lost a stalled job", reason)]
@@ -200,4 +150,5 @@ def _copies(space: Namespace, stalls: dict[str, Stall]) -> list[Gap]:
 
 
 def _time(stamp: bytes) -> datetime | None:
+    """Return the time in a stream entry's id."""
     return from_milliseconds(stamp.partition(b"-")[0])

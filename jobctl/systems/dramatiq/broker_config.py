@@ -1,4 +1,4 @@
-"""What a broker declares and the store does not show."""
+"""The settings of an application's broker that Redis does not show."""
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -8,13 +8,15 @@ CALLBACKS = ("on_success", "on_failure", "on_retry_exhausted")
 Callbacks = Mapping[str, Sequence[str]]  # those that are set on an actor, by its wire name
 
 
-class Declared(NamedTuple):
+class BrokerConfig(NamedTuple):
+    """What the store needs to know from a broker that is given as the registry."""
+
     callbacks: Callbacks
     heartbeat_timeout: timedelta
 
 
-def leading_to(name: str, callbacks: Callbacks) -> set[str]:
-    """The actors whose jobs may end in one of this name, through any number of callbacks."""
+def actors_leading_to(name: str, callbacks: Callbacks) -> set[str]:
+    """Return the actors whose jobs may lead to one of this name, through any chain of callbacks."""
     found: set[str] = set()
     targets = {name}
     while targets := {host for host, own in callbacks.items() if targets & {*own}} - found:

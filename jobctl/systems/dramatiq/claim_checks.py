@@ -1,8 +1,9 @@
-"""What a write asks about a message and its holder, in the same step as the change."""
+"""The checks that a write makes on a message and its holder, atomically with the change."""
 
 from jobctl.backends.redis import Command, expect
 from jobctl.formats.worker_records import WORKERS_KEY
 from jobctl.model import Job, SkipReason
+from jobctl.systems.dramatiq.job_format import location_of
 from jobctl.systems.dramatiq.keys import CLAIMS, DELAYED, HEARTBEATS, RECALLED
 
 # KEYS[1] is the heartbeats, where Dramatiq keeps every worker that holds a message. `consumed` is
@@ -75,13 +76,14 @@ def free(job: Job, *, stays: bool) -> Command:
     The step fails if a worker holds the message. The exception is a guarded worker that is waiting
     for the message's due time, which loses its claim.
     """
-    place = job.native
-    words = (place.field, job.holder or "", int(place.part == DELAYED), int(stays))
-    return expect(1, "free", place.queue + place.part, *words, otherwise=SkipReason.CLAIMED)
+    location = location_of(job)
+    words = (location.redis_id, job.holder or "", int(location.part == DELAYED), int(stays))
+    return expect(1, "free", location.queue + location.part, *words, otherwise=SkipReason.CLAIMED)
 
 
 def take_back(job: Job) -> Command:
     """Return the step that ends a claim, if its holder has stayed silent since the plan."""
-    place, since = job.native, job.silent_since.timestamp() * 1000 if job.silent_since else 0
-    words = (place.queue + place.part, place.field, job.holder or "", round(since))
+    location = location_of(job)
+    since = job.silent_since.timestamp() * 1000 if job.silent_since else 0
+    words = (location.queue + location.part, location.redis_id, job.holder or "", round(since))
     return expect(1, "take_back", *words, otherwise=SkipReason.CLAIMED)

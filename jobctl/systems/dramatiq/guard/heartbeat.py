@@ -15,7 +15,7 @@ from jobctl.guards.redis_stats import GuardStats
 from jobctl.registry.app_handlers import App
 from jobctl.registry.registry import Registry
 from jobctl.systems.dramatiq.app_registry import callbacks_of, handlers_of, schedules_of
-from jobctl.systems.dramatiq.guard.hooks import GuardMiddleware
+from jobctl.systems.dramatiq.guard.middleware import GuardMiddleware
 from jobctl.systems.dramatiq.keys import DELAYED, PRODUCER, READY, RECALLED, Keys
 
 _GENERATED = re.compile(r"[0-9a-f-]{36}").fullmatch
@@ -30,7 +30,7 @@ if beat then redis.call('ZADD', KEYS[1], beat, ARGV[2]) end
 """
 
 
-class _Board(RedisHeartbeatStore):
+class _HeartbeatStore(RedisHeartbeatStore):
     """Also tidies up Dramatiq's side of a worker whose record is removed."""
 
     def __init__(
@@ -56,14 +56,16 @@ class WorkerHeartbeat(GuardMiddleware):
     """Gives the broker a worker's id and record while a worker runs, and else a producer's id."""
 
     def __init__(
-        self, broker: Any, ledger: GuardStats, registry: Registry | None, library: tuple[str, str]
+        self, broker: Any, stats: GuardStats, registry: Registry | None, library: tuple[str, str]
     ) -> None:
         super().__init__()
-        self._broker, self._client, self._registry = broker, ledger.client, registry
-        self._library, self._counters = library, ledger.counters
+        self._broker, self._client, self._registry = broker, stats.client, registry
+        self._library, self._counters = library, stats.counters
         self._encode = broker.client.get_encoder().encode
         self._keys = Keys(self._encode(broker.namespace))
-        self._board = _Board(ledger.client, f"{broker.namespace}:", self._holds_jobs, self._retire)
+        self._store = _HeartbeatStore(
+            stats.client, f"{broker.namespace}:", self._holds_jobs, self._retire
+        )
         self._producer_id = f"{PRODUCER}{broker.broker_id}"
         self._own_id: str | None = None  # as a worker, unless the application chose one
         self._leaving_id: str | None = None
@@ -88,7 +90,7 @@ class WorkerHeartbeat(GuardMiddleware):
         }
         manifest = manifest_of(lambda: App(handlers_of(broker)), [self._registry])
         self._presence = Heartbeat(
-            self._board,
+            self._store,
             broker.broker_id,
             self._queues,
             manifest,

@@ -13,16 +13,16 @@ from jobctl.guards import recording_failures
 from jobctl.guards.admission import Gate, version_in
 from jobctl.guards.redis_stats import GuardStats
 from jobctl.model import Call
-from jobctl.systems.dramatiq.guard.actors import Actors
+from jobctl.systems.dramatiq.guard.actor_lookup import Actors
 from jobctl.systems.dramatiq.guard.delivery import current_message
 from jobctl.systems.dramatiq.guard.private_names import REDIS_ID
 
 
 class Sender:
     def __init__(
-        self, actors: Actors, gate: Gate, ledger: GuardStats, send: Callable[..., Any]
+        self, actors: Actors, gate: Gate, stats: GuardStats, send: Callable[..., Any]
     ) -> None:
-        self._actors, self._gate, self._counters, self._send = actors, gate, ledger.counters, send
+        self._actors, self._gate, self._counters, self._send = actors, gate, stats.counters, send
 
     def enqueue(self, message: Any, *args: Any, **options: Any) -> Any:
         """Replace the broker's `enqueue`."""
