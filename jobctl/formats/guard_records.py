@@ -1,4 +1,4 @@
-"""What the guards store, and the stores read."""
+"""The format of what guards store: counts, dropped jobs and the failure record of a parked job."""
 
 import time
 import traceback as tracebacks
@@ -32,6 +32,7 @@ _LONGEST_TEXT = 16_000
 
 
 def require_known(found: int) -> None:
+    """Raise StoreError if a guard wrote a newer format than this release reads."""
     if found > FORMAT:
         raise StoreError(
             f"A guard wrote format {found} to this store, and this jobctl reads format {FORMAT}. "
@@ -40,11 +41,12 @@ def require_known(found: int) -> None:
 
 
 def storable(text: str) -> str:
-    """Text that both JSON and Postgres take."""
+    """Return `text` with whatever JSON or Postgres would refuse escaped."""
     return valid_unicode(text).replace("\0", "\\x00")
 
 
 def from_milliseconds(stamp: Any) -> datetime | None:
+    """Return the time for a number of Unix milliseconds, or None if it is not valid."""
     try:
         return datetime.fromtimestamp(float(stamp) / 1000, UTC)
     except (TypeError, ValueError, OverflowError, OSError):
@@ -65,6 +67,7 @@ class FailureRecord:
 
     @classmethod
     def dead(cls, error: BaseException, reason: str = "exhausted") -> "FailureRecord":
+        """Return the record of a job that failed for good with `error`."""
         message = "".join(tracebacks.format_exception_only(error)).strip()
         return cls(State.DEAD, reason, message, "".join(tracebacks.format_exception(error)))
 
@@ -83,7 +86,7 @@ class FailureRecord:
 
     @classmethod
     def load(cls, stored: bytes | str | None) -> "FailureRecord | None":
-        """None for a record that is absent or damaged. Raises StoreError for a newer format."""
+        """Parse a record. None if it is absent or damaged. Raises StoreError for a newer format."""
         try:
             record = orjson.loads(stored or b"")
             require_known(record["format"])
@@ -95,5 +98,6 @@ class FailureRecord:
         return parking if state in (State.QUARANTINED, State.DEAD) else None
 
     def explain(self, job: Job) -> None:
+        """Copy the state, reason, error and time of the failure onto `job`."""
         job.state, job.reason, job.error = self.state, self.reason, self.error
         job.failed_at = from_milliseconds(self.at)

@@ -32,7 +32,7 @@ RELEASE_KEY = "jobctl:release:"
 def read_worker(
     worker_id: str, record: bytes | str, seen_at: datetime | None, now: datetime
 ) -> Worker:
-    """A record that is damaged, or of a newer format, shows only that the worker is there."""
+    """Parse a worker's record. One that is damaged or newer shows only that the worker exists."""
     is_silent = seen_at is None or now - seen_at > SILENCE
     worker = Worker(worker_id, state=WorkerState.SILENT if is_silent else WorkerState.LIVE)
     worker.seen_at = seen_at

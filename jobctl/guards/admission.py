@@ -1,4 +1,4 @@
-"""What every guard decides about a job, when it is enqueued and when it is delivered."""
+"""Validates a job when it is enqueued and when it is delivered, for every guard."""
 
 import logging
 from contextlib import suppress
@@ -34,15 +34,19 @@ class Refusal(NamedTuple):
 
     reason: Verdict
     error: str
-    may_pass: bool = False
+    may_pass: bool = False  # True if a later delivery or a newer worker may accept the job
 
     def delay(self, waited: float) -> float | None:
-        """Seconds to put the job off, `waited` after it first was. None means quarantine it."""
+        """Return the seconds to postpone the job, or None to quarantine it.
+
+        `waited` is the seconds since it was first postponed.
+        """
         if not self.may_pass or waited >= PATIENCE:
             return None
         return min(max(waited / 4, _SHORTEST_DELAY), _LONGEST_DELAY)
 
     def parking(self, **native: Any) -> FailureRecord:
+        """Return the record with which to quarantine the job."""
         return FailureRecord(State.QUARANTINED, self.reason, self.error, native=native)
 
 
@@ -51,11 +55,13 @@ CORRUPT = Refusal(Verdict.UNDECODABLE, "the message cannot be decoded")
 
 
 def version_in(call: Call, header: object = None) -> int | None:
-    """`version_of`, quick for the usual stamp."""
+    """Return a job's payload version, as `version_of` does but faster for a plain header."""
     return as_version(header) or version_of(call, header=header)
 
 
 class Gate:
+    """Checks jobs against the application's registries and its handlers' signatures."""
+
     def __init__(self, *registries: Registry | None, kept_types: tuple[type, ...] = ()) -> None:
         """`kept_types` are those that the queue delivers as they are, beyond JSON's own."""
         self._kept_types = kept_types
@@ -69,32 +75,33 @@ class Gate:
         self._decision = lru_cache(4096)(self._make_decision)
 
     def contract(self, name: str) -> Contract | None:
+        """Return the contract for a name, from the first registry that has one."""
         for registry in self._registries:
             if contract := registry.contract(name):
                 return contract
         return None
 
     def main_name(self, name: str) -> str:
-        """The name that an alias in the registry stands for. Any other name is its own."""
+        """Return the name that an alias stands for, or `name` itself if it is no alias."""
         contract = self.contract(name)
         return contract.name if contract else name
 
     def running(
         self, name: str, call: Call, version: int | None, signature: Signature | None
     ) -> RunningJob:
-        """Enter this around each handler and its hooks, in the process that runs them.
+        """Return a context manager to enter around a handler and its hooks, where they run.
 
-        `call` is what `admit` gave, and `version` the stored one.
+        `call` is what `admit` returned, and `version` is the stored one.
         """
         return RunningJob(self.contract(name), call, version, signature)
 
     def check_registries(self) -> None:
-        """Call when a worker starts, so that an upcaster that leads nowhere stops it there."""
+        """Raise if a registry is invalid, so that a broken upcaster stops a worker at its start."""
         for registry in self._registries:
             registry.contracts()
 
     def build_validators(self) -> None:
-        """Call before forking, or a process that lives for one job builds them for itself."""
+        """Build every validator now, so that each forked process need not build its own."""
         for registry in self._registries:
             for contract in registry.contracts():
                 with suppress(Exception):  # it is met again, by the first job of that name
@@ -131,9 +138,10 @@ class Gate:
     def admit(
         self, name: str, call: Call, version: int | None, signature: Signature | None
     ) -> Call | Refusal:
-        """The arguments for the handler, which are `call` itself where nothing changes.
+        """Return the arguments for the handler, or a Refusal.
 
-        `call` is never altered, so a retry can store it again, with its stamp.
+        The result is `call` itself if nothing changes. `call` is never altered, so a retry can
+        store it again, with its stamp.
         """
         try:
             return self._decision(self.contract(name), version, signature).arguments(call)
@@ -146,7 +154,7 @@ class Gate:
             return Refusal(Verdict.UNDECODABLE, str(result_for_error(error).detail), may_pass=True)
 
     def misfit(self, call: Call, signature: Signature | None) -> Refusal | None:
-        """Why a call that has reached the function itself, past any hook, cannot bind to it."""
+        """Return a Refusal if the arguments, as hooks have left them, do not fit the function."""
         try:
             if signature:
                 signature.certain().rule(call)

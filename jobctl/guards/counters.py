@@ -1,6 +1,6 @@
 """Enqueues and dequeues per wire name and version, buffered without hiding a recent one.
 
-The first event after a lull is written before the caller goes on, and the rest follow within a
+The first event after a pause is written before the caller goes on, and the rest follow within a
 second, from a thread. So however a process ends, the stored time of its last enqueue is at most
 two seconds early. Only the numbers of its last second need it to exit in order.
 """
@@ -15,18 +15,22 @@ from multiprocessing.util import Finalize
 from typing import NamedTuple
 
 from jobctl.formats.guard_records import MOST_NAMES, OTHER_NAMES, storable
-from jobctl.guards import recording_failures
+from jobctl.guards import recording_failures, time_limit
 from jobctl.guards.signal_safe_locks import TimedLock
 
 _FLUSH_EVERY = 1.0
-# The lull, in seconds. A dequeue is only a second witness, for producers that have no guard.
-_ENQUEUE_LULL, _DEQUEUE_LULL = 2.0, 30.0
+# Seconds without a write, after which an event is written at once. A dequeue can wait longer, since
+# it matters only where the producer has no guard.
+_ENQUEUE_PAUSE, _DEQUEUE_PAUSE = 2.0, 30.0
 _NEVER = float("-inf")
 LONGEST_NAME = 1000
 
 
 class Increment(NamedTuple):
-    """Times are seconds before now, so that the store can use its own clock."""
+    """What to add to the counts of one name and version.
+
+    Times are seconds before now, so that the store can use its own clock.
+    """
 
     name: str
     version: int  # 0 where it cannot be read
@@ -38,17 +42,19 @@ class Increment(NamedTuple):
 
 @dataclass(slots=True)
 class _Tally:
+    """The unwritten counts of one name and version."""
+
     enqueued: int = 0
     dequeued: int = 0
     enqueued_at: float = _NEVER
     dequeued_at: float = _NEVER
     # The latest times that a write was started for.
-    told_enqueue: float = _NEVER
-    told_dequeue: float = _NEVER
+    sent_enqueued_at: float = _NEVER
+    sent_dequeued_at: float = _NEVER
 
 
 class Counters:
-    """`write` adds increments to the store. It may raise, and is called from any thread."""
+    """Buffers counts, and passes them to `write`, which may raise and is called from any thread."""
 
     def __init__(self, write: Callable[[Sequence[Increment]], None]) -> None:
         self._write = write
@@ -60,53 +66,60 @@ class Counters:
         # Re-entrant for a signal handler that enqueues, and for gevent where it patches late.
         self._lock, self._writing = threading.RLock(), TimedLock(_FLUSH_EVERY)
         # Until when a thread is due to flush. A time, so that an interrupted start is made again.
-        self._watched_until = _NEVER
+        self._scheduled_until = _NEVER
 
     def enqueued(self, name: str, version: int | None) -> None:
+        """Count an enqueue, and write it at once if it is the first after a pause."""
         if self.note_enqueue(name, version):
-            self._flush_aside()
+            self._flush_in_thread()
 
     def dequeued(self, name: str, version: int | None, enqueued_at: float | None = None) -> None:
-        """`enqueued_at` is the Unix time at which the job was made, where it says so."""
+        """Count a dequeue. `enqueued_at` is the job's Unix enqueue time, if it states one."""
         if self.note_dequeue(name, version, enqueued_at):
-            self._flush_aside()
+            self._flush_in_thread()
 
     def note_enqueue(self, name: str, version: int | None) -> bool:
-        """Count without writing. True if the caller must now `flush`."""
+        """Count an enqueue without writing. True if the caller must now `flush`."""
         now = time.time()
         with self._lock:
-            tally = self._tallies.get((name, version)) or self._start(name, version)
+            tally = self._tallies.get((name, version)) or self._add_tally(name, version)
             tally.enqueued += 1
             tally.enqueued_at = now
-            return not 0 <= now - tally.told_enqueue < _ENQUEUE_LULL or not self._watch()
+            return (
+                not 0 <= now - tally.sent_enqueued_at < _ENQUEUE_PAUSE or not self._schedule_flush()
+            )
 
     def note_dequeue(
         self, name: str, version: int | None, enqueued_at: float | None = None
     ) -> bool:
+        """Count a dequeue without writing. True if the caller must now `flush`."""
         now = time.time()
         with self._lock:
-            tally = self._tallies.get((name, version)) or self._start(name, version)
+            tally = self._tallies.get((name, version)) or self._add_tally(name, version)
             tally.dequeued += 1
             tally.dequeued_at = now
             if enqueued_at and enqueued_at > tally.enqueued_at:
                 tally.enqueued_at = enqueued_at if enqueued_at < now else now
-            if not 0 <= now - tally.told_dequeue < _DEQUEUE_LULL:
+            if not 0 <= now - tally.sent_dequeued_at < _DEQUEUE_PAUSE:
                 return True
-            return not (self._is_watched() or self._watch())
+            return not (self._is_flush_scheduled() or self._schedule_flush())
 
-    def _start(self, name: str, version: int | None) -> _Tally:
+    def _add_tally(self, name: str, version: int | None) -> _Tally:
         if len(self._tallies) >= MOST_NAMES or len(name) > LONGEST_NAME:
             name, version = OTHER_NAMES, None
         return self._tallies.setdefault((name, version), _Tally())
 
-    def _flush_aside(self) -> None:
-        """A time limit is raised in the caller's thread, and must not pass for a failed write."""
-        if writer := _started(self.flush):
-            writer.join(_ENQUEUE_LULL)
-            if writer.is_alive():
-                self._flush_later()
-        else:
-            self.flush()
+    def _flush_in_thread(self, seconds: float = _ENQUEUE_PAUSE) -> None:
+        """Flush in another thread, and wait up to `seconds` for it.
+
+        A job's time limit is raised in the caller's thread, and must not pass for a failed write.
+        """
+        _exit.register()
+        if not time_limit.run_with_time_limit(self.flush, seconds):
+            self._flush_later()
+
+    def _has_pending(self) -> bool:
+        return any(tally.enqueued or tally.dequeued for tally in list(self._tallies.values()))
 
     def flush(self) -> None:
         """Write what is buffered. After a failure it is kept, reported as a doubt and retried."""
@@ -114,19 +127,21 @@ class Counters:
         self._writing.run(self._flush, self._flush_later)
 
     def _flush_later(self, error: Exception | None = None) -> None:
+        """Schedule another flush, and report unwritten counts as a recording failure."""
         with self._lock:
-            is_pending = bool(self._take_note())
-            self._watch()
+            is_pending = bool(self._collect_pending())
+            self._schedule_flush()
         if is_pending:
             recording_failures.report(self, "its counts of jobs", error)
 
-    def _take_note(self) -> list[tuple[_Tally, Increment]]:
+    def _collect_pending(self) -> list[tuple[_Tally, Increment]]:
+        """Return the unwritten counts, and note that a write of them has been started."""
         now, pending = time.time(), []
         for (name, version), tally in list(self._tallies.items()):
             if tally.enqueued:
-                tally.told_enqueue = tally.enqueued_at
+                tally.sent_enqueued_at = tally.enqueued_at
             if tally.dequeued:
-                tally.told_dequeue = tally.dequeued_at
+                tally.sent_dequeued_at = tally.dequeued_at
             if tally.enqueued or tally.dequeued:
                 ages = (
                     None if at == _NEVER else max(0, now - at)
@@ -138,7 +153,7 @@ class Counters:
 
     def _flush(self) -> None:
         with self._lock:
-            pending = self._take_note()
+            pending = self._collect_pending()
         try:
             if pending:
                 self._write([increment for _, increment in pending])
@@ -146,7 +161,7 @@ class Counters:
             self._flush_later(error)
             return
         except BaseException:
-            self._watch()
+            self._schedule_flush()
             raise
         with self._lock:
             for tally, written in pending:
@@ -155,46 +170,46 @@ class Counters:
                 tally.dequeued = max(0, tally.dequeued - written.dequeued)
         recording_failures.settle(self)
 
-    def _is_watched(self) -> bool:
-        return time.monotonic() < self._watched_until
+    def _is_flush_scheduled(self) -> bool:
+        return time.monotonic() < self._scheduled_until
 
-    def _watch(self) -> bool:
+    def _schedule_flush(self) -> bool:
         """Have a thread flush soon. False if there can be none, as when Python is exiting."""
-        if not self._is_watched():
+        if not self._is_flush_scheduled():
             # First, since starting a greenlet lets others run.
-            self._watched_until = time.monotonic() + 2 * _FLUSH_EVERY
-            if not _started(self._flush_soon):
-                self._watched_until = _NEVER
-        return self._is_watched() and not _exit.has_begun
+            self._scheduled_until = time.monotonic() + 2 * _FLUSH_EVERY
+            if not _start_thread(self._flush_soon):
+                self._scheduled_until = _NEVER
+        return self._is_flush_scheduled() and not _exit.has_begun
 
     def _flush_soon(self) -> None:
         time.sleep(_FLUSH_EVERY)
         with self._lock:
-            self._watched_until = _NEVER
+            self._scheduled_until = _NEVER
         self.flush()
 
 
-def _started(work: Callable[[], None]) -> threading.Thread | None:
+def _start_thread(work: Callable[[], None]) -> bool:
     if _exit.has_begun:
-        return None
-    _exit.arrange()
+        return False
+    _exit.register()
     thread = threading.Thread(target=work, name="jobctl", daemon=True)
     try:
         thread.start()
     except RuntimeError:
-        return None
-    return thread
+        return False
+    return True
 
 
-class _Exit:
+class _ExitHook:
     """Flushes when the process exits."""
 
     has_begun = False
-    _arranged_in = 0
+    _registered_in = 0
 
-    def arrange(self) -> None:
-        if self._arranged_in != os.getpid():
-            self._arranged_in = os.getpid()
+    def register(self) -> None:
+        if self._registered_in != os.getpid():
+            self._registered_in = os.getpid()
             # This runs at exit, and also in a child of multiprocessing, which skips atexit.
             Finalize(None, self._begin, exitpriority=0)
 
@@ -203,14 +218,15 @@ class _Exit:
         flush_all()
 
 
-_exit = _Exit()
+_exit = _ExitHook()
 _live: "weakref.WeakSet[Counters]" = weakref.WeakSet()
 
 
 def flush_all() -> None:
-    """For a process that is about to leave by os._exit."""
+    """Write all buffered counts, within a time limit. Call it before leaving by `os._exit`."""
     for counters in list(_live):
-        counters.flush()
+        if counters._has_pending():
+            counters._flush_in_thread(time_limit.LONGEST_WAIT)
 
 
 def _forget_the_parent() -> None:

@@ -73,7 +73,7 @@ class PendingManifest:
 def manifest_of(
     read_app: Callable[[], App | None], registries: Sequence[Registry | None]
 ) -> PendingManifest:
-    """Start to describe what a worker can take. `read_app` runs in the child, and may import.
+    """Start building the worker's manifest. `read_app` runs in the child, and may import.
 
     Call it before the worker starts its threads, since a fork copies the locks that they hold.
     """
@@ -87,6 +87,7 @@ def manifest_of(
 
 
 def _run_child(build: Callable[[], str], shared: mmap.mmap) -> NoReturn:
+    """Build the manifest, write it to the shared memory and exit."""
     try:
         _detach_from_worker()
         signal.alarm(LONGEST_BUILD)

@@ -1,7 +1,8 @@
-"""What this process has failed to record. A worker publishes it, and no drain says yes over it.
+"""Tracks what the guard has failed to record in this process.
 
-A forked child, such as a process of a pool, has no record of its own. It marks its doubts in
-memory that it shares with the worker.
+The worker's record shows such a failure as its `doubt`, and no drain says yes while one is open. A
+forked child, such as a process of a pool, has no record of its own. It marks its failures in memory
+that it shares with the worker.
 """
 
 import mmap
@@ -44,7 +45,7 @@ def report(
 
 
 def settle(key: Hashable) -> None:
-    """End a doubt, because its job has ended or has been recorded after all."""
+    """Close a reported failure, because its job has ended or has been recorded after all."""
     if _open.pop(key, None) and not _open:
         _mark_child(0)
         for publish in list(publishers):
@@ -53,7 +54,7 @@ def settle(key: Hashable) -> None:
 
 @contextmanager
 def on_failure(key: Hashable, what: str, *, wait: bool = True) -> Iterator[None]:
-    """Report an exception of the block as a doubt, and go on after the block."""
+    """Report an exception of the block as a recording failure, and go on after the block."""
     try:
         yield
     except Exception as error:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import redis
@@ -9,11 +10,12 @@ from redis.client import Pipeline
 
 from jobctl.guards.signal_safe_locks import TimedLock
 
-_LONGEST_WAIT = 5.0  # seconds that a thread waits for the connection
+# Seconds that a thread waits for the connection, and then for its turn on a second one.
+_FIRST_WAIT, _SECOND_WAIT = 2.0, 3.0
 
 
 class GuardClient(redis.Redis):
-    """Connects as `pool` does, but takes no connection from it.
+    """A client that connects as `pool` does, but takes no connection from it.
 
     A blocking pool of one would not do: a signal handler that calls Redis would wait for the call
     that it interrupted, and an exception at the wrong moment would lose the connection for good.
@@ -29,7 +31,7 @@ class GuardClient(redis.Redis):
         return redis.ConnectionPool(connection_class=self._connection_class, **self._settings)
 
     def _reset(self) -> None:
-        self._lock = TimedLock(_LONGEST_WAIT)
+        self._lock, self._second_lock = TimedLock(_FIRST_WAIT), TimedLock(_SECOND_WAIT)
         # A call takes the client out, so one that is interrupted has nothing to give back.
         self._idle: list[redis.Redis] = []
         self._pid = os.getpid()
@@ -41,11 +43,18 @@ class GuardClient(redis.Redis):
         return _Pipeline(self, transaction, shard_hint)
 
     def _call(self, work: Callable[[Any], Any]) -> Any:
+        """Run `work` on the connection, or on a temporary second one if the first stays busy.
+
+        A signal handler may sleep inside an interrupted call, and the heartbeat has to go on
+        meanwhile. Threads take turns on the second connection too.
+        """
         if self._pid != os.getpid():
             self._reset()
-        return self._lock.run(lambda: self._call_with_client(work), _give_up)
+        call = partial(self._call_with_client, work)
+        return self._lock.run(call, lambda: self._second_lock.run(call, _give_up))
 
     def _call_with_client(self, work: Callable[[Any], Any]) -> Any:
+        """Run `work` with the idle client, or with a new one if there is none."""
         try:
             client = self._idle.pop()
         except IndexError:
@@ -62,6 +71,7 @@ class GuardClient(redis.Redis):
         return reply
 
     def _keep(self, client: redis.Redis) -> None:
+        """Keep a client for the next call, or disconnect it if one is kept already."""
         if self._idle:
             client.connection_pool.disconnect()
         else:
@@ -70,6 +80,8 @@ class GuardClient(redis.Redis):
 
 
 class _Pipeline(Pipeline):
+    """A pipeline that runs on its GuardClient's connection."""
+
     def __init__(self, owner: GuardClient, transaction: Any, shard_hint: Any) -> None:
         super().__init__(owner.connection_pool, owner.response_callbacks, transaction, shard_hint)
         self._owner = owner

@@ -20,7 +20,7 @@ return redis.call('EXPIRE', KEYS[2], ARGV[3])
 
 
 class RedisHeartbeatStore:
-    """`client` is a Ledger's, so that a worker holds no further connection."""
+    """The HeartbeatStore for Redis. Pass it the client of GuardStats, to share that connection."""
 
     def __init__(
         self, client: Any, prefix: str, holds_jobs: Callable[[str], bool] = lambda _: False

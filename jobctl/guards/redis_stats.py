@@ -1,4 +1,4 @@
-"""What every guard on Redis keeps there: its mark, its counts and how long a job has waited."""
+"""What a guard on Redis stores: that it is in use, its counts, and how long a job has waited."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from jobctl.formats.guard_records import (
     STATS_KEY,
     storable,
 )
-from jobctl.guards import admission
+from jobctl.guards import admission, time_limit
 from jobctl.guards.admission import Refusal, log
 from jobctl.guards.counters import Counters, Increment
 from jobctl.guards.redis_client import GuardClient
@@ -90,10 +90,10 @@ _MARK_LIFE = 86400  # seconds; it must outlast a long queue
 
 
 class GuardStats:
-    """`client` is a redis-py client that adds no prefix, and `prefix` ends as the queue's does.
+    """Writes a guard's counts. `client` must add no prefix, and `prefix` ends as the queue's does.
 
-    A ledger opens one connection of its own, on first use, because the application's pool may have
-    none to spare. So keep one ledger for each server and prefix in a process. With `may_borrow` it
+    It opens one connection of its own, on first use, because the application's pool may have none
+    to spare. So keep one instance for each server and prefix in a process. With `may_borrow` it
     uses the client's own pool instead.
     """
 
@@ -104,7 +104,11 @@ class GuardStats:
         self._may_ask_info = True
 
     def announce(self) -> None:
-        """Call when a worker starts, so that jobctl knows of the guard before the first job."""
+        """Record that a guarded worker has started. It waits a limited time, and never raises."""
+        if not time_limit.run_with_time_limit(self._write_announcement, time_limit.LONGEST_WAIT):
+            log.warning("The guard has not yet recorded that it is in use: Redis is not answering.")
+
+    def _write_announcement(self) -> None:
         try:
             self._add([])
         except Exception as error:
@@ -121,7 +125,7 @@ class GuardStats:
         self.client.eval(_ADD, 1, self._prefix + STATS_KEY, *words)
 
     def is_nearly_full(self) -> bool:
-        """Whether Redis uses over 90% of its `maxmemory`. One round trip, and it never raises.
+        """Return whether Redis uses over 90% of its `maxmemory`. It never raises.
 
         A user who is denied INFO learns only whether Redis refuses writes already.
         """
@@ -152,7 +156,7 @@ class GuardStats:
         self.client.eval(_DROP, 1, self._prefix + DROPPED_KEY, *words)
 
     def delay(self, job_id: str, refusal: Refusal) -> float | None:
-        """Seconds to put a refused job off, or None to quarantine it. Never raises.
+        """Return the seconds to postpone a refused job, or None to quarantine it. Never raises.
 
         `job_id` must be the same at each delivery. A requeued job gets its whole hour again.
         """
@@ -176,7 +180,7 @@ def _with_one_connection(client: Any) -> Any:
 
 
 class NoGuardStats(GuardStats):
-    """For the in-memory broker of an application's own tests."""
+    """Stats that store nothing, for the in-memory broker of an application's own tests."""
 
     def __init__(self) -> None:
         super().__init__(None, "")

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def did_not_bind(handler: Any, error: BaseException) -> bool:
-    """Whether Python refused the arguments of the function inside any decorators."""
+    """Return whether `error` is Python refusing the arguments of the undecorated handler."""
     code = getattr(inspect.unwrap(handler), "__code__", None)
     return (
         code is not None

@@ -19,7 +19,7 @@ SHARED = """
 import json, os, signal, pathlib
 import pydantic
 import jobctl
-from jobctl.formats.guard_records import Parking
+from jobctl.formats.guard_records import FailureRecord
 
 HOME = pathlib.Path(__file__).parent.parent
 registry = jobctl.Registry()
@@ -40,7 +40,7 @@ def context():
     return app.context()
 
 
-def dump(parking, dump=Parking.dump):
+def dump(parking, dump=FailureRecord.dump):
     "Every guard calls this once it has decided to park a job, and before it writes."
     record("parking", parking.reason)
     if (HOME / "kill").exists() and os.environ.get("SHOP_WORKER"):
@@ -50,7 +50,7 @@ def dump(parking, dump=Parking.dump):
     return dump(parking)
 
 
-Parking.dump = dump
+FailureRecord.dump = dump
 
 
 def doomed(key):

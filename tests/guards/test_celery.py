@@ -13,7 +13,7 @@ from jobctl.formats.guard_records import FailureRecord
 from jobctl.guards.admission import NO_HANDLER
 from jobctl.model import State
 from jobctl.systems.celery.guard import install
-from jobctl.systems.celery.guard.broker import Delivery
+from jobctl.systems.celery.guard.broker_commands import PoppedMessage
 from jobctl.systems.celery.parked import FOLLOWED_KEY
 from tests.harnesses.celery import CeleryHarness
 from tests.support.celery_app import CeleryApp
@@ -303,8 +303,8 @@ def test_a_job_that_another_worker_has_claimed_since_is_not_put_back(redis_url, 
     queue.add(State.RUNNING, "a", [{}])
     [(tag, claimed_at)] = queue.client.zrange("unacked_index", 0, -1, withscores=True)
 
-    queue.broker.put_back(Delivery(b"default", b"stale", "a", tag=tag), claimed_at - 1)
-    queue.broker.put_back(Delivery(b"default", b"own", "a", tag=tag), claimed_at)
+    queue.broker.put_back(PoppedMessage(b"default", b"stale", "a", tag=tag), claimed_at - 1)
+    queue.broker.put_back(PoppedMessage(b"default", b"own", "a", tag=tag), claimed_at)
 
     assert queue.client.lrange("default", 0, -1) == [b"own"]
     assert not queue.client.exists("unacked", "unacked_index")

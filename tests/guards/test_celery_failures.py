@@ -99,20 +99,20 @@ task(name="late", acks_late=True)(until_released)
 """
 GUARD = "jobctl.systems.celery.guard"
 HOOKS = [
-    f"{GUARD}.receiving.Receiver._claim",
-    f"{GUARD}.receiving._held",
-    f"{GUARD}.holdings.Holdings.claim",
-    f"{GUARD}.holdings.Holdings._send",
-    f"{GUARD}.holdings.Holdings.start",
-    f"{GUARD}.holdings.Holdings.run",
-    f"{GUARD}.holdings.Holdings.acknowledge",
-    f"{GUARD}.broker.Broker.run_began",
+    f"{GUARD}.delivery.Receiver._claim",
+    f"{GUARD}.delivery._describe_job",
+    f"{GUARD}.inflight_tracker.InflightTracker.claim",
+    f"{GUARD}.inflight_tracker.InflightTracker._send",
+    f"{GUARD}.inflight_tracker.InflightTracker.start",
+    f"{GUARD}.inflight_tracker.InflightTracker.run",
+    f"{GUARD}.inflight_tracker.InflightTracker.acknowledge",
+    f"{GUARD}.broker_commands.BrokerCommands.run_began",
 ]
 HOOKS_WITH_NO_RECOVERY = [
-    f"{GUARD}.holdings.Holdings.release_later",
-    f"{GUARD}.keeper.Keeper.finish",
+    f"{GUARD}.inflight_tracker.InflightTracker.release_later",
+    f"{GUARD}.dead_letters.DeadLetters.finish",
     "jobctl.guards.counters.Counters.dequeued",
-    f"{GUARD}.holdings.Holdings._add",
+    f"{GUARD}.inflight_tracker.InflightTracker._add",
 ]
 # A word of each script that the guard sends for a job that succeeds, and of them all.
 STORE_CALLS = {

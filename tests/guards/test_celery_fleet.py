@@ -50,7 +50,11 @@ def drained(site, name):
 
 
 def await_manifest(site):
-    wait_for(lambda: site.client.keys(f"{worker_records.RELEASE_KEY}*"), what="a worker's manifest")
+    """The manifest is stored a moment before the worker's record names it."""
+    wait_for(
+        lambda: any(each["release"] for each in site.ask("workers").json["workers"]),
+        what="a worker's release",
+    )
 
 
 def fleet(url):
@@ -166,8 +170,8 @@ def test_an_unguarded_worker_beside_a_guarded_one_is_noticed(site, reader):
 def test_a_silent_record_stays_for_as_long_as_it_holds_a_job(redis_url):
     with closing(CeleryHarness(redis_url)) as queue:
         idle, busy, relieved = (queue.guarded_worker(from_now(days=-2)) for _ in range(3))
-        for holdings in (busy, relieved):
-            queue.hold(message := queue.message("a", {}), holdings)
+        for tracker in (busy, relieved):
+            queue.hold(message := queue.message("a", {}), tracker)
         claim = queue.client.hget("unacked", message["properties"]["delivery_tag"])
         queue.hold(json.loads(claim)[0], queue.holder)
 

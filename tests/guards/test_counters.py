@@ -22,9 +22,9 @@ from tests.support.servers import Redis, wait_for
 
 PRODUCER = """
 import multiprocessing, os, sys, redis
-from jobctl.guards.redis_stats import Ledger
+from jobctl.guards.redis_stats import GuardStats
 
-counters = Ledger(redis.Redis.from_url(sys.argv[1]), "q:").counters
+counters = GuardStats(redis.Redis.from_url(sys.argv[1]), "q:").counters
 
 
 def enqueue(name):
@@ -91,14 +91,14 @@ def test_a_dequeue_tells_of_a_producer_without_a_guard(client):
 
 
 def test_the_hour_runs_from_the_first_put_off_and_starts_again_after_it(client):
-    ledger, future = GuardStats(client, "q:"), Refusal(Verdict.FUTURE_VERSION, "", may_pass=True)
+    stats, future = GuardStats(client, "q:"), Refusal(Verdict.FUTURE_VERSION, "", may_pass=True)
 
-    assert ledger.delay("id", future) == 1
+    assert stats.delay("id", future) == 1
     client.decrby("q:jobctl:put-off:id", 1800_000)
-    assert ledger.delay("id", future) == 60
+    assert stats.delay("id", future) == 60
     client.decrby("q:jobctl:put-off:id", 1800_000)
-    assert ledger.delay("id", future) is None
-    assert ledger.delay("id", future) == 1
+    assert stats.delay("id", future) is None
+    assert stats.delay("id", future) == 1
 
 
 def dropped(url, hours=24):
@@ -108,12 +108,12 @@ def dropped(url, hours=24):
 
 
 def test_dropped_jobs_are_counted_by_name_and_forgotten_after_two_days(client, redis_url):
-    ledger, hour = GuardStats(client, "q:"), int(time.time() // 3600)
+    stats, hour = GuardStats(client, "q:"), int(time.time() // 3600)
     for age in (3, 30, 60):
         client.hset("q:jobctl:dropped", f"{hour - age}:a:b", f"{age}:{(hour - age) * 3600_000}")
 
     for name in ("a:b", "a:b", None):
-        ledger.dropped(name)
+        stats.dropped(name)
 
     wait_for(lambda: dropped(redis_url) == {"a:b": 5, None: 1})
     assert dropped(redis_url, hours=100) == {"a:b": 35, None: 1}
@@ -125,11 +125,11 @@ def test_names_are_bounded_in_the_store_and_no_job_goes_uncounted(client, redis_
     hour = int(time.time() // 3600)
     client.hset("q:jobctl:dropped", mapping={f"{hour}:{n}": "0:0" for n in range(1000)})
     client.hset("q:jobctl:guard", mapping={f"enqueued:1:{n}": 0 for n in range(4 * MOST_NAMES)})
-    ledger = GuardStats(client, "q:")
+    stats = GuardStats(client, "q:")
 
     for name in ("7", "new", "newer"):
-        ledger.counters.enqueued(name, 1)
-    ledger.dropped("new")
+        stats.counters.enqueued(name, 1)
+    stats.dropped("new")
 
     fields = ["enqueued:1:7", "enqueued:1:new", f"enqueued:0:{OTHER_NAMES}"]
     wait_for(lambda: client.hmget("q:jobctl:guard", fields) == ["1", None, "2"])
@@ -154,30 +154,32 @@ def test_a_full_redis_is_noticed_with_or_without_info_and_still_counts_what_is_d
         limited = GuardStats(
             redis.Redis("127.0.0.1", server.port, username="app", password="x"), "q:"
         )
-        ledger = GuardStats(admin, "q:")
+        stats = GuardStats(admin, "q:")
         admin.set("ballast", bytes(20 << 20))
         used, answers = admin.info("memory")["used_memory"], []
         for limit in (0, used * 2, int(used * 1.06), used // 2):
             admin.config_set("maxmemory", limit)
-            answers.append((ledger.is_nearly_full(), limited.is_nearly_full()))
+            answers.append((stats.is_nearly_full(), limited.is_nearly_full()))
         limited.dropped("a")
         flush_all()
 
         assert answers == [(False, False), (False, False), (True, False), (True, True)]
         assert dropped(server.url()) == {"a": 1}
-    assert not ledger.is_nearly_full()
+    assert not stats.is_nearly_full()
 
 
 @pytest.mark.parametrize("kind", [redis.ConnectionPool, redis.BlockingConnectionPool])
-def test_a_ledger_takes_one_connection_and_none_from_the_applications_pool(client, redis_url, kind):
+def test_guard_stats_take_one_connection_and_none_from_the_applications_pool(
+    client, redis_url, kind
+):
     application = redis.Redis(
         connection_pool=kind.from_url(redis_url, max_connections=1, client_name="app")
     )
-    ledger = GuardStats(application, "q:")
+    stats = GuardStats(application, "q:")
 
     with application.pipeline() as busy, ThreadPoolExecutor(8) as threads:
         busy.watch("anything")
-        list(threads.map(lambda n: ledger.counters.enqueued(str(n), 1), range(8)))
+        list(threads.map(lambda n: stats.counters.enqueued(str(n), 1), range(8)))
         wait_for(
             lambda: (
                 client.hmget("q:jobctl:guard", [f"enqueued:1:{n}" for n in range(8)]) == ["1"] * 8
@@ -185,7 +187,7 @@ def test_a_ledger_takes_one_connection_and_none_from_the_applications_pool(clien
         )
         assert [each["name"] for each in client.client_list()].count("app") == 2
     application.connection_pool.disconnect()
-    ledger.client.connection_pool.disconnect()
+    stats.client.connection_pool.disconnect()
 
 
 def test_a_time_limit_that_strikes_during_a_write_reaches_the_job():

@@ -123,14 +123,14 @@ def test_an_exception_at_any_point_of_a_doubt_leaves_the_heartbeat_running(
     monkeypatch.setattr(
         recording_failures.log, "disabled", True
     )  # Python's own logging can keep its lock
-    presence = Heartbeat(RedisHeartbeatStore(client, "q:"), "w", tuple, None)
-    presence.start()
+    heartbeat = Heartbeat(RedisHeartbeatStore(client, "q:"), "w", tuple, None)
+    heartbeat.start()
 
     for _ in at_each_point(
         lambda: recording_failures.report("job", "a job", wait=False), interrupt
     ):
         other_thread(recording_failures.settle, "job")
     recording_failures.settle("job")
-    presence.leave()
+    heartbeat.leave()
 
     wait_for(lambda: not client.exists("q:jobctl:workers"))

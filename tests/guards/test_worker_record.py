@@ -28,14 +28,14 @@ from tests.support.servers import wait_for
 class Site:
     def __init__(self, client, server):
         self.client, self.server = client, server
-        self.ledger, self.reader = GuardStats(client, "q:"), RedisGuardRecords(server, b"q:")
-        self.presence = None
+        self.stats, self.reader = GuardStats(client, "q:"), RedisGuardRecords(server, b"q:")
+        self.heartbeat = None
 
     def start(self, manifest=None):
-        self.presence = Heartbeat(
-            RedisHeartbeatStore(self.ledger.client, "q:"), "w", tuple, manifest
+        self.heartbeat = Heartbeat(
+            RedisHeartbeatStore(self.stats.client, "q:"), "w", tuple, manifest
         )
-        self.presence.start()
+        self.heartbeat.start()
 
     @property
     def worker(self):
@@ -53,7 +53,7 @@ def site(redis_url):
         closing(RedisServer(parse_address(redis_url), 30)) as server,
     ):
         yield (site := Site(client, server))
-        site.presence.leave()
+        site.heartbeat.leave()
 
 
 def test_a_doubt_is_published_until_each_job_is_settled(site, monkeypatch):
@@ -76,7 +76,7 @@ def test_a_count_that_fails_is_a_doubt_until_it_is_written(site):
     site.start()
     site.client.set("q:jobctl:guard", "no hash")
 
-    site.ledger.counters.enqueued("a", 1)
+    site.stats.counters.enqueued("a", 1)
     wait_for(site.doubt)
     site.client.delete("q:jobctl:guard")
 
@@ -114,7 +114,7 @@ def test_a_worker_that_exits_with_a_doubt_leaves_it_behind_for_an_hour(site):
     site.start()
     recording_failures.report("job", "a job")
 
-    site.presence.leave()
+    site.heartbeat.leave()
 
     wait_for(lambda: site.worker.state == "stopping")
     assert "a job" in site.doubt(minutes=59)
@@ -145,7 +145,7 @@ def test_a_worker_that_exits_ends_the_process_that_builds_its_manifest(site):
     child = manifest._child
     site.start(manifest)
 
-    site.presence.leave()
+    site.heartbeat.leave()
 
     wait_for(lambda: not recording_failures._is_running(child))
 

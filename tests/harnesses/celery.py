@@ -21,8 +21,8 @@ from jobctl.guards.celery import install
 from jobctl.guards.counters import Increment
 from jobctl.guards.heartbeat import Heartbeat
 from jobctl.model import PARKED, UNFINISHED, State
-from jobctl.systems.celery.guard.broker import Broker, Delivery
-from jobctl.systems.celery.guard.holdings import Holdings
+from jobctl.systems.celery.guard.broker_commands import BrokerCommands, PoppedMessage
+from jobctl.systems.celery.guard.inflight_tracker import InflightTracker
 from jobctl.systems.celery.guard.retention import Retention
 from jobctl.systems.celery.held import WATCHED, Held, Named
 from jobctl.systems.celery.parked import (
@@ -55,8 +55,8 @@ class CeleryHarness(Harness):
         self.producer = self.app.amqp.Producer(self.connection)
         self.queues = set()
         self.declare("default")
-        self.broker = Broker(self.app, Retention())
-        self.broker.ledger.announce()
+        self.broker = BrokerCommands(self.app, Retention())
+        self.broker.stats.announce()
         self.client.hset(self.key(STATS_KEY), WATCHED, int(from_now(hours=1).timestamp() * 1000))
 
     def close(self):
@@ -100,7 +100,7 @@ class CeleryHarness(Harness):
                 )
             self.store(message, state, pipe, error)
         pipe.execute()
-        self.broker.ledger._add([Increment(name, version, len(ids), 0, 0, None)])
+        self.broker.stats._add([Increment(name, version, len(ids), 0, 0, None)])
         return ids
 
     def store(self, message, state, pipe, error=None):
@@ -123,24 +123,24 @@ class CeleryHarness(Harness):
         return self.guarded_worker(from_now(hours=1))
 
     def guarded_worker(self, seen_at):
-        holdings = Holdings(self.broker, SimpleNamespace(hostname="w@test", app=self.app))
-        holdings.connected(self.producer.channel)
+        tracker = InflightTracker(self.broker, SimpleNamespace(hostname="w@test", app=self.app))
+        tracker.connected(self.producer.channel)
         self.producer.channel.do_restore = False
-        Heartbeat(holdings, holdings.worker_id, tuple, None)._post()
-        self.last_seen(holdings, seen_at)
-        return holdings
+        Heartbeat(tracker, tracker.worker_id, tuple, None)._post()
+        self.last_seen(tracker, seen_at)
+        return tracker
 
-    def last_seen(self, holdings, at):
-        record = self.client.hget(self.key(WORKERS_KEY), holdings.worker_id).partition(b" ")[2]
+    def last_seen(self, tracker, at):
+        record = self.client.hget(self.key(WORKERS_KEY), tracker.worker_id).partition(b" ")[2]
         stamped = b"%d %b" % (at.timestamp() * 1000, record)
-        self.client.hset(self.key(WORKERS_KEY), holdings.worker_id, stamped)
+        self.client.hset(self.key(WORKERS_KEY), tracker.worker_id, stamped)
 
-    def hold(self, message, holdings):
+    def hold(self, message, tracker):
         """Claim it as the guard does."""
         headers, properties = message["headers"], message["properties"]
         queue = properties["delivery_info"]["routing_key"]
         job = Named(headers["id"], headers["task"], headers.get("payload_version", 1), queue)
-        return holdings.claim(
+        return tracker.claim(
             self.producer.channel.message_to_python(message),
             queue.encode(),
             Held(properties["delivery_tag"], job, []),
@@ -168,7 +168,9 @@ class CeleryHarness(Harness):
         properties = message["properties"]
         queue, followed_as = properties["delivery_info"]["routing_key"], properties.get(REQUEUED_AS)
         entry = (queue.encode(), json.dumps(message).encode(), message["headers"]["id"])
-        delivery = Delivery(*entry, tag=properties["delivery_tag"], followed_as=followed_as or "")
+        delivery = PoppedMessage(
+            *entry, tag=properties["delivery_tag"], followed_as=followed_as or ""
+        )
         assert self.broker.park(delivery, parking)
 
     def seed(self, state, name, payload, count, *, version=1):
@@ -262,7 +264,7 @@ class CeleryHarness(Harness):
         if state is State.READY:
             self.client.lpush(self.key("default"), b"42")
         else:
-            self.broker.park(Delivery(b"default", b"42", made_up_id(b"42")), CORRUPT.parking())
+            self.broker.park(PoppedMessage(b"default", b"42", made_up_id(b"42")), CORRUPT.parking())
         return [truncated["headers"]["id"], made_up_id(b"42")]
 
     def add_overdue(self, name):

@@ -21,7 +21,7 @@ from celery.exceptions import NotRegistered
 
 from jobctl.formats.guard_records import FailureRecord
 from jobctl.model import Selection, State
-from jobctl.systems.celery.guard.broker import Broker, Delivery
+from jobctl.systems.celery.guard.broker_commands import BrokerCommands, PoppedMessage
 from jobctl.systems.celery.guard.retention import Retention
 from jobctl.systems.celery.parked import PARKED_KEY, SWEEP_KEY
 from tests.contract.shortcuts import counts, drain, emails, listed
@@ -370,7 +370,7 @@ def test_results_and_the_guard_count_a_dropped_task_once_and_for_a_day(queue, pr
     old["date_done"] = from_now(hours=-25).isoformat()
     queue.client.set("celery-task-meta-old", json.dumps(old))
     for name in ("both", "no-room"):
-        queue.broker.ledger.dropped(name)
+        queue.broker.stats.dropped(name)
     wait_for(lambda: queue.client.hlen("jobctl:dropped") == 2)
 
     [problem] = jobctl("check", "--json").json["problems"]
@@ -383,7 +383,9 @@ def test_results_and_the_guard_count_a_dropped_task_once_and_for_a_day(queue, pr
 def park_dead(queue, job_id, span):
     raw = json.dumps(queue.message("a", {"pad": job_id * 50}, task_id=job_id)).encode()
     parking = FailureRecord(State.DEAD, "exhausted", "RuntimeError: boom")
-    assert Broker(queue.app, Retention(span)).park(Delivery(b"default", raw, job_id), parking)
+    assert BrokerCommands(queue.app, Retention(span)).park(
+        PoppedMessage(b"default", raw, job_id), parking
+    )
 
 
 def test_only_dead_jobs_with_a_retention_expire(queue):

@@ -1,14 +1,17 @@
 """The guard for Celery on a Redis broker: `jobctl.guards.celery.install(app, registry)`.
 
-sending, beat   validate and stamp what is enqueued
-consumer        hooks into a worker as it starts
-receiving       judges each message, in the worker's main process
-requests        follows an admitted job to its end, also there
-running         surrounds the task itself, in the pool
-holdings        records which jobs the worker has
-keeper, broker  park jobs, within the limits of `retention`
-returns         knows which handlers have returned
-private_names   lists what all these use of Celery's internals
+Each patch is made by a function whose name starts with `patch_` or `_patch_`:
+
+    producer        app.send_task
+    beat            app.finalize, Scheduler.apply_async
+    app_guard       each task's `typing`
+    worker          the consumer's update_strategies and create_task_handler, inspect commands
+    delivery        the channel's BRPOP handling, qos.append, qos.ack, on_decode_error,
+                    on_invalid_task
+    request_hooks   each task's Request class, pool.apply_async
+    task_wrappers   each task's __call__, run and _orig_run
+
+`private_names` lists what these use of Celery's internals. The other modules patch nothing.
 """
 
 from datetime import timedelta
@@ -55,16 +58,17 @@ def install(
 
 
 def _patch(app: Any, registry: Registry | None, retention: Retention, support: Support) -> None:
+    """Apply the patches that every process needs, and register the worker's bootstep."""
     # Not at the top: these import Celery's internals, which had to be checked first.
-    from jobctl.systems.celery.guard.beat import guard_beat
-    from jobctl.systems.celery.guard.consumer import consumer_step
-    from jobctl.systems.celery.guard.guard import GUARDS, Guard
-    from jobctl.systems.celery.guard.sending import guard_sending
+    from jobctl.systems.celery.guard.app_guard import GUARDS, AppGuard
+    from jobctl.systems.celery.guard.beat import patch_beat
+    from jobctl.systems.celery.guard.producer import patch_send_task
+    from jobctl.systems.celery.guard.worker import consumer_step
 
-    app.jobctl_guard = guard = Guard(app, registry, retention)
+    app.jobctl_guard = guard = AppGuard(app, registry, retention)
     GUARDS.setdefault(app.main, guard)
-    guard_sending(guard)
-    guard_beat(guard)
+    patch_send_task(guard)
+    patch_beat(guard)
     app.steps["consumer"].add(consumer_step(guard, support))
 
 

@@ -1,7 +1,7 @@
-"""How long dead jobs are kept and how much room they get, and the sweep that sees to both.
+"""Limits the age and the total size of dead jobs, with a sweep that removes expired ones.
 
 There is no index, since jobctl and older guards change the parked jobs without knowing of one.
-The sweep walks them instead, a step at a time, removes those that have expired and adds up the
+The sweep scans them instead, a step at a time, removes those that have expired and adds up the
 rest. It starts again every hour, and as soon as their number is not what the guard expects.
 """
 
@@ -18,12 +18,12 @@ MAX_DEAD_BYTES = 64 << 20
 _LONGEST = timedelta(days=36_500)
 _RECORDS_PER_STEP, _BYTES_PER_STEP = 200, 1 << 20
 
-# KEYS: the parked jobs and the sweep's hash. ARGV[1]: milliseconds between walks. Returns 1 while
+# KEYS: the parked jobs and the sweep's hash. ARGV[1]: milliseconds between passes. Returns 1 while
 # the count is not settled. The fields of the hash:
 #
 #   bytes     what the dead jobs take            jobs      how many records there should be
-#   swept_to  when the last whole walk began     next_at   when the next one is due
-#   cursor, began_at, counted                    the walk that is under way
+#   swept_to  when the last whole pass began     next_at   when the next one is due
+#   cursor, began_at, counted                    the pass that is under way
 SWEEP = f"""{NOW}
 local parked, sweep = KEYS[1], KEYS[2]
 local function field(name) return tonumber(redis.call('HGET', sweep, name)) end
@@ -50,7 +50,7 @@ repeat
     local record = page[2][at + 1]
     local head = record:sub(1, record:find('\\n', 1, true))
     local expires_at = tonumber(head:match('"{EXPIRES_AT}":(%d+)'))
-    -- One that an earlier walk would have removed has been restored since, and is wanted.
+    -- One that an earlier pass would have removed has been restored since, and is wanted.
     if expires_at and swept_to < expires_at and expires_at <= now then
       redis.call('HDEL', parked, page[2][at])
       redis.call('HINCRBY', sweep, 'jobs', -1)
@@ -73,12 +73,14 @@ return is_as_expected() and 0 or 1
 
 
 class Retention(NamedTuple):
+    """How long dead jobs are kept, and how many bytes they may take."""
+
     span: timedelta = KEEP_DEAD_FOR
     max_bytes: int = MAX_DEAD_BYTES
 
     @classmethod
     def of(cls, span: object, max_bytes: object) -> "Retention":
-        """From the keywords of `install`."""
+        """Validate the keywords of `install`, and return them as a Retention."""
         seconds = span.total_seconds() if isinstance(span, timedelta) else span
         if isinstance(seconds, bool) or not (isinstance(seconds, int | float) and seconds >= 1):
             raise UsageError(

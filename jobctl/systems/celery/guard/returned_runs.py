@@ -7,7 +7,7 @@ import struct
 _SLOT, _SLOTS = struct.Struct("Q"), 1 << 16
 
 
-class Returns:
+class ReturnedRuns:
     """Remembers, for the latest runs, whether the handler returned. Make it before the pool forks.
 
     It is shared memory, since a process that is killed while it stores a result sends no reply.

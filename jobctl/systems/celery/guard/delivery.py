@@ -1,6 +1,7 @@
-"""Judges each message in the worker's main process, while it is still claimed.
+"""Admits, postpones or quarantines each message, in the worker's main process.
 
-Celery's own signals come too late: `task_unknown` fires after the message has been dropped.
+This happens while the message is still claimed. Celery's own signals come too late: `task_unknown`
+fires after the message has been dropped.
 """
 
 import time
@@ -29,11 +30,11 @@ from jobctl.systems.celery.canvas import (
     mapping,
     passed_steps,
 )
-from jobctl.systems.celery.guard.broker import MOST_LOST_RUNS, Delivery
-from jobctl.systems.celery.guard.guard import ARRIVED, STORED_CALL, Guard, StoredCall
-from jobctl.systems.celery.guard.holdings import Holding, forget
-from jobctl.systems.celery.guard.keeper import NEARLY_FULL, TRY_AGAIN_IN, Keeper
-from jobctl.systems.celery.guard.requests import Admission
+from jobctl.systems.celery.guard.app_guard import ARRIVED, STORED_CALL, AppGuard, StoredCall
+from jobctl.systems.celery.guard.broker_commands import MOST_LOST_RUNS, PoppedMessage
+from jobctl.systems.celery.guard.dead_letters import NEARLY_FULL, TRY_AGAIN_IN, DeadLetters
+from jobctl.systems.celery.guard.inflight_tracker import InflightJob, free_prefetch_slot
+from jobctl.systems.celery.guard.request_hooks import Admission
 from jobctl.systems.celery.held import Held, Named
 from jobctl.systems.celery.parked import ENQUEUED_AT, REQUEUED_AS, made_up_id
 
@@ -57,7 +58,8 @@ class _Contents(NamedTuple):
         return name if isinstance(name := self.fields.get("task"), str) else None
 
 
-def _read(message: Any) -> _Contents:
+def _parse_message(message: Any) -> _Contents:
+    """Parse a message of either protocol. If it cannot be decoded, its `call` is a Refusal."""
     fields = dict(mapping(message.headers))
     try:
         payload = message.payload
@@ -74,6 +76,7 @@ def _read(message: Any) -> _Contents:
 
 
 def _version(message: Any, contents: _Contents) -> int | None:
+    """Return the message's payload version, or None if it cannot be read."""
     stamp = mapping(message.headers).get(VERSION_HEADER)
     if isinstance(contents.call, Call):
         return version_in(contents.call, stamp)
@@ -81,7 +84,7 @@ def _version(message: Any, contents: _Contents) -> int | None:
 
 
 def _steps(message: Any, contents: _Contents) -> tuple[list[Step], list[Step]]:
-    """Those that are linked to the job, and those among its arguments."""
+    """Return the canvas steps that are linked to the job, and those among its arguments."""
     links, call = contents.links or {}, contents.call
     linked = list(linked_steps(links)) if any(links.values()) else []
     if isinstance(call, Call) and message.body.find(_SIGNATURE_MARK) >= 0:
@@ -89,7 +92,7 @@ def _steps(message: Any, contents: _Contents) -> tuple[list[Step], list[Step]]:
     return linked, []
 
 
-def _held(message: Any, contents: _Contents, list_key: str | None, job_id: object) -> Held:
+def _describe_job(message: Any, contents: _Contents, list_key: str | None, job_id: object) -> Held:
     """Describe a job and the steps behind it, for the worker's record."""
     name = contents.name and valid_unicode(contents.name)
     job = Named(valid_unicode(job_id), name, _version(message, contents), list_key)
@@ -102,41 +105,45 @@ def _job_id(message: Any, contents: _Contents) -> object:
     return contents.fields.get("id") or message.properties.get("correlation_id")
 
 
-def _holding(message: Any) -> Holding | None:
-    return getattr(message, "jobctl_holding", None)
+def _inflight_job(message: Any) -> InflightJob | None:
+    return getattr(message, "jobctl_inflight", None)
 
 
 class Receiver:
-    """For one connection to the broker."""
+    """Handles the messages of one connection to the broker, before Celery does."""
 
     def __init__(
-        self, guard: Guard, keeper: Keeper, consumer: Any, create_handler: Callable[[], Any]
+        self,
+        guard: AppGuard,
+        dead_letters: DeadLetters,
+        consumer: Any,
+        create_handler: Callable[[], Any],
     ) -> None:
-        self._guard, self._keeper, self._consumer = guard, keeper, consumer
-        self._broker, self._ledger = keeper.broker, keeper.broker.ledger
-        self._holdings, self._pops, self._unread = keeper.holdings, 0, (-1, 0.0)
+        self._guard, self._dead_letters, self._consumer = guard, dead_letters, consumer
+        self._broker, self._stats = dead_letters.broker, dead_letters.broker.stats
+        self._tracker, self._pops = dead_letters.tracker, 0
+        self._unread = (-1, 0.0)  # the number of the pending pop, and when it was first seen
         # The list and the bytes of the entry that is being delivered. A broadcast has none, and
         # so is never parked: it could not be put back.
         self._popped: tuple[bytes, bytes] | None = None
         self._tasks = tasks = consumer.task_consumer
         self._channel, self._is_stopping = tasks.channel, False
-        self._native_decode_error, tasks.on_decode_error = tasks.on_decode_error, self._on_corrupt
-        consumer.on_invalid_task = self._on_invalid
-        self._native = create_handler()
-        self._watch_pops(tasks.channel)
-        self._watch_claims(tasks.channel.qos)
-        self._watch_acknowledgements(tasks.channel.qos)
-        self._holdings.connected(tasks.channel)
-        self._ledger.announce()
+        self._patch_error_handlers()
+        self._celery_handler = create_handler()
+        self._patch_pops(tasks.channel)
+        self._patch_claims(tasks.channel.qos)
+        self._patch_acknowledgements(tasks.channel.qos)
+        self._tracker.connected(tasks.channel)
+        self._stats.announce()
 
     def queues(self) -> list[str]:
         return [queue.name for queue in self._tasks.queues]
 
-    def condition(self) -> dict[str, Any]:
-        """For the worker's record, once a beat.
+    def connection_state(self) -> dict[str, Any]:
+        """Return the connection's `port` and `is_blocked`, for the worker's heartbeat.
 
-        `port` tells its connection from other workers'. `is_blocked` says that it has been sent a
-        job and, busy with another, has not read it.
+        `port` tells this connection from other workers'. `is_blocked` says that the worker has been
+        sent a job and, busy with another, has not read it.
         """
         channel, now, port, is_blocked = self._channel, time.monotonic(), None, False
         if not channel._in_poll or self._unread[0] != self._pops:
@@ -151,66 +158,79 @@ class Receiver:
         return {"port": port, "is_blocked": is_blocked}
 
     def stop(self) -> None:
-        """Give back what the last pop brings, which Kombu does only once every task has ended."""
+        """Stop consuming, and give back what the last pop brings.
+
+        Kombu does that only once every task has ended.
+        """
         channel, self._is_stopping = self._channel, True
         with suppress(Exception):
             self._tasks.cancel()
             if channel._in_poll and channel.client.connection.can_read(_LONGEST_POP):
                 channel._brpop_read()
 
-    def _watch_claims(self, qos: Any) -> None:
-        native = qos.append
+    def _patch_error_handlers(self) -> None:
+        """Patch `on_decode_error` and `on_invalid_task`, to quarantine what Celery would drop."""
+        self._original_decode_error = self._tasks.on_decode_error
+        self._tasks.on_decode_error = self._on_corrupt
+        self._consumer.on_invalid_task = self._on_invalid
+
+    def _patch_claims(self, qos: Any) -> None:
+        """Patch `qos.append`, so that the write that claims a message also records its holder."""
+        original = qos.append
 
         def append(message: Any, tag: Any) -> None:
-            holding = None
+            inflight = None
             if self._popped and not self._is_stopping:
                 try:
-                    holding = message.jobctl_holding = self._claim(message, self._popped)
+                    inflight = message.jobctl_inflight = self._claim(message, self._popped)
                 except Exception as error:  # `on_message` then records it without the claim
                     log.warning("A job's holder was not recorded: %s.", type(error).__name__)
-            if not (holding and holding.claimed_at):
-                native(message, tag)
+            if not (inflight and inflight.claimed_at):
+                original(message, tag)
 
         qos.append = append
 
-    def _watch_acknowledgements(self, qos: Any) -> None:
-        native = qos.ack
+    def _patch_acknowledgements(self, qos: Any) -> None:
+        """Patch `qos.ack`, so that pending writes share the acknowledgement's round trip."""
+        original = qos.ack
 
         def ack(tag: Any) -> None:
             with suppress(Exception):  # Kombu then sends it, and reports an error of its own
-                if self._holdings.acknowledge(qos, tag):
+                if self._tracker.acknowledge(qos, tag):
                     return
-            native(tag)
+            original(tag)
 
         qos.ack = ack
 
-    def _claim(self, message: Any, popped: tuple[bytes, bytes]) -> Holding:
+    def _claim(self, message: Any, popped: tuple[bytes, bytes]) -> InflightJob:
+        """Claim a popped message, and record it as held by this worker."""
         message.accept = self._tasks.accept  # which Kombu sets only afterwards
-        contents, (list_key, raw) = _read(message), popped
+        contents, (list_key, raw) = _parse_message(message), popped
         job_id = _job_id(message, contents) or made_up_id(raw)
-        held = _held(message, contents, list_key.decode(), job_id)
+        held = _describe_job(message, contents, list_key.decode(), job_id)
         has_eta = bool(contents.fields.get("eta"))
-        return self._holdings.claim(message, list_key, held, has_eta=has_eta)
+        return self._tracker.claim(message, list_key, held, has_eta=has_eta)
 
     def _record(self, message: Any, contents: _Contents) -> None:
         """Record a job that the guard did not claim, such as a broadcast."""
-        # Without a holding nothing shows when the job ends, so this doubt is never settled.
+        # Nothing shows when an untracked job ends, so this failure is never settled.
         with recording_failures.on_failure("unrecorded job", "a job that it took"):
             tag = valid_unicode(message.delivery_tag)
             job_id = _job_id(message, contents) or tag
             try:
-                held = _held(message, contents, None, job_id)
+                held = _describe_job(message, contents, None, job_id)
             except Exception:
                 held = Held(tag, Named(valid_unicode(job_id), None, None, None), [])  # any name
-            message.jobctl_holding = self._holdings.record(message, held)
+            message.jobctl_inflight = self._tracker.record(message, held)
 
-    def _let_go(self, message: Any) -> None:
-        forget(message)
-        if holding := _holding(message):
-            self._holdings.release(holding)
+    def _release(self, message: Any) -> None:
+        """Free a message's prefetch slot, and remove it from the worker's record."""
+        free_prefetch_slot(message)
+        if inflight := _inflight_job(message):
+            self._tracker.release(inflight)
 
-    def _watch_pops(self, channel: Any) -> None:
-        """Keep each entry's bytes and list, and catch one that Kombu cannot make a message of."""
+    def _patch_pops(self, channel: Any) -> None:
+        """Patch the reading of BRPOP, to keep each entry's bytes and park one that is corrupt."""
         parse, read = channel.client.parse_response, channel.handlers["BRPOP"]
 
         def parse_response(connection: Any, command: str, **options: Any) -> Any:
@@ -226,47 +246,51 @@ class Receiver:
                 if self._popped is None:
                     raise
                 list_key, raw = self._popped
-                return self._park_entry(Delivery(list_key, raw, made_up_id(raw)))
+                return self._park_entry(PoppedMessage(list_key, raw, made_up_id(raw)))
             finally:
                 self._popped = None
 
         channel.client.parse_response, channel.handlers["BRPOP"] = parse_response, read_entry
 
-    def _park_entry(self, entry: Delivery) -> None:
-        """Kombu has made no claim on this one, so it is nowhere but here."""
-        if self._ledger.is_nearly_full():
-            return self._keeper.count_as_lost(entry, NEARLY_FULL)
+    def _park_entry(self, entry: PoppedMessage) -> None:
+        """Quarantine an entry that Kombu cannot parse. Unclaimed, it exists only here."""
+        if self._stats.is_nearly_full():
+            return self._dead_letters.count_as_lost(entry, NEARLY_FULL)
         try:
-            self._keeper.park(entry, CORRUPT.parking())
+            self._dead_letters.park(entry, CORRUPT.parking())
         except redis.RedisError as error:
             log.error("A corrupt entry could not be parked, and stays in its queue: %r", error)
             self._broker.put_back(entry)
             time.sleep(0.1)  # or the worker would spin on it
         return None
 
-    def _take(self, message: Any, name: str | None) -> Delivery | None:
+    def _take_popped(self, message: Any, name: str | None) -> PoppedMessage | None:
+        """Return the entry that this message came from, once. A broadcast has none."""
         popped, self._popped = self._popped, None
         if popped is None:
             return None
         (list_key, raw), properties = popped, message.properties
         job_id = mapping(message.headers).get("id") or properties.get("correlation_id")
         tag, followed_as = str(message.delivery_tag), str(properties.get(REQUEUED_AS, ""))
-        return Delivery(list_key, raw, str(job_id or made_up_id(raw)), name, tag, followed_as)
+        return PoppedMessage(list_key, raw, str(job_id or made_up_id(raw)), name, tag, followed_as)
 
     def _on_corrupt(self, message: Any, error: Exception) -> None:
-        delivery = self._take(message, _read(message).name)
-        if not (delivery and self._set_aside(message, delivery, CORRUPT)):
-            self._native_decode_error(message, error)
+        """Quarantine a message whose body cannot be decoded, or else leave it to Celery."""
+        delivery = self._take_popped(message, _parse_message(message).name)
+        if not (delivery and self._quarantine_or_postpone(message, delivery, CORRUPT)):
+            self._original_decode_error(message, error)
 
     def _on_invalid(self, body: Any, message: Any, error: Exception) -> None:
+        """Quarantine a message that Celery finds invalid, or else leave it to Celery."""
         delivery = hasattr(message, "jobctl_admission") and message.jobctl_admission.delivery
-        if not (delivery and self._set_aside(message, delivery, _INVALID)):
+        if not (delivery and self._quarantine_or_postpone(message, delivery, _INVALID)):
             type(self._consumer).on_invalid_task(self._consumer, body, message, error)
 
     def on_message(self, message: Any) -> Any:
-        contents = _read(message)
-        delivery = self._take(message, contents.name)
-        if not _holding(message):
+        """Count and check a message, and pass it to Celery only if its handler can take it."""
+        contents = _parse_message(message)
+        delivery = self._take_popped(message, contents.name)
+        if not _inflight_job(message):
             self._record(message, contents)
         version = _version(message, contents)
         self._count(message, contents, version)
@@ -274,33 +298,39 @@ class Receiver:
         if task is None:
             refusal = NO_HANDLER if contents.name else contents.call
             refusal = refusal if isinstance(refusal, Refusal) else CORRUPT
-            is_aside = delivery and self._set_aside(message, delivery, refusal)
-            return None if is_aside else self._native(message)
+            is_handled = delivery and self._quarantine_or_postpone(message, delivery, refusal)
+            return None if is_handled else self._celery_handler(message)
         has_steps = self._mark_steps(message, contents, task)
         admitted = self._admit(contents, version)
         if isinstance(admitted, Refusal):
             if delivery is None:
-                return self._native(message)
-            if not self._set_aside(message, delivery, admitted):
+                return self._celery_handler(message)
+            if not self._quarantine_or_postpone(message, delivery, admitted):
                 self._fail(message, contents, task, admitted)
             return None
-        if delivery and task.acks_late and self._stops_crash_loop(message, delivery):
+        if delivery and task.acks_late and self._park_if_crash_looping(message, delivery):
             return None
         is_changed = admitted is not contents.call or task.name != contents.name
         if is_changed:
-            _hand_over(message, contents, task.name, admitted, version)
+            _readdress(message, contents, task.name, admitted, version)
         body = (admitted.args, admitted.kwargs, contents.links) if is_changed or has_steps else None
         self._attach_admission(message, task, delivery, version, body)
-        return self._native(message)
+        return self._celery_handler(message)
 
     def _attach_admission(
-        self, message: Any, task: Any, delivery: Delivery | None, version: int | None, body: Any
+        self,
+        message: Any,
+        task: Any,
+        delivery: PoppedMessage | None,
+        version: int | None,
+        body: Any,
     ) -> None:
-        holding = _holding(message)
-        if holding and task.Strategy != Task.Strategy:
-            self._holdings.with_own_strategy.add(holding)
+        """Attach to the message what GuardedRequest needs to follow the job."""
+        inflight = _inflight_job(message)
+        if inflight and task.Strategy != Task.Strategy:
+            self._tracker.with_own_strategy.add(inflight)
         message.jobctl_admission = Admission(
-            self._keeper, self._consumer, delivery, holding, version, body
+            self._dead_letters, self._consumer, delivery, inflight, version, body
         )
 
     def _count(self, message: Any, contents: _Contents, version: int | None) -> None:
@@ -312,78 +342,84 @@ class Receiver:
         enqueued_at = stated if isinstance(stated, float) else time.time()
         with recording_failures.on_failure("uncounted job", "a delivery"):
             is_retry = contents.fields.get("retries")
-            self._ledger.counters.dequeued(
-                contents.name, version, None if is_retry else enqueued_at
-            )
+            self._stats.counters.dequeued(contents.name, version, None if is_retry else enqueued_at)
 
     def _task(self, name: str | None) -> Any:
+        """Return the task that this worker runs for a name, or None."""
         task = self._guard.task(name) if name else None
         # A task that is defined after the worker has started is unknown to it.
         return task if task is not None and task.name in self._consumer.strategies else None
 
     def _admit(self, contents: _Contents, version: int | None) -> Call | Refusal:
+        """Return the arguments for the handler, or why the job is refused."""
         if isinstance(contents.call, Refusal):
             return contents.call
         name = str(contents.name)
         return self._guard.gate.admit(name, contents.call, version, self._guard.signature(name))
 
     def _mark_steps(self, message: Any, contents: _Contents, task: Any) -> bool:
-        """Have the steps that this job leads to sent as they were written. False if it has none."""
-        links, gate, (steps, passed) = (
-            contents.links or {},
-            self._guard.gate,
-            _steps(message, contents),
-        )
+        """Mark the job's later steps to be sent as they were written. False if it has none."""
+        links, gate = contents.links or {}, self._guard.gate
+        steps, passed = _steps(message, contents)
         # An application's own arguments are left alone, unless a version is at stake.
         is_built_in = task.name.startswith("celery.")
         steps += [step for step in passed if is_built_in or gate.contract(step.name)]
+        if not steps:
+            return False
         for step in steps:
             step.set_option(ARRIVED, True)
         # Celery calls most errbacks itself, and would not find one under an alias.
-        for holder in (links, *(step.options for step in steps)) if steps else ():
+        for holder in (links, *(step.options for step in steps)):
             for errback in errbacks(holder):
                 if (handler := self._guard.task(errback.name)) is not None:
                     errback.signature["task"] = handler.name
-        return bool(steps)
+        return True
 
-    def _stops_crash_loop(self, message: Any, delivery: Delivery) -> bool:
-        """One that cannot be kept runs again, as it would without the guard."""
+    def _park_if_crash_looping(self, message: Any, delivery: PoppedMessage) -> bool:
+        """Park a job that has lost its process too many times, and return whether it was parked.
+
+        One that cannot be parked runs again, as it would without the guard.
+        """
         try:
             is_parked = bool(
                 message.delivery_info.get("redelivered")
                 and self._broker.lost_runs(delivery) >= MOST_LOST_RUNS
-                and not self._ledger.is_nearly_full()
-                and self._keeper.park(delivery, FailureRecord(State.DEAD, "crashed", _CRASH_LOOP))
+                and not self._stats.is_nearly_full()
+                and self._dead_letters.park(
+                    delivery, FailureRecord(State.DEAD, "crashed", _CRASH_LOOP)
+                )
             )
         except redis.RedisError as error:
             log.warning("Job %s runs again, however often it crashed: %r", delivery.job_id, error)
             return False
         if is_parked:
-            self._let_go(message)
+            self._release(message)
         return is_parked
 
-    def _set_aside(self, message: Any, delivery: Delivery, refusal: Refusal) -> bool:
+    def _quarantine_or_postpone(
+        self, message: Any, delivery: PoppedMessage, refusal: Refusal
+    ) -> bool:
         """Quarantine the job or put it off. False if there is no room, and Celery is to drop it."""
-        delay = self._ledger.delay(delivery.job_id, refusal)
+        delay = self._stats.delay(delivery.job_id, refusal)
         if delay is not None:
-            self._put_off(message, delivery, delay)
+            self._postpone(message, delivery, delay)
             return True
-        if self._ledger.is_nearly_full():
-            self._keeper.count_as_lost(delivery, NEARLY_FULL)
+        if self._stats.is_nearly_full():
+            self._dead_letters.count_as_lost(delivery, NEARLY_FULL)
             return False
-        holding = _holding(message)
+        inflight = _inflight_job(message)
         try:
-            if not holding or self._holdings.start(holding):
-                self._keeper.park(delivery, refusal.parking())
+            if not inflight or self._tracker.start(inflight):
+                self._dead_letters.park(delivery, refusal.parking())
         except redis.RedisError as error:
             log.error("Job %s could not be parked yet: %r", delivery.job_id, error)
-            self._put_off(message, delivery, TRY_AGAIN_IN)
+            self._postpone(message, delivery, TRY_AGAIN_IN)
         else:
-            self._let_go(message)
+            self._release(message)
         return True
 
     def _fail(self, message: Any, contents: _Contents, task: Any, refusal: Refusal) -> None:
-        """As Celery fails a task, but without running it: it may mean something else by now."""
+        """Store a failure for the job and reject it, without running its handler."""
         request = Context({**message.properties, **contents.fields, **(contents.links or {})})
         try:
             error, has_result = Undecodable(refusal.error), not task.ignore_result
@@ -394,10 +430,10 @@ class Receiver:
             log.warning("The failure of job %s was not recorded: %r", request.id, error)
         message.reject_log_error(log, self._consumer.connection_errors)
 
-    def _put_off(self, message: Any, delivery: Delivery, delay: float) -> None:
-        """Hold the claim, as Celery does for an ETA, and then go to the back of the queue."""
-        qos, timer, holding = self._consumer.qos, self._consumer.timer, _holding(message)
-        claimed_at = holding.claimed_at if holding else None
+    def _postpone(self, message: Any, delivery: PoppedMessage, delay: float) -> None:
+        """Keep the claim for `delay` seconds, and then move the job to the back of its queue."""
+        qos, timer, inflight = self._consumer.qos, self._consumer.timer, _inflight_job(message)
+        claimed_at = inflight.claimed_at if inflight else None
 
         def put_back() -> None:
             if message.channel.closed:  # which has put it back
@@ -408,14 +444,14 @@ class Receiver:
                 log.warning("A job that was put off is not back in its queue yet: %r", error)
                 timer.call_after(TRY_AGAIN_IN, put_back)
             else:
-                self._let_go(message)
+                self._release(message)
                 qos.decrement_eventually()
 
         qos.increment_eventually()
         timer.call_after(delay, put_back)
 
 
-def _hand_over(
+def _readdress(
     message: Any, contents: _Contents, handler: str, given: Call, version: int | None
 ) -> None:
     """Address the message to its handler, with a note of what a retry must store again."""

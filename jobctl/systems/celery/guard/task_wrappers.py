@@ -1,4 +1,4 @@
-"""What surrounds a task where it runs: in a child process, a thread or a greenlet of the pool."""
+"""Wraps a task where it runs: in a child process, a thread or a greenlet of the pool."""
 
 import inspect
 import traceback
@@ -17,29 +17,29 @@ from jobctl.model import Call, Verdict
 from jobctl.registry.handler_decorators import may_change_arguments, passes_arguments
 from jobctl.registry.signatures import Signature
 from jobctl.systems.celery.app_registry import run_signature
-from jobctl.systems.celery.guard.guard import GUARDS, Guard
-from jobctl.systems.celery.guard.returns import Returns
+from jobctl.systems.celery.guard.app_guard import GUARDS, AppGuard
+from jobctl.systems.celery.guard.returned_runs import ReturnedRuns
 
 # An attribute of a failure, which goes to the main process: the task has sent its own retry.
 HAS_RETRY = "jobctl_has_retry"
 
-_CHANGED_BEYOND_FIT = Refusal(
+_DECORATOR_MISMATCH = Refusal(
     Verdict.UNDECODABLE, "the handler does not take the arguments that its decorator gives it"
 )
 
 
 class DoesNotBind(Ignore, TypeError):  # type: ignore[misc]
-    """The handler was never entered. As an Ignore, it causes no retry, result or errback."""
+    """The arguments did not fit the handler. As an Ignore, it causes no retry or errback."""
 
 
 @dataclass
-class Run:
+class TaskRun:
     """What the main process tells the pool about a job, and what the guard learns there."""
 
     app_name: str | None
     version: int | None
     may_park: bool
-    number: int  # in the guard's Returns
+    number: int  # in the guard's ReturnedRuns
     name: str = ""
     task_id: str = ""
     has_reached_task: bool = False
@@ -48,13 +48,13 @@ class Run:
     has_raised: bool = False
 
 
-_current: ContextVar[Run | None] = ContextVar("jobctl_celery_run", default=None)
+_current: ContextVar[TaskRun | None] = ContextVar("jobctl_celery_run", default=None)
 
 
 def trace_guarded(
-    run: Run, trace: Callable[..., Any], name: str, task_id: str, request: Any, *body: Any
+    run: TaskRun, trace: Callable[..., Any], name: str, task_id: str, request: Any, *body: Any
 ) -> Any:
-    """What the pool calls in place of Celery's `trace`, which runs a task and all its hooks."""
+    """Call Celery's `trace`, which runs a task and its hooks, with the guard's context set."""
     guard, call = GUARDS[run.app_name], Call(request["args"], request["kwargs"])
     run.name, run.task_id = name, task_id
     outer = _current.set(run)
@@ -70,25 +70,29 @@ def trace_guarded(
 
 
 def note_retry(task_id: str | None) -> None:
+    """Note that the running task has sent its own retry."""
     if (run := _current.get()) and run.task_id == task_id:
         run.has_retry = True
 
 
-def watch_tasks(guard: Guard) -> None:
+def patch_tasks(guard: AppGuard) -> None:
     """Wrap the function of each task. Call it before the pool forks."""
     for name, task in guard.app.tasks.items():
-        if name not in guard.watched_tasks:
-            guard.watched_tasks.add(name)
-            _watch_binding(guard, name, task)
-            _watch_return(guard.returns, name, task)
+        if name not in guard.patched_tasks:
+            guard.patched_tasks.add(name)
+            _patch_task_function(guard, name, task)
+            _patch_task_call(guard.returns, name, task)
 
 
-def _watch_return(returns: Returns, name: str, task: Any) -> None:
-    """Wrap what Celery calls to run the task. No signal comes between that and the result."""
+def _patch_task_call(returns: ReturnedRuns, name: str, task: Any) -> None:
+    """Patch the task's `__call__` or `run`, to record that its handler has returned.
+
+    Celery sends no signal between that and storing the result.
+    """
     if not task_has_custom(task, "__call__"):  # only in a worker that is embedded in a program
         # The signature is read from here if it is set, so the wrapper is not taken for a decorator.
         task._orig_run = getattr(task, "_orig_run", task.run)
-        task.run = _noting_return(returns, name, task.run)
+        task.run = _with_return_recorded(returns, name, task.run)
         return
     kind = task.__class__
 
@@ -96,11 +100,15 @@ def _watch_return(returns: Returns, name: str, task: Any) -> None:
         return super(kind, self).__call__(*args, **kwargs)
 
     own = vars(kind).get("__call__")
-    wrapper = _noting_return(returns, name, own or inherited)
+    wrapper = _with_return_recorded(returns, name, own or inherited)
     kind.__call__ = wrapper if own and may_change_arguments(own) else passes_arguments(wrapper)
 
 
-def _noting_return(returns: Returns, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_return_recorded(
+    returns: ReturnedRuns, name: str, function: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Wrap `function` to add the current run to `returns` when it returns."""
+
     @wraps(function)
     def handler(*args: Any, **kwargs: Any) -> Any:
         run = _current.get()
@@ -121,23 +129,27 @@ def _noting_return(returns: Returns, name: str, function: Callable[..., Any]) ->
     return handler
 
 
-def _watch_binding(guard: Guard, name: str, task: Any) -> None:
-    """Behind a hook or a decorator, only the call itself shows whether the arguments fit."""
+def _patch_task_function(guard: AppGuard, name: str, task: Any) -> None:
+    """Patch the function of a task whose arguments a hook or a decorator may change.
+
+    Only the call itself then shows whether they fit.
+    """
     signature = guard.read_signature(task)
     if signature and not signature.is_certain and (own := run_signature(task)):
         guard.signature(name)  # kept now, before the wrapper hides it
         inside_autoretry = "_orig_run" if hasattr(task, "_orig_run") else "run"
         function = getattr(task, inside_autoretry)
-        setattr(task, inside_autoretry, _watched(guard, name, function, own))
+        setattr(task, inside_autoretry, _with_binding_checked(guard, name, function, own))
 
 
-def _watched(
-    guard: Guard, name: str, function: Callable[..., Any], signature: Signature
+def _with_binding_checked(
+    guard: AppGuard, name: str, function: Callable[..., Any], signature: Signature
 ) -> Callable[..., Any]:
+    """Wrap `function` to raise DoesNotBind when the arguments do not fit it."""
     handler = inspect.unwrap(function)
 
     @wraps(function)
-    def watched(*args: Any, **kwargs: Any) -> Any:
+    def checked(*args: Any, **kwargs: Any) -> Any:
         run = _current.get()
         if run is None or run.name != name or run.has_reached_task:  # the application's own call
             return function(*args, **kwargs)
@@ -146,18 +158,18 @@ def _watched(
             with guard.gate.running(name, call, run.version, signature):  # as hooks have left it
                 return function(*args, **kwargs)
         except (TypeError, ValidationError) as error:
-            refusal = _why_not_entered(guard, handler, signature, call, error)
-            if not (refusal and run.may_park) or guard.broker.ledger.is_nearly_full():
+            refusal = _binding_refusal(guard, handler, signature, call, error)
+            if not (refusal and run.may_park) or guard.broker.stats.is_nearly_full():
                 raise
             raise DoesNotBind(refusal.error) from None
 
-    return watched
+    return checked
 
 
-def _why_not_entered(
-    guard: Guard, handler: Any, signature: Signature, call: Call, error: Exception
+def _binding_refusal(
+    guard: AppGuard, handler: Any, signature: Signature, call: Call, error: Exception
 ) -> Refusal | None:
-    """None unless it is certain that the handler did not run, for its arguments."""
+    """Return a Refusal if it is certain that the arguments kept the handler from running."""
     code = getattr(handler, "__code__", None)
     if not code or any(frame.f_code is code for frame, _ in traceback.walk_tb(error.__traceback__)):
         return None
@@ -166,5 +178,5 @@ def _why_not_entered(
     # A decorator may fail after the handler has returned. Python names a function that it cannot
     # bind arguments to.
     if isinstance(error, TypeError) and str(error).startswith(f"{handler.__qualname__}() "):
-        return guard.gate.misfit(call, signature) or _CHANGED_BEYOND_FIT
+        return guard.gate.misfit(call, signature) or _DECORATOR_MISMATCH
     return None

@@ -1,4 +1,4 @@
-"""The guard's own reads and writes on the broker. Each raises redis.RedisError."""
+"""The guard's own reads and writes on the Redis broker."""
 
 import hashlib
 import time
@@ -84,7 +84,7 @@ redis.call('INCR', KEYS[1])
 redis.call('EXPIRE', KEYS[1], {RUNS_LIFE})
 """
 # KEYS: the count of runs, and the parked jobs. ARGV: the job's id and its delivery's digest. Runs
-# that outlast the visibility timeout look lost, so one that ends after all takes the parking back.
+# that outlast the visibility timeout look lost, so one that ends after all unparks the job.
 _RUN_ENDED = f"""{_FIELD_OF}
 if (tonumber(redis.call('GET', KEYS[1])) or 0) >= {MOST_LOST_RUNS} then
   redis.call('HDEL', KEYS[2], field_of(KEYS[2], ARGV[1], ARGV[2]))
@@ -105,8 +105,8 @@ class Script(NamedTuple):
         return client.eval(self.source, len(self.keys), *self.keys, *self.args)
 
 
-class Delivery(NamedTuple):
-    """An entry that a worker has popped, exactly as it stood in its list."""
+class PoppedMessage(NamedTuple):
+    """A message that a worker has popped, with its list and its exact bytes."""
 
     list_key: bytes  # without the prefix
     raw: bytes
@@ -117,53 +117,59 @@ class Delivery(NamedTuple):
 
     @property
     def digest(self) -> str:
-        """The same when Celery delivers it again, and another after a retry or a requeue."""
+        """Return a hash that stays the same on redelivery, and changes on a retry or a requeue."""
         return hashlib.sha256(storable(f"{self.job_id} {self.tag}").encode()).hexdigest()[:12]
 
 
-class Broker:
+class BrokerCommands:
+    """Parks jobs, puts them back and counts their runs. Each call may raise redis.RedisError."""
+
     def __init__(self, app: Any, retention: Retention) -> None:
-        # Kombu deals with TLS and Sentinel. The ledger opens the one connection that stays.
+        # Kombu deals with TLS and Sentinel. GuardStats opens the one lasting connection.
         with app.connection_for_write() as connection:
             channel = connection.default_channel
             self._pool = channel.pool  # which a connection through Sentinel refers to weakly
         self.prefix = prefix = channel.global_keyprefix
-        self.ledger = GuardStats(redis.Redis(connection_pool=self._pool), prefix)
-        self._client, self._retention = self.ledger.client, retention
+        self.stats = GuardStats(redis.Redis(connection_pool=self._pool), prefix)
+        self._client, self._retention = self.stats.client, retention
         self.claims = (prefix + channel.unacked_key, prefix + channel.unacked_index_key)
         self._parked, self._followed = prefix + PARKED_KEY, prefix + FOLLOWED_KEY
         self._sweep = prefix + SWEEP_KEY
 
-    def put_back(self, delivery: Delivery, claimed_at: float | None = None) -> None:
+    def put_back(self, delivery: PoppedMessage, claimed_at: float | None = None) -> None:
+        """Move a claimed message to the back of its queue.
+
+        With `claimed_at`, do nothing if another worker has claimed it since.
+        """
         keys = (*self.claims, self.prefix.encode() + delivery.list_key)
         self._client.eval(_PUT_BACK, len(keys), *keys, delivery.tag, claimed_at or "", delivery.raw)
 
-    def park(self, delivery: Delivery, parking: FailureRecord) -> bool:
-        """Store it and give up its claim, in one step. False if dead jobs have no more room."""
-        if parking.state is not State.DEAD:
-            return self._park(delivery, parking, room="")
+    def park(self, delivery: PoppedMessage, failure: FailureRecord) -> bool:
+        """Park a job and give up its claim, in one step. False if dead jobs have no more room."""
+        if failure.state is not State.DEAD:
+            return self._park(delivery, failure, room="")
         expires_at = time.time_ns() // 1_000_000 + self._retention.span // _MILLISECOND
-        parking, room = replace(parking, native={EXPIRES_AT: expires_at}), self._retention.max_bytes
-        is_unsettled = self.sweep()
-        if self._park(delivery, parking, room):
+        failure, room = replace(failure, native={EXPIRES_AT: expires_at}), self._retention.max_bytes
+        is_sweeping = self.sweep()
+        if self._park(delivery, failure, room):
             return True
-        if not is_unsettled:
+        if not is_sweeping:
             return False
-        # Someone may have made room, which only the end of the walk shows.
+        # Someone may have made room, which only the end of the sweep shows.
         for _ in range(_MOST_STEPS):
             if not self.sweep():
                 break
-        return self._park(delivery, parking, room)
+        return self._park(delivery, failure, room)
 
-    def _park(self, delivery: Delivery, parking: FailureRecord, room: int | str) -> bool:
-        native = {**parking.native, "list": delivery.list_key.decode(), "delivery": delivery.digest}
-        record = parked_record(replace(parking, native=native), delivery.raw)
+    def _park(self, delivery: PoppedMessage, failure: FailureRecord, room: int | str) -> bool:
+        native = {**failure.native, "list": delivery.list_key.decode(), "delivery": delivery.digest}
+        record = parked_record(replace(failure, native=native), delivery.raw)
         keys = (*self.claims, self._parked, self._followed, self._sweep)
         words = (record, storable(delivery.job_id), delivery.digest, delivery.followed_as, room)
         return bool(self._client.eval(_PARK, len(keys), *keys, delivery.tag, *words))
 
     def sweep(self) -> bool:
-        """Take one step, if one is due. True while there are more to take."""
+        """Run one step of the retention sweep, if one is due. True while more steps remain."""
         return bool(self.sweep_script().send(self._client))
 
     def sweep_script(self) -> Script:
@@ -171,28 +177,32 @@ class Broker:
         return Script(SWEEP, [self._parked, self._sweep], [pause])
 
     def ack_script(self, tag: str) -> Script:
-        """Remove a claim, as Kombu's acknowledgement does."""
+        """Return the script that removes a claim, as Kombu's acknowledgement does."""
         return Script(_RELEASE, self.claims, [tag])
 
     def report(self, followed_as: str, *, is_retrying: bool) -> None:
+        """Tell a waiting `jobctl requeue` how the run of a requeued job ended."""
         self.report_script(followed_as, is_retrying=is_retrying).send(self._client)
 
     def report_script(self, followed_as: str, *, is_retrying: bool) -> Script:
-        """Tell a waiting `jobctl requeue` how the run of a requeued job ended."""
+        """Return the script that `report` runs."""
         return Script(_RETRYING if is_retrying else _FINISHED, [self._followed], [followed_as])
 
-    def run_began(self, delivery: Delivery) -> None:
+    def run_began(self, delivery: PoppedMessage) -> None:
+        """Add one to the message's count of unfinished runs."""
         Script(_RUN_BEGAN, [self.runs_key(delivery)]).send(self._client)
 
-    def run_ended(self, delivery: Delivery) -> None:
+    def run_ended(self, delivery: PoppedMessage) -> None:
+        """Clear the message's count of unfinished runs."""
         self.run_ended_script(delivery).send(self._client)
 
-    def run_ended_script(self, delivery: Delivery) -> Script:
+    def run_ended_script(self, delivery: PoppedMessage) -> Script:
         keys = [self.runs_key(delivery), self._parked]
         return Script(_RUN_ENDED, keys, [storable(delivery.job_id), delivery.digest])
 
-    def lost_runs(self, delivery: Delivery) -> int:
+    def lost_runs(self, delivery: PoppedMessage) -> int:
+        """Return how many runs of the message began and never ended."""
         return int(self._client.get(self.runs_key(delivery)) or 0)
 
-    def runs_key(self, delivery: Delivery) -> str:
+    def runs_key(self, delivery: PoppedMessage) -> str:
         return f"{self.prefix}{RUNS_KEY}{delivery.digest}"

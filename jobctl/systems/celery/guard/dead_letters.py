@@ -10,42 +10,45 @@ import redis
 from jobctl.formats.guard_records import FailureRecord
 from jobctl.guards.admission import log
 from jobctl.model import State
-from jobctl.systems.celery.guard.broker import Broker, Delivery
-from jobctl.systems.celery.guard.holdings import Holding, Holdings
+from jobctl.systems.celery.guard.broker_commands import BrokerCommands, PoppedMessage
+from jobctl.systems.celery.guard.inflight_tracker import InflightJob, InflightTracker
 
 TRY_AGAIN_IN = 2.0  # seconds, after Redis has refused a write
 NEARLY_FULL = "Redis is nearly full"
 _MOST_WAITING_BYTES = 64 << 20
 
 
-class Ended(NamedTuple):
-    """A job that Celery is done with."""
+class FailedJob(NamedTuple):
+    """A job that Celery has given up on, and that is to be parked."""
 
-    delivery: Delivery
-    parking: FailureRecord
+    delivery: PoppedMessage
+    failure: FailureRecord
     release: Callable[[], None]  # Celery's acknowledgement, which has been held back
     is_claimed: bool
 
 
-class Keeper:
-    def __init__(self, broker: Broker, holdings: Holdings) -> None:
-        self.broker, self.holdings = broker, holdings
-        self._waiting: deque[Ended] = deque()
+class DeadLetters:
+    """Parks one worker's failed jobs, retries refused writes and records how each run ended."""
+
+    def __init__(self, broker: BrokerCommands, tracker: InflightTracker) -> None:
+        self.broker, self.tracker = broker, tracker
+        self._waiting: deque[FailedJob] = deque()
         self._is_sweep_failing = False
 
-    def park(self, delivery: Delivery, parking: FailureRecord) -> bool:
-        """False if dead jobs have no more room. Raises redis.RedisError."""
-        if is_parked := self.broker.park(delivery, parking):
-            log.warning("Job %s is %s (%s).", delivery.job_id, parking.state, parking.reason)
+    def park(self, delivery: PoppedMessage, failure: FailureRecord) -> bool:
+        """Park a job and log it. False if dead jobs have no more room. Raises redis.RedisError."""
+        if is_parked := self.broker.park(delivery, failure):
+            log.warning("Job %s is %s (%s).", delivery.job_id, failure.state, failure.reason)
         return is_parked
 
-    def count_as_lost(self, delivery: Delivery, why: str) -> None:
+    def count_as_lost(self, delivery: PoppedMessage, why: str) -> None:
+        """Log a job that could not be parked, and count it for `jobctl check`."""
         log.error("Job %s of '%s' is lost: %s.", delivery.job_id, delivery.name, why)
-        self.broker.ledger.dropped(delivery.name)
+        self.broker.stats.dropped(delivery.name)
 
-    def keep(self, job: Ended) -> None:
-        """Park it now, or as soon as Redis takes the write."""
-        if self._settle(job):
+    def keep(self, job: FailedJob) -> None:
+        """Park a job now, or hold it in memory until Redis accepts the write."""
+        if self._try_to_park(job):
             return
         if sum(len(each.delivery.raw) for each in self._waiting.copy()) < _MOST_WAITING_BYTES:
             self._waiting.append(job)
@@ -53,10 +56,11 @@ class Keeper:
             self.count_as_lost(job.delivery, "too many jobs are waiting to be parked")
             job.release()
 
-    def _settle(self, job: Ended) -> bool:
+    def _try_to_park(self, job: FailedJob) -> bool:
+        """Park a job or count it as lost, and then acknowledge it. False if Redis failed."""
         try:
             # A job to be quarantined was measured against the memory before Celery was told of it.
-            if job.parking.state is State.DEAD and self.broker.ledger.is_nearly_full():
+            if job.parking.state is State.DEAD and self.broker.stats.is_nearly_full():
                 self.count_as_lost(job.delivery, NEARLY_FULL)
             elif not self.park(job.delivery, job.parking):
                 self.count_as_lost(job.delivery, "dead jobs have reached max_dead_bytes")
@@ -66,21 +70,24 @@ class Keeper:
         job.release()
         return True
 
-    def run_began(self, delivery: Delivery) -> None:
-        with _unless_refused(delivery):
+    def run_began(self, delivery: PoppedMessage) -> None:
+        """Count a run as begun, to detect a crash loop. A failure is only logged."""
+        with _logging_errors(delivery):
             self.broker.run_began(delivery)
 
-    def run_ended(self, delivery: Delivery) -> None:
-        with _unless_refused(delivery):
+    def run_ended(self, delivery: PoppedMessage) -> None:
+        """Clear the count of unfinished runs. A failure is only logged."""
+        with _logging_errors(delivery):
             self.broker.run_ended(delivery)
 
-    def report(self, delivery: Delivery, *, is_retrying: bool) -> None:
+    def report(self, delivery: PoppedMessage, *, is_retrying: bool) -> None:
+        """Tell `jobctl requeue` how the run ended, if it is following this job."""
         if delivery.followed_as:
-            with _unless_refused(delivery):
+            with _logging_errors(delivery):
                 self.broker.report(delivery.followed_as, is_retrying=is_retrying)
 
     def finish(
-        self, holding: Holding, delivery: Delivery, *, is_late: bool, is_retrying: bool
+        self, inflight: InflightJob, delivery: PoppedMessage, *, is_late: bool, is_retrying: bool
     ) -> None:
         """Record the end of a run that is neither parked nor delivered again.
 
@@ -91,15 +98,15 @@ class Keeper:
             scripts.append(self.broker.run_ended_script(delivery))
         if delivery.followed_as:
             scripts.append(self.broker.report_script(delivery.followed_as, is_retrying=is_retrying))
-        self.holdings.release_later(holding, scripts)
-        if not (is_late or holding.has_had_round_trip):
-            self.holdings.flush()
+        self.tracker.release_later(inflight, scripts)
+        if not (is_late or inflight.has_had_round_trip):
+            self.tracker.flush()
 
     def catch_up(self) -> None:
-        """For the worker's timer."""
-        self._settle_waiting()
+        """Retry the jobs that wait to be parked, and sweep. The worker's timer calls this."""
+        self._park_waiting()
         try:
-            if not self.holdings.send_if_free(self.broker.sweep_script()):
+            if not self.tracker.send_if_free(self.broker.sweep_script()):
                 self.broker.sweep()
         except redis.RedisError as error:
             if not self._is_sweep_failing:
@@ -108,15 +115,15 @@ class Keeper:
         else:
             self._is_sweep_failing = False
 
-    def _settle_waiting(self) -> None:
+    def _park_waiting(self) -> None:
         with suppress(IndexError):
-            while self._settle(job := self._waiting.popleft()):
+            while self._try_to_park(job := self._waiting.popleft()):
                 pass
             self._waiting.append(job)
 
     def close(self) -> None:
-        """The worker is leaving, and with it the only copy of each job that is not claimed."""
-        self._settle_waiting()
+        """Park or put back the waiting jobs at exit, since the worker may have the only copy."""
+        self._park_waiting()
         while self._waiting:
             job = self._waiting.popleft()
             try:
@@ -125,12 +132,12 @@ class Keeper:
                 log.error("Job %s could not be parked, and goes back in line.", job.delivery.job_id)
             except redis.RedisError as error:
                 self.count_as_lost(job.delivery, f"Redis did not take it back ({error!r})")
-        self.holdings.close()
+        self.tracker.close()
 
 
 @contextmanager
-def _unless_refused(delivery: Delivery) -> Iterator[None]:
-    """For a note about a run, which must never be in the run's way."""
+def _logging_errors(delivery: PoppedMessage) -> Iterator[None]:
+    """Log an error of the block and go on, so that a failed write never stops a run."""
     try:
         yield
     except Exception as error:
