@@ -33,7 +33,10 @@ def run_change(
     dry_run: bool,
     yes: bool,
 ) -> int:
-    """`selection` is as it was typed, for the commands to paste."""
+    """Run a change as a command, print its outcome, and return the exit code.
+
+    `selection` is as it was typed, for the suggested commands.
+    """
     store, asks = session.store, not (dry_run or yes)
     # Only a restore's plan shows whether it has to ask.
     if asks and change.action != "restore":
@@ -57,7 +60,7 @@ def _require_terminal() -> None:
 
 @dataclass
 class Terminal:
-    """The Operator of a change that is run as a command."""
+    """Shows a change's plan, asks for consent, and reports the outcome."""
 
     printer: Printer
     action: str
@@ -71,6 +74,7 @@ class Terminal:
         output.note(text)
 
     def agrees_to(self, plan: Plan) -> bool:
+        """Print the plan, ask if that is needed, and return whether to go on."""
         asks = self.asks and plan.needs_consent and bool(plan.size)
         wants_json = self.printer.wants_json
         if asks:
@@ -84,6 +88,7 @@ class Terminal:
         return not asks or typer.confirm(question, err=True)
 
     def report(self, outcome: Outcome) -> None:
+        """Print the outcome, as text or as JSON."""
         plan = outcome.plan
         if not self.printer.wants_json:
             return self._print_outcome(outcome)
@@ -93,6 +98,7 @@ class Terminal:
             "requeue": {"bounced": outcome.bounced, "waiting": outcome.waiting},
             "discard": {"archive": archive},
             "edit": {"archive": archive, "changes": plan.changes, "verdicts": verdicts},
+            "restore": {"changes": plan.changes, "verdicts": verdicts},
         }
         self.printer.json(
             {
@@ -104,14 +110,15 @@ class Terminal:
                 "stopped": outcome.stopped,
                 "groups": _for_a_log(plan),
                 "skips": plan.skips,
-                "notes": [*plan.notes, *_silence(plan)],
+                "notes": [*plan.notes, *_silence_note(plan)],
             }
         )
-        for text in filter(None, (outcome.stopped, *self._elsewhere(plan))):
+        for text in filter(None, (outcome.stopped, *self._other_state_hints(plan))):
             output.note(text)
         return None
 
     def _print_plan(self, plan: Plan, *, is_read_now: bool) -> None:
+        """Print the plan. Unless a person is there to read it, errors are cut to their type."""
         self.printer.heading()
         output.say()
         output.say(f"Plan: {self.action} {pluralize(plan.size)}.", "bold")
@@ -132,32 +139,23 @@ class Terminal:
                     f"Verdict   {before} now, {after} afterwards: {pluralize(count)}", indent=10
                 )
         if plan.skipped:
-            output.say()
-            output.say(f"Leave {pluralize(plan.skipped.total())}:", "bold")
-            for each in plan.skips:
-                more = ", ..." * (each.count > 1)
-                subject = f"{each.wire_name}, " if each.wire_name else ""
-                text = (
-                    f"{each.why:17} {subject}{pluralize(each.count)} ({each.sample_ids[0]}{more})"
-                )
-                output.say(text, indent=18)
-                if each.detail:
-                    output.say(f"{'':18}{each.detail}", "dim")
+            _print_skips(plan)
         saved = plan.archive and plan.size and not self.dry_run
         where = [f"The jobs are saved first, in {plan.archive}"] if saved else []
-        if notes := [*plan.notes, *_silence(plan), *where, *self._elsewhere(plan)]:
+        if notes := [*plan.notes, *_silence_note(plan), *where, *self._other_state_hints(plan)]:
             output.say()
             for text in notes:
                 output.say(f"- {text}")
 
-    def _elsewhere(self, plan: Plan) -> list[str]:
+    def _other_state_hints(self, plan: Plan) -> list[str]:
+        """Return a hint for the parked jobs that another --state would take."""
         return [
             f"{output.name_of(name)} has {pluralize(count, f'{state} job')}: add --state {state}."
-            for (name, state), count in plan.elsewhere.items()
+            for (name, state), count in plan.in_other_states.items()
         ]
 
     def _print_outcome(self, outcome: Outcome) -> None:
-        printer, plan, done = self.printer, outcome.plan, DONE[self.action]
+        done = DONE[self.action]
         output.say()
         if self.dry_run:
             output.say(f"Dry run: {pluralize(outcome.changed)} would be {done}.", "bold")
@@ -171,17 +169,25 @@ class Terminal:
             output.say(f"Workers have yet to finish {pluralize(outcome.waiting)}.")
         if outcome.stopped:
             output.say(f"Stopped early. {outcome.stopped}", "red")
+        self._print_next_step(outcome)
+
+    def _print_next_step(self, outcome: Outcome) -> None:
+        """Print how to undo the change, and the command to run next."""
+        printer, plan = self.printer, outcome.plan
         if plan.archive and outcome.changed and not self.dry_run:
             printer.next_step("restore", plan.archive, label="To undo")
         has_values = printer.flags.get("set_arg")  # which do not belong in a log
-        if ((self.dry_run and plan.size) or outcome.error) and has_values:
-            output.say(f"Run it again{' without --dry-run' * self.dry_run}.", "bold")
-        elif (self.dry_run and plan.size) or outcome.error:
+        is_unfinished = (self.dry_run and plan.size) or outcome.error
+        if is_unfinished and has_values:
+            output.say(
+                "Run it again without --dry-run." if self.dry_run else "Run it again.", "bold"
+            )
+        elif is_unfinished:
             # An archive is never written twice.
             spent = ("dry_run", "archive") if outcome.error else ("dry_run",)
             printer.again(without=spent, selection=self.selection)
-        elif plan.elsewhere and not (plan.size or has_values):
-            _, state = plan.elsewhere.most_common(1)[0][0]
+        elif plan.in_other_states and not (plan.size or has_values):
+            _, state = plan.in_other_states.most_common(1)[0][0]
             words, without = ("--state", state, "--dry-run"), ("states", "yes", "dry_run")
             printer.again(*words, without=without, selection=self.selection)
         elif plan.skips and plan.skips[0].wire_name and self.action != "restore":
@@ -190,7 +196,20 @@ class Terminal:
             printer.next_step("status", *sorted(self.selection.names))
 
 
-def _silence(plan: Plan) -> list[str]:
+def _print_skips(plan: Plan) -> None:
+    output.say()
+    output.say(f"Leave {pluralize(plan.skipped.total())}:", "bold")
+    for each in plan.skips:
+        more = ", ..." if each.count > 1 else ""
+        subject = f"{each.wire_name}, " if each.wire_name else ""
+        text = f"{each.why:17} {subject}{pluralize(each.count)} ({each.sample_ids[0]}{more})"
+        output.say(text, indent=18)
+        if each.detail:
+            output.say(f"{'':18}{each.detail}", "dim")
+
+
+def _silence_note(plan: Plan) -> list[str]:
+    """Return a note on how long the stalled jobs' workers have been silent, if there are any."""
     if not (times := sorted(filter(None, plan.silences))):
         return []
     newest, oldest = (format_duration(datetime.now(UTC) - at) for at in (times[-1], times[0]))
@@ -199,7 +218,7 @@ def _silence(plan: Plan) -> list[str]:
 
 
 def _for_a_log(plan: Plan) -> list[CauseGroup]:
-    """Output that nobody is asked about may be mailed, so it has only each error's type."""
+    """Return the plan's causes with only each error's type, for output that may be mailed."""
     return [
         replace(group, error=error_type(group.error)) if group.cause else group
         for group in plan.taken.groups

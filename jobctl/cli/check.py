@@ -1,4 +1,4 @@
-"""`jobctl check`, which speaks as a Nagios plug-in does."""
+"""`jobctl check`, whose output and exit codes are those of a Nagios plug-in."""
 
 import os
 import sys
@@ -17,8 +17,8 @@ from jobctl.errors import JobctlError, StoreDown
 from jobctl.model import Selection
 from jobctl.operations import check as checking
 from jobctl.operations import suggested_repairs
-from jobctl.operations.check import Health, Level, Policy, Problem
-from jobctl.operations.check_metrics import METRICS, NEED_A_REGISTRY, OLDEST_READY
+from jobctl.operations.check import Health, Policy, Problem
+from jobctl.operations.check_metrics import METRICS, OLDEST_READY, Level
 
 _STATUS_PROBLEMS = 3
 
@@ -52,6 +52,7 @@ def check(
 
 
 def _on_failure(error: JobctlError, printer: Printer) -> int:
+    """Report an error as a check's result: CRITICAL if the store is down, else UNKNOWN."""
     level = Level.CRITICAL if isinstance(error, StoreDown) else Level.UNKNOWN
     problem = Problem(level, " ".join(redact(str(error)).split()))
     return _report(printer, Health([problem]), Policy({}, {}), Selection())
@@ -61,6 +62,7 @@ check.on_failure = _on_failure  # type: ignore[attr-defined]
 
 
 def _report(printer: Printer, health: Health, policy: Policy, filters: Selection) -> int:
+    """Write the Prometheus file, print the result, and return the exit code."""
     if path := printer.flags.get("prometheus"):
         _write_metrics(Path(path), health)
     if health.level is Level.OK and printer.flags.get("quiet"):
@@ -127,7 +129,7 @@ def _totals(health: Health) -> dict[str, int | None]:
 
 
 def _all_clear(totals: dict[str, int | None]) -> str:
-    """It claims only what was checked."""
+    """Return the summary of an OK result, which claims only what was checked."""
     claims = [checking.described("in-flight", totals["in-flight"] or 0)]
     if totals["running"] is None:
         claims.append("running ones not seen")
@@ -142,17 +144,23 @@ def _all_clear(totals: dict[str, int | None]) -> str:
     return ", ".join(claims)
 
 
-def _print_status(printer: Printer, health: Health, policy: Policy, filters: Selection) -> None:
-    totals, problems = _totals(health), health.problems
-    summary = "; ".join(each.text for each in problems[:_STATUS_PROBLEMS]) or _all_clear(totals)
+def _performance_data(totals: dict[str, int | None], policy: Policy) -> str:
+    """Return each metric's value and limits, as the end of a Nagios status line."""
     performance = []
     for metric, value in totals.items():
         limits = (policy.overall.get((metric, level)) for level in (Level.WARNING, Level.CRITICAL))
         bounds = ";".join("" if limit is None else f"{limit:.0f}" for limit in limits)
-        shown = "U" if value is None else f"{value}{'s' * (metric == OLDEST_READY)}"
+        unit = "s" if metric == OLDEST_READY else ""
+        shown = "U" if value is None else f"{value}{unit}"
         performance.append(f"{metric}={shown};{bounds};0")
-    data = f" | {' '.join(performance)}" if performance else ""
-    print(f"JOBCTL {health.level.name} - {_one_line(summary)}{data}")
+    return f" | {' '.join(performance)}" if performance else ""
+
+
+def _print_status(printer: Printer, health: Health, policy: Policy, filters: Selection) -> None:
+    """Print the status line with its performance data, each problem, and the next step."""
+    totals, problems = _totals(health), health.problems
+    summary = "; ".join(each.text for each in problems[:_STATUS_PROBLEMS]) or _all_clear(totals)
+    print(f"JOBCTL {health.level.name} - {_one_line(summary)}{_performance_data(totals, policy)}")
     if not health.measures:
         return
     for each in problems:
@@ -168,26 +176,7 @@ def _print_status(printer: Printer, health: Health, policy: Policy, filters: Sel
     elif worst == "will-fail" and not printer.session.checker:
         printer.next_step("list", "--state", "retrying")
     elif worst:
-        printer.next_step(*_NEXT_STEP.get(worst, ("list", "--state", worst)))
-
-
-_NEXT_STEP = {
-    "quarantined": ("quarantine", "list"),
-    "dead": ("dead", "list"),
-    "recently-failed": ("list", "--state", "failed", "--since", "1d"),
-    "expiring": ("list", "--state", "quarantined,dead,failed"),
-    "stalled": ("list", "--stalled"),
-    "unserved": ("workers",),
-    "overdue": ("workers",),
-    "will-repeat": ("list", "--state", "scheduled,retrying"),
-    "recently-crashed": ("dead", "list", "--since", "1d"),
-    "recently-dead": ("dead", "list", "--since", "1d"),
-    "evictable": ("doctor",),
-    "in-flight": ("status",),
-    "dropped": ("doctor",),
-    OLDEST_READY: ("workers",),
-    **dict.fromkeys(NEED_A_REGISTRY, ("decode",)),
-}
+        printer.next_step(*METRICS[worst].next_step)
 
 
 def _one_line(text: str) -> str:

@@ -10,6 +10,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from functools import partial
 from typing import Any, get_args
 
@@ -28,7 +29,7 @@ from jobctl.formats import payload_paths
 from jobctl.model import UNFINISHED, Selection, State
 from jobctl.operations.filters import is_pattern, with_patterns
 
-Failure = Callable[[JobctlError, Printer], int]
+FailureReporter = Callable[[JobctlError, Printer], int]
 
 _SHARED = {
     group.__doc__: inspect.signature(group).parameters
@@ -37,8 +38,8 @@ _SHARED = {
 
 
 def build_command(name: str, summary: str, function: Callable[..., int]) -> TyperCommand:
-    """`function.on_failure`, if set, reports errors in the command's own way."""
-    fail: Failure = getattr(function, "on_failure", lambda error, _: report_failure(error))
+    """Return the command for a function. `function.on_failure`, if set, reports its errors."""
+    fail: FailureReporter = getattr(function, "on_failure", lambda error, _: report_failure(error))
     own = dict(inspect.signature(function).parameters)
     wanted = [key for key in ("session", "printer", "selection", "filters") if own.pop(key, None)]
     selects = "selection" in wanted or "filters" in wanted
@@ -98,7 +99,10 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
 
 
 def _converted(parameter: Any, is_text: bool, ctx: Any, value: Any) -> Any:
-    """typer loads pydantic to convert any value, even none, which adds a fifth to start-up."""
+    """Convert a parameter's value, and bypass typer where the value needs no conversion.
+
+    typer loads pydantic to convert any value, even None, which adds a fifth to start-up.
+    """
     if value is None and (parameter.multiple or parameter.nargs == -1):
         return ()  # typer 0.15 takes its length
     is_plain = is_text and isinstance(value, str | list) and "".join(value).isprintable()
@@ -109,12 +113,14 @@ def _converted(parameter: Any, is_text: bool, ctx: Any, value: Any) -> Any:
 
 
 def report_failure(error: JobctlError) -> int:
+    """Print an error without its secrets, and return its exit code."""
     lines = redact(str(error)).splitlines()
     print("jobctl: " + "\n".join(map(plain, lines)), file=sys.stderr)
     return error.exit_code
 
 
 def _as_jobctl_error(error: Exception) -> JobctlError:
+    """Turn any exception into an error that is safe to print."""
     if isinstance(error, JobctlError):
         return error
     if isinstance(error, OSError) and error.strerror:
@@ -130,9 +136,12 @@ def _as_jobctl_error(error: Exception) -> JobctlError:
 
 
 class _Command(TyperCommand):
-    """It words its own help and missing arguments, which typer 0.15 cannot do on a newer click."""
+    """A command that formats its own help and usage errors.
 
-    fail: Failure
+    typer 0.15 cannot do that on a newer click.
+    """
+
+    fail: FailureReporter
     required: set[str]
     meanings: dict[str, str]
     sections: dict[str, str | None]
@@ -147,7 +156,9 @@ class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:
             rest = super().parse_args(ctx, args)
-            for each in () if ctx.resilient_parsing else self.params:
+            if ctx.resilient_parsing:
+                return rest
+            for each in self.params:
                 if each.name in self.required and ctx.params[each.name] in (None, ()):
                     ctx.fail(f"Missing argument '{_spelling(each)}'")
             return rest
@@ -180,12 +191,14 @@ class _Command(TyperCommand):
 
 
 def _spelling(parameter: Any) -> str:
+    """Return a parameter as the help shows it, such as `-o, --output FILE`."""
     if parameter.param_type_name == "argument":
         return str(parameter.metavar)
     return f"{', '.join(sorted(parameter.opts, key=len))} {parameter.metavar or ''}".strip()
 
 
 def wire_name(text: str) -> str:
+    """Return a typed wire name, or raise UsageError if it is empty or a URL."""
     if "://" in text:
         raise UsageError(
             "An argument looks like a URL, not a wire name. Give the store with --url."
@@ -195,14 +208,20 @@ def wire_name(text: str) -> str:
     return text
 
 
-def _selection(flags: Mapping[str, Any]) -> Selection:
-    ids = {each.strip() for each in flags["ids"] or ()}
+def _ids(typed: options.Texts) -> frozenset[str]:
+    """Return the ids of --id. For `-`, read them from standard input."""
+    ids = {each.strip() for each in typed or ()}
     if "-" in ids:
         lines = sys.stdin.read().removeprefix("\ufeff").splitlines()
         ids = (ids - {"-"}) | {line.strip() for line in lines if line.strip()}
         if not ids:
             # With no ids, the filter would be open and take every job.
             raise UsageError("--id -: standard input held no ids.")
+    return frozenset(ids)
+
+
+def _period(flags: Mapping[str, Any]) -> tuple[datetime | None, datetime | None]:
+    """Parse --since and --until, and refuse a period that no job could fall in."""
     since, until = (
         None if flags[key] is None else moment(flags[key], f"--{key}") for key in ("since", "until")
     )
@@ -213,13 +232,20 @@ def _selection(flags: Mapping[str, Any]) -> Selection:
             "--since and --until are the same instant. A date stands for the start of its day, "
             "so for one whole day give --until the next."
         )
+    return since, until
+
+
+def _selection(flags: Mapping[str, Any]) -> Selection:
+    """Parse the filter flags."""
+    ids = _ids(flags["ids"])
+    since, until = _period(flags)
     states = [state for state in State if state in UNFINISHED]
     return Selection(
         names=frozenset(map(wire_name, flags["names"] or ())),
         versions=frozenset(flags["versions"] or ()),
         queues=frozenset(flags["queues"] or ()),
         states=choices(flags["states"], states, "--state") or UNFINISHED,
-        ids=frozenset(ids),
+        ids=ids,
         causes=frozenset(cause.strip().lower() for cause in flags["causes"] or ()),
         since=since,
         until=until,

@@ -42,7 +42,7 @@ complete -c jobctl -f -a '(__jobctl_complete)'
 
 
 def candidates(root: Any, line: str) -> list[str]:
-    """What can follow on `line`, given the root group of commands."""
+    """Return the completions of the last word on `line`, given the root group of commands."""
     try:
         _, *words, start = shlex.split(line + "\0")
     except ValueError:
@@ -60,6 +60,7 @@ def candidates(root: Any, line: str) -> list[str]:
 
 
 def _offers(command: Any, words: list[str], start: str) -> Iterable[str]:
+    """Return all that may follow `words`: commands, flags, a flag's values or wire names."""
     last = words[-1] if words else ""
     if hasattr(command, "table"):
         if last in SETTINGS_WITH_A_VALUE:
@@ -76,6 +77,7 @@ def _offers(command: Any, words: list[str], start: str) -> Iterable[str]:
 
 
 def _values(option: str) -> Iterable[str]:
+    """Return the values that an option takes, where they are a fixed set."""
     from jobctl.model import UNFINISHED, Verdict
     from jobctl.systems import SYSTEMS
 
@@ -89,6 +91,7 @@ def _values(option: str) -> Iterable[str]:
 
 
 def _wire_names(flags: Mapping[str, Any]) -> Iterable[str]:
+    """Return the store's wire names that are safe to put on a command line."""
     from jobctl.config.session import Session
     from jobctl.errors import JobctlError
     from jobctl.model import Selection

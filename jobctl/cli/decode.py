@@ -11,7 +11,7 @@ from jobctl.cli.printer import Printer
 from jobctl.common.option_values import choices, pluralize
 from jobctl.config.session import Session
 from jobctl.model import Selection, Verdict
-from jobctl.operations.decode import Report, VerdictGroup, slips
+from jobctl.operations.decode import Report, VerdictGroup, filter_warnings
 from jobctl.operations.decode import decode as decode_store
 from jobctl.operations.filters import gaps_in
 
@@ -41,19 +41,18 @@ def decode(
     doubts = list(map(str, gaps_in(session.store, Answer.DECODE)))
     with output.progress("Decoding") as progress:
         reports = decode_store(session.store, checkers, selection, progress)
-    standing = [
+    blocking = [
         each.standing(with_parked=selection.states_named, allowed=allowed) for each in reports
     ]
-    verdicts = {finding.verdict for findings in standing for finding in findings}
-    doubts += slips(session.store, checkers[0], selection, reports[0])
-    code = 1 if verdicts - {Verdict.UNCHECKED} else 3 if verdicts or doubts else 0
+    doubts += filter_warnings(session.store, checkers[0], selection, reports[0])
+    code = _exit_code(blocking, doubts)
     if printer.wants_json:
         document = _document(reports[0]) | {"caveats": [*checkers[0].caveats, *doubts]}
         printer.json(document | ({"rollback": _document(reports[1])} if rollback else {}))
         return code
     printer.heading()
     for title, report, findings in zip(
-        ("this code", "the rollback"), reports, standing, strict=False
+        ("this code", "the rollback"), reports, blocking, strict=False
     ):
         _print_report(title, report, findings)
         if findings or not doubts:
@@ -61,13 +60,21 @@ def decode(
     for doubt in doubts:
         output.say(f"Cannot tell. {doubt}", "yellow")
     printer.caveats()
-    first = next((each for findings in standing for each in findings if not each.schedule), None)
+    first = next((each for findings in blocking for each in findings if not each.schedule), None)
     # What would suit the rollback may not suit this code.
-    if repair := next((each.repair for each in standing[0] if each.repair), None):
+    if repair := next((each.repair for each in blocking[0] if each.repair), None):
         printer.repair(repair, selection)
     else:
         printer.next_step(*(("show", first.sample_ids[0]) if first else ("status",)))
     return code
+
+
+def _exit_code(blocking: list[list[VerdictGroup]], doubts: list[str]) -> int:
+    """Return 1 if a job will not decode, 3 if that cannot be told, and otherwise 0."""
+    verdicts = {finding.verdict for findings in blocking for finding in findings}
+    if verdicts - {Verdict.UNCHECKED}:
+        return 1
+    return 3 if verdicts or doubts else 0
 
 
 def _document(report: Report) -> dict[str, Any]:
@@ -80,14 +87,14 @@ def _document(report: Report) -> dict[str, Any]:
     }
 
 
-def _print_report(title: str, report: Report, standing: Collection[VerdictGroup]) -> None:
+def _print_report(title: str, report: Report, blocking: Collection[VerdictGroup]) -> None:
     output.say()
     checked = pluralize(report.verdicts.total())
     if report.schedules_checked:
         checked += f" and {pluralize(report.schedules_checked, 'schedule')}"
     tallies = ", ".join(f"{report.verdicts[v]:,} {v}" for v in Verdict if report.verdicts[v])
     output.say(f"Checked {checked} against {title}{': ' if tallies else ''}{tallies}.")
-    findings = [*standing, *(each for each in report.findings if each not in standing)]
+    findings = [*blocking, *(each for each in report.findings if each not in blocking)]
     if findings or report.notes:
         output.say()
     for each in [*findings, *report.notes][:_SHOWN]:
@@ -96,7 +103,7 @@ def _print_report(title: str, report: Report, standing: Collection[VerdictGroup]
             amount += f" ({'all' if each.parked == each.count else f'{each.parked:,}'} parked)"
         label = "note" if each.verdict is Verdict.OK else each.verdict
         subject = f"{output.name_of(each.wire_name)} {output.version_of(each.version)}"
-        output.say(f"{label:16}{subject}, {amount}", "red" * (each in standing), indent=16)
+        output.say(f"{label:16}{subject}, {amount}", "red" if each in blocking else "", indent=16)
         if each.detail:
             output.say(f"{'':16}{each.detail}", "dim")
     if len(findings) > _SHOWN:
@@ -105,13 +112,14 @@ def _print_report(title: str, report: Report, standing: Collection[VerdictGroup]
 
 
 def _print_answer(
-    report: Report, standing: Collection[VerdictGroup], allowed: Collection[Verdict]
+    report: Report, blocking: Collection[VerdictGroup], allowed: Collection[Verdict]
 ) -> None:
+    """Print the conclusion: safe, not safe, or cannot tell."""
     findings = report.findings
-    failing = sum(each.verdict is not Verdict.UNCHECKED for each in standing)
+    failing = sum(each.verdict is not Verdict.UNCHECKED for each in blocking)
     if failing:
         output.say(f"Not safe: {pluralize(failing, 'finding')} to fix or --allow.", "bold red")
-    elif standing:
+    elif blocking:
         output.say(
             "Cannot tell: some jobs are unchecked. --allow unchecked accepts that.", "yellow"
         )

@@ -25,6 +25,7 @@ Ignore = Annotated[
 
 
 def drain_terms(session: Session, quiet_for: str, ignore: Texts) -> Terms:
+    """Return what counts as drained, by the flags and the settings."""
     return Terms(
         ignore=choices(session.settings.ignore, IGNORABLE, "--ignore" if ignore else "ignore"),
         quiet_for=duration(quiet_for, "--quiet-for"),
@@ -116,6 +117,7 @@ def _print_answer(printer: Printer, drain: Drain) -> None:
 
 
 def _print_next(session: Session, printer: Printer, drain: Drain, terms: Terms) -> None:
+    """Print the command to run next."""
     question = drain.question
     versions = [word for each in sorted(question.versions) for word in ("--version", each)]
     if drain.lookalikes:

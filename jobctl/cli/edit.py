@@ -89,7 +89,14 @@ def edit(
             is_due_now=is_due_now,
         ),
         revision,
-        conditions_of(session, allow, force=force, limit=limit, dry_run=dry_run, needs_code=upcast),
+        conditions_of(
+            session,
+            allow,
+            force=force,
+            limit=limit,
+            dry_run=dry_run,
+            loads_code=upcast or not force,
+        ),
         None if rate is None else per_second(rate, "--rate"),
         new_file(archive) if archive else None,
     )
@@ -99,6 +106,7 @@ def edit(
 def _revision(
     renames: Iterable[str], drops: Iterable[str], sets: Iterable[str], upcast: bool
 ) -> Revision:
+    """Parse the flags that change a payload, and refuse those that are unsafe to repeat."""
     pairs = [payload_paths.assignment(each, "--rename-arg", "NEW") for each in renames]
     values = [payload_paths.assignment(each, "--set-arg") for each in sets]
     for path, text in values:
@@ -107,8 +115,8 @@ def _revision(
             payload_paths.typed_value(text), str
         ):
             raise UsageError(
-                f"--set-arg {payload_paths.spelled(path)}: the value is not JSON, which has true, false, "
-                "null and double quotes. If it is text, write it as a JSON string."
+                f"--set-arg {payload_paths.spelled(path)}: the value is not JSON, which has "
+                "true, false, null and double quotes. If it is text, write it as a JSON string."
             )
     revision = Revision(
         [(old, payload_paths.typed(new, "--rename-arg")) for old, new in pairs],

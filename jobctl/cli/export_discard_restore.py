@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -108,12 +107,17 @@ def restore(
 
     path = typed_path(file).absolute()
     is_alone = dry_run or session.enter_context(sole_restore(path, session.settings.journal))
-    conditions = partial(conditions_of, session, allow, force=force, limit=None, dry_run=dry_run)
-    change = Restore(path, is_alone, force, filters, conditions)
+    conditions = conditions_of(
+        session, allow, force=force, limit=None, dry_run=dry_run, loads_code=False
+    )
+    change = Restore(
+        path, is_alone, force, filters, conditions, lambda: None if force else session.code
+    )
     return run_change(session, printer, change, filters, dry_run=dry_run, yes=yes)
 
 
 def new_file(name: str) -> Path:
+    """Return the absolute path of a file to create, or raise UsageError if it exists."""
     path = typed_path(name).absolute()
     if path.exists():
         raise UsageError(f"{path} exists, and is never overwritten. Name a new file.")

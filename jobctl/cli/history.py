@@ -37,7 +37,7 @@ def history(
     path = session.settings.journal
     file = JournalFile(path)
     shown, has_earlier, jobs = read_history(
-        file, filters, limit or _ROWS * (not printer.wants_json)
+        file, filters, limit if printer.wants_json else limit or _ROWS
     )
     if file.warning:
         output.note(file.warning)

@@ -15,7 +15,7 @@ from jobctl.errors import JobctlError, UsageError
 from jobctl.model import Selection, State, Verdict
 from jobctl.operations.filters import gaps_in, unrouted, unseen_stalls
 from jobctl.operations.listing import CauseGroup, Listing, list_jobs
-from jobctl.operations.typo_suggestions import overlooked
+from jobctl.operations.typo_suggestions import empty_result_hints
 
 _ROWS = 50
 _GROUPS = 20
@@ -57,6 +57,7 @@ def list_dead(session: Session, printer: Printer, selection: Selection, limit: R
 def _list(
     session: Session, printer: Printer, selection: Selection, limit: int | None, only: State | None
 ) -> int:
+    """List the selected jobs, or those in the `only` state, and return the exit code."""
     if only:
         if only not in selection.states:
             raise UsageError(f"This lists {only} jobs. For other states: jobctl list --state STATE")
@@ -74,18 +75,12 @@ def _list(
         )
     remedy = " ".join(map(str, gaps_in(session.store, Answer.CAUSES)))
     is_empty = not (listing.listed.total or listing.unexplained.total)
-    notes = overlooked(session.store, None, selection) if is_empty else []
+    notes = empty_result_hints(session.store, None, selection) if is_empty else []
     notes += unseen_stalls(session.store, selection)
     if only is State.QUARANTINED:
         notes += unrouted_notes(unrouted(session.store, selection))
     if printer.wants_json:
-        document: dict[str, Any] = {"total": listing.listed.total, "groups": listing.listed.groups}
-        if only:
-            apart = listing.unexplained
-            document["unexplained"] = {"total": apart.total, "groups": apart.groups}
-            document["unexplained"]["remedy"] = remedy if apart.total and remedy else None
-        document["expiry_assumed"] = session.store.traits.expiry_assumed
-        printer.json(document | {"notes": notes, "jobs": iter(listing.jobs)})
+        _print_json(printer, listing, notes, remedy, with_unexplained=only is not None)
         return 0
     jobs = list(listing.jobs)
     printer.heading()
@@ -94,7 +89,7 @@ def _list(
     print_groups(listing.listed.groups, with_state=not only)
     _print_jobs(jobs, listing.listed.total, with_state=not only)
     if expiries := [job["expires_at"] for job in jobs if job["expires_at"]]:
-        assumed = ", assuming the default retention" * session.store.traits.expiry_assumed
+        assumed = ", assuming the default retention" if session.store.traits.expiry_assumed else ""
         output.say(
             f"The store purges the first of these {output.relative(min(expiries))}{assumed}."
         )
@@ -113,7 +108,20 @@ def _list(
     return 0
 
 
+def _print_json(
+    printer: Printer, listing: Listing, notes: list[str], remedy: str, *, with_unexplained: bool
+) -> None:
+    document: dict[str, Any] = {"total": listing.listed.total, "groups": listing.listed.groups}
+    if with_unexplained:
+        apart = listing.unexplained
+        document["unexplained"] = {"total": apart.total, "groups": apart.groups}
+        document["unexplained"]["remedy"] = remedy if apart.total and remedy else None
+    document["expiry_assumed"] = printer.session.store.traits.expiry_assumed
+    printer.json(document | {"notes": notes, "jobs": iter(listing.jobs)})
+
+
 def print_groups(groups: Sequence[CauseGroup], *, with_state: bool = False) -> None:
+    """Print each cause with its count, its masked error and its verdicts."""
     if groups:
         output.say()
     for group in groups[:_GROUPS]:
@@ -152,6 +160,7 @@ def _print_jobs(jobs: Sequence[Mapping[str, Any]], total: int, *, with_state: bo
 def _print_next(
     printer: Printer, selection: Selection, listing: Listing, jobs: Sequence[Mapping[str, Any]]
 ) -> None:
+    """Print the command to run next."""
     groups = listing.listed.groups + listing.unexplained.groups
     movable = {group.state for group in groups if group.verdicts.get(Verdict.OK)}
     if movable:

@@ -74,10 +74,13 @@ COMMANDS: Commands = {
 
 @dataclass(frozen=True)
 class CommandGroup:
+    """A table of commands, such as the root or `manifest`."""
+
     summary: str = "Find, explain and requeue the background jobs that a deploy stranded."
     table: Commands = field(default_factory=lambda: COMMANDS)
 
     def load(self, name: str) -> "TyperCommand | CommandGroup":
+        """Import and return the command or group of that name."""
         summary, target = self.table[name]
         if not isinstance(target, str):
             return CommandGroup(summary, target)
@@ -134,6 +137,7 @@ def main(arguments: Sequence[str], program: str = "jobctl") -> int:
 
 
 def _without_a_command(group: CommandGroup, words: list[str], path: str) -> int:
+    """Print the version or the group's help, and return the exit code."""
     if "--version" in words:
         from importlib.metadata import version
 
@@ -145,7 +149,7 @@ def _without_a_command(group: CommandGroup, words: list[str], path: str) -> int:
 
 
 def run(arguments: Sequence[str] | None = None, program: str = "jobctl") -> None:
-    """The `jobctl` command, which has its process to itself."""
+    """Run the `jobctl` program, and end the process with its exit code."""
     # Imports and batches make many objects and few cycles, so the default pace only costs time.
     gc.set_threshold(100_000, 20, 20)
     # A thread that reads ahead would wait 5 ms for its turn before each word to the server.

@@ -12,7 +12,7 @@ SETTINGS_WITH_A_VALUE = (
 
 
 def flag(name: str, metavar: str | None, meaning: str, **more: Any) -> Any:
-    """An option called `name`, or by several names with spaces between them."""
+    """Return an option called `name`, or by several names with spaces between them."""
     return Option(*name.split(), metavar=metavar, help=meaning, show_default=False, **more)
 
 

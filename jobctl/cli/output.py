@@ -34,7 +34,7 @@ _SHORT_CELL = 14
 
 
 def plain(value: object) -> str:
-    """`value` as one line that a terminal cannot mistake for a command."""
+    """Return `value` as one line, with its control characters escaped."""
     text = str(value)
     if text.isprintable():
         return text
@@ -48,7 +48,7 @@ def console(*, stderr: bool = False) -> "Console":
 
 
 def _width(stderr: bool = False) -> int:
-    """In a pipe or a file, lines are left whole for grep."""
+    """Return the width to wrap at. In a pipe or a file, lines are left whole for grep."""
     if os.environ.get("COLUMNS", "").isdecimal():
         return max(20, int(os.environ["COLUMNS"]))
     stream = sys.stderr if stderr else sys.stdout
@@ -58,7 +58,7 @@ def _width(stderr: bool = False) -> int:
 def say(
     text: object = "", style: str = "", *, wrap: bool = True, indent: int = 0, stderr: bool = False
 ) -> None:
-    """One paragraph. Its later lines start at `indent`, or else under its first word."""
+    """Print a paragraph. Its later lines start at `indent`, or else under its first word."""
     line = plain(text)
     if wrap:
         line = textwrap.fill(
@@ -76,12 +76,13 @@ def say(
 
 
 def note(text: object) -> None:
-    """A message, as against data."""
+    """Print a message on standard error, apart from the data."""
     sys.stdout.flush()
     say(text, "yellow", stderr=True)
 
 
 def fits(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> bool:
+    """Return whether a table fits the screen without wrapping."""
     return sum(_widths(headers, rows)) + 2 * (len(headers) - 1) <= _width()
 
 
@@ -90,7 +91,7 @@ def _widths(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> list[in
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
-    """Counts go to the right. Long cells wrap, but never an id, which must stay fit to copy."""
+    """Build a table with counts aligned right. Long cells wrap, but not ids, which get copied."""
     from rich.table import Table
     from rich.text import Text
 
@@ -117,7 +118,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 
 def print_columns(columns: Mapping[str, Sequence[object]], *, spare: Sequence[str]) -> None:
-    """A table without its empty columns. A narrow screen loses the `spare` ones too, in turn."""
+    """Print a table without its empty columns. Drop the `spare` ones in turn until it fits."""
     kept = {header: cells for header, cells in columns.items() if any(cells)}
     for header in spare:
         if not fits(list(kept), list(zip(*kept.values(), strict=True))):
@@ -128,10 +129,13 @@ def print_columns(columns: Mapping[str, Sequence[object]], *, spare: Sequence[st
 def _cell(value: object) -> str:
     if isinstance(value, datetime):
         return relative(value)
-    return "-" if value is None else f"{value:,}" if type(value) is int else plain(value)
+    if value is None:
+        return "-"
+    return f"{value:,}" if type(value) is int else plain(value)
 
 
 def relative(at: datetime) -> str:
+    """Return a time as "in 5m" or "5m ago"."""
     span = at - datetime.now(UTC)
     return (
         f"in {format_duration(span)}"
@@ -141,6 +145,7 @@ def relative(at: datetime) -> str:
 
 
 def when(at: datetime) -> str:
+    """Return a time in ISO form, followed by how far it is from now."""
     return f"{at.isoformat(timespec='seconds')} ({relative(at)})"
 
 
@@ -153,7 +158,7 @@ def version_of(version: int | None) -> str:
 
 
 def print_json(document: Mapping[str, Any]) -> None:
-    """One document. A value that is an iterator is streamed, an item to a line."""
+    """Print a JSON object. A value that is an iterator is streamed, one item to a line."""
     write = sys.stdout.write
     for at, (key, value) in enumerate(document.items()):
         write(f'{"," if at else "{"}\n  "{key}": ')
@@ -173,12 +178,13 @@ def json_text(value: object, option: int = 0) -> str:
 
 
 def safe_json(encoded: bytes) -> str:
+    """Decode JSON text, and escape the characters that a terminal would act on."""
     return _RAW_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", encoded.decode())
 
 
 @contextmanager
 def waiting() -> Iterator[Callable[[str], None]]:
-    """Says what is being waited for: in place on a terminal, and twice a minute in a log."""
+    """Yield a function that shows a status: in place on a terminal, twice a minute in a log."""
     if sys.stderr.isatty():
         from rich.text import Text
 
@@ -198,7 +204,7 @@ def waiting() -> Iterator[Callable[[str], None]]:
 
 @contextmanager
 def progress(doing: str, total: int | None = None) -> "Iterator[Progress]":
-    """A bar on a terminal, once there has been more than one batch of work."""
+    """Yield a function that advances a bar. It shows on a terminal, from the second batch on."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return

@@ -19,6 +19,8 @@ _CARRIED_FILTERS = ("versions", "queues", "causes", "since", "until", "where", "
 
 @dataclass
 class Printer:
+    """Prints the parts of a command's output that depend on its flags and its store."""
+
     session: Session
     flags: Mapping[str, Any]
     command: str = ""
@@ -32,16 +34,18 @@ class Printer:
         return bool(self.flags.get("json"))
 
     def json(self, document: Mapping[str, Any]) -> None:
-        """A command's answer. `store` is null where the command opened none."""
+        """Print a command's answer as JSON. `store` is null if the command opened none."""
         store = self.session.opened
         output.print_json({"store": store and store.source, "as_of": datetime.now(UTC), **document})
 
     def heading(self) -> None:
+        """Print which store the command has read."""
         source = self.session.store.source
         place = f" ({source['namespace']})" if source["namespace"] else ""
         output.say(f"{source['system']}{place} at {source['url']}", "dim", wrap=False)
 
     def caveats(self) -> None:
+        """Print what the registry and the application's settings could not show."""
         checker, store = self.session.code, self.session.opened
         unseen = [each.what for each in store.app_gaps] if store else []
         if caveats := [*(checker.caveats if checker else ()), *unseen]:
@@ -52,7 +56,7 @@ class Printer:
     def next_step(
         self, *words: object, filters: Selection | None = None, label: str = "Next"
     ) -> None:
-        """End with a command to paste. It carries this run's settings, and its `filters`."""
+        """Print a command to paste. It carries this run's settings, and its `filters`."""
         if filters and "names" in self.flags:
             words += (*sorted(filters.names), *_repeated("--id", sorted(filters.ids)))
             words += self._typed(*_CARRIED_FILTERS)
@@ -70,14 +74,14 @@ class Printer:
         output.say(f"{label}: {self.program} {shlex.join(map(str, words))}", "bold", wrap=False)
 
     def repair(self, words: Sequence[str], selection: Selection) -> None:
-        """End with a repair, which names its own jobs, and takes none that the filters left out."""
+        """Print a repair command to paste, with this run's filters added."""
         keys = (key for key in (*_CARRIED_FILTERS, "states") if self.spellings[key] not in words)
         self.next_step(*words, *_repeated("--id", sorted(selection.ids)), *self._typed(*keys))
 
     def again(
         self, *words: object, without: Collection[str], selection: Selection | None = None
     ) -> None:
-        """End with this same command, `without` some of its flags."""
+        """Print this same command to paste, with `words` and `without` some of its flags."""
         left_out = {
             "ask_workers",
             *without,
@@ -106,12 +110,15 @@ class Printer:
         return url, None
 
     def _typed(self, *keys: str) -> tuple[str, ...]:
+        """Return the words with which these flags were typed."""
         return tuple(w for key in keys for w in _repeated(self.spellings[key], self.flags[key]))
 
 
 def _repeated(name: str | None, value: object) -> list[str]:
-    """A flag, or with no name an argument, as it is typed."""
+    """Return the words that give a flag its value or values. With no name, it is an argument."""
     if isinstance(value, bool):
         return [str(name)] if value else []
-    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if value is None:
+        return []
+    values = value if isinstance(value, list | tuple) else [value]
     return [word for each in values for word in (name, str(each)) if word is not None]

@@ -11,10 +11,10 @@ from jobctl.common.option_values import choices, duration, per_second
 from jobctl.config.session import Session
 from jobctl.model import Action, Edit, Selection, Verdict
 from jobctl.operations.change_preconditions import Conditions
-from jobctl.operations.plan import changeable
+from jobctl.operations.plan import PlanReason, changeable
 from jobctl.operations.requeue import Pace, Requeue
 from jobctl.operations.requeue_plan import TRIES_A_DAY
-from jobctl.operations.wait_for_workers import OLD_WORKER, await_workers
+from jobctl.operations.wait_for_workers import await_workers
 
 Allow = Annotated[Texts, flag("--allow", "WORD", "Also take lossy, unchecked or old-worker jobs.")]
 Rate = Annotated[Text, flag("--rate", "RATE", "No faster than this: 50/s, 600/m.")]
@@ -27,12 +27,13 @@ def conditions_of(
     force: bool,
     limit: int | None,
     dry_run: bool,
-    needs_code: bool = False,
+    loads_code: bool,
 ) -> Conditions:
-    allowed = choices(allow, (Verdict.LOSSY, Verdict.UNCHECKED, OLD_WORKER), "--allow")
+    """Return the conditions that a change's flags set. `loads_code` imports the registry."""
+    allowed = choices(allow, (Verdict.LOSSY, Verdict.UNCHECKED, PlanReason.OLD_WORKER), "--allow")
     # A dry run sends the workers a message only if it is told to.
     may_ask = session.settings.ask_workers or not dry_run
-    code = session.code if needs_code or not force else None
+    code = session.code if loads_code else None
     return Conditions(code, session.checks_by_workers, force, allowed, limit=limit, may_ask=may_ask)
 
 
@@ -77,7 +78,9 @@ def requeue(
         canary=canary or 0,
         canary_wait=duration(canary_wait or "5m", "--canary-wait"),
     )
-    conditions = conditions_of(session, allow, force=force, limit=limit, dry_run=dry_run)
+    conditions = conditions_of(
+        session, allow, force=force, limit=limit, dry_run=dry_run, loads_code=not force
+    )
     edit = Edit(Action.QUEUE, reset_attempts, takes_back=taken.stalled, is_forced=force)
     change = Requeue(taken, conditions, tries or TRIES_A_DAY, pace, edit)
     if wait is not None:

@@ -58,6 +58,7 @@ def show(
 
 
 def _print_job(document: Mapping[str, Any]) -> None:
+    """Print a job's short fields in two columns, and then its long ones."""
     fields = {
         key: value
         for key, value in document.items()
@@ -74,15 +75,19 @@ def _print_job(document: Mapping[str, Any]) -> None:
             shown = output.when(value) if isinstance(value, datetime) else value
             output.say(f"{key:{width}}{shown}", indent=width)
     for key, value in blocks.items():
-        output.say()
-        output.say(key, "bold")
-        if key == "history":
-            headers = list(dict.fromkeys(name for event in value for name in event))
-            rows = ([event.get(name) for name in headers] for event in value)
-            output.print_table([name.upper() for name in headers], rows)
-            continue
-        is_text = isinstance(value, str) and key != "payload"
-        for line in (value if is_text else output.json_text(value, orjson.OPT_INDENT_2)).split(
-            "\n"
-        ):
-            output.say(f"  {line}", wrap=False)
+        _print_block(key, value)
+
+
+def _print_block(key: str, value: Any) -> None:
+    """Print a field that takes several lines, under its name."""
+    output.say()
+    output.say(key, "bold")
+    if key == "history":
+        headers = list(dict.fromkeys(name for event in value for name in event))
+        rows = ([event.get(name) for name in headers] for event in value)
+        output.print_table([name.upper() for name in headers], rows)
+        return
+    is_text = isinstance(value, str) and key != "payload"
+    text = value if is_text else output.json_text(value, orjson.OPT_INDENT_2)
+    for line in text.split("\n"):
+        output.say(f"  {line}", wrap=False)

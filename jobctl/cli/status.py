@@ -16,7 +16,12 @@ from jobctl.config.session import Session
 from jobctl.model import IN_FLIGHT, PARKED, Count, Schedule, Selection, State, Traffic
 from jobctl.operations.filters import gaps_in, sees_stalls, select_counts, select_schedules
 from jobctl.operations.json_documents import count_document, schedule_document
-from jobctl.operations.unserved_queues import Service, due_queues, nobody_reads, service
+from jobctl.operations.unserved_queues import (
+    QueueCoverage,
+    due_queues,
+    nobody_reads,
+    queue_coverage,
+)
 
 _BARS = "▁▂▃▄▅▆▇█"
 _TREND_LENGTH = 8
@@ -40,7 +45,7 @@ def status(
     unseen = list(map(str, gaps_in(store, Answer.STATUS)))
     by_queue = select_counts(store, selection, by_queue=True)
     counts, due = over_queues(by_queue), due_queues(by_queue)
-    served = service(store.fleet(), due) if due else Service([], [])
+    served = queue_coverage(store.fleet(), due) if due else QueueCoverage([], [])
     stalled = sum(each.stalled for each in counts)
     schedules = select_schedules(store, session.checker, selection, unseen)
     traffic = [
@@ -84,7 +89,7 @@ def status(
 def count_table(
     counts: Sequence[Count], trends: Mapping[Key, str] | None = None
 ) -> tuple[list[str], list[list[object]]]:
-    """A row per wire name and version, with a column for each state that has jobs."""
+    """Return headers and rows: a row per wire name and version, and a column per state in use."""
     rows: dict[Key, Counter[State]] = {key: Counter() for key in trends or ()}
     for each in counts:
         rows.setdefault((each.wire_name, each.version), Counter())[each.state] += each.count
@@ -106,10 +111,13 @@ def count_table(
 
 
 def unrouted_notes(counts: Sequence[Count]) -> list[str]:
+    """Return a warning if retrying jobs have found no handler, or else an empty list."""
     names = sorted({output.name_of(each.wire_name) for each in counts if each.unrouted})
+    if not names:
+        return []
     number = pluralize(sum(each.unrouted for each in counts), "retrying job")
-    which = ", ".join(names[:3]) + ", …" * (len(names) > 3)
-    return [f"{number} found no handler ({which}). See: jobctl list --state retrying"] * bool(names)
+    which = ", ".join(names[:3]) + (", …" if len(names) > 3 else "")
+    return [f"{number} found no handler ({which}). See: jobctl list --state retrying"]
 
 
 def print_schedules(schedules: Sequence[Schedule]) -> None:
@@ -152,6 +160,7 @@ def _totals(counts: Sequence[Count]) -> str:
 
 
 def _next_step(session: Session, counts: Sequence[Count]) -> tuple[str, ...]:
+    """Return the command that looks into the most urgent of the counts."""
     states = {each.state for each in counts}
     if State.QUARANTINED in states:
         return ("quarantine", "list")
@@ -163,10 +172,13 @@ def _next_step(session: Session, counts: Sequence[Count]) -> tuple[str, ...]:
         return ("dead", "list")
     if State.FAILED in states:
         return ("list", "--state", State.FAILED)
-    return ("doctor",) if not states else ("decode",) if session.checker else ("list",)
+    if not states:
+        return ("doctor",)
+    return ("decode",) if session.checker else ("list",)
 
 
 def _watch(session: Session, printer: Printer, selection: Selection, interval: float) -> int:
+    """Count the jobs again and again, and show the trends, until Ctrl-C."""
     from rich.console import Group
     from rich.live import Live
     from rich.text import Text
@@ -208,6 +220,7 @@ def _watch(session: Session, printer: Printer, selection: Selection, interval: f
 
 
 def _trend(sizes: Sequence[int]) -> str:
+    """Return a sparkline of `sizes`, and their net change."""
     low, high = min(sizes), max(sizes)
     bars = "".join(_BARS[(size - low) * (len(_BARS) - 1) // max(1, high - low)] for size in sizes)
     return f"{bars} {sizes[-1] - sizes[0]:+,}"

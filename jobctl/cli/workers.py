@@ -10,7 +10,7 @@ from jobctl.config.session import Session
 from jobctl.model import Selection, State, Worker, WorkerState
 from jobctl.operations.filters import select_counts
 from jobctl.operations.json_documents import worker_document
-from jobctl.operations.unserved_queues import due_queues, nobody_reads, service
+from jobctl.operations.unserved_queues import due_queues, nobody_reads, queue_coverage
 
 _ROWS = 50
 _QUEUES = 4
@@ -29,7 +29,7 @@ def workers(session: Session, printer: Printer) -> int:
     # Those that need attention come first.
     found = sorted(fleet.workers, key=lambda each: (each.state is WorkerState.LIVE, each.id))
     due = select_counts(store, Selection(states=frozenset({State.READY})), by_queue=True)
-    served = service(fleet, due_queues(due))
+    served = queue_coverage(fleet, due_queues(due))
     unseen = [str(fleet.gap)] if fleet.gap else []
     if printer.wants_json:
         documents = list(map(worker_document, found))
@@ -40,9 +40,8 @@ def workers(session: Session, printer: Printer) -> int:
     states = Counter(each.state for each in found)
     tally = ", ".join(f"{states[state]:,} {state}" for state in WorkerState if states[state])
     if found:
-        output.say(
-            f"{'At least ' * bool(unseen)}{pluralize(len(found), 'worker')}: {tally}.", "bold"
-        )
+        at_least = "At least " if unseen else ""
+        output.say(f"{at_least}{pluralize(len(found), 'worker')}: {tally}.", "bold")
         _print_workers(found)
     else:
         output.say("Cannot tell which workers there are." if unseen else "No workers.", "bold")

@@ -1,4 +1,4 @@
-"""Files of whole jobs: exports, and the archives of discard and edit. See docs/formats.md."""
+"""Reads and writes files of whole jobs: exports and archives. See docs/formats.md."""
 
 import codecs
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,7 +30,7 @@ RESTORED = "restored"
 def export(
     store: Store, selection: Selection, progress: Progress = unwatched
 ) -> Iterator[tuple[int, bytes]]:
-    """Batches of JSON lines, each with how many jobs it holds."""
+    """Yield the selected jobs as batches of JSON lines, each with its number of jobs."""
     # A name inside another job is saved with that job.
     whole = (job for job in select_jobs(store, selection) if job.host_state is None)
     for jobs in job_batches(whole):
@@ -39,7 +39,7 @@ def export(
 
 
 def _exported(store: Store, jobs: Sequence[Job]) -> tuple[int, bytes]:
-    """Apart from `export`, so that one batch's records are freed before the next is read."""
+    """Encode one batch. As a function of its own, it frees the records before the next read."""
     records = store.dump(jobs)
     lines = [
         job_line(EXPORT, store.source, job, records[job.id], payload=payload_document(job.body))
@@ -52,11 +52,13 @@ def _exported(store: Store, jobs: Sequence[Job]) -> tuple[int, bytes]:
 def job_line(
     kind: str, source: Mapping[str, str], job: Job, record: Record, **more: object
 ) -> bytes:
+    """Return the JSON line that saves one job whole."""
     fields = job_document(job) | {"error": job.error, "masked_error": job.masked_error}
     return _line(kind, {"store": source, **fields, **more, "record": record})
 
 
 def mark_line(kind: str, ids: Sequence[str]) -> bytes:
+    """Return the JSON line that marks saved jobs as deleted, edited, kept or restored."""
     return _line(kind, {"ids": ids})
 
 
@@ -66,7 +68,7 @@ def _line(kind: str, content: Mapping[str, object]) -> bytes:
 
 
 def read_archive(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
-    """Each line with its number, or None for one that is damaged or was cut short."""
+    """Yield each line's number and content. The content of a damaged line is None."""
     try:
         with path.open("rb") as file:
             reader = LineReader(file, path)
@@ -83,6 +85,7 @@ def read_archive(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
 
 
 def _checked(line: Any, size: int, path: Path) -> dict[str, Any] | None:
+    """Validate a line, and return None if it is damaged. Raise if the file is no archive."""
     from jobctl.operations import journal_and_archive_schemas  # pydantic is slow to load
 
     kind = line.get("kind") if isinstance(line, dict) else None

@@ -1,4 +1,4 @@
-"""A change that saves each job in an archive before it touches it."""
+"""Runs a change that saves each job in an archive before it touches the job."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -8,20 +8,21 @@ from pathlib import Path
 from jobctl.errors import JobctlError, WriteRefused
 from jobctl.model import Job, Record, SkipReason
 from jobctl.operations.archive import KEPT, mark_line
-from jobctl.operations.change import STOPPED, Run
+from jobctl.operations.change import STOPPED, ChangeRun
 from jobctl.operations.journal import DONE, Journal
 from jobctl.operations.jsonl_writer import DurableLines
 
 
 def archive_for(journal: Journal) -> Path:
+    """Return the default path of a run's archive, beside the journal."""
     name = f"{DONE[journal.action]}-{time.strftime('%Y%m%d-%H%M%S')}-{journal.run}.jsonl"
     return journal.file.path.with_name(name)
 
 
 def save_and_apply(
-    run: Run, batches: Iterable[list[Job]], line: Callable[[Job, Record], bytes], mark: str
+    run: ChangeRun, batches: Iterable[list[Job]], line: Callable[[Job, Record], bytes], mark: str
 ) -> None:
-    """After each batch, the archive gets the ids that were changed under `mark`."""
+    """Save each batch in the archive, change it, and record the changed ids under `mark`."""
     assert run.outcome.plan.archive
     with closing(DurableLines(run.outcome.plan.archive, new=True)) as archive:
         for jobs in batches:
@@ -32,7 +33,7 @@ def save_and_apply(
             try:
                 archive.append(saved)
             except JobctlError:
-                run.journal.conclude([], {job.id: STOPPED for job in jobs})
+                run.journal.write_outcome([], {job.id: STOPPED for job in jobs})
                 raise
             # An index entry without a body has nothing to save.
             unsaved = [

@@ -6,10 +6,10 @@ from typing import Any
 
 from jobctl.backends.store import Store
 from jobctl.errors import NotEditable
-from jobctl.model import Call, Job, Record, Selection, SkipReason, Unreadable, Verdict
+from jobctl.model import Call, Job, Record, Selection, Skip, SkipReason, Unreadable, Verdict
 from jobctl.operations.archive import ORIGINAL
 from jobctl.operations.filters import is_pattern, matching, passes_filters
-from jobctl.operations.plan import NOT_FOUND, Plan
+from jobctl.operations.plan import Plan, PlanReason, PlanSkip
 
 _FILTERED = (
     *("id", "wire_name", "version", "queue", "state", "native_state"),
@@ -29,14 +29,14 @@ def archived_payload(store: Store, record: Record) -> Call | Unreadable:
 
 
 class ArchiveFilter:
-    """Selects jobs as they were saved. An edited job also goes by its new name and queue."""
+    """Selects jobs as they were saved. An edited job also matches its new name and queue."""
 
     def __init__(self, store: Store, selection: Selection, plan: Plan) -> None:
         self._store, self._selection, self._plan = store, selection, plan
         self._without_payload = replace(selection, where=())
 
     def select(self, lines: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        """Yield the selected jobs' lines, and then tell the plan what was asked for in vain."""
+        """Yield the selected jobs' lines, and then tell the plan which filters matched nothing."""
         if self._selection == Selection():
             yield from lines
             return
@@ -51,12 +51,13 @@ class ArchiveFilter:
                 yield line
         for job_id in sorted(missing_ids):
             detail = "no job of the archive that the filters take has this id"
-            self._plan.skip(job_id, None, NOT_FOUND, detail)
+            self._plan.skip(job_id, None, PlanSkip(PlanReason.NOT_FOUND, detail))
         if not has_found:
             self._plan.note("The filters take no job of this archive.")
-            self._plan.named_in_vain = True
+            self._plan.has_suspect_filter = True
 
     def _has_fields(self, job: Job, edited: dict[str, Any]) -> bool:
+        """Return whether a job passes every filter but --where."""
         wanted = self._selection
         queues = {job.queue, edited.get("queue")}
         return (
@@ -76,10 +77,11 @@ class ArchiveFilter:
         )
 
     def _has_payload(self, job: Job) -> bool:
+        """Return whether a job passes --where. One that cannot be read is skipped in the plan."""
         if not self._selection.where:
             return True
         payload = archived_payload(self._store, job.record or {})
         if isinstance(payload, Unreadable):
-            self._plan.skip(job.id, job.wire_name, SkipReason.UNSUPPORTED, _UNREADABLE)
+            self._plan.skip(job.id, job.wire_name, Skip(SkipReason.UNSUPPORTED, _UNREADABLE))
             return False
         return passes_filters(replace(job, body=payload), self._selection)

@@ -1,4 +1,4 @@
-"""Masks the values in an error, and names what is left."""
+"""Masks the values in a job's error, and derives a cause id that groups like errors."""
 
 import hashlib
 import re
@@ -61,7 +61,7 @@ _CAMEL_CASE = re.compile(r"[a-z]*+(?:[A-Z]++[a-z]{2,}+|Id|By|Of|To|Is|In|On|No|D
 
 
 def explain(job: Job) -> None:
-    """Fill in the job's masked error and, if it is parked, its cause. Needs its body."""
+    """Set the job's `masked_error` and, if it is parked, its `cause`. The job needs its body."""
     error = job.error[:_READ] if job.error else None
     # The system wrote that one, from the name alone.
     may_quote = error and job.reason != Verdict.NO_HANDLER
@@ -70,7 +70,7 @@ def explain(job: Job) -> None:
     if not is_whole:
         masked = error_type(job.error)
     elif error and masked and values:
-        payload = payload_values_in_errors.Payload(values, job.wire_name or "")
+        payload = payload_values_in_errors.PayloadText(values, job.wire_name or "")
         # Only an error that still shows a value is masked again, so that other causes keep the
         # ids that journals and scripts have for them.
         if shown := _quotes_still_shown(error, masked, payload):
@@ -95,9 +95,9 @@ def _mask_and_identify(job: Job, error: str | None, values: list[str]) -> tuple[
 
 
 def _quotes_still_shown(
-    error: str, masked: str, payload: payload_values_in_errors.Payload
+    error: str, masked: str, payload: payload_values_in_errors.PayloadText
 ) -> list[payload_values_in_errors.Span]:
-    """Return where `error` surely quotes the payload, and `masked` has some of that left."""
+    """Return the spans of `error` that quote the payload and still show in `masked`."""
     spans = payload.values_in(error)
     if payload_values_in_errors.is_escaped(error):
         spans += [
@@ -125,7 +125,7 @@ def _quotes_still_shown(
     return [span for span in spans if not any(a <= span[0] and span[1] <= b for a, b in settled)]
 
 
-def _without_quotes(masked: str, payload: payload_values_in_errors.Payload) -> str:
+def _without_quotes(masked: str, payload: payload_values_in_errors.PayloadText) -> str:
     """Mask each value or word of the payload, even where it may be there by chance."""
     kind = error_type(masked) or ""
     message = masked.removeprefix(kind)
@@ -135,9 +135,9 @@ def _without_quotes(masked: str, payload: payload_values_in_errors.Payload) -> s
 
 
 def error_type(error: str | None) -> str | None:
-    """The class that an error, whole or masked, starts with: all that mail or a CI log may hold.
+    """Return the exception class that an error starts with, or None if it may be a value.
 
-    It is None where the first word could as well be a value.
+    That is all of an error that mail or a CI log may hold.
     """
     found = _TYPE.match(error[:_SHOWN].strip()) if error else None
     return found[0] if found else None
@@ -145,6 +145,7 @@ def error_type(error: str | None) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _masked(name: str | None, reason: str | None, error: str | None) -> tuple[str | None, str]:
+    """Return `error` masked by pattern and cut to length, and the id of its cause."""
     if error:
         error = " ".join(redact(error).split())
         # The wire name is no secret, and a digit in it is no id.
@@ -157,6 +158,7 @@ def _masked(name: str | None, reason: str | None, error: str | None) -> tuple[st
 
 
 def _mask(found: re.Match[str], kept: set[str]) -> str:
+    """Return the placeholder for a match of `_MASKS`, or its text if that is to be kept."""
     text = found[0]
     if found.lastgroup == "kept" or text.strip("'\"") in kept:
         return text
@@ -165,7 +167,7 @@ def _mask(found: re.Match[str], kept: set[str]) -> str:
 
 @lru_cache(maxsize=1024)
 def _without_secrets(masked: str, wire_name: str) -> str:
-    """Keys and tokens come from an application's settings, so no payload points them out."""
+    """Mask what looks like a key or token. These come from settings, so no payload has them."""
 
     def mask(token: re.Match[str]) -> str:
         is_random = not all(map(_CAMEL_CASE.fullmatch, re.findall("[A-Za-z]{8,}", token[0])))
@@ -179,7 +181,7 @@ def _without_secrets(masked: str, wire_name: str) -> str:
 
 
 def _without_values(error: str, values: list[str], wire_name: str) -> str:
-    """No pattern can tell `user alice not found` from prose, but the payload can."""
+    """Mask each payload value in `error`, such as the name in `user alice not found`."""
     quoted = {
         text
         for text in values
@@ -191,7 +193,7 @@ def _without_values(error: str, values: list[str], wire_name: str) -> str:
 
 
 def _without_words(masked: str, values: list[str], wire_name: str | None) -> str:
-    """An error may also quote a part of a value, or change its case."""
+    """Mask each word that is also in the payload, in any letter case."""
     payload = " ".join(values).lower()
     suspects = [word for word in _words(masked, wire_name) if word in payload]
     for word in suspects:
@@ -203,12 +205,13 @@ def _without_words(masked: str, values: list[str], wire_name: str | None) -> str
 
 @lru_cache(maxsize=1024)
 def _words(masked: str, wire_name: str | None) -> frozenset[str]:
+    """Return the words of four or more characters in `masked` that the wire name lacks."""
     words = re.findall(r"(?<![<\w])[^\W_]{4,}|(?<=_)[^\W_]{4,}", masked.lower())
     return frozenset(word for word in words if word not in (wire_name or "").lower())
 
 
 def _blank_out(text: str, error: str) -> str:
-    """Replace `text`, except where it is only a part of a longer word."""
+    """Replace `text` in `error` by `<value>`, except inside a longer word."""
     first, *rest = error.split(text)
     for after in rest:
         inside = (first[-1:] + text[0]).isalpha() and bool(first)
@@ -224,7 +227,7 @@ def _unless_field_name(key: object) -> object:
 
 
 def _strings(body: Body) -> tuple[list[str], bool]:
-    """The text in a payload, but for the names of its own fields, and whether that is all of it."""
+    """Return the text values in a payload, and whether all of it could be read."""
     payload: object = load_json(body) if isinstance(body, bytes | str) and body else body
     pending = list(payload.values()) if isinstance(payload, dict) else [payload]
     if isinstance(body, Call):

@@ -1,4 +1,4 @@
-"""Every change to a store: refuse, plan, confirm, and then journal and apply each batch."""
+"""Runs every change to a store: plans it, asks, and then journals and applies each batch."""
 
 import math
 import signal
@@ -17,11 +17,10 @@ from jobctl.common.batches import BATCH, read_ahead
 from jobctl.errors import JobctlError, StoreError, WriteRefused
 from jobctl.model import Action, Edit, Job, SkipReason
 from jobctl.operations.journal import Journal
-from jobctl.operations.plan import Plan
+from jobctl.operations.plan import Plan, PlanReason
 from jobctl.operations.progress import Progress
 
 STOPPED = "stopped"
-UNKNOWN = "outcome-unknown"
 _SHORTEST_BATCH, _LONGEST_BATCH = 0.05, 1.5  # in seconds of a --rate
 _NO_RECEIPT = (
     "The store is full, or denies this user the key of a receipt. Without one, only the archive "
@@ -30,7 +29,7 @@ _NO_RECEIPT = (
 
 
 class Operator(Protocol):
-    """Whoever runs the change: a person, or cron."""
+    """The user interface of a change, which shows progress and gives consent."""
 
     def progress(
         self, doing: str, total: int | None = None
@@ -50,16 +49,18 @@ class Change(Protocol):
 
     def plan(self, store: Store, journal: Journal, progress: Progress) -> Plan: ...
 
-    def carry_out(self, run: "Run") -> None:
+    def carry_out(self, run: "ChangeRun") -> None:
         """Hand the plan's batches to `run.apply`. It may raise Stop."""
 
 
 class Stop(Exception):
-    """Ends a change between two batches."""
+    """Raised to end a change between two batches. Its message says why."""
 
 
 @dataclass
 class Outcome:
+    """What a change did: how many jobs it changed or skipped, and why it stopped."""
+
     plan: Plan
     changed: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
@@ -76,12 +77,15 @@ class Outcome:
     def exit_code(self) -> int:
         if self.error:
             return self.error.exit_code
-        return int(bool(self.skipped or self.bounced or self.stopped or self.plan.named_in_vain))
+        return int(
+            bool(self.skipped or self.bounced or self.stopped or self.plan.has_suspect_filter)
+        )
 
 
 def make_change(
     change: Change, store: Store, journal_file: Path, operator: Operator, *, dry_run: bool
 ) -> Outcome:
+    """Plan a change, ask the operator, and carry it out unless it is a dry run."""
     if store.traits.refuses_writes and not dry_run:
         raise JobctlError(f"Nothing was changed. {store.traits.refuses_writes}")
     journal = Journal(journal_file, store.source, change.action)
@@ -102,7 +106,7 @@ def make_change(
         ):
             try:
                 change.carry_out(
-                    Run(store, change.edit, journal, outcome, operator, interrupt, progress)
+                    ChangeRun(store, change.edit, journal, outcome, operator, interrupt, progress)
                 )
             except Stop as stop:
                 outcome.stopped = str(stop)
@@ -114,8 +118,8 @@ def make_change(
 
 
 @dataclass
-class Run:
-    """A plan that is being carried out."""
+class ChangeRun:
+    """A change in progress. It paces, journals and applies the batches of a plan."""
 
     store: Store
     edit: Edit
@@ -139,7 +143,7 @@ class Run:
 
     def begin(self, jobs: Sequence[Job], archive: Path | None) -> None:
         """Open a batch's receipts, and journal its intent."""
-        self.journal.intend(jobs, archive, self._open_receipts(jobs))
+        self.journal.write_intent(jobs, archive, self._open_receipts(jobs))
 
     def finish(self, jobs: Sequence[Job], left: Mapping[str, SkipReason]) -> list[Job]:
         """Change the jobs of the batch that was begun, and journal the outcome."""
@@ -152,17 +156,17 @@ class Run:
             is_refusal = isinstance(error, WriteRefused)
             if is_refusal and self.store.writes_made() == before:
                 self.outcome.skipped[SkipReason.REFUSED] += len(jobs)
-                self.journal.conclude(
+                self.journal.write_outcome(
                     [], dict.fromkeys((job.id for job in jobs), SkipReason.REFUSED)
                 )
                 raise
             # The store may have made part of it, or all of it and lost its reply.
-            self.outcome.skipped[UNKNOWN] += len(jobs)
+            self.outcome.skipped[PlanReason.OUTCOME_UNKNOWN] += len(jobs)
             raise (StoreError(str(error)) if is_refusal else error) from None
         changed = [job for job in jobs if job.id not in skipped]
         self.outcome.changed += len(changed)
         self.outcome.skipped.update(skipped.values())
-        self.journal.conclude([job.id for job in changed], skipped)
+        self.journal.write_outcome([job.id for job in changed], skipped)
         self.progress(len(jobs))
         return changed
 
@@ -180,6 +184,7 @@ class Run:
         return {name: found for name in names if (found := self._receipt_ids[name])}
 
     def _recording(self, jobs: Sequence[Job]) -> AbstractContextManager[None]:
+        """Return a context in which the store's writes to `jobs` also go to their receipts."""
         if not any(job.receipt for job in jobs):
             return nullcontext()
         return self.store.receipts().recording(jobs, self._mark, self.journal.before_commit)
@@ -187,13 +192,13 @@ class Run:
     def paced(
         self, per_second: float | None = None, most: Callable[[], int] = lambda: BATCH
     ) -> Iterator[list[Job]]:
-        """The plan's jobs, no faster than that, in batches of at `most` so many."""
+        """Yield the plan's jobs at up to `per_second`, in batches of at most `most()` jobs."""
         due, batch_takes = time.monotonic(), _SHORTEST_BATCH
         for planned in read_ahead(self.outcome.plan.batches):
             while planned:
                 # Over a slow link a batch takes longer, and must be larger to keep the rate up.
                 size = math.ceil(per_second * batch_takes) if per_second else BATCH
-                jobs, planned = _cut(planned, min(size, most()))
+                jobs, planned = _split_batch(planned, min(size, most()))
                 self.pause(due - time.monotonic())
                 began = time.monotonic()
                 yield jobs
@@ -204,13 +209,13 @@ class Run:
                     due = max(due, began) + len(jobs) / per_second
 
     def pause(self, seconds: float = 0) -> None:
-        """Between two batches: the only place where an interrupt takes effect."""
+        """Sleep between two batches, and raise Stop on an interrupt. Nothing else heeds one."""
         if self.interrupt.wait(max(0, seconds)):
             raise Stop("Interrupted.")
 
 
-def _cut(jobs: list[Job], size: int) -> tuple[list[Job], list[Job]]:
-    """The first `size` jobs, and more where that would split a bundle."""
+def _split_batch(jobs: list[Job], size: int) -> tuple[list[Job], list[Job]]:
+    """Split `jobs` after the first `size`, or later where that would divide a bundle."""
     while size < len(jobs) and jobs[size].bundle and jobs[size].bundle == jobs[size - 1].bundle:
         size += 1
     return jobs[:size], jobs[size:]
@@ -218,6 +223,7 @@ def _cut(jobs: list[Job], size: int) -> tuple[list[Job], list[Job]]:
 
 @contextmanager
 def _interruption() -> Iterator[threading.Event]:
+    """Yield an event that SIGINT and SIGTERM set, instead of ending the process."""
     interrupt = threading.Event()
     before = {
         number: signal.signal(number, lambda *_: interrupt.set())

@@ -1,4 +1,4 @@
-"""Whether the code, and the workers that are deployed, can take a job."""
+"""Checks that the code and the deployed workers can take a job before it is changed."""
 
 import time
 from collections.abc import Collection
@@ -8,50 +8,52 @@ from functools import cached_property
 from jobctl.backends.store import Store
 from jobctl.errors import UsageError
 from jobctl.model import CheckResult, Job, Verdict
-from jobctl.operations.plan import Plan
+from jobctl.operations.plan import Plan, PlanReason, PlanSkip
 from jobctl.operations.verdicts import NEEDS_A_REGISTRY
 from jobctl.operations.wait_for_workers import (
-    OLD_WORKER,
-    Hindrance,
-    Kind,
+    JobKind,
     OldWorkerWatch,
-    hindrance,
     missing_worker,
+    worker_skip,
 )
 from jobctl.operations.worker_verdicts import WorkersChecker
 from jobctl.registry.checker import Checker
 
 _HOW_TO_ALLOW: dict[str, str] = {
     Verdict.UNCHECKED: "To take the unchecked jobs too, add --allow unchecked.",
-    OLD_WORKER: (
+    PlanReason.OLD_WORKER: (
         "Run this again once every worker has the new code. To move such jobs before that, add "
-        f"--allow {OLD_WORKER}."
+        f"--allow {PlanReason.OLD_WORKER}."
     ),
 }
 _NOT_ASKED = (
     "A worker without the guard throws away a task that it lacks. A dry run does not ask the "
-    f"workers. The real run will ask them, and skip a job as {OLD_WORKER} if one may lack its name."
+    "workers. The real run will ask them, and skip a job as old-worker if one may lack its name."
 )
 
 
 @dataclass(frozen=True)
 class Conditions:
+    """The user's options on which jobs a change may take."""
+
     code: Checker | None = None
-    by_workers: bool = False  # they judge too, as they do by default where there is no `code`
-    force: bool = False  # nobody judges
-    allowed: Collection[str] = ()  # verdicts, and OLD_WORKER
+    by_workers: bool = False  # the workers' manifests count too, as they do without `code`
+    force: bool = False  # no verdict is asked for
+    allowed: Collection[str] = ()  # verdicts, and PlanReason.OLD_WORKER
     needs_workers: bool = False  # a job is left unless live workers are seen to read its queue
     limit: int | None = None
     may_ask: bool = False  # workers may be sent a message, which a dry run does not do by itself
 
 
 class Preconditions:
+    """Applies the `Conditions` to each job of a plan, and records the skips."""
+
     def __init__(
         self, store: Store, conditions: Conditions, plan: Plan, *, needs_verdicts: bool = True
     ) -> None:
         self._store, self._conditions, self._plan = store, conditions, plan
         self._needs_verdicts = needs_verdicts
-        self._at_risk: set[Kind] = set()  # passed, and lost if an old worker were to get them
+        self._at_risk: set[JobKind] = set()  # passed, and lost if an old worker were to get them
         self._began = time.monotonic()
         self.checker: Checker | None = None
         if conditions.force or not needs_verdicts:
@@ -64,6 +66,7 @@ class Preconditions:
 
     @cached_property
     def deployed(self) -> WorkersChecker:
+        """The live workers, as the store shows them."""
         return WorkersChecker(self._store, self._conditions.code)
 
     @cached_property
@@ -75,6 +78,7 @@ class Preconditions:
 
     @property
     def caveats(self) -> list[str]:
+        """What the plan should say was not checked."""
         if self.checker:
             return list(self.checker.caveats)
         return ["Payloads and handlers were not checked."] if self._needs_verdicts else []
@@ -98,38 +102,41 @@ class Preconditions:
         `is_delivered`: the change hands it to workers that would not have got it otherwise.
         `name`: its stored name, where it is to get another.
         """
-        conditions, kind = self._conditions, Kind(job.queue, job.wire_name, job.version)
-        refusal: tuple[str, str | None] | None = None
+        conditions, kind = self._conditions, JobKind(job.queue, job.wire_name, job.version)
+        skip: PlanSkip | None = None
         if check_result and check_result.verdict not in (Verdict.OK, *conditions.allowed):
-            refusal = check_result.verdict, check_result.detail
+            skip = PlanSkip(check_result.verdict, check_result.detail)
         # Where the code itself refuses a job, no deploy will help.
-        is_open = not refusal or (self.checker is self.deployed and not conditions.code)
-        if is_open and (conditions.needs_workers or not conditions.force):
-            refusal = self._hindrance(kind, is_for_workers, is_delivered) or refusal
-        if not refusal:
+        depends_on_workers = not skip or (self.checker is self.deployed and not conditions.code)
+        if depends_on_workers and (conditions.needs_workers or not conditions.force):
+            skip = self._worker_skip(kind, is_for_workers, is_delivered) or skip
+        if not skip:
             return True
-        self._plan.skip(job.id, name or job.wire_name, *refusal)
-        if refusal[0] in _HOW_TO_ALLOW:
-            self._plan.note(_HOW_TO_ALLOW[refusal[0]])
+        self._plan.skip(job.id, name or job.wire_name, skip)
+        if skip.reason in _HOW_TO_ALLOW:
+            self._plan.note(_HOW_TO_ALLOW[skip.reason])
         return False
 
-    def _hindrance(self, kind: Kind, is_for_workers: bool, is_delivered: bool) -> Hindrance | None:
+    def _worker_skip(
+        self, kind: JobKind, is_for_workers: bool, is_delivered: bool
+    ) -> PlanSkip | None:
         """Return why the live workers should not get such a job yet."""
         needs_workers = self._conditions.needs_workers
-        if OLD_WORKER in self._conditions.allowed:
+        if PlanReason.OLD_WORKER in self._conditions.allowed:
             return missing_worker(self.asked, kind.queue) if needs_workers else None
         found, may_be_dropped = None, is_delivered and self._store.traits.drops_unrouted
         if is_for_workers:
             workers = self.asked if is_delivered else self.deployed
-            found = hindrance(workers, kind, needs_workers=needs_workers)
+            found = worker_skip(workers, kind, needs_workers=needs_workers)
         elif may_be_dropped and (reason := self.asked.dropping(kind.queue, kind.wire_name)):
-            found = Hindrance(OLD_WORKER, reason)
+            found = PlanSkip(PlanReason.OLD_WORKER, reason)
         if not found and may_be_dropped and kind not in self._at_risk:
             self._at_risk.add(kind)
             self._note_if_not_asked()
         return found
 
     def _note_if_not_asked(self) -> None:
+        """Warn in a dry run that the real run will ask the workers, and may skip more."""
         if not self._conditions.may_ask:
             fleet = self.deployed.fleet
             if fleet.gap or not all(worker.guarded for worker in fleet.live):

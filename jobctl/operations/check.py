@@ -1,10 +1,9 @@
-"""Is all well? The limits that turn measures into problems."""
+"""Answers `check`: reads the limits, and reports each metric that exceeds one."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from enum import IntEnum
 from typing import TypeAlias
 
 from jobctl.backends.gaps import Answer
@@ -17,23 +16,14 @@ from jobctl.operations.check_metrics import (
     NEED_A_REGISTRY,
     OLDEST_READY,
     RECENT,
-    Metrics,
+    Level,
+    Measurements,
     measure,
     overall,
 )
 from jobctl.operations.filters import gaps_in, with_patterns
 from jobctl.operations.typo_suggestions import mistyped
 from jobctl.registry.checker import Checker
-
-
-class Level(IntEnum):
-    """Nagios's words and exit codes."""
-
-    OK = 0
-    WARNING = 1
-    CRITICAL = 2
-    UNKNOWN = 3
-
 
 _WORST_FIRST = (Level.CRITICAL, Level.UNKNOWN, Level.WARNING)
 _KEYS = {"warn": Level.WARNING, "crit": Level.CRITICAL}
@@ -42,24 +32,16 @@ _KEYS = {"warn": Level.WARNING, "crit": Level.CRITICAL}
 Limits: TypeAlias = dict[tuple[str, Level], float | None]
 
 _DEFAULTS: Limits = {
-    ("quarantined", Level.CRITICAL): 0,
-    ("will-fail", Level.CRITICAL): 0,
-    ("dropped", Level.CRITICAL): 0,
-    ("lossy", Level.WARNING): 0,
-    ("stalled", Level.WARNING): 0,
-    (OLDEST_READY, Level.WARNING): 3600,
-    ("unserved", Level.WARNING): 0,
-    ("overdue", Level.WARNING): 0,
-    ("will-repeat", Level.WARNING): 0,
-    ("recently-failed", Level.WARNING): 0,
-    ("recently-crashed", Level.WARNING): 0,
-    ("evictable", Level.WARNING): 0,
-    ("expiring", Level.WARNING): 0,
+    (name, metric.default[0]): metric.default[1]
+    for name, metric in METRICS.items()
+    if metric.default
 }
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The limits in force, for the whole store and for single wire names."""
+
     overall: Limits
     by_name: Mapping[str, Limits]
     asked_for: frozenset[str] = frozenset()  # the metrics that the user has set a limit on
@@ -67,6 +49,8 @@ class Policy:
 
 @dataclass(frozen=True)
 class Problem:
+    """One line of a check's report: a metric over its limit, or something unknown."""
+
     level: Level
     text: str
     metric: str | None = None
@@ -77,8 +61,10 @@ class Problem:
 
 @dataclass
 class Health:
+    """The result of a check."""
+
     problems: list[Problem]
-    measures: Metrics | None = None  # None where the store was not read to the end
+    measures: Measurements | None = None  # None where the store was not read to the end
 
     @property
     def level(self) -> Level:
@@ -87,7 +73,7 @@ class Health:
 
 
 def read_policy(table: object, flags: Mapping[str, Iterable[str]]) -> Policy:
-    """The `[check]` settings under the --warn and --crit flags."""
+    """Combine the defaults, the `[check]` settings and the --warn and --crit flags. Later wins."""
     settings = known_keys(table, (*_KEYS, "names"), "[check]")
     given: dict[str, dict[str, str]] = defaultdict(dict)
     for key, texts in flags.items():
@@ -114,6 +100,7 @@ def read_policy(table: object, flags: Mapping[str, Iterable[str]]) -> Policy:
 
 
 def _limits(table: Mapping[str, object], where: str) -> Limits:
+    """Parse the `warn` and `crit` tables in `table`. `where` names it in errors."""
     limits: Limits = {}
     for key, level in _KEYS.items():
         written = table.get(key, {})
@@ -126,6 +113,7 @@ def _limits(table: Mapping[str, object], where: str) -> Limits:
 
 
 def _limit(metric: str, text: str, name: str) -> float | None:
+    """Parse one limit: a count, a duration in seconds, or None for `off`."""
     if text.lower() == "off":
         return None
     if metric == OLDEST_READY:
@@ -136,6 +124,7 @@ def _limit(metric: str, text: str, name: str) -> float | None:
 
 
 def check(store: Store, checker: Checker | None, filters: Selection, policy: Policy) -> Health:
+    """Measure the store and return its problems, worst first."""
     selection = with_patterns(store, checker, filters, dropped_within=RECENT)
     answer = Answer.CHECK if checker else Answer.CHECK_WITHOUT_REGISTRY
     doubts = list(map(str, gaps_in(store, answer)))
@@ -148,33 +137,40 @@ def check(store: Store, checker: Checker | None, filters: Selection, policy: Pol
             if any(each == metric for each, _ in limits)
         }
         rest = Counter({name: value for name, value in values.items() if name not in own})
-        health.problems += _breach(metric, rest, policy.overall, measures)
+        health.problems += _exceeded_limit(metric, rest, policy.overall, measures)
         for name, limits in own.items():
-            health.problems += _breach(metric, Counter({name: values[name]}), limits, measures)
+            health.problems += _exceeded_limit(
+                metric, Counter({name: values[name]}), limits, measures
+            )
     if measures.shortage:
         health.problems.append(Problem(Level.CRITICAL, measures.shortage))
-    doubts += mistyped(store, checker, selection, measures.met)
+    doubts += mistyped(store, checker, selection, measures.matched)
     unsettled = (policy.asked_for & measures.partial) - {each.metric for each in health.problems}
-    doubts += (f"{metric} has a limit, and {_lack(metric)}." for metric in sorted(unsettled))
+    doubts += (
+        f"{metric} has a limit, and {_why_unmeasured(metric)}." for metric in sorted(unsettled)
+    )
     health.problems += (Problem(Level.UNKNOWN, doubt) for doubt in doubts)
     health.problems.sort(key=lambda problem: _WORST_FIRST.index(problem.level))
     return health
 
 
-def _lack(metric: str) -> str:
+def _why_unmeasured(metric: str) -> str:
+    """Return why a metric could not be measured."""
     return "needs --registry" if metric in NEED_A_REGISTRY else "this store does not show it"
 
 
 def described(metric: str, value: int) -> str:
+    """Return a metric's value in words, such as "2 jobs stalled"."""
     amount = (
         format_duration(timedelta(seconds=value)) if metric == OLDEST_READY else pluralize(value)
     )
-    return METRICS[metric].format(amount)
+    return METRICS[metric].text.format(amount)
 
 
-def _breach(
-    metric: str, values: Counter[str | None], limits: Limits, measures: Metrics
+def _exceeded_limit(
+    metric: str, values: Counter[str | None], limits: Limits, measures: Measurements
 ) -> list[Problem]:
+    """Return a problem for the worst limit that a metric exceeds, or an empty list."""
     value = overall(metric, values)
     for level in (Level.CRITICAL, Level.WARNING):
         limit = limits.get((metric, level))
@@ -184,7 +180,9 @@ def _breach(
             where = (
                 measures.unserved if metric == "unserved" else [n or "unreadable" for n in names]
             )
-            shown = f" ({', '.join(where[:3])}{', …' * (len(where) > 3)})"
-            text = described(metric, value) + shown * (metric != "evictable")
+            text = described(metric, value)
+            if METRICS[metric].is_by_name:
+                more = ", …" if len(where) > 3 else ""
+                text += f" ({', '.join(where[:3])}{more})"
             return [Problem(level, text, metric, names, value, limit)]
     return []

@@ -1,9 +1,10 @@
-"""What `check` measures."""
+"""The metrics of `check`: one table that defines them, and the code that measures them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
+from enum import IntEnum
 
 from jobctl.backends.counting import over_queues
 from jobctl.backends.gaps import Answer
@@ -17,39 +18,173 @@ from jobctl.operations.filters import (
     select_dropped,
     select_jobs,
 )
-from jobctl.operations.unserved_queues import due_queues, service
+from jobctl.operations.unserved_queues import due_queues, queue_coverage
 from jobctl.registry.checker import Checker
 
 OLDEST_READY = "oldest-ready"
-# How each is said, with room for "2 jobs" or for a duration.
-METRICS = {
-    **{state.value: f"{{}} {state.value}" for state in State if state is not State.FINISHED},
-    "in-flight": "{} in flight",
-    "stalled": "{} stalled",
-    OLDEST_READY: "a ready job has waited for {}",
-    "unserved": "{} due in a queue that no live worker reads",
-    "overdue": "{} over 5 minutes past the due time",
-    "will-repeat": "{} due beyond the visibility timeout, and so to run more than once",
-    "recently-failed": "{} failed in the last day",
-    "recently-crashed": "{} crashed in the last day",
-    "recently-dead": "{} died in the last day",
-    "expiring": "{} parked and due to be purged within 48 hours",
-    "dropped": "{} thrown away by the queue in the last day",
-    "evictable": "the store may evict jobs when its memory is full",
-    "will-fail": "{} in flight or scheduled will not decode",
-    "lossy": "{} in flight or scheduled will lose data",
-    "unchecked": "{} in flight or scheduled cannot be judged by the registry",
-}
 NEED_A_REGISTRY = ("will-fail", "lossy", "unchecked")
-_OF_PARKED = (*PARKED, "recently-failed", "recently-crashed", "recently-dead", "expiring")
-_WAITING = frozenset({State.SCHEDULED, State.RETRYING})
-_GRACE = timedelta(minutes=5)
 RECENT = timedelta(days=1)
 _SOON = timedelta(hours=48)
+_GRACE = timedelta(minutes=5)
+_WAITING = frozenset({State.SCHEDULED, State.RETRYING})
+
+
+class Level(IntEnum):
+    """The statuses of a Nagios plug-in, and their exit codes."""
+
+    OK = 0
+    WARNING = 1
+    CRITICAL = 2
+    UNKNOWN = 3
+
+
+@dataclass(frozen=True)
+class Metric:
+    """All that `check` knows about one metric.
+
+    Give `from_count` or `parked_test` to have it measured. One with neither needs a step of its
+    own in `measure`.
+    """
+
+    text: str  # the problem, with {} for "2 jobs" or for a duration
+    next_step: tuple[str, ...]  # the words of the command to suggest
+    default: tuple[Level, float] | None = None  # it alerts at this level above this value
+    prometheus: tuple[str, str] | None = None  # the name after `jobctl_`, and the help text
+    is_by_name: bool = True  # False for one that is about the whole store
+    # How many of the jobs in one row of the store's counts add to it.
+    from_count: Callable[[Count], int] | None = None
+    # Whether a parked job adds to it, given the store's time.
+    parked_test: Callable[[Job, datetime], bool] | None = None
+
+
+def _state_metric(
+    state: State, next_step: tuple[str, ...] = (), default: tuple[Level, float] | None = None
+) -> Metric:
+    """Return the metric that counts the jobs in one state."""
+    return Metric(
+        text=f"{{}} {state}",
+        next_step=next_step or ("list", "--state", state.value),
+        default=default,
+        from_count=lambda row: row.count if row.state is state else 0,
+    )
+
+
+def _failed_recently(job: Job, now: datetime) -> bool:
+    """Return whether a job failed in the last day. With no time on it, it may have."""
+    return job.state is not State.QUARANTINED and now - (job.failed_at or now) < RECENT
+
+
+METRICS: dict[str, Metric] = {
+    "ready": _state_metric(State.READY),
+    "scheduled": _state_metric(State.SCHEDULED),
+    "retrying": _state_metric(State.RETRYING),
+    "running": _state_metric(State.RUNNING),
+    "blocked": _state_metric(State.BLOCKED),
+    "quarantined": _state_metric(State.QUARANTINED, ("quarantine", "list"), (Level.CRITICAL, 0)),
+    "dead": _state_metric(State.DEAD, ("dead", "list")),
+    "failed": _state_metric(State.FAILED),
+    "in-flight": Metric(
+        text="{} in flight",
+        next_step=("status",),
+        from_count=lambda row: row.count if row.state in IN_FLIGHT else 0,
+    ),
+    "stalled": Metric(
+        text="{} stalled",
+        next_step=("list", "--stalled"),
+        default=(Level.WARNING, 0),
+        prometheus=("stalled_jobs", "Running jobs whose worker has gone silent."),
+        from_count=lambda row: row.stalled,
+    ),
+    OLDEST_READY: Metric(
+        text="a ready job has waited for {}",
+        next_step=("workers",),
+        default=(Level.WARNING, 3600),
+        prometheus=("oldest_ready_age_seconds", "How long the oldest ready job has waited."),
+    ),
+    "unserved": Metric(
+        text="{} due in a queue that no live worker reads",
+        next_step=("workers",),
+        default=(Level.WARNING, 0),
+        prometheus=(
+            "unserved_jobs",
+            "Jobs due for 5 minutes in a queue that no live worker reads.",
+        ),
+    ),
+    "overdue": Metric(
+        text="{} over 5 minutes past the due time",
+        next_step=("workers",),
+        default=(Level.WARNING, 0),
+        prometheus=("overdue_jobs", "Scheduled or retrying jobs over 5 minutes past their time."),
+    ),
+    "will-repeat": Metric(
+        text="{} due beyond the visibility timeout, and so to run more than once",
+        next_step=("list", "--state", "scheduled,retrying"),
+        default=(Level.WARNING, 0),
+        prometheus=("will_repeat_jobs", "Jobs due further ahead than the visibility timeout."),
+    ),
+    "recently-failed": Metric(
+        text="{} failed in the last day",
+        next_step=("list", "--state", "failed", "--since", "1d"),
+        default=(Level.WARNING, 0),
+        prometheus=("recently_failed_jobs", "Jobs that became failed in the last day."),
+        parked_test=lambda job, now: job.state is State.FAILED and _failed_recently(job, now),
+    ),
+    "recently-crashed": Metric(
+        text="{} crashed in the last day",
+        next_step=("dead", "list", "--since", "1d"),
+        default=(Level.WARNING, 0),
+        prometheus=("recently_crashed_jobs", "Jobs that crashed in the last day."),
+        parked_test=lambda job, now: job.reason == "crashed" and _failed_recently(job, now),
+    ),
+    "recently-dead": Metric(
+        text="{} died in the last day",
+        next_step=("dead", "list", "--since", "1d"),
+        prometheus=("recently_dead_jobs", "Jobs that became dead in the last day."),
+        parked_test=lambda job, now: job.state is State.DEAD and _failed_recently(job, now),
+    ),
+    "expiring": Metric(
+        text="{} parked and due to be purged within 48 hours",
+        next_step=("list", "--state", "quarantined,dead,failed"),
+        default=(Level.WARNING, 0),
+        prometheus=("expiring_jobs", "Parked jobs that the store will purge within 48 hours."),
+        parked_test=lambda job, now: job.expires_at is not None and job.expires_at - now < _SOON,
+    ),
+    "dropped": Metric(
+        text="{} thrown away by the queue in the last day",
+        next_step=("doctor",),
+        default=(Level.CRITICAL, 0),
+        prometheus=("dropped_jobs", "Jobs that the queue threw away in the last day."),
+    ),
+    "evictable": Metric(
+        text="the store may evict jobs when its memory is full",
+        next_step=("doctor",),
+        default=(Level.WARNING, 0),
+        prometheus=("evictable", "1 if the store may evict jobs."),
+        is_by_name=False,
+    ),
+    "will-fail": Metric(
+        text="{} in flight or scheduled will not decode",
+        next_step=("decode",),
+        default=(Level.CRITICAL, 0),
+        prometheus=("will_fail_jobs", "Jobs in flight and schedules that will not decode."),
+    ),
+    "lossy": Metric(
+        text="{} in flight or scheduled will lose data",
+        next_step=("decode",),
+        default=(Level.WARNING, 0),
+        prometheus=("lossy_jobs", "Jobs in flight and schedules that decode but lose data."),
+    ),
+    "unchecked": Metric(
+        text="{} in flight or scheduled cannot be judged by the registry",
+        next_step=("decode",),
+    ),
+}
 
 
 @dataclass
-class Metrics:
+class Measurements:
+    """The measured value of every metric, and the counts that they came from."""
+
     as_of: datetime
     counts: list[Count]
     traffic: list[Traffic]
@@ -59,40 +194,47 @@ class Metrics:
     verdicts: Counter[Verdict] | None = None
     shortage: str | None = None  # why guards cannot keep the jobs that they refuse
     unserved: list[str] = field(default_factory=list)  # queues
-    met: set[tuple[str | None, str | None]] = field(default_factory=set)  # wire names and queues
+    matched: set[tuple[str | None, str | None]] = field(
+        default_factory=set
+    )  # wire names and queues
 
     def total(self, metric: str) -> int | None:
-        """None where it could not be measured. What is unknown is never 0."""
+        """Return a metric's value over all names, or None if it could not be measured."""
         return overall(metric, self.values[metric]) or (None if metric in self.partial else 0)
 
 
 def overall(metric: str, values: Counter[str | None]) -> int:
+    """Combine a metric's values by wire name: the maximum of ages, and the sum of counts."""
     return max(values.values(), default=0) if metric == OLDEST_READY else values.total()
 
 
-def measure(store: Store, checker: Checker | None, selection: Selection) -> Metrics:
+def measure(store: Store, checker: Checker | None, selection: Selection) -> Measurements:
+    """Read the store and measure every metric for the selected jobs."""
     now, counts = store.now(), select_counts(store, selection, timed=True, by_queue=True)
     values: dict[str, Counter[str | None]] = {metric: Counter() for metric in METRICS}
-    found = Metrics(now, over_queues(counts), store.guard_records.traffic(), values)
-    found.met = {(each.wire_name, each.queue) for each in counts}
+    found = Measurements(now, over_queues(counts), store.guard_records.traffic(), values)
+    found.matched = {(each.wire_name, each.queue) for each in counts}
     _add_counts(found, store)
-    _add_late(found, store, selection, counts)
+    _add_unserved(found, store, selection, counts)
+    _add_mistimed(found, store, selection, counts)
     _add_parked(found, store, selection)
     dropped = select_dropped(store, selection, now - RECENT)
     may_evict, found.shortage = store.memory()
     for name, number, _ in dropped or ():
         values["dropped"][name] += number
     values["evictable"][None] = int(bool(may_evict))
-    found.partial |= {
-        m for m, got in (("dropped", dropped), ("evictable", may_evict)) if got is None
-    }
+    if dropped is None:
+        found.partial.add("dropped")
+    if may_evict is None:
+        found.partial.add("evictable")
     _add_verdicts(found, store, checker, selection)
     return found
 
 
 def _add_verdicts(
-    found: Metrics, store: Store, checker: Checker | None, selection: Selection
+    found: Measurements, store: Store, checker: Checker | None, selection: Selection
 ) -> None:
+    """Measure `will-fail`, `lossy` and `unchecked` by decoding the jobs."""
     values = found.values
     if checker:
         [report] = decode(store, [checker], selection)
@@ -110,13 +252,15 @@ def _add_verdicts(
             values["will-fail"][each.wire_name] += each.unrouted
 
 
-def _add_counts(found: Metrics, store: Store) -> None:
+def _add_counts(found: Measurements, store: Store) -> None:
+    """Measure `oldest-ready`, and each metric that has a `from_count`."""
     values = found.values
     for each in found.counts:
-        values[each.state][each.wire_name] += each.count
-        values["stalled"][each.wire_name] += each.stalled
-        if each.state in IN_FLIGHT:
-            values["in-flight"][each.wire_name] += each.count
+        for name, metric in METRICS.items():
+            if metric.from_count and (number := metric.from_count(each)):
+                values[name][each.wire_name] += number
+        # Prometheus gets a 0 for each name that has no stalled job.
+        values["stalled"].setdefault(each.wire_name, 0)
         if each.state is State.READY and each.waiting_since:
             age = int((found.as_of - each.waiting_since).total_seconds())
             values[OLDEST_READY][each.wire_name] = max(age, values[OLDEST_READY][each.wire_name])
@@ -128,59 +272,76 @@ def _add_counts(found: Metrics, store: Store) -> None:
         found.partial.add("stalled")
 
 
-def _add_late(found: Metrics, store: Store, selection: Selection, counts: list[Count]) -> None:
-    """The counts show where such jobs can be, so a healthy queue is not read again."""
+def _count_matching(
+    store: Store, selection: Selection, suspects: list[Count], test: Callable[[Job], bool]
+) -> Counter[str | None]:
+    """Count by wire name the jobs that pass `test`, in the states and queues of `suspects`.
 
-    def add(metric: str, suspects: Iterable[Count], test: Callable[[Job], bool]) -> None:
-        if suspects := list(suspects):
-            narrow = replace(selection, states=frozenset(each.state for each in suspects))
-            if all(each.queue is not None for each in suspects):
-                narrow = replace(narrow, queues=frozenset(str(each.queue) for each in suspects))
-            found.values[metric].update(j.wire_name for j in select_jobs(store, narrow) if test(j))
+    With no suspects nothing is read, so a healthy queue is not read twice.
+    """
+    if not suspects:
+        return Counter()
+    narrow = replace(selection, states=frozenset(each.state for each in suspects))
+    if all(each.queue is not None for each in suspects):
+        narrow = replace(narrow, queues=frozenset(str(each.queue) for each in suspects))
+    return Counter(job.wire_name for job in select_jobs(store, narrow) if test(job))
 
+
+def _add_unserved(
+    found: Measurements, store: Store, selection: Selection, counts: list[Count]
+) -> None:
+    """Measure `unserved`: jobs that have been due for a while in a queue with no live worker."""
+    if not (queues := due_queues(counts)):
+        return
     late = found.as_of - _GRACE
-    queues = due_queues(counts)
-    unserved, in_doubt = map(set, service(store.fleet(), queues) if queues else ((), ()))
+    unserved, in_doubt = map(set, queue_coverage(store.fleet(), queues))
+    ready = [each for each in counts if each.state is State.READY]
     # A job with no time on it cannot be shown to be fresh.
-    old = [c for c in counts if c.state is State.READY and (c.untimed or _since(c, late) < late)]
-    found.unserved = sorted({str(each.queue) for each in old if each.queue in unserved})
-    add(
-        "unserved",
-        (each for each in old if each.queue in unserved),
-        lambda job: (job.due_at or job.enqueued_at or late) <= late,
+    old = [each for each in ready if each.untimed or _has_waited_since(each, late)]
+    suspects = [each for each in old if each.queue in unserved]
+    found.unserved = sorted({str(each.queue) for each in suspects})
+    found.values["unserved"] = _count_matching(
+        store, selection, suspects, lambda job: (job.due_at or job.enqueued_at or late) <= late
     )
-    if any(each.queue in in_doubt for each in counts if each.state is State.READY):
+    if any(each.queue in in_doubt for each in ready):
         found.partial.add("unserved")
+
+
+def _add_mistimed(
+    found: Measurements, store: Store, selection: Selection, counts: list[Count]
+) -> None:
+    """Measure `overdue` and `will-repeat`: jobs whose due time is long past, or too far ahead."""
+    late = found.as_of - _GRACE
     waiting = [each for each in counts if each.state in _WAITING]
-    add(
-        "overdue",
-        (each for each in waiting if _since(each, late) < late),
-        lambda job: (job.due_at or late) < late,
+    suspects = [each for each in waiting if _has_waited_since(each, late)]
+    found.values["overdue"] = _count_matching(
+        store, selection, suspects, lambda job: (job.due_at or late) < late
     )
     if store.traits.redelivers_after:
         far = found.as_of + store.traits.redelivers_after
-        add(
-            "will-repeat",
-            (each for each in waiting if (each.last_due_at or far) > far),
-            lambda job: (job.due_at or far) > far,
+        suspects = [each for each in waiting if (each.last_due_at or far) > far]
+        found.values["will-repeat"] = _count_matching(
+            store, selection, suspects, lambda job: (job.due_at or far) > far
         )
 
 
-def _since(count: Count, otherwise: datetime) -> datetime:
-    return count.waiting_since or otherwise
+def _has_waited_since(count: Count, time: datetime) -> bool:
+    return count.waiting_since is not None and count.waiting_since < time
 
 
-def _add_parked(found: Metrics, store: Store, selection: Selection) -> None:
+def _add_parked(found: Measurements, store: Store, selection: Selection) -> None:
+    """Measure each metric that has a `parked_test`, in one pass over the parked jobs."""
     values, now = found.values, found.as_of
-    parked = PARKED & {each.state for each in found.counts}
-    for job in select_jobs(store, replace(selection, states=parked)) if parked else ():
-        # A failure with no time on it cannot be shown to be old.
-        if job.state is not State.QUARANTINED and now - (job.failed_at or now) < RECENT:
-            values[f"recently-{job.state}"][job.wire_name] += 1
-            values["recently-crashed"][job.wire_name] += job.reason == "crashed"
-        if job.expires_at and job.expires_at - now < _SOON:
-            values["expiring"][job.wire_name] += 1
+    tests = {name: metric.parked_test for name, metric in METRICS.items() if metric.parked_test}
+    if states := PARKED & {each.state for each in found.counts}:
+        for job in select_jobs(store, replace(selection, states=states)):
+            for name, test in tests.items():
+                if test(job, now):
+                    values[name][job.wire_name] += 1
+    # Prometheus gets a 0 for each name whose recent failures were not crashes.
+    for wire_name in (*values["recently-failed"], *values["recently-dead"]):
+        values["recently-crashed"].setdefault(wire_name, 0)
     if gaps_in(store, Answer.PARKED_LIST):
-        found.partial.update(_OF_PARKED)
+        found.partial.update(PARKED, tests)
     if values["recently-failed"].total():
         found.partial |= {"recently-crashed", "recently-dead"}

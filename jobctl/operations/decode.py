@@ -1,4 +1,4 @@
-"""Will the stored jobs and schedules work with this code?"""
+"""Answers `decode`: checks every stored job and schedule against a registry."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -22,6 +22,8 @@ _name_and_queue = attrgetter("wire_name", "queue")
 
 @dataclass
 class VerdictGroup:
+    """The jobs or schedules that share a wire name, version, verdict and detail."""
+
     wire_name: str | None
     version: int | None
     verdict: Verdict
@@ -40,7 +42,7 @@ class Report:
         self._repair = repair
         self.verdicts: Counter[Verdict] = Counter()  # of jobs
         self.schedules_checked = 0
-        self.met: set[tuple[str | None, str | None]] = set()  # each wire name, with its queue
+        self.matched: set[tuple[str | None, str | None]] = set()  # each wire name, with its queue
         self._findings: dict[tuple[object, ...], VerdictGroup] = {}
 
     @property
@@ -52,9 +54,9 @@ class Report:
         return [each for each in self._sorted() if each.verdict is Verdict.OK]
 
     def standing(self, *, with_parked: bool, allowed: Collection[Verdict]) -> list[VerdictGroup]:
-        """The findings that count, with failures before doubts.
+        """Return the findings that block a deploy, with failures before `unchecked` ones.
 
-        An old failure does not block a deploy unless asked about.
+        A finding about parked jobs alone counts only `with_parked`.
         """
         counting = (
             each
@@ -64,7 +66,8 @@ class Report:
         return sorted(counting, key=lambda each: each.verdict is Verdict.UNCHECKED)
 
     def add(self, jobs: Sequence[Job], check_results: list[CheckResult], *, schedule: bool) -> None:
-        self.met.update(map(_name_and_queue, jobs))
+        """Count a batch's verdicts, and group those that are not a plain `ok`."""
+        self.matched.update(map(_name_and_queue, jobs))
         if schedule:
             self.schedules_checked += len(jobs)
         plain = check_results.count(OK)
@@ -88,6 +91,7 @@ class Report:
     def _finding(
         self, name: str | None, version: int | None, check_result: CheckResult, schedule: bool
     ) -> VerdictGroup:
+        """Return the group for such a result, and create it if it is new."""
         key = (
             name,
             version,
@@ -109,22 +113,22 @@ class Report:
 def decode(
     store: Store, checkers: Sequence[Checker], selection: Selection, progress: Progress = unwatched
 ) -> list[Report]:
-    """Each judge's report on every selected job and schedule, from one pass over the store."""
+    """Return each checker's report on the selected jobs and schedules, from one scan."""
     reports = [
         Report(partial(suggested_repairs.for_verdict, store, checker)) for checker in checkers
     ]
 
-    def judge_all(jobs: list[Job], *, schedule: bool) -> None:
+    def check_all(jobs: list[Job], *, schedule: bool) -> None:
         for checker, report in zip(checkers, reports, strict=True):
             report.add(jobs, rule(store, checker, jobs), schedule=schedule)
 
     for batch in select_payloads(store, selection):
-        judge_all(batch, schedule=False)
+        check_all(batch, schedule=False)
         progress(len(batch))
     of_jobs_alone = selection.ids or selection.causes or selection.stalled or selection.where
     if State.SCHEDULED in selection.states and not of_jobs_alone:
         schedules = select_schedules(store, checkers[0], selection)
-        judge_all(
+        check_all(
             [
                 Job(
                     each.id,
@@ -143,10 +147,12 @@ def decode(
     return reports
 
 
-def slips(store: Store, checker: Checker, selection: Selection, report: Report) -> list[str]:
-    """Signs that the filters have missed the jobs that were meant."""
-    found = list(mistyped(store, checker, selection, report.met))
+def filter_warnings(
+    store: Store, checker: Checker, selection: Selection, report: Report
+) -> list[str]:
+    """Return warnings that the filters seem mistyped, and so have missed the intended jobs."""
+    found = list(mistyped(store, checker, selection, report.matched))
     flags = {"--id": selection.ids, "--cause": selection.causes}
-    if (given := " and ".join(flag for flag in flags if flags[flag])) and not report.met:
+    if (given := " and ".join(flag for flag in flags if flags[flag])) and not report.matched:
         found.append(f"No job matches {given}. `jobctl list` shows the jobs that are there.")
     return found

@@ -11,7 +11,7 @@ from jobctl.common.batches import job_batches
 from jobctl.model import DISCARD, PARKED, Edit, Job, ReceiptSlot, Record, Repair, Selection
 from jobctl.operations.archive import DELETED, SAVED, job_line
 from jobctl.operations.archive_before_change import archive_for, save_and_apply
-from jobctl.operations.change import Run
+from jobctl.operations.change import ChangeRun
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan, candidates, note_schedules, require
 from jobctl.operations.progress import Progress
@@ -20,6 +20,8 @@ from jobctl.registry.checker import Checker
 
 @dataclass
 class Discard:
+    """The change that archives the selected jobs and then deletes them."""
+
     selection: Selection
     edit: Edit = DISCARD
     limit: int | None = None
@@ -33,14 +35,14 @@ class Discard:
         if cancels:
             require(store, Repair.CANCEL)
         for jobs in job_batches(islice(candidates(store, selection, self.edit, plan), self.limit)):
-            plan.take(plan.foresee(store, jobs, self.edit))
+            plan.take(plan.preview(store, jobs, self.edit))
             progress(len(jobs))
         if cancels and plan.size:
             note_schedules(store, self.code, selection, plan)
         plan.archive = self.archive or archive_for(journal)
         return plan
 
-    def carry_out(self, run: Run) -> None:
+    def carry_out(self, run: ChangeRun) -> None:
         source = run.store.source
 
         def line(job: Job, record: Record) -> bytes:

@@ -16,19 +16,20 @@ from jobctl.model import (
     Record,
     Repair,
     Selection,
+    Skip,
     SkipReason,
     State,
     Verdict,
 )
 from jobctl.operations.archive import EDITED, ORIGINAL, job_line
 from jobctl.operations.archive_before_change import archive_for, save_and_apply
-from jobctl.operations.change import Run
+from jobctl.operations.change import ChangeRun
 from jobctl.operations.change_preconditions import Conditions, Preconditions
 from jobctl.operations.edit_payload import Revision, digest
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan, candidates, note_schedules, require
 from jobctl.operations.progress import Progress
-from jobctl.operations.unserved_queues import nobody_reads, service
+from jobctl.operations.unserved_queues import nobody_reads, queue_coverage
 from jobctl.operations.upcasting import OldVersions
 from jobctl.operations.verdicts import rule
 from jobctl.operations.wait_for_workers import OldWorkerWatch
@@ -39,6 +40,8 @@ _DATED = frozenset({State.READY, State.SCHEDULED, State.RETRYING})
 
 @dataclass
 class EditJobs:
+    """The change that archives the selected jobs and then rewrites them in place."""
+
     selection: Selection
     edit: Edit
     revision: Revision
@@ -56,26 +59,27 @@ class EditJobs:
             raise UsageError("--upcast runs your upcasters, so it needs your code as --registry.")
         # A new queue or due time needs no verdict of the registry.
         is_judged = bool(edit.name or revision)
-        screening = Preconditions(store, self.conditions, plan, needs_verdicts=is_judged)
-        planner = _Planner(self, store, plan, screening)
+        preconditions = Preconditions(store, self.conditions, plan, needs_verdicts=is_judged)
+        planner = _EditPlanner(self, store, plan, preconditions)
         for jobs in job_batches(candidates(store, self.selection, edit, plan)):
             planner.consider(jobs)
             progress(len(jobs))
             if plan.size == self.conditions.limit:
                 break
-        self._old_workers = screening.watch()
+        self._old_workers = preconditions.watch()
         plan.changes = self._described()
         if planner.unchanged:
             plan.note(f"This changes nothing in {pluralize(planner.unchanged)}.")
         if plan.size:
-            plan.notes += screening.caveats
+            plan.notes += preconditions.caveats
             note_schedules(store, self.conditions.code, self.selection, plan)
-        if plan.size and edit.queue and service(store.fleet(), [edit.queue]).unserved:
+        if plan.size and edit.queue and queue_coverage(store.fleet(), [edit.queue]).unserved:
             plan.note(nobody_reads([edit.queue]))
         plan.archive = self.archive or archive_for(journal)
         return plan
 
     def _described(self) -> list[str]:
+        """Return a phrase for each thing that the edit changes."""
         edit = self.edit
         when = (
             "now"
@@ -88,7 +92,7 @@ class EditJobs:
             *self.revision.described(),
         ]
 
-    def carry_out(self, run: Run) -> None:
+    def carry_out(self, run: ChangeRun) -> None:
         def line(job: Job, original: Record) -> bytes:
             assert job.record is not None
             left = {
@@ -101,31 +105,43 @@ class EditJobs:
 
         save_and_apply(run, self._batches(run), line, EDITED)
 
-    def _batches(self, run: Run) -> Iterator[list[Job]]:
+    def _batches(self, run: ChangeRun) -> Iterator[list[Job]]:
+        """Yield the plan's batches at the rate, and check for old workers before each."""
         for jobs in run.paced(self.per_second):
-            self._old_workers.look()
+            self._old_workers.check()
             yield jobs
 
 
 def payload_digest(store: Store, record: Record) -> str | None:
+    """Return the digest of a record's payload, or None if the payload cannot be edited."""
     try:
         return digest(store.payload_of(record))
     except NotEditable:
         return None
 
 
-class _Planner:
+class _EditPlanner:
+    """Decides which jobs an edit takes, and builds their new records."""
+
     def __init__(
-        self, change: EditJobs, store: Store, plan: Plan, screening: Preconditions
+        self, change: EditJobs, store: Store, plan: Plan, preconditions: Preconditions
     ) -> None:
-        self._change, self._store, self._plan, self._screening = change, store, plan, screening
-        self._old_versions = OldVersions(store, screening.checker)
+        self._change, self._store, self._plan, self._preconditions = (
+            change,
+            store,
+            plan,
+            preconditions,
+        )
+        self._old_versions = OldVersions(store, preconditions.checker)
         self.unchanged = 0
 
     def consider(self, jobs: Sequence[Job]) -> None:
+        """Take or skip each of `jobs`, by the verdict on its edited form."""
         store, plan, edit = self._store, self._plan, self._change.edit
-        checker, pairs = self._screening.checker, self._revised_pairs(jobs)
-        before, after_all = (self._rulings(checker, [pair[at] for pair in pairs]) for at in (0, 1))
+        checker, pairs = self._preconditions.checker, self._revised_pairs(jobs)
+        before, after_all = (
+            self._check_results(checker, [pair[at] for pair in pairs]) for at in (0, 1)
+        )
         if edit.queue and not (checker or self._change.conditions.force):
             # The workers of the new queue may refuse a job, whatever its handler takes.
             refused = store.objections([after for _, after in pairs])
@@ -137,7 +153,7 @@ class _Planner:
                 passing.append(job)
                 verdicts[job.id] = was and will_be and (was.verdict, will_be.verdict)
         limit = self._change.conditions.limit
-        taken = plan.foresee(store, passing, edit)[: limit and limit - plan.size]
+        taken = plan.preview(store, passing, edit)[: limit and limit - plan.size]
         plan.verdicts.update(filter(None, (verdicts[job.id] for job in taken)))
         plan.take(taken)
 
@@ -147,12 +163,12 @@ class _Planner:
         records = self._store.dump([j for j in jobs if j.obstacle in (None, SkipReason.EXPIRED)])
         for job in jobs:
             if job.id not in records:
-                plan.skip(job.id, job.wire_name, job.obstacle or SkipReason.CHANGED)
+                plan.skip(job.id, job.wire_name, Skip(job.obstacle or SkipReason.CHANGED))
                 continue
             try:
                 after = self._revised(job, records[job.id])
             except NotEditable as refusal:
-                plan.skip(job.id, job.wire_name, SkipReason.UNSUPPORTED, str(refusal))
+                plan.skip(job.id, job.wire_name, Skip(SkipReason.UNSUPPORTED, str(refusal)))
                 continue
             if not after:
                 self.unchanged += 1
@@ -179,11 +195,12 @@ class _Planner:
         )
 
     def _passes(self, job: Job, after: Job, check_result: CheckResult | None) -> bool:
+        """Return whether the registry and the workers can take the job in its `after` form."""
         edit, is_waiting = self._change.edit, job.state not in PARKED
-        # To put a job off is the cure for a worker that cannot take it yet.
+        # Postponing a job is allowed even if a worker cannot take it yet, since that is the fix.
         only_waits = not (edit.name or edit.queue or edit.is_due_now or self._change.revision)
         is_rerouted = (after.wire_name, after.queue) != (job.wire_name, job.queue)
-        return self._screening.passes(
+        return self._preconditions.passes(
             after,
             check_result,
             is_for_workers=is_waiting and not only_waits,
@@ -192,18 +209,23 @@ class _Planner:
             name=job.wire_name,
         )
 
-    def _rulings(self, checker: Checker | None, jobs: list[Job]) -> Sequence[CheckResult | None]:
+    def _check_results(
+        self, checker: Checker | None, jobs: list[Job]
+    ) -> Sequence[CheckResult | None]:
         return rule(self._store, checker, jobs) if checker else [None] * len(jobs)
 
     def _revised(self, job: Job, record: Record) -> Job | None:
-        """Gives `job` its new record. None where the edit changes nothing."""
+        """Set `job.record` to the edited record, and return the job as it will be.
+
+        Return None if the edit changes nothing in it.
+        """
         edit, revision = self._change.edit, self._change.revision
         if edit.due and job.state not in _DATED:
             raise NotEditable(f"a {job.state} job has no due time")
         name, payload = edit.name or job.wire_name, None
         if revision:
             call = self._store.payload_of(record)
-            payload = revision.made_to(call, name or "", job.version, self._change.conditions.code)
+            payload = revision.apply_to(call, name or "", job.version, self._change.conditions.code)
         is_redated = edit.due and not (edit.is_due_now and job.state is State.READY)
         queue = edit.queue or job.queue
         if not (payload or is_redated or (name, queue) != (job.wire_name, job.queue)):

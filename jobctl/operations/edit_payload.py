@@ -39,18 +39,23 @@ class Revision:
         return bool(self.renames or self.drops or self.sets)
 
     def described(self) -> list[str]:
-        """By field, and never by value."""
-        return [
+        """Return a phrase for each change. It names fields, and never values."""
+        changes = [
             *(f"rename {spelled(old)} to {spelled(new)}" for old, new in self.renames),
             *(f"drop {spelled(path)}" for path in self.drops),
             *(f"set {spelled(path)} to a new {_kind(value)}" for path, value in self.sets),
-            *["upcast to the current version"] * self.upcast,
         ]
+        if self.upcast:
+            changes.append("upcast to the current version")
+        return changes
 
-    def made_to(
+    def apply_to(
         self, call: Call, name: str, version: int | None, checker: Checker | None
     ) -> Payload | None:
-        """None where it changes nothing. `call` is used up."""
+        """Return the payload with the changes applied, or None if nothing changes.
+
+        This modifies `call`.
+        """
         call = Call(list(call.args), call.kwargs)
         # Whether names lead into a sole argument is settled once, or one change would misdirect
         # the next.
@@ -71,6 +76,7 @@ def _kind(value: object) -> str:
 
 
 def _writable(locate: Locate, path: Path) -> Place:
+    """Return the place that `path` names, or raise NotEditable if it cannot be written."""
     place = locate(path)
     # A job that was called by keyword would get a keyword named 0.
     if not place or (
@@ -87,6 +93,7 @@ def _has(locate: Locate, path: Path) -> bool:
 
 
 def _rename(locate: Locate, old: Path, new: Path) -> bool:
+    """Move the value at `old` to `new`, and return whether there was one."""
     if not _has(locate, old):
         return False
     if _has(locate, new):
@@ -102,6 +109,7 @@ def _rename(locate: Locate, old: Path, new: Path) -> bool:
 
 
 def _drop(locate: Locate, path: Path) -> bool:
+    """Remove the value at `path`, and return whether there was one."""
     if not _has(locate, path):
         return False
     place = _writable(locate, path)
@@ -113,6 +121,7 @@ def _drop(locate: Locate, path: Path) -> bool:
 
 
 def _set(locate: Locate, path: Path, value: Any) -> bool:
+    """Write `value` at `path`, and return whether that changed anything."""
     place = _writable(locate, path)
     if place.value is not ABSENT and _canonical(place.value) == _canonical(value):
         return False
@@ -121,6 +130,7 @@ def _set(locate: Locate, path: Path, value: Any) -> bool:
 
 
 def _upcast(call: Call, name: str, version: int | None, checker: Checker) -> Payload | None:
+    """Return the payload upcast to the current version, or None if it is current."""
     handler, contract = checker.parts(name)
     if not contract:
         raise NotEditable("the registry has no contract for its name, and so no upcaster")
@@ -140,9 +150,8 @@ def _upcast(call: Call, name: str, version: int | None, checker: Checker) -> Pay
         return Payload(Call([payload], {}), contract.version)
     # What came by position stays so, as far as the upcaster has kept it.
     leading = []
-    for field in (
-        handler.signature.positional[: bound.by_position] if handler and handler.signature else ()
-    ):
+    positional = handler.signature.positional if handler and handler.signature else ()
+    for field in positional[: bound.by_position]:
         if field not in payload:
             break
         leading.append(payload.pop(field))
@@ -150,11 +159,12 @@ def _upcast(call: Call, name: str, version: int | None, checker: Checker) -> Pay
 
 
 def digest(call: Call) -> str:
-    """The same for two payloads that a store would only spell differently."""
+    """Return a hash of a payload that ignores key order and how numbers are written."""
     return hashlib.sha256(_canonical([call.args, call.kwargs]).encode()).hexdigest()
 
 
 def _canonical(value: Any) -> str:
+    """Return a text form of `value` that is the same for equal values."""
     if isinstance(value, str) or (isinstance(value, int) and value.bit_length() < 64):
         return repr(value)
     if isinstance(value, dict):

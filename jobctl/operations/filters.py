@@ -22,7 +22,7 @@ def with_patterns(
     selection: Selection,
     dropped_within: timedelta | None = None,
 ) -> Selection:
-    """Each pattern gives way to the names that it matches, unless a job has exactly that name."""
+    """Replace each pattern by the names that it matches, unless a job has exactly that name."""
     if not any(map(is_pattern, selection.names)):
         return selection
     everything = Selection()
@@ -43,12 +43,13 @@ def is_pattern(name: str) -> bool:
 
 
 def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    """Return the names that match a pattern of `*` and `?`."""
     # Brackets are common in names, and so stand for themselves.
     return [name for name in names if fnmatchcase(name, pattern.replace("[", "[[]"))]
 
 
 def select_jobs(store: Store, selection: Selection) -> Iterator[Job]:
-    """The selected jobs, with their details and causes."""
+    """Yield the selected jobs, with their details and causes."""
     for job in _admitted(store, selection, details=True):
         if job.state is State.RUNNING and not (job.stalled or store.traits.sees_stalls):
             job.stalled = None
@@ -61,6 +62,7 @@ def select_jobs(store: Store, selection: Selection) -> Iterator[Job]:
 
 
 def _admitted(store: Store, selection: Selection, *, details: bool) -> Iterator[Job]:
+    """Yield the store's jobs that have a selected state, name, version and queue."""
     states, queues = selection.states, selection.queues
     jobs = (job for job in store.jobs(selection, details=details) if job.state in states)
     if selection.names or selection.versions:
@@ -71,6 +73,7 @@ def _admitted(store: Store, selection: Selection, *, details: bool) -> Iterator[
 def select_counts(
     store: Store, selection: Selection, *, timed: bool = False, by_queue: bool = False
 ) -> list[Count]:
+    """Return sorted counts of the selected jobs. Jobs are read only if a filter needs that."""
     if _needs_details(selection):
         counts = tally(select_jobs(store, selection))
     else:
@@ -83,7 +86,7 @@ def select_counts(
 
 
 def select_payloads(store: Store, selection: Selection) -> Iterator[list[Job]]:
-    """The selected jobs, a batch at a time, with no more than verdicts need."""
+    """Yield the selected jobs in batches, without the details that verdicts do not need."""
     if _needs_details(selection):
         jobs = select_jobs(store, selection)
     else:
@@ -92,7 +95,7 @@ def select_payloads(store: Store, selection: Selection) -> Iterator[list[Job]]:
 
 
 def select_dropped(store: Store, selection: Selection, since: datetime) -> list[Dropped] | None:
-    """None where the queue may have thrown jobs away, and nothing shows them."""
+    """Count by name the jobs that the queue threw away. Return None if nothing records that."""
     found = store.dropped(since)
     if store.home and store.home.dropped:
         found = [*(found or ()), *store.home.dropped(since)]
@@ -110,10 +113,10 @@ def select_dropped(store: Store, selection: Selection, since: datetime) -> list[
 def select_schedules(
     store: Store, checker: Checker | None, selection: Selection, unread: list[str] | None = None
 ) -> list[Schedule]:
-    """The store's schedules, the application's database's and the code's.
+    """Return the selected schedules of the store, the application's database and the code.
 
-    The code settles those that the store only hints at. A database that cannot be read is an
-    error, unless the caller takes the reason in `unread`.
+    The code's schedules replace those that are only inferred from the store. If the database cannot
+    be read, the reason is appended to `unread`, or raised if that is None.
     """
     schedules = store.schedules()
     try:
@@ -142,7 +145,7 @@ def gaps_in(store: Store, answer: Answer) -> list[Gap]:
 
 
 def unrouted(store: Store, selection: Selection) -> list[Count]:
-    """The counts of retrying jobs whose last attempt found no handler."""
+    """Return the counts of retrying jobs whose last attempt found no handler."""
     if not store.traits.retries_unrouted:
         return []
     counts = select_counts(store, replace(selection, states=frozenset({State.RETRYING})))
@@ -150,11 +153,12 @@ def unrouted(store: Store, selection: Selection) -> list[Count]:
 
 
 def sees_stalls(store: Store) -> bool:
+    """Return whether the store shows every stalled job."""
     return store.traits.sees_stalls and not gaps_in(store, Answer.RUNNING_COUNT)
 
 
 def unseen_stalls(store: Store, selection: Selection) -> list[str]:
-    """Why --stalled may have found too few."""
+    """Return a warning if --stalled may miss jobs in this store, or else an empty list."""
     if not selection.stalled or selection.ids or sees_stalls(store):
         return []
     return ["This store does not show every stalled job. Look with: jobctl list --state running"]
@@ -166,6 +170,7 @@ def _needs_details(selection: Selection) -> bool:
 
 
 def passes_filters(job: Job, selection: Selection) -> bool:
+    """Return whether a job passes --id, --stalled, --where, --since and --until."""
     if selection.ids and job.id not in selection.ids:
         return False
     # Where the store cannot tell, it is the user who says that this job is stalled.

@@ -1,4 +1,4 @@
-"""What did jobctl change?"""
+"""Answers `history`: reads past changes back from the journal."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -19,6 +19,8 @@ _OF_A_RUN = ("run", "at", "who", "action", "store", "archive")
 
 @dataclass
 class PastRun:
+    """A summary of one command that changed jobs."""
+
     run: str
     at: datetime
     who: str
@@ -38,13 +40,15 @@ class JournalBatch(NamedTuple):
 
 
 class History(NamedTuple):
+    """The runs that were found in the journal, and their jobs."""
+
     runs: list[PastRun]  # oldest first
     has_earlier: bool
     jobs: Iterator[dict[str, Any]]  # those of the runs, read when they are asked for
 
 
 def history(file: JournalFile, selection: Selection, limit: int | None) -> History:
-    """The last `limit` runs that touched a selected job. It reads back no further than them."""
+    """Return the last `limit` runs that touched a selected job. Older lines are not read."""
     found: dict[str, PastRun] = {}
     begun, start = set(), 0
     for start, intent, outcome in _batches_backwards(file, selection.since):  # noqa: B007
@@ -69,12 +73,14 @@ def history(file: JournalFile, selection: Selection, limit: int | None) -> Histo
 
 
 def _last(found: dict[str, PastRun], limit: int) -> list[PastRun]:
+    """Return the latest `limit` runs, oldest first."""
     return sorted(found.values(), key=lambda run: run.at, reverse=True)[:limit][::-1]
 
 
 def _batches_backwards(
     file: JournalFile, since: datetime | None
 ) -> Iterator[tuple[int, Line, Line | None]]:
+    """Yield each batch's offset, intent and outcome, newest first."""
     outcomes: Pending[Line] = Pending()
     for start, line in file.backwards(since):
         if line["event"] == "outcome":
@@ -104,12 +110,13 @@ def _batch_id(line: Line) -> str:
 
 
 def changes(lines: Iterable[Line], selection: Selection) -> Iterator[dict[str, Any]]:
-    """Each selected job that a run set out to change, with the outcome. Errors are masked."""
+    """Yield each selected job that a run set out to change, with its outcome and masked error."""
     for batch in journal_batches(lines):
         yield from _changes(batch.intent, batch.outcome, selection)
 
 
 def _changes(intent: Line, outcome: Line | None, selection: Selection) -> Iterator[dict[str, Any]]:
+    """Yield the selected jobs of one batch, each with its outcome."""
     if selection.until and intent["at"] > selection.until:
         return
     run, done = {key: intent.get(key) for key in _OF_A_RUN}, DONE.get(intent["action"], "changed")

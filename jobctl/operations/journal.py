@@ -28,7 +28,7 @@ FORMAT = 1
 DONE = {"requeue": "requeued", "discard": "discarded", "restore": "restored", "edit": "edited"}
 # Runs that share a journal write their lines a little out of order.
 _DISORDER = timedelta(days=1)
-_MOST_STRANGE = 10
+_MAX_UNKNOWN_KINDS = 10
 _AT = re.compile(rb'\{"format":1,"at":"([^"]+)"')
 _KNOWN_INTENT = re.compile(
     rb'.{0,100}"event":"intent".{0,100}"action":"(?:%b)"' % "|".join(DONE).encode()
@@ -40,7 +40,7 @@ Line: TypeAlias = dict[str, Any]
 
 
 class Journal:
-    """One run's lines: an intent before each batch, and its outcome after."""
+    """Writes one run's lines: an intent before each batch, and an outcome after it."""
 
     def __init__(self, path: Path, store: Mapping[str, str], action: str) -> None:
         self.file = JournalFile(path)
@@ -51,7 +51,7 @@ class Journal:
         self._batch = 0
         self._at = datetime.now(UTC)
 
-    def intend(
+    def write_intent(
         self, jobs: Sequence[Job], archive: Path | None, receipts: Mapping[str, str] = {}
     ) -> None:
         """Begin a batch. `receipts` has the id of each receipt that will record it, by name."""
@@ -66,7 +66,8 @@ class Journal:
         """Record a SQL transaction of the current batch that is about to be committed."""
         self._write("commit", {"changed": changed, "transaction": transaction}, sync=True)
 
-    def conclude(self, changed: Sequence[str], skipped: Mapping[str, str]) -> None:
+    def write_outcome(self, changed: Sequence[str], skipped: Mapping[str, str]) -> None:
+        """Record the outcome of the current batch."""
         # The next intent syncs this too. Lost in a power cut, it reads as "outcome unknown".
         self._write("outcome", {"changed": changed, "skipped": dict(skipped)}, sync=False)
 
@@ -75,11 +76,11 @@ class Journal:
             self._lines.close()
 
     def is_about(self, store: Mapping[str, str]) -> bool:
-        """Whether a line's `store` is this run's."""
+        """Return whether a line's `store` is the store of this run."""
         return _identity(store) == _identity(self.store)
 
     def requeues_since(self, since: datetime) -> IdCounter:
-        """How often each job of this store has been requeued."""
+        """Count how often each job of this store has been requeued since then."""
         tally = IdCounter()
         for _, line in self.file.backwards(since, intents=False):
             is_requeue = (line["event"], line["action"]) == ("outcome", "requeue")
@@ -104,23 +105,24 @@ class Journal:
 
 
 class JournalFile:
-    """Reads the lines, but for any that is damaged, as when a crash cut it short."""
+    """Reads a journal, and passes over damaged lines, such as one that a crash cut short."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._strange: set[str] = set()
+        self._unknown_kinds: set[str] = set()
 
     @property
     def warning(self) -> str | None:
-        """About the lines that were met so far, if a later release wrote some."""
-        if not self._strange:
+        """A warning if any line read so far is of an unknown kind, as from a later release."""
+        if not self._unknown_kinds:
             return None
-        kinds = ", ".join(sorted(self._strange))
+        kinds = ", ".join(sorted(self._unknown_kinds))
         return (
             f"{self.path} has lines of a kind that this jobctl does not know ({kinds}). Upgrade it."
         )
 
     def forwards(self, start: int = 0, since: datetime | None = None) -> Iterator[Line]:
+        """Yield each line from the offset `start` on, oldest first."""
         with self._opened() as reader:
             for text in reader.forwards(start):
                 if not _is_before(text, since) and (line := self._parse(reader, text)):
@@ -129,7 +131,7 @@ class JournalFile:
     def backwards(
         self, since: datetime | None, *, intents: bool = True
     ) -> Iterator[tuple[int, Line]]:
-        """Each line with its offset, newest first. Intents are long, and can be passed over."""
+        """Yield each line with its offset, newest first. `intents=False` skips those long lines."""
         with self._opened() as reader:
             for start, text in reader.backwards():
                 if _is_before(text, since):
@@ -149,6 +151,7 @@ class JournalFile:
             raise JobctlError(f"Cannot read the journal {self.path}: {error.strerror}.") from None
 
     def _parse(self, reader: LineReader, text: bytes) -> Line | None:
+        """Return a validated line, or None if it is damaged or of an unknown kind."""
         try:
             line = reader.parse(text)
         except ValueError:
@@ -166,13 +169,13 @@ class JournalFile:
             "commit": journal_and_archive_schemas.CommitLine,
             "outcome": journal_and_archive_schemas.OutcomeLine,
         }.get(event)
-        if (not shape or action not in DONE) and len(self._strange) < _MOST_STRANGE:
-            self._strange.add(f"{action} {event}"[:50])
+        if (not shape or action not in DONE) and len(self._unknown_kinds) < _MAX_UNKNOWN_KINDS:
+            self._unknown_kinds.add(f"{action} {event}"[:50])
         return journal_and_archive_schemas.checked(line, shape) if shape else None
 
 
 def _is_before(text: bytes, since: datetime | None) -> bool:
-    """By the start of a line, since lines are long."""
+    """Return whether a line is older than `since`, without parsing all of it."""
     with suppress(ValueError, TypeError):
         if since and (head := _AT.match(text.removeprefix(codecs.BOM_UTF8))):
             return datetime.fromisoformat(head[1].decode()) < since
@@ -180,6 +183,7 @@ def _is_before(text: bytes, since: datetime | None) -> bool:
 
 
 def _identity(store: Mapping[str, str]) -> tuple[str, ...]:
+    """Return what identifies a store, whatever login its URL has."""
     return store["system"], store["namespace"], place_of(store["url"])
 
 
@@ -201,6 +205,7 @@ def _job_line(job: Job) -> dict[str, object]:
 
 @lru_cache(maxsize=1)
 def _who() -> str:
+    """Return `user@host` for whoever runs jobctl."""
     try:
         user = os.environ.get("SUDO_USER") or getpass.getuser()
     except (KeyError, OSError):  # a container's uid often has no name

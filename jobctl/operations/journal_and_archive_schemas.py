@@ -1,4 +1,4 @@
-"""What the journal and archives say of a store and of a job, for when they are read back."""
+"""The schemas that validate the lines of a journal or an archive when they are read."""
 
 from datetime import datetime
 from functools import cache
@@ -14,12 +14,16 @@ Time = Annotated[AwareDatetime, BeforeValidator(lambda text: datetime.fromisofor
 
 
 class StoreShape(TypedDict):
+    """The store that a line is about."""
+
     system: str
     url: str
     namespace: str
 
 
 class JobShape(TypedDict):
+    """The fields of a job that both the journal and archives hold."""
+
     id: str
     wire_name: str | None
     version: StrictInt | None
@@ -34,6 +38,8 @@ class JobShape(TypedDict):
 
 
 class SavedLine(JobShape):
+    """An archive's line for a job that was about to be discarded."""
+
     at: Time
     store: StoreShape
     native_state: str
@@ -55,14 +61,20 @@ class LeftShape(TypedDict):
 
 
 class OriginalLine(SavedLine):
+    """An archive's line for a job that was about to be edited."""
+
     left: LeftShape
 
 
 class MarkLine(TypedDict):
+    """An archive's line that says what became of some saved jobs."""
+
     ids: list[str]
 
 
 class JournalLine(TypedDict):
+    """The fields of every line of a journal."""
+
     at: Time
     event: str
     action: str
@@ -73,23 +85,31 @@ class JournalLine(TypedDict):
 
 
 class IntentLine(JournalLine):
+    """The line that is written before a batch is changed."""
+
     jobs: list[JobShape]
     archive: NotRequired[str | None]
     receipts: NotRequired[dict[str, str]]
 
 
 class TransactionShape(TypedDict):
+    """Identifies a SQL transaction, so that its fate can be looked up later."""
+
     server: str
     id: Annotated[StrictInt, Field(gt=0, lt=2**63)]
     rolled_back: list[Annotated[StrictInt, Field(gt=0, lt=2**63)]]
 
 
 class CommitLine(JournalLine):
+    """The line that is written just before a SQL transaction is committed."""
+
     changed: list[str]
     transaction: TransactionShape | None
 
 
 class OutcomeLine(JournalLine):
+    """The line that is written after a batch is changed."""
+
     changed: list[str]
     skipped: dict[str, str]
 
@@ -98,7 +118,7 @@ _adapter = cache(TypeAdapter)
 
 
 def checked(line: dict[str, Any], shape: type) -> dict[str, Any] | None:
-    """The line with its times and states read, or None if it is damaged."""
+    """Return the line with its times and states parsed, or None if it does not fit `shape`."""
     try:
         return {**line, **_adapter(shape).validate_python(line)}
     except ValidationError:

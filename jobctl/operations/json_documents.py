@@ -1,4 +1,4 @@
-"""Jobs and payloads as JSON values."""
+"""Converts jobs, payloads, counts, schedules and workers to JSON values."""
 
 import base64
 import json
@@ -17,7 +17,7 @@ from jobctl.model import Body, Call, CheckResult, Count, Job, Opaque, Schedule, 
 
 
 def job_document(job: Job, check_result: CheckResult | None = None) -> dict[str, Any]:
-    """A job's public fields. Its error is masked."""
+    """Return a job's public fields, with its error masked."""
     document = {
         "id": job.id,
         "wire_name": job.wire_name,
@@ -47,7 +47,7 @@ def job_document(job: Job, check_result: CheckResult | None = None) -> dict[str,
 def whole_job_document(
     job: Job, check_result: CheckResult | None, details: Mapping[str, Any], *, payload: bool
 ) -> dict[str, Any]:
-    """All that is known of one job. Its errors are whole, but for passwords."""
+    """Return all that is known of one job. Its errors are whole, but for passwords."""
     public = {key: value for key, value in details.items() if key != "private"}
     whole = _redacted({"error": job.error, "history": [], **public})
     document = job_document(job, check_result) | {"error": whole["error"]}
@@ -59,6 +59,7 @@ def whole_job_document(
 
 
 def _redacted(value: Any) -> Any:
+    """Return `value` as JSON values, with passwords removed from its text."""
     if isinstance(value, Mapping):
         return {key: _redacted(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -83,7 +84,7 @@ def worker_document(worker: Worker) -> dict[str, Any]:
 
 
 def payload_document(body: Body) -> Any:
-    """A payload to look at, with every number exact. What is not JSON is shown as base64."""
+    """Return a payload for display, with exact numbers. What is not JSON becomes base64."""
     if isinstance(body, Call):
         return _plain({"args": body.args, "kwargs": body.kwargs} if body.args else body.kwargs)
     if isinstance(body, bytes | str):
@@ -96,6 +97,7 @@ def payload_document(body: Body) -> Any:
 
 
 def _plain(value: object) -> Any:
+    """Return `value` in a form that orjson can write."""
     if isinstance(value, Mapping):
         return {valid_unicode(key): _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple | set | frozenset):

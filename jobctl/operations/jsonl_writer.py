@@ -21,6 +21,7 @@ class DurableLines:
             raise self._refusal(error) from None
 
     def append(self, lines: bytes, *, sync: bool = True) -> None:
+        """Append under a lock. Without `sync`, do not wait for the disk."""
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX)
             try:
@@ -49,6 +50,7 @@ class DurableLines:
 
 
 def _sync_folder(folder: Path) -> None:
+    """Flush a folder's entries to disk, so that a new file in it survives a crash."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

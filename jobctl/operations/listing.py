@@ -1,4 +1,4 @@
-"""Which jobs, and why."""
+"""Answers `list` and `show`: finds jobs, and groups the parked ones by cause."""
 
 import heapq
 from collections import Counter
@@ -25,6 +25,8 @@ _SHORTEST_PREFIX = 4
 
 @dataclass
 class CauseGroup:
+    """The parked jobs that share a cause and a state."""
+
     cause: str | None
     wire_name: str | None
     state: State
@@ -62,6 +64,8 @@ class Causes:
 
 @dataclass
 class Listing:
+    """The result of `list`. `unexplained` has the failed jobs that are shown apart."""
+
     listed: Causes
     unexplained: Causes
     jobs: Iterable[dict[str, Any]]
@@ -78,7 +82,7 @@ def list_jobs(
     with_unexplained: bool = False,
     progress: Progress = unwatched,
 ) -> Listing:
-    """One pass over the store. A `limit` keeps the newest jobs; totals still cover them all."""
+    """List the selected jobs in one scan. A `limit` keeps the newest, but totals cover all."""
     listing = Listing(Causes(), Causes(), [], Counter())
     apart = {State.FAILED} - selection.states if with_unexplained else set()
     tried: set[tuple[str | None, Verdict]] = set()
@@ -86,7 +90,7 @@ def list_jobs(
     def listed() -> Iterator[tuple[Job, CheckResult | None]]:
         widened = replace(selection, states=selection.states | apart)
         for batch in job_batches(select_jobs(store, widened)):
-            for job, check_result in zip(batch, _rulings(store, checker, batch), strict=True):
+            for job, check_result in zip(batch, _check_results(store, checker, batch), strict=True):
                 if job.stalled:
                     listing.repair = suggested_repairs.for_stalled(store, *sorted(selection.names))
                 elif (
@@ -123,7 +127,7 @@ def list_jobs(
 def find_job(
     store: Store, checker: Checker | None, job_id: str
 ) -> tuple[Job, CheckResult | None] | None:
-    """By its id, or else by a prefix that no other id has."""
+    """Return a job and its verdict, found by its id or by a prefix that no other id has."""
     jobs = list(islice(select_jobs(store, Selection(ids=frozenset({job_id}))), 1))
     if not jobs and len(job_id) >= _SHORTEST_PREFIX:
         # The start of a serial number is another job's whole id.
@@ -134,15 +138,16 @@ def find_job(
         raise UsageError(
             f"Both {jobs[0].id} and {jobs[1].id} start with {job_id}. Give more of it."
         )
-    return (jobs[0], next(iter(_rulings(store, checker, jobs)))) if jobs else None
+    return (jobs[0], next(iter(_check_results(store, checker, jobs)))) if jobs else None
 
 
-def _rulings(
+def _check_results(
     store: Store, checker: Checker | None, jobs: list[Job]
 ) -> Iterable[CheckResult | None]:
     return rule(store, checker, jobs) if checker else [None] * len(jobs)
 
 
 def _age_rank(job: Job) -> float:
+    """Return a sort key that is higher for a newer job."""
     at = job.failed_at or job.enqueued_at
     return at.timestamp() if at else 0.0

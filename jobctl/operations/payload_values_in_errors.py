@@ -44,12 +44,14 @@ Span = tuple[int, int]
 
 
 class _Folded(NamedTuple):
+    """Text after `_fold`, with a map back to the original."""
+
     text: str
     origins: list[Span]  # for each character, where it was before folding
     words: frozenset[str]
 
 
-class Payload:
+class PayloadText:
     """The text values of one job. Whatever is also in its wire name is no secret."""
 
     def __init__(self, values: Sequence[str], wire_name: str) -> None:

@@ -1,12 +1,16 @@
-"""A change is fixed before it starts, so that a job that fails again is not taken twice."""
+"""The plan of a change: which jobs it takes, and which it skips and why.
+
+The plan is fixed before the first write, so that a job that fails again is not taken twice.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
+from enum import StrEnum
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -17,7 +21,18 @@ from jobctl.backends.store import Store
 from jobctl.common.disk_collections import Spool
 from jobctl.common.option_values import pluralize
 from jobctl.errors import JobctlError, UsageError
-from jobctl.model import IN_FLIGHT, PARKED, Edit, Job, Repair, Selection, Skip, SkipReason, State
+from jobctl.model import (
+    IN_FLIGHT,
+    PARKED,
+    Edit,
+    Job,
+    Repair,
+    Selection,
+    Skip,
+    SkipReason,
+    State,
+    Verdict,
+)
 from jobctl.operations.filters import (
     gaps_in,
     select_counts,
@@ -26,13 +41,31 @@ from jobctl.operations.filters import (
     unseen_stalls,
 )
 from jobctl.operations.listing import Causes
-from jobctl.operations.typo_suggestions import lookalikes, mistyped, overlooked
+from jobctl.operations.typo_suggestions import empty_result_hints, lookalikes, mistyped
 from jobctl.registry.checker import Checker
 
-NOT_PARKED, NOT_FOUND = "not-parked", "not-found"
 _MOST_SKIPS = 200
 _as_row = attrgetter(*(each.name for each in fields(Job)))
 _TIMES = [at for at, each in enumerate(fields(Job)) if each.type == datetime | None]
+
+
+class PlanReason(StrEnum):
+    """The reasons to skip a job that come from a command's rules, and not from the store."""
+
+    NOT_PARKED = "not-parked"
+    NOT_FOUND = "not-found"
+    KEEPS_FAILING = "keeps-failing"
+    HELD_BACK = "bundle-held-back"
+    OLD_WORKER = "old-worker"
+    NO_WORKER = "no-worker"
+    OUTCOME_UNKNOWN = "outcome-unknown"
+
+
+class PlanSkip(NamedTuple):
+    """A `Skip` for a reason that no store gives: a command's rule, or the registry's verdict."""
+
+    reason: PlanReason | Verdict
+    detail: str | None = None
 
 
 class JobSpool:
@@ -64,6 +97,8 @@ class JobSpool:
 
 @dataclass
 class Skipped:
+    """The jobs that were skipped with the same reason, wire name and detail."""
+
     why: str
     wire_name: str | None
     detail: str | None
@@ -72,6 +107,8 @@ class Skipped:
 
 
 class Plan:
+    """The jobs that a change will take, those that it skips, and notes for the user."""
+
     def __init__(self) -> None:
         self.taken = Causes()
         self.in_flight: Counter[tuple[str | None, State]] = Counter()  # of those taken
@@ -83,10 +120,10 @@ class Plan:
         self.skipped: Counter[str] = Counter()
         self.notes: list[str] = []
         self.archive: Path | None = None  # where the jobs are saved first
-        # A filter took nothing, and looks like a slip.
-        self.named_in_vain = False
+        # A filter matched nothing, and looks like a mistake.
+        self.has_suspect_filter = False
         # Parked jobs that the filters would take, but for their state: by wire name and state.
-        self.elsewhere: Counter[tuple[str | None, State]] = Counter()
+        self.in_other_states: Counter[tuple[str | None, State]] = Counter()
         self._skips: dict[tuple[str, str | None, str | None], Skipped] = {}
         self.batches = JobSpool()
 
@@ -98,7 +135,7 @@ class Plan:
     def skips(self) -> list[Skipped]:
         return sorted(self._skips.values(), key=lambda each: -each.count)
 
-    def foresee(self, store: Store, jobs: Sequence[Job], edit: Edit) -> list[Job]:
+    def preview(self, store: Store, jobs: Sequence[Job], edit: Edit) -> list[Job]:
         """Record the store's notes and skips, and return the jobs that it would change.
 
         With --force, the reason why a job is unsafe becomes a note, and the job is taken.
@@ -110,25 +147,28 @@ class Plan:
             self.note(note)
         taken = []
         for job in jobs:
-            why, detail = preview.skips.get(job.id), preview.details.get(job.id)
-            if isinstance(why, Skip):
-                why, detail = why
-            if why is None:
+            skip = preview.skips.get(job.id)
+            if isinstance(skip, SkipReason):
+                skip = Skip(skip, preview.details.get(job.id))
+            if skip is None:
                 taken.append(job)
-            elif why is not SkipReason.UNSAFE:
-                self.skip(job.id, job.wire_name, why, detail)
+            elif skip.reason is not SkipReason.UNSAFE:
+                self.skip(job.id, job.wire_name, skip)
             elif edit.is_forced:
-                self.note(f"--force takes a job although {detail}.")
+                self.note(f"--force takes a job although {skip.detail}.")
                 taken.append(job)
             else:
-                self.skip_unsafe(job, str(detail))
+                self.skip_unsafe(job, str(skip.detail))
         return taken
 
     def skip_unsafe(self, job: Job, reason: str) -> None:
         """Skip a job that the change would probably lose, double or give a wrong value."""
-        self.skip(job.id, job.wire_name, SkipReason.UNSAFE, f"{reason}; --force takes it anyway")
+        self.skip(
+            job.id, job.wire_name, Skip(SkipReason.UNSAFE, f"{reason}; --force takes it anyway")
+        )
 
     def take(self, jobs: Sequence[Job]) -> None:
+        """Add jobs to the change. Their bodies are dropped to save memory."""
         for job in jobs:
             job.body = None
             self.taken.add(job)
@@ -137,7 +177,9 @@ class Plan:
                 self.in_flight[job.wire_name, job.state] += 1
         self.batches.append(jobs)
 
-    def skip(self, job_id: str, name: str | None, why: str, detail: str | None = None) -> None:
+    def skip(self, job_id: str, name: str | None, skip: Skip | PlanSkip) -> None:
+        """Record that a job is left as it is, and why."""
+        why, detail = skip
         self.skipped[why] += 1
         key = (why, name, detail)
         if key not in self._skips and len(self._skips) >= _MOST_SKIPS:
@@ -148,12 +190,17 @@ class Plan:
             skipped.sample_ids.append(job_id)
 
     def note(self, text: str) -> None:
+        """Add a note for the user, unless the plan has it already."""
         if text not in self.notes and len(self.notes) < _MOST_SKIPS:
             self.notes.append(text)
 
 
 def changeable(selection: Selection, *, cancels: bool = False) -> Selection:
-    """Quarantined jobs, unless --stalled, states or ids name others."""
+    """Narrow a selection to the states that a requeue or discard may take.
+
+    That is quarantined jobs, unless --stalled, --state or --id names others. Waiting jobs are
+    allowed only if the change `cancels` them.
+    """
     if selection.stalled:
         if not selection.states & IN_FLIGHT:
             raise UsageError("A parked job is not stalled. Give --stalled or --state, not both.")
@@ -175,15 +222,17 @@ def changeable(selection: Selection, *, cancels: bool = False) -> Selection:
 
 
 def require(store: Store, *repairs: Repair) -> None:
+    """Raise UsageError unless the queue system allows each of these repairs."""
     for repair in repairs:
         if repair not in store.traits.repairs:
-            advice = f" {RECLAIMED}" * (repair is Repair.TAKE_BACK and store.traits.reclaims)
+            advice = f" {RECLAIMED}" if repair is Repair.TAKE_BACK and store.traits.reclaims else ""
             raise UsageError(
                 f"On {store.traits.system}, jobctl cannot {repair}. Nothing was changed.{advice}"
             )
 
 
 def note_schedules(store: Store, code: Checker | None, selection: Selection, plan: Plan) -> None:
+    """Note in the plan each schedule that will make more of the changed jobs."""
     names = frozenset(name for name, _ in plan.in_flight if name) | selection.names
     found = select_schedules(store, code, Selection(names=names), plan.notes) if names else []
     for each in found[:10]:
@@ -193,17 +242,18 @@ def note_schedules(store: Store, code: Checker | None, selection: Selection, pla
 
 
 def candidates(store: Store, selection: Selection, edit: Edit, plan: Plan) -> Iterator[Job]:
-    """The selected jobs, less those that no change may touch, which the plan skips."""
-    require(store, *[Repair.TAKE_BACK] * edit.takes_back)
+    """Yield the selected jobs that a change may touch, and skip the others in the plan."""
+    if edit.takes_back:
+        require(store, Repair.TAKE_BACK)
     for job in _selected(store, selection, plan):
         if job.host_state:
             detail = "it is a step inside another job, and changes only with that job"
-            plan.skip(job.id, job.wire_name, SkipReason.UNSUPPORTED, detail)
+            plan.skip(job.id, job.wire_name, Skip(SkipReason.UNSUPPORTED, detail))
         elif edit.takes_back and not (job.silent_since or (edit.is_forced and selection.ids)):
             detail = "nothing proves that its worker has gone; if it has, add --id and --force"
-            plan.skip(job.id, job.wire_name, SkipReason.CLAIMED, detail)
+            plan.skip(job.id, job.wire_name, Skip(SkipReason.CLAIMED, detail))
         elif job.state is State.RUNNING and not edit.takes_back:
-            plan.skip(job.id, job.wire_name, SkipReason.CLAIMED, "a worker has taken it")
+            plan.skip(job.id, job.wire_name, Skip(SkipReason.CLAIMED, "a worker has taken it"))
         else:
             if edit.takes_back:
                 plan.note("A stalled job may have done part of its work, or all of it.")
@@ -212,7 +262,7 @@ def candidates(store: Store, selection: Selection, edit: Edit, plan: Plan) -> It
 
 
 def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
-    """Read to its end, it also tells the plan what was asked for in vain."""
+    """Yield the selected jobs, and then tell the plan which filters matched nothing."""
     is_parked = selection.states <= PARKED
     if is_parked and (gaps := gaps_in(store, Answer.PARKED_LIST)):
         raise JobctlError(str(gaps[0]))
@@ -233,40 +283,57 @@ def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
         yield job
     for job_id in sorted(missing_ids):
         if is_parked:
-            plan.skip(job_id, None, NOT_PARKED, "no parked job that the filters take has this id")
+            plan.skip(
+                job_id,
+                None,
+                PlanSkip(PlanReason.NOT_PARKED, "no parked job that the filters take has this id"),
+            )
         else:
-            plan.skip(job_id, None, NOT_FOUND, "no job that the filters take has this id")
+            plan.skip(
+                job_id,
+                None,
+                PlanSkip(PlanReason.NOT_FOUND, "no job that the filters take has this id"),
+            )
     missing = replace(selection, names=frozenset(missing_names))
-    if missing_names and not is_parked:
-        doubts = overlooked(store, None, missing)  # which takes in the queues
+    _note_typos(store, missing, missing_queues, plan)
+    if is_parked and (missing_names or not (found or selection.ids)):
+        _note_near_matches(store, missing, plan)
+        plan.has_suspect_filter |= bool(
+            plan.in_other_states and (selection.names or selection.causes)
+        )
+
+
+def _note_typos(store: Store, missing: Selection, missing_queues: set[str], plan: Plan) -> None:
+    """Note what may have been meant by the names and queues that matched no job."""
+    if missing.names and not missing.states <= PARKED:
+        doubts = empty_result_hints(store, None, missing)  # which takes in the queues
     else:
         doubts = list(mistyped(store, None, Selection(queues=frozenset(missing_queues))))
     plan.notes += doubts
-    plan.named_in_vain = bool(doubts)
-    if is_parked and (missing_names or not (found or selection.ids)):
-        _look_elsewhere(store, missing, plan)
-        plan.named_in_vain |= bool(plan.elsewhere and (selection.names or selection.causes))
+    plan.has_suspect_filter = bool(doubts)
 
 
-def _look_elsewhere(store: Store, selection: Selection, plan: Plan) -> None:
+def _note_near_matches(store: Store, selection: Selection, plan: Plan) -> None:
+    """Tell the plan of parked jobs that are in another state, or have a similar name."""
     parked = select_counts(store, replace(selection, names=frozenset(), states=PARKED))
     for each in parked:
         named = not selection.names or each.wire_name in selection.names
         if named and each.state not in selection.states:
-            plan.elsewhere[each.wire_name, each.state] += each.count
+            plan.in_other_states[each.wire_name, each.state] += each.count
     if selection.names and (number := nameless(parked, selection.states)):
-        plan.named_in_vain = True
+        plan.has_suspect_filter = True
         plan.note(
-            f"The name of {pluralize(number, 'parked job')} cannot be read. `jobctl list` shows them."
+            f"The name of {pluralize(number, 'parked job')} cannot be read. "
+            "`jobctl list` shows them."
         )
     if selection.causes and not parked:
         plan.note(f"No parked job has the cause {' or '.join(sorted(selection.causes))}.")
     others = {each.wire_name for each in parked}
     unparked = selection.names - others
-    # A name whose jobs have been requeued already is not a slip.
+    # A name whose jobs have been requeued already is not a typo.
     known = Selection(names=unparked, states=frozenset(State))
     traced = {each.wire_name for each in store.counts(known)} if unparked and others else set()
     for name in sorted(unparked - traced):
         if alike := lookalikes(name, others):
-            plan.named_in_vain = True
+            plan.has_suspect_filter = True
             plan.note(f"No parked job is named {name}. Did you mean {' or '.join(alike)}?")

@@ -1,11 +1,11 @@
-"""How a long operation says that it is getting on."""
+"""The callback through which a long operation reports its progress."""
 
 from collections.abc import Callable
 from typing import TypeAlias
 
-# Told how many more jobs have been dealt with.
+# It is called with the number of jobs that were dealt with since the last call.
 Progress: TypeAlias = Callable[[int], None]
 
 
 def unwatched(_: int) -> None:
-    pass
+    """Ignore a report of progress."""

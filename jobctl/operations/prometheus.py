@@ -1,4 +1,4 @@
-"""A check's result as a file for node_exporter's textfile collector."""
+"""Writes a check's result as a file for node_exporter's textfile collector."""
 
 import os
 import time
@@ -12,24 +12,9 @@ from prometheus_client.registry import Collector
 
 from jobctl.model import Traffic, Verdict
 from jobctl.operations.check import Health
-from jobctl.operations.check_metrics import OLDEST_READY
+from jobctl.operations.check_metrics import METRICS, Measurements
 
 Labels = TypeVar("Labels", bound=tuple[object, ...])
-
-_PER_NAME = {
-    OLDEST_READY: ("oldest_ready_age_seconds", "How long the oldest ready job has waited."),
-    "stalled": ("stalled_jobs", "Running jobs whose worker has gone silent."),
-    "recently-failed": ("recently_failed_jobs", "Jobs that became failed in the last day."),
-    "unserved": ("unserved_jobs", "Jobs due for 5 minutes in a queue that no live worker reads."),
-    "overdue": ("overdue_jobs", "Scheduled or retrying jobs over 5 minutes past their time."),
-    "will-repeat": ("will_repeat_jobs", "Jobs due further ahead than the visibility timeout."),
-    "recently-crashed": ("recently_crashed_jobs", "Jobs that crashed in the last day."),
-    "recently-dead": ("recently_dead_jobs", "Jobs that became dead in the last day."),
-    "expiring": ("expiring_jobs", "Parked jobs that the store will purge within 48 hours."),
-    "dropped": ("dropped_jobs", "Jobs that the queue threw away in the last day."),
-    "will-fail": ("will_fail_jobs", "Jobs in flight and schedules that will not decode."),
-    "lossy": ("lossy_jobs", "Jobs in flight and schedules that decode but lose data."),
-}
 
 
 def write_textfile(path: Path, health: Health, check: str) -> None:
@@ -37,12 +22,14 @@ def write_textfile(path: Path, health: Health, check: str) -> None:
     # The exporter runs as another user, and cron's umask may hide the file from it.
     umask = os.umask(0o022)
     try:
-        write_to_textfile(str(path), _Metrics(health, check))
+        write_to_textfile(str(path), _HealthCollector(health, check))
     finally:
         os.umask(umask)
 
 
-class _Metrics(Collector):
+class _HealthCollector(Collector):
+    """Presents a check's result to the Prometheus client library."""
+
     def __init__(self, health: Health, check: str) -> None:
         self._health = health
         self._check = check
@@ -64,17 +51,26 @@ class _Metrics(Collector):
             yield self._family(
                 "verdict_jobs", "Unfinished jobs by verdict.", ("verdict",), verdicts
             )
-        for metric, (name, meaning) in _PER_NAME.items():
-            if measures.total(metric) is not None:
-                is_whole = metric not in measures.partial
-                values = {(key,): n for key, n in measures.values[metric].items() if n or is_whole}
-                yield self._family(name, meaning, ("wire_name",), values)
-        if (evictable := measures.total("evictable")) is not None:
-            yield self._family("evictable", "1 if the store may evict jobs.", (), {(): evictable})
+        yield from self._metrics(measures)
         if measures.traffic:
             yield from self._traffic(measures.traffic)
 
+    def _metrics(self, measures: Measurements) -> Iterator[Metric]:
+        """Yield each metric of `check` that has a Prometheus name and could be measured."""
+        for key, metric in METRICS.items():
+            total = measures.total(key)
+            if not metric.prometheus or total is None:
+                continue
+            name, meaning = metric.prometheus
+            if metric.is_by_name:
+                is_whole = key not in measures.partial
+                rows = {(each,): n for each, n in measures.values[key].items() if n or is_whole}
+                yield self._family(name, meaning, ("wire_name",), rows)
+            else:
+                yield self._family(name, meaning, (), {(): total})
+
     def _traffic(self, traffic: Iterable[Traffic]) -> Iterator[Metric]:
+        """Yield the guards' counts and times of enqueues and dequeues."""
         labels = ("wire_name", "version")
         rows = {(each.wire_name, each.version): each for each in traffic}
         for event in ("enqueued", "dequeued"):
@@ -91,6 +87,7 @@ class _Metrics(Collector):
     def _family(
         self, name: str, meaning: str, labels: Iterable[str], rows: Mapping[Labels, float]
     ) -> Metric:
+        """Return one Prometheus metric, with a sample for each of `rows`."""
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
         family = kind(f"jobctl_{name}", meaning, labels=["check", *labels])
         for values, value in rows.items():

@@ -13,13 +13,13 @@ from jobctl.common.disk_collections import IdCounter
 from jobctl.common.option_values import format_duration, pluralize
 from jobctl.errors import UsageError
 from jobctl.model import IN_FLIGHT, PARKED, REQUEUE, Edit, Job, Selection, State
-from jobctl.operations.change import Run, Stop
+from jobctl.operations.change import ChangeRun, Stop
 from jobctl.operations.change_preconditions import Conditions, Preconditions
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
-from jobctl.operations.requeue_plan import TRIES_A_DAY, Planner
-from jobctl.operations.unserved_queues import nobody_reads, service
+from jobctl.operations.requeue_plan import TRIES_A_DAY, RequeuePlanner
+from jobctl.operations.unserved_queues import nobody_reads, queue_coverage
 from jobctl.operations.wait_for_workers import OldWorkerWatch
 
 _WATCH_EVERY = 0.5  # seconds
@@ -31,6 +31,8 @@ _CAME_BACK = PARKED | {State.RETRYING}
 
 @dataclass(frozen=True)
 class Pace:
+    """How fast a requeue goes, and how many canary jobs it tries first."""
+
     per_second: float | None = None
     canary: int = 0
     canary_wait: timedelta = timedelta(minutes=5)
@@ -38,6 +40,8 @@ class Pace:
 
 @dataclass
 class Requeue:
+    """The change that makes parked or stalled jobs ready to run again."""
+
     selection: Selection
     conditions: Conditions
     tries_a_day: int = TRIES_A_DAY
@@ -55,32 +59,34 @@ class Requeue:
                 f"Without it, each job gets {traits.runs_after_requeue}."
             )
         self.wait()
-        screening = Preconditions(store, self.conditions, plan)
-        planner = Planner(
-            store, self.edit, plan, screening, journal, self.tries_a_day, self.conditions.limit
+        preconditions = Preconditions(store, self.conditions, plan)
+        planner = RequeuePlanner(
+            store, self.edit, plan, preconditions, journal, self.tries_a_day, self.conditions.limit
         )
         planner.make(self.selection, progress)
-        self._old_workers = screening.watch()
+        self._old_workers = preconditions.watch()
         if plan.size:
             runs = "a fresh retry budget" if resets else traits.runs_after_requeue
-            plan.notes += [f"Each job gets {runs}."] * (resets or not self.edit.takes_back)
-            plan.notes += screening.caveats
-            workers = screening.deployed if self.conditions.force else screening.asked
-            if unserved := service(workers.fleet, plan.queues).unserved:
+            if resets or not self.edit.takes_back:
+                plan.notes.append(f"Each job gets {runs}.")
+            plan.notes += preconditions.caveats
+            workers = preconditions.deployed if self.conditions.force else preconditions.asked
+            if unserved := queue_coverage(workers.fleet, plan.queues).unserved:
                 plan.note(f"{nobody_reads(unserved)} Its jobs will wait until one does.")
         return plan
 
-    def carry_out(self, run: Run) -> None:
+    def carry_out(self, run: ChangeRun) -> None:
         watch = _BounceWatch(run)
         try:
             _move(run, self.pace, watch, self._old_workers)
         except Stop:
-            watch.conclude()
+            watch.finish()
             raise
-        watch.conclude()
+        watch.finish()
 
 
-def _move(run: Run, pace: Pace, watch: "_BounceWatch", old_workers: OldWorkerWatch) -> None:
+def _move(run: ChangeRun, pace: Pace, watch: "_BounceWatch", old_workers: OldWorkerWatch) -> None:
+    """Requeue the plan's jobs batch by batch, and wait for the canaries after the first few."""
     canaries: list[Job] = []
     wanted, done = pace.canary, 0
 
@@ -88,8 +94,8 @@ def _move(run: Run, pace: Pace, watch: "_BounceWatch", old_workers: OldWorkerWat
         return wanted - len(canaries) if wanted else BATCH
 
     for jobs in run.paced(pace.per_second, most):
-        watch.look()
-        old_workers.look()
+        watch.check()
+        old_workers.check()
         watch.add(jobs, moved := run.apply(jobs))
         done += len(jobs)
         if wanted:
@@ -99,7 +105,8 @@ def _move(run: Run, pace: Pace, watch: "_BounceWatch", old_workers: OldWorkerWat
                 wanted = 0
 
 
-def _await_canaries(run: Run, canaries: list[Job], limit: timedelta) -> None:
+def _await_canaries(run: ChangeRun, canaries: list[Job], limit: timedelta) -> None:
+    """Wait until the canary jobs have finished. Raise Stop if one fails, or time is up."""
     run.operator.tell(
         f"Waiting up to {format_duration(limit)} for {pluralize(len(canaries), 'canary job')}."
     )
@@ -120,16 +127,17 @@ def _await_canaries(run: Run, canaries: list[Job], limit: timedelta) -> None:
             return
         if states and time.monotonic() >= deadline:
             raise Stop(
-                f"Workers did not finish {pluralize(len(states), 'canary job')} in {format_duration(limit)}. "
-                "Check that one serves the queue, or raise --canary-wait."
+                f"Workers did not finish {pluralize(len(states), 'canary job')} in "
+                f"{format_duration(limit)}. Check that one serves the queue, "
+                "or raise --canary-wait."
             )
         run.pause(0.2)
 
 
 class _BounceWatch:
-    """Follows the moved jobs: a sample of them during the run, and all at its end."""
+    """Detects requeued jobs that are parked again: in a sample during the run, then in all."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: ChangeRun) -> None:
         self._store, self._outcome = run.store, run.outcome
         # The moved jobs are the first `_tried` of the plan, but for those that were left.
         self._tried = 0
@@ -138,9 +146,10 @@ class _BounceWatch:
         self._stride = 1
         self._seen = 0
         self._began = time.monotonic()
-        self._next_look = self._began + _WATCH_EVERY
+        self._next_check = self._began + _WATCH_EVERY
 
     def add(self, tried: list[Job], moved: list[Job]) -> None:
+        """Record a batch, and keep an evenly spread sample of the moved jobs."""
         self._tried += len(tried)
         if len(moved) < len(tried):
             self._left.add(list({job.id for job in tried} - {job.id for job in moved}))
@@ -150,10 +159,10 @@ class _BounceWatch:
             self._sample = self._sample[::2]
             self._stride *= 2
 
-    def look(self) -> None:
-        """Stop if most of the jobs that workers have got to are parked again."""
+    def check(self) -> None:
+        """Raise Stop if most of the sampled jobs that workers have tried are parked again."""
         began = time.monotonic()
-        if began < self._next_look or len(self._sample) < _FEWEST_BOUNCES:
+        if began < self._next_check or len(self._sample) < _FEWEST_BOUNCES:
             return
         states = list(self._store.states(self._sample).values())
         parked = sum(state in PARKED for state in states)
@@ -163,22 +172,24 @@ class _BounceWatch:
                 "Most of the requeued jobs are parked again. Is an old worker still running?"
             )
         now = time.monotonic()
-        self._next_look = now + max(_WATCH_EVERY, 10 * (now - began))
+        self._next_check = now + max(_WATCH_EVERY, 10 * (now - began))
 
-    def conclude(self) -> None:
-        self._linger()
+    def finish(self) -> None:
+        """Count in the outcome the moved jobs that are parked again, or still waiting."""
+        self._wait_for_bounces()
         states = Counter(self._states_of_all())
         self._outcome.bounced = sum(states[state] for state in PARKED)
         self._outcome.waiting = sum(states[state] for state in IN_FLIGHT)
 
-    def _linger(self) -> None:
-        """A short run would otherwise end before any worker could send a job back."""
+    def _wait_for_bounces(self) -> None:
+        """Wait briefly after a short run, so that workers have time to park a job again."""
         while self._sample and time.monotonic() < self._began + SHORTEST_WATCH:
             if IN_FLIGHT.isdisjoint(self._store.states(self._sample).values()):
                 return
             time.sleep(0.1)
 
     def _states_of_all(self) -> Iterator[State]:
+        """Yield the present state of each moved job that is still in the store."""
         tried = islice(chain.from_iterable(self._outcome.plan.batches), self._tried)
         for jobs in read_ahead(job_batches(tried)):
             left = self._left.counts([job.id for job in jobs])

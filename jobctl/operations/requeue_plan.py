@@ -9,31 +9,32 @@ from jobctl.backends.store import Store
 from jobctl.common.batches import BATCH, job_batches
 from jobctl.common.disk_collections import IdCounter
 from jobctl.common.option_values import pluralize
-from jobctl.model import OK, Edit, Job, Selection
+from jobctl.model import OK, Edit, Job, Selection, Skip
 from jobctl.operations.causes import explain
 from jobctl.operations.change_preconditions import Preconditions
 from jobctl.operations.journal import Journal
-from jobctl.operations.plan import Plan, candidates
+from jobctl.operations.plan import Plan, PlanReason, PlanSkip, candidates
 from jobctl.operations.progress import Progress
 from jobctl.operations.verdicts import rule
 
 TRIES_A_DAY = 3
-KEEPS_FAILING = "keeps-failing"
-HELD_BACK = "bundle-held-back"
 
 
 @dataclass
-class Planner:
+class RequeuePlanner:
+    """Fills the plan of a requeue."""
+
     store: Store
     edit: Edit
     plan: Plan
-    screening: Preconditions
+    preconditions: Preconditions
     journal: Journal
     tries_a_day: int
     limit: int | None
     _bundles: IdCounter = field(default_factory=IdCounter)
 
     def make(self, selection: Selection, progress: Progress) -> None:
+        """Take or skip each selected job, until the limit is reached."""
         for batch in job_batches(candidates(self.store, selection, self.edit, self.plan)):
             self.consider([job for job in batch if job.bundle is None])
             self.consider_bundles([job.bundle for job in batch if job.bundle])
@@ -43,13 +44,16 @@ class Planner:
 
     @cached_property
     def tries(self) -> IdCounter:
+        """How often each job has been requeued in the last day."""
         return self.journal.requeues_since(datetime.now(UTC) - timedelta(days=1))
 
     @property
     def room(self) -> int | None:
+        """How many more jobs --limit allows, or None without a limit."""
         return None if self.limit is None else self.limit - self.plan.size
 
     def consider(self, jobs: Sequence[Job]) -> None:
+        """Take or skip each of `jobs`, which belong to no bundle."""
         # Under a limit, no more jobs are looked at than could still be taken.
         while jobs and self.room != 0:
             size = self.room or len(jobs)
@@ -57,7 +61,7 @@ class Planner:
             jobs = jobs[size:]
 
     def consider_bundles(self, bundles: Sequence[str]) -> None:
-        """A bundle moves whole or not at all, including jobs that the filters did not name."""
+        """Take or skip each bundle whole, including its jobs that the filters did not name."""
         batch: list[Job] = []
         for bundle in self._bundles.fresh(bundles):
             room = None if self.room is None else self.room - len(batch)
@@ -70,6 +74,7 @@ class Planner:
         self.plan.take(batch)
 
     def _passing_bundle(self, bundle: str, room: int | None) -> list[Job]:
+        """Return all of a bundle's jobs if they can all move, and otherwise skip them all."""
         jobs = list(self.store.bundle(bundle))
         for job in jobs:
             explain(job)
@@ -84,25 +89,26 @@ class Planner:
                 self.plan.note(f"These {pluralize(len(jobs))} can only move together: {ids}.")
             return jobs
         for job in passing:
-            self.plan.skip(job.id, job.wire_name, HELD_BACK, detail)
+            self.plan.skip(job.id, job.wire_name, PlanSkip(PlanReason.HELD_BACK, detail))
         return []
 
     def _passing(self, jobs: Sequence[Job]) -> list[Job]:
-        checker, skip = self.screening.checker, self.plan.skip
+        """Return the jobs that can be requeued, and skip the others in the plan."""
+        checker, plan = self.preconditions.checker, self.plan
         check_results = rule(self.store, checker, jobs) if checker else [OK] * len(jobs)
         tries = self.tries.counts([job.id for job in jobs])
         passing = []
         for job, check_result in zip(jobs, check_results, strict=True):
             job.body = None
             if job.obstacle:
-                skip(job.id, job.wire_name, job.obstacle)
-            elif not self.screening.passes(job, check_result):
+                plan.skip(job.id, job.wire_name, Skip(job.obstacle))
+            elif not self.preconditions.passes(job, check_result):
                 continue
             elif tries.get(job.id, 0) >= self.tries_a_day:
                 detail = (
                     f"requeued {pluralize(tries[job.id], 'time')} in a day; --tries allows more"
                 )
-                skip(job.id, job.wire_name, KEEPS_FAILING, detail)
+                plan.skip(job.id, job.wire_name, PlanSkip(PlanReason.KEEPS_FAILING, detail))
             else:
                 passing.append(job)
-        return self.plan.foresee(self.store, passing, self.edit)
+        return self.plan.preview(self.store, passing, self.edit)

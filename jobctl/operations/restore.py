@@ -5,7 +5,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,17 @@ from jobctl.common.batches import BATCH, job_batches
 from jobctl.common.disk_collections import IdCounter
 from jobctl.common.option_values import pluralize
 from jobctl.errors import JobctlError, UsageError
-from jobctl.model import PARKED, RESTORE, Action, Edit, Job, ReceiptSlot, Selection, SkipReason
+from jobctl.model import (
+    PARKED,
+    RESTORE,
+    Action,
+    Edit,
+    Job,
+    ReceiptSlot,
+    Selection,
+    Skip,
+    SkipReason,
+)
 from jobctl.operations.archive import (
     DELETED,
     EDITED,
@@ -26,31 +36,32 @@ from jobctl.operations.archive import (
     read_archive,
 )
 from jobctl.operations.archive_filter import ArchiveFilter
-from jobctl.operations.change import UNKNOWN, Run
-from jobctl.operations.change_preconditions import Conditions
+from jobctl.operations.change import ChangeRun
+from jobctl.operations.change_preconditions import Conditions, Preconditions
 from jobctl.operations.journal import Journal
 from jobctl.operations.journal_and_archive_schemas import JobShape
 from jobctl.operations.jsonl_writer import DurableLines
-from jobctl.operations.plan import Plan
+from jobctl.operations.plan import Plan, PlanReason, PlanSkip
 from jobctl.operations.progress import Progress
-from jobctl.operations.restore_discard import DiscardEvidence, Status
+from jobctl.operations.restore_discard import DiscardEvidence, DiscardStatus
 from jobctl.operations.restore_edit import plan_undo
 from jobctl.operations.wait_for_workers import OldWorkerWatch
+from jobctl.registry.checker import Checker
 
 _ALSO_SAVED = ("native_state", "record", "size")
 _DOUBTS = {
-    Status.DISCARD_CUT_OFF: (
+    DiscardStatus.DISCARD_CUT_OFF: (
         "the discard was cut off, so they may have stayed and run since; if not, --force restores "
         "them"
     ),
-    Status.RESTORE_CUT_OFF: (
+    DiscardStatus.RESTORE_CUT_OFF: (
         "a restore of it was cut off, so it may be back, or have run since; if not, add --force"
     ),
-    Status.NOT_IN_JOURNAL: (
+    DiscardStatus.NOT_IN_JOURNAL: (
         "it was in flight, and this journal lacks its discard, so another copy of the archive may "
         "have been restored; if not, --force restores it"
     ),
-    Status.NOT_IN_RECEIPT: (
+    DiscardStatus.NOT_IN_RECEIPT: (
         "the store has lost its discard, as after a failover, so it may be there, or have run "
         "since; if not, add --force"
     ),
@@ -59,9 +70,9 @@ _DOUBTS = {
 
 @contextmanager
 def sole_restore(archive: Path, journal: Path) -> Iterator[bool]:
-    """Whether no other restore has either folder, which is then this one's until it ends.
+    """Lock the folders of the archive and journal, and yield False if another restore has one.
 
-    A restored job in flight may run and leave the store at once, and a second run that was planned
+    A restored job in flight may run and leave the store at once. A second restore that was planned
     meanwhile would then put it back again.
     """
     with ExitStack() as stack:
@@ -79,36 +90,47 @@ def sole_restore(archive: Path, journal: Path) -> Iterator[bool]:
 
 @dataclass
 class Restore:
+    """The change that puts back the jobs of an archive, as they were saved."""
+
     path: Path
     is_alone: bool  # from `sole_restore`
     force: bool = False
     selection: Selection = field(default_factory=Selection)
-    # Called only for the archive of an edit, since it loads the registry.
-    conditions: Callable[[], Conditions] = Conditions
+    conditions: Conditions = field(default_factory=Conditions)  # without their `code`
+    # Called only for the archive of an edit, so that a discard is undone without the registry.
+    load_code: Callable[[], Checker | None] = lambda: None
     edit: Edit = RESTORE
-    _old_workers: OldWorkerWatch | None = None  # set by `plan`, for an edit
+    _old_workers: OldWorkerWatch | None = None  # set by `plan`
     action = "restore"
 
     def plan(self, store: Store, journal: Journal, progress: Progress) -> Plan:
         plan = Plan()
         marks = {kind: IdCounter() for kind in (DELETED, EDITED, KEPT, RESTORED)}
-        if not (first := self._survey(journal, marks, plan)):
+        if not (first := self._read_marks(journal, marks, plan)):
             return plan
         batches = self._unrestored(first, marks, ArchiveFilter(store, self.selection, plan), plan)
         if first["kind"] == ORIGINAL:
             self.edit = Edit(Action.REPLACE, is_forced=self.force)
-            conditions = self.conditions()
+            conditions = replace(self.conditions, code=self.load_code())
             self._old_workers = plan_undo(store, batches, self.edit, conditions, plan, progress)
             return plan
         self.edit = Edit(Action.RESTORE, is_forced=self.force)
         evidence = DiscardEvidence(store.receipts(), journal, self.path, first, marks[DELETED])
+        preconditions = Preconditions(store, self.conditions, plan, needs_verdicts=False)
         for jobs in self._discarded(batches, evidence, plan):
-            plan.take(plan.foresee(store, jobs, self.edit))
+            # A job that goes back in flight must not reach a worker that would throw it away.
+            passing = [
+                job
+                for job in jobs
+                if job.state in PARKED or preconditions.passes(job, None, is_for_workers=False)
+            ]
+            plan.take(plan.preview(store, passing, self.edit))
             progress(len(jobs))
+        self._old_workers = preconditions.watch()
         plan.needs_consent = bool(plan.in_flight)
         return plan
 
-    def _survey(
+    def _read_marks(
         self, journal: Journal, marks: dict[str, IdCounter], plan: Plan
     ) -> dict[str, Any] | None:
         """Check each line of the archive, fill `marks`, and return the first job's line."""
@@ -116,7 +138,9 @@ class Restore:
         for number, line in read_archive(self.path):
             if line is None:
                 plan.skip(
-                    f"line {number}", None, SkipReason.CORRUPT, "the line is damaged or cut short"
+                    f"line {number}",
+                    None,
+                    Skip(SkipReason.CORRUPT, "the line is damaged or cut short"),
                 )
             elif line["kind"] in marks:
                 marks[line["kind"]].add(line["ids"])
@@ -144,7 +168,7 @@ class Restore:
             ids = seen.fresh(list(by_id))
             kept, restored = marks[KEPT].counts(ids), marks[RESTORED].counts(ids)
             for job_id in restored.keys() - kept.keys():
-                plan.skip(job_id, by_id[job_id].wire_name, SkipReason.RESTORED)
+                plan.skip(job_id, by_id[job_id].wire_name, Skip(SkipReason.RESTORED))
             yield [by_id[each] for each in ids if each not in kept and each not in restored]
 
     def _discarded(
@@ -160,14 +184,16 @@ class Restore:
                     in_doubt += 1
                     if len(named) < BATCH:
                         named.append(job.id)
-                if status is Status.NEVER_DISCARDED:
+                if status is DiscardStatus.NEVER_DISCARDED:
                     never_discarded += 1
-                elif status is Status.RESTORED:
-                    plan.skip(job.id, job.wire_name, SkipReason.RESTORED)
-                elif status is Status.DISCARDED or self.force:
+                elif status is DiscardStatus.RESTORED:
+                    plan.skip(job.id, job.wire_name, Skip(SkipReason.RESTORED))
+                elif status is DiscardStatus.DISCARDED or self.force:
                     taken.append(job)
                 else:
-                    plan.skip(job.id, job.wire_name, UNKNOWN, _DOUBTS[status])
+                    plan.skip(
+                        job.id, job.wire_name, PlanSkip(PlanReason.OUTCOME_UNKNOWN, _DOUBTS[status])
+                    )
             yield taken
         if never_discarded:
             plan.note(f"The discard did not delete {pluralize(never_discarded)} that it had saved.")
@@ -175,16 +201,17 @@ class Restore:
             more = f", and {in_doubt - len(named):,} more" if in_doubt > len(named) else ""
             plan.note(f"In doubt: {', '.join(named)}{more}. Choose among them with --id.")
 
-    def carry_out(self, run: Run) -> None:
+    def carry_out(self, run: ChangeRun) -> None:
         with closing(DurableLines(self.path)) as archive:
             for jobs in run.paced():
                 if self._old_workers:
-                    self._old_workers.look()
+                    self._old_workers.check()
                 if restored := run.apply(jobs, archive=self.path):
                     archive.append(mark_line(RESTORED, [job.id for job in restored]))
 
 
 def _require_same_store(source: dict[str, str], journal: Journal, force: bool) -> None:
+    """Raise UsageError if the archive is of another system or, unless forced, another address."""
     if source["system"] != journal.store["system"]:
         raise UsageError(
             f"The archive holds {source['system']} jobs, and this store is "
@@ -203,6 +230,7 @@ def _derived_receipt_name(first: dict[str, Any]) -> str:
 
 
 def _job(line: dict[str, Any], default_receipt: str) -> Job:
+    """Return the job that a line of an archive holds."""
     fields = {key: line[key] for key in (*JobShape.__annotations__, *_ALSO_SAVED)}
     if line["kind"] == ORIGINAL:
         return Job(**fields, due_at=line.get("due_at"), native=line["left"])

@@ -16,7 +16,7 @@ from jobctl.operations.journal import Journal, Line
 _HEAD_START = timedelta(hours=1)
 
 
-class Status(Enum):
+class DiscardStatus(Enum):
     """What became of a job that a discard saved."""
 
     DISCARDED = auto()  # and not restored
@@ -56,9 +56,10 @@ class DiscardEvidence:
                 continue
             # The archive may have been restored through another address.
             if intent.get("archive") == str(archive) or journal.is_about(intent["store"]):
-                self._learn(batch)
+                self._record_facts(batch)
 
-    def _learn(self, batch: JournalBatch) -> None:
+    def _record_facts(self, batch: JournalBatch) -> None:
+        """Record what one batch of the journal says of its jobs."""
         intent, facts = batch.intent, self._facts
         keys = {j["id"]: _key(j["id"], j["wire_name"], j["failed_at"]) for j in intent["jobs"]}
         changed, unknown = self._outcome(batch, set(keys))
@@ -91,7 +92,7 @@ class DiscardEvidence:
                 changed.update(commit["changed"])
         return ids & changed, ids & unknown - changed
 
-    def statuses(self, jobs: Sequence[Job]) -> Iterable[Status]:
+    def statuses(self, jobs: Sequence[Job]) -> Iterable[DiscardStatus]:
         """Yield the status of each job, in order."""
         entries = self._receipts.read(jobs)
         marked = self._deleted.counts([job.id for job in jobs])
@@ -105,33 +106,40 @@ class DiscardEvidence:
             yield _status(job, entries.get(job.id), facts)
 
 
-def _status(job: Job, entry: ReceiptEntry | None, facts: dict[_Fact, int]) -> Status:
+def _status(job: Job, entry: ReceiptEntry | None, facts: dict[_Fact, int]) -> DiscardStatus:
+    """Return what became of a saved job, by its receipt entry and the journal's facts."""
     mark, is_complete = (entry.mark, entry.is_complete) if entry else (None, False)
     is_unmarked = is_complete and mark is None
     was_deleted = mark or facts[_Fact.DELETED_BY_THIS]
     if not was_deleted and (is_unmarked or facts[_Fact.KEPT_BY_THIS]):
-        return Status.NEVER_DISCARDED
+        return DiscardStatus.NEVER_DISCARDED
     if mark is Mark.RESTORED or facts[_Fact.REVIVED]:
-        return Status.RESTORED
+        return DiscardStatus.RESTORED
     if is_unmarked:
-        return Status.NOT_IN_RECEIPT
+        return DiscardStatus.NOT_IN_RECEIPT
     if not was_deleted:
-        return Status.DISCARD_CUT_OFF
+        return DiscardStatus.DISCARD_CUT_OFF
     return _status_of_deleted(job, is_complete, facts)
 
 
-def _status_of_deleted(job: Job, has_complete_receipt: bool, facts: dict[_Fact, int]) -> Status:
-    """Ask more of a job in flight, which may have been restored, run and left no trace."""
+def _status_of_deleted(
+    job: Job, has_complete_receipt: bool, facts: dict[_Fact, int]
+) -> DiscardStatus:
+    """Return the status of a job that is known to have been deleted.
+
+    A job in flight needs more proof, since it may have been restored, run and left no trace.
+    """
     if job.state in PARKED:
-        return Status.DISCARDED
+        return DiscardStatus.DISCARDED
     if not (has_complete_receipt or facts[_Fact.DISCARDED]):
-        return Status.NOT_IN_JOURNAL
+        return DiscardStatus.NOT_IN_JOURNAL
     if facts[_Fact.CUT_OFF] > facts[_Fact.COVERED]:
-        return Status.RESTORE_CUT_OFF
-    return Status.DISCARDED
+        return DiscardStatus.RESTORE_CUT_OFF
+    return DiscardStatus.DISCARDED
 
 
 def _keys_by_fact(job: Job, entry: ReceiptEntry | None) -> dict[_Fact, str]:
+    """Return the key under which each kind of fact is counted for this job."""
     key = _key(job.id, job.wire_name, job.failed_at)
     in_this_discard = f"{job.receipt and job.receipt.name} {key}"
     return dict.fromkeys(_Fact, key) | {

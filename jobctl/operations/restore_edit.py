@@ -8,7 +8,18 @@ from typing import Any
 from jobctl.backends.store import Store
 from jobctl.common.batches import job_batches
 from jobctl.common.disk_collections import Shelf
-from jobctl.model import PARKED, Call, CheckResult, Edit, Job, Record, Selection, SkipReason, State
+from jobctl.model import (
+    PARKED,
+    Call,
+    CheckResult,
+    Edit,
+    Job,
+    Record,
+    Selection,
+    Skip,
+    SkipReason,
+    State,
+)
 from jobctl.operations.archive_filter import archived_payload
 from jobctl.operations.change_preconditions import Conditions, Preconditions
 from jobctl.operations.edit import payload_digest
@@ -50,9 +61,9 @@ def plan_undo(
         planner.consider([job for job in batch if job.id in was], was)
         progress(len(batch))
     for job in shelf:
-        plan.skip(job.id, job.wire_name, SkipReason.CHANGED, _MOVED_ON)
+        plan.skip(job.id, job.wire_name, Skip(SkipReason.CHANGED, _MOVED_ON))
     planner.describe()
-    return planner.screening.watch()
+    return planner.preconditions.watch()
 
 
 class _UndoPlanner:
@@ -62,7 +73,7 @@ class _UndoPlanner:
         self._store, self._edit, self._plan = store, edit, plan
         # Unlike a new form, the old one is the application's own, so a registry is optional.
         can_judge = conditions.code or conditions.by_workers or WorkersChecker(store).manifests
-        self.screening = Preconditions(store, conditions, plan, needs_verdicts=bool(can_judge))
+        self.preconditions = Preconditions(store, conditions, plan, needs_verdicts=bool(can_judge))
         self._parts: set[str] = set()  # what goes back, in the jobs that are taken
 
     def consider(self, jobs: Sequence[Job], originals: Mapping[str, Job]) -> None:
@@ -70,15 +81,15 @@ class _UndoPlanner:
         jobs = self._still_as_left(jobs, originals)
         undone = {job.id: self._undone(job, originals[job.id]) for job in jobs}
         judged = [job for job in jobs if undone[job.id][1] & _JUDGED]
-        before = self._rulings(judged)
-        after = self._rulings([undone[job.id][0] for job in judged])
+        before = self._check_results(judged)
+        after = self._check_results([undone[job.id][0] for job in judged])
         # A parked job is judged again when it is requeued.
         passing = [
             job
             for job in jobs
             if job.state in PARKED or self._passes(job, *undone[job.id], after.get(job.id))
         ]
-        taken = self._plan.foresee(self._store, passing, self._edit)
+        taken = self._plan.preview(self._store, passing, self._edit)
         for job in taken:
             self._parts |= undone[job.id][1]
             if job.id in after:
@@ -88,10 +99,11 @@ class _UndoPlanner:
     def describe(self) -> None:
         """Tell the plan what goes back, and what was not checked."""
         self._plan.changes = [f"put back the {part}" for part in sorted(self._parts)]
-        if self._parts & _JUDGED and not self.screening.checker:
+        if self._parts & _JUDGED and not self.preconditions.checker:
             self._plan.note(_UNCHECKED)
-        for caveat in self.screening.caveats if self._parts else ():
-            self._plan.note(caveat)
+        if self._parts:
+            for caveat in self.preconditions.caveats:
+                self._plan.note(caveat)
 
     def _still_as_left(self, jobs: Sequence[Job], originals: Mapping[str, Job]) -> list[Job]:
         """Return the jobs that have not changed since the edit, each with its original record."""
@@ -100,12 +112,14 @@ class _UndoPlanner:
         for job in jobs:
             original = originals[job.id]
             if job.state is State.RUNNING:
-                self._plan.skip(job.id, job.wire_name, SkipReason.CLAIMED, "a worker has taken it")
+                self._plan.skip(
+                    job.id, job.wire_name, Skip(SkipReason.CLAIMED, "a worker has taken it")
+                )
             elif job.id in records and _is_as_left(store, job, records[job.id], original, now):
                 job.record = original.record
                 found.append(job)
             else:
-                self._plan.skip(job.id, job.wire_name, SkipReason.CHANGED, _MOVED_ON)
+                self._plan.skip(job.id, job.wire_name, Skip(SkipReason.CHANGED, _MOVED_ON))
         return found
 
     def _undone(self, job: Job, original: Job) -> tuple[Job, set[str]]:
@@ -128,7 +142,7 @@ class _UndoPlanner:
     def _passes(
         self, job: Job, after: Job, parts: set[str], check_result: CheckResult | None
     ) -> bool:
-        return self.screening.passes(
+        return self.preconditions.passes(
             after,
             check_result,
             is_for_workers=bool(parts - {"due time"}),
@@ -137,23 +151,24 @@ class _UndoPlanner:
             name=job.wire_name,
         )
 
-    def _rulings(self, jobs: Sequence[Job]) -> dict[str, CheckResult]:
-        if not (jobs and (checker := self.screening.checker)):
+    def _check_results(self, jobs: Sequence[Job]) -> dict[str, CheckResult]:
+        if not (jobs and (checker := self.preconditions.checker)):
             return {}
         check_results = rule(self._store, checker, jobs)
         return {job.id: check_result for job, check_result in zip(jobs, check_results, strict=True)}
 
 
 def _is_as_left(store: Store, job: Job, record: Record, original: Job, now: datetime) -> bool:
+    """Return whether a stored job is still exactly as the edit left it."""
     left: dict[str, Any] = original.native
     if job.state is State.READY or job.state in PARKED:
         # A job that has come due may no longer say when it was to.
-        is_due_then = job.state in PARKED or not left["due_at"] or left["due_at"] <= now
+        has_same_due_time = job.state in PARKED or not left["due_at"] or left["due_at"] <= now
     else:
         due = (job.due_at, left["due_at"])
-        is_due_then = abs(due[0] - due[1]) <= _ROUNDING if all(due) else not any(due)
+        has_same_due_time = abs(due[0] - due[1]) <= _ROUNDING if all(due) else not any(due)
     return (
-        is_due_then
+        has_same_due_time
         and (job.wire_name, job.queue) == (left["wire_name"], left["queue"])
         and (job.attempts, job.failed_at) == (original.attempts, original.failed_at)
         and (job.state in PARKED) == (original.state in PARKED)

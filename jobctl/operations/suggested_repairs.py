@@ -1,4 +1,4 @@
-"""The repair that the evidence points to, as the words of a command. Each is a dry run."""
+"""Suggests a command that would repair some jobs. Each suggestion is a dry run."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,23 +17,24 @@ _MOST_CANDIDATES = 20
 
 
 def for_stalled(store: Store, *filters: str) -> Words | None:
+    """Return the command that requeues stalled jobs, or None if the system has none."""
     can = Repair.TAKE_BACK in store.traits.repairs
     return ("requeue", *filters, "--stalled", "--dry-run") if can else None
 
 
 def for_verdict(store: Store, checker: Checker, job: Job, verdict: Verdict) -> Words | None:
-    """The one new name, or the one renamed keyword, with which this job would be ok."""
+    """Return the edit that would make this job `ok`, if exactly one rename would."""
     if job.host_state or not job.wire_name:
         return None
     candidates: list[tuple[Words, Job]] = []
     with suppress(JobctlError):  # listing a package's functions imports all of it
         if verdict is Verdict.NO_HANDLER and Repair.NAME in store.traits.repairs:
-            candidates += _moves(checker, job)
+            candidates += _new_names(checker, job)
         if (
             verdict in (Verdict.LOSSY, Verdict.UNDECODABLE)
             and Repair.PAYLOAD in store.traits.repairs
         ):
-            candidates += _renames(checker, job)
+            candidates += _new_keywords(checker, job)
     if not 0 < len(candidates) <= _MOST_CANDIDATES:
         return None
     check_results = checker.rule([after for _, after in candidates])
@@ -45,7 +46,8 @@ def for_verdict(store: Store, checker: Checker, job: Job, verdict: Verdict) -> W
     return ("edit", job.wire_name, *fitting[0], "--dry-run") if len(fitting) == 1 else None
 
 
-def _moves(checker: Checker, job: Job) -> Iterator[tuple[Words, Job]]:
+def _new_names(checker: Checker, job: Job) -> Iterator[tuple[Words, Job]]:
+    """Yield the flags and the resulting job for each handler of its name in another module."""
     handlers = [each.name for app in checker.apps for each in app.listing()]
     own = str(job.wire_name).rpartition(".")[2]
     for name in dict.fromkeys(handlers or [each.name for each in checker.contracts.values()]):
@@ -53,12 +55,15 @@ def _moves(checker: Checker, job: Job) -> Iterator[tuple[Words, Job]]:
             yield ("--set-name", name), replace(job, wire_name=name)
 
 
-def _renames(checker: Checker, job: Job) -> Iterator[tuple[Words, Job]]:
+def _new_keywords(checker: Checker, job: Job) -> Iterator[tuple[Words, Job]]:
+    """Yield the flags and the resulting job for each new name of its one unknown argument."""
     handler, contract = checker.parts(str(job.wire_name))
     signature, call = handler and handler.signature, payload_paths.as_call(job.body)
     if not call or (contract and job.version != contract.version):
         return
-    taken = set(contract.model.fields) if contract else signature.keywords if signature else set()
+    taken = set(signature.keywords) if signature else set()
+    if contract:
+        taken = set(contract.model.fields)
     payload = call_payload(call)
     spare = [key for key in payload if key not in taken and key != VERSION_KEY]
     if len(spare) != 1 or not str(spare[0]).isidentifier():
@@ -71,6 +76,7 @@ def _renames(checker: Checker, job: Job) -> Iterator[tuple[Words, Job]]:
 
 
 def for_drain(store: Store, checker: Checker | None, drain: Drain) -> Words | None:
+    """Return the command that would clear the jobs that hold up a drain, if there is one."""
     name, versions, repairs = drain.question.name, drain.question.versions, store.traits.repairs
     stored = sorted({str(each.wire_name) for each in drain.counts})
     flags = [word for each in sorted(versions) for word in ("--version", str(each))]

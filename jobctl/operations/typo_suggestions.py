@@ -1,4 +1,4 @@
-"""Names and queues that a tired person may have meant."""
+"""Suggests the names and queues that a mistyped filter may have meant."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -20,11 +20,12 @@ _EVERYTHING = Selection(states=frozenset(State))
 
 
 def meant_instead(store: Store, checker: Checker | None, name: str) -> list[str]:
-    """The look-alikes of a name that has left no trace in the store."""
-    return _meant_instead(checker, name, _traced(store, checker, store.counts(_EVERYTHING)))
+    """Return the stored names that resemble `name`, if the store has no trace of it."""
+    return _meant_instead(checker, name, _known_names(store, checker, store.counts(_EVERYTHING)))
 
 
-def _traced(store: Store, checker: Checker | None, counts: list[Count]) -> set[str | None]:
+def _known_names(store: Store, checker: Checker | None, counts: list[Count]) -> set[str | None]:
+    """Return every wire name in the counts, the schedules and the guards' traffic."""
     schedules = select_schedules(store, checker, _EVERYTHING, unread=[])
     return {
         each.wire_name
@@ -46,40 +47,52 @@ def mistyped(
     store: Store,
     checker: Checker | None,
     selection: Selection,
-    met: Collection[tuple[str | None, str | None]] = (),
+    matched: Collection[tuple[str | None, str | None]] = (),
 ) -> Iterator[str]:
-    """Doubts about the names and queues asked for. A gate must not pass as they matched nothing.
+    """Yield a warning for each name or queue that matched nothing and resembles another.
 
-    `met` has the wire name and queue of the jobs that they did match.
+    Otherwise a typo would pass a deploy gate. `matched` has the wire name and queue of the jobs
+    that did match.
     """
     names = [
         name
-        for name in sorted(selection.names - {name for name, _ in met})
+        for name in sorted(selection.names - {name for name, _ in matched})
         if not (checker and rule(store, checker, [Job.bare(name, 1)])[0].verdict is Verdict.OK)
     ]
-    queues = selection.queues - {queue for _, queue in met}
+    queues = selection.queues - {queue for _, queue in matched}
     counts = store.counts(_EVERYTHING) if names or queues else []
-    traced = _traced(store, checker, counts) if names else set()
+    traced = _known_names(store, checker, counts) if names else set()
     for name in names:
-        # A pattern whose jobs have all finished is no slip.
+        # A pattern whose jobs have all finished is no typo.
         if (others := _meant_instead(checker, name, traced)) and not matching(name, others):
             yield f"The store has no trace of {name}. Did you mean {' or '.join(others)}?"
+    yield from _mistyped_queues(store, queues, counts)
+
+
+def _mistyped_queues(store: Store, queues: frozenset[str], counts: list[Count]) -> Iterator[str]:
+    """Yield a warning for each of `queues` that has no job or worker, and resembles another."""
     known = {each.queue for each in counts if each.queue}
     for queue in sorted(queues - known):
-        others = sorted(other for other in known if _is_slip_for(queue, other))
+        others = sorted(other for other in known if _is_typo_for(queue, other))
         if others and not any(queue in (each.queues or ()) for each in store.fleet().workers):
             yield f"The queue {queue} has left no trace. Did you mean {' or '.join(others)}?"
 
 
-def overlooked(store: Store, checker: Checker | None, selection: Selection) -> list[str]:
-    """Where the jobs may be, when the names and queues that were asked for have none."""
+def empty_result_hints(store: Store, checker: Checker | None, selection: Selection) -> list[str]:
+    """Return hints on where the jobs may be, when the selected names and queues have none."""
     number = nameless(store.counts(selection), selection.states) if selection.names else 0
-    hint = f"The name of {pluralize(number)} cannot be read. `jobctl list` shows them."
-    return [*mistyped(store, checker, selection), *[hint] * bool(number)]
+    hints = list(mistyped(store, checker, selection))
+    if number:
+        hints.append(f"The name of {pluralize(number)} cannot be read. `jobctl list` shows them.")
+    return hints
 
 
-def _is_slip_for(typed: str, queue: str) -> bool:
-    """Stricter than for names: an empty queue leaves no trace, and its siblings are named alike."""
+def _is_typo_for(typed: str, queue: str) -> bool:
+    """Return whether `typed` is probably a typo for `queue`.
+
+    This is stricter than for names: an empty queue leaves no trace, and queues are often named
+    alike.
+    """
     if _letters(typed) == _letters(queue) or queue in re.split(r"[,|\s]+", typed):
         return True
     if is_pattern(typed):
@@ -97,10 +110,12 @@ def _is_misspelt(word: str, other: str) -> bool:
 
 
 def lookalikes(name: str, others: Iterable[str | None]) -> list[str]:
+    """Return those of `others` that `name` could be a typo for."""
     return sorted({other for other in others if other and other != name and _alike(name, other)})
 
 
 def _alike(first: str, second: str) -> bool:
+    """Return whether someone who typed `first` may have meant `second`."""
     # A pattern, a module or a list of names is no wire name, and would match nothing.
     module = first.rstrip(".:")
     if (
@@ -124,6 +139,7 @@ def _alike(first: str, second: str) -> bool:
 
 
 def _split(name: str) -> tuple[str, str | None]:
+    """Split a name into its stem and its version suffix, such as the 2 of `send-v2`."""
     suffix = _VERSION_SUFFIX.search(name)
     return (name[: suffix.start()], suffix[1]) if suffix else (name, None)
 
@@ -133,6 +149,6 @@ def _letters(name: str) -> str:
 
 
 def _tails(name: str) -> set[str]:
-    """The name, and the name without each of its prefixes."""
+    """Return the letters of the name, and of the name without each of its prefixes."""
     parts = re.split(r"[.:/]", name)[-20:]
     return {_letters("".join(parts[start:])) for start in range(len(parts))}

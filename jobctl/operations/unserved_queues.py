@@ -7,7 +7,7 @@ from jobctl.backends.liveness import Fleet
 from jobctl.model import EVERY_QUEUE, Count, State
 
 
-class Service(NamedTuple):
+class QueueCoverage(NamedTuple):
     """The queues that are not known to have a live worker."""
 
     unserved: list[str]  # these certainly have none
@@ -19,12 +19,12 @@ class Service(NamedTuple):
         return self.unserved or (None if self.in_doubt else [])
 
 
-def service(fleet: Fleet, queues: Iterable[str | None]) -> Service:
+def queue_coverage(fleet: Fleet, queues: Iterable[str | None]) -> QueueCoverage:
     """Return those of the queues that no live worker is seen to read."""
     read = {queue for worker in fleet.live for queue in worker.queues or ()}
     rest = [] if EVERY_QUEUE in read else sorted({q for q in queues if q is not None} - read)
     is_certain = not fleet.gap and all(worker.queues is not None for worker in fleet.live)
-    return Service(rest, []) if is_certain else Service([], rest)
+    return QueueCoverage(rest, []) if is_certain else QueueCoverage([], rest)
 
 
 def due_queues(counts: Iterable[Count]) -> set[str | None]:

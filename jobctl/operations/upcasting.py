@@ -10,6 +10,8 @@ from jobctl.registry.checker import Checker
 
 
 class OldVersions:
+    """Looks up, and caches, the version that each name and version is upcast to."""
+
     def __init__(self, store: Store, checker: Checker | None) -> None:
         self._store = store
         self._checkers = [checker] if checker else []

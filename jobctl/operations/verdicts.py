@@ -1,4 +1,4 @@
-"""A registry's verdicts on a store's jobs."""
+"""Gets a registry's verdicts on a store's jobs."""
 
 from collections.abc import Sequence
 
@@ -13,8 +13,8 @@ NEEDS_A_REGISTRY = (
 
 
 def rule(store: Store, checker: Checker, jobs: Sequence[Job]) -> list[CheckResult]:
-    """The judge's rulings, and the store's where the judge has found nothing wrong."""
-    check_results = _by_judge(store, checker, jobs)
+    """Return each job's verdict: the checker's, or the store's if the checker finds no fault."""
+    check_results = _checker_results(store, checker, jobs)
     if objections := store.objections(jobs):
         for at, job in enumerate(jobs):
             if job.id in objections and check_results[at].verdict in (
@@ -25,8 +25,8 @@ def rule(store: Store, checker: Checker, jobs: Sequence[Job]) -> list[CheckResul
     return check_results
 
 
-def _by_judge(store: Store, checker: Checker, jobs: Sequence[Job]) -> list[CheckResult]:
-    """The system's own jobs need no handler of the user's."""
+def _checker_results(store: Store, checker: Checker, jobs: Sequence[Job]) -> list[CheckResult]:
+    """Return the checker's verdicts. The queue system's own jobs are `ok` without a handler."""
     internal = store.traits.internal_names
     if not internal:
         return checker.rule(jobs)

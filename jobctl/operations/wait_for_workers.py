@@ -10,45 +10,45 @@ from jobctl.errors import StoreDown
 from jobctl.model import Job, Selection, Verdict
 from jobctl.operations.change import Stop
 from jobctl.operations.filters import select_counts
+from jobctl.operations.plan import PlanReason, PlanSkip
 from jobctl.operations.verdicts import rule
 from jobctl.operations.worker_verdicts import WorkersChecker
 from jobctl.registry.checker import Checker
 
-OLD_WORKER, NO_WORKER = "old-worker", "no-worker"
 _POLL = 1.0
 ASK_AGAIN_AFTER = 10.0  # seconds
 
 
-class Kind(NamedTuple):
+class JobKind(NamedTuple):
+    """All that decides whether a worker can take a job."""
+
     queue: str | None
     wire_name: str | None
     version: int | None
 
 
-class Hindrance(NamedTuple):
-    why: str
-    detail: str
-
-
-def missing_worker(deployed: WorkersChecker, queue: str | None) -> Hindrance | None:
+def missing_worker(deployed: WorkersChecker, queue: str | None) -> PlanSkip | None:
+    """Return a skip if no live worker is seen to read the queue."""
     if deployed.readers(queue):
         return None
     unseen = f". {deployed.fleet.gap}" if deployed.fleet.gap else ""
-    return Hindrance(NO_WORKER, f"no live worker is seen to read '{queue}'{unseen}")
+    return PlanSkip(PlanReason.NO_WORKER, f"no live worker is seen to read '{queue}'{unseen}")
 
 
-def hindrance(deployed: WorkersChecker, kind: Kind, *, needs_workers: bool) -> Hindrance | None:
+def worker_skip(deployed: WorkersChecker, kind: JobKind, *, needs_workers: bool) -> PlanSkip | None:
     """Return why such a job should not move yet. With `needs_workers`, a doubt is reason enough."""
     if needs_workers and (missing := missing_worker(deployed, kind.queue)):
         return missing
     if reason := deployed.dropping(kind.queue, kind.wire_name) or deployed.lacking(*kind):
-        return Hindrance(OLD_WORKER, reason)
+        return PlanSkip(PlanReason.OLD_WORKER, reason)
     if not needs_workers:
         return None
     # Where no worker publishes, being live is all that any can show.
     publishing = [deployed.publishes(each) for each in deployed.readers(kind.queue)]
     if any(publishing) and (deployed.fleet.gap or not all(publishing)):
-        return Hindrance(OLD_WORKER, f"a worker that may read '{kind.queue}' publishes no manifest")
+        return PlanSkip(
+            PlanReason.OLD_WORKER, f"a worker that may read '{kind.queue}' publishes no manifest"
+        )
     return None
 
 
@@ -61,10 +61,10 @@ def await_workers(
     *,
     may_ask: bool,
 ) -> None:
-    """Return once nothing hinders the selected jobs, or time is up."""
+    """Wait until the live workers can all take the selected jobs, or time is up."""
     deadline = time.monotonic() + limit.total_seconds()
     counts = select_counts(store, selection, by_queue=True)
-    kinds = [Kind(each.queue, each.wire_name, each.version) for each in counts if each.wire_name]
+    kinds = [JobKind(each.queue, each.wire_name, each.version) for each in counts if each.wire_name]
     if code:  # no deploy of this code will take the jobs that it refuses itself
         check_results = rule(store, code, [Job.bare(*kind[1:]) for kind in kinds])
         hopeful = (Verdict.OK, Verdict.UNCHECKED)
@@ -74,10 +74,10 @@ def await_workers(
     while kinds and time.monotonic() < deadline:
         try:
             deployed = WorkersChecker(store, may_ask=may_ask)
-            hindered = (hindrance(deployed, kind, needs_workers=True) for kind in kinds)
-            if not (first := next(filter(None, hindered), None)):
+            skips = (worker_skip(deployed, kind, needs_workers=True) for kind in kinds)
+            if not (first := next(filter(None, skips), None)):
                 break
-            report(f"Waiting: {first.detail.rstrip('.')}.")
+            report(f"Waiting: {str(first.detail).rstrip('.')}.")
         except StoreDown as error:  # a deploy may restart the store
             report(f"Waiting. {error}")
         time.sleep(max(0, min(_POLL, deadline - time.monotonic())))
@@ -87,14 +87,14 @@ def await_workers(
 class OldWorkerWatch:
     """Stops a slow change if a worker that would throw its jobs away has started since the plan."""
 
-    def __init__(self, store: Store, kinds: Collection[Kind], asked_at: float) -> None:
+    def __init__(self, store: Store, kinds: Collection[JobKind], asked_at: float) -> None:
         self._store, self._kinds = store, kinds
-        self._next_look = asked_at + ASK_AGAIN_AFTER
+        self._next_check = asked_at + ASK_AGAIN_AFTER
 
-    def look(self) -> None:
+    def check(self) -> None:
         """Raise Stop if a worker says that it lacks a name. One that is too busy to say passes."""
         began = time.monotonic()
-        if not self._kinds or began < self._next_look:
+        if not self._kinds or began < self._next_check:
             return
         deployed = WorkersChecker(self._store, may_ask=True)
         for queue, name, _ in self._kinds:
@@ -102,4 +102,4 @@ class OldWorkerWatch:
             if reason := deployed.lacking(queue, name, None):
                 raise Stop(f"An old worker now reads '{queue}', and lacks {name}: {reason}.")
         now = time.monotonic()
-        self._next_look = now + max(ASK_AGAIN_AFTER, 5 * (now - began))
+        self._next_check = now + max(ASK_AGAIN_AFTER, 5 * (now - began))

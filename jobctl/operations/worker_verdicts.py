@@ -1,4 +1,4 @@
-"""Verdicts by what is deployed: the manifests that the live workers have published."""
+"""Checks jobs against the manifests that the live workers have published."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ _NO_QUEUE = CheckResult(Verdict.UNCHECKED, "its queue is not known, and the work
 
 
 class WorkersChecker(Checker):
-    """A job gets the worst verdict of the workers that read its queue, and of the `code`."""
+    """Gives a job the worst verdict of the workers that read its queue, and of the `code`."""
 
     def __init__(self, store: Store, code: Checker | None = None, *, may_ask: bool = False) -> None:
         """With `may_ask`, workers that would throw away a job are sent a message."""
@@ -51,26 +51,30 @@ class WorkersChecker(Checker):
 
     @property
     def is_known(self) -> bool:
+        """Whether every live worker is seen, and has published a manifest."""
         return self.fleet.is_known and all(map(self.publishes, self._kinds))
 
     def publishes(self, worker: Worker) -> bool:
+        """Return whether the worker's manifest is in the store, and can be read."""
         return worker.release in self._checkers
 
     def _readers(self, queue: str | None) -> list[Worker]:
-        """One live worker of each kind that reads the queue, or may."""
+        """Return one live worker of each kind that reads the queue, or may."""
         return [each for each in self._kinds if queue is None or each.reads(queue) is not False]
 
     def _lacking(self, queue: str | None, name: str | None, version: int | None) -> str | None:
-        """Why a live worker of the queue is known to be unable to take such a job."""
+        """Return why a live worker of the queue cannot take such a job, if that is known."""
         if not name or queue is None:
             return None
         for worker in self.readers(queue):
-            has_told = worker.handlers is not None and not name.startswith(self._internal)
-            if has_told and name not in (worker.handlers or ()):
+            has_listed_handlers = worker.handlers is not None and not name.startswith(
+                self._internal
+            )
+            if has_listed_handlers and name not in (worker.handlers or ()):
                 return f"{worker.id} has no handler of this name"
             if not version:
                 continue
-            check_result = self._by(worker.release, [Job.bare(name, version)])[0]
+            check_result = self._release_results(worker.release, [Job.bare(name, version)])[0]
             if check_result.verdict not in (Verdict.OK, Verdict.UNCHECKED):
                 return f"{worker.id} runs the release {worker.release}, where {check_result.detail}"
         return None
@@ -110,7 +114,7 @@ class WorkersChecker(Checker):
             if releases and self.fleet.gap:
                 releases.add(None)
             some = [jobs[at] for at in own]
-            found = [self._by(release, some) for release in sorted(releases, key=str)]
+            found = [self._release_results(release, some) for release in sorted(releases, key=str)]
             for at, *each in zip(own, *(found or [[_NO_READER] * len(own)]), strict=True):
                 if queue is None and len({one.verdict for one in each}) > 1:
                     each = [_NO_QUEUE]
@@ -119,7 +123,8 @@ class WorkersChecker(Checker):
                 )
         return check_results
 
-    def _by(self, release: str | None, jobs: Sequence[Job]) -> list[CheckResult]:
+    def _release_results(self, release: str | None, jobs: Sequence[Job]) -> list[CheckResult]:
+        """Return the verdicts of one release's manifest."""
         if not (checker := self._checkers.get(release or "")):
             return [_UNPUBLISHED] * len(jobs)
         check_results = checker.rule(jobs)

@@ -9,6 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from jobctl.model import State
+from jobctl.operations.check_metrics import METRICS
 from tests.contract.shortcuts import emails
 from tests.support.command import installed, jobctl
 from tests.support.servers import ROOT, free_port, program
@@ -146,3 +147,9 @@ def test_a_retrying_job_that_found_no_handler_needs_attention_now(queue, request
         assert "1 retrying job found no handler (send-email)" in jobctl(*words).text
     request.getfixturevalue("registry")
     assert jobctl("check").code == 0
+
+
+def test_the_help_names_every_metric():
+    words = set(re.findall(r"[a-z-]+", re.sub(r"-\n\s+", "-", jobctl("check", "--help").out)))
+
+    assert set(METRICS) - set(State) - words == set()

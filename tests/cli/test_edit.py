@@ -141,7 +141,7 @@ def test_a_name_that_finds_nothing_points_to_what_it_may_mean(queue):
 def test_dropping_the_last_keyword_does_not_send_the_next_change_into_an_argument():
     revision = Revision(drops=[("old",)], sets=[(("new",), 2)])
 
-    payload = revision.made_to(Call([{"a": 1}], {"old": 1}), "a", 1, None)
+    payload = revision.apply_to(Call([{"a": 1}], {"old": 1}), "a", 1, None)
 
     assert payload.call == Call([{"a": 1}], {"new": 2})
 
@@ -153,3 +153,19 @@ def test_no_offered_command_holds_a_new_value(queue, state):
     result = jobctl("edit", "a", "--state", state, "--set-arg=x=hunter2", "--force", "--dry-run")
 
     assert ("dead" in result.text, "hunter2" in result.text) == (True, False)
+
+
+def test_the_json_of_an_undo_has_its_changes_and_verdicts(queue):
+    Path("undo_contracts.py").write_text(
+        "import jobctl, pydantic\n"
+        "registry = jobctl.Registry()\n"
+        "registry.payload('new')(pydantic.create_model('New', x=(int, ...)))\n"
+    )
+    queue.add(State.QUARANTINED, "old", [{"x": 1}])
+    flags = ("--registry=undo_contracts:registry", "--yes", "--json")
+    archive = jobctl("edit", "old", "--set-name=new", *flags).json["archive"]
+
+    undone = jobctl("restore", archive, *flags).json
+
+    assert undone["changes"] == ["put back the wire name"]
+    assert undone["verdicts"] == [{"before": "ok", "after": "no-handler", "count": 1}]

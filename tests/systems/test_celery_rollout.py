@@ -246,3 +246,23 @@ def test_a_requeue_stops_if_an_old_worker_has_started_since_its_plan(site, queue
 
     assert (done["requeued"], "old worker" in done["stopped"]) == (0, True)
     assert counts() == {("added", 1, "quarantined"): 3}
+
+
+def test_discarded_jobs_are_not_restored_to_a_worker_that_would_drop_them(site, queue):
+    add(queue, State.READY, "added", 2)
+    add(queue, State.READY, "note")
+    add(queue, State.QUARANTINED, "added")
+    archive = change("discard", "--state=ready,quarantined").json["archive"]
+    old = site.start_old()
+
+    refused = change("restore", archive)
+    assert (refused.code, refused.json["restored"]) == (1, 2)
+    assert refused.json["skipped"] == {"old-worker": 2}
+    site.await_runs("note0")
+
+    old.terminate()
+    old.wait(60)
+    site.start_new()
+    assert change("restore", archive).json["restored"] == 2
+    site.await_runs("added0")
+    site.await_runs("added1")
