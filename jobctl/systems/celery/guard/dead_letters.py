@@ -60,9 +60,9 @@ class DeadLetters:
         """Park a job or count it as lost, and then acknowledge it. False if Redis failed."""
         try:
             # A job to be quarantined was measured against the memory before Celery was told of it.
-            if job.parking.state is State.DEAD and self.broker.stats.is_nearly_full():
+            if job.failure.state is State.DEAD and self.broker.stats.is_nearly_full():
                 self.count_as_lost(job.delivery, NEARLY_FULL)
-            elif not self.park(job.delivery, job.parking):
+            elif not self.park(job.delivery, job.failure):
                 self.count_as_lost(job.delivery, "dead jobs have reached max_dead_bytes")
         except redis.RedisError as error:
             log.error("Job %s could not be parked yet: %r", job.delivery.job_id, error)
