@@ -150,7 +150,7 @@ HOOKS = ["register_birth", "execute_job", "perform_job", "prepare_job_execution"
 BREAKAGES = {
     **{hook: f"Worker.{hook} = Base.{hook}" for hook in HOOKS},
     "the version": "import jobctl.systems.rq.guard.counting as m; m.version_of_job = broken",
-    "the record": "import jobctl.systems.rq.guard.worker as m; m.presence_of = broken",
+    "the record": "import jobctl.systems.rq.guard.worker as m; m.heartbeat_of = broken",
 }
 
 

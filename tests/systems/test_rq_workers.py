@@ -234,6 +234,7 @@ def test_a_guarded_fleet_judges_with_a_url_alone(rq):
     rq.client.execute_command("ACL SETUSER reader on >secret ~rq:* +@read -keys -memory")
     reader = ("--url", rq.url.replace("//", "//reader:secret@"))
     with serving(rq.url, "new", *GUARDED, JOBCTL_REGISTRY="contracts:registry") as process:
+        wait_for(lambda: workers(*reader)["new"]["release"])
         assert str(process.pid) not in Path("importers").read_text().split()
         [worker] = workers(*reader).values()
         assert (worker["guarded"], worker["pid"]) == (True, process.pid)
@@ -292,11 +293,11 @@ def test_a_guard_outranks_the_lease(rq, monkeypatch):
 @pytest.mark.slow
 @needs_the_guard
 def test_the_record_of_a_dead_worker_stays_while_it_holds_a_job(rq):
-    from jobctl.systems.rq.guard.publishing import presence_of
+    from jobctl.systems.rq.guard.heartbeat import heartbeat_of
 
     rq.add(State.RUNNING, "a", [{}])
     for name in ("worker", "idle"):
-        presence = presence_of(Worker([rq.queue()], name=name, connection=rq.connection), None)
-        presence.start()
-        presence.leave()
+        heartbeat = heartbeat_of(Worker([rq.queue()], name=name, connection=rq.connection), None)
+        heartbeat.start()
+        heartbeat.leave()
     assert rq.client.hkeys("rq:jobctl:workers") == [b"worker"]

@@ -1,4 +1,4 @@
-"""What Headgate's jobs mean. Postgres and Redis store the same fields under the same names."""
+"""Interprets the fields of a Headgate job, which Postgres and Redis store under the same names."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -65,24 +65,26 @@ def traits(namespace: str, refuses_writes: str | None) -> Traits:
 
 
 def unkept(minute_ms: int | None) -> list[Gap]:
-    """`minute_ms` is the latest in which more jobs succeeded than the store still has."""
+    """Return a gap if jobs have succeeded and left no trace.
+
+    `minute_ms` is the latest minute in which more jobs succeeded than the store still has.
+    """
     what = "Jobs have lately succeeded and left no trace, so they may have had this name."
     step = "Give jobs a retention_ms longer than the quiet period, or add --ignore unseen."
-    return (
-        [Gap(Unseen.RECENT_ENQUEUES, what, step, until=from_ms(minute_ms + MINUTE_MS))]
-        if minute_ms
-        else []
-    )
+    if not minute_ms:
+        return []
+    return [Gap(Unseen.RECENT_ENQUEUES, what, step, until=from_ms(minute_ms + MINUTE_MS))]
 
 
 def state_of(native: str, is_due: bool) -> State:
-    """A state from a newer Headgate holds up a drain, and is never moved."""
+    """Return the State for Headgate's own. An unknown one holds up a drain, and is never moved."""
     if is_due and native in DEFERRED:
         return State.READY
     return NATIVE_STATES.get(native, State.BLOCKED)
 
 
 def may_be(native: str, states: frozenset[State]) -> bool:
+    """Return whether a job with this native state could be in one of `states`."""
     return state_of(native, True) in states or state_of(native, False) in states
 
 
@@ -95,6 +97,7 @@ def to_ms(at: datetime) -> int:
 
 
 def body_of(payload: bytes) -> Body:
+    """Return a payload as a job's body, which is Unreadable if it is encrypted."""
     if not payload.startswith(ENCRYPTED):
         return payload
     end = 7 + int.from_bytes(payload[5:7])
@@ -107,7 +110,7 @@ def body_of(payload: bytes) -> Body:
 def schedule(
     schedule_id: str, kind: str, queue: str, spec: str, next_ms: int, paused: bool, payload: bytes
 ) -> Schedule:
-    """A schedule has no version, and each of its jobs is stored as version 1."""
+    """Return the Schedule of a stored one. Each of its jobs is stored as version 1."""
     if paused:
         return Schedule(schedule_id, kind, 1, queue, f"{spec} (paused)", None, body_of(payload))
     return Schedule(schedule_id, kind, 1, queue, spec, from_ms(next_ms), body_of(payload))
@@ -116,7 +119,10 @@ def schedule(
 def complete_parked(
     job: Job, outcome: object, at_ms: object, parked_ms: int, retention_ms: int, fingerprint: str
 ) -> None:
-    """`job.error`, `outcome` and `at_ms` are those of the last entry in the job's history."""
+    """Set a parked job's reason, bundle and expiry.
+
+    `job.error`, `outcome` and `at_ms` are those of the last entry in the job's history.
+    """
     # A sweep or a full queue parks a job without an entry, so the last may be of an earlier run.
     if (integer(at_ms) or 0) < parked_ms - _SAME_MOMENT_MS:
         job.error = outcome = None
@@ -134,6 +140,7 @@ def complete_parked(
 
 
 def history(errors: bytes | str | None) -> list[dict[str, Any]]:
+    """Parse a job's `errors` field into its entries, leaving out what is damaged."""
     entries = load_json(errors) if errors else None
     return [each for each in entries if isinstance(each, dict)] if isinstance(entries, list) else []
 
@@ -144,7 +151,7 @@ def error_of(entry: Mapping[str, Any]) -> str | None:
 
 
 def details(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """For `show`, from a job's fields as text or numbers."""
+    """Return what `show` prints of a job, from its fields as text or numbers."""
 
     def present(names: tuple[str, ...]) -> dict[str, Any]:
         return {n: fields[n] for n in names if fields.get(n) not in (None, "", "{}", "[]", [])}
@@ -165,6 +172,7 @@ def details(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def integer(stored: Any) -> int | None:
+    """Return a stored value as an int, or None if it is not one."""
     try:
         return int(stored)
     except (TypeError, ValueError, OverflowError):

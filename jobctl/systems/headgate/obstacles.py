@@ -1,4 +1,4 @@
-"""What stands between a parked job and a worker, whichever store tells of it."""
+"""Decides which parked jobs cannot be requeued, on either store."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -7,14 +7,14 @@ from typing import NamedTuple
 from jobctl.backends.shared_messages import paused_note
 from jobctl.backends.store import Preview
 from jobctl.common.disk_collections import IdCounter
-from jobctl.model import Job, SkipReason
+from jobctl.model import Job, Skip, SkipReason
 from jobctl.systems.headgate.jobs import CRASHED
 
 NAMED_JOBS = 10
 
 
 class Hindrance(NamedTuple):
-    """Of a job that has at least one of the first three."""
+    """What may keep one job from a requeue. At least one of the first three fields is set."""
 
     is_overdue: bool
     is_blocked: bool  # its fingerprint is on the quarantine list
@@ -25,7 +25,10 @@ class Hindrance(NamedTuple):
 def skips(
     jobs: Sequence[Job], hindrances: Mapping[str, Hindrance], claimed: IdCounter
 ) -> dict[str, SkipReason]:
-    """`claimed` holds the unique keys of the jobs that come before these."""
+    """Return, by id, why each job that cannot be requeued is skipped.
+
+    `claimed` holds the unique keys of the jobs that come before these.
+    """
     found = {}
     for job in jobs:
         if not (each := hindrances.get(job.id)):
@@ -41,7 +44,7 @@ def skips(
 
 
 def bundles(jobs: Sequence[Job]) -> dict[str, list[Job]]:
-    """The crashed jobs, by fingerprint."""
+    """Return the crashed jobs by fingerprint. Headgate releases each such group as a whole."""
     found = defaultdict(list)
     for job in jobs:
         if job.bundle:
@@ -54,7 +57,7 @@ def held_back(
     crashed: Mapping[str, Sequence[str]],
     skipped: Collection[str],
 ) -> dict[str, SkipReason]:
-    """The rest of each bundle that has a skipped job, or whose ids now differ from the plan's."""
+    """Return skips for the rest of each bundle that has a skipped job, or has changed."""
     found: dict[str, SkipReason] = {}
     for fingerprint, jobs in planned.items():
         free = {job.id for job in jobs if job.id not in skipped}
@@ -69,7 +72,21 @@ def preview(
     paused: Sequence[str],
     freed: Sequence[str],
 ) -> Preview:
-    """`freed` are the first waiting jobs whose fingerprint is that of a crashed one in `jobs`."""
+    """Return the skips and notes of a requeue.
+
+    `freed` are the first waiting jobs whose fingerprint is that of a crashed one in `jobs`.
+    """
+    notes = requeue_notes(jobs, skipped, paused, freed)
+    return Preview({job_id: Skip(why) for job_id, why in skipped.items()}, notes)
+
+
+def requeue_notes(
+    jobs: Sequence[Job],
+    skipped: Mapping[str, SkipReason],
+    paused: Sequence[str],
+    freed: Sequence[str],
+) -> list[str]:
+    """Return the notes that the plan of a requeue shows. The arguments are those of `preview`."""
     queues = {job.queue for job in jobs}
     notes = [paused_note(queue) for queue in paused if queue in queues]
     if SkipReason.PROTECTED in skipped.values():
@@ -85,4 +102,4 @@ def preview(
     if freed:
         named = ", ".join(freed[:NAMED_JOBS]) + (" and more" if freed[NAMED_JOBS:] else "")
         notes.append(f"The release also lets waiting jobs with that fingerprint run: {named}.")
-    return Preview(skipped, notes)
+    return notes

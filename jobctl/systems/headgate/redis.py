@@ -1,10 +1,8 @@
 """Headgate on Redis."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from os import fsdecode
 from typing import Any
 
 from jobctl.backends.gaps import Evidence, Gap, Unseen
@@ -12,8 +10,9 @@ from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import RedisServer, RedisStore, paging, pairs, spellings, text
 from jobctl.backends.redis.connection import Denied
 from jobctl.backends.redis.key_dumps import dump_keys, to_plain
+from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.backends.shared_messages import paused_finding
-from jobctl.backends.store import Finding, Options, Preview, Store
+from jobctl.backends.store import Finding, Options, Store
 from jobctl.common.batches import BATCH, batched
 from jobctl.common.disk_collections import IdCounter
 from jobctl.common.option_values import known_keys
@@ -28,25 +27,28 @@ from jobctl.model import (
     Record,
     Schedule,
     Selection,
+    Skip,
     SkipReason,
     State,
 )
 from jobctl.systems.headgate import jobs as meaning
 from jobctl.systems.headgate import obstacles, repairs, workers
-from jobctl.systems.headgate.jobs import CRASHED, NATIVE_STATES, integer
-from jobctl.systems.headgate.redis_reader import Keys, Scan
-from jobctl.systems.headgate.redis_writes import REQUEUE_COMMANDS, Batch, fields_of, restore
+from jobctl.systems.headgate.jobs import CRASHED, integer
+from jobctl.systems.headgate.redis_keys import Keys, find_prefixes, lists_queues
+from jobctl.systems.headgate.redis_reader import Scan
+from jobctl.systems.headgate.redis_writes import REQUEUE_COMMANDS, WritePlanner, fields_of, restore
 
-# Deleting a queue unlists it, so the indexes of its jobs may be all that is left.
-_LANDMARKS = f":(?:queues|schedules|idx:.*:(?:{'|'.join(NATIVE_STATES)}))$".encode()
 _SCHEDULE_FIELDS = ("kind", "queue", "spec", "next_run_ms", "paused", "payload")
 
 
 def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
+    """Return the key prefixes that hold Headgate's data: all of them, or the one that was named."""
     if namespace is None:
-        return sorted(_search(server))
-    listed = [prefix for prefix in spellings(namespace) if _lists_queues(server, Keys(prefix))]
-    return (listed or [prefix for prefix in spellings(namespace) if prefix in _search(server)])[:1]
+        return sorted(find_prefixes(server))
+    listed = [prefix for prefix in spellings(namespace) if lists_queues(server, Keys(prefix))]
+    return (
+        listed or [prefix for prefix in spellings(namespace) if prefix in find_prefixes(server)]
+    )[:1]
 
 
 def attach(server: RedisServer, namespace: str, options: Options) -> Store:
@@ -54,32 +56,9 @@ def attach(server: RedisServer, namespace: str, options: Options) -> Store:
     return HeadgateStore(server, namespace)
 
 
-def _search(server: RedisServer) -> set[str]:
-    found = set()
-    for key in server.keyspace.search(_LANDMARKS):
-        # A prefix and a queue's name may both hold colons, so every reading of a key is tried.
-        for mark in re.finditer(rb":(?=queues$|schedules$|idx:)", key):
-            prefix = fsdecode(key[: mark.start()])
-            if prefix not in found and _confirms(server, Keys(prefix), key):
-                found.add(prefix)
-    return found
-
-
-def _confirms(server: RedisServer, keys: Keys, key: bytes) -> bool:
-    if key == keys.queues:
-        return _lists_queues(server, keys)
-    kind, field = ("schedule", "on_missed") if key == keys.of("schedules") else ("job", "fence")
-    ids = server.call("ZRANGE", key, -100, -1) or ()
-    return any(server.each("HEXISTS", [keys.of(kind, each) for each in ids], field))
-
-
-def _lists_queues(server: RedisServer, keys: Keys) -> bool:
-    """Other systems have a set of this name too, but no counter for each member."""
-    counters = [keys.of("enqueue", queue) for queue in paging.members(server, keys.queues)]
-    return any(server.each("HEXISTS", counters, "entered"))
-
-
 class HeadgateStore(RedisStore):
+    """The Headgate queues under one key prefix."""
+
     def __init__(self, server: RedisServer, namespace: str) -> None:
         self._keys = Keys(namespace)
         self._claimed = IdCounter()
@@ -109,7 +88,7 @@ class HeadgateStore(RedisStore):
         return found
 
     def search(self, names: frozenset[str]) -> Evidence:
-        # One walk then serves both the jobs and the counts by the minute.
+        # One scan then serves both the jobs and the counts by the minute.
         self.server.keyspace.starting(self._keys.prefix)
         return super().search(names)
 
@@ -126,6 +105,7 @@ class HeadgateStore(RedisStore):
         return gaps + meaning.unkept(self._last_unkept(minutes))
 
     def _last_unkept(self, minutes: list[bytes]) -> int | None:
+        """Return the latest minute in which more jobs succeeded than the store still has."""
         keys = self._keys
         parts = ((key, *key.removeprefix(keys.of("hist", "")).rpartition(b":")) for key in minutes)
         found = [(int(at), queue, key) for key, queue, _, at in parts if at.isdigit()]
@@ -175,32 +155,55 @@ class HeadgateStore(RedisStore):
         found = Scan(self.server, self._keys, details=True).named(ids)
         return (job for job in found if job.native_state == CRASHED)
 
-    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        if edit.to is Action.RESTORE:
-            return Preview({})
-        if edit.to is not Action.QUEUE:
-            return repairs.preview(jobs, edit, self.now(), _due_ms)
-        skipped = Batch(self.server, self._keys, jobs).skips(self._claimed)
+    def plan_writes(self, jobs: Sequence[Job], edit: Edit, *, is_preview: bool) -> WritePlan:
+        plan_action = {
+            Action.QUEUE: self._plan_requeue,
+            Action.DELETE: self._plan_discard,
+            Action.REPLACE: self._plan_replace,
+            Action.RESTORE: self._plan_restore,
+        }[edit.to]
+        return plan_action(jobs)
+
+    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
+        if edit.to is Action.QUEUE:
+            # It moves many jobs in one write, and a bundle as a whole. A WritePlan cannot say so.
+            return WritePlanner(self.server, self._keys, jobs).requeue()
+        skipped = super().apply(jobs, edit)
+        # A discard also plans clean-up writes, which are no job's.
+        return {job.id: skipped[job.id] for job in jobs if job.id in skipped}
+
+    def _plan_requeue(self, jobs: Sequence[Job]) -> WritePlan:
+        """Return the skips and notes of a requeue. `WritePlanner.requeue` finds the same skips."""
+        skipped = WritePlanner(self.server, self._keys, jobs).skips(self._claimed)
         live = [self._keys.of("fpi", name) for name in obstacles.bundles(jobs)]
         samples = self.server.each("SRANDMEMBER", live, obstacles.NAMED_JOBS + 1)
         freed = sorted(text(job_id) for sample in samples for job_id in sample or ())
-        return obstacles.preview(jobs, skipped, self._paused, freed)
+        notes = obstacles.requeue_notes(jobs, skipped, self._paused, freed)
+        return WritePlan(skips={job_id: Skip(why) for job_id, why in skipped.items()}, notes=notes)
 
-    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
-        if edit.to is Action.RESTORE:
-            return self.write_each(jobs, partial(restore, self._keys))
-        batch = Batch(self.server, self._keys, jobs)
-        if edit.to is Action.REPLACE:
-            found = self.server.each("HGET", [self._keys.job(job.id) for job in jobs], "payload")
-            payloads = {job.id: payload for job, payload in zip(jobs, found, strict=True)}
-            return self.write_each(jobs, lambda job: batch.replacement(job, payloads[job.id]))
-        return batch.discard() if edit.to is Action.DELETE else batch.requeue()
+    def _plan_discard(self, jobs: Sequence[Job]) -> WritePlan:
+        return WritePlanner(self.server, self._keys, jobs).plan_discard()
+
+    def _plan_replace(self, jobs: Sequence[Job]) -> WritePlan:
+        batch = WritePlanner(self.server, self._keys, jobs)
+        plan = WritePlan(skips=repairs.edit_skips(jobs, batch.now, _due_ms))
+        payloads = self.server.each("HGET", [self._keys.job(job.id) for job in jobs], "payload")
+        for job, payload in zip(jobs, payloads, strict=True):
+            if job.id not in plan.skips:
+                plan.add(job, partial(batch.replacement, payload=payload))
+        return plan
+
+    def _plan_restore(self, jobs: Sequence[Job]) -> WritePlan:
+        plan = WritePlan()
+        for job in jobs:
+            plan.add(job, partial(restore, self._keys))
+        return plan
 
     def payload_of(self, record: Record) -> Call:
-        return repairs.read_call(_whole(record)[b"payload"])
+        return repairs.read_call(_editable_fields(record)[b"payload"])
 
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
-        fields = _whole(record)
+        fields = _editable_fields(record)
         repairs.require_editable(job, edit, fields.get(b"deadline_ms"))
         if edit.due:
             fields[b"scheduled_at_ms"] = b"%d" % meaning.to_ms(edit.due)
@@ -217,7 +220,8 @@ class HeadgateStore(RedisStore):
         return {id_of[key]: record for key, record in dump_keys(self.server, list(id_of)).items()}
 
 
-def _whole(record: Record) -> dict[bytes, bytes]:
+def _editable_fields(record: Record) -> dict[bytes, bytes]:
+    """Return the fields of a record's hash, or raise NotEditable if it is damaged."""
     with suppress(ValueError, TypeError, KeyError):
         if (fields := fields_of(record)).keys() >= {b"payload", b"fingerprint", b"scheduled_at_ms"}:
             return fields
@@ -225,6 +229,7 @@ def _whole(record: Record) -> dict[bytes, bytes]:
 
 
 def _due_ms(record: Record) -> bytes | None:
+    """Return the due time in a record, or None if the record is damaged."""
     with suppress(NotEditable):
-        return _whole(record)[b"scheduled_at_ms"]
+        return _editable_fields(record)[b"scheduled_at_ms"]
     return None

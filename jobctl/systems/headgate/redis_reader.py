@@ -1,20 +1,20 @@
 """One read of Headgate's jobs on Redis.
 
-It walks the job hashes and not the indexes. A hash keeps its key through every state, so no job
+It scans the job hashes and not the indexes. A hash keeps its key through every state, so no job
 is missed or met twice as it moves, and the jobs of a deleted queue are found too.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from os import fsencode
-from typing import Any
+from typing import Any, NamedTuple
 
 from jobctl.backends.redis import RedisServer, paging, text
 from jobctl.formats.payload import as_version
 from jobctl.model import PARKED, Job, Selection, SkipReason, State, Unreadable, Verdict
 from jobctl.systems.headgate import jobs as meaning
 from jobctl.systems.headgate.jobs import NATIVE_PARKED, NATIVE_STATES, body_of, from_ms, integer
+from jobctl.systems.headgate.redis_keys import Keys
 
 # A token is these fields. A payload that changes under the same fingerprint shows in `native`.
 TOKEN = (
@@ -35,25 +35,27 @@ _NO_PAYLOAD = Unreadable(Verdict.UNDECODABLE, "the job has no payload")
 _GONE = Unreadable(Verdict.UNDECODABLE, "an index lists the job, but its hash is gone")
 
 
-class Keys:
-    def __init__(self, namespace: str) -> None:
-        self.prefix = fsencode(namespace) + b":"
-        self.jobs = self.of("job", "")
-        self.queues = self.of("queues")
+class PayloadHash(NamedTuple):
+    """`Job.native`: it lets an edit see that the payload has changed since the job was read."""
 
-    def of(self, *parts: bytes | str) -> bytes:
-        return self.prefix + b":".join(p if isinstance(p, bytes) else p.encode() for p in parts)
+    value: int
 
-    def job(self, job_id: str) -> bytes:
-        return self.jobs + job_id.encode(errors="replace")
+
+def payload_hash_of(job: Job) -> PayloadHash | None:
+    """Return the hash of a job's payload as it was read, if it was read with its details."""
+    found: PayloadHash | None = job.native
+    return found
 
 
 class Scan:
+    """Reads jobs from their hashes."""
+
     def __init__(self, server: RedisServer, keys: Keys, *, details: bool) -> None:
         self._server, self._keys, self._details = server, keys, details
         self._now_ms = int(server.now().timestamp() * 1000)
 
     def jobs(self, selection: Selection) -> Iterator[Job]:
+        """Yield the jobs that may match the selection, then the index entries whose job is gone."""
         met: Counter[tuple[str | None, str]] = Counter()  # by queue and native state
         if selection.ids:
             for job in self.named(sorted(selection.ids)):
@@ -63,7 +65,7 @@ class Scan:
                 return
         else:
             keys = self._server.keyspace.starting(self._keys.jobs)
-            # Details weigh enough to be worth a first look at which jobs are wanted.
+            # Details weigh enough to be worth a first read to see which jobs are wanted.
             fields = _TO_SELECT if self._details else _LIGHT
             rows = _selected(self._rows(keys, fields), selection, met)
             if self._details:
@@ -72,11 +74,12 @@ class Scan:
         yield from self._orphans(selection, met)
 
     def named(self, ids: Iterable[str]) -> Iterator[Job]:
+        """Return the jobs that have these ids."""
         fields = _DETAILED if self._details else _LIGHT
         return self._jobs(self._rows(map(self._keys.job, ids), fields))
 
     def _rows(self, keys: Iterable[bytes], fields: Sequence[str]) -> Iterator[tuple[bytes, Any]]:
-        """Each key that still exists, with the values of `fields`."""
+        """Yield each key that still exists, with the values of `fields`."""
         corrupt = [_NOT_A_HASH, *[None] * (len(fields) - 1)]
         for asked, rows in self._server.stream("HMGET", keys, *fields):
             for key, row in zip(asked, rows, strict=True):
@@ -101,6 +104,7 @@ class Scan:
             yield job
 
     def _add_details(self, job: Job, fields: dict[str, Any]) -> None:
+        """Set a job's times, attempts, error and token."""
         job.size += len(fields["errors"] or b"")
         job.enqueued_at = from_ms(integer(fields["enqueued_at_ms"]))
         job.due_at = from_ms(integer(fields["scheduled_at_ms"]))
@@ -112,7 +116,7 @@ class Scan:
         if job.stalled:
             job.silent_since = from_ms(integer(fields["lease_expires_at_ms"]))
         job.token = text(b"|".join([fields[name] or b"" for name in TOKEN]))
-        job.native = hash(fields["payload"])
+        job.native = PayloadHash(hash(fields["payload"]))
         if job.state not in PARKED:
             return
         parked_ms = integer(fields["finalized_at_ms"])
@@ -129,6 +133,7 @@ class Scan:
             job.obstacle = SkipReason.CORRUPT
 
     def _orphans(self, selection: Selection, met: Counter[tuple[str | None, str]]) -> Iterator[Job]:
+        """Yield a Job for each entry of a parked index whose hash is gone."""
         server, keys = self._server, self._keys
         queues = {*map(text, paging.members(server, keys.queues)), *(q for q, _ in met if q)}
         indexes = {
@@ -151,10 +156,10 @@ class Scan:
 def _selected(
     rows: Iterable[tuple[bytes, Any]], selection: Selection, met: Counter[tuple[str | None, str]]
 ) -> Iterator[tuple[bytes, Any]]:
-    """The rows that may be wanted. All are counted in `met`."""
+    """Yield the rows that may match the selection, and count every row in `met`."""
 
     @lru_cache(maxsize=1 << 14)
-    def checker(*stored: bytes | None) -> tuple[tuple[str | None, str], bool]:
+    def classify(*stored: bytes | None) -> tuple[tuple[str | None, str], bool]:
         name, _, queue, _, native = _identity(*stored, None, False)
         return (queue, native), (
             meaning.may_be(native, selection.states)
@@ -163,7 +168,7 @@ def _selected(
         )
 
     for key, row in rows:
-        place, is_wanted = checker(row[0], row[1], row[2])
+        place, is_wanted = classify(row[0], row[1], row[2])
         met[place] += 1
         if is_wanted:
             yield key, row
@@ -173,7 +178,7 @@ def _selected(
 def _identity(
     state: bytes | None, queue: bytes | None, kind: bytes | None, stamp: bytes | None, is_due: bool
 ) -> tuple[str | None, int | None, str | None, State, str]:
-    """The wire name, version, queue, state and native state, which many jobs share."""
+    """Return the wire name, version, queue, state and native state, which many jobs share."""
     native, version = text(state or b""), integer(stamp)
     return (
         text(kind) if kind else None,

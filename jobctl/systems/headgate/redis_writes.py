@@ -9,24 +9,26 @@ from typing import NamedTuple
 from jobctl.backends.redis import Command, RedisServer, Write, expect, paging, pairs, text
 from jobctl.backends.redis.connection import Denied, Word
 from jobctl.backends.redis.key_dumps import from_plain, key_commands
+from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.backends.redis.writes import write
 from jobctl.common.batches import batched
 from jobctl.common.disk_collections import IdCounter
 from jobctl.formats.payload import load_json
-from jobctl.model import PARKED, Job, Record, SkipReason, State
-from jobctl.systems.headgate import obstacles
+from jobctl.model import PARKED, Job, Record, Skip, SkipReason, State
+from jobctl.systems.headgate import obstacles, repairs
 from jobctl.systems.headgate.jobs import CRASHED, DEFERRED, NATIVE_PARKED, integer
-from jobctl.systems.headgate.redis_reader import TOKEN, Keys
+from jobctl.systems.headgate.redis_keys import Keys
+from jobctl.systems.headgate.redis_reader import TOKEN, PayloadHash, payload_hash_of
 
 REQUEUE_COMMANDS = ("SET", "HSET", "HDEL", "HINCRBY", "SADD", "SREM", "ZADD", "ZREM", "DEL", "TIME")
 
-_IN_LINE = ("available", *DEFERRED)  # the states of the jobs that workers draw from
+_WAITING = ("available", *DEFERRED)  # the states of the jobs that workers draw from
 _STEP = 250  # jobs in one write, during which Redis serves nobody else
 _CAN_GROW = re.compile(rb"0|[1-9][0-9]{0,17}").fullmatch  # or else HINCRBY fails
 
 
 class _Fields(NamedTuple):
-    """Of a job's hash, by their own names. They say which other keys list the job."""
+    """The fields of a job's hash that say which other keys list the job."""
 
     queue: bytes
     partition_key: bytes
@@ -38,12 +40,13 @@ class _Fields(NamedTuple):
     tags: bytes
 
 
-class Batch:
-    """Some jobs as they are now. Each write checks again what it relies on."""
+class WritePlanner:
+    """Plans the writes of some jobs from their current state. Each write checks that again."""
 
     def __init__(self, server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> None:
         self._server, self._keys, self._jobs = server, keys, jobs
-        self._now_ms = int(server.now().timestamp() * 1000)
+        self.now = server.now()
+        self._now_ms = int(self.now.timestamp() * 1000)
         rows = server.each("HMGET", [keys.job(job.id) for job in jobs], *_Fields._fields)
         self._fields = {
             job.id: _Fields(*[each or b"" for each in row or [None] * len(_Fields._fields)])
@@ -59,7 +62,7 @@ class Batch:
         self._holders = dict(zip(self._locks, holders, strict=True))
 
     def skips(self, claimed: IdCounter) -> dict[str, SkipReason]:
-        """What a requeue would meet."""
+        """Return, by id, why each job that cannot be requeued is skipped."""
         prints = [fields.fingerprint for fields in self._fields.values()]
         listed = prints and self._server.call("SMISMEMBER", self._keys.of("quarantine"), *prints)
         found = {}
@@ -72,7 +75,8 @@ class Batch:
         return obstacles.skips(self._jobs, found, claimed)
 
     def requeue(self) -> dict[str, SkipReason]:
-        skipped = self.skips(IdCounter()) | self._uncountable("entered")
+        """Requeue the jobs, wake their queues' workers, and return the skips by id."""
+        skipped = self.skips(IdCounter()) | self._damaged_counter_skips("entered")
         bundles = obstacles.bundles(self._jobs)
         listed, crashed = self._listed_and_crashed(bundles)
         skipped |= obstacles.held_back(bundles, crashed, skipped)
@@ -92,7 +96,8 @@ class Batch:
     def _write(self, writes: dict[str, Write]) -> dict[str, SkipReason]:
         return write(self._server, self._keys.queues, writes)
 
-    def _uncountable(self, counter: str) -> dict[str, SkipReason]:
+    def _damaged_counter_skips(self, counter: str) -> dict[str, SkipReason]:
+        """Return a skip for each job whose queue has a damaged counter of this name."""
         queues = list({fields.queue for fields in self._fields.values()})
         rows = self._server.each("HMGET", [self._keys.of("enqueue", q) for q in queues], counter)
         sound = {q for q, n in zip(queues, rows, strict=True) if n and _CAN_GROW(n[0] or b"0")}
@@ -103,7 +108,7 @@ class Batch:
     def _listed_and_crashed(
         self, fingerprints: Iterable[str]
     ) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-        """By fingerprint: the ids that its set lists, and those that are crashed jobs indeed."""
+        """Return, by fingerprint, the ids that its set lists, and those that are still crashed."""
         name_of = {self._keys.of("qjobs", name): name for name in fingerprints}
         listed, crashed = defaultdict(list), defaultdict(list)
         for pages in paging.sets(self._server, name_of):
@@ -116,7 +121,10 @@ class Batch:
         return listed, crashed
 
     def _release(self, fingerprint: str, jobs: list[Job], listed: int) -> dict[str, SkipReason]:
-        """Each step checks that no job has joined the rest."""
+        """Requeue the crashed jobs of one fingerprint in steps, and return the skips.
+
+        Each step checks that no job has joined the rest.
+        """
         crashed = self._keys.of("qjobs", fingerprint)
         for done in range(0, len(jobs), _STEP):
             checks, commands, *_ = self._enqueue(jobs[done : done + _STEP])
@@ -129,7 +137,7 @@ class Batch:
         return {}
 
     def _enqueue(self, jobs: Sequence[Job]) -> Write:
-        """Moves all of `jobs`, or none."""
+        """Return one Write that makes all of `jobs` available, or none."""
         keys, now = self._keys, b"%d" % self._now_ms
         blocklist, live = keys.of("quarantine"), keys.of("fpi", "")
         checks: list[Command] = []
@@ -160,25 +168,26 @@ class Batch:
             commands += [
                 ("ZREM", keys.of("idx", queue, native), *ids),
                 ("ZREM", keys.of("ret"), *ids),
-                *_line_up(keys, "available", queue, partition, worker, scored),
+                *_index_waiting(keys, "available", queue, partition, worker, scored),
                 ("ZADD", keys.of("metricparts", queue), now, partition),
             ]
         return Write(checks, commands)
 
-    def discard(self) -> dict[str, SkipReason]:
+    def plan_discard(self) -> WritePlan:
+        """Plan each job's deletion, and then the clean-up of what is left empty."""
         waiting = [job for job in self._jobs if job.state not in PARKED]
-        uncountable = self._uncountable("exited") if waiting else {}
-        skipped = {job.id: SkipReason.CORRUPT for job in waiting if job.id in uncountable}
-        writes = {job.id: self._deletion(job) for job in self._jobs if job.id not in skipped}
-        refused = self._write(writes | self._tidying(waiting))
-        return skipped | {job_id: why for job_id, why in refused.items() if job_id in writes}
+        uncountable = self._damaged_counter_skips("exited") if waiting else {}
+        skips = {job.id: Skip(SkipReason.CORRUPT) for job in waiting if job.id in uncountable}
+        skips |= repairs.discard_skips(self._jobs)
+        writes = {job.id: self._deletion(job) for job in self._jobs if job.id not in skips}
+        return WritePlan(writes | self._cleanup_writes(waiting), skips)
 
-    def _tidying(self, jobs: Sequence[Job]) -> dict[str, Write]:
-        """Unlists the routes and partitions that are left empty, under keys that are no job's."""
+    def _cleanup_writes(self, jobs: Sequence[Job]) -> dict[str, Write]:
+        """Return writes that unlist the routes and partitions left empty. No job has their ids."""
         keys, writes = self._keys, []
         for queue, partition, worker in {self._fields[job.id][:3] for job in jobs}:
             routes = keys.of("pending-routes", queue, partition)
-            own, plain = (_line(keys, queue, partition, each) for each in (worker, b""))
+            own, plain = (_pending_key(keys, queue, partition, each) for each in (worker, b""))
             is_idle = [expect(0, "SCARD", routes), expect(0, "ZCARD", plain)]
             writes += [
                 Write([expect(0, "ZCARD", own)], [("SREM", routes, worker or "*")]),
@@ -187,6 +196,7 @@ class Batch:
         return {f"\0{number}": each for number, each in enumerate(writes)}
 
     def _deletion(self, job: Job) -> Write:
+        """Return the Write that deletes a job, its index entries and its unique key."""
         keys, fields = self._keys, self._fields[job.id]
         key, index = keys.job(job.id), keys.of("idx", job.queue or "", job.native_state)
         commands: list[Command] = [("ZREM", each, job.id) for each in (index, keys.of("ret"))]
@@ -196,7 +206,11 @@ class Batch:
         checks = [expect(job.token, "HMGET", key, *TOKEN)]
         if job.state not in PARKED:
             commands.insert(0, ("HINCRBY", keys.of("enqueue", fields.queue), "exited", 1))
-            lines = (_line(keys, *fields[:3]), keys.of("avail", *fields[:2]), keys.of("sched"))
+            lines = (
+                _pending_key(keys, *fields[:3]),
+                keys.of("avail", *fields[:2]),
+                keys.of("sched"),
+            )
             commands += [("ZREM", each, job.id) for each in lines]
         sets = [keys.of(name, fields.fingerprint) for name in ("fpi", "qjobs")]
         commands += [("SREM", each, job.id) for each in (*sets, *_tag_sets(keys, fields.tags))]
@@ -205,11 +219,13 @@ class Batch:
             commands.append(("DEL", self._locks[job.id]))
         return Write(checks, [*commands, ("DEL", key)])
 
-    def replacement(self, job: Job, payload: bytes | None) -> Write | SkipReason:
-        """Gives the job the payload and due time of its record. `payload` is the stored one."""
+    def replacement(self, job: Job, payload: bytes | None) -> Write | Skip:
+        """Plan giving a job the payload and due time of its record. `payload` is the stored one."""
         keys, was, fields = self._keys, self._fields[job.id], fields_of(job.record or {})
-        if job.state is State.RUNNING or payload is None or hash(payload) != job.native:
-            return SkipReason.CHANGED
+        if job.state is State.RUNNING or payload is None:
+            return Skip(SkipReason.CHANGED)
+        if PayloadHash(hash(payload)) != payload_hash_of(job):
+            return Skip(SkipReason.CHANGED)
         key, due_ms = keys.job(job.id), int(fields[b"scheduled_at_ms"])
         edited = (b"payload", b"schema_version", b"fingerprint")
         commands: list[Command] = [("HSET", key, *(w for n in edited for w in (n, fields[n])))]
@@ -217,37 +233,39 @@ class Batch:
         if is_listed and (fingerprint := fields[b"fingerprint"]) != was.fingerprint:
             sets = keys.of("qjobs" if job.native_state == CRASHED else "fpi", "")
             commands.append(("SREM", sets + was.fingerprint, job.id))
-            commands += [("SADD", sets + fingerprint, job.id)] * bool(fingerprint)
+            if fingerprint:
+                commands.append(("SADD", sets + fingerprint, job.id))
         if job.native_state in DEFERRED:
             commands.append(("HSET", key, "scheduled_at_ms", due_ms))
-            commands += _line_up(keys, job.native_state, *was[:3], [due_ms, job.id])
+            commands += _index_waiting(keys, job.native_state, *was[:3], [due_ms, job.id])
         checks = [expect(job.token, "HMGET", key, *TOKEN), expect(payload, "HGET", key, "payload")]
         return Write(checks, commands)
 
 
 def fields_of(record: Record) -> dict[bytes, bytes]:
-    """Of a job's hash, as it was dumped."""
+    """Return the fields of a job's hash from its archive record."""
     if record["type"] != "hash":
         raise ValueError(record["type"])
     return pairs([from_plain(each) for each in record["value"]])
 
 
-def restore(keys: Keys, job: Job) -> Write | SkipReason:
-    """A job's hash says which indexes list it."""
+def restore(keys: Keys, job: Job) -> Write | Skip:
+    """Plan recreating a job from its archive record, in the indexes that its fields name."""
     record, key = job.record or {}, keys.job(job.id)
     fields = defaultdict(bytes, fields_of(record))
     native, queue, fingerprint = text(fields[b"state"]), fields[b"queue"], fields[b"fingerprint"]
-    if native not in (NATIVE_PARKED if job.state in PARKED else _IN_LINE):
-        return SkipReason.CORRUPT
+    if native not in (NATIVE_PARKED if job.state in PARKED else _WAITING):
+        return Skip(SkipReason.CORRUPT)
     checks = [expect(0, "EXISTS", key, otherwise=SkipReason.PRESENT)]
     commands = key_commands(key, record)
     commands += [("SADD", each, job.id) for each in _tag_sets(keys, fields[b"tags"])]
-    if native in _IN_LINE:
+    if native in _WAITING:
         commands.insert(0, ("HINCRBY", keys.of("enqueue", queue), "entered", 1))
         line = (queue, fields[b"partition_key"], fields[b"sticky_worker"])
-        commands += _line_up(keys, native, *line, [int(fields[b"scheduled_at_ms"]), job.id])
+        commands += _index_waiting(keys, native, *line, [int(fields[b"scheduled_at_ms"]), job.id])
         commands.append(("SADD", keys.queues, queue))
-        commands += [("SADD", keys.of("fpi", fingerprint), job.id)] * bool(fingerprint)
+        if fingerprint:
+            commands.append(("SADD", keys.of("fpi", fingerprint), job.id))
         if fields[b"unique_key"] and not integer(fields[b"unique_window_ms"]):
             lock = keys.of("unique", fields[b"unique_key"])
             checks.append(expect("", "GET", lock, otherwise=SkipReason.CONFLICT))
@@ -263,17 +281,17 @@ def restore(keys: Keys, job: Job) -> Write | SkipReason:
     return Write(checks, commands)
 
 
-def _line(keys: Keys, queue: bytes, partition: bytes, worker: bytes) -> bytes:
-    """The sorted set that workers draw such a job from."""
+def _pending_key(keys: Keys, queue: bytes, partition: bytes, worker: bytes) -> bytes:
+    """Return the key of the sorted set that workers draw such a job from."""
     return keys.of("pending", queue, partition, *(("worker", worker) if worker else ()))
 
 
-def _line_up(
+def _index_waiting(
     keys: Keys, native: str, queue: bytes, partition: bytes, worker: bytes, scored: Sequence[Word]
 ) -> list[Command]:
-    """`scored` has the due time and the id of each job."""
+    """Return the commands that index waiting jobs. `scored` has each job's due time and id."""
     by_time = keys.of("avail", queue, partition) if native == "available" else keys.of("sched")
-    indexes = (keys.of("idx", queue, native), by_time, _line(keys, queue, partition, worker))
+    indexes = (keys.of("idx", queue, native), by_time, _pending_key(keys, queue, partition, worker))
     return [
         *(("ZADD", index, *scored) for index in indexes),
         ("SADD", keys.of("pending-routes", queue, partition), worker or "*"),
@@ -282,5 +300,6 @@ def _line_up(
 
 
 def _tag_sets(keys: Keys, stored: bytes) -> list[bytes]:
+    """Return the key of the set of each tag in a job's `tags` field."""
     tags = load_json(stored or b"[]")
     return [keys.of("tag", str(tag)) for tag in tags] if isinstance(tags, list) else []

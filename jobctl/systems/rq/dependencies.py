@@ -1,13 +1,12 @@
-"""What else has a hold on jobs that are to be changed: workers, schedulers and other jobs."""
+"""Finds the workers, schedulers and other jobs that stand in the way of changing some jobs."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from jobctl.backends.redis import Command, RedisServer, expect
-from jobctl.backends.store import Preview
 from jobctl.formats.worker_records import WORKERS_KEY
-from jobctl.model import PARKED, Action, Edit, Job, SkipReason, State
-from jobctl.systems.rq.keys import Keys
+from jobctl.model import PARKED, Action, Edit, Job, Skip, SkipReason, State
+from jobctl.systems.rq.keys import Keys, location_of
 from jobctl.systems.rq.workers import WorkerSnapshot
 
 # A scheduler reads the jobs that are due by its own clock, and then stores its copies of them.
@@ -27,16 +26,19 @@ _CONNECTED = "The silent worker {} is still connected: it is paused, or has left
 _ENDS_REPEATS = "The discard of a repeating job ends its repeats."
 
 
-class Ties:
-    """Read for one batch. `checks` are what must still be true of it at the write."""
+class Dependencies:
+    """What else is using one batch of jobs.
+
+    `skips` are the jobs that must be left alone. `checks` must still hold at each job's write.
+    """
 
     def __init__(
         self, server: RedisServer, keys: Keys, jobs: Sequence[Job], edit: Edit, now: datetime
     ) -> None:
         self._server, self._keys, self._jobs, self._edit = server, keys, jobs, edit
-        self._soon, self._roster = now.timestamp() + _ALMOST_DUE, WorkerSnapshot(server, keys)
+        self._soon, self._snapshot = now.timestamp() + _ALMOST_DUE, WorkerSnapshot(server, keys)
         self.checks: dict[str, list[Command]] = {}
-        self.refusals: dict[str, tuple[SkipReason, str]] = {}
+        self.skips: dict[str, Skip] = {}
         if edit.to is Action.RESTORE:
             return
         unparked = [
@@ -44,39 +46,41 @@ class Ties:
             for job in jobs
             if job.state not in PARKED and job.obstacle is not SkipReason.MISSING
         ]
-        self._add_silence([job for job in unparked if job.state is State.RUNNING])
-        held = self._roster.holding(jobs).items()
-        self.refusals |= {job_id: (SkipReason.CLAIMED, why) for job_id, why in held}
+        self._require_silence([job for job in unparked if job.state is State.RUNNING])
+        held = self._snapshot.holding(jobs).items()
+        self.skips |= {job_id: Skip(SkipReason.CLAIMED, why) for job_id, why in held}
         self._add_schedulers(unparked)
         if edit.to is Action.DELETE:
             self._add_dependents(unparked)
 
-    def preview(self) -> Preview:
-        skips = {job_id: skip for job_id, (skip, _) in self.refusals.items()}
-        details = {job_id: why for job_id, (_, why) in self.refusals.items()}
-        # This is no refusal, since --force takes such a job.
-        for job in self._jobs if self._edit.to is Action.QUEUE else ():
-            if job.reason == "success-callback" and job.id not in skips:
-                skips[job.id], details[job.id] = SkipReason.UNSAFE, _REPEATS_WORK
-        return Preview(skips, list(self._notes()), details)
+    def unsafe_skips(self) -> dict[str, Skip]:
+        """Return, by id, the jobs that a plan takes only with --force."""
+        if self._edit.to is not Action.QUEUE:
+            return {}
+        skip = Skip(SkipReason.UNSAFE, _REPEATS_WORK)
+        return {job.id: skip for job in self._jobs if job.reason == "success-callback"}
 
-    def _notes(self) -> Iterator[str]:
-        edit, jobs = self._edit, [job for job in self._jobs if job.id not in self.refusals]
+    def notes(self) -> Iterator[str]:
+        """Yield the warnings that the plan should show."""
+        edit, jobs = self._edit, [job for job in self._jobs if job.id not in self.skips]
         if edit.takes_back and jobs:
             yield _NO_FENCE
-            yield from map(_CONNECTED.format, {j.holder for j in jobs} & {*self._roster.paused})
-        if edit.to is Action.DELETE and any(job.native.repeats for job in jobs):
+            yield from map(_CONNECTED.format, {j.holder for j in jobs} & {*self._snapshot.paused})
+        if edit.to is Action.DELETE and any(location_of(job).repeats for job in jobs):
             yield _ENDS_REPEATS
         if edit.to is Action.QUEUE:
-            is_unreported = any(job.native.unreported_run for job in jobs)
-            if is_unreported and self._roster.subscribed is None:
+            is_unreported = any(location_of(job).unreported_run for job in jobs)
+            if is_unreported and self._snapshot.subscribed is None:
                 yield _MAY_STILL_RUN
 
     def _require(self, job: Job, check: Command) -> None:
         self.checks.setdefault(job.id, []).append(check)
 
-    def _add_silence(self, jobs: Sequence[Job]) -> None:
-        """The guard's record is read before the roster judges it, and must then stay as it is."""
+    def _require_silence(self, jobs: Sequence[Job]) -> None:
+        """Require that the worker of each stalled job is still silent at the write.
+
+        The guard's record is read before the snapshot judges it, and must then stay as it is.
+        """
         keys, key = self._keys, self._keys.prefix + WORKERS_KEY.encode()
         beats = self._server.pipeline([("HGET", key, job.holder or "") for job in jobs])
         for job, beat in zip(jobs, beats, strict=True):
@@ -86,9 +90,10 @@ class Ties:
             )
             # RQ's own upkeep reads an abandoned job first, and moves it later.
             for lock in (b"clean_registries", b"clean_started_registry"):
-                self._require(job, expect(0, "EXISTS", keys.of(lock, job.native.queue)))
+                self._require(job, expect(0, "EXISTS", keys.of(lock, location_of(job).queue)))
 
     def _add_schedulers(self, jobs: Sequence[Job]) -> None:
+        """Skip the jobs that a scheduler or a producer owns, or may be moving now."""
         if not jobs:
             return
         server, keys = self._server, self._keys
@@ -96,28 +101,31 @@ class Ties:
         scores = server.call("ZMSCORE", foreign, *(job.id for job in jobs)) or [None] * len(jobs)
         due: dict[bytes, list[Job]] = {}
         for job, score in zip(jobs, scores, strict=True):
-            at = job.native
+            at = location_of(job)
             if score or (at.status == b"scheduled" and not at.score):
                 why = "it belongs to a scheduler other than RQ's own, such as rq-scheduler"
-                self.refusals[job.id] = (SkipReason.UNSUPPORTED, why)
+                self.skips[job.id] = Skip(SkipReason.UNSUPPORTED, why)
             elif at.status == b"ready_to_enqueue":
-                self.refusals[job.id] = (SkipReason.CLAIMED, "a worker is putting it in its queue")
+                self.skips[job.id] = Skip(SkipReason.CLAIMED, "a worker is putting it in its queue")
             elif job.native_state == "created" and self._edit.to is Action.REPLACE:
-                self.refusals[job.id] = (
+                self.skips[job.id] = Skip(
                     SkipReason.UNSUPPORTED,
                     "its producer has not enqueued it yet",
                 )
-            elif at.status == b"scheduled" and float(at.score) <= self._soon:
+            elif at.status == b"scheduled" and float(at.score or 0) <= self._soon:
                 due.setdefault(keys.of(b"scheduler-lock", at.queue), []).append(job)
         for lock, is_held in zip(due, server.each("EXISTS", list(due)), strict=True):
             for job in due[lock]:
                 self._require(job, expect(0, "EXISTS", lock, otherwise=SkipReason.CLAIMED))
                 if is_held:
                     why = "it is due, and a scheduler may be moving it; try again once it is ready"
-                    self.refusals[job.id] = (SkipReason.CLAIMED, why)
+                    self.skips[job.id] = Skip(SkipReason.CLAIMED, why)
 
     def _add_dependents(self, jobs: Sequence[Job]) -> None:
-        """Without their parent they would wait for ever, or run once their other parents end."""
+        """Skip the jobs that other jobs wait for.
+
+        Without their parent those would wait for ever, or run once their other parents end.
+        """
         server, keys = self._server, self._keys
         sets = [keys.relatives(job.id.encode())[0] for job in jobs]
         members = [some or [] for some in server.each("SRANDMEMBER", sets, _MOST_DEPENDENTS)]
@@ -131,4 +139,4 @@ class Ties:
             self._require(job, expect(len(some), "SCARD", key))
             if len(some) == _MOST_DEPENDENTS or not waiting.isdisjoint(some):
                 why = "other jobs wait for it; discard those first, with --state blocked"
-                self.refusals[job.id] = (SkipReason.UNSUPPORTED, why)
+                self.skips[job.id] = Skip(SkipReason.UNSUPPORTED, why)

@@ -13,10 +13,11 @@ from jobctl.registry.connection_urls import locate, redis_client_url
 from jobctl.registry.django_project import Installation
 from jobctl.registry.module_handlers import Project
 from jobctl.systems.rq.module_registry import Functions
-from jobctl.systems.rq.releases import encoding_of
+from jobctl.systems.rq.release_differences import encoding_of
 
 
 def discover() -> list[Installation]:
+    """Return an Installation for each queue in the RQ_QUEUES setting."""
     if not (queues := getattr(settings, "RQ_QUEUES", None)):
         return []
     from django_rq import get_connection
@@ -31,11 +32,12 @@ def discover() -> list[Installation]:
     encodings = {name: _encoding(each) for name, each in queues.items()}
     registries = [Project(Functions, native={"rq": encodings}), *filter(None, [*specs, decoder])]
     prefix = Queue.redis_queues_keys.removesuffix(":queues")
-    homes = (locate("rq", partial(url, name), namespace=prefix, label=name) for name in queues)
-    return [Installation(home, registries) for home in homes]
+    locations = (locate("rq", partial(url, name), namespace=prefix, label=name) for name in queues)
+    return [Installation(location, registries) for location in locations]
 
 
 def _encoding(queue: Mapping[str, Any]) -> str | None:
+    """Return the encoding of a queue's SERIALIZER, or None if it is custom or cannot be loaded."""
     with suppress(Exception):  # django-rq meets that only when the queue is used
         return encoding_of(queue.get("SERIALIZER"))
     return None

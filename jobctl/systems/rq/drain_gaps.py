@@ -1,4 +1,4 @@
-"""One look for a drain: RQ's jobs, and the places that it could not see into."""
+"""Reads RQ's jobs for a drain, and reports what that read could not see."""
 
 import time
 from collections import Counter
@@ -12,7 +12,7 @@ from jobctl.backends.redis import RedisServer, paging
 from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.common.option_values import format_duration
 from jobctl.model import IN_FLIGHT, Count, Job, Selection, State
-from jobctl.systems.rq.keys import Keys, read_time
+from jobctl.systems.rq.keys import Keys, location_of, read_time
 from jobctl.systems.rq.reader import Scan
 from jobctl.systems.rq.schedules import has_unpublished_cron
 from jobctl.systems.rq.workers import WorkerHash, WorkerSnapshot
@@ -83,8 +83,8 @@ class DrainScan:
         """Yield the jobs, and note who finished each and how long its result is kept."""
         for job in jobs:
             if job.native_state == "finished":
-                self._finished_by[job.native.worker] += 1
-            if (life := job.native.result_life) is not None:
+                self._finished_by[location_of(job).worker] += 1
+            if (life := location_of(job).result_ttl) is not None:
                 self._result_ttls[job.wire_name] = min(
                     life, self._result_ttls.get(job.wire_name, life)
                 )
@@ -114,6 +114,7 @@ class DrainScan:
         )
 
     def _dependents_of_unfinished(self) -> Iterator[bytes]:
+        """Yield the keys of the jobs that depend on a job that has not ended."""
         keys, suffix = self._keys, b":dependents"
         sets = (key for key in self._server.keyspace.starting(keys.job) if key.endswith(suffix))
         parents = {key.removesuffix(suffix) for key in sets}
@@ -122,6 +123,7 @@ class DrainScan:
             yield from (keys.job + each for page in pages.values() for each in page)
 
     def _with_status(self, job_keys: Iterable[bytes], wanted: set[bytes | None]) -> set[bytes]:
+        """Return those of the keys whose job has one of these statuses."""
         return {
             key
             for some, statuses in self._server.stream("HGET", job_keys, "status")

@@ -27,12 +27,15 @@ NO_TRACEBACK = frozenset(_WITHOUT_TRACEBACK.values())
 REPORTED_ENDS = ("Work-horse terminated", "Job stopped by user")  # by the job's own worker
 _SUCCESS_FRAMES = ("success_callback", "execute_success_callback")
 _UNREADABLE = "rq.exceptions.DeserializationError"
+# Stored tracebacks hold this path and the names of two methods there. Other releases of jobctl
+# write and read them too, so none of the three may change.
 _GUARD_FILE = "jobctl/systems/rq/guard/delivery.py"
 _NEWER = "jobctl.registry.failures.FutureVersion"
 _CACHED_BYTES = 8192
 
 
 def stored_traceback(exc_string: bytes | None) -> str:
+    """Decode the traceback in an entry of a job's results. Return "" if it is damaged."""
     try:
         return unzipped(base64.b64decode(exc_string or b""))
     except binascii.Error:
@@ -40,15 +43,16 @@ def stored_traceback(exc_string: bytes | None) -> str:
 
 
 def unzipped(data: bytes | None) -> str:
+    """Decompress stored text. Return "" if it is damaged."""
     content = inflate(data or b"")
     return text(content) if isinstance(content, bytes) else ""
 
 
 def of_last_run(result: list[bytes] | None, exc_info: bytes | None, *, cut_short: bool) -> Failure:
-    """From the newest of a job's results and from its hash. Either may be of an earlier run.
+    """Return why a job's last run failed, from its newest result and from its hash.
 
-    RQ before 2.2 notes an abandoned job in the hash alone. A run that was `cut_short` raised
-    nothing, so no traceback can be its own.
+    Either may be of an earlier run: RQ before 2.2 notes an abandoned job in the hash alone. A run
+    that was `cut_short` raised nothing, so no traceback can be its own.
     """
     newest = _from_result(result) if result else UNRECORDED
     if result and not cut_short:
@@ -60,6 +64,7 @@ def of_last_run(result: list[bytes] | None, exc_info: bytes | None, *, cut_short
 
 
 def _from_result(fields: list[bytes]) -> Failure:
+    """Return the failure that one entry of a job's results records."""
     entry = pairs(fields)
     kind, exc_string = entry.get(b"type"), entry.get(b"exc_string")
     if kind == b"5":
@@ -75,6 +80,7 @@ def _cached(exc_string: bytes) -> Failure:
 
 
 def from_traceback(stored: str) -> Failure:
+    """Classify a traceback: quarantined if the handler was never entered, or else dead."""
     if not stored.strip():
         return UNRECORDED
     chain = read_traceback(stored)
@@ -98,11 +104,15 @@ def from_traceback(stored: str) -> Failure:
 
 
 def _is_rq(frame: Frame, *functions: str) -> bool:
+    """Return whether the frame is in RQ's own code, in one of these functions."""
     return frame.function in functions and "/rq/" in f"/{frame.path}"
 
 
 def _below_execute(raised: ParsedException) -> tuple[Frame, ...] | None:
-    """The frames below the worker's own call of the job. A handler may run other jobs in turn."""
+    """Return the frames below the worker's own call of the job, or None if it made none.
+
+    That is the first such call, since a handler may run other jobs in turn.
+    """
     for at, frame in enumerate(raised.frames):
         if _is_rq(frame, "_execute"):
             return raised.frames[at + 1 :]
@@ -110,6 +120,7 @@ def _below_execute(raised: ParsedException) -> tuple[Frame, ...] | None:
 
 
 def _kept_from_handler(raised: ParsedException) -> Verdict | None:
+    """Return why the job never reached its handler, or None if it may have."""
     # A guard that has no room for a job that it refuses leaves it to fail.
     in_guard = {frame.function for frame in raised.frames if frame.path.endswith(_GUARD_FILE)}
     if "_refuse_unroutable" in in_guard:

@@ -9,7 +9,7 @@ from jobctl.backends.redis import Command, RedisServer, paging, text
 from jobctl.common.batches import BATCH, batched
 from jobctl.common.disk_collections import IdCounter
 from jobctl.model import Job, SkipReason, State, Unreadable, Verdict
-from jobctl.systems.rq.keys import Keys, Standing, leased_id
+from jobctl.systems.rq.keys import JobLocation, Keys, leased_id
 
 _GONE = Unreadable(Verdict.UNCHECKED, "the job has expired or was deleted, and only its id is left")
 _REGISTRIES = {
@@ -22,11 +22,14 @@ _REGISTRIES = {
 
 
 class Indexes:
+    """The ids in the queues and registries. Each part is read when it is first needed."""
+
     def __init__(self, server: RedisServer, keys: Keys) -> None:
         self._server, self._keys = server, keys
 
     @cached_property
     def queues(self) -> list[bytes]:
+        """The names of RQ's queues."""
         # Other systems have a set of this name too, but only RQ's members are whole keys.
         start, members = self._keys.queue, paging.members(self._server, self._keys.queues)
         return sorted(key.removeprefix(start) for key in members if key.startswith(start))
@@ -52,12 +55,12 @@ class Indexes:
         }
 
     def in_flight(self) -> Iterator[bytes]:
-        """Ids, in the order in which a job moves. One that moves meanwhile may come twice."""
+        """Yield the ids of unfinished jobs, in the order of their states. One may come twice."""
         yield from self.waiting(b"deferred", b"scheduled")
         yield from self.leases
 
     def waiting(self, *registries: bytes) -> Iterator[bytes]:
-        """The ids in these registries, then those in a queue, then those that were just popped."""
+        """Yield the ids in these registries, then those in a queue, then those just popped."""
         server, keys = self._server, self._keys
         waiting = [keys.of(kind, q) for kind in registries for q in self.queues]
         for pages in paging.sorted_sets(server, waiting):
@@ -69,12 +72,16 @@ class Indexes:
     def orphans(
         self, queues: list[bytes], states: Collection[State], accounted: Mapping[bytes, int]
     ) -> Iterator[Job]:
-        """Entries whose job is gone. `accounted` says how many of a registry's have a job."""
+        """Yield a Job for each index entry whose hash is gone.
+
+        `accounted` says, by registry, how many entries are known to have a job.
+        """
         keys, seen = self._keys, IdCounter()
         places = {
             keys.of(registry, queue): (registry, queue)
             for registry, state in _REGISTRIES.items()
-            for queue in (queues if state in states else ())
+            if state in states
+            for queue in queues
         }
 
         def id_in(key: bytes, member: bytes) -> bytes:
@@ -94,6 +101,7 @@ class Indexes:
             yield from (by_id[each] for each in seen.fresh(list(by_id)))
 
     def _queued_orphans(self, queues: list[bytes]) -> Iterator[Job]:
+        """Yield a Job for each id in these queues whose hash is gone."""
         server, queue_of = self._server, {self._keys.queue + queue: queue for queue in queues}
         start = self._keys.job
         depth: Counter[bytes] = Counter()
@@ -114,11 +122,9 @@ class Indexes:
 
 
 def _orphan(job_id: bytes, index: bytes, queue: bytes, score: bytes | None) -> Job:
+    """Return the Job that stands for an index entry with no hash."""
     state = _REGISTRIES.get(index, State.READY)
     job = Job(text(job_id), None, None, text(queue), state, text(index), _GONE)
-    job.error, job.obstacle, job.native = (
-        _GONE.detail,
-        SkipReason.MISSING,
-        Standing(queue, None, score),
-    )
+    job.error, job.obstacle = _GONE.detail, SkipReason.MISSING
+    job.native = JobLocation(queue, None, score)
     return job

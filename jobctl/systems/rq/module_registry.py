@@ -16,10 +16,13 @@ from jobctl.registry.signatures import Signature
 
 
 def claims(module: ModuleType) -> bool:
+    """Return whether a plain module is taken for RQ's handlers, as it is under django-rq."""
     return is_installed("django_rq")
 
 
 class Functions(module_handlers.Functions):
+    """Finds RQ's handlers in a module by their import paths."""
+
     depth = 2  # a function in the module, or a static method of a class there
 
     def __init__(self, *given: Any) -> None:
@@ -33,16 +36,17 @@ class Functions(module_handlers.Functions):
 
     @staticmethod
     def is_marked(value: Any) -> bool:
-        """By `@job`."""
+        """Return whether the value is a function that is decorated with `@job`."""
         return type(value) is FunctionType and "delay" in vars(value)
 
     @staticmethod
     def defining(value: Any) -> str | None:
+        """Return the name of the module that defines a function, or None for another value."""
         is_function = callable(value) and not inspect.isclass(value)
         return getattr(value, "__module__", None) if is_function else None
 
     def importable(self, recorded: Iterable[str]) -> Sequence[Handler]:
-        """The listing, and the functions that a module has only imported, which run as well."""
+        """Return the listed handlers, and the functions that a module has only imported."""
         modules = module_handlers.walk(self._root)
         names = (f"{each.__name__}.{name}" for each in modules for name in vars(each))
         return self.listing([*recorded, *filter(self.would_list, names)])

@@ -1,6 +1,6 @@
 """One read of RQ's jobs.
 
-It walks the job hashes and not the indexes. A hash keeps its key through every state, so no job
+It scans the job hashes and not the indexes. A hash keeps its key through every state, so no job
 is missed as it moves, nor one that a dying worker left in no index.
 """
 
@@ -28,6 +28,7 @@ from jobctl.model import (
 )
 from jobctl.systems.rq import failures
 from jobctl.systems.rq.indexes import Indexes
+from jobctl.systems.rq.job_format import read_call
 from jobctl.systems.rq.keys import (
     CALLBACK_MARK,
     JSON,
@@ -35,14 +36,14 @@ from jobctl.systems.rq.keys import (
     PARKED_TOKEN,
     PICKLE,
     WAITING_TOKEN,
+    JobLocation,
     Keys,
-    Standing,
     entry_time,
     from_seconds,
+    location_of,
     rate_limit,
     read_time,
 )
-from jobctl.systems.rq.payloads import read_call
 from jobctl.systems.rq.workers import WorkerSnapshot
 
 # A worker renews a running job's heartbeat every 30 seconds, for a lease of 90.
@@ -82,7 +83,7 @@ class JobHash(NamedTuple):
     started_at: bytes | None
     ended_at: bytes | None
     exc_info: bytes | None
-    jobctl_parking: bytes | None  # PARKING_FIELD
+    jobctl_parking: bytes | None  # FAILURE_FIELD
     created_at: bytes | None = None
     last_heartbeat: bytes | None = None
     jobctl_edit: bytes | None = None  # EDIT_FIELD
@@ -99,6 +100,7 @@ class JobHash(NamedTuple):
 
     @property
     def was_cut_short(self) -> bool:
+        """Whether the last run has a start and no end."""
         return (self.ended_at or b"") < (self.started_at or b"")
 
 
@@ -109,6 +111,8 @@ _LIGHT_FIELDS = JobHash._fields[: -len(JobHash._field_defaults)]
 
 
 class Scan:
+    """Reads the jobs that may match a selection."""
+
     def __init__(
         self,
         server: RedisServer,
@@ -119,7 +123,7 @@ class Scan:
         running: Collection[bytes] = (),
     ) -> None:
         """`running` are ids that workers say they run, whatever the status says."""
-        self._running, self._roster = running, WorkerSnapshot(server, keys)
+        self._running, self._snapshot = running, WorkerSnapshot(server, keys)
         self._server, self._keys, self._selection, self._details = server, keys, selection, details
         self._queues = {queue.encode(errors="replace") for queue in selection.queues}
         self._wanted = {s for s in State if selection.states & _MAY_PROVE.get(s, {s})}
@@ -128,6 +132,7 @@ class Scan:
         self.saw_repeats = False
 
     def jobs(self) -> Iterator[Job]:
+        """Yield the selected jobs, then the index entries whose job is gone."""
         if not (ids := self._selection.ids):
             yield from self.read(self._server.keyspace.starting(self._keys.job))
             yield from self._orphans()
@@ -144,6 +149,7 @@ class Scan:
         return self.indexes.orphans(queues, self._wanted, self._accounted)
 
     def read(self, job_keys: Iterable[bytes]) -> Iterator[Job]:
+        """Yield the jobs at these keys, and their callbacks."""
         start, queues, wanted = len(self._keys.job), self._queues, self._wanted
         fields = JobHash._fields if self._details else _LIGHT_FIELDS
         with_callbacks = State.BLOCKED in wanted
@@ -169,14 +175,19 @@ class Scan:
             )
 
     def _with_true_status(self, rows: dict[bytes, JobHash]) -> Iterator[tuple[bytes, JobHash]]:
-        """Older releases schedule a repeat, or a job made by hand, without setting its status.
+        """Yield the corrected row of each job whose stored status is wrong.
 
-        In any release, a job that a worker has taken runs even if it is cancelled.
+        A job that a worker has taken runs even if it is cancelled. Older releases also schedule a
+        repeat, or a job made by hand, without setting its status.
         """
         for job_id in rows.keys() & {*self._running, *self.indexes.claimed}:
             row = rows[job_id]
             if row.status == b"canceled" or (job_id in self._running and row.status != b"started"):
                 yield job_id, row._replace(status=b"started", repeats_left=None)
+        yield from self._rescheduled(rows)
+
+    def _rescheduled(self, rows: dict[bytes, JobHash]) -> Iterator[tuple[bytes, JobHash]]:
+        """Yield the corrected row of each job that was scheduled with no change of its status."""
         doubtful = {
             job_id: row
             for job_id, row in rows.items()
@@ -197,17 +208,12 @@ class Scan:
                 yield job_id, row._replace(status=status)
 
     def _unpack(self, rows: dict[bytes, JobHash]) -> Iterator[Job]:
-        """One at a time, since a payload can be a thousand times its stored size."""
+        """Yield a Job for each row. One is unpacked at a time, since payloads can be very large."""
         server, keys, details = self._server, self._keys, self._details
         claimed = self.indexes.claimed
         ask_expiries = server.ask_expiries([keys.job + i for i in rows]) if details else list
         scores, expiries = self._scores(rows), iter(ask_expiries())
-        started = [job_id for job_id, row in rows.items() if row.status == b"started"]
-        runs = server.each("HMGET", [keys.job + each for each in started], *_RUN_FIELDS)
-        run_of = dict(zip(started, runs, strict=True))
-        parked = [keys.results + i for i, row in rows.items() if row.status in PARKED_STATUSES]
-        batches = server.stream("XREVRANGE", parked, "+", "-", "COUNT", 1)
-        results = (reply[0] if reply else None for _, replies in batches for reply in replies)
+        run_of, results = self._runs(rows), self._newest_results(rows)
         for job_id, row in rows.items():
             status, newest = row.status, None
             name, version, body, size, encoding = read_call(row.data, row.meta)
@@ -216,9 +222,7 @@ class Scan:
             job.native = _ENCODED[encoding]
             if status in PARKED_STATUSES:
                 newest = next(results)
-                job.state, job.reason, job.error = _failure(row, newest, job_id in scores)
-                job.size += len(job.error or "")
-                job.obstacle = _obstacle(job, row)
+                _add_failure(job, row, newest, is_indexed=job_id in scores)
             elif status == b"started":
                 self._add_holder(job, job_id, *(run_of[job_id] or (None, None, None)))
             elif status == b"queued" and job_id in claimed:
@@ -231,8 +235,21 @@ class Scan:
             if any(row.callbacks) and state is not State.FINISHED:
                 yield from _callbacks(job, row)
 
+    def _runs(self, rows: dict[bytes, JobHash]) -> dict[bytes, Any]:
+        """Return the worker, start and heartbeat of each started job, by id."""
+        started = [job_id for job_id, row in rows.items() if row.status == b"started"]
+        runs = self._server.each("HMGET", [self._keys.job + each for each in started], *_RUN_FIELDS)
+        return dict(zip(started, runs, strict=True))
+
+    def _newest_results(self, rows: dict[bytes, JobHash]) -> Iterator[Any]:
+        """Return the newest result of each parked job, or None, in the order of `rows`."""
+        prefix = self._keys.results
+        parked = [prefix + i for i, row in rows.items() if row.status in PARKED_STATUSES]
+        batches = self._server.stream("XREVRANGE", parked, "+", "-", "COUNT", 1)
+        return (reply[0] if reply else None for _, replies in batches for reply in replies)
+
     def _scores(self, rows: dict[bytes, JobHash]) -> dict[bytes, bytes]:
-        """Of the jobs that their own queue's registry lists."""
+        """Return, by id, the score of each job that its own queue's registry lists."""
         by_registry = defaultdict(list)
         for job_id, row in rows.items():
             if registry := _STATUSES.get(row.status, _ANY_OTHER)[1]:
@@ -249,9 +266,12 @@ class Scan:
     def _add_holder(
         self, job: Job, job_id: bytes, name: bytes | None, started: bytes | None, beat: bytes | None
     ) -> None:
-        """A guard's record outranks the lease, which a SimpleWorker does not renew."""
+        """Set which worker runs a started job, and whether the job is stalled.
+
+        A guard's record outranks the lease, which a SimpleWorker does not renew.
+        """
         job.holder, heartbeat = _word(name), read_time(beat)
-        if job.holder and (guard := self._roster.guard_of(job.holder, read_time(started))):
+        if job.holder and (guard := self._snapshot.guard_of(job.holder, read_time(started))):
             job.stalled = guard.state is WorkerState.SILENT
             job.silent_since = guard.seen_at if job.stalled else None
         elif (lease := self.indexes.leases.get(job_id)) is not None:
@@ -263,16 +283,17 @@ class Scan:
     def _add_details(
         self, job: Job, job_id: bytes, row: JobHash, score: bytes | None, expiry: int, newest: Any
     ) -> None:
+        """Set a job's location, token and times."""
         limit = rate_limit(row.rate_limit_key, row.rate_limit_concurrency)
         repeats = row.repeats_left not in (None, b"0") and job.state is not State.FINISHED
         self.saw_repeats |= repeats
         # RQ notes no end for a run that it has only given up on.
         is_open = row.was_cut_short and not (job.error or "").startswith(failures.REPORTED_ENDS)
-        job.native = _standing(
+        job.native = _cached_location(
             *(row.origin or b"", row.status, score, row.ttl, row.group_id, limit, repeats),
-            *(job.native.encoding, _word(row.worker_name)),
+            *(location_of(job).encoding, _word(row.worker_name)),
             read_time(row.started_at) if is_open else None,
-            _result_life(row, expiry),
+            _result_ttl(row, expiry),
         )
         seen = _parked_token(row) if row.status in PARKED_STATUSES else _waiting_token(row)
         job.token = b"|".join([each or b"" for each in seen]).decode("latin-1")
@@ -291,32 +312,44 @@ class Scan:
         return self._server.now()
 
 
+def _add_failure(job: Job, row: JobHash, newest: Any, *, is_indexed: bool) -> None:
+    """Set a parked job's state, reason and error, and what would keep it from being requeued."""
+    job.state, job.reason, job.error = _failure(row, newest, is_indexed)
+    job.size += len(job.error or "")
+    job.obstacle = _obstacle(job, row)
+
+
 def _failure(row: JobHash, newest: Any, is_indexed: bool) -> Failure:
+    """Return why a job is parked, from the guard's record or else from RQ's."""
     # RQ indexes a failure and records it in one step. Without the index entry, what is recorded
     # may be an earlier run's, and is no evidence about this one.
     if not is_indexed:
         return UNRECORDED
-    if row.jobctl_parking and (parking := FailureRecord.load(row.jobctl_parking)):
-        # A guard's record may also be of an earlier parking.
+    if row.jobctl_parking and (record := FailureRecord.load(row.jobctl_parking)):
+        # A guard's record may also be of an earlier failure.
         times = [text(each or b"") for each in (row.enqueued_at, row.ended_at)]
-        if parking.native.get("times") == times:
-            return Failure(parking.state, parking.reason, parking.error)
+        if record.native.get("times") == times:
+            return Failure(record.state, record.reason, record.error)
     return failures.of_last_run(newest and newest[1], row.exc_info, cut_short=row.was_cut_short)
 
 
-def _result_life(row: JobHash, expiry: int) -> float | None:
-    """A finished job's expiry also shows a worker's own default."""
+def _result_ttl(row: JobHash, expiry: int) -> float | None:
+    """Return the seconds for which a job is kept once finished, if anything says so.
+
+    A finished job's expiry also shows a worker's own default.
+    """
     if row.result_ttl and row.result_ttl.isdigit():
         return float(row.result_ttl)
     if row.status != b"finished":
         return None
     ended_at = read_time(row.ended_at)
-    return (
-        max(0, round(expiry / 1000 - ended_at.timestamp())) if ended_at and expiry > 0 else math.inf
-    )
+    if not ended_at or expiry <= 0:
+        return math.inf
+    return max(0, round(expiry / 1000 - ended_at.timestamp()))
 
 
 def _obstacle(job: Job, row: JobHash) -> SkipReason | None:
+    """Return why a parked job cannot be requeued, if it cannot."""
     if not row.data:
         return SkipReason.MISSING
     is_corrupt = isinstance(job.body, Unreadable) and job.body.verdict is Verdict.UNDECODABLE
@@ -330,25 +363,24 @@ def _word(raw: bytes | None) -> str | None:
 
 # Jobs that were parked together mostly have these in common.
 _from_whole_seconds = lru_cache(256)(from_seconds)
-_standing = lru_cache(256)(Standing)
-_ENCODED = {each: Standing(b"", None, encoding=each) for each in (PICKLE, JSON, None)}
+_cached_location = lru_cache(256)(JobLocation)
+_ENCODED = {each: JobLocation(b"", None, encoding=each) for each in (PICKLE, JSON, None)}
 
 
 def _not_a_hash(job_id: str) -> Job:
+    """Return the Job that stands for a job key of the wrong type."""
     job = Job(job_id, None, None, None, State.FAILED, "corrupt", _NOT_A_HASH)
-    job.error, job.obstacle, job.native = (
-        _NOT_A_HASH.detail,
-        SkipReason.CORRUPT,
-        Standing(b"", None),
-    )
+    job.error, job.obstacle = _NOT_A_HASH.detail, SkipReason.CORRUPT
+    job.native = JobLocation(b"", None)
     return job
 
 
 def _callbacks(host: Job, row: JobHash) -> Iterator[Job]:
+    """Yield a blocked Job for each callback that a job names."""
     for kind, name in zip(("success", "failure", "stopped"), row.callbacks, strict=True):
         if name:
             job_id, native = f"{host.id}{CALLBACK_MARK}{kind}", f"{kind}_callback"
             job = Job(job_id, text(name), 1, host.queue, State.BLOCKED, native)
             job.enqueued_at, job.host_state = host.enqueued_at, host.state
-            job.native = host.native._replace(encoding=None, result_life=None)
+            job.native = location_of(host)._replace(encoding=None, result_ttl=None)
             yield job

@@ -7,8 +7,8 @@ from jobctl.backends.redis import RedisServer, paging, text
 from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
 from jobctl.formats.unicode import valid_unicode
 from jobctl.model import Body, Call, Schedule, Unreadable, Verdict
+from jobctl.systems.rq.job_format import deserialize, read_call
 from jobctl.systems.rq.keys import Keys, from_seconds, read_time
-from jobctl.systems.rq.payloads import deserialize, read_call
 
 _CRON_SILENCE = 600  # seconds. A scheduler wakes at least once a minute
 _NOT_PUBLISHED = Unreadable(Verdict.UNCHECKED, "rq cron publishes only arguments that are JSON")
@@ -19,7 +19,7 @@ def read_schedules(server: RedisServer, keys: Keys) -> list[Schedule]:
 
 
 def has_unpublished_cron(server: RedisServer, keys: Keys) -> bool:
-    """RQ 2.6 lists a scheduler, but not its definitions."""
+    """Return whether an `rq cron` runs that does not list its definitions, as in RQ 2.6."""
     beats = _scores(server, keys.of(b"cron_schedulers"))
     since = server.now().timestamp() - _CRON_SILENCE if beats else 0
     running = [keys.of(b"cron_scheduler", name) for name, at in beats.items() if float(at) > since]
@@ -27,12 +27,16 @@ def has_unpublished_cron(server: RedisServer, keys: Keys) -> bool:
 
 
 def _scores(server: RedisServer, key: bytes) -> dict[bytes, bytes]:
+    """Return a whole sorted set, as each member's score."""
     rounds = paging.sorted_sets(server, [key])
     return {member: score for pages in rounds for member, score in pages[key].items()}
 
 
 def _of_rq_scheduler(server: RedisServer, keys: Keys) -> Iterator[Schedule]:
-    """It enqueues one job again and again, which between its runs looks finished."""
+    """Yield the recurring jobs of rq-scheduler.
+
+    It enqueues one job again and again, which between its runs looks finished.
+    """
     for pages in paging.sorted_sets(server, [keys.of(b"scheduler", b"scheduled_jobs")]):
         due = {keys.job + each: at for page in pages.values() for each, at in page.items()}
         for job_keys, rows in server.stream("HMGET", due, "data", "meta", "origin"):
@@ -48,12 +52,13 @@ def _of_rq_scheduler(server: RedisServer, keys: Keys) -> Iterator[Schedule]:
 
 
 def _spec(options: dict[str, Any], cron_field: str) -> str | None:
+    """Return a schedule's cron string or interval as text, or None if it does not recur."""
     cron, interval = options.get(cron_field), options.get("interval")
     return valid_unicode(cron or f"every {interval}s") if cron or interval else None
 
 
 def _of_rq_cron(server: RedisServer, keys: Keys) -> list[Schedule]:
-    """Its definitions live in code, and a running scheduler publishes a copy."""
+    """Return the schedules of `rq cron`, from the copy that a running scheduler publishes."""
     published: list[Schedule] = []
     schedulers = _scores(server, keys.of(b"cron_schedulers"))
     hashes = [keys.of(b"cron_scheduler", name) for name in schedulers]
@@ -62,9 +67,9 @@ def _of_rq_cron(server: RedisServer, keys: Keys) -> list[Schedule]:
         definitions = load_json(stored or b"[]")
         if stored and (moment := read_time(created_at)):
             started = max(started, moment.timestamp())
-        for definition in definitions if isinstance(definitions, list) else ():
-            if isinstance(definition, dict) and definition.get("func_name"):
-                published.append(_published(definition))
+        if isinstance(definitions, list):
+            valid = (d for d in definitions if isinstance(d, dict) and d.get("func_name"))
+            published += map(_published, valid)
     # Several schedulers may run the same configuration.
     schedules = list({(s.id, s.queue, s.spec, repr(s.body)): s for s in published}.values())
     known = {each.id for each in schedules}
@@ -75,11 +80,13 @@ def _of_rq_cron(server: RedisServer, keys: Keys) -> list[Schedule]:
 
 
 def _nested(definition: dict[str, Any], field: str, default: Any) -> Any:
+    """Return a field of a definition, decoded if it is itself JSON text."""
     value = definition.get(field)
     return load_json(value) if isinstance(value, str) else value or default
 
 
 def _published(definition: dict[str, Any]) -> Schedule:
+    """Return the Schedule for one definition that a scheduler has published."""
     args, kwargs = _nested(definition, "args", []), _nested(definition, "kwargs", {})
     meta = _nested(definition, "meta", {})
     is_whole = isinstance(args, list) and isinstance(kwargs, dict)
@@ -96,9 +103,9 @@ def _published(definition: dict[str, Any]) -> Schedule:
 
 
 def _inferred(server: RedisServer, keys: Keys, names: list[bytes]) -> Iterator[Schedule]:
-    """Definitions that have fired, and that no running scheduler lists.
+    """Yield a Schedule for each definition that has fired, and that no scheduler lists.
 
-    A name is the function's path unless it was given another, which its last job tells.
+    A name is the function's path unless it was given another. Its last job has the true path.
     """
     lasts = server.each("ZRANGE", [keys.of(b"cron_job", name, b"jobs") for name in names], -1, -1)
     batches = server.stream("HGET", [keys.job + (ids[0] if ids else b"") for ids in lasts], "data")

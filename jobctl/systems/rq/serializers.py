@@ -1,4 +1,4 @@
-"""Whether a job is written as its workers read. One queue can hold both of RQ's encodings."""
+"""Checks that a job has the encoding that its workers read. One queue can hold both of RQ's."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -6,6 +6,8 @@ from functools import cache
 
 from jobctl.backends.liveness import Fleet
 from jobctl.model import CheckResult, Job, Verdict
+from jobctl.systems.rq.keys import location_of
+from jobctl.systems.rq.workers import WorkerDetails
 
 _MIXED = CheckResult(
     Verdict.UNCHECKED,
@@ -14,36 +16,44 @@ _MIXED = CheckResult(
 
 
 class Serializers:
-    """The user's setting outranks what guards publish, which outranks the application's own."""
+    """Finds which serializer each queue's workers use, and compares jobs with that.
+
+    The user's setting outranks what guards publish, which outranks the application's own.
+    """
 
     def __init__(
         self, setting: str | None, fleet: Callable[[], Fleet], of_app: Mapping[str, str | None]
     ) -> None:
         self._setting, self._fleet, self._of_app = setting, cache(fleet), of_app
-        self._read_by = cache(self._ask)
+        self._read_by = cache(self._encodings_read)
         self._seen: defaultdict[str | None, set[str]] = defaultdict(set)  # by queue
 
-    def _ask(self, queue: str) -> set[str | None]:
-        """None stands for a serializer of the application's own."""
+    def _encodings_read(self, queue: str) -> set[str | None]:
+        """Return the encodings that a queue's workers read. None is a custom serializer."""
         if self._setting:
             return {self._setting}
         readers = (each for each in self._fleet().live if each.guarded and each.reads(queue))
-        published = {each.native.get("serializer") for each in readers}
-        return published or ({self._of_app[queue]} if queue in self._of_app else set())
+        if published := {WorkerDetails.of(each).serializer for each in readers}:
+            return published
+        return {self._of_app[queue]} if queue in self._of_app else set()
 
     def objections(self, jobs: Sequence[Job]) -> dict[str, CheckResult]:
-        kinds = {(job.queue, job.native.encoding) for job in jobs if job.native}
+        """Return, by id, a result for each job whose workers may not read its encoding."""
+        kinds = {(job.queue, location_of(job).encoding) for job in jobs if job.native}
         for queue, encoding in kinds:
-            self._seen[queue].update(filter(None, [encoding]))
-        found = {
-            kind: check_result
-            for kind in kinds
-            if kind[1] and (check_result := self._ruling(*kind))
-        }
-        own = (job for job in jobs if job.native) if found else ()
-        return {j.id: found[kind] for j in own if (kind := (j.queue, j.native.encoding)) in found}
+            if encoding:
+                self._seen[queue].add(encoding)
+        results: dict[tuple[str | None, str | None], CheckResult] = {}
+        for queue, encoding in kinds:
+            if encoding and (result := self._check(queue, encoding)):
+                results[queue, encoding] = result
+        if not results:
+            return {}
+        kind_of = {job.id: (job.queue, location_of(job).encoding) for job in jobs if job.native}
+        return {job_id: results[kind] for job_id, kind in kind_of.items() if kind in results}
 
-    def _ruling(self, queue: str | None, encoding: str) -> CheckResult | None:
+    def _check(self, queue: str | None, encoding: str) -> CheckResult | None:
+        """Return why a job with this encoding may fail in this queue, if it may."""
         read = self._read_by(queue or "")
         if other := min(filter(None, read - {encoding}), default=None):
             return CheckResult(

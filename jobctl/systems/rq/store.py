@@ -9,7 +9,8 @@ from jobctl.backends.gaps import Evidence
 from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import RedisServer, RedisStore, pairs, spellings, text
 from jobctl.backends.redis.guard_records import RedisGuardRecords
-from jobctl.backends.store import Finding, Options, Preview, Store, Traits
+from jobctl.backends.redis.write_plan import WritePlan
+from jobctl.backends.store import Finding, Options, Store, Traits
 from jobctl.common.option_values import choice, known_keys
 from jobctl.model import (
     Call,
@@ -24,11 +25,11 @@ from jobctl.model import (
     SkipReason,
     State,
 )
-from jobctl.systems.rq import failures, records, releases, writes
-from jobctl.systems.rq.dependencies import Ties
+from jobctl.systems.rq import archive_records, edits, failures, release_differences, writes
 from jobctl.systems.rq.drain_gaps import DrainScan
 from jobctl.systems.rq.indexes import Indexes
 from jobctl.systems.rq.keys import JSON, PICKLE, Keys, entry_time, host_id
+from jobctl.systems.rq.rate_limits import RateLimits
 from jobctl.systems.rq.reader import Scan
 from jobctl.systems.rq.schedules import read_schedules
 from jobctl.systems.rq.serializers import Serializers
@@ -45,6 +46,7 @@ _PRIVATE_FIELDS = ("description", "rate_limit_key")
 
 
 def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
+    """Return the key prefixes that hold RQ's queues: all of them, or the one that was named."""
     if namespace is None:
         found = [fsdecode(key).rpartition(":")[0] for key in server.keyspace.search(rb":queues$")]
         return [prefix for prefix in found if Indexes(server, Keys(prefix)).queues]
@@ -52,19 +54,25 @@ def detect(server: RedisServer, namespace: str | None, options: Options) -> list
 
 
 def attach(server: RedisServer, namespace: str, options: Options) -> Store:
+    """Return the store, or raise UsageError if its workers run a release that is too old."""
     for version in _worker_releases(server, Keys(namespace)):
-        releases.require_supported(version)
+        release_differences.require_supported(version)
     return RqStore(server, namespace, options)
 
 
 def _worker_releases(server: RedisServer, keys: Keys) -> list[str]:
+    """Return the releases of RQ that the registered workers run."""
     workers = WorkerSnapshot(server, keys).registered.values()
     return sorted({text(each.version) for each in workers if each.version})
 
 
 class RqStore(RedisStore):
+    """The RQ queues under one key prefix."""
+
     ledger: RedisGuardRecords
     jobs_expire = True
+    lua_steps = writes.STEPS
+    _rate_limits: RateLimits  # of the write that was planned last
 
     def __init__(self, server: RedisServer, namespace: str, options: Options) -> None:
         self._keys = Keys(namespace)
@@ -93,14 +101,26 @@ class RqStore(RedisStore):
     def objections(self, jobs: Sequence[Job]) -> Mapping[str, CheckResult]:
         return self._serializers.objections(jobs)
 
+    def plan_writes(self, jobs: Sequence[Job], edit: Edit, *, is_preview: bool) -> WritePlan:
+        now = self.now()
+        planner = writes.WritePlanner(
+            self.server, self._keys, jobs, edit, now, is_preview=is_preview
+        )
+        plan = planner.plan()
+        if is_preview:
+            plan.notes += self._scheduler_notes(jobs, edit)
+        else:
+            self._rate_limits = RateLimits(self.server, self._keys, planner.rate_limits, now)
+            self._rate_limits.require_access()
+        return plan
+
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
-        writer = writes.Writer(self.server, self._keys, jobs, edit, self.now())
-        skips = self.write_each(jobs, writer.plan, writes.STEPS)
-        writer.admit()
+        skips = super().apply(jobs, edit)
+        self._rate_limits.fill_free_slots()
         return skips
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
-        """Most requeued jobs are still queued, and need not be read whole."""
+        """Return the state of each unfinished job, by id. One that is queued is not read whole."""
         reading = Scan(self.server, self._keys, Selection(), details=False)
         key_of = {job.id: self._keys.job + job.id.encode() for job in jobs}
         statuses = self.server.each("HGET", list(key_of.values()), "status")
@@ -111,13 +131,13 @@ class RqStore(RedisStore):
         return states | dict.fromkeys(ready, State.READY)
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
-        return records.dump(self.server, self._keys, jobs)
+        return archive_records.dump(self.server, self._keys, jobs)
 
     def payload_of(self, record: Record) -> Call:
-        return records.payload_of(record)
+        return edits.payload_of(record)
 
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
-        return records.revised(job, record, edit, payload)
+        return edits.revised(job, record, edit, payload)
 
     def schedules(self) -> list[Schedule]:
         return read_schedules(self.server, self._keys)
@@ -156,6 +176,7 @@ class RqStore(RedisStore):
         return [*findings, *self._examine_queues()]
 
     def _examine_queues(self) -> Iterator[Finding]:
+        """Yield a problem for each queue that has lost ids, or needs a scheduler and has none."""
         each, keys, indexes = self.server.each, self._keys, Indexes(self.server, self._keys)
         jobs = self.jobs(Selection(states=frozenset({State.READY})))
         queued = Counter(j.queue for j in jobs if j.native_state == "queued" and not j.obstacle)
@@ -178,15 +199,14 @@ class RqStore(RedisStore):
             if scheduled and not has_scheduler:
                 yield Finding("queues", "problem", _no_scheduler(queue), _WITH_SCHEDULER)
 
-    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        found = Ties(self.server, self._keys, jobs, edit, self.now()).preview()
+    def _scheduler_notes(self, jobs: Sequence[Job], edit: Edit) -> list[str]:
+        """Return a note for each queue in which no scheduler would see to the new due time."""
         if not edit.due or edit.is_due_now:
-            return found
+            return []
         queues = sorted({edit.queue or job.queue or "" for job in jobs})
         locks = [self._keys.of(b"scheduler-lock", each.encode()) for each in queues]
         served = zip(queues, self.server.each("EXISTS", locks), strict=True)
-        notes = (f"{_no_scheduler(queue)} {_WITH_SCHEDULER}" for queue, lock in served if not lock)
-        return found._replace(notes=[*found.notes, *notes])
+        return [f"{_no_scheduler(queue)} {_WITH_SCHEDULER}" for queue, lock in served if not lock]
 
 
 def _no_scheduler(queue: str) -> str:

@@ -15,7 +15,7 @@ from jobctl.backends.redis.connection import Denied
 from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.formats import worker_records as records
 from jobctl.model import Job, Worker, WorkerState
-from jobctl.systems.rq.keys import Keys, leased_id, read_time
+from jobctl.systems.rq.keys import Keys, leased_id, location_of, read_time
 
 _DENIED = Gap(
     Unseen.WORKERS, "This user may not read RQ's workers.", "Let it read all of the queue's keys."
@@ -209,7 +209,7 @@ class WorkerSnapshot:
         return {
             job.id: f"the worker {at.worker} may still be running it; wait, or end its processes"
             for job in jobs
-            if (at := job.native) and at.worker and at.unreported_run
+            if job.native and (at := location_of(job)).worker and at.unreported_run
             if self._may_still_run(at.worker, at.unreported_run)
         }
 

@@ -12,32 +12,33 @@ from itertools import count
 from jobctl.backends.redis import Command, RedisServer, Write, expect, paging, text
 from jobctl.backends.redis.key_dumps import from_plain, key_commands
 from jobctl.backends.redis.list_removal import STILL_LISTED, TAKE_OUT
-from jobctl.backends.redis.writes import PRELUDE
-from jobctl.common.batches import batched
+from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.errors import NotEditable
-from jobctl.model import Action, Edit, Job, Record, SkipReason
-from jobctl.systems.rq.dependencies import Ties
+from jobctl.model import Action, Edit, Job, Record, Skip, SkipReason
+from jobctl.systems.rq.archive_records import fields_of
+from jobctl.systems.rq.dependencies import Dependencies
+from jobctl.systems.rq.edits import stamped
 from jobctl.systems.rq.indexes import Indexes
+from jobctl.systems.rq.job_format import stamp_in
 from jobctl.systems.rq.keys import (
     EDIT_FIELD,
     PARKED_STATUSES,
     PARKED_TOKEN,
     WAITING_TOKEN,
+    JobLocation,
     Keys,
-    Standing,
     leased_id,
+    location_of,
     rate_limit,
     write_time,
 )
-from jobctl.systems.rq.payloads import stamp_in
-from jobctl.systems.rq.records import fields_of, stamped
 
 REQUEUE_COMMANDS = ("HSET", "ZREM", "RPUSH", "PERSIST", "EXPIRE", "SADD", "ZADD", "LPUSH")
 _NO_ERROR = zlib.compress(b"")
 _NOT_RUN = (b"started_at", b"", b"ended_at", b"", b"exc_info", _NO_ERROR)
 _EDITED = ("data", "description", "origin", EDIT_FIELD)
 _LONGEST_TTL = 12  # digits; Redis would refuse more halfway through the write
-_ADMISSIONS_PER_CALL = 200
+
 
 # Checks of the guarded write, which ask for their own commands. Each gives 1 if it holds.
 STEPS = f"""
@@ -76,103 +77,91 @@ function steps.enqueue(id, queue, ttl, now, afresh)
   return steps.expire(id, ttl)
 end
 """
-# ARGV: the key prefix, the time as text and in seconds, and then rate limits. Each time that a
-# limit is named, its longest waiter takes a free slot. RQ's own upkeep admits any that are left.
-_ADMIT = """
-local prefix, stamp, now = ARGV[1], ARGV[2], ARGV[3]
-permit('LPUSH', prefix .. 'queue:', '')
-permit('RPUSH', prefix .. 'queue:', '')
-
-local function admit(limit)
-  local allowed, waiting = limit .. ':allowed', limit .. ':rate_limited'
-  local slots = tonumber(redis.call('HGET', limit, 'concurrency')) or 0
-  for _ = 1, 5 do  -- past a few waiters that have since been deleted or cancelled
-    local id = redis.call('ZRANGE', waiting, 0, 0)[1]
-    if not id or redis.call('ZCARD', allowed) >= slots then return end
-    local job = prefix .. 'job:' .. id
-    local status, queue, at_front =
-      unpack(redis.pcall('HMGET', job, 'status', 'origin', 'enqueue_at_front'))
-    if status == 'rate_limited' and queue then
-      if not holds(prefix .. 'queue:' .. queue, 'list') then return end
-      redis.call(at_front == '1' and 'LPUSH' or 'RPUSH', prefix .. 'queue:' .. queue, id)
-      redis.call('ZADD', allowed, now, id)
-      redis.call('HSET', job, 'status', 'queued', 'enqueued_at', stamp)
-      return redis.call('ZREM', waiting, id)
-    end
-    redis.call('ZREM', waiting, id)
-  end
-end
-for at = 4, #ARGV do admit(prefix .. 'rl:' .. ARGV[at]) end
-"""
 
 
-class Writer:
+class WritePlanner:
     """Plans the writes of one batch. A job leaves one place and enters another in the same step."""
 
     def __init__(
-        self, server: RedisServer, keys: Keys, jobs: Sequence[Job], edit: Edit, now: datetime
+        self,
+        server: RedisServer,
+        keys: Keys,
+        jobs: Sequence[Job],
+        edit: Edit,
+        now: datetime,
+        *,
+        is_preview: bool,
     ) -> None:
         self._server, self._keys, self._jobs, self._now = server, keys, jobs, now
-        self._ties, self._stamp = Ties(server, keys, jobs, edit, now), write_time(now).encode()
+        self._dependencies, self._stamp = (
+            Dependencies(server, keys, jobs, edit, now),
+            write_time(now).encode(),
+        )
+        self._is_preview = is_preview
         self._turns = count(now.timestamp(), 1e-6)  # jobs wait for a rate limit in this order
-        self._limits: list[bytes] = []  # each time that one gains a waiter or a free slot
-        self._plan = {
+        self.rate_limits: list[bytes] = []  # named each time that one gains a waiter or a slot
+        self._plan_action = {
             Action.QUEUE: self._requeue,
             Action.DELETE: self._discard,
             Action.REPLACE: self._replace,
             Action.RESTORE: self._restore,
         }[edit.to]
 
-    def plan(self, job: Job) -> Write | SkipReason:
-        refusal = self._ties.refusals.get(job.id)
-        return refusal[0] if refusal else self._plan(job, job.id.encode())
+    def plan(self) -> WritePlan:
+        """Return each job's write or skip, and for a preview also the notes."""
+        plan = WritePlan()
+        for job in self._jobs:
+            plan.add(job, self._plan_job)
+        if self._is_preview:
+            plan.skips = self._dependencies.unsafe_skips() | plan.skips
+            plan.notes += self._dependencies.notes()
+        return plan
 
-    def admit(self) -> None:
-        """After the writes: fill the free slots of the rate limits that they touched."""
-        for some in batched(self._limits, _ADMISSIONS_PER_CALL):
-            self._admit(some)
+    def _plan_job(self, job: Job) -> Write | Skip:
+        return self._dependencies.skips.get(job.id) or self._plan_action(job, job.id.encode())
 
-    def _admit(self, limits: Sequence[bytes]) -> None:
-        shared = (self._keys.prefix, self._stamp, int(self._now.timestamp()))
-        self._server.script(PRELUDE + _ADMIT, self._keys.queues, (*shared, *limits))
-
-    def _requeue(self, job: Job, job_id: bytes) -> Write | SkipReason:
-        at = job.native
+    def _requeue(self, job: Job, job_id: bytes) -> Write | Skip:
+        """Plan the move of a parked or stalled job to its queue."""
+        at = location_of(job)
         if at.status not in (*PARKED_STATUSES, b"started"):
-            return job.obstacle or SkipReason.CHANGED
+            return Skip(job.obstacle or SkipReason.CHANGED)
         steps, commands, *_ = self._enqueue(job_id, at, afresh=True)
-        commands = [*self._leave(job_id, at), *commands, *self._released.get(job.id, ())]
+        commands = [*self._leave(job_id, at), *commands]
+        if not self._is_preview:  # this read changes no skip and no note
+            commands += self._released_dependents.get(job.id, ())
         return self._guarded(job, job_id, commands, steps, leaves=True)
 
-    def _discard(self, job: Job, job_id: bytes) -> Write | SkipReason:
-        keys, at = self._keys, job.native
+    def _discard(self, job: Job, job_id: bytes) -> Write | Skip:
+        """Plan the deletion of a job, and of every index entry for it."""
+        keys, at = self._keys, location_of(job)
         if job.obstacle is SkipReason.MISSING and at.status is None:
             return self._drop_entry(job, job_id)
         if job.native_state == "corrupt":
-            return SkipReason.CORRUPT
+            return Skip(SkipReason.CORRUPT)
         commands = self._leave(job_id, at)
         commands.append(("DEL", *keys.owned_by(job_id).values()))
         if at.group:
             commands.append(("SREM", keys.of(b"group", at.group), job_id))
         if at.status not in PARKED_STATUSES:
             commands += self._give_up_slot(job_id, at)
-            commands += [("SREM", key, job_id) for key in self._waits_in.get(job_id, ())]
+            commands += [("SREM", key, job_id) for key in self._dependent_sets.get(job_id, ())]
         if at.status == b"scheduled":  # as it is between its repeats
             commands.append(("ZREM", keys.of(b"finished", at.queue), job_id))
         return self._guarded(job, job_id, commands, leaves=True)
 
     def _drop_entry(self, job: Job, job_id: bytes) -> Write:
-        """Of a job that is gone. Its native state names the index."""
-        keys, at = self._keys, job.native
+        """Plan the removal of an index entry whose job is gone. `native_state` names the index."""
+        keys, at = self._keys, location_of(job)
         is_gone = expect(0, "EXISTS", keys.job + job_id)
         if job.native_state == "queued":
             return Write([is_gone, TAKE_OUT], [], (keys.queue + at.queue, job_id))
         index = keys.of(job.native_state.encode(), at.queue)
-        checks = [is_gone, expect(at.score, "ZSCORE", index, job_id)]
+        checks = [is_gone, expect(at.score or b"", "ZSCORE", index, job_id)]
         return Write(checks, [("ZREM", index, job_id)])
 
-    def _replace(self, job: Job, job_id: bytes) -> Write | SkipReason:
-        keys, at, record = self._keys, job.native, job.record or {}
+    def _replace(self, job: Job, job_id: bytes) -> Write | Skip:
+        """Plan the write that gives a job the name, queue, due time and payload of its record."""
+        keys, at, record = self._keys, location_of(job), job.record or {}
         key = keys.job + job_id
         fields = dict(zip(_EDITED, fields_of(record, *_EDITED), strict=True))
         # The application may have written to `meta` since, and only the stamp is the edit's.
@@ -182,13 +171,13 @@ class Writer:
             try:
                 fields["meta"] = stamped(meta, stamp, fields["data"]) or None
             except NotEditable:
-                return SkipReason.UNSUPPORTED
+                return Skip(SkipReason.UNSUPPORTED)
             checks.append(expect(meta or b"", "HGET", key, "meta"))
         written = [(name, value) for name, value in fields.items() if value is not None]
         commands: list[Command] = [("HSET", key, *(word for pair in written for word in pair))]
         if absent := [name for name, value in fields.items() if value is None]:
             commands.append(("HDEL", key, *absent))
-        for dependents in self._waits_in.get(job_id, ()):
+        for dependents in self._dependent_sets.get(job_id, ()):
             # A parent that is ending stores its own copy of the job, unless this set has changed.
             commands += [("SADD", dependents, b""), ("SREM", dependents, b"")]
         to = self._destination(at._replace(queue=fields["origin"] or at.queue), record)
@@ -198,8 +187,11 @@ class Writer:
             commands += moves
         return self._guarded(job, job_id, commands, checks, leaves=to != at)
 
-    def _destination(self, at: Standing, record: Record) -> Standing:
-        """Only a due time moves a job between states. One that has come due stays ready."""
+    def _destination(self, at: JobLocation, record: Record) -> JobLocation:
+        """Return where an edited job belongs.
+
+        Only a due time moves a job between states. One that has come due stays ready.
+        """
         if at.status not in (b"queued", b"scheduled"):
             return at
         status, score = record["waiting"]["status"], record["waiting"]["score"]
@@ -209,7 +201,8 @@ class Writer:
             return at._replace(status=b"scheduled", score=score.encode())
         return at
 
-    def _move(self, job_id: bytes, at: Standing, to: Standing) -> Write:
+    def _move(self, job_id: bytes, at: JobLocation, to: JobLocation) -> Write:
+        """Plan the move of an edited job to another queue or due time."""
         keys, commands = self._keys, self._leave(job_id, at)
         commands.append(("SADD", keys.queues, keys.queue + to.queue))
         if to.status == at.status:
@@ -222,31 +215,39 @@ class Writer:
         # A job's ttl is for its wait in the queue, and starts again there.
         return Write([expect(1, "expire", job_id, b"")], commands)
 
-    def _restore(self, job: Job, job_id: bytes) -> Write | SkipReason:
+    def _restore(self, job: Job, job_id: bytes) -> Write | Skip:
+        """Plan the write that recreates a job from its archive record."""
         keys, record = self._keys, job.record or {}
         owned, at = keys.owned_by(job_id), _recorded(record)
         checks = [expect(0, "EXISTS", owned["job"], otherwise=SkipReason.PRESENT)]
         commands: list[Command] = []
         for role, stored in record["keys"].items():
-            # Dependents that were restored first are in that set already.
-            commands += key_commands(owned[role], stored)[role == "dependents" :]
+            recreate = key_commands(owned[role], stored)
+            # The first command empties the key, but dependents that were restored first must stay.
+            commands += recreate[1:] if role == "dependents" else recreate
         if at.group:
             commands.append(("SADD", keys.of(b"group", at.group), job_id))
         if (record["keys"]["job"]["expires_ms"] or math.inf) <= self._now.timestamp() * 1000:
-            return SkipReason.EXPIRED
+            return Skip(SkipReason.EXPIRED)
         if at.status in PARKED_STATUSES:
             return Write(checks, commands + self._enter(job_id, at))
-        commands.append(("SADD", keys.queues, keys.queue + at.queue))
+        more_checks, more_commands, *_ = self._restore_waiting(job_id, at, record)
+        return Write([*checks, *more_checks], [*commands, *more_commands])
+
+    def _restore_waiting(self, job_id: bytes, at: JobLocation, record: Record) -> Write:
+        """Put a restored job back to wait. It is queued if it was running or its parents ended."""
+        keys = self._keys
+        commands: list[Command] = [("SADD", keys.queues, keys.queue + at.queue)]
         parents = {each: self._parents[each] for each in _parents_in(record)}
-        checks += [expect(s or b"", "HGET", keys.job + i, "status") for i, s in parents.items()]
+        checks = [expect(s or b"", "HGET", keys.job + i, "status") for i, s in parents.items()]
         may_fail = fields_of(record, "allow_dependency_failures") == [b"1"]
-        ended = (b"finished", *[b"failed"] * may_fail)
+        ended = {b"finished", b"failed"} if may_fail else {b"finished"}
         unmet = [each for each, status in parents.items() if status not in ended]
         commands += [("SADD", keys.relatives(each)[0], job_id) for each in unmet]
         if at.status == b"started" or (parents and not unmet):
             at = at._replace(status=b"queued")
             ready = ("status", "queued", "enqueued_at", self._stamp, *_NOT_RUN)
-            commands.append(("HSET", owned["job"], *ready))
+            commands.append(("HSET", keys.job + job_id, *ready))
         if at.limit and at.status in (b"queued", b"rate_limited"):
             return Write(checks, commands + self._wait_for_slot(job_id, at))
         return Write(checks, commands + self._enter(job_id, at))
@@ -260,8 +261,11 @@ class Writer:
         *,
         leaves: bool = False,
     ) -> Write:
-        """Run `commands` if the job is as it was read. It `leaves` its queue or the failed jobs."""
-        keys, at, token = self._keys, job.native, job.token.encode("latin-1")
+        """Return a Write that runs `commands` only if the job is still as it was read.
+
+        With `leaves`, it also takes the job out of its queue or out of the failed registry.
+        """
+        keys, at, token = self._keys, location_of(job), job.token.encode("latin-1")
         if at.status in PARKED_STATUSES:
             seen = (job_id, at.queue, token, at.score or b"", b"1" if leaves else b"")
             checks = [expect(b"1", b"parked", *seen)]
@@ -271,7 +275,7 @@ class Writer:
                 checks.append(expect(at.score or b"", "ZSCORE", self._registry(at), job_id))
             else:
                 checks.append(expect(at.status or b"", "HGET", keys.job + job_id, "status"))
-        checks += (*more, *self._ties.checks.get(job.id, ()))
+        checks += (*more, *self._dependencies.checks.get(job.id, ()))
         if at.status != b"queued":
             return Write(checks, commands)
         # A worker pops an id before it changes the hash.
@@ -280,13 +284,17 @@ class Writer:
         )
         return Write(checks, commands, (keys.queue + at.queue, job_id))
 
-    def _registry(self, at: Standing) -> bytes:
+    def _registry(self, at: JobLocation) -> bytes:
+        """Return the key of the registry that lists a job with this status."""
         if at.status in PARKED_STATUSES:
             return self._keys.failed + at.queue
         return self._keys.of(at.status or b"", at.queue)
 
-    def _leave(self, job_id: bytes, at: Standing) -> list[Command]:
-        """Any place that `_guarded` does not see to. A rate limit is of no one queue."""
+    def _leave(self, job_id: bytes, at: JobLocation) -> list[Command]:
+        """Return the commands that take a job out of the scheduled, deferred or started registry.
+
+        `_guarded` sees to the queue and the failed registry. A rate limit is of no one queue.
+        """
         keys = self._keys
         if at.status in (b"scheduled", b"deferred"):
             return [("ZREM", self._registry(at), job_id)]
@@ -299,25 +307,27 @@ class Writer:
             ("DEL", keys.of(b"executions", job_id), *owned),
         ]
 
-    def _enter(self, job_id: bytes, at: Standing) -> list[Command]:
-        """With the status that the job has."""
+    def _enter(self, job_id: bytes, at: JobLocation) -> list[Command]:
+        """Return the commands that add a job to the queue or registry of its status."""
         if at.status == b"queued":
             return [("RPUSH", self._keys.queue + at.queue, job_id)]
         return [("ZADD", self._registry(at), _number(at.score), job_id)] if at.score else []
 
-    def _enqueue(self, job_id: bytes, at: Standing, *, afresh: bool) -> Write:
-        """With `afresh`, the job's last run is forgotten."""
+    def _enqueue(self, job_id: bytes, at: JobLocation, *, afresh: bool) -> Write:
+        """Plan making a job ready, or wait for its rate limit. `afresh` clears its last run."""
         if at.ttl and len(at.ttl) > _LONGEST_TTL:
             raise ValueError(at.ttl)
         ttl = at.ttl.lstrip(b"0") if at.ttl and at.ttl.isdigit() else b""
         if at.limit:
-            forget = [("HSET", self._keys.job + job_id, *_NOT_RUN)] * afresh
-            commands = [*forget, *self._wait_for_slot(job_id, at)]
+            commands = self._wait_for_slot(job_id, at)
+            if afresh:
+                commands.insert(0, ("HSET", self._keys.job + job_id, *_NOT_RUN))
             return Write([expect(1, "expire", job_id, ttl)], commands)
         words = (job_id, at.queue, ttl, self._stamp, b"1" if afresh else b"0")
         return Write([expect(b"1", b"enqueue", *words, otherwise=SkipReason.CORRUPT)], [])
 
-    def _wait_for_slot(self, job_id: bytes, at: Standing) -> list[Command]:
+    def _wait_for_slot(self, job_id: bytes, at: JobLocation) -> list[Command]:
+        """Return the commands that make a job the last waiter of its rate limit."""
         assert at.limit
         keys, key = self._keys, self._keys.job + job_id
         name, slots = at.limit
@@ -330,29 +340,28 @@ class Writer:
             ("ZADD", keys.of(b"rl", name, b"rate_limited"), next(self._turns), job_id),
         ]
 
-    def _give_up_slot(self, job_id: bytes, at: Standing) -> list[Command]:
+    def _give_up_slot(self, job_id: bytes, at: JobLocation) -> list[Command]:
+        """Return the commands that take a job out of its rate limit, if it has one."""
         if not at.limit:
             return []
-        if not self._limits:
-            self._admit([])  # a user who may not is refused before any move
-        self._limits.append(name := at.limit[0])
+        self.rate_limits.append(name := at.limit[0])
         indexes = (b"allowed", b"rate_limited")
         return [("ZREM", self._keys.of(b"rl", name, index), job_id) for index in indexes]
 
     @cached_property
-    def _waits_in(self) -> dict[bytes, list[bytes]]:
+    def _dependent_sets(self) -> dict[bytes, list[bytes]]:
         """For each deferred job, its parents' sets of dependents."""
         keys = self._keys
-        ids = [job.id.encode() for job in self._jobs if job.native.status == b"deferred"]
+        ids = [job.id.encode() for job in self._jobs if location_of(job).status == b"deferred"]
         parents = self._server.each("SMEMBERS", [keys.relatives(each)[1] for each in ids])
         found = zip(ids, parents, strict=True)
         return {i: [keys.relatives(each)[0] for each in some or ()] for i, some in found}
 
     @cached_property
-    def _released(self) -> dict[str, list[Command]]:
-        """What drops each job's dependents that `allow_failure` has let go ahead.
+    def _released_dependents(self) -> dict[str, list[Command]]:
+        """By job id, the commands that unlink the dependents that `allow_failure` let go ahead.
 
-        They would run again once their parent has ended.
+        They would otherwise run again once their parent has ended.
         """
         server, keys = self._server, self._keys
         owners = {keys.relatives(job.id.encode())[0]: job.id for job in self._jobs}
@@ -377,19 +386,21 @@ class Writer:
 
     @cached_property
     def _metas(self) -> dict[str, bytes | None]:
+        """Each job's `meta` as it is stored now, by id."""
         key_of = {job.id: self._keys.job + job.id.encode() for job in self._jobs}
         return dict(zip(key_of, self._server.each("HGET", [*key_of.values()], "meta"), strict=True))
 
     @cached_property
     def _runs(self) -> defaultdict[bytes, list[bytes]]:
+        """Each running job's entries in the started registry, by id."""
         runs = defaultdict(list)
         for run in Indexes(self._server, self._keys).runs:
             runs[leased_id(run)].append(run)
         return runs
 
 
-def _recorded(record: Record) -> Standing:
-    """Where an archived job was. A damaged record raises ValueError, TypeError or KeyError."""
+def _recorded(record: Record) -> JobLocation:
+    """Return where an archived job was. Damage raises ValueError, TypeError or KeyError."""
     names = ("status", "origin", "group_id", "rate_limit_key", "rate_limit_concurrency")
     status, queue, group, *limit = fields_of(record, *names)
     if "waiting" in record:
@@ -399,16 +410,18 @@ def _recorded(record: Record) -> Standing:
     else:
         raise ValueError(status)
     score = None if score is None else str(score).encode()
-    return Standing(queue or b"", status, score, None, group, rate_limit(*limit))
+    return JobLocation(queue or b"", status, score, None, group, rate_limit(*limit))
 
 
 def _parents_in(record: Record) -> list[bytes]:
+    """Return the ids of the jobs that an archived, deferred job waited for."""
     if "dependencies" not in record["keys"] or _recorded(record).status != b"deferred":
         return []
     return [from_plain(each) for each in record["keys"]["dependencies"]["value"]]
 
 
 def _number(score: str | bytes) -> float:
+    """Parse a score. Raise ValueError for NaN, which Redis would refuse halfway through a write."""
     if math.isnan(number := float(score)):
         raise ValueError(score)
     return number

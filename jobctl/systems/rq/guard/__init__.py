@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from jobctl.systems.rq.guard.private_names import SUPPORT
 
 if TYPE_CHECKING or SUPPORT.has_private_names:
-    from jobctl.systems.rq.guard.sending import Queue, register_cron
+    from jobctl.systems.rq.guard.producer import Queue, register_cron
 else:
     from jobctl.systems.rq.guard.unsupported import Queue, register_cron
 

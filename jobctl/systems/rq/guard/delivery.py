@@ -1,4 +1,8 @@
-"""One delivery of a job: it is admitted and runs, or it is refused."""
+"""One delivery of a job: it is admitted and runs, or it is refused.
+
+Do not rename this file, `_refuse` or `_refuse_unroutable`. Every release of jobctl recognises a
+refusal by those names in a stored traceback (see failures.py).
+"""
 
 import pickle
 from collections.abc import Callable
@@ -19,7 +23,7 @@ from jobctl.registry.failures import FutureVersion, Undecodable
 from jobctl.systems.rq.guard.counting import Dequeue, dequeue_of
 from jobctl.systems.rq.guard.jobs import (
     call_of,
-    own_executes,
+    execute_overrides,
     signature_of,
     stamp_of,
     version_of_job,
@@ -27,7 +31,7 @@ from jobctl.systems.rq.guard.jobs import (
 
 # The same code and the same bytes raise these again. An import or an unpickling may also reach
 # for a database, and what it raises then may pass.
-_LASTING = (
+_PERMANENT_ERRORS = (
     *(ImportError, SyntaxError, NameError, AttributeError, TypeError, ValueError),
     *(LookupError, ArithmeticError, EOFError, pickle.PickleError),
 )
@@ -36,7 +40,10 @@ current: ContextVar["Delivery | None"] = ContextVar("jobctl_rq_delivery", defaul
 
 
 class Refused(BaseException):
-    """Not an Exception, so that a job class that handles those lets it through to the worker."""
+    """Raised to the worker for a job that the guard refuses.
+
+    It is not an Exception, so that a job class that handles those lets it through.
+    """
 
     def __init__(self, refusal: Refusal, delay: float | None) -> None:
         """`delay` is the seconds to put the job off, or None to quarantine it."""
@@ -51,11 +58,11 @@ class Delivery:
         self,
         job: Job,
         gate: Gate,
-        ledger: Callable[[], GuardStats],
+        stats: Callable[[], GuardStats],
         count: Callable[[Dequeue], None],
     ) -> None:
-        """`ledger` is called only for a job that is refused."""
-        self.job, self._gate, self._ledger, self._count = job, gate, ledger, count
+        """`stats` is called only for a job that is refused."""
+        self.job, self._gate, self._stats, self._count = job, gate, stats, count
         self.is_admitted = self._is_counted = False
         self.refused: Refused | None = None
         self._name: str | None = None  # as it is stored
@@ -79,16 +86,18 @@ class Delivery:
             self._count(dequeue)
 
     def refuse_unreadable(self, error: DeserializationError) -> NoReturn:
+        """Refuse a job that RQ cannot unpack."""
         detail = f"{CORRUPT.error}: {type(error.__cause__).__name__}"
         self._refuse(CORRUPT._replace(error=detail), error)
 
     def _admit_and_execute(self) -> Any:
+        """Validate and upcast the job, then run it. This replaces the job's `_execute`."""
         self.count()  # in case a subclass has replaced `prepare_job_execution`
         job = self.job
         name, call, version = str(job.func_name), call_of(job), version_of_job(job)
         handler, missing = self._find_handler(name)
         # A job class with an `_execute` of its own may not need `func`.
-        if missing and not own_executes(type(job)):
+        if missing and not execute_overrides(type(job)):
             self._refuse_unroutable(missing)
         signature = signature_of(type(job), handler)
         admitted = self._gate.admit(name, call, version, signature)
@@ -109,19 +118,21 @@ class Delivery:
             if missing and repr(error) == repr(missing):
                 self._refuse_unroutable(error)
             # Behind a decorator or a job class, only the call shows whether the arguments bind.
-            if did_not_bind(handler, error) and (misfit := self._gate.misfit(admitted, signature)):
-                self._refuse(misfit, error)
+            if did_not_bind(handler, error) and (
+                mismatch := self._gate.misfit(admitted, signature)
+            ):
+                self._refuse(mismatch, error)
             raise
         finally:
-            self._keep(stamp)
+            self._restore_stamp(stamp)
 
     def _find_handler(self, name: str) -> tuple[object, Exception | None]:
-        """The handler, or why there is none. An alias without one gets that of its main name."""
+        """Return the handler, or why there is none. An alias falls back on its main name's."""
         try:
             return self.job.func, None
         except Exception as error:
             missing = error
-        if isinstance(missing, _LASTING) and (main := self._gate.main_name(name)) != name:
+        if isinstance(missing, _PERMANENT_ERRORS) and (main := self._gate.main_name(name)) != name:
             self.job._func_name = main  # in memory only, as with the arguments
             try:
                 return self.job.func, None
@@ -130,32 +141,36 @@ class Delivery:
         return None, missing
 
     def _refuse_unroutable(self, error: Exception) -> NoReturn:
+        """Refuse a job that has no handler."""
         self._refuse(Refusal(Verdict.NO_HANDLER, f"{type(error).__name__}: {error}"), error)
 
     def _refuse(self, refusal: Refusal, error: Exception) -> NoReturn:
-        """Raises Refused, or else `error`, with which the job fails as any other does.
+        """Raise Refused, or else `error`, with which the job fails as any other does.
 
-        The store then tells the refusal by this method's frame in the traceback, and by that of
-        `_refuse_unroutable`.
+        It is `error` if a retry may succeed, or if Redis is nearly full. The store then tells the
+        refusal by this method's frame in the traceback, and by that of `_refuse_unroutable`.
         """
         job = self.job
         cause = error.__cause__ if isinstance(error, DeserializationError) else error
-        may_pass = not isinstance(cause, (*_LASTING, Undecodable, FutureVersion))
+        may_pass = not isinstance(cause, (*_PERMANENT_ERRORS, Undecodable, FutureVersion))
         if isinstance(cause, BaseTimeoutException) or (may_pass and job.should_retry):
             raise error
-        ledger = self._ledger()
-        delay = ledger.delay(job.id, refusal)
-        if delay is None and ledger.is_nearly_full():
+        stats = self._stats()
+        delay = stats.delay(job.id, refusal)
+        if delay is None and stats.is_nearly_full():
             log.error("Redis is nearly full, so job %s fails and is not quarantined.", job.id)
             if not job.should_retry:
-                ledger.dropped(self._name)
+                stats.dropped(self._name)
             raise error
         vars(job)["_failure_callback"] = None  # in memory only
         self.refused = Refused(refusal, delay)
         raise self.refused from error
 
-    def _keep(self, stamp: object) -> None:
-        """A handler may replace its job's meta. The next run would then take it for version 1."""
+    def _restore_stamp(self, stamp: object) -> None:
+        """Put the version stamp back if the handler has replaced its job's meta.
+
+        The next run would otherwise take the job for version 1.
+        """
         if stamp is not None and stamp_of(self.job) is None:
             with suppress(Exception):
                 self.job.meta = {**self.job.meta, VERSION_HEADER: stamp}

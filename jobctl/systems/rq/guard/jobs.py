@@ -1,4 +1,4 @@
-"""One of RQ's jobs in the gate's terms."""
+"""Reads the arguments, version and handler's signature of one of RQ's Job objects."""
 
 import inspect
 import sys
@@ -20,6 +20,7 @@ def call_of(job: Job) -> Call:
 
 
 def stamp_of(job: Job) -> object:
+    """Return the version stamp in a job's meta as it is stored, or None."""
     meta: Any = job.meta
     # What RQ leaves where the meta holds an instance of a class that is gone.
     if isinstance(meta, dict) and isinstance(meta.get("unserialized"), bytes):
@@ -28,6 +29,7 @@ def stamp_of(job: Job) -> object:
 
 
 def _readable(pickled: bytes) -> dict[Any, Any]:
+    """Return the entries of a pickled meta, without loading the classes that it names."""
     meta, _ = load_pickle(pickled)
     return meta if isinstance(meta, dict) else {}
 
@@ -36,8 +38,8 @@ def version_of_job(job: Job) -> int | None:
     return version_in(call_of(job), stamp_of(job))
 
 
-def own_executes(kind: type[Job]) -> list[object]:
-    """What a job class of the application's puts between the job and its handler."""
+def execute_overrides(kind: type[Job]) -> list[object]:
+    """Return the `_execute` methods with which an application's job class overrides RQ's."""
     return overrides(kind, Job, "_execute")
 
 
@@ -49,6 +51,7 @@ def loaded_function(name: str) -> object | None:
 
 
 def signature_of(kind: type[Job], handler: object) -> Signature | None:
+    """Return the handler's signature as this job class calls it, or None if it is unknown."""
     if not callable(handler):
         return None
     # A method must not be kept, since it holds its job's instance.
@@ -57,7 +60,7 @@ def signature_of(kind: type[Job], handler: object) -> Signature | None:
 
 def _signature(kind: type[Job], handler: Callable[..., Any]) -> Signature | None:
     signature = Signature.of(handler)
-    return signature and signature.behind("its job class", *own_executes(kind))
+    return signature and signature.behind("its job class", *execute_overrides(kind))
 
 
 _kept_signature = lru_cache(1024)(_signature)

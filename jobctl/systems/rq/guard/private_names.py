@@ -6,7 +6,7 @@ import redis
 
 from jobctl.common.supported_releases import RQ
 from jobctl.guards.startup_checks import PrivateNames, check_support
-from jobctl.systems.rq.releases import installed_version, one_line_refusal
+from jobctl.systems.rq.release_differences import installed_version, one_line_refusal
 
 
 def _job() -> Any:

@@ -1,7 +1,5 @@
 """The guarded worker. A refused job has not failed: no retry is spent, and no dependent runs."""
 
-import time
-import traceback
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -9,9 +7,7 @@ from typing import Any
 
 import rq
 from rq.exceptions import DeserializationError
-from rq.job import Job, JobStatus
-from rq.results import Result
-from rq.utils import now, utcformat
+from rq.job import Job
 from rq.worker import BaseWorker, SpawnWorker
 
 from jobctl.guards import recording_failures
@@ -21,39 +17,38 @@ from jobctl.guards.heartbeat import Heartbeat
 from jobctl.guards.manifest_builder import PendingManifest
 from jobctl.guards.redis_stats import GuardStats
 from jobctl.guards.startup_checks import require_private_names
-from jobctl.systems.rq import releases
+from jobctl.systems.rq import release_differences
 from jobctl.systems.rq.guard.counting import Dequeue, JobReport, nameless_dequeue
+from jobctl.systems.rq.guard.dead_letters import set_aside
 from jobctl.systems.rq.guard.delivery import Delivery, Refused, current
+from jobctl.systems.rq.guard.heartbeat import heartbeat_of, publish_horse_doubt, start_manifest
 from jobctl.systems.rq.guard.jobs import loaded_function, signature_of
 from jobctl.systems.rq.guard.private_names import WORKER_NAMES
-from jobctl.systems.rq.guard.process import KEY_PREFIX, configured_gate, ledger_for
-from jobctl.systems.rq.guard.publishing import presence_of, publish_horse_doubt, start_manifest
-from jobctl.systems.rq.keys import PARKING_FIELD
-
-_FOREVER = -1
-_AFTER_A_FAILED_PARKING = 1.0  # seconds
+from jobctl.systems.rq.guard.process_state import KEY_PREFIX, configured_gate, stats_for
 
 _report: ContextVar[JobReport | None] = ContextVar("jobctl_rq_report", default=None)
 
 
 class Guard(BaseWorker):
-    """Put it first among the bases of a worker class of your own."""
+    """Adds the guard to an RQ worker. Put it first among the bases of a worker class of your own."""
 
     _jobctl_manifest: PendingManifest | None = None
-    _jobctl_presence: Heartbeat | None = None
+    _jobctl_heartbeat: Heartbeat | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require_private_names(WORKER_NAMES)
         super().__init__(*args, **kwargs)
         # Before django-rq closes the database connections that an import may have opened.
         self._jobctl_gate = configured_gate()
-        self._jobctl_in_hand: set[str] = set()
-        self._jobctl_horse_ledger: GuardStats | None = None
+        self._jobctl_running_ids: set[str] = set()
+        self._jobctl_horse_stats: GuardStats | None = None
         self._jobctl_gate.check_registries()
 
     def work(self, *args: Any, **kwargs: Any) -> bool:
         if isinstance(self, SpawnWorker):
-            releases.require_installed(releases.OLDEST_FOR_SPAWNED_GUARD, "A guarded SpawnWorker")
+            release_differences.require_installed(
+                release_differences.OLDEST_FOR_SPAWNED_GUARD, "A guarded SpawnWorker"
+            )
         self._jobctl_gate.build_validators()
         self._jobctl_manifest = start_manifest()
         # A job that is put off comes back only through a scheduler.
@@ -62,10 +57,10 @@ class Guard(BaseWorker):
     def register_birth(self) -> None:
         super().register_birth()  # type: ignore[no-untyped-call]
         try:
-            ledger_for(self.connection).announce()
-            in_hand = self._jobctl_in_hand.copy
-            self._jobctl_presence = presence_of(self, self._jobctl_manifest, in_hand)
-            self._jobctl_presence.start()
+            stats_for(self.connection).announce()
+            running_ids = self._jobctl_running_ids.copy
+            self._jobctl_heartbeat = heartbeat_of(self, self._jobctl_manifest, running_ids)
+            self._jobctl_heartbeat.start()
         except Exception as error:
             log.error("This worker keeps no record, and counts as unguarded: %r", error)
 
@@ -73,24 +68,24 @@ class Guard(BaseWorker):
         try:
             super().register_death()  # type: ignore[no-untyped-call]
         finally:
-            if self._jobctl_presence:
-                self._jobctl_presence.leave()
+            if self._jobctl_heartbeat:
+                self._jobctl_heartbeat.leave()
 
     def teardown(self) -> None:
         # RQ can take a minute to exit after it signs off, and is often killed meanwhile.
         flush_all()
-        if self._jobctl_presence:
-            self._jobctl_presence.stopping()
+        if self._jobctl_heartbeat:
+            self._jobctl_heartbeat.stopping()
         super().teardown()  # type: ignore[no-untyped-call]
 
     def execute_job(self, job: Job, *args: Any, **kwargs: Any) -> None:
         report = JobReport()
         token = _report.set(report)
-        self._jobctl_in_hand.add(job.id)
+        self._jobctl_running_ids.add(job.id)
         try:
             super().execute_job(job, *args, **kwargs)
         finally:
-            self._jobctl_in_hand.discard(job.id)
+            self._jobctl_running_ids.discard(job.id)
             _report.reset(token)
             report.close()
             _count_reported(self, report)
@@ -108,12 +103,12 @@ class Guard(BaseWorker):
             _prepare_for_next_horse(self, dequeue)
 
     def perform_job(self, job: Job, *args: Any, **kwargs: Any) -> bool:
-        ledger, report = partial(_ledger_of, self), _report.get()
+        stats, report = partial(_stats_of, self), _report.get()
         if report:
             report.mark_seen()
         count = report.put if report and report.has_worker else partial(_count, self)
         try:
-            with Delivery(job, self._jobctl_gate, ledger, count):
+            with Delivery(job, self._jobctl_gate, stats, count):
                 return super().perform_job(job, *args, **kwargs)
         finally:
             if self.is_horse:
@@ -138,33 +133,35 @@ class Guard(BaseWorker):
             super().handle_job_failure(job, *args, **kwargs)
             return
         try:
-            _set_aside(self, job, kwargs.get("execution") or self.execution, refused)
+            set_aside(self, job, kwargs.get("execution") or self.execution, refused)
         except Exception as error:
             log.error("Job %s could not be set aside, and is left to RQ: %r", job.id, error)
 
 
 class Worker(Guard, rq.Worker):
-    pass
+    """RQ's forking worker, with the guard."""
 
 
 class SimpleWorker(Guard, rq.SimpleWorker):
-    pass
+    """RQ's SimpleWorker, with the guard."""
 
 
-def _ledger_of(worker: Guard) -> GuardStats:
+def _stats_of(worker: Guard) -> GuardStats:
+    """Return the GuardStats that this worker, or its work horse, writes to."""
     if not worker.is_horse:
-        return ledger_for(worker.connection)
+        return stats_for(worker.connection)
     # A work horse lives for one job, which is not worth a second connection.
-    if not worker._jobctl_horse_ledger:
-        worker._jobctl_horse_ledger = GuardStats(worker.connection, KEY_PREFIX, may_borrow=True)
-    return worker._jobctl_horse_ledger
+    if not worker._jobctl_horse_stats:
+        worker._jobctl_horse_stats = GuardStats(worker.connection, KEY_PREFIX, may_borrow=True)
+    return worker._jobctl_horse_stats
 
 
 def _count(worker: Guard, dequeue: Dequeue) -> None:
-    _ledger_of(worker).counters.dequeued(*dequeue)
+    _stats_of(worker).counters.dequeued(*dequeue)
 
 
 def _count_reported(worker: Guard, report: JobReport) -> Dequeue | None:
+    """Count the job that the report holds, if it holds one, and return what was counted."""
     return report.hand_to(partial(_count, worker))
 
 
@@ -193,47 +190,6 @@ def _prepare_for_next_horse(worker: Guard, dequeue: Dequeue) -> None:
 
 
 def _refusal_of(job: Job) -> Refused | None:
+    """Return the guard's refusal of this job in the current delivery, if it refused it."""
     delivery = current.get()
     return delivery.refused if delivery and delivery.job is job else None
-
-
-def _set_aside(worker: BaseWorker, job: Job, execution: Any, refused: Refused) -> None:
-    delay = refused.delay
-    if delay is None:
-        try:
-            _quarantine(worker, job, execution, refused)
-        except Exception as error:
-            log.error("Job %s could not be parked, and is put off: %r", job.id, error)
-            delay = _AFTER_A_FAILED_PARKING
-    if delay is not None:
-        _put_off(worker, job, execution, delay)
-    releases.release_rate_limit(job)
-
-
-def _quarantine(worker: BaseWorker, job: Job, execution: Any, refused: Refused) -> None:
-    """The job's own failure_ttl is left as it is, for when it has been requeued."""
-    job.ended_at = now()
-    # Every way back to a queue rewrites one of these, so they tie the record to this parking.
-    times = [utcformat(each) if each else "" for each in (job.enqueued_at, job.ended_at)]
-    error = "".join(traceback.format_exception(refused))
-    with worker.connection.pipeline() as pipeline:
-        pipeline.hset(job.key, PARKING_FIELD, refused.refusal.parking(times=times).dump())
-        job.set_status(JobStatus.FAILED, pipeline=pipeline)
-        job.failed_job_registry.add(job, ttl=_FOREVER, exc_string=error, pipeline=pipeline)
-        Result.create_failure(job, _FOREVER, exc_string=error, pipeline=pipeline)
-        for key in (job.key, job.dependents_key, job.dependencies_key):
-            pipeline.persist(key)  # the job's ttl was for its wait in the queue
-        releases.end_execution(worker, job, execution, pipeline)
-        pipeline.execute()
-    log.warning("Job %s is quarantined: %s.", job.id, refused)
-
-
-def _put_off(worker: BaseWorker, job: Job, execution: Any, delay: float) -> None:
-    scheduled = rq.Queue(job.origin, connection=worker.connection).scheduled_job_registry
-    with worker.connection.pipeline() as pipeline:
-        job.set_status(JobStatus.SCHEDULED, pipeline=pipeline)
-        # `schedule_job` would start the job's ttl, and in some releases it is not one step.
-        pipeline.zadd(scheduled.key, {job.id: int(time.time() + delay)})
-        pipeline.persist(job.key)
-        releases.end_execution(worker, job, execution, pipeline)
-        pipeline.execute()

@@ -1,4 +1,4 @@
-"""What all the queues and workers of a process share: the gate, and a ledger for each Redis."""
+"""What the queues and workers of a process share: the gate, and a GuardStats for each Redis."""
 
 import os
 import pkgutil
@@ -19,7 +19,7 @@ from jobctl.registry.registry import Registry
 _SETTING = "JOBCTL_REGISTRY"
 KEY_PREFIX = rq.Queue.redis_queues_keys.removesuffix("queues")
 
-_ledgers: dict[object, GuardStats] = {}
+_stats_by_address: dict[object, GuardStats] = {}
 
 
 def configured_gate() -> Gate:
@@ -31,6 +31,7 @@ def configured_registries() -> list[Registry]:
 
 
 def configured_modules() -> list[str]:
+    """Return the modules that JOBCTL_REGISTRY names."""
     specs, _ = registry_specs(_setting())
     paths = (spec for spec in specs if re.fullmatch(r"[\w.]+", spec))
     return [each for each in paths if not (each.endswith(".json") or os.path.isfile(each))]
@@ -41,6 +42,7 @@ def _setting() -> str:
 
 
 def _django_setting() -> str:
+    """Return Django's JOBCTL_REGISTRY setting, or "" outside a Django project."""
     loaded = sys.modules.get("django.conf")
     if "DJANGO_SETTINGS_MODULE" in os.environ or (loaded and loaded.settings.configured):
         # A service may have the variable without the project.
@@ -58,7 +60,7 @@ def _gate_of(setting: str) -> Gate:
 
 
 def _registries_of(setting: str) -> list[Registry]:
-    """The setting may also name modules, manifests and a decoder."""
+    """Import the registries that the setting names. Its other entries are left out."""
     specs, _ = registry_specs(setting)
     found = (_load(spec) for spec in specs if re.fullmatch(r"[\w.]+:[\w.]+", spec))
     return [each for each in found if isinstance(each, Registry)]
@@ -73,13 +75,19 @@ def _load(spec: str) -> object:
         ) from error
 
 
-def ledger_for(connection: Any) -> GuardStats:
-    """By address, since django-rq and others make a new client for each enqueue."""
+def stats_for(connection: Any) -> GuardStats:
+    """Return the one GuardStats of the Redis that this client talks to.
+
+    It is kept by address, since django-rq and others make a new client for each enqueue.
+    """
     address = _address(connection)
-    return _ledgers.get(address) or _ledgers.setdefault(address, GuardStats(connection, KEY_PREFIX))
+    return _stats_by_address.get(address) or _stats_by_address.setdefault(
+        address, GuardStats(connection, KEY_PREFIX)
+    )
 
 
 def _address(connection: Any) -> tuple[object, ...]:
+    """Return what identifies a client's server and database."""
     pool = connection.connection_pool
     where = tuple(map(pool.connection_kwargs.get, ("host", "port", "path", "db", "password")))
     if manager := getattr(pool, "sentinel_manager", None):

@@ -1,4 +1,4 @@
-"""A job's `data` and `meta`: its function path, arguments and version."""
+"""Parses a job's `data` and `meta`: its function path, arguments and version."""
 
 import re
 import zlib
@@ -32,7 +32,7 @@ _CACHED_BYTES = 1024
 def read_call(
     data: bytes | None, meta: bytes | None
 ) -> tuple[str | None, int | None, Body, int, str | None]:
-    """Wire name, version, body, size and encoding."""
+    """Parse a job's data and meta into its wire name, version, body, size and encoding."""
     if not data:
         return None, None, _NO_DATA, 0, None
     raw = inflate(data) if is_zipped(data) else data
@@ -43,10 +43,8 @@ def read_call(
     try:
         name, instance, args, kwargs = value
     except (TypeError, ValueError):
-        if not isinstance(value, Unreadable):
-            return None, None, _NOT_A_CALL, size, None
-        name = _leading_path(raw) if value.verdict is Verdict.UNCHECKED else None
-        return name, None, replace(value, raw=raw) if value is _FOREIGN else value, size, None
+        name, body = _not_a_call(value, raw)
+        return name, None, body, size, None
     if type(name) is not str or type(kwargs) is not dict or type(args) not in (tuple, list):
         return None, None, _NOT_A_CALL, size, None
     if not name.isascii():
@@ -67,7 +65,16 @@ def read_call(
     )
 
 
+def _not_a_call(value: object, raw: bytes) -> tuple[str | None, Unreadable]:
+    """Return the name, if it can be found, and the body of data that did not decode to a call."""
+    if not isinstance(value, Unreadable):
+        return None, _NOT_A_CALL
+    name = _leading_path(raw) if value.verdict is Verdict.UNCHECKED else None
+    return name, replace(value, raw=raw) if value is _FOREIGN else value
+
+
 def is_zipped(data: bytes) -> bool:
+    """Return whether the data starts with a zlib header."""
     return data[0] == 0x78
 
 
@@ -76,12 +83,16 @@ def is_pickle(raw: bytes) -> bool:
 
 
 def stamp_in(meta: bytes | None) -> object:
+    """Return the version stamp in a job's `meta` as it is stored, or None."""
     entries = deserialize(meta)[0] if meta else None
     return entries.get(VERSION_HEADER) if isinstance(entries, dict) else None
 
 
 def deserialize(raw: bytes) -> tuple[Any, bool]:
-    """One queue can hold both of RQ's serializers, and nothing says which was used."""
+    """Decode a pickle or JSON, and return the value and whether it has opaque objects.
+
+    One queue can hold both of RQ's serializers, and nothing says which was used.
+    """
     if is_pickle(raw):
         return load_pickle(raw)
     value = load_json(raw)
@@ -90,13 +101,13 @@ def deserialize(raw: bytes) -> tuple[Any, bool]:
 
 
 def _leading_path(raw: bytes) -> str | None:
-    """The name of a job whose arguments are past jobctl's limits."""
+    """Return the function path at the start of data that is too large or deep to decode."""
     found = _LEADING_PATH.match(raw)
     return text(found[1] or found[2]) if found else None
 
 
 def _header(meta: bytes) -> int | None:
-    """The version that `meta` states, if it states one."""
+    """Return the version that `meta` states: None if it states none, and 0 if it is unreadable."""
     value = deserialize(meta)[0]
     if isinstance(value, Unreadable):
         return _UNKNOWN_VERSION

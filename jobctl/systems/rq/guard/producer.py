@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from datetime import datetime as Datetime
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import rq
@@ -15,10 +15,10 @@ from jobctl.guards.admission import Gate, log
 from jobctl.model import Call
 from jobctl.registry.registry import Registry
 from jobctl.registry.signatures import Signature
-from jobctl.systems.rq import releases
+from jobctl.systems.rq import release_differences
 from jobctl.systems.rq.guard import delivery
 from jobctl.systems.rq.guard.jobs import call_of, signature_of, stamp_of, version_of_job
-from jobctl.systems.rq.guard.process import configured_gate, ledger_for
+from jobctl.systems.rq.guard.process_state import configured_gate, stats_for
 
 # On a job that is stamped and not yet counted. A retry passes through the same methods without it.
 _IS_NEW = "_jobctl_is_new"
@@ -30,9 +30,7 @@ class Queue(rq.Queue):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # django-rq gives this to its QUEUE_CLASS, which then has to wait for the commit.
         if "autocommit" in kwargs:
-            from jobctl.systems.rq.guard.django_rq import with_commit_modes
-
-            cls = with_commit_modes(cls)  # type: ignore[arg-type]
+            cls = _with_commit_modes(cls)  # type: ignore[arg-type]
         return super().__new__(cls)
 
     def __init__(self, *args: Any, registry: Registry | None = None, **kwargs: Any) -> None:
@@ -70,11 +68,12 @@ class Queue(rq.Queue):
         return jobs
 
     def _stamp_if_made_by_hand(self, job: Job) -> None:
-        """A job from `Job.create` that has never been stored has the version of this code."""
+        """Stamp a job from `Job.create` that has never been stored, since this code made it."""
         if job._data is UNEVALUATED and job.enqueued_at is None and _IS_NEW not in vars(job):
             self._stamp(job, None)
 
     def _stamp(self, job: Job, handler: object) -> None:
+        """Validate a new job, put its version in its meta, and mark it as not yet counted."""
         given = stamp_of(job)
         if self._gate.has_registry and given is not None and given == _stamp_of_running_job():
             # A handler or callback passes its own meta on, and that version is not this job's.
@@ -86,6 +85,7 @@ class Queue(rq.Queue):
         vars(job)[_IS_NEW] = True
 
     def _count(self, jobs: list[Job], pipeline: Any) -> None:
+        """Count the new jobs now, or when the caller's pipeline is executed."""
         for job in jobs:
             if vars(job).pop(_IS_NEW, False) and self.is_async:
                 count = partial(_count_enqueue, self.connection, job)
@@ -95,14 +95,29 @@ class Queue(rq.Queue):
                     _ExecuteAndCount.of(pipeline).counts.append(count)
 
 
+@cache
+def _with_commit_modes(kind: type[Queue]) -> Any:
+    """Return a subclass of this queue class that also has django-rq's commit modes."""
+    from jobctl.systems.rq.guard.django_rq import EarlyValidation
+
+    if issubclass(kind, EarlyValidation):
+        return kind
+    name = "DjangoQueue" if kind is Queue else kind.__name__
+    return type(name, (kind, EarlyValidation), {"__module__": kind.__module__})
+
+
+def __getattr__(name: str) -> Any:
+    """Make `DjangoQueue` importable, since a SpawnWorker passes it to its work horse by name."""
+    if name == "DjangoQueue":
+        return _with_commit_modes(Queue)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
 def _count_enqueue(connection: Any, job: Job) -> None:
     """Count a job that has been stored. If that cannot begin, its worker's count tells of it."""
     try:
-        counters, name, version = (
-            ledger_for(connection).counters,
-            job.func_name,
-            version_of_job(job),
-        )
+        counters = stats_for(connection).counters
+        name, version = job.func_name, version_of_job(job)
     except BaseTimeoutException:  # of a job that enqueues
         raise
     except Exception as error:
@@ -112,6 +127,7 @@ def _count_enqueue(connection: Any, job: Job) -> None:
 
 
 def _stamp_of_running_job() -> object:
+    """Return the version stamp of the job that this code runs in, if it runs in one."""
     delivered = delivery.current.get()
     running = rq.get_current_job() or (
         delivered.job if delivered and delivered.is_admitted else None
@@ -120,7 +136,7 @@ def _stamp_of_running_job() -> object:
 
 
 class _ExecuteAndCount:
-    """Stands in for the `execute` of a caller's pipeline, whose jobs are stored then or never."""
+    """Replaces the `execute` of a caller's pipeline, to count its jobs once they are stored."""
 
     def __init__(self, pipeline: Any) -> None:
         # Weakly, since a pipeline that is dropped must give its connection back at once.
@@ -129,6 +145,7 @@ class _ExecuteAndCount:
 
     @classmethod
     def of(cls, pipeline: Any) -> "_ExecuteAndCount":
+        """Return the replacement for this pipeline's current commands, installing it if need be."""
         found = pipeline.execute
         if not (isinstance(found, cls) and found._commands is pipeline.command_stack):
             found = pipeline.execute = cls(pipeline)
@@ -154,8 +171,11 @@ def register_cron(
     registry: Registry | None = None,
     **options: Any,
 ) -> Any:
-    """`rq.cron.register`, validated and stamped. `rq cron` always enqueues with RQ's own Queue."""
-    releases.require_installed(releases.OLDEST_WITH_CRON, "register_cron")
+    """Validate and stamp a job, then pass it to `rq.cron.register`.
+
+    `rq cron` always enqueues with RQ's own Queue, which does neither.
+    """
+    release_differences.require_installed(release_differences.OLDEST_WITH_CRON, "register_cron")
     from rq import cron
 
     gate = configured_gate() if registry is None else Gate(registry)

@@ -54,12 +54,13 @@ def one_line_refusal() -> Iterator[None]:
 
 
 def require_installed(oldest: Release, who: str) -> None:
+    """Raise UsageError if the installed RQ is older than the release that `who` needs."""
     with one_line_refusal():
         RQ.require(installed_version(), oldest, who)
 
 
 def encoding_of(serializer: Any) -> str | None:
-    """Of anything that RQ takes as a serializer. None for one of the application's own."""
+    """Return "pickle" or "json" for an RQ serializer, or None for a custom one."""
     from rq import serializers
 
     resolved: Any = serializers.resolve_serializer(serializer)
@@ -78,6 +79,7 @@ def end_execution(worker: Any, job: Any, execution: Any, pipeline: Any) -> None:
 
 
 def release_rate_limit(job: Any) -> None:
+    """Free the job's slot in its rate limit, on releases that have rate limits."""
     if _installed() >= (3, 0):
         from rq.rate_limit import release_slot
 

@@ -1,61 +1,35 @@
-"""A job as an archive holds it, and what an edit makes of that."""
+"""Gives a job's record its new name, queue, due time or payload."""
 
 import hashlib
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from jobctl.backends.redis import RedisServer, paging, text
-from jobctl.backends.redis.key_dumps import dump_keys, from_plain, to_plain
+from jobctl.backends.redis import text
+from jobctl.backends.redis.key_dumps import to_plain
 from jobctl.errors import NotEditable
 from jobctl.formats import lossless_json, lossless_pickle
 from jobctl.formats.payload import VERSION_HEADER, inflate
-from jobctl.model import PARKED, Call, Edit, Job, Payload, Record, Unreadable
-from jobctl.systems.rq.keys import EDIT_FIELD, Keys, host_id
-from jobctl.systems.rq.payloads import is_pickle, is_zipped
+from jobctl.model import Call, Edit, Job, Payload, Record, Unreadable
+from jobctl.systems.rq.archive_records import fields_of, position_of
+from jobctl.systems.rq.job_format import is_pickle, is_zipped
+from jobctl.systems.rq.keys import EDIT_FIELD
 
 _DESCRIBED = 75  # characters of each argument, as in RQ's `get_call_string`
 
 
-def dump(server: RedisServer, keys: Keys, jobs: Sequence[Job]) -> dict[str, Record]:
-    owned = [keys.owned_by(host_id(job)) for job in jobs]
-    stored: list[bytes] = []
-    for some in zip(*(roles.values() for roles in owned), strict=True):
-        stored += set(some) - paging.absent(server, some)
-    found = dump_keys(server, stored)
-    return {
-        job.id: {"keys": {role: found[key] for role, key in roles.items() if key in found}}
-        | _place(job)
-        for job, roles in zip(jobs, owned, strict=True)
-        if roles["job"] in found
-    }
-
-
-def _place(job: Job) -> Record:
-    """It is as the job was read, which any write checks. A hash may not have the true status."""
-    at = job.native
-    score = at.score and text(at.score)
-    if job.state in PARKED:
-        return {"failed_score": score}
-    return {"waiting": {"status": text(at.status or b""), "score": score}}
-
-
-def fields_of(record: Record, *names: str) -> list[bytes | None]:
-    stored = record["keys"]["job"]["value"]
-    fields = dict(zip(stored[::2], stored[1::2], strict=True))
-    return [from_plain(fields[name]) if name in fields else None for name in names]
-
-
 def payload_of(record: Record) -> Call:
+    """Return the arguments in a record, or raise NotEditable."""
     _, _, args, kwargs = _call(_unzipped(*fields_of(record, "data")))
     return Call(args, kwargs)
 
 
 def revised(job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
+    """Return the record with the edit's name, queue and due time, and with the new payload."""
     changes = _rewritten(record, edit.name, payload) if edit.name or payload else {}
     if edit.queue:
         changes["origin"] = edit.queue.encode()
-    place = _place(job)
+    place = position_of(job)
     if edit.is_due_now:
         place = {"waiting": {"status": "queued", "score": None}}
     elif edit.due:
@@ -70,6 +44,7 @@ def revised(job: Job, record: Record, edit: Edit, payload: Payload | None) -> Re
 
 
 def _rewritten(record: Record, name: str | None, payload: Payload | None) -> dict[str, bytes]:
+    """Return the hash fields that change when a job gets a new name or payload."""
     data, meta, description = fields_of(record, "data", "meta", "description")
     raw = _unzipped(data)
     call = old_name, _, args, kwargs = _call(raw)
@@ -87,7 +62,7 @@ def _rewritten(record: Record, name: str | None, payload: Payload | None) -> dic
 
 
 def stamped(meta: bytes | None, version: object, data: bytes | None) -> bytes:
-    """`meta` with that stamp, or with none. It is empty where nothing is left of it."""
+    """Return `meta` with that version, or with none. It is empty if nothing is left of it."""
     entries = _loads(meta) if meta else {}
     if not isinstance(entries, dict):
         raise NotEditable("its meta is not a mapping")
@@ -98,6 +73,7 @@ def stamped(meta: bytes | None, version: object, data: bytes | None) -> bytes:
 
 
 def _unzipped(data: bytes | None) -> bytes:
+    """Decompress a job's data if it is compressed, or raise NotEditable."""
     raw = inflate(data) if data and is_zipped(data) else data or b""
     if isinstance(raw, Unreadable):
         raise NotEditable(raw.detail)
@@ -105,6 +81,7 @@ def _unzipped(data: bytes | None) -> bytes:
 
 
 def _call(raw: bytes) -> Any:
+    """Decode a job's data to its function path, instance, args and kwargs."""
     match call := _loads(raw):
         case [str(), None, tuple() | list(), dict()]:
             return call
@@ -116,6 +93,7 @@ def _loads(raw: bytes) -> Any:
 
 
 def _dumps(value: Any, like: bytes) -> bytes:
+    """Encode a value with the serializer that wrote `like`."""
     return (
         lossless_pickle.dumps(value, like)
         if is_pickle(like)
@@ -124,11 +102,13 @@ def _dumps(value: Any, like: bytes) -> bytes:
 
 
 def _described(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    """Return the description that RQ would give this call."""
     keywords = sorted(f"{key}={_brief(value)}" for key, value in kwargs.items())
     return f"{name}({', '.join([*map(_brief, args), *keywords])})"
 
 
 def _brief(value: object) -> str:
+    """Return an argument's repr, shortened as RQ does in a description."""
     try:
         whole = repr(value)
     except ValueError:  # an integer of thousands of digits

@@ -16,37 +16,47 @@ from jobctl.guards.redis_heartbeat import RedisHeartbeatStore
 from jobctl.registry.app_handlers import App
 from jobctl.registry.registry import Registry
 from jobctl.systems.rq.guard.private_names import SUPPORT
-from jobctl.systems.rq.guard.process import (
+from jobctl.systems.rq.guard.process_state import (
     KEY_PREFIX,
     configured_modules,
     configured_registries,
-    ledger_for,
+    stats_for,
 )
 from jobctl.systems.rq.keys import leased_id
 from jobctl.systems.rq.module_registry import Functions
-from jobctl.systems.rq.releases import encoding_of
+from jobctl.systems.rq.release_differences import encoding_of
 
 
-def presence_of(
-    worker: Any, manifest: PendingManifest | None, in_hand: Callable[[], set[str]] = set
+def heartbeat_of(
+    worker: Any, manifest: PendingManifest | None, running_ids: Callable[[], set[str]] = set
 ) -> Heartbeat:
-    """Call once RQ has registered the worker, whose time of birth ties the two records."""
-    client = ledger_for(worker.connection).client
+    """Return the Heartbeat that publishes this worker's record.
+
+    Call it once RQ has registered the worker, whose time of birth links the two records.
+    """
+    client = stats_for(worker.connection).client
     birth = worker.birth_date and utcformat(worker.birth_date)
     native = {"birth": birth, "serializer": encoding_of(worker.serializer)}
-    board = RedisHeartbeatStore(client, KEY_PREFIX, lambda name: _holds_jobs(client, name))
+    records = RedisHeartbeatStore(client, KEY_PREFIX, lambda name: _holds_jobs(client, name))
     return Heartbeat(
-        board, worker.name, worker.queue_names, manifest, lambda: native, in_hand, SUPPORT.library
+        records,
+        worker.name,
+        worker.queue_names,
+        manifest,
+        lambda: native,
+        running_ids,
+        SUPPORT.library,
     )
 
 
 def publish_horse_doubt(worker: Any) -> None:
     """Leave a record of what a work horse failed to record, where it cannot tell its worker."""
-    board = RedisHeartbeatStore(worker.connection, KEY_PREFIX)
-    Heartbeat(board, f"{worker.name}-horse", worker.queue_names, None).leave_doubt()
+    records = RedisHeartbeatStore(worker.connection, KEY_PREFIX)
+    Heartbeat(records, f"{worker.name}-horse", worker.queue_names, None).leave_doubt()
 
 
 def _holds_jobs(client: Any, name: str) -> bool:
+    """Return whether the worker of this name still has a started job."""
     record = (client.hget(KEY_PREFIX + WORKERS_KEY, name) or b"").partition(b" ")[2]
     pipeline = client.pipeline(transaction=False)
     for queue in read_worker(name, record, None, datetime.now(UTC)).queues or ():
@@ -65,14 +75,17 @@ def start_manifest() -> PendingManifest | None:
 
 
 def _app(named: Sequence[str], registries: Sequence[Registry]) -> App | None:
-    """A package is searched only if it is named. Any other name stays `unchecked`."""
+    """Import the handlers that the modules and registries name, and return them as an App.
+
+    A package is searched only if it is named. Any other name stays `unchecked`.
+    """
     roots = {name: import_module(name) for name in named}
     for contract in (each for registry in registries for each in registry.contracts()):
         for name in (contract.name, *contract.aliases):
-            home = name.rpartition(".")[0]
+            module = name.rpartition(".")[0]
             with suppress(Exception):
-                if not hasattr(import_module(home), "__path__"):
-                    roots[home] = sys.modules[home]
+                if not hasattr(import_module(module), "__path__"):
+                    roots[module] = sys.modules[module]
     names = [contract.name for registry in registries for contract in registry.contracts()]
     handlers = [each for root in roots.values() for each in Functions(root, ()).importable(names)]
     return App(handlers, modules=list(roots)) if roots else None
