@@ -142,8 +142,8 @@ class StoreSnapshot:
         last, quiet_for = drain.last_enqueued_at, self._terms.quiet_for
         if last and quiet_for and drain.as_of - last < quiet_for:
             drain.reasons.append(
-                f"A job was enqueued {format_duration(drain.as_of - last)} ago, within the quiet period of "
-                f"{format_duration(quiet_for)}: producers may still be writing."
+                f"A job was enqueued {format_duration(drain.as_of - last)} ago, within the "
+                f"quiet period of {format_duration(quiet_for)}: producers may still be writing."
             )
 
     def _check_window(self, drain: Drain) -> None:
