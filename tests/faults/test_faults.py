@@ -72,7 +72,7 @@ def test_a_job_that_keeps_moving_is_never_drained(harness, request):
 
 def test_the_harness_notices_a_missing_state_guard(monkeypatch):
     [harness] = [each for each in all_harnesses() if each.label == "table-sqlite"]
-    monkeypatch.setattr(SqlStore, "_changed", lambda _, jobs: {})
+    monkeypatch.setattr(SqlStore, "_lock_unchanged", lambda _, plan: None)
 
     with pytest.raises(AssertionError, match="doubled"):
         for seed in range(30):

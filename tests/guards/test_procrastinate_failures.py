@@ -17,9 +17,14 @@ from jobctl.guards import recording_failures
 from jobctl.guards.counters import Counters
 from jobctl.guards.procrastinate import install
 from jobctl.systems.procrastinate import guard
-from jobctl.systems.procrastinate.guard import counting, fence, queries, waiting
+from jobctl.systems.procrastinate.guard import (
+    async_waits,
+    fetch_and_finish,
+    queries,
+    traffic_counts,
+)
 from jobctl.systems.procrastinate.guard import worker as worker_guard
-from jobctl.systems.procrastinate.guard.board import PostgresBoard
+from jobctl.systems.procrastinate.guard.heartbeat import PostgresWorkerRecords
 from jobctl.systems.procrastinate.guard.private_names import producer_names, worker_names
 from tests.contract.shortcuts import listed
 from tests.guards.private_names import private_names_used_by
@@ -120,11 +125,11 @@ STEPS = [
     (worker_guard, "did_not_bind"),
     (worker_guard, "_record_arguments"),
     (worker_guard.WorkerGuard, "_new_presence"),
-    (counting, "version_of_job"),
+    (traffic_counts, "version_of_job"),
     (Counters, "note_dequeue"),
-    (fence, "claim_on"),
-    (counting.ConnectorCounts, "_write"),
-    *((PostgresBoard, name) for name in ("post", "withdraw", "run_if_connected")),
+    (fetch_and_finish, "claim_on"),
+    (traffic_counts.ConnectorCounts, "_write"),
+    *((PostgresWorkerRecords, name) for name in ("post", "withdraw", "run_if_connected")),
 ]
 
 
@@ -173,8 +178,8 @@ def test_a_locked_table_of_the_guards_stops_no_job(
     table, db, new_app, runs, postgres_url, monkeypatch
 ):
     work(new_app())
-    monkeypatch.setattr(waiting, "_LIMIT_FOR_A_JOB", 1)
-    monkeypatch.setattr(waiting, "_LIMIT_FOR_UPKEEP", 0.3)
+    monkeypatch.setattr(async_waits, "_LIMIT_FOR_A_JOB", 1)
+    monkeypatch.setattr(async_waits, "_LIMIT_FOR_UPKEEP", 0.3)
     monkeypatch.setattr(queries, "_LOCK_TIMEOUT", "100ms")
 
     with locked(postgres_url, table):
@@ -265,7 +270,7 @@ def test_a_cancelled_statement_frees_its_connection(db, new_app):
     async def cancel(app):
         async with app.open_async():
             statement = app.connector.execute_query_async("SELECT pg_sleep(3600)")
-            running = asyncio.create_task(waiting.with_time_limit(statement))
+            running = asyncio.create_task(async_waits.with_time_limit(statement))
             await asyncio.to_thread(wait_for, sleepers)
             running.cancel()
             with pytest.raises(asyncio.CancelledError):

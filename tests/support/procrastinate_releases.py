@@ -3,7 +3,7 @@
 import pytest
 
 from jobctl.common.supported_releases import PROCRASTINATE, parse_release
-from jobctl.systems.procrastinate.releases import installed_version
+from jobctl.systems.procrastinate.release_differences import installed_version
 
 RELEASE = parse_release(installed_version())
 

@@ -130,7 +130,7 @@ def test_twins_are_noticed_across_batches_and_the_older_moves(queue, store):
     for _ in range(2):
         assert [store.preview([job], REQUEUE).skips for job in jobs] == [
             {},
-            {younger: SkipReason.CONFLICT},
+            {younger: Skip(SkipReason.CONFLICT)},
         ]
     assert requeue(store) == {younger: SkipReason.CONFLICT}
 

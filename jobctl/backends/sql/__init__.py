@@ -8,5 +8,15 @@ from jobctl.backends.sql.catalog import Column, Table
 from jobctl.backends.sql.database import Database
 from jobctl.backends.sql.layout import Layout, state_case, waiting_case
 from jobctl.backends.sql.store import SqlStore
+from jobctl.backends.sql.write_plan import WritePlan
 
-__all__ = ["Column", "Database", "Layout", "SqlStore", "Table", "state_case", "waiting_case"]
+__all__ = [
+    "Column",
+    "Database",
+    "Layout",
+    "SqlStore",
+    "Table",
+    "WritePlan",
+    "state_case",
+    "waiting_case",
+]

@@ -21,10 +21,11 @@ from jobctl.backends.sql.database import Database
 from jobctl.backends.sql.layout import Layout, state_case, waiting_case
 from jobctl.backends.sql.store import SqlStore
 from jobctl.backends.sql.times import from_unix, unix_seconds
-from jobctl.backends.sql.workers import holders
-from jobctl.backends.store import Finding, Preview, Traits
+from jobctl.backends.sql.workers import workers_of_running_jobs
+from jobctl.backends.sql.write_plan import WritePlan
+from jobctl.backends.store import Finding, Traits
 from jobctl.errors import NotEditable
-from jobctl.model import Edit, Job, Payload, Record, Repair, Schedule, SkipReason, State, Worker
+from jobctl.model import Edit, Job, Payload, Record, Repair, Schedule, State, Worker
 
 _COLUMNS = {"id", "state", "queue", "args", "errors", "attempt", "max_attempts", "scheduled_at"}
 _STATES = {
@@ -38,7 +39,7 @@ _STATES = {
 _RESCUED = Gap(
     Unseen.RUNNING_JOBS, "A job that was rescued for its age while its first worker still runs it."
 )
-_UNFIRED = Gap(
+_UNSEEN_SCHEDULES = Gap(
     Unseen.SCHEDULES,
     "Periodic jobs are defined in code, and a rare one leaves no trace.",
     "If the code has none of this name, add --ignore schedules.",
@@ -54,14 +55,14 @@ _PRUNED = Gap(
 class Dialect:
     """One system's words for the same things. SQL calls the jobs table `j`."""
 
-    title: str
+    title: str  # the system's name, as messages spell it
     release: str  # of its schema, for `doctor`
     is_newer: bool
-    doubt: str | None = None  # why that cannot be told
+    schema_problem: str | None = None  # why that cannot be told
     retention: timedelta  # of discarded jobs, by default
     # States.
     running: str
-    held: str
+    blocked: str
     waits_while_available: bool  # for its due time
     # Columns.
     name: str
@@ -75,10 +76,10 @@ class Dialect:
     # SQL.
     holder: str
     stalled: str | None = None
-    heard_at: str = "NULL"
-    retried: str  # what its own retry assigns, beyond the state, due time and attempts
-    # Tests of a failure. The first of `deaths` that holds is the reason why the job is dead.
-    deaths: Mapping[str, str]
+    last_seen_at: str = "NULL"
+    retry_assignments: str  # what its own retry assigns, beyond the state, due time and attempts
+    # Tests of a failure. The first of `dead_reasons` that holds is the reason why the job is dead.
+    dead_reasons: Mapping[str, str]
     no_handler: str
     names_the_job: str  # a `no_handler` error is about the name that the job has now
     undecodable: str
@@ -88,6 +89,7 @@ class Dialect:
 
 
 def schemas_with(db: Database, table: str, namespace: str | None, *columns: str) -> list[str]:
+    """Return the schemas that have a jobs table of this name, with these extra columns."""
     return [
         each.schema
         for each in db.tables_named(table, namespace)
@@ -96,32 +98,34 @@ def schemas_with(db: Database, table: str, namespace: str | None, *columns: str)
 
 
 def last_error(jobs: Table) -> str:
-    """SQL for the error of the latest attempt. It is null if that attempt has recorded none."""
+    """Return SQL for the error of the latest attempt. It is null if that recorded none."""
     is_array = jobs.columns["errors"].type == "_jsonb"
     last = "j.errors[cardinality(j.errors)]" if is_array else "j.errors -> -1"
     return f"(CASE WHEN {last} ->> 'attempt' = j.attempt::text THEN {last} ->> 'error' END)"
 
 
-def unlogged(db: Database, table: Table | None) -> Table | None:
-    """Such a table, where it can be read. A replica has no copy of it."""
+def if_readable_unlogged(db: Database, table: Table | None) -> Table | None:
+    """Return an unlogged table if it can be read here. A replica has no copy of it."""
     return table if table and not db.server.is_standby and table.is_readable else None
 
 
 class AttemptsStore(SqlStore):
-    unfired = _UNFIRED  # the gap of schedules that are defined in code
+    """A Store for one such table, whose column names and states a `Dialect` gives."""
+
+    unseen_schedules = _UNSEEN_SCHEDULES  # the gap of schedules that are defined in code
 
     def __init__(
         self, db: Database, jobs: Table, dialect: Dialect, retention: timedelta | None
     ) -> None:
         self.dialect = dialect
         self.retention = dialect.retention if retention is None else retention
-        known = {**_STATES, dialect.running: {State.RUNNING}, dialect.held: {State.BLOCKED}}
+        known = {**_STATES, dialect.running: {State.RUNNING}, dialect.blocked: {State.BLOCKED}}
         labels = jobs.columns["state"].labels
         # A state from a newer release holds up a drain.
         self._states = {label: known.get(label, {State.BLOCKED}) for label in labels}
-        self._doubt = dialect.doubt
+        self._schema_problem = dialect.schema_problem
         if dialect.is_newer or not known.keys() >= set(labels):
-            self._doubt = (
+            self._schema_problem = (
                 f"{dialect.title}'s schema is newer than jobctl knows, so it only reads. "
                 "Upgrade jobctl."
             )
@@ -133,21 +137,21 @@ class AttemptsStore(SqlStore):
             sees_stalls=dialect.stalled is not None,
             retries_unrouted=True,
             repairs=frozenset(Repair),
-            refuses_writes=self._doubt or db.refuses_writes,
+            refuses_writes=self._schema_problem or db.refuses_writes,
         )
         super().__init__(db, _layout(db, jobs, dialect), traits)
 
-    def holding(self, states: frozenset[State]) -> str:
+    def state_filter(self, states: frozenset[State]) -> str:
         labels = (self.db.literal(each) for each, means in self._states.items() if means & states)
         return f"j.state IN ({', '.join(labels) or 'NULL'})"
 
-    def complete(self, job: Job, extras: Sequence[Any]) -> None:
+    def add_details(self, job: Job, extras: Sequence[Any]) -> None:
         if job.failed_at and self.retention:
             job.expires_at = from_unix(job.failed_at.timestamp() + self.retention.total_seconds())
         job.error = job.error and self.message_of(job.error)
 
     def message_of(self, error: str) -> str:
-        """A stored error without its stack trace."""
+        """Return a stored error without its stack trace."""
         return error
 
     def schedules(self) -> list[Schedule]:
@@ -165,13 +169,13 @@ class AttemptsStore(SqlStore):
         pruned = _PRUNED._replace(
             until=from_unix(self.db.value(f"SELECT {self.db.unix(kept_since)}"))
         )
-        return [*newer_schema(self._doubt), _RESCUED, self.unfired, pruned]
+        return [*newer_schema(self._schema_problem), _RESCUED, self.unseen_schedules, pruned]
 
     def fleet(self) -> Fleet:
         # With no heartbeat, a running job does not show that its queue is still read.
-        workers = {each.id: replace(each, queues=None) for each in holders(self)}
+        workers = {each.id: replace(each, queues=None) for each in workers_of_running_jobs(self)}
         table, column = self.dialect.leader
-        if unlogged(self.db, table):
+        if if_readable_unlogged(self.db, table):
             is_current = f"{_instant(self.layout.table, 'expires_at')} > now()"
             for (leader,) in self.db.rows(f"SELECT {column} FROM {table} WHERE {is_current}"):
                 workers.setdefault(leader, Worker(leader, guarded=False))
@@ -183,6 +187,7 @@ class AttemptsStore(SqlStore):
 
     @cached_property
     def paused_queues(self) -> Sequence[str]:
+        """The names of the paused queues, where the store shows them."""
         return ()
 
     def describe(self, job: Job) -> dict[str, Any]:
@@ -216,24 +221,30 @@ class AttemptsStore(SqlStore):
         read = [jobs, *filter(None, dialect.more_tables)]
         findings = [
             doctor.server(db),
-            Finding("system", "problem" if self._doubt else "ok", self._doubt or system),
+            Finding(
+                "system",
+                "problem" if self._schema_problem else "ok",
+                self._schema_problem or system,
+            ),
             *doctor.privileges(db, read=read, requeue=[(jobs, "UPDATE")]),
             *doctor.missing_index(db, jobs, jobs.columns[dialect.name], "a drain check"),
         ]
         return findings + [paused_finding(queue, dialect.title) for queue in self.paused_queues]
 
-    def foresee(self, jobs: Sequence[Job]) -> Preview:
-        queues = {job.queue for job in jobs}
-        notes = [paused_note(queue) for queue in self.paused_queues if queue in queues]
-        if any(job.state is State.RUNNING for job in jobs):
-            notes.append(f"{self.dialect.title} cannot stop a worker that was only paused.")
-        return Preview({}, notes)
+    def plan_requeue(self, plan: WritePlan) -> None:
+        super().plan_requeue(plan)
+        if not plan.is_dry_run:
+            return
+        queues = {job.queue for job in plan.jobs}
+        plan.notes += [paused_note(queue) for queue in self.paused_queues if queue in queues]
+        if any(job.state is State.RUNNING for job in plan.jobs):
+            plan.notes.append(f"{self.dialect.title} cannot stop a worker that was only paused.")
 
-    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
-        """The system's own retry. A job that is taken back is counted as its rescuer counts."""
+    def requeue(self, plan: WritePlan) -> None:
+        """Make the writes of the system's own retry, or of its rescuer for a stalled job."""
         db, table, dialect = self.db, self.layout.table, self.dialect
-        now, changes = _instant(table, "now()"), dialect.retried
-        if edit.takes_back and dialect.rescues:
+        now, changes = _instant(table, "now()"), dialect.retry_assignments
+        if plan.edit.takes_back and dialect.rescues:
             meta, key = dialect.meta, db.literal(dialect.rescues)
             so_far = f"CASE jsonb_typeof({meta} -> {key}) WHEN 'number' THEN {meta} ->> {key} END"
             count = f"jsonb_build_object({key}, coalesce(({so_far})::numeric, 0) + 1)"
@@ -241,13 +252,12 @@ class AttemptsStore(SqlStore):
         db.rows(
             f"""UPDATE {table} j SET state = 'available', scheduled_at = {now},
                     max_attempts = greatest(max_attempts, attempt + 1), {changes}
-                WHERE {self.chosen}""",
-            ids=self.ids(jobs),
+                WHERE {self.id_filter}""",
+            ids=self.ids(plan.remaining),
         )
-        return {}
 
     def has_unique_key(self, row: Record) -> bool:
-        """Whether the row holds a hash of its name, and perhaps of its queue and payload."""
+        """Return whether the row has a hash of its name, and perhaps its queue and payload."""
         raise NotImplementedError
 
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
@@ -260,22 +270,23 @@ class AttemptsStore(SqlStore):
             row["state"] = "available" if edit.is_due_now else "scheduled"
         return revised
 
-    def written_due(self, at: datetime) -> object:
+    def stored_due_time(self, at: datetime) -> object:
         # A column with no zone drops the offset unread.
         return at.astimezone(UTC).isoformat()
 
 
 def _instant(jobs: Table, time: str) -> str:
-    """Turns a stored time into an instant, or the reverse. Times with no zone are UTC."""
+    """Return SQL that turns a stored time into an instant, or back. With no zone it is UTC."""
     has_zone = jobs.columns["scheduled_at"].type == "timestamptz"
     return time if has_zone else f"({time} AT TIME ZONE 'UTC')"
 
 
 def _layout(db: Database, jobs: Table, dialect: Dialect) -> Layout:
+    """Return the layout of a jobs table in this dialect."""
     columns, due_at = jobs.columns, _instant(jobs, "j.scheduled_at")
     is_running, is_discarded = f"j.state = '{dialect.running}'", "j.state = 'discarded'"
     failures = [
-        *((test, reason, State.DEAD) for reason, test in dialect.deaths.items()),
+        *((test, reason, State.DEAD) for reason, test in dialect.dead_reasons.items()),
         (dialect.no_handler, "no-handler", State.QUARANTINED),
         (dialect.undecodable, "undecodable", State.QUARANTINED),
         ("true", "exhausted", State.DEAD),
@@ -308,7 +319,7 @@ def _layout(db: Database, jobs: Table, dialect: Dialect) -> Layout:
             AND {dialect.no_handler} AND {dialect.names_the_job}""",
         stalled=f"{is_running} AND {dialect.stalled}" if dialect.stalled else "false",
         holder=f"CASE WHEN {is_running} THEN {dialect.holder} END",
-        heard_at=f"CASE WHEN {is_running} THEN CAST({dialect.heard_at} AS timestamptz) END",
+        last_seen_at=f"CASE WHEN {is_running} THEN CAST({dialect.last_seen_at} AS timestamptz) END",
         due_at=due_at,
         failed_at=f"CASE WHEN {is_discarded} THEN {_instant(jobs, f'j.{dialect.discarded}')} END",
         enqueued_at=_instant(jobs, f"j.{dialect.created}"),

@@ -2,10 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from jobctl.backends.sql.database import Database
+from typing import Any, NamedTuple, Protocol
 
 _POSTGRES_TABLES = """
     SELECT n.nspname, c.relname, c.relkind IN ('v', 'f')
@@ -50,18 +47,30 @@ _SQLITE_REFERRERS = """
     WHERE t.type = 'table' AND k."table" = :name COLLATE NOCASE AND k.seq = 0"""
 
 
+class QueryRunner(Protocol):
+    """The part of a `Database` that the catalog reads through."""
+
+    is_postgres: bool
+
+    def rows(self, sql: str, /, **parameters: Any) -> list[tuple[Any, ...]]: ...
+
+    def value(self, sql: str, /, **parameters: Any) -> Any: ...
+
+
 def quote(name: str) -> str:
-    """An identifier, for a statement in which a colon would start a parameter."""
+    """Return a quoted identifier, with its colons escaped so that they start no parameter."""
     return '"' + name.replace('"', '""').replace(":", r"\:") + '"'
 
 
 def printable(sql: str) -> str:
-    """Part of a statement, as the user would type it."""
+    """Return part of a statement as the user would type it, without the escapes."""
     return sql.replace(r"\:", ":")
 
 
 @dataclass(frozen=True)
 class Column:
+    """One column of a table, as the catalog describes it."""
+
     name: str
     type: str  # Postgres's own name (int8, timestamptz), or what a SQLite table declares
     required: bool
@@ -71,7 +80,7 @@ class Column:
     labels: tuple[str, ...]  # of an enum
 
     def __str__(self) -> str:
-        """In a statement that calls the jobs table `j`."""
+        """Return the column as SQL, for a statement that calls its table `j`."""
         return f"j.{quote(self.name)}"
 
     @property
@@ -80,13 +89,17 @@ class Column:
 
 
 class Referrer(NamedTuple):
+    """A foreign key: its table and column, and the column that it points at."""
+
     table: "Table"
     column: str
     refers_to: str
 
 
 class Table:
-    def __init__(self, db: "Database", schema: str, name: str, is_view: bool = False) -> None:
+    """A table or view. Its columns, privileges and foreign keys are read on first use."""
+
+    def __init__(self, db: QueryRunner, schema: str, name: str, is_view: bool = False) -> None:
         self._db = db
         self.schema = schema
         self.name = name
@@ -118,6 +131,7 @@ class Table:
         return [Referrer(Table(self._db, schema, name), *link) for schema, name, *link in rows]
 
 
-def list_tables(db: "Database") -> list[Table]:
+def list_tables(db: QueryRunner) -> list[Table]:
+    """Return every table and view of the database, apart from the system's own."""
     rows = db.rows(_POSTGRES_TABLES if db.is_postgres else _SQLITE_TABLES)
     return [Table(db, schema, name, bool(is_view)) for schema, name, is_view in rows]

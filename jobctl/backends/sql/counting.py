@@ -24,14 +24,14 @@ def count_jobs(
     timed: bool,
     source: str | None = None,
 ) -> list[Count]:
-    """`source` is a subquery that stands in for the layout's table."""
+    """Count the jobs that meet `where`. `source` is a subquery in place of the table."""
     stamp = stamp_sql(db, layout, parse=True)
     keys = f"""{layout.wire_name} AS name, {stamp} AS stamp, {layout.state} AS state,
         {layout.queue} AS queue, count(*) AS n,
         count(*) FILTER (WHERE {layout.stalled}) AS stalled,
         count(*) FILTER (WHERE {layout.unrouted}) AS unrouted"""
     source = f"FROM {source or layout.table} j WHERE {where} GROUP BY 1, 2, 3, 4"
-    query = _timed(db, layout, keys, source) if timed else f"SELECT {keys} {source}"
+    query = _timed_query(db, layout, keys, source) if timed else f"SELECT {keys} {source}"
     with db.reading():
         # The planner expects as many versions as payloads, and would sort the table to group it.
         db.set_local(enable_sort="off")
@@ -39,7 +39,8 @@ def count_jobs(
         return merged(map(_count, db.rows(query, **parameters)))
 
 
-def _timed(db: Database, layout: Layout, keys: str, source: str) -> str:
+def _timed_query(db: Database, layout: Layout, keys: str, source: str) -> str:
+    """Return the count's query, with each group's first and last due and enqueue times."""
     due = f"CAST({layout.due_at} AS timestamptz)" if db.is_postgres else layout.due_at
     measure = layout.key if layout.enqueued_in_order else layout.enqueued_at
     times = ["g.first_due", "g.last_due", "g.oldest", "g.newest"]
@@ -57,6 +58,7 @@ def _timed(db: Database, layout: Layout, keys: str, source: str) -> str:
 
 
 def _count(row: Row) -> Count:
+    """Convert one row of the query to a `Count`."""
     name, stamp, state, queue, number, stalled, unrouted, *timed = row
     if state is None:
         raise UnknownState

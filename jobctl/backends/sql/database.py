@@ -43,13 +43,18 @@ def require_sqlalchemy(engine: str) -> None:
 
 
 class Server(NamedTuple):
+    """The server's version, and whether it takes writes."""
+
     version: str
     is_standby: bool = False
     is_read_only: bool = False
 
 
 class Database:
-    """Statements are SQL text with `:name` parameters. Outside a transaction each gets its own."""
+    """A connection that runs SQL text with `:name` parameters.
+
+    Outside a transaction, each statement gets its own.
+    """
 
     def __init__(self, address: Address, timeout: float) -> None:
         require_sqlalchemy(address.engine)
@@ -59,7 +64,7 @@ class Database:
         # The present as an instant (see `times`), the same throughout a statement.
         self.now_sql = "now()" if self.is_postgres else "jobctl_now()"
         self._driver = import_module(f"{__package__}.{address.engine}")
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._connections: dict[bool, sqlalchemy.Connection] = {}
         self._open: sqlalchemy.Connection | None = None
         self._native: Any = None
@@ -67,8 +72,8 @@ class Database:
         self._watchdog = Watchdog(self._interrupt)
 
     def close(self) -> None:
-        with self._turn:
-            self._watchdog.dismiss()
+        with self._lock:
+            self._watchdog.stop()
             while self._connections:
                 with suppress(SQLAlchemyError, self._driver.Error):
                     self._connections.popitem()[1].invalidate()
@@ -81,7 +86,10 @@ class Database:
         return next((t for t in self.tables if t.name == name and t.schema == schema), None)
 
     def tables_named(self, name: str, schema: str | None) -> list[Table]:
-        """In any schema, or in the given one: as typed, or else as Postgres folds it."""
+        """Return the tables of this name in any schema, or in the given one.
+
+        The schema is matched as typed, or else in lower case, as Postgres folds it.
+        """
         tables = [table for table in self.tables if table.name == name]
         if schema is None:
             return tables
@@ -100,6 +108,7 @@ class Database:
 
     @property
     def refuses_writes(self) -> str | None:
+        """Why this server or role cannot change jobs, or None if it can."""
         if self.server.is_standby:
             return "This server is a read-only replica. To change jobs, connect to the primary."
         if self.server.is_read_only:
@@ -111,12 +120,13 @@ class Database:
         return datetime.fromtimestamp(seconds, UTC)
 
     def unix(self, instant: str) -> str:
-        """SQL for an instant in Unix seconds, which `times.from_unix` reads."""
+        """Return SQL for an instant in Unix seconds, which `times.from_unix` reads."""
         return (
             f"date_part('epoch', CAST({instant} AS timestamptz))" if self.is_postgres else instant
         )
 
     def literal(self, text: str) -> str:
+        """Return `text` as a SQL string literal, with its colons escaped for SQLAlchemy."""
         escaped = text.replace("'", "''")
         if self.is_postgres and "\\" in text:
             escaped = escaped.replace("\\", "\\\\")
@@ -124,35 +134,41 @@ class Database:
         return f"'{escaped}'".replace(":", r"\:")
 
     def matches(self, text: str, pattern: str) -> str:
-        """SQL that searches `text` for a regular expression, in what both dialects share."""
+        """Return SQL that searches `text` for a regular expression that both dialects read."""
         if self.is_postgres:
             return f"{text} ~ {self.literal(pattern)}"
         return f"jobctl_matches({self.literal(pattern)}, CAST({text} AS blob))"
 
     def among(self, expression: str, parameter: str) -> str:
-        """SQL that tests `expression` against a parameter that holds a list."""
+        """Return SQL that tests whether `expression` is in the list that a parameter holds."""
         if self.is_postgres:
             return f"{expression} = ANY(:{parameter})"
         return f"{expression} IN :{parameter}"
 
     def rows(self, sql: str, /, **parameters: Any) -> list[Row]:
+        """Run a statement, and return all its rows."""
         statement = sqlalchemy.text(sql)
         if not self.is_postgres:
             lists = (name for name, value in parameters.items() if isinstance(value, list))
             statement = statement.bindparams(
                 *(sqlalchemy.bindparam(name, expanding=True) for name in lists)
             )
-        with self.reading() as link, self._watched(), link.execute(statement, parameters) as result:
+        with (
+            self.reading() as link,
+            self._time_limited(),
+            link.execute(statement, parameters) as result,
+        ):
             # The driver's own tuples: wrapping each costs more than fetching it.
             return list(result.cursor.fetchall()) if result.returns_rows else []
 
     def value(self, sql: str, /, **parameters: Any) -> Any:
-        """The first column of the first row, or None."""
+        """Run a statement, and return the first column of its first row, or None."""
         rows = self.rows(sql, **parameters)
         return rows[0][0] if rows else None
 
     def run_many(self, sql: str, parameters: Sequence[Mapping[str, Any]]) -> None:
-        with self.reading() as connection, self._watched():
+        """Run a statement once for each set of parameters."""
+        with self.reading() as connection, self._time_limited():
             connection.execute(sqlalchemy.text(sql), parameters).close()
 
     def set_local(self, **settings: str) -> None:
@@ -162,12 +178,12 @@ class Database:
             self.rows(f"SELECT {', '.join(calls)}", **settings)
 
     def reading(self) -> AbstractContextManager[sqlalchemy.Connection]:
-        """One read-only snapshot, or the transaction that is already open."""
+        """Open a read-only snapshot, or join the transaction that is already open."""
         return self._transaction(write=False)
 
     @contextmanager
     def writing(self, schema: str) -> Iterator[None]:
-        """One transaction. Triggers find `schema` first, since they often leave it unnamed."""
+        """Open a transaction with `schema` first in the search path, as triggers often expect."""
         with self._transaction(write=True):
             if self.is_postgres:
                 path = "concat_ws(', ', quote_ident(:schema), current_setting('search_path'))"
@@ -176,19 +192,20 @@ class Database:
 
     @contextmanager
     def _transaction(self, *, write: bool) -> Iterator[sqlalchemy.Connection]:
-        with self._turn:
+        """Begin a transaction unless one is open, and commit it if the block succeeds."""
+        with self._lock:
             if self._open is not None:
                 yield self._open
                 return
             try:
-                with self._watched():
+                with self._time_limited():
                     self._open = connection = self._connection(write)
                     connection.exec_driver_sql(self._driver.begin(self.timeout, write=write))
                 yield connection
-                with self._watched():
+                with self._time_limited():
                     connection.exec_driver_sql("COMMIT")
             except (driver_errors.Violation, driver_errors.BadValue):
-                with self._watched():
+                with self._time_limited():
                     self._native.rollback()
                 raise
             except BaseException:
@@ -199,6 +216,7 @@ class Database:
                 self._open = None
 
     def _connection(self, write: bool) -> sqlalchemy.Connection:
+        """Return the connection for reading or for writing, and open it on first use."""
         # A SQLite file is opened for writing only once there is something to write.
         write = write and not self.is_postgres
         if write not in self._connections:
@@ -221,7 +239,7 @@ class Database:
         return self._connections[write]
 
     @contextmanager
-    def _watched(self) -> Iterator[None]:
+    def _time_limited(self) -> Iterator[None]:
         """Give up on the server after the time limit, and translate the driver's errors."""
         self._watchdog.arm(self.timeout)
         try:
@@ -239,5 +257,6 @@ class Database:
             self._watchdog.disarm()
 
     def _interrupt(self) -> None:
+        """End the wait for the current statement. The watchdog's thread calls this."""
         if (connection := self._native) is not None:
             self._driver.interrupt(connection)

@@ -28,6 +28,7 @@ _UNINDEXED_ROWS = f"""
 
 
 def server(db: Database) -> Finding:
+    """Return the finding about the server's version, and whether it takes writes."""
     text = f"{'Postgres' if db.is_postgres else 'SQLite'} {db.server.version}"
     if db.refuses_writes:
         return Finding("server", "note", f"{text}. {db.refuses_writes}")
@@ -35,10 +36,11 @@ def server(db: Database) -> Finding:
 
 
 def privileges(db: Database, *, read: Sequence[Table], requeue: Sequence[Need]) -> list[Finding]:
+    """Return whether this role can read and requeue, with the grants that it lacks."""
     if not db.is_postgres:
         return [_file_access(db)]
-    to_read = _lacking(db, [(table, "SELECT") for table in read])
-    to_requeue = _lacking(db, requeue)
+    to_read = _missing_grants(db, [(table, "SELECT") for table in read])
+    to_requeue = _missing_grants(db, requeue)
     findings = [
         Finding("privileges", "problem", "This role cannot read the queue", " ".join(to_read))
         if to_read
@@ -58,11 +60,12 @@ def privileges(db: Database, *, read: Sequence[Table], requeue: Sequence[Need]) 
 
 
 def can_read(findings: Sequence[Finding]) -> bool:
-    """Whether `doctor` may go on to query the queue's tables."""
+    """Return whether `doctor` may go on to query the queue's tables."""
     return not any(each.topic == "privileges" and each.level == "problem" for each in findings)
 
 
 def _file_access(db: Database) -> Finding:
+    """Return whether this user can write the SQLite file and its folder."""
     path = Path(db.address.target)
     if os.access(path, os.W_OK) and os.access(path.parent, os.W_OK):
         return Finding("privileges", "ok", "This user can read the queue and requeue")
@@ -74,7 +77,8 @@ def _role(db: Database) -> str:
     return str(db.value("SELECT quote_ident(current_user)"))
 
 
-def _lacking(db: Database, needs: Sequence[Need]) -> list[str]:
+def _missing_grants(db: Database, needs: Sequence[Need]) -> list[str]:
+    """Return a GRANT statement for each needed privilege that this role lacks."""
     grants = []
     for table, wanted in needs:
         named = {"schema": table.schema, "name": table.name}
@@ -90,7 +94,7 @@ def _lacking(db: Database, needs: Sequence[Need]) -> list[str]:
 
 
 def missing_index(db: Database, table: Table, column: Column, slows: str) -> list[Finding]:
-    """A note where a large Postgres table has no whole index that starts with `column`."""
+    """Return a note if a large Postgres table has no full index that starts with `column`."""
     if not db.is_postgres:
         return []
     rows = db.value(_UNINDEXED_ROWS, schema=table.schema, name=table.name, column=column.name)

@@ -24,7 +24,7 @@ _SKIPS = {
 
 
 class Violation(StoreError):
-    """A rule that one job can break, leaving the others free to move."""
+    """One job broke a constraint. It is skipped, and the others can still be changed."""
 
     def __init__(self, message: str, skip: SkipReason) -> None:
         super().__init__(message)
@@ -36,16 +36,19 @@ class BadValue(StoreError):
 
 
 def damaged_record() -> Violation:
+    """Return the error that skips an archived job whose record cannot be restored."""
     return Violation(
         "The archive holds a record that is not an unfinished job.", SkipReason.CORRUPT
     )
 
 
 def too_slow(store: str, timeout: float) -> StoreDown:
+    """Return the error for a server that did not answer in time."""
     return StoreDown(f"{store} did not answer within {timeout:g}s. Check it, or raise --timeout.")
 
 
 def translate(error: Exception, store: str, timeout: float) -> JobctlError:
+    """Return jobctl's error for an error of either driver."""
     if isinstance(error, sqlite3.Error):
         return _from_sqlite(error, store, timeout)
     return _from_postgres(error, store, timeout)
@@ -75,28 +78,30 @@ def _from_postgres(error: Any, store: str, timeout: float) -> JobctlError:
     if code == "57014" or isinstance(error, ConnectionTimeout):
         return too_slow(store, timeout)
     if not code and isinstance(error, OperationalError):
-        said = redact(" ".join(str(error).partition("\nMultiple connection")[0].split()))
-        if wrong := re.search(r'invalid "?(\w+)"? value:|for connection option "(\w+)"', said):
+        message = redact(" ".join(str(error).partition("\nMultiple connection")[0].split()))
+        if wrong := re.search(r'invalid "?(\w+)"? value:|for connection option "(\w+)"', message):
             option = wrong[1] or wrong[2]
             return UsageError(f"Postgres does not take that value of {option}. Check the URL.")
-        if missing := re.search(r'database "[^"]*" does not exist|no such database: \S+', said):
+        if missing := re.search(r'database "[^"]*" does not exist|no such database: \S+', message):
             return NoQueueFound(f"No queue found at {store}: {missing[0]}. Check the URL.")
-        return StoreDown(f"Cannot reach {store}: {said.rstrip('.')}. Check the URL and the server.")
+        return StoreDown(
+            f"Cannot reach {store}: {message.rstrip('.')}. Check the URL and the server."
+        )
     if code.startswith(_NAMES_ONLY):
-        said = redact(error.diag.message_primary or "")
+        message = redact(error.diag.message_primary or "")
     else:
-        said = f"{type(error).__name__} (SQLSTATE {code or 'unknown'})"
+        message = f"{type(error).__name__} (SQLSTATE {code or 'unknown'})"
     if code.startswith(("08", "28", "57P")):
-        return StoreDown(f"Lost the connection to {store}: {said}. Run the command again.")
+        return StoreDown(f"Lost the connection to {store}: {message}. Run the command again.")
     if code in _SKIPS:
-        return Violation(f"{store} refused: {said}.", _SKIPS[code])
+        return Violation(f"{store} refused: {message}.", _SKIPS[code])
     if code in ("23502", "23514"):
-        return BadValue(f"{store} refused: {said}. Its log has the details.")
+        return BadValue(f"{store} refused: {message}. Its log has the details.")
     if code.startswith(("22", "54")):
-        return BadValue(f"{store} could not convert a value: {said}. Its log has the details.")
+        return BadValue(f"{store} could not convert a value: {message}. Its log has the details.")
     if code == "42501" and error.diag.source_function == "check_enable_rls":
         return StoreError(
-            f"Row-level security may hide jobs from this role ({said}). "
+            f"Row-level security may hide jobs from this role ({message}). "
             "Connect as the table's owner, or as a role with BYPASSRLS."
         )
     advice = {
@@ -106,7 +111,7 @@ def _from_postgres(error: Any, store: str, timeout: float) -> JobctlError:
         "40001": "Run the command again.",
         "40P01": "Run the command again.",
     }.get(code, "Its log has the details.")
-    return StoreError(f"{store} refused: {said}. {advice}")
+    return StoreError(f"{store} refused: {message}. {advice}")
 
 
 def _from_sqlite(error: sqlite3.Error, store: str, timeout: float) -> JobctlError:

@@ -18,6 +18,8 @@ Ids = list[Any] | str
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
+    """The columns and SQL expressions that give each fact about a job."""
+
     table: Table
     id: Column
     key: Column  # unique and indexed: pages follow its order
@@ -26,9 +28,8 @@ class Layout:
     queue: str
     state: str  # from `state_case`
     native_state: str
-    token: (
-        str  # text that differs once the job has been taken, edited, or requeued and parked again
-    )
+    # Text that differs once the job has been taken, edited, or requeued and parked again.
+    token: str
     version: str | None = None  # the envelope's own field; where it is null, `_v` decides
     stamp: str | None = None  # in place of both, where the payload column wraps the arguments
     attempts: str = "NULL"
@@ -38,7 +39,7 @@ class Layout:
     unrouted: str = "false"  # its last attempt found no handler. It matters while it is retrying
     holder: str = "NULL"
     # Instants, as `times` defines them.
-    heard_at: str = "NULL"  # of a stalled job's holder, where that proves it silent
+    last_seen_at: str = "NULL"  # of a stalled job's holder, where that proves it silent
     due_at: str = "NULL"
     failed_at: str = "NULL"
     enqueued_at: str = "NULL"
@@ -50,7 +51,7 @@ class Layout:
     # The columns that an edit writes, by role. `name`, `queue`, `due` and `version` are filled in
     # by SqlStore.revised, as is the payload.
     editable: Mapping[str, Column] = field(default_factory=dict)
-    extras: tuple[str, ...] = ()  # more values for SqlStore.complete
+    extras: tuple[str, ...] = ()  # more values for SqlStore.add_details
     # Rows that are dumped, deleted and restored with a job: the table, and its column of job ids.
     dependents: Mapping[str, tuple[Table, str]] = field(default_factory=dict)
 
@@ -69,25 +70,25 @@ def state_case(*branches: tuple[str, State | str]) -> str:
 
 
 def waiting_case(is_later: str, attempts: str, due: State | str = State.READY) -> str:
-    """The `state_case` of a job that waits for a worker."""
+    """Return the `state_case` of a waiting job: `due`, or else scheduled or retrying."""
     later = state_case((f"{attempts} > 0", State.RETRYING), ("true", State.SCHEDULED))
     return state_case((is_later, later), ("true", due))
 
 
 def as_text(db: Database, column: Column) -> str:
-    """SQL for an id as jobctl shows it."""
+    """Return SQL for an id as jobctl shows it."""
     if db.is_postgres:
         return f"CAST({column} AS text)"
     return f"iif(typeof({column}) = 'blob', lower(hex({column})), CAST({column} AS text))"
 
 
 def storable(texts: Iterable[str]) -> list[str]:
-    """Those that a text column could hold. The rest match no row, and would upset the driver."""
+    """Return the texts that a text column could hold. The driver would fail on the others."""
     return [text for text in texts if not re.search("[\0\ud800-\udfff]", text)]
 
 
 def stored_ids(db: Database, column: Column, ids: Iterable[str]) -> Ids:
-    """The values of `column` that `ids` could stand for."""
+    """Return the values of `column` that `ids` could stand for, as a query parameter."""
     texts = list(ids)
     if db.is_postgres and column.is_integer:
         bound = 2 ** (8 * int(column.type[-1]) - 1)
@@ -103,6 +104,7 @@ def stored_ids(db: Database, column: Column, ids: Iterable[str]) -> Ids:
 
 
 def _array(plain: Iterable[str]) -> str:
+    """Return a Postgres array literal of values that need no quotes."""
     # Several times as fast as the driver, which has to consider quoting each item.
     return "{" + ",".join(plain) + "}"
 

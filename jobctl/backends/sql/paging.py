@@ -18,16 +18,17 @@ _LARGE = 16 << 10  # bytes of a payload
 def pages(
     db: Database, layout: Layout, rest: str, parameters: Mapping[str, Any], *, ahead: bool
 ) -> Iterator[list[Row]]:
-    """Rows of the key, the payload and its stamp, and then `rest`, which ends in a WHERE clause.
+    """Yield pages of rows: the key, the payload, its stamp, and then the columns of `rest`.
 
-    A page leaves out large payloads, which follow it, the largest first. So no batch is much
-    heavier for each row than the one by which it was sized. Another thread reads the pages
-    `ahead`, so that is not for use inside a transaction.
+    `rest` ends in a WHERE clause. A page leaves out large payloads, which follow it, the largest
+    first. So no batch is much heavier for each row than the one by which it was sized. With
+    `ahead`, another thread reads the pages, so do not use that inside a transaction.
     """
     key, size = layout.key, _size_sql(db, layout.payload)
     is_listed = db.among(str(key), "large")
 
     def fetch(tail: str, *, left_out: str, parse: bool, is_long: bool, **values: Any) -> list[Row]:
+        """Read one page. A row that meets `left_out` comes without its payload."""
         body, stamp = (
             f"CASE WHEN {left_out} THEN NULL ELSE {each} END"
             for each in (body_sql(db, layout.payload), stamp_sql(db, layout, parse=parse))
@@ -46,15 +47,17 @@ def pages(
             return fetch(tail, left_out=left_out, parse=False, is_long=is_long, **values)
 
     def large_ones(keys: list[Any]) -> Iterator[list[Row]]:
+        """Yield the rows with these keys in batches that fit in memory, the largest first."""
         query = f"SELECT {key} FROM {layout.table} j WHERE {is_listed} ORDER BY {size} DESC, {key}"
         keys, count = [row[0] for row in db.rows(query, large=keys)], 1
         while keys:
             some, keys = keys[:count], keys[count:]
             tail = f"AND {is_listed} ORDER BY {key}"
             yield (rows := fetch(tail, left_out="false", parse=False, is_long=False, large=some))
-            count = fitting(len(rows), _weight(rows), _MOST_ROWS)
+            count = fitting(len(rows), _payload_bytes(rows), _MOST_ROWS)
 
     def scan() -> Iterator[list[Row]]:
+        """Yield every page in key order, each sized by the payloads of the one before."""
         # While the caller works on one page, Postgres has time to find the versions of the next.
         parse, left_out = ahead and db.is_postgres, f"{size} > {_LARGE}"
         limit, seen = _FIRST_ROWS, 0
@@ -66,7 +69,7 @@ def pages(
             if len(rows) < limit:
                 return
             seen += limit
-            after, limit = {"after": rows[-1][0]}, fitting(limit, _weight(rows), _MOST_ROWS)
+            after, limit = {"after": rows[-1][0]}, fitting(limit, _payload_bytes(rows), _MOST_ROWS)
 
     for page in read_ahead(scan()) if ahead else scan():
         yield [row for row in page if row[1] is not None]
@@ -75,12 +78,12 @@ def pages(
 
 
 def _size_sql(db: Database, payload: Column) -> str:
-    """Bytes, as far as the server knows them without reading the payload."""
+    """Return SQL for a payload's bytes, as far as the server knows without reading it."""
     if not db.is_postgres:
         return f"length(CAST({payload} AS blob))"
     is_exact = payload.type in ("bytea", "text", "varchar")
     return f"octet_length({payload})" if is_exact else f"pg_column_size({payload})"
 
 
-def _weight(rows: Sequence[Row]) -> int:
+def _payload_bytes(rows: Sequence[Row]) -> int:
     return sum(len(row[1]) for row in rows if row[1])

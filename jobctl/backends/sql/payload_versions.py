@@ -16,11 +16,12 @@ _TOO_DEEP = f"""'strict $.**{{{MAX_DEPTH}}} ? (@.type() == "object" || @.type() 
 
 @lru_cache(maxsize=1024)
 def read_stamp(stamp: str) -> int | None:
+    """Return the version that a stamp gives, or None if it is not a version."""
     return as_version(int(stamp)) if re.fullmatch("[0-9]{1,10}", stamp) else None
 
 
 def body_sql(db: Database, payload: Column) -> str:
-    """The stored payload. A null one is a job with no arguments."""
+    """Return SQL for the stored payload. A null one is a job with no arguments."""
     if not db.is_postgres:
         return f"CAST(coalesce({payload}, '{{}}') AS blob)"
     stored = payload if payload.type == "bytea" else f"CAST({payload} AS text)"
@@ -41,7 +42,7 @@ def stamp_sql(db: Database, layout: Layout, *, parse: bool) -> str:
     elif not parse:
         inner = "NULL"
     elif db.is_postgres:
-        inner = _in_text(payload)
+        inner = _stamp_in_text_sql(payload)
     else:
         inner = f"jobctl_stamp({body_sql(db, payload)})"
     if (own := layout.version) is None:
@@ -50,7 +51,8 @@ def stamp_sql(db: Database, layout: Layout, *, parse: bool) -> str:
     return f"CASE WHEN {own} IS NULL THEN {inner} WHEN {text} = '0' THEN '1' ELSE {text} END"
 
 
-def _in_text(payload: Column) -> str:
+def _stamp_in_text_sql(payload: Column) -> str:
+    """Return SQL for the stamp of a text or bytea payload, within the parser's limits."""
     is_bytes = payload.type == "bytea"
     text = f"convert_from({payload}, 'UTF8')" if is_bytes else f"{payload}::text"
     size = f"octet_length({payload if is_bytes else text})"

@@ -10,7 +10,7 @@ from jobctl.model import Call
 
 
 def stored_bytes(column: Column, stored: Any) -> bytes:
-    """A null payload is a job with no arguments."""
+    """Return the bytes of a dumped payload. A null one is a job with no arguments."""
     try:
         if isinstance(stored, dict):
             return base64.b64decode(stored["blob"])
@@ -22,10 +22,12 @@ def stored_bytes(column: Column, stored: Any) -> bytes:
 
 
 def read_payload(column: Column, stored: Any) -> Call:
+    """Parse a dumped payload as a call's arguments."""
     return lossless_json.read_call(stored_bytes(column, stored))
 
 
 def write_payload(column: Column, stored: Any, call: Call) -> Any:
+    """Return `call` as a dumped payload, in the same form as `stored`."""
     text = lossless_json.write_call(stored_bytes(column, stored), call)
     if isinstance(stored, dict) or (stored is None and column.type == "blob"):
         return {"blob": base64.b64encode(text.encode()).decode()}

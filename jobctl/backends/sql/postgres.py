@@ -42,6 +42,7 @@ _TUNING = re.compile(
 
 
 def connect(address: Address, timeout: float, *, write: bool) -> "psycopg.Connection[Any]":
+    """Open a psycopg connection in autocommit mode, with no prepared statements."""
     try:
         settings: dict[str, Any] = conninfo_to_dict(_for_libpq(address.target))
     except psycopg.ProgrammingError as error:
@@ -60,13 +61,14 @@ def connect(address: Address, timeout: float, *, write: bool) -> "psycopg.Connec
 
 
 def at_host(target: str, host: str, port: int) -> str:
-    """The same login and TLS settings, for another server."""
+    """Return a connection string with the same login and TLS settings, for another server."""
     return make_conninfo(
         _for_libpq(target), host=host, port=port, hostaddr="", target_session_attrs="any"
     )
 
 
 def _unreadable(target: str, error: Exception) -> UsageError:
+    """Return the error for a URL that libpq cannot parse."""
     # libpq's own words quote the part that it stopped at, which may be a piece of a password.
     if unknown := re.match('invalid (?:URI query parameter:|connection option) "(.*)"', str(error)):
         known = [option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()]
@@ -75,6 +77,7 @@ def _unreadable(target: str, error: Exception) -> UsageError:
 
 
 def _for_libpq(target: str) -> str:
+    """Rewrite a URL for libpq: translate `ssl`, and drop the options of other clients."""
     place, _, query = target.partition("?")
     if not target.startswith("postgresql://") or not query:
         return target
@@ -85,7 +88,9 @@ def _for_libpq(target: str) -> str:
         elif key == "ssl":
             # First, so that an sslmode beside it decides.
             is_on = SWITCHES.get(value.lower())
-            mode = value.lower() if is_on is None else "require" if is_on else "disable"
+            mode = value.lower()
+            if is_on is not None:
+                mode = "require" if is_on else "disable"
             pairs.insert(0, f"sslmode={mode}")
         elif not _TUNING.fullmatch(key):
             pairs.append(f"{key}={value}")
@@ -93,6 +98,7 @@ def _for_libpq(target: str) -> str:
 
 
 def begin(timeout: float, *, write: bool) -> str:
+    """Return the SQL that begins a transaction and sets its time limits."""
     # The server gives up a little sooner than the client, so that no statement is left running.
     limit = min(math.ceil(timeout * 900), 2**31 - 1)
     settings = {

@@ -21,6 +21,8 @@ _LONGEST_WAIT = 5.0  # seconds for the server to notice that a killed client has
 
 
 class SqlReceipts(Receipts):
+    """Journals each transaction, and later asks the server whether it committed."""
+
     def __init__(self, db: Database) -> None:
         self._db = db
         self._can_identify = db.is_postgres

@@ -20,7 +20,7 @@ _RECEIVER = """
 
 
 def replica_gaps(db: Database) -> list[Gap]:
-    """What a read that starts now may miss. It may wait a moment for a standby to catch up."""
+    """Return a gap if this is a standby that may lag. It may wait a moment to catch up."""
     if not db.server.is_standby:
         return []
     try:
@@ -33,6 +33,7 @@ def replica_gaps(db: Database) -> list[Gap]:
 
 
 def _lag(db: Database) -> list[Gap]:
+    """Wait briefly for the standby to replay all that is known, and return any gap."""
     if not (receiver := db.rows(_RECEIVER)):
         return [LAGGING_REPLICA]
     [(position, host, port, is_proven)] = receiver
@@ -48,6 +49,7 @@ def _lag(db: Database) -> list[Gap]:
 
 
 def _written_by_primary(db: Database, host: str, port: int, received: str) -> str | None:
+    """Ask the primary for its WAL position. Return None if it cannot be reached."""
     from jobctl.backends.sql.postgres import at_host
 
     address = replace(db.address, target=at_host(db.address.target, host, port))

@@ -21,9 +21,9 @@ Values = dict[str, Any]
 def dump_rows(
     db: Database, table: Table, owner: str, where: str, **parameters: Any
 ) -> list[tuple[str, Values]]:
-    """The rows of `table` (as `j`) that meet `where`, each after its value of `owner`."""
+    """Return each row of `table` (as `j`) that meets `where`, after its value of `owner`."""
     columns = [column for column in table.columns.values() if not column.generated]
-    selected = ", ".join(_exact(db, column) for column in columns)
+    selected = ", ".join(_lossless_sql(db, column) for column in columns)
     with db.reading():
         db.set_local(
             DateStyle="ISO", IntervalStyle="iso_8601", extra_float_digits="3", bytea_output="hex"
@@ -36,7 +36,8 @@ def dump_rows(
     ]
 
 
-def _exact(db: Database, column: Column) -> str:
+def _lossless_sql(db: Database, column: Column) -> str:
+    """Return SQL that reads a column exactly. On SQLite it gives the type, then the value."""
     if not db.is_postgres:
         kind = f"typeof({column})"
         return f"{kind}, iif({kind} = 'text', CAST({column} AS blob), {column})"
@@ -44,10 +45,13 @@ def _exact(db: Database, column: Column) -> str:
 
 
 def _from_sqlite(pairs: Sequence[Any]) -> list[Any]:
-    return [_plain(kind, value) for kind, value in zip(pairs[::2], pairs[1::2], strict=True)]
+    """Convert SQLite's alternating types and values to JSON values."""
+    return [
+        _as_json_value(kind, value) for kind, value in zip(pairs[::2], pairs[1::2], strict=True)
+    ]
 
 
-def _plain(kind: str, value: Any) -> Any:
+def _as_json_value(kind: str, value: Any) -> Any:
     if kind == "real" and math.isinf(value):
         value = b"9e999" if value > 0 else b"-9e999"
     if not isinstance(value, bytes):
@@ -68,7 +72,7 @@ def insert_rows(db: Database, table: Table, rows: Sequence[Values]) -> None:
                 "Restore it to the store that it came from."
             )
         names = ", ".join(quote(name) for name, _ in shape)
-        marks = ", ".join(_marks(shape))
+        marks = ", ".join(_placeholders(shape))
         db.run_many(
             f"INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE VALUES ({marks})"
             if db.is_postgres
@@ -81,14 +85,14 @@ def insert_rows(db: Database, table: Table, rows: Sequence[Values]) -> None:
 def update_rows(db: Database, table: Table, key: Column, rows: Sequence[Values]) -> None:
     """Give dumped rows' values to the rows that have their `key`, in the open transaction."""
     for shape, alike in groupby(rows, _shape):
-        marks = dict(zip((name for name, _ in shape), _marks(shape), strict=True))
+        marks = dict(zip((name for name, _ in shape), _placeholders(shape), strict=True))
         where = f"{quote(key.name)} = {marks.pop(key.name)}"
         changes = ", ".join(f"{quote(name)} = {mark}" for name, mark in marks.items())
         update = "UPDATE" if db.is_postgres else "UPDATE OR ABORT"
         db.run_many(f"{update} {table} SET {changes} WHERE {where}", list(map(_parameters, alike)))
 
 
-def _marks(shape: Sequence[tuple[str, str | None]]) -> list[str]:
+def _placeholders(shape: Sequence[tuple[str, str | None]]) -> list[str]:
     return [f"CAST(:c{n} AS {kind})" if kind else f":c{n}" for n, (_, kind) in enumerate(shape)]
 
 
@@ -97,6 +101,7 @@ def _parameters(row: Values) -> Values:
 
 
 def _shape(row: Values) -> list[tuple[str, str | None]]:
+    """Return a row's column names, each with the type that its value must be cast to, if any."""
     return [
         (name, next((kind for kind in ("text", "real") if kind in value), None))
         if isinstance(value, Mapping)
@@ -106,6 +111,7 @@ def _shape(row: Values) -> list[tuple[str, str | None]]:
 
 
 def _stored(value: Any) -> Any:
+    """Convert a dumped value to the parameter that stores it."""
     if not isinstance(value, Mapping | list):
         return value
     try:

@@ -18,6 +18,7 @@ Error = sqlite3.Error
 
 
 def connect(address: Address, timeout: float, *, write: bool) -> sqlite3.Connection:
+    """Open the file, roll back any interrupted write, and register jobctl's SQL functions."""
     path = Path(address.target)
     if not path.is_file():
         raise NoQueueFound(f"No queue found at {address.public}: there is no such file.")

@@ -1,9 +1,9 @@
 """A Store for any system that keeps one job to a row."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from jobctl.backends.base_store import BaseStore
 from jobctl.backends.counting import tally
@@ -20,6 +20,7 @@ from jobctl.backends.sql.receipts import SqlReceipts
 from jobctl.backends.sql.replica_lag import replica_gaps
 from jobctl.backends.sql.row_dumps import dump_rows, insert_rows, update_rows
 from jobctl.backends.sql.times import from_unix
+from jobctl.backends.sql.write_plan import WritePlan
 from jobctl.backends.store import Preview, Traits
 from jobctl.errors import JobctlError, StoreDown, StoreError, WriteRefused
 from jobctl.formats.payload import VERSION_KEY, version_of
@@ -44,12 +45,24 @@ Skips = dict[str, SkipReason]
 
 _MOST_IDS = 5000  # more than this are not sent as a filter
 _WAITING = IN_FLIGHT - {State.RUNNING}
+_ID_REUSED = "another job has its id; restore it once that one is gone"
 _RUNNING = STATES.index(State.RUNNING)
 _FINISHED = STATES.index(State.FINISHED)
 
 
+class _Steps(NamedTuple):
+    """The two methods that carry out one `Action`."""
+
+    plan: Callable[[WritePlan], None]
+    write: Callable[[WritePlan], None]
+
+
 class SqlStore(BaseStore):
-    """An adapter supplies `holding`, `move` and `examine`, and may replace the other hooks."""
+    """A Store over the table that a `Layout` describes.
+
+    An adapter supplies `state_filter`, `requeue` and `examine`. It states its own rules for a
+    change by extending the steps of `plan_writes`, which the dry run and the write both call.
+    """
 
     def __init__(self, db: Database, layout: Layout, traits: Traits) -> None:
         self.db, self.address = db, db.address
@@ -58,45 +71,39 @@ class SqlStore(BaseStore):
         self._receipts = SqlReceipts(db)
         self.id_sql = as_text(db, layout.id)
         # Whether `j` is one of the jobs in the parameter `ids`, which `self.ids` makes.
-        self.chosen = db.among(str(layout.id), "ids")
+        self.id_filter = db.among(str(layout.id), "ids")
         # The same with no alias, which SQLite does not take in a write to a view.
-        self.written = db.among(quote(layout.id.name), "ids")
+        self.id_filter_for_writes = db.among(quote(layout.id.name), "ids")
 
-    def holding(self, states: frozenset[State]) -> str:
-        """SQL for the rows that may be in one of `states`, or in a state that is not known."""
+    def state_filter(self, states: frozenset[State]) -> str:
+        """Return SQL for the rows that may be in one of `states`, or in an unknown state."""
         raise NotImplementedError
 
-    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
-        """Requeue jobs that are locked and as they were seen, in the open transaction."""
+    def requeue(self, plan: WritePlan) -> None:
+        """Make the plan's remaining jobs ready. They are locked, in the open transaction."""
         raise NotImplementedError
 
-    def complete(self, job: Job, extras: Sequence[Any]) -> None:
-        """Fill in what SQL did not, from the values of the layout's `extras`."""
-
-    def foresee(self, jobs: Sequence[Job]) -> Preview:
-        """What `move` would meet."""
-        return Preview({})
-
-    def protections(self) -> Mapping[str, str]:
-        """Each reason why a job may not be deleted, with the SQL that tests for it."""
-        return {}
+    def add_details(self, job: Job, extras: Sequence[Any]) -> None:
+        """Fill in the details that SQL did not, from the values of the layout's `extras`."""
 
     def unknown_state(self, native_states: Sequence[str]) -> JobctlError:
+        """Return the error for rows in these states, which the layout does not map."""
         return StoreError(
             f"Jobs are in a state that jobctl does not know: {', '.join(native_states)}. "
             f"This {self.traits.system} may be newer than jobctl: upgrade jobctl."
         )
 
     def ids(self, jobs: Sequence[Job]) -> Ids:
+        """Return the jobs' ids as the `ids` parameter of `id_filter`."""
         return stored_ids(self.db, self.layout.id, [job.id for job in jobs])
 
     def now(self) -> datetime:
         return self.db.now()
 
     def where(self, selection: Selection) -> tuple[str, dict[str, Any]]:
-        """The condition for a selection, and its parameters. Every read starts here."""
+        """Return the SQL condition for a selection, and its parameters."""
         among, layout = self.db.among, self.layout
-        tests = [self.holding(selection.states)]
+        tests = [self.state_filter(selection.states)]
         parameters: dict[str, Any] = {}
         if selection.names:
             tests.append(f"{among(layout.wire_name, 'names')} OR {layout.wire_name} IS NULL")
@@ -105,7 +112,7 @@ class SqlStore(BaseStore):
             tests.append(among(layout.queue, "queues"))
             parameters["queues"] = storable(selection.queues)
         if 0 < len(selection.ids) <= _MOST_IDS:
-            tests.append(self.chosen)
+            tests.append(self.id_filter)
             parameters["ids"] = stored_ids(self.db, layout.id, selection.ids)
         return " AND ".join(f"({test})" for test in tests), parameters
 
@@ -121,12 +128,14 @@ class SqlStore(BaseStore):
                 return tally(self._read(selection, details=True, ahead=False))
 
     def count(self, where: str, parameters: Mapping[str, Any], *, timed: bool) -> list[Count]:
+        """Count the rows that meet `where`, on the server."""
         return count_jobs(self.db, self.layout, where, parameters, timed=timed)
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
         return self._read(selection, details=details, ahead=True)
 
     def _read(self, selection: Selection, *, details: bool, ahead: bool) -> Iterator[Job]:
+        """Yield the selected jobs page by page. With `ahead`, a thread fetches the next page."""
         where, parameters = self.where(selection)
         db, layout = self.db, self.layout
         columns = [layout.state, self.id_sql, layout.wire_name]
@@ -134,7 +143,7 @@ class SqlStore(BaseStore):
         if details:
             columns += (layout.attempts, layout.reason, layout.error, layout.token, layout.stalled)
             columns += map(db.unix, (layout.enqueued_at, layout.due_at, layout.failed_at))
-            columns += (layout.holder, db.unix(layout.heard_at), layout.unrouted)
+            columns += (layout.holder, db.unix(layout.last_seen_at), layout.unrouted)
             columns += layout.extras
         source = f"FROM {layout.table} j {layout.joins if details else ''} WHERE {where}"
         rest = f"{', '.join(columns)} {source}"
@@ -148,16 +157,18 @@ class SqlStore(BaseStore):
             yield from map(self._with_details, jobs, page) if details else jobs
 
     def _with_details(self, job: Job, row: Row) -> Job:
+        """Fill in a job's details from the rest of its row, and return it."""
         job.attempts, job.reason, job.error, job.token, stalled = row[8:13]
         job.enqueued_at, job.due_at, job.failed_at = map(from_unix, row[13:16])
         job.stalled, job.holder = bool(stalled), row[16]
         job.silent_since = from_unix(row[17]) if stalled else None
-        self.complete(job, row[19:])
+        self.add_details(job, row[19:])
         if row[18] and job.state is State.RETRYING:
             job.reason = Verdict.NO_HANDLER.value
         return job
 
     def _unknown_state(self) -> JobctlError:
+        """Look up which stored states are not mapped, and return the error for them."""
         layout = self.layout
         rows = self.db.rows(
             f"SELECT DISTINCT {layout.native_state} FROM {layout.table} j"
@@ -175,40 +186,70 @@ class SqlStore(BaseStore):
         return {job_id: STATES[state] for job_id, state in found.items() if state != _FINISHED}
 
     def _select(self, values: str, ids: Ids, joins: str = "", tail: str = "") -> list[Any]:
-        """The id and `values` of each of `ids`."""
-        source = f"{self.layout.table} j {joins} WHERE {self.chosen} {tail}"
+        """Return a row of the id and the SQL `values` for each of `ids` that exists."""
+        source = f"{self.layout.table} j {joins} WHERE {self.id_filter} {tail}"
         return self.db.rows(f"SELECT {self.id_sql}, {values} FROM {source}", ids=ids)
 
+    def _select_ids(self, jobs: Sequence[Job], condition: str = "true") -> list[str]:
+        """Return the ids of those jobs whose rows exist and meet a SQL condition."""
+        if not jobs:
+            return []
+        rows = self._select("1", self.ids(jobs), tail=f"AND ({condition})")
+        return [job_id for job_id, _ in rows]
+
+    def _steps(self, edit: Edit) -> _Steps:
+        """Return the methods that plan and write this kind of edit."""
+        return {
+            Action.QUEUE: _Steps(self.plan_requeue, self.requeue),
+            Action.DELETE: _Steps(self.plan_delete, self.delete),
+            Action.RESTORE: _Steps(self.plan_restore, self._restore),
+            Action.REPLACE: _Steps(self.plan_replace, self.replace),
+        }[edit.to]
+
+    def plan_writes(self, jobs: Sequence[Job], edit: Edit, *, is_dry_run: bool) -> WritePlan:
+        """Decide which jobs the edit must skip. Unless it is a dry run, lock the others."""
+        plan = WritePlan(jobs, edit, is_dry_run)
+        self._steps(edit).plan(plan)
+        return plan
+
+    def plan_requeue(self, plan: WritePlan) -> None:
+        """Skip the jobs that cannot be requeued. An adapter calls this before its own checks."""
+        self._lock_unchanged(plan)
+
+    def plan_delete(self, plan: WritePlan) -> None:
+        """Skip the jobs that cannot be deleted. An adapter calls this before its own checks."""
+        self._lock_unchanged(plan)
+
+    def plan_replace(self, plan: WritePlan) -> None:
+        """Skip the jobs that cannot be edited. An adapter calls this before its own checks."""
+        self._lock_unchanged(plan)
+
+    def plan_restore(self, plan: WritePlan) -> None:
+        """Skip the archived jobs whose id is in the table, which may have given it to a new job."""
+        plan.skip(self._present_ids(plan.jobs), SkipReason.PRESENT)
+        present = [job for job in plan.jobs if job.id in plan.skips]
+        if not (plan.is_dry_run and present):
+            return
+        stored = self.dump(present)
+        columns = filter(None, (self.layout.payload, self.layout.editable.get("name")))
+        names = [column.name for column in columns]
+        for job in present:
+            archived, current = self._row(job.record or {}), self._row(stored.get(job.id, {}))
+            if any(archived.get(name) != current.get(name) for name in names):
+                plan.skip([job.id], SkipReason.CONFLICT, _ID_REUSED)
+
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        if edit.to is Action.QUEUE:
-            return self.foresee(jobs)
-        if edit.to is Action.RESTORE:
-            return self._foresee_restore(jobs)
-        if edit.to is Action.REPLACE:
-            return Preview({})
-        reasons = self._protected(jobs)
-        return Preview(dict.fromkeys(reasons, SkipReason.PROTECTED), details=reasons)
-
-    def _foresee_restore(self, jobs: Sequence[Job]) -> Preview:
-        """A table may have given a deleted job's id to a new one."""
-        layout, skips = self.layout, self._present(jobs)
-        present = [job for job in jobs if job.id in skips]
-        stored = self.dump(present) if present else {}
-        names = [each.name for each in (layout.payload, layout.editable.get("name")) if each]
-
-        def is_another(job: Job) -> bool:
-            was, now = self._row(job.record or {}), self._row(stored.get(job.id, {}))
-            return any(was.get(name) != now.get(name) for name in names)
-
-        others = [job.id for job in present if is_another(job)]
-        details = dict.fromkeys(others, "another job has its id; restore it once that one is gone")
-        return Preview(skips | dict.fromkeys(others, SkipReason.CONFLICT), details=details)
+        plan = self.plan_writes(jobs, edit, is_dry_run=True)
+        return Preview(plan.skips, plan.notes)
 
     def receipts(self) -> SqlReceipts:
         return self._receipts
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Skips:
-        """In one transaction. If one job makes that fail, it is found by halving."""
+        """Change the jobs in one transaction, and return the skips.
+
+        If one job breaks a constraint, the batch is halved until that job is found.
+        """
         if jobs and self.traits.refuses_writes:
             raise WriteRefused(f"Nothing was changed. {self.traits.refuses_writes}")
         skips: Skips = {}
@@ -236,24 +277,21 @@ class SqlStore(BaseStore):
         return skips
 
     def _write(self, jobs: Sequence[Job], edit: Edit) -> Skips:
-        is_restore = edit.to is Action.RESTORE
-        skips = self._present(jobs) if is_restore else self._changed(jobs)
-        if not (free := [job for job in jobs if job.id not in skips]):
-            return skips
-        if is_restore:
-            self._restore(free)
-            return skips
-        if edit.to is Action.REPLACE:
-            return {**skips, **self.replace(free)}
-        is_discard = edit.to is Action.DELETE
-        return {**skips, **(self._delete(free) if is_discard else self.move(free, edit))}
+        """Plan and write the edit in the open transaction, and return the skips."""
+        plan = self.plan_writes(jobs, edit, is_dry_run=False)
+        if plan.remaining:
+            self._steps(edit).write(plan)
+        return {job_id: skip.reason for job_id, skip in plan.skips.items()}
 
-    def _present(self, jobs: Sequence[Job]) -> Skips:
-        return {job_id: SkipReason.PRESENT for job_id, _ in self._select("1", self.ids(jobs))}
+    def _present_ids(self, jobs: Sequence[Job]) -> list[str]:
+        """Return the ids of the archived jobs that are in the table already."""
+        return self._select_ids(jobs)
 
-    def _changed(self, jobs: Sequence[Job]) -> Skips:
-        """Lock the jobs that are still as they were seen, and give the others."""
-        layout, ids = self.layout, self.ids(jobs)
+    def _lock_unchanged(self, plan: WritePlan) -> None:
+        """Lock the jobs for a write, and skip those that have changed since they were read."""
+        if plan.is_dry_run or plan.is_locked:
+            return
+        layout, ids = self.layout, self.ids(plan.jobs)
         if self.db.is_postgres:
             # Whoever holds a row's lock is changing it. The token is read afterwards, since
             # locking sees the latest of the row, but not of other tables.
@@ -263,16 +301,15 @@ class SqlStore(BaseStore):
         rows = self._select(values, ids, layout.joins)
         found = {row[0]: row[1:] for row in rows}
         # An id that several rows share would take them all along.
-        rows_of, skips = Counter(row[0] for row in rows), {}
-        for job in jobs:
+        rows_of = Counter(row[0] for row in rows)
+        for job in plan.jobs:
             state, token, is_stalled = found.get(job.id, (None, None, None))
             if state == _RUNNING and (
                 job.state in _WAITING or (job.silent_since and not is_stalled)
             ):
-                skips[job.id] = SkipReason.CLAIMED  # since the plan, or its worker is back
-            elif rows_of[job.id] != 1 or token != job.token or not _is_like(state, job.state):
-                skips[job.id] = SkipReason.CHANGED
-        return skips
+                plan.skip([job.id], SkipReason.CLAIMED)  # since the plan, or its worker is back
+            elif rows_of[job.id] != 1 or token != job.token or not _is_same_stage(state, job.state):
+                plan.skip([job.id], SkipReason.CHANGED)
 
     def payload_of(self, record: Record) -> Call:
         column = self.layout.payload
@@ -281,7 +318,7 @@ class SqlStore(BaseStore):
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
         layout, row = self.layout, dict(self._row(record))
         version = payload and payload.version
-        due = edit.due and self.written_due(edit.due)
+        due = edit.due and self.stored_due_time(edit.due)
         values = {"name": edit.name, "queue": edit.queue, "due": due, "version": version}
         for role, value in values.items():
             if value is not None and role in layout.editable:
@@ -293,13 +330,13 @@ class SqlStore(BaseStore):
             row[layout.payload.name] = write_payload(layout.payload, row[layout.payload.name], call)
         return {"row": row}
 
-    def written_due(self, at: datetime) -> object:
-        """A due time as a dumped row would have it."""
+    def stored_due_time(self, at: datetime) -> object:
+        """Return a due time as a dumped row would have it."""
         return at.isoformat()
 
-    def replace(self, jobs: Sequence[Job]) -> Mapping[str, SkipReason]:
-        """Write the editable columns of jobs that are locked, in the open transaction."""
-        layout = self.layout
+    def replace(self, plan: WritePlan) -> None:
+        """Write the editable columns of the plan's remaining jobs, in the open transaction."""
+        layout, jobs = self.layout, plan.remaining
         editable = (each for each in (layout.payload, *layout.editable.values()) if each.writable)
         names = [each.name for each in (layout.id, *editable)]
         rows = [job.record.get("row") if job.record else None for job in jobs]
@@ -314,10 +351,11 @@ class SqlStore(BaseStore):
             ) from None
         # A trigger can decline an update without an error.
         tokens = dict(self._select(layout.token, self.ids(jobs), layout.joins))
-        return {job.id: SkipReason.PROTECTED for job in jobs if tokens.get(job.id) == job.token}
+        plan.skip((job.id for job in jobs if tokens.get(job.id) == job.token), SkipReason.PROTECTED)
 
     @staticmethod
     def _row(record: Record) -> Record:
+        """Return the job's own row from its record. It is empty if the record is damaged."""
         return row if isinstance(row := record.get("row"), dict) else {}
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
@@ -325,7 +363,7 @@ class SqlStore(BaseStore):
         with db.reading():
             records: dict[str, Record] = {
                 job_id: {"row": row, **{part: [] for part in layout.dependents}}
-                for job_id, row in dump_rows(db, layout.table, self.id_sql, self.chosen, ids=ids)
+                for job_id, row in dump_rows(db, layout.table, self.id_sql, self.id_filter, ids=ids)
             }
             for part, (table, name) in layout.dependents.items():
                 link = table.columns[name]
@@ -336,41 +374,47 @@ class SqlStore(BaseStore):
                         records[job_id][part].append(row)
         return records
 
-    def _protected(self, jobs: Sequence[Job]) -> Mapping[str, str]:
-        return {
-            job_id: reason
-            for reason, test in self.protections().items()
-            for job_id, _ in self._select("1", self.ids(jobs), tail=f"AND ({test})")
-        }
+    def delete(self, plan: WritePlan) -> None:
+        """Delete the plan's remaining jobs, in the open transaction."""
+        self._delete_rows(plan, plan.remaining)
 
-    def _delete(self, jobs: Sequence[Job]) -> Skips:
-        db, layout = self.db, self.layout
-        kept = set(self._protected(jobs))
-        ids = self.ids([job for job in jobs if job.id not in kept])
+    def _delete_rows(self, plan: WritePlan, jobs: Sequence[Job]) -> None:
+        """Delete these jobs with their dependent rows, and skip any that is still there."""
+        db, layout, ids = self.db, self.layout, self.ids(jobs)
         for table, name in layout.dependents.values():
             db.rows(f"DELETE FROM {table} WHERE {db.among(quote(name), 'ids')}", ids=ids)
-        db.rows(f"DELETE FROM {layout.table} WHERE {self.written}", ids=ids)
+        db.rows(f"DELETE FROM {layout.table} WHERE {self.id_filter_for_writes}", ids=ids)
         # A trigger can decline a deletion without an error.
-        kept |= {job_id for job_id, _ in self._select("1", ids)}
-        return dict.fromkeys(kept, SkipReason.PROTECTED)
+        plan.skip(self._select_ids(jobs), SkipReason.PROTECTED)
 
-    def _restore(self, jobs: Sequence[Job]) -> None:
+    def _restore(self, plan: WritePlan) -> None:
+        """Insert the plan's remaining jobs, and check that each is in its archived state."""
+        jobs = plan.remaining
         self.insert({job.id: job.record or {} for job in jobs})
         states = dict(self._select(self.layout.state, self.ids(jobs)))
-        held = [job for job in jobs if job.state is State.RUNNING]
-        if held and Repair.TAKE_BACK not in self.traits.repairs:
+        stalled = [job for job in jobs if job.state is State.RUNNING]
+        if stalled and Repair.TAKE_BACK not in self.traits.repairs:
             raise damaged_record()
         for job in jobs:
             allowed = (job.state, State.READY) if job.state is State.RUNNING else (job.state,)
-            if not any(_is_like(states.get(job.id), state) for state in allowed):
+            if not any(_is_same_stage(states.get(job.id), state) for state in allowed):
                 raise damaged_record()
-        # No worker has them any more.
-        held = [job for job in held if states[job.id] == _RUNNING]
-        if held and (skips := self.move(held, Edit(Action.QUEUE, takes_back=True))):
-            raise Violation("A stalled job cannot be made ready.", min(skips.values()))
+        if running := [job for job in stalled if states[job.id] == _RUNNING]:
+            self._requeue_restored(running)
+
+    def _requeue_restored(self, jobs: Sequence[Job]) -> None:
+        """Make ready the jobs that were archived as running, since no worker has them any more."""
+        plan = WritePlan(
+            jobs, Edit(Action.QUEUE, takes_back=True), is_dry_run=False, is_locked=True
+        )
+        self.plan_requeue(plan)
+        if plan.skips:
+            reason = min(skip.reason for skip in plan.skips.values())
+            raise Violation("A stalled job cannot be made ready.", reason)
+        self.requeue(plan)
 
     def insert(self, records: Mapping[str, Record]) -> None:
-        """Put back jobs that are known to be absent, in the open transaction."""
+        """Insert the records of jobs that are known to be absent, in the open transaction."""
         db, layout = self.db, self.layout
         parts = [(layout.table, [record.get("row") for record in records.values()])]
         for part, (table, _) in layout.dependents.items():
@@ -384,11 +428,15 @@ class SqlStore(BaseStore):
                 raise damaged_record() from None
 
 
-def _is_like(number: int | None, seen: State) -> bool:
-    """A waiting job changes its state as time passes, with no write."""
+def _is_same_stage(number: int | None, seen: State) -> bool:
+    """Return whether both states are parked, both waiting or both running.
+
+    They need not be equal, since a waiting job changes its state as time passes, with no write.
+    """
     groups = (PARKED, _WAITING, {State.RUNNING})
     return number is not None and any({STATES[number], seen} <= group for group in groups)
 
 
 def _version(stamp: str | None, body: bytes | str) -> int | None:
+    """Return the version from the server's stamp, or from the payload if there is none."""
     return version_of(body) if stamp is None else read_stamp(stamp)

@@ -5,36 +5,42 @@ import threading
 import time
 from collections.abc import Callable
 
-_LOOK_EVERY = 0.1  # seconds
+_CHECK_EVERY = 0.1  # seconds
 
 
 class Watchdog:
-    """One thread for all statements: starting one for each costs more than most statements."""
+    """Calls `interrupt` once a deadline has passed.
+
+    One thread serves all statements, since starting one for each costs more than most statements.
+    """
 
     def __init__(self, interrupt: Callable[[], None]) -> None:
         self._interrupt = interrupt
         self._deadline = math.inf
-        self._dismissed: threading.Event | None = None
+        self._stopped: threading.Event | None = None
 
     @property
     def is_overdue(self) -> bool:
         return time.monotonic() > self._deadline
 
     def arm(self, seconds: float) -> None:
+        """Set the deadline, and start the thread if it is not running."""
         self._deadline = time.monotonic() + seconds
-        if self._dismissed is None:
-            self._dismissed = threading.Event()
-            threading.Thread(target=self._watch, args=[self._dismissed], daemon=True).start()
+        if self._stopped is None:
+            self._stopped = threading.Event()
+            threading.Thread(target=self._watch, args=[self._stopped], daemon=True).start()
 
     def disarm(self) -> None:
+        """Clear the deadline."""
         self._deadline = math.inf
 
-    def dismiss(self) -> None:
-        if self._dismissed:
-            self._dismissed.set()
-        self._dismissed = None
+    def stop(self) -> None:
+        """End the thread. The next `arm` starts a new one."""
+        if self._stopped:
+            self._stopped.set()
+        self._stopped = None
 
-    def _watch(self, dismissed: threading.Event) -> None:
-        while not dismissed.wait(_LOOK_EVERY):
+    def _watch(self, stopped: threading.Event) -> None:
+        while not stopped.wait(_CHECK_EVERY):
             if self.is_overdue:
                 self._interrupt()

@@ -13,7 +13,7 @@ SECONDS_BELOW = 10**11
 
 
 def from_unix(seconds: float | None) -> datetime | None:
-    """Postgres's `infinity` becomes a date that still prints in any time zone."""
+    """Convert Unix seconds to a time. `infinity` becomes a date that prints in any zone."""
     if seconds is None:
         return None
     return datetime.fromtimestamp(seconds if 0 <= seconds <= _LATEST else _clamp(seconds), UTC)
@@ -24,7 +24,11 @@ def _clamp(seconds: float) -> float:
 
 
 def unix_seconds(stored: object, zone: str | None = None) -> float | None:
-    """ISO text (in `zone` or UTC, if it has no offset), a Julian day, or Unix time in any unit."""
+    """Return a stored time in Unix seconds, or None if it is not a time.
+
+    It may be ISO text (in `zone` or UTC, if it has no offset), a Julian day, or Unix time in any
+    unit.
+    """
     if isinstance(stored, bytes):
         stored = stored.decode(errors="replace")
     if (number := _number(stored)) is not None:
@@ -37,7 +41,7 @@ def unix_seconds(stored: object, zone: str | None = None) -> float | None:
 
 
 def written_like(sample: object, now: datetime) -> object:
-    """`now` in the form of a stored time, since workers may compare times as text."""
+    """Return `now` in the same form as `sample`, since workers may compare times as text."""
     if (number := _number(sample)) is not None:
         if _is_julian(number):
             return now.timestamp() / 86400 + _JULIAN_EPOCH
@@ -63,4 +67,5 @@ def _is_julian(number: float) -> bool:
 
 
 def _unit(number: float) -> int:
+    """Return how many of a Unix time's units make a second, going by its size."""
     return next((unit for unit in (1, 10**3, 10**6) if number < SECONDS_BELOW * unit), 10**9)

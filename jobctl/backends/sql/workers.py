@@ -8,7 +8,7 @@ from jobctl.backends.sql.times import from_unix
 from jobctl.model import Selection, State, Worker, WorkerState
 
 
-def holders(store: SqlStore) -> list[Worker]:
+def workers_of_running_jobs(store: SqlStore) -> list[Worker]:
     """Return the workers that hold running jobs.
 
     Each has the queues of the jobs that it holds, and is silent once all of those have stalled.
@@ -18,7 +18,7 @@ def holders(store: SqlStore) -> list[Worker]:
     rows = db.rows(
         f"""SELECT {layout.holder}, {layout.queue},
                    count(*) FILTER (WHERE {layout.stalled}) < count(*),
-                   max({db.unix(layout.heard_at)}) FILTER (WHERE {layout.stalled})
+                   max({db.unix(layout.last_seen_at)}) FILTER (WHERE {layout.stalled})
             FROM {layout.table} j
             WHERE {where} AND {layout.state} = {STATES.index(State.RUNNING)}
               AND {layout.holder} <> ''

@@ -7,6 +7,7 @@ from jobctl.registry.app_handlers import App, Handler
 
 
 def read_names(text: str, path: Path) -> App:
+    """Parse the text of a `jobs.manifest` as handlers that have only names."""
     handlers = []
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():

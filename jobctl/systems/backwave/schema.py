@@ -19,7 +19,7 @@ CODES = {
 NEWEST = 5
 
 # What a requeue relies on or a version adds: table, column, and since when on Postgres and SQLite.
-_PROMISES = (
+_REQUIRED_COLUMNS = (
     ("job_transitions", "position", 1, 1),
     ("operator_audit", "actor", 1, 1),
     ("queue_limits", "paused", 1, 1),
@@ -37,14 +37,18 @@ _UNIX_EPOCH_TICKS = 621355968000000000
 
 
 def find_table(db: Database, namespace: str, name: str) -> Table | None:
+    """Return one of BackWave's tables, by schema on Postgres and by prefix on SQLite."""
     return db.table(namespace, name) if db.is_postgres else db.table("main", f"{namespace}_{name}")
 
 
 def state_word(code: int) -> str:
+    """Return BackWave's name for a state code."""
     return CODES[code][0] if code in CODES else str(code)
 
 
 class Schema:
+    """One installation's tables. `schema[name]` is a table that has to exist."""
+
     def __init__(self, db: Database, name: str) -> None:
         self._db = db
         self.name = name
@@ -60,14 +64,14 @@ class Schema:
             return found
         raise StoreError(f"BackWave's table {table} is missing. Run its migrations.")
 
-    def doubt(self) -> str | None:
-        """Why a requeue here might leave less than BackWave's own."""
+    def schema_problem(self) -> str | None:
+        """Return why jobctl must not write to this schema, or None if it knows it."""
         if not 1 <= self.version <= NEWEST:
             return (
                 f"BackWave's schema is version {self.version}, and jobctl knows 1 to {NEWEST}, "
                 "so it only reads. Upgrade jobctl."
             )
-        for name, column, on_postgres, on_sqlite in _PROMISES:
+        for name, column, on_postgres, on_sqlite in _REQUIRED_COLUMNS:
             since = on_postgres if self._db.is_postgres else on_sqlite
             table = self.get(name)
             if since and since <= self.version and not (table and column in table.columns):
@@ -78,9 +82,11 @@ class Schema:
         return None
 
     def instant(self, time: str) -> str:
+        """Return SQL that converts a stored time to an instant."""
         return time if self._db.is_postgres else f"({time} - {_UNIX_EPOCH_TICKS}) / 10 / 1e6"
 
     def stored_time(self, moment: datetime) -> datetime | int:
+        """Return a time as BackWave stores it, which on SQLite is in .NET ticks."""
         return moment if self._db.is_postgres else (moment - _YEAR_ONE) // timedelta.resolution * 10
 
     def layout(self) -> Layout:
@@ -111,7 +117,7 @@ class Schema:
             error="j.terminal_cause",
             stalled=f"j.state = 2 AND {self.instant('j.lease_expiry')} < {db.now_sql}",
             holder="j.lease_owner",
-            heard_at=self.instant("j.lease_expiry"),
+            last_seen_at=self.instant("j.lease_expiry"),
             due_at=self.instant("j.due_time"),
             failed_at=f"CASE WHEN j.state IN (5, 6) THEN {self.instant('j.terminal_at')} END",
             enqueued_at=self.instant(self._enqueued_at()),
@@ -121,6 +127,7 @@ class Schema:
         )
 
     def _enqueued_at(self) -> str:
+        """Return SQL for when a job was enqueued, from its first transition."""
         # Without history, a job that has succeeded still shows that a producer was there by then.
         bound = "CASE WHEN j.state = 3 THEN j.due_time END"
         if not self.transitions:
@@ -131,7 +138,10 @@ class Schema:
         return f"coalesce(({first}), {bound})"
 
     def _retained_from(self) -> str:
-        """A workflow's members are kept until all have ended, and from then on."""
+        """Return SQL for when a parked job's retention starts.
+
+        A workflow's members are kept until all have ended, and their retention starts then.
+        """
         return f"""CASE
             WHEN j.state NOT IN (5, 6) THEN NULL
             WHEN j.workflow_id IS NULL THEN j.terminal_at

@@ -13,11 +13,12 @@ from jobctl.backends.sql import Database, SqlStore, doctor
 from jobctl.backends.sql.layout import stored_ids
 from jobctl.backends.sql.payload_versions import body_sql
 from jobctl.backends.sql.times import from_unix
-from jobctl.backends.sql.workers import holders
-from jobctl.backends.store import Finding, Options, Preview, Store, Traits
+from jobctl.backends.sql.workers import workers_of_running_jobs
+from jobctl.backends.sql.write_plan import WritePlan
+from jobctl.backends.store import Finding, Options, Store, Traits
 from jobctl.common.option_values import stated_retention
 from jobctl.formats.payload import version_of
-from jobctl.model import PARKED, Edit, Job, Record, Repair, Schedule, SkipReason, State
+from jobctl.model import PARKED, Job, Record, Repair, Schedule, SkipReason, State
 from jobctl.systems.backwave import writes
 from jobctl.systems.backwave.schema import CODES, Schema, find_table, state_word
 
@@ -32,9 +33,11 @@ _CANCELLED = (
 
 
 class BackWaveStore(SqlStore):
+    """One BackWave installation, on Postgres or SQLite."""
+
     def __init__(self, db: Database, schema: Schema, retention: timedelta | None) -> None:
         self._schema = schema
-        self._doubt = schema.doubt()
+        self._schema_problem = schema.schema_problem()
         self._retention = _DEFAULT_RETENTION if retention is None else retention
         traits = Traits(
             "backwave",
@@ -44,11 +47,11 @@ class BackWaveStore(SqlStore):
             reclaims=True,
             repairs=frozenset({Repair.CANCEL}),
             expiry_assumed=retention is None,
-            refuses_writes=self._doubt or db.refuses_writes,
+            refuses_writes=self._schema_problem or db.refuses_writes,
         )
         super().__init__(db, schema.layout(), traits)
 
-    def holding(self, states: frozenset[State]) -> str:
+    def state_filter(self, states: frozenset[State]) -> str:
         if State.BLOCKED in states:
             others = [str(code) for code, (_, means) in CODES.items() if not means & states]
             return f"j.state NOT IN ({', '.join(others)})" if others else "true"
@@ -57,7 +60,7 @@ class BackWaveStore(SqlStore):
         indexed = " AND j.terminal_at IS NOT NULL" if codes and min(codes) >= 3 else ""
         return f"j.state IN ({', '.join(map(str, codes)) or 'NULL'}){indexed}"
 
-    def complete(self, job: Job, extras: Sequence[Any]) -> None:
+    def add_details(self, job: Job, extras: Sequence[Any]) -> None:
         cause = job.error or ""
         if job.state is State.DEAD:
             job.reason = "crashed" if _LOST_LEASE.match(cause) else "exhausted"
@@ -82,7 +85,7 @@ class BackWaveStore(SqlStore):
         ]
 
     def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
-        gaps = newer_schema(self._doubt)
+        gaps = newer_schema(self._schema_problem)
         any_job = f"SELECT 1 FROM {self._schema.jobs} LIMIT 1"
         if self.db.rows(any_job) and not writes.has_history(self.db, self._schema):
             what = "Job history is off, so the store does not show when waiting jobs were enqueued."
@@ -91,13 +94,13 @@ class BackWaveStore(SqlStore):
 
     def fleet(self) -> Fleet:
         what = "BackWave shows only the workers that hold a lease, and the queues of those jobs."
-        return Fleet(holders(self), Gap(Unseen.WORKERS, what))
+        return Fleet(workers_of_running_jobs(self), Gap(Unseen.WORKERS, what))
 
     def describe(self, job: Job) -> dict[str, Any]:
         db, schema = self.db, self._schema
         history = schema.transitions and db.rows(
             f"SELECT {db.unix(schema.instant('recorded_at'))}, state, attempt, failure_detail"
-            f" FROM {schema.transitions} j WHERE {self.chosen} ORDER BY ordinal",
+            f" FROM {schema.transitions} j WHERE {self.id_filter} ORDER BY ordinal",
             ids=self.ids([job]),
         )
         record = self.dump([job]).get(job.id, {})
@@ -119,7 +122,11 @@ class BackWaveStore(SqlStore):
         system = f"BackWave under the name {schema.name}, schema version {schema.version}"
         return [
             doctor.server(db),
-            Finding("system", "problem" if self._doubt else "ok", self._doubt or system),
+            Finding(
+                "system",
+                "problem" if self._schema_problem else "ok",
+                self._schema_problem or system,
+            ),
             *doctor.privileges(
                 db,
                 read=list(filter(None, map(schema.get, (*read, *read_to_plan)))),
@@ -137,24 +144,28 @@ class BackWaveStore(SqlStore):
         rows = self.db.rows(f"SELECT queue FROM {limits} WHERE paused ORDER BY 1") if limits else []
         return [queue for (queue,) in rows]
 
-    def foresee(self, jobs: Sequence[Job]) -> Preview:
-        queues = {job.queue for job in jobs}
-        notes = [paused_note(queue) for queue in self._paused_queues if queue in queues]
+    def plan_requeue(self, plan: WritePlan) -> None:
+        super().plan_requeue(plan)
+        if not plan.is_dry_run:
+            return
+        queues = {job.queue for job in plan.jobs}
+        plan.notes += [paused_note(queue) for queue in self._paused_queues if queue in queues]
         if self._has_cancelled_children:
-            notes += self._about_children(jobs)
-        return Preview({}, notes)
+            plan.notes += self._cancelled_children_notes(plan.jobs)
 
     @cached_property
     def _has_cancelled_children(self) -> bool:
+        """Whether any job in the store was cancelled because its parent failed."""
         return bool(self.db.rows(f"SELECT 1 FROM {self._schema.jobs} c WHERE {_CANCELLED} LIMIT 1"))
 
-    def _about_children(self, jobs: Sequence[Job]) -> Iterator[str]:
+    def _cancelled_children_notes(self, jobs: Sequence[Job]) -> Iterator[str]:
+        """Yield notes on the jobs that were cancelled when these failed, and stay so."""
         table, ids = self._schema.jobs, self.ids(jobs)
         edges = self._schema.get("workflow_edges")
         members = edges and self.db.rows(
             f"""WITH RECURSIVE family (job_id, workflow_id, wire_name) AS (
                     SELECT job_id, workflow_id, CAST(NULL AS text) FROM {table} j
-                    WHERE {self.chosen} AND workflow_id IS NOT NULL
+                    WHERE {self.id_filter} AND workflow_id IS NOT NULL
                     UNION
                     SELECT c.job_id, c.workflow_id, c.wire_name FROM family f
                     JOIN {edges} e ON e.workflow_id = f.workflow_id AND e.parent_id = f.job_id
@@ -166,17 +177,19 @@ class BackWaveStore(SqlStore):
         )
         if members:
             named = ", ".join(f"{job_id} ({name})" for job_id, name, _ in members)
-            more = members[0][2] - len(members)
+            if more := members[0][2] - len(members):
+                named += f" and {more:,} more"
             yield (
                 "Later steps of their workflows were cancelled, and will not come back. Only "
-                f"BackWave shows them now: {named}{f' and {more:,} more' * bool(more)}."
+                f"BackWave shows them now: {named}."
             )
         # Outside a workflow the link is deleted. A child ends at the instant that its parent does,
         # but so does every job of the worker's batch.
         if self.db.rows(
             f"""SELECT 1 FROM {table} c
                 WHERE {_CANCELLED} AND workflow_id IS NULL AND terminal_at IN (
-                    SELECT terminal_at FROM {table} j WHERE {self.chosen} AND workflow_id IS NULL)
+                    SELECT terminal_at FROM {table} j
+                    WHERE {self.id_filter} AND workflow_id IS NULL)
                 LIMIT 1""",
             ids=ids,
         ):
@@ -185,43 +198,46 @@ class BackWaveStore(SqlStore):
                 "BackWave does not record whose child it was."
             )
 
-    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
-        writes.requeue(self.db, self._schema, self.ids(jobs))
-        return {}
+    def requeue(self, plan: WritePlan) -> None:
+        writes.requeue(self.db, self._schema, self.ids(plan.remaining))
 
-    def protections(self) -> Mapping[str, str]:
-        return {"BackWave keeps a workflow's jobs together": "j.workflow_id IS NOT NULL"}
-
-    def _protected(self, jobs: Sequence[Job]) -> Mapping[str, str]:
-        """A cancel that reaches other jobs, or takes a job from its parents, cannot be undone."""
-        found = {job.id: "it waits for other jobs" for job in jobs if job.state is State.BLOCKED}
+    def plan_delete(self, plan: WritePlan) -> None:
+        """Also skip the jobs that are linked to others, since their cancel cannot be undone."""
+        super().plan_delete(plan)
+        jobs = plan.remaining
+        blocked = [job.id for job in jobs if job.state is State.BLOCKED]
+        plan.skip(blocked, SkipReason.PROTECTED, "it waits for other jobs")
         if waiting := [job for job in jobs if job.state not in PARKED]:
-            edges = self._schema["job_parents"]
-            is_parent = f"AND EXISTS (SELECT 1 FROM {edges} WHERE parent_id = j.job_id)"
-            parents = self._select("1", self.ids(waiting), tail=is_parent)
-            found |= {job_id: "other jobs wait for it" for job_id, _ in parents}
-        return {**found, **super()._protected(jobs)}
-
-    def _delete(self, jobs: Sequence[Job]) -> dict[str, SkipReason]:
-        """A waiting job is cancelled, so that observers hear of it. Retention deletes it later."""
-        parked = [job for job in jobs if job.state in PARKED]
-        skips = super()._delete(parked) if parked else {}
-        if waiting := [job for job in jobs if job.state not in PARKED]:
-            if self.db.is_postgres:  # the lock that keeps a new child from attaching meanwhile
+            if self.db.is_postgres and not plan.is_dry_run:
+                # This lock keeps a new child from attaching meanwhile.
                 self._select("1", self.ids(waiting), tail="FOR UPDATE")
-            skips |= dict.fromkeys(self._protected(waiting), SkipReason.PROTECTED)
-            free = [job for job in waiting if job.id not in skips]
-            writes.cancel(self.db, self._schema, self.ids(free))
-        return skips
+            edges = self._schema["job_parents"]
+            is_parent = f"EXISTS (SELECT 1 FROM {edges} WHERE parent_id = j.job_id)"
+            parents = self._select_ids(waiting, is_parent)
+            plan.skip(parents, SkipReason.PROTECTED, "other jobs wait for it")
+        members = self._select_ids(jobs, "j.workflow_id IS NOT NULL")
+        plan.skip(members, SkipReason.PROTECTED, "BackWave keeps a workflow's jobs together")
 
-    def _present(self, jobs: Sequence[Job]) -> dict[str, SkipReason]:
-        waiting = self.ids([job for job in jobs if job.state not in PARKED])
-        cancelled = dict(self._select("1", waiting, tail=f"AND {writes.CANCELLED_HERE}"))
-        return super()._present([job for job in jobs if job.id not in cancelled])
+    def delete(self, plan: WritePlan) -> None:
+        """Delete parked jobs, and cancel waiting ones so that BackWave's observers hear of it."""
+        jobs = plan.remaining
+        if parked := [job for job in jobs if job.state in PARKED]:
+            self._delete_rows(plan, parked)
+        if waiting := [job for job in jobs if job.state not in PARKED]:
+            writes.cancel(self.db, self._schema, self.ids(waiting))  # retention deletes them later
+
+    def _present_ids(self, jobs: Sequence[Job]) -> list[str]:
+        """Return the ids that are in the table, except those of jobs that jobctl has cancelled."""
+        waiting = [job for job in jobs if job.state not in PARKED]
+        cancelled = set(self._select_ids(waiting, writes.CANCELLED_HERE))
+        return super()._present_ids([job for job in jobs if job.id not in cancelled])
 
     def insert(self, records: Mapping[str, Record]) -> None:
+        """Undo the cancel of the jobs that jobctl cancelled, and insert the others."""
         db, column = self.db, self.layout.id
-        tail = f"AND {writes.CANCELLED_HERE}{' FOR UPDATE' * db.is_postgres}"
+        tail = f"AND {writes.CANCELLED_HERE}"
+        if db.is_postgres:
+            tail += " FOR UPDATE"
         cancelled = dict(self._select("1", stored_ids(db, column, records), tail=tail))
         if cancelled:
             writes.uncancel(db, self._schema, stored_ids(db, column, cancelled))

@@ -18,25 +18,28 @@ _WAITING_AGAIN = "state = 0, terminal_at = NULL, terminal_cause = NULL"
 
 
 def requeue(db: Database, schema: Schema, ids: Ids) -> None:
+    """Make parked jobs due now, with no attempts used, and wake the workers."""
     no_retry_cause = ", retry_cause = NULL" if "retry_cause" in schema.jobs.columns else ""
     changes = f"""{_WAITING_AGAIN}, attempt = 0, due_time = :now, cancel_requested = false,
         lease_owner = NULL, lease_expiry = NULL {no_retry_cause}"""
-    _wake(db, schema, _operate(db, schema, ids, changes, _REQUEUE_ACTION))
+    _wake(db, schema, _update_with_audit(db, schema, ids, changes, _REQUEUE_ACTION))
 
 
 def cancel(db: Database, schema: Schema, ids: Ids) -> None:
-    """For Scheduled jobs that have no children."""
+    """Cancel Scheduled jobs that have no children."""
     changes = f"state = 4, terminal_at = :now, terminal_cause = '{_ACTOR}'"
-    _operate(db, schema, ids, changes, _CANCEL_ACTION)
+    _update_with_audit(db, schema, ids, changes, _CANCEL_ACTION)
 
 
 def uncancel(db: Database, schema: Schema, ids: Ids) -> None:
-    """A cancel keeps the attempt and the due time. The audit has no nearer action than requeue."""
-    _wake(db, schema, _operate(db, schema, ids, _WAITING_AGAIN, _REQUEUE_ACTION))
+    """Undo `cancel`, which keeps the attempt and due time. It is audited as a requeue."""
+    _wake(db, schema, _update_with_audit(db, schema, ids, _WAITING_AGAIN, _REQUEUE_ACTION))
 
 
-def _operate(db: Database, schema: Schema, ids: Ids, changes: str, action: int) -> list[str]:
-    """Update the jobs, with a transition and an audit row for each. Gives their queues."""
+def _update_with_audit(
+    db: Database, schema: Schema, ids: Ids, changes: str, action: int
+) -> list[str]:
+    """Update the jobs, add a transition and an audit row for each, and return their queues."""
     chosen = db.among("j.job_id", "ids")
     values = {"ids": ids, "now": schema.stored_time(db.now())}
     update = f"UPDATE {schema.jobs} AS j SET {changes} WHERE {chosen} RETURNING queue"
@@ -53,6 +56,7 @@ def _operate(db: Database, schema: Schema, ids: Ids, changes: str, action: int) 
 
 
 def _wake(db: Database, schema: Schema, queues: list[str]) -> None:
+    """Notify the workers of these queues, on Postgres."""
     channel = f"{schema.name}_hints"
     if db.is_postgres and len(channel.encode()) < 64:
         # The hint that an enqueue sends. Without it a worker waits for its next poll.
@@ -64,13 +68,14 @@ def _wake(db: Database, schema: Schema, queues: list[str]) -> None:
 
 
 def has_history(db: Database, schema: Schema) -> bool:
-    """The policy is not stored, but with history on even an enqueue leaves a transition."""
+    """Return whether job history is on. If it is, even an enqueue leaves a transition."""
     return bool(schema.transitions and db.rows(f"SELECT 1 FROM {schema.transitions} LIMIT 1"))
 
 
 def _record_transitions(
     db: Database, schema: Schema, chosen: str, count: int, values: dict[str, Any]
 ) -> None:
+    """Add each job's present state to its history, and trim that as BackWave does."""
     log = schema["job_transitions"]
     of_job = f"FROM {log} t WHERE t.job_id = j.job_id"
     # On Postgres a position must come from the column's default, for the observers' sake.
@@ -99,7 +104,7 @@ def _record_transitions(
 
 
 def _reserve_positions(db: Database, schema: Schema, count: int) -> int:
-    """The position after which `count` are free. SQLite has one writer, so they stay free."""
+    """Reserve `count` positions in SQLite's history, and return the one before them."""
     if counter := schema.get("transition_position"):
         update = f"UPDATE {counter} SET position = position + {count} RETURNING position - {count}"
         if (last := db.value(update)) is None:

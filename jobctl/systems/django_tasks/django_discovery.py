@@ -17,6 +17,7 @@ from jobctl.systems.django_tasks.module_registry import (
 
 
 def discover() -> list[Installation]:
+    """Return the project's queue, if it has a database backend for Django Tasks."""
     if not (is_in_use() and (settings := project_settings())["settings"]["django-tasks"]):
         return []
     keywords: dict[str, Any] = {}

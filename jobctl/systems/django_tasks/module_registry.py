@@ -18,15 +18,17 @@ _APPS = ("django_tasks_db", "django_tasks.backends.database")
 
 
 def is_in_use() -> bool:
+    """Return whether the Django project has the database backend installed."""
     return any(map(is_installed, _APPS))
 
 
 def claims(module: ModuleType) -> bool:
+    """Return whether to read a module as Django Tasks. That depends only on the project."""
     return is_in_use()
 
 
 def project_settings() -> dict[str, Any]:
-    """What the store needs to know of the project, as fields of an `App`."""
+    """Return what the store needs to know of the project, as fields of an `App`."""
     from django.conf import settings
     from django.utils.module_loading import import_string
 
@@ -48,12 +50,15 @@ def _model() -> Any:
 
 
 def database() -> Any:
+    """Return Django's connection to the database that holds the jobs."""
     from django.db import connections, router
 
     return connections[router.db_for_write(_model())]
 
 
 class Functions(module_handlers.Functions):
+    """Finds the tasks of a module or package."""
+
     def __init__(self, root: ModuleType, caveats: Sequence[str]) -> None:
         if not is_in_use():
             raise RegistryError(
@@ -79,7 +84,10 @@ class Functions(module_handlers.Functions):
 
 
 def _is_task(value: object) -> bool:
-    """As the worker tells. On Django 6, only some releases take the tasks of django-tasks too."""
+    """Return whether the worker would take `value` as a task.
+
+    On Django 6, only some releases take the tasks of django-tasks too.
+    """
     models = sys.modules[_model().__module__]
     # By type alone: looking into a lazy proxy would set it up.
     return issubclass(type(value), getattr(models, "TASK_CLASSES", models.Task))

@@ -28,6 +28,8 @@ _NOT_BOUND = rf'^{_WORKER}{_SOURCE}(  File "[^\n]*{_CALLERS}", [^\n]*{_SOURCE})+
 
 
 class Schema:
+    """The jobs table at its migration, and the SQL that reads it."""
+
     def __init__(self, db: Database, jobs: Table, zone: tzinfo) -> None:
         """`zone` is that of SQLite's times, which do not name theirs."""
         if "traceback" not in jobs.columns or "exception_data" in jobs.columns:
@@ -39,7 +41,8 @@ class Schema:
         self._has_workers = "worker_ids" in jobs.columns
         self.ready = "READY" if self._has_workers else "NEW"
 
-    def doubt(self) -> str | None:
+    def schema_problem(self) -> str | None:
+        """Return why jobctl must not write to this table, or None if it knows its migration."""
         if not self.migration or self.migration <= f"{NEWEST:04}":
             return None
         return (
@@ -47,8 +50,8 @@ class Schema:
             f"{NEWEST:04}, so it only reads. Upgrade jobctl."
         )
 
-    def written(self, at: datetime) -> str:
-        """As Django writes it, since workers on SQLite compare times as text."""
+    def stored_time(self, at: datetime) -> str:
+        """Return a time as Django writes it, since workers on SQLite compare times as text."""
         return str(at if self._db.is_postgres else at.astimezone(self._zone).replace(tzinfo=None))
 
     def _instant(self, column: str) -> str:
@@ -94,7 +97,10 @@ class Schema:
         )
 
     def _is_unreached(self) -> str:
-        """The worker loads the `task` and its `task_result`, then makes the `call`."""
+        """Return SQL for whether a job failed before its handler ran, by its traceback.
+
+        The worker loads the `task` and its `task_result`, then makes the `call`.
+        """
         db, find = self._db, "strpos" if self._db.is_postgres else "instr"
 
         def is_in(function: str) -> str:
@@ -108,7 +114,7 @@ class Schema:
             ELSE ({is_in("task")} OR {is_in("task_result")}) AND NOT {is_in("send")} END"""
 
     def _stamp(self) -> str:
-        """`_v` among the keywords, or in a sole argument."""
+        """Return SQL for the version: `_v` among the keywords, or in a sole argument."""
         if self._db.is_postgres:
             return """coalesce(CASE
                 WHEN j.args_kwargs -> 'args' -> 0 IS NULL OR j.args_kwargs -> 'kwargs' <> '{}'

@@ -13,13 +13,13 @@ from jobctl.backends.sql import Database, Layout, SqlStore, Table, doctor, state
 from jobctl.backends.sql.driver_errors import damaged_record
 from jobctl.backends.sql.layout import Ids
 from jobctl.backends.sql.payloads import stored_bytes
-from jobctl.backends.store import Finding, Options, Preview, Store
+from jobctl.backends.sql.write_plan import WritePlan
+from jobctl.backends.store import Finding, Options, Store
 from jobctl.common.disk_collections import IdCounter
 from jobctl.common.option_values import known_keys
 from jobctl.errors import StoreError
 from jobctl.model import (
     PARKED,
-    Action,
     Call,
     Edit,
     Job,
@@ -27,7 +27,6 @@ from jobctl.model import (
     Record,
     Schedule,
     Selection,
-    SkipReason,
     State,
 )
 from jobctl.systems.headgate import jobs as meaning
@@ -89,7 +88,7 @@ def _layout(table: Table) -> Layout:
         error="nullif(j.errors -> -1 ->> 'error', '')",
         stalled=f"j.state = 'running' AND j.lease_expires_at_ms < (SELECT {_NOW_MS})",
         holder="CASE WHEN j.state = 'running' THEN j.claimed_by END",
-        heard_at=_instant("j.lease_expires_at_ms"),
+        last_seen_at=_instant("j.lease_expires_at_ms"),
         due_at=_instant(f"least(greatest(j.scheduled_at_ms, 0), {meaning.LATEST_MS})"),
         failed_at=_instant("j.finalized_at_ms"),
         enqueued_at=_instant("j.enqueued_at_ms"),
@@ -105,30 +104,34 @@ def _instant(milliseconds: str) -> str:
 
 
 class HeadgateStore(SqlStore):
+    """Headgate's tables in one Postgres schema."""
+
     def __init__(self, db: Database, schema: str) -> None:
         self.db, self._schema = db, schema
         self._claimed = IdCounter()
         self._version = 0
         if history := self._find("schema_migration"):
             self._version = db.value(f"SELECT max(version) FROM {history} WHERE line = 'main'") or 0
-        self._doubt = None
+        self._schema_problem = None
         if self._version > NEWEST:
-            self._doubt = (
+            self._schema_problem = (
                 f"Headgate's schema is version {self._version}, and jobctl knows up to {NEWEST}, "
                 "so it only reads. Upgrade jobctl."
             )
-        traits = meaning.traits(schema, self._doubt or db.refuses_writes)
+        traits = meaning.traits(schema, self._schema_problem or db.refuses_writes)
         super().__init__(db, _layout(self._table("job")), traits)
 
     def _find(self, name: str) -> Table | None:
+        """Return the table `headgate_NAME`, or None."""
         return self.db.table(self._schema, f"headgate_{name}")
 
     def _table(self, name: str) -> Table:
+        """Return the table `headgate_NAME`, which has to exist."""
         if found := self._find(name):
             return found
         raise StoreError(f"Headgate's table headgate_{name} is missing. Run its migrations.")
 
-    def holding(self, states: frozenset[State]) -> str:
+    def state_filter(self, states: frozenset[State]) -> str:
         labels = self.layout.table.columns["state"].labels
         others = [self.db.literal(each) for each in labels if not meaning.may_be(each, states)]
         wanted = [self.db.literal(each) for each in labels if meaning.may_be(each, states)]
@@ -142,7 +145,7 @@ class HeadgateStore(SqlStore):
                 job.body = body_of(job.body)
             yield job
 
-    def complete(self, job: Job, extras: Sequence[Any]) -> None:
+    def add_details(self, job: Job, extras: Sequence[Any]) -> None:
         outcome, at_ms, finalized_ms, retention_ms, fingerprint = extras
         if job.state in PARKED:
             meaning.complete_parked(job, outcome, at_ms, finalized_ms, retention_ms, fingerprint)
@@ -155,9 +158,10 @@ class HeadgateStore(SqlStore):
         return [meaning.schedule(*row) for row in rows]
 
     def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
-        return [*newer_schema(self._doubt), *self._unkept()]
+        return [*newer_schema(self._schema_problem), *self._recent_enqueue_gaps()]
 
-    def _unkept(self) -> list[Gap]:
+    def _recent_enqueue_gaps(self) -> list[Gap]:
+        """Return a gap if the counters show that more jobs succeeded than have been kept."""
         counter, minute = self._table("queue_counter"), meaning.MINUTE_MS
         if not counter.is_readable:
             return [
@@ -202,10 +206,10 @@ class HeadgateStore(SqlStore):
     def examine(self) -> list[Finding]:
         db, table = self.db, self.layout.table
         version = f"schema version {self._version}" if self._version else "installed by hand"
-        system = self._doubt or f"Headgate in the schema {self._schema}, {version}"
+        system = self._schema_problem or f"Headgate in the schema {self._schema}, {version}"
         findings = [
             doctor.server(db),
-            Finding("system", "problem" if self._doubt else "ok", system),
+            Finding("system", "problem" if self._schema_problem else "ok", system),
             *doctor.privileges(
                 db,
                 read=list(filter(None, map(self._find, _TO_READ))),
@@ -219,8 +223,9 @@ class HeadgateStore(SqlStore):
 
     @cached_property
     def _paused(self) -> list[str]:
+        """The names of the paused queues."""
         query = f"SELECT queue FROM {self._table('queue_state')} WHERE paused ORDER BY 1"
-        return _firsts(self.db.rows(query))
+        return _first_column(self.db.rows(query))
 
     def bundle(self, name: str) -> Iterator[Job]:
         if ids := frozenset(self._bundles.get(name, ())):
@@ -229,20 +234,22 @@ class HeadgateStore(SqlStore):
 
     @cached_property
     def _bundles(self) -> dict[str, list[str]]:
-        """For a plan. No index leads from a fingerprint to its jobs, so one scan serves all."""
+        """The crashed jobs' ids by fingerprint. No index finds them, so one scan serves all."""
         return self._crashed("true")
 
     def _crashed(self, where: str, **parameters: Any) -> dict[str, list[str]]:
-        """The ids of each fingerprint's crashed jobs."""
+        """Return the ids of the crashed jobs that meet `where`, by fingerprint."""
         source = f"{self.layout.table} WHERE state = '{CRASHED}' AND {where}"
         query = f"SELECT fingerprint, array_agg(ulid) FROM {source} GROUP BY 1"
         return dict(self.db.rows(query, **parameters))
 
-    def _hindrances(self, jobs: Sequence[Job]) -> dict[str, obstacles.Hindrance]:
+    def _read_obstacles(self, jobs: Sequence[Job]) -> dict[str, obstacles.Hindrance]:
+        """Return the facts of each job that is overdue, quarantined or has a unique key."""
         table = self.layout.table
         # As in the index of unique keys, so that it is used.
-        pending = "pending" in table.columns["state"].labels
-        live = ("pending",) * pending + ("scheduled", "available", "running", "retryable")
+        live: tuple[str, ...] = ("scheduled", "available", "running", "retryable")
+        if "pending" in table.columns["state"].labels:
+            live = ("pending", *live)
         rows = self.db.rows(
             f"""SELECT *, EXISTS (
                     SELECT FROM {table} WHERE unique_key = facts.key
@@ -252,18 +259,25 @@ class HeadgateStore(SqlStore):
                            q.fingerprint IS NOT NULL AS blocked,
                            CASE WHEN unique_expires_at_ms IS NULL THEN unique_key END AS key
                     FROM {table} j LEFT JOIN {self._table("quarantine")} q USING (fingerprint)
-                    WHERE {self.chosen}
+                    WHERE {self.id_filter}
                 ) facts WHERE overdue OR blocked OR key IS NOT NULL""",
             ids=self.ids(jobs),
         )
         return {job_id: obstacles.Hindrance(*facts) for job_id, *facts in rows}
 
-    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        if edit.to in (Action.QUEUE, Action.RESTORE):
-            return super().preview(jobs, edit)
-        return repairs.preview(
-            jobs, edit, self.now(), lambda record: self._row(record).get("scheduled_at_ms")
-        )
+    def plan_delete(self, plan: WritePlan) -> None:
+        """Also skip the waiting jobs that may be part of a workflow."""
+        super().plan_delete(plan)
+        plan.skips |= repairs.discard_skips(plan.remaining)
+
+    def plan_replace(self, plan: WritePlan) -> None:
+        """Also skip the available jobs that the edit would make due later."""
+        super().plan_replace(plan)
+        if plan.is_dry_run:  # this rests on the state, which the token guards
+            plan.skips |= repairs.edit_skips(plan.jobs, self.now(), self._due_ms)
+
+    def _due_ms(self, record: Record) -> object:
+        return self._row(record).get("scheduled_at_ms")
 
     def _payload(self, record: Record) -> bytes:
         return stored_bytes(self.layout.payload, self._row(record).get("payload", ""))
@@ -279,32 +293,42 @@ class HeadgateStore(SqlStore):
             row["fingerprint"] = repairs.next_fingerprint(row["fingerprint"], row["kind"], old, new)
         return revised
 
-    def written_due(self, at: datetime) -> object:
+    def stored_due_time(self, at: datetime) -> object:
         return meaning.to_ms(at)
 
-    def foresee(self, jobs: Sequence[Job]) -> Preview:
-        freed = []
+    def plan_requeue(self, plan: WritePlan) -> None:
+        """Also skip jobs that are overdue, quarantined by fingerprint or in conflict."""
+        super().plan_requeue(plan)
+        if not (jobs := plan.remaining):
+            return
+        claimed = self._claimed if plan.is_dry_run else IdCounter()
         with self.db.reading():
-            skipped = obstacles.skips(jobs, self._hindrances(jobs), self._claimed)
-            if fingerprints := sorted(obstacles.bundles(jobs)):
-                freed = self.db.rows(
-                    f"SELECT ulid FROM {self.layout.table} WHERE state IN {_WAITING}"
-                    f" AND fingerprint = ANY(:fingerprints) LIMIT {obstacles.NAMED_JOBS + 1}",
-                    fingerprints=fingerprints,
-                )
-        return obstacles.preview(jobs, skipped, self._paused, _firsts(freed))
+            skipped = obstacles.skips(jobs, self._read_obstacles(jobs), claimed)
+            bundles = obstacles.bundles(jobs)
+            if plan.is_dry_run:
+                freed = self._waiting_with(sorted(bundles))
+                plan.notes += obstacles.requeue_notes(jobs, skipped, self._paused, freed)
+            elif bundles:
+                # A bundle moves whole or not at all, and may have changed since the dry run.
+                crashed = self._crashed("fingerprint = ANY(:names)", names=list(bundles))
+                skipped |= obstacles.held_back(bundles, crashed, skipped)
+        for job_id, reason in skipped.items():
+            plan.skip([job_id], reason)
 
-    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
-        skipped = obstacles.skips(jobs, self._hindrances(jobs), IdCounter())
-        if bundles := obstacles.bundles(jobs):
-            crashed = self._crashed("fingerprint = ANY(:names)", names=list(bundles))
-            skipped |= obstacles.held_back(bundles, crashed, skipped)
-        if moving := [job for job in jobs if job.id not in skipped]:
-            self._make_available(moving)
-        return skipped
+    def _waiting_with(self, fingerprints: list[str]) -> list[str]:
+        """Return the ids of the first few waiting jobs that have one of these fingerprints."""
+        if not fingerprints:
+            return []
+        rows = self.db.rows(
+            f"SELECT ulid FROM {self.layout.table} WHERE state IN {_WAITING}"
+            f" AND fingerprint = ANY(:fingerprints) LIMIT {obstacles.NAMED_JOBS + 1}",
+            fingerprints=fingerprints,
+        )
+        return _first_column(rows)
 
-    def _make_available(self, jobs: Sequence[Job]) -> None:
-        """The writes of operator_retry and quarantine_release in Headgate 0.1.10."""
+    def requeue(self, plan: WritePlan) -> None:
+        """Make the writes of operator_retry and quarantine_release in Headgate 0.1.10."""
+        jobs = plan.remaining
         crashed = [job for job in jobs if job.native_state == CRASHED]
         if crashed:
             self.db.rows(
@@ -315,12 +339,12 @@ class HeadgateStore(SqlStore):
             f"""UPDATE {self.layout.table} j
                 SET state = 'available', scheduled_at_ms = (SELECT {_NOW_MS}),
                     finalized_at_ms = NULL
-                WHERE {self.chosen} RETURNING j.queue, j.partition_key""",
+                WHERE {self.id_filter} RETURNING j.queue, j.partition_key""",
             self.ids(jobs),
         )
 
     def _list_and_wake(self, available: str, ids: Ids) -> None:
-        """`available` is a statement that gives the queue and partition of such jobs."""
+        """Run a statement that returns queues and partitions, list those, and wake workers."""
         # An application listens on the second channel if it names its schema, which is not stored.
         digest = hashlib.sha256(self._schema.encode()).hexdigest()[:16]
         # Workers draw only from listed partitions. The idle update locks out their pruner.
@@ -338,7 +362,7 @@ class HeadgateStore(SqlStore):
         )
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
-        """Tags hang on a job's internal number, and not on its id as a layout's dependents do."""
+        """Dump jobs with their tags, which refer to a job's internal number and not its id."""
         table = self._find("job_tag")
         tags = f"SELECT tag FROM {table} WHERE job_id = j.id ORDER BY tag"
         with self.db.reading():
@@ -349,7 +373,7 @@ class HeadgateStore(SqlStore):
     def insert(self, records: Mapping[str, Record]) -> None:
         super().insert(records)
         if ids := [key for key, each in records.items() if each["row"].get("state") == "available"]:
-            source = f"{self.layout.table} j WHERE {self.chosen}"
+            source = f"{self.layout.table} j WHERE {self.id_filter}"
             self._list_and_wake(f"SELECT queue, partition_key FROM {source}", ids)
         for job_id, record in records.items():
             tags = record.get("tags", [])
@@ -366,8 +390,9 @@ class HeadgateStore(SqlStore):
 
 
 def _denied(unseen: Unseen, table: Table, what: str) -> Gap:
+    """Return the gap for a table that this role may not read."""
     return Gap(unseen, what, f"Grant SELECT on {table.name}.")
 
 
-def _firsts(rows: Sequence[tuple[Any, ...]]) -> list[str]:
+def _first_column(rows: Sequence[tuple[Any, ...]]) -> list[str]:
     return [row[0] for row in rows]

@@ -22,6 +22,8 @@ def claims(module: ModuleType) -> bool:
 
 
 class Functions(module_handlers.Functions):
+    """Finds the Oban workers and cron entries of a module or package."""
+
     def __init__(self, root: ModuleType, caveats: Sequence[str]) -> None:
         super().__init__(root, caveats, takes_guard=False)
         # A worker and its cron entry are registered as its module is imported.
@@ -65,6 +67,7 @@ def _signature(function: Any) -> Signature | None:
 
 
 def _schedule(entry: Any) -> Schedule:
+    """Convert one of Oban's cron entries to a `Schedule`."""
     worker, spec = entry.worker_cls, entry.expression.input
     name = f"{worker.__module__}.{worker.__qualname__}"
     queue = worker._opts.get("queue", "default")

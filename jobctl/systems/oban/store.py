@@ -12,21 +12,21 @@ from jobctl.backends.sql import Database, Table
 from jobctl.backends.sql.attempts_store import (
     AttemptsStore,
     Dialect,
+    if_readable_unlogged,
     last_error,
     schemas_with,
-    unlogged,
 )
 from jobctl.backends.sql.catalog import POSTGRES_OID
 from jobctl.backends.store import Options, Store
 from jobctl.common.option_values import stated_retention
 from jobctl.formats.tracebacks import read_traceback
 from jobctl.model import Job, Record, State, Worker
-from jobctl.systems.oban.producers import Producers
+from jobctl.systems.oban.workers import Producers
 
 _JOBS = "oban_jobs"
 _NEWEST_IN_ELIXIR = 14
 _ELIXIR_ERROR = re.compile(r"\*\* \(([^)\n]+)\) (.*?)(?:\n    \S.*)?", re.DOTALL)
-_UNFIRED = Gap(
+_UNSEEN_SCHEDULES = Gap(
     Unseen.SCHEDULES,
     "Cron is defined in code, and a rare entry leaves no trace.",
     "Give its Python package as --registry or, if it has no cron, add --ignore schedules.",
@@ -38,12 +38,16 @@ _MAY_BE_ELIXIR = Gap(
 
 
 class ObanStore(AttemptsStore):
-    unfired = _UNFIRED
+    """The `oban_jobs` table of one schema."""
+
+    unseen_schedules = _UNSEEN_SCHEDULES
 
     def __init__(self, db: Database, jobs: Table, retention: timedelta | None) -> None:
         # Elixir's workers leave no heartbeat, so one that is missing there proves nothing.
         table = db.table(jobs.schema, "oban_producers") if _is_python(jobs) else None
-        self._producers = Producers(db, table) if table and unlogged(db, table) else None
+        self._producers = (
+            Producers(db, table) if table and if_readable_unlogged(db, table) else None
+        )
         self._known_without_heartbeat: set[str | None] | None = None
         super().__init__(db, jobs, _dialect(db, jobs, table, self._producers), retention)
 
@@ -73,8 +77,8 @@ class ObanStore(AttemptsStore):
         workers += [Worker(node, guarded=False) for node in sorted(filter(None, others))]
         return Fleet(workers, _MAY_BE_ELIXIR)
 
-    def complete(self, job: Job, extras: Sequence[Any]) -> None:
-        super().complete(job, extras)
+    def add_details(self, job: Job, extras: Sequence[Any]) -> None:
+        super().add_details(job, extras)
         if job.state is State.RUNNING and not job.stalled and self._has_no_heartbeat(job.holder):
             job.stalled = None
 
@@ -108,6 +112,7 @@ def _is_python(jobs: Table) -> bool:
 def _dialect(
     db: Database, jobs: Table, table: Table | None, producers: Producers | None
 ) -> Dialect:
+    """Return Oban's column names, states and error texts. `table` is that of producers."""
     is_python, error = _is_python(jobs), last_error(jobs)
     comment = f"SELECT obj_description({POSTGRES_OID}, 'pg_class')"
     version = None if is_python else db.value(comment, schema=jobs.schema, name=jobs.name)
@@ -136,7 +141,7 @@ def _dialect(
         is_newer=(number or 0) > _NEWEST_IN_ELIXIR,
         retention=timedelta(days=1),
         running="executing",
-        held="suspended",
+        blocked="suspended",
         waits_while_available=False,
         name="worker",
         meta="meta",
@@ -147,10 +152,10 @@ def _dialect(
         rescues="rescued" if is_python else None,
         holder="j.attempted_by[1]",
         stalled=producers.stalled if producers else None,
-        heard_at=producers.heard_at if producers else "NULL",
+        last_seen_at=producers.last_seen_at if producers else "NULL",
         # As retry_many_jobs (Python 0.7) and retry_all_jobs (Elixir 2.23).
-        retried=cleared,
-        deaths={"crashed": f"{error} IS NULL"},  # the rescuer records no error
+        retry_assignments=cleared,
+        dead_reasons={"crashed": f"{error} IS NULL"},  # the rescuer records no error
         no_handler=f"({has(unresolved)} OR {error} ~ {in_elixir})",
         names_the_job=f"({has(*names)} OR right({error}, length(j.worker) + 2) = ': ' || j.worker)",
         undecodable=f"{error} ~ {at_the_call}",

@@ -22,7 +22,8 @@ _NAMING = {
 }
 
 
-def home_of(app: Any) -> AppStore:
+def locate_store(app: Any) -> AppStore:
+    """Return the database and schema in which the app keeps its jobs."""
     settings: dict[str, Any] = {}
 
     def url() -> str:
@@ -39,11 +40,12 @@ def home_of(app: Any) -> AppStore:
 
 
 def libpq_settings(connector: Any) -> dict[str, Any]:
+    """Return a connector's connection settings as libpq keywords."""
     return libpq_keywords(_arguments(connector))
 
 
 def _arguments(connector: Any) -> dict[str, Any]:
-    """A connector has no public way to tell what it was given."""
+    """Return what a connector was given, from private attributes: it has no public way."""
     if alias := getattr(connector, "alias", None):
         return _django_arguments(alias)
     if engine := getattr(connector, "_engine", None):
@@ -62,6 +64,7 @@ def _arguments(connector: Any) -> dict[str, Any]:
 
 
 def _django_arguments(alias: str) -> dict[str, Any]:
+    """Return the connection arguments of one of Django's databases, which must be Postgres."""
     from django.db import connections
 
     database = connections[alias]

@@ -4,10 +4,11 @@ from jobctl.registry.django_project import Installation, is_installed
 
 
 def discover() -> list[Installation]:
+    """Return the project's Procrastinate app, if it has one."""
     if not is_installed("procrastinate.contrib.django"):
         return []
     from procrastinate.contrib.django import app
 
-    from jobctl.systems.procrastinate.connection_settings import home_of
+    from jobctl.systems.procrastinate.connection_settings import locate_store
 
-    return [Installation(home_of(app), [app])]
+    return [Installation(locate_store(app), [app])]

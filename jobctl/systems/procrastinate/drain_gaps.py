@@ -1,6 +1,8 @@
-"""What a drain cannot see. A job is a row from its defer to its end, and holds no other job, so
-that leaves periodic tasks, finished jobs that have been deleted, and a paused worker's copy of a
-job that has been retried."""
+"""What a drain cannot see on Procrastinate.
+
+A job is a row from its defer to its end, and holds no other job. That leaves periodic tasks,
+finished jobs that have been deleted, and a paused worker's copy of a job that has been retried.
+"""
 
 from datetime import datetime
 
@@ -9,14 +11,14 @@ from jobctl.backends.gaps import Gap, Unseen
 from jobctl.backends.liveness import Fleet
 from jobctl.backends.sql import Database
 from jobctl.backends.sql.catalog import printable
-from jobctl.backends.sql.sessions import server_facts
+from jobctl.backends.sql.server_facts import server_facts
 from jobctl.backends.sql.times import from_unix
 from jobctl.formats.guard_records import OTHER_NAMES
 from jobctl.model import Worker
 from jobctl.systems.procrastinate.schema import Schema
 
 _EVENTS_LOOKED_AT = 50_000
-_UNFIRED = Gap(
+_UNSEEN_SCHEDULES = Gap(
     Unseen.SCHEDULES,
     "A periodic task leaves no trace until it first fires.",
     "Give the app as --registry, or add --ignore unseen.",
@@ -41,13 +43,17 @@ def drain_gaps(db: Database, schema: Schema, names: frozenset[str]) -> list[Gap]
     """Return the gaps in what a drain of these names can see."""
     fleet, records, now = schema.workers.read()
     is_published = not fleet.gap and fleet.live and all(each.guarded for each in fleet.live)
-    unfired = [] if is_published else [_UNFIRED]
+    unseen_schedules = [] if is_published else [_UNSEEN_SCHEDULES]
     failures = liveness.guard_failure_gaps(records, now)
-    copies = _copies(db, schema, fleet, names) + _paused(db, schema, records, now)
-    return [*copies, *failures, *unfired, *_deleted(db, schema, fleet, names)]
+    copies = _reassigned_job_gaps(db, schema, fleet, names) + _paused_worker_gaps(
+        db, schema, records, now
+    )
+    return [*copies, *failures, *unseen_schedules, *_deleted_job_gaps(db, schema, fleet, names)]
 
 
-def _copies(db: Database, schema: Schema, fleet: Fleet, names: frozenset[str]) -> list[Gap]:
+def _reassigned_job_gaps(
+    db: Database, schema: Schema, fleet: Fleet, names: frozenset[str]
+) -> list[Gap]:
     """Return a gap if a worker may run a job that the store has since given to another."""
     # Only a guard records its connection, and only the primary shows whether that is open.
     silent = liveness.silent(fleet.workers)
@@ -57,7 +63,9 @@ def _copies(db: Database, schema: Schema, fleet: Fleet, names: frozenset[str]) -
     return [] if all(each.guarded for each in fleet.workers) and not fleet.gap else [_UNSEEN_COPY]
 
 
-def _paused(db: Database, schema: Schema, records: list[Worker], now: datetime) -> list[Gap]:
+def _paused_worker_gaps(
+    db: Database, schema: Schema, records: list[Worker], now: datetime
+) -> list[Gap]:
     """Return a gap if a guarded worker that is silent may only be paused."""
     if db.server.is_standby or not liveness.silent(records):
         return []
@@ -70,7 +78,9 @@ def _paused(db: Database, schema: Schema, records: list[Worker], now: datetime) 
     )
 
 
-def _deleted(db: Database, schema: Schema, fleet: Fleet, names: frozenset[str]) -> list[Gap]:
+def _deleted_job_gaps(
+    db: Database, schema: Schema, fleet: Fleet, names: frozenset[str]
+) -> list[Gap]:
     """Return a gap if a job of these names may have been deleted with no guard to count it."""
     if not (until := _last_deletion(db, schema)):
         return []

@@ -13,7 +13,7 @@ _LONGEST_NAME = 128
 
 
 def as_stored(payload: Payload) -> Payload:
-    """An unguarded handler refuses `_v`, so version 1 goes without."""
+    """Return a payload as it is stored. Version 1 has no `_v`, which unguarded tasks refuse."""
     if payload.call.args:
         raise NotEditable("Procrastinate takes only keyword arguments")
     if payload.version != 1:
@@ -22,7 +22,8 @@ def as_stored(payload: Payload) -> Payload:
     return Payload(Call((), kwargs), None)
 
 
-def require_fitting(row: Record, edit: Edit) -> None:
+def require_valid_names(row: Record, edit: Edit) -> None:
+    """Refuse a name or queue that is too long, and a rename of a job whose lock has its name."""
     if any(len(each or "") > _LONGEST_NAME for each in (edit.name, edit.queue)):
         raise NotEditable(f"a name or queue has at most {_LONGEST_NAME} characters")
     if edit.name not in (None, row["task_name"]):
@@ -30,20 +31,21 @@ def require_fitting(row: Record, edit: Edit) -> None:
 
 
 def require_same_locks(row: Record, before: Call, after: Call) -> None:
-    """A lock that was made of a value would go on guarding the old one."""
+    """Refuse to replace a value that is part of the job's lock, which would keep the old one."""
     old, new = (Counter(values_in(call.kwargs)) for call in (before, after))
     if new - old:
         _require_unlocked(row, "a value that this edit replaces", list(old - new))
 
 
 def _require_unlocked(row: Record, what: str, texts: list[str]) -> None:
+    """Raise NotEditable if the job's lock or queueing lock contains one of `texts`."""
     for kind in ("lock", "queueing_lock"):
         if row[kind] and any(_is_part(text, row[kind]) for text in texts):
             raise NotEditable(f"its {kind} holds {what}; discard it and defer it anew")
 
 
 def _is_part(text: str, lock: str) -> bool:
-    """As a whole word or number: 42 is part of `order42`, but not of `order420`."""
+    """Return whether `text` is a whole word or number of `lock`: 42 of `a42`, not `a420`."""
     if not text or text not in lock:
         return False
     before, after = (r"\d" if end.isdigit() else r"[^\W\d_]" for end in (text[0], text[-1]))
@@ -51,7 +53,7 @@ def _is_part(text: str, lock: str) -> bool:
 
 
 def values_in(value: Any) -> Iterator[str]:
-    """A payload's values at any depth, as a lock would spell them."""
+    """Yield a payload's values at any depth, as a lock would spell them."""
     if isinstance(value, dict):
         value = [each for key, each in value.items() if key != VERSION_KEY]
     if isinstance(value, list | tuple):

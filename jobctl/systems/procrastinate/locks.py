@@ -1,7 +1,8 @@
-"""Which due jobs wait for another job with their lock, and which locks stop a change.
+"""Procrastinate's locks: which due jobs wait for one, and which changes they stop.
 
-No index covers the first question, so it is put once for all jobs, and only when some job has a
-lock.
+Jobs with the same `lock` run one at a time. No index shows which of them must wait, so that is
+asked once for all jobs, and only when some job has a lock. Of the jobs with the same
+`queueing_lock`, only one may wait.
 """
 
 import re
@@ -11,17 +12,50 @@ from typing import Any
 
 from jobctl.backends.sql import Database, Layout, state_case
 from jobctl.backends.sql.counting import count_jobs
-from jobctl.backends.sql.layout import STATES, Ids
+from jobctl.backends.sql.layout import STATES, Ids, storable
+from jobctl.backends.sql.unique_keys import PlannedKeys
 from jobctl.common.disk_collections import IdCounter
-from jobctl.model import Count, State
+from jobctl.model import Count, Record, State
 from jobctl.systems.procrastinate.edits import values_in
 from jobctl.systems.procrastinate.schema import Schema
+
+
+class QueueingLockConflicts:
+    """Predicts which jobs of a plan cannot wait, because another has their queueing lock."""
+
+    def __init__(self, db: Database, schema: Schema) -> None:
+        self._db, self._jobs = db, schema.jobs
+        self._planned = PlannedKeys()
+
+    def of_stored(self, ids: Ids) -> list[str]:
+        """Return those of `ids` whose queueing lock is taken, or will be by an earlier one."""
+        rows = self._db.rows(
+            f"""SELECT j.id::text, j.queueing_lock, EXISTS (
+                    SELECT FROM {self._jobs} twin
+                    WHERE twin.queueing_lock = j.queueing_lock AND twin.status = 'todo')
+                FROM {self._jobs} j
+                WHERE j.id = ANY(:ids) AND j.status <> 'todo' AND j.queueing_lock IS NOT NULL
+                ORDER BY j.id""",
+            ids=ids,
+        )
+        return self._planned.conflicts(rows)
+
+    def of_archived(self, rows: Mapping[str, Record]) -> list[str]:
+        """Return the ids of the archived rows whose queueing lock is taken, or will be."""
+        locks = {key: str(lock) for key, row in rows.items() if (lock := row.get("queueing_lock"))}
+        if not locks:
+            return []
+        query = f"""SELECT queueing_lock FROM {self._jobs}
+            WHERE status = 'todo' AND queueing_lock = ANY(:locks)"""
+        held = {lock for (lock,) in self._db.rows(query, locks=storable(locks.values()))}
+        return self._planned.conflicts((key, lock, lock in held) for key, lock in locks.items())
+
 
 _LIVE = "status IN ('todo', 'doing', 'aborting')"
 
 
-def _lines(schema: Schema) -> str:
-    """Each live job with a lock, and its place in line as this release's fetch sees it."""
+def _lock_queues(schema: Schema) -> str:
+    """Return a subquery of the live jobs with a lock, each with its `place` in fetch order."""
     priority = "priority DESC, " if schema.release.locks_by_priority else ""
     return f"""(
         SELECT *, row_number() OVER (PARTITION BY lock ORDER BY status = 'todo', {priority}id) place
@@ -37,14 +71,14 @@ def count_locked(
     *,
     timed: bool,
 ) -> list[Count]:
-    """The jobs that the layout calls blocked, split into those that are and those that are not."""
+    """Count the due jobs with a lock: as ready if first in line, and otherwise as blocked."""
     exact = replace(layout, state=state_case(("j.place > 1", State.BLOCKED), ("true", State.READY)))
     where = f"{where} AND {layout.state} = {STATES.index(State.BLOCKED)}"
-    return count_jobs(db, exact, where, parameters, timed=timed, source=_lines(schema))
+    return count_jobs(db, exact, where, parameters, timed=timed, source=_lock_queues(schema))
 
 
-class Waiting:
-    """The jobs that are not first in line, as of the first time that it matters."""
+class LockWaiters:
+    """The jobs that wait behind another with their lock. They are read once, on first use."""
 
     def __init__(self, db: Database, schema: Schema) -> None:
         self._db = db
@@ -52,11 +86,12 @@ class Waiting:
         self._ids: IdCounter | None = None
 
     def first_in_line(self, ids: Sequence[str]) -> Collection[str]:
+        """Return those of `ids` that wait behind no other job."""
         if not ids:
             return ()
         if self._ids is None:
             self._ids = IdCounter()
-            query = f"SELECT id::text FROM {_lines(self._schema)} j WHERE place > 1"
+            query = f"SELECT id::text FROM {_lock_queues(self._schema)} j WHERE place > 1"
             with self._db.reading():
                 self._db.rows(f"DECLARE waiting NO SCROLL CURSOR FOR {query}")
                 while rows := self._db.rows("FETCH 10000 FROM waiting"):
@@ -64,10 +99,11 @@ class Waiting:
         return set(ids) - self._ids.counts(ids).keys()
 
 
-def overtaken(db: Database, schema: Schema, ids: Ids, *, hold: bool = False) -> list[str]:
-    """Those of `ids` that would stop every worker, because a newer job runs with their lock.
+def locked_by_newer_job(db: Database, schema: Schema, ids: Ids, *, hold: bool = False) -> list[str]:
+    """Return those of `ids` whose lock a newer running job holds, on releases before 3.3.
 
-    With `hold`, the job at the head of each line cannot start until the transaction ends.
+    A worker that fetched one would exit. With `hold`, the job at the head of each line cannot start
+    until the transaction ends.
     """
     if schema.release.locks_by_priority:
         return []
@@ -85,19 +121,19 @@ def overtaken(db: Database, schema: Schema, ids: Ids, *, hold: bool = False) -> 
     return [job_id for (job_id,) in rows]
 
 
-def line_of(db: Database, schema: Schema, job_id: str) -> tuple[str | None, int]:
-    """The job that has the turn for this job's lock, and how many wait behind that one."""
+def lock_holder_and_waiters(db: Database, schema: Schema, job_id: str) -> tuple[str | None, int]:
+    """Return the job that is first in line for this job's lock, and how many wait behind it."""
     lock = f"(SELECT lock FROM {schema.jobs} WHERE id = :id AND {_LIVE})"
     [(first, waiting)] = db.rows(
         f"""SELECT min(id::text) FILTER (WHERE place = 1), count(*) FILTER (WHERE place > 1)
-            FROM {_lines(schema)} j WHERE lock = {lock}""",
+            FROM {_lock_queues(schema)} j WHERE lock = {lock}""",
         id=job_id,
     )
     return first, waiting
 
 
-def masked(lock: str, args: object) -> str:
-    """Only a leading word is shown, as in `customer:...`, and only if the payload lacks it."""
+def mask_lock(lock: str, args: object) -> str:
+    """Mask a lock but for a leading word that the payload lacks, as in `customer:...`."""
     word = re.match("([A-Za-z_-]+):", lock)
     is_plain = word and not any(
         part.casefold() in each.casefold()

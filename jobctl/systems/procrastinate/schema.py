@@ -3,8 +3,8 @@
 from jobctl.backends.sql import Database, Layout, Table, state_case, waiting_case
 from jobctl.errors import StoreError
 from jobctl.model import PARKED, State
-from jobctl.systems.procrastinate.guard_tables import Guard
-from jobctl.systems.procrastinate.releases import release_of
+from jobctl.systems.procrastinate.guard_records import GuardTables
+from jobctl.systems.procrastinate.release_differences import release_of
 from jobctl.systems.procrastinate.workers import Workers
 
 JOBS = "procrastinate_jobs"
@@ -26,6 +26,8 @@ _EDITED = (
 
 
 class Schema:
+    """One installation's tables, its release, and the readers of its workers and guards."""
+
     def __init__(self, db: Database, name: str) -> None:
         def required(table: str) -> Table:
             if found := db.table(name, table):
@@ -38,15 +40,15 @@ class Schema:
         self.events = required("procrastinate_events")
         self.defers = required("procrastinate_periodic_defers")
         self.workers = Workers(db, self.jobs, self.release)
-        self.guard = Guard(db, name, self.events)
+        self.guard = GuardTables(db, name, self.events)
 
     def has_status(self, states: set[State]) -> str:
-        """SQL for the rows whose status can mean nothing but `states`."""
+        """Return SQL for the rows whose status can mean nothing but `states`."""
         words = [f"'{w}'" for w, means in STATUSES.items() if means <= states]
         return f"j.status IN ({', '.join(words)})" if words else "false"
 
     def layout(self) -> Layout:
-        """A due job with a lock is `blocked` here. Only `locks` can tell whether it really is."""
+        """Return the layout. It calls every due job with a lock `blocked`; `locks` refines it."""
         columns, guard = self.jobs.columns, self.guard
         due = state_case(("j.lock IS NULL", State.READY), ("true", State.BLOCKED))
         return Layout(
@@ -75,7 +77,7 @@ class Schema:
             attempts="j.attempts",
             stalled=self.workers.stalled,
             holder=self.workers.holder,
-            heard_at=self.workers.heard_at("e.started_at"),
+            last_seen_at=self.workers.last_seen_at("e.started_at"),
             due_at="j.scheduled_at",
             failed_at="CASE WHEN j.status = 'failed' THEN e.failed_at END",
             enqueued_at="e.deferred_at",

@@ -12,14 +12,14 @@ from jobctl.backends.sql import Database, SqlStore, doctor
 from jobctl.backends.sql.driver_errors import Violation
 from jobctl.backends.sql.layout import Ids, stored_ids
 from jobctl.backends.sql.times import from_unix
-from jobctl.backends.store import Finding, Options, Preview, Store, Traits
+from jobctl.backends.sql.write_plan import WritePlan
+from jobctl.backends.store import Finding, Options, Store, Traits
 from jobctl.common.batches import job_batches
 from jobctl.common.option_values import known_keys
 from jobctl.errors import NotEditable
 from jobctl.formats.guard_records import FailureRecord
 from jobctl.model import (
     PARKED,
-    Action,
     Count,
     Edit,
     Job,
@@ -33,10 +33,16 @@ from jobctl.model import (
 )
 from jobctl.systems.procrastinate import edits
 from jobctl.systems.procrastinate.drain_gaps import drain_gaps
-from jobctl.systems.procrastinate.locks import Waiting, count_locked, line_of, masked, overtaken
-from jobctl.systems.procrastinate.releases import CHANNELS
+from jobctl.systems.procrastinate.locks import (
+    LockWaiters,
+    QueueingLockConflicts,
+    count_locked,
+    lock_holder_and_waiters,
+    locked_by_newer_job,
+    mask_lock,
+)
+from jobctl.systems.procrastinate.release_differences import CHANNELS
 from jobctl.systems.procrastinate.schema import JOBS, Schema
-from jobctl.systems.procrastinate.twins import Twins
 
 _INSTALL = "Call jobctl.guards.procrastinate.install(app) in workers and producers."
 _NO_RECORDS = Finding(
@@ -52,8 +58,10 @@ _STANDING_GAPS = (
         "Install jobctl.guards.procrastinate in the workers, or give --registry for a verdict.",
     ),
 )
-_FENCED = "A guarded worker that was only paused may go on with its job, but can no longer end it."
-_UNFENCED = (
+_PAUSED_WORKER_IS_STOPPED = (
+    "A guarded worker that was only paused may go on with its job, but can no longer end it."
+)
+_PAUSED_WORKER_GOES_ON = (
     "A worker with no guard looks silent while it shuts down, is paused or is blocked. If it goes "
     "on, nothing stops it from finishing or failing its job."
 )
@@ -63,14 +71,21 @@ _HOLDS_UP = "A job that waits for its due time holds up those behind it with the
 _SAME_TICK = "the periodic task of the new name has made its own job for that time"
 
 
-class _Locks(NamedTuple):
+class JobLocation(NamedTuple):
     """A job's `native`. Most jobs have neither lock, and their requeue asks about none."""
 
     has_lock: bool
     has_queueing_lock: bool
 
 
+def _location(job: Job) -> JobLocation:
+    """Return which locks a job has. One from an archive may have either."""
+    return job.native if isinstance(job.native, JobLocation) else JobLocation(True, True)
+
+
 class ProcrastinateStore(SqlStore):
+    """Procrastinate's tables in one Postgres schema."""
+
     def __init__(self, db: Database, schema: Schema, defined: Sequence[Schedule]) -> None:
         traits = Traits(
             "procrastinate",
@@ -84,13 +99,14 @@ class ProcrastinateStore(SqlStore):
         )
         super().__init__(db, schema.layout(), traits)
         self.schema, self._defined = schema, defined
-        self._twins = Twins(db, schema)
+        self._queueing_locks = QueueingLockConflicts(db, schema)
         self.guard_records = schema.guard
 
-    def holding(self, states: frozenset[State]) -> str:
+    def state_filter(self, states: frozenset[State]) -> str:
         return f"NOT {self.schema.has_status(set(State) - states)}"
 
     def count(self, where: str, parameters: Mapping[str, Any], *, timed: bool) -> list[Count]:
+        """Count the jobs, then split the due ones that have a lock into ready and blocked."""
         with self.db.reading():
             counts = super().count(where, parameters, timed=timed)
             settled = [count for count in counts if count.state is not State.BLOCKED]
@@ -101,19 +117,20 @@ class ProcrastinateStore(SqlStore):
         return merged(settled)
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
-        waiting = Waiting(self.db, self.schema)
+        waiting = LockWaiters(self.db, self.schema)
         for jobs in job_batches(super().jobs(selection, details=details)):
             free = waiting.first_in_line([job.id for job in jobs if job.state is State.BLOCKED])
-            for job in jobs if free else ():
-                if job.id in free:
-                    job.state = State.READY
+            if free:
+                for job in jobs:
+                    if job.id in free:
+                        job.state = State.READY
             yield from jobs
 
-    def complete(self, job: Job, extras: Sequence[Any]) -> None:
+    def add_details(self, job: Job, extras: Sequence[Any]) -> None:
         record, *locks = extras
-        job.native = _Locks(*locks)
-        if record and (parking := FailureRecord.load(record)):
-            job.reason, job.error = parking.reason, parking.error
+        job.native = JobLocation(*locks)
+        if record and (failure := FailureRecord.load(record)):
+            job.reason, job.error = failure.reason, failure.error
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         # Either way the job is waiting, which is all that is asked, and asked for every batch.
@@ -150,25 +167,26 @@ class ProcrastinateStore(SqlStore):
         )
         record = self.dump([job]).get(job.id, {})
         row, [guarded] = record.get("row", {}), record.get("guard") or [{}]
-        parking = FailureRecord.load(guarded.get("record")) if job.state is State.DEAD else None
+        failure = FailureRecord.load(guarded.get("record")) if job.state is State.DEAD else None
         return {
-            **({"traceback": parking.traceback} if parking else {}),
+            **({"traceback": failure.traceback} if failure else {}),
             "priority": row.get("priority"),
-            **self._locking(job, record),
+            **self._describe_lock(job, record),
             "runs": sum(event == "started" for event, _ in events),
             "history": [{"at": from_unix(at), "event": event} for event, at in events],
             # Applications build their locks from a job's arguments.
             "private": {name: row.get(name) for name in ("lock", "queueing_lock")},
         }
 
-    def _locking(self, job: Job, record: Record) -> dict[str, Any]:
+    def _describe_lock(self, job: Job, record: Record) -> dict[str, Any]:
+        """Return a job's masked lock for `show`, with its holder or how many it blocks."""
         if not (lock := record.get("row", {}).get("lock")):
             return {}
         try:
-            shown = masked(lock, self.payload_of(record).kwargs)
+            shown = mask_lock(lock, self.payload_of(record).kwargs)
         except NotEditable:
             shown = "..."
-        first, waiting = line_of(self.db, self.schema, job.id)
+        first, waiting = lock_holder_and_waiters(self.db, self.schema, job.id)
         if first in (None, job.id):
             return {"lock": shown, "blocks": waiting or None}
         for holder in self.jobs(Selection(ids=frozenset([str(first)])), details=True):
@@ -200,43 +218,64 @@ class ProcrastinateStore(SqlStore):
             findings.append(_NO_RECORDS)
         return findings
 
-    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        if edit.to is Action.REPLACE:
-            return self._foresee_edit(jobs, edit)
-        found = super().preview(jobs, edit)
-        if edit.to is Action.RESTORE:
-            waiting = (job for job in jobs if not (job.state in PARKED or job.id in found.skips))
-            twins = self._twins.of_archived({j.id: self._row(j.record or {}) for j in waiting})
-            return Preview({**found.skips, **twins})
-        if not edit.takes_back:
-            return found
-        notes = {_FENCED if job.holder in self._guarded else _UNFENCED for job in jobs}
-        return found._replace(notes=sorted(notes))
+    def plan_requeue(self, plan: WritePlan) -> None:
+        """Also skip the jobs that are being aborted, or whose locks keep them from waiting."""
+        super().plan_requeue(plan)
+        if locked := [job for job in plan.remaining if _location(job).has_lock]:
+            ids = locked_by_newer_job(
+                self.db, self.schema, self.ids(locked), hold=not plan.is_dry_run
+            )
+            plan.skip(ids, SkipReason.CONFLICT)
+        if not plan.is_dry_run:
+            return
+        plan.skip(self._being_aborted(plan.jobs), SkipReason.PROTECTED, _ABORTED)
+        if unique := [job for job in plan.remaining if _location(job).has_queueing_lock]:
+            plan.skip(self._queueing_locks.of_stored(self.ids(unique)), SkipReason.CONFLICT)
+        self._note_take_back(plan)
+
+    def plan_delete(self, plan: WritePlan) -> None:
+        super().plan_delete(plan)
+        self._note_take_back(plan)
+
+    def plan_restore(self, plan: WritePlan) -> None:
+        """Also skip the waiting jobs whose queueing lock another job has taken since."""
+        super().plan_restore(plan)
+        if plan.is_dry_run:
+            waiting = (job for job in plan.remaining if job.state not in PARKED)
+            rows = {job.id: self._row(job.record or {}) for job in waiting}
+            plan.skip(self._queueing_locks.of_archived(rows), SkipReason.CONFLICT)
+
+    def _note_take_back(self, plan: WritePlan) -> None:
+        """Say what a worker that was only paused can still do to a job that is taken from it."""
+        if plan.is_dry_run and plan.edit.takes_back:
+            notes = {
+                _PAUSED_WORKER_IS_STOPPED if job.holder in self._guarded else _PAUSED_WORKER_GOES_ON
+                for job in plan.jobs
+            }
+            plan.notes += sorted(notes)
 
     @cached_property
     def _guarded(self) -> set[str]:
+        """The ids of the guarded workers."""
         return {each.id for each in self.fleet().workers if each.guarded}
 
-    def foresee(self, jobs: Sequence[Job]) -> Preview:
-        aborted = dict.fromkeys(self._being_aborted(jobs), _ABORTED)
-        skips = self._overtaken(jobs) | dict.fromkeys(aborted, SkipReason.PROTECTED)
-        rest = [job for job in jobs if job.native.has_queueing_lock and job.id not in skips]
-        twins = self._twins.of_stored(self.ids(rest)) if rest else {}
-        return Preview(skips | twins, details=aborted)
-
     def _being_aborted(self, jobs: Sequence[Job]) -> list[str]:
-        """Procrastinate's own retry would not run these again."""
-        if not (jobs := [job for job in jobs if job.state is State.RUNNING]):
-            return []
+        """Return the running jobs that are being aborted, which Procrastinate would not retry."""
         test = "j.abort_requested" if self.schema.release.has_abort_flag else "status = 'aborting'"
-        return [job_id for job_id, _ in self._select("1", self.ids(jobs), tail=f"AND {test}")]
+        return self._select_ids([job for job in jobs if job.state is State.RUNNING], test)
 
-    def _foresee_edit(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        notes = [_LOCKS_STAY] * any(any(job.native) for job in jobs)
-        if edit.due and not edit.is_due_now and any(job.native.has_lock for job in jobs):
-            notes.append(_HOLDS_UP)
+    def plan_replace(self, plan: WritePlan) -> None:
+        """Also skip a periodic job if the task of its new name has a job for the same time."""
+        super().plan_replace(plan)
+        if not plan.is_dry_run:
+            return
+        jobs, edit = plan.jobs, plan.edit
+        if any(any(_location(job)) for job in jobs):
+            plan.notes.append(_LOCKS_STAY)
+        if edit.due and not edit.is_due_now and any(_location(job).has_lock for job in jobs):
+            plan.notes.append(_HOLDS_UP)
         if not edit.name:
-            return Preview({}, notes)
+            return
         rows = self.db.rows(
             f"""SELECT own.job_id::text FROM {self.schema.defers} own
                 JOIN {self.schema.defers} other USING (periodic_id, defer_timestamp)
@@ -245,32 +284,28 @@ class ProcrastinateStore(SqlStore):
             ids=self.ids(jobs),
             name=edit.name,
         )
-        twice = {job_id: _SAME_TICK for (job_id,) in rows}
-        return Preview(dict.fromkeys(twice, SkipReason.CONFLICT), notes, twice)
+        plan.skip((job_id for (job_id,) in rows), SkipReason.CONFLICT, _SAME_TICK)
 
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
-        edits.require_fitting(row := record["row"], edit)
+        edits.require_valid_names(row := record["row"], edit)
         payload = payload and edits.as_stored(payload)
-        if payload and any(job.native):
+        if payload and any(_location(job)):
             edits.require_same_locks(row, self.payload_of(record), payload.call)
         return super().revised(job, record, edit, payload)
 
-    def replace(self, jobs: Sequence[Job]) -> Mapping[str, SkipReason]:
-        skips = super().replace(jobs)
+    def replace(self, plan: WritePlan) -> None:
+        jobs = plan.remaining
+        super().replace(plan)
         due = "j.status = 'todo' AND (j.scheduled_at > now()) IS NOT TRUE"
-        source = f"SELECT id, queue_name FROM {self.schema.jobs} j WHERE {self.chosen} AND {due}"
-        self._wake_for(source, self.ids(jobs))
-        return skips
+        source = f"SELECT id, queue_name FROM {self.schema.jobs} j WHERE {self.id_filter} AND {due}"
+        self._run_and_notify(source, self.ids(jobs))
 
-    def _overtaken(self, jobs: Sequence[Job], *, hold: bool = False) -> dict[str, SkipReason]:
-        if not (jobs := [job for job in jobs if not job.native or job.native.has_lock]):
-            return {}
-        found = overtaken(self.db, self.schema, self.ids(jobs), hold=hold)
-        return dict.fromkeys(found, SkipReason.CONFLICT)
+    def requeue(self, plan: WritePlan) -> None:
+        """Do as procrastinate_retry_job_v2 (3.10) does, and wake the workers.
 
-    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
-        """As procrastinate_retry_job_v2 (3.10), whose events come from triggers, and a wake-up."""
-        skips = self._overtaken(jobs, hold=True)
+        Triggers add the events.
+        """
+        edit = plan.edit
         changes = "status = 'todo', scheduled_at = now(), attempts = "
         # A job that never reached its handler has no attempt to pay for.
         spent = f"({self.schema.guard.parked_as(State.QUARANTINED)} IS NOT TRUE)::int"
@@ -280,13 +315,11 @@ class ProcrastinateStore(SqlStore):
             changes += ", abort_requested = false"
         if edit.takes_back and "worker_id" in self.schema.jobs.columns:
             changes += ", worker_id = NULL"  # by which a guard knows that the job is not its own
-        update = f"UPDATE {self.schema.jobs} j SET {changes} WHERE {self.chosen}"
-        free = [job for job in jobs if job.id not in skips]
-        self._wake_for(f"{update} RETURNING id, queue_name", self.ids(free))
-        return skips
+        update = f"UPDATE {self.schema.jobs} j SET {changes} WHERE {self.id_filter}"
+        self._run_and_notify(f"{update} RETURNING id, queue_name", self.ids(plan.remaining))
 
-    def _wake_for(self, statement: str, ids: Ids) -> None:
-        """Runs a statement, and notifies the workers of each `queue_name` that it gives."""
+    def _run_and_notify(self, statement: str, ids: Ids) -> None:
+        """Run a statement, and notify the workers of each `queue_name` that it returns."""
         channels = ", ".join(f"'{every}', '{one}' || queue_name" for every, one in CHANNELS)
         self.db.rows(
             f"""WITH due AS ({statement})
@@ -318,12 +351,12 @@ class ProcrastinateStore(SqlStore):
             ids=ids,
             own=stored_ids(db, schema.events.columns["id"], own),
         )
-        if overtaken(db, schema, ids, hold=True):
+        if locked_by_newer_job(db, schema, ids, hold=True):
             raise Violation("A newer job runs with its lock.", SkipReason.CONFLICT)
 
 
 def _without_lost_worker(record: Record, workers: set[int]) -> Record:
-    """The record as the job would be by now, since a worker that leaves unlinks its jobs."""
+    """Return the record without its `worker_id` if that worker has left, as it would be."""
     row = record.get("row")
     if isinstance(row, dict) and isinstance(row.get("worker_id"), int):
         worker = row["worker_id"] if row["worker_id"] in workers else None

@@ -17,8 +17,8 @@ from jobctl.backends.sql.layout import storable
 from jobctl.backends.sql.times import from_unix
 from jobctl.formats import worker_records as records
 from jobctl.model import Schedule, Worker, WorkerState
-from jobctl.systems.procrastinate.records import RELEASES_TABLE, WORKERS_TABLE
-from jobctl.systems.procrastinate.releases import Release
+from jobctl.systems.procrastinate.guard_schema import RELEASES_TABLE, WORKERS_TABLE
+from jobctl.systems.procrastinate.release_differences import Release
 
 _TOO_OLD = Gap(
     Unseen.WORKERS, "Procrastinate lists its workers only once every migration of 3.1 is applied."
@@ -40,17 +40,17 @@ class Workers:
             self._allowed = [t for t in (self.table, *self.guard_tables) if t and t.is_readable]
         self._records = records_table if records_table in self._allowed else None
         self._hides_records = self._records is not records_table
-        self._lately = f"now() - interval '{records.SILENCE.total_seconds()} seconds'"
+        self._silence_cutoff = f"now() - interval '{records.SILENCE.total_seconds()} seconds'"
 
     @property
     def stalled(self) -> str:
         """SQL for whether the job is running under a silent worker."""
         if not self._has_heartbeats:
             return "false"
-        beating = f"SELECT id FROM {self.table} WHERE last_heartbeat > {self._lately}"
+        beating = f"SELECT id FROM {self.table} WHERE last_heartbeat > {self._silence_cutoff}"
         alive = [f"j.worker_id IN ({beating})"]
         if self._records:
-            fresh = f"FROM {self._records} WHERE seen_at > {self._lately}"
+            fresh = f"FROM {self._records} WHERE seen_at > {self._silence_cutoff}"
             alive.append(f"j.worker_id IN (SELECT id {fresh})")
             alive.append(f"j.worker_id IS NULL AND j.id IN (SELECT unnest(held) {fresh})")
         return f"j.status = 'doing' AND ({' OR '.join(alive)}) IS NOT TRUE"
@@ -60,7 +60,7 @@ class Workers:
         """SQL for the id of a running job's worker."""
         return f"CASE WHEN j.status = 'doing' THEN {self._holder_id}::text END"
 
-    def heard_at(self, started_at: str) -> str:
+    def last_seen_at(self, started_at: str) -> str:
         """Return SQL for the last sign of life of a running job's worker.
 
         Of a worker that has been unlinked and had no guard, only the job's start is left.
@@ -115,7 +115,7 @@ class Workers:
             self._db.value(
                 f"""SELECT EXISTS (
                     SELECT FROM {self._records} w, unnest(held, held_names) h (id, name)
-                    WHERE seen_at > {self._lately} AND h.name = ANY(:names) AND NOT EXISTS (
+                    WHERE seen_at > {self._silence_cutoff} AND h.name = ANY(:names) AND NOT EXISTS (
                         SELECT FROM {self._jobs} WHERE id = h.id AND worker_id = w.id))""",
                 names=storable(names),
             )
@@ -137,7 +137,7 @@ class Workers:
         if not self._records:
             return []
         rows = self._db.rows(
-            f"SELECT DISTINCT schedules FROM {self._records} WHERE seen_at > {self._lately}"
+            f"SELECT DISTINCT schedules FROM {self._records} WHERE seen_at > {self._silence_cutoff}"
         )
         found = {each for (text,) in rows for each in _read_schedules(text)}
         return sorted(found, key=repr)

@@ -1,6 +1,6 @@
 """Reads and changes River's jobs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import cached_property
 
@@ -8,9 +8,10 @@ from jobctl.backends.sql import Database, Table
 from jobctl.backends.sql.attempts_store import AttemptsStore, Dialect, last_error, schemas_with
 from jobctl.backends.sql.catalog import quote
 from jobctl.backends.sql.unique_keys import PlannedKeys
-from jobctl.backends.store import Options, Preview, Store
+from jobctl.backends.sql.write_plan import WritePlan
+from jobctl.backends.store import Options, Store
 from jobctl.common.option_values import stated_retention
-from jobctl.model import Action, Edit, Job, Record, SkipReason, State
+from jobctl.model import Job, Record, SkipReason, State
 
 _JOBS = "river_job"
 _NEWEST = 8
@@ -18,11 +19,13 @@ _UNREAD_VERSION = (
     "The version of River's schema is unknown, so jobctl only reads. "
     "Grant SELECT on river_migration."
 )
-_CANCEL_ASKED = "'cancel_attempted_at'"
+_CANCEL_KEY = "cancel_attempted_at"  # in `metadata`
 _WAS_CANCELLED = "it was cancelled while it ran"
 
 
 class RiverStore(AttemptsStore):
+    """The `river_job` table of one schema."""
+
     def __init__(self, db: Database, jobs: Table, retention: timedelta | None) -> None:
         super().__init__(db, jobs, _dialect(db, jobs), retention)
         self._planned_keys = PlannedKeys()
@@ -35,38 +38,28 @@ class RiverStore(AttemptsStore):
         rows = self.db.rows(f"SELECT name FROM {queues} WHERE paused_at IS NOT NULL ORDER BY 1")
         return [name for (name,) in rows]
 
-    def foresee(self, jobs: Sequence[Job]) -> Preview:
-        cancelled = self._cancelled(jobs)
-        details = dict.fromkeys(cancelled, _WAS_CANCELLED)
-        return Preview(self._twinned(jobs) | cancelled, super().foresee(jobs).notes, details)
+    def plan_requeue(self, plan: WritePlan) -> None:
+        """Also skip unique conflicts, and running jobs that River's rescuer would not run again."""
+        super().plan_requeue(plan)
+        running = [job for job in plan.remaining if job.state is State.RUNNING]
+        if plan.is_dry_run:
+            plan.skip(self._unique_conflicts(plan.jobs), SkipReason.CONFLICT)
+        cancelled = self._select_ids(running, f"j.metadata ? '{_CANCEL_KEY}'")
+        plan.skip(cancelled, SkipReason.PROTECTED, _WAS_CANCELLED)
 
-    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        skips, notes, details = super().preview(jobs, edit)
-        held = (j for j in jobs if edit.to is Action.RESTORE and j.state is State.RUNNING)
-        asked = _CANCEL_ASKED.replace("'", '"')
-        cancelled = [j.id for j in held if asked in str(self._row(j.record or {}).get("metadata"))]
-        return Preview(
-            {**dict.fromkeys(cancelled, SkipReason.PROTECTED), **skips},
-            notes,
-            {**dict.fromkeys(cancelled, _WAS_CANCELLED), **details},
-        )
+    def plan_restore(self, plan: WritePlan) -> None:
+        """Also skip the jobs that were archived while running, with a cancel pending."""
+        super().plan_restore(plan)
+        for job in plan.remaining:
+            metadata = str(self._row(job.record or {}).get("metadata"))
+            if job.state is State.RUNNING and f'"{_CANCEL_KEY}"' in metadata:
+                plan.skip([job.id], SkipReason.PROTECTED, _WAS_CANCELLED)
 
-    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
-        skips = self._cancelled(jobs)
-        super().move([job for job in jobs if job.id not in skips], edit)
-        return skips
-
-    def _cancelled(self, jobs: Sequence[Job]) -> dict[str, SkipReason]:
-        """Running jobs that River's rescuer would not run again."""
-        if not (running := [job for job in jobs if job.state is State.RUNNING]):
-            return {}
-        rows = self._select("1", self.ids(running), tail=f"AND j.metadata ? {_CANCEL_ASKED}")
-        return {job_id: SkipReason.PROTECTED for job_id, _ in rows}
-
-    def _twinned(self, jobs: Sequence[Job]) -> dict[str, SkipReason]:
+    def _unique_conflicts(self, jobs: Sequence[Job]) -> list[str]:
+        """Return the jobs whose unique key is held by a live job or an earlier one in the plan."""
         table = self.layout.table
         if "unique_states" not in table.columns:  # until then a key was held in every state
-            return {}
+            return []
         holds = f"{quote(table.schema)}.river_job_state_in_bitmask"
         is_held = f"""EXISTS (
             SELECT FROM {table} twin WHERE twin.unique_key = j.unique_key AND twin.id <> j.id
@@ -82,7 +75,10 @@ class RiverStore(AttemptsStore):
 
 
 def _version(db: Database, migrations: Table | None) -> int | None:
-    """An application that runs River's SQL with a tool of its own may keep no such table."""
+    """Return River's schema version, or None if its migrations table is absent or denied.
+
+    An application that runs River's SQL with a tool of its own may keep no such table.
+    """
     if not (migrations and migrations.is_readable):
         return None
     main = "WHERE line = 'main'" if "line" in migrations.columns else ""
@@ -90,6 +86,7 @@ def _version(db: Database, migrations: Table | None) -> int | None:
 
 
 def _dialect(db: Database, jobs: Table) -> Dialect:
+    """Return River's column names, states and error texts."""
     migrations, queues, leader = (
         db.table(jobs.schema, f"river_{name}") for name in ("migration", "queue", "leader")
     )
@@ -98,10 +95,10 @@ def _dialect(db: Database, jobs: Table) -> Dialect:
         title="River",
         release=f"schema version {version or 'not recorded'}",
         is_newer=(version or 0) > _NEWEST,
-        doubt=_UNREAD_VERSION if migrations and not migrations.is_readable else None,
+        schema_problem=_UNREAD_VERSION if migrations and not migrations.is_readable else None,
         retention=timedelta(days=7),
         running="running",
-        held="pending",
+        blocked="pending",
         waits_while_available=True,
         name="kind",
         meta="metadata",
@@ -112,8 +109,8 @@ def _dialect(db: Database, jobs: Table) -> Dialect:
         rescues="river:rescue_count",
         holder="j.attempted_by[cardinality(j.attempted_by)]",
         # As JobRetry (0.51).
-        retried=f"finalized_at = NULL, metadata = metadata - {_CANCEL_ASKED}",
-        deaths={
+        retry_assignments=f"finalized_at = NULL, metadata = metadata - '{_CANCEL_KEY}'",
+        dead_reasons={
             "crashed": f"{error} = 'Stuck job rescued by JobRescuer'",
             "duplicate": "j.attempt < j.max_attempts AND j.metadata ? 'unique_key_conflict'",
         },

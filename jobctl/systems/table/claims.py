@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from jobctl.backends.sql import Column, Database, Table
 from jobctl.model import State
-from jobctl.systems.table.clock import Clock
-from jobctl.systems.table.settings import Settings
+from jobctl.systems.table.settings import TableSettings
+from jobctl.systems.table.time_columns import TimeColumns
 
 _LIKE_A_LOCK = re.compile(
     r"(is_?)?(lock|locked|claim|claimed|lease|leased|reserved|picked)"
@@ -16,34 +16,36 @@ _LIKE_A_LOCK = re.compile(
 
 
 class Claims:
+    """SQL for whether a row is claimed and whether its claim has lapsed, and to release it."""
+
     def __init__(
         self,
         db: Database,
         table: Table,
-        settings: Settings,
+        settings: TableSettings,
         columns: Mapping[str, Column],
-        clock: Clock,
+        times: TimeColumns,
     ) -> None:
         self._db, self._columns = db, columns
         self.is_locked = is_set(columns["lock"]) if "lock" in columns else "false"
         # The instant that a claim rests on, and whether it has passed. Both are null without one.
-        self.heard_at, self.has_lapsed = clock.instant("lease_until"), "false"
+        self.last_seen_at, self.has_lapsed = times.instant("lease_until"), "false"
         self.can_lapse = "lease_until" in columns or "heartbeat_at" in columns
         if "lease_until" in columns:
-            self.has_lapsed = f"{self.heard_at} < {db.now_sql}"
+            self.has_lapsed = f"{self.last_seen_at} < {db.now_sql}"
         elif settings.silent_after is not None:
             span = settings.silent_after.total_seconds()
             ago = f"make_interval(secs => {span})" if db.is_postgres else span
-            self.heard_at = clock.instant("heartbeat_at")
-            self.has_lapsed = f"{self.heard_at} < {db.now_sql} - {ago}"
+            self.last_seen_at = times.instant("heartbeat_at")
+            self.has_lapsed = f"{self.last_seen_at} < {db.now_sql} - {ago}"
         # Until the user says how a row is claimed, any of these may be what marks it.
         is_known = "lock" in columns or State.RUNNING in settings.declared
         alike = (each for each in table.columns.values() if _LIKE_A_LOCK.fullmatch(each.name))
         named = (columns[role] for role in ("holder", "lease_until") if role in columns)
-        self.suspects = [] if is_known else list(dict.fromkeys((*alike, *named)))
+        self.possible_locks = [] if is_known else list(dict.fromkeys((*alike, *named)))
 
     def release(self) -> dict[Column, str]:
-        """The assignments that leave a row unclaimed, as a new one is."""
+        """Return the assignments that leave a row unclaimed, as a new one is."""
         roles = [role for role in ("lock", "holder", "lease_until") if role in self._columns]
         # An old heartbeat would make the next worker look silent until its first.
         if (heartbeat := self._columns.get("heartbeat_at")) and not heartbeat.required:
@@ -51,10 +53,12 @@ class Claims:
         return {column: self._unset(column) for column in map(self._columns.__getitem__, roles)}
 
     def _unset(self, column: Column) -> str:
+        """Return SQL for a column's value in a row that nobody has claimed."""
         if column.default is not None:
             return "DEFAULT" if self._db.is_postgres else column.default.replace(":", r"\:")
         return "false" if column.type.startswith("bool") else "NULL"
 
 
 def is_set(column: Column) -> str:
+    """Return SQL for whether a column holds anything but null, empty, zero or false."""
     return f"coalesce(CAST({column} AS text), '') NOT IN ('', '0', '0.0', 'false')"

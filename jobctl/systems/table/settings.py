@@ -20,7 +20,9 @@ _STATE_KEYS = {"done" if state is State.FINISHED else state.value: state for sta
 
 
 @dataclass(frozen=True)
-class Settings:
+class TableSettings:
+    """What the user has said under `[table]`."""
+
     name: str
     is_default: bool  # the user has said nothing of a table
     columns: Mapping[str, str]  # only those that the user named
@@ -30,24 +32,27 @@ class Settings:
     silent_after: timedelta | None  # since a heartbeat
 
     def columns_of(self, table: Table) -> dict[str, Column]:
-        """The columns that `table` has, by jobctl's names."""
+        """Return the columns that `table` has, by jobctl's names."""
         named = {role: find_column(table, name) for role, name in self.columns.items()}
         usual = {role: find_column(table, role) for role in ROLES if role not in named}
         free = {role: column for role, column in usual.items() if column not in named.values()}
         return {role: column for role, column in (named | free).items() if column}
 
     def missing_from(self, table: Table) -> list[str]:
+        """Return the names of the required or mapped columns that `table` lacks."""
         found = self.columns_of(table)
         needed = dict.fromkeys((*REQUIRED, *self.columns))
         return [self.columns.get(role, role) for role in needed if role not in found]
 
 
 def find_column(table: Table, name: str) -> Column | None:
+    """Return the column of this name, in any letter case if none matches exactly."""
     alike = (column for column in table.columns.values() if column.name.lower() == name.lower())
     return table.columns.get(name) or next(alike, None)
 
 
-def read_settings(table: Mapping[str, Any]) -> Settings:
+def read_settings(table: Mapping[str, Any]) -> TableSettings:
+    """Check and parse the `[table]` settings."""
     known_keys(table, ("name", "columns", "states", "requeue", "silent_after"), "[table]")
     columns = known_keys(table.get("columns", {}), (*ROLES, *CLAIMS), "[table.columns]")
     name = table.get("name", "jobs")
@@ -61,7 +66,7 @@ def read_settings(table: Mapping[str, Any]) -> Settings:
         )
     span = table.get("silent_after")
     states = _states(table.get("states", {}))
-    return Settings(
+    return TableSettings(
         name,
         not table,
         columns,
@@ -73,6 +78,7 @@ def read_settings(table: Mapping[str, Any]) -> Settings:
 
 
 def _constants(table: object) -> dict[str, Any]:
+    """Parse `[table.requeue]`: the values that a requeue gives to other columns."""
     if isinstance(table, Mapping):
         # TOML has no null.
         found = {name: None if value == {"null": True} else value for name, value in table.items()}
@@ -85,6 +91,7 @@ def _constants(table: object) -> dict[str, Any]:
 
 
 def _states(table: object) -> dict[str, State]:
+    """Parse `[table.states]` as the state of each stored value, and add the defaults."""
     given = known_keys(table, _STATE_KEYS, "[table.states]")
     states: dict[str, State] = {}
     for key, values in given.items():

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -21,14 +21,15 @@ from jobctl.backends.sql import (
 from jobctl.backends.sql.catalog import quote
 from jobctl.backends.sql.driver_errors import Violation
 from jobctl.backends.sql.layout import STATES
-from jobctl.backends.sql.workers import holders
-from jobctl.backends.store import Finding, Options, Preview, Store, Traits
+from jobctl.backends.sql.workers import workers_of_running_jobs
+from jobctl.backends.sql.write_plan import WritePlan
+from jobctl.backends.store import Finding, Options, Store, Traits
 from jobctl.common.batches import batched
 from jobctl.errors import JobctlError, UsageError
-from jobctl.model import PARKED, Action, Edit, Job, Payload, Record, Repair, SkipReason, State
+from jobctl.model import PARKED, Edit, Job, Payload, Record, Repair, SkipReason, State
 from jobctl.systems.table.claims import Claims, is_set
-from jobctl.systems.table.clock import Clock
-from jobctl.systems.table.settings import Settings, find_column, read_settings
+from jobctl.systems.table.settings import TableSettings, find_column, read_settings
+from jobctl.systems.table.time_columns import TimeColumns
 
 _REASON = re.compile(
     r"\s*(no[-_ ]?handler|undecodable|future[-_ ]?version|exhausted|crashed|expired)\b", re.I
@@ -50,15 +51,19 @@ _WRITTEN_BY = {
     Repair.DUE: "due_at",
     Repair.PAYLOAD: "payload",
 }
-_UNFENCED = "jobctl cannot shut out a worker of your table. If it is only paused, it will go on."
+_PAUSED_WORKER_GOES_ON = (
+    "jobctl cannot shut out a worker of your table. If it is only paused, it will go on."
+)
 
 
 class TableStore(SqlStore):
-    def __init__(self, db: Database, namespace: str, table: Table, settings: Settings) -> None:
+    """An application's own jobs table, as its `[table]` settings describe it."""
+
+    def __init__(self, db: Database, namespace: str, table: Table, settings: TableSettings) -> None:
         self.db = db
         self._columns = columns = settings.columns_of(table)
-        self._clock = clock = Clock(db, table, columns)
-        self._claims = claims = Claims(db, table, settings, columns, clock)
+        self._times = times = TimeColumns(db, table, columns)
+        self._claims = claims = Claims(db, table, settings, columns, times)
         self._declared = settings.declared
         writable = {role: column for role, column in columns.items() if column.writable}
         lacking = {repair for repair, role in _WRITTEN_BY.items() if role not in writable}
@@ -70,7 +75,7 @@ class TableStore(SqlStore):
         self._constants = {
             self._settable(table, name): value for name, value in settings.requeue.items()
         }
-        is_running = f"({self._is({State.RUNNING})} OR {self._is_locked()})"
+        is_running = f"({self._state_in({State.RUNNING})} OR {self._is_locked()})"
         layout = Layout(
             table=table,
             id=columns["id"],
@@ -88,11 +93,11 @@ class TableStore(SqlStore):
             unrouted=self._unrouted(),
             stalled=f"{is_running} AND {claims.has_lapsed}" if claims.can_lapse else "false",
             holder=f"CASE WHEN {is_running} THEN nullif({self._text('holder')}, '') END",
-            heard_at=claims.heard_at,
-            extras=(f"{claims.heard_at} IS NULL",),
-            due_at=clock.instant("due_at"),
-            failed_at=clock.instant("failed_at"),
-            enqueued_at=clock.instant("enqueued_at"),
+            last_seen_at=claims.last_seen_at,
+            extras=(f"{claims.last_seen_at} IS NULL",),
+            due_at=times.instant("due_at"),
+            failed_at=times.instant("failed_at"),
+            enqueued_at=times.instant("enqueued_at"),
             editable={role: writable[name] for role, name in _EDITABLE.items() if name in writable},
         )
         no_ready = "No stored value means `ready`. Set one under [table.states]."
@@ -106,11 +111,13 @@ class TableStore(SqlStore):
             retries_unrouted=True,
             sees_stalls=claims.can_lapse,
             repairs=frozenset(Repair) - lacking,
-            refuses_writes=db.refuses_writes or (None if self._values({State.READY}) else no_ready),
+            refuses_writes=db.refuses_writes
+            or (None if self._stored_values({State.READY}) else no_ready),
         )
         super().__init__(db, layout, traits)
 
     def _settable(self, table: Table, name: str) -> Column:
+        """Return the column that `[table.requeue]` names, if a requeue may set it."""
         column = find_column(table, name) or self._columns.get(name)
         if column is None:
             raise UsageError(f"[table.requeue] sets '{name}', but {table.name} has no such column.")
@@ -119,9 +126,11 @@ class TableStore(SqlStore):
         return column
 
     def _text(self, role: str) -> str:
+        """Return SQL for a column as text. It is null if the table has no such column."""
         return f"CAST({self._columns.get(role, 'NULL')} AS text)"
 
     def _unrouted(self) -> str:
+        """Return SQL for whether a job's last attempt found no handler."""
         said = [self._text(role) for role in ("reason", "error") if role in self._columns]
         tests = [
             f"lower({each}) LIKE '{start}%'"
@@ -131,35 +140,45 @@ class TableStore(SqlStore):
         return f"({self._attempts()} > 0 AND ({' OR '.join(tests)}))" if tests else "false"
 
     def _attempts(self) -> str:
+        """Return SQL for a job's attempts as an integer."""
         column = self._columns.get("attempts")
         if column is None:
             return "CAST(NULL AS integer)"
         return str(column) if column.is_integer else f"CAST({column} AS bigint)"
 
-    def _values(self, states: Collection[State]) -> list[str]:
+    def _stored_values(self, states: Collection[State]) -> list[str]:
+        """Return the values of the state column that mean one of `states`."""
         return [value for value, state in self._states.items() if state in states]
 
-    def _is(self, states: Collection[State]) -> str:
+    def _state_in(self, states: Collection[State]) -> str:
+        """Return SQL for whether the state column means one of `states`."""
         column = self._columns["state"]
         stored = column if column.labels else self._text("state")
-        values = ", ".join(map(self.db.literal, self._values(states)))
+        values = ", ".join(map(self.db.literal, self._stored_values(states)))
         return f"{stored} IN ({values})" if values else "false"
 
     def _is_locked(self) -> str:
-        return f"({self._claims.is_locked} AND {self._is(_WAITING)})"
+        """Return SQL for whether a worker has locked a row whose state says that it waits."""
+        return f"({self._claims.is_locked} AND {self._state_in(_WAITING)})"
 
     def _state_sql(self) -> str:
-        is_later = f"{self._clock.instant('due_at')} > {self.db.now_sql}"
+        is_later = f"{self._times.instant('due_at')} > {self.db.now_sql}"
         return state_case(
             (self._is_locked(), State.RUNNING),
-            (self._is({State.READY}), waiting_case(is_later, self._attempts())),
-            *((self._is({state}), state) for state in reversed(State) if state is not State.READY),
+            (self._state_in({State.READY}), waiting_case(is_later, self._attempts())),
+            *(
+                (self._state_in({state}), state)
+                for state in reversed(State)
+                if state is not State.READY
+            ),
         )
 
-    def holding(self, states: frozenset[State]) -> str:
+    def state_filter(self, states: frozenset[State]) -> str:
         wanted = states | {State.READY} if states & _WAITING else states
-        locked = f" OR {self._is_locked()}" * (State.RUNNING in states and "lock" in self._columns)
-        return f"({self._is(set(State) - wanted)}) IS NOT TRUE{locked}"
+        condition = f"({self._state_in(set(State) - wanted)}) IS NOT TRUE"
+        if State.RUNNING in states and "lock" in self._columns:
+            condition += f" OR {self._is_locked()}"
+        return condition
 
     def unknown_state(self, native_states: Sequence[str]) -> JobctlError:
         return UsageError(
@@ -168,7 +187,7 @@ class TableStore(SqlStore):
             'as in ready = ["new"] or done = ["ok"].'
         )
 
-    def complete(self, job: Job, extras: Sequence[Any]) -> None:
+    def add_details(self, job: Job, extras: Sequence[Any]) -> None:
         if job.state is State.RUNNING and extras[0]:
             job.stalled = None
         if job.reason and not re.fullmatch(r"[A-Za-z_-]{1,40}", job.reason):
@@ -179,14 +198,18 @@ class TableStore(SqlStore):
         elif not job.reason and (start := _REASON.match(job.error or "")):
             job.reason = _reason(job.state, start[1])
 
-    def move(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
+    def _requeue_changes(self, edit: Edit) -> tuple[dict[Column, str], dict[str, Any]]:
+        """Return the SQL that a requeue assigns to each column, and its parameters."""
         columns, db = self._columns, self.db
-        parameters: dict[str, Any] = {"ready": self._stored(State.READY)}
+        parameters: dict[str, Any] = {"ready": self._stored_state(State.READY)}
         changes = {columns["state"]: ":ready"}
         if "attempts" in columns and (edit.reset_attempts or not edit.takes_back):
             changes[columns["attempts"]] = "0"
         if "due_at" in columns:
-            changes[columns["due_at"]], parameters["now"] = ":now", self._clock.written(db.now())
+            changes[columns["due_at"]], parameters["now"] = (
+                ":now",
+                self._times.stored_time(db.now()),
+            )
         if "failed_at" in columns and not columns["failed_at"].required:
             changes[columns["failed_at"]] = "NULL"
         changes |= self._claims.release()
@@ -194,79 +217,92 @@ class TableStore(SqlStore):
             changes[column] = f":c{number}"
             is_native = value is None or (not db.is_postgres and isinstance(value, int | float))
             parameters[f"c{number}"] = value if is_native else str(value)
+        return changes, parameters
+
+    def requeue(self, plan: WritePlan) -> None:
+        db, jobs = self.db, plan.remaining
+        changes, parameters = self._requeue_changes(plan.edit)
         # Where a view computes the state, the other columns are what bring a job back.
         changes = {column: sql for column, sql in changes.items() if column.writable} or changes
         assignments = ", ".join(f"{quote(column.name)} = {sql}" for column, sql in changes.items())
         # A SQLite table may ask that a conflict delete the other row.
         update = "UPDATE" if db.is_postgres else "UPDATE OR ABORT"
         db.rows(
-            f"{update} {self.layout.table} SET {assignments} WHERE {self.written}",
+            f"{update} {self.layout.table} SET {assignments} WHERE {self.id_filter_for_writes}",
             ids=self.ids(jobs),
             **parameters,
         )
         # A trigger can decline an update without an error, and a lock may have stayed set.
         waiting = ", ".join(str(STATES.index(state)) for state in _WAITING)
-        is_left = f"AND coalesce({self.layout.state}, -1) NOT IN ({waiting})"
-        if self._select("1", self.ids(jobs), tail=is_left):
+        if self._select_ids(jobs, f"coalesce({self.layout.state}, -1) NOT IN ({waiting})"):
             raise Violation("The row is not ready after its requeue.", SkipReason.PROTECTED)
-        return {}
 
-    def _stored(self, state: State) -> str | int:
-        value = self._values({state})[0]
+    def _stored_state(self, state: State) -> str | int:
+        """Return the value to write to the state column for `state`."""
+        value = self._stored_values({state})[0]
         # A SQLite column with no type would keep digits as text.
         is_number = not self._columns["state"].type and _is_digits(value)
         return int(value) if is_number else value
 
-    def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
-        skips, notes, details = super().preview(jobs, edit)
-        held = self._perhaps_held(jobs, edit)
-        return Preview(
-            {**skips, **dict.fromkeys(held, SkipReason.CLAIMED)},
-            [*notes, *[_UNFENCED] * edit.takes_back],
-            {**details, **held},
-        )
+    def plan_requeue(self, plan: WritePlan) -> None:
+        super().plan_requeue(plan)
+        self._check_claims(plan)
 
-    def _perhaps_held(self, jobs: Sequence[Job], edit: Edit) -> dict[str, str]:
-        """Waiting jobs that a column may mark as claimed. A later claim changes the token."""
-        waiting = [job for job in jobs if job.state in _WAITING]
-        if not waiting or edit.to is Action.RESTORE:
-            return {}
-        return {
-            job_id: f"its {column.name} is set. If that marks a claim, name it as lock under "
-            "[table.columns]; if the state does, set running under [table.states]"
-            for column in reversed(self._claims.suspects)
-            for job_id, _ in self._select("1", self.ids(waiting), tail=f"AND {is_set(column)}")
-        }
+    def plan_replace(self, plan: WritePlan) -> None:
+        super().plan_replace(plan)
+        self._check_claims(plan)
 
-    def protections(self) -> Mapping[str, str]:
-        return {
-            f"{table.name}.{column} refers to it": (
-                f"EXISTS (SELECT 1 FROM {table} r WHERE r.{quote(column)} = j.{quote(refers_to)})"
+    def plan_delete(self, plan: WritePlan) -> None:
+        """Also skip the jobs that a foreign key refers to."""
+        super().plan_delete(plan)
+        jobs = plan.remaining
+        for table, column, refers_to in self.layout.table.referrers:
+            link = f"r.{quote(column)} = j.{quote(refers_to)}"
+            referred = self._select_ids(jobs, f"EXISTS (SELECT 1 FROM {table} r WHERE {link})")
+            plan.skip(referred, SkipReason.PROTECTED, f"{table.name}.{column} refers to it")
+        self._check_claims(plan)
+
+    def _check_claims(self, plan: WritePlan) -> None:
+        """Skip waiting jobs that a column may mark as claimed, and warn of taking a job back."""
+        if not plan.is_dry_run:
+            return  # a later claim changes the token
+        if plan.edit.takes_back:
+            plan.notes.append(_PAUSED_WORKER_GOES_ON)
+        waiting = [job for job in plan.jobs if job.state in _WAITING]
+        for column in reversed(self._claims.possible_locks):
+            detail = (
+                f"its {column.name} is set. If that marks a claim, name it as lock under "
+                "[table.columns]; if the state does, set running under [table.states]"
             )
-            for table, column, refers_to in self.layout.table.referrers
-        }
+            plan.skip(self._select_ids(waiting, is_set(column)), SkipReason.CLAIMED, detail)
 
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
         was, row = record["row"], super().revised(job, record, edit, payload)["row"]
         state = State.READY if edit.is_due_now else State.SCHEDULED
         # With a state of its own for later jobs, a table may run any ready one at once.
         has_state = state is State.READY or (state in self._declared and job.state is State.READY)
-        if edit.due and has_state and self._values({state}) and "state" in self.layout.editable:
-            row[self._columns["state"].name] = self._stored(state)
+        if (
+            edit.due
+            and has_state
+            and self._stored_values({state})
+            and "state" in self.layout.editable
+        ):
+            row[self._columns["state"].name] = self._stored_state(state)
         for role, text in (("wire_name", edit.name), ("queue", edit.queue)):
             if text and not self.db.is_postgres:
                 name = self._columns[role].name
                 row[name] = _typed_like(was[name], text)
         return {"row": row}
 
-    def written_due(self, at: datetime) -> object:
-        return self._clock.written(at)
+    def stored_due_time(self, at: datetime) -> object:
+        return self._times.stored_time(at)
 
     def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
         schedules = Gap(Unseen.SCHEDULES, "Whatever your application enqueues on a schedule.")
-        return [schedules, *self._untraced()]
+        return [schedules, *self._recent_enqueue_gaps()]
 
-    def _untraced(self) -> list[Gap]:
+    def _recent_enqueue_gaps(self) -> list[Gap]:
+        """Return a gap if the table may not show a job that was enqueued recently."""
         if "enqueued_at" not in self._columns:
             what = "The table does not show when jobs were enqueued."
             return [
@@ -276,7 +312,9 @@ class TableStore(SqlStore):
                     "Set enqueued_at under [table.columns], or add --ignore unseen.",
                 )
             ]
-        finished = f"SELECT 1 FROM {self.layout.table} j WHERE {self._is({State.FINISHED})} LIMIT 1"
+        finished = (
+            f"SELECT 1 FROM {self.layout.table} j WHERE {self._state_in({State.FINISHED})} LIMIT 1"
+        )
         what = "The table holds no finished job, so one that has just run may have left no trace."
         step = "Keep finished rows for the quiet period, or add --ignore unseen."
         return [] if self.db.rows(finished) else [Gap(Unseen.RECENT_ENQUEUES, what, step)]
@@ -293,11 +331,11 @@ class TableStore(SqlStore):
                 ),
             )
         what = "Your table shows only the workers that hold a job, and the queues of those jobs."
-        return Fleet(holders(self), Gap(Unseen.WORKERS, what))
+        return Fleet(workers_of_running_jobs(self), Gap(Unseen.WORKERS, what))
 
     def standing_gaps(self) -> list[Gap]:
         gaps = super().standing_gaps()
-        if self._values({State.FAILED}):
+        if self._stored_values({State.FAILED}):
             what = "A `failed` row does not say whether the job reached its handler."
             remedy = "Have the worker store quarantined or dead, and map them in [table.states]."
             gaps.append(Gap(Unseen.FAILURE_CAUSES, what, remedy))
@@ -319,19 +357,20 @@ class TableStore(SqlStore):
 
 
 def _typed_like(stored: object, text: str) -> object:
-    """SQLite finds a value only by its own type, which a column need not convert it to."""
+    """Return `text` in the SQLite type of `stored`, since SQLite compares by type too."""
     if isinstance(stored, dict) and "blob" in stored:
         return {"blob": base64.b64encode(text.encode()).decode()}
     return int(text) if isinstance(stored, int) and _is_digits(text) else text
 
 
 def _reason(state: State, spelling: str) -> str | None:
+    """Return jobctl's reason for an application's spelling, if it suits the state."""
     letters = re.sub("[-_ ]", "", spelling.lower())
     return next((w for w in _REASONS.get(state, ()) if w.replace("-", "") == letters), None)
 
 
 def _token(db: Database, table: Table) -> str:
-    """Any write to the row changes it, whichever columns the table has."""
+    """Return SQL for a token that any write to the row changes, whatever its columns."""
     if db.is_postgres:
         return "md5(CAST(ROW(j.*) AS text))" if table.is_view else "j.xmin::text"
     values = [f"CAST({column} AS blob)" for column in table.columns.values()]
@@ -357,7 +396,8 @@ def attach(db: Database, namespace: str, options: Options) -> Store:
     return TableStore(db, namespace, _candidates(db, namespace, settings)[namespace], settings)
 
 
-def _candidates(db: Database, namespace: str | None, settings: Settings) -> dict[str, Table]:
+def _candidates(db: Database, namespace: str | None, settings: TableSettings) -> dict[str, Table]:
+    """Return the tables that have the configured name, by namespace."""
     name = settings.name
     if "." in name and not db.tables_named(name, None):
         schema, _, name = name.partition(".")

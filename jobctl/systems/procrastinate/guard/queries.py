@@ -3,13 +3,13 @@
 from jobctl.formats.guard_records import FORMAT, MOST_NAMES, OTHER_NAMES
 from jobctl.formats.worker_records import KEPT_FOR
 from jobctl.model import State
-from jobctl.systems.procrastinate.records import (
+from jobctl.systems.procrastinate.guard_schema import (
     GUARD_TABLE,
     PARKED_TABLE,
     RELEASES_TABLE,
     TRAFFIC_TABLE,
     WORKERS_TABLE,
-    recorded,
+    failure_record_sql,
 )
 
 MOST_DEAD_RECORDS = 10_000
@@ -178,7 +178,7 @@ DELETE FROM procrastinate_jobs j
 WHERE status = 'failed' AND queue_name = coalesce(%(queue)s::varchar, queue_name)
   AND (SELECT max(at) FROM procrastinate_events WHERE job_id = j.id)
       < now() - (%(hours)s || 'HOUR')::interval
-  AND {recorded("state", PARKED_TABLE, "procrastinate_events")}
+  AND {failure_record_sql("state", PARKED_TABLE, "procrastinate_events")}
       IS DISTINCT FROM '{State.QUARANTINED}'"""
 
 # The records of jobs that have finished or been deleted.

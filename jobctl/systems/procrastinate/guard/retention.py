@@ -5,13 +5,13 @@ from typing import Any
 
 from jobctl.guards.admission import log
 from jobctl.systems.procrastinate.guard import connectors, queries
-from jobctl.systems.procrastinate.guard.fence import error_type
-from jobctl.systems.procrastinate.guard.waiting import with_time_limit
+from jobctl.systems.procrastinate.guard.async_waits import with_time_limit
+from jobctl.systems.procrastinate.guard.fetch_and_finish import error_type
 
 _SWEEP_EVERY = 600.0  # seconds
 
 
-def spare_the_quarantined(manager: Any) -> None:
+def keep_quarantined_jobs(manager: Any) -> None:
     """Make Procrastinate's clean-up skip quarantined jobs, which it takes for failed ones."""
     delete = manager.delete_old_jobs
 

@@ -20,14 +20,17 @@ from jobctl.guards.startup_checks import Support, require_private_names
 from jobctl.model import EVERY_QUEUE, Call, Verdict
 from jobctl.registry.registry import Registry
 from jobctl.registry.running_jobs import RunningJob
-from jobctl.systems.procrastinate.app_registry import read
-from jobctl.systems.procrastinate.guard import connectors, fence, queries, retention
-from jobctl.systems.procrastinate.guard.board import PostgresBoard
-from jobctl.systems.procrastinate.guard.counting import counts_for, version_of_job
-from jobctl.systems.procrastinate.guard.fence import Ending, error_type
+from jobctl.systems.procrastinate.app_registry import read, task_signature
+from jobctl.systems.procrastinate.guard import connectors, fetch_and_finish, queries, retention
+from jobctl.systems.procrastinate.guard.async_waits import (
+    in_own_thread,
+    uninterrupted,
+    with_time_limit,
+)
+from jobctl.systems.procrastinate.guard.fetch_and_finish import Ending, error_type
+from jobctl.systems.procrastinate.guard.heartbeat import PostgresWorkerRecords
 from jobctl.systems.procrastinate.guard.private_names import WORKER_HOOKS, open_pool_names
-from jobctl.systems.procrastinate.guard.waiting import in_own_thread, uninterrupted, with_time_limit
-from jobctl.systems.procrastinate.tasks import task_signature
+from jobctl.systems.procrastinate.guard.traffic_counts import counts_for, version_of_job
 
 _AFTER_A_FAILED_PARKING = 1.0  # seconds
 
@@ -54,8 +57,8 @@ class WorkerGuard:
         self._gate, self._registry, self._support = gate, registry, support
         self._schema: str | None = None
         self._manifest: PendingManifest | None = None
-        self._board: PostgresBoard | None = None
-        self._presence: Heartbeat | None = None
+        self._records: PostgresWorkerRecords | None = None
+        self._heartbeat: Heartbeat | None = None
         self._signature = cache(partial(task_signature, worker_options=vars(worker)))
         self._errors: dict[int | None, BaseException] = {}
         for name in ("run", *WORKER_HOOKS):
@@ -78,16 +81,16 @@ class WorkerGuard:
         require_private_names(open_pool_names(connector))
         self._worker._stop_event.clear()  # of an earlier run
         await self._set_up_tables(connector)
-        fence.install(connector)
+        fetch_and_finish.install(connector)
         self._manifest = manifest_of(partial(read, self._app), [self._registry])
         sweeping = asyncio.create_task(retention.keep_sweeping(connector))
         # A deleted job leaves no `deferred` event, so its count has to tell when it was deferred.
-        ages = fence.job_ages.set({} if self._deletes_jobs else None)
+        ages = fetch_and_finish.job_ages.set({} if self._deletes_jobs else None)
         try:
             self._repeat_early_stop()
             await run()
         finally:
-            fence.job_ages.reset(ages)
+            fetch_and_finish.job_ages.reset(ages)
             self._manifest.cancel()
             sweeping.cancel()
             await asyncio.wait([sweeping])
@@ -119,37 +122,37 @@ class WorkerGuard:
 
     async def _run_loop(self, run_loop: Any) -> None:
         """Keep the worker's record while its loop runs. By now it has its id, and no job yet."""
-        self._board = self._presence = None
+        self._records = self._heartbeat = None
         if self._schema and self._has_database:
             with _doubt_on_failure("record", "its own heartbeat"):
-                board = self._board = PostgresBoard(self._worker, self._schema)
-                self._presence = self._new_presence(board)
-                counts_for(self._app.connector).use_connection_of(board)
+                records = self._records = PostgresWorkerRecords(self._worker, self._schema)
+                self._heartbeat = self._new_heartbeat(records)
+                counts_for(self._app.connector).use_connection_of(records)
         try:
-            if self._presence:
-                await uninterrupted(in_own_thread(self._presence.start))
+            if self._heartbeat:
+                await uninterrupted(in_own_thread(self._heartbeat.start))
                 self._repeat_early_stop()
             await run_loop()
         finally:
             await uninterrupted(self._leave())
 
-    def _new_presence(self, board: PostgresBoard) -> Heartbeat:
+    def _new_heartbeat(self, records: PostgresWorkerRecords) -> Heartbeat:
         queues, worker_id = list(self._worker.queues or [EVERY_QUEUE]), str(self._worker.worker_id)
         library = self._support.library
-        return Heartbeat(board, worker_id, lambda: queues, self._manifest, library=library)
+        return Heartbeat(records, worker_id, lambda: queues, self._manifest, library=library)
 
     async def _leave(self) -> None:
         """Write the last counts, and then remove the record unless it has to tell of a failure."""
         with _doubt_on_failure("count", "its last counts"):
             await counts_for(self._app.connector).flush_or_doubt()
-        if self._presence:
-            await in_own_thread(self._presence.leave)
-        if self._board:
-            self._board.close()
+        if self._heartbeat:
+            await in_own_thread(self._heartbeat.leave)
+        if self._records:
+            self._records.close()
 
     async def _shutdown(self, shutdown: Any, *args: Any, **kwargs: Any) -> None:
-        if self._presence:
-            self._presence.stopping()
+        if self._heartbeat:
+            self._heartbeat.stopping()
         await shutdown(*args, **kwargs)
 
     # Before a job runs
@@ -232,8 +235,8 @@ class WorkerGuard:
         """Return the seconds since the job was first put off, or 0 if they cannot be read."""
         try:
             # The worker's own connection takes one round trip, and the pool up to four.
-            if self._board:
-                ask = partial(self._board.run_if_connected, queries.WAITED, job_id=job.id)
+            if self._records:
+                ask = partial(self._records.run_if_connected, queries.WAITED, job_id=job.id)
                 if rows := await in_own_thread(ask):
                     return float(rows[0][0])
             asking = self._app.connector.execute_query_one_async(queries.WAITED, job_id=job.id)
@@ -258,7 +261,7 @@ class WorkerGuard:
     ) -> bool:
         """Run a statement on a job that this worker holds, and return whether it succeeded."""
         try:
-            claim = fence.claim_on(job, self._worker.worker_id)
+            claim = fetch_and_finish.claim_on(job, self._worker.worker_id)
             await with_time_limit(
                 self._app.connector.execute_query_async(query, **claim, **arguments())
             )
@@ -280,7 +283,7 @@ class WorkerGuard:
         ending = refusal = None
         try:
             job = outcome["job"]
-            ending = Ending(fence.claim_on(job, self._worker.worker_id))
+            ending = Ending(fetch_and_finish.claim_on(job, self._worker.worker_id))
             error = self._errors.pop(job.id, None)
             if error is not None and outcome["status"] == jobs.Status.FAILED:
                 refusal = self._signature_mismatch(job, error)
@@ -292,7 +295,7 @@ class WorkerGuard:
         if refusal:
             await self._refuse(job, refusal)
             return
-        with fence.only_while_held(ending):
+        with fetch_and_finish.only_while_held(ending):
             await persist(*args, **outcome)
 
     def _signature_mismatch(self, job: jobs.Job, error: BaseException) -> Refusal | None:
@@ -305,7 +308,7 @@ class WorkerGuard:
 
 def _deferred_at(job: jobs.Job) -> float | None:
     """Return the Unix time of the job's defer, or now if unknown. None if its row will tell."""
-    ages = fence.job_ages.get()
+    ages = fetch_and_finish.job_ages.get()
     if ages is None or job.id is None:
         return None
     return time.time() - ages.pop(job.id, 0)

@@ -14,8 +14,8 @@ from procrastinate.jobs import Job
 
 from jobctl.guards.admission import log
 from jobctl.systems.procrastinate.guard import connectors, queries
+from jobctl.systems.procrastinate.guard.async_waits import with_time_limit
 from jobctl.systems.procrastinate.guard.private_names import statements
-from jobctl.systems.procrastinate.guard.waiting import with_time_limit
 
 
 class Ending(NamedTuple):

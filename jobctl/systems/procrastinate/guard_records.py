@@ -7,16 +7,18 @@ from jobctl.backends.sql import Database, Table
 from jobctl.backends.sql.times import from_unix
 from jobctl.formats.guard_records import require_known
 from jobctl.model import State, Traffic
-from jobctl.systems.procrastinate.records import (
+from jobctl.systems.procrastinate.guard_schema import (
     GUARD_TABLE,
     PARKED_TABLE,
     RELEASES_TABLE,
     TRAFFIC_TABLE,
-    recorded,
+    failure_record_sql,
 )
 
 
-class Guard:
+class GuardTables:
+    """Reads what guards have written: failure records, traffic counts and manifests."""
+
     def __init__(self, db: Database, schema: str, events: Table) -> None:
         self._db, self._events = db, events
         self._mark = db.table(schema, GUARD_TABLE)
@@ -26,22 +28,23 @@ class Guard:
         self.tables = [each for each in (self._mark, self._traffic, self.parked) if each]
 
     def _recorded(self, column: str) -> str:
-        return recorded(column, self.parked, self._events)
+        return failure_record_sql(column, self.parked, self._events)
 
     def parked_as(self, state: State) -> str:
-        """SQL for whether the guard parked `j` in this state."""
+        """Return SQL for whether the guard parked job `j` in this state."""
         if not self.parked:
             return "false"
         return f"CASE WHEN j.status = 'failed' THEN {self._recorded('state')} = '{state}' END"
 
     @property
     def record(self) -> str:
+        """SQL for the text of job `j`'s failure record."""
         if not self.parked:
             return "NULL"
         return f"CASE WHEN j.status = 'failed' THEN {self._recorded('record')} END"
 
     def last_worker(self) -> datetime | None:
-        """Raises StoreError if a guard has written a newer format."""
+        """Return when a guarded worker was last recorded. Raise StoreError for a newer format."""
         if not self._mark:
             return None
         unix = self._db.unix("max(worker_at)")

@@ -17,8 +17,8 @@ from jobctl.guards.admission import log, version_in
 from jobctl.guards.counters import Counters, Increment
 from jobctl.model import Call
 from jobctl.systems.procrastinate.guard import connectors, queries
-from jobctl.systems.procrastinate.guard.board import PostgresBoard
-from jobctl.systems.procrastinate.guard.waiting import with_time_limit
+from jobctl.systems.procrastinate.guard.async_waits import with_time_limit
+from jobctl.systems.procrastinate.guard.heartbeat import PostgresWorkerRecords
 
 _LONGEST_WAIT = 1.0  # seconds for which a count may hold up an enqueue
 
@@ -42,7 +42,7 @@ class ConnectorCounts:
         self._connector, self._database = connector, connectors.database_of(connector)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._is_set_up = False
-        self._board: PostgresBoard | None = None
+        self._records: PostgresWorkerRecords | None = None
         self._counters = Counters(self._write)
         self._is_django = connectors.is_django(connector)
         if not self._is_django:
@@ -52,9 +52,9 @@ class ConnectorCounts:
     def is_current(self) -> bool:
         return self._database == connectors.database_of(self._connector)
 
-    def use_connection_of(self, board: PostgresBoard) -> None:
+    def use_connection_of(self, records: PostgresWorkerRecords) -> None:
         """Write on a worker's own connection while that is open, and leave the pool to its jobs."""
-        self._board = board
+        self._records = records
 
     def _follow_the_pool(self) -> None:
         """Note the loop that opens the async pool, and flush before the pool is closed."""
@@ -148,7 +148,7 @@ class ConnectorCounts:
             "increments": orjson.dumps([each._asdict() for each in increments]).decode(),
         }
         was_set_up, self._is_set_up = self._is_set_up, False  # after a failure, tables may be gone
-        if not self._board or self._board.run_if_connected(queries.COUNT, **counts) is None:
+        if not self._records or self._records.run_if_connected(queries.COUNT, **counts) is None:
             count = (queries.COUNT, counts)
             self._execute([count] if was_set_up else [(queries.SET_UP, {}), count])
         self._is_set_up = True

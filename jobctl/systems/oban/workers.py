@@ -45,7 +45,7 @@ class Producers:
         return f"{is_lapsed} AND NOT {self._has_no_heartbeat}"
 
     @property
-    def heard_at(self) -> str:
+    def last_seen_at(self) -> str:
         """SQL for the last sign of life of a stalled job's producer. Null if it is no proof."""
         table = self._table
         writes_rows = (

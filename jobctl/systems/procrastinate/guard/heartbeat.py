@@ -18,7 +18,7 @@ class NoTables(Exception):
     """No role that may create them has run this release of the guard yet."""
 
 
-class PostgresBoard:
+class PostgresWorkerRecords:
     """Writes a worker's record and counts, on a connection of its own.
 
     The pool stands still whenever a job blocks the event loop, and the worker must not look silent

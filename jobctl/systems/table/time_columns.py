@@ -23,7 +23,9 @@ _DIGITS = "^[0-9]{1,20}([.][0-9]{1,20})?$"
 _ZONE = " ?(Z|UTC|[+-](0[0-9]|1[0-4])(:?[0-5][0-9])?)"
 
 
-class Clock:
+class TimeColumns:
+    """Reads and writes a table's times, whether they are timestamps, numbers or text."""
+
     def __init__(self, db: Database, table: Table, columns: Mapping[str, Column]) -> None:
         self._db = db
         self._table = table
@@ -35,10 +37,10 @@ class Clock:
         )
         self._zone = "current_setting('TimeZone')" if is_local else "'UTC'"
         self._sample: object = None
-        self.written = lru_cache(1)(self._written)
+        self.stored_time = lru_cache(1)(self._stored_time)
 
     def instant(self, role: str) -> str:
-        """SQL for a column as an instant. It is null where the value is not a time."""
+        """Return SQL for a column as an instant. It is null where the value is not a time."""
         column = self._columns.get(role)
         if not self._db.is_postgres:
             return f"jobctl_instant({_safe_for_python(column)})" if column else "NULL"
@@ -62,8 +64,8 @@ class Clock:
             f"Set {role} under [table.columns] to a column that holds one."
         )
 
-    def _written(self, at: datetime) -> object:
-        """A time as the `due_at` column stores it."""
+    def _stored_time(self, at: datetime) -> object:
+        """Return a time as the `due_at` column stores it."""
         column, db = self._columns["due_at"], self._db
         if db.is_postgres and column.type == "timestamptz":
             return at.isoformat()
@@ -76,7 +78,7 @@ class Clock:
         return str(stored) if db.is_postgres else stored
 
     def _find_sample(self, due: Column) -> object:
-        """A stored time: the column's own, or else one from a column of the same type."""
+        """Return a stored time to imitate, from this column or another of the same type."""
         times = (self._columns[role] for role in TIMES if role in self._columns)
         for column in (due, *(each for each in times if each.type == due.type)):
             value = f"{column}::text" if self._db.is_postgres else column
@@ -89,6 +91,7 @@ class Clock:
 
 
 def _from_number(number: str) -> str:
+    """Return SQL that converts Unix time in any unit to an instant."""
     units = " ".join(
         f"WHEN {number} < {SECONDS_BELOW * unit} THEN {number} / {unit}.0"
         for unit in (1, 10**3, 10**6, 10**9)
@@ -97,5 +100,6 @@ def _from_number(number: str) -> str:
 
 
 def _safe_for_python(column: Column) -> str:
+    """Return SQL that passes a SQLite column to a Python function, with text as bytes."""
     # sqlite3 fails a whole statement if it cannot decode a function's argument.
     return f"iif(typeof({column}) = 'text', CAST({column} AS blob), {column})"

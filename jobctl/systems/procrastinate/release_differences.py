@@ -23,7 +23,7 @@ def installed_version() -> str:
 
 
 def middleware_around(task: Any, worker_options: Mapping[str, Any]) -> list[Any]:
-    """The application's own middleware for a task. There is none before 3.9."""
+    """Return the application's own middleware for a task. There is none before 3.9."""
     found = [
         *(worker_options.get("worker_middleware") or ()),
         *(worker_options.get("task_middleware") or ()),
@@ -45,7 +45,7 @@ class Release(NamedTuple):
 
 
 def release_of(db: "Database", jobs: "Table") -> Release:
-    """Raises StoreError for a schema that is too old."""
+    """Infer the release from a schema. Raise StoreError if that is too old."""
     [(has_index, fetchers, is_by_age)] = db.rows(
         """SELECT EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid
                           AND starts_with(relname, 'procrastinate_jobs_priority_idx')), fetchers.*
