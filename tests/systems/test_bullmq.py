@@ -34,7 +34,7 @@ def change(*words):
 
 
 def assert_same_writes(queue, own, ours):
-    """Each is run on the store as it is now. Only the times of events may differ."""
+    """Each is run on the store as it is now. Only event times and jobctl's receipts may differ."""
 
     def outcome(action):
         queue.client.flushdb()
@@ -44,6 +44,7 @@ def assert_same_writes(queue, own, ours):
         return {
             key: [fields for _, fields in value] if key.endswith(b":events") else value
             for key, (value, _) in queue.snapshot().items()
+            if b":jobctl:receipt:" not in key
         }
 
     # A worker takes the marker as it wakes.

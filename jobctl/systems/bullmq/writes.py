@@ -293,12 +293,8 @@ def _unchanged(job: Job) -> list[Command]:
     location = location_of(job)
     checks = [expect(job.token, "digest", location.key)]
     if location.state_key not in LISTS:
-        return [
-            *checks,
-            expect(
-                1, "scored", location.base + location.state_key, location.member, location.score
-            ),
-        ]
+        index = location.base + location.state_key
+        return [*checks, expect(1, "scored", index, location.member, location.score or b"")]
     # The hash was read after the list, and a worker may have come between the two.
     unlocked = expect(0, "EXISTS", location.key + b":lock", otherwise=SkipReason.CLAIMED)
     return [*checks, unlocked, expect(0, "HEXISTS", location.key, "finishedOn")]

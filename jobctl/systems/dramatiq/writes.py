@@ -141,7 +141,7 @@ class WritePlanner:
 
 
 def _unchanged(keys: Keys, job: Job) -> list[Command]:
-    """Return the checks that the job's message, and a dead letter's score, are as they were read."""
+    """Return the checks that the message, and a dead letter's score, are as they were read."""
     queue, part, redis_id = location_of(job).address
     checks = [expect(job.token, "digest", keys.messages(queue, part), redis_id)]
     if part == DEAD:
@@ -183,7 +183,7 @@ def _requeue(keys: Keys, job: Job, message: bytes | None) -> Write | Skip:
 
 
 def _put_back(keys: Keys, job: Job) -> Write:
-    """Return the write that moves a stalled job back to its queue, as Dramatiq's upkeep does."""
+    """Return the write that moves a stalled job back to its queue, as Dramatiq itself does."""
     queue, part, redis_id = location_of(job).address
     checks = [*_unchanged(keys, job), claim_checks.take_back(job)]
     return Write(checks, [("RPUSH", keys.index(queue, part), redis_id)])
