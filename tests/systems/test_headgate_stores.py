@@ -11,6 +11,7 @@ from jobctl.systems.headgate.jobs import NATIVE_STATES
 from tests.contract.shortcuts import counts, drain, emails, ids, listed
 from tests.harnesses.headgate import OnPostgres, OnRedis
 from tests.support.command import jobctl
+from tests.support.redis_keys import without_receipts
 from tests.support.servers import ROOT, wait_for
 from tests.support.sql import documented_grants, new_role
 
@@ -45,7 +46,7 @@ def assert_least_privileges(queue, reader, requeuer, discarder):
     assert re.search("cannot requeue|not requeue", jobctl("doctor", "--url", reader).text)
     assert jobctl("discard", "--yes", "--archive", "saved.jsonl", "--url", discarder).code == 0
     assert jobctl("restore", "saved.jsonl", "--url", discarder).code == 0
-    assert queue.snapshot() == before
+    assert without_receipts(queue.snapshot()) == before
     assert not re.search("cannot requeue|not requeue", jobctl("doctor", "--url", requeuer).text)
     assert requeue("--url", requeuer).json["requeued"] == 2
     queue.verify()

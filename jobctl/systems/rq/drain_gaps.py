@@ -54,7 +54,7 @@ class DrainScan:
         self._result_ttls: dict[str | None, float] = {}
 
     def evidence(self) -> Evidence:
-        """Return the counts of all jobs, and the gaps in what was seen."""
+        """Return the counts of all jobs, with times for these names, and the gaps in them."""
         server, keys = self._server, self._keys
         # Before the jobs, so that each success that a worker has counted is among them. The hash
         # of one that has signed off is in no index, and lasts a minute.
@@ -62,7 +62,8 @@ class DrainScan:
             key for key in server.keyspace.starting(keys.prefix) if key.startswith(keys.worker)
         )
         workers = self._snapshot.read(key.removeprefix(keys.worker) for key in found)
-        reading = Scan(server, keys, Selection(states=frozenset(State)), details=True)
+        everything = Selection(states=frozenset(State))
+        reading = Scan(server, keys, everything, details=True, drained_names=self._names)
         counts = tally(self._note_finished(reading.jobs()))
         again = self._listed_again(counts)
         late, has_deleted = self._missed_jobs(counts)

@@ -121,8 +121,13 @@ class Scan:
         *,
         details: bool,
         running: Collection[bytes] = (),
+        drained_names: frozenset[str] | None = None,
     ) -> None:
-        """`running` are ids that workers say they run, whatever the status says."""
+        """`running` are ids that workers say they run, whatever the status says.
+
+        With `drained_names`, only the details that a drain of those names uses are read.
+        """
+        self._drained_names = drained_names
         self._running, self._snapshot = running, WorkerSnapshot(server, keys)
         self._server, self._keys, self._selection, self._details = server, keys, selection, details
         self._queues = {queue.encode(errors="replace") for queue in selection.queues}
@@ -209,10 +214,12 @@ class Scan:
 
     def _unpack(self, rows: dict[bytes, JobHash]) -> Iterator[Job]:
         """Yield a Job for each row. One is unpacked at a time, since payloads can be very large."""
-        server, keys, details = self._server, self._keys, self._details
-        claimed = self.indexes.claimed
-        ask_expiries = server.ask_expiries([keys.job + i for i in rows]) if details else list
-        scores, expiries = self._scores(rows), iter(ask_expiries())
+        claimed, details = self.indexes.claimed, self._details
+        timed = self._ids_needing_expiry(rows)
+        ask_expiries = (
+            self._server.ask_expiries([self._keys.job + i for i in timed]) if timed else list
+        )
+        scores, expiries = self._scores(rows), dict(zip(timed, ask_expiries(), strict=True))
         run_of, results = self._runs(rows), self._newest_results(rows)
         for job_id, row in rows.items():
             status, newest = row.status, None
@@ -229,11 +236,26 @@ class Scan:
                 job.state = State.RUNNING
             elif status == b"scheduled" and row.ended_at and row.repeats_left is None:
                 job.state = State.RETRYING
-            if details:
-                self._add_details(job, job_id, row, scores.get(job_id), next(expiries), newest)
+            if details and self._needs_details(name, row):
+                self._add_details(
+                    job, job_id, row, scores.get(job_id), expiries.get(job_id, 0), newest
+                )
             yield job
             if any(row.callbacks) and state is not State.FINISHED:
                 yield from _callbacks(job, row)
+
+    def _ids_needing_expiry(self, rows: dict[bytes, JobHash]) -> list[bytes]:
+        """Return the jobs whose expiry is read. A drain uses only those of finished jobs."""
+        if self._drained_names is not None:
+            return [job_id for job_id, row in rows.items() if row.status == b"finished"]
+        return list(rows) if self._details else []
+
+    def _needs_details(self, name: str | None, row: JobHash) -> bool:
+        """Return False for a job of which a drain of other names needs only the count."""
+        if self._drained_names is None or name in self._drained_names:
+            return True
+        # These show how long finished jobs are kept, that jobs repeat, or a callback's time.
+        return row.status == b"finished" or any((row.result_ttl, row.repeats_left, *row.callbacks))
 
     def _runs(self, rows: dict[bytes, JobHash]) -> dict[bytes, Any]:
         """Return the worker, start and heartbeat of each started job, by id."""

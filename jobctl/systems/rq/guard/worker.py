@@ -30,7 +30,7 @@ _report: ContextVar[JobReport | None] = ContextVar("jobctl_rq_report", default=N
 
 
 class Guard(BaseWorker):
-    """Adds the guard to an RQ worker. Put it first among the bases of a worker class of your own."""
+    """Adds the guard to an RQ worker. Put it first among the bases of your own worker class."""
 
     _jobctl_manifest: PendingManifest | None = None
     _jobctl_heartbeat: Heartbeat | None = None
