@@ -58,7 +58,7 @@ class Dialect:
     title: str  # the system's name, as messages spell it
     release: str  # of its schema, for `doctor`
     is_newer: bool
-    schema_problem: str | None = None  # why that cannot be told
+    schema_problem: str | None = None  # why its version is unknown
     retention: timedelta  # of discarded jobs, by default
     # States.
     running: str

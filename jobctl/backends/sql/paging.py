@@ -71,7 +71,8 @@ def pages(
             seen += limit
             after, limit = {"after": rows[-1][0]}, fitting(limit, _payload_bytes(rows), _MOST_ROWS)
 
-    for page in read_ahead(scan()) if ahead else scan():
+    source = read_ahead(scan()) if ahead else scan()
+    for page in source:
         yield [row for row in page if row[1] is not None]
         if large := [row[0] for row in page if row[1] is None]:
             yield from large_ones(large)

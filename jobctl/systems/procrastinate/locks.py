@@ -31,8 +31,8 @@ class QueueingLockConflicts:
         """Return those of `ids` whose queueing lock is taken, or will be by an earlier one."""
         rows = self._db.rows(
             f"""SELECT j.id::text, j.queueing_lock, EXISTS (
-                    SELECT FROM {self._jobs} twin
-                    WHERE twin.queueing_lock = j.queueing_lock AND twin.status = 'todo')
+                    SELECT FROM {self._jobs} other
+                    WHERE other.queueing_lock = j.queueing_lock AND other.status = 'todo')
                 FROM {self._jobs} j
                 WHERE j.id = ANY(:ids) AND j.status <> 'todo' AND j.queueing_lock IS NOT NULL
                 ORDER BY j.id""",

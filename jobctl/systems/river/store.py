@@ -62,8 +62,8 @@ class RiverStore(AttemptsStore):
             return []
         holds = f"{quote(table.schema)}.river_job_state_in_bitmask"
         is_held = f"""EXISTS (
-            SELECT FROM {table} twin WHERE twin.unique_key = j.unique_key AND twin.id <> j.id
-            AND twin.unique_states IS NOT NULL AND {holds}(twin.unique_states, twin.state))"""
+            SELECT FROM {table} other WHERE other.unique_key = j.unique_key AND other.id <> j.id
+            AND other.unique_states IS NOT NULL AND {holds}(other.unique_states, other.state))"""
         tail = (
             f"AND j.unique_key IS NOT NULL AND {holds}(j.unique_states, 'available') ORDER BY j.id"
         )

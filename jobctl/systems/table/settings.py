@@ -95,7 +95,8 @@ def _states(table: object) -> dict[str, State]:
     given = known_keys(table, _STATE_KEYS, "[table.states]")
     states: dict[str, State] = {}
     for key, values in given.items():
-        for value in values if isinstance(values, list) else [values]:
+        listed = values if isinstance(values, list) else [values]
+        for value in listed:
             if not isinstance(value, str | int):
                 raise UsageError(f"'{key}' in [table.states] takes a list of words or integers.")
             text = str(value).lower() if isinstance(value, bool) else str(value)

@@ -60,6 +60,8 @@ def install(connector: Any) -> None:
 
 
 class _ExtendedStatements:
+    """Wraps a connector's query methods, to extend the statements that fetch and end a job."""
+
     def __init__(self, connector: Any) -> None:
         self._connector, own = connector, statements()
         self._execute = connector.execute_query_async

@@ -222,7 +222,7 @@ class WorkerGuard:
     async def _put_off_or_quarantine(self, job: jobs.Job, refusal: Refusal) -> None:
         """Try until the job is no longer `doing`, or the worker stops."""
         delay = refusal.delay(await self._waited(job)) if refusal.may_pass else None
-        # A job cannot be put off while a twin waits with its queueing lock. It is then parked.
+        # A job cannot be put off while another waits with its queueing lock. It is then parked.
         while not (
             (delay and await self._put_off(job, delay))
             or await self._quarantine(job, refusal)
@@ -314,8 +314,8 @@ def _deferred_at(job: jobs.Job) -> float | None:
     return time.time() - ages.pop(job.id, 0)
 
 
-def _record_arguments(parking: FailureRecord) -> dict[str, Any]:
-    return {"state": str(parking.state), "record": parking.dump().decode()}
+def _record_arguments(failure: FailureRecord) -> dict[str, Any]:
+    return {"state": str(failure.state), "record": failure.dump().decode()}
 
 
 def _release_connections_after(admit: Callable[[], Call | Refusal]) -> Call | Refusal:
