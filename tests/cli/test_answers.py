@@ -221,7 +221,7 @@ def test_wait_outlasts_a_store_that_is_down_for_a_moment(queue, monkeypatch):
             raise failures.pop()
         return look(*arguments)
 
-    monkeypatch.setattr(drain, "_Look", flaky)
+    monkeypatch.setattr(drain, "StoreSnapshot", flaky)
 
     assert jobctl("drain-status", "gone", "--quiet-for", "0.1s", "--wait", "1m").code == 0
 
