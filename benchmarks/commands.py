@@ -1,8 +1,10 @@
 """Each piece of work as jobctl does it and as its baseline does, with the answer checked."""
 
+import json
 from collections import Counter
 from pathlib import Path
 
+from benchmarks.baselines.payloads import CURRENT, Notice
 from benchmarks.runs import expect
 from benchmarks.stores import DRAINED_NAME
 from jobctl.model import PARKED, State
@@ -25,11 +27,20 @@ class Commands:
         expect((run.answer["drained"], _counts(run)), (False, self._drained), "drain-status")
         return run
 
-    def decode(self):
-        run = self.runner.jobctl(self.stock.url, "decode", *REGISTRY)
+    def decode(self, registry=REGISTRY):
+        run = self.runner.jobctl(self.stock.url, "decode", *registry)
         found = {verdict: count for verdict, count in run.answer["verdicts"].items() if count}
         expect(found, {"ok": self.stock.size}, "decode")
         return run
+
+    def decode_by_schemas(self):
+        folder = self.runner.folder / "schemas"
+        folder.mkdir(exist_ok=True)
+        current = json.dumps(Notice.model_json_schema())
+        for name, version in CURRENT.items():
+            (folder / f"{name}.v{version}.json").write_text(current)
+        (folder / "app.send_email.json").write_text(current.replace('"email"', '"address"'))
+        return self.decode(("--registry", folder))
 
     def list(self):
         run = self.runner.jobctl(self.stock.url, "list")

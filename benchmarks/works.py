@@ -14,6 +14,7 @@ _WARM = 2
 READS = ("status", "drain-status", "decode")
 _REQUEUED = 100_000
 _IMPORTS = Target("importing typer and rich", 1.5)
+_BY_REGISTRY = Target("by a `jobctl.Registry`", 1.5)
 _RQ_API = Target("`Job.fetch_many`", 5, faster=True)
 
 
@@ -77,6 +78,9 @@ class Bench:
             size = commands.stock.size
             for work, (ours, theirs, target) in self._reads(commands, works).items():
                 self.report.speed(work, self.label, size, *race(self.rounds, ours, theirs), target)
+            if "decode" in works:
+                runs = race(self.rounds, commands.decode_by_schemas, commands.decode)
+                self.report.speed("decode by schemas", self.label, size, *runs, _BY_REGISTRY)
             if "status" in works and self.harness.system == "rq":
                 runs = race(self.rounds, commands.status, commands.status_through_rq)
                 self.report.speed("status", self.label, size, *runs, _RQ_API)

@@ -12,3 +12,15 @@ jobs:
           JOBCTL_URL: ${{ secrets.QUEUE_READ_URL }}
           JOBCTL_REGISTRY: shop.celery:app
         run: .venv/bin/jobctl preflight --markdown >> "$GITHUB_STEP_SUMMARY"
+  # A service that is not in Python exports its payload types as JSON Schema.
+  preflight-node:
+    runs-on: self-hosted
+    steps:
+      - uses: actions/checkout@v4
+      - run: npm ci && node schemas.js # or: go run ./cmd/schemas
+      - run: python3 -m venv .venv && .venv/bin/pip install -r jobctl-requirements.txt
+      - name: Will the stored jobs survive this code?
+        env:
+          JOBCTL_URL: ${{ secrets.QUEUE_READ_URL }}
+          JOBCTL_REGISTRY: schemas
+        run: .venv/bin/jobctl preflight --markdown >> "$GITHUB_STEP_SUMMARY"

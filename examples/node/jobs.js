@@ -2,9 +2,9 @@
 const jobs = {
   "send-email": {
     version: 1,
-    parse({ to }) {
+    parse({ to, subject = "" }) {
       if (typeof to !== "string") throw new TypeError("to must be text");
-      return { to };
+      return { to, subject };
     },
     async run(email) {
       // Send it.
@@ -18,7 +18,7 @@ function read(name, version, data) {
   if (version > jobs[name].version) return { verdict: "future-version", detail: `${version}` };
   try {
     const payload = jobs[name].parse(data());
-    return { verdict: "ok", task: () => jobs[name].run(payload) };
+    return { verdict: "ok", payload, task: () => jobs[name].run(payload) };
   } catch (error) {
     return { verdict: "undecodable", detail: error.name }; // its message may quote a value
   }

@@ -1,4 +1,4 @@
-"""`jobctl doctor`."""
+"""The command `jobctl doctor`, which checks the settings, the registry and the store."""
 
 import os
 from collections.abc import Iterator
@@ -24,11 +24,11 @@ def doctor(session: Session, printer: Printer) -> int:
     file = session.settings.file
     findings = [
         Finding("settings", "ok", f"From {file}." if file else "No settings file is in use."),
-        *_registry(session),
-        _journal(session),
+        *_examine_registry(session),
+        _examine_journal(session),
     ]
     try:
-        findings.extend(_store(session))
+        findings.extend(_examine_store(session))
         code = int(any(each.level == "problem" for each in findings))
     except UsageError:
         raise
@@ -49,7 +49,8 @@ def doctor(session: Session, printer: Printer) -> int:
     return code
 
 
-def _registry(session: Session) -> Iterator[Finding]:
+def _examine_registry(session: Session) -> Iterator[Finding]:
+    """Load the registry, and say whether that worked and what it does not cover."""
     try:
         checker = session.code
     except RegistryError as error:
@@ -70,23 +71,26 @@ def _registry(session: Session) -> Iterator[Finding]:
         )
 
 
-def _journal(session: Session) -> Finding:
+def _examine_journal(session: Session) -> Finding:
+    """Say whether the journal can be written, or created if it does not exist yet."""
     path = session.settings.journal
     nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
-    if os.access(nearest, os.W_OK) and nearest.is_dir() == (nearest != path):
+    is_right_kind = not path.is_dir() if nearest == path else nearest.is_dir()
+    if is_right_kind and os.access(nearest, os.W_OK):
         return Finding("journal", "ok", str(path))
     text = f"{path} cannot be written, so nothing can be requeued."
     return Finding("journal", "problem", text, "Give --journal a file on a lasting disk.")
 
 
-def _store(session: Session) -> Iterator[Finding]:
+def _examine_store(session: Session) -> Iterator[Finding]:
+    """Open the store, and yield what it reports of itself, its gaps and its workers."""
     store, source = session.store, session.store.source
     yield Finding("connection", "ok", source["url"])
     yield Finding("system", "ok", f"{source['system']}, in the namespace '{source['namespace']}'.")
     yield from store.examine()
-    for unseen in store.evidence().gaps:
-        yield Finding("blind spot", "note", unseen.what, unseen.step or "")
+    for gap in store.evidence().gaps:
+        yield Finding("blind spot", "note", gap.what, gap.step or "")
     fleet = store.fleet()
     yield from untested_findings(fleet.workers)
-    if gap := fleet.gap:
-        yield Finding("workers", "note", gap.what, gap.step or "")
+    if fleet.gap:
+        yield Finding("workers", "note", fleet.gap.what, fleet.gap.step or "")

@@ -176,7 +176,7 @@ def fixtures_check(session: Session, printer: Printer, folder: Folder = _FOLDER)
 
 
 def _code_registry(session: Session, file: Path) -> Checker:
-    """Return the Judge of the code, without the manifest that it is to be compared with."""
+    """Return the Checker of the code, without the manifest that it is to be compared with."""
     session.leave_out_registry(file)
     if not session.code:
         raise UsageError(NEEDS_A_REGISTRY)

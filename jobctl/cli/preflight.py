@@ -1,4 +1,4 @@
-"""`jobctl preflight`."""
+"""The command `jobctl preflight`, with its output for a terminal and for a pull request."""
 
 import re
 from pathlib import Path
@@ -14,14 +14,15 @@ from jobctl.compat.manifest import DEFAULT_FILE
 from jobctl.config.session import Session
 from jobctl.errors import UsageError
 from jobctl.model import Verdict
-from jobctl.operations.preflight import Preflight, Step, StepFinding, exit_code
+from jobctl.operations.preflight import Preflight, PreflightStep, StepFinding, exit_code
 
+# By exit code: the overall answer, the word for one step, and the colour.
 _ANSWERS = {
     0: ("Safe to deploy", "passed", "green"),
     1: ("Not safe to deploy", "failed", "red"),
     3: ("Cannot tell whether it is safe to deploy", "cannot tell", "yellow"),
 }
-_SHOWN = 30
+_SHOWN = 30  # findings of each step
 
 
 def preflight(
@@ -45,10 +46,8 @@ def preflight(
     """
     if markdown and printer.wants_json:
         raise UsageError("Give --markdown or --json, not both.")
-    terms, allowed = (
-        drain_terms(session, quiet_for, ignore),
-        choices(allow, list(Verdict), "--allow"),
-    )
+    terms = drain_terms(session, quiet_for, ignore)
+    allowed = choices(allow, list(Verdict), "--allow")
     file, folder = _existing(manifest, DEFAULT_FILE), _existing(fixtures, DEFAULT_FOLDER)
     session.leave_out_registry(file)
     if session.checks_by_workers and not session.code:
@@ -72,14 +71,18 @@ def preflight(
 
 
 def _existing(named: str | None, default: str) -> Path:
+    """Return the path that an option names, which must exist, or else the default."""
     if named is not None and not (named and typed_path(named).exists()):
         raise UsageError(f"'{named}' does not exist. Check the path.")
     return typed_path(named or default)
 
 
-def _lines(step: Step) -> list[str]:
-    more = [f"... and {len(step.findings) - _SHOWN:,} more. --json has them all."]
-    return [*map(_line, step.findings[:_SHOWN]), *more * (len(step.findings) > _SHOWN)]
+def _lines(step: PreflightStep) -> list[str]:
+    """Return a line for each of a step's first findings, and one that counts the rest."""
+    lines = [_line(each) for each in step.findings[:_SHOWN]]
+    if len(step.findings) > _SHOWN:
+        lines.append(f"... and {len(step.findings) - _SHOWN:,} more. --json has them all.")
+    return lines
 
 
 def _line(finding: StepFinding) -> str:
@@ -87,7 +90,7 @@ def _line(finding: StepFinding) -> str:
     return f"{subject}: {finding.detail}" if subject else finding.detail
 
 
-def _print_steps(printer: Printer, steps: list[Step], code: int) -> None:
+def _print_steps(printer: Printer, steps: list[PreflightStep], code: int) -> None:
     if printer.session.opened:
         printer.heading()
         output.say()
@@ -99,28 +102,32 @@ def _print_steps(printer: Printer, steps: list[Step], code: int) -> None:
         output.say(f"{word:13}{step.step}: {step.checked}", colour, indent=13)
         for line in _lines(step):
             output.say(f"{'':13}- {line}")
-    worst = next((step for step in steps if step.exit == code), None) if code else None
-    if worst and worst.step in ("manifest", "fixtures"):
+    if code:
+        _suggest_next_step(printer, next(step for step in steps if step.exit == code))
+
+
+def _suggest_next_step(printer: Printer, worst: PreflightStep) -> None:
+    """Print the command that shows more about the step that decided the answer."""
+    named = [each for each in worst.findings if each.wire_name and each.exit == worst.exit]
+    if worst.step in ("manifest", "fixtures"):
         printer.next_step(worst.step, "check")
-    elif worst and (
-        named := [each for each in worst.findings if each.wire_name and each.exit == code]
-    ):
+    elif named:
         version = ("--version", named[0].version) if named[0].version else ()
         command = "decode" if worst.step == "decode" else "drain-status"
         printer.next_step(command, named[0].wire_name, *version)
 
 
-def _print_markdown(steps: list[Step], code: int) -> None:
+def _print_markdown(steps: list[PreflightStep], code: int) -> None:
     print(f"### jobctl: {_ANSWERS[code][0]}\n\n| Step | Result | Checked |\n|---|---|---|")
     for step in steps:
-        print(f"| {step.step} | {_ANSWERS[step.exit][1]} | {_as_text(step.checked)} |")
+        print(f"| {step.step} | {_ANSWERS[step.exit][1]} | {_escape(step.checked)} |")
     for step in (each for each in steps if each.findings):
         print(f"\n**{step.step}**\n")
         for line in _lines(step):
-            print(f"- {_as_text(line)}")
+            print(f"- {_escape(line)}")
 
 
-def _as_text(text: str) -> str:
-    """A stored name must not become markup, a link or a mention."""
+def _escape(text: str) -> str:
+    """Escape text for Markdown, so that a stored name cannot become markup, a link or a mention."""
     inert = re.sub(r"(?<=[@#])(?=\w)|(?<=:)(?=//)|(?<=www)(?=\.)", "\u200b", output.plain(text))
     return re.sub(r"[\\`*_\[\]<>|&~$!#]", r"\\\g<0>", inert)

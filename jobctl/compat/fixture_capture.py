@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ BAD_NAME = "its wire name cannot be a folder's"
 class _PayloadTypes:
     """The schemas of one wire name's arguments, which tell a payload's structure from its data."""
 
-    def __init__(self, checker: Checker, name: str) -> None:
+    def __init__(self, checker: Checker, name: str, version: int) -> None:
         handler, contract = checker.parts(name)
         signature = handler.signature if handler else None
         self.positional = signature.positional if signature else ()
@@ -45,8 +45,9 @@ class _PayloadTypes:
         self.payload: Schema = {}
         self.words: set[str] = set()
         if contract:
-            self.payload = contract.model.schema
-            self.types |= contract.model.fields
+            model = contract.model_of(version)
+            self.payload = model.schema
+            self.types |= model.fields
             for node in schemas.walk(self.payload):
                 members = (each for each in node.get("enum", ()) if isinstance(each, str))
                 self.words.update(schemas.fields(node), members)
@@ -56,6 +57,8 @@ class _PayloadTypes:
 
     def _keyword_schema(self, stored: Iterable[Any]) -> Schema:
         """Return a schema in which the stored keys are fields, unless the type takes any key."""
+        if "anyOf" in self.payload:
+            return self.payload
         if others := self.payload.get("additionalProperties"):
             return {"properties": self.types, "additionalProperties": others}
         unknown = (key for key in stored if key not in self.types and looks_like_field(key))
@@ -105,7 +108,7 @@ class Collector:
         self.written: list[Path] = []
         self.skipped: Counter[tuple[str | None, int | None, str]] = Counter()
         self._checker, self._folder, self._raw = checker, folder, raw
-        self._types_of = lru_cache(4096)(lambda name: _PayloadTypes(checker or Checker(), name))
+        self._types_of = lru_cache(4096)(partial(_PayloadTypes, checker or Checker()))
         self._shapes: defaultdict[tuple[str, int], set[Hashable]] = defaultdict(set)
         self._tries: Counter[Hashable] = Counter()
         with stdout_to_stderr():
@@ -116,7 +119,7 @@ class Collector:
                     check_result.verdict in _USABLE
                     and (body := self._capturable(fixture.body)) is not None
                 ):
-                    shape = self._shape(fixture.wire_name, body)
+                    shape = self._shape(fixture.wire_name, fixture.version, body)
                     self._shapes[fixture.wire_name, fixture.version].add(shape)
 
     def add(self, jobs: Sequence[Job]) -> None:
@@ -146,8 +149,8 @@ class Collector:
             return Call((), payload)
         return (body.encode() if isinstance(body, str) else body) if self._raw else None
 
-    def _shape(self, name: str, body: Call | bytes) -> Hashable:
-        return "bytes" if isinstance(body, bytes) else self._types_of(name).shape(body)
+    def _shape(self, name: str, version: int, body: Call | bytes) -> Hashable:
+        return "bytes" if isinstance(body, bytes) else self._types_of(name, version).shape(body)
 
     def _capture(
         self, name: str | None, version: int | None, stored: Body, verdict: Verdict
@@ -157,7 +160,7 @@ class Collector:
             return FAILING
         if (body := self._capturable(stored)) is None:
             return UNREADABLE
-        shape, known = self._shape(name, body), self._shapes[name, version]
+        shape, known = self._shape(name, version, body), self._shapes[name, version]
         if shape in known:
             return ""
         if len(known) >= MOST_SHAPES:
@@ -175,7 +178,7 @@ class Collector:
         """Write the first masked form that decodes as well as the payload. Return why none did."""
         candidates = [body]
         if isinstance(body, Call) and not self._raw:
-            types = self._types_of(name)
+            types = self._types_of(name, version)
             candidates = [types.mask(body, keep_layout=each) for each in (False, True)]
         for candidate in candidates:
             try:
@@ -185,7 +188,7 @@ class Collector:
             job = Job.bare(name, version, fixtures.body_of(text, self._folder))
             if self._rule([job])[0].verdict in (verdict, Verdict.OK):
                 # The file's shape can differ from the payload's, and a second run compares both.
-                saved = self._shape(name, self._capturable(job.body) or candidate)
+                saved = self._shape(name, version, self._capturable(job.body) or candidate)
                 if saved not in self._shapes[name, version]:
                     self._write(name, version, text)
                     self._shapes[name, version].add(saved)

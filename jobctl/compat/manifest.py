@@ -14,7 +14,7 @@ from jobctl.formats.text_files import as_text
 from jobctl.registry.app_handlers import App, Handler
 from jobctl.registry.build_checker import Recorded
 from jobctl.registry.checker import Checker
-from jobctl.registry.contract import Contract, Upcaster
+from jobctl.registry.contract import Contract, SchemaContract, Upcaster
 from jobctl.registry.failures import PayloadError
 from jobctl.registry.schema_documents import from_document, to_document
 from jobctl.registry.signatures import Signature
@@ -120,6 +120,7 @@ class JobRecord(_StrictModel):
     aliases: list[str] = []
     # Each version that is read. Code holds only the newest schema: the file remembers the others.
     versions: dict[PositiveInt, Document | None] = {}
+    json_schema: bool = False  # the versions are JSON Schema files, so the code holds each of them
     retired: list[str] = []
     handler: Parameters | None = None
     bare: bool = False  # no guard can stand in front of the handler
@@ -196,7 +197,8 @@ def describe(checker: Checker, recorded: Iterable[str] = ()) -> Manifest:
     if not jobs:
         raise UsageError(
             "The registry lists no wire names, so there is nothing to record. Give a --registry "
-            "that does: a jobctl.Registry, an app or a module. An exec: decoder lists none."
+            "that does: a jobctl.Registry, an app, a module or a folder of JSON Schema files. "
+            "An exec: decoder lists none."
         )
     modules = sorted(module for app in checker.apps for module in app.modules)
     guarded = checker.is_guarded and all(job.payload is None for job in jobs.values())
@@ -235,6 +237,10 @@ def _job_record(contract: Contract | None, handler: Handler | None) -> JobRecord
         job.versions = dict.fromkeys(contract.versions)
         job.versions[contract.version] = to_document(contract.model.schema)
         job.retired = sorted(contract.model.retired)
+    if isinstance(contract, SchemaContract):
+        job.json_schema = True
+        job.versions = {key: to_document(each.schema) for key, each in contract.models.items()}
+        job.retired = sorted({key for each in contract.models.values() for key in each.retired})
     if handler and handler.signature:
         job.handler = Parameters.of(handler.signature)
     return job
@@ -245,7 +251,9 @@ def as_registry(manifest: Manifest) -> Recorded:
     contracts: dict[str, Contract] = {}
     handlers = []
     for name, job in manifest.jobs.items():
-        if job.payload is not None:
+        if job.json_schema and job.payload is not None:
+            contracts[name] = _schema_contract(name, job)
+        elif job.payload is not None:
             older = {
                 each: Upcaster(job.version, None) for each in job.versions if each < job.version
             }
@@ -262,6 +270,18 @@ def as_registry(manifest: Manifest) -> Recorded:
         settings=manifest.settings,
     )
     return Recorded(app if manifest.routes else None, contracts, manifest.guarded)
+
+
+def _schema_contract(name: str, job: JobRecord) -> Contract:
+    """Return the contract of a record that was written from JSON Schema files."""
+    # Only now, so that no other manifest waits for the validation library.
+    from jobctl.registry.json_schema.validation import JsonSchemaModel
+
+    documents = {key: each for key, each in job.versions.items() if each is not None}
+    return SchemaContract.of(
+        name,
+        {key: JsonSchemaModel(from_document(each), job.retired) for key, each in documents.items()},
+    )
 
 
 def _signature(job: JobRecord) -> Signature | None:

@@ -1,7 +1,8 @@
 """Compares the code with its manifest, and says what each change means for stored jobs."""
 
+import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,12 @@ from jobctl.registry.schema_documents import from_document, to_document
 from jobctl.registry.schemas import Schema
 
 READERS_FIRST = "Deploy this to the workers before any producer relies on it."
+_SCHEMA_ADVICE = {
+    "raise the version and add an upcaster": "put the new schema in a file for the next version",
+    "Keep an upcaster from it|Do not lower the version": "Keep its file",
+    ", as an alias if need be,": "",
+    r"declare retired=(\[.*\])": r'add "x-retired": \1 to the schema,',
+}
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,8 @@ def compare(old: Manifest, new: Manifest) -> list[ManifestChange]:
     for before, after in sorted({(was[name], now[name]) for name in was.keys() & now.keys()}):
         changes += _job_changes(after, old.jobs[before], new.jobs[after])
     changes += _narrowed_settings(old, new)
+    from_files = {name for name, job in (old.jobs | new.jobs).items() if job.json_schema}
+    changes = [_advise_for_schemas(c) if c.wire_name in from_files else c for c in changes]
     if not changes and old != new:
         changes.append(
             ManifestChange(
@@ -146,11 +155,34 @@ def _job_changes(name: str, old: JobRecord, new: JobRecord) -> list[ManifestChan
     if old.version == new.version:
         differences += _renames_in_two_steps(new, differences)
         changes += _field_changes(name, old, new, differences)
+    if new.json_schema:
+        changes += _older_schema_changes(name, old, new)
     if not changes and old.model_copy(update={"aliases": new.aliases}) != new:
         changes.append(
             ManifestChange(name, False, "its record has changed, and stored jobs still fit")
         )
     return changes
+
+
+def _older_schema_changes(name: str, old: JobRecord, new: JobRecord) -> Iterator[ManifestChange]:
+    """Yield the changes to each schema file but that of a version which was and is current."""
+    for version in sorted(old.versions.keys() & new.versions.keys()):
+        if old.versions[version] is None or old.version == version == new.version:
+            continue
+        was = JobRecord.model_construct(versions={version: old.versions[version]})
+        now = JobRecord.model_construct(
+            versions={version: new.versions[version]}, retired=new.retired
+        )
+        for each in _field_changes(name, was, now, list(_differences(was, now))):
+            yield replace(each, detail=f"in version {version}, {each.detail}", version=version)
+
+
+def _advise_for_schemas(change: ManifestChange) -> ManifestChange:
+    """Return a change with its advice reworded for schema files, which have no Python to edit."""
+    fix = change.fix
+    for python, files in _SCHEMA_ADVICE.items():
+        fix = re.sub(python, files, fix)
+    return replace(change, fix=fix)
 
 
 def _copy_history(old: JobRecord, new: JobRecord) -> None:
@@ -165,7 +197,7 @@ def _copy_history(old: JobRecord, new: JobRecord) -> None:
 def _field_changes(
     name: str, old: JobRecord, new: JobRecord, differences: list[Difference]
 ) -> Iterator[ManifestChange]:
-    """Yield an Impact for each difference, marked where workers have to be deployed first."""
+    """Yield a change for each difference, marked where workers have to be deployed first."""
     # The paths at which the previous release could not read what this one writes.
     unreadable = {each.path for each in _differences(new, old, remembering=False) if each.breaking}
     for each in _join_renames(old, new, differences):

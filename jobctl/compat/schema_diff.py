@@ -213,6 +213,8 @@ class Comparison:
         """Match one member of the old schema to each new member of the same JSON type."""
         old, new, path = pair
         kinds = {schemas.json_type(type(value)) for value in member.get("enum", ())}
+        if member.get("enum") == []:
+            return [[]]  # it took no value
         kinds = kinds or {member.get("type", "any")}
         with_union = member | old
         matches: list[_Match] = [
@@ -229,6 +231,7 @@ class Comparison:
         """Compare two schemas, of which neither is a union."""
         for what in _narrowings(old, new):
             yield Difference(True, path, f"{_subject(path)} {what}", _KEEP_TAKING)
+        yield from _unclassified_changes(old, new, path)
         if new.get("type") == "array":
             longest = max(len(each.get("prefixItems", ())) for each in (old, new))
             for index in range(min(longest + 1, old.get("maxItems", longest + 1))):
@@ -371,6 +374,16 @@ def _validator_changes(old: Schema, new: Schema, path: str) -> Iterator[Differen
         yield Difference(
             True, path, f"{_subject(path)} loses a validator that converted values", fix
         )
+
+
+def _unclassified_changes(old: Schema, new: Schema, path: str) -> Iterator[Difference]:
+    """Yield a breaking difference for each changed rule whose effect cannot be worked out."""
+    was, now = old.get(schemas.UNCLASSIFIED, {}), new.get(schemas.UNCLASSIFIED, {})
+    for keyword in sorted(was.keys() | now.keys()):
+        if was.get(keyword) != now.get(keyword):
+            what = f"{_subject(path)} has a change to `{keyword}` that jobctl cannot classify"
+            fix = "If stored payloads pass (`jobctl decode` tells), pass --accept."
+            yield Difference(True, path, what, fix)
 
 
 def _narrowings(old: Schema, new: Schema) -> Iterator[str]:

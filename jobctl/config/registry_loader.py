@@ -1,8 +1,9 @@
-"""Loads what `--registry` names, and makes one Judge of it."""
+"""Loads what `--registry` names, and makes one Checker of it."""
 
 import os
 import re
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
@@ -28,7 +29,7 @@ def load_checker(
     timeout: float,
     systems: Sequence[str] = tuple(SYSTEMS),
 ) -> Checker:
-    """Return the Judge of `sources`, which are as --registry names them or already imported.
+    """Return the Checker of `sources`, which are as --registry names them or already imported.
 
     `folder` is made importable, and is where files are looked for and a decoder is run. A module is
     read for one of `systems`.
@@ -43,11 +44,12 @@ def load_checker(
     )
     if commands:
         checker.decoder = Decoder(commands[0], folder, timeout)
+        checker.decoder.probe(knows_names=not (checker.apps or checker.has_schemas))
     return checker
 
 
 def combine(sources: Sequence[object], systems: Sequence[str] = tuple(SYSTEMS)) -> Checker:
-    """Return the Judge of registries, apps and modules that are already imported."""
+    """Return the Checker of registries, apps and modules that are already imported."""
     # A guarded app decodes through its guard's registry, whether or not that is given too.
     guards = [
         getattr(each, "jobctl_registry", None)
@@ -90,11 +92,16 @@ def _registry_hints(module: ModuleType) -> list[str]:
 
 
 def _load(spec: str, folder: Path) -> object:
-    """Read the file, or import the module or object, that one --registry value names."""
+    """Read the file or folder, or import the module or object, that one --registry value names."""
     path = folder / Path(spec).expanduser()
     if re.search(r"\.py(:|$)", spec):
         dotted = re.sub(r"\.py(?=:|$)", "", spec).removeprefix("./").replace("/", ".")
         raise RegistryError(f"'{spec}' is a source file. Give its import path, such as {dotted}.")
+    if _is_schema_folder(spec, path):
+        # Only now, so that no other registry waits for the validation library.
+        from jobctl.registry.json_schema.folder import read_folder
+
+        return Recorded(None, read_folder(path))
     if _names_a_file(spec, folder):
         text = read_text(path, RegistryError, max_bytes=manifest.MAX_FILE_BYTES)
         if path.suffix == ".json" or text.lstrip().startswith("{"):
@@ -116,6 +123,18 @@ def _load(spec: str, folder: Path) -> object:
             ]
             raise RegistryError(f"'{spec}' {what}, so it is no registry. {' '.join(hints)}")
     return found
+
+
+def _is_schema_folder(spec: str, path: Path) -> bool:
+    """Whether a --registry value is a folder with no Python, and not also a module's name."""
+    if not (spec and os.path.isdir(path)) or os.path.isfile(f"{path}.py"):
+        return False
+    if any(path.rglob("*.py")):
+        return False
+    if not spec.isidentifier() or any(path.glob("*.json")):
+        return True
+    installed = find_spec(spec)
+    return not (installed and installed.origin)
 
 
 def _names_a_file(spec: str, folder: Path) -> bool:

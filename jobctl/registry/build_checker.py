@@ -1,4 +1,4 @@
-"""Makes one Judge of several apps, registries and manifests."""
+"""Makes one Checker of several apps, registries and manifests."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,12 +8,12 @@ from pydantic import PydanticUserError
 from jobctl.errors import RegistryError
 from jobctl.registry.app_handlers import App
 from jobctl.registry.checker import Checker
-from jobctl.registry.contract import Contract
+from jobctl.registry.contract import Contract, SchemaContract
 from jobctl.registry.registry import Registry
 
 
 class Recorded(NamedTuple):
-    """The handlers and contracts that were read from a manifest or a list of names."""
+    """The handlers and contracts that were read from a manifest, names or schemas."""
 
     app: App | None
     contracts: dict[str, Contract]
@@ -27,7 +27,7 @@ def build_checker(
     registries: Sequence[Registry] = (),
     recorded: Sequence[Recorded] = (),
 ) -> Checker:
-    """Return one Judge for all these sources.
+    """Return one Checker for all these sources.
 
     `of_guards` are the registries that the apps' own guards were given.
     """
@@ -39,16 +39,18 @@ def build_checker(
     routing = apps or [each.app for each in recorded if each.app]
     for each in recorded:
         contracts = each.contracts | contracts
-    has_registry = bool(contracts or given) or any(each.guarded for each in recorded)
+    typed = [each for each in contracts.values() if not isinstance(each, SchemaContract)]
+    has_registry = bool(typed or given) or any(each.guarded for each in recorded)
     caveats = [caveat for app in routing for caveat in app.caveats]
-    if contracts and not routing:
+    if typed and not routing:
         caveats.append("Handlers were not checked: the registry describes only payloads.")
     elif has_registry and apps:
         caveats.append("Workers are taken to decode through the registry, as a guard does.")
     guardable = [app for app in routing if app.takes_guard]
     is_guarded = has_registry and bool(guardable)
     main_names = _routed_aliases(guardable, given, of_guards)
-    return Checker(routing, contracts, None, caveats, is_guarded, main_names)
+    has_schemas = len(typed) < len(contracts)
+    return Checker(routing, contracts, None, caveats, is_guarded, main_names, has_schemas)
 
 
 def _routed_aliases(

@@ -31,14 +31,15 @@ class Checker:
     is_guarded: bool = False
     # The main name of each alias that a guard routes.
     main_names: Mapping[str, str] = field(default_factory=dict)
+    has_schemas: bool = False  # some contracts are JSON Schema files
 
     def __post_init__(self) -> None:
         self._rule_for = lru_cache(4096)(self._make_rule)
 
     def rule(self, jobs: Sequence[Job]) -> list[CheckResult]:
-        """Return one ruling per job, in order. A plain `ok` is `model.OK` itself.
+        """Return one result per job, in order. A plain `ok` is `model.OK` itself.
 
-        A bad payload is a ruling, never an error. RegistryError means that a registry broke.
+        A bad payload is a result, never an error. RegistryError means that a registry broke.
         """
         check_results: list[Any] = []
         add, rule_for = check_results.append, self._rule_for
@@ -84,7 +85,7 @@ class Checker:
             self.decoder.close()
 
     def route(self, name: str) -> Handler | CheckResult | None:
-        """Return a name's handler, or the ruling that says why it has none.
+        """Return a name's handler, or the result that says why it has none.
 
         It returns None where no registry knows the handlers.
         """
@@ -131,6 +132,8 @@ class Checker:
         if route is NO_HANDLER:
             no_handler = self._no_handler(contract)
             return lambda _: no_handler
+        if contract is None and route is None and self.has_schemas:
+            return lambda _: NO_HANDLER  # the files list the names, even beside a decoder
         if contract is None and self.decoder and not isinstance(route, CheckResult):
             return partial(payload_for, has_handler=handler is not None)
         if contract is None and handler is None:
@@ -141,7 +144,7 @@ class Checker:
         return partial(_leave_unreadable_to_decoder, rule) if self.decoder else rule
 
     def _no_handler(self, contract: "Contract | None") -> CheckResult:
-        """Return the ruling on a name that no app routes, which may be a contract's alias."""
+        """Return the result on a name that no app routes, which may be a contract's alias."""
         if contract and self.parts(contract.name)[0]:
             detail = f"it is an alias of '{contract.name}', but the app has no guard that knows it"
             return CheckResult(Verdict.NO_HANDLER, detail)
@@ -149,10 +152,16 @@ class Checker:
 
     def _payload_rule(
         self, contract: "Contract | None", version: int | None, handler: Handler | None
-    ) -> Callable[[Body], CheckResult]:
+    ) -> Callable[[Body], Any]:
         """Return the function that checks a body against a contract, a handler or both."""
+        from jobctl.registry.contract import SchemaContract
         from jobctl.registry.job_decision import Decision
 
+        if isinstance(contract, SchemaContract):
+            from jobctl.registry.json_schema.verdicts import SchemaCheck
+
+            schema_check = SchemaCheck(contract, version, handler)
+            return schema_check.ask_decoder if self.decoder else schema_check.check
         rule = Decision(contract, version, handler, has_registry=self.is_guarded).rule
         if contract and handler and handler.is_bare and handler.signature:
             return partial(_rule_for_unguarded, rule, handler.signature, version)

@@ -35,6 +35,10 @@ class Contract:
         """The versions that can be read, oldest first."""
         return sorted({*self.upcasters, self.version})
 
+    def model_of(self, version: int | None) -> Model:
+        """Return the type that describes a stored payload of this version best."""
+        return self.model
+
     def admit(self, version: int | None) -> int:
         """Return `version`, or raise Undecodable or FutureVersion if it cannot be read."""
         if version is None:
@@ -60,6 +64,37 @@ class Contract:
             payload.pop(VERSION_KEY, None)
             version = upcaster.to
         return payload
+
+
+@dataclass(eq=False)
+class SchemaContract(Contract):
+    """A wire name that has a JSON Schema for each version that it reads, and no upcasters."""
+
+    models: dict[int, Model] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, name: str, models: dict[int, Model]) -> "SchemaContract":
+        """Return the contract whose current version is the newest of these."""
+        return cls(name, max(models), models[max(models)], models=models)
+
+    @property
+    def versions(self) -> list[int]:
+        return sorted(self.models)
+
+    def model_of(self, version: int | None) -> Model:
+        return self.models.get(version or self.version, self.model)
+
+    def admit(self, version: int | None) -> int:
+        if version in self.models:
+            return version
+        if version and version < self.version:
+            raise Undecodable(f"there is no schema for version {version}")
+        return super().admit(version)
+
+    def upcast(self, payload: Any, version: int | None, *, in_place: bool = False) -> Any:
+        if self.admit(version) != self.version:
+            raise PayloadError("a JSON Schema has no upcaster: change the fields one by one")
+        return super().upcast(payload, version, in_place=in_place)
 
 
 def _run_upcaster(upcaster: Upcaster, payload: dict[str, Any], version: int) -> dict[str, Any]:

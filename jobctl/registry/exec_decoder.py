@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import orjson
 from pydantic_core import PydanticSerializationError, to_json
@@ -24,10 +24,18 @@ _CHUNK = 1 << 16
 _LONGEST_ANSWER = 1 << 20
 _LONGEST_DETAIL = 500
 _SECONDS_TO_EXIT = 1
+_MADE_UP_NAME = "jobctl.no-such-name"
+
+
+class Question(NamedTuple):
+    """A payload for the decoder, and the result that stands if the decoder answers `ok`."""
+
+    payload: bytes
+    if_ok: CheckResult = OK
 
 
 def payload_for(body: Body, *, has_handler: bool) -> bytes | CheckResult:
-    """Return the bytes to send to a decoder, or the ruling if there is nothing to send."""
+    """Return the bytes to send to a decoder, or the result if there is nothing to send."""
     if body is None:
         return (
             OK
@@ -95,17 +103,40 @@ class Decoder:
         self._input, self._output = self._process.stdin, self._process.stdout
         os.set_blocking(self._input.fileno(), False)
 
+    def probe(self, *, knows_names: bool) -> None:
+        """Ask about a made-up name, and raise RegistryError if the decoder does not answer.
+
+        With no job waiting, nothing else would show that it does not work. With `knows_names`
+        no other registry lists the names, so the answer must be `no-handler`.
+        """
+        [answer] = self._ask([_request_line(Job.bare(_MADE_UP_NAME, 1), b"{}")])
+        if knows_names and answer.verdict is not Verdict.NO_HANDLER:
+            self._stop()
+            raise RegistryError(
+                f"{self._name} answered {answer.verdict} for the made-up name '{_MADE_UP_NAME}'. "
+                "It must answer no-handler for each name that the worker does not have."
+            )
+
     def fill_in(
-        self, jobs: Sequence[Job], found: Sequence[CheckResult | bytes]
+        self, jobs: Sequence[Job], found: Sequence[CheckResult | Question | bytes]
     ) -> list[CheckResult]:
-        """Return `found`, with the decoder's ruling in place of each payload."""
-        pairs = zip(jobs, found, strict=True)
-        questions = [_request_line(job, each) for job, each in pairs if isinstance(each, bytes)]
-        answers = iter(self._ask(questions) if questions else ())
-        return [next(answers) if isinstance(each, bytes) else each for each in found]
+        """Return `found`, with the decoder's answer in place of each question or payload."""
+        steps = [Question(each) if isinstance(each, bytes) else each for each in found]
+        lines = [
+            _request_line(job, step.payload)
+            for job, step in zip(jobs, steps, strict=True)
+            if isinstance(step, Question)
+        ]
+        answers = iter(self._ask(lines) if lines else ())
+
+        def answer_to(question: Question) -> CheckResult:
+            answer = next(answers)
+            return question.if_ok if answer is OK else answer
+
+        return [answer_to(step) if isinstance(step, Question) else step for step in steps]
 
     def _ask(self, questions: Sequence[bytes]) -> list[CheckResult]:
-        """Send the request lines, and return the ruling on each."""
+        """Send the request lines, and return the result on each."""
         if self._output.closed:
             self._fail("has stopped")
         check_results: list[CheckResult] = []

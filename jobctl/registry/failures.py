@@ -38,7 +38,7 @@ class FutureVersion(PayloadError):
 
 
 def result_for_error(error: BaseException) -> CheckResult:
-    """Return the ruling for an error that was raised while a job was checked."""
+    """Return the result for an error that was raised while a job was checked."""
     if isinstance(error, PayloadError):
         return CheckResult(error.verdict, str(error))
     # The application's own message may quote the payload.

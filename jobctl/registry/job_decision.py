@@ -19,7 +19,7 @@ _TEXT_TYPES = (str, bytes)
 _UNNAMED = "its positional arguments cannot be named"
 
 
-# Of a job that runs: what its handler gets, the ruling so far, and the payload that was validated.
+# Of a job that runs: what its handler gets, the result so far, and the payload that was validated.
 _Accepted: TypeAlias = tuple[Call, CheckResult, Mapping[str, Any] | None]
 
 

@@ -14,7 +14,7 @@ MAX_LEVELS = 250
 _MOST_REPEATED = 8
 # The keywords that are kept, and whose value holds no schema.
 _VALUE_KEYWORDS = {"type", "enum", "required", "x-validator", "x-names", "x-tag"}.union(
-    schemas.LOWER_BOUNDS, schemas.UPPER_BOUNDS, schemas.EXACT_RULES
+    schemas.LOWER_BOUNDS, schemas.UPPER_BOUNDS, schemas.EXACT_RULES, [schemas.UNCLASSIFIED]
 )
 
 

@@ -2,12 +2,13 @@
 
 In memory a schema is a graph, with each `$ref` replaced by its target and with nothing that a
 renamed class or a new docstring would change. The graph has cycles and shared nodes, so code that
-follows it must visit each node once, and never each path. Four keywords are added:
+follows it must visit each node once, and never each path. Five keywords are added:
 
     x-validator   code that a schema cannot express runs "before" or "after" the type's own check
     x-names       other keys that a field is read from
     x-tag         the key that chooses the member of a union
     x-limits      rules with no keyword of their own: bounds on a date, a URL's schemes, key types
+    x-unclassified   digests of the rules of a JSON Schema file that cannot be compared
 """
 
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from typing import Any, TypeAlias
 
 Schema: TypeAlias = dict[str, Any]
 
+UNCLASSIFIED = "x-unclassified"
 LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 EXACT_RULES = ("format", "pattern", "multipleOf", "x-limits")

@@ -126,7 +126,7 @@ class Signature:
         return {name: _hint_schema(hint) for name, hint in self.hints.items()}
 
     def rule(self, call: Call, model: Model | None = None) -> CheckResult:
-        """Return the ruling on a call, or raise Undecodable if the handler is sure to refuse it.
+        """Return the result on a call, or raise Undecodable if the handler is sure to refuse it.
 
         Where a contract has made the call, its `model` says which keys are lost.
         """
@@ -167,7 +167,7 @@ class Signature:
         return CheckResult(Verdict.LOSSY, loss) if loss else OK
 
     def _bind(self, count: int, *keys: str) -> CheckResult:
-        """Return the ruling on a call with `count` positional arguments and these keywords."""
+        """Return the result on a call with `count` positional arguments and these keywords."""
         given = self.keywords.intersection(keys).union(self.positional[:count])
         problems = self._unwanted_arguments(count, keys)
         remedy = "changes that" if problems else "supplies it"

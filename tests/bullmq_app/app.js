@@ -110,8 +110,9 @@ class Site {
       fs.appendFileSync(log, `${JSON.stringify({ id: `${queue}:${job.id}`, task: job.data })}\n`);
     };
     const processor = async (job) => {
-      if (module) await require(module).processor(job);
+      const result = module && (await require(module).processor(job));
       await record(job);
+      return result;
     };
     this.worker = quiet(new this.library.Worker(queue, processor, { ...this.options, ...options }));
     await this.worker.waitUntilReady();

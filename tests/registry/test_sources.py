@@ -294,8 +294,15 @@ def test_a_list_of_names_settles_only_routing():
             load("jobs.manifest")
 
 
-def decoder(source, timeout=30):
-    write(source, "decode.py", header="import sys, json, time\n")
+ANSWERS_THE_PROBE = """
+import sys, json, time
+input()
+print('{"verdict": "no-handler"}')
+"""
+
+
+def decoder(source, timeout=30, header=""):
+    write(source, "decode.py", header=header)
     return closing(load(f"exec:{shlex.quote(sys.executable)} decode.py", timeout=timeout))
 
 
@@ -328,8 +335,11 @@ def test_the_decoder_in_the_manual_works_and_streams():
     ],
 )
 def test_a_broken_decoder_is_never_ok(source, message):
-    timeout = 0.3 if "sleep" in source else 30
-    with decoder(source, timeout) as judge, pytest.raises(RegistryError, match=message):
+    timeout = 1 if "sleep" in source else 30
+    with (
+        pytest.raises(RegistryError, match=message),
+        decoder(source, timeout, ANSWERS_THE_PROBE) as judge,
+    ):
         judge.rule([Job.bare("a", 1, "{}")] * 2)
 
 

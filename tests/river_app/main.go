@@ -140,6 +140,13 @@ func handle[T river.JobArgs](workers *river.Workers, shown func(*river.Job[T]) (
 	}))
 }
 
+// handleOrder registers a worker for T, if that is the type which this release has for "order".
+func handleOrder[T river.JobArgs](workers *river.Workers) {
+	if _, isThis := jobs.ThisOrder.(T); isThis {
+		handle(workers, func(job *river.Job[T]) (any, error) { return job.Args, nil })
+	}
+}
+
 func work(url, schema string, isPeriodic bool) {
 	stopped, _ := signal.NotifyContext(ctx, syscall.SIGTERM)
 	workers := river.NewWorkers()
@@ -150,6 +157,12 @@ func work(url, schema string, isPeriodic bool) {
 	handle(workers, func(*river.Job[failing]) (any, error) { return nil, errors.New("card 4242 was declined") })
 	handle(workers, func(*river.Job[panicking]) (any, error) { panic("out of stock") })
 	handle(workers, func(*river.Job[hanging]) (any, error) { <-stopped.Done(); return nil, nil })
+	handleOrder[jobs.Order](workers)
+	handleOrder[jobs.OrderWithOptional](workers)
+	handleOrder[jobs.OrderWithRequired](workers)
+	handleOrder[jobs.OrderRenamed](workers)
+	handleOrder[jobs.OrderRetyped](workers)
+	handleOrder[jobs.OrderOnlySlow](workers)
 	config := &river.Config{
 		Schema:            schema,
 		Logger:            logger,

@@ -1,6 +1,7 @@
 //! A small application on Headgate's published crates, for jobctl's tests and benchmarks.
 //!
 //!     decode [FLAGS]               jobctl's `exec:` decoder
+//!     schemas                      writes the folder `schemas`, with examples/schemas.rs
 //!     work URL NAMESPACE [FLAGS]   a worker, until its input closes; prints each job that it runs
 //!     retry URL NAMESPACE          Headgate's own retry, once for each id on standard input
 //!     release URL NAMESPACE        its quarantine release, once for each fingerprint
@@ -11,6 +12,8 @@
 //! handler kills the worker).
 
 mod requests;
+#[path = "../../../examples/schemas.rs"]
+mod schemas;
 mod tasks;
 
 use std::{io::stdin, sync::Arc, time::Duration};
@@ -31,6 +34,7 @@ async fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.as_slice() {
         [command, ..] if command == "decode" => tasks::decode(),
+        [command] if command == "schemas" => Ok(schemas::export()?),
         [command, url, namespace, ..] if url.starts_with("postgres") => {
             run(postgres(url, namespace)?, command, url, namespace).await
         }

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, io::stdin, sync::Arc};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use headgate::{CodecError, Envelope, JobCtx, JobError, Registry, Task};
 use headgate_crypto::{StaticKeyring, decrypt_envelope, register_encrypted};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::json;
 
@@ -12,19 +13,19 @@ use crate::{Result, flag};
 
 type Decoded<T> = std::result::Result<T, CodecError>;
 
-#[derive(Serialize, Deserialize)]
-struct Welcome {
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Welcome {
     email: String,
     locale: String,
 }
 
-#[derive(Deserialize)]
-struct WelcomeV1 {
+#[derive(Deserialize, JsonSchema)]
+pub struct WelcomeV1 {
     address: String,
 }
 
-#[derive(Deserialize)]
-struct WelcomeV2 {
+#[derive(Deserialize, JsonSchema)]
+pub struct WelcomeV2 {
     email: String,
 }
 
@@ -36,9 +37,9 @@ struct Charge {
 }
 
 /// The fault harness's job. It keeps every field, so that a changed payload shows.
-#[derive(Serialize, Deserialize, Task)]
+#[derive(Serialize, Deserialize, JsonSchema, Task)]
 #[task(kind = "runs.record")]
-struct Recorded {
+pub struct Recorded {
     #[serde(flatten)]
     fields: BTreeMap<String, serde_json::Value>,
 }

@@ -1,5 +1,10 @@
-// Package jobs holds the argument types that the worker and examples/decoder.go share.
+// Package jobs holds the argument types that the worker and the Go examples share.
 package jobs
+
+type Args interface{ Kind() string }
+
+// All is what the worker registers.
+var All = []Args{SendEmail{}, Resize{}}
 
 type SendEmail struct {
 	To      string `json:"to"`

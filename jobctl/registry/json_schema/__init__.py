@@ -1,0 +1,1 @@
+"""A folder of JSON Schema files as a registry, for workers in any language."""
