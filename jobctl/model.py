@@ -1,4 +1,4 @@
-"""The words that every layer shares: jobs, states, payloads and verdicts."""
+"""The types that every layer shares: jobs, states, payloads and verdicts."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 
 class State(StrEnum):
+    """A job's state, in the same terms on every system."""
+
     READY = "ready"
     SCHEDULED = "scheduled"
     RETRYING = "retrying"
@@ -37,6 +39,8 @@ UNRECORDED = Failure(State.FAILED, None, None)
 
 
 class Verdict(StrEnum):
+    """Whether the code can run a stored job."""
+
     OK = "ok"
     LOSSY = "lossy"
     NO_HANDLER = "no-handler"
@@ -177,16 +181,18 @@ class Job:
 
     @classmethod
     def bare(cls, wire_name: str | None, version: int | None, body: Body = None) -> "Job":
-        """One that is in no store, to ask a registry about."""
+        """Return a job that is in no store, to ask a registry about."""
         return cls(wire_name or "", wire_name, version, None, State.READY, "", body)
 
     @property
     def waits_for_a_person(self) -> bool:
-        """Parked, or a step inside a parked job."""
+        """Whether the job is parked, or is a step inside a parked job."""
         return self.state in PARKED or self.host_state in PARKED
 
 
 class Action(Enum):
+    """What an Edit does to a job."""
+
     QUEUE = auto()  # ready to run, as the system's own retry leaves it
     DELETE = auto()
     RESTORE = auto()  # back in the store, as its `record` has it
@@ -242,7 +248,7 @@ class Schedule:
     inferred: bool = False
 
     def is_copied_by(self, stored: "Schedule") -> bool:
-        """Whether `stored` is this definition, and will make the same job."""
+        """Return whether `stored` is this definition, and will make the same job."""
         if (self.id, self.wire_name, self.version) != (stored.id, stored.wire_name, stored.version):
             return False
         own, copy = self.body, stored.body
@@ -283,6 +289,8 @@ class Traffic:
 
 
 class WorkerState(StrEnum):
+    """Whether a worker is taking jobs, by its heartbeat."""
+
     LIVE = "live"
     STOPPING = "stopping"  # it takes no more jobs
     SILENT = "silent"  # its heartbeat has lapsed: it is gone, or only paused
@@ -293,7 +301,7 @@ EVERY_QUEUE = "*"
 
 @dataclass(slots=True)
 class Worker:
-    """None means unknown."""
+    """One worker process. None means unknown."""
 
     id: str
     host: str | None = None
@@ -304,10 +312,11 @@ class Worker:
     seen_at: datetime | None = None
     guarded: bool | None = None
     release: str | None = None  # a short id of the manifest that it has published
-    handlers: frozenset[str] | None = None  # the wire names that it has told of, with no manifest
+    handlers: frozenset[str] | None = None  # the wire names that it has reported, with no manifest
     native: Any = None  # what its guard has recorded for this system's own store
 
     def reads(self, queue: str) -> bool | None:
+        """Return whether the worker takes jobs from `queue`, or None if that is unknown."""
         return None if self.queues is None else queue in self.queues or EVERY_QUEUE in self.queues
 
 
@@ -352,10 +361,11 @@ class Selection:
     states_named: bool = False  # by the user, and not by default
 
     def admits(self, wire_name: str | None, version: int | None, state: State) -> bool:
+        """Return whether a job of this name, version and state is selected."""
         return state in self.states and self.admits_payload(wire_name, version)
 
     def admits_payload(self, wire_name: str | None, version: int | None) -> bool:
-        """A version that cannot be read counts against every version."""
+        """Return whether this name and version are selected. An unreadable version is."""
         return (not self.names or wire_name in self.names) and (
             not self.versions or version is None or version in self.versions
         )

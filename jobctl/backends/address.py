@@ -1,4 +1,4 @@
-"""Store URLs as people have them, and the same without secrets."""
+"""Parses a store's URL, and gives a form of it that holds no secret."""
 
 import difflib
 import os
@@ -51,6 +51,8 @@ _NOT_THE_PLACE = re.compile(
 
 @dataclass(frozen=True)
 class Address:
+    """Where a store is, in one form for its driver and another for messages."""
+
     engine: Engine
     # For the driver: a URL with its password escaped, a libpq string, or SQLite's file path.
     target: str = field(repr=False)
@@ -117,12 +119,12 @@ def _parse(text: str, folder: Path) -> Address:
 
 
 def place_of(public: str) -> str:
-    """What is the same in two public URLs of one store, whoever logs in and however."""
+    """Return a public URL without its login and defaults, to tell if two name the same store."""
     return _NOT_THE_PLACE.sub("", public).replace("localhost", "127.0.0.1")
 
 
 def unknown_option(target: str, key: str, known: Collection[str]) -> UsageError:
-    """Names an option of a URL or libpq string, unless it may be a piece of a password."""
+    """Return the error for an unknown option. It is not named if it may be part of a password."""
     options = target.partition("?")[2] if _URL.fullmatch(target) else target
     found = re.search(rf"(?:^|[&\s]){re.escape(key)}\s*=", options)
     # A password with a raw & or space runs on into what looks like the next option.
@@ -151,7 +153,7 @@ def _is_public(key: str) -> bool:
 
 
 def _join_sentinels(rest: str) -> str:
-    """Celery's `a;sentinel://b`, which repeats the login and the database, as `a,b`."""
+    """Rewrite Celery's `a;sentinel://b`, which repeats the login and the database, as `a,b`."""
     logins, hosts, paths, queries = [], [], [], []
     for each in re.split(r";\s*sentinel://", rest.rstrip(";"), flags=re.I):
         url, _, query = _split_secrets("sentinel", each)[0].partition("://")[2].partition("?")
@@ -165,6 +167,7 @@ def _join_sentinels(rest: str) -> str:
 
 
 def _split_secrets(scheme: str, rest: str) -> tuple[str, str]:
+    """Return a URL for the driver and one for messages, and remember its secrets for redaction."""
     # People paste passwords with a raw @, / or #, so the login runs to the last @ before the query.
     query_at = next(
         (
@@ -200,7 +203,7 @@ def _split_secrets(scheme: str, rest: str) -> tuple[str, str]:
 
 
 def _ends_login(rest: str, position: int) -> bool:
-    """Whether a `?key=` starts the query, and is not the middle of a password."""
+    """Return whether the `?key=` at `position` starts the query, and is not inside a password."""
     before = rest[:position]
     if re.search(r"@[\w.-]+(:\d+|/)", rest[position:]) and re.match(r"[^/\[@]*:\D", before):
         return False
@@ -208,6 +211,7 @@ def _ends_login(rest: str, position: int) -> bool:
 
 
 def _public_libpq(text: str) -> str:
+    """Return a libpq string with only its public options, and remember its secrets."""
     pairs = _LIBPQ_PAIR.findall(text)
     for key, value in pairs:
         if _SECRET_KEY.search(key):

@@ -26,7 +26,7 @@ class BaseStore(Store):
     def search(self, names: frozenset[str]) -> Evidence:
         """Count every trace of these names, and then look for the gaps in that count.
 
-        Replace this where a drain needs a harder look than a count gives.
+        Replace this where a drain needs a more thorough search than a count.
         """
         counts = self.counts(Selection(names=names, states=frozenset(State)), timed=True)
         return Evidence(counts, self.drain_gaps(names))

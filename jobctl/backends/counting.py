@@ -1,4 +1,4 @@
-"""Counts made from jobs, and from other counts."""
+"""Counts jobs, and adds counts together."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -14,7 +14,10 @@ _Key = tuple[str | None, int | None, State, str | None]
 
 
 def tally(jobs: Iterable[Job], *, timed: bool = True) -> list[Count]:
-    """Counts of jobs that have been read, which for `timed` ones must have their details."""
+    """Count jobs by wire name, version, state and queue.
+
+    If `timed`, they must have their details.
+    """
     if not timed:
         return merged(_count(number, *kind) for kind, number in Counter(map(_kind, jobs)).items())
     counts: dict[_Key, Count] = {}
@@ -37,15 +40,20 @@ def tally(jobs: Iterable[Job], *, timed: bool = True) -> list[Count]:
 
 
 def _count(number: int, *kind: Any) -> Count:
+    """Return the Count of `number` jobs that share the fields which `_kind` reads."""
     name, version, state, queue, obstacle, stalled, reason = kind
     count = Count(name, version, state, number, queue=queue)
-    count.orphans, count.stalled = number * (obstacle is SkipReason.MISSING), number * bool(stalled)
-    count.unrouted = number * (state is State.RETRYING and reason == Verdict.NO_HANDLER)
+    if obstacle is SkipReason.MISSING:
+        count.orphans = number
+    if stalled:
+        count.stalled = number
+    if state is State.RETRYING and reason == Verdict.NO_HANDLER:
+        count.unrouted = number
     return count
 
 
 def merged(counts: Iterable[Count]) -> list[Count]:
-    """One count for each wire name, version, state and queue. The first takes in the rest."""
+    """Return one count for each wire name, version, state and queue, by adding to the first."""
     totals: dict[_Key, Count] = {}
     for count in counts:
         total = totals.setdefault((count.wire_name, count.version, count.state, count.queue), count)
@@ -62,11 +70,12 @@ def merged(counts: Iterable[Count]) -> list[Count]:
 
 
 def over_queues(counts: Iterable[Count]) -> list[Count]:
+    """Return the counts with all queues added together."""
     return merged(replace(each, queue=None) for each in counts)
 
 
 def nameless(counts: Iterable[Count], states: Collection[State]) -> int:
-    """How many jobs in those states have a name that cannot be read. An orphan is no job."""
+    """Return how many jobs in those states have a name that cannot be read. An orphan is no job."""
     unnamed = (each for each in counts if each.wire_name is None and each.state in states)
     return sum(each.count - each.orphans for each in unnamed)
 

@@ -1,10 +1,10 @@
-"""What several stores have to say, in `doctor` and in a plan, so that they say it alike."""
+"""The messages that several stores give, in `doctor` and in a plan."""
 
 from collections.abc import Iterable
 from datetime import datetime
 
 from jobctl.backends.store import Finding
-from jobctl.common.option_values import format_duration
+from jobctl.common.formatting import format_duration
 from jobctl.common.supported_releases import LIBRARIES, format_release
 from jobctl.formats.worker_records import library_of
 from jobctl.model import Worker, WorkerState
@@ -13,7 +13,10 @@ RECLAIMED = "Any live worker takes back a stalled job by itself, so see that one
 
 
 def guard_finding(last_worker: datetime | None, now: datetime, how_to_install: str) -> Finding:
-    """`last_worker` is when a guarded worker last started or took a job."""
+    """Return the finding on whether a guard is in use.
+
+    `last_worker` is when a guarded worker last started or took a job.
+    """
     if last_worker is None:
         return Finding("guard", "note", "No worker has run with jobctl's guard.", how_to_install)
     ago = format_duration(now - last_worker)

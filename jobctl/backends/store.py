@@ -1,4 +1,4 @@
-"""What an adapter owes the rest of jobctl: one read, `jobs`, and one write, `apply`.
+"""The interface of an adapter. It has one read, `jobs`, and one write, `apply`.
 
 An adapter translates and moves jobs. Filtering, masking, verdicts, plans and the journal are not
 its business. It raises only the errors of `jobctl.errors`, and a read never writes.
@@ -37,7 +37,7 @@ from jobctl.model import (
 
 @dataclass(frozen=True)
 class Options:
-    """What the user said, beyond the URL."""
+    """The settings of a store, other than its URL."""
 
     # The settings table named after the system, over what the application's registry says.
     table: Mapping[str, Any] = field(default_factory=dict)
@@ -49,6 +49,8 @@ class Options:
 
 @dataclass(frozen=True)
 class Traits:
+    """The fixed facts about a store and its system that commands depend on."""
+
     system: str
     namespace: str
     # Completes "Each job gets ...", for a job requeued without --reset-attempts.
@@ -66,7 +68,7 @@ class Traits:
     # A worker that has no handler for a job throws the job away, unless it is guarded.
     drops_unrouted: bool = False
     repairs: frozenset[Repair] = frozenset()
-    # Counts in a row that must be empty to prove a drain. 1 needs a snapshot, or a walk over
+    # Counts in a row that must be empty to prove a drain. 1 needs a snapshot, or a scan of
     # the jobs themselves that cannot miss one as it moves.
     drain_passes: int = 1
     # Wire names of the system's own jobs start with one of these. No registry is asked for them.
@@ -85,7 +87,7 @@ class Finding(NamedTuple):
 
 
 class Preview(NamedTuple):
-    """What an edit would meet."""
+    """The skips and notes that a dry run of an edit found."""
 
     skips: Mapping[str, Skip | SkipReason]  # by job id
     notes: Sequence[str] = ()  # for the plan: a paused queue, children that will not come back
@@ -145,16 +147,16 @@ class Store(Protocol):
         return {"system": traits.system, "url": self.address.public, "namespace": traits.namespace}
 
     def now(self) -> datetime:
-        """The store's clock."""
+        """Return the store's clock."""
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
-        """Each job once, in flat memory. A corrupt job is a job too.
+        """Yield each job once, corrupt ones too, in constant memory.
 
         `Job` says which of its fields may be left out unless `details` are asked for.
         """
 
     def counts(self, selection: Selection, *, timed: bool = False) -> list[Count]:
-        """Replace this only where the server can count by itself."""
+        """Count the selected jobs. Override this only where the server can count by itself."""
         jobs = self.jobs(selection, details=timed)
         if selection.queues:
             jobs = (job for job in jobs if job.queue in selection.queues)
@@ -169,7 +171,7 @@ class Store(Protocol):
         """
 
     def fleet(self) -> Fleet:
-        """The workers, as of now. What the user may not read is a gap, and no error."""
+        """Return the workers as they are now. What the user may not read is a gap, and no error."""
 
     def ask_workers(self) -> Fleet:
         """Return the workers, having asked those with no guard which names they have.
@@ -179,7 +181,7 @@ class Store(Protocol):
         return self.fleet()
 
     def objections(self, jobs: Sequence[Job]) -> Mapping[str, CheckResult]:
-        """By id, where the workers cannot read a job, or may not, whatever its handler takes."""
+        """Return, by id, a verdict on each job that workers cannot or may not deserialize."""
         return {}
 
     def memory(self) -> Memory:
@@ -187,28 +189,29 @@ class Store(Protocol):
         return Memory()
 
     def renew(self) -> None:
-        """Forget where jobs were found to be kept. A command that polls calls it between looks."""
+        """Forget cached facts, such as which keys exist. A command calls it between polls."""
         return
 
     def schedules(self) -> list[Schedule]:
+        """Return the recurring definitions that the store holds."""
         return []
 
     def dropped(self, since: datetime) -> list[Dropped] | None:
-        """The jobs that the queue threw away. None if it may have, and nothing shows them."""
+        """Return the jobs that the queue threw away, or None if it may have and cannot tell."""
         return []
 
     def describe(self, job: Job) -> dict[str, Any]:
-        """More for `show`: `history` (a list of flat mappings), `traceback`, native fields.
+        """Return more for `show`: `history` (a list of flat mappings), `traceback`, native fields.
 
         Fields that repeat payload values go under `private`, which only --payload shows.
         """
         return {}
 
     def examine(self) -> list[Finding]:
-        """The server, the system's version, privileges, unserved queues and missing indexes."""
+        """Return `doctor`'s findings: the server, versions, privileges, queues and indexes."""
 
     def bundle(self, name: str) -> Iterator[Job]:
-        """Every job that moves when this bundle does."""
+        """Yield every job of a bundle, which is a group that can only be requeued together."""
         return iter(())
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
@@ -230,25 +233,28 @@ class Store(Protocol):
         """Return the store's receipts. `SqlStore` and `RedisStore` supply them."""
 
     def writes_made(self) -> int:
-        """Where `apply` may be refused after an earlier write of its own: a count of them all."""
+        """Return how many writes were made, where `apply` may be refused after its first."""
         return 0
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
-        """Where requeued jobs are now. An id that is left out has finished."""
+        """Return the present state of each job by id. One that is left out has finished."""
         ids = frozenset(job.id for job in jobs)
         return {job.id: job.state for job in self.jobs(Selection(ids=ids)) if job.id in ids}
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
-        """Jobs of any state, whole. One that is gone is left out."""
+        """Return each job's whole record by id. One that is gone is left out."""
 
     def payload_of(self, record: Record) -> Call:
-        """A record's arguments, as values that `revised` writes back exactly.
+        """Return a record's arguments, as values that `revised` writes back exactly.
 
-        A payload that is one JSON object is its keywords. Raises Unchangeable.
+        A payload that is one JSON object is its keywords. Raises NotEditable.
         """
         raise NotEditable(f"jobctl cannot edit {self.traits.system} jobs")
 
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
-        """`record` with the edit's name, queue and due time and that payload, in every field that
-        repeats them. It asks the server nothing for each job, and raises Unchangeable."""
+        """Return `record` with the edit's name, queue and due time, and with `payload`.
+
+        Every field that repeats them is changed. It makes no round trip for each job, and raises
+        NotEditable.
+        """
         raise NotEditable(f"jobctl cannot edit {self.traits.system} jobs")

@@ -1,4 +1,4 @@
-"""Long streams, a bounded part at a time."""
+"""Splits long streams into batches of bounded size."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -20,7 +20,7 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 
 def job_batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
-    """Bounded in jobs and in bytes. A job that is larger than a batch ends one."""
+    """Yield batches that are bounded in jobs and in bytes. A very large job ends its batch."""
     batch, weight = [], 0
     for job in jobs:
         batch.append(job)
@@ -33,12 +33,12 @@ def job_batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
 
 
 def fitting(count: int, weight: int, most: int) -> int:
-    """How many to read next, now that `count` have weighed `weight`. It leaves room to spare."""
+    """Return how many items to read next, given that `count` of them took `weight` bytes."""
     return max(1, min(most, count * _GROWTH, count * BATCH_BYTES // 2 // (weight + 1)))
 
 
 def read_ahead(items: Iterable[T]) -> Iterator[T]:
-    """`items`, with a thread fetching the next while the caller works on the last."""
+    """Yield `items`, with a thread fetching the next while the caller works on the last."""
     from concurrent.futures import ThreadPoolExecutor
 
     source = iter(items)

@@ -55,7 +55,7 @@ class IdCounter:
         )
 
     def counts(self, ids: Sequence[str]) -> dict[str, int]:
-        """The count of each of `ids` that has been added."""
+        """Return the count of each of `ids` that has been added."""
         if self._empty:
             return {}
         query = "SELECT ids.id, n FROM json_each(?) AS asked JOIN ids ON ids.id = asked.value"
@@ -73,7 +73,7 @@ class IdCounter:
 
 
 class Shelf(Generic[T]):
-    """Items by id."""
+    """Items by id, in a temporary SQLite database."""
 
     def __init__(self) -> None:
         self._db = sqlite3.connect("")
@@ -85,7 +85,7 @@ class Shelf(Generic[T]):
         self._db.executemany("REPLACE INTO items VALUES (?, ?)", rows)
 
     def take(self, ids: Sequence[str]) -> dict[str, T]:
-        """Remove those of `ids` that are there, and give them."""
+        """Remove and return the items that have these ids."""
         asked, among = (orjson.dumps(ids).decode(),), "id IN (SELECT value FROM json_each(?))"
         rows = self._db.execute(f"SELECT id, item FROM items WHERE {among}", asked).fetchall()
         self._db.execute(f"DELETE FROM items WHERE {among}", asked)

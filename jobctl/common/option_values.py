@@ -1,4 +1,4 @@
-"""Durations, rates, words and settings tables, as people type and read them."""
+"""Parses the values of options and settings: durations, rates, paths, words and tables."""
 
 import difflib
 import re
@@ -8,6 +8,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
+from jobctl.common.formatting import format_duration as format_duration
+from jobctl.common.formatting import pluralize as pluralize
 from jobctl.errors import UsageError
 
 Word = TypeVar("Word", bound=str)
@@ -32,7 +34,7 @@ _SPAN = re.compile(
 
 
 def duration(value: object, name: str) -> timedelta:
-    """`90`, `90s`, `1h30m` or `2 days`. A bare number is seconds."""
+    """Parse `90`, `90s`, `1h30m` or `2 days`. A bare number is seconds."""
     text = str(value).strip()
     if (span := typed_span(f"{text}s" if re.fullmatch(_NUMBER, text) else text, name)) is None:
         raise UsageError(f"{name}: '{value}' is not a duration. Write it like 30s, 5m, 2h or 3d.")
@@ -40,7 +42,7 @@ def duration(value: object, name: str) -> timedelta:
 
 
 def typed_span(text: str, name: str) -> timedelta | None:
-    """The length of a text that is made of numbers with units, and None for any other."""
+    """Parse numbers with units as a duration. Return None for any other text."""
     if re.search(r"\d *M\b", text) and not re.search(r"\d *[hHsS]", text):
         raise UsageError(f"{name}: '{text}' could be minutes or months. Write it like 3m or 90d.")
     if re.fullmatch(rf"{_NUMBER} *(?:mos?|months?|y|yrs?|years?)", text, re.IGNORECASE):
@@ -59,7 +61,7 @@ def typed_span(text: str, name: str) -> timedelta | None:
 
 
 def per_second(value: str, name: str) -> float:
-    """Jobs a second, from `50/s`, `600/m`, `10/5s` or `50`."""
+    """Parse `50/s`, `600/m`, `10/5s` or `50` as jobs a second."""
     found = re.fullmatch(rf"({_NUMBER})(?: */ *({_NUMBER})? *([A-Za-z]+))?", value.strip())
     span = found and typed_span(f"{found[2] or 1}{found[3] or 's'}".lower(), name)
     if not (found and span and float(found[1])):
@@ -68,6 +70,7 @@ def per_second(value: str, name: str) -> float:
 
 
 def typed_path(text: str) -> Path:
+    """Return a path with its `~` expanded."""
     try:
         return Path(text).expanduser()
     except RuntimeError:
@@ -75,7 +78,7 @@ def typed_path(text: str) -> Path:
 
 
 def known_keys(table: object, known: Collection[str], where: str) -> Mapping[str, Any]:
-    """`table`, once it is known to be a settings table with no key outside `known`."""
+    """Return `table`, or raise UsageError unless it is a table with only `known` keys."""
     if not isinstance(table, Mapping):
         raise UsageError(f"{where} must be a table of settings.")
     for key in table:
@@ -89,13 +92,13 @@ def known_keys(table: object, known: Collection[str], where: str) -> Mapping[str
 
 
 def stated_retention(table: Mapping[str, Any], system: str) -> timedelta | None:
-    """From a system's settings table that has no other key."""
+    """Return `retention` from a system's settings table, which may have no other key."""
     given = known_keys(table, ("retention",), f"[{system}]").get("retention")
     return None if given is None else duration(given, f"retention under [{system}]")
 
 
 def choice(value: object, known: Collection[Word], name: str) -> Word:
-    """The word of `known` that was typed, in any letter case and with `_` for `-`."""
+    """Return the word of `known` that was typed, in any letter case and with `_` for `-`."""
     typed = str(value).strip().lower().replace("_", "-")
     for word in known:
         if word == typed:
@@ -104,30 +107,14 @@ def choice(value: object, known: Collection[Word], name: str) -> Word:
 
 
 def choices(values: Iterable[str] | None, known: Collection[Word], name: str) -> frozenset[Word]:
-    """The words of a repeatable option, which may also be joined by commas."""
+    """Return the words of a repeatable option, which may also be joined by commas."""
     return frozenset(
         choice(word, known, name) for value in values or () for word in value.split(",")
     )
 
 
-def format_duration(span: timedelta) -> str:
-    """The two largest units of a span: `3d 4h`, `12m`, `0s`."""
-    rest = round(abs(span).total_seconds())
-    rest -= rest % 60 if rest >= 600 else 0
-    parts: list[str] = []
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
-        amount, rest = divmod(rest, size)
-        if amount or parts:
-            parts.append(f"{amount}{unit}" if amount else "")
-    return " ".join(parts[:2]).strip() or "0s"
-
-
-def pluralize(number: int, noun: str = "job") -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def registry_specs(setting: str) -> tuple[list[str], str]:
-    """JOBCTL_REGISTRY as its sources and its exec: decoder, which is empty if it names none."""
+    """Split JOBCTL_REGISTRY into its sources and its exec: decoder, which may be empty."""
     # A command may hold commas of its own, so it takes the rest of the line.
     others, marker, command = setting.partition("exec:")
     return [spec.strip() for spec in others.split(",")], marker + command

@@ -13,6 +13,7 @@ _SHORTEST = 4  # a shorter one would blank out parts of ordinary words, and so g
 
 
 def remember(secret: str) -> None:
+    """Have `redact` hide this secret from now on."""
     if len(secret) >= _SHORTEST:
         _known.add(secret)
 
@@ -27,7 +28,9 @@ def remember_stray_urls(arguments: Sequence[str]) -> None:
 
 
 def redact(text: str) -> str:
-    """`text` without the passwords that this process was given, or anything written like one."""
+    """Return `text` without the passwords that this process was given, or anything written like
+    one.
+    """
     for login in _stray_logins:
         text = text.replace(f"/{login}@", "/***@")  # as a path, a URL has lost one slash
     for secret in sorted(_known, key=len, reverse=True):

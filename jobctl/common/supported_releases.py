@@ -1,6 +1,6 @@
 """The releases of each queue library that jobctl supports.
 
-What differs between two releases of a library is in that system's own `releases.py`.
+What differs between two releases of a library is in that system's `release_differences.py`.
 """
 
 import re
@@ -22,6 +22,8 @@ def format_release(release: Release) -> str:
 
 
 class Library(NamedTuple):
+    """A queue library, and the range of its releases that jobctl supports."""
+
     name: str
     oldest: Release
     oldest_for_guard: Release

@@ -1,4 +1,4 @@
-"""A time, as people type one. What could mean two things is refused.
+"""Parses the times that people type, and refuses any that could mean two things.
 
 dateutil makes a time of almost any text, and fills what is missing from today's date. So each
 word is checked first, and each text is read in every way that dateutil offers.
@@ -26,7 +26,7 @@ _LIKE_A_RANGE = re.compile(r"(\d\d?)(?::\d\d)*(?: ?[ap]m)? ?-(\d\d?)(?::\d\d)*")
 
 
 def moment(value: str, name: str, now: datetime | None = None, *, ahead: bool = False) -> datetime:
-    """A duration, a day or a timestamp, in the past or else `ahead`.
+    """Parse a duration, a day or a timestamp as a time in the past, or with `ahead` in the future.
 
     A day is its start, and no offset means local time.
     """
@@ -61,7 +61,7 @@ def moment(value: str, name: str, now: datetime | None = None, *, ahead: bool = 
 
 
 class _Unclear(Exception):
-    """Carries the rest of a sentence that starts with the text."""
+    """An ambiguous time. Its message completes a sentence that starts with the typed text."""
 
 
 def _read(text: str, now: datetime, ahead: bool) -> datetime:
@@ -77,6 +77,7 @@ def _read(text: str, now: datetime, ahead: bool) -> datetime:
 
 
 def _on_a_named_day(day: str | None, clock: str | None, now: datetime, ahead: bool) -> datetime:
+    """Return the time on a day such as `yesterday` or `mon`, or today if none is named."""
     if not day and _LIKE_A_DURATION.fullmatch(clock or ""):
         raise _Unclear(
             f"could be a duration or a time of day. Write it like 1h30m, or 'today {clock}'."
@@ -97,6 +98,7 @@ def _on_a_named_day(day: str | None, clock: str | None, now: datetime, ahead: bo
 
 
 def _on_a_date(text: str, now: datetime) -> datetime:
+    """Parse a text that has a date, and refuse it unless every way to read it agrees."""
     words = re.findall(r"[^\W\d]+", text)
     if not all(map(_WORD.fullmatch, words)) or not re.search(rf"\d{{4}}|{_MONTH}", text):
         raise ValueError(text)

@@ -1,4 +1,4 @@
-"""What a run's settings lead to: its registry and its store, each opened once it is needed."""
+"""Opens the registry and the store of one command, each when it is first needed."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -32,6 +32,8 @@ WORKERS = "@workers"
 
 
 class Session(ExitStack):
+    """The settings, registry and store of one command. It closes them on exit."""
+
     def __init__(self, flags: Mapping[str, Any]) -> None:
         super().__init__()
         self._flags = flags
@@ -66,11 +68,11 @@ class Session(ExitStack):
 
     @cached_property
     def checker(self) -> "Checker | None":
-        """All the registries that are set."""
+        """The checker for all the registries that are set."""
         return self._deployed() if self.checks_by_workers else self.code
 
     def checker_or_workers(self) -> "Checker | None":
-        """For a question about the present, which guarded workers can answer themselves."""
+        """Return the checker. With no registry set, use the manifests of guarded workers."""
         if (
             not (self.checker or self._flags.get("registry"))
             and (deployed := self._deployed()).manifests
@@ -79,12 +81,13 @@ class Session(ExitStack):
         return self.checker
 
     def _deployed(self) -> "WorkersChecker":
+        """Return a checker that judges by what the running workers have published."""
         from jobctl.operations.worker_verdicts import WorkersChecker  # which loads pydantic
 
         return WorkersChecker(self.store, self.code)
 
     def leave_out_registry(self, file: Path) -> None:
-        """A manifest that is compared with the code would always agree with itself."""
+        """Drop a manifest from the registries, so that it is not compared with itself."""
         folder, itself = self.settings.registry_folder, os.path.realpath(file)
         others = [each for each in self._specs if os.path.realpath(folder / each) != itself]
         if self._specs and not others:
@@ -96,7 +99,7 @@ class Session(ExitStack):
 
     @cached_property
     def code(self) -> "Checker | None":
-        """The registries but for the workers."""
+        """The checker for all the registries but `@workers`."""
         specs, folder = self._specs, self.settings.registry_folder
         if not specs:
             # --registry "" asks for none.
@@ -157,4 +160,5 @@ class Session(ExitStack):
 
     @property
     def opened(self) -> Store | None:
+        """The store, if it has been opened."""
         return vars(self).get("store")

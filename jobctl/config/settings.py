@@ -28,6 +28,8 @@ DEFAULT_TIMEOUT = "30s"
 
 @dataclass(frozen=True, repr=False)
 class Settings:
+    """The settings of one command. A relative path is taken from the matching `_folder`."""
+
     url: str | None
     url_folder: Path
     password_file: Path | None
@@ -63,7 +65,7 @@ class Settings:
 
 
 def load_settings(flags: Mapping[str, Any]) -> Settings:
-    """`flags` holds what the command line gave, and None for the rest."""
+    """Merge the flags, the environment and the settings file. A flag that was not given is None."""
     given = {key: _from_environment(key) for key in (*_VALUES, "config", "profile")}
     given |= {key: flags[key] for key in given if flags.get(key) not in (None, [], (), False)}
     for key in ("url", "config", "profile", "journal", "password_file"):
@@ -123,6 +125,7 @@ def _from_environment(key: str) -> Any:
 
 
 def _saved_settings(named: str | None, profile: str | None) -> tuple[Path | None, dict[str, Any]]:
+    """Return the settings file and its values, with the profile's applied over them."""
     file, table = _find_file(named)
     saved = _checked(table, ("profiles",), str(file))
     profiles = {
@@ -138,6 +141,7 @@ def _saved_settings(named: str | None, profile: str | None) -> tuple[Path | None
 
 
 def _find_file(named: str | None) -> tuple[Path | None, object]:
+    """Return the named settings file, or else the nearest one, and its table."""
     if named:
         file = typed_path(named).absolute()
         if (table := _own_table(file)) is None:
@@ -151,6 +155,7 @@ def _find_file(named: str | None) -> tuple[Path | None, object]:
 
 
 def _own_table(file: Path) -> object:
+    """Return jobctl's table of a TOML file, or None if it has none."""
     try:
         document = tomllib.loads(read_text(file))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -162,6 +167,7 @@ def _own_table(file: Path) -> object:
 
 
 def _checked(table: object, more_tables: tuple[str, ...], where: str) -> dict[str, Any]:
+    """Return a settings table, or raise UsageError for an unknown key or a wrong type."""
     settings = dict(known_keys(table, (*_VALUES, *_TABLES, *more_tables), where))
     for key, value in settings.items():
         if key not in _VALUES:

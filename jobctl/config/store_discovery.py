@@ -1,4 +1,4 @@
-"""The store and the registry that an application's own settings give, where the user gave none."""
+"""Finds the store and the registry in an application's settings, where the user gave none."""
 
 import os
 import shlex
@@ -23,7 +23,7 @@ _OTHER_STORE = Gap(
 
 @dataclass(frozen=True)
 class Discovered:
-    """A Django project's queues that the settings leave to choose from."""
+    """The queues of a Django project that jobctl's settings leave to choose from."""
 
     installations: Sequence[Installation] = ()
     every_home: Sequence[AppStore] = ()  # those that the settings rule out too
@@ -33,98 +33,149 @@ class Discovered:
         return [each.home for each in self.installations]
 
     def registries(self) -> list[object]:
-        if len({home.system for home in self.homes}) > 1:
+        """Return the project's registries. Raises UsageError if they are of several systems."""
+        if len({app_store.system for app_store in self.homes}) > 1:
             raise _choose(self.homes)
         found = {id(one): one for each in self.installations for one in each.registries}
         return list(found.values())
 
     def guards_with(self, specs: Collection[str]) -> bool:
-        """Whether `specs` are just what the project's own guard is given."""
+        """Return whether `specs` are exactly the registries of the project's own guard."""
         named = {one for each in self.installations for one in each.registries if type(one) is str}
-        return named == set(specs) and len({home.system for home in self.homes}) == 1
+        return named == set(specs) and len({app_store.system for app_store in self.homes}) == 1
 
 
 def discover(settings: Settings) -> Discovered:
-    """A command that names its store sets Django up only for a registry that it names too."""
+    """Return the queues of the Django project, if there is one.
+
+    A command that names its store sets Django up only for a registry that it names too.
+    """
     if not (is_set_up() or (os.environ.get(DJANGO_SETTINGS) and not settings.url)):
         return Discovered()
     from jobctl.systems import registry_readers
 
     make_importable(settings.registry_folder)
     found = registry_readers.discover()
-    homes = narrowed([each.home for each in found], settings)
-    return Discovered([each for each in found if each.home in homes], [each.home for each in found])
+    app_stores = narrowed([each.home for each in found], settings)
+    return Discovered(
+        [each for each in found if each.home in app_stores], [each.home for each in found]
+    )
 
 
-def narrowed(homes: Sequence[AppStore], settings: Settings) -> list[AppStore]:
-    """Those that the settings point to. A URL or namespace that fits none rules none out."""
-    homes = [home for home in homes if settings.system in (None, home.system)]
+def narrowed(app_stores: Sequence[AppStore], settings: Settings) -> list[AppStore]:
+    """Return the stores that match the settings.
+
+    A URL or namespace that matches none is ignored.
+    """
+    app_stores = [
+        app_store for app_store in app_stores if settings.system in (None, app_store.system)
+    ]
     if settings.url:
-        homes = [home for home in homes if is_at(home, parse_address(settings.url))] or homes
+        app_stores = [
+            app_store for app_store in app_stores if is_at(app_store, parse_address(settings.url))
+        ] or app_stores
     if settings.namespace is not None:
-        homes = [home for home in homes if home.namespace == settings.namespace] or homes
-    return homes
+        app_stores = [
+            app_store for app_store in app_stores if app_store.namespace == settings.namespace
+        ] or app_stores
+    return app_stores
 
 
-def store_url(given: str | None, homes: Sequence[AppStore]) -> str:
+def store_url(given: str | None, app_stores: Sequence[AppStore]) -> str:
+    """Return the URL to connect to: the given one, or else that of the application's one store."""
     if given:
-        # A URL that jobctl has printed lacks the password that the application has for it.
-        return next((home.url for home in homes if home.url and _public(home) == given), given)
-    if not homes:
+        # A URL that jobctl has printed lacks the password, or the whole login, that it needs.
+        for form in (_public, _printable):
+            for app_store in app_stores:
+                if app_store.url and form(app_store) == given:
+                    return app_store.url
+        return given
+    if not app_stores:
         raise UsageError(
             "No store is named. Give --url, set JOBCTL_URL, or put url in a jobctl.toml. "
             "To try jobctl with no server, run: jobctl demo"
         )
-    if len({(home.system, _public(home), home.namespace) for home in homes}) > 1:
-        raise _choose(homes)
-    if not homes[0].url:
-        raise UsageError(homes[0].obstacle)
-    return homes[0].url
+    if (
+        len(
+            {
+                (app_store.system, _public(app_store), app_store.namespace)
+                for app_store in app_stores
+            }
+        )
+        > 1
+    ):
+        raise _choose(app_stores)
+    if not app_stores[0].url:
+        raise UsageError(app_stores[0].obstacle)
+    return app_stores[0].url
 
 
-def is_at(home: AppStore, address: Address) -> bool:
-    return place_of(_public(home)) == place_of(address.public)
+def is_at(app_store: AppStore, address: Address) -> bool:
+    """Return whether the application's store is the one at `address`, whoever logs in."""
+    return place_of(_public(app_store)) == place_of(address.public)
 
 
-def attach_home(store: Store, address: Address, homes: Sequence[AppStore], timeout: float) -> None:
-    """An application's own database is evidence only about the store that it uses."""
-    homes = [home for home in homes if home.system == store.traits.system]
-    for home in homes:
-        if is_at(home, address) and home.namespace in (None, store.traits.namespace):
+def attach_home(
+    store: Store, address: Address, app_stores: Sequence[AppStore], timeout: float
+) -> None:
+    """Give `store` the application's own record of it, or a gap if the application uses another.
+
+    An application's own database is evidence only about the store that it uses.
+    """
+    app_stores = [app_store for app_store in app_stores if app_store.system == store.traits.system]
+    for app_store in app_stores:
+        if is_at(app_store, address) and app_store.namespace in (None, store.traits.namespace):
             store.home = replace(
-                home,
-                schedules=home.schedules and within(timeout, home.schedules),
-                dropped=home.dropped and within(timeout, home.dropped),
+                app_store,
+                schedules=app_store.schedules and within(timeout, app_store.schedules),
+                dropped=app_store.dropped and within(timeout, app_store.dropped),
             )
             return
-    store.app_gaps = [_OTHER_STORE] if any(home.schedules for home in homes) else []
+    store.app_gaps = [_OTHER_STORE] if any(app_store.schedules for app_store in app_stores) else []
 
 
 def other_stores(store: Store, every_home: Sequence[AppStore]) -> list[Gap]:
-    """Where the application also keeps such jobs, besides this store of its own."""
-    alike = (home for home in every_home if home.system == store.traits.system and home.url)
-    if not (others := sorted({_public(home) for home in alike if not is_at(home, store.address)})):
+    """Return a gap if the application also keeps this system's jobs in another store."""
+    alike = (
+        app_store
+        for app_store in every_home
+        if app_store.system == store.traits.system and app_store.url
+    )
+    elsewhere = (app_store for app_store in alike if not is_at(app_store, store.address))
+    if not (others := sorted(set(map(_printable, elsewhere)))):
         return []
     what = f"The application also keeps jobs at {', '.join(others)}."
     return [Gap(Unseen.OTHER_STORES, what, "Ask there too with --url, and add --ignore unseen.")]
 
 
-def _public(home: AppStore) -> str:
+def _public(app_store: AppStore) -> str:
+    """Return the store's URL without its password, to compare it. It is not safe to print."""
     try:
-        return parse_address(home.url or "").public
+        return parse_address(app_store.url or "").public
     except UsageError:
         return ""
 
 
-def _choose(homes: Sequence[AppStore]) -> UsageError:
+def _printable(app_store: AppStore) -> str:
+    """Return the store's URL without its login, since the user may be a misplaced password."""
+    try:
+        return parse_address(app_store.url or "").before_login
+    except UsageError:
+        return ""
+
+
+def _choose(app_stores: Sequence[AppStore]) -> UsageError:
+    """Return the error that lists the flags which select each of several stores."""
     choices: dict[str, list[str]] = {}
-    for home in homes:
-        words = ["--system", home.system]
-        siblings = [other for other in homes if other.system == home.system]
+    for app_store in app_stores:
+        words = ["--system", app_store.system]
+        siblings = [other for other in app_stores if other.system == app_store.system]
         if len(set(map(_public, siblings))) > 1:
-            words += ["--url", _public(home) or "URL"]
+            words += ["--url", _printable(app_store) or "URL"]
         if len({other.namespace for other in siblings}) > 1:
-            words += ["--namespace", home.namespace or ""]
-        choices.setdefault(shlex.join(words), []).extend([home.label] if words[2:] else [])
+            words += ["--namespace", app_store.namespace or ""]
+        labels = choices.setdefault(shlex.join(words), [])
+        if len(words) > 2:  # the system alone does not tell which store it is
+            labels.append(app_store.label)
     lines = (f"{flags}  # {', '.join(of)}" if any(of) else flags for flags, of in choices.items())
     return UsageError("\n  ".join(["The application has several queues. Add one of:", *lines]))

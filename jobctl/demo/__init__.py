@@ -65,7 +65,7 @@ def make_demo(folder: Path) -> None:
 
 
 def _is_only_about(path: Path, store: Path) -> bool:
-    """Whether each line of a journal or an export names this store."""
+    """Return whether each line of a journal or an export names this store."""
     if path.is_symlink() or not path.is_file():
         return False
     try:
@@ -77,6 +77,7 @@ def _is_only_about(path: Path, store: Path) -> bool:
 
 
 def _is_ours(path: Path) -> bool:
+    """Return whether `jobctl demo` made this file."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -85,6 +86,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def _jobs() -> Iterator[tuple[object, ...]]:
+    """Yield the rows of the sample jobs."""
     for n in range(4):
         mail = {"to": f"customer{n}@example.com", "subject": "Your receipt"}
         yield _job("send-email", mail, "quarantined", error=_NO_HANDLER)
@@ -128,6 +130,7 @@ def _job(
     due_in: int = 0,  # hours
     lease: tuple[str, int] | None = None,  # its holder, and the minutes that are left of it
 ) -> tuple[object, ...]:
+    """Return one row of the jobs table."""
     now = datetime.now(UTC).replace(microsecond=0)
     enqueued = now - timedelta(minutes=40)
     due = now + timedelta(hours=due_in) if due_in else enqueued

@@ -53,7 +53,7 @@ def open_store(
     timeout: float,
     options_for: "Callable[[str], Options]",
 ) -> "Iterator[Store]":
-    """The one queue at `address`. It is an error to find none, or several."""
+    """Open the one queue at `address`. It is an error to find none, or several."""
     possible = systems_on(address.engine)
     if system and system not in possible:
         raise UsageError(

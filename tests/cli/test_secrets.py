@@ -1,14 +1,17 @@
 """Field case 12."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from jobctl.backends.address import parse_address, place_of
 from jobctl.backends.redis.url import parse_route
+from jobctl.backends.store import Traits
 from jobctl.common import redaction
+from jobctl.config.store_discovery import other_stores, store_url
 from jobctl.errors import UsageError
-from jobctl.model import State
+from jobctl.model import AppStore, State
 from tests.harnesses.table import HARNESSES
 from tests.support.command import jobctl
 from tests.support.servers import free_port
@@ -192,3 +195,18 @@ def test_one_store_is_one_place_however_it_is_written():
     assert len(places("redis://localhost", "rediss://ops:pw@127.0.0.1:6379/0")) == 1
     assert len(places("postgres://a@h/db", "postgresql://b@h:5432/db?sslmode=require")) == 1
     assert len(places("redis://h", "redis://h/1", "redis://h/10", "redis://h:63790")) == 4
+
+
+@pytest.mark.parametrize("login", [MARKER, f"{MARKER}:me"])
+def test_an_applications_stores_are_listed_without_a_misplaced_password(login):
+    here, there = (AppStore("rq", f"redis://{login}@127.0.0.1:1/{db}") for db in (1, 2))
+    opened = SimpleNamespace(traits=Traits("rq", "rq", ""), address=parse_address(here.url))
+
+    [gap] = other_stores(opened, [here, there])
+    with pytest.raises(UsageError) as choices:
+        store_url(None, [here, there])
+
+    for text in (str(gap), str(choices.value)):
+        assert "redis://127.0.0.1:1/2" in text
+        assert MARKER not in text
+    assert store_url("redis://127.0.0.1:1/2", [here, there]) == there.url

@@ -33,7 +33,7 @@ class Denied(StoreError):
 
 
 @dataclass
-class Batch:
+class SentCommands:
     """Commands that have been sent, and their replies once they have been read."""
 
     link: "Connection"
@@ -47,7 +47,7 @@ class Batch:
     is_read: bool = False
 
     def result(self) -> list[Any]:
-        """A read of a key that has another type gives None."""
+        """Wait for the replies and return them. A read of a key of another type gives None."""
         while not (self.is_read or self.failure):
             self.link.receive()
         if self.failure:
@@ -56,18 +56,21 @@ class Batch:
 
 
 class Connection:
+    """A logged-in connection, on which several batches of commands may be in flight."""
+
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self.endpoint, self._timeout = endpoint, timeout
-        self._waiting: deque[Batch] = deque()
+        self._waiting: deque[SentCommands] = deque()
         self._connection = _connection(endpoint, timeout)
         self._is_open = True
         try:
-            self._greet()
+            self._handshake()
         except BaseException:
             self.close()
             raise
 
-    def _greet(self) -> None:
+    def _handshake(self) -> None:
+        """Connect, learn the server's version and role, and select the database."""
         at = self.endpoint
         try:
             self._connection.connect()
@@ -94,13 +97,14 @@ class Connection:
         self._connection.disconnect()
 
     def is_usable(self) -> bool:
-        """False once either side has hung up, as a server does on an idle client."""
+        """Return False once either side has hung up, as a server does on an idle client."""
         try:
             return self._is_open and (bool(self._waiting) or not self._connection.can_read())
         except redis.RedisError:
             return False
 
     def pack(self, command: Command) -> bytes:
+        """Encode a command in the Redis protocol."""
         # redis-py's own packing would take a third of a requeue's time.
         words = [word if isinstance(word, bytes) else str(word).encode() for word in command]
         return b"*%d\r\n" % len(words) + b"".join([b"$%d\r\n%b\r\n" % (len(w), w) for w in words])
@@ -108,9 +112,11 @@ class Connection:
     def call(self, *command: Word) -> Any:
         return self.send([self.pack(command)], str(command[0])).result()[0]
 
-    def send(self, packed: Sequence[bytes], label: str, most_bytes: int | None = None) -> Batch:
-        """The server works on these commands until their result is asked for."""
-        batch = Batch(self, len(packed), label, most_bytes)
+    def send(
+        self, packed: Sequence[bytes], label: str, most_bytes: int | None = None
+    ) -> SentCommands:
+        """Send packed commands without waiting for the replies. `label` names them in errors."""
+        batch = SentCommands(self, len(packed), label, most_bytes)
         self._waiting.append(batch)
         try:
             if not self._is_open:  # redis-py would connect again, to database 0
@@ -141,7 +147,7 @@ class Connection:
         return None
 
     def _abandon(self, error: BaseException) -> None:
-        """Replies can no longer be matched to commands, so the connection is of no more use."""
+        """Close the connection and fail every batch, as replies no longer match commands."""
         self.close()
         while self._waiting:
             batch = self._waiting.popleft()
@@ -162,6 +168,7 @@ class Connection:
         return StoreDown(f"{_sentence(at)} {problem}. Check {where} in the URL.")
 
     def _down(self, error: BaseException, *, changing: bool = False) -> StoreDown:
+        """Return the error for a lost connection. `changing` means that a write was in flight."""
         if isinstance(error, redis.AuthenticationError):
             return self._refused_login()
         cause = str(error).rstrip(". ")
@@ -180,6 +187,7 @@ class Connection:
         return StoreDown(redact(f"Cannot reach {self.endpoint}: {cause}. {advice}"))
 
     def _translate(self, error: exceptions.ResponseError, label: str) -> JobctlError:
+        """Return jobctl's error for an error reply of the server."""
         at, message = _sentence(self.endpoint), str(error)
         if isinstance(error, exceptions.NoPermissionError) or message.startswith("NOPERM"):
             if named := re.search(r"run the '([^']+)' command", message):
@@ -215,5 +223,6 @@ def _connection(at: Endpoint, timeout: float) -> Any:
 
 
 def _sentence(endpoint: Endpoint) -> str:
+    """Return the endpoint's description with a capital, to start a sentence."""
     text = str(endpoint)
     return text[0].upper() + text[1:]

@@ -21,7 +21,7 @@ from jobctl.model import Dropped, Traffic, Worker
 
 
 class RedisGuardRecords:
-    """Each read raises StoreError if a guard has written a newer format."""
+    """A guard's records on Redis. Each read raises StoreError if they have a newer format."""
 
     def __init__(self, server: RedisServer, prefix: bytes) -> None:
         self._server, self._key = server, prefix + STATS_KEY.encode()
@@ -29,12 +29,13 @@ class RedisGuardRecords:
         self._drops = prefix + DROPPED_KEY.encode()
 
     def last_worker(self) -> datetime | None:
-        """When a guarded worker last started or took a job. None if there has been none."""
+        """Return when a guarded worker last started or took a job, or None if none has."""
         found, worker = self._server.call("HMGET", self._key, "format", "worker") or (None, None)
         require_known(_number(found))
         return from_milliseconds(worker)
 
     def examine(self, how_to_install: str) -> Finding:
+        """Return `doctor`'s finding on whether a guard is in use."""
         return guard_finding(self.last_worker(), self._server.now(), how_to_install)
 
     def traffic(self) -> list[Traffic]:
@@ -60,16 +61,17 @@ class RedisGuardRecords:
         ]
 
     def workers(self) -> list[Worker]:
-        """Those whose guard keeps a record, which the guard of jobctl 0.1.0 does not."""
+        """Return the workers whose guard keeps a record. That of jobctl 0.1.0 keeps none."""
         key, stored = self._prefix + WORKERS_KEY.encode(), dict[bytes, bytes]()
         for pages in paging.hashes(self._server, [key]):
             stored |= pages[key]
-        now = self._server.now() if stored else None
-        return [
-            read_worker(text(field), record, from_milliseconds(seen), now)
-            for field, (seen, _, record) in ((k, v.partition(b" ")) for k, v in stored.items())
-            if now
-        ]
+        if not stored:
+            return []
+        now, workers = self._server.now(), []
+        for field, value in stored.items():
+            seen, _, record = value.partition(b" ")
+            workers.append(read_worker(text(field), record, from_milliseconds(seen), now))
+        return workers
 
     def manifests(self, releases: Sequence[str]) -> dict[str, str]:
         keys = [self._prefix + f"{RELEASE_KEY}{release}".encode() for release in releases]
@@ -77,7 +79,7 @@ class RedisGuardRecords:
         return {release: text(stored) for release, stored in found if stored}
 
     def dropped(self, since: datetime) -> list[Dropped]:
-        """What guards could not keep. They count by the hour, so some may be that much older."""
+        """Return the jobs that guards could not keep. Some may be an hour older than `since`."""
         hours: dict[str, list[tuple[int, datetime]]] = defaultdict(list)
         for field, value in pairs(self._server.call("HGETALL", self._drops)).items():
             number, _, stamp = value.partition(b":")
@@ -94,4 +96,5 @@ class RedisGuardRecords:
 
 
 def _number(stored: bytes | None) -> int:
+    """Return a stored counter, or 0 if it is missing or damaged."""
     return int(stored) if stored and stored.isdigit() and len(stored) < 19 else 0

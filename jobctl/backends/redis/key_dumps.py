@@ -1,4 +1,4 @@
-"""Whole Redis keys as plain JSON values, and the way back."""
+"""Dumps whole Redis keys as JSON values, and gives the commands that restore them."""
 
 import base64
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _WORDS_PER_COMMAND = 1000  # Lua unpacks only so many
 
 
 def to_plain(value: Any) -> Any:
-    """A reply as JSON values: text where it is UTF-8, and else {"base64": ...}."""
+    """Return a reply as JSON values: text where it is UTF-8, and else {"base64": ...}."""
     if isinstance(value, list):
         return [v.decode() if type(v) is bytes and v.isascii() else to_plain(v) for v in value]
     try:
@@ -31,11 +31,15 @@ def to_plain(value: Any) -> Any:
 
 
 def from_plain(value: Any) -> bytes:
+    """Return the bytes that `to_plain` made a value from."""
     return value.encode() if isinstance(value, str) else base64.b64decode(value["base64"])
 
 
 def dump_keys(server: RedisServer, keys: Sequence[bytes]) -> dict[bytes, Record]:
-    """Those of `keys` that exist. Each is read in one call, so none may be a queue-sized index."""
+    """Return a record of each key that exists.
+
+    Each is read in one call, so none may be queue-sized.
+    """
     kinds = {
         k: kind for k, kind in zip(keys, server.each("TYPE", keys), strict=True) if kind in _READS
     }
@@ -51,7 +55,7 @@ def dump_keys(server: RedisServer, keys: Sequence[bytes]) -> dict[bytes, Record]
 
 
 def key_commands(key: bytes, record: Record) -> list[Command]:
-    """What makes `key` as `dump_keys` saw it.
+    """Return the commands that recreate `key` from its record of `dump_keys`.
 
     A damaged record raises ValueError, TypeError or KeyError here, not halfway through a script.
     """

@@ -1,4 +1,4 @@
-"""The names of a database's keys. A command walks a large keyspace once, whoever asks."""
+"""Lists the keys of a database. A command scans a large keyspace only once."""
 
 import re
 import time
@@ -16,7 +16,7 @@ _REMEMBERED = 20_000
 
 
 class Recent(Generic[AnyStr]):
-    """Drops what a scan repeats, in flat memory and far faster than an IdTally.
+    """Drops the items that a scan repeats, in constant memory and far faster than an IdCounter.
 
     A scan repeats itself only when the table shrinks under it: the cursor's bucket merges with
     those just before it. So a repeat is among the latest keys, unless the table has shrunk by a
@@ -28,6 +28,7 @@ class Recent(Generic[AnyStr]):
         self._older: set[AnyStr] = set()
 
     def fresh(self, page: list[AnyStr]) -> list[AnyStr]:
+        """Remember the items of `page`, and return those that were not seen before."""
         if len(self._newer) > _REMEMBERED:
             self._older, self._newer = self._newer, set()
         unseen = set(page) - self._newer - self._older
@@ -36,7 +37,9 @@ class Recent(Generic[AnyStr]):
 
 
 @dataclass
-class _Walk:
+class _FullScan:
+    """The keys that one full SCAN found under a prefix."""
+
     prefix: bytes
     names: Spool[list[bytes]] = field(default_factory=Spool)
     lists: Spool[list[bytes]] = field(default_factory=Spool)  # only where there is no prefix
@@ -45,47 +48,50 @@ class _Walk:
 
 
 class Keyspace:
+    """The keys of one database. The result of a long scan is cached until `forget`."""
+
     def __init__(self, nodes: Callable[[], Nodes]) -> None:
         self._nodes = nodes
-        self._kept: _Walk | None = None
+        self._cached: _FullScan | None = None
 
     @property
     def age(self) -> timedelta | None:
-        """Since the walk that answers began. None where a walk is one step, and so one moment."""
-        return timedelta(seconds=time.monotonic() - self._kept.began) if self._kept else None
+        """The time since the cached scan began, or None if there is none."""
+        return timedelta(seconds=time.monotonic() - self._cached.began) if self._cached else None
 
     def forget(self) -> None:
-        self._kept = None
+        self._cached = None
 
     def starting(self, prefix: bytes) -> Iterator[bytes]:
-        """Each key with this prefix, once."""
-        return _once_each(self._walk(prefix).names, prefix)
+        """Yield each key with this prefix, once."""
+        return _once_each(self._scan(prefix).names, prefix)
 
     def lists(self) -> Iterator[bytes]:
-        """Each key that holds a list, once."""
-        return _once_each(self._walk(b"").lists, b"")
+        """Yield each key that holds a list, once."""
+        return _once_each(self._scan(b"").lists, b"")
 
     def search(self, pattern: bytes) -> list[bytes]:
-        """The few keys in which a regular expression is found, such as give a system away."""
+        """Return the keys that match a regular expression. It should match only a few."""
         find = re.compile(pattern, re.MULTILINE).search
-        pages = (page for page in self._walk(b"").names if find(b"\n".join(page)))
+        pages = (page for page in self._scan(b"").names if find(b"\n".join(page)))
         return sorted({key for page in pages for key in filter(find, page)})
 
-    def _walk(self, prefix: bytes) -> _Walk:
-        if self._kept and prefix.startswith(self._kept.prefix):
-            return self._kept
-        # A cursor means nothing to another server, so a walk never reconnects.
-        walk, nodes = _Walk(prefix), self._nodes()
+    def _scan(self, prefix: bytes) -> _FullScan:
+        """Return the cached scan if it covers `prefix`, and otherwise scan every node."""
+        if self._cached and prefix.startswith(self._cached.prefix):
+            return self._cached
+        # A cursor means nothing to another server, so a scan never reconnects.
+        scan, nodes = _FullScan(prefix), self._nodes()
         glob = re.sub(rb"[\\*?\[\]]", rb"\\\g<0>", prefix) + b"*"
-        scans: dict[Spool[list[bytes]], Command] = {walk.names: ("MATCH", glob)}
+        scans: dict[Spool[list[bytes]], Command] = {scan.names: ("MATCH", glob)}
         if not prefix:
-            scans[walk.lists] = ("TYPE", "list")
+            scans[scan.lists] = ("TYPE", "list")
         for link in nodes.links:
-            walk.steps += _follow(link, scans)
+            scan.steps += _follow(link, scans)
         nodes.confirm_layout()
-        # A walk of one step costs no more than any other call, so it is always made anew.
-        self._kept = walk if walk.steps > 1 else None
-        return walk
+        # A scan of one step costs no more than any other call, so it is always made anew.
+        self._cached = scan if scan.steps > 1 else None
+        return scan
 
 
 def _follow(link: Connection, scans: dict[Spool[list[bytes]], Command]) -> int:

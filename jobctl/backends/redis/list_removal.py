@@ -1,7 +1,7 @@
-"""Taking entries out of the middle of a long list, without a walk of the list for each.
+"""Removes entries from the middle of a long list, without a search of the list for each.
 
 Their positions are found first, in short calls. The write then checks each position, puts a mark
-there, and removes all its marks in one walk before it ends. The other entries never move.
+there, and removes all its marks in one pass before it ends. The other entries never move.
 """
 
 from collections.abc import Collection
@@ -79,12 +79,12 @@ _PAGE = 10_000
 
 
 def replaced_by(member: bytes) -> Command:
-    """In place of TAKE_OUT, where another member is to take the entry's position."""
+    """Return the check to use instead of TAKE_OUT, to put `member` in the entry's position."""
     return (SkipReason.CHANGED.value, 1, "replace", member)
 
 
 def locate(server: RedisServer, entries: Collection[Entry]) -> dict[Entry, int]:
-    """Where each entry is, or was a moment ago. One that was not met is left out."""
+    """Return the position that each entry had a moment ago. One that was not found is left out."""
     positions: dict[Entry, int] = {}
     for key in {key for key, _ in entries}:
         members = {member for own, member in entries if own == key}

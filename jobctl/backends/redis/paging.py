@@ -1,4 +1,4 @@
-"""Reading any number of large keys side by side, a round trip for each step of them all.
+"""Reads many large keys a page at a time, with one round trip for a page of each.
 
 Each function yields rounds: by key, its next page. A round is bounded in entries and in bytes,
 and keys that have nothing more are left out.
@@ -18,19 +18,19 @@ _FIRST_STEP, _LONGEST_STEP = 1, 2 * BATCH
 
 
 def hashes(server: RedisServer, keys: Iterable[bytes]) -> Iterator[dict[bytes, dict[bytes, bytes]]]:
-    """Each field once, with its value."""
+    """Yield pages of hashes, with each field once."""
     return _mappings(server, "HSCAN", keys, first_entries=1)
 
 
 def sorted_sets(
     server: RedisServer, keys: Iterable[bytes]
 ) -> Iterator[dict[bytes, dict[bytes, bytes]]]:
-    """Each member once, with its score."""
+    """Yield pages of sorted sets, with each member once and its score."""
     return _mappings(server, "ZSCAN", keys, first_entries=_MOST_ENTRIES)
 
 
 def sets(server: RedisServer, keys: Iterable[bytes]) -> Iterator[dict[bytes, list[bytes]]]:
-    """Each member once."""
+    """Yield pages of sets, with each member once."""
     seen: defaultdict[bytes, Recent[bytes]] = defaultdict(Recent)
     for pages in _scan(server, "SSCAN", keys, _MOST_ENTRIES):
         yield {key: seen[key].fresh(page) for key, page in pages.items()}
@@ -56,7 +56,7 @@ def lists(
 
 
 def streams(server: RedisServer, keys: Iterable[bytes]) -> Iterator[dict[bytes, list[Any]]]:
-    """Each entry as its id and its fields, oldest first. A cursor packs both halves of an id."""
+    """Yield pages of streams, oldest entry first. A cursor packs both halves of an id."""
 
     def ask(key: bytes, cursor: int, step: int) -> Command:
         return ("XRANGE", key, b"%d-%d" % divmod(cursor, 1 << 64), "+", "COUNT", step)
@@ -69,12 +69,12 @@ def streams(server: RedisServer, keys: Iterable[bytes]) -> Iterator[dict[bytes, 
 
 
 def members(server: RedisServer, key: bytes) -> list[bytes]:
-    """All of one small set, such as that of the queues."""
+    """Return every member of one small set, such as that of the queues."""
     return [member for pages in sets(server, [key]) for member in pages.get(key, ())]
 
 
 def absent(server: RedisServer, keys: Sequence[bytes]) -> set[bytes]:
-    """Those of about a round of keys that do not exist."""
+    """Return the keys that do not exist. Give it about one round of keys at a time."""
     # Mostly all are there or none is, which one command can tell unless they are on several nodes.
     if keys and not server.nodes.is_cluster:
         number = server.call("EXISTS", *keys)
@@ -86,7 +86,7 @@ def absent(server: RedisServer, keys: Sequence[bytes]) -> set[bytes]:
 def orphans(
     server: RedisServer, accounted: Mapping[bytes, int], exists: Callable[[bytes, bytes], Command]
 ) -> Iterator[tuple[bytes, bytes, bytes]]:
-    """The entries of sorted sets whose job is gone: each as its set, its member and its score.
+    """Yield (set, member, score) for each entry of these sorted sets whose job is gone.
 
     `accounted` gives for each set how many of its jobs were found, so that only a set of another
     size is read. `exists(set, member)` is a command that gives 0 where the job is gone.
@@ -104,6 +104,7 @@ def orphans(
 def _mappings(
     server: RedisServer, name: str, keys: Iterable[bytes], first_entries: int
 ) -> Iterator[dict[bytes, dict[bytes, bytes]]]:
+    """Yield the pages of HSCAN or ZSCAN as dicts, without the entries that a scan repeats."""
     seen: defaultdict[bytes, Recent[bytes]] = defaultdict(Recent)
     for pages in _scan(server, name, keys, first_entries):
         found = {}
@@ -133,7 +134,10 @@ def _rounds(
     read: Callable[[Any, int, int], tuple[list[bytes], int]],
     entries: int,
 ) -> Iterator[dict[bytes, list[bytes]]]:
-    """`ask` takes a key, a cursor and a step. `read` gives a page and the next cursor, or 0."""
+    """Yield the next page of each key, round after round, sizing each round by those before it.
+
+    `ask` takes a key, a cursor and a step. `read` gives a page and the next cursor, or 0.
+    """
 
     def send(width: int) -> tuple[list[tuple[bytes, int]], list[int], Any]:
         some = [unread.popleft() for _ in range(min(width, len(unread)))]

@@ -24,15 +24,18 @@ _MOST_READ = 2 * BATCH
 
 
 def text(raw: bytes) -> str:
+    """Decode UTF-8, escaping any byte that is not valid."""
     return raw.decode("utf-8", "backslashreplace")
 
 
 def pairs(flat: Sequence[Any] | None) -> dict[bytes, Any]:
-    """A reply of alternating names and values."""
+    """Return a reply of alternating names and values as a dict."""
     return dict(zip(flat[::2], flat[1::2], strict=True)) if flat else {}
 
 
 class RedisServer:
+    """Sends each command to the node that holds its key."""
+
     def __init__(self, address: Address, timeout: float) -> None:
         self.address, self.timeout = address, timeout
         self.scripts_run = 0
@@ -45,7 +48,7 @@ class RedisServer:
 
     @property
     def nodes(self) -> Nodes:
-        """Connected again if need be. That happens between commands, so none is repeated."""
+        """The open connections. They reconnect only between commands, so none is repeated."""
         if not all(link.is_usable() for link in self._nodes.links):
             self._nodes.close()
             self._nodes = Nodes(self._route, self.timeout)
@@ -62,7 +65,7 @@ class RedisServer:
         return self.nodes.replica_gaps() if self.is_replica else []
 
     def refuses_writes(self, prefix: str, *, runs_on_cluster: bool) -> str | None:
-        """For Traits: why the keys that start with `prefix` can only be read here."""
+        """Return why the keys under `prefix` can only be read here, or None."""
         if self.is_replica:
             return "This Redis server is a replica. Point --url at its primary."
         if self._nodes.is_cluster and not runs_on_cluster:
@@ -73,6 +76,7 @@ class RedisServer:
         return None
 
     def now(self) -> datetime:
+        """Return the server's time, or the local time if this user is denied TIME."""
         try:
             seconds, microseconds = self.nodes.links[0].call("TIME")
         except Denied:  # TIME is not among @read
@@ -83,32 +87,33 @@ class RedisServer:
         return self.nodes.owner(key).call(name, key, *arguments)
 
     def pipeline(self, commands: Sequence[Command]) -> list[Any]:
-        """The replies, in one round trip. Each command has its key as its second word."""
+        """Return the replies, in one round trip. Each command has its key as its second word."""
         return self.ask_pipeline(commands)()[0]
 
     def ask_pipeline(
         self, commands: Sequence[Command], most_bytes: int | None = None
     ) -> Callable[[], tuple[list[Any], int]]:
-        """The same, sent now and read when the result is called, to work in the meantime.
+        """Send a pipeline now, and return a function that reads its replies and their bytes.
 
-        With `most_bytes`, that gives only the first replies that fit, and their weight.
+        The caller can work in between. With `most_bytes`, only the first replies that fit are kept.
         """
         keys: list[Any] = [command[1] for command in commands]
         label = "/".join(sorted({str(command[0]) for command in commands}))
         return self._send(keys, list(map(self._nodes.first.pack, commands)), label, most_bytes)
 
     def each(self, name: str, keys: Sequence[bytes], *arguments: Word) -> list[Any]:
-        """The reply to `name KEY arguments` for each key, in one round trip."""
+        """Return the reply to `name KEY arguments` for each key, in one round trip."""
         return self.ask_each(name, keys, *arguments)()
 
     def ask_each(
         self, name: str, keys: Sequence[bytes], *arguments: Word
     ) -> Callable[[], list[Any]]:
+        """Send the commands of `each` now, and return a function that reads their replies."""
         collect = self._send(keys, self._pack_each(name, keys, arguments), name, None)
         return lambda: collect()[0]
 
     def each_at_once(self, name: str, keys: Sequence[bytes]) -> list[Any]:
-        """`each` in one transaction, except on a Cluster or for a user who is denied MULTI."""
+        """Run `each` in one transaction, except on a Cluster or if MULTI is denied."""
         if keys and not self.nodes.is_cluster:
             link = self.nodes.first
             commands = [*self._pack_each(name, keys, ()), link.pack(["EXEC"])]
@@ -126,7 +131,7 @@ class RedisServer:
     def stream(
         self, name: str, keys: Iterable[bytes], *arguments: Word
     ) -> Iterator[tuple[list[bytes], list[Any]]]:
-        """`each` over any number of keys, as (keys, replies) in batches that are bounded in bytes.
+        """Run `each` on any number of keys, and yield (keys, replies) in batches of bounded size.
 
         The server reads one batch while the caller works on the one before.
         """
@@ -177,7 +182,7 @@ class RedisServer:
         return collect
 
     def ask_expiries(self, keys: Sequence[bytes]) -> Callable[[], list[int]]:
-        """When each key expires, in Unix milliseconds. Negative for never."""
+        """Return a function that gives each key's expiry in Unix ms, negative for never."""
         if self._nodes.first.version >= (7,):
             return self.ask_each("PEXPIRETIME", keys)
         now = int(self.now().timestamp() * 1000)
@@ -185,7 +190,7 @@ class RedisServer:
         return lambda: [span if span < 0 else now + span for span in spans()]
 
     def script(self, source: str, key: bytes, words: Iterable[Word]) -> Any:
-        """Run Lua on the node of `key`, which is KEYS[1]. A lost reply is never made up for."""
+        """Run Lua on the node of `key`, which is KEYS[1]. It is not retried after a lost reply."""
         reply = self.nodes.owner(key).call("EVAL", source, 1, key, *words)
         self.scripts_run += 1
         return reply

@@ -1,4 +1,4 @@
-"""What a Store on Redis does whatever its system."""
+"""The base class of every Store on Redis."""
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
@@ -18,7 +18,7 @@ from jobctl.model import Dropped, Edit, Job, SkipReason
 
 
 class RedisStore(BaseStore):
-    """An adapter supplies `jobs`, `apply` and `dump`, and adds to `standing_gaps` and `examine`."""
+    """An adapter supplies `jobs`, `plan_writes` and `dump`, and may add gaps and findings."""
 
     ledger: RedisGuardRecords | None = None  # where the system has a guard
     lua_steps = ""  # the functions that the checks of this system's writes call
@@ -104,5 +104,5 @@ class RedisStore(BaseStore):
 
 
 def spellings(prefix: str) -> tuple[str, str]:
-    """People also type a key prefix with the colon that follows it."""
+    """Return a key prefix as typed and without its final colon, since people type both."""
     return prefix, prefix.removesuffix(":")

@@ -57,16 +57,17 @@ class Nodes:
             raise StoreDown("Some of the Cluster's slots have no node. Check CLUSTER INFO.")
 
     def owner(self, key: bytes) -> Connection:
+        """Return the connection to the node that holds `key`."""
         return self._owners[self._slot_of(key)] if self._owners else self.first
 
     def confirm_layout(self) -> None:
-        """Keys that change nodes during a scan can be missed on both."""
+        """Raise StoreDown if the Cluster has moved slots, since a scan may then miss keys."""
         if self.is_cluster and self._slots() != self._layout:
             self.close()
             raise StoreDown("The Cluster moved keys between nodes during the read. Try again.")
 
     def replica_gaps(self) -> list[Gap]:
-        """None, if this replica comes to hold all that its primary holds now."""
+        """Wait a moment for this replica to catch up, and return a gap unless it does."""
         try:
             _, host, port, state, before = self.first.call("ROLE")
             if state != b"connected":
@@ -92,6 +93,7 @@ class Nodes:
 
 
 def _ask_sentinels(route: Route, timeout: float) -> Connection:
+    """Connect to the primary that the first Sentinel to answer names."""
     failures = []
     for sentinel in route.sentinels:
         try:
@@ -108,6 +110,7 @@ def _ask_sentinels(route: Route, timeout: float) -> Connection:
 
 
 def _primary(route: Route, sentinel: Endpoint, timeout: float) -> Endpoint:
+    """Ask one Sentinel where the primary is."""
     with closing(Connection(sentinel, timeout)) as link:
         if link.mode != "sentinel":
             raise UsageError(

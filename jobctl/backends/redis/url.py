@@ -1,4 +1,4 @@
-"""Which Redis servers a URL names, and how to log in to them."""
+"""Parses a Redis URL into the servers that it names and their logins."""
 
 import os
 import re
@@ -27,6 +27,8 @@ _SCHEMES = {"redis", "valkey", "unix", "socket", "sentinel", "cluster", *_TLS_SC
 
 @dataclass(frozen=True)
 class Endpoint:
+    """One Redis server, and how to log in to it."""
+
     role: str  # for messages: "Redis", "the Sentinel"
     host: str  # or the path of a socket
     port: int | None
@@ -39,12 +41,14 @@ class Endpoint:
         return f"{self.role} at {self.host}{f':{self.port}' if self.port else ''}"
 
     def peer(self, role: str, host: bytes, port: bytes | int) -> "Endpoint":
-        """Another server of the same deployment, with the same login."""
+        """Return another server of the same deployment, with the same login."""
         return replace(self, role=role, host=host.decode() or self.host, port=int(port))
 
 
 @dataclass(frozen=True)
 class Route:
+    """The server that a URL names, or the Sentinels that know where it is."""
+
     # With `sentinels`, its host and port are still to be asked for.
     server: Endpoint
     sentinels: tuple[Endpoint, ...] = ()
@@ -92,6 +96,7 @@ def parse_route(address: Address) -> Route:
 
 
 def _options(target: str, query: str) -> dict[str, str]:
+    """Return the URL's options by name, without those that only tune a client."""
     options: dict[str, str] = {}
     for key, _, value in (pair.partition("=") for pair in query.split("&") if pair):
         name, value = key.lower(), unquote(value)
@@ -110,6 +115,7 @@ def _is_on(options: dict[str, str], key: str, default: str) -> bool:
 
 
 def _places(hosts: str, default_port: int) -> list[tuple[str, int]]:
+    """Return each host and port of a list of them."""
     try:
         urls = [urlsplit(f"//{host}") for host in hosts.replace(";", ",").split(",")]
         return [(url.hostname or "localhost", url.port or default_port) for url in urls]
@@ -118,7 +124,10 @@ def _places(hosts: str, default_port: int) -> list[tuple[str, int]]:
 
 
 def _database(*places: str | None) -> int:
-    """The number in the path or the options. Clients disagree on which of them wins."""
+    """Return the database's number.
+
+    The path and options must agree, as clients rank them differently.
+    """
     texts = [text for text in places if text]
     if not all(re.fullmatch("[0-9]{1,9}", text) for text in texts):
         raise UsageError("A Redis database is a number. Write the URL like redis://host:6379/0.")
@@ -128,7 +137,7 @@ def _database(*places: str | None) -> int:
 
 
 def _tls(options: dict[str, str], kinds: set[str]) -> dict[str, Any] | None:
-    """Arguments for redis-py's SSLConnection, which names the options."""
+    """Return arguments for redis-py's SSLConnection, which names the options."""
     given = {key: value for key, value in options.items() if key.startswith("ssl_")}
     # A TLS option beside redis:// asks for TLS: the password must not go out in the clear.
     if not (_is_on(options, "ssl", "no") or given or kinds & _TLS_SCHEMES):

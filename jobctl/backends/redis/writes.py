@@ -1,4 +1,4 @@
-"""The one guarded write: what must still be true of a job, and the commands that change it."""
+"""Changes jobs atomically with one Lua script, which first checks that each is as it was read."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -157,12 +157,12 @@ class Write(NamedTuple):
 
     checks: Sequence[Command]  # from `expect`
     commands: Sequence[Command]
-    entry: list_removal.Entry | None = None  # for `lists.TAKE_OUT`
+    entry: list_removal.Entry | None = None  # for the check TAKE_OUT
     position: int | None = None  # about where a read met the entry, if that is too large to seek
 
 
 def expect(reply: Word, *command: Word, otherwise: SkipReason = SkipReason.CHANGED) -> Command:
-    """A read and the reply that it must give: '' for none, and a list joined by `|`."""
+    """Return a check that `command` gives `reply`: '' for none, and a list joined by `|`."""
     return (otherwise.value, reply, *command)
 
 
@@ -212,7 +212,7 @@ def write(
 
 
 def _located(server: RedisServer, writes: Mapping[str, Write]) -> Mapping[str, Write]:
-    """In the order of their lists, and each with the position of its entry."""
+    """Return the writes in the order of their lists, each with the position of its entry."""
     if not (entries := {job_id: each.entry for job_id, each in writes.items() if each.entry}):
         return writes
     found = {w.entry: w.position for w in writes.values() if w.entry and w.position is not None}
@@ -224,15 +224,14 @@ def _located(server: RedisServer, writes: Mapping[str, Write]) -> Mapping[str, W
 
 
 def _next_call(writes: Sequence[Write], taken_out: Counter[bytes]) -> list[Word]:
+    """Return the script's arguments for as many of `writes` as fit in one call."""
     words: list[Word] = []
     weight = depth = 0
     for checks, commands, entry, position in writes:
         if entry:
             at = max(0, (position or 0) - taken_out[entry[0]])
-            checks, depth = (
-                [expect(1, "entry", *entry, at), *checks],
-                depth + at * min(len(entry[1]), _NODE),
-            )
+            checks = [expect(1, "entry", *entry, at), *checks]
+            depth += at * min(len(entry[1]), _NODE)
         own = [*chain.from_iterable(checks), *chain.from_iterable(commands)]
         words += (_shape(tuple(map(len, checks)), tuple(map(len, commands))), *own)
         weight += sum([len(word) for word in own if type(word) is bytes])
@@ -243,4 +242,5 @@ def _next_call(writes: Sequence[Write], taken_out: Counter[bytes]) -> list[Word]
 
 @lru_cache(256)
 def _shape(*lengths: tuple[int, ...]) -> bytes:
+    """Return as JSON how many words each of a job's checks and commands has."""
     return orjson.dumps(lengths)

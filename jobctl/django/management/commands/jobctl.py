@@ -34,7 +34,7 @@ class Command(BaseCommand):  # type: ignore[misc]
         parser.add_argument("args", nargs=REMAINDER)
 
     def handle(self, *arguments: str, **options: Any) -> None:
-        """For `call_command`, whose caller lives on."""
+        """Run the command for `call_command`, whose caller goes on afterwards."""
         out, err = options.get("stdout") or sys.stdout, options.get("stderr") or sys.stderr
         with redirect_stdout(out), redirect_stderr(err):
             code = main(arguments, "python manage.py jobctl")
@@ -43,7 +43,7 @@ class Command(BaseCommand):  # type: ignore[misc]
 
 
 def _as_typed(script: str) -> list[str]:
-    """What comes before `jobctl` in a command to paste."""
+    """Return what comes before `jobctl` in a command to paste."""
     if os.path.basename(script) == "__main__.py":
         return ["python", "-m", "django"]
     is_run_directly = os.sep in script and os.access(script, os.X_OK)
