@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from jobctl.formats.unicode import valid_unicode
+from tests.support.guard_state import fresh_guard_state  # noqa: F401
 from tests.support.servers import Postgres, Redis
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

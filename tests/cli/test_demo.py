@@ -10,6 +10,7 @@ import pytest
 from jobctl.cli.main import CommandGroup
 from jobctl.model import UNFINISHED, Verdict
 from tests.support.command import jobctl
+from tests.support.manual import blocks
 from tests.support.servers import ROOT
 
 
@@ -58,9 +59,10 @@ def test_the_runbook_takes_the_demo_from_stranded_to_recovered(monkeypatch):
     monkeypatch.delenv("JOBCTL_JOURNAL")
     jobctl("demo", "--json")
     monkeypatch.chdir("jobctl-demo")
-    steps = re.findall(r"^jobctl (.*?) +# exit (\d)", (ROOT / "docs/runbook.md").read_text(), re.M)
+    script = "".join(block.code for block in blocks("runbook.md"))
+    steps = re.findall(r"^jobctl (.*?) +# exit (\d)", script, re.M)
 
-    assert len(steps) == (ROOT / "docs/runbook.md").read_text().count("\njobctl ") > 5
+    assert len(steps) == len(re.findall("^jobctl ", script, re.M)) > 5
     for _ in range(4):  # one more than a job's tries in a day
         for words, code in steps:
             result = jobctl(*shlex.split(words))

@@ -1,7 +1,6 @@
 """A discard or a restore that was cut off is known exactly, and an archive is restored once."""
 
 import json
-import re
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from jobctl.model import State
 from jobctl.operations.jsonl_writer import DurableLines
 from tests.contract.shortcuts import emails, ids, needs, requeue
 from tests.support.command import jobctl
-from tests.support.servers import ROOT
+from tests.support.manual import acl_rules
 
 CANCEL = ("discard", "--state=ready", "--yes", "--archive", "saved.jsonl")
 ELSEWHERE = ("--journal", "other-machine.jsonl")
@@ -245,9 +244,8 @@ def user(queue):
 
 @needs("cancel", "redis")
 def test_the_acl_rules_of_the_manual_allow_a_receipt(queue, user):
-    page = (ROOT / "docs" / "systems" / f"{queue.system}.md").read_text()
-    rows = [row for row in page.splitlines() if row[:1] == "|" and "guarded worker" not in row]
-    rules = " ".join(re.findall(r"`([~+][^`]*)`", " ".join(rows))).replace("\\|", "|")
+    lines = acl_rules(queue.system)
+    rules = " ".join(line for purpose, line in lines.items() if "guarded worker" not in purpose)
     limited = user(*rules.split())
     made = queue.add(State.READY, "send-email", emails(5))
     cut_off(*CANCEL, *limited)

@@ -1,15 +1,6 @@
 """One application, run bare and guarded: each difference must be one that the manual lists."""
 
-import re
-from pathlib import Path
-
-GUARDS_PAGE = Path(__file__).resolve().parents[2] / "docs/guards.md"
-
-
-def listed_differences():
-    """The names in the first column of the page's table of differences."""
-    section = GUARDS_PAGE.read_text().partition("## What a guard changes")[2].partition("\n## ")[0]
-    return set(re.findall(r"^\| `([\w-]+)` \|", section, re.MULTILINE))
+from tests.support.manual import has_identifier
 
 
 def compare(bare, guarded, expected):
@@ -26,5 +17,5 @@ def compare(bare, guarded, expected):
             assert found == observed, f"the guard changes {scenario}: {observed} to {found}"
             continue
         difference, under_the_guard = expected[scenario]
-        assert difference in listed_differences(), f"docs/guards.md lacks `{difference}`"
+        assert has_identifier("guards.md", difference), f"docs/guards.md lacks `{difference}`"
         assert guarded[scenario] == under_the_guard != observed, (scenario, guarded[scenario])

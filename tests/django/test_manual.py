@@ -1,11 +1,10 @@
 """Each recipe in the manual is made of lines that a test runs."""
 
-import re
 from pathlib import Path
 
 import pytest
 
-from tests.support.servers import ROOT
+from tests.support.manual import code_blocks
 
 TESTED_IN = {
     "Celery": "project.py",
@@ -17,9 +16,7 @@ TESTED_IN = {
 
 @pytest.mark.parametrize(("heading", "file"), TESTED_IN.items())
 def test_a_recipe_is_the_tested_one(heading, file):
-    page = (ROOT / "docs/django.md").read_text()
-    section = re.split(r"\n##+ ", page.partition(f"\n### {heading}\n")[2])[0]
-    code = "".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL))
+    code = "".join(code_blocks("django.md", "python", heading))
     lines = {line.strip() for line in code.splitlines() if line and not line.startswith("#")}
     tested = Path(__file__).with_name(file).read_text().replace("{{", "{").replace("}}", "}")
 

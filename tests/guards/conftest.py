@@ -2,7 +2,6 @@ import pydantic
 import pytest
 
 import jobctl
-from tests.support.guard_state import fresh_guard_state  # noqa: F401
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import re
 import sys
 from types import ModuleType, SimpleNamespace
 
@@ -15,7 +14,7 @@ import jobctl
 from jobctl.guards.dramatiq import install
 from tests.contract.shortcuts import listed
 from tests.support.dramatiq_app import message, parked, working
-from tests.support.environments import ROOT
+from tests.support.manual import code_blocks, example_jobs
 from tests.support.servers import wait_for
 
 pytestmark = pytest.mark.slow
@@ -42,18 +41,17 @@ def shop(redis_url, monkeypatch):
     return shop
 
 
-def call_in(cell):
-    name, _, arguments = cell.strip("`").partition("(")
+def call_in(text):
+    name, _, arguments = text.partition("(")
     return name, *eval(f"(lambda *args, **kwargs: (args, kwargs))({arguments}")
 
 
-def stored_examples(shop, page, heading):
-    """Run a section's code and store the job of each row. Gives the row's outcome, by job id."""
-    text = (ROOT / "docs" / page).read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
-    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+def stored_examples(shop, page, *headings):
+    """Run the code under those headings and store each example job. Return the outcomes by id."""
+    for code in code_blocks(page, "python", *headings):
         exec(code, vars(shop))
     outcomes = {}
-    for version, sent, outcome in re.findall(r"^\| (\d) \| (.+?) \| (.+?) \|", text, re.MULTILINE):
+    for version, sent, outcome in example_jobs(page, *headings):
         name, args, kwargs = call_in(sent)
         job = message(name, *args, options={"payload_version": int(version)}, **kwargs)
         outcomes[shop.broker.enqueue(job).message_id] = outcome
@@ -62,8 +60,10 @@ def stored_examples(shop, page, heading):
 
 
 def test_what_the_handler_gets(shop):
-    outcomes = stored_examples(shop, "guards.md", "What the handler gets")
-    refused = {job_id for job_id, outcome in outcomes.items() if outcome == "Not at all"}
+    outcomes = stored_examples(
+        shop, "guards.md", "What the handler gets", "A payload as one mapping"
+    )
+    refused = {job_id for job_id, outcome in outcomes.items() if outcome == "not called"}
     expected = [call_in(outcome) for job_id, outcome in outcomes.items() if job_id not in refused]
     install(shop.broker, shop.registry)
 
@@ -81,5 +81,5 @@ def test_several_registries(shop):
     both = listed("--registry", "shop:broker", "--registry", "shop:registry")
     alone = {job["wire_name"]: job["verdict"] for job in listed("--registry", "shop:registry")}
 
-    assert {job["id"]: f"`{job['verdict']}`" for job in both} == outcomes
+    assert {job["id"]: job["verdict"] for job in both} == outcomes
     assert (alone["refund"], alone["purge"]) == ("ok", "no-handler")

@@ -78,7 +78,7 @@ def rows():
     oldest = documented()
     found = [Row(CORE, is_oldest=True), Row(CORE, python=NEWEST_PYTHON)]
     for system, releases in RELEASES.items():
-        found += [Row(system, each, is_oldest=each in oldest[system]) for each in releases]
+        found += [Row(system, each, is_oldest=each in oldest[system][:2]) for each in releases]
         found.append(Row(system, releases[-1], NEWEST_PYTHON))
     return found
 

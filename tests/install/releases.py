@@ -1,8 +1,6 @@
 """Every supported minor release of each queue library, oldest first."""
 
-import re
-
-from tests.support.servers import ROOT
+from tests.support.manual import block_starting
 
 RELEASES = {
     "celery": ["5.3", "5.4", "5.5", "5.6", "5.7"],
@@ -21,7 +19,6 @@ def requirements(system, release):
 
 
 def documented():
-    """The table in docs/install.md, as {system: (commands from, guard from)}."""
-    text = (ROOT / "docs/install.md").read_text()
-    rows = re.findall(r"^\| (\w+) \| (\d+\.\d+) \| (\d+\.\d+) \|", text, re.MULTILINE)
-    return {name.lower(): (commands, guard) for name, commands, guard in rows}
+    """The table in docs/install.md, as {system: (commands from, guard from, tested up to)}."""
+    _, *rows = map(str.split, block_starting("install.md", "text", "System ").splitlines())
+    return {name.lower(): tuple(releases) for name, *releases in rows}

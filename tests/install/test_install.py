@@ -1,15 +1,14 @@
 """Installing jobctl beside an application, and the releases that the manual promises."""
 
 import os
-import re
 import subprocess
 import sys
 import tomllib
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 
+from jobctl.common.supported_releases import LIBRARIES, format_release
 from jobctl.model import State
 from tests.harnesses.table import TableOnPostgres
 from tests.install.matrix import rows
@@ -37,14 +36,14 @@ TOO_OLD = {
 
 def test_the_table_of_releases_is_what_the_code_refuses_by_and_what_is_tested():
     assert documented().keys() == RELEASES.keys()
-    for system, (commands, guard) in documented().items():
-        known = vars(import_module(f"jobctl.systems.{system}.releases"))
-        for_guard = next((name for name in known if re.match("OLDEST.*GUARD", name)), "OLDEST")
+    for system, (commands, guard, tested_up_to) in documented().items():
+        [library] = [each for name, each in LIBRARIES.items() if name.lower() == system]
         tested = {row.release for row in rows() if row.system == system and row.is_oldest}
         [newest] = [pin for pin in PROJECT["optional-dependencies"]["test"] if f"{system}==" in pin]
 
-        assert commands == "{}.{}".format(*known["OLDEST"]) == RELEASES[system][0]
-        assert guard == "{}.{}".format(*known[for_guard])
+        assert commands == format_release(library.oldest) == RELEASES[system][0]
+        assert guard == format_release(library.oldest_for_guard)
+        assert tested_up_to == format_release(library.newest_tested) == RELEASES[system][-1]
         assert tested == {commands, guard}
         assert newest.startswith(f"{system}=={RELEASES[system][-1]}.")
 

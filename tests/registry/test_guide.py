@@ -9,8 +9,7 @@ from jobctl.model import State
 from tests.harnesses.table import TableOnSqlite
 from tests.registry.helpers import write
 from tests.support.command import jobctl
-
-GUIDE = Path(__file__).parents[2] / "docs/change-a-payload.md"
+from tests.support.manual import blocks
 
 
 def test_the_guides_commands_give_the_exit_codes_that_it_states():
@@ -37,7 +36,7 @@ def test_the_guides_commands_give_the_exit_codes_that_it_states():
             "the window closes": time_passes,
         }
         table.add(State.READY, "email:welcome", [{"address": "a@example.com"}])
-        for language, block in re.findall(r"```(\w+)\n(.*?)```", GUIDE.read_text(), re.S):
+        for language, block, _ in blocks("change-a-payload.md"):
             if language != "sh":
                 name = block.splitlines()[0].removeprefix("# ")
                 write(block, name, header="")
@@ -58,4 +57,5 @@ def test_the_guides_commands_give_the_exit_codes_that_it_states():
                     result = jobctl(*words[1:])
                     assert result.code == int(stated[1] if stated else 0), (line, result.text)
                     ran += 1
-    assert ran == len(re.findall(r"^jobctl ", GUIDE.read_text(), re.M)) > 0
+    script = "".join(block.code for block in blocks("change-a-payload.md"))
+    assert ran == len(re.findall(r"^jobctl ", script, re.M)) > 0

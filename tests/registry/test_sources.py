@@ -1,4 +1,3 @@
-import re
 import shlex
 import sys
 from contextlib import closing
@@ -10,6 +9,7 @@ from jobctl.errors import RegistryError
 from jobctl.model import OK, Call, Job, Opaque, Unreadable, Verdict
 from tests.registry.helpers import WELCOME, build_checker, load, recorded_judge, rule, write
 from tests.support.celery_app import HAS_PYDANTIC
+from tests.support.manual import block_starting
 
 HANDLERS = """
 def passing(function):
@@ -307,8 +307,7 @@ def decoder(source, timeout=30, header=""):
 
 
 def test_the_decoder_in_the_manual_works_and_streams():
-    page = (Path(__file__).parents[2] / "docs/registry.md").read_text()
-    with decoder(re.search(r"```python\n(# decode\.py.*?)```", page, re.S)[1]) as judge:
+    with decoder(block_starting("registry.md", "python", "# decode.py")) as judge:
         cases = [
             ("send-email", 1, b'{"to": "%s"}' % (b"a" * 200), "ok"),
             ("send-email", 1, Call((), {"to": "a"}), "ok"),

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import psycopg
 
 from tests.harnesses.base import Harness
-from tests.support.servers import ROOT
+from tests.support.manual import block_starting
 
 
 def stamped(payload, version):
@@ -128,7 +128,6 @@ def new_role(sql, *grants):
 
 def documented_grants(system):
     """What a system's page says that a role needs: to read, to requeue and to discard."""
-    page = (ROOT / "docs" / "systems" / f"{system}.md").read_text()
-    [block] = re.findall(r"```sql\n(-- To read.*?)```", page, re.DOTALL)
+    block = block_starting(f"systems/{system}.md", "sql", "-- To read")
     parts = [" ".join(part.split()) for part in block.split("-- ")[1:]]
     return [re.findall(r"GRANT (.*?) TO jobctl;", part) for part in parts]

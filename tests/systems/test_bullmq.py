@@ -1,7 +1,6 @@
 """BullMQ's own traps, with its real producers and workers."""
 
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from tests.contract.shortcuts import counts, drain, emails, ids, listed, requeue
 from tests.harnesses.bullmq import BullMQ
 from tests.support.bullmq import TOOLS, node
 from tests.support.command import jobctl
+from tests.support.manual import acl_rules
 from tests.support.servers import ROOT, wait_for
 
 pytestmark = pytest.mark.slow
@@ -342,8 +342,7 @@ def test_the_python_worker_is_seen_and_runs_a_requeued_job(redis_url, monkeypatc
 
 
 def test_the_documented_privileges_are_enough(queue, monkeypatch, request):
-    page = (ROOT / "docs" / "systems" / "bullmq.md").read_text()
-    read, see, write = re.findall(r"\| `([~+].*)` \|$", page.replace("\\|", "|"), re.MULTILINE)
+    read, see, write = acl_rules("bullmq").values()
     queue.add(queue.stranded, "mail", [{}], deduplication={"id": "a"})
     queue.add_stalled("mail", [{}])
     request.addfinalizer(lambda: queue.client.acl_deluser("operator"))

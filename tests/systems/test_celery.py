@@ -30,6 +30,7 @@ from tests.harnesses.celery import CeleryHarness
 from tests.harnesses.dramatiq import GuardedDramatiq
 from tests.harnesses.rq import RqHarness
 from tests.support.command import jobctl
+from tests.support.manual import acl_rules
 from tests.support.servers import wait_for
 from tests.support.stores import opened
 
@@ -251,11 +252,7 @@ def test_a_callback_of_a_redbeat_entry_is_a_schedule(queue, producer):
 
 
 def test_least_privileges(queue, request):
-    page = (Path(__file__).parents[2] / "docs/systems/celery.md").read_text()
-    rules = [
-        line.split("`")[1].split() for line in page.splitlines() if "`+" in line or "`~" in line
-    ]
-    read, ask, requeue, discard = rules
+    read, ask, requeue, discard = map(str.split, acl_rules("celery").values())
     request.addfinalizer(lambda: queue.client.acl_deluser("limited"))
     url = queue.url.replace("//", "//limited:secret@")
     first, second = queue.add(State.QUARANTINED, "a", emails(2))

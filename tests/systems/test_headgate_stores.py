@@ -11,8 +11,9 @@ from jobctl.systems.headgate.jobs import NATIVE_STATES
 from tests.contract.shortcuts import counts, drain, emails, ids, listed
 from tests.harnesses.headgate import OnPostgres, OnRedis
 from tests.support.command import jobctl
+from tests.support.manual import acl_rules
 from tests.support.redis_keys import without_receipts
-from tests.support.servers import ROOT, wait_for
+from tests.support.servers import wait_for
 from tests.support.sql import documented_grants, new_role
 
 NAME = "send-email"
@@ -108,9 +109,8 @@ def test_postgres_works_on_an_older_schema(postgres_url, point_at, version):
 
 @pytest.fixture
 def user(kv):
-    """Makes a user with the first rules of the table in the manual, and returns its URL."""
-    page = (ROOT / "docs" / "systems" / "headgate.md").read_text()
-    rules, names = re.findall(r"\| (?:Add )?`([~+].*)` \|", page), []
+    """Makes a user with the first lines of the manual's rules, and returns its URL."""
+    rules, names = list(acl_rules("headgate").values()), []
 
     def user(count, *more):
         names.append(name := f"headgate{len(names)}")
