@@ -12,6 +12,7 @@ from jobctl.errors import UsageError
 from jobctl.guards import recording_failures
 from jobctl.guards.counters import Counters
 from jobctl.guards.dramatiq import install
+from jobctl.guards.heartbeat import Heartbeat
 from jobctl.guards.redis_stats import GuardStats
 from jobctl.systems.dramatiq import guard
 from jobctl.systems.dramatiq.guard import delivery, heartbeat, revoked_messages
@@ -41,6 +42,16 @@ def runs():
     return []
 
 
+@pytest.fixture(autouse=True)
+def end_heartbeats(redis_url, monkeypatch):
+    """A broken shutdown hook leaves a heartbeat running, which later tests would see."""
+    started, start = [], Heartbeat.start
+    monkeypatch.setattr(Heartbeat, "start", lambda self: started.append(self) or start(self))
+    yield
+    for each in started:
+        each.leave()
+
+
 @pytest.fixture
 def new_broker(bare, redis_url, contracts, runs):
     def new(url=redis_url, *, is_guarded=True):
@@ -61,7 +72,7 @@ def new_broker(bare, redis_url, contracts, runs):
 
 @pytest.fixture
 def every_job_has_waited(monkeypatch):
-    """The fence then checks each claim, as it does for a job that waited or ran for a second."""
+    """The guard then checks each claim, as it does for a job that waited or ran for a second."""
     monkeypatch.setattr(revoked_messages, "_TRUSTED_FOR", -1)
 
 

@@ -92,7 +92,8 @@ def is_message(value: Any) -> bool:
     """Return whether a parsed value has the fields and types that a worker requires."""
     return (
         type(value) is dict
-        and (value.keys() == _FIELDS or _REQUIRED <= value.keys() <= _FIELDS)
+        and _FIELDS.issuperset(value)
+        and (len(value) == len(_FIELDS) or _REQUIRED.issubset(value))
         and type(value["actor_name"]) is str
         and type(value["args"]) in (list, tuple)
         and type(value["kwargs"]) is type(value["options"]) is dict

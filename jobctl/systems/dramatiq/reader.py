@@ -158,7 +158,7 @@ class Scan:
         for redis_id, raw in page.items():
             parsed, has_opaque = parse_message(raw)
             size = len(raw) if raw else 0
-            if isinstance(parsed, Unreadable):
+            if not isinstance(parsed, dict):
                 fields = host_fields = None
                 job = make_unreadable_job(parsed, redis_id, queue_name, state, native_state, size)
             else:

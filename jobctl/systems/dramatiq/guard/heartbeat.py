@@ -70,7 +70,7 @@ class WorkerHeartbeat(GuardMiddleware):
         self._own_id: str | None = None  # as a worker, unless the application chose one
         self._leaving_id: str | None = None
         self._retired_id: str | None = None
-        self._presence: Heartbeat | None = None
+        self._heartbeat: Heartbeat | None = None
         self._workers: list[Any] = []
         self._running: set[int] = set()  # each message's identity
         if _GENERATED(str(broker.broker_id)):
@@ -89,7 +89,7 @@ class WorkerHeartbeat(GuardMiddleware):
             "periodic": sorted({each.wire_name for each in schedules_of(broker)}),
         }
         manifest = manifest_of(lambda: App(handlers_of(broker)), [self._registry])
-        self._presence = Heartbeat(
+        self._heartbeat = Heartbeat(
             self._store,
             broker.broker_id,
             self._queues,
@@ -98,7 +98,7 @@ class WorkerHeartbeat(GuardMiddleware):
             self._in_memory,
             self._library,
         )
-        self._presence.start()
+        self._heartbeat.start()
 
     def before_process_message(self, broker: Any, message: Any) -> None:
         self._running.add(id(message))
@@ -109,14 +109,14 @@ class WorkerHeartbeat(GuardMiddleware):
     before_nack = before_ack
 
     def before_worker_shutdown(self, broker: Any, worker: Any) -> None:
-        if self._presence and self._workers == [worker]:
-            self._presence.stopping()
+        if self._heartbeat and self._workers == [worker]:
+            self._heartbeat.stopping()
 
     def after_worker_shutdown(self, broker: Any, worker: Any) -> None:
-        if self._presence and self._workers == [worker]:
+        if self._heartbeat and self._workers == [worker]:
             self._leaving_id = self._own_id
             self._flush_or_doubt()
-            self._presence.leave()
+            self._heartbeat.leave()
             if broker.broker_id == self._retired_id:
                 broker.broker_id = self._producer_id
         self._workers = [each for each in self._workers if each is not worker]
@@ -161,7 +161,7 @@ class WorkerHeartbeat(GuardMiddleware):
 
     def _holds_jobs(self, worker_id: str) -> bool:
         """Return whether that worker may still have claims."""
-        if not self._presence or worker_id != self._presence.worker_id:
+        if not self._heartbeat or worker_id != self._heartbeat.worker_id:
             # Dramatiq removes a dead worker's heartbeat once it holds nothing.
             return self._client.zscore(self._keys.heartbeats, worker_id) is not None
         claims = [
