@@ -25,7 +25,7 @@ def mail(to):
 # It notes each piece of set-up that a work horse does.
 WATCHED = """
 import threading
-from jobctl.guards import gate, ledger
+from jobctl.guards import admission, redis_stats
 from jobctl.systems.rq.guard import jobs
 
 
@@ -42,8 +42,8 @@ def watch(owner, name, what):
 
 WORKER = os.getpid()
 watch(jobs.Signature, "of", "signature")
-watch(gate.Decision, "__init__", "decision")
-watch(ledger.Ledger, "__init__", "ledger")
+watch(admission.Decision, "__init__", "decision")
+watch(redis_stats.GuardStats, "__init__", "stats")
 watch(threading.Thread, "start", "thread")
 """
 
