@@ -18,6 +18,7 @@ from jobctl.model import (
     Edit,
     Payload,
     Selection,
+    Skip,
     SkipReason,
     State,
 )

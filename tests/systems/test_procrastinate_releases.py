@@ -9,7 +9,7 @@ import pytest
 
 from jobctl.errors import UsageError
 from jobctl.guards.procrastinate import install
-from jobctl.model import PARKED, Edit, Selection, SkipReason, State
+from jobctl.model import PARKED, REQUEUE, Selection, SkipReason
 from jobctl.systems.procrastinate.app_registry import read
 from tests.contract.shortcuts import listed
 from tests.support.command import jobctl
@@ -103,7 +103,7 @@ def test_a_requeue_leaves_no_job_that_a_worker_cannot_fetch(queue):
 def test_a_lock_that_is_taken_after_the_plan_stops_the_requeue(queue):
     job_id, newer = queue.failed("customer"), queue.defer("customer")
     with opened(queue.url) as store:
-        jobs, edit = list(store.jobs(Selection(states=PARKED), details=True)), Edit(State.READY)
+        jobs, edit = list(store.jobs(Selection(states=PARKED), details=True)), REQUEUE
         assert store.preview(jobs, edit).skips == {}
         assert queue.fetch() == newer
         assert store.apply(jobs, edit) == {job_id: SkipReason.CONFLICT}
@@ -114,16 +114,15 @@ def test_a_newer_job_cannot_take_the_lock_during_the_requeue(queue, monkeypatch)
     job_id, _ = queue.failed("customer"), queue.defer("customer")
     fetched = []
     with opened(queue.url) as store:
-        move = store.move
+        write = store.requeue
 
-        def move_and_fetch(*arguments):
-            skips = move(*arguments)
+        def write_and_fetch(plan):
+            write(plan)
             fetched.append(queue.fetch())
-            return skips
 
-        monkeypatch.setattr(store, "move", move_and_fetch)
+        monkeypatch.setattr(store, "requeue", write_and_fetch)
         jobs = list(store.jobs(Selection(states=PARKED), details=True))
-        assert store.apply(jobs, Edit(State.READY)) == {}
+        assert store.apply(jobs, REQUEUE) == {}
     assert (fetched, queue.fetch(), queue.fetch()) == ([None], job_id, None)
 
 
