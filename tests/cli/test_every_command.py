@@ -18,7 +18,7 @@ READS = {
     "check": 2,
     "doctor": 0,
     "completion bash": 0,
-    "demo": 0,
+    "demo --json": 0,
 }
 
 

@@ -51,7 +51,7 @@ def _as_typed(script: str) -> list[str]:
 
 
 def _divert_pending_output() -> None:
-    """What the project printed as it loaded is still buffered, on a pipe, and would spoil JSON."""
+    """Flush to standard error what the project printed as it loaded, which would spoil JSON."""
     with suppress(OSError):
         saved = os.dup(1)
         os.dup2(2, 1)
