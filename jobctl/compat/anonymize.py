@@ -115,12 +115,16 @@ class Anonymizer:
         """Return a stand-in of the text's format, or made from `plain` if it has no known one."""
         if not text or (not node and text in self._words):
             return text
-        if "pattern" in node or (self._keep_layout and "format" not in node):
+        # Where a format comes with a pattern, as zod writes it, each is tried in turn.
+        by_pattern = "pattern" in node and (self._keep_layout or "format" not in node)
+        if by_pattern or (self._keep_layout and "format" not in node):
             return _same_layout(text, node.get("pattern", ""), self._words)
         n = next(self._serial)
         short = text if len(text) <= 2048 else ""
         form = next((form for pattern, form in _FORMATS if pattern.fullmatch(short)), plain)
         made = form.format(n=n, digit=n % 9 + 1)
+        if "pattern" in node and text.endswith("Z"):
+            made = made.replace("+00:00", "Z")
         if node.get("x-limits", {}).get("now_op") == "future":
             made = made.replace("2000-", "2999-")
         return made.ljust(node.get("minLength", 0), "x")[: node.get("maxLength")]

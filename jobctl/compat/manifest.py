@@ -181,6 +181,10 @@ def _load_json(text: str, path: Path, failure: type[JobctlError]) -> Any:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise failure(f"{path} is not valid JSON: {error}. {RESTORE}") from None
+    if isinstance(document, dict) and not {"$schema", "properties"}.isdisjoint(document):
+        raise failure(
+            f"{path} is a JSON Schema, not a manifest. Give its folder as the --registry."
+        )
     found = document.get("format") if isinstance(document, dict) else None
     if isinstance(found, int) and found > FORMAT:
         raise failure(f"{path} has format {found}, and this jobctl reads {FORMAT}. Upgrade jobctl.")

@@ -11,7 +11,7 @@ from jobctl.compat import manifest
 from jobctl.errors import RegistryError
 from jobctl.formats.text_files import read_text
 from jobctl.registry.app_handlers import App
-from jobctl.registry.build_checker import Recorded, build_checker
+from jobctl.registry.build_checker import Recorded, SchemaFolder, build_checker
 from jobctl.registry.checker import Checker
 from jobctl.registry.exec_decoder import Decoder
 from jobctl.registry.importing import import_application, loading, make_importable
@@ -56,10 +56,12 @@ def combine(sources: Sequence[object], systems: Sequence[str] = tuple(SYSTEMS)) 
         for each in sources
         if registry_readers.system_of(each)
     ]
+    apps = [each for each in sources if not isinstance(each, Registry | SchemaFolder | Recorded)]
     return build_checker(
-        [_as_app(each, systems) for each in sources if not isinstance(each, Registry | Recorded)],
+        [_as_app(each, systems) for each in apps],
         of_guards=[each for each in guards if isinstance(each, Registry)],
         registries=[each for each in sources if isinstance(each, Registry)],
+        folders=[each for each in sources if isinstance(each, SchemaFolder)],
         recorded=[each for each in sources if isinstance(each, Recorded)],
     )
 
@@ -101,7 +103,7 @@ def _load(spec: str, folder: Path) -> object:
         # Only now, so that no other registry waits for the validation library.
         from jobctl.registry.json_schema.folder import read_folder
 
-        return Recorded(None, read_folder(path))
+        return SchemaFolder(read_folder(path))
     if _names_a_file(spec, folder):
         text = read_text(path, RegistryError, max_bytes=manifest.MAX_FILE_BYTES)
         if path.suffix == ".json" or text.lstrip().startswith("{"):

@@ -13,11 +13,17 @@ from jobctl.registry.registry import Registry
 
 
 class Recorded(NamedTuple):
-    """The handlers and contracts that were read from a manifest, names or schemas."""
+    """The handlers and contracts that were read from a manifest or a list of names."""
 
     app: App | None
     contracts: dict[str, Contract]
     guarded: bool = False
+
+
+class SchemaFolder(NamedTuple):
+    """The contracts that were read from a folder of JSON Schema files, by wire name."""
+
+    contracts: dict[str, Contract]
 
 
 def build_checker(
@@ -25,6 +31,7 @@ def build_checker(
     *,
     of_guards: Sequence[Registry] = (),
     registries: Sequence[Registry] = (),
+    folders: Sequence[SchemaFolder] = (),
     recorded: Sequence[Recorded] = (),
 ) -> Checker:
     """Return one Checker for all these sources.
@@ -35,6 +42,9 @@ def build_checker(
     contracts: dict[str, Contract] = {}
     for registry in given:
         _add_contracts(contracts, registry)
+    for folder in folders:
+        for name, contract in folder.contracts.items():
+            _add_name(contracts, name, contract)
     # The code outranks a record of it.
     routing = apps or [each.app for each in recorded if each.app]
     for each in recorded:
@@ -79,5 +89,9 @@ def _add_contracts(contracts: dict[str, Contract], registry: Registry) -> None:
                 "when the code runs, not only for a type checker."
             ) from error
         for name in (contract.name, *contract.aliases):
-            if contracts.setdefault(name, contract) is not contract:
-                raise RegistryError(f"'{name}' is in two of the registries. Keep it in one.")
+            _add_name(contracts, name, contract)
+
+
+def _add_name(contracts: dict[str, Contract], name: str, contract: Contract) -> None:
+    if contracts.setdefault(name, contract) is not contract:
+        raise RegistryError(f"'{name}' is in two of the registries. Keep it in one.")

@@ -156,6 +156,30 @@ def test_the_files_give_the_names_and_versions():
         assert [rule(checker, *case[:3]).verdict for case in cases] == [c[3] for c in cases]
 
 
+def test_a_folder_outranks_a_manifest_and_shares_no_name_with_other_code():
+    save({"job": record(a=TEXT)})
+    jobctl("manifest", "write", "--registry", "schemas")
+    save({"job": record(a=NUMBER)})
+    write("@registry.payload('job')\nclass Job(BaseModel): ...")
+
+    assert rule(load("jobs.manifest.json", "schemas"), "job", {"a": 1}).verdict == "ok"
+    with pytest.raises(RegistryError, match="in two of the registries"):
+        load("app:registry", "schemas")
+    with pytest.raises(RegistryError, match="Give its folder"):
+        load("schemas/job.json")
+
+
+def test_beside_a_module_the_arguments_must_fit_the_handler_too():
+    save({"app.send": record("to", to=TEXT, cc=TEXT)})
+    write("def send(to): ...")
+    checker = load("app", "schemas")
+    bodies = [Call(["a"], {}), Call([1], {}), Call((), {"to": "a", "cc": "b"})]
+
+    verdicts = [rule(checker, "app.send", body).verdict for body in bodies]
+
+    assert verdicts == ["ok", "undecodable", "undecodable"]
+
+
 def test_a_retired_key_is_no_loss():
     checker = checker_of(record(a=TEXT) | {"x-retired": ["fax"]})
 

@@ -121,6 +121,29 @@ def test_schemars_schemas_predict_the_headgate_worker(queue):  # noqa: F811
     assert len(ran) == list(verdicts.values()).count("ok") == 4
 
 
+def test_fixtures_get_stand_ins_for_zods_formats(redis_url, monkeypatch):
+    monkeypatch.setenv("JOBCTL_URL", redis_url)
+    shutil.copytree(EXAMPLES / "zod", ".", dirs_exist_ok=True)
+    fields = "id: z.uuid(), at: z.iso.datetime(), n: z.int().positive(), url: z.url(), to:"
+    Path("jobs.js").write_text(Path("jobs.js").read_text().replace("to:", fields))
+    subprocess.run([node(), "schemas.js"], env=environment(), check=True)
+    private = {
+        "id": "3f2b8c1e-7d4a-4e6b-9a51-0c8d2e7f6b34",
+        "at": "2031-05-17T09:30:00.000Z",
+        "n": 4242,
+        "url": "https://shop.example/secret",
+        "to": "ann@shop.example",
+    }
+    with closing(BullMQ(redis_url)) as bullmq:
+        bullmq.enqueue("send-email", [private | {"priority": "low"}])
+
+        assert jobctl("fixtures", "capture", "--registry", "schemas").code == 0
+
+    saved = json.loads(Path("tests/payloads/send-email/v1.json").read_text())
+    assert all(saved[key] != value for key, value in private.items())
+    assert jobctl("fixtures", "check", "--registry", "schemas").code == 0
+
+
 def test_the_node_decoder_finds_a_rename():
     command = shlex.join([node(), str(EXAMPLES / "node" / "decode.js")])
 
