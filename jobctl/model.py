@@ -103,8 +103,9 @@ class Payload(NamedTuple):
 
 
 class SkipReason(StrEnum):
-    """Why a store did not change a job."""
+    """Why a job was not changed."""
 
+    # From the store.
     CHANGED = "changed"  # no longer as the plan saw it
     CONFLICT = "unique-conflict"
     EXPIRED = "expired"
@@ -117,6 +118,20 @@ class SkipReason(StrEnum):
     UNSAFE = "unsafe"  # it would probably lose the job, double it or write a wrong value
     REFUSED = "refused"  # the server would not take the write
     UNSUPPORTED = "unsupported"  # the system, or the job's encoding, does not allow this change
+    # From a command's own rules.
+    NOT_PARKED = "not-parked"
+    NOT_FOUND = "not-found"
+    KEEPS_FAILING = "keeps-failing"
+    HELD_BACK = "bundle-held-back"
+    OLD_WORKER = "old-worker"
+    NO_WORKER = "no-worker"
+    OUTCOME_UNKNOWN = "outcome-unknown"
+    # From the registry: each Verdict but `ok`.
+    LOSSY = "lossy"
+    NO_HANDLER = "no-handler"
+    UNDECODABLE = "undecodable"
+    FUTURE_VERSION = "future-version"
+    UNCHECKED = "unchecked"
 
 
 class Skip(NamedTuple):
@@ -185,7 +200,7 @@ class Job:
         return cls(wire_name or "", wire_name, version, None, State.READY, "", body)
 
     @property
-    def waits_for_a_person(self) -> bool:
+    def is_in_parked_job(self) -> bool:
         """Whether the job is parked, or is a step inside a parked job."""
         return self.state in PARKED or self.host_state in PARKED
 

@@ -12,14 +12,14 @@ class BaseStore(Store):
 
     def evidence(self, names: frozenset[str] = frozenset()) -> Evidence:
         if self._known_gaps is None:
-            self._known_gaps = self.standing_gaps()
+            self._known_gaps = self.store_gaps()
         counts, met = self.search(names) if names else ([], [])
         return Evidence(counts, [*self._known_gaps, *self.app_gaps, *met])
 
     def renew(self) -> None:
         self._known_gaps = None
 
-    def standing_gaps(self) -> list[Gap]:
+    def store_gaps(self) -> list[Gap]:
         """Return the gaps that hold whatever is asked. Most commands ask, so keep it cheap."""
         return []
 

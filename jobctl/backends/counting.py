@@ -74,7 +74,7 @@ def over_queues(counts: Iterable[Count]) -> list[Count]:
     return merged(replace(each, queue=None) for each in counts)
 
 
-def nameless(counts: Iterable[Count], states: Collection[State]) -> int:
+def count_nameless(counts: Iterable[Count], states: Collection[State]) -> int:
     """Return how many jobs in those states have a name that cannot be read. An orphan is no job."""
     unnamed = (each for each in counts if each.wire_name is None and each.state in states)
     return sum(each.count - each.orphans for each in unnamed)

@@ -89,9 +89,8 @@ class Finding(NamedTuple):
 class Preview(NamedTuple):
     """The skips and notes that a dry run of an edit found."""
 
-    skips: Mapping[str, Skip | SkipReason]  # by job id
+    skips: Mapping[str, Skip]  # by job id
     notes: Sequence[str] = ()  # for the plan: a paused queue, children that will not come back
-    details: Mapping[str, str] = {}  # by job id, where a skip needs explaining
 
 
 class Memory(NamedTuple):
@@ -134,7 +133,7 @@ class Store(Protocol):
 
     traits: Traits
     # Set once it is open: the application's own record of this store, if it keeps its jobs here.
-    home: AppStore | None = None
+    app_store: AppStore | None = None
     # Set once it is open: what the application holds that may or may not be about this store.
     app_gaps: Sequence[Gap] = ()
     guard_records: GuardRecords = NoGuardRecords()
@@ -226,7 +225,7 @@ class Store(Protocol):
 
         A stored job is changed only if its `token` still holds. One that comes back from its
         `record` must not be in the store. A job that a live worker holds is never touched.
-        IN_PLACE goes by each `record` alone, which is from `revised`, or from an earlier `dump`.
+        REPLACE goes by each `record` alone, which is from `revised`, or from an earlier `dump`.
         """
 
     def receipts(self) -> Receipts:

@@ -11,7 +11,7 @@ from jobctl.cli import output
 from jobctl.cli.command_builder import report_failure
 from jobctl.cli.listing import print_groups
 from jobctl.cli.printer import Printer
-from jobctl.common.option_values import format_duration, pluralize
+from jobctl.common.formatting import format_duration, pluralize
 from jobctl.config.session import Session
 from jobctl.errors import UsageError
 from jobctl.model import Selection

@@ -8,7 +8,8 @@ from jobctl.backends.gaps import Answer
 from jobctl.cli import output
 from jobctl.cli.options import Texts, flag
 from jobctl.cli.printer import Printer
-from jobctl.common.option_values import choices, pluralize
+from jobctl.common.formatting import pluralize
+from jobctl.common.option_values import choices
 from jobctl.config.session import Session
 from jobctl.model import Selection, Verdict
 from jobctl.operations.decode import Report, VerdictGroup, filter_warnings
@@ -42,7 +43,8 @@ def decode(
     with output.progress("Decoding") as progress:
         reports = decode_store(session.store, checkers, selection, progress)
     blocking = [
-        each.standing(with_parked=selection.states_named, allowed=allowed) for each in reports
+        each.blocking_findings(with_parked=selection.states_named, allowed=allowed)
+        for each in reports
     ]
     doubts += filter_warnings(session.store, checkers[0], selection, reports[0])
     code = _exit_code(blocking, doubts)

@@ -10,7 +10,7 @@ from typer import Argument
 
 from jobctl.cli import output
 from jobctl.cli.printer import Printer
-from jobctl.common.option_values import typed_path
+from jobctl.common.option_values import expand_path
 from jobctl.demo import make_demo
 from jobctl.errors import JobctlError
 
@@ -41,7 +41,7 @@ def demo(
     \b
     Example: jobctl demo
     """
-    path = typed_path(folder)
+    path = expand_path(folder)
     make_demo(path)
     if printer.wants_json:
         printer.json({"folder": str(path.absolute())})

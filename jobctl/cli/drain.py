@@ -7,7 +7,8 @@ from jobctl.cli.command_builder import wire_name
 from jobctl.cli.options import Text, Texts, Versions, argument, flag
 from jobctl.cli.printer import Printer
 from jobctl.cli.status import count_table, print_schedules
-from jobctl.common.option_values import choices, duration, format_duration
+from jobctl.common.formatting import format_duration
+from jobctl.common.option_values import choices, duration
 from jobctl.config.session import Session
 from jobctl.operations import drain as draining
 from jobctl.operations import suggested_repairs

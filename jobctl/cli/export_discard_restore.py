@@ -12,7 +12,8 @@ from jobctl.cli.change_dialog import run_change
 from jobctl.cli.options import DryRun, Limit, Text, Yes, flag
 from jobctl.cli.printer import Printer
 from jobctl.cli.requeue import Allow, conditions_of
-from jobctl.common.option_values import pluralize, typed_path
+from jobctl.common.formatting import pluralize
+from jobctl.common.option_values import expand_path
 from jobctl.config.session import Session
 from jobctl.errors import UsageError
 from jobctl.model import Action, Edit, Selection
@@ -105,7 +106,7 @@ def restore(
     """
     from jobctl.operations.restore import Restore, sole_restore  # which loads pydantic
 
-    path = typed_path(file).absolute()
+    path = expand_path(file).absolute()
     is_alone = dry_run or session.enter_context(sole_restore(path, session.settings.journal))
     conditions = conditions_of(
         session, allow, force=force, limit=None, dry_run=dry_run, loads_code=False
@@ -118,7 +119,7 @@ def restore(
 
 def new_file(name: str) -> Path:
     """Return the absolute path of a file to create, or raise UsageError if it exists."""
-    path = typed_path(name).absolute()
+    path = expand_path(name).absolute()
     if path.exists():
         raise UsageError(f"{path} exists, and is never overwritten. Name a new file.")
     return path

@@ -9,7 +9,7 @@ from jobctl.cli import output
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
 from jobctl.cli.status import unrouted_notes
-from jobctl.common.option_values import pluralize
+from jobctl.common.formatting import pluralize
 from jobctl.config.session import Session
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import Selection, State, Verdict

@@ -10,7 +10,7 @@ from jobctl.cli import output
 from jobctl.cli.drain import Ignore, QuietFor, drain_terms
 from jobctl.cli.options import Texts, flag
 from jobctl.cli.printer import Printer
-from jobctl.common.option_values import pluralize
+from jobctl.common.formatting import pluralize
 from jobctl.compat.fixture_capture import FAILING
 from jobctl.compat.fixtures import DEFAULT_FOLDER, check_fixtures
 from jobctl.compat.manifest import DEFAULT_FILE

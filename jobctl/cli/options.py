@@ -58,7 +58,12 @@ def settings(
         Text, flag("--namespace", "NAME", "Schema, table prefix or key prefix. Detected.")
     ] = None,
     registry: Annotated[
-        Texts, flag("--registry", "SOURCE", "module[:object], manifest, exec:COMMAND or @workers.")
+        Texts,
+        flag(
+            "--registry",
+            "SOURCE",
+            "module[:object], schema folder, manifest, exec:COMMAND or @workers.",
+        ),
     ] = None,
     journal: Annotated[Text, flag("--journal", "FILE", "Where changes are recorded.")] = None,
     config: Annotated[Text, flag("--config", "FILE", "The settings file.")] = None,

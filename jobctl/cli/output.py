@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import orjson
 
 from jobctl.common.batches import batched
-from jobctl.common.option_values import format_duration
+from jobctl.common.formatting import format_duration
 
 if TYPE_CHECKING:
     from rich.console import Console

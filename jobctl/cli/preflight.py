@@ -8,7 +8,7 @@ from jobctl.cli import output
 from jobctl.cli.drain import Ignore, QuietFor, drain_terms
 from jobctl.cli.options import Text, Texts, flag
 from jobctl.cli.printer import Printer
-from jobctl.common.option_values import choices, typed_path
+from jobctl.common.option_values import choices, expand_path
 from jobctl.compat.fixtures import DEFAULT_FOLDER
 from jobctl.compat.manifest import DEFAULT_FILE
 from jobctl.config.session import Session
@@ -72,9 +72,9 @@ def preflight(
 
 def _existing(named: str | None, default: str) -> Path:
     """Return the path that an option names, which must exist, or else the default."""
-    if named is not None and not (named and typed_path(named).exists()):
+    if named is not None and not (named and expand_path(named).exists()):
         raise UsageError(f"'{named}' does not exist. Check the path.")
-    return typed_path(named or default)
+    return expand_path(named or default)
 
 
 def _lines(step: PreflightStep) -> list[str]:

@@ -9,9 +9,9 @@ from jobctl.cli.options import DryRun, Limit, Text, Texts, Yes, flag
 from jobctl.cli.printer import Printer
 from jobctl.common.option_values import choices, duration, per_second
 from jobctl.config.session import Session
-from jobctl.model import Action, Edit, Selection, Verdict
+from jobctl.model import Action, Edit, Selection, SkipReason, Verdict
 from jobctl.operations.change_preconditions import Conditions
-from jobctl.operations.plan import PlanReason, changeable
+from jobctl.operations.plan import changeable
 from jobctl.operations.requeue import Pace, Requeue
 from jobctl.operations.requeue_plan import TRIES_A_DAY
 from jobctl.operations.wait_for_workers import await_workers
@@ -30,7 +30,7 @@ def conditions_of(
     loads_code: bool,
 ) -> Conditions:
     """Return the conditions that a change's flags set. `loads_code` imports the registry."""
-    allowed = choices(allow, (Verdict.LOSSY, Verdict.UNCHECKED, PlanReason.OLD_WORKER), "--allow")
+    allowed = choices(allow, (Verdict.LOSSY, Verdict.UNCHECKED, SkipReason.OLD_WORKER), "--allow")
     # A dry run sends the workers a message only if it is told to.
     may_ask = session.settings.ask_workers or not dry_run
     code = session.code if loads_code else None

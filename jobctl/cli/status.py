@@ -11,7 +11,8 @@ from jobctl.backends.gaps import Answer
 from jobctl.cli import output
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
-from jobctl.common.option_values import duration, pluralize
+from jobctl.common.formatting import pluralize
+from jobctl.common.option_values import duration
 from jobctl.config.session import Session
 from jobctl.model import IN_FLIGHT, PARKED, Count, Schedule, Selection, State, Traffic
 from jobctl.operations.filters import gaps_in, sees_stalls, select_counts, select_schedules

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jobctl.cli import output
 from jobctl.cli.printer import Printer
-from jobctl.common.option_values import pluralize
+from jobctl.common.formatting import pluralize
 from jobctl.config.session import Session
 from jobctl.model import Selection, State, Worker, WorkerState
 from jobctl.operations.filters import select_counts

@@ -32,7 +32,7 @@ def job_batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
         yield batch
 
 
-def fitting(count: int, weight: int, most: int) -> int:
+def next_batch_size(count: int, weight: int, most: int) -> int:
     """Return how many items to read next, given that `count` of them took `weight` bytes."""
     return max(1, min(most, count * _GROWTH, count * BATCH_BYTES // 2 // (weight + 1)))
 

@@ -8,8 +8,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jobctl.common.formatting import format_duration as format_duration
-from jobctl.common.formatting import pluralize as pluralize
 from jobctl.errors import UsageError
 
 Word = TypeVar("Word", bound=str)
@@ -36,12 +34,12 @@ _SPAN = re.compile(
 def duration(value: object, name: str) -> timedelta:
     """Parse `90`, `90s`, `1h30m` or `2 days`. A bare number is seconds."""
     text = str(value).strip()
-    if (span := typed_span(f"{text}s" if re.fullmatch(_NUMBER, text) else text, name)) is None:
+    if (span := parse_span(f"{text}s" if re.fullmatch(_NUMBER, text) else text, name)) is None:
         raise UsageError(f"{name}: '{value}' is not a duration. Write it like 30s, 5m, 2h or 3d.")
     return span
 
 
-def typed_span(text: str, name: str) -> timedelta | None:
+def parse_span(text: str, name: str) -> timedelta | None:
     """Parse numbers with units as a duration. Return None for any other text."""
     if re.search(r"\d *M\b", text) and not re.search(r"\d *[hHsS]", text):
         raise UsageError(f"{name}: '{text}' could be minutes or months. Write it like 3m or 90d.")
@@ -63,13 +61,13 @@ def typed_span(text: str, name: str) -> timedelta | None:
 def per_second(value: str, name: str) -> float:
     """Parse `50/s`, `600/m`, `10/5s` or `50` as jobs a second."""
     found = re.fullmatch(rf"({_NUMBER})(?: */ *({_NUMBER})? *([A-Za-z]+))?", value.strip())
-    span = found and typed_span(f"{found[2] or 1}{found[3] or 's'}".lower(), name)
+    span = found and parse_span(f"{found[2] or 1}{found[3] or 's'}".lower(), name)
     if not (found and span and float(found[1])):
         raise UsageError(f"{name}: '{value}' is not a rate. Write it like 50/s or 600/m.")
     return float(found[1]) / span.total_seconds()
 
 
-def typed_path(text: str) -> Path:
+def expand_path(text: str) -> Path:
     """Return a path with its `~` expanded."""
     try:
         return Path(text).expanduser()

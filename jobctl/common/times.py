@@ -8,7 +8,7 @@ import re
 from datetime import date, datetime, time, timedelta
 from itertools import product
 
-from jobctl.common.option_values import typed_span
+from jobctl.common.option_values import parse_span
 from jobctl.errors import UsageError
 
 _CLOCK_SKEW = timedelta(minutes=5)
@@ -35,7 +35,7 @@ def moment(value: str, name: str, now: datetime | None = None, *, ahead: bool = 
     if text.lower() == "now":
         return now
     bare = re.sub(r"(?i)^(?:in |\+)" if ahead else "(?i) ago$", "", text)
-    if (span := typed_span(bare, name)) is not None:
+    if (span := parse_span(bare, name)) is not None:
         return now + span if ahead else now - span
     try:
         # dateutil follows POSIX, where UTC+2 is west of Greenwich.

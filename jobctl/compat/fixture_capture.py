@@ -38,7 +38,7 @@ class _PayloadTypes:
     """The schemas of one wire name's arguments, which tell a payload's structure from its data."""
 
     def __init__(self, checker: Checker, name: str, version: int) -> None:
-        handler, contract = checker.parts(name)
+        handler, contract = checker.handler_and_contract(name)
         signature = handler.signature if handler else None
         self.positional = signature.positional if signature else ()
         self.types: dict[str, Schema] = dict(signature.types) if signature else {}
@@ -101,7 +101,7 @@ class _PayloadTypes:
         return Call(args, payload(call.kwargs), call.result_at)
 
 
-class Collector:
+class FixtureCollector:
     """Adds fixtures to a folder, and never changes a file that is there."""
 
     def __init__(self, checker: Checker | None, folder: Path, *, raw: bool) -> None:
@@ -134,7 +134,7 @@ class Collector:
 
     def _rule(self, jobs: Sequence[Job]) -> list[CheckResult]:
         return (
-            self._checker.rule(jobs)
+            self._checker.check(jobs)
             if self._checker
             else [CheckResult(Verdict.UNCHECKED)] * len(jobs)
         )

@@ -133,7 +133,7 @@ def check_fixtures(checker: Checker, folder: Path) -> FixtureCheck:
         name, version = fixture.wire_name, fixture.version
         checked += 1
         covered.add((name, version))
-        [check_result] = checker.rule([fixture.job])
+        [check_result] = checker.check([fixture.job])
         if check_result.verdict is not Verdict.OK:
             file = str(fixture.path)
             problems.append(

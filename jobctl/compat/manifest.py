@@ -12,7 +12,7 @@ from jobctl.compat.schema_validation import SchemaModel
 from jobctl.errors import JobctlError, UsageError
 from jobctl.formats.text_files import as_text
 from jobctl.registry.app_handlers import App, Handler
-from jobctl.registry.build_checker import Recorded
+from jobctl.registry.build_checker import FileRegistry
 from jobctl.registry.checker import Checker
 from jobctl.registry.contract import Contract, SchemaContract, Upcaster
 from jobctl.registry.failures import PayloadError
@@ -250,7 +250,7 @@ def _job_record(contract: Contract | None, handler: Handler | None) -> JobRecord
     return job
 
 
-def as_registry(manifest: Manifest) -> Recorded:
+def as_registry(manifest: Manifest) -> FileRegistry:
     """Return a manifest's handlers and contracts, so that jobs can be checked with no code."""
     contracts: dict[str, Contract] = {}
     handlers = []
@@ -273,7 +273,7 @@ def as_registry(manifest: Manifest) -> Recorded:
         takes_guard=manifest.takes_guard,
         settings=manifest.settings,
     )
-    return Recorded(app if manifest.routes else None, contracts, manifest.guarded)
+    return FileRegistry(app if manifest.routes else None, contracts, manifest.guarded)
 
 
 def _schema_contract(name: str, job: JobRecord) -> Contract:

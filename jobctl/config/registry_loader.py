@@ -11,7 +11,7 @@ from jobctl.compat import manifest
 from jobctl.errors import RegistryError
 from jobctl.formats.text_files import read_text
 from jobctl.registry.app_handlers import App
-from jobctl.registry.build_checker import Recorded, SchemaFolder, build_checker
+from jobctl.registry.build_checker import FileRegistry, SchemaFolder, build_checker
 from jobctl.registry.checker import Checker
 from jobctl.registry.exec_decoder import Decoder
 from jobctl.registry.importing import import_application, loading, make_importable
@@ -56,13 +56,15 @@ def combine(sources: Sequence[object], systems: Sequence[str] = tuple(SYSTEMS)) 
         for each in sources
         if registry_readers.system_of(each)
     ]
-    apps = [each for each in sources if not isinstance(each, Registry | SchemaFolder | Recorded)]
+    apps = [
+        each for each in sources if not isinstance(each, Registry | SchemaFolder | FileRegistry)
+    ]
     return build_checker(
         [_as_app(each, systems) for each in apps],
         of_guards=[each for each in guards if isinstance(each, Registry)],
         registries=[each for each in sources if isinstance(each, Registry)],
         folders=[each for each in sources if isinstance(each, SchemaFolder)],
-        recorded=[each for each in sources if isinstance(each, Recorded)],
+        recorded=[each for each in sources if isinstance(each, FileRegistry)],
     )
 
 
@@ -108,7 +110,7 @@ def _load(spec: str, folder: Path) -> object:
         text = read_text(path, RegistryError, max_bytes=manifest.MAX_FILE_BYTES)
         if path.suffix == ".json" or text.lstrip().startswith("{"):
             return manifest.as_registry(manifest.parse(text, path, RegistryError))
-        return Recorded(registry_readers.read_names(text, path), {})
+        return FileRegistry(registry_readers.read_names(text, path), {})
     make_importable(folder)
     name, _, attribute = spec.partition(":")
     module = import_application(name)

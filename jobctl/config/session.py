@@ -12,7 +12,7 @@ from jobctl.backends.store import Options, Store
 from jobctl.config.settings import Settings, load_settings
 from jobctl.config.store_discovery import (
     Discovered,
-    attach_home,
+    attach_app_store,
     discover,
     is_at,
     narrowed,
@@ -47,15 +47,18 @@ class Session(ExitStack):
         return discover(self.settings)
 
     @cached_property
-    def homes(self) -> list[AppStore]:
+    def app_stores(self) -> list[AppStore]:
         """Where the application keeps its jobs: by the registry's apps, or else by Django's."""
         apps = self.code.apps if self._specs and self.code else ()
-        return narrowed([app.home for app in apps if app.home], self.settings) or self.project.homes
+        return (
+            narrowed([app.app_store for app in apps if app.app_store], self.settings)
+            or self.project.app_stores
+        )
 
     @cached_property
     def address(self) -> Address:
         settings = self.settings
-        url = store_url(settings.url, self.homes)
+        url = store_url(settings.url, self.app_stores)
         return parse_address(url, folder=settings.url_folder, password=settings.password)
 
     @cached_property
@@ -139,11 +142,11 @@ class Session(ExitStack):
             table = {**from_app, **settings.tables[system]}
             return Options(table, settings.ask_workers, checker and checker.native(system))
 
-        homes = [home for home in self.homes if is_at(home, address)]
+        app_stores = [app_store for app_store in self.app_stores if is_at(app_store, address)]
         system, namespace = settings.system, settings.namespace
-        if len({(home.system, home.namespace) for home in homes}) == 1:
-            system = homes[0].system
-            namespace = homes[0].namespace if namespace is None else namespace
+        if len({(app_store.system, app_store.namespace) for app_store in app_stores}) == 1:
+            system = app_stores[0].system
+            namespace = app_stores[0].namespace if namespace is None else namespace
         store = self.enter_context(
             open_store(
                 address,
@@ -153,8 +156,8 @@ class Session(ExitStack):
                 options_for=options_for,
             )
         )
-        attach_home(store, address, self.homes, settings.timeout)
-        others = other_stores(store, self.project.every_home) if store.home else []
+        attach_app_store(store, address, self.app_stores, settings.timeout)
+        others = other_stores(store, self.project.all_app_stores) if store.app_store else []
         store.app_gaps = [*store.app_gaps, *others]
         return store
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jobctl.common.option_values import choice, duration, known_keys, registry_specs, typed_path
+from jobctl.common.option_values import choice, duration, expand_path, known_keys, registry_specs
 from jobctl.errors import UsageError
 from jobctl.formats.text_files import read_text
 from jobctl.systems import SYSTEMS
@@ -89,7 +89,7 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
         return file.parent if file and given[key] is None else Path.cwd()
 
     def path(key: str) -> Path | None:
-        return folder(key) / typed_path(value(key)) if value(key) else None
+        return folder(key) / expand_path(value(key)) if value(key) else None
 
     def texts(key: str) -> tuple[str, ...]:
         return tuple(
@@ -143,7 +143,7 @@ def _saved_settings(named: str | None, profile: str | None) -> tuple[Path | None
 def _find_file(named: str | None) -> tuple[Path | None, object]:
     """Return the named settings file, or else the nearest one, and its table."""
     if named:
-        file = typed_path(named).absolute()
+        file = expand_path(named).absolute()
         if (table := _own_table(file)) is None:
             raise UsageError(f"{file} has no [tool.jobctl] table.")
         return file, table

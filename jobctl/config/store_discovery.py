@@ -26,23 +26,23 @@ class Discovered:
     """The queues of a Django project that jobctl's settings leave to choose from."""
 
     installations: Sequence[Installation] = ()
-    every_home: Sequence[AppStore] = ()  # those that the settings rule out too
+    all_app_stores: Sequence[AppStore] = ()  # those that the settings rule out too
 
     @property
-    def homes(self) -> list[AppStore]:
-        return [each.home for each in self.installations]
+    def app_stores(self) -> list[AppStore]:
+        return [each.app_store for each in self.installations]
 
     def registries(self) -> list[object]:
         """Return the project's registries. Raises UsageError if they are of several systems."""
-        if len({app_store.system for app_store in self.homes}) > 1:
-            raise _choose(self.homes)
+        if len({app_store.system for app_store in self.app_stores}) > 1:
+            raise _choose(self.app_stores)
         found = {id(one): one for each in self.installations for one in each.registries}
         return list(found.values())
 
     def guards_with(self, specs: Collection[str]) -> bool:
         """Return whether `specs` are exactly the registries of the project's own guard."""
         named = {one for each in self.installations for one in each.registries if type(one) is str}
-        return named == set(specs) and len({app_store.system for app_store in self.homes}) == 1
+        return named == set(specs) and len({app_store.system for app_store in self.app_stores}) == 1
 
 
 def discover(settings: Settings) -> Discovered:
@@ -56,9 +56,9 @@ def discover(settings: Settings) -> Discovered:
 
     make_importable(settings.registry_folder)
     found = registry_readers.discover()
-    app_stores = narrowed([each.home for each in found], settings)
+    app_stores = narrowed([each.app_store for each in found], settings)
     return Discovered(
-        [each for each in found if each.home in app_stores], [each.home for each in found]
+        [each for each in found if each.app_store in app_stores], [each.app_store for each in found]
     )
 
 
@@ -115,7 +115,7 @@ def is_at(app_store: AppStore, address: Address) -> bool:
     return place_of(_public(app_store)) == place_of(address.public)
 
 
-def attach_home(
+def attach_app_store(
     store: Store, address: Address, app_stores: Sequence[AppStore], timeout: float
 ) -> None:
     """Give `store` the application's own record of it, or a gap if the application uses another.
@@ -125,7 +125,7 @@ def attach_home(
     app_stores = [app_store for app_store in app_stores if app_store.system == store.traits.system]
     for app_store in app_stores:
         if is_at(app_store, address) and app_store.namespace in (None, store.traits.namespace):
-            store.home = replace(
+            store.app_store = replace(
                 app_store,
                 schedules=app_store.schedules and within(timeout, app_store.schedules),
                 dropped=app_store.dropped and within(timeout, app_store.dropped),
@@ -134,11 +134,11 @@ def attach_home(
     store.app_gaps = [_OTHER_STORE] if any(app_store.schedules for app_store in app_stores) else []
 
 
-def other_stores(store: Store, every_home: Sequence[AppStore]) -> list[Gap]:
+def other_stores(store: Store, all_app_stores: Sequence[AppStore]) -> list[Gap]:
     """Return a gap if the application also keeps this system's jobs in another store."""
     alike = (
         app_store
-        for app_store in every_home
+        for app_store in all_app_stores
         if app_store.system == store.traits.system and app_store.url
     )
     elsewhere = (app_store for app_store in alike if not is_at(app_store, store.address))

@@ -92,10 +92,10 @@ class FailureRecord:
             require_known(record["format"])
             state, reason, error = State(record["state"]), record["reason"], record["error"]
             at, native = int(record["at"]), dict(record["native"])
-            parking = cls(state, str(reason), str(error), record["traceback"], at, native)
+            failure_record = cls(state, str(reason), str(error), record["traceback"], at, native)
         except (ValueError, TypeError, KeyError):
             return None
-        return parking if state in (State.QUARANTINED, State.DEAD) else None
+        return failure_record if state in (State.QUARANTINED, State.DEAD) else None
 
     def explain(self, job: Job) -> None:
         """Copy the state, reason, error and time of the failure onto `job`."""

@@ -45,7 +45,7 @@ class Refusal(NamedTuple):
             return None
         return min(max(waited / 4, _SHORTEST_DELAY), _LONGEST_DELAY)
 
-    def parking(self, **native: Any) -> FailureRecord:
+    def failure_record(self, **native: Any) -> FailureRecord:
         """Return the record with which to quarantine the job."""
         return FailureRecord(State.QUARANTINED, self.reason, self.error, native=native)
 
@@ -153,11 +153,11 @@ class Gate:
             log.warning("The upcaster or validator of '%s' failed.", name, exc_info=True)
             return Refusal(Verdict.UNDECODABLE, str(result_for_error(error).detail), may_pass=True)
 
-    def misfit(self, call: Call, signature: Signature | None) -> Refusal | None:
+    def signature_mismatch(self, call: Call, signature: Signature | None) -> Refusal | None:
         """Return a Refusal if the arguments, as hooks have left them, do not fit the function."""
         try:
             if signature:
-                signature.certain().rule(call)
+                signature.certain().check(call)
         except Undecodable as error:
             return Refusal(error.verdict, str(error))
         return None

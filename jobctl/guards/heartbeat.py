@@ -53,15 +53,15 @@ class Heartbeat:
         queues: Callable[[], Iterable[str]],
         manifest: PendingManifest | None,
         native: Callable[[], dict[str, Any]] = dict,
-        in_hand: Callable[[], Iterable[Hashable]] | None = None,
+        held_jobs: Callable[[], Iterable[Hashable]] | None = None,
         library: tuple[str, str] | None = None,
     ) -> None:
         """`queues` and `native` are asked at each beat. `native` is for the system's own store.
 
-        `in_hand` gives the jobs that the worker has taken, where the store may lose sight of them.
+        `held_jobs` gives the jobs that the worker has, where the store may lose sight of them.
         `library` is the name and version of the queue library.
         """
-        self._held_jobs, self._posted_at, self._back_at = in_hand, time.time(), 0.0
+        self._held_jobs, self._posted_at, self._back_at = held_jobs, time.time(), 0.0
         self._copies: set[Hashable] = set()
         self.worker_id = storable(worker_id)
         self._store, self._queues, self._native = store, queues, native

@@ -9,7 +9,7 @@ from jobctl.errors import NotEditable
 from jobctl.model import Call, Job, Record, Selection, Skip, SkipReason, Unreadable, Verdict
 from jobctl.operations.archive import ORIGINAL
 from jobctl.operations.filters import is_pattern, matching, passes_filters
-from jobctl.operations.plan import Plan, PlanReason, PlanSkip
+from jobctl.operations.plan import Plan
 
 _FILTERED = (
     *("id", "wire_name", "version", "queue", "state", "native_state"),
@@ -51,7 +51,7 @@ class ArchiveFilter:
                 yield line
         for job_id in sorted(missing_ids):
             detail = "no job of the archive that the filters take has this id"
-            self._plan.skip(job_id, None, PlanSkip(PlanReason.NOT_FOUND, detail))
+            self._plan.skip(job_id, None, Skip(SkipReason.NOT_FOUND, detail))
         if not has_found:
             self._plan.note("The filters take no job of this archive.")
             self._plan.has_suspect_filter = True

@@ -17,7 +17,7 @@ from jobctl.common.batches import BATCH, read_ahead
 from jobctl.errors import JobctlError, StoreError, WriteRefused
 from jobctl.model import Action, Edit, Job, SkipReason
 from jobctl.operations.journal import Journal
-from jobctl.operations.plan import Plan, PlanReason
+from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
 
 STOPPED = "stopped"
@@ -161,7 +161,7 @@ class ChangeRun:
                 )
                 raise
             # The store may have made part of it, or all of it and lost its reply.
-            self.outcome.skipped[PlanReason.OUTCOME_UNKNOWN] += len(jobs)
+            self.outcome.skipped[SkipReason.OUTCOME_UNKNOWN] += len(jobs)
             raise (StoreError(str(error)) if is_refusal else error) from None
         changed = [job for job in jobs if job.id not in skipped]
         self.outcome.changed += len(changed)

@@ -7,8 +7,8 @@ from functools import cached_property
 
 from jobctl.backends.store import Store
 from jobctl.errors import UsageError
-from jobctl.model import CheckResult, Job, Verdict
-from jobctl.operations.plan import Plan, PlanReason, PlanSkip
+from jobctl.model import CheckResult, Job, Skip, SkipReason, Verdict
+from jobctl.operations.plan import Plan
 from jobctl.operations.verdicts import NEEDS_A_REGISTRY
 from jobctl.operations.wait_for_workers import (
     JobKind,
@@ -21,9 +21,9 @@ from jobctl.registry.checker import Checker
 
 _HOW_TO_ALLOW: dict[str, str] = {
     Verdict.UNCHECKED: "To take the unchecked jobs too, add --allow unchecked.",
-    PlanReason.OLD_WORKER: (
+    SkipReason.OLD_WORKER: (
         "Run this again once every worker has the new code. To move such jobs before that, add "
-        f"--allow {PlanReason.OLD_WORKER}."
+        f"--allow {SkipReason.OLD_WORKER}."
     ),
 }
 _NOT_ASKED = (
@@ -39,7 +39,7 @@ class Conditions:
     code: Checker | None = None
     by_workers: bool = False  # the workers' manifests count too, as they do without `code`
     force: bool = False  # no verdict is asked for
-    allowed: Collection[str] = ()  # verdicts, and PlanReason.OLD_WORKER
+    allowed: Collection[str] = ()  # verdicts, and SkipReason.OLD_WORKER
     needs_workers: bool = False  # a job is left unless live workers are seen to read its queue
     limit: int | None = None
     may_ask: bool = False  # workers may be sent a message, which a dry run does not do by itself
@@ -103,9 +103,9 @@ class Preconditions:
         `name`: its stored name, where it is to get another.
         """
         conditions, kind = self._conditions, JobKind(job.queue, job.wire_name, job.version)
-        skip: PlanSkip | None = None
+        skip: Skip | None = None
         if check_result and check_result.verdict not in (Verdict.OK, *conditions.allowed):
-            skip = PlanSkip(check_result.verdict, check_result.detail)
+            skip = Skip(SkipReason(check_result.verdict), check_result.detail)
         # Where the code itself refuses a job, no deploy will help.
         depends_on_workers = not skip or (self.checker is self.deployed and not conditions.code)
         if depends_on_workers and (conditions.needs_workers or not conditions.force):
@@ -117,19 +117,17 @@ class Preconditions:
             self._plan.note(_HOW_TO_ALLOW[skip.reason])
         return False
 
-    def _worker_skip(
-        self, kind: JobKind, is_for_workers: bool, is_delivered: bool
-    ) -> PlanSkip | None:
+    def _worker_skip(self, kind: JobKind, is_for_workers: bool, is_delivered: bool) -> Skip | None:
         """Return why the live workers should not get such a job yet."""
         needs_workers = self._conditions.needs_workers
-        if PlanReason.OLD_WORKER in self._conditions.allowed:
+        if SkipReason.OLD_WORKER in self._conditions.allowed:
             return missing_worker(self.asked, kind.queue) if needs_workers else None
         found, may_be_dropped = None, is_delivered and self._store.traits.drops_unrouted
         if is_for_workers:
             workers = self.asked if is_delivered else self.deployed
             found = worker_skip(workers, kind, needs_workers=needs_workers)
         elif may_be_dropped and (reason := self.asked.dropping(kind.queue, kind.wire_name)):
-            found = PlanSkip(PlanReason.OLD_WORKER, reason)
+            found = Skip(SkipReason.OLD_WORKER, reason)
         if not found and may_be_dropped and kind not in self._at_risk:
             self._at_risk.add(kind)
             self._note_if_not_asked()

@@ -8,7 +8,8 @@ from typing import TypeAlias
 
 from jobctl.backends.gaps import Answer
 from jobctl.backends.store import Store
-from jobctl.common.option_values import choice, duration, format_duration, known_keys, pluralize
+from jobctl.common.formatting import format_duration, pluralize
+from jobctl.common.option_values import choice, duration, known_keys
 from jobctl.errors import UsageError
 from jobctl.model import Selection
 from jobctl.operations.check_metrics import (

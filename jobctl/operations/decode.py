@@ -12,7 +12,7 @@ from jobctl.operations import suggested_repairs
 from jobctl.operations.filters import select_payloads, select_schedules
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.typo_suggestions import mistyped
-from jobctl.operations.verdicts import rule
+from jobctl.operations.verdicts import check_jobs
 from jobctl.registry.checker import Checker
 
 _SAMPLES = 5
@@ -53,7 +53,9 @@ class Report:
     def notes(self) -> list[VerdictGroup]:
         return [each for each in self._sorted() if each.verdict is Verdict.OK]
 
-    def standing(self, *, with_parked: bool, allowed: Collection[Verdict]) -> list[VerdictGroup]:
+    def blocking_findings(
+        self, *, with_parked: bool, allowed: Collection[Verdict]
+    ) -> list[VerdictGroup]:
         """Return the findings that block a deploy, with failures before `unchecked` ones.
 
         A finding about parked jobs alone counts only `with_parked`.
@@ -84,7 +86,7 @@ class Report:
             if not (finding.count or schedule):
                 finding.repair = self._repair(job, check_result.verdict)
             finding.count += 1
-            finding.parked += job.waits_for_a_person
+            finding.parked += job.is_in_parked_job
             if len(finding.sample_ids) < _SAMPLES:
                 finding.sample_ids.append(job.id)
 
@@ -120,7 +122,7 @@ def decode(
 
     def check_all(jobs: list[Job], *, schedule: bool) -> None:
         for checker, report in zip(checkers, reports, strict=True):
-            report.add(jobs, rule(store, checker, jobs), schedule=schedule)
+            report.add(jobs, check_jobs(store, checker, jobs), schedule=schedule)
 
     for batch in select_payloads(store, selection):
         check_all(batch, schedule=False)

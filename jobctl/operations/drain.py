@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 from jobctl.backends.store import Store
-from jobctl.common.option_values import format_duration
+from jobctl.common.formatting import format_duration
 from jobctl.errors import StoreDown
 from jobctl.operations.drain_model import Drain, Question, Terms
 from jobctl.operations.drain_rules import StoreSnapshot

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from functools import cached_property
 
-from jobctl.backends.counting import latest, nameless, over_queues
+from jobctl.backends.counting import count_nameless, latest, over_queues
 from jobctl.backends.gaps import Answer, Gap, Unseen
 from jobctl.backends.shared_messages import RECLAIMED
 from jobctl.backends.store import Store
-from jobctl.common.option_values import format_duration, pluralize
+from jobctl.common.formatting import format_duration, pluralize
 from jobctl.errors import JobctlError
 from jobctl.formats.guard_records import OTHER_NAMES
 from jobctl.model import UNFINISHED, Dropped, Selection, State
@@ -75,7 +75,10 @@ class StoreSnapshot:
         def leads_here(other: str) -> bool:
             # A name from the store is imported only if it could be a move or a rename.
             is_near = not set(other.rsplit(".", 1)).isdisjoint(name.rsplit(".", 1))
-            return is_near and getattr(checker.parts(other)[0], "defined_as", None) == name
+            return (
+                is_near
+                and getattr(checker.handler_and_contract(other)[0], "defined_as", None) == name
+            )
 
         stored = filter(leads_here, self._stored_names) if leads_here(name) else ()
         return frozenset([*checker.names_of(name), *stored])
@@ -203,7 +206,9 @@ class StoreSnapshot:
     def _check_unreadable_names(self, drain: Drain) -> None:
         """Doubt the answer while there are jobs whose wire name cannot be read."""
         ignore = self._terms.ignore
-        if UNREADABLE not in ignore and (number := nameless(self._counts, UNFINISHED - ignore)):
+        if UNREADABLE not in ignore and (
+            number := count_nameless(self._counts, UNFINISHED - ignore)
+        ):
             drain.doubts.append(
                 f"The name of {pluralize(number)} cannot be read, and may be this one. "
                 f"Look with `jobctl list`, then add --ignore {UNREADABLE}."

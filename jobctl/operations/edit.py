@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jobctl.backends.store import Store
 from jobctl.common.batches import job_batches
-from jobctl.common.option_values import pluralize
+from jobctl.common.formatting import pluralize
 from jobctl.errors import NotEditable, UsageError
 from jobctl.model import (
     PARKED,
@@ -31,7 +31,7 @@ from jobctl.operations.plan import Plan, candidates, note_schedules, require
 from jobctl.operations.progress import Progress
 from jobctl.operations.unserved_queues import nobody_reads, queue_coverage
 from jobctl.operations.upcasting import OldVersions
-from jobctl.operations.verdicts import rule
+from jobctl.operations.verdicts import check_jobs
 from jobctl.operations.wait_for_workers import OldWorkerWatch
 from jobctl.registry.checker import Checker
 
@@ -212,7 +212,7 @@ class _EditPlanner:
     def _check_results(
         self, checker: Checker | None, jobs: list[Job]
     ) -> Sequence[CheckResult | None]:
-        return rule(self._store, checker, jobs) if checker else [None] * len(jobs)
+        return check_jobs(self._store, checker, jobs) if checker else [None] * len(jobs)
 
     def _revised(self, job: Job, record: Record) -> Job | None:
         """Set `job.record` to the edited record, and return the job as it will be.

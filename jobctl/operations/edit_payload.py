@@ -131,7 +131,7 @@ def _set(locate: Locate, path: Path, value: Any) -> bool:
 
 def _upcast(call: Call, name: str, version: int | None, checker: Checker) -> Payload | None:
     """Return the payload upcast to the current version, or None if it is current."""
-    handler, contract = checker.parts(name)
+    handler, contract = checker.handler_and_contract(name)
     if not contract:
         raise NotEditable("the registry has no contract for its name, and so no upcaster")
     if version == contract.version:

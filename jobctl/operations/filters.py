@@ -97,8 +97,8 @@ def select_payloads(store: Store, selection: Selection) -> Iterator[list[Job]]:
 def select_dropped(store: Store, selection: Selection, since: datetime) -> list[Dropped] | None:
     """Count by name the jobs that the queue threw away. Return None if nothing records that."""
     found = store.dropped(since)
-    if store.home and store.home.dropped:
-        found = [*(found or ()), *store.home.dropped(since)]
+    if store.app_store and store.app_store.dropped:
+        found = [*(found or ()), *store.app_store.dropped(since)]
     if found is None:
         return None
     # One job may show in several places, so each name gets the highest of its counts.
@@ -120,7 +120,9 @@ def select_schedules(
     """
     schedules = store.schedules()
     try:
-        schedules += store.home.schedules() if store.home and store.home.schedules else []
+        schedules += (
+            store.app_store.schedules() if store.app_store and store.app_store.schedules else []
+        )
     except JobctlError as error:
         if unread is None:
             raise

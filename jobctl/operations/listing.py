@@ -16,7 +16,7 @@ from jobctl.operations import suggested_repairs
 from jobctl.operations.filters import select_jobs
 from jobctl.operations.json_documents import job_document
 from jobctl.operations.progress import Progress, unwatched
-from jobctl.operations.verdicts import rule
+from jobctl.operations.verdicts import check_jobs
 from jobctl.registry.checker import Checker
 
 MOST_GROUPS = 1000
@@ -144,7 +144,7 @@ def find_job(
 def _check_results(
     store: Store, checker: Checker | None, jobs: list[Job]
 ) -> Iterable[CheckResult | None]:
-    return rule(store, checker, jobs) if checker else [None] * len(jobs)
+    return check_jobs(store, checker, jobs) if checker else [None] * len(jobs)
 
 
 def _age_rank(job: Job) -> float:

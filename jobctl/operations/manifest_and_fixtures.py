@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jobctl.backends.store import Store
-from jobctl.compat.fixture_capture import Collector
+from jobctl.compat.fixture_capture import FixtureCollector
 from jobctl.compat.manifest_diff import ManifestChange
 from jobctl.model import Selection
 from jobctl.operations.drain import drain_status
@@ -34,9 +34,9 @@ def capture(
     *,
     raw: bool,
     progress: Progress = unwatched,
-) -> Collector:
+) -> FixtureCollector:
     """Write fixtures for the store's payloads. The result says what was written and left out."""
-    collector = Collector(checker, folder, raw=raw)
+    collector = FixtureCollector(checker, folder, raw=raw)
     internal = store.traits.internal_names
     for batch in select_payloads(store, Selection()):
         collector.add([job for job in batch if not (job.wire_name or "").startswith(internal)])

@@ -7,19 +7,18 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
-from enum import StrEnum
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 
-from jobctl.backends.counting import nameless
+from jobctl.backends.counting import count_nameless
 from jobctl.backends.gaps import Answer
 from jobctl.backends.shared_messages import RECLAIMED
 from jobctl.backends.store import Store
 from jobctl.common.disk_collections import Spool
-from jobctl.common.option_values import pluralize
+from jobctl.common.formatting import pluralize
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import (
     IN_FLIGHT,
@@ -31,7 +30,6 @@ from jobctl.model import (
     Skip,
     SkipReason,
     State,
-    Verdict,
 )
 from jobctl.operations.filters import (
     gaps_in,
@@ -47,25 +45,6 @@ from jobctl.registry.checker import Checker
 _MOST_SKIPS = 200
 _as_row = attrgetter(*(each.name for each in fields(Job)))
 _TIMES = [at for at, each in enumerate(fields(Job)) if each.type == datetime | None]
-
-
-class PlanReason(StrEnum):
-    """The reasons to skip a job that come from a command's rules, and not from the store."""
-
-    NOT_PARKED = "not-parked"
-    NOT_FOUND = "not-found"
-    KEEPS_FAILING = "keeps-failing"
-    HELD_BACK = "bundle-held-back"
-    OLD_WORKER = "old-worker"
-    NO_WORKER = "no-worker"
-    OUTCOME_UNKNOWN = "outcome-unknown"
-
-
-class PlanSkip(NamedTuple):
-    """A `Skip` for a reason that no store gives: a command's rule, or the registry's verdict."""
-
-    reason: PlanReason | Verdict
-    detail: str | None = None
 
 
 class JobSpool:
@@ -148,8 +127,6 @@ class Plan:
         taken = []
         for job in jobs:
             skip = preview.skips.get(job.id)
-            if isinstance(skip, SkipReason):
-                skip = Skip(skip, preview.details.get(job.id))
             if skip is None:
                 taken.append(job)
             elif skip.reason is not SkipReason.UNSAFE:
@@ -177,7 +154,7 @@ class Plan:
                 self.in_flight[job.wire_name, job.state] += 1
         self.batches.append(jobs)
 
-    def skip(self, job_id: str, name: str | None, skip: Skip | PlanSkip) -> None:
+    def skip(self, job_id: str, name: str | None, skip: Skip) -> None:
         """Record that a job is left as it is, and why."""
         why, detail = skip
         self.skipped[why] += 1
@@ -286,13 +263,13 @@ def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
             plan.skip(
                 job_id,
                 None,
-                PlanSkip(PlanReason.NOT_PARKED, "no parked job that the filters take has this id"),
+                Skip(SkipReason.NOT_PARKED, "no parked job that the filters take has this id"),
             )
         else:
             plan.skip(
                 job_id,
                 None,
-                PlanSkip(PlanReason.NOT_FOUND, "no job that the filters take has this id"),
+                Skip(SkipReason.NOT_FOUND, "no job that the filters take has this id"),
             )
     missing = replace(selection, names=frozenset(missing_names))
     _note_typos(store, missing, missing_queues, plan)
@@ -320,7 +297,7 @@ def _note_near_matches(store: Store, selection: Selection, plan: Plan) -> None:
         named = not selection.names or each.wire_name in selection.names
         if named and each.state not in selection.states:
             plan.in_other_states[each.wire_name, each.state] += each.count
-    if selection.names and (number := nameless(parked, selection.states)):
+    if selection.names and (number := count_nameless(parked, selection.states)):
         plan.has_suspect_filter = True
         plan.note(
             f"The name of {pluralize(number, 'parked job')} cannot be read. "

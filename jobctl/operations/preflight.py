@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jobctl.backends.gaps import Answer
 from jobctl.backends.store import Store
-from jobctl.common.option_values import pluralize
+from jobctl.common.formatting import pluralize
 from jobctl.common.redaction import redact
 from jobctl.compat.fixtures import check_fixtures
 from jobctl.compat.manifest_diff import ManifestDiff, review
@@ -18,7 +18,7 @@ from jobctl.operations.decode import decode
 from jobctl.operations.drain import drain_status
 from jobctl.operations.drain_model import UNSEEN, Drain, Question, Terms
 from jobctl.operations.filters import gaps_in
-from jobctl.operations.verdicts import rule
+from jobctl.operations.verdicts import check_jobs
 from jobctl.operations.worker_verdicts import WorkersChecker
 from jobctl.registry.checker import Checker
 
@@ -110,7 +110,7 @@ class Preflight:
         gaps = gaps_in(store, Answer.PREFLIGHT)
         findings = [StepFinding(3, str(gap)) for gap in gaps if self.terms.is_blocked_by(gap)]
         [report] = decode(store, [self.checker], Selection())
-        for each in report.standing(with_parked=False, allowed=self.allowed):
+        for each in report.blocking_findings(with_parked=False, allowed=self.allowed):
             amount = pluralize(each.count - each.parked, "schedule" if each.schedule else "job")
             detail = f"{amount} {each.verdict}: {each.detail}"
             findings.append(
@@ -147,7 +147,7 @@ class Preflight:
     def _dropped(self, store: Store, deployed: Collection[tuple[str, int]]) -> Iterator[Question]:
         """Yield a drain question for each deployed name or version that this code cannot take."""
         jobs = [Job.bare(*each) for each in sorted(deployed)]
-        for job, check_result in zip(jobs, rule(store, self.checker, jobs), strict=True):
+        for job, check_result in zip(jobs, check_jobs(store, self.checker, jobs), strict=True):
             verdict = check_result.verdict
             if verdict is Verdict.OK or (verdict is Verdict.UNCHECKED and verdict in self.allowed):
                 continue
@@ -171,8 +171,8 @@ class Preflight:
             if each.wire_name and each.last_enqueued_at and each.last_enqueued_at > since
         }
         jobs = [Job.bare(*each) for each in sorted(sent.difference(known))]
-        for job, check_result in zip(jobs, rule(store, self.checker, jobs), strict=True):
-            contract = self.checker.parts(job.id)[1]
+        for job, check_result in zip(jobs, check_jobs(store, self.checker, jobs), strict=True):
+            contract = self.checker.handler_and_contract(job.id)[1]
             if check_result.verdict is Verdict.NO_HANDLER and job.id != OTHER_NAMES:
                 yield Question(job.id, exact=True)
             elif contract and job.version not in contract.versions:

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from jobctl.backends.store import Store
 from jobctl.common.batches import BATCH, job_batches, read_ahead
 from jobctl.common.disk_collections import IdCounter
-from jobctl.common.option_values import format_duration, pluralize
+from jobctl.common.formatting import format_duration, pluralize
 from jobctl.errors import UsageError
 from jobctl.model import IN_FLIGHT, PARKED, REQUEUE, Edit, Job, Selection, State
 from jobctl.operations.change import ChangeRun, Stop

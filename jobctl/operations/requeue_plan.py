@@ -8,14 +8,14 @@ from functools import cached_property
 from jobctl.backends.store import Store
 from jobctl.common.batches import BATCH, job_batches
 from jobctl.common.disk_collections import IdCounter
-from jobctl.common.option_values import pluralize
-from jobctl.model import OK, Edit, Job, Selection, Skip
+from jobctl.common.formatting import pluralize
+from jobctl.model import OK, Edit, Job, Selection, Skip, SkipReason
 from jobctl.operations.causes import explain
 from jobctl.operations.change_preconditions import Preconditions
 from jobctl.operations.journal import Journal
-from jobctl.operations.plan import Plan, PlanReason, PlanSkip, candidates
+from jobctl.operations.plan import Plan, candidates
 from jobctl.operations.progress import Progress
-from jobctl.operations.verdicts import rule
+from jobctl.operations.verdicts import check_jobs
 
 TRIES_A_DAY = 3
 
@@ -89,13 +89,13 @@ class RequeuePlanner:
                 self.plan.note(f"These {pluralize(len(jobs))} can only move together: {ids}.")
             return jobs
         for job in passing:
-            self.plan.skip(job.id, job.wire_name, PlanSkip(PlanReason.HELD_BACK, detail))
+            self.plan.skip(job.id, job.wire_name, Skip(SkipReason.HELD_BACK, detail))
         return []
 
     def _passing(self, jobs: Sequence[Job]) -> list[Job]:
         """Return the jobs that can be requeued, and skip the others in the plan."""
         checker, plan = self.preconditions.checker, self.plan
-        check_results = rule(self.store, checker, jobs) if checker else [OK] * len(jobs)
+        check_results = check_jobs(self.store, checker, jobs) if checker else [OK] * len(jobs)
         tries = self.tries.counts([job.id for job in jobs])
         passing = []
         for job, check_result in zip(jobs, check_results, strict=True):
@@ -108,7 +108,7 @@ class RequeuePlanner:
                 detail = (
                     f"requeued {pluralize(tries[job.id], 'time')} in a day; --tries allows more"
                 )
-                plan.skip(job.id, job.wire_name, PlanSkip(PlanReason.KEEPS_FAILING, detail))
+                plan.skip(job.id, job.wire_name, Skip(SkipReason.KEEPS_FAILING, detail))
             else:
                 passing.append(job)
         return self.plan.preview(self.store, passing, self.edit)

@@ -12,7 +12,7 @@ from typing import Any
 from jobctl.backends.store import Store
 from jobctl.common.batches import BATCH, job_batches
 from jobctl.common.disk_collections import IdCounter
-from jobctl.common.option_values import pluralize
+from jobctl.common.formatting import pluralize
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import (
     PARKED,
@@ -41,7 +41,7 @@ from jobctl.operations.change_preconditions import Conditions, Preconditions
 from jobctl.operations.journal import Journal
 from jobctl.operations.journal_and_archive_schemas import JobShape
 from jobctl.operations.jsonl_writer import DurableLines
-from jobctl.operations.plan import Plan, PlanReason, PlanSkip
+from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
 from jobctl.operations.restore_discard import DiscardEvidence, DiscardStatus
 from jobctl.operations.restore_edit import plan_undo
@@ -192,7 +192,7 @@ class Restore:
                     taken.append(job)
                 else:
                     plan.skip(
-                        job.id, job.wire_name, PlanSkip(PlanReason.OUTCOME_UNKNOWN, _DOUBTS[status])
+                        job.id, job.wire_name, Skip(SkipReason.OUTCOME_UNKNOWN, _DOUBTS[status])
                     )
             yield taken
         if never_discarded:

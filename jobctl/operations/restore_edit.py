@@ -27,7 +27,7 @@ from jobctl.operations.edit_payload import digest
 from jobctl.operations.filters import select_jobs
 from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
-from jobctl.operations.verdicts import rule
+from jobctl.operations.verdicts import check_jobs
 from jobctl.operations.wait_for_workers import OldWorkerWatch
 from jobctl.operations.worker_verdicts import WorkersChecker
 
@@ -154,7 +154,7 @@ class _UndoPlanner:
     def _check_results(self, jobs: Sequence[Job]) -> dict[str, CheckResult]:
         if not (jobs and (checker := self.preconditions.checker)):
             return {}
-        check_results = rule(self._store, checker, jobs)
+        check_results = check_jobs(self._store, checker, jobs)
         return {job.id: check_result for job, check_result in zip(jobs, check_results, strict=True)}
 
 

@@ -37,7 +37,7 @@ def for_verdict(store: Store, checker: Checker, job: Job, verdict: Verdict) -> W
             candidates += _new_keywords(checker, job)
     if not 0 < len(candidates) <= _MOST_CANDIDATES:
         return None
-    check_results = checker.rule([after for _, after in candidates])
+    check_results = checker.check([after for _, after in candidates])
     fitting = [
         w
         for (w, _), got in zip(candidates, check_results, strict=True)
@@ -57,7 +57,7 @@ def _new_names(checker: Checker, job: Job) -> Iterator[tuple[Words, Job]]:
 
 def _new_keywords(checker: Checker, job: Job) -> Iterator[tuple[Words, Job]]:
     """Yield the flags and the resulting job for each new name of its one unknown argument."""
-    handler, contract = checker.parts(str(job.wire_name))
+    handler, contract = checker.handler_and_contract(str(job.wire_name))
     signature, call = handler and handler.signature, payload_paths.as_call(job.body)
     if not call or (contract and job.version != contract.version):
         return
@@ -68,7 +68,7 @@ def _new_keywords(checker: Checker, job: Job) -> Iterator[tuple[Words, Job]]:
     spare = [key for key in payload if key not in taken and key != VERSION_KEY]
     if len(spare) != 1 or not str(spare[0]).isidentifier():
         return
-    version = ("--version", str(job.version)) if contract and contract.upcasters else ()
+    version = ("--version", str(job.version)) if contract and len(contract.versions) > 1 else ()
     for field in sorted(taken - payload.keys() - {VERSION_KEY}):
         renamed = {field if key == spare[0] else key: value for key, value in payload.items()}
         body = Call(call.args, renamed) if payload is call.kwargs else Call([renamed], {})
@@ -86,7 +86,7 @@ def for_drain(store: Store, checker: Checker | None, drain: Drain) -> Words | No
     lingering = {State.SCHEDULED, State.RETRYING, *PARKED}
     if not checker or not any(each.state in lingering for each in drain.counts):
         return None
-    handler, contract = checker.parts(name)
+    handler, contract = checker.handler_and_contract(name)
     if (
         versions
         and contract

@@ -6,12 +6,12 @@ from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 from itertools import zip_longest
 
-from jobctl.backends.counting import nameless
+from jobctl.backends.counting import count_nameless
 from jobctl.backends.store import Store
-from jobctl.common.option_values import pluralize
+from jobctl.common.formatting import pluralize
 from jobctl.model import Count, Job, Selection, State, Verdict
 from jobctl.operations.filters import is_pattern, matching, select_schedules
-from jobctl.operations.verdicts import rule
+from jobctl.operations.verdicts import check_jobs
 from jobctl.registry.checker import Checker
 
 _VERSION_SUFFIX = re.compile(r"(?:[-_.:@/ ][vV]?|(?<=[a-z])V)(\d+)$")
@@ -57,7 +57,9 @@ def mistyped(
     names = [
         name
         for name in sorted(selection.names - {name for name, _ in matched})
-        if not (checker and rule(store, checker, [Job.bare(name, 1)])[0].verdict is Verdict.OK)
+        if not (
+            checker and check_jobs(store, checker, [Job.bare(name, 1)])[0].verdict is Verdict.OK
+        )
     ]
     queues = selection.queues - {queue for _, queue in matched}
     counts = store.counts(_EVERYTHING) if names or queues else []
@@ -80,7 +82,7 @@ def _mistyped_queues(store: Store, queues: frozenset[str], counts: list[Count]) 
 
 def empty_result_hints(store: Store, checker: Checker | None, selection: Selection) -> list[str]:
     """Return hints on where the jobs may be, when the selected names and queues have none."""
-    number = nameless(store.counts(selection), selection.states) if selection.names else 0
+    number = count_nameless(store.counts(selection), selection.states) if selection.names else 0
     hints = list(mistyped(store, checker, selection))
     if number:
         hints.append(f"The name of {pluralize(number)} cannot be read. `jobctl list` shows them.")

@@ -22,7 +22,7 @@ class OldVersions:
     def _upcast_to(self, name: str, version: int | None) -> int | None:
         """Return the version that such a payload is upcast to, or None if it stays as it is."""
         for checker in self._checkers:
-            contract = checker.parts(name)[1]
+            contract = checker.handler_and_contract(name)[1]
             if contract and version in contract.upcasters:
                 return contract.version
             # An `exec:` decoder does not tell of its upcasters, but a newer stored job implies one.

@@ -8,11 +8,12 @@ from jobctl.registry.checker import Checker
 
 NEEDS_A_REGISTRY = (
     "This needs your code's registry: --registry app.jobs:registry (a jobctl.Registry or a "
-    "queue's app), a module of handlers, a manifest, or exec:COMMAND."
+    "queue's app), a module of handlers, a folder of JSON Schema files, a manifest, "
+    "or exec:COMMAND."
 )
 
 
-def rule(store: Store, checker: Checker, jobs: Sequence[Job]) -> list[CheckResult]:
+def check_jobs(store: Store, checker: Checker, jobs: Sequence[Job]) -> list[CheckResult]:
     """Return each job's verdict: the checker's, or the store's if the checker finds no fault."""
     check_results = _checker_results(store, checker, jobs)
     if objections := store.objections(jobs):
@@ -29,7 +30,7 @@ def _checker_results(store: Store, checker: Checker, jobs: Sequence[Job]) -> lis
     """Return the checker's verdicts. The queue system's own jobs are `ok` without a handler."""
     internal = store.traits.internal_names
     if not internal:
-        return checker.rule(jobs)
+        return checker.check(jobs)
     asked = [not (job.wire_name or "").startswith(internal) for job in jobs]
-    check_results = iter(checker.rule([job for job, ask in zip(jobs, asked, strict=True) if ask]))
+    check_results = iter(checker.check([job for job, ask in zip(jobs, asked, strict=True) if ask]))
     return [next(check_results) if ask else OK for ask in asked]

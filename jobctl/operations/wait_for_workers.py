@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from jobctl.backends.store import Store
 from jobctl.errors import StoreDown
-from jobctl.model import Job, Selection, Verdict
+from jobctl.model import Job, Selection, Skip, SkipReason, Verdict
 from jobctl.operations.change import Stop
 from jobctl.operations.filters import select_counts
-from jobctl.operations.plan import PlanReason, PlanSkip
-from jobctl.operations.verdicts import rule
+from jobctl.operations.verdicts import check_jobs
 from jobctl.operations.worker_verdicts import WorkersChecker
 from jobctl.registry.checker import Checker
 
@@ -27,27 +26,27 @@ class JobKind(NamedTuple):
     version: int | None
 
 
-def missing_worker(deployed: WorkersChecker, queue: str | None) -> PlanSkip | None:
+def missing_worker(deployed: WorkersChecker, queue: str | None) -> Skip | None:
     """Return a skip if no live worker is seen to read the queue."""
     if deployed.readers(queue):
         return None
     unseen = f". {deployed.fleet.gap}" if deployed.fleet.gap else ""
-    return PlanSkip(PlanReason.NO_WORKER, f"no live worker is seen to read '{queue}'{unseen}")
+    return Skip(SkipReason.NO_WORKER, f"no live worker is seen to read '{queue}'{unseen}")
 
 
-def worker_skip(deployed: WorkersChecker, kind: JobKind, *, needs_workers: bool) -> PlanSkip | None:
+def worker_skip(deployed: WorkersChecker, kind: JobKind, *, needs_workers: bool) -> Skip | None:
     """Return why such a job should not move yet. With `needs_workers`, a doubt is reason enough."""
     if needs_workers and (missing := missing_worker(deployed, kind.queue)):
         return missing
     if reason := deployed.dropping(kind.queue, kind.wire_name) or deployed.lacking(*kind):
-        return PlanSkip(PlanReason.OLD_WORKER, reason)
+        return Skip(SkipReason.OLD_WORKER, reason)
     if not needs_workers:
         return None
     # Where no worker publishes, being live is all that any can show.
     publishing = [deployed.publishes(each) for each in deployed.readers(kind.queue)]
     if any(publishing) and (deployed.fleet.gap or not all(publishing)):
-        return PlanSkip(
-            PlanReason.OLD_WORKER, f"a worker that may read '{kind.queue}' publishes no manifest"
+        return Skip(
+            SkipReason.OLD_WORKER, f"a worker that may read '{kind.queue}' publishes no manifest"
         )
     return None
 
@@ -66,7 +65,7 @@ def await_workers(
     counts = select_counts(store, selection, by_queue=True)
     kinds = [JobKind(each.queue, each.wire_name, each.version) for each in counts if each.wire_name]
     if code:  # no deploy of this code will take the jobs that it refuses itself
-        check_results = rule(store, code, [Job.bare(*kind[1:]) for kind in kinds])
+        check_results = check_jobs(store, code, [Job.bare(*kind[1:]) for kind in kinds])
         hopeful = (Verdict.OK, Verdict.UNCHECKED)
         kinds = [
             kind for kind, got in zip(kinds, check_results, strict=True) if got.verdict in hopeful

@@ -104,8 +104,8 @@ class WorkersChecker(Checker):
         """The code, if it is given, and each manifest that a live worker has published."""
         return list(filter(None, [self._code, *self._checkers.values()]))
 
-    def rule(self, jobs: Sequence[Job]) -> list[CheckResult]:
-        check_results = self._code.rule(jobs) if self._code else [OK] * len(jobs)
+    def check(self, jobs: Sequence[Job]) -> list[CheckResult]:
+        check_results = self._code.check(jobs) if self._code else [OK] * len(jobs)
         places: dict[str | None, list[int]] = defaultdict(list)
         for at, job in enumerate(jobs):
             places[job.queue].append(at)
@@ -127,7 +127,7 @@ class WorkersChecker(Checker):
         """Return the verdicts of one release's manifest."""
         if not (checker := self._checkers.get(release or "")):
             return [_UNPUBLISHED] * len(jobs)
-        check_results = checker.rule(jobs)
+        check_results = checker.check(jobs)
         if checker.apps:
             return check_results
         return [

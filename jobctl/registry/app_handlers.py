@@ -47,7 +47,7 @@ class App:
     # The same, for lists of the words that a job may have, or none for any. A manifest has these.
     settings: Mapping[str, dict[str, list[str]]] = field(default_factory=dict)
     caveats: Sequence[str] = ()
-    home: AppStore | None = None
+    app_store: AppStore | None = None
     # Where wire names are import paths: the modules that it speaks for.
     modules: Sequence[str] = ()
     takes_guard: bool = True  # jobctl has one for its workers

@@ -12,7 +12,7 @@ from jobctl.registry.contract import Contract, SchemaContract
 from jobctl.registry.registry import Registry
 
 
-class Recorded(NamedTuple):
+class FileRegistry(NamedTuple):
     """The handlers and contracts that were read from a manifest or a list of names."""
 
     app: App | None
@@ -32,7 +32,7 @@ def build_checker(
     of_guards: Sequence[Registry] = (),
     registries: Sequence[Registry] = (),
     folders: Sequence[SchemaFolder] = (),
-    recorded: Sequence[Recorded] = (),
+    recorded: Sequence[FileRegistry] = (),
 ) -> Checker:
     """Return one Checker for all these sources.
 

@@ -73,7 +73,7 @@ def _can_name_positions(
     if len(call.args) == 1 and type(call.args[0]) is getattr(model, "annotation", None):
         return False  # the payload itself, pickled
     if (surplus and not signature.more_positional) or not named.keys().isdisjoint(call.kwargs):
-        signature.rule(call)  # which raises, unless a decorator may make it fit
+        signature.check(call)  # which raises, unless a decorator may make it fit
         return False
     if not signature.is_certain and not named.keys() <= model.fields.keys():
         # With a parameter to spare, the decorator may put an argument of its own in front.

@@ -36,7 +36,7 @@ class Checker:
     def __post_init__(self) -> None:
         self._rule_for = lru_cache(4096)(self._make_rule)
 
-    def rule(self, jobs: Sequence[Job]) -> list[CheckResult]:
+    def check(self, jobs: Sequence[Job]) -> list[CheckResult]:
         """Return one result per job, in order. A plain `ok` is `model.OK` itself.
 
         A bad payload is a result, never an error. RegistryError means that a registry broke.
@@ -111,7 +111,7 @@ class Checker:
             or not (is_covered and app.modules and not app.covers(name))
         ]
 
-    def parts(self, name: str) -> "tuple[Handler | None, Contract | None]":
+    def handler_and_contract(self, name: str) -> "tuple[Handler | None, Contract | None]":
         """Return the handler and the contract of a name. Either may be None."""
         route = self.route(name)
         handler = route if isinstance(route, Handler) else None
@@ -128,7 +128,7 @@ class Checker:
 
         if name is None:
             return _rule_on_nameless
-        route, (handler, contract) = self.route(name), self.parts(name)
+        route, (handler, contract) = self.route(name), self.handler_and_contract(name)
         if route is NO_HANDLER:
             no_handler = self._no_handler(contract)
             return lambda _: no_handler
@@ -138,14 +138,14 @@ class Checker:
             return partial(payload_for, has_handler=handler is not None)
         if contract is None and handler is None:
             return lambda _: route or NO_HANDLER
-        rule = self._payload_rule(contract, version, handler)
+        check = self._payload_rule(contract, version, handler)
         if isinstance(route, CheckResult):  # the payload can be judged, but not whether it routes
-            return lambda body: route if (check_result := rule(body)) is OK else check_result
-        return partial(_leave_unreadable_to_decoder, rule) if self.decoder else rule
+            return lambda body: route if (check_result := check(body)) is OK else check_result
+        return partial(_leave_unreadable_to_decoder, check) if self.decoder else check
 
     def _no_handler(self, contract: "Contract | None") -> CheckResult:
         """Return the result on a name that no app routes, which may be a contract's alias."""
-        if contract and self.parts(contract.name)[0]:
+        if contract and self.handler_and_contract(contract.name)[0]:
             detail = f"it is an alias of '{contract.name}', but the app has no guard that knows it"
             return CheckResult(Verdict.NO_HANDLER, detail)
         return NO_HANDLER
@@ -162,10 +162,10 @@ class Checker:
 
             schema_check = SchemaCheck(contract, version, handler)
             return schema_check.ask_decoder if self.decoder else schema_check.check
-        rule = Decision(contract, version, handler, has_registry=self.is_guarded).rule
+        check = Decision(contract, version, handler, has_registry=self.is_guarded).check
         if contract and handler and handler.is_bare and handler.signature:
-            return partial(_rule_for_unguarded, rule, handler.signature, version)
-        return rule
+            return partial(_rule_for_unguarded, check, handler.signature, version)
+        return check
 
 
 def _rule_on_nameless(body: Body) -> CheckResult:
@@ -175,19 +175,19 @@ def _rule_on_nameless(body: Body) -> CheckResult:
 
 
 def _rule_for_unguarded(
-    rule: Callable[[Body], CheckResult], signature: "Signature", version: int | None, body: Body
+    check: Callable[[Body], CheckResult], signature: "Signature", version: int | None, body: Body
 ) -> CheckResult:
-    """Apply `rule`, and also bind the stored arguments as they are, since no guard adapts them."""
-    check_result = rule(body)
+    """Apply `check`, and also bind the stored arguments as they are, since no guard adapts them."""
+    check_result = check(body)
     if not isinstance(body, Call):
         return check_result
     # An edit is judged before its payload is stamped.
-    bound = signature.rule(stamped(body, version) if version and version > 1 else body)
+    bound = signature.check(stamped(body, version) if version and version > 1 else body)
     return bound if bound.verdict is Verdict.UNCHECKED else check_result
 
 
 def _leave_unreadable_to_decoder(
-    rule: Callable[[Body], CheckResult], body: Body
+    check: Callable[[Body], CheckResult], body: Body
 ) -> CheckResult | bytes:
-    """Return the raw bytes of a body that jobctl cannot read, and apply `rule` to any other."""
-    return body.raw if isinstance(body, Unreadable) and body.raw is not None else rule(body)
+    """Return the raw bytes of a body that jobctl cannot read, and apply `check` to any other."""
+    return body.raw if isinstance(body, Unreadable) and body.raw is not None else check(body)

@@ -22,7 +22,7 @@ Rows = TypeVar("Rows")
 class Installation:
     """One queue system on one store, as the project's settings give it."""
 
-    home: AppStore
+    app_store: AppStore
     # What --registry would name: import paths, or the objects themselves. No task is loaded yet.
     registries: Sequence[object]
 

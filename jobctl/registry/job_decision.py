@@ -59,7 +59,7 @@ class Decision:
             return call
         return self._decide(call)[0]
 
-    def rule(self, body: Body) -> CheckResult:
+    def check(self, body: Body) -> CheckResult:
         """Return the verdict on a body, with what the job would lose. It may raise PayloadError."""
         if self._passes_fast_path(body):
             return OK
@@ -145,7 +145,7 @@ class Decision:
             return self._decide_by_contract(self._contract, call)
         call = self._as_version_1(call)
         if self._signature:
-            return call, self._signature.rule(call), None
+            return call, self._signature.check(call), None
         hidden = self._handler.hidden if self._handler else None
         return call, CheckResult(Verdict.UNCHECKED, hidden), None
 
@@ -192,7 +192,7 @@ class Decision:
         given = call_binding.handler_call(
             contract, bound, payload, decoded, signature, self._kept_types
         )
-        check_result = signature.rule(given, model) if signature else OK
+        check_result = signature.check(given, model) if signature else OK
         if version == contract.version and _call_layout(given) == _call_layout(call):
             given = call
         awaited = dict.fromkeys(model.fields.keys() & bound.awaited)

@@ -15,7 +15,7 @@ from jobctl.registry.importing import import_application
 _JOB_MODULES = ("tasks", "jobs")
 
 
-class Functions(App):
+class ModuleHandlers(App):
     """The handlers in a module or package. A system's subclass says which values are handlers."""
 
     depth = 1  # how many attributes deep a worker looks into a module
@@ -79,10 +79,10 @@ class Functions(App):
         return [each for each in found if isinstance(each, Handler)]
 
 
-class Project(App):
+class DjangoHandlers(App):
     """Every handler of a Django project. A name from the store imports nothing from outside it."""
 
-    def __init__(self, reader: type[Functions], **rest: Any) -> None:
+    def __init__(self, reader: type[ModuleHandlers], **rest: Any) -> None:
         from django.apps import apps
         from django.utils.module_loading import module_has_submodule
 

@@ -125,7 +125,7 @@ class Signature:
         """The schema of each parameter's type hint."""
         return {name: _hint_schema(hint) for name, hint in self.hints.items()}
 
-    def rule(self, call: Call, model: Model | None = None) -> CheckResult:
+    def check(self, call: Call, model: Model | None = None) -> CheckResult:
         """Return the result on a call, or raise Undecodable if the handler is sure to refuse it.
 
         Where a contract has made the call, its `model` says which keys are lost.

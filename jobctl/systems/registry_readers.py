@@ -57,7 +57,7 @@ def read_functions(module: ModuleType, caveats: Sequence[str], systems: Sequence
     fitting = _offered("module_registry", systems)
     claiming = [each for each in fitting if len(systems) == 1 or each.claims(module)]
     reader = (claiming or _offered("module_registry"))[0]
-    return cast(App, reader.Functions(module, caveats))
+    return cast(App, reader.ModuleHandlers(module, caveats))
 
 
 def read_names(text: str, path: Path) -> App:

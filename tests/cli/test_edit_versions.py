@@ -26,7 +26,8 @@ def _(old):
 DECODER = """
 import json, sys
 for line in sys.stdin:
-    print(json.dumps({"verdict": "ok"}), flush=True)
+    verdict = "ok" if json.loads(line)["wire_name"] == "charge" else "no-handler"
+    print(json.dumps({"verdict": verdict}), flush=True)
 """
 IN_DOLLARS = ("--set-arg=amount=900", "--set-arg=currency=USD")
 

@@ -129,7 +129,8 @@ def user_files(queue, dice):
         'timeout = "9s"\n[check.warn]\ndead = 1\n[window]\ndead = "1d"\n'
     )
     Path("answers").write_text('{"verdict": "lossy", "detail": "x"}\n')
-    decoder = "exec:sh -c 'read job; cat answers'"
+    Path("probed").write_text('{"verdict": "no-handler"}\n')
+    decoder = "exec:sh -c 'read probe; cat probed; read job; cat answers'"
     readers = {
         "jobs.manifest.json": [
             ["manifest", "check", *code],

@@ -12,9 +12,9 @@ from jobctl.errors import UsageError
 from jobctl.formats.guard_records import FailureRecord
 from jobctl.guards.admission import NO_HANDLER
 from jobctl.model import State
+from jobctl.systems.celery.dead_letters import FOLLOWED_KEY
 from jobctl.systems.celery.guard import install
 from jobctl.systems.celery.guard.broker_commands import PoppedMessage
-from jobctl.systems.celery.parked import FOLLOWED_KEY
 from tests.harnesses.celery import CeleryHarness
 from tests.support.celery_app import CeleryApp
 from tests.support.command import installed
@@ -291,7 +291,7 @@ def test_a_second_delivery_is_parked_once_and_a_namesake_beside_it(redis_url, re
     first, second = (queue.message("a", {"n": n}, task_id="same") for n in (1, 2))
 
     for message in (first, first, second, second):
-        queue.park(message, NO_HANDLER.parking())
+        queue.park(message, NO_HANDLER.failure_record())
 
     assert installed("requeue", "--force", "--yes", "--url", redis_url).code == 0
     assert sorted(payload["n"] for _, payload in queue.work()) == [1, 2]

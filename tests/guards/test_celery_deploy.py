@@ -4,7 +4,7 @@ import pytest
 import redis
 
 from jobctl.formats.worker_records import WORKERS_KEY
-from jobctl.systems.celery.parked import PARKED_KEY
+from jobctl.systems.celery.dead_letters import PARKED_KEY
 from tests.guards.deployment import BIN, Deployment
 from tests.guards.rolling_deploy import rolling_deploy
 from tests.support.servers import wait_for

@@ -7,8 +7,8 @@ import celery
 import pytest
 
 from jobctl.formats.worker_records import WORKERS_KEY
-from jobctl.systems.celery.held import HELD_KEY
-from jobctl.systems.celery.parked import PARKED_KEY
+from jobctl.systems.celery.dead_letters import PARKED_KEY
+from jobctl.systems.celery.inflight_records import HELD_KEY
 from tests.support.celery_app import CeleryApp
 from tests.support.servers import Redis, wait_for
 

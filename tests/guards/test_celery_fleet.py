@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from jobctl.formats import worker_records
-from jobctl.systems.celery.held import HELD_KEY
+from jobctl.systems.celery.inflight_records import HELD_KEY
 from tests.harnesses.base import from_now
 from tests.harnesses.celery import CeleryHarness
 from tests.support.celery_app import CeleryApp

@@ -11,8 +11,8 @@ import pytest
 from jobctl.errors import UsageError
 from jobctl.formats.guard_records import FailureRecord
 from jobctl.model import State
+from jobctl.systems.celery.dead_letters import EXPIRES_AT, PARKED_KEY, parked_record, read_parked
 from jobctl.systems.celery.guard import install
-from jobctl.systems.celery.parked import EXPIRES_AT, PARKED_KEY, parked_record, read_parked
 from tests.support.celery_app import CeleryApp
 from tests.support.servers import Redis, wait_for
 

@@ -134,10 +134,13 @@ def test_enqueue_validates_and_keeps_a_stated_version():
 
 def test_a_call_that_has_passed_its_decorator_must_fit():
     signature = Signature.of(with_session(lambda to, session: None))
-    misfit = functools.partial(Gate().misfit, signature=signature)
+    signature_mismatch = functools.partial(Gate().signature_mismatch, signature=signature)
 
-    assert misfit(Call((), {"to": "a", "session": 1})) is None
-    assert misfit(Call((), {"session": 1})).error == "handler needs the missing argument 'to'"
+    assert signature_mismatch(Call((), {"to": "a", "session": 1})) is None
+    assert (
+        signature_mismatch(Call((), {"session": 1})).error
+        == "handler needs the missing argument 'to'"
+    )
 
 
 def test_an_alias_has_a_main_name():
@@ -177,11 +180,13 @@ def test_a_worker_runs_from_the_guards_oldest_release_up_to_the_next_major():
 
 
 def test_a_record_survives_any_text_and_a_newer_one_is_refused():
-    parking = FailureRecord.load(FailureRecord.dead(ValueError("a\0b\ud800" + "x" * 10**6)).dump())
+    failure_record = FailureRecord.load(
+        FailureRecord.dead(ValueError("a\0b\ud800" + "x" * 10**6)).dump()
+    )
 
-    assert (parking.state, parking.reason) == (State.DEAD, "exhausted")
-    assert parking.error.startswith("ValueError: a\\x00b\\ud800x")
-    assert len(parking.dump()) < 40_000
+    assert (failure_record.state, failure_record.reason) == (State.DEAD, "exhausted")
+    assert failure_record.error.startswith("ValueError: a\\x00b\\ud800x")
+    assert len(failure_record.dump()) < 40_000
     for damaged in (None, b"{", b"[]", b'{"format": 1}', b'{"format": "1"}'):
         assert FailureRecord.load(damaged) is None
     with pytest.raises(StoreError, match="Upgrade jobctl"):

@@ -332,7 +332,7 @@ def test_a_periodic_task_is_seen_with_the_version_that_it_writes(db, new_app):
 
 def test_a_guarded_app_brings_its_registry(new_app, contracts):
     for sources in ([new_app()], [new_app(), contracts]):
-        [ruling] = combine(sources).rule([Job.bare("mail", 2, '{"to": "a", "_v": 2}')])
+        [ruling] = combine(sources).check([Job.bare("mail", 2, '{"to": "a", "_v": 2}')])
         assert ruling.verdict == "ok"
 
 

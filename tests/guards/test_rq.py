@@ -201,7 +201,7 @@ def test_a_redis_that_is_nearly_full_leaves_refused_jobs_to_rq(monkeypatch):
         gone = queue.enqueue("handlers.gone", retry=rq.Retry(1), **options)
         invalid = queue.enqueue("handlers.mail", to=1, meta={"payload_version": 2}, **options)
         newer = queue.enqueue("handlers.mail", to="a", meta={"payload_version": 3})
-        misfit = queue.enqueue("handlers.fail", renamed=1, **options)
+        signature_mismatch = queue.enqueue("handlers.fail", renamed=1, **options)
         overdue = queue.enqueue("handlers.mail", to="b", meta={"payload_version": 3}, **options)
         connection.set(f"rq:jobctl:put-off:{overdue.id}", 1)
         connection.setrange("ballast", 60_000_000, "x")
@@ -209,7 +209,10 @@ def test_a_redis_that_is_nearly_full_leaves_refused_jobs_to_rq(monkeypatch):
 
         guarded(server.url())
 
-        assert all(0 < connection.ttl(job.key) <= 600 for job in (gone, invalid, misfit, overdue))
+        assert all(
+            0 < connection.ttl(job.key) <= 600
+            for job in (gone, invalid, signature_mismatch, overdue)
+        )
         assert (runs(), newer.get_status()) == (["callback"] * 5, "scheduled")
         dropped = connection.hgetall("rq:" + DROPPED_KEY)
         assert {
@@ -221,7 +224,7 @@ def test_a_redis_that_is_nearly_full_leaves_refused_jobs_to_rq(monkeypatch):
         } == {
             gone.id: "no-handler",
             invalid.id: "undecodable",
-            misfit.id: "undecodable",
+            signature_mismatch.id: "undecodable",
             overdue.id: "future-version",
         }
         check = jobctl("check")

@@ -21,17 +21,17 @@ from jobctl.guards.celery import install
 from jobctl.guards.counters import Increment
 from jobctl.guards.heartbeat import Heartbeat
 from jobctl.model import PARKED, UNFINISHED, State
-from jobctl.systems.celery.guard.broker_commands import BrokerCommands, PoppedMessage
-from jobctl.systems.celery.guard.inflight_tracker import InflightTracker
-from jobctl.systems.celery.guard.retention import Retention
-from jobctl.systems.celery.held import WATCHED, Held, Named
-from jobctl.systems.celery.parked import (
+from jobctl.systems.celery.dead_letters import (
     ENQUEUED_AT,
     FOLLOWED_KEY,
     PARKED_KEY,
     REQUEUED_AS,
     made_up_id,
 )
+from jobctl.systems.celery.guard.broker_commands import BrokerCommands, PoppedMessage
+from jobctl.systems.celery.guard.inflight_tracker import InflightTracker
+from jobctl.systems.celery.guard.retention import Retention
+from jobctl.systems.celery.inflight_records import TRACKED_AT, InflightRecord, TaskSummary
 from tests.harnesses.base import Harness, from_now
 from tests.support.redis_keys import snapshot
 from tests.support.workers import RECORDED, forked_worker
@@ -57,7 +57,7 @@ class CeleryHarness(Harness):
         self.declare("default")
         self.broker = BrokerCommands(self.app, Retention())
         self.broker.stats.announce()
-        self.client.hset(self.key(STATS_KEY), WATCHED, int(from_now(hours=1).timestamp() * 1000))
+        self.client.hset(self.key(STATS_KEY), TRACKED_AT, int(from_now(hours=1).timestamp() * 1000))
 
     def close(self):
         self.connection.close()
@@ -108,7 +108,7 @@ class CeleryHarness(Harness):
         if state is State.READY:
             pipe.lpush(self.key(queue), json.dumps(message))
         elif state is State.QUARANTINED:
-            self.park(message, NO_HANDLER.parking())
+            self.park(message, NO_HANDLER.failure_record())
         elif state is State.DEAD:
             trace = "".join(traceback.format_stack(limit=1))
             self.park(
@@ -139,11 +139,11 @@ class CeleryHarness(Harness):
         """Claim it as the guard does."""
         headers, properties = message["headers"], message["properties"]
         queue = properties["delivery_info"]["routing_key"]
-        job = Named(headers["id"], headers["task"], headers.get("payload_version", 1), queue)
+        job = TaskSummary(headers["id"], headers["task"], headers.get("payload_version", 1), queue)
         return tracker.claim(
             self.producer.channel.message_to_python(message),
             queue.encode(),
-            Held(properties["delivery_tag"], job, []),
+            InflightRecord(properties["delivery_tag"], job, []),
             has_eta=bool(headers.get("eta")),
         )
 
@@ -164,14 +164,14 @@ class CeleryHarness(Harness):
         self.client.zrem(self.key("unacked_index"), message["properties"]["delivery_tag"])
         self.client.hdel(self.key("unacked"), message["properties"]["delivery_tag"])
 
-    def park(self, message, parking):
+    def park(self, message, failure_record):
         properties = message["properties"]
         queue, followed_as = properties["delivery_info"]["routing_key"], properties.get(REQUEUED_AS)
         entry = (queue.encode(), json.dumps(message).encode(), message["headers"]["id"])
         delivery = PoppedMessage(
             *entry, tag=properties["delivery_tag"], followed_as=followed_as or ""
         )
-        assert self.broker.park(delivery, parking)
+        assert self.broker.park(delivery, failure_record)
 
     def seed(self, state, name, payload, count, *, version=1):
         [model] = self.add(state, name, [payload], version=version)
@@ -201,7 +201,7 @@ class CeleryHarness(Harness):
                 message = json.loads(raw)
                 self.claim(message, self.client)
                 if fail:
-                    self.park(message, NO_HANDLER.parking())
+                    self.park(message, NO_HANDLER.failure_record())
                 else:
                     self.acknowledge(message)
                     self.broker.report(message["headers"]["id"], is_retrying=False)
@@ -264,7 +264,9 @@ class CeleryHarness(Harness):
         if state is State.READY:
             self.client.lpush(self.key("default"), b"42")
         else:
-            self.broker.park(PoppedMessage(b"default", b"42", made_up_id(b"42")), CORRUPT.parking())
+            self.broker.park(
+                PoppedMessage(b"default", b"42", made_up_id(b"42")), CORRUPT.failure_record()
+            )
         return [truncated["headers"]["id"], made_up_id(b"42")]
 
     def add_overdue(self, name):

@@ -271,8 +271,8 @@ class GuardedDramatiq(Dramatiq):
             message.jobctl_refusal = NO_HANDLER
             consumer.nack(message)
         else:
-            parking = FailureRecord(State.DEAD, "exhausted", error or "RuntimeError: boom")
-            consumer._park(message.options["redis_message_id"], message.actor_name, parking)
+            failure_record = FailureRecord(State.DEAD, "exhausted", error or "RuntimeError: boom")
+            consumer._park(message.options["redis_message_id"], message.actor_name, failure_record)
 
     def snapshot(self):
         self.counters.flush()

@@ -54,7 +54,7 @@ def load(*specs, timeout=30):
 
 def rule(judge, name, body, version=1):
     stored = json.dumps(body) if isinstance(body, dict) else body
-    [ruling] = judge.rule([Job.bare(name, version, stored)])
+    [ruling] = judge.check([Job.bare(name, version, stored)])
     return ruling
 
 

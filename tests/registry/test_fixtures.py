@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.compat.fixture_capture import Collector
+from jobctl.compat.fixture_capture import FixtureCollector
 from jobctl.compat.fixtures import check_fixtures
 from jobctl.model import Call, Job, State
 from jobctl.testing import check_contracts
@@ -120,7 +120,7 @@ def test_old_versions_keep_the_keys_that_upcasters_read(table):
 def test_positional_arguments_stay_positional():
     judge = build_checker("def add(a, b: Literal['x', 'y'], c): pass", "app")
     call = Call(["marguerite", "y"], {}, result_at=-1)
-    Collector(judge, FOLDER, raw=False).add([Job.bare("app.add", 1, call)])
+    FixtureCollector(judge, FOLDER, raw=False).add([Job.bare("app.add", 1, call)])
     assert json.loads((FOLDER / "app.add/v1.json").read_text())["args"] == ["text 1", "y"]
     assert check_fixtures(judge, FOLDER) == (1, [])
     assert check_fixtures(build_checker("def add(a, b): pass", "app"), FOLDER).breaking
@@ -168,7 +168,7 @@ def test_one_line_runs_both_gates():
 )
 def test_keys_at_the_top_can_be_data_too(kind):
     judge = build_checker(f'@registry.payload("a")\nclass {kind}')
-    Collector(judge, FOLDER, raw=False).add([Job.bare("a", 1, '{"marguerite": 4817}')])
+    FixtureCollector(judge, FOLDER, raw=False).add([Job.bare("a", 1, '{"marguerite": 4817}')])
     assert json.loads((FOLDER / "a/v1.json").read_text()) == {"key 1": 2}
 
 
@@ -196,7 +196,7 @@ def test_keys_that_were_data_in_an_older_version_are_replaced(kind):
             return {{"limits": {{"total": sum(old["limits"].values())}}}}
     """)
     stored = '{"limits": {"marguerite": 4817}}'
-    Collector(judge, FOLDER, raw=False).add([Job.bare("a", 1, stored)])
+    FixtureCollector(judge, FOLDER, raw=False).add([Job.bare("a", 1, stored)])
     assert json.loads((FOLDER / "a/v1.json").read_text()) == {"limits": {"key 1": 2}}
 
 

@@ -318,7 +318,7 @@ def test_the_decoder_in_the_manual_works_and_streams():
             ("gone", 1, "{}", "no-handler"),
         ] * 1000
         for _ in range(2):
-            rulings = judge.rule([Job.bare(n, v, body) for n, v, body, _ in cases])
+            rulings = judge.check([Job.bare(n, v, body) for n, v, body, _ in cases])
             assert [each.verdict for each in rulings] == [case[3] for case in cases]
 
 
@@ -339,7 +339,7 @@ def test_a_broken_decoder_is_never_ok(source, message):
         pytest.raises(RegistryError, match=message),
         decoder(source, timeout, ANSWERS_THE_PROBE) as judge,
     ):
-        judge.rule([Job.bare("a", 1, "{}")] * 2)
+        judge.check([Job.bare("a", 1, "{}")] * 2)
 
 
 def test_a_celery_app_says_where_redbeat_keeps_its_schedules():

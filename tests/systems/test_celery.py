@@ -21,9 +21,9 @@ from celery.exceptions import NotRegistered
 
 from jobctl.formats.guard_records import FailureRecord
 from jobctl.model import Selection, State
+from jobctl.systems.celery.dead_letters import PARKED_KEY, SWEEP_KEY
 from jobctl.systems.celery.guard.broker_commands import BrokerCommands, PoppedMessage
 from jobctl.systems.celery.guard.retention import Retention
-from jobctl.systems.celery.parked import PARKED_KEY, SWEEP_KEY
 from tests.contract.shortcuts import counts, drain, emails, listed
 from tests.harnesses.base import from_now
 from tests.harnesses.celery import CeleryHarness

@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 from jobctl.model import State
-from jobctl.systems.headgate.jobs import NATIVE_STATES
+from jobctl.systems.headgate.job_format import NATIVE_STATES
 from tests.contract.shortcuts import counts, drain, emails, ids, listed
 from tests.harnesses.headgate import OnPostgres, OnRedis
 from tests.support.command import jobctl

@@ -398,8 +398,8 @@ def test_an_id_without_a_job_is_found_beside_a_job_that_no_index_lists(rq):
     rq.client.delete("rq:queue:default", "rq:scheduled:default")
     rq.client.rpush("rq:queue:default", "was-queued")
     rq.client.zadd("rq:scheduled:default", {"was-scheduled": 1})
-    nameless = {job_id for job_id, job in listed().items() if not job["wire_name"]}
-    assert nameless == {"was-queued", "was-scheduled"}
+    count_nameless = {job_id for job_id, job in listed().items() if not job["wire_name"]}
+    assert count_nameless == {"was-queued", "was-scheduled"}
 
 
 def test_a_drain_sees_a_job_that_replaced_another_after_the_walk(rq):

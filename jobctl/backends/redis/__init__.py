@@ -7,7 +7,7 @@ is the start of a Store: an adapter reads its own keys, and describes each chang
 from jobctl.backends.redis.connection import Command, Word
 from jobctl.backends.redis.key_scan import Recent
 from jobctl.backends.redis.server import RedisServer, pairs, text
-from jobctl.backends.redis.store import RedisStore, spellings
+from jobctl.backends.redis.store import RedisStore, prefix_spellings
 from jobctl.backends.redis.writes import Write, expect
 
 __all__ = [
@@ -19,6 +19,6 @@ __all__ = [
     "Write",
     "expect",
     "pairs",
-    "spellings",
+    "prefix_spellings",
     "text",
 ]

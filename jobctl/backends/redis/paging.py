@@ -11,7 +11,7 @@ from typing import Any
 from jobctl.backends.redis.connection import Command
 from jobctl.backends.redis.key_scan import Recent
 from jobctl.backends.redis.server import RedisServer, pairs
-from jobctl.common.batches import BATCH, BATCH_BYTES, fitting
+from jobctl.common.batches import BATCH, BATCH_BYTES, next_batch_size
 
 _MOST_KEYS = _MOST_ENTRIES = 10 * BATCH  # in a round
 _FIRST_STEP, _LONGEST_STEP = 1, 2 * BATCH
@@ -166,8 +166,8 @@ def _rounds(
         unread.extendleft(reversed(going_on))
         # By all that was read so far, since a page of small values says little of the next.
         answered, weight = answered + len(replies), weight + more_weight
-        entries = fitting(taken.total(), weight, _MOST_ENTRIES)
+        entries = next_batch_size(taken.total(), weight, _MOST_ENTRIES)
         # The server works on the next round while the caller works on this one.
-        asked, steps, collect = send(fitting(answered, weight, _MOST_KEYS))
+        asked, steps, collect = send(next_batch_size(answered, weight, _MOST_KEYS))
         if pages:
             yield pages

@@ -16,7 +16,7 @@ from jobctl.backends.redis.connection import Command, Connection, Denied, Word
 from jobctl.backends.redis.key_scan import Keyspace
 from jobctl.backends.redis.topology import Nodes
 from jobctl.backends.redis.url import parse_route
-from jobctl.common.batches import BATCH, BATCH_BYTES, fitting
+from jobctl.common.batches import BATCH, BATCH_BYTES, next_batch_size
 from jobctl.errors import StoreDown, StoreError
 
 _FIRST_READ = 4
@@ -147,7 +147,7 @@ class RedisServer:
             answered = asked[: len(replies)]
             if len(replies) < len(asked):
                 unread = chain(asked[len(replies) :], unread)
-            asked, collect = ask(fitting(len(replies), weight, _MOST_READ))
+            asked, collect = ask(next_batch_size(len(replies), weight, _MOST_READ))
             yield answered, replies
 
     def _pack_each(

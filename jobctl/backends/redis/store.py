@@ -1,6 +1,6 @@
 """The base class of every Store on Redis."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from os import fsencode
 
@@ -11,7 +11,7 @@ from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.backends.redis.receipts import RedisReceipts
 from jobctl.backends.redis.server import RedisServer
 from jobctl.backends.redis.write_plan import WritePlan
-from jobctl.backends.redis.writes import Write, write
+from jobctl.backends.redis.writes import write
 from jobctl.backends.store import Finding, Memory, Preview, Traits
 from jobctl.formats.guard_records import NEARLY_FULL
 from jobctl.model import Dropped, Edit, Job, SkipReason
@@ -20,7 +20,7 @@ from jobctl.model import Dropped, Edit, Job, SkipReason
 class RedisStore(BaseStore):
     """An adapter supplies `jobs`, `plan_writes` and `dump`, and may add gaps and findings."""
 
-    ledger: RedisGuardRecords | None = None  # where the system has a guard
+    redis_guard_records: RedisGuardRecords | None = None  # where the system has a guard
     lua_steps = ""  # the functions that the checks of this system's writes call
     jobs_expire = False  # the key of an unfinished job may have an expiry
 
@@ -34,8 +34,8 @@ class RedisStore(BaseStore):
         # Some systems put a colon after the namespace, and some take it as the whole prefix.
         prefix = namespace + b":" if key.startswith(namespace + b":") else namespace
         self._receipts = RedisReceipts(server, prefix, key)
-        if self.ledger:
-            self.guard_records = self.ledger
+        if self.redis_guard_records:
+            self.guard_records = self.redis_guard_records
 
     def now(self) -> datetime:
         return self.server.now()
@@ -51,11 +51,11 @@ class RedisStore(BaseStore):
         return self.server.scripts_run
 
     def dropped(self, since: datetime) -> list[Dropped] | None:
-        return self.ledger.dropped(since) if self.ledger else []
+        return self.redis_guard_records.dropped(since) if self.redis_guard_records else []
 
     def memory(self) -> Memory:
         evicts = may_evict(self.server, self._key, jobs_expire=self.jobs_expire)
-        is_guarded = self.ledger and self.ledger.last_worker()
+        is_guarded = self.redis_guard_records and self.redis_guard_records.last_worker()
         if is_guarded and (share := memory_in_use(self.server, self._key)) > NEARLY_FULL:
             shortage = (
                 f"Redis uses {share:.0%} of its maxmemory, so guards cannot keep refused jobs"
@@ -63,7 +63,7 @@ class RedisStore(BaseStore):
             return Memory(evicts, shortage)
         return Memory(evicts)
 
-    def standing_gaps(self) -> list[Gap]:
+    def store_gaps(self) -> list[Gap]:
         return self.server.replica_gaps()
 
     def examine(self) -> list[Finding]:
@@ -86,23 +86,7 @@ class RedisStore(BaseStore):
         skipped = {job_id: skip.reason for job_id, skip in plan.skips.items()}
         return skipped | write(self.server, self._key, plan.writes, self.lua_steps)
 
-    def write_each(
-        self, jobs: Sequence[Job], plan: Callable[[Job], Write | SkipReason], steps: str = ""
-    ) -> dict[str, SkipReason]:
-        """For `apply`. On a damaged record, `plan` raises ValueError, TypeError or KeyError."""
-        writes, skips = {}, {}
-        for job in jobs:
-            try:
-                planned = plan(job)
-            except (ValueError, TypeError, KeyError):
-                planned = SkipReason.CORRUPT
-            if isinstance(planned, Write):
-                writes[job.id] = planned
-            else:
-                skips[job.id] = planned
-        return skips | write(self.server, self._key, writes, steps)
 
-
-def spellings(prefix: str) -> tuple[str, str]:
+def prefix_spellings(prefix: str) -> tuple[str, str]:
     """Return a key prefix as typed and without its final colon, since people type both."""
     return prefix, prefix.removesuffix(":")

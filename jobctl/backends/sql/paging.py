@@ -8,7 +8,7 @@ from jobctl.backends.sql.database import Database, Row
 from jobctl.backends.sql.driver_errors import BadValue
 from jobctl.backends.sql.layout import Layout
 from jobctl.backends.sql.payload_versions import body_sql, stamp_sql
-from jobctl.common.batches import fitting, read_ahead
+from jobctl.common.batches import next_batch_size, read_ahead
 
 _FIRST_ROWS = 32
 _MOST_ROWS = 4000
@@ -54,7 +54,7 @@ def pages(
             some, keys = keys[:count], keys[count:]
             tail = f"AND {is_listed} ORDER BY {key}"
             yield (rows := fetch(tail, left_out="false", parse=False, is_long=False, large=some))
-            count = fitting(len(rows), _payload_bytes(rows), _MOST_ROWS)
+            count = next_batch_size(len(rows), _payload_bytes(rows), _MOST_ROWS)
 
     def scan() -> Iterator[list[Row]]:
         """Yield every page in key order, each sized by the payloads of the one before."""
@@ -69,7 +69,10 @@ def pages(
             if len(rows) < limit:
                 return
             seen += limit
-            after, limit = {"after": rows[-1][0]}, fitting(limit, _payload_bytes(rows), _MOST_ROWS)
+            after, limit = (
+                {"after": rows[-1][0]},
+                next_batch_size(limit, _payload_bytes(rows), _MOST_ROWS),
+            )
 
     source = read_ahead(scan()) if ahead else scan()
     for page in source:

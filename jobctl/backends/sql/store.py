@@ -176,7 +176,7 @@ class SqlStore(BaseStore):
         )
         return self.unknown_state(["NULL" if value is None else repr(value) for (value,) in rows])
 
-    def standing_gaps(self) -> list[Gap]:
+    def store_gaps(self) -> list[Gap]:
         return replica_gaps(self.db)
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:

@@ -34,7 +34,7 @@ class SchemaCheck:
         model.validate(payload)
         if not model.is_exact:
             raise PayloadError("a manifest does not hold all the rules of this payload's schema")
-        result = self._by_handler.rule(body) if self._signature else OK
+        result = self._by_handler.check(body) if self._signature else OK
         if result.verdict is Verdict.OK and model.find_loss:
             return _lossy(model.find_loss(payload, "")) or result
         return result

@@ -10,11 +10,12 @@ from typing import Any
 from jobctl.backends.counting import tally
 from jobctl.backends.gaps import Evidence, Gap, Unseen
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.redis import RedisServer, RedisStore, pairs, spellings, text
+from jobctl.backends.redis import RedisServer, RedisStore, pairs, prefix_spellings, text
 from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.backends.shared_messages import paused_finding
 from jobctl.backends.store import Finding, Options, Store, Traits
-from jobctl.common.option_values import format_duration, stated_retention
+from jobctl.common.formatting import format_duration
+from jobctl.common.option_values import stated_retention
 from jobctl.errors import JobctlError
 from jobctl.formats.guard_records import storable
 from jobctl.formats.payload import load_json
@@ -53,7 +54,7 @@ _PRIVATE = {"options": b"opts", "deduplication_id": b"deid", "progress": b"progr
 def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
     """Return the key prefixes that have BullMQ queues, or only the named one if it has any."""
     if namespace is not None:
-        return [name for name in spellings(namespace) if Namespace(server, name).queues][:1]
+        return [name for name in prefix_spellings(namespace) if Namespace(server, name).queues][:1]
     metas = [key for key in server.keyspace.search(rb":meta$") if key.count(b":") > 1]
     marked = zip(metas, server.each("HEXISTS", metas, EVENT_LIMIT), strict=True)
     return sorted({fsdecode(key.rsplit(b":", 2)[0]) for key, is_queue in marked if is_queue})
@@ -118,8 +119,8 @@ class BullMQStore(RedisStore):
     def schedules(self) -> list[Schedule]:
         return read_schedules(self._space)
 
-    def standing_gaps(self) -> list[Gap]:
-        return [*super().standing_gaps(), _UNROUTED]
+    def store_gaps(self) -> list[Gap]:
+        return [*super().store_gaps(), _UNROUTED]
 
     def describe(self, job: Job) -> dict[str, Any]:
         fields = pairs(self.server.call("HGETALL", location_of(job).key))

@@ -52,7 +52,7 @@ def read(app: Any) -> App:
         ],
         options={"celery": _options(app.conf)},
         native={"celery": AppConfig(Serializers(app.conf), None if is_read else scheduler)},
-        home=app_store_of(app),
+        app_store=app_store_of(app),
     )
 
 

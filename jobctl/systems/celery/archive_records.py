@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from jobctl.backends.redis.key_dumps import to_plain
 from jobctl.model import PARKED, Job, Record
+from jobctl.systems.celery.dead_letters import fingerprint
 from jobctl.systems.celery.keys import Namespace
-from jobctl.systems.celery.parked import fingerprint
 from jobctl.systems.celery.reader import location_of
 
 

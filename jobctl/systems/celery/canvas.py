@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from jobctl.formats.payload import VERSION_HEADER, version_of
 from jobctl.formats.unicode import valid_unicode
 from jobctl.model import Call
-from jobctl.systems.celery.held import Named
+from jobctl.systems.celery.inflight_records import TaskSummary
 
 # Every signature that Celery writes has this key, wherever in the arguments it is.
 SIGNATURE_MARK = "subtask_type"
@@ -15,7 +15,7 @@ SIGNATURE_MARK = "subtask_type"
 Gets = Literal["nothing", "result", "unknown"]
 
 
-class Step(NamedTuple):
+class CanvasStep(NamedTuple):
     """The signature of a task that another job will send, and what it is passed then."""
 
     signature: dict[str, Any]
@@ -48,7 +48,7 @@ class Step(NamedTuple):
     def version(self) -> int | None:
         return version_of(self.own_call, header=self.stamp)
 
-    def named(self, host_id: str, number: int) -> Named:
+    def named(self, host_id: str, number: int) -> TaskSummary:
         """Return the step's id, name, version and queue. Its own task id is preferred.
 
         Each member of a chord carries the chord's body under that one id, and the body runs once.
@@ -56,7 +56,7 @@ class Step(NamedTuple):
         job_id = self.options.get("task_id") or f"{host_id}#{number}"
         queue = self.options.get("queue")
         queue = valid_unicode(queue) if isinstance(queue, str) else None
-        return Named(valid_unicode(job_id), valid_unicode(self.name), self.version, queue)
+        return TaskSummary(valid_unicode(job_id), valid_unicode(self.name), self.version, queue)
 
     def set_option(self, name: str, value: object) -> None:
         # A new mapping, since signatures may share one.
@@ -72,20 +72,20 @@ def mapping(value: object) -> Mapping[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def linked_steps(links: Mapping[str, Any]) -> Iterator[Step]:
+def linked_steps(links: Mapping[str, Any]) -> Iterator[CanvasStep]:
     """Yield the steps in a message's `embed`, a protocol 1 body or a signature's options."""
     for key in ("chain", "chord", "callbacks", "link"):
         yield from _steps(links.get(key), "result")
     yield from errbacks(links)
 
 
-def errbacks(links: Mapping[str, Any]) -> Iterator[Step]:
+def errbacks(links: Mapping[str, Any]) -> Iterator[CanvasStep]:
     """Yield the steps that run if the task fails."""
     for key in ("errbacks", "link_error"):
         yield from _steps(links.get(key), "unknown")
 
 
-def passed_steps(value: object) -> Iterator[Step]:
+def passed_steps(value: object) -> Iterator[CanvasStep]:
     """Yield the signatures among a task's arguments, such as those of `celery.chord_unlock`."""
     if isinstance(value, dict):
         if SIGNATURE_MARK in value and "task" in value:
@@ -98,7 +98,7 @@ def passed_steps(value: object) -> Iterator[Step]:
             yield from passed_steps(each)
 
 
-def _steps(node: object, gets: Gets) -> Iterator[Step]:
+def _steps(node: object, gets: Gets) -> Iterator[CanvasStep]:
     """Yield each task in a signature or a list of them, opening chains, groups and chords."""
     if not isinstance(node, dict):
         for each in _members(node):
@@ -117,7 +117,7 @@ def _steps(node: object, gets: Gets) -> Iterator[Step]:
             yield from _steps(member, "result" if position and kind == "chain" else gets)
         yield from _steps(parts.get("body"), "result")
     else:
-        yield Step(node, gets)
+        yield CanvasStep(node, gets)
         yield from passed_steps([node.get("args"), parts])
     yield from linked_steps(mapping(node.get("options")))
 

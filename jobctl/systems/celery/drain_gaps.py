@@ -1,7 +1,7 @@
 """What a drain of Celery cannot see in messages and schedules. workers.py has the workers' gaps."""
 
 from jobctl.backends.gaps import Gap, Unseen
-from jobctl.common.option_values import pluralize
+from jobctl.common.formatting import pluralize
 from jobctl.systems.celery.keys import AppConfig
 from jobctl.systems.celery.reader import Scan
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from itertools import islice
 
 from jobctl.backends.counting import latest
-from jobctl.common.option_values import pluralize
+from jobctl.common.formatting import pluralize
 from jobctl.errors import JobctlError
 from jobctl.formats.payload import load_json
 from jobctl.formats.pickles import load_pickle

@@ -18,6 +18,7 @@ from jobctl.formats import lossless_json, lossless_pickle
 from jobctl.formats.payload import VERSION_HEADER, load_json
 from jobctl.model import Call, Edit, Payload, Record, Unreadable
 from jobctl.systems.celery.canvas import mapping
+from jobctl.systems.celery.dead_letters import parked_record, read_parked
 from jobctl.systems.celery.job_format import (
     JSON,
     PICKLE,
@@ -27,7 +28,6 @@ from jobctl.systems.celery.job_format import (
     unpack_body,
 )
 from jobctl.systems.celery.keys import AppConfig, Namespace
-from jobctl.systems.celery.parked import parked_record, read_parked
 
 _LONGEST_REPR = 1024  # as Celery's own
 _PACKERS: dict[str, Callable[[bytes], bytes]] = {

@@ -10,7 +10,7 @@ from functools import partial
 from jobctl.backends.redis import Command, Write, expect, list_removal
 from jobctl.formats.guard_records import from_milliseconds
 from jobctl.model import Action, Edit, Job, Skip, SkipReason, State, WorkerState
-from jobctl.systems.celery.held import WAITING
+from jobctl.systems.celery.inflight_records import WAITING
 from jobctl.systems.celery.keys import Namespace
 from jobctl.systems.celery.reader import location_of
 from jobctl.systems.celery.workers import WorkerSnapshot

@@ -22,9 +22,15 @@ from jobctl.formats.payload import (
 from jobctl.formats.pickles import load_pickle
 from jobctl.formats.unicode import valid_unicode
 from jobctl.model import Call, Opaque, Unreadable, Verdict
-from jobctl.systems.celery.canvas import SIGNATURE_MARK, Step, linked_steps, mapping, passed_steps
-from jobctl.systems.celery.held import MARK, Mark, identity
-from jobctl.systems.celery.parked import made_up_id
+from jobctl.systems.celery.canvas import (
+    SIGNATURE_MARK,
+    CanvasStep,
+    linked_steps,
+    mapping,
+    passed_steps,
+)
+from jobctl.systems.celery.dead_letters import made_up_id
+from jobctl.systems.celery.inflight_records import MARK, ClaimMark, identity
 
 JSON, PICKLE = "application/json", "application/x-python-serialize"
 _SEQUENCES = (list, tuple)
@@ -89,9 +95,9 @@ class Message:
         """The key of this delivery, which stays the same as it moves between Redis keys."""
         return identity(self.id, self.properties.get("delivery_tag"))
 
-    def holder_at(self, claimed_at: float | None) -> Mark | None:
+    def holder_at(self, claimed_at: float | None) -> ClaimMark | None:
         """Return the guard's mark on the claim made at that time, or None if it has none."""
-        mark = Mark.load(self.mark)
+        mark = ClaimMark.load(self.mark)
         return mark if mark and mark.claimed_at == claimed_at else None
 
     @property
@@ -103,7 +109,7 @@ class Message:
     def in_chord(self) -> bool:
         return bool(self.links.get("chord"))
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[CanvasStep]:
         """Yield the other tasks that the message names, in its links or its arguments."""
         yield from linked_steps(self.links)
         if self.has_signatures and isinstance(self.body, Call):

@@ -17,9 +17,9 @@ from jobctl.common.option_values import duration, known_keys
 from jobctl.errors import UsageError
 from jobctl.formats.payload import load_json
 from jobctl.formats.worker_records import WORKERS_KEY
-from jobctl.systems.celery.held import HELD_KEY, WITHDRAWN_KEY
+from jobctl.systems.celery.dead_letters import FOLLOWED_KEY, PARKED_KEY, RESTORED_KEY, SWEEP_KEY
+from jobctl.systems.celery.inflight_records import HELD_KEY, WITHDRAWN_KEY
 from jobctl.systems.celery.job_format import BodyDecoder, is_envelope, read_message
-from jobctl.systems.celery.parked import FOLLOWED_KEY, PARKED_KEY, RESTORED_KEY, SWEEP_KEY
 
 _BINDING = b"_kombu.binding."
 _DEFAULT_SEP = b"\x06\x16"

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from jobctl.backends.redis import Command, Recent, paging, pairs, text
 from jobctl.backends.redis.list_paging import read_lists
-from jobctl.common.batches import BATCH, BATCH_BYTES, fitting
+from jobctl.common.batches import BATCH, BATCH_BYTES, next_batch_size
 from jobctl.common.disk_collections import IdCounter
 from jobctl.formats.guard_records import FailureRecord, from_milliseconds
 from jobctl.formats.unicode import valid_unicode
@@ -31,10 +31,16 @@ from jobctl.model import (
     WorkerState,
 )
 from jobctl.systems.celery.canvas import SIGNATURE_MARK, mapping
-from jobctl.systems.celery.held import Held, Mark, Named
+from jobctl.systems.celery.dead_letters import (
+    ENQUEUED_AT,
+    REQUEUED_AS,
+    expiry,
+    fingerprint,
+    read_parked,
+)
+from jobctl.systems.celery.inflight_records import ClaimMark, InflightRecord, TaskSummary
 from jobctl.systems.celery.job_format import Message, read_message, read_time
 from jobctl.systems.celery.keys import Namespace
-from jobctl.systems.celery.parked import ENQUEUED_AT, REQUEUED_AS, expiry, fingerprint, read_parked
 from jobctl.systems.celery.remote_control import ABOUT_TASKS, Answers, ask
 from jobctl.systems.celery.workers import WorkerSnapshot
 
@@ -230,7 +236,7 @@ class Scan:
                 yield from self._steps(message, job)
 
     def _find_holder(
-        self, job: Job, mark: Mark | None, reported_by: str | None, claimed_at: float | None
+        self, job: Job, mark: ClaimMark | None, reported_by: str | None, claimed_at: float | None
     ) -> None:
         """Fill in who has a claimed job, and whether it is stalled."""
         job.holder = mark.worker if mark else reported_by
@@ -257,7 +263,7 @@ class Scan:
         Unless `is_thorough`, leave out those with a claim, which `_claimed` has yielded.
         """
         entries = [
-            (self._holders[key], field, Held.load(stored))
+            (self._holders[key], field, InflightRecord.load(stored))
             for key, page in pages.items()
             for field, stored in page.items()
         ]
@@ -351,9 +357,9 @@ class Scan:
             records = self._server.call("HMGET", key, *fields) or ()
             found = [each for each in zip(fields, records, strict=False) if each[1] is not None]
             yield from found
-            size = fitting(len(fields), sum(len(record) for _, record in found), BATCH)
+            size = next_batch_size(len(fields), sum(len(record) for _, record in found), BATCH)
 
-    def _source(self, message: Message, mark: Mark | None) -> bytes | None:
+    def _source(self, message: Message, mark: ClaimMark | None) -> bytes | None:
         """Return the key of the list that a claimed message came from, if that is known."""
         if mark:
             return self._space.prefix + mark.list_key.encode()
@@ -440,7 +446,7 @@ def _location(
     return JobLocation(key, field, raw, message.in_chord, position, list_key, is_again, followed_as)
 
 
-def _step(step: Named, host: Job) -> tuple[str, Job]:
+def _step(step: TaskSummary, host: Job) -> tuple[str, Job]:
     """Return the identity and the blocked Job of a step that waits for `host`."""
     return f"{step.id} {step.name}", Job(*step, State.BLOCKED, "step", host_state=host.state)
 

@@ -6,7 +6,7 @@ from jobctl.backends.redis import RedisServer, paging, text
 from jobctl.formats.payload import load_json
 from jobctl.formats.unicode import valid_unicode
 from jobctl.model import Schedule
-from jobctl.systems.celery.canvas import Step, mapping
+from jobctl.systems.celery.canvas import CanvasStep, mapping
 from jobctl.systems.celery.schedules import with_steps
 
 _INDEX = b":schedule"
@@ -33,12 +33,12 @@ def read_redbeat(server: RedisServer) -> list[Schedule]:
             for key, raw in zip(keys, stored, strict=True):
                 definition = load_json(raw or b"")
                 if isinstance(definition, dict) and definition.get("task"):
-                    step = Step(definition, "nothing")
+                    step = CanvasStep(definition, "nothing")
                     schedules += with_steps(_schedule(step, *entries[key]), step.options)
     return sorted(schedules, key=lambda each: each.id)
 
 
-def _schedule(step: Step, name: str, score: bytes) -> Schedule:
+def _schedule(step: CanvasStep, name: str, score: bytes) -> Schedule:
     """Convert a RedBeat definition, whose `score` is the time of its next run."""
     timing = dict(mapping(step.signature.get("schedule")))
     spec = " ".join([str(timing.pop("__type__", "")), *(f"{k}={v}" for k, v in timing.items())])

@@ -16,14 +16,14 @@ import orjson
 from jobctl.formats.payload import load_json
 from jobctl.formats.unicode import valid_unicode
 from jobctl.systems.celery.canvas import mapping
-from jobctl.systems.celery.held import ASKED, ON_RECORD
+from jobctl.systems.celery.inflight_records import INSPECT_COMMANDS, WORKER_ID_FIELD
 from jobctl.systems.celery.job_format import JSON, is_envelope, read_content
 from jobctl.systems.celery.keys import Namespace
 
 PATIENCE = 5.0  # seconds
 QUEUES = "active_queues"
 ABOUT_WORKERS = ("stats", QUEUES, "registered")
-ABOUT_TASKS = ASKED[1:]  # in the order that a task moves
+ABOUT_TASKS = INSPECT_COMMANDS[1:]  # in the order that a task moves
 _LATE_REPLIES_KEPT = 600
 _WITH_OPTIONS = re.compile(r" \[\w+=.*\]$")
 
@@ -83,8 +83,8 @@ def ask(space: Namespace, questions: Sequence[str]) -> Answers:
     for envelope in filter(is_envelope, map(load_json, server.call("LRANGE", inbox, 0, -2))):
         question = str(mapping(envelope.get("headers")).get("ticket"))
         for node, reply in mapping(read_content(envelope)).items():
-            if ON_RECORD in mapping(reply):
-                answers.guarded_ids.add(valid_unicode(reply[ON_RECORD]))
+            if WORKER_ID_FIELD in mapping(reply):
+                answers.guarded_ids.add(valid_unicode(reply[WORKER_ID_FIELD]))
             elif question not in numbers or "error" in mapping(reply):
                 continue
             else:
@@ -112,7 +112,7 @@ def _message(question: str, route: str) -> bytes:
     """Return the Kombu message that asks a question, with `route` as its reply address."""
     command = {
         "method": question,
-        "arguments": {"safe": True, "jobctl": True} if question in ASKED else {},
+        "arguments": {"safe": True, "jobctl": True} if question in INSPECT_COMMANDS else {},
         "ticket": question,
         "reply_to": {"exchange": "", "routing_key": route},
     }

@@ -9,7 +9,7 @@ from kombu.utils import json
 from jobctl.formats.pickle_class_blocker import ClassBlocked, classes_blocked
 from jobctl.model import Unreadable, Verdict
 from jobctl.registry.importing import stdout_to_stderr
-from jobctl.systems.celery.held import ACCEPTS, OWN_DECODERS
+from jobctl.systems.celery.inflight_records import ACCEPTS, OWN_DECODERS
 from jobctl.systems.celery.job_format import JSON, PICKLE
 
 _BLOCKED = Unreadable(Verdict.UNCHECKED, "the app's serializer would unpickle a class")

@@ -16,7 +16,7 @@ from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.backends.store import Finding, Options, Store, Traits
 from jobctl.common.batches import BATCH, batched
 from jobctl.common.disk_collections import IdCounter
-from jobctl.common.option_values import format_duration
+from jobctl.common.formatting import format_duration
 from jobctl.formats.guard_records import STATS_KEY
 from jobctl.formats.unicode import valid_unicode
 from jobctl.model import (
@@ -37,12 +37,12 @@ from jobctl.model import (
 )
 from jobctl.systems.celery import drain_gaps, writes
 from jobctl.systems.celery.archive_records import dump_jobs
+from jobctl.systems.celery.dead_letters import read_parked
 from jobctl.systems.celery.dropped_tasks import DroppedTasks, read_dropped_tasks
 from jobctl.systems.celery.edits import edited_record, payload_of
-from jobctl.systems.celery.held import VISIBILITY
+from jobctl.systems.celery.inflight_records import VISIBILITY
 from jobctl.systems.celery.job_format import read_message
 from jobctl.systems.celery.keys import CelerySettings, Namespace, binding_keys
-from jobctl.systems.celery.parked import read_parked
 from jobctl.systems.celery.reader import Scan, location_of
 from jobctl.systems.celery.redbeat import read_redbeat
 from jobctl.systems.celery.workers import WorkerSnapshot, fleet_with_task_names
@@ -69,8 +69,10 @@ def detect_by_content(server: RedisServer, namespace: str | None, options: Optio
     """
     settings = CelerySettings.read(options.table)
     wanted = (settings.global_keyprefix if namespace is None else namespace) or ""
-    spellings = (f"{wanted}:", wanted) if wanted else ("",)
-    return [each for each in spellings if Namespace(server, each, settings).unbound_lists()][:1]
+    prefix_spellings = (f"{wanted}:", wanted) if wanted else ("",)
+    return [each for each in prefix_spellings if Namespace(server, each, settings).unbound_lists()][
+        :1
+    ]
 
 
 def attach(server: RedisServer, namespace: str, options: Options) -> Store:
@@ -87,7 +89,7 @@ def attach(server: RedisServer, namespace: str, options: Options) -> Store:
 class CeleryStore(RedisStore):
     """One Celery application's jobs and workers."""
 
-    ledger: RedisGuardRecords
+    redis_guard_records: RedisGuardRecords
 
     def __init__(self, space: Namespace, namespace: str, *, asks_workers: bool) -> None:
         self._space, self._asks_workers, server = space, asks_workers, space.server
@@ -96,7 +98,7 @@ class CeleryStore(RedisStore):
         self._taken_out: Counter[bytes] = Counter()  # by list: entries removed so far
         self._known_ids: IdCounter | None = None
         self._are_heartbeats_confirmed = False
-        self.ledger = RedisGuardRecords(server, space.prefix)
+        self.redis_guard_records = RedisGuardRecords(server, space.prefix)
         traits = Traits(
             system="celery",
             namespace=namespace,
@@ -122,7 +124,7 @@ class CeleryStore(RedisStore):
         """Return a snapshot of the workers that is less than `max_age` seconds old."""
         if not self._known_workers or time.monotonic() - self._known_workers.taken_at >= max_age:
             self._known_workers = WorkerSnapshot(
-                self._space, self.ledger, asks_workers=self._asks_workers
+                self._space, self.redis_guard_records, asks_workers=self._asks_workers
             )
         return self._known_workers
 
@@ -147,11 +149,11 @@ class CeleryStore(RedisStore):
             late = workers.confirm_heartbeats()
             worker_gaps += late
             self._are_heartbeats_confirmed = not late
-        is_live = self.home or scan.saw_job or workers.has_recent_worker()
+        is_live = self.app_store or scan.saw_job or workers.has_recent_worker()
         gaps = [] if is_live else [drain_gaps.NO_LIVE_QUEUE]
         gaps += worker_gaps + workers.guard_failures()
         gaps += drain_gaps.message_gaps(scan) + drain_gaps.beat_gaps(self._space.app_config)
-        if workers.has_unguarded or not self.ledger.last_worker():
+        if workers.has_unguarded or not self.redis_guard_records.last_worker():
             gaps.append(drain_gaps.ENQUEUES_NOT_COUNTED)
         return Evidence(counts, gaps)
 
@@ -159,7 +161,7 @@ class CeleryStore(RedisStore):
         return self._workers().fleet
 
     def ask_workers(self) -> Fleet:
-        return fleet_with_task_names(self._space, self.ledger)
+        return fleet_with_task_names(self._space, self.redis_guard_records)
 
     def plan_writes(self, jobs: Sequence[Job], edit: Edit, *, is_preview: bool) -> WritePlan:
         # A dry run would learn nothing from reading a parked job's record a second time.
@@ -250,7 +252,7 @@ class CeleryStore(RedisStore):
 
     def dropped(self, since: datetime) -> list[Dropped] | None:
         results = self._results()
-        found = [*self.ledger.dropped(since), *results.dropped(since)]
+        found = [*self.redis_guard_records.dropped(since), *results.dropped(since)]
         if found or not results.shortfall:
             return found
         return [] if self._is_guarded() and not self._may_have_unguarded() else None
@@ -265,13 +267,15 @@ class CeleryStore(RedisStore):
 
     def _is_guarded(self) -> bool:
         """Return whether a guard has ever been at work here."""
-        return bool(self.ledger.last_worker() or self.server.call("EXISTS", self._space.parked))
+        return bool(
+            self.redis_guard_records.last_worker() or self.server.call("EXISTS", self._space.parked)
+        )
 
-    def standing_gaps(self) -> list[Gap]:
-        gaps = super().standing_gaps() + [gap for gap in self._workers().unseen_jobs() if gap.step]
+    def store_gaps(self) -> list[Gap]:
+        gaps = super().store_gaps() + [gap for gap in self._workers().unseen_jobs() if gap.step]
         if not self._is_guarded():
             what = "Without jobctl's guard, Celery keeps nothing of a task that fails."
-            has_rows = self.home and self.home.dropped  # its results are not on Redis
+            has_rows = self.app_store and self.app_store.dropped  # its results are not on Redis
             gaps.append(
                 Gap(Unseen.PARKED_JOBS, what if has_rows else f"{what} {self._results()}", _INSTALL)
             )
@@ -301,4 +305,4 @@ class CeleryStore(RedisStore):
         space = self._space
         queues = {*space.bound_lists.values(), *map(space.queue_of, space.unbound_lists())}
         found = Finding("queues", "ok", f"Found {', '.join(sorted(queues)) or 'none'}.")
-        return [*super().examine(), found, self.ledger.examine(_INSTALL)]
+        return [*super().examine(), found, self.redis_guard_records.examine(_INSTALL)]

@@ -16,14 +16,14 @@ from jobctl.backends.liveness import Fleet
 from jobctl.backends.redis import server_info
 from jobctl.backends.redis.connection import Denied
 from jobctl.backends.redis.guard_records import RedisGuardRecords
-from jobctl.common.option_values import format_duration, pluralize
+from jobctl.common.formatting import format_duration, pluralize
 from jobctl.errors import StoreDown, StoreError
 from jobctl.formats import worker_records as records
 from jobctl.formats.guard_records import STATS_KEY, from_milliseconds
 from jobctl.formats.unicode import valid_unicode
 from jobctl.model import Unreadable, Verdict, Worker, WorkerState
 from jobctl.systems.celery.canvas import mapping
-from jobctl.systems.celery.held import ACCEPTS, OWN_DECODERS, WATCHED, node_of
+from jobctl.systems.celery.inflight_records import ACCEPTS, OWN_DECODERS, TRACKED_AT, node_of
 from jobctl.systems.celery.job_format import NOT_ACCEPTED, read_message
 from jobctl.systems.celery.keys import Namespace
 from jobctl.systems.celery.remote_control import ABOUT_WORKERS, QUEUES, Answers, as_list, ask
@@ -312,7 +312,7 @@ class WorkerSnapshot:
     def _tracked_at(self) -> datetime | None:
         """When a guard last recorded its jobs. None if one that does not has been at work since."""
         key = self._space.prefix + STATS_KEY.encode()
-        stamps = self._server.call("HMGET", key, WATCHED, "worker") or (None, None)
+        stamps = self._server.call("HMGET", key, TRACKED_AT, "worker") or (None, None)
         tracked, any_guard = map(from_milliseconds, stamps)
         is_latest = tracked and (any_guard or tracked) <= tracked + records.SILENCE
         return tracked if is_latest else None

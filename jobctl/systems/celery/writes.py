@@ -19,11 +19,7 @@ from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.model import PARKED, Action, Edit, Job, Skip, SkipReason, State
 from jobctl.systems.celery.archive_records import read_unchanged_parked
 from jobctl.systems.celery.canvas import mapping
-from jobctl.systems.celery.edits import envelope_in
-from jobctl.systems.celery.held import MARK
-from jobctl.systems.celery.inflight_removal import InflightRemoval
-from jobctl.systems.celery.keys import Namespace
-from jobctl.systems.celery.parked import (
+from jobctl.systems.celery.dead_letters import (
     ENQUEUED_AT,
     EXPIRES_AT,
     REQUEUED_AS,
@@ -32,6 +28,10 @@ from jobctl.systems.celery.parked import (
     parked_record,
     read_parked,
 )
+from jobctl.systems.celery.edits import envelope_in
+from jobctl.systems.celery.inflight_records import MARK
+from jobctl.systems.celery.inflight_removal import InflightRemoval
+from jobctl.systems.celery.keys import Namespace
 from jobctl.systems.celery.reader import location_of
 from jobctl.systems.celery.workers import WorkerSnapshot
 

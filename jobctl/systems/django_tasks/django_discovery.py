@@ -7,9 +7,9 @@ from urllib.parse import quote
 
 from jobctl.registry import connection_urls
 from jobctl.registry.django_project import Installation
-from jobctl.registry.module_handlers import Project
+from jobctl.registry.module_handlers import DjangoHandlers
 from jobctl.systems.django_tasks.module_registry import (
-    Functions,
+    ModuleHandlers,
     database,
     is_in_use,
     project_settings,
@@ -34,7 +34,9 @@ def discover() -> list[Installation]:
         keywords.update(connection_urls.libpq_keywords(connection_urls.django_arguments(found)))
         return connection_urls.postgres_url(keywords)
 
-    home = replace(
+    app_store = replace(
         connection_urls.locate("django-tasks", url), namespace=connection_urls.schema_in(keywords)
     )
-    return [Installation(home, [Project(Functions, takes_guard=False, **settings)])]
+    return [
+        Installation(app_store, [DjangoHandlers(ModuleHandlers, takes_guard=False, **settings)])
+    ]

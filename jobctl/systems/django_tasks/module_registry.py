@@ -56,7 +56,7 @@ def database() -> Any:
     return connections[router.db_for_write(_model())]
 
 
-class Functions(module_handlers.Functions):
+class ModuleHandlers(module_handlers.ModuleHandlers):
     """Finds the tasks of a module or package."""
 
     def __init__(self, root: ModuleType, caveats: Sequence[str]) -> None:

@@ -21,7 +21,7 @@ def read(broker: Any) -> App:
 
     DRAMATIQ.require(dramatiq.__version__)
     import_django_actors()
-    app = App(handlers_of(broker), schedules_of(broker), home=app_store_of(broker))
+    app = App(handlers_of(broker), schedules_of(broker), app_store=app_store_of(broker))
     if milliseconds := getattr(broker, "dead_message_ttl", None):
         app.options = {"dramatiq": {"dead_message_ttl": milliseconds / 1000}}
     timeout = timedelta(milliseconds=getattr(broker, "heartbeat_timeout", 0))

@@ -9,12 +9,13 @@ from typing import Any
 from jobctl.backends.counting import tally
 from jobctl.backends.gaps import Evidence, Gap, Unseen
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.redis import RedisServer, RedisStore, spellings, text
+from jobctl.backends.redis import RedisServer, RedisStore, prefix_spellings, text
 from jobctl.backends.redis.connection import Denied
 from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.backends.store import Finding, Options, Store, Traits
-from jobctl.common.option_values import duration, format_duration, known_keys, pluralize
+from jobctl.common.formatting import format_duration, pluralize
+from jobctl.common.option_values import duration, known_keys
 from jobctl.errors import UsageError
 from jobctl.formats.guard_records import from_milliseconds, storable
 from jobctl.model import (
@@ -54,7 +55,9 @@ def detect(server: RedisServer, namespace: str | None, options: Options) -> list
     if namespace is None:
         found = server.keyspace.search(rb":__heartbeats__$")
         return [fsdecode(key).rpartition(":")[0] for key in found]
-    named = [each for each in spellings(namespace) if server.call("ZCARD", Keys(each).heartbeats)]
+    named = [
+        each for each in prefix_spellings(namespace) if server.call("ZCARD", Keys(each).heartbeats)
+    ]
     return named[:1]
 
 
@@ -73,7 +76,7 @@ def attach(server: RedisServer, namespace: str, options: Options) -> Store:
 class DramatiqStore(RedisStore):
     """Reads and changes the jobs of one Dramatiq namespace."""
 
-    ledger: RedisGuardRecords
+    redis_guard_records: RedisGuardRecords
     lua_steps = claim_checks.STEPS
 
     def __init__(
@@ -83,8 +86,8 @@ class DramatiqStore(RedisStore):
         timeout = (app and app.heartbeat_timeout) or _DEFAULT_TIMEOUT
         self._space = Namespace(server, namespace, _DEFAULT_TTL if ttl is None else ttl, timeout)
         self._keys, self._tracker = self._space.keys, RequeueTracker(self._space)
-        self.ledger = self._space.guard_records
-        self.ledger.last_worker()  # refuses a newer format
+        self.redis_guard_records = self._space.guard_records
+        self.redis_guard_records.last_worker()  # refuses a newer format
         traits = Traits(
             system="dramatiq",
             namespace=namespace,
@@ -149,10 +152,10 @@ class DramatiqStore(RedisStore):
         names = {name for each in WorkerSnapshot(self._space).details() for name in each.periodic}
         return [Schedule(name, name, inferred=True) for name in sorted(names)]
 
-    def standing_gaps(self) -> list[Gap]:
-        first = "Give" if self.ledger.last_worker() else f"{_INSTALL} Or give"
+    def store_gaps(self) -> list[Gap]:
+        first = "Give" if self.redis_guard_records.last_worker() else f"{_INSTALL} Or give"
         remedy = f"{first} --registry for a verdict."
-        return [*super().standing_gaps(), Gap(Unseen.FAILURE_CAUSES, _NO_CAUSES, remedy)]
+        return [*super().store_gaps(), Gap(Unseen.FAILURE_CAUSES, _NO_CAUSES, remedy)]
 
     def describe(self, job: Job) -> dict[str, Any]:
         keys, (queue, part, redis_id) = self._keys, location_of(job).address
@@ -185,7 +188,7 @@ class DramatiqStore(RedisStore):
             retention = Finding("retention", "note", f"{text}, by default.", fix)
         return [
             *super().examine(),
-            self.ledger.examine(_INSTALL),
+            self.redis_guard_records.examine(_INSTALL),
             retention,
             *self._examine_queues(),
         ]

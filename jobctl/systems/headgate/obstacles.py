@@ -5,15 +5,14 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from jobctl.backends.shared_messages import paused_note
-from jobctl.backends.store import Preview
 from jobctl.common.disk_collections import IdCounter
-from jobctl.model import Job, Skip, SkipReason
-from jobctl.systems.headgate.jobs import CRASHED
+from jobctl.model import Job, SkipReason
+from jobctl.systems.headgate.job_format import CRASHED
 
 NAMED_JOBS = 10
 
 
-class Hindrance(NamedTuple):
+class RequeueObstacles(NamedTuple):
     """What may keep one job from a requeue. At least one of the first three fields is set."""
 
     is_overdue: bool
@@ -23,7 +22,7 @@ class Hindrance(NamedTuple):
 
 
 def skips(
-    jobs: Sequence[Job], hindrances: Mapping[str, Hindrance], claimed: IdCounter
+    jobs: Sequence[Job], job_obstacles: Mapping[str, RequeueObstacles], claimed: IdCounter
 ) -> dict[str, SkipReason]:
     """Return, by id, why each job that cannot be requeued is skipped.
 
@@ -31,7 +30,7 @@ def skips(
     """
     found = {}
     for job in jobs:
-        if not (each := hindrances.get(job.id)):
+        if not (each := job_obstacles.get(job.id)):
             continue
         if each.is_overdue:
             found[job.id] = SkipReason.EXPIRED
@@ -52,7 +51,7 @@ def bundles(jobs: Sequence[Job]) -> dict[str, list[Job]]:
     return found
 
 
-def held_back(
+def incomplete_bundle_skips(
     planned: Mapping[str, Sequence[Job]],
     crashed: Mapping[str, Sequence[str]],
     skipped: Collection[str],
@@ -64,20 +63,6 @@ def held_back(
         if len(free) < len(jobs) or free != set(crashed.get(fingerprint, ())):
             found |= dict.fromkeys(free, SkipReason.CHANGED)
     return found
-
-
-def preview(
-    jobs: Sequence[Job],
-    skipped: Mapping[str, SkipReason],
-    paused: Sequence[str],
-    freed: Sequence[str],
-) -> Preview:
-    """Return the skips and notes of a requeue.
-
-    `freed` are the first waiting jobs whose fingerprint is that of a crashed one in `jobs`.
-    """
-    notes = requeue_notes(jobs, skipped, paused, freed)
-    return Preview({job_id: Skip(why) for job_id, why in skipped.items()}, notes)
 
 
 def requeue_notes(

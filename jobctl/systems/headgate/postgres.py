@@ -29,9 +29,8 @@ from jobctl.model import (
     Selection,
     State,
 )
-from jobctl.systems.headgate import jobs as meaning
-from jobctl.systems.headgate import obstacles, repairs, workers
-from jobctl.systems.headgate.jobs import CRASHED, DEFERRED, ENCRYPTED, NATIVE_STATES, body_of
+from jobctl.systems.headgate import edits, job_format, obstacles, workers
+from jobctl.systems.headgate.job_format import CRASHED, DEFERRED, ENCRYPTED, NATIVE_STATES, body_of
 
 NEWEST = 13
 _SIGNATURE = {"ulid", "kind", "schema_version", "fingerprint"}
@@ -89,7 +88,7 @@ def _layout(table: Table) -> Layout:
         stalled=f"j.state = 'running' AND j.lease_expires_at_ms < (SELECT {_NOW_MS})",
         holder="CASE WHEN j.state = 'running' THEN j.claimed_by END",
         last_seen_at=_instant("j.lease_expires_at_ms"),
-        due_at=_instant(f"least(greatest(j.scheduled_at_ms, 0), {meaning.LATEST_MS})"),
+        due_at=_instant(f"least(greatest(j.scheduled_at_ms, 0), {job_format.LATEST_MS})"),
         failed_at=_instant("j.finalized_at_ms"),
         enqueued_at=_instant("j.enqueued_at_ms"),
         extras=(
@@ -118,7 +117,7 @@ class HeadgateStore(SqlStore):
                 f"Headgate's schema is version {self._version}, and jobctl knows up to {NEWEST}, "
                 "so it only reads. Upgrade jobctl."
             )
-        traits = meaning.traits(schema, self._schema_problem or db.refuses_writes)
+        traits = job_format.traits(schema, self._schema_problem or db.refuses_writes)
         super().__init__(db, _layout(self._table("job")), traits)
 
     def _find(self, name: str) -> Table | None:
@@ -133,8 +132,8 @@ class HeadgateStore(SqlStore):
 
     def state_filter(self, states: frozenset[State]) -> str:
         labels = self.layout.table.columns["state"].labels
-        others = [self.db.literal(each) for each in labels if not meaning.may_be(each, states)]
-        wanted = [self.db.literal(each) for each in labels if meaning.may_be(each, states)]
+        others = [self.db.literal(each) for each in labels if not job_format.may_be(each, states)]
+        wanted = [self.db.literal(each) for each in labels if job_format.may_be(each, states)]
         if State.BLOCKED in states:
             return f"j.state NOT IN ({', '.join(others)})" if others else "true"
         return f"j.state IN ({', '.join(wanted) or 'NULL'})"
@@ -148,21 +147,23 @@ class HeadgateStore(SqlStore):
     def add_details(self, job: Job, extras: Sequence[Any]) -> None:
         outcome, at_ms, finalized_ms, retention_ms, fingerprint = extras
         if job.state in PARKED:
-            meaning.complete_parked(job, outcome, at_ms, finalized_ms, retention_ms, fingerprint)
+            job_format.add_parked_details(
+                job, outcome, at_ms, finalized_ms, retention_ms, fingerprint
+            )
 
     def schedules(self) -> list[Schedule]:
         rows = self.db.rows(
             "SELECT id, kind, queue, spec, next_run_ms, paused, payload"
             f" FROM {self._table('schedule')} ORDER BY id"
         )
-        return [meaning.schedule(*row) for row in rows]
+        return [job_format.schedule(*row) for row in rows]
 
     def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
         return [*newer_schema(self._schema_problem), *self._recent_enqueue_gaps()]
 
     def _recent_enqueue_gaps(self) -> list[Gap]:
         """Return a gap if the counters show that more jobs succeeded than have been kept."""
-        counter, minute = self._table("queue_counter"), meaning.MINUTE_MS
+        counter, minute = self._table("queue_counter"), job_format.MINUTE_MS
         if not counter.is_readable:
             return [
                 _denied(
@@ -171,7 +172,7 @@ class HeadgateStore(SqlStore):
                     "Whether jobs succeed without a trace is not known.",
                 )
             ]
-        since = f"(SELECT {_NOW_MS} - {meaning.COUNTED_MS})"
+        since = f"(SELECT {_NOW_MS} - {job_format.COUNTED_MS})"
         latest = self.db.value(
             f"""SELECT max(bucket_ms) FROM {counter} LEFT JOIN (
                     SELECT queue, finalized_at_ms / {minute} * {minute} AS bucket_ms, count(*) AS n
@@ -180,7 +181,7 @@ class HeadgateStore(SqlStore):
                 ) kept USING (queue, bucket_ms)
                 WHERE bucket_ms > {since} AND completed > coalesce(kept.n, 0)"""
         )
-        return meaning.unkept(latest)
+        return job_format.untraced_success_gaps(latest)
 
     def fleet(self) -> Fleet:
         table = self._table("worker")
@@ -191,17 +192,17 @@ class HeadgateStore(SqlStore):
         names = [name for name in workers.FIELDS if name in table.columns]
         rows = self.db.rows(
             f"SELECT worker_id, {', '.join(names)} FROM {table}"
-            f" WHERE heartbeat_at_ms > (SELECT {_NOW_MS} - {meaning.COUNTED_MS})"
+            f" WHERE heartbeat_at_ms > (SELECT {_NOW_MS} - {job_format.COUNTED_MS})"
         )
         records = ((row[0], dict(zip(names, row[1:], strict=True))) for row in rows)
         return workers.fleet_of(records, self.now())
 
-    def standing_gaps(self) -> list[Gap]:
-        return [*super().standing_gaps(), *meaning.STANDING_GAPS]
+    def store_gaps(self) -> list[Gap]:
+        return [*super().store_gaps(), *job_format.STANDING_GAPS]
 
     def describe(self, job: Job) -> dict[str, Any]:
         record = self.dump([job]).get(job.id)
-        return meaning.details({**record["row"], "tags": record["tags"]}) if record else {}
+        return job_format.details({**record["row"], "tags": record["tags"]}) if record else {}
 
     def examine(self) -> list[Finding]:
         db, table = self.db, self.layout.table
@@ -243,7 +244,7 @@ class HeadgateStore(SqlStore):
         query = f"SELECT fingerprint, array_agg(ulid) FROM {source} GROUP BY 1"
         return dict(self.db.rows(query, **parameters))
 
-    def _read_obstacles(self, jobs: Sequence[Job]) -> dict[str, obstacles.Hindrance]:
+    def _read_obstacles(self, jobs: Sequence[Job]) -> dict[str, obstacles.RequeueObstacles]:
         """Return the facts of each job that is overdue, quarantined or has a unique key."""
         table = self.layout.table
         # As in the index of unique keys, so that it is used.
@@ -263,18 +264,18 @@ class HeadgateStore(SqlStore):
                 ) facts WHERE overdue OR blocked OR key IS NOT NULL""",
             ids=self.ids(jobs),
         )
-        return {job_id: obstacles.Hindrance(*facts) for job_id, *facts in rows}
+        return {job_id: obstacles.RequeueObstacles(*facts) for job_id, *facts in rows}
 
     def plan_delete(self, plan: WritePlan) -> None:
         """Also skip the waiting jobs that may be part of a workflow."""
         super().plan_delete(plan)
-        plan.skips |= repairs.discard_skips(plan.remaining)
+        plan.skips |= edits.discard_skips(plan.remaining)
 
     def plan_replace(self, plan: WritePlan) -> None:
         """Also skip the available jobs that the edit would make due later."""
         super().plan_replace(plan)
         if plan.is_dry_run:  # this rests on the state, which the token guards
-            plan.skips |= repairs.edit_skips(plan.jobs, self.now(), self._due_ms)
+            plan.skips |= edits.edit_skips(plan.jobs, self.now(), self._due_ms)
 
     def _due_ms(self, record: Record) -> object:
         return self._row(record).get("scheduled_at_ms")
@@ -283,18 +284,18 @@ class HeadgateStore(SqlStore):
         return stored_bytes(self.layout.payload, self._row(record).get("payload", ""))
 
     def payload_of(self, record: Record) -> Call:
-        return repairs.read_call(self._payload(record))
+        return edits.read_call(self._payload(record))
 
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
-        repairs.require_editable(job, edit, record["row"]["deadline_ms"])
+        edits.require_editable(job, edit, record["row"]["deadline_ms"])
         revised = super().revised(job, record, edit, payload)
         if payload:
             row, old, new = revised["row"], self._payload(record), self._payload(revised)
-            row["fingerprint"] = repairs.next_fingerprint(row["fingerprint"], row["kind"], old, new)
+            row["fingerprint"] = edits.next_fingerprint(row["fingerprint"], row["kind"], old, new)
         return revised
 
     def stored_due_time(self, at: datetime) -> object:
-        return meaning.to_ms(at)
+        return job_format.to_ms(at)
 
     def plan_requeue(self, plan: WritePlan) -> None:
         """Also skip jobs that are overdue, quarantined by fingerprint or in conflict."""
@@ -311,7 +312,7 @@ class HeadgateStore(SqlStore):
             elif bundles:
                 # A bundle moves whole or not at all, and may have changed since the dry run.
                 crashed = self._crashed("fingerprint = ANY(:names)", names=list(bundles))
-                skipped |= obstacles.held_back(bundles, crashed, skipped)
+                skipped |= obstacles.incomplete_bundle_skips(bundles, crashed, skipped)
         for job_id, reason in skipped.items():
             plan.skip([job_id], reason)
 

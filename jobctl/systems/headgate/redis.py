@@ -7,7 +7,7 @@ from typing import Any
 
 from jobctl.backends.gaps import Evidence, Gap, Unseen
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.redis import RedisServer, RedisStore, paging, pairs, spellings, text
+from jobctl.backends.redis import RedisServer, RedisStore, paging, pairs, prefix_spellings, text
 from jobctl.backends.redis.connection import Denied
 from jobctl.backends.redis.key_dumps import dump_keys, to_plain
 from jobctl.backends.redis.write_plan import WritePlan
@@ -31,9 +31,8 @@ from jobctl.model import (
     SkipReason,
     State,
 )
-from jobctl.systems.headgate import jobs as meaning
-from jobctl.systems.headgate import obstacles, repairs, workers
-from jobctl.systems.headgate.jobs import CRASHED, integer
+from jobctl.systems.headgate import edits, job_format, obstacles, workers
+from jobctl.systems.headgate.job_format import CRASHED, integer
 from jobctl.systems.headgate.redis_keys import Keys, find_prefixes, lists_queues
 from jobctl.systems.headgate.redis_reader import Scan
 from jobctl.systems.headgate.redis_writes import REQUEUE_COMMANDS, WritePlanner, fields_of, restore
@@ -45,9 +44,12 @@ def detect(server: RedisServer, namespace: str | None, options: Options) -> list
     """Return the key prefixes that hold Headgate's data: all of them, or the one that was named."""
     if namespace is None:
         return sorted(find_prefixes(server))
-    listed = [prefix for prefix in spellings(namespace) if lists_queues(server, Keys(prefix))]
+    listed = [
+        prefix for prefix in prefix_spellings(namespace) if lists_queues(server, Keys(prefix))
+    ]
     return (
-        listed or [prefix for prefix in spellings(namespace) if prefix in find_prefixes(server)]
+        listed
+        or [prefix for prefix in prefix_spellings(namespace) if prefix in find_prefixes(server)]
     )[:1]
 
 
@@ -63,7 +65,7 @@ class HeadgateStore(RedisStore):
         self._keys = Keys(namespace)
         self._claimed = IdCounter()
         refusal = server.refuses_writes(namespace, runs_on_cluster=True)
-        traits = meaning.traits(namespace, refusal)
+        traits = job_format.traits(namespace, refusal)
         super().__init__(server, traits, self._keys.queues, REQUEUE_COMMANDS)
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
@@ -83,7 +85,7 @@ class HeadgateStore(RedisStore):
                 kind, queue, spec, next_ms, paused, payload = (each or b"" for each in row)
                 words = (text(schedule_id), text(kind), text(queue), text(spec))
                 found.append(
-                    meaning.schedule(*words, integer(next_ms) or 0, paused == b"1", payload)
+                    job_format.schedule(*words, integer(next_ms) or 0, paused == b"1", payload)
                 )
         return found
 
@@ -102,9 +104,9 @@ class HeadgateStore(RedisStore):
             "Check the URL's database and the namespace, or add --ignore unseen.",
         )
         gaps = [] if is_in_use or self.schedules() else [abandoned]
-        return gaps + meaning.unkept(self._last_unkept(minutes))
+        return gaps + job_format.untraced_success_gaps(self._last_untraced_minute(minutes))
 
-    def _last_unkept(self, minutes: list[bytes]) -> int | None:
+    def _last_untraced_minute(self, minutes: list[bytes]) -> int | None:
         """Return the latest minute in which more jobs succeeded than the store still has."""
         keys = self._keys
         parts = ((key, *key.removeprefix(keys.of("hist", "")).rpartition(b":")) for key in minutes)
@@ -114,7 +116,12 @@ class HeadgateStore(RedisStore):
             succeeded = self.server.each("HGET", [key for *_, key in some], "completed")
             kept = self.server.pipeline(
                 [
-                    ("ZCOUNT", keys.of("idx", queue, "completed"), at, at + meaning.MINUTE_MS - 1)
+                    (
+                        "ZCOUNT",
+                        keys.of("idx", queue, "completed"),
+                        at,
+                        at + job_format.MINUTE_MS - 1,
+                    )
                     for at, queue, _ in some
                 ]
             )
@@ -136,12 +143,12 @@ class HeadgateStore(RedisStore):
             records.append((text(worker_id), {**fields, "queues": queues}))
         return workers.fleet_of(records, self.now())
 
-    def standing_gaps(self) -> list[Gap]:
-        return [*super().standing_gaps(), *meaning.STANDING_GAPS]
+    def store_gaps(self) -> list[Gap]:
+        return [*super().store_gaps(), *job_format.STANDING_GAPS]
 
     def describe(self, job: Job) -> dict[str, Any]:
         fields = pairs(self.server.call("HGETALL", self._keys.job(job.id)))
-        return meaning.details({text(name): text(value) for name, value in fields.items()})
+        return job_format.details({text(name): text(value) for name, value in fields.items()})
 
     def examine(self) -> list[Finding]:
         return super().examine() + [paused_finding(queue, "Headgate") for queue in self._paused]
@@ -186,7 +193,7 @@ class HeadgateStore(RedisStore):
 
     def _plan_replace(self, jobs: Sequence[Job]) -> WritePlan:
         batch = WritePlanner(self.server, self._keys, jobs)
-        plan = WritePlan(skips=repairs.edit_skips(jobs, batch.now, _due_ms))
+        plan = WritePlan(skips=edits.edit_skips(jobs, batch.now, _due_ms))
         payloads = self.server.each("HGET", [self._keys.job(job.id) for job in jobs], "payload")
         for job, payload in zip(jobs, payloads, strict=True):
             if job.id not in plan.skips:
@@ -200,17 +207,17 @@ class HeadgateStore(RedisStore):
         return plan
 
     def payload_of(self, record: Record) -> Call:
-        return repairs.read_call(_editable_fields(record)[b"payload"])
+        return edits.read_call(_editable_fields(record)[b"payload"])
 
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
         fields = _editable_fields(record)
-        repairs.require_editable(job, edit, fields.get(b"deadline_ms"))
+        edits.require_editable(job, edit, fields.get(b"deadline_ms"))
         if edit.due:
-            fields[b"scheduled_at_ms"] = b"%d" % meaning.to_ms(edit.due)
+            fields[b"scheduled_at_ms"] = b"%d" % job_format.to_ms(edit.due)
         if payload:
             old, kind, stored = fields[b"payload"], job.wire_name or "", fields[b"fingerprint"]
             new = fields[b"payload"] = lossless_json.write_call(old, payload.call).encode()
-            fields[b"fingerprint"] = repairs.next_fingerprint(text(stored), kind, old, new).encode()
+            fields[b"fingerprint"] = edits.next_fingerprint(text(stored), kind, old, new).encode()
             if payload.version:
                 fields[b"schema_version"] = b"%d" % payload.version
         return {**record, "value": to_plain([word for pair in fields.items() for word in pair])}

@@ -4,7 +4,7 @@ import re
 from os import fsdecode, fsencode
 
 from jobctl.backends.redis import RedisServer, paging
-from jobctl.systems.headgate.jobs import NATIVE_STATES
+from jobctl.systems.headgate.job_format import NATIVE_STATES
 
 # Deleting a queue unlists it, so the indexes of its jobs may be all that is left.
 _IDENTIFYING_KEYS = f":(?:queues|schedules|idx:.*:(?:{'|'.join(NATIVE_STATES)}))$".encode()

@@ -12,8 +12,14 @@ from typing import Any, NamedTuple
 from jobctl.backends.redis import RedisServer, paging, text
 from jobctl.formats.payload import as_version
 from jobctl.model import PARKED, Job, Selection, SkipReason, State, Unreadable, Verdict
-from jobctl.systems.headgate import jobs as meaning
-from jobctl.systems.headgate.jobs import NATIVE_PARKED, NATIVE_STATES, body_of, from_ms, integer
+from jobctl.systems.headgate import job_format
+from jobctl.systems.headgate.job_format import (
+    NATIVE_PARKED,
+    NATIVE_STATES,
+    body_of,
+    from_ms,
+    integer,
+)
 from jobctl.systems.headgate.redis_keys import Keys
 
 # A token is these fields. A payload that changes under the same fingerprint shows in `native`.
@@ -29,7 +35,7 @@ _DETAILED = (
     *("attempt", "crash_attempt", "errors", "fence", "fingerprint"),
 )
 
-_DEFERRED = {native.encode() for native in meaning.DEFERRED}
+_DEFERRED = {native.encode() for native in job_format.DEFERRED}
 _NOT_A_HASH = b"corrupt"  # as a state, it holds up a drain and is never moved
 _NO_PAYLOAD = Unreadable(Verdict.UNDECODABLE, "the job has no payload")
 _GONE = Unreadable(Verdict.UNDECODABLE, "an index lists the job, but its hash is gone")
@@ -109,8 +115,8 @@ class Scan:
         job.enqueued_at = from_ms(integer(fields["enqueued_at_ms"]))
         job.due_at = from_ms(integer(fields["scheduled_at_ms"]))
         job.attempts = (integer(fields["attempt"]) or 0) + (integer(fields["crash_attempt"]) or 0)
-        last = (meaning.history(fields["errors"]) or [{}])[-1]
-        job.error = meaning.error_of(last)
+        last = (job_format.history(fields["errors"]) or [{}])[-1]
+        job.error = job_format.error_of(last)
         if job.state is State.RUNNING:
             job.holder = text(fields["claimed_by"] or b"") or None
         if job.stalled:
@@ -121,7 +127,7 @@ class Scan:
             return
         parked_ms = integer(fields["finalized_at_ms"])
         job.failed_at = from_ms(parked_ms)
-        meaning.complete_parked(
+        job_format.add_parked_details(
             job,
             last.get("outcome"),
             last.get("at_ms"),
@@ -162,7 +168,7 @@ def _selected(
     def classify(*stored: bytes | None) -> tuple[tuple[str | None, str], bool]:
         name, _, queue, _, native = _identity(*stored, None, False)
         return (queue, native), (
-            meaning.may_be(native, selection.states)
+            job_format.may_be(native, selection.states)
             and (not selection.queues or queue in selection.queues)
             and (not selection.names or name is None or name in selection.names)
         )
@@ -184,6 +190,6 @@ def _identity(
         text(kind) if kind else None,
         as_version(1 if version == 0 else version),
         None if queue is None else text(queue),
-        meaning.state_of(native, is_due),
+        job_format.state_of(native, is_due),
         native,
     )

@@ -15,8 +15,8 @@ from jobctl.common.batches import batched
 from jobctl.common.disk_collections import IdCounter
 from jobctl.formats.payload import load_json
 from jobctl.model import PARKED, Job, Record, Skip, SkipReason, State
-from jobctl.systems.headgate import obstacles, repairs
-from jobctl.systems.headgate.jobs import CRASHED, DEFERRED, NATIVE_PARKED, integer
+from jobctl.systems.headgate import edits, obstacles
+from jobctl.systems.headgate.job_format import CRASHED, DEFERRED, NATIVE_PARKED, integer
 from jobctl.systems.headgate.redis_keys import Keys
 from jobctl.systems.headgate.redis_reader import TOKEN, PayloadHash, payload_hash_of
 
@@ -71,7 +71,9 @@ class WritePlanner:
             lock = self._locks.get(job.id)
             if is_overdue or is_blocked or lock:
                 is_held = self._holders.get(job.id) not in (None, job.id.encode())
-                found[job.id] = obstacles.Hindrance(is_overdue, bool(is_blocked), lock, is_held)
+                found[job.id] = obstacles.RequeueObstacles(
+                    is_overdue, bool(is_blocked), lock, is_held
+                )
         return obstacles.skips(self._jobs, found, claimed)
 
     def requeue(self) -> dict[str, SkipReason]:
@@ -79,7 +81,7 @@ class WritePlanner:
         skipped = self.skips(IdCounter()) | self._damaged_counter_skips("entered")
         bundles = obstacles.bundles(self._jobs)
         listed, crashed = self._listed_and_crashed(bundles)
-        skipped |= obstacles.held_back(bundles, crashed, skipped)
+        skipped |= obstacles.incomplete_bundle_skips(bundles, crashed, skipped)
         alone = [job for job in self._jobs if not (job.bundle or job.id in skipped)]
         steps = {step[0].id: step for step in batched(alone, _STEP)}
         refused = self._write({first: self._enqueue(step) for first, step in steps.items()})
@@ -178,7 +180,7 @@ class WritePlanner:
         waiting = [job for job in self._jobs if job.state not in PARKED]
         uncountable = self._damaged_counter_skips("exited") if waiting else {}
         skips = {job.id: Skip(SkipReason.CORRUPT) for job in waiting if job.id in uncountable}
-        skips |= repairs.discard_skips(self._jobs)
+        skips |= edits.discard_skips(self._jobs)
         writes = {job.id: self._deletion(job) for job in self._jobs if job.id not in skips}
         return WritePlan(writes | self._cleanup_writes(waiting), skips)
 

@@ -8,7 +8,7 @@ from jobctl.backends import liveness
 from jobctl.backends.liveness import Fleet
 from jobctl.formats.worker_records import KEPT_FOR
 from jobctl.model import Worker, WorkerState
-from jobctl.systems.headgate.jobs import from_ms, integer
+from jobctl.systems.headgate.job_format import from_ms, integer
 
 FIELDS = ("host", "pid", "queues", "started_at_ms", "heartbeat_at_ms", "status")
 # A worker beats three times in its lease, which is not stored. The default lease is 30 seconds.

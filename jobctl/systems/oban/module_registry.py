@@ -21,7 +21,7 @@ def claims(module: ModuleType) -> bool:
     )
 
 
-class Functions(module_handlers.Functions):
+class ModuleHandlers(module_handlers.ModuleHandlers):
     """Finds the Oban workers and cron entries of a module or package."""
 
     def __init__(self, root: ModuleType, caveats: Sequence[str]) -> None:

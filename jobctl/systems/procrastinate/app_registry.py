@@ -39,7 +39,9 @@ def read(app: Any) -> App:
         names.setdefault(id(task), []).append(name)
     handlers = [_handler(app, own) for own in names.values()]
     schedules = schedules_of(app)
-    return App(handlers, schedules, native={"procrastinate": schedules}, home=locate_store(app))
+    return App(
+        handlers, schedules, native={"procrastinate": schedules}, app_store=locate_store(app)
+    )
 
 
 def schedules_of(app: Any) -> list[Schedule]:

@@ -63,8 +63,8 @@ def release_of(db: "Database", jobs: "Table") -> Release:
             f"jobctl works with Procrastinate {format_release(PROCRASTINATE.oldest)} and later, "
             f"and the schema '{jobs.schema}' is that of an older release."
         )
-    nameless = {"procrastinate_fetch_job", "procrastinate_fetch_job_v1"}
-    has_heartbeats = "worker_id" in jobs.columns and nameless.isdisjoint(fetchers or ())
+    count_nameless = {"procrastinate_fetch_job", "procrastinate_fetch_job_v1"}
+    has_heartbeats = "worker_id" in jobs.columns and count_nameless.isdisjoint(fetchers or ())
     if not has_heartbeats:
         name = f"{'3.0' if has_abort_flag else '2.15'}, which does not show stalled jobs"
     else:

@@ -156,8 +156,8 @@ class ProcrastinateStore(SqlStore):
     def fleet(self) -> Fleet:
         return self.schema.workers.fleet()
 
-    def standing_gaps(self) -> list[Gap]:
-        return [*super().standing_gaps(), *_STANDING_GAPS]
+    def store_gaps(self) -> list[Gap]:
+        return [*super().store_gaps(), *_STANDING_GAPS]
 
     def describe(self, job: Job) -> dict[str, Any]:
         events = self.db.rows(

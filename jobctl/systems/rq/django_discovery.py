@@ -11,8 +11,8 @@ from django.conf import settings
 from jobctl.common.option_values import registry_specs
 from jobctl.registry.connection_urls import locate, redis_client_url
 from jobctl.registry.django_project import Installation
-from jobctl.registry.module_handlers import Project
-from jobctl.systems.rq.module_registry import Functions
+from jobctl.registry.module_handlers import DjangoHandlers
+from jobctl.systems.rq.module_registry import ModuleHandlers
 from jobctl.systems.rq.release_differences import encoding_of
 
 
@@ -30,7 +30,10 @@ def discover() -> list[Installation]:
     guards = os.environ.get("JOBCTL_REGISTRY") or getattr(settings, "JOBCTL_REGISTRY", None) or ""
     specs, decoder = registry_specs(guards if isinstance(guards, str) else ",".join(guards))
     encodings = {name: _encoding(each) for name, each in queues.items()}
-    registries = [Project(Functions, native={"rq": encodings}), *filter(None, [*specs, decoder])]
+    registries = [
+        DjangoHandlers(ModuleHandlers, native={"rq": encodings}),
+        *filter(None, [*specs, decoder]),
+    ]
     prefix = Queue.redis_queues_keys.removesuffix(":queues")
     locations = (locate("rq", partial(url, name), namespace=prefix, label=name) for name in queues)
     return [Installation(location, registries) for location in locations]

@@ -10,7 +10,7 @@ from jobctl.backends.counting import tally
 from jobctl.backends.gaps import Evidence, Gap, Unseen
 from jobctl.backends.redis import RedisServer, paging
 from jobctl.backends.redis.guard_records import RedisGuardRecords
-from jobctl.common.option_values import format_duration
+from jobctl.common.formatting import format_duration
 from jobctl.model import IN_FLIGHT, Count, Job, Selection, State
 from jobctl.systems.rq.keys import Keys, location_of, read_time
 from jobctl.systems.rq.reader import Scan

@@ -20,7 +20,7 @@ def claims(module: ModuleType) -> bool:
     return is_installed("django_rq")
 
 
-class Functions(module_handlers.Functions):
+class ModuleHandlers(module_handlers.ModuleHandlers):
     """Finds RQ's handlers in a module by their import paths."""
 
     depth = 2  # a function in the module, or a static method of a class there

@@ -7,7 +7,7 @@ from typing import Any
 
 from jobctl.backends.gaps import Evidence
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.redis import RedisServer, RedisStore, pairs, spellings, text
+from jobctl.backends.redis import RedisServer, RedisStore, pairs, prefix_spellings, text
 from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.backends.store import Finding, Options, Store, Traits
@@ -50,7 +50,9 @@ def detect(server: RedisServer, namespace: str | None, options: Options) -> list
     if namespace is None:
         found = [fsdecode(key).rpartition(":")[0] for key in server.keyspace.search(rb":queues$")]
         return [prefix for prefix in found if Indexes(server, Keys(prefix)).queues]
-    return [prefix for prefix in spellings(namespace) if Indexes(server, Keys(prefix)).queues][:1]
+    return [
+        prefix for prefix in prefix_spellings(namespace) if Indexes(server, Keys(prefix)).queues
+    ][:1]
 
 
 def attach(server: RedisServer, namespace: str, options: Options) -> Store:
@@ -69,14 +71,14 @@ def _worker_releases(server: RedisServer, keys: Keys) -> list[str]:
 class RqStore(RedisStore):
     """The RQ queues under one key prefix."""
 
-    ledger: RedisGuardRecords
+    redis_guard_records: RedisGuardRecords
     jobs_expire = True
     lua_steps = writes.STEPS
     _rate_limits: RateLimits  # of the write that was planned last
 
     def __init__(self, server: RedisServer, namespace: str, options: Options) -> None:
         self._keys = Keys(namespace)
-        self.ledger = RedisGuardRecords(server, self._keys.prefix)
+        self.redis_guard_records = RedisGuardRecords(server, self._keys.prefix)
         setting = known_keys(options.table, ("serializer",), "[rq]").get("serializer")
         setting = None if setting is None else choice(setting, (PICKLE, JSON), "[rq] serializer")
         self._serializers = Serializers(setting, self.fleet, options.app or {})
@@ -167,7 +169,9 @@ class RqStore(RedisStore):
     def examine(self) -> list[Finding]:
         server, keys = self.server, self._keys
         findings = super().examine()
-        findings.append(self.ledger.examine("rq worker --worker-class jobctl.guards.rq.Worker"))
+        findings.append(
+            self.redis_guard_records.examine("rq worker --worker-class jobctl.guards.rq.Worker")
+        )
         versions = _worker_releases(server, keys)
         running = f"Workers run RQ {', '.join(versions)}." if versions else "No worker is running."
         findings.append(Finding("rq", "ok" if versions else "note", running))

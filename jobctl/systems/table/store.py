@@ -333,8 +333,8 @@ class TableStore(SqlStore):
         what = "Your table shows only the workers that hold a job, and the queues of those jobs."
         return Fleet(workers_of_running_jobs(self), Gap(Unseen.WORKERS, what))
 
-    def standing_gaps(self) -> list[Gap]:
-        gaps = super().standing_gaps()
+    def store_gaps(self) -> list[Gap]:
+        gaps = super().store_gaps()
         if self._stored_values({State.FAILED}):
             what = "A `failed` row does not say whether the job reached its handler."
             remedy = "Have the worker store quarantined or dead, and map them in [table.states]."

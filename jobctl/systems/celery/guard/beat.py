@@ -14,7 +14,7 @@ from celery import beat, signals
 
 from jobctl.formats.payload import VERSION_HEADER, VERSION_KEY, call_payload
 from jobctl.registry.django_project import is_installed
-from jobctl.systems.celery.canvas import Step, linked_steps, mapping, passed_steps
+from jobctl.systems.celery.canvas import CanvasStep, linked_steps, mapping, passed_steps
 from jobctl.systems.celery.guard.app_guard import AppGuard
 
 _ROW_NAME = "periodic_task_name"  # django-celery-beat's header, and before its 2.7 an option
@@ -42,7 +42,7 @@ def patch_beat(guard: AppGuard) -> None:
 
 def _stamp_entry(guard: AppGuard, entry: dict[str, Any]) -> None:
     """Stamp a schedule entry and its steps with the current version, unless they state one."""
-    own = Step(entry, "nothing")
+    own = CanvasStep(entry, "nothing")
     passed = passed_steps([entry.get("args"), entry.get("kwargs")])
     for step in [own, *linked_steps(own.options), *passed]:
         contract = guard.gate.contract(step.name) if "task" in step.signature else None

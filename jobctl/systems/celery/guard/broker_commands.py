@@ -12,8 +12,7 @@ import redis
 from jobctl.formats.guard_records import FailureRecord, storable
 from jobctl.guards.redis_stats import NOW, GuardStats
 from jobctl.model import State
-from jobctl.systems.celery.guard.retention import SWEEP, Retention
-from jobctl.systems.celery.parked import (
+from jobctl.systems.celery.dead_letters import (
     EXPIRES_AT,
     FOLLOWED_KEY,
     PARKED_KEY,
@@ -21,6 +20,7 @@ from jobctl.systems.celery.parked import (
     SWEEP_KEY,
     parked_record,
 )
+from jobctl.systems.celery.guard.retention import SWEEP, Retention
 
 MOST_LOST_RUNS = 5
 RUNS_LIFE = 30 * 86400  # seconds. It must outlast a visibility timeout and a long queue

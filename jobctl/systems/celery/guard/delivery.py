@@ -24,19 +24,19 @@ from jobctl.model import Call, State, Verdict
 from jobctl.registry.failures import Undecodable
 from jobctl.systems.celery.canvas import (
     SIGNATURE_MARK,
-    Step,
+    CanvasStep,
     errbacks,
     linked_steps,
     mapping,
     passed_steps,
 )
+from jobctl.systems.celery.dead_letters import ENQUEUED_AT, REQUEUED_AS, made_up_id
 from jobctl.systems.celery.guard.app_guard import ARRIVED, STORED_CALL, AppGuard, StoredCall
 from jobctl.systems.celery.guard.broker_commands import MOST_LOST_RUNS, PoppedMessage
 from jobctl.systems.celery.guard.dead_letters import NEARLY_FULL, TRY_AGAIN_IN, DeadLetters
 from jobctl.systems.celery.guard.inflight_tracker import InflightJob, free_prefetch_slot
 from jobctl.systems.celery.guard.request_hooks import Admission
-from jobctl.systems.celery.held import Held, Named
-from jobctl.systems.celery.parked import ENQUEUED_AT, REQUEUED_AS, made_up_id
+from jobctl.systems.celery.inflight_records import InflightRecord, TaskSummary
 
 _NOT_ACCEPTED = Refusal(Verdict.UNDECODABLE, "accept_content does not allow the content type")
 _INVALID = Refusal(Verdict.UNDECODABLE, "the message has an invalid ETA, expiry or body")
@@ -83,7 +83,7 @@ def _version(message: Any, contents: _Contents) -> int | None:
     return version_of(None, header=stamp) if stamp else None
 
 
-def _steps(message: Any, contents: _Contents) -> tuple[list[Step], list[Step]]:
+def _steps(message: Any, contents: _Contents) -> tuple[list[CanvasStep], list[CanvasStep]]:
     """Return the canvas steps that are linked to the job, and those among its arguments."""
     links, call = contents.links or {}, contents.call
     linked = list(linked_steps(links)) if any(links.values()) else []
@@ -92,13 +92,15 @@ def _steps(message: Any, contents: _Contents) -> tuple[list[Step], list[Step]]:
     return linked, []
 
 
-def _describe_job(message: Any, contents: _Contents, list_key: str | None, job_id: object) -> Held:
+def _describe_job(
+    message: Any, contents: _Contents, list_key: str | None, job_id: object
+) -> InflightRecord:
     """Describe a job and the steps behind it, for the worker's record."""
     name = contents.name and valid_unicode(contents.name)
-    job = Named(valid_unicode(job_id), name, _version(message, contents), list_key)
+    job = TaskSummary(valid_unicode(job_id), name, _version(message, contents), list_key)
     linked, passed = _steps(message, contents)
     steps = [step.named(job.id, at) for at, step in enumerate([*linked, *passed], 1)]
-    return Held(valid_unicode(message.delivery_tag), job, steps)
+    return InflightRecord(valid_unicode(message.delivery_tag), job, steps)
 
 
 def _job_id(message: Any, contents: _Contents) -> object:
@@ -220,7 +222,9 @@ class Receiver:
             try:
                 held = _describe_job(message, contents, None, job_id)
             except Exception:
-                held = Held(tag, Named(valid_unicode(job_id), None, None, None), [])  # any name
+                held = InflightRecord(
+                    tag, TaskSummary(valid_unicode(job_id), None, None, None), []
+                )  # any name
             message.jobctl_inflight = self._tracker.record(message, held)
 
     def _release(self, message: Any) -> None:
@@ -257,7 +261,7 @@ class Receiver:
         if self._stats.is_nearly_full():
             return self._dead_letters.count_as_lost(entry, NEARLY_FULL)
         try:
-            self._dead_letters.park(entry, CORRUPT.parking())
+            self._dead_letters.park(entry, CORRUPT.failure_record())
         except redis.RedisError as error:
             log.error("A corrupt entry could not be parked, and stays in its queue: %r", error)
             self._broker.put_back(entry)
@@ -410,7 +414,7 @@ class Receiver:
         inflight = _inflight_job(message)
         try:
             if not inflight or self._tracker.start(inflight):
-                self._dead_letters.park(delivery, refusal.parking())
+                self._dead_letters.park(delivery, refusal.failure_record())
         except redis.RedisError as error:
             log.error("Job %s could not be parked yet: %r", delivery.job_id, error)
             self._postpone(message, delivery, TRY_AGAIN_IN)

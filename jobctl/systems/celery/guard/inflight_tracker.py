@@ -34,16 +34,16 @@ from jobctl.systems.celery.guard.broker_commands import (
     PoppedMessage,
     Script,
 )
-from jobctl.systems.celery.held import (
+from jobctl.systems.celery.inflight_records import (
     HELD_KEY,
     MARK,
     STARTED,
+    TRACKED_AT,
     VISIBILITY,
     WAITING,
-    WATCHED,
     WITHDRAWN_KEY,
-    Held,
-    Mark,
+    ClaimMark,
+    InflightRecord,
     identity,
     node_of,
 )
@@ -80,8 +80,8 @@ _RELEASE = "redis.call('HDEL', KEYS[1], unpack(ARGV))"
 # KEYS[3]: the guard's stats. ARGV: the visibility timeout.
 # Returns the number of records, and the withdrawals.
 _BEAT = f"""{NOW}
-redis.call('HDEL', KEYS[3], '{WATCHED}')
-redis.call('HSET', KEYS[3], '{WATCHED}', string.format('%d', now), '{VISIBILITY}', ARGV[1])
+redis.call('HDEL', KEYS[3], '{TRACKED_AT}')
+redis.call('HSET', KEYS[3], '{TRACKED_AT}', string.format('%d', now), '{VISIBILITY}', ARGV[1])
 return {{redis.call('HLEN', KEYS[1]), redis.call('SRANDMEMBER', KEYS[2], {BATCH})}}
 """
 
@@ -144,28 +144,30 @@ class InflightTracker(RedisHeartbeatStore):
         """Use a new channel, and rewrite the record at the next beat, as Redis may have lost it."""
         self._channel, self._is_behind = channel, True
 
-    def claim(self, message: Any, list_key: bytes, held: Held, *, has_eta: bool) -> InflightJob:
+    def claim(
+        self, message: Any, list_key: bytes, held: InflightRecord, *, has_eta: bool
+    ) -> InflightJob:
         """Record a job and claim it. If the result has no `claimed_at`, Kombu has yet to claim."""
         if not self._channel.ack_emulation:
             return self.record(message, held)
         inflight = InflightJob(identity(held.job.id, held.tag), held.dump(), message, has_eta)
-        mark = Mark(self.worker_id, time.time(), list_key.decode())
+        mark = ClaimMark(self.worker_id, time.time(), list_key.decode())
         route = (message.delivery_info["exchange"], message.delivery_info["routing_key"])
         entry = dumps([{**message._raw, MARK: mark}, *route])  # type: ignore[no-untyped-call]
-        earlier = Mark.load(message._raw.get(MARK))
+        earlier = ClaimMark.load(message._raw.get(MARK))
         if self._add(inflight, [message.delivery_tag, mark.claimed_at, entry], earlier):
             inflight.claimed_at = mark.claimed_at
             virtual.QoS.append(self._channel.qos, message, message.delivery_tag)  # type: ignore[no-untyped-call]
         return inflight
 
-    def record(self, message: Any, held: Held) -> InflightJob:
+    def record(self, message: Any, held: InflightRecord) -> InflightJob:
         """Record a job whose claim, if it has one, is Kombu's."""
         inflight = InflightJob(identity(held.job.id, held.tag), held.dump(), message, has_eta=False)
         inflight.has_had_round_trip = True
         self._add(inflight, [], None)
         return inflight
 
-    def _add(self, inflight: InflightJob, claim: list[Any], earlier: Mark | None) -> bool:
+    def _add(self, inflight: InflightJob, claim: list[Any], earlier: ClaimMark | None) -> bool:
         """Track a job, and write its record. False if the write failed."""
         keys = [*self._keys, *self._broker.claims]
         # An earlier holder's copy is withdrawn, so that a change to this one is a change to all.

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from jobctl.formats.payload import VERSION_HEADER
 from jobctl.guards.admission import log, version_in
 from jobctl.model import Call
-from jobctl.systems.celery.canvas import Step, linked_steps, passed_steps
+from jobctl.systems.celery.canvas import CanvasStep, linked_steps, passed_steps
+from jobctl.systems.celery.dead_letters import ENQUEUED_AT
 from jobctl.systems.celery.guard.app_guard import ARRIVED, STORED_CALL, AppGuard, StoredCall
 from jobctl.systems.celery.guard.beat import entry_headers
 from jobctl.systems.celery.guard.task_wrappers import note_retry
-from jobctl.systems.celery.parked import ENQUEUED_AT
 
 
 class _Outgoing(NamedTuple):
@@ -120,7 +120,7 @@ def _has_forwarded_stamp(guard: AppGuard, name: str, headers: dict[str, Any] | N
     return headers is own or (is_own_stamp and guard.task(name) is not None)
 
 
-def _stamp_step(guard: AppGuard, step: Step) -> None:
+def _stamp_step(guard: AppGuard, step: CanvasStep) -> None:
     """Stamp a canvas step that has no version yet, and validate it if its arguments are known."""
     contract = guard.gate.contract(step.name)
     if not contract or step.stamp is not None or ARRIVED in step.options:

@@ -354,7 +354,7 @@ class GuardedRequest:
     ) -> FailureRecord | None:
         """Return the record to park a failed job with, or None if it must not be parked."""
         if isinstance(error, DoesNotBind):
-            return Refusal(Verdict.UNDECODABLE, str(error)).parking()
+            return Refusal(Verdict.UNDECODABLE, str(error)).failure_record()
         if outcome.events & _NOT_DEAD or self._already_revoked or isinstance(error, Ignore | Retry):
             return None
         if self.has_returned and self.has_returned():

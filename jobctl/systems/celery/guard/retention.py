@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jobctl.errors import UsageError
 from jobctl.guards.redis_stats import NOW
-from jobctl.systems.celery.parked import EXPIRES_AT
+from jobctl.systems.celery.dead_letters import EXPIRES_AT
 
 KEEP_DEAD_FOR = timedelta(days=30)
 MAX_DEAD_BYTES = 64 << 20

@@ -174,9 +174,9 @@ def _binding_refusal(
     if not code or any(frame.f_code is code for frame, _ in traceback.walk_tb(error.__traceback__)):
         return None
     if signature.is_certain:
-        return guard.gate.misfit(call, signature)
+        return guard.gate.signature_mismatch(call, signature)
     # A decorator may fail after the handler has returned. Python names a function that it cannot
     # bind arguments to.
     if isinstance(error, TypeError) and str(error).startswith(f"{handler.__qualname__}() "):
-        return guard.gate.misfit(call, signature) or _DECORATOR_MISMATCH
+        return guard.gate.signature_mismatch(call, signature) or _DECORATOR_MISMATCH
     return None

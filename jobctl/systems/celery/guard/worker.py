@@ -22,7 +22,7 @@ from jobctl.systems.celery.guard.request_hooks import (
     patch_request_classes,
 )
 from jobctl.systems.celery.guard.task_wrappers import patch_tasks
-from jobctl.systems.celery.held import ASKED, ON_RECORD
+from jobctl.systems.celery.inflight_records import INSPECT_COMMANDS, WORKER_ID_FIELD
 from jobctl.systems.celery.serializers import Serializers
 
 
@@ -124,7 +124,7 @@ class _GuardStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
 def _patch_inspect_commands(worker_id: str) -> None:
     """Patch the remote control commands that `--ask-workers` sends."""
-    for command in ASKED:
+    for command in INSPECT_COMMANDS:
         Panel.data[command] = _with_jobctl_reply(Panel.data[command], worker_id)
 
 
@@ -137,6 +137,6 @@ def _with_jobctl_reply(original: Callable[..., Any], worker_id: str) -> Callable
 
     @wraps(original)
     def answer(panel: Any, jobctl: bool = False, **arguments: Any) -> Any:
-        return {ON_RECORD: worker_id} if jobctl else original(panel, **arguments)
+        return {WORKER_ID_FIELD: worker_id} if jobctl else original(panel, **arguments)
 
     return answer

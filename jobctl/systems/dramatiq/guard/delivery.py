@@ -141,7 +141,7 @@ class Admission(GuardMiddleware):
             admitted = call if is_valid else admitted
         if isinstance(admitted, Refusal) or not (signature and signature.is_certain):
             return admitted
-        return gate.misfit(admitted, signature) or admitted
+        return gate.signature_mismatch(admitted, signature) or admitted
 
     def after_process_message(self, broker: Any, message: Any, **outcome: Any) -> None:
         current_message.set((message._message, False))

@@ -131,7 +131,7 @@ class GuardedConsumer(dramatiq.Consumer):
             is_over = False
         else:
             redis_id = message.options[REDIS_ID]
-            is_over = not self._quarantine(redis_id, message.actor_name, refusal.parking())
+            is_over = not self._quarantine(redis_id, message.actor_name, refusal.failure_record())
         self._inner.queued_message_ids.discard(message.message_id)
         # The Results middleware must not store a failure for a job that is not over.
         message.failed = is_over
@@ -186,7 +186,7 @@ class GuardedConsumer(dramatiq.Consumer):
         """Find the Redis ids of corrupt messages, which do not say them, among our claims."""
         for redis_id, raw in self._scripts.claimed().items():
             if raw in self._undecoded or (None in self._undecoded and _is_stored_corrupt(raw)):
-                self._unparked[redis_id] = None, CORRUPT.parking()
+                self._unparked[redis_id] = None, CORRUPT.failure_record()
         self._undecoded.clear()
 
     def _retry_parking(self) -> None:
@@ -223,7 +223,9 @@ def _failure_record_for(error: BaseException | None, actor: Any) -> FailureRecor
     if isinstance(error, SkipMessage):
         return FailureRecord.dead(error, "expired" if "age limit" in str(error) else "rejected")
     return (
-        _MISMATCH.parking() if did_not_bind(handler_of(actor), error) else FailureRecord.dead(error)
+        _MISMATCH.failure_record()
+        if did_not_bind(handler_of(actor), error)
+        else FailureRecord.dead(error)
     )
 
 

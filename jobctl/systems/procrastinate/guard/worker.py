@@ -250,7 +250,7 @@ class WorkerGuard:
 
     async def _quarantine(self, job: jobs.Job, refusal: Refusal) -> bool:
         is_parked = await self._try_write(
-            job, "parked", queries.QUARANTINE, lambda: _record_arguments(refusal.parking())
+            job, "parked", queries.QUARANTINE, lambda: _record_arguments(refusal.failure_record())
         )
         if is_parked:
             log.warning("Job %s is quarantined: %s.", job.id, refusal.reason)
@@ -303,7 +303,7 @@ class WorkerGuard:
         task = self._app.tasks.get(job.task_name)
         if not (task and did_not_bind(task.func, error)):
             return None
-        return self._gate.misfit(Call((), job.task_kwargs), self._signature(task))
+        return self._gate.signature_mismatch(Call((), job.task_kwargs), self._signature(task))
 
 
 def _deferred_at(job: jobs.Job) -> float | None:

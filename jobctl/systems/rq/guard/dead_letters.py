@@ -43,7 +43,7 @@ def _quarantine(worker: BaseWorker, job: Job, execution: Any, refused: Refused) 
     times = [utcformat(each) if each else "" for each in (job.enqueued_at, job.ended_at)]
     error = "".join(traceback.format_exception(refused))
     with worker.connection.pipeline() as pipeline:
-        pipeline.hset(job.key, FAILURE_FIELD, refused.refusal.parking(times=times).dump())
+        pipeline.hset(job.key, FAILURE_FIELD, refused.refusal.failure_record(times=times).dump())
         job.set_status(JobStatus.FAILED, pipeline=pipeline)
         job.failed_job_registry.add(job, ttl=_FOREVER, exc_string=error, pipeline=pipeline)
         Result.create_failure(job, _FOREVER, exc_string=error, pipeline=pipeline)

@@ -119,7 +119,7 @@ class Delivery:
                 self._refuse_unroutable(error)
             # Behind a decorator or a job class, only the call shows whether the arguments bind.
             if did_not_bind(handler, error) and (
-                mismatch := self._gate.misfit(admitted, signature)
+                mismatch := self._gate.signature_mismatch(admitted, signature)
             ):
                 self._refuse(mismatch, error)
             raise

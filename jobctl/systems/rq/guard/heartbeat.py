@@ -23,7 +23,7 @@ from jobctl.systems.rq.guard.process_state import (
     stats_for,
 )
 from jobctl.systems.rq.keys import leased_id
-from jobctl.systems.rq.module_registry import Functions
+from jobctl.systems.rq.module_registry import ModuleHandlers
 from jobctl.systems.rq.release_differences import encoding_of
 
 
@@ -87,5 +87,7 @@ def _app(named: Sequence[str], registries: Sequence[Registry]) -> App | None:
                 if not hasattr(import_module(module), "__path__"):
                     roots[module] = sys.modules[module]
     names = [contract.name for registry in registries for contract in registry.contracts()]
-    handlers = [each for root in roots.values() for each in Functions(root, ()).importable(names)]
+    handlers = [
+        each for root in roots.values() for each in ModuleHandlers(root, ()).importable(names)
+    ]
     return App(handlers, modules=list(roots)) if roots else None

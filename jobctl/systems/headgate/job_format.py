@@ -64,7 +64,7 @@ def traits(namespace: str, refuses_writes: str | None) -> Traits:
     )
 
 
-def unkept(minute_ms: int | None) -> list[Gap]:
+def untraced_success_gaps(minute_ms: int | None) -> list[Gap]:
     """Return a gap if jobs have succeeded and left no trace.
 
     `minute_ms` is the latest minute in which more jobs succeeded than the store still has.
@@ -116,7 +116,7 @@ def schedule(
     return Schedule(schedule_id, kind, 1, queue, spec, from_ms(next_ms), body_of(payload))
 
 
-def complete_parked(
+def add_parked_details(
     job: Job, outcome: object, at_ms: object, parked_ms: int, retention_ms: int, fingerprint: str
 ) -> None:
     """Set a parked job's reason, bundle and expiry.

@@ -4,11 +4,10 @@ import hashlib
 from collections.abc import Callable, Sequence
 from datetime import datetime
 
-from jobctl.backends.store import Preview
 from jobctl.errors import NotEditable
 from jobctl.formats import lossless_json
-from jobctl.model import PARKED, Action, Call, Edit, Job, Record, Skip, SkipReason, State
-from jobctl.systems.headgate.jobs import DEFERRED, ENCRYPTED, INTERNAL, integer, to_ms
+from jobctl.model import PARKED, Call, Edit, Job, Record, Skip, SkipReason, State
+from jobctl.systems.headgate.job_format import DEFERRED, ENCRYPTED, INTERNAL, integer, to_ms
 
 _IS_AVAILABLE = "Headgate does not reschedule a job that is already available"
 _OF_A_WORKFLOW = "a workflow may be waiting for it; cancel it in Headgate"
@@ -43,15 +42,6 @@ def _fingerprint(kind: str, payload: bytes) -> str:
     """Return the fingerprint that Headgate derives from a kind and a payload."""
     parts = (len(part).to_bytes(4, "little") + part for part in (kind.encode(), payload))
     return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
-
-
-def preview(
-    jobs: Sequence[Job], edit: Edit, now: datetime, due_ms: Callable[[Record], object]
-) -> Preview:
-    """Return the skips of a discard or an edit. They rest on the state, which the token guards."""
-    return Preview(
-        discard_skips(jobs) if edit.to is Action.DELETE else edit_skips(jobs, now, due_ms)
-    )
 
 
 def discard_skips(jobs: Sequence[Job]) -> dict[str, Skip]:

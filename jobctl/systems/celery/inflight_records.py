@@ -18,14 +18,14 @@ WITHDRAWN_KEY = "jobctl:celery:withdrawn:"
 MARK = "jobctl_claim"
 # Fields of the guard's stats: when a worker that records its jobs was last seen, in Unix
 # milliseconds, and its visibility timeout in seconds.
-WATCHED, VISIBILITY = "watched", "visibility_timeout"
+TRACKED_AT, VISIBILITY = "watched", "visibility_timeout"
 # In a worker's own record: the content types that it takes, or null for all, and those among
 # Celery's own for which it has another decoder.
 ACCEPTS, OWN_DECODERS = "accepts", "own_decoders"
 # When jobctl sends one of these inspect commands, a guarded worker replies with its id under
 # ON_RECORD.
-ASKED = ("stats", "registered", "scheduled", "reserved", "active")
-ON_RECORD = "jobctl_worker"
+INSPECT_COMMANDS = ("stats", "registered", "scheduled", "reserved", "active")
+WORKER_ID_FIELD = "jobctl_worker"
 
 
 def identity(job_id: object, tag: object) -> str:
@@ -41,7 +41,7 @@ def node_of(worker_id: str) -> str:
     return worker_id.rpartition("/")[0]
 
 
-class Mark(NamedTuple):
+class ClaimMark(NamedTuple):
     """What a guard writes into Kombu's claim, to say which worker made it.
 
     Kombu keeps the mark when it delivers the message again, so it counts only for the claim that
@@ -53,14 +53,14 @@ class Mark(NamedTuple):
     list_key: str  # without the prefix
 
     @classmethod
-    def load(cls, stored: object) -> "Mark | None":
+    def load(cls, stored: object) -> "ClaimMark | None":
         match stored:
             case [str(worker), float(claimed_at), str(list_key)]:
                 return cls(valid_unicode(worker), claimed_at, valid_unicode(list_key))
         return None
 
 
-class Named(NamedTuple):
+class TaskSummary(NamedTuple):
     """The id, name, version and queue of a job, or of a step that follows one."""
 
     id: str
@@ -69,18 +69,18 @@ class Named(NamedTuple):
     queue: str | None
 
 
-class Held(NamedTuple):
+class InflightRecord(NamedTuple):
     """One delivery in a worker's memory, with the steps that follow it."""
 
     tag: str
-    job: Named  # whose queue is the key of its list, without the prefix
-    steps: list[Named]
+    job: TaskSummary  # whose queue is the key of its list, without the prefix
+    steps: list[TaskSummary]
 
     def dump(self) -> bytes:
         return orjson.dumps(self, default=tuple)
 
     @classmethod
-    def load(cls, stored: bytes) -> "Held | None":
+    def load(cls, stored: bytes) -> "InflightRecord | None":
         try:
             tag, job, steps = orjson.loads(stored[len(WAITING) :])
             return cls(str(tag), _named(*job), [_named(*each) for each in steps])
@@ -88,6 +88,6 @@ class Held(NamedTuple):
             return None
 
 
-def _named(job_id: Any, name: Any, version: Any, queue: Any) -> Named:
+def _named(job_id: Any, name: Any, version: Any, queue: Any) -> TaskSummary:
     version = version if type(version) is int else None
-    return Named(str(job_id), name and str(name), version, queue and str(queue))
+    return TaskSummary(str(job_id), name and str(name), version, queue and str(queue))
