@@ -194,6 +194,13 @@ class Job:
     record: Record | None = None  # what a restore or an edit is to store
     receipt: ReceiptSlot | None = None
 
+    # A detail: why this unfinished job cannot run until someone acts. It holds no payload value.
+    stuck: str | None = None
+    started_at: datetime | None = None  # a detail: when a running job's present attempt began
+    via: str | None = (
+        None  # the stored name, where `wire_name` is taken from a dispatcher's payload
+    )
+
     @classmethod
     def bare(cls, wire_name: str | None, version: int | None, body: Body = None) -> "Job":
         """Return a job that is in no store, to ask a registry about."""
@@ -289,6 +296,8 @@ class Count:
     waiting_since: datetime | None = None  # the earliest due time, or else enqueue time
     last_due_at: datetime | None = None
     last_enqueued_at: datetime | None = None
+    stuck: int = 0
+    running_since: datetime | None = None  # the earliest start among running jobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -309,6 +318,7 @@ class WorkerState(StrEnum):
     LIVE = "live"
     STOPPING = "stopping"  # it takes no more jobs
     SILENT = "silent"  # its heartbeat has lapsed: it is gone, or only paused
+    UNKNOWN = "unknown"  # the store names it, and has no heartbeat or connection to judge it by
 
 
 EVERY_QUEUE = "*"

@@ -28,6 +28,9 @@ def tally(jobs: Iterable[Job], *, timed: bool = True) -> list[Count]:
         count.orphans += job.obstacle is SkipReason.MISSING
         count.stalled += bool(job.stalled)
         count.unrouted += job.state is State.RETRYING and job.reason == Verdict.NO_HANDLER
+        count.stuck += bool(job.stuck)
+        if job.started_at and job.state is State.RUNNING:
+            count.running_since = earliest(count.running_since, job.started_at)
         if since := job.due_at or job.enqueued_at:
             count.waiting_since = min(since, count.waiting_since or since)
         else:
@@ -62,6 +65,8 @@ def merged(counts: Iterable[Count]) -> list[Count]:
             total.orphans += count.orphans
             total.stalled += count.stalled
             total.unrouted += count.unrouted
+            total.stuck += count.stuck
+            total.running_since = earliest(total.running_since, count.running_since)
             total.untimed |= count.untimed
             total.waiting_since = earliest(total.waiting_since, count.waiting_since)
             total.last_due_at = latest(total.last_due_at, count.last_due_at)

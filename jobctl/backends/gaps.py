@@ -34,6 +34,8 @@ class Unseen(Enum):
     RUNNING_JOBS = auto()  # jobs in workers' memory, running or fetched ahead
     FOLLOW_UP_JOBS = auto()  # chain steps, callbacks and children that are not stored yet
     SCHEDULES = auto()  # definitions that will make more jobs
+    STORED_SCHEDULES = auto()  # a scheduler is known to store some, and they could not be read
+    STORED_RESULTS = auto()  # results or events are kept, and they could not be read
     RECENT_ENQUEUES = auto()  # the traces on which a drain's quiet period rests
     PARKED_JOBS = auto()  # the system keeps none
     UNROUTED_JOBS = auto()  # a job with no handler is never parked, so only a registry finds it
@@ -58,6 +60,8 @@ AFFECTED_ANSWERS: dict[Unseen, set[Answer]] = {
     Unseen.RUNNING_JOBS: {Answer.STATUS, Answer.RUNNING_COUNT, Answer.DRAIN},
     Unseen.FOLLOW_UP_JOBS: {Answer.DRAIN},
     Unseen.SCHEDULES: {Answer.STATUS, Answer.DRAIN},
+    Unseen.STORED_SCHEDULES: {Answer.STATUS, Answer.DRAIN, Answer.DECODE, Answer.PREFLIGHT},
+    Unseen.STORED_RESULTS: _EVERY_GATE - {Answer.DECODE},
     Unseen.RECENT_ENQUEUES: {Answer.DRAIN},
     Unseen.PARKED_JOBS: {Answer.STATUS, Answer.PARKED_LIST, Answer.CHECK_WITHOUT_REGISTRY},
     Unseen.UNROUTED_JOBS: {Answer.CHECK_WITHOUT_REGISTRY},

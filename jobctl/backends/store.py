@@ -14,6 +14,7 @@ from jobctl.backends.counting import tally
 from jobctl.backends.gaps import Evidence, Gap
 from jobctl.backends.liveness import Fleet
 from jobctl.backends.receipts import Receipts
+from jobctl.backends.recent import Recent, sample_finished
 from jobctl.errors import NotEditable
 from jobctl.model import (
     AppStore,
@@ -199,9 +200,19 @@ class Store(Protocol):
         """Return the jobs that the queue threw away, or None if it may have and cannot tell."""
         return []
 
+    def recent(self, since: datetime) -> Recent:
+        """Return what the store keeps of the jobs that were enqueued since then, and have gone.
+
+        The read is bounded by time and by a sample of each name. Guards' counts are not part of it.
+        Override this where the store has an index by time, events or results.
+        """
+        finished = self.jobs(Selection(states=frozenset({State.FINISHED})), details=True)
+        return sample_finished(finished, since, self.now())
+
     def describe(self, job: Job) -> dict[str, Any]:
         """Return more for `show`: `history` (a list of flat mappings), `traceback`, native fields.
 
+        `parents` and `children` are lists of mappings with `id`, `wire_name` and `state`.
         Fields that repeat payload values go under `private`, which only --payload shows.
         """
         return {}

@@ -27,6 +27,7 @@ _WAIVED_BY: dict[Unseen, str] = {
     Unseen.RUNNING_JOBS: State.RUNNING,
     Unseen.FOLLOW_UP_JOBS: State.BLOCKED,
     Unseen.SCHEDULES: SCHEDULES,
+    Unseen.STORED_SCHEDULES: SCHEDULES,
 }
 
 

@@ -1,6 +1,6 @@
 """The base class of every Store on Redis."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from os import fsencode
 
@@ -69,6 +69,13 @@ class RedisStore(BaseStore):
     def examine(self) -> list[Finding]:
         refusal = self.traits.refuses_writes
         return examine_server(self.server, self._key, self._requeue_commands, refusal)
+
+    def unknown_keys(self) -> Iterable[bytes]:
+        """Return the keys under the system's own prefix that are of no kind which it knows.
+
+        Before a drain says yes, those that could hold jobs are searched for the name.
+        """
+        return ()
 
     def plan_writes(self, jobs: Sequence[Job], edit: Edit, *, is_preview: bool) -> WritePlan:
         """Decide each job's write or skip, by reading only.
