@@ -124,7 +124,7 @@ STEPS = [
     (worker_guard, "counts_for"),
     (worker_guard, "did_not_bind"),
     (worker_guard, "_record_arguments"),
-    (worker_guard.WorkerGuard, "_new_presence"),
+    (worker_guard.WorkerGuard, "_new_heartbeat"),
     (traffic_counts, "version_of_job"),
     (Counters, "note_dequeue"),
     (fetch_and_finish, "claim_on"),
