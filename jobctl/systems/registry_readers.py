@@ -1,7 +1,7 @@
 """Finds each system's readers of an application, by the names of their files.
 
 app_registry.py         CLASSES and read(app): the library's own app or broker
-module_registry.py      Functions(module, caveats): a module whose import paths are wire names,
+module_registry.py      ModuleHandlers(module, caveats): a module whose import paths are wire names,
                         and claims(module): whether the application seems to run it on this system
 name_list_registry.py   read_names(text, path): a file that lists wire names
 django_discovery.py     discover(): how the Django project uses this system, if it does
