@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jobctl.common.name_rules import NameRules, Rules
 from jobctl.common.option_values import choice, duration, expand_path, known_keys, registry_specs
+from jobctl.config.name_tables import parse_names
 from jobctl.errors import UsageError
 from jobctl.formats.text_files import read_text
 from jobctl.systems import SYSTEMS
@@ -42,7 +44,12 @@ class Settings:
     ignore: tuple[str, ...]
     ask_workers: bool
     tables: Mapping[str, Mapping[str, Any]]
+    names: NameRules
     file: Path | None
+
+    def rules_for(self, name: str | None) -> Rules:
+        """Return what the `[names]` tables say about a wire name."""
+        return self.names.rules_for(name)
 
     @property
     def journal(self) -> Path:
@@ -112,6 +119,7 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
         ignore=texts("ignore"),
         ask_workers=_SWITCH[choice(value("ask_workers") or False, _SWITCH, "ask_workers")],
         tables={name: saved.get(name, {}) for name in _TABLES},
+        names=parse_names(saved.get("names", {})),
         file=file,
     )
 
@@ -168,7 +176,7 @@ def _own_table(file: Path) -> object:
 
 def _checked(table: object, more_tables: tuple[str, ...], where: str) -> dict[str, Any]:
     """Return a settings table, or raise UsageError for an unknown key or a wrong type."""
-    settings = dict(known_keys(table, (*_VALUES, *_TABLES, *more_tables), where))
+    settings = dict(known_keys(table, (*_VALUES, *_TABLES, "names", *more_tables), where))
     for key, value in settings.items():
         if key not in _VALUES:
             if not isinstance(value, dict):
