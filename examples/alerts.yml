@@ -44,6 +44,24 @@ groups:
         annotations:
           summary: "The queue threw away {{ $value }} {{ $labels.wire_name }} jobs in the last day"
           next: jobctl doctor
+      - alert: JobsStranded
+        expr: jobctl_stranded_jobs > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} {{ $labels.wire_name }} jobs failed lately, and will not decode"
+          next: jobctl decode --state dead,failed --since 1d
+      - alert: JobsStuck
+        expr: jobctl_stuck_jobs > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} {{ $labels.wire_name }} jobs cannot run until someone acts"
+          next: jobctl list --state ready,scheduled,retrying,blocked
+      - alert: JobsRunningTooLong
+        expr: jobctl_oldest_running_age_seconds > 86400
+        labels: { severity: warning }
+        annotations:
+          summary: "A {{ $labels.wire_name }} job has run for a day, and its worker may be gone"
+          next: jobctl list --state running
       - alert: JobsUnserved
         expr: jobctl_unserved_jobs > 0
         labels: { severity: warning }

@@ -18,7 +18,7 @@ class State(StrEnum):
     QUARANTINED = "quarantined"
     DEAD = "dead"
     FAILED = "failed"
-    # Done, cancelled or gone. Never shown, but it proves that a name exists.
+    # Done, cancelled or gone. It is read only when asked for, and no change takes it.
     FINISHED = "finished"
 
 
@@ -197,9 +197,8 @@ class Job:
     # A detail: why this unfinished job cannot run until someone acts. It holds no payload value.
     stuck: str | None = None
     started_at: datetime | None = None  # a detail: when a running job's present attempt began
-    via: str | None = (
-        None  # the stored name, where `wire_name` is taken from a dispatcher's payload
-    )
+    # The stored name, where `wire_name` is taken from a dispatcher's payload.
+    via: str | None = None
 
     @classmethod
     def bare(cls, wire_name: str | None, version: int | None, body: Body = None) -> "Job":
@@ -384,6 +383,7 @@ class Selection:
     stalled: bool = False
     where: tuple[tuple[tuple[str, ...], str], ...] = ()  # paths in the payload, and their values
     states_named: bool = False  # by the user, and not by default
+    with_stuck: bool = False  # a stuck job is selected too, whatever its state
 
     def admits(self, wire_name: str | None, version: int | None, state: State) -> bool:
         """Return whether a job of this name, version and state is selected."""

@@ -30,7 +30,9 @@ class Fleet(NamedTuple):
 
     @property
     def live(self) -> list[Worker]:
-        return [each for each in self.workers if each.state is WorkerState.LIVE]
+        """The workers that take jobs, or may: one in the state `unknown` cannot be ruled out."""
+        taking = (WorkerState.LIVE, WorkerState.UNKNOWN)
+        return [each for each in self.workers if each.state in taking]
 
     @property
     def is_known(self) -> bool:

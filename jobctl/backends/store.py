@@ -62,6 +62,7 @@ class Traits:
     # False where nothing in the store shows that a running job's worker has gone.
     sees_stalls: bool = True
     reclaims: bool = False  # any worker takes back a stalled job by itself
+    frees_stuck: bool = False  # Action.QUEUE takes a stuck job too, and lets it run
     # A job that is due further ahead than this is delivered again meanwhile, and so runs twice.
     redelivers_after: timedelta | None = None
     # A job with no handler is retried, and the store records that error.

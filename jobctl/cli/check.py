@@ -11,14 +11,15 @@ from typing import Annotated
 from jobctl.cli import output
 from jobctl.cli.options import Text, Texts, flag
 from jobctl.cli.printer import Printer
+from jobctl.common.formatting import pluralize
 from jobctl.common.redaction import redact
 from jobctl.config.session import Session
 from jobctl.errors import JobctlError, StoreDown
-from jobctl.model import Selection
+from jobctl.model import Selection, Verdict
 from jobctl.operations import check as checking
 from jobctl.operations import suggested_repairs
 from jobctl.operations.check import Health, Policy, Problem
-from jobctl.operations.check_metrics import METRICS, OLDEST_READY, Level
+from jobctl.operations.check_metrics import METRICS, Level, Measurements
 
 _STATUS_PROBLEMS = 3
 
@@ -35,9 +36,10 @@ def check(
     ] = None,
 ) -> int:
     """Exits 0 OK, 1 WARNING, 2 CRITICAL or 3 UNKNOWN, and ends within --timeout. A metric is a
-    state, in-flight, stalled, oldest-ready, unserved, overdue, will-repeat, recently-failed,
-    recently-crashed, recently-dead, expiring, dropped, evictable, will-fail, lossy or unchecked.
-    A limit of `off` silences one. With no registry, guarded workers give the verdicts.
+    state, in-flight, stalled, stuck, oldest-ready, oldest-running, unserved, overdue, will-repeat,
+    recently-failed, recently-crashed, recently-dead, expiring, dropped, stranded, evictable,
+    will-fail, lossy or unchecked. A limit of `off` silences one. With no registry, guarded workers
+    give the verdicts.
 
     \b
     Example: jobctl check --quiet --warn dead=100 --crit oldest-ready=15m
@@ -115,11 +117,13 @@ def _write_metrics(path: Path, health: Health) -> None:
 
 
 def _print_json(printer: Printer, health: Health) -> None:
+    verdicts = health.measures.verdicts if health.measures else None
     printer.json(
         {
             "status": health.level.name,
             "problems": [{**vars(each), "level": each.level.name} for each in health.problems],
             "metrics": _totals(health),
+            "checked": None if verdicts is None else verdicts.total(),
         }
     )
 
@@ -128,20 +132,35 @@ def _totals(health: Health) -> dict[str, int | None]:
     return {metric: health.measures.total(metric) for metric in METRICS} if health.measures else {}
 
 
-def _all_clear(totals: dict[str, int | None]) -> str:
+def _all_clear(measures: Measurements, totals: dict[str, int | None]) -> str:
     """Return the summary of an OK result, which claims only what was checked."""
     claims = [checking.described("in-flight", totals["in-flight"] or 0)]
     if totals["running"] is None:
         claims.append("running ones not seen")
     if totals["quarantined"] == 0:
         claims.append("none quarantined")
-    if totals["unchecked"] is None:
-        claims.append("payloads not checked")
-    elif totals["unchecked"]:
-        claims.append(f"{totals['unchecked']:,} not checked")
-    elif not (totals["will-fail"] or totals["lossy"]):
-        claims.append("all decode")
+    claims += _payload_claims(measures, totals)
+    if gap := measures.workers_gap:
+        claims.append(f"workers not seen. {gap.step}" if gap.step else "workers not seen")
     return ", ".join(claims)
+
+
+def _payload_claims(measures: Measurements, totals: dict[str, int | None]) -> list[str]:
+    """Return how many jobs were checked, and whether all of them decode."""
+    if measures.verdicts is None:
+        return ["payloads not checked"]
+    checked = measures.verdicts.total() - measures.verdicts[Verdict.UNCHECKED]
+    unchecked = max(measures.verdicts[Verdict.UNCHECKED], totals["unchecked"] or 0)
+    if not (checked or unchecked):
+        return ["no payloads to check"]
+    claims = [f"{checked:,} checked"]
+    if unchecked:
+        claims.append(f"{unchecked:,} not checked")
+    if measures.failing_parked:
+        claims.append(f"{pluralize(measures.failing_parked, 'parked job')} will not decode")
+    if not (unchecked or measures.failing_parked or totals["will-fail"] or totals["lossy"]):
+        claims.append("all decode")
+    return claims
 
 
 def _performance_data(totals: dict[str, int | None], policy: Policy) -> str:
@@ -150,7 +169,7 @@ def _performance_data(totals: dict[str, int | None], policy: Policy) -> str:
     for metric, value in totals.items():
         limits = (policy.overall.get((metric, level)) for level in (Level.WARNING, Level.CRITICAL))
         bounds = ";".join("" if limit is None else f"{limit:.0f}" for limit in limits)
-        unit = "s" if metric == OLDEST_READY else ""
+        unit = "s" if METRICS[metric].is_age else ""
         shown = "U" if value is None else f"{value}{unit}"
         performance.append(f"{metric}={shown};{bounds};0")
     return f" | {' '.join(performance)}" if performance else ""
@@ -159,7 +178,9 @@ def _performance_data(totals: dict[str, int | None], policy: Policy) -> str:
 def _print_status(printer: Printer, health: Health, policy: Policy, filters: Selection) -> None:
     """Print the status line with its performance data, each problem, and the next step."""
     totals, problems = _totals(health), health.problems
-    summary = "; ".join(each.text for each in problems[:_STATUS_PROBLEMS]) or _all_clear(totals)
+    summary = "; ".join(each.text for each in problems[:_STATUS_PROBLEMS])
+    if health.measures and not problems:
+        summary = _all_clear(health.measures, totals)
     print(f"JOBCTL {health.level.name} - {_one_line(summary)}{_performance_data(totals, policy)}")
     if not health.measures:
         return
@@ -175,6 +196,11 @@ def _print_status(printer: Printer, health: Health, policy: Policy, filters: Sel
         printer.repair(repair, filters)
     elif worst == "will-fail" and not printer.session.checker:
         printer.next_step("list", "--state", "retrying")
+    elif worst == "stuck":
+        stuck = [each for each in health.measures.counts if each.stuck]
+        names = sorted({each.wire_name for each in stuck if each.wire_name})
+        states = ",".join(sorted({each.state for each in stuck}))
+        printer.next_step("list", *names[:_STATUS_PROBLEMS], "--state", states)
     elif worst:
         printer.next_step(*METRICS[worst].next_step)
 

@@ -58,6 +58,7 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
                 given = flags | {"session": session, "printer": printer}
                 if selects:
                     given["selection"] = given["filters"] = typed = _selection(flags)
+                    _check_states(name, function, typed)
                     if "selection" in wanted and any(map(is_pattern, typed.names)):
                         given["selection"] = with_patterns(session.store, session.code, typed)
                 code = function(**{key: given[key] for key in (*wanted, *own)})
@@ -96,6 +97,21 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
         key: title for title, group in _SHARED.items() for key in group if key not in own
     }
     return command
+
+
+def reads_finished(function: Callable[..., int]) -> Callable[..., int]:
+    """Mark a command as one that takes `--state finished`. Every other command refuses it."""
+    function.reads_finished = True  # type: ignore[attr-defined]
+    return function
+
+
+def _check_states(name: str, function: Callable[..., int], selection: Selection) -> None:
+    """Raise UsageError for `--state finished`, unless the command is marked as taking it."""
+    if State.FINISHED in selection.states and not hasattr(function, "reads_finished"):
+        raise UsageError(
+            f"{name} does not take finished jobs. Only status, list, decode and export do, "
+            "such as: jobctl list --state finished"
+        )
 
 
 def _converted(parameter: Any, is_text: bool, ctx: Any, value: Any) -> Any:
@@ -239,12 +255,11 @@ def _selection(flags: Mapping[str, Any]) -> Selection:
     """Parse the filter flags."""
     ids = _ids(flags["ids"])
     since, until = _period(flags)
-    states = [state for state in State if state in UNFINISHED]
     return Selection(
         names=frozenset(map(wire_name, flags["names"] or ())),
         versions=frozenset(flags["versions"] or ()),
         queues=frozenset(flags["queues"] or ()),
-        states=choices(flags["states"], states, "--state") or UNFINISHED,
+        states=choices(flags["states"], list(State), "--state") or UNFINISHED,
         ids=ids,
         causes=frozenset(cause.strip().lower() for cause in flags["causes"] or ()),
         since=since,

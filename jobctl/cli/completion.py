@@ -78,13 +78,13 @@ def _offers(command: Any, words: list[str], start: str) -> Iterable[str]:
 
 def _values(option: str) -> Iterable[str]:
     """Return the values that an option takes, where they are a fixed set."""
-    from jobctl.model import UNFINISHED, Verdict
+    from jobctl.model import UNFINISHED, State, Verdict
     from jobctl.systems import SYSTEMS
 
     known: dict[str, Iterable[str]] = {
         "--system": SYSTEMS,
-        "--state": UNFINISHED,
-        "--ignore": [*UNFINISHED, "schedules", "unreadable"],
+        "--state": State,
+        "--ignore": [*UNFINISHED, "schedules", "unreadable", "unseen", "recent"],
         "--allow": Verdict,
     }
     return known.get(option, ())

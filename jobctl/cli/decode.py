@@ -6,19 +6,21 @@ from typing import Annotated, Any
 
 from jobctl.backends.gaps import Answer
 from jobctl.cli import output
+from jobctl.cli.command_builder import reads_finished
 from jobctl.cli.options import Texts, flag
 from jobctl.cli.printer import Printer
 from jobctl.common.formatting import pluralize
 from jobctl.common.option_values import choices
 from jobctl.config.session import Session
 from jobctl.model import Selection, Verdict
-from jobctl.operations.decode import Report, VerdictGroup, filter_warnings
+from jobctl.operations.decode import Report, VerdictGroup, filter_warnings, open_gaps
 from jobctl.operations.decode import decode as decode_store
-from jobctl.operations.filters import gaps_in
+from jobctl.operations.drain_model import SCHEDULES, UNSEEN, Terms
 
 _SHOWN = 50
 
 
+@reads_finished
 def decode(
     session: Session,
     printer: Printer,
@@ -26,6 +28,9 @@ def decode(
     allow: Annotated[Texts, flag("--allow", "VERDICT", "Accept this verdict.")] = None,
     rollback: Annotated[
         Texts, flag("--rollback", "SOURCE", "Also check the previous release's registry.")
+    ] = None,
+    ignore: Annotated[
+        Texts, flag("--ignore", "WHAT", "Accept what cannot be read: schedules or unseen.")
     ] = None,
 ) -> int:
     """Every job and schedule is checked, and nothing is changed. Parked jobs are reported, but
@@ -39,9 +44,11 @@ def decode(
     checkers = [session.required_checker()]
     if rollback:
         checkers.append(session.load_checker(rollback, Path.cwd()))
-    doubts = list(map(str, gaps_in(session.store, Answer.DECODE)))
+    terms = Terms(ignore=_ignored(session, ignore))
+    gaps, mentioned = open_gaps(session.store, Answer.DECODE, selection, terms)
+    doubts, unseen = list(map(str, gaps)), [gap.what for gap in mentioned]
     with output.progress("Decoding") as progress:
-        reports = decode_store(session.store, checkers, selection, progress)
+        reports = decode_store(session.store, checkers, selection, progress, terms.ignore)
     blocking = [
         each.blocking_findings(with_parked=selection.states_named, allowed=allowed)
         for each in reports
@@ -49,7 +56,8 @@ def decode(
     doubts += filter_warnings(session.store, checkers[0], selection, reports[0])
     code = _exit_code(blocking, doubts)
     if printer.wants_json:
-        document = _document(reports[0]) | {"caveats": [*checkers[0].caveats, *doubts]}
+        document = _document(reports[0]) | {"caveats": [*checkers[0].caveats, *unseen, *doubts]}
+        document["unreadable"] = reports[0].unreadable.count
         printer.json(document | ({"rollback": _document(reports[1])} if rollback else {}))
         return code
     printer.heading()
@@ -61,14 +69,36 @@ def decode(
             _print_answer(report, findings, allowed)
     for doubt in doubts:
         output.say(f"Cannot tell. {doubt}", "yellow")
+    for text in unseen:
+        output.say(f"Not seen: {text}", "dim")
     printer.caveats()
+    _print_next(printer, selection, reports[0], blocking)
+    return code
+
+
+def _ignored(session: Session, flag_values: Texts) -> frozenset[str]:
+    """Return the words of --ignore. The `ignore` setting may also have some for other commands."""
+    known = (SCHEDULES, UNSEEN)
+    if flag_values:
+        return choices(flag_values, known, "--ignore")
+    words = ",".join(session.settings.ignore).lower().split(",")
+    return frozenset(word.strip() for word in words).intersection(known)
+
+
+def _print_next(
+    printer: Printer, selection: Selection, report: Report, blocking: list[list[VerdictGroup]]
+) -> None:
+    """Print the command to run next."""
     first = next((each for findings in blocking for each in findings if not each.schedule), None)
     # What would suit the rollback may not suit this code.
     if repair := next((each.repair for each in blocking[0] if each.repair), None):
         printer.repair(repair, selection)
+    elif first:
+        printer.next_step("show", first.sample_ids[0])
+    elif not report.verdicts and selection == Selection() and printer.session.code:
+        printer.next_step("preflight")  # an empty queue proves little, and this checks its traffic
     else:
-        printer.next_step(*(("show", first.sample_ids[0]) if first else ("status",)))
-    return code
+        printer.next_step("status")
 
 
 def _exit_code(blocking: list[list[VerdictGroup]], doubts: list[str]) -> int:

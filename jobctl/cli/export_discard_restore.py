@@ -9,6 +9,7 @@ from typer import Argument
 
 from jobctl.cli import output
 from jobctl.cli.change_dialog import run_change
+from jobctl.cli.command_builder import reads_finished
 from jobctl.cli.options import DryRun, Limit, Text, Yes, flag
 from jobctl.cli.printer import Printer
 from jobctl.cli.requeue import Allow, conditions_of
@@ -19,12 +20,14 @@ from jobctl.errors import UsageError
 from jobctl.model import Action, Edit, Selection
 from jobctl.operations import archive as archives
 from jobctl.operations.discard import Discard
+from jobctl.operations.filters import UnreadablePayloads
 from jobctl.operations.jsonl_writer import DurableLines
 from jobctl.operations.plan import changeable
 
 Archive = Annotated[Text, flag("--archive", "FILE", "Save the jobs here, not beside the journal.")]
 
 
+@reads_finished
 def export(
     session: Session,
     printer: Printer,
@@ -42,9 +45,9 @@ def export(
     store = session.store
     path = new_file(file) if file and file != "-" else None
     lines = path and session.enter_context(closing(DurableLines(path, new=True)))
-    total = 0
+    total, unreadable = 0, UnreadablePayloads()
     with output.progress("Exporting") as progress:
-        for count, text in archives.export(store, selection, progress):
+        for count, text in archives.export(store, selection, progress, unreadable.add):
             if lines:
                 lines.append(text)
             else:
@@ -52,10 +55,12 @@ def export(
             total += count
             del text  # or a large job would be held twice while the next is read
     if path and printer.wants_json:
-        printer.json({"exported": total, "file": str(path)})
+        printer.json({"exported": total, "file": str(path), "unreadable": unreadable.count})
     else:
         output.note(f"Exported {pluralize(total)}{f' to {path}' if path else ''}.")
-    return 0
+        for doubt in unreadable.doubts:
+            output.note(doubt)
+    return unreadable.exit_code
 
 
 def discard(

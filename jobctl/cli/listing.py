@@ -5,15 +5,19 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 from jobctl.backends.gaps import Answer
+from jobctl.backends.store import Store
 from jobctl.cli import output
+from jobctl.cli.command_builder import reads_finished
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
 from jobctl.cli.status import unrouted_notes
 from jobctl.common.formatting import pluralize
+from jobctl.common.redaction import redact
 from jobctl.config.session import Session
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import Selection, State, Verdict
-from jobctl.operations.filters import gaps_in, unrouted, unseen_stalls
+from jobctl.operations.check_metrics import RECENT
+from jobctl.operations.filters import gaps_in, select_dropped, unrouted, unseen_stalls
 from jobctl.operations.listing import CauseGroup, Listing, list_jobs
 from jobctl.operations.typo_suggestions import empty_result_hints
 
@@ -25,6 +29,7 @@ Rows = Annotated[
 ]
 
 
+@reads_finished
 def list_all(session: Session, printer: Printer, selection: Selection, limit: Rows = None) -> int:
     """With a registry, each job also gets its verdict as of today.
 
@@ -76,12 +81,13 @@ def _list(
     remedy = " ".join(map(str, gaps_in(session.store, Answer.CAUSES)))
     is_empty = not (listing.listed.total or listing.unexplained.total)
     notes = empty_result_hints(session.store, None, selection) if is_empty else []
-    notes += unseen_stalls(session.store, selection)
+    notes += unseen_stalls(session.store, selection) + listing.unreadable.doubts
     if only is State.QUARANTINED:
         notes += unrouted_notes(unrouted(session.store, selection))
+        notes += _dropped_notes(session.store, selection)
     if printer.wants_json:
         _print_json(printer, listing, notes, remedy, with_unexplained=only is not None)
-        return 0
+        return listing.unreadable.exit_code
     jobs = list(listing.jobs)
     printer.heading()
     output.say()
@@ -105,7 +111,23 @@ def _list(
         output.note(text)
     printer.caveats()
     _print_next(printer, selection, listing, jobs)
-    return 0
+    return listing.unreadable.exit_code
+
+
+def _dropped_notes(store: Store, selection: Selection) -> list[str]:
+    """Return a warning if the queue has lately thrown away jobs, which no list can show."""
+    try:
+        dropped = select_dropped(store, selection, store.now() - RECENT)
+    except JobctlError as error:
+        return [f"Jobs that the queue threw away were not read. {redact(str(error))}"]
+    if not (dropped and (number := sum(each.number for each in dropped))):
+        return []
+    names = sorted(output.name_of(each.wire_name) for each in dropped)
+    which = ", ".join(names[:3]) + (", …" if len(names) > 3 else "")
+    return [
+        f"The queue threw away {pluralize(number)} in the last day that failed to route or decode "
+        f"({which}). jobctl cannot requeue those: enqueue them again once the code is fixed."
+    ]
 
 
 def _print_json(
@@ -117,6 +139,7 @@ def _print_json(
         document["unexplained"] = {"total": apart.total, "groups": apart.groups}
         document["unexplained"]["remedy"] = remedy if apart.total and remedy else None
     document["expiry_assumed"] = printer.session.store.traits.expiry_assumed
+    document["unreadable"] = listing.unreadable.count
     printer.json(document | {"notes": notes, "jobs": iter(listing.jobs)})
 
 
@@ -144,7 +167,7 @@ def _print_jobs(jobs: Sequence[Mapping[str, Any]], total: int, *, with_state: bo
         "ID": [job["id"] for job in jobs],
         "WIRE NAME": [output.name_of(job["wire_name"]) for job in jobs],
         "V": [str(job["version"] or "?") for job in jobs],
-        "STATE": ["stalled" if job["stalled"] else job["state"] for job in jobs if with_state],
+        "STATE": [_state_of(job) for job in jobs if with_state],
         "QUEUE": [job["queue"] for job in jobs],
         "CAUSE": [job["cause"] or job["reason"] for job in jobs],
         "WHEN": [job["failed_at"] or job["due_at"] or job["enqueued_at"] for job in jobs],
@@ -155,6 +178,11 @@ def _print_jobs(jobs: Sequence[Mapping[str, Any]], total: int, *, with_state: bo
     output.print_columns(columns, spare=("QUEUE", "WHEN", "CAUSE", "V"))
     if total > len(jobs):
         output.say(f"... and {total - len(jobs):,} more. Use --limit N, or --json for all.")
+
+
+def _state_of(job: Mapping[str, Any]) -> str:
+    """Return a job's state for the table, where `stalled` and `stuck` take its place."""
+    return next((word for word in ("stalled", "stuck") if job[word]), str(job["state"]))
 
 
 def _print_next(
@@ -170,7 +198,7 @@ def _print_next(
     elif listing.repair:
         printer.repair(listing.repair, selection)
     elif jobs:
-        printer.next_step("show", jobs[0]["id"])
+        printer.next_step("show", next((job for job in jobs if job["stuck"]), jobs[0])["id"])
     elif listing.unexplained.total:
         printer.next_step("list", "--state", State.FAILED, filters=selection)
     else:

@@ -2,19 +2,20 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from jobctl.cli import output
-from jobctl.cli.drain import Ignore, QuietFor, drain_terms
+from jobctl.cli.drain import QuietFor
 from jobctl.cli.options import Text, Texts, flag
 from jobctl.cli.printer import Printer
-from jobctl.common.option_values import choices, expand_path
+from jobctl.common.option_values import choices, duration, expand_path
 from jobctl.compat.fixtures import DEFAULT_FOLDER
 from jobctl.compat.manifest import DEFAULT_FILE
 from jobctl.config.session import Session
 from jobctl.errors import UsageError
-from jobctl.model import Verdict
-from jobctl.operations.preflight import Preflight, PreflightStep, StepFinding, exit_code
+from jobctl.model import State, Verdict
+from jobctl.operations.drain_model import IGNORABLE, Terms, read_window
+from jobctl.operations.preflight import RECENT, Preflight, PreflightStep, StepFinding, exit_code
 
 # By exit code: the overall answer, the word for one step, and the colour.
 _ANSWERS = {
@@ -35,18 +36,27 @@ def preflight(
     ] = None,
     allow: Annotated[Texts, flag("--allow", "VERDICT", "Accept this verdict.")] = None,
     quiet_for: QuietFor = "5m",
-    ignore: Ignore = None,
+    ignore: Annotated[
+        Texts,
+        flag("--ignore", "WHAT", "Leave out a state, schedules, unreadable, unseen or recent."),
+    ] = None,
 ) -> int:
     """Run it with the code that is about to be deployed. It checks the manifest and the fixtures
-    where they exist, decodes the stored jobs, and asks whether each name and version that this
-    code drops has drained. Exits 0 if it is safe, 1 if not, and 3 if it cannot tell.
+    where they exist, decodes the stored jobs and those that finished lately, and asks whether each
+    name and version that this code drops has drained. Exits 0 if it is safe, 1 if not, and 3 if it
+    cannot tell.
 
     \b
     Example: jobctl preflight --registry shop.celery:app --markdown
     """
     if markdown and printer.wants_json:
         raise UsageError("Give --markdown or --json, not both.")
-    terms = drain_terms(session, quiet_for, ignore)
+    words = (*IGNORABLE, RECENT)
+    terms = Terms(
+        ignore=choices(session.settings.ignore, words, "--ignore" if ignore else "ignore"),
+        quiet_for=duration(quiet_for, "--quiet-for"),
+        window=read_window(session.settings.tables["window"]),
+    )
     allowed = choices(allow, list(Verdict), "--allow")
     file, folder = _existing(manifest, DEFAULT_FILE), _existing(fixtures, DEFAULT_FOLDER)
     session.leave_out_registry(file)
@@ -58,16 +68,23 @@ def preflight(
     steps = list(gate.steps(session.code, file, folder))
     code = exit_code(steps)
     if printer.wants_json:
-        documents = [
-            vars(step) | {"exit": step.exit, "findings": [each._asdict() for each in step.findings]}
-            for step in steps
-        ]
+        documents = list(map(_document, steps))
         printer.json({"safe": None if code == 3 else not code, "steps": documents})
     elif markdown:
         _print_markdown(steps, code)
     else:
         _print_steps(printer, steps, code)
     return code
+
+
+def _document(step: PreflightStep) -> dict[str, Any]:
+    return {
+        "step": step.step,
+        "checked": step.checked,
+        "findings": [each._asdict() for each in step.findings],
+        "notes": [each._asdict() for each in step.notes],
+        "exit": step.exit,
+    }
 
 
 def _existing(named: str | None, default: str) -> Path:
@@ -78,10 +95,10 @@ def _existing(named: str | None, default: str) -> Path:
 
 
 def _lines(step: PreflightStep) -> list[str]:
-    """Return a line for each of a step's first findings, and one that counts the rest."""
-    lines = [_line(each) for each in step.findings[:_SHOWN]]
-    if len(step.findings) > _SHOWN:
-        lines.append(f"... and {len(step.findings) - _SHOWN:,} more. --json has them all.")
+    """Return a line for each of a step's first findings and notes, and one that counts the rest."""
+    lines = [*map(_line, step.findings), *(f"Note: {_line(each)}" for each in step.notes)]
+    if len(lines) > _SHOWN:
+        lines[_SHOWN:] = [f"... and {len(lines) - _SHOWN:,} more. --json has them all."]
     return lines
 
 
@@ -112,16 +129,19 @@ def _suggest_next_step(printer: Printer, worst: PreflightStep) -> None:
     if worst.step in ("manifest", "fixtures"):
         printer.next_step(worst.step, "check")
     elif named:
-        version = ("--version", named[0].version) if named[0].version else ()
-        command = "decode" if worst.step == "decode" else "drain-status"
-        printer.next_step(command, named[0].wire_name, *version)
+        name, version = named[0].wire_name, named[0].version
+        filters = (name, "--version", version) if version else (name,)
+        if name in worst.finished_names:
+            printer.next_step("decode", *filters, "--state", State.FINISHED)
+        else:
+            printer.next_step("decode" if worst.step == "decode" else "drain-status", *filters)
 
 
 def _print_markdown(steps: list[PreflightStep], code: int) -> None:
     print(f"### jobctl: {_ANSWERS[code][0]}\n\n| Step | Result | Checked |\n|---|---|---|")
     for step in steps:
         print(f"| {step.step} | {_ANSWERS[step.exit][1]} | {_escape(step.checked)} |")
-    for step in (each for each in steps if each.findings):
+    for step in (each for each in steps if each.findings or each.notes):
         print(f"\n**{step.step}**\n")
         for line in _lines(step):
             print(f"- {_escape(line)}")

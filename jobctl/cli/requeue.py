@@ -73,6 +73,8 @@ def requeue(
     Example: jobctl requeue send-email --registry app.jobs:registry --dry-run
     """
     taken = changeable(selection)
+    if selection.ids and not (selection.states_named or selection.stalled):
+        taken = replace(taken, with_stuck=True)
     pace = Pace(
         per_second=None if rate is None else per_second(rate, "--rate"),
         canary=canary or 0,

@@ -34,7 +34,7 @@ def show(
     """
     found = find_job(session.store, session.checker, wire_name(job_id.strip()))
     if not found:
-        raise NotFound(f"No unfinished job has the id {job_id}. `jobctl list` shows the ids.")
+        raise NotFound(f"The store keeps no job with the id {job_id}. `jobctl list` shows the ids.")
     job, check_result = found
     document = whole_job_document(job, check_result, session.store.describe(job), payload=payload)
     if job.expires_at:
@@ -46,15 +46,25 @@ def show(
     output.say()
     _print_job(document)
     printer.caveats()
+    is_ok = check_result is not None and check_result.verdict is Verdict.OK
+    can_be_freed = bool(job.stuck) and session.store.traits.frees_stuck
     if job.silent_since and (repair := suggested_repairs.for_stalled(session.store)):
         printer.next_step(*repair, "--id", job.id)
-    elif job.state in PARKED and check_result and check_result.verdict is Verdict.OK:
+    elif job.stuck and (parked := _parked_relatives(document)):
+        printer.next_step("show", parked[0])
+    elif can_be_freed or (job.state in PARKED and is_ok):
         printer.next_step("requeue", "--id", job.id, "--dry-run")
     elif job.cause:
         printer.next_step("list", "--cause", job.cause)
     else:
         printer.next_step(*(("drain-status", job.wire_name) if job.wire_name else ("status",)))
     return 0
+
+
+def _parked_relatives(document: Mapping[str, Any]) -> list[str]:
+    """Return the ids of a job's parents and children that are parked."""
+    relatives = [*document["parents"], *document["children"]]
+    return [each["id"] for each in relatives if each.get("state") in PARKED]
 
 
 def _print_job(document: Mapping[str, Any]) -> None:
@@ -82,7 +92,7 @@ def _print_block(key: str, value: Any) -> None:
     """Print a field that takes several lines, under its name."""
     output.say()
     output.say(key, "bold")
-    if key == "history":
+    if key in ("history", "parents", "children"):
         headers = list(dict.fromkeys(name for event in value for name in event))
         rows = ([event.get(name) for name in headers] for event in value)
         output.print_table([name.upper() for name in headers], rows)

@@ -9,13 +9,20 @@ from typing import Annotated, Any
 from jobctl.backends.counting import over_queues
 from jobctl.backends.gaps import Answer
 from jobctl.cli import output
+from jobctl.cli.command_builder import reads_finished
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
 from jobctl.common.formatting import pluralize
 from jobctl.common.option_values import duration
 from jobctl.config.session import Session
 from jobctl.model import IN_FLIGHT, PARKED, Count, Schedule, Selection, State, Traffic
-from jobctl.operations.filters import gaps_in, sees_stalls, select_counts, select_schedules
+from jobctl.operations.filters import (
+    UnreadablePayloads,
+    gaps_in,
+    sees_stalls,
+    select_counts,
+    select_schedules,
+)
 from jobctl.operations.json_documents import count_document, schedule_document
 from jobctl.operations.unserved_queues import (
     QueueCoverage,
@@ -30,6 +37,7 @@ _TREND_LENGTH = 8
 Key = tuple[str | None, int | None]
 
 
+@reads_finished
 def status(
     session: Session,
     printer: Printer,
@@ -44,7 +52,9 @@ def status(
         return _watch(session, printer, selection, duration(interval, "--interval").total_seconds())
     store = session.store
     unseen = list(map(str, gaps_in(store, Answer.STATUS)))
-    by_queue = select_counts(store, selection, by_queue=True)
+    unreadable = UnreadablePayloads()
+    by_queue = select_counts(store, selection, unreadable.add, by_queue=True)
+    unseen += unreadable.doubts
     counts, due = over_queues(by_queue), due_queues(by_queue)
     served = queue_coverage(store.fleet(), due) if due else QueueCoverage([], [])
     stalled = sum(each.stalled for each in counts)
@@ -63,16 +73,17 @@ def status(
                 "stalled": stalled or (0 if sees_stalls(store) else None),
                 "unrouted": sum(each.unrouted for each in counts),
                 "unserved": served.shown,
+                "unreadable": unreadable.count,
                 "cannot_see": unseen,
             }
         )
-        return 0
+        return unreadable.exit_code
     printer.heading()
     output.say()
     if counts:
         output.print_table(*count_table(counts))
         output.say()
-    output.say(_totals(counts))
+    output.say(_totals(counts, selection))
     for text in unrouted_notes(counts):
         output.say(text, "red")
     if served.unserved:
@@ -84,7 +95,7 @@ def status(
     for text in unseen:
         output.note(text)
     printer.next_step(*_next_step(session, counts), filters=selection if counts else None)
-    return 0
+    return unreadable.exit_code
 
 
 def count_table(
@@ -152,12 +163,16 @@ def _print_traffic(traffic: Sequence[Traffic]) -> None:
         )
 
 
-def _totals(counts: Sequence[Count]) -> str:
+def _totals(counts: Sequence[Count], selection: Selection) -> str:
+    finished = sum(each.count for each in counts if each.state is State.FINISHED)
+    if selection.states == {State.FINISHED}:
+        return f"The store keeps {pluralize(finished, 'finished job')}."
     in_flight = sum(each.count for each in counts if each.state in IN_FLIGHT)
     parked = sum(each.count for each in counts if each.state in PARKED)
     stalled = sum(each.stalled for each in counts)
     held = f" ({stalled:,} stalled under a silent worker)" if stalled else ""
-    return f"{pluralize(in_flight)} in flight{held}, {parked:,} parked."
+    done = f", {finished:,} finished" if State.FINISHED in selection.states else ""
+    return f"{pluralize(in_flight)} in flight{held}, {parked:,} parked{done}."
 
 
 def _next_step(session: Session, counts: Sequence[Count]) -> tuple[str, ...]:
@@ -175,7 +190,8 @@ def _next_step(session: Session, counts: Sequence[Count]) -> tuple[str, ...]:
         return ("list", "--state", State.FAILED)
     if not states:
         return ("doctor",)
-    return ("decode",) if session.checker else ("list",)
+    flags = ("--state", State.FINISHED) if states == {State.FINISHED} else ()
+    return ("decode" if session.checker else "list", *flags)
 
 
 def _watch(session: Session, printer: Printer, selection: Selection, interval: float) -> int:
@@ -196,16 +212,19 @@ def _watch(session: Session, printer: Printer, selection: Selection, interval: f
         while True:
             began = time.monotonic()
             store.renew()
-            counts = select_counts(store, selection)
+            unreadable = UnreadablePayloads()
+            counts = select_counts(store, selection, unreadable.add)
             sizes: Counter[Key] = Counter()
             for each in counts:
                 sizes[each.wire_name, each.version] += each.count
             for key in (*history, *(key for key in sizes if key not in history)):
                 history[key].append(sizes[key])
             layout = count_table(counts, {key: _trend(seen) for key, seen in history.items()})
-            footer = f"{time.strftime('%X')}  {_totals(counts)} Ctrl-C ends."
+            totals = " ".join([_totals(counts, selection), *unreadable.doubts])
+            footer = f"{time.strftime('%X')}  {totals} Ctrl-C ends."
             if printer.wants_json:
                 document: dict[str, Any] = {"counts": list(map(count_document, counts))}
+                document["unreadable"] = unreadable.count
                 schedules = select_schedules(store, session.checker, selection)
                 printer.json(document | {"schedules": list(map(schedule_document, schedules))})
             elif on_screen:

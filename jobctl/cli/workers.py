@@ -45,6 +45,12 @@ def workers(session: Session, printer: Printer) -> int:
         _print_workers(found)
     else:
         output.say("Cannot tell which workers there are." if unseen else "No workers.", "bold")
+    if states[WorkerState.UNKNOWN]:
+        output.say()
+        output.say(
+            "The store names each unknown worker, and has no heartbeat or connection to judge it "
+            "by. It may have ended."
+        )
     if served.unserved:
         output.say()
         output.say(f"Jobs are due. {nobody_reads(served.unserved)}", "red")
@@ -53,8 +59,12 @@ def workers(session: Session, printer: Printer) -> int:
         output.note(text)
     if served.unserved:
         printer.next_step("list", "--state", State.READY, "--queue", served.unserved[0])
+    elif states[WorkerState.SILENT]:
+        printer.next_step("list", "--stalled")
+    elif states[WorkerState.UNKNOWN]:
+        printer.next_step("list", "--state", State.RUNNING)
     else:
-        printer.next_step(*(("list", "--stalled") if states[WorkerState.SILENT] else ("status",)))
+        printer.next_step("status")
     return 0
 
 

@@ -12,7 +12,7 @@ from jobctl.backends.store import Store
 from jobctl.common.batches import job_batches
 from jobctl.errors import UsageError
 from jobctl.model import Job, Record, Selection
-from jobctl.operations.filters import select_jobs
+from jobctl.operations.filters import OnUnreadable, select_jobs
 from jobctl.operations.json_documents import job_document, payload_document
 from jobctl.operations.jsonl_reader import LineReader
 from jobctl.operations.progress import Progress, unwatched
@@ -28,11 +28,14 @@ RESTORED = "restored"
 
 
 def export(
-    store: Store, selection: Selection, progress: Progress = unwatched
+    store: Store,
+    selection: Selection,
+    progress: Progress = unwatched,
+    on_unreadable: OnUnreadable | None = None,
 ) -> Iterator[tuple[int, bytes]]:
     """Yield the selected jobs as batches of JSON lines, each with its number of jobs."""
     # A name inside another job is saved with that job.
-    whole = (job for job in select_jobs(store, selection) if job.host_state is None)
+    whole = (job for job in select_jobs(store, selection, on_unreadable) if job.host_state is None)
     for jobs in job_batches(whole):
         yield _exported(store, jobs)
         progress(len(jobs))

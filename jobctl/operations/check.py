@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeAlias
 
-from jobctl.backends.gaps import Answer
+from jobctl.backends.gaps import Answer, Unseen
 from jobctl.backends.store import Store
 from jobctl.common.formatting import format_duration, pluralize
 from jobctl.common.option_values import choice, duration, known_keys
@@ -15,7 +15,6 @@ from jobctl.model import Selection
 from jobctl.operations.check_metrics import (
     METRICS,
     NEED_A_REGISTRY,
-    OLDEST_READY,
     RECENT,
     Level,
     Measurements,
@@ -117,7 +116,7 @@ def _limit(metric: str, text: str, name: str) -> float | None:
     """Parse one limit: a count, a duration in seconds, or None for `off`."""
     if text.lower() == "off":
         return None
-    if metric == OLDEST_READY:
+    if METRICS[metric].is_age:
         return duration(text, name).total_seconds()
     if not text.isdecimal():
         raise UsageError(f"{name}: '{text}' is not a count. Give a whole number, or off.")
@@ -127,9 +126,9 @@ def _limit(metric: str, text: str, name: str) -> float | None:
 def check(store: Store, checker: Checker | None, filters: Selection, policy: Policy) -> Health:
     """Measure the store and return its problems, worst first."""
     selection = with_patterns(store, checker, filters, dropped_within=RECENT)
-    answer = Answer.CHECK if checker else Answer.CHECK_WITHOUT_REGISTRY
-    doubts = list(map(str, gaps_in(store, answer)))
+    doubts = _doubts(store, Answer.CHECK if checker else Answer.CHECK_WITHOUT_REGISTRY, policy)
     measures = measure(store, checker, selection)
+    doubts += measures.unreadable.doubts
     health = Health([], measures)
     for metric, values in measures.values.items():
         own = {
@@ -148,23 +147,39 @@ def check(store: Store, checker: Checker | None, filters: Selection, policy: Pol
     doubts += mistyped(store, checker, selection, measures.matched)
     unsettled = (policy.asked_for & measures.partial) - {each.metric for each in health.problems}
     doubts += (
-        f"{metric} has a limit, and {_why_unmeasured(metric)}." for metric in sorted(unsettled)
+        f"{metric} has a limit, and {_why_unmeasured(metric, measures)}."
+        for metric in sorted(unsettled)
     )
     health.problems += (Problem(Level.UNKNOWN, doubt) for doubt in doubts)
     health.problems.sort(key=lambda problem: _WORST_FIRST.index(problem.level))
     return health
 
 
-def _why_unmeasured(metric: str) -> str:
+def _doubts(store: Store, answer: Answer, policy: Policy) -> list[str]:
+    """Return a sentence for each gap that makes the check UNKNOWN."""
+    is_dropped_watched = "dropped" in policy.asked_for or any(
+        policy.overall.get(("dropped", level)) is not None for level in _KEYS.values()
+    )
+    doubts = []
+    for gap in gaps_in(store, answer):
+        if gap.unseen is not Unseen.STORED_RESULTS:
+            doubts.append(str(gap))
+        elif gap.step and is_dropped_watched:
+            doubts.append(f"{gap} To check without them, add --crit dropped=off.")
+    return doubts
+
+
+def _why_unmeasured(metric: str, measures: Measurements) -> str:
     """Return why a metric could not be measured."""
-    return "needs --registry" if metric in NEED_A_REGISTRY else "this store does not show it"
+    if metric not in NEED_A_REGISTRY:
+        return "this store does not show it"
+    return "needs --registry" if measures.verdicts is None else "some jobs could not be judged"
 
 
 def described(metric: str, value: int) -> str:
     """Return a metric's value in words, such as "2 jobs stalled"."""
-    amount = (
-        format_duration(timedelta(seconds=value)) if metric == OLDEST_READY else pluralize(value)
-    )
+    is_age = METRICS[metric].is_age
+    amount = format_duration(timedelta(seconds=value)) if is_age else pluralize(value)
     return METRICS[metric].text.format(amount)
 
 
@@ -176,7 +191,7 @@ def _exceeded_limit(
     for level in (Level.CRITICAL, Level.WARNING):
         limit = limits.get((metric, level))
         if limit is not None and value > limit:
-            floor = limit if metric == OLDEST_READY else 0
+            floor = limit if METRICS[metric].is_age else 0
             names = tuple(name for name, each in values.most_common() if each > floor)
             where = (
                 measures.unserved if metric == "unserved" else [n or "unreadable" for n in names]

@@ -7,11 +7,23 @@ from datetime import datetime, timedelta
 from enum import IntEnum
 
 from jobctl.backends.counting import over_queues
-from jobctl.backends.gaps import Answer
+from jobctl.backends.gaps import Answer, Gap, Unseen
 from jobctl.backends.store import Store
-from jobctl.model import IN_FLIGHT, PARKED, Count, Job, Selection, State, Traffic, Verdict
-from jobctl.operations.decode import decode
+from jobctl.common.batches import job_batches
+from jobctl.model import (
+    IN_FLIGHT,
+    PARKED,
+    Count,
+    Job,
+    Selection,
+    SkipReason,
+    State,
+    Traffic,
+    Verdict,
+)
+from jobctl.operations.decode import Report, decode
 from jobctl.operations.filters import (
+    UnreadablePayloads,
     gaps_in,
     sees_stalls,
     select_counts,
@@ -19,14 +31,17 @@ from jobctl.operations.filters import (
     select_jobs,
 )
 from jobctl.operations.unserved_queues import due_queues, queue_coverage
+from jobctl.operations.verdicts import check_jobs
 from jobctl.registry.checker import Checker
 
 OLDEST_READY = "oldest-ready"
-NEED_A_REGISTRY = ("will-fail", "lossy", "unchecked")
+OLDEST_RUNNING = "oldest-running"
+NEED_A_REGISTRY = ("will-fail", "stranded", "lossy", "unchecked")
 RECENT = timedelta(days=1)
 _SOON = timedelta(hours=48)
 _GRACE = timedelta(minutes=5)
 _WAITING = frozenset({State.SCHEDULED, State.RETRYING})
+_CANNOT_RUN = frozenset({Verdict.NO_HANDLER, Verdict.UNDECODABLE, Verdict.FUTURE_VERSION})
 
 
 class Level(IntEnum):
@@ -51,6 +66,7 @@ class Metric:
     default: tuple[Level, float] | None = None  # it alerts at this level above this value
     prometheus: tuple[str, str] | None = None  # the name after `jobctl_`, and the help text
     is_by_name: bool = True  # False for one that is about the whole store
+    is_age: bool = False  # it is in seconds, and its total is the greatest of its values
     # How many of the jobs in one row of the store's counts add to it.
     from_count: Callable[[Count], int] | None = None
     # Whether a parked job adds to it, given the store's time.
@@ -100,6 +116,24 @@ METRICS: dict[str, Metric] = {
         next_step=("workers",),
         default=(Level.WARNING, 3600),
         prometheus=("oldest_ready_age_seconds", "How long the oldest ready job has waited."),
+        is_age=True,
+    ),
+    OLDEST_RUNNING: Metric(
+        text="a job has been running for {}, and its worker may be gone",
+        next_step=("list", "--state", "running"),
+        default=(Level.WARNING, 86400),
+        prometheus=(
+            "oldest_running_age_seconds",
+            "How long the oldest job has run whose worker the store cannot judge.",
+        ),
+        is_age=True,
+    ),
+    "stuck": Metric(
+        text="{} stuck until someone acts",
+        next_step=("list", "--state", "ready,scheduled,retrying,blocked"),
+        default=(Level.WARNING, 0),
+        prometheus=("stuck_jobs", "Unfinished jobs that cannot run until someone acts."),
+        from_count=lambda row: row.stuck,
     ),
     "unserved": Metric(
         text="{} due in a queue that no live worker reads",
@@ -155,6 +189,15 @@ METRICS: dict[str, Metric] = {
         default=(Level.CRITICAL, 0),
         prometheus=("dropped_jobs", "Jobs that the queue threw away in the last day."),
     ),
+    "stranded": Metric(
+        text="{} failed in the last day, and will not decode",
+        next_step=("decode", "--state", "dead,failed", "--since", "1d"),
+        default=(Level.CRITICAL, 0),
+        prometheus=(
+            "stranded_jobs",
+            "Jobs that became dead or failed in the last day, and will not decode.",
+        ),
+    ),
     "evictable": Metric(
         text="the store may evict jobs when its memory is full",
         next_step=("doctor",),
@@ -194,9 +237,11 @@ class Measurements:
     verdicts: Counter[Verdict] | None = None
     shortage: str | None = None  # why guards cannot keep the jobs that they refuse
     unserved: list[str] = field(default_factory=list)  # queues
-    matched: set[tuple[str | None, str | None]] = field(
-        default_factory=set
-    )  # wire names and queues
+    workers_gap: Gap | None = None  # why it is not known whether anybody takes the ready jobs
+    failing_parked: int = 0  # parked jobs of any age that do not decode in full
+    unreadable: UnreadablePayloads = field(default_factory=UnreadablePayloads)
+    # The wire name and queue of the jobs that the filters took.
+    matched: set[tuple[str | None, str | None]] = field(default_factory=set)
 
     def total(self, metric: str) -> int | None:
         """Return a metric's value over all names, or None if it could not be measured."""
@@ -205,16 +250,19 @@ class Measurements:
 
 def overall(metric: str, values: Counter[str | None]) -> int:
     """Combine a metric's values by wire name: the maximum of ages, and the sum of counts."""
-    return max(values.values(), default=0) if metric == OLDEST_READY else values.total()
+    return max(values.values(), default=0) if METRICS[metric].is_age else values.total()
 
 
 def measure(store: Store, checker: Checker | None, selection: Selection) -> Measurements:
     """Read the store and measure every metric for the selected jobs."""
-    now, counts = store.now(), select_counts(store, selection, timed=True, by_queue=True)
+    now, unreadable = store.now(), UnreadablePayloads()
+    counts = select_counts(store, selection, unreadable.add, timed=True, by_queue=True)
     values: dict[str, Counter[str | None]] = {metric: Counter() for metric in METRICS}
     found = Measurements(now, over_queues(counts), store.guard_records.traffic(), values)
     found.matched = {(each.wire_name, each.queue) for each in counts}
+    found.unreadable = unreadable
     _add_counts(found, store)
+    _add_oldest_running(found, store)
     _add_unserved(found, store, selection, counts)
     _add_mistimed(found, store, selection, counts)
     _add_parked(found, store, selection)
@@ -223,7 +271,7 @@ def measure(store: Store, checker: Checker | None, selection: Selection) -> Meas
     for name, number, _ in dropped or ():
         values["dropped"][name] += number
     values["evictable"][None] = int(bool(may_evict))
-    if dropped is None:
+    if dropped is None or any(gap.unseen is Unseen.STORED_RESULTS for gap in store.evidence().gaps):
         found.partial.add("dropped")
     if may_evict is None:
         found.partial.add("evictable")
@@ -234,7 +282,7 @@ def measure(store: Store, checker: Checker | None, selection: Selection) -> Meas
 def _add_verdicts(
     found: Measurements, store: Store, checker: Checker | None, selection: Selection
 ) -> None:
-    """Measure `will-fail`, `lossy` and `unchecked` by decoding the jobs."""
+    """Measure `will-fail`, `stranded`, `lossy` and `unchecked` by decoding the jobs."""
     values = found.values
     if checker:
         [report] = decode(store, [checker], selection)
@@ -244,12 +292,59 @@ def _add_verdicts(
         for finding in report.findings:
             metric = finding.verdict if finding.verdict in NEED_A_REGISTRY else "will-fail"
             values[metric][finding.wire_name] += finding.count - finding.parked
+            if finding.verdict is not Verdict.UNCHECKED:
+                found.failing_parked += finding.parked
+        _add_stranded(found, store, checker, selection, report)
     else:
         found.partial.update(NEED_A_REGISTRY)
     # Where no registry can say whether the handler is back, the last attempt does.
     for each in found.counts:
         if each.unrouted and (not checker or values["unchecked"][each.wire_name]):
             values["will-fail"][each.wire_name] += each.unrouted
+
+
+def _add_stranded(
+    found: Measurements, store: Store, checker: Checker, selection: Selection, report: Report
+) -> None:
+    """Measure `stranded`: recent failures that the registry cannot route or decode.
+
+    Only the names that have a finding in `report` are read again, to learn when they failed.
+    """
+    suspects = {each.wire_name for each in report.parked_findings}
+    states = {State.DEAD, State.FAILED} & {each.state for each in found.counts}
+    if not (suspects and states):
+        return
+    narrow = replace(selection, states=frozenset(states))
+    if None not in suspects:
+        narrow = replace(narrow, names=frozenset(filter(None, suspects)))
+    recent = (
+        job
+        for job in select_jobs(store, narrow)
+        if _failed_recently(job, found.as_of) and job.obstacle is not SkipReason.MISSING
+    )
+    for jobs in job_batches(recent):
+        for job, result in zip(jobs, check_jobs(store, checker, jobs), strict=True):
+            if result.verdict in _CANNOT_RUN:
+                found.values["stranded"][job.wire_name] += 1
+            elif result.verdict is Verdict.UNCHECKED:
+                found.partial.add("stranded")
+
+
+def _add_oldest_running(found: Measurements, store: Store) -> None:
+    """Measure `oldest-running`. Where the store shows every stalled job, no job counts."""
+    if sees_stalls(store):
+        return
+    ages = found.values[OLDEST_RUNNING]
+    if State.RUNNING in found.partial:
+        found.partial.add(OLDEST_RUNNING)
+    for each in found.counts:
+        if each.state is not State.RUNNING:
+            continue
+        if each.running_since:
+            age = int((found.as_of - each.running_since).total_seconds())
+            ages[each.wire_name] = max(age, ages[each.wire_name])
+        else:
+            found.partial.add(OLDEST_RUNNING)
 
 
 def _add_counts(found: Measurements, store: Store) -> None:
@@ -294,7 +389,8 @@ def _add_unserved(
     if not (queues := due_queues(counts)):
         return
     late = found.as_of - _GRACE
-    unserved, in_doubt = map(set, queue_coverage(store.fleet(), queues))
+    fleet = store.fleet()
+    unserved, in_doubt = map(set, queue_coverage(fleet, queues))
     ready = [each for each in counts if each.state is State.READY]
     # A job with no time on it cannot be shown to be fresh.
     old = [each for each in ready if each.untimed or _has_waited_since(each, late)]
@@ -305,6 +401,7 @@ def _add_unserved(
     )
     if any(each.queue in in_doubt for each in ready):
         found.partial.add("unserved")
+        found.workers_gap = fleet.gap
 
 
 def _add_mistimed(
@@ -342,6 +439,6 @@ def _add_parked(found: Measurements, store: Store, selection: Selection) -> None
     for wire_name in (*values["recently-failed"], *values["recently-dead"]):
         values["recently-crashed"].setdefault(wire_name, 0)
     if gaps_in(store, Answer.PARKED_LIST):
-        found.partial.update(PARKED, tests)
+        found.partial.update(PARKED, tests, ["stranded"])
     if values["recently-failed"].total():
         found.partial |= {"recently-crashed", "recently-dead"}

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 
+from jobctl.backends.gaps import Answer, Gap, Unseen
 from jobctl.backends.store import Store
 from jobctl.model import OK, CheckResult, Job, Selection, State, Verdict
 from jobctl.operations import suggested_repairs
-from jobctl.operations.filters import select_payloads, select_schedules
+from jobctl.operations.drain_model import SCHEDULES, UNSEEN, Terms
+from jobctl.operations.filters import UnreadablePayloads, gaps_in, select_payloads, select_schedules
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.typo_suggestions import mistyped
 from jobctl.operations.verdicts import check_jobs
@@ -17,6 +19,7 @@ from jobctl.registry.checker import Checker
 
 _SAMPLES = 5
 _MOST_FINDINGS = 1000
+_ABOUT_SCHEDULES = (Unseen.SCHEDULES, Unseen.STORED_SCHEDULES)
 _name_and_queue = attrgetter("wire_name", "queue")
 
 
@@ -38,10 +41,13 @@ class VerdictGroup:
 class Report:
     """One registry's verdicts."""
 
-    def __init__(self, repair: Callable[[Job, Verdict], Sequence[str] | None]) -> None:
+    def __init__(
+        self, repair: Callable[[Job, Verdict], Sequence[str] | None] | None = None
+    ) -> None:
         self._repair = repair
         self.verdicts: Counter[Verdict] = Counter()  # of jobs
         self.schedules_checked = 0
+        self.unreadable = UnreadablePayloads()  # the jobs that --where could not judge
         self.matched: set[tuple[str | None, str | None]] = set()  # each wire name, with its queue
         self._findings: dict[tuple[object, ...], VerdictGroup] = {}
 
@@ -52,6 +58,11 @@ class Report:
     @property
     def notes(self) -> list[VerdictGroup]:
         return [each for each in self._sorted() if each.verdict is Verdict.OK]
+
+    @property
+    def parked_findings(self) -> list[VerdictGroup]:
+        """The findings that have parked jobs."""
+        return [each for each in self.findings if each.parked]
 
     def blocking_findings(
         self, *, with_parked: bool, allowed: Collection[Verdict]
@@ -83,7 +94,7 @@ class Report:
             if not schedule:
                 self.verdicts[check_result.verdict] += 1
             finding = self._finding(job.wire_name, job.version, check_result, schedule)
-            if not (finding.count or schedule):
+            if self._repair and not (finding.count or schedule or job.state is State.FINISHED):
                 finding.repair = self._repair(job, check_result.verdict)
             finding.count += 1
             finding.parked += job.is_in_parked_job
@@ -113,9 +124,16 @@ class Report:
 
 
 def decode(
-    store: Store, checkers: Sequence[Checker], selection: Selection, progress: Progress = unwatched
+    store: Store,
+    checkers: Sequence[Checker],
+    selection: Selection,
+    progress: Progress = unwatched,
+    ignore: Collection[str] = (),
 ) -> list[Report]:
-    """Return each checker's report on the selected jobs and schedules, from one scan."""
+    """Return each checker's report on the selected jobs and schedules, from one scan.
+
+    Schedules that cannot be read raise JobctlError, unless `ignore` waives them.
+    """
     reports = [
         Report(partial(suggested_repairs.for_verdict, store, checker)) for checker in checkers
     ]
@@ -124,12 +142,12 @@ def decode(
         for checker, report in zip(checkers, reports, strict=True):
             report.add(jobs, check_jobs(store, checker, jobs), schedule=schedule)
 
-    for batch in select_payloads(store, selection):
+    for batch in select_payloads(store, selection, reports[0].unreadable.add):
         check_all(batch, schedule=False)
         progress(len(batch))
-    of_jobs_alone = selection.ids or selection.causes or selection.stalled or selection.where
-    if State.SCHEDULED in selection.states and not of_jobs_alone:
-        schedules = select_schedules(store, checkers[0], selection)
+    if _takes_schedules(selection):
+        is_waived = SCHEDULES in ignore or UNSEEN in ignore
+        schedules = select_schedules(store, checkers[0], selection, [] if is_waived else None)
         check_all(
             [
                 Job(
@@ -149,11 +167,27 @@ def decode(
     return reports
 
 
+def _takes_schedules(selection: Selection) -> bool:
+    of_jobs_alone = selection.ids or selection.causes or selection.stalled or selection.where
+    return State.SCHEDULED in selection.states and not of_jobs_alone
+
+
+def open_gaps(
+    store: Store, answer: Answer, selection: Selection, terms: Terms
+) -> tuple[list[Gap], list[Gap]]:
+    """Return the gaps that put a decode's answer in doubt, and those that are only mentioned."""
+    gaps = gaps_in(store, answer)
+    if SCHEDULES in terms.ignore or not _takes_schedules(selection):
+        gaps = [gap for gap in gaps if gap.unseen not in _ABOUT_SCHEDULES]
+    blocking = [gap for gap in gaps if terms.is_blocked_by(gap)]
+    return blocking, [gap for gap in gaps if gap not in blocking]
+
+
 def filter_warnings(
     store: Store, checker: Checker, selection: Selection, report: Report
 ) -> list[str]:
-    """Return warnings that the filters seem mistyped, and so have missed the intended jobs."""
-    found = list(mistyped(store, checker, selection, report.matched))
+    """Return warnings that the filters may have missed the intended jobs."""
+    found = [*mistyped(store, checker, selection, report.matched), *report.unreadable.doubts]
     flags = {"--id": selection.ids, "--cause": selection.causes}
     if (given := " and ".join(flag for flag in flags if flags[flag])) and not report.matched:
         found.append(f"No job matches {given}. `jobctl list` shows the jobs that are there.")

@@ -1,6 +1,6 @@
 """Reads a store through the filters, so that they mean the same on every system."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
@@ -9,11 +9,52 @@ from jobctl.backends.counting import latest, over_queues, tally
 from jobctl.backends.gaps import Answer, Gap
 from jobctl.backends.store import Store
 from jobctl.common.batches import job_batches
+from jobctl.common.formatting import pluralize
 from jobctl.errors import JobctlError
 from jobctl.formats import payload_paths
-from jobctl.model import Count, Dropped, Job, Schedule, Selection, State
+from jobctl.formats.payload import call_payload, load_json
+from jobctl.model import (
+    UNFINISHED,
+    Call,
+    Count,
+    Dropped,
+    Job,
+    Opaque,
+    Schedule,
+    Selection,
+    SkipReason,
+    State,
+    Unreadable,
+)
 from jobctl.operations.causes import explain
 from jobctl.registry.checker import Checker
+
+# Called for each job that passes the other filters, and whose payload --where cannot read.
+OnUnreadable = Callable[[Job], None]
+
+
+class UnreadablePayloads:
+    """Counts the jobs that --where could not judge. Pass its `add` as `on_unreadable`."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def add(self, job: Job) -> None:
+        self.count += 1
+
+    @property
+    def doubts(self) -> list[str]:
+        """A sentence on those jobs, or an empty list if there are none."""
+        if not self.count:
+            return []
+        return [
+            f"--where could not read the payload of {pluralize(self.count)}, which may match. "
+            "Leave it out to see them, and choose them with --id."
+        ]
+
+    @property
+    def exit_code(self) -> int:
+        return 3 if self.count else 0
 
 
 def with_patterns(
@@ -28,7 +69,8 @@ def with_patterns(
     everything = Selection()
     dropped = dropped_within and select_dropped(store, everything, store.now() - dropped_within)
     schedules = select_schedules(store, checker, everything, unread=[])
-    traces = (store.counts(everything), schedules, dropped or [])
+    counts = store.counts(Selection(states=UNFINISHED | selection.states))
+    traces = (counts, schedules, dropped or [])
     known = {each.wire_name for trace in traces for each in trace if each.wire_name}
     # One that matches nothing stays, since no name at all would mean every job.
     found = (
@@ -48,17 +90,59 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if fnmatchcase(name, pattern.replace("[", "[[]"))]
 
 
-def select_jobs(store: Store, selection: Selection) -> Iterator[Job]:
+def select_jobs(
+    store: Store, selection: Selection, on_unreadable: OnUnreadable | None = None
+) -> Iterator[Job]:
     """Yield the selected jobs, with their details and causes."""
-    for job in _admitted(store, selection, details=True):
+    widened = selection
+    if selection.with_stuck and store.traits.frees_stuck:
+        widened = replace(selection, states=selection.states | UNFINISHED)
+    but_for_payload = replace(selection, where=())
+    for job in _admitted(store, widened, details=True):
+        if not (job.state in selection.states or job.stuck):
+            continue
         if job.state is State.RUNNING and not (job.stalled or store.traits.sees_stalls):
             job.stalled = None
         if passes_filters(job, selection):
-            explain(job)
             if job.attempts and job.attempts.bit_length() > 63:
                 job.attempts = None  # damaged, and more than JSON output can hold
-            if not selection.causes or job.cause in selection.causes:
+            if _has_cause(job, selection):
                 yield job
+        elif (
+            on_unreadable
+            and selection.where
+            and _is_hidden_from_where(job, selection)
+            and passes_filters(job, but_for_payload)
+            and _has_cause(job, selection)
+        ):
+            on_unreadable(job)
+
+
+def _has_cause(job: Job, selection: Selection) -> bool:
+    """Fill in a job's cause, and return whether it passes --cause."""
+    explain(job)
+    return not selection.causes or job.cause in selection.causes
+
+
+def _is_hidden_from_where(job: Job, selection: Selection) -> bool:
+    """Return whether a job might pass --where if jobctl could read all of its payload."""
+    if job.obstacle is SkipReason.MISSING:
+        return False
+    if isinstance(job.body, bytes | str):
+        return isinstance(load_json(job.body), Unreadable)
+    if isinstance(job.body, Call) and job.body.has_opaque:
+        return all(
+            payload_paths.matches(job.body, path, value) or _meets_opaque(job.body, path)
+            for path, value in selection.where
+        )
+    return isinstance(job.body, Unreadable)
+
+
+def _meets_opaque(call: Call, path: tuple[str, ...]) -> bool:
+    """Return whether a path leads to or into a pickled object that jobctl does not rebuild."""
+    named = call_payload(call)
+    places = (payload_paths.locate(call.args, named, path[:n]) for n in range(1, len(path) + 1))
+    return any(place and isinstance(place.value, Opaque) for place in places)
 
 
 def _admitted(store: Store, selection: Selection, *, details: bool) -> Iterator[Job]:
@@ -71,11 +155,16 @@ def _admitted(store: Store, selection: Selection, *, details: bool) -> Iterator[
 
 
 def select_counts(
-    store: Store, selection: Selection, *, timed: bool = False, by_queue: bool = False
+    store: Store,
+    selection: Selection,
+    on_unreadable: OnUnreadable | None = None,
+    *,
+    timed: bool = False,
+    by_queue: bool = False,
 ) -> list[Count]:
     """Return sorted counts of the selected jobs. Jobs are read only if a filter needs that."""
     if _needs_details(selection):
-        counts = tally(select_jobs(store, selection))
+        counts = tally(select_jobs(store, selection, on_unreadable))
     else:
         counts = store.counts(selection, timed=timed)
     counts = counts if by_queue else over_queues(counts)
@@ -85,10 +174,12 @@ def select_counts(
     )
 
 
-def select_payloads(store: Store, selection: Selection) -> Iterator[list[Job]]:
+def select_payloads(
+    store: Store, selection: Selection, on_unreadable: OnUnreadable | None = None
+) -> Iterator[list[Job]]:
     """Yield the selected jobs in batches, without the details that verdicts do not need."""
     if _needs_details(selection):
-        jobs = select_jobs(store, selection)
+        jobs = select_jobs(store, selection, on_unreadable)
     else:
         jobs = _admitted(store, selection, details=False)
     return job_batches(jobs)
@@ -171,12 +262,24 @@ def _needs_details(selection: Selection) -> bool:
     return bool(selection.ids or selection.causes or selection.stalled or selection.where or period)
 
 
+def _counts_as_stalled(job: Job, selection: Selection) -> bool:
+    """Return whether a job passes --stalled.
+
+    Where the store cannot tell, the user says so: with the job's id, or with a time that it has
+    been running since.
+    """
+    if job.stalled is not None:
+        return job.stalled
+    if selection.ids:
+        return True
+    return bool(selection.until and job.started_at and job.started_at <= selection.until)
+
+
 def passes_filters(job: Job, selection: Selection) -> bool:
     """Return whether a job passes --id, --stalled, --where, --since and --until."""
     if selection.ids and job.id not in selection.ids:
         return False
-    # Where the store cannot tell, it is the user who says that this job is stalled.
-    if selection.stalled and not (job.stalled or (job.stalled is None and selection.ids)):
+    if selection.stalled and not _counts_as_stalled(job, selection):
         return False
     if selection.where:
         call = payload_paths.as_call(job.body)

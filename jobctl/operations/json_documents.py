@@ -35,6 +35,8 @@ def job_document(job: Job, check_result: CheckResult | None = None) -> dict[str,
         "expires_at": job.expires_at,
         "stalled": job.stalled,
         "holder": job.holder,
+        "stuck": job.stuck,
+        "via": job.via,
     }
     if check_result:
         document |= {
@@ -49,9 +51,9 @@ def whole_job_document(
 ) -> dict[str, Any]:
     """Return all that is known of one job. Its errors are whole, but for passwords."""
     public = {key: value for key, value in details.items() if key != "private"}
-    whole = _redacted({"error": job.error, "history": [], **public})
+    whole = _redacted({"error": job.error, "history": [], "parents": [], "children": [], **public})
     document = job_document(job, check_result) | {"error": whole["error"]}
-    document["silent_since"] = job.silent_since
+    document |= {"started_at": job.started_at, "silent_since": job.silent_since}
     document |= {key: value for key, value in whole.items() if key not in document}
     if payload:
         document |= {"payload": payload_document(job.body), **_plain(details.get("private", {}))}

@@ -13,7 +13,7 @@ from jobctl.common.disk_collections import Spool
 from jobctl.errors import UsageError
 from jobctl.model import CheckResult, Job, Selection, State, Verdict
 from jobctl.operations import suggested_repairs
-from jobctl.operations.filters import select_jobs
+from jobctl.operations.filters import UnreadablePayloads, select_jobs
 from jobctl.operations.json_documents import job_document
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.verdicts import check_jobs
@@ -71,6 +71,7 @@ class Listing:
     jobs: Iterable[dict[str, Any]]
     verdicts: Counter[Verdict]
     repair: suggested_repairs.Words | None = None
+    unreadable: UnreadablePayloads = field(default_factory=UnreadablePayloads)
 
 
 def list_jobs(
@@ -89,13 +90,14 @@ def list_jobs(
 
     def listed() -> Iterator[tuple[Job, CheckResult | None]]:
         widened = replace(selection, states=selection.states | apart)
-        for batch in job_batches(select_jobs(store, widened)):
+        for batch in job_batches(select_jobs(store, widened, listing.unreadable.add)):
             for job, check_result in zip(batch, _check_results(store, checker, batch), strict=True):
                 if job.stalled:
                     listing.repair = suggested_repairs.for_stalled(store, *sorted(selection.names))
                 elif (
                     checker
                     and check_result
+                    and job.state is not State.FINISHED
                     and not listing.repair
                     and (job.wire_name, check_result.verdict) not in tried
                 ):
@@ -127,8 +129,15 @@ def list_jobs(
 def find_job(
     store: Store, checker: Checker | None, job_id: str
 ) -> tuple[Job, CheckResult | None] | None:
-    """Return a job and its verdict, found by its id or by a prefix that no other id has."""
-    jobs = list(islice(select_jobs(store, Selection(ids=frozenset({job_id}))), 1))
+    """Return a job and its verdict, found by its id or by a prefix that no other id has.
+
+    A finished job is found only by its whole id, since there may be millions.
+    """
+    wanted = Selection(ids=frozenset({job_id}))
+    jobs = list(islice(select_jobs(store, wanted), 1))
+    if not jobs:
+        finished = replace(wanted, states=frozenset({State.FINISHED}))
+        jobs = list(islice(select_jobs(store, finished), 1))
     if not jobs and len(job_id) >= _SHORTEST_PREFIX:
         # The start of a serial number is another job's whole id.
         others = (job for job in select_jobs(store, Selection()) if not job.id.isdecimal())

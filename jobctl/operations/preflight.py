@@ -2,25 +2,34 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from jobctl.backends.gaps import Answer
 from jobctl.backends.store import Store
-from jobctl.common.formatting import pluralize
+from jobctl.common.formatting import format_duration, pluralize
 from jobctl.common.redaction import redact
 from jobctl.compat.fixtures import check_fixtures
 from jobctl.compat.manifest_diff import ManifestDiff, review
 from jobctl.errors import JobctlError, UsageError
-from jobctl.formats.guard_records import OTHER_NAMES
-from jobctl.model import Count, Job, Selection, State, Traffic, Verdict
-from jobctl.operations.decode import decode
+from jobctl.model import Job, Selection, Verdict
+from jobctl.operations.decode import VerdictGroup, decode, open_gaps
 from jobctl.operations.drain import drain_status
 from jobctl.operations.drain_model import UNSEEN, Drain, Question, Terms
-from jobctl.operations.filters import gaps_in
+from jobctl.operations.recent import (
+    HIDES_TRAFFIC,
+    SHORTEST_PERIOD,
+    RecentTraffic,
+    check_finished,
+    check_sightings,
+    read_recent,
+)
 from jobctl.operations.verdicts import check_jobs
 from jobctl.operations.worker_verdicts import WorkersChecker
 from jobctl.registry.checker import Checker
+
+RECENT = "recent"  # the name of the step, and the word of --ignore that leaves it out
 
 _NOTHING_TO_COMPARE = (
     "There is no manifest, and what the live workers run is not known, so a removed name would go "
@@ -34,9 +43,9 @@ _ACCEPT = (
 
 
 class StepFinding(NamedTuple):
-    """One reason why a step has not passed."""
+    """One reason why a step has not passed, or a note on it."""
 
-    exit: int  # 1 for no, 3 for cannot tell
+    exit: int  # 1 for no, 3 for cannot tell, 0 for a note
     detail: str
     wire_name: str | None = None
     version: int | None = None
@@ -44,11 +53,13 @@ class StepFinding(NamedTuple):
 
 @dataclass
 class PreflightStep:
-    """The outcome of one check: manifest, fixtures, decode or drain."""
+    """The outcome of one check: manifest, fixtures, decode, recent or drain."""
 
     step: str  # its name
     checked: str  # what it looked at
     findings: list[StepFinding] = field(default_factory=list)
+    notes: list[StepFinding] = field(default_factory=list)  # these do not change the answer
+    finished_names: set[str | None] = field(default_factory=set)  # whose finished jobs it failed
 
     @property
     def exit(self) -> int:
@@ -86,6 +97,9 @@ class Preflight:
         try:
             store = self.open_store()
             yield self._check_jobs(store)
+            if RECENT not in self.terms.ignore:
+                name = RECENT
+                yield self._check_recent(store)
             name = "drain"
             yield self._check_drains(store, reviewed)
         except UsageError:
@@ -107,19 +121,58 @@ class Preflight:
 
     def _check_jobs(self, store: Store) -> PreflightStep:
         """Check that each unfinished job and each schedule decodes."""
-        gaps = gaps_in(store, Answer.PREFLIGHT)
-        findings = [StepFinding(3, str(gap)) for gap in gaps if self.terms.is_blocked_by(gap)]
-        [report] = decode(store, [self.checker], Selection())
+        doubts, mentioned = open_gaps(store, Answer.PREFLIGHT, Selection(), self.terms)
+        # The step `recent` reports the gaps that hide recent traffic.
+        findings = [StepFinding(3, str(gap)) for gap in doubts if gap.unseen not in HIDES_TRAFFIC]
+        notes = [StepFinding(0, gap.what) for gap in mentioned if gap.unseen not in HIDES_TRAFFIC]
+        [report] = decode(store, [self.checker], Selection(), ignore=self.terms.ignore)
         for each in report.blocking_findings(with_parked=False, allowed=self.allowed):
             amount = pluralize(each.count - each.parked, "schedule" if each.schedule else "job")
-            detail = f"{amount} {each.verdict}: {each.detail}"
-            findings.append(
-                StepFinding(_exit_code_for(each.verdict), detail, each.wire_name, each.version)
-            )
-        schedules = pluralize(report.schedules_checked, "schedule")
-        return PreflightStep(
-            "decode", f"{pluralize(report.verdicts.total())} and {schedules}", findings
-        )
+            findings.append(_finding(_exit_code_for(each.verdict), amount, each))
+        parked = [each for each in report.parked_findings if each.verdict not in self.allowed]
+        notes += [_finding(0, pluralize(each.parked, "parked job"), each) for each in parked]
+        left_out = sum(each.parked for each in parked)
+        jobs, schedules = report.verdicts.total() - left_out, report.schedules_checked
+        checked = f"{pluralize(jobs)} and {pluralize(schedules, 'schedule')}"
+        if not (jobs or schedules):
+            checked = "no job in flight and no schedule to check"
+        if left_out:
+            checked += f"; the findings on {pluralize(left_out, 'parked job')} do not count"
+        return PreflightStep("decode", checked, findings, notes)
+
+    @cached_property
+    def _recent_traffic(self) -> RecentTraffic:
+        """The traffic of the last --quiet-for, or five minutes. It is read once for two steps."""
+        store = self.open_store()
+        return read_recent(store, store.now() - max(self.terms.quiet_for, SHORTEST_PERIOD))
+
+    def _check_recent(self, store: Store) -> PreflightStep:
+        """Check that this code can take what producers have sent lately."""
+        traffic, step = self._recent_traffic, PreflightStep(RECENT, "")
+        for gap in traffic.gaps:
+            if self.terms.is_blocked_by(gap):
+                step.findings.append(StepFinding(3, str(gap)))
+            else:
+                step.notes.append(StepFinding(0, gap.what))
+        for each in self._findings_on(store, traffic.jobs):
+            amount = pluralize(each.count, "finished job")
+            step.findings.append(_finding(_exit_code_for(each.verdict), amount, each))
+            step.finished_names.add(each.wire_name)
+        sightings = check_sightings(store, self.checker, traffic)
+        for (name, version, *_), (verdict, detail, _) in sightings:
+            if verdict is not Verdict.OK and verdict not in self.allowed:
+                text = f"sent lately, and {verdict}: {detail}"
+                step.findings.append(StepFinding(_exit_code_for(verdict), text, name, version))
+        for each in self._findings_on(store, traffic.older):
+            step.notes.append(_finding(0, "an older finished job is", each))
+        period = format_duration(max(self.terms.quiet_for, SHORTEST_PERIOD))
+        step.checked = _describe_traffic(traffic, len(sightings), period)
+        return step
+
+    def _findings_on(self, store: Store, finished: Sequence[Job]) -> list[VerdictGroup]:
+        """Return the findings on some finished jobs, but for those that are allowed."""
+        report = check_finished(store, self.checker, finished)
+        return report.blocking_findings(with_parked=True, allowed=self.allowed)
 
     def _check_drains(self, store: Store, reviewed: ManifestDiff | None) -> PreflightStep:
         """Check that each name and version which this code drops has drained."""
@@ -163,20 +216,38 @@ class Preflight:
         These were enqueued lately, and are not among the `known` ones of any manifest.
         """
         since = store.now() - self.terms.quiet_for
-        counts = store.counts(Selection(states=frozenset(State)), timed=True)
-        traces: list[Count | Traffic] = [*counts, *store.guard_records.traffic()]
-        sent = {
+        sent = self._recent_traffic.names_sent_since(since) if self.terms.quiet_for else set()
+        sent |= {
             (each.wire_name, each.version or 1)
-            for each in traces
+            for each in store.counts(Selection(), timed=True)
             if each.wire_name and each.last_enqueued_at and each.last_enqueued_at > since
         }
         jobs = [Job.bare(*each) for each in sorted(sent.difference(known))]
         for job, check_result in zip(jobs, check_jobs(store, self.checker, jobs), strict=True):
             contract = self.checker.handler_and_contract(job.id)[1]
-            if check_result.verdict is Verdict.NO_HANDLER and job.id != OTHER_NAMES:
+            if check_result.verdict is Verdict.NO_HANDLER:
                 yield Question(job.id, exact=True)
             elif contract and job.version not in contract.versions:
                 yield Question(job.id, frozenset([job.version or 1]), exact=True)
+
+
+def _finding(code: int, subject: str, group: VerdictGroup) -> StepFinding:
+    """Turn the verdict on a group of jobs into a finding. `subject` says which jobs they are."""
+    detail = f"{subject} {group.verdict}: {group.detail}"
+    return StepFinding(code, detail, group.wire_name, group.version)
+
+
+def _describe_traffic(traffic: RecentTraffic, names: int, period: str) -> str:
+    """Say how much recent traffic was checked. `names` counts those that came with no payload."""
+    parts = []
+    if traffic.jobs:
+        parts.append(pluralize(len(traffic.jobs), "finished job"))
+    if names:
+        parts.append(f"{pluralize(names, 'name')} with no payload")
+    text = f"{' and '.join(parts) or 'no traffic to check'} from the last {period}"
+    if traffic.older:
+        text += f"; {pluralize(len(traffic.older), 'older finished job')}"
+    return text
 
 
 def _drain_finding(drain: Drain) -> StepFinding:

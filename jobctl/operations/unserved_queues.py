@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jobctl.backends.liveness import Fleet
-from jobctl.model import EVERY_QUEUE, Count, State
+from jobctl.model import EVERY_QUEUE, Count, State, WorkerState
 
 
 class QueueCoverage(NamedTuple):
@@ -21,10 +21,14 @@ class QueueCoverage(NamedTuple):
 
 def queue_coverage(fleet: Fleet, queues: Iterable[str | None]) -> QueueCoverage:
     """Return those of the queues that no live worker is seen to read."""
-    read = {queue for worker in fleet.live for queue in worker.queues or ()}
+    live = [worker for worker in fleet.live if worker.state is WorkerState.LIVE]
+    read = {queue for worker in live for queue in worker.queues or ()}
     rest = [] if EVERY_QUEUE in read else sorted({q for q in queues if q is not None} - read)
-    is_certain = not fleet.gap and all(worker.queues is not None for worker in fleet.live)
-    return QueueCoverage(rest, []) if is_certain else QueueCoverage([], rest)
+    if fleet.gap:
+        return QueueCoverage([], rest)
+    # A worker may have unknown queues, or known queues and an unknown state.
+    in_doubt = [q for q in rest if any(worker.reads(q) is not False for worker in fleet.live)]
+    return QueueCoverage([queue for queue in rest if queue not in in_doubt], in_doubt)
 
 
 def due_queues(counts: Iterable[Count]) -> set[str | None]:

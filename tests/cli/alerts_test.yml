@@ -33,10 +33,18 @@ tests:
         values: 1x5
       - series: jobctl_recently_crashed_jobs{check="shop"}
         values: 1x5
+      - series: jobctl_stranded_jobs{check="shop"}
+        values: 1x5
+      - series: jobctl_stuck_jobs{check="shop"}
+        values: 1x5
+      - series: jobctl_oldest_running_age_seconds{check="shop",wire_name="old"}
+        values: 86401x5
+      - series: jobctl_oldest_running_age_seconds{check="shop",wire_name="new"}
+        values: 3600x5
       - series: jobctl_evictable{check="shop"}
         values: 1x5
     promql_expr_test:
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 2m
         exp_samples:
-          - { labels: "{}", value: 6 }
+          - { labels: "{}", value: 9 }

@@ -42,7 +42,7 @@ def test_unchanged_code_is_safe(queue):
     result = preflight("--json")
 
     assert (result.code, result.json["safe"]) == (0, True)
-    assert exits(result) == {"manifest": 0, "decode": 0, "drain": 0}
+    assert exits(result) == {"manifest": 0, "decode": 0, "recent": 0, "drain": 0}
 
 
 def test_with_neither_a_manifest_nor_a_known_fleet_it_cannot_tell():
@@ -50,7 +50,8 @@ def test_with_neither_a_manifest_nor_a_known_fleet_it_cannot_tell():
 
     result = preflight("--json")
 
-    assert (result.code, result.json["safe"], exits(result)) == (3, None, {"decode": 0, "drain": 3})
+    assert (result.code, result.json["safe"]) == (3, None)
+    assert exits(result) == {"decode": 0, "recent": 0, "drain": 3}
 
 
 def test_a_name_that_no_manifest_has_is_still_missed_by_its_producers(queue):
@@ -61,7 +62,7 @@ def test_a_name_that_no_manifest_has_is_still_missed_by_its_producers(queue):
 
     [finding] = result.json["steps"][-1]["findings"]
     assert (result.code, finding["wire_name"]) == (1, "tasks.unrecorded")
-    assert preflight().code == 0
+    assert exits(preflight("--json")) == {"manifest": 0, "decode": 0, "recent": 1, "drain": 0}
 
 
 def test_ignore_unseen_goes_by_the_store_alone(queue):
@@ -78,7 +79,8 @@ def test_a_removed_name_must_have_drained(queue):
 
     result = preflight("--json")
 
-    assert (result.code, exits(result)) == (1, {"manifest": 1, "decode": 0, "drain": 1})
+    assert result.code == 1
+    assert exits(result) == {"manifest": 1, "decode": 0, "recent": 0, "drain": 1}
     assert result.json["steps"][-1]["findings"][0]["wire_name"] == "tasks.send"
 
 

@@ -32,6 +32,8 @@ class Harness:
     exhausted = State.DEAD
     # Whether the store still shows when a job was enqueued once `work` has finished it.
     remembers_enqueues = True
+    # Whether it also keeps that job, with its payload.
+    keeps_finished = True
     # Whether a dry run can tell a unique conflict. An application's own constraints are unknown.
     foresees_conflicts = True
     # Whether `edit` lacks a new name or queue, and the system alone takes back stalled jobs.

@@ -39,6 +39,7 @@ from tests.support.workers import RECORDED, forked_worker
 
 class CeleryHarness(Harness):
     label = system = "celery"
+    keeps_finished = False
     engine = "redis"
     states = UNFINISHED - {State.FAILED}
     features = frozenset({"corrupt", "deadline", "schedule", "edit", "cancel", "stall"})

@@ -36,6 +36,7 @@ class Dramatiq(Harness):
     features = frozenset({"corrupt", "orphan", "deadline", "expiry", "edit", "cancel", "stall"})
     stranded = State.FAILED
     remembers_enqueues = False
+    keeps_finished = False
     drain_flags = ("--ignore", "unseen")
 
     def __init__(self, url, namespace=None):
