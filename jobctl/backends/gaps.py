@@ -1,6 +1,6 @@
 """Gaps: what jobctl could not see in a store, and which answers each one puts in doubt."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from enum import Enum, auto
 from typing import NamedTuple
@@ -81,6 +81,10 @@ class Gap(NamedTuple):
     is_in_code: bool = False
     # For RECENT_ENQUEUES: the latest enqueue that it can hide. A quiet period since then closes it.
     until: datetime | None = None
+    # For RECENT_ENQUEUES with no `until`: the history is gone, but new enqueues leave a trace.
+    is_past: bool = False
+    # For RECENT_ENQUEUES: `until` is an enqueue of unknown name, which no watching explains.
+    is_enqueue: bool = False
 
     def affects(self, answer: Answer) -> bool:
         return answer in AFFECTED_ANSWERS[self.unseen]
@@ -94,6 +98,13 @@ class Evidence(NamedTuple):
 
     counts: Sequence[Count]  # with their times, and of finished jobs too
     gaps: Sequence[Gap]
+
+
+class KeySearch(NamedTuple):
+    """What a search found in the keys that an adapter does not know."""
+
+    hits: Mapping[str, str]  # for each name that was found, a key that holds it
+    is_whole: bool = True  # False if the keys hold more than one search reads
 
 
 LAGGING_REPLICA = Gap(

@@ -1,5 +1,7 @@
 """`jobctl drain-status`."""
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 from jobctl.cli import output
@@ -7,9 +9,11 @@ from jobctl.cli.command_builder import wire_name
 from jobctl.cli.options import Text, Texts, Versions, argument, flag
 from jobctl.cli.printer import Printer
 from jobctl.cli.status import count_table, print_schedules
-from jobctl.common.formatting import format_duration
 from jobctl.common.option_values import choices, duration
 from jobctl.config.session import Session
+from jobctl.errors import UsageError
+from jobctl.formats import payload_paths
+from jobctl.formats.text_files import read_text
 from jobctl.operations import drain as draining
 from jobctl.operations import suggested_repairs
 from jobctl.operations.drain_model import IGNORABLE, Drain, Question, Terms, read_window
@@ -31,18 +35,46 @@ def drain_terms(session: Session, quiet_for: str, ignore: Texts) -> Terms:
         ignore=choices(session.settings.ignore, IGNORABLE, "--ignore" if ignore else "ignore"),
         quiet_for=duration(quiet_for, "--quiet-for"),
         window=read_window(session.settings.tables["window"]),
+        is_exact=lambda name: session.settings.rules_for(name).exact,
+        is_in_manifest=_is_in_manifest,
+    )
+
+
+def _is_in_manifest(name: str) -> bool:
+    """Return whether the manifest in this folder, if there is one, has the name."""
+    from jobctl.compat import manifest  # which loads pydantic
+
+    file = Path(manifest.DEFAULT_FILE)
+    return file.exists() and name in manifest.parse(read_text(file), file).owners()
+
+
+def _question(name: Text, versions: Versions, queues: Texts, where: Texts) -> Question:
+    """Parse the argument and the flags that say which jobs a drain is about."""
+    if name is None and not queues:
+        raise UsageError("Missing argument 'NAME'. Give a wire name, or --queue for a whole queue.")
+    if not all(queue.strip() for queue in queues or ()):
+        raise UsageError("--queue is empty. Is a shell variable unset?")
+    return Question(
+        None if name is None else wire_name(name),
+        frozenset(versions or ()),
+        queues=frozenset(queues or ()),
+        where=tuple(payload_paths.assignment(each, "--where") for each in where or ()),
     )
 
 
 def drain_status(
     session: Session,
     printer: Printer,
-    name: Annotated[str, argument("NAME", "The wire name.")],
+    name: Annotated[Text, argument("[NAME]", "The wire name. Optional with --queue.")] = None,
     versions: Versions = None,
+    queues: Annotated[Texts, flag("--queue", "NAME", "Only this queue.")] = None,
+    where: Annotated[
+        Texts, flag("--where", "PATH=VALUE", "Only jobs with this payload value: customer.id=42.")
+    ] = None,
     wait: Annotated[Text, flag("--wait", "SPAN", "Wait this long for the drain.")] = None,
     quiet_for: QuietFor = "5m",
     ignore: Ignore = None,
-    exact: Annotated[bool, flag("--exact", None, "Do not suspect a mistyped name.")] = False,
+    exact: Annotated[bool, flag("--exact", None, "Do not look for the name elsewhere.")] = False,
 ) -> int:
     """Drained means that no job in flight, no parked job and no schedule has the name, and that
     producers have gone quiet. Exits 0 if so, 1 if not, and 3 if it cannot tell.
@@ -51,7 +83,9 @@ def drain_status(
     Example: jobctl drain-status email:welcome --version 1 --wait 10m
     """
     terms = drain_terms(session, quiet_for, ignore)
-    question = Question(wire_name(name), frozenset(versions or ()), exact)
+    if exact:
+        terms = replace(terms, is_exact=lambda _name: True)
+    question = _question(name, versions, queues, where)
     if wait is None:
         [drain] = draining.drain_status(session.store, session.checker, [question], terms)
     else:
@@ -85,18 +119,30 @@ def _print_json(printer: Printer, drain: Drain) -> None:
         | {
             "counts": list(map(count_document, drain.counts)),
             "schedules": list(map(schedule_document, drain.schedules)),
+            "ask_instead": drain.instead and drain.instead.words,
         }
     )
 
 
-def _print_answer(printer: Printer, drain: Drain) -> None:
-    (answer, colour), question = _ANSWERS[drain.exit_code], drain.question
-    subject = " ".join([question.name, *map(output.version_of, sorted(question.versions))])
+def _subject(drain: Drain) -> str:
+    """Return what was asked about, such as `send-email v1 in the queue mail`."""
+    question = drain.question
+    words = [question.name or "every job", *map(output.version_of, sorted(question.versions))]
     if aliases := [name for name in drain.names if name != question.name]:
-        subject += f" (with {', '.join(aliases)})"
+        words.append(f"(with {', '.join(aliases)})")
+    if question.queues:
+        words.append(f"in the queue {' or '.join(sorted(question.queues))}")
+    if question.where:
+        tests = (f"{payload_paths.spelled(path)}={value}" for path, value in question.where)
+        words.append(f"where {' and '.join(tests)}")
+    return " ".join(words)
+
+
+def _print_answer(printer: Printer, drain: Drain) -> None:
+    answer, colour = _ANSWERS[drain.exit_code]
     printer.heading()
     output.say()
-    output.say(f"{answer}: {subject}", f"bold {colour}")
+    output.say(f"{answer}: {_subject(drain)}", f"bold {colour}")
     for text in drain.reasons or drain.doubts:
         output.say(f"- {text}")
     if drain.counts:
@@ -119,16 +165,17 @@ def _print_answer(printer: Printer, drain: Drain) -> None:
 
 def _print_next(session: Session, printer: Printer, drain: Drain, terms: Terms) -> None:
     """Print the command to run next."""
-    question = drain.question
-    versions = [word for each in sorted(question.versions) for word in ("--version", each)]
-    if drain.lookalikes:
-        printer.next_step("drain-status", drain.lookalikes[0], *versions)
+    flags = drain.question.flags
+    is_only_unquiet = drain.drained is False and not drain.schedules and not terms.window
+    if drain.instead:
+        printer.again(*drain.instead.words, without=("name", "versions", "queues", "where"))
+    elif drain.lookalikes:
+        printer.next_step("drain-status", drain.lookalikes[0], *flags)
     elif repair := suggested_repairs.for_drain(session.store, session.code, drain):
         printer.next_step(*repair)
     elif drain.counts:
-        printer.next_step("list", *drain.names, *versions)
-    elif drain.drained is False and not drain.schedules and not terms.window:
-        wait = format_duration(terms.quiet_for * 3).replace(" ", "")
-        printer.again("--wait", wait, without=("wait",))
+        printer.next_step("list", *drain.names, *flags)
+    elif is_only_unquiet or (drain.drained is None and drain.wait_settles):
+        printer.again("--wait", terms.suggested_wait, without=("wait",))
     else:
         printer.next_step("decode" if drain.drained and session.checker else "status")

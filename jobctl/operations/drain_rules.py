@@ -1,8 +1,9 @@
 """The rules that decide "drained", "not drained" or "cannot tell" from one read of the store."""
 
+import time
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
-from functools import cached_property
+from dataclasses import replace
+from datetime import datetime, timedelta
 
 from jobctl.backends.counting import count_nameless, latest, over_queues
 from jobctl.backends.gaps import Answer, Gap, Unseen
@@ -10,16 +11,26 @@ from jobctl.backends.shared_messages import RECLAIMED
 from jobctl.backends.store import Store
 from jobctl.common.formatting import format_duration, pluralize
 from jobctl.errors import JobctlError
+from jobctl.formats import payload_paths
 from jobctl.formats.guard_records import OTHER_NAMES
-from jobctl.model import UNFINISHED, Dropped, Selection, State
-from jobctl.operations.drain_model import SCHEDULES, UNREADABLE, UNSEEN, Drain, Question, Terms
-from jobctl.operations.filters import is_pattern, select_dropped, select_schedules
-from jobctl.operations.typo_suggestions import meant_instead
+from jobctl.model import UNFINISHED, Count, Dropped, Selection, State
+from jobctl.operations.drain_model import (
+    SCHEDULES,
+    UNREADABLE,
+    UNSEEN,
+    Drain,
+    Question,
+    Terms,
+    Watch,
+)
+from jobctl.operations.drain_recognition import Recognition
+from jobctl.operations.drain_where import WhereFilter
+from jobctl.operations.filters import select_dropped, select_schedules
 from jobctl.registry.checker import Checker
 
 _DROPPED_WITHIN = timedelta(days=30)
 _IDLE_PRODUCERS = "Code that still enqueues this name, but has not done so lately."
-_NO_PATTERNS = "A drain takes no pattern. Ask about each name, or add --exact if this is one."
+_LONGEST_WATCH = timedelta(hours=1)  # for a longer quiet period, --wait is not the only step given
 
 # The word of --ignore that makes a kind of gap beside the point.
 _WAIVED_BY: dict[Unseen, str] = {
@@ -35,28 +46,47 @@ class StoreSnapshot:
     """One read of the store, from which any number of questions are answered."""
 
     def __init__(
-        self, store: Store, checker: Checker | None, questions: Sequence[Question], terms: Terms
+        self,
+        store: Store,
+        checker: Checker | None,
+        questions: Sequence[Question],
+        terms: Terms,
+        watch: Watch,
     ) -> None:
-        self._store, self._checker, self._terms = store, checker, terms
-        self._names = {question: self._with_aliases(question.name) for question in questions}
-        wanted = Selection(names=frozenset().union(*self._names.values()))
+        self._store, self._checker, self._terms, self._watch = store, checker, terms, watch
+        self._recognition = Recognition(store, checker, terms)
+        started = time.monotonic()
         store.evidence()  # a replica gets its moment to catch up before anything is read
+        self._names = {question: self._names_of(question) for question in questions}
+        wanted = Selection(names=frozenset().union(*self._names.values()))
         # Schedules come first: a job that a since removed schedule made is then still counted.
         self._schedules = []
         if SCHEDULES not in terms.ignore:
             self._schedules = select_schedules(store, checker, wanted)
-        counts, gaps = store.evidence(wanted.names)
-        self._counts, self._gaps = over_queues(counts), list(gaps)
+        self._counts, gaps = store.evidence(wanted.names)
+        self._gaps = list(gaps)
         self._traffic, self._now = store.guard_records.traffic(), store.now()
+        began = self._now - timedelta(seconds=time.monotonic() - started)
         self._dropped: list[Dropped] = []
         try:
             self._dropped = select_dropped(store, wanted, self._now - _DROPPED_WITHIN) or []
         except JobctlError as error:
             what = "Jobs that the queue threw away were not read."
             self._gaps.append(Gap(Unseen.RECENT_ENQUEUES, what, str(error)))
+        watch.add_read(began, self._now, self._gaps)
 
-    def answer(self, question: Question) -> Drain:
-        """Apply every rule to one question. It is drained if none adds a reason or a doubt."""
+    def answers(self) -> list[Drain]:
+        """Answer each question. One is drained if no rule adds a reason or a doubt."""
+        drains = list(map(self._apply_rules, self._names))
+        # The searches read the whole store, so they are left out where the answer is already no.
+        undecided = [each for each in drains if not each.reasons]
+        self._recognition.check_unknown_keys(undecided)
+        self._recognition.check_names([each for each in undecided if not self._has_trace(each)])
+        for drain in undecided:
+            self._recognition.check_queues(drain)
+        return drains
+
+    def _apply_rules(self, question: Question) -> Drain:
         drain = self._collect(question)
         self._check_jobs(drain)
         self._check_schedules(drain)
@@ -65,8 +95,16 @@ class StoreSnapshot:
         self._check_gaps(drain)
         self._list_blind_spots(drain)
         self._check_unreadable_names(drain)
-        self._check_spelling(drain)
         return drain
+
+    def _names_of(self, question: Question) -> frozenset[str]:
+        """Return the wire names to count. For a whole queue, that is every name in use."""
+        if question.name:
+            return self._with_aliases(question.name)
+        recent = self._recognition.recent
+        names = {*self._recognition.wire_names, *(each.wire_name for each in recent.sightings)}
+        # OTHER_NAMES stands for a name that has left no trace, so that its gaps count too.
+        return frozenset([*filter(None, names), OTHER_NAMES])
 
     def _with_aliases(self, name: str) -> frozenset[str]:
         """Return the name, its aliases, and any stored import path of the same function."""
@@ -81,41 +119,65 @@ class StoreSnapshot:
                 and getattr(checker.handler_and_contract(other)[0], "defined_as", None) == name
             )
 
-        stored = filter(leads_here, self._stored_names) if leads_here(name) else ()
-        return frozenset([*checker.names_of(name), *stored])
-
-    @cached_property
-    def _stored_names(self) -> list[str]:
-        counts = self._store.counts(Selection(states=frozenset(State)))
-        schedules = select_schedules(self._store, self._checker, Selection(), unread=[])
-        names = {each.wire_name for found in (counts, schedules) for each in found}
-        return sorted(filter(None, names))
+        stored = filter(None, self._recognition.wire_names) if leads_here(name) else ()
+        return frozenset([*checker.names_of(name), *filter(leads_here, stored)])
 
     def _collect(self, question: Question) -> Drain:
         """Start an answer with the jobs, schedules and last enqueue that match the question."""
-        names = self._names[question]
-        matches = Selection(names=names, versions=question.versions).admits_payload
-        counts = [each for each in self._counts if matches(each.wire_name, each.version)]
-        enqueues = [each.last_enqueued_at for each in counts]
+        names = self._names[question] if question.name else frozenset()
+        states = UNFINISHED - self._terms.ignore
+        selection = Selection(names, question.versions, states=states, where=question.where)
+        matches = selection.admits_payload
+        counts = [
+            _without_orphans(each)
+            for each in self._counts
+            if matches(each.wire_name, each.version) and question.admits_queue(each.queue)
+        ]
+        schedules = [
+            each
+            for each in self._schedules
+            if matches(each.wire_name, None if each.inferred else each.version)
+            and question.admits_queue(each.queue)
+        ]
+        drain = Drain(question, sorted(names), self._now, counts, schedules, None)
+        if question.where:
+            self._apply_where(drain, selection)
+        enqueues = [each.last_enqueued_at for each in drain.counts]
+        enqueues += self._enqueues_without_jobs(selection)
+        drain.last_enqueued_at = latest(*enqueues, self._watch.last_enqueues.get(question))
+        self._watch.last_enqueues[question] = drain.last_enqueued_at
+        drain.counts = over_queues(c for c in drain.counts if c.state in states and c.count)
+        return drain
+
+    def _enqueues_without_jobs(self, selection: Selection) -> Iterator[datetime | None]:
+        """Yield the last enqueues by guards' counts and dropped jobs, which show no queue."""
         for each in self._traffic:
             # Past a guard's limit on names, any of them may be counted among the others.
-            if each.wire_name in (*names, OTHER_NAMES) and matches(question.name, each.version):
-                enqueues.append(each.last_enqueued_at)
+            names = selection.names if each.wire_name == OTHER_NAMES else ()
+            if selection.admits_payload(min(names, default=each.wire_name), each.version):
+                yield each.last_enqueued_at
         # A job that was dropped a moment ago shows that producers still send its name.
-        enqueues += (each.last_at for each in self._dropped if each.wire_name in names)
-        states = UNFINISHED - self._terms.ignore
-        return Drain(
-            question,
-            names=sorted(names),
-            as_of=self._now,
-            counts=[each for each in counts if each.state in states and each.count],
-            schedules=[
-                each
-                for each in self._schedules
-                if matches(each.wire_name, None if each.inferred else each.version)
-            ],
-            last_enqueued_at=latest(*enqueues),
-        )
+        for name, _, last_at in self._dropped:
+            if selection.admits_payload(name, None):
+                yield last_at
+
+    def _apply_where(self, drain: Drain, selection: Selection) -> None:
+        """Leave out what --where excludes, and doubt the payloads that it cannot judge."""
+        terms = self._terms
+        where = WhereFilter(self._store, selection, drain.question.admits_queue)
+        since = self._now - max([terms.quiet_for, *terms.window.values()])
+        drain.schedules = where.schedules(drain.schedules)
+        drain.counts = where.counts(drain.counts, since)
+        if where.unreadable and UNREADABLE not in terms.ignore:
+            drain.doubts.append(
+                f"--where could not read {pluralize(where.unreadable, 'payload')}, which may "
+                f"match. Look with `jobctl list`, then add --ignore {UNREADABLE}."
+            )
+        if not terms.is_exact(drain.question.name):
+            drain.doubts += [
+                f"No payload has {payload_paths.spelled(path)}. If the path is right, add --exact."
+                for path in where.absent_paths
+            ]
 
     def _check_jobs(self, drain: Drain) -> None:
         """Say no while any job is in flight, stalled or parked."""
@@ -169,10 +231,21 @@ class StoreSnapshot:
     def _check_gaps(self, drain: Drain) -> None:
         """Doubt the answer for each gap that a step can settle, and mention the others."""
         for gap in dict.fromkeys(self._open_gaps(drain)):
-            if self._terms.is_blocked_by(gap):
-                drain.doubts.append(str(gap))
-            else:
+            if not self._terms.is_blocked_by(gap):
                 drain.cannot_see.append(gap.what)
+            elif self._watch.can_close(gap):
+                drain.wait_settles = True
+                drain.doubts.append(f"{gap.what} {self._watch_step(gap, drain.question)}")
+            else:
+                drain.doubts.append(str(gap))
+
+    def _watch_step(self, gap: Gap, question: Question) -> str:
+        """Return the step for a gap in the store's history that --wait can close."""
+        wait = self._terms.suggested_wait
+        if question.exact:  # asked by a command that cannot wait
+            return f"{question.command('--wait', wait)} watches for the quiet period. {gap.step}"
+        step = f"Add --wait {wait} to watch for the quiet period."
+        return step if self._terms.quiet_for <= _LONGEST_WATCH else f"{step} {gap.step}"
 
     def _open_gaps(self, drain: Drain) -> Iterator[Gap]:
         """Yield the gaps that matter to this question, on these terms."""
@@ -188,10 +261,10 @@ class StoreSnapshot:
         if not gap.affects(Answer.DRAIN) or _WAIVED_BY.get(gap.unseen) in self._terms.ignore:
             return False
         if gap.is_in_code and self._checker:
-            return not all(map(self._checker.has_schedules_of, drain.names))
+            return not all(map(self._checker.has_schedules_of, self._names[drain.question]))
         if gap.unseen is Unseen.RECENT_ENQUEUES:
             quiet_for = self._terms.quiet_for
-            return bool(quiet_for) and (not gap.until or gap.until > self._now - quiet_for)
+            return bool(quiet_for) and not self._watch.closes(gap, self._now - quiet_for)
         return True
 
     def _list_blind_spots(self, drain: Drain) -> None:
@@ -207,28 +280,24 @@ class StoreSnapshot:
     def _check_unreadable_names(self, drain: Drain) -> None:
         """Doubt the answer while there are jobs whose wire name cannot be read."""
         ignore = self._terms.ignore
-        if UNREADABLE not in ignore and (
-            number := count_nameless(self._counts, UNFINISHED - ignore)
-        ):
+        counts = (each for each in self._counts if drain.question.admits_queue(each.queue))
+        number = count_nameless(counts, UNFINISHED - ignore)
+        # A question about a whole queue has counted them as jobs.
+        if number and drain.names and UNREADABLE not in ignore:
             drain.doubts.append(
                 f"The name of {pluralize(number)} cannot be read, and may be this one. "
                 f"Look with `jobctl list`, then add --ignore {UNREADABLE}."
             )
 
-    def _check_spelling(self, drain: Drain) -> None:
-        """Doubt a name that has left no trace, if it is a pattern or resembles one that has."""
-        traces = (self._counts, self._traffic, self._dropped)
-        has_trace = any(each.wire_name in drain.names for trace in traces for each in trace)
-        if has_trace or drain.schedules or drain.question.exact:
-            return
-        if is_pattern(drain.question.name):
-            drain.doubts.append(_NO_PATTERNS)
-        drain.lookalikes = meant_instead(self._store, self._checker, drain.question.name)
-        if drain.lookalikes:
-            drain.doubts.insert(
-                0,
-                f"The store has no trace of this name, but has of {', '.join(drain.lookalikes)}. "
-                "If the name is right, add --exact.",
-            )
-        else:
-            drain.cannot_see.append("Any trace of this name, so check its spelling.")
+    def _has_trace(self, drain: Drain) -> bool:
+        """Return whether the store knows the name as a wire name, or none was given."""
+        traces = (self._counts, self._schedules, self._traffic, self._dropped)
+        is_traced = any(each.wire_name in drain.names for trace in traces for each in trace)
+        return is_traced or not drain.names
+
+
+def _without_orphans(count: Count) -> Count:
+    """Leave out of a count the index entries that have neither a job nor a name."""
+    if count.wire_name is None:
+        return replace(count, count=count.count - count.orphans, orphans=0)
+    return count

@@ -78,13 +78,13 @@ def _new_keywords(checker: Checker, job: Job) -> Iterator[tuple[Words, Job]]:
 def for_drain(store: Store, checker: Checker | None, drain: Drain) -> Words | None:
     """Return the command that would clear the jobs that hold up a drain, if there is one."""
     name, versions, repairs = drain.question.name, drain.question.versions, store.traits.repairs
-    stored = sorted({str(each.wire_name) for each in drain.counts})
-    flags = [word for each in sorted(versions) for word in ("--version", str(each))]
+    stored = sorted({str(each.wire_name) for each in drain.counts}) if name else []
+    flags = drain.question.flags
     if any(each.stalled for each in drain.counts):
         return for_stalled(store, *stored, *flags)
     # The rest will have run soon enough.
     lingering = {State.SCHEDULED, State.RETRYING, *PARKED}
-    if not checker or not any(each.state in lingering for each in drain.counts):
+    if not (name and checker and any(each.state in lingering for each in drain.counts)):
         return None
     handler, contract = checker.handler_and_contract(name)
     if (
@@ -96,5 +96,5 @@ def for_drain(store: Store, checker: Checker | None, drain: Drain) -> Words | No
         return ("edit", *stored, *flags, "--upcast", "--dry-run")
     main = next((each.name for each in (contract, handler) if each), name)
     if main != name and not versions and Repair.NAME in repairs:
-        return ("edit", name, "--set-name", main, "--dry-run")
+        return ("edit", name, *flags, "--set-name", main, "--dry-run")
     return None

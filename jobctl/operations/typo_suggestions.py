@@ -19,12 +19,7 @@ _ALIKE = 0.8
 _EVERYTHING = Selection(states=frozenset(State))
 
 
-def meant_instead(store: Store, checker: Checker | None, name: str) -> list[str]:
-    """Return the stored names that resemble `name`, if the store has no trace of it."""
-    return _meant_instead(checker, name, _known_names(store, checker, store.counts(_EVERYTHING)))
-
-
-def _known_names(store: Store, checker: Checker | None, counts: list[Count]) -> set[str | None]:
+def known_names(store: Store, checker: Checker | None, counts: list[Count]) -> set[str | None]:
     """Return every wire name in the counts, the schedules and the guards' traffic."""
     schedules = select_schedules(store, checker, _EVERYTHING, unread=[])
     return {
@@ -34,7 +29,8 @@ def _known_names(store: Store, checker: Checker | None, counts: list[Count]) -> 
     }
 
 
-def _meant_instead(checker: Checker | None, name: str, traced: set[str | None]) -> list[str]:
+def meant_instead(checker: Checker | None, name: str, traced: set[str | None]) -> list[str]:
+    """Return the `traced` names that resemble `name`, unless it is one of them."""
     return [
         other
         for other in lookalikes(name, () if name in traced else traced)
@@ -63,15 +59,15 @@ def mistyped(
     ]
     queues = selection.queues - {queue for _, queue in matched}
     counts = store.counts(_EVERYTHING) if names or queues else []
-    traced = _known_names(store, checker, counts) if names else set()
+    traced = known_names(store, checker, counts) if names else set()
     for name in names:
         # A pattern whose jobs have all finished is no typo.
-        if (others := _meant_instead(checker, name, traced)) and not matching(name, others):
+        if (others := meant_instead(checker, name, traced)) and not matching(name, others):
             yield f"The store has no trace of {name}. Did you mean {' or '.join(others)}?"
-    yield from _mistyped_queues(store, queues, counts)
+    yield from mistyped_queues(store, queues, counts)
 
 
-def _mistyped_queues(store: Store, queues: frozenset[str], counts: list[Count]) -> Iterator[str]:
+def mistyped_queues(store: Store, queues: frozenset[str], counts: list[Count]) -> Iterator[str]:
     """Yield a warning for each of `queues` that has no job or worker, and resembles another."""
     known = {each.queue for each in counts if each.queue}
     for queue in sorted(queues - known):

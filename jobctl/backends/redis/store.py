@@ -5,11 +5,12 @@ from datetime import datetime
 from os import fsencode
 
 from jobctl.backends.base_store import BaseStore
-from jobctl.backends.gaps import Gap
+from jobctl.backends.gaps import Gap, KeySearch
 from jobctl.backends.redis.doctor import examine_server, may_evict, memory_in_use
 from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.backends.redis.receipts import RedisReceipts
 from jobctl.backends.redis.server import RedisServer
+from jobctl.backends.redis.unknown_keys import list_keys, search_keys
 from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.backends.redis.writes import write
 from jobctl.backends.store import Finding, Memory, Preview, Traits
@@ -68,7 +69,8 @@ class RedisStore(BaseStore):
 
     def examine(self) -> list[Finding]:
         refusal = self.traits.refuses_writes
-        return examine_server(self.server, self._key, self._requeue_commands, refusal)
+        findings = examine_server(self.server, self._key, self._requeue_commands, refusal)
+        return findings + list_keys(self.unknown_keys())
 
     def unknown_keys(self) -> Iterable[bytes]:
         """Return the keys under the system's own prefix that are of no kind which it knows.
@@ -76,6 +78,9 @@ class RedisStore(BaseStore):
         Before a drain says yes, those that could hold jobs are searched for the name.
         """
         return ()
+
+    def search_unknown_keys(self, names: frozenset[str]) -> KeySearch:
+        return search_keys(self.server, self.unknown_keys(), names)
 
     def plan_writes(self, jobs: Sequence[Job], edit: Edit, *, is_preview: bool) -> WritePlan:
         """Decide each job's write or skip, by reading only.
