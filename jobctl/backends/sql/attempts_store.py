@@ -69,6 +69,7 @@ class Dialect:
     meta: str
     created: str
     completed: str
+    cancelled: str
     discarded: str
     # Keys of `meta`.
     periodic: str
@@ -153,6 +154,13 @@ class AttemptsStore(SqlStore):
     def message_of(self, error: str) -> str:
         """Return a stored error without its stack trace."""
         return error
+
+    def recent_filter(self, since: datetime) -> str:
+        # A job ends after it is enqueued, and the pruner needs an index on when it ended.
+        dialect, at = self.dialect, _instant(self.layout.table, self.db.instant(since))
+        return f"""j.{dialect.created} >= {at} AND (
+            j.state = 'completed' AND j.{dialect.completed} >= {at}
+            OR j.state = 'cancelled' AND j.{dialect.cancelled} >= {at})"""
 
     def schedules(self) -> list[Schedule]:
         marked = self.db.literal(f'{{"{self.dialect.periodic}": true}}')

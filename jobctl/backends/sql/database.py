@@ -125,6 +125,10 @@ class Database:
             f"date_part('epoch', CAST({instant} AS timestamptz))" if self.is_postgres else instant
         )
 
+    def instant(self, at: datetime) -> str:
+        """Return a time as a SQL instant."""
+        return f"to_timestamp({at.timestamp()})" if self.is_postgres else str(at.timestamp())
+
     def literal(self, text: str) -> str:
         """Return `text` as a SQL string literal, with its colons escaped for SQLAlchemy."""
         escaped = text.replace("'", "''")

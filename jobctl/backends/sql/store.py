@@ -8,20 +8,23 @@ from typing import Any, NamedTuple, cast
 from jobctl.backends.base_store import BaseStore
 from jobctl.backends.counting import tally
 from jobctl.backends.gaps import Gap
+from jobctl.backends.recent import NEWEST_WITHIN, SAMPLE_SIZE, Recent, sample_finished
 from jobctl.backends.sql.catalog import quote
 from jobctl.backends.sql.counting import UnknownState, count_jobs
 from jobctl.backends.sql.database import Database, Row
 from jobctl.backends.sql.driver_errors import BadValue, Violation, damaged_record
 from jobctl.backends.sql.layout import STATES, Ids, Layout, as_text, storable, stored_ids
 from jobctl.backends.sql.paging import pages
-from jobctl.backends.sql.payload_versions import read_stamp
+from jobctl.backends.sql.payload_versions import read_stamp, stamp_sql
 from jobctl.backends.sql.payloads import read_payload, write_payload
 from jobctl.backends.sql.receipts import SqlReceipts
+from jobctl.backends.sql.recent import newest_ids
 from jobctl.backends.sql.replica_lag import replica_gaps
 from jobctl.backends.sql.row_dumps import dump_rows, insert_rows, update_rows
 from jobctl.backends.sql.times import from_unix
 from jobctl.backends.sql.write_plan import WritePlan
 from jobctl.backends.store import Preview, Traits
+from jobctl.common.batches import batched
 from jobctl.errors import JobctlError, StoreDown, StoreError, WriteRefused
 from jobctl.formats.payload import VERSION_KEY, version_of
 from jobctl.model import (
@@ -48,6 +51,7 @@ _WAITING = IN_FLIGHT - {State.RUNNING}
 _ID_REUSED = "another job has its id; restore it once that one is gone"
 _RUNNING = STATES.index(State.RUNNING)
 _FINISHED = STATES.index(State.FINISHED)
+_ONLY_FINISHED = frozenset({State.FINISHED})
 
 
 class _Steps(NamedTuple):
@@ -166,6 +170,53 @@ class SqlStore(BaseStore):
         if row[18] and job.state is State.RETRYING:
             job.reason = Verdict.NO_HANDLER.value
         return job
+
+    def recent(self, since: datetime) -> Recent:
+        now, name = self.now(), self.layout.wire_name
+        sample = self._read_finished(self._sample_ids(since))
+        is_other = f"NOT ({self.db.among(name, 'names')})"
+        sampled = storable({job.wire_name for job in sample if job.wire_name})
+        older = self._newest_ids(now - NEWEST_WITHIN, name, 1, is_other, names=sampled)
+        return sample_finished([*sample, *self._read_finished(older)], since, now)
+
+    def recent_filter(self, since: datetime) -> str:
+        """Return SQL that holds for each finished job that was enqueued since then.
+
+        It may hold for some older ones too. An adapter states it in the terms of its own indexes.
+        """
+        return f"{self.layout.enqueued_at} >= {self.db.instant(since)}"
+
+    def _sample_ids(self, since: datetime) -> list[str]:
+        """Return the ids of a sample of each wire name and version that was enqueued since then."""
+
+        def sample(*, parse: bool) -> list[str]:
+            stamp = stamp_sql(self.db, self.layout, parse=parse)
+            # Cut short, so that a `_v` of any length makes a small group name.
+            group = f"{self.layout.wire_name} || ' ' || coalesce(substr({stamp}, 1, 10), '')"
+            return self._newest_ids(since, group, SAMPLE_SIZE)
+
+        try:
+            return sample(parse=True)
+        except BadValue:
+            return sample(parse=False)  # some payload is not JSON
+
+    def _newest_ids(
+        self, since: datetime, group: str, size: int, condition: str = "true", **parameters: Any
+    ) -> list[str]:
+        """Return the newest finished jobs of each SQL `group` that meet a condition, by id."""
+        named = f"{self.layout.wire_name} IS NOT NULL"
+        tests = (self.state_filter(_ONLY_FINISHED), self.recent_filter(since), named, condition)
+        where = " AND ".join(f"({test})" for test in tests)
+        return newest_ids(
+            self.db, self.layout, self.id_sql, where, parameters, group=group, size=size
+        )
+
+    def _read_finished(self, ids: Sequence[str]) -> list[Job]:
+        """Return the finished jobs that have these ids, with their details."""
+        jobs: list[Job] = []
+        for some in batched(ids, _MOST_IDS):
+            jobs += self.jobs(Selection(ids=frozenset(some), states=_ONLY_FINISHED), details=True)
+        return jobs
 
     def _unknown_state(self) -> JobctlError:
         """Look up which stored states are not mapped, and return the error for them."""

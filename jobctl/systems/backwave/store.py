@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
 
@@ -59,6 +59,11 @@ class BackWaveStore(SqlStore):
         # BackWave's index of ended jobs is partial, on this condition.
         indexed = " AND j.terminal_at IS NOT NULL" if codes and min(codes) >= 3 else ""
         return f"j.state IN ({', '.join(map(str, codes)) or 'NULL'}){indexed}"
+
+    def recent_filter(self, since: datetime) -> str:
+        # A job ends after it is enqueued, and BackWave has an index on when it ended.
+        at = self.db.instant(since) if self.db.is_postgres else self._schema.stored_time(since)
+        return f"j.terminal_at >= {at}"
 
     def add_details(self, job: Job, extras: Sequence[Any]) -> None:
         cause = job.error or ""

@@ -38,6 +38,7 @@ from jobctl.model import (
 from jobctl.systems.django_tasks.schema import JOBS, STATUSES, Schema
 
 _DEFAULT_RETENTION = timedelta(days=14)  # of prune_db_task_results
+_CLOCK_CHANGE = timedelta(hours=1)
 _LONGEST_QUEUE = 32
 _UUID_PARTS = ((1, 8), (9, 4), (13, 4), (17, 4), (21, 12))
 _NO_CALL = Unreadable(Verdict.UNDECODABLE, "args_kwargs lacks its list args or its mapping kwargs")
@@ -107,6 +108,11 @@ class DjangoTasksStore(SqlStore):
     def state_filter(self, states: frozenset[State]) -> str:
         others = ", ".join(words for words, means in STATUSES.items() if not means & states)
         return f"j.status NOT IN ({others})" if others else "true"
+
+    def recent_filter(self, since: datetime) -> str:
+        # As stored, since SQLite is slow to convert each row's time. Local time can go back.
+        at = since if self.db.is_postgres else since - _CLOCK_CHANGE
+        return f"j.enqueued_at >= {self.db.literal(self._schema.stored_time(at))}"
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
         for job in super().jobs(selection, details=details):

@@ -147,6 +147,7 @@ def _dialect(
         meta="meta",
         created="inserted_at",
         completed="completed_at",
+        cancelled="cancelled_at",
         discarded="discarded_at",
         periodic="cron",
         rescues="rescued" if is_python else None,

@@ -1,6 +1,7 @@
 """Reads and changes Procrastinate's jobs."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -41,6 +42,7 @@ from jobctl.systems.procrastinate.locks import (
     locked_by_newer_job,
     mask_lock,
 )
+from jobctl.systems.procrastinate.recent import first_id_since
 from jobctl.systems.procrastinate.release_differences import CHANNELS
 from jobctl.systems.procrastinate.schema import JOBS, Schema
 
@@ -104,6 +106,9 @@ class ProcrastinateStore(SqlStore):
 
     def state_filter(self, states: frozenset[State]) -> str:
         return f"NOT {self.schema.has_status(set(State) - states)}"
+
+    def recent_filter(self, since: datetime) -> str:
+        return f"j.id >= {first_id_since(self.db, self.schema, since)}"
 
     def count(self, where: str, parameters: Mapping[str, Any], *, timed: bool) -> list[Count]:
         """Count the jobs, then split the due ones that have a lock into ready and blocked."""

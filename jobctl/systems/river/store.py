@@ -104,6 +104,7 @@ def _dialect(db: Database, jobs: Table) -> Dialect:
         meta="metadata",
         created="created_at",
         completed="finalized_at",
+        cancelled="finalized_at",
         discarded="finalized_at",
         periodic="periodic",
         rescues="river:rescue_count",
