@@ -16,7 +16,7 @@ from jobctl.formats import payload_paths
 from jobctl.formats.text_files import read_text
 from jobctl.operations import drain as draining
 from jobctl.operations import suggested_repairs
-from jobctl.operations.drain_model import IGNORABLE, Drain, Question, Terms, read_window
+from jobctl.operations.drain_model import IGNORABLE, RECENT, Drain, Question, Terms, read_window
 from jobctl.operations.json_documents import count_document, schedule_document
 
 _ANSWERS = {0: ("Drained", "green"), 1: ("Not drained", "red"), 3: ("Cannot tell", "yellow")}
@@ -29,10 +29,15 @@ Ignore = Annotated[
 ]
 
 
-def drain_terms(session: Session, quiet_for: str, ignore: Texts) -> Terms:
+def drain_terms(
+    session: Session, quiet_for: str, ignore: Texts, *, has_recent_step: bool = False
+) -> Terms:
     """Return what counts as drained, by the flags and the settings."""
+    # The setting is shared with `preflight`, so it may name a step that this command lacks.
+    words = (*IGNORABLE, RECENT) if has_recent_step or not ignore else IGNORABLE
+    ignored = choices(session.settings.ignore, words, "--ignore" if ignore else "ignore")
     return Terms(
-        ignore=choices(session.settings.ignore, IGNORABLE, "--ignore" if ignore else "ignore"),
+        ignore=ignored if has_recent_step else ignored - {RECENT},
         quiet_for=duration(quiet_for, "--quiet-for"),
         window=read_window(session.settings.tables["window"]),
         is_exact=lambda name: session.settings.rules_for(name).exact,

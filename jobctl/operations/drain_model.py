@@ -16,6 +16,7 @@ from jobctl.model import IN_FLIGHT, PARKED, UNFINISHED, Count, Schedule, State
 # What --ignore takes.
 SCHEDULES, UNREADABLE, UNSEEN = "schedules", "unreadable", "unseen"
 IGNORABLE = (*(state for state in State if state in UNFINISHED), SCHEDULES, UNREADABLE, UNSEEN)
+RECENT = "recent"  # a step of `preflight`, which its --ignore takes too
 DEFAULT_QUIET = timedelta(minutes=5)
 
 _WINDOW_SPANS = ("backlog", "scheduled", "retry", "dead", "rollback")

@@ -15,6 +15,7 @@ from jobctl.formats import payload_paths
 from jobctl.formats.guard_records import OTHER_NAMES
 from jobctl.model import UNFINISHED, Count, Dropped, Selection, State
 from jobctl.operations.drain_model import (
+    RECENT,
     SCHEDULES,
     UNREADABLE,
     UNSEEN,
@@ -270,7 +271,7 @@ class StoreSnapshot:
     def _list_blind_spots(self, drain: Drain) -> None:
         """Mention what the answer leaves out, without changing it."""
         # `ignore` may be a setting that was made long ago.
-        if left_out := self._terms.ignore - {UNSEEN}:
+        if left_out := self._terms.ignore - {UNSEEN, RECENT}:
             drain.cannot_see.append(f"What `ignore` leaves out: {', '.join(sorted(left_out))}.")
         drain.cannot_see.append(_IDLE_PRODUCERS)
         for name, number, _ in self._dropped:

@@ -28,9 +28,9 @@ class WhereFilter:
 
     @property
     def absent_paths(self) -> list[Path]:
-        """The paths that no payload has, if any payload was read."""
+        """The paths that no payload has, if there are payloads and all were read."""
         paths = (path for path, _ in self._where if path not in self._paths_found)
-        return list(paths) if self._has_read_any else []
+        return list(paths) if self._has_read_any and not self.unreadable else []
 
     def schedules(self, schedules: Iterable[Schedule]) -> list[Schedule]:
         """Return the schedules that match."""
