@@ -163,6 +163,10 @@ func work(url, schema string, isPeriodic bool) {
 	handleOrder[jobs.OrderRenamed](workers)
 	handleOrder[jobs.OrderRetyped](workers)
 	handleOrder[jobs.OrderOnlySlow](workers)
+	handleOrder[jobs.OrderMoved](workers)
+	if jobs.HasRefund {
+		handle(workers, func(job *river.Job[jobs.Refund]) (any, error) { return job.Args, nil })
+	}
 	config := &river.Config{
 		Schema:            schema,
 		Logger:            logger,

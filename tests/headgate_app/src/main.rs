@@ -8,9 +8,11 @@
 //!     serve URL NAMESPACE          answers the JSON lines of `requests::Request`
 //!
 //! On Postgres, an empty NAMESPACE leaves the schema to the search path. The FLAGS are
-//! --without-v1 (no upcaster for version 1), --without-key (no decryption) and --crash (each
-//! handler kills the worker).
+//! --without-v1 (no upcaster for version 1), --without-key (no decryption), --crash (each
+//! handler kills the worker) and --one-at-a-time. With SHOP_CHANGE set, `schemas` and `work` have
+//! the jobs of that release in changes.rs.
 
+mod changes;
 mod requests;
 #[path = "../../../examples/schemas.rs"]
 mod schemas;
@@ -29,12 +31,19 @@ fn flag(name: &str) -> bool {
     std::env::args().any(|argument| argument == name)
 }
 
+fn release() -> Result<Option<changes::Release>> {
+    std::env::var("SHOP_CHANGE").ok().map(|change| changes::Release::with(&change)).transpose()
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.as_slice() {
         [command, ..] if command == "decode" => tasks::decode(),
-        [command] if command == "schemas" => Ok(schemas::export()?),
+        [command] if command == "schemas" => match release()? {
+            Some(release) => release.export(),
+            None => Ok(schemas::export()?),
+        },
         [command, url, namespace, ..] if url.starts_with("postgres") => {
             run(postgres(url, namespace)?, command, url, namespace).await
         }
@@ -86,13 +95,17 @@ async fn run<S: Inspect>(store: S, command: &str, url: &str, namespace: &str) ->
 async fn work<S: Inspect>(store: S) -> Result<()> {
     let config = WorkerConfig {
         queues: vec!["default".into(), "mail".into()],
-        capacity: if flag("--crash") { 1 } else { 16 },
+        capacity: if flag("--crash") || flag("--one-at-a-time") { 1 } else { 16 },
         lease: Duration::from_millis(if flag("--crash") { 500 } else { 60_000 }),
         poll: BackoffConfig { ceiling: Duration::from_millis(100), ..Default::default() },
         duty_interval: Duration::from_millis(100),
         ..Default::default()
     };
-    let (worker, handle) = Worker::new(Arc::new(store), tasks::registry()?, config);
+    let registry = match release()? {
+        Some(release) => release.registry,
+        None => tasks::registry()?,
+    };
+    let (worker, handle) = Worker::new(Arc::new(store), registry, config);
     std::thread::spawn(move || {
         stdin().lines().for_each(drop);
         handle.shutdown();

@@ -76,7 +76,7 @@ pub fn keyring() -> Result<StaticKeyring> {
     Ok(StaticKeyring::new(id, BTreeMap::from([(id.into(), [7; 32])]))?)
 }
 
-async fn handle<T: Serialize>(job: JobCtx, task: T) -> std::result::Result<(), JobError> {
+pub async fn handle<T: Serialize>(job: JobCtx, task: T) -> std::result::Result<(), JobError> {
     if flag("--crash") {
         std::process::exit(70);
     }

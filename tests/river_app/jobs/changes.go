@@ -52,6 +52,16 @@ type OrderOnlySlow struct {
 	Tags  []string `json:"tags"`
 }
 
+type OrderMoved struct{ Order }
+
+func (OrderMoved) Kind() string { return "billing.order" }
+
+type Refund struct {
+	Cents int `json:"cents"`
+}
+
+func (Refund) Kind() string { return "refund" }
+
 type onlySlow string
 
 func (s *onlySlow) UnmarshalText(text []byte) error {
@@ -68,6 +78,8 @@ func (onlySlow) JSONSchema() *jsonschema.Schema {
 // ThisOrder is nil in a release that has no handler for the kind.
 var ThisOrder = map[string]Args{
 	"none":               Order{},
+	"add-handler":        Order{},
+	"move-handler":       OrderMoved{},
 	"add-optional":       OrderWithOptional{},
 	"add-required":       OrderWithRequired{},
 	"rename":             OrderRenamed{},
@@ -75,8 +87,13 @@ var ThisOrder = map[string]Args{
 	"remove-enum-member": OrderOnlySlow{},
 }[os.Getenv("SHOP_CHANGE")]
 
+var HasRefund = os.Getenv("SHOP_CHANGE") == "add-handler"
+
 func init() {
 	if ThisOrder != nil {
 		All = append(All, ThisOrder)
+	}
+	if HasRefund {
+		All = append(All, Refund{})
 	}
 }
