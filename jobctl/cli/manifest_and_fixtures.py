@@ -1,6 +1,7 @@
 """The commands `jobctl manifest` and `jobctl fixtures`."""
 
 import shlex
+from os.path import commonprefix
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,16 +17,18 @@ from jobctl.compat.fixtures import DEFAULT_FOLDER, check_fixtures
 from jobctl.compat.manifest import DEFAULT_FILE
 from jobctl.compat.manifest_diff import ManifestChange, ManifestDiff, review
 from jobctl.config.session import Session
-from jobctl.errors import UsageError
+from jobctl.errors import JobctlError, UsageError
 from jobctl.formats.text_files import replace_text
 from jobctl.operations.drain_model import Drain
-from jobctl.operations.manifest_and_fixtures import capture, undrained
+from jobctl.operations.manifest_and_fixtures import capture, names_in_store, undrained
 from jobctl.operations.verdicts import NEEDS_A_REGISTRY
 from jobctl.registry.checker import Checker
+from jobctl.registry.module_handlers import DjangoHandlers
 
 File = Annotated[Path, Argument(metavar="[FILE]", help=f"The manifest ({DEFAULT_FILE}).")]
 Folder = Annotated[Path, Argument(metavar="[DIR]", help=f"The fixtures ({DEFAULT_FOLDER}).")]
 _FILE, _FOLDER = Path(DEFAULT_FILE), Path(DEFAULT_FOLDER)
+_MOST_ACCEPT_FLAGS = 3
 
 
 def manifest_check(session: Session, printer: Printer, file: File = _FILE) -> int:
@@ -60,7 +63,7 @@ def manifest_write(
     printer: Printer,
     file: File = _FILE,
     accept: Annotated[
-        Texts, flag("--accept", "NAME", "Record this wire name's breaking changes.")
+        Texts, flag("--accept", "NAME", "Record the breaking changes of this name or pattern.")
     ] = None,
     quiet_for: QuietFor = "5m",
     ignore: Ignore = None,
@@ -73,7 +76,7 @@ def manifest_write(
     """
     terms = drain_terms(session, quiet_for, ignore)
     checker = _code_registry(session, file)
-    reviewed = review(checker, file)
+    reviewed = review(checker, file, _stored_names(session, checker))
     refused = reviewed.unaccepted(accept or ())
     drops = any(each.drops for each in reviewed.changes)
     waiting = []
@@ -183,9 +186,31 @@ def _code_registry(session: Session, file: Path) -> Checker:
     return session.code
 
 
+def _stored_names(session: Session, checker: Checker) -> set[str]:
+    """Return the store's wire names, where the code may have handlers that it does not list."""
+    has_store = session.settings.url or session.project.app_stores
+    if not (
+        has_store and any(app.modules or isinstance(app, DjangoHandlers) for app in checker.apps)
+    ):
+        return set()
+    try:
+        return names_in_store(session.store, checker)
+    except JobctlError as error:
+        output.note(f"The store was not read, so a name that only it shows is left out. {error}")
+        return set()
+
+
 def _unless_default(path: Path) -> list[Path]:
     """Return the path as the argument of a suggested command, or nothing if it is the default."""
     return [] if path in (_FILE, _FOLDER) else [path]
+
+
+def _as_pattern(names: list[str]) -> list[str]:
+    """Return one pattern for many names, or else the few names themselves."""
+    if len(names) <= _MOST_ACCEPT_FLAGS:
+        return names
+    package, dot, _ = commonprefix(names).rpartition(".")
+    return [f"{package}{dot}*"]
 
 
 def _name_count(reviewed: ManifestDiff) -> str:
@@ -236,7 +261,7 @@ def _print_written(
         version = ("--version", change.version) if change.version else ()
         printer.next_step("drain-status", change.wire_name, *version)
     elif refused:
-        accepts = " ".join(f"--accept {shlex.quote(name)}" for name in refused)
+        accepts = " ".join(f"--accept {shlex.quote(name)}" for name in _as_pattern(refused))
         output.say("Not written: the change is breaking.", "bold red")
         output.say(f"If no stored job is affected, add {accepts}.")
         printer.next_step("decode", *refused)

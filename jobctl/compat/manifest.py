@@ -204,7 +204,7 @@ def describe(checker: Checker, recorded: Iterable[str] = ()) -> Manifest:
             "that does: a jobctl.Registry, an app, a module or a folder of JSON Schema files. "
             "An exec: decoder lists none."
         )
-    modules = sorted(module for app in checker.apps for module in app.modules)
+    modules = sorted({module for app in checker.apps for module in app.modules})
     guarded = checker.is_guarded and all(job.payload is None for job in jobs.values())
     return Manifest.model_construct(
         format=FORMAT,

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from jobctl.common.name_patterns import matching
 from jobctl.compat import manifest
 from jobctl.compat.manifest import Drift, JobRecord, Manifest, Parameters
+from jobctl.compat.renames import find_renames, function_paths
 from jobctl.compat.schema_diff import NEW_VERSION, Comparison, Difference, renamed
 from jobctl.errors import UsageError
 from jobctl.formats.text_files import read_text
@@ -41,6 +43,7 @@ class ManifestChange:
     # The name, or that `version` of it, is no longer read, so it has to be drained.
     drops: bool = False
     version: int | None = None
+    renamed_to: str | None = None  # the new name that seems to replace a dropped one
 
 
 class ManifestDiff(NamedTuple):
@@ -57,42 +60,48 @@ class ManifestDiff(NamedTuple):
     def unaccepted(self, accepted: Collection[str]) -> list[str]:
         """Return the names with a breaking change that `accepted` does not cover.
 
-        Accepting a main name accepts its aliases too.
+        It may have patterns. Accepting a main name accepts its aliases too.
         """
         owners = self.recorded.owners() if self.recorded else {}
         names = {each.wire_name for each in self.changes if each.breaking}
-        return sorted(name for name in names if {name, owners.get(name)}.isdisjoint(accepted))
+        return sorted(
+            name
+            for name in names
+            if not any(matching(each, [name, owners.get(name, name)]) for each in accepted)
+        )
 
 
-def review(checker: Checker, path: Path) -> ManifestDiff:
-    """Compare the code with the file, which need not exist. Nothing is written."""
+def review(checker: Checker, path: Path, stored_names: Collection[str] = ()) -> ManifestDiff:
+    """Compare the code with the file, which need not exist. Nothing is written.
+
+    Those of `stored_names` that the code resolves are recorded, although it does not list them.
+    """
     old = None
     if path.exists():
         old = manifest.parse(read_text(path, max_bytes=manifest.MAX_FILE_BYTES), path)
     with stdout_to_stderr():
-        new = manifest.describe(checker, old.owners() if old else ())
+        new = manifest.describe(checker, [*(old.owners() if old else ()), *stored_names])
     if old is None:
         return ManifestDiff(old, new, compare(Manifest(format=manifest.FORMAT, jobs={}), new))
     try:
-        return ManifestDiff(old, new, compare(old, new))
+        return ManifestDiff(old, new, compare(old, new, checker))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UsageError(f"{path} holds a schema that is not valid. {manifest.RESTORE}") from error
 
 
-def compare(old: Manifest, new: Manifest) -> list[ManifestChange]:
+def compare(old: Manifest, new: Manifest, checker: Checker | None = None) -> list[ManifestChange]:
     """Return the changes, breaking ones first, and copy the history in `old` into `new`."""
     was, now = old.owners(), new.owners()
     changes = []
     gone, came = was.keys() - now.keys(), now.keys() - was.keys()
-    moved = _moved_names(gone, came)
+    moved = _renamed_names(old, new, checker)
     for name in sorted(gone):
         kind = "name" if was[name] == name else "alias"
         fix = f"Keep it, as an alias if need be, until `jobctl drain-status {name}` says drained."
         fate = f"looks moved to '{moved[name]}'" if name in moved else "is removed"
         detail = f"the {kind} {fate}, so its stored jobs would have no handler"
-        changes.append(
-            ManifestChange(name, True, detail, fix, readers_first=name in moved, drops=True)
-        )
+        change = ManifestChange(name, True, detail, fix, readers_first=name in moved, drops=True)
+        changes.append(replace(change, renamed_to=moved.get(name)))
     for name in sorted(came.difference(moved.values())):
         detail = "new name" if now[name] == name else f"new alias of '{now[name]}'"
         changes.append(ManifestChange(name, False, detail, READERS_FIRST, readers_first=True))
@@ -133,14 +142,17 @@ def _no_longer_taken(key: str, before: list[str], after: list[str] | None) -> se
     return set(before) - set(after) if before else {key}
 
 
-def _moved_names(gone: Collection[str], came: Collection[str]) -> dict[str, str]:
-    """Map each removed name to the new name with the same last part, if there is just one."""
-    heirs = {old: [new for new in came if _last_part(new) == _last_part(old)] for old in gone}
-    return {old: found[0] for old, found in heirs.items() if len(found) == 1}
+def _renamed_names(old: Manifest, new: Manifest, checker: Checker | None) -> dict[str, str]:
+    """Map each removed name to the new name that seems to replace it."""
+    was, now = old.owners(), new.owners()
+    gone, came = sorted(was.keys() - now.keys()), sorted(now.keys() - was.keys())
 
+    def fits(before: str, after: str) -> bool:
+        differences = _differences(old.jobs[was[before]], new.jobs[now[after]])
+        return not any(each.breaking for each in differences)
 
-def _last_part(name: str) -> str:
-    return name.rpartition(".")[2]
+    paths = function_paths(checker, came) if checker and gone else {}
+    return find_renames(gone, came, fits, paths)
 
 
 def _job_changes(name: str, old: JobRecord, new: JobRecord) -> list[ManifestChange]:

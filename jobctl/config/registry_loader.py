@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from jobctl.compat import manifest
+from jobctl.config.job_classes import JobClasses
 from jobctl.errors import RegistryError
 from jobctl.formats.text_files import read_text
 from jobctl.registry.app_handlers import App
@@ -28,20 +29,24 @@ def load_checker(
     folder: Path,
     timeout: float,
     systems: Sequence[str] = tuple(SYSTEMS),
+    has_dispatchers: bool = False,
 ) -> Checker:
     """Return the Checker of `sources`, which are as --registry names them or already imported.
 
     `folder` is made importable, and is where files are looked for and a decoder is run. A module is
-    read for one of `systems`.
+    read for one of `systems`, and with `has_dispatchers` for its job classes too.
     """
     imported = [each for each in sources if not isinstance(each, str)]
     specs = list(dict.fromkeys(each.strip() for each in sources if isinstance(each, str)))
     commands = [spec.removeprefix(_EXEC) for spec in specs if spec.startswith(_EXEC)]
     if len(commands) > 1:
         raise RegistryError("Only one exec: decoder can be used at a time. Leave the others out.")
-    checker = combine(
-        imported + [_load(spec, folder) for spec in specs if not spec.startswith(_EXEC)], systems
-    )
+    loaded = imported + [_load(spec, folder) for spec in specs if not spec.startswith(_EXEC)]
+    if has_dispatchers:
+        modules = [each for each in loaded if isinstance(each, ModuleType)]
+        # These come first, since a class is also a function that takes what `__init__` does.
+        loaded = [*(JobClasses(each, (), takes_guard=False) for each in modules), *loaded]
+    checker = combine(loaded, systems)
     if commands:
         checker.decoder = Decoder(commands[0], folder, timeout)
         checker.decoder.probe(knows_names=not (checker.apps or checker.has_schemas))

@@ -1,6 +1,7 @@
 """Opens the registry and the store of one command, each when it is first needed."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jobctl.backends.address import Address, parse_address
+from jobctl.backends.dispatch import with_name_rules
 from jobctl.backends.store import Options, Store
 from jobctl.config.settings import Settings, load_settings
 from jobctl.config.store_discovery import (
@@ -124,13 +126,17 @@ class Session(ExitStack):
             with suppress(UsageError):  # a command that opens the store reports that
                 systems = systems_on(parse_address(settings.url).engine)
         checker = load_checker(
-            list(sources), folder=folder, timeout=settings.timeout, systems=systems
+            list(sources),
+            folder=folder,
+            timeout=settings.timeout,
+            systems=systems,
+            has_dispatchers=bool(settings.names.names_with("dispatch")),
         )
         return self.enter_context(closing(checker))
 
     def required_checker(self) -> "Checker":
         if not self.checker:
-            raise UsageError(NEEDS_A_REGISTRY)
+            raise UsageError(f"{self.project.skipped or ''} {NEEDS_A_REGISTRY}".strip())
         return self.checker
 
     @cached_property
@@ -142,6 +148,8 @@ class Session(ExitStack):
             table = {**from_app, **settings.tables[system]}
             return Options(table, settings.ask_workers, checker and checker.native(system))
 
+        if self.project.skipped and not self._flags.get("quiet"):
+            print(self.project.skipped, file=sys.stderr)
         app_stores = [app_store for app_store in self.app_stores if is_at(app_store, address)]
         system, namespace = settings.system, settings.namespace
         if len({(app_store.system, app_store.namespace) for app_store in app_stores}) == 1:
@@ -159,7 +167,7 @@ class Session(ExitStack):
         attach_app_store(store, address, self.app_stores, settings.timeout)
         others = other_stores(store, self.project.all_app_stores) if store.app_store else []
         store.app_gaps = [*store.app_gaps, *others]
-        return store
+        return with_name_rules(store, settings.names)
 
     @property
     def opened(self) -> Store | None:

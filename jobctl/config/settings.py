@@ -38,6 +38,7 @@ class Settings:
     system: str | None
     namespace: str | None
     registry: tuple[str, ...]
+    has_registry: bool  # one is set, even if only as --registry ""
     registry_folder: Path
     named_journal: Path | None
     timeout: float
@@ -113,6 +114,7 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
         system=choice(value("system"), SYSTEMS, "system") if value("system") else None,
         namespace=value("namespace"),
         registry=texts("registry"),
+        has_registry=value("registry") is not None,
         registry_folder=folder("registry"),
         named_journal=path("journal"),
         timeout=timeout.total_seconds(),

@@ -9,7 +9,7 @@ from jobctl.backends.address import Address, parse_address, place_of
 from jobctl.backends.gaps import Gap, Unseen
 from jobctl.backends.store import Store
 from jobctl.config.settings import Settings
-from jobctl.errors import UsageError
+from jobctl.errors import RegistryError, UsageError
 from jobctl.model import AppStore
 from jobctl.registry.django_project import Installation, is_set_up, within
 from jobctl.registry.importing import DJANGO_SETTINGS, make_importable
@@ -27,6 +27,7 @@ class Discovered:
 
     installations: Sequence[Installation] = ()
     all_app_stores: Sequence[AppStore] = ()  # those that the settings rule out too
+    skipped: str | None = None  # why the project that the environment names is not used
 
     @property
     def app_stores(self) -> list[AppStore]:
@@ -48,10 +49,28 @@ class Discovered:
 def discover(settings: Settings) -> Discovered:
     """Return the queues of the Django project, if there is one.
 
-    A command that names its store sets Django up only for a registry that it names too.
+    A command that names both its store and its registry does not set Django up for this.
     """
-    if not (is_set_up() or (os.environ.get(DJANGO_SETTINGS) and not settings.url)):
+    module = os.environ.get(DJANGO_SETTINGS)
+    if is_set_up() or (module and not settings.url):
+        return _read_project(settings)
+    if not (module and settings.url) or settings.has_registry:
         return Discovered()
+    skipped = f"The Django project {module} was not used as the registry"
+    try:
+        project = _read_project(settings)
+    except RegistryError:
+        return Discovered(skipped=f"{skipped}: it failed to load. Run without the URL to see why.")
+    address = parse_address(settings.url)
+    if any(is_at(app_store, address) for app_store in project.app_stores):
+        return project
+    return Discovered(
+        skipped=f"{skipped}: its settings do not name this store. Give its code as --registry."
+    )
+
+
+def _read_project(settings: Settings) -> Discovered:
+    """Set Django up, and return the queues of its project."""
     from jobctl.systems import registry_readers
 
     make_importable(settings.registry_folder)

@@ -1,13 +1,14 @@
 """Runs a change that saves each job in an archive before it touches the job."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 
+from jobctl.backends.dispatchers import with_stored_name
 from jobctl.errors import JobctlError, WriteRefused
 from jobctl.model import Job, Record, SkipReason
-from jobctl.operations.archive import KEPT, mark_line
+from jobctl.operations.archive import KEPT, job_line, mark_line
 from jobctl.operations.change import STOPPED, ChangeRun
 from jobctl.operations.journal import DONE, Journal
 from jobctl.operations.jsonl_writer import DurableLines
@@ -17,6 +18,18 @@ def archive_for(journal: Journal) -> Path:
     """Return the default path of a run's archive, beside the journal."""
     name = f"{DONE[journal.action]}-{time.strftime('%Y%m%d-%H%M%S')}-{journal.run}.jsonl"
     return journal.file.path.with_name(name)
+
+
+def saved_line(
+    kind: str, source: Mapping[str, str], job: Job, record: Record, **more: object
+) -> bytes:
+    """Return a job's line in an archive.
+
+    It has the stored name, so that a restore is right with any settings, and in any release.
+    """
+    if job.via:
+        more["inner_name"] = job.wire_name
+    return job_line(kind, source, with_stored_name(job), record, **more)
 
 
 def save_and_apply(

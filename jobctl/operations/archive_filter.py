@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from jobctl.backends.dispatch import dispatchers_of
 from jobctl.backends.store import Store
+from jobctl.common.name_patterns import is_pattern, matching
 from jobctl.errors import NotEditable
 from jobctl.model import Call, Job, Record, Selection, Skip, SkipReason, Unreadable, Verdict
 from jobctl.operations.archive import ORIGINAL
-from jobctl.operations.filters import is_pattern, matching, passes_filters
+from jobctl.operations.filters import passes_filters
 from jobctl.operations.plan import Plan
 
 _FILTERED = (
@@ -33,6 +35,7 @@ class ArchiveFilter:
 
     def __init__(self, store: Store, selection: Selection, plan: Plan) -> None:
         self._store, self._selection, self._plan = store, selection, plan
+        self.dispatchers = dispatchers_of(store)
         self._without_payload = replace(selection, where=())
 
     def select(self, lines: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -45,7 +48,7 @@ class ArchiveFilter:
             fields: dict[str, Any] = {key: line.get(key) for key in _FILTERED}
             job = Job(**fields)
             edited = line["left"] if line["kind"] == ORIGINAL else {}
-            if self._has_fields(job, edited) and self._has_payload(job):
+            if self._has_fields(job, line.get("inner_name"), edited) and self._has_payload(job):
                 missing_ids.discard(job.id)
                 has_found = True
                 yield line
@@ -56,13 +59,14 @@ class ArchiveFilter:
             self._plan.note("The filters take no job of this archive.")
             self._plan.has_suspect_filter = True
 
-    def _has_fields(self, job: Job, edited: dict[str, Any]) -> bool:
+    def _has_fields(self, job: Job, inner_name: str | None, edited: dict[str, Any]) -> bool:
         """Return whether a job passes every filter but --where."""
         wanted = self._selection
+        names = (job.wire_name, inner_name, edited.get("wire_name"))
         queues = {job.queue, edited.get("queue")}
         return (
             job.state in wanted.states
-            and (not wanted.names or self._has_name(job.wire_name, edited.get("wire_name")))
+            and (not wanted.names or self._has_name(*names))
             and (not wanted.queues or not wanted.queues.isdisjoint(queues))
             and (not wanted.versions or job.version in wanted.versions)
             and (not wanted.causes or job.cause in wanted.causes)
@@ -84,4 +88,4 @@ class ArchiveFilter:
         if isinstance(payload, Unreadable):
             self._plan.skip(job.id, job.wire_name, Skip(SkipReason.UNSUPPORTED, _UNREADABLE))
             return False
-        return passes_filters(replace(job, body=payload), self._selection)
+        return passes_filters(self.dispatchers.inner(replace(job, body=payload)), self._selection)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
+from jobctl.backends.dispatchers import stored_name
 from jobctl.backends.store import Store
 from jobctl.errors import UsageError
 from jobctl.model import CheckResult, Job, Skip, SkipReason, Verdict
@@ -102,7 +103,7 @@ class Preconditions:
         `is_delivered`: the change hands it to workers that would not have got it otherwise.
         `name`: its stored name, where it is to get another.
         """
-        conditions, kind = self._conditions, JobKind(job.queue, job.wire_name, job.version)
+        conditions, kind = self._conditions, JobKind(job.queue, stored_name(job), job.version)
         skip: Skip | None = None
         if check_result and check_result.verdict not in (Verdict.OK, *conditions.allowed):
             skip = Skip(SkipReason(check_result.verdict), check_result.detail)

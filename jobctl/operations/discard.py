@@ -9,8 +9,8 @@ from pathlib import Path
 from jobctl.backends.store import Store
 from jobctl.common.batches import job_batches
 from jobctl.model import DISCARD, PARKED, Edit, Job, ReceiptSlot, Record, Repair, Selection
-from jobctl.operations.archive import DELETED, SAVED, job_line
-from jobctl.operations.archive_before_change import archive_for, save_and_apply
+from jobctl.operations.archive import DELETED, SAVED
+from jobctl.operations.archive_before_change import archive_for, save_and_apply, saved_line
 from jobctl.operations.change import ChangeRun
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan, candidates, note_schedules, require
@@ -48,7 +48,7 @@ class Discard:
         def line(job: Job, record: Record) -> bytes:
             assert job.receipt
             name, number = job.receipt
-            return job_line(SAVED, source, job, record, receipt=name, slot=number)
+            return saved_line(SAVED, source, job, record, receipt=name, slot=number)
 
         save_and_apply(run, _with_receipt_slots(run.paced()), line, DELETED)
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from jobctl.backends.dispatch import dispatchers_of
+from jobctl.backends.dispatchers import stored_name
 from jobctl.backends.store import Store
 from jobctl.common.batches import job_batches
 from jobctl.common.formatting import pluralize
@@ -21,8 +23,8 @@ from jobctl.model import (
     State,
     Verdict,
 )
-from jobctl.operations.archive import EDITED, ORIGINAL, job_line
-from jobctl.operations.archive_before_change import archive_for, save_and_apply
+from jobctl.operations.archive import EDITED, ORIGINAL
+from jobctl.operations.archive_before_change import archive_for, save_and_apply, saved_line
 from jobctl.operations.change import ChangeRun
 from jobctl.operations.change_preconditions import Conditions, Preconditions
 from jobctl.operations.edit_payload import Revision, digest
@@ -31,7 +33,7 @@ from jobctl.operations.plan import Plan, candidates, note_schedules, require
 from jobctl.operations.progress import Progress
 from jobctl.operations.unserved_queues import nobody_reads, queue_coverage
 from jobctl.operations.upcasting import OldVersions
-from jobctl.operations.verdicts import check_jobs
+from jobctl.operations.verdicts import ALLOWED_IN_A_CHANGE, check_jobs
 from jobctl.operations.wait_for_workers import OldWorkerWatch
 from jobctl.registry.checker import Checker
 
@@ -96,12 +98,12 @@ class EditJobs:
         def line(job: Job, original: Record) -> bytes:
             assert job.record is not None
             left = {
-                "wire_name": self.edit.name or job.wire_name,
+                "wire_name": self.edit.name or stored_name(job),
                 "queue": self.edit.queue or job.queue,
                 "due_at": self.edit.due or job.due_at,
                 "payload": payload_digest(run.store, job.record),
             }
-            return job_line(ORIGINAL, run.store.source, job, original, left=left)
+            return saved_line(ORIGINAL, run.store.source, job, original, left=left)
 
         save_and_apply(run, self._batches(run), line, EDITED)
 
@@ -180,7 +182,8 @@ class _EditPlanner:
 
     def _upcast_risk(self, job: Job, after: Job) -> str | None:
         """Return why an argument that is meant for today's handler would be converted again."""
-        change, name, version = self._change, after.wire_name, job.version
+        change, version = self._change, job.version
+        name = dispatchers_of(self._store).inner(after).wire_name
         if not (change.revision.names_arguments and name) or after.body is job.body:
             return None
         if not (current := self._old_versions.upcast_to(name, version)):
@@ -199,7 +202,7 @@ class _EditPlanner:
         edit, is_waiting = self._change.edit, job.state not in PARKED
         # Postponing a job is allowed even if a worker cannot take it yet, since that is the fix.
         only_waits = not (edit.name or edit.queue or edit.is_due_now or self._change.revision)
-        is_rerouted = (after.wire_name, after.queue) != (job.wire_name, job.queue)
+        is_rerouted = (after.wire_name, after.queue) != (stored_name(job), job.queue)
         return self._preconditions.passes(
             after,
             check_result,
@@ -212,26 +215,29 @@ class _EditPlanner:
     def _check_results(
         self, checker: Checker | None, jobs: list[Job]
     ) -> Sequence[CheckResult | None]:
-        return check_jobs(self._store, checker, jobs) if checker else [None] * len(jobs)
+        if not checker:
+            return [None] * len(jobs)
+        return check_jobs(self._store, checker, jobs, ALLOWED_IN_A_CHANGE)
 
     def _revised(self, job: Job, record: Record) -> Job | None:
-        """Set `job.record` to the edited record, and return the job as it will be.
+        """Set `job.record` to the edited record, and return the job as it will be stored.
 
         Return None if the edit changes nothing in it.
         """
         edit, revision = self._change.edit, self._change.revision
         if edit.due and job.state not in _DATED:
             raise NotEditable(f"a {job.state} job has no due time")
-        name, payload = edit.name or job.wire_name, None
+        stored = dispatchers_of(self._store).stored(job)
+        name, payload = edit.name or stored.wire_name, None
         if revision:
             call = self._store.payload_of(record)
             payload = revision.apply_to(call, name or "", job.version, self._change.conditions.code)
         is_redated = edit.due and not (edit.is_due_now and job.state is State.READY)
         queue = edit.queue or job.queue
-        if not (payload or is_redated or (name, queue) != (job.wire_name, job.queue)):
+        if not (payload or is_redated or (name, queue) != (stored.wire_name, job.queue)):
             return None
         job.record = self._store.revised(job, record, edit, payload)
-        after = replace(job, wire_name=name, queue=queue)
+        after = replace(stored, wire_name=name, queue=queue, record=job.record)
         if payload:
             after.body, after.version = payload.call, payload.version or job.version
         return after

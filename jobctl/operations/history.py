@@ -7,9 +7,9 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from jobctl.common.disk_collections import Pending
+from jobctl.common.name_patterns import matching
 from jobctl.errors import JobctlError
 from jobctl.model import Selection
-from jobctl.operations.filters import is_pattern, matching
 from jobctl.operations.journal import DONE, JournalFile, Line
 
 UNKNOWN = "unknown"
@@ -121,11 +121,12 @@ def _changes(intent: Line, outcome: Line | None, selection: Selection) -> Iterat
         return
     run, done = {key: intent.get(key) for key in _OF_A_RUN}, DONE.get(intent["action"], "changed")
     asked = ((selection.ids, "id"), (selection.queues, "queue"), (selection.causes, "cause"))
-    patterns = list(filter(is_pattern, selection.names))
     for job in intent["jobs"]:
-        name = job["wire_name"]
-        pattern = next((each for each in patterns if matching(each, [name or ""])), None)
-        if selection.admits(pattern or name, job["version"], job["state"]) and all(
+        job["via"] = job["wire_name"] if "inner_name" in job else None
+        job["wire_name"] = job.pop("inner_name", job["wire_name"])
+        names = [name for name in (job["wire_name"], job["via"]) if name]
+        wanted = next((each for each in selection.names if matching(each, names)), None)
+        if selection.admits(wanted, job["version"], job["state"]) and all(
             not values or job[key] in values for values, key in asked
         ):
             job["error"] = job.pop("masked_error")

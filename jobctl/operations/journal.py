@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import orjson
 
 from jobctl.backends.address import place_of
+from jobctl.backends.dispatchers import stored_name
 from jobctl.backends.receipts import Transaction
 from jobctl.common.disk_collections import IdCounter
 from jobctl.common.redaction import redact
@@ -190,7 +191,9 @@ def _identity(store: Mapping[str, str]) -> tuple[str, ...]:
 def _job_line(job: Job) -> dict[str, object]:
     return {
         "id": job.id,
-        "wire_name": job.wire_name,
+        # The stored name identifies the job whatever the settings of a later run are.
+        "wire_name": stored_name(job),
+        **({"inner_name": job.wire_name} if job.via else {}),
         "version": job.version,
         "queue": job.queue,
         "state": job.state,

@@ -35,6 +35,7 @@ class JobShape(TypedDict):
     cause: str | None
     error: str | None
     masked_error: str | None
+    inner_name: NotRequired[str]  # what a dispatcher was to call. `wire_name` is the dispatcher
 
 
 class SavedLine(JobShape):

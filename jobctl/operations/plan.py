@@ -14,6 +14,7 @@ from typing import Any
 import orjson
 
 from jobctl.backends.counting import count_nameless
+from jobctl.backends.dispatch import dispatchers_of
 from jobctl.backends.gaps import Answer
 from jobctl.backends.shared_messages import RECLAIMED
 from jobctl.backends.store import Store
@@ -255,7 +256,7 @@ def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
             continue
         found = True
         missing_ids.discard(job.id)
-        missing_names.discard(job.wire_name or "")
+        missing_names -= {job.wire_name, job.via}
         missing_queues.discard(job.queue or "")
         yield job
     for job_id in sorted(missing_ids):
@@ -310,6 +311,7 @@ def _note_near_matches(store: Store, selection: Selection, plan: Plan) -> None:
     # A name whose jobs have been requeued already is not a typo.
     known = Selection(names=unparked, states=frozenset(State))
     traced = {each.wire_name for each in store.counts(known)} if unparked and others else set()
+    traced |= dispatchers_of(store).names
     for name in sorted(unparked - traced):
         if alike := lookalikes(name, others):
             plan.has_suspect_filter = True

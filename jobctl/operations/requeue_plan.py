@@ -15,7 +15,7 @@ from jobctl.operations.change_preconditions import Preconditions
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan, candidates
 from jobctl.operations.progress import Progress
-from jobctl.operations.verdicts import check_jobs
+from jobctl.operations.verdicts import ALLOWED_IN_A_CHANGE, check_jobs
 
 TRIES_A_DAY = 3
 
@@ -95,7 +95,9 @@ class RequeuePlanner:
     def _passing(self, jobs: Sequence[Job]) -> list[Job]:
         """Return the jobs that can be requeued, and skip the others in the plan."""
         checker, plan = self.preconditions.checker, self.plan
-        check_results = check_jobs(self.store, checker, jobs) if checker else [OK] * len(jobs)
+        check_results = [OK] * len(jobs)
+        if checker:
+            check_results = check_jobs(self.store, checker, jobs, ALLOWED_IN_A_CHANGE)
         tries = self.tries.counts([job.id for job in jobs])
         passing = []
         for job, check_result in zip(jobs, check_results, strict=True):

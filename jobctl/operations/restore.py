@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from jobctl.backends.dispatchers import Dispatchers
 from jobctl.backends.store import Store
 from jobctl.common.batches import BATCH, job_batches
 from jobctl.common.disk_collections import IdCounter
@@ -162,7 +163,7 @@ class Restore:
         seen, receipt = IdCounter(), _derived_receipt_name(first)
         lines = (line for _, line in read_archive(self.path) if line)
         selected = wanted.select(line for line in lines if line["kind"] == first["kind"])
-        for batch in job_batches(_job(line, receipt) for line in selected):
+        for batch in job_batches(_job(line, receipt, wanted.dispatchers) for line in selected):
             # Each job once, even where two copies of an archive were joined.
             by_id = {job.id: job for job in batch}
             ids = seen.fresh(list(by_id))
@@ -229,11 +230,13 @@ def _derived_receipt_name(first: dict[str, Any]) -> str:
     return hashlib.sha256(repr((first["at"].isoformat(), first["id"])).encode()).hexdigest()[:24]
 
 
-def _job(line: dict[str, Any], default_receipt: str) -> Job:
+def _job(line: dict[str, Any], default_receipt: str, dispatchers: Dispatchers) -> Job:
     """Return the job that a line of an archive holds."""
-    fields = {key: line[key] for key in (*JobShape.__annotations__, *_ALSO_SAVED)}
+    fields = {key: line[key] for key in (*JobShape.__required_keys__, *_ALSO_SAVED)}
     if line["kind"] == ORIGINAL:
         return Job(**fields, due_at=line.get("due_at"), native=line["left"])
+    if "inner_name" in line and line["wire_name"] in dispatchers:
+        fields |= {"wire_name": line["inner_name"], "via": line["wire_name"]}
     if "receipt" in line and "slot" in line:
         return Job(**fields, receipt=ReceiptSlot(line["receipt"], line["slot"]))
     return Job(**fields, receipt=ReceiptSlot(default_receipt, None))

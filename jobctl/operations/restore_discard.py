@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from enum import Enum, auto
 from pathlib import Path
 
+from jobctl.backends.dispatchers import stored_name
 from jobctl.backends.receipts import IN_JOURNAL, Mark, ReceiptEntry, Receipts
 from jobctl.common.disk_collections import IdCounter
 from jobctl.model import PARKED, Job
@@ -140,7 +141,7 @@ def _status_of_deleted(
 
 def _keys_by_fact(job: Job, entry: ReceiptEntry | None) -> dict[_Fact, str]:
     """Return the key under which each kind of fact is counted for this job."""
-    key = _key(job.id, job.wire_name, job.failed_at)
+    key = _key(job.id, stored_name(job), job.failed_at)
     in_this_discard = f"{job.receipt and job.receipt.name} {key}"
     return dict.fromkeys(_Fact, key) | {
         _Fact.DELETED_BY_THIS: in_this_discard,

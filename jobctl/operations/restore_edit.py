@@ -5,6 +5,8 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
+from jobctl.backends.dispatch import dispatchers_of
+from jobctl.backends.dispatchers import stored_name
 from jobctl.backends.store import Store
 from jobctl.common.batches import job_batches
 from jobctl.common.disk_collections import Shelf
@@ -27,7 +29,7 @@ from jobctl.operations.edit_payload import digest
 from jobctl.operations.filters import select_jobs
 from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
-from jobctl.operations.verdicts import check_jobs
+from jobctl.operations.verdicts import ALLOWED_IN_A_CHANGE, check_jobs
 from jobctl.operations.wait_for_workers import OldWorkerWatch
 from jobctl.operations.worker_verdicts import WorkersChecker
 
@@ -124,6 +126,7 @@ class _UndoPlanner:
 
     def _undone(self, job: Job, original: Job) -> tuple[Job, set[str]]:
         """Return the job as it will be, and the names of the parts that will differ."""
+        job = dispatchers_of(self._store).stored(job)
         after = replace(
             job, wire_name=original.wire_name, queue=original.queue, version=original.version
         )
@@ -154,7 +157,7 @@ class _UndoPlanner:
     def _check_results(self, jobs: Sequence[Job]) -> dict[str, CheckResult]:
         if not (jobs and (checker := self.preconditions.checker)):
             return {}
-        check_results = check_jobs(self._store, checker, jobs)
+        check_results = check_jobs(self._store, checker, jobs, ALLOWED_IN_A_CHANGE)
         return {job.id: check_result for job, check_result in zip(jobs, check_results, strict=True)}
 
 
@@ -169,7 +172,7 @@ def _is_as_left(store: Store, job: Job, record: Record, original: Job, now: date
         has_same_due_time = abs(due[0] - due[1]) <= _ROUNDING if all(due) else not any(due)
     return (
         has_same_due_time
-        and (job.wire_name, job.queue) == (left["wire_name"], left["queue"])
+        and (stored_name(job), job.queue) == (left["wire_name"], left["queue"])
         and (job.attempts, job.failed_at) == (original.attempts, original.failed_at)
         and (job.state in PARKED) == (original.state in PARKED)
         and (job.state is State.BLOCKED) == (original.state is State.BLOCKED)

@@ -9,6 +9,7 @@ from jobctl.backends.store import Store
 from jobctl.compat import manifest
 from jobctl.errors import JobctlError
 from jobctl.model import OK, CheckResult, Job, Schedule, Verdict, Worker
+from jobctl.registry.app_handlers import NO_HANDLER
 from jobctl.registry.build_checker import build_checker
 from jobctl.registry.checker import Checker
 
@@ -23,6 +24,7 @@ _UNPUBLISHED = CheckResult(
 _NO_CONTRACT = CheckResult(
     Verdict.UNCHECKED, "the workers publish only payloads, and none of this name"
 )
+_INNER_NAME = CheckResult(Verdict.UNCHECKED, "the workers publish only its dispatcher")
 _NO_QUEUE = CheckResult(Verdict.UNCHECKED, "its queue is not known, and the workers differ")
 
 
@@ -128,6 +130,10 @@ class WorkersChecker(Checker):
         if not (checker := self._checkers.get(release or "")):
             return [_UNPUBLISHED] * len(jobs)
         check_results = checker.check(jobs)
+        for at, job in enumerate(jobs):
+            # A worker publishes its own tasks, and seldom the names that a dispatcher calls.
+            if job.via and checker.route(str(job.wire_name)) is NO_HANDLER:
+                check_results[at] = OK if self._code else _INNER_NAME
         if checker.apps:
             return check_results
         return [

@@ -129,3 +129,17 @@ def test_rq_beside_celery_is_chosen_with_system(project, redis_url):
     result = project.jobctl("status")
     assert (result.code, result.err.split("\n")[1:3]) == (2, ["  --system rq", "  --system celery"])
     assert project.jobctl("decode", "--system", "rq", "--json").json["verdicts"]["ok"] == 1
+
+
+def test_the_project_is_the_registry_where_the_url_is_its_own_store(
+    project, redis_server, redis_url
+):
+    enqueue(redis_url, "shop.tasks.gone")
+    own = project.plain_jobctl("decode", "--json", JOBCTL_URL=redis_url)
+    assert (own.code, findings(own)) == (1, {"shop.tasks.gone": "no-handler"})
+    assert project.plain_jobctl("check", JOBCTL_URL=redis_url).code == 2
+
+    enqueue(redis_server.url(2), "shop.tasks.gone")
+    for command in ("decode", "check", "list"):
+        other = project.plain_jobctl(command, JOBCTL_URL=redis_server.url(2))
+        assert "config.settings was not used as the registry" in other.text
