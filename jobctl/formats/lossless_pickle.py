@@ -13,6 +13,7 @@ from zoneinfo import ZoneInfo
 
 from jobctl.errors import NotEditable
 from jobctl.formats.lossless_json import Number
+from jobctl.formats.pickled_objects import opaques_in
 from jobctl.formats.pickles import load_pickle
 from jobctl.model import Unreadable
 
@@ -24,17 +25,18 @@ _SCALARS = {
 }
 
 
-def loads(stored: bytes) -> Any:
-    """Parse a pickle, or raise Unchangeable if it could not be written back without loss.
+def loads(stored: bytes, *, spare_opaques: int = 0) -> Any:
+    """Parse a pickle, or raise NotEditable if it could not be written back without loss.
 
     A value that the pickle holds twice becomes two values, so that a change reaches only one.
+    `spare_opaques` is the number of Opaque values that the caller writes back by itself.
     """
     if not stored.startswith(_PROTOCOL_HEADERS):
         raise NotEditable("its payload is not a pickle of protocol 3 to 5")
     value, has_opaque = load_pickle(stored, exact=True)
     if isinstance(value, Unreadable):
         raise NotEditable(value.detail)
-    if has_opaque:
+    if has_opaque and not (spare_opaques and len(list(opaques_in(value))) == spare_opaques):
         raise NotEditable("its pickle holds an instance of a class that jobctl cannot write back")
     return value
 
@@ -45,7 +47,7 @@ def dumps(value: Any, like: bytes) -> bytes:
 
 
 def _storable(value: Any) -> Any:
-    """Return a copy made of plain types, or raise Unchangeable for any other type."""
+    """Return a copy made of plain types, or raise NotEditable for any other type."""
     kind = type(value)
     if kind in _SCALARS:
         return value

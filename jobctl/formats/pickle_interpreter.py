@@ -16,8 +16,9 @@ from typing import Any
 from uuid import UUID, SafeUUID
 
 from jobctl.formats.payload import MAX_BYTES, MAX_DEPTH, TOO_DEEP, TOO_LARGE
+from jobctl.formats.pickled_objects import PickledName, PickledObject
 from jobctl.formats.unicode import valid_unicode
-from jobctl.model import Opaque, Unreadable, Verdict
+from jobctl.model import Unreadable, Verdict
 
 _MAX_STEPS = 1_000_000
 _MAX_COLLISIONS = 1000
@@ -32,6 +33,8 @@ _LITERALS = {
     if any(kind in opcode.name for kind in ("INT", "FLOAT", "STRING", "UNICODE", "BYTE"))
 } | {"LONG", "LONG1", "LONG4"}
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+_DJANGO_MODEL = "django.db.models.base.model_unpickle"
+_EXTERNAL = PickledName("", "external object")
 
 
 class _OverLimit(Exception):
@@ -47,19 +50,22 @@ class _Node:
     arguments: Any = ()
     items: list[Any] = field(default_factory=list)
     state: Any = None
+    needs: PickledName | None = None  # what a loader would look up to make it
 
 
 def interpret(data: bytes, mappings: Collection[str], exact: bool) -> tuple[Any, bool]:
     """Return a pickle's value or an Unreadable, and whether the value holds an Opaque."""
-    copier = _Copier(mappings, exact)
     try:
-        return copier.copy(_build_graph(data), 0), copier.opaques > 0
+        graph, names = _build_graph(data)
+        copier = _Copier(mappings, exact, names)
+        return copier.copy(graph, 0), copier.opaques > 0
     except _OverLimit as refusal:
         return refusal.args[0], False
 
 
-def _build_graph(data: bytes) -> Any:
-    """Run the opcodes on a stack of nodes, and return the result."""
+def _build_graph(data: bytes) -> tuple[Any, frozenset[PickledName]]:
+    """Run the opcodes on a stack of nodes. Return the result, and all that the pickle names."""
+    names: set[PickledName] = set()
     stack: list[Any] = []
     below: list[list[Any]] = []
     memo: dict[Any, Any] = {}
@@ -82,6 +88,7 @@ def _build_graph(data: bytes) -> Any:
         elif pickletools.markobject in opcode.stack_before or (name == "POP" and not stack):
             items, stack = stack, below.pop()
             _apply_to_marked(name, argument, items, stack)
+            names.update(_needed_by_top(stack))
         elif name.endswith("GET"):
             stack.append(memo[argument])
         elif name.endswith("PUT"):
@@ -90,7 +97,14 @@ def _build_graph(data: bytes) -> Any:
             memo[argument] = stack[-1]
         else:
             _apply(name, argument, [stack.pop() for _ in opcode.stack_before][::-1], stack)
-    return stack[-1]
+            names.update(_needed_by_top(stack))
+    return stack[-1], frozenset(names)
+
+
+def _needed_by_top(stack: list[Any]) -> list[PickledName]:
+    """Return the name, if any, that the value on top of the stack needs."""
+    top = stack[-1] if stack else None
+    return [top.needs] if isinstance(top, _Node) and top.needs else []
 
 
 def _apply_to_marked(name: str, argument: Any, items: list[Any], stack: list[Any]) -> None:
@@ -126,13 +140,16 @@ def _apply(name: str, argument: Any, taken: list[Any], stack: list[Any]) -> None
     elif name in ("STOP", "READONLY_BUFFER"):
         stack += taken
     elif name not in ("PROTO", "FRAME", "POP"):
-        stack.append(_Node("name", "external object"))
+        stack.append(_Node("name", _EXTERNAL.attribute, needs=_EXTERNAL))
 
 
 def _name_node(module: str, attribute: str) -> _Node:
     """Return the node for a class or function that the pickle names."""
-    path = ".".join((_OLD_MODULES.get(module[:200], module[:200]), attribute[:200]))
-    return _Node("name", valid_unicode(path))
+    if not (isinstance(module, str) and isinstance(attribute, str)):
+        raise TypeError("a name is not text")
+    module = _OLD_MODULES.get(module, module)
+    needs = PickledName(valid_unicode(module[:200]), valid_unicode(attribute[:200]))
+    return _Node("name", str(needs), needs=needs)
 
 
 def _call_node(function: _Node, arguments: tuple[Any, ...]) -> _Node:
@@ -141,8 +158,22 @@ def _call_node(function: _Node, arguments: tuple[Any, ...]) -> _Node:
         return _Node("call", arguments[0].name)
     if function.name == "builtins.getattr" and function.kind == "name":
         owner, attribute = arguments
-        return _name_node(owner.name if isinstance(owner, _Node) else "object", attribute)
-    return _Node("call", function.name, arguments)
+        return _attribute_node(owner, attribute)
+    node = _Node("call", function.name, arguments, needs=function.needs)
+    match function.name == _DJANGO_MODEL and arguments:
+        case [(str(label), str(model))]:
+            node.needs = PickledName(valid_unicode(label[:200]), valid_unicode(model[:200]), True)
+    return node
+
+
+def _attribute_node(owner: Any, attribute: str) -> _Node:
+    """Return the node for an attribute of a value, such as a method or a member of an enum."""
+    node = _name_node(owner.name if isinstance(owner, _Node) else "object", attribute)
+    node.needs = None
+    if isinstance(owner, _Node) and owner.kind == "name" and owner.needs:
+        path = f"{owner.needs.attribute}.{valid_unicode(attribute[:200])}"
+        node.needs = owner.needs._replace(attribute=path[:400])
+    return node
 
 
 @cache
@@ -194,8 +225,10 @@ def _limit_collisions(keys: list[Any]) -> list[Any]:
 class _Copier:
     """Turns the graph into plain values, and counts its steps, bytes and opaque objects."""
 
-    def __init__(self, mappings: Collection[str], exact: bool) -> None:
-        self.mappings, self.exact = mappings, exact
+    def __init__(
+        self, mappings: Collection[str], exact: bool, names: frozenset[PickledName]
+    ) -> None:
+        self.mappings, self.exact, self.names = mappings, exact, names
         self.steps = self.size = self.opaques = 0
 
     def copy(self, value: Any, depth: int) -> Any:
@@ -223,7 +256,7 @@ class _Copier:
             return self._copy_object(node, depth)
         items = [self.copy(item, depth + 1) for item in node.items]
         if self.exact and node.state:  # attributes, beside the items
-            self.opaques += 1
+            return self._opaque(node)
         if is_mapping:
             kind = OrderedDict if self.exact and node.name else dict
             return kind(zip(_limit_collisions(items[::2]), items[1::2], strict=True))
@@ -248,5 +281,8 @@ class _Copier:
                 return dict(*self.copy(node.arguments, depth + 1))
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError):
             pass  # such as a time in a zone of another library
+        return self._opaque(node)
+
+    def _opaque(self, node: _Node) -> PickledObject:
         self.opaques += 1
-        return Opaque(node.name)
+        return PickledObject(node.name, self.names, is_instance=node.kind != "name")

@@ -1,11 +1,13 @@
 """An application's handlers, schedules and settings, in a form that all queue systems share."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from jobctl.model import AppStore, CheckResult, Schedule, Verdict
+from jobctl.registry.importing import is_library
 
 if TYPE_CHECKING:
     from jobctl.registry.signatures import Signature
@@ -28,6 +30,10 @@ class Handler:
     is_bare: bool = False
     # Where names are import paths: that of its own module. Any module that imports it routes too.
     defined_as: str | None = None
+    # What takes its place for a job that calls it on a pickled instance.
+    on_instance: "Handler | None" = None
+    # What takes its place for a job that has only its import path, and no dispatcher or class.
+    by_path: "Handler | CheckResult | None" = None
 
     @cached_property
     def signature(self) -> "Signature | None":
@@ -68,6 +74,14 @@ class App:
     def has_schedules_of(self, name: str) -> bool:
         """Whether `schedules` has all those that the code defines for this name."""
         return self.schedules is not None
+
+    def own_packages(self) -> set[str]:
+        """Return the application's own packages, in which a name from a payload may be imported."""
+        tops = {each.name.partition(".")[0] for each in self.handlers if not each.built_in}
+        files = {top: getattr(sys.modules.get(top), "__file__", None) for top in tops}
+        own = {top for top, file in files.items() if file and not is_library(file)}
+        own |= {module.partition(".")[0] for module in self.modules}
+        return own - sys.stdlib_module_names
 
     def covers(self, name: str) -> bool:
         """Whether the name is an import path within one of this app's `modules`."""

@@ -60,7 +60,9 @@ def build_checker(
     is_guarded = has_registry and bool(guardable)
     main_names = _routed_aliases(guardable, given, of_guards)
     has_schemas = len(typed) < len(contracts)
-    return Checker(routing, contracts, None, caveats, is_guarded, main_names, has_schemas)
+    return Checker(
+        routing, contracts, None, caveats, is_guarded, main_names, has_schemas, has_code=bool(apps)
+    )
 
 
 def _routed_aliases(

@@ -1,21 +1,35 @@
 """Checks jobs against all the registries that were given."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from jobctl.errors import RegistryError
 from jobctl.formats.payload import stamped
+from jobctl.formats.pickled_objects import MethodCall
 from jobctl.model import OK, Body, Call, CheckResult, Job, Schedule, Unreadable, Verdict
 from jobctl.registry.app_handlers import NO_HANDLER, App, Handler
+from jobctl.registry.code_lookup import CodeLookup, NotFound
+from jobctl.registry.dispatch_targets import class_handler, doubt_dispatch, may_dispatch
 from jobctl.registry.failures import result_for_error
 from jobctl.registry.importing import stdout_to_stderr
+from jobctl.registry.pickled_calls import PickledCalls
 
 if TYPE_CHECKING:  # these need pydantic, which a command with no registry should not wait for
     from jobctl.registry.contract import Contract
     from jobctl.registry.exec_decoder import Decoder
     from jobctl.registry.signatures import Signature
+
+
+class _Called(IntEnum):
+    """How a job reaches the handler of its name."""
+
+    BY_NAME = auto()
+    BY_DISPATCHER = auto()
+    ON_CLASS = auto()  # which is pickled in the job
+    ON_INSTANCE = auto()
 
 
 @dataclass(eq=False)
@@ -32,6 +46,7 @@ class Checker:
     # The main name of each alias that a guard routes.
     main_names: Mapping[str, str] = field(default_factory=dict)
     has_schemas: bool = False  # some contracts are JSON Schema files
+    has_code: bool = False  # the apps are the application itself, and no record of it
 
     def __post_init__(self) -> None:
         self._rule_for = lru_cache(4096)(self._make_rule)
@@ -42,11 +57,14 @@ class Checker:
         A bad payload is a result, never an error. RegistryError means that a registry broke.
         """
         check_results: list[Any] = []
-        add, rule_for = check_results.append, self._rule_for
+        add, rule_for, by_name = check_results.append, self._rule_for, _Called.BY_NAME
         with stdout_to_stderr():
             for job in jobs:
                 try:
-                    add(rule_for(job.wire_name, job.version)(job.body))
+                    body = job.body
+                    called = _how_called(job) if job.via or type(body) is MethodCall else by_name
+                    has_opaque = isinstance(body, Call) and body.has_opaque
+                    add(rule_for(job.wire_name, job.version, called, has_opaque)(body))
                 except RegistryError:
                     raise
                 except (Exception, SystemExit) as error:
@@ -119,16 +137,76 @@ class Checker:
             handler.name if handler else ""
         )
 
-    def _make_rule(self, name: str | None, version: int | None) -> Callable[[Body], Any]:
-        """Return the function that checks the bodies of one name and version.
+    @cached_property
+    def _code(self) -> CodeLookup | None:
+        if not self.has_code:
+            return None
+        return CodeLookup({package for app in self.apps for package in app.own_packages()})
+
+    @cached_property
+    def _pickled_calls(self) -> PickledCalls:
+        return PickledCalls(self._code)
+
+    def _route_for(self, name: str, called: _Called) -> Handler | CheckResult | None:
+        """Return what `route` does, for a job that reaches its handler in this way."""
+        route = self.route(name)
+        if not isinstance(route, Handler):
+            is_inner = called is _Called.BY_DISPATCHER
+            return (self._dispatch_target(name) or route) if is_inner else route
+        if called is _Called.BY_NAME:
+            return route.by_path or route
+        if called is _Called.BY_DISPATCHER:
+            return route
+        if route.name.rpartition(".")[0] != name.rpartition(".")[0]:
+            return NO_HANDLER  # no alias changes the class that is pickled in the job
+        return _bound(route) if called is _Called.ON_INSTANCE else route
+
+    def _dispatch_target(self, name: str) -> Handler | CheckResult | None:
+        """Look up a dispatcher's inner name that is no task, since it need not be one."""
+        from jobctl.registry.signatures import Signature
+
+        found = self._code.dotted(name) if self._code else NotFound.MISSING
+        if found is NotFound.MISSING:
+            return None
+        if isinstance(found, type):
+            return class_handler(name, found)
+        if callable(found) and any(app.covers(name) for app in self.apps):
+            return Handler(name, partial(Signature.of, found))
+        return CheckResult(
+            Verdict.UNCHECKED, "it is no task, so its module has to be a --registry too"
+        )
+
+    def _make_rule(
+        self, name: str | None, version: int | None, called: _Called, has_opaque: bool
+    ) -> Callable[[Body], Any]:
+        """Return the function that checks the bodies of one kind of job.
 
         That function may raise, and returns bytes where it leaves a body to the decoder.
         """
-        from jobctl.registry.exec_decoder import payload_for
-
         if name is None:
             return _rule_on_nameless
-        route, (handler, contract) = self.route(name), self.handler_and_contract(name)
+        route, contract = self._route_for(name, called), self.handler_and_contract(name)[1]
+        if called in (_Called.ON_CLASS, _Called.ON_INSTANCE):
+            # As in a guard, a contract may be declared under the method's bare name.
+            contract = contract or self.contracts.get(name.rpartition(".")[2])
+        rule = self._rule_on_route(route, contract, version)
+        signature = route.signature if isinstance(route, Handler) else None
+        reads_values = bool(contract or self.decoder)
+        is_settled = called is _Called.BY_DISPATCHER or (self.decoder and not contract)
+        if signature and may_dispatch(signature) and not is_settled:
+            rule = partial(doubt_dispatch, rule, name, signature)
+        if not has_opaque:
+            return rule
+        only_binds = not (reads_values or (signature and signature.enforced))
+        return partial(self._pickled_calls.check, rule, only_binds=only_binds)  # type: ignore[arg-type]
+
+    def _rule_on_route(
+        self, route: Handler | CheckResult | None, contract: "Contract | None", version: int | None
+    ) -> Callable[[Body], Any]:
+        """Return the rule for a name that has this route and this contract."""
+        from jobctl.registry.exec_decoder import payload_for
+
+        handler = route if isinstance(route, Handler) else None
         if route is NO_HANDLER:
             no_handler = self._no_handler(contract)
             return lambda _: no_handler
@@ -166,6 +244,23 @@ class Checker:
         if contract and handler and handler.is_bare and handler.signature:
             return partial(_rule_for_unguarded, check, handler.signature, version)
         return check
+
+
+def _how_called(job: Job) -> _Called:
+    """Return how a job that has a dispatcher or calls a method reaches its handler."""
+    if job.via or not isinstance(job.body, MethodCall):
+        return _Called.BY_DISPATCHER
+    return _Called.ON_INSTANCE if job.body.owner.is_instance else _Called.ON_CLASS
+
+
+def _bound(handler: Handler) -> Handler:
+    """Return a method's handler as an instance calls it. A manifest shows only its `self`."""
+    if handler.on_instance:
+        return handler.on_instance
+    signature = handler.signature
+    if signature and "self" in signature.positional[:1]:
+        return replace(handler, read_signature=signature.without_first)
+    return handler
 
 
 def _rule_on_nameless(body: Body) -> CheckResult:

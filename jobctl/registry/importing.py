@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pkgutil
 import sys
 import traceback
 from collections.abc import Iterator
@@ -93,3 +94,22 @@ def import_application(name: str) -> ModuleType:
     """Import one of the application's modules, after setting Django up if it is in use."""
     with loading_django() if os.environ.get(DJANGO_SETTINGS) else nullcontext(), loading(name):
         return importlib.import_module(name)
+
+
+def submodules(module: ModuleType) -> list[str]:
+    """Return the names of a package's modules and subpackages, without importing them."""
+    places = vars(module).get("__path__", [])
+    names = (each.name for each in pkgutil.iter_modules(places))
+    folders = (
+        entry.name
+        for place in places
+        for entry in Path(place).glob("*/")
+        if entry.name.isidentifier() and any(entry.glob("*.py"))
+    )
+    # Importing __main__ would run the application.
+    return sorted({*names, *folders} - {"__main__"})
+
+
+def is_library(path: str | Path) -> bool:
+    """Whether a path is inside an installed package."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)

@@ -1,16 +1,18 @@
 """Finds handlers in Python modules, for the systems whose wire names are import paths."""
 
-import pkgutil
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from jobctl.errors import RegistryError
 from jobctl.model import CheckResult, Verdict
 from jobctl.registry.app_handlers import NO_HANDLER, App, Handler
-from jobctl.registry.importing import import_application
+from jobctl.registry.importing import import_application, is_library, submodules
 
 _JOB_MODULES = ("tasks", "jobs")
 
@@ -18,7 +20,8 @@ _JOB_MODULES = ("tasks", "jobs")
 class ModuleHandlers(App):
     """The handlers in a module or package. A system's subclass says which values are handlers."""
 
-    depth = 1  # how many attributes deep a worker looks into a module
+    # It matches the source of a module that may make handlers with the system's decorator.
+    decorator: re.Pattern[bytes] | None = None
 
     def __init__(self, root: ModuleType, caveats: Sequence[str], **rest: Any) -> None:
         super().__init__(modules=[root.__name__], caveats=caveats, **rest)
@@ -43,6 +46,18 @@ class ModuleHandlers(App):
         return False
 
     @classmethod
+    def in_module(cls, name: str, module: ModuleType, parts: list[str]) -> Handler | CheckResult:
+        """Return the handler at a path of attributes in a module. By default it has one part."""
+        return cls.resolved(name, getattr(module, parts[0], None) if len(parts) == 1 else None)
+
+    @classmethod
+    def marked_names(cls, module: ModuleType) -> Iterator[str]:
+        """Yield the names of the decorated handlers that a module defines, private ones too."""
+        for name, value in list(vars(module).items()):
+            if cls.is_marked(value) and cls.defining(value) == module.__name__:
+                yield f"{module.__name__}.{name}"
+
+    @classmethod
     def resolved(cls, name: str, found: Any) -> Handler | CheckResult:
         """Return what `handler` does, with `defined_as` set on a handler."""
         if isinstance(answer := cls.handler(name, found), Handler):
@@ -59,21 +74,20 @@ class ModuleHandlers(App):
         if not self.covers(name):
             return CheckResult(Verdict.UNCHECKED, f"the name is outside {self._root.__name__}")
         module, parts = self._root, name.removeprefix(f"{self._root.__name__}.").split(".")
-        while len(parts) > 1 and parts[0] in _submodules(module):
+        while len(parts) > 1 and parts[0] in submodules(module):
             module = import_application(f"{module.__name__}.{parts.pop(0)}")
-        found: object = module if len(parts) <= self.depth else None
-        for part in parts:
-            found = getattr(found, part, None)
-        return self.resolved(name, found)
+        return self.in_module(name, module, parts)
 
     def listing(self, recorded: Iterable[str] = ()) -> Sequence[Handler]:
-        """Return the public handlers of every submodule, and the `recorded` ones that remain."""
+        """Return the public or decorated handlers, and the `recorded` ones that remain."""
+        modules = list(walk(self._root))
         defined = {
             f"{module.__name__}.{name}"
-            for module in walk(self._root)
+            for module in modules
             for name, value in list(vars(module).items())
             if not name.startswith("_") and self.defining(value) == module.__name__
         }
+        defined.update(name for module in modules for name in self.marked_names(module))
         # A function that has moved still routes for as long as its old module imports it.
         found = (self.find(name) for name in sorted(defined.union(recorded)))
         return [each for each in found if isinstance(each, Handler)]
@@ -88,7 +102,7 @@ class DjangoHandlers(App):
 
         self._reader = reader
         configs = list(apps.get_app_configs())
-        own = [each for each in configs if not _is_library(each.path)]
+        own = [each for each in configs if not is_library(each.path)]
         super().__init__(
             modules=[
                 f"{each.name}.{name}"
@@ -101,6 +115,9 @@ class DjangoHandlers(App):
         self._packages = {each.name for each in configs}
         self._packages |= {each.name.partition(".")[0] for each in own}
         self._packages |= _packages_beside_settings()
+
+    def own_packages(self) -> set[str]:
+        return self._packages
 
     def find(self, name: str) -> Handler | CheckResult:
         """Look a name up in the project's packages, or else in the modules that are loaded."""
@@ -134,17 +151,49 @@ class DjangoHandlers(App):
         return [each for each in found if isinstance(each, Handler)]
 
     def _decorated_names(self) -> Iterator[str]:
-        """Yield the decorated handlers in the project's modules that a web process loads."""
+        """Yield the decorated handlers of the project and of its installed apps.
+
+        A module that a web process does not load is imported if its source has the decorator.
+        """
         from django.conf import settings
 
         if urls := getattr(settings, "ROOT_URLCONF", None):
             import_application(urls)
+        packages = {each for each in self._packages if not each.startswith("django.")}
+        if decorator := self._reader.decorator:
+            matching = {name for each in packages for name in _modules_matching(each, decorator)}
+            for name in sorted(matching):
+                # It may need an optional package. No worker could run its handlers either.
+                with suppress(RegistryError):
+                    import_application(name)
+        inside = tuple(f"{each}." for each in packages)
         for path, module in list(sys.modules.items()):
-            file = vars(module).get("__file__") if type(module) is ModuleType else None
-            if file and path.partition(".")[0] in self._packages and not _is_library(file):
-                for name, value in list(vars(module).items()):
-                    if self._reader.is_marked(value) and self._reader.defining(value) == path:
-                        yield f"{path}.{name}"
+            if type(module) is ModuleType and f"{path}.".startswith(inside):
+                yield from self._reader.marked_names(module)
+
+
+def _modules_matching(package: str, pattern: re.Pattern[bytes]) -> Iterator[str]:
+    """Yield the modules of a package whose source matches, but for tests. None is imported."""
+    spec = None
+    with suppress(ValueError, ImportError):
+        spec = find_spec(package)
+    if spec and spec.submodule_search_locations is None:
+        yield package  # a module of jobs beside the settings
+    for place in (spec and spec.submodule_search_locations) or ():
+        for file in Path(place).rglob("*.py"):
+            parts = file.relative_to(place).with_suffix("").parts
+            if all(map(_may_hold_handlers, parts)):
+                with suppress(OSError):
+                    if pattern.search(file.read_bytes()):
+                        yield ".".join((package, *parts)).removesuffix(".__init__")
+
+
+def _may_hold_handlers(name: str) -> bool:
+    return name.isidentifier() and name not in ("__main__", "migrations") and not _is_test(name)
+
+
+def _is_test(name: str) -> bool:
+    return name in ("tests", "conftest") or name.startswith("test_")
 
 
 def _packages_beside_settings() -> set[str]:
@@ -156,7 +205,7 @@ def _packages_beside_settings() -> set[str]:
         return set()
     module = sys.modules[top]
     root = Path(next(iter(getattr(module, "__path__", [module.__file__])))).parent
-    if _is_library(root):
+    if is_library(root):
         return set()
     packages = {each.parent.name for each in root.glob("*/__init__.py")}
     # Any other file here may be a script, which runs as it is imported.
@@ -164,27 +213,9 @@ def _packages_beside_settings() -> set[str]:
     return {top, *packages, *modules}
 
 
-def _is_library(path: str | Path) -> bool:
-    """Whether a path is inside an installed package."""
-    return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
-
-
-def _submodules(module: ModuleType) -> list[str]:
-    """Return the names of a package's modules and subpackages, without importing them."""
-    names = (each.name for each in pkgutil.iter_modules(getattr(module, "__path__", [])))
-    folders = (
-        entry.name
-        for place in getattr(module, "__path__", [])
-        for entry in Path(place).glob("*/")
-        if entry.name.isidentifier() and any(entry.glob("*.py"))
-    )
-    # Importing __main__ would run the application.
-    return sorted({*names, *folders} - {"__main__"})
-
-
 def walk(module: ModuleType) -> Iterator[ModuleType]:
     """Import and yield a module and all its submodules, but for tests."""
     yield module
-    for name in _submodules(module):
-        if name not in ("tests", "conftest") and not name.startswith("test_"):
+    for name in submodules(module):
+        if not _is_test(name):
             yield from walk(import_application(f"{module.__name__}.{name}"))

@@ -116,6 +116,17 @@ class Signature:
         """Return this signature without its intermediary, for a call that has passed through it."""
         return self._with_intermediary(None)
 
+    def without_first(self) -> "Signature":
+        """Return this signature without its first positional parameter, such as `self`."""
+        first = self.positional[:1]
+        return replace(
+            self,
+            hints={name: hint for name, hint in self.hints.items() if name not in first},
+            required=self.required.difference(first),
+            positional=self.positional[1:],
+            positional_only=max(0, self.positional_only - 1),
+        )
+
     def expects(self, key: str) -> bool:
         """Whether `**kwargs` is declared to take this keyword."""
         return not self.extra_keywords.isdisjoint((key, handler_decorators.ANY_KEYWORD))

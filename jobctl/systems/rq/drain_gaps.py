@@ -13,8 +13,8 @@ from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.common.formatting import format_duration
 from jobctl.model import IN_FLIGHT, Count, Job, Selection, State
 from jobctl.systems.rq.keys import Keys, location_of, read_time
+from jobctl.systems.rq.method_evidence import may_concern_methods, method_evidence, wider_names
 from jobctl.systems.rq.reader import Scan
-from jobctl.systems.rq.schedules import has_unpublished_cron
 from jobctl.systems.rq.workers import WorkerHash, WorkerSnapshot
 
 _RESULT_TTL = 500  # seconds for which RQ keeps a finished job, unless it is told otherwise
@@ -35,11 +35,6 @@ _LAST_REPEAT = Gap(
     Unseen.FOLLOW_UP_JOBS, "The last run of a repeating job: its due time is that of its next run."
 )
 _STOPPED_CRON = Gap(Unseen.SCHEDULES, "An `rq cron` that is stopped, or older than RQ 2.6.")
-_UNPUBLISHED = Gap(
-    Unseen.SCHEDULES,
-    "An `rq cron` is running that does not publish its definitions.",
-    "Look in its configuration, then add --ignore schedules.",
-)
 
 
 class DrainScan:
@@ -48,7 +43,8 @@ class DrainScan:
     def __init__(self, server: RedisServer, keys: Keys, names: frozenset[str]) -> None:
         self._server, self._keys, self._names = server, keys, names
         self._snapshot = WorkerSnapshot(server, keys)
-        self._last_guard = RedisGuardRecords(server, keys.prefix).last_worker()
+        self._guard_records = RedisGuardRecords(server, keys.prefix)
+        self._last_guard = self._guard_records.last_worker()
         self._finished_by: Counter[str | None] = Counter()  # by worker
         # By wire name, the fewest seconds for which a finished job is kept.
         self._result_ttls: dict[str | None, float] = {}
@@ -75,10 +71,18 @@ class DrainScan:
             gaps.append(_GONE)
         if reading.saw_repeats:
             gaps.append(_LAST_REPEAT)
-        gaps.append(_UNPUBLISHED if has_unpublished_cron(server, keys) else _STOPPED_CRON)
+        gaps.append(_STOPPED_CRON)
         if not self._are_guarded(workers):
             gaps += self._lost_traces(workers)
-        return Evidence(counts + again + late, gaps)
+        counts += again + late
+        if any(map(may_concern_methods, self._names)):
+            more, unclear = method_evidence(self._names, counts, self._guard_records.traffic())
+            return Evidence(counts + more, gaps + unclear)
+        return Evidence(counts, gaps)
+
+    def _is_drained(self, wire_name: str | None) -> bool:
+        """Return whether a job of this name counts against the drain."""
+        return wire_name in self._names or not self._names.isdisjoint(wider_names(wire_name))
 
     def _note_finished(self, jobs: Iterable[Job]) -> Iterator[Job]:
         """Yield the jobs, and note who finished each and how long its result is kept."""
@@ -99,7 +103,7 @@ class DrainScan:
         has run though one of its parents failed runs again when that parent ends.
         """
         server, keys = self._server, self._keys
-        own = [each for each in counts if each.wire_name in self._names and each.count]
+        own = [each for each in counts if self._is_drained(each.wire_name) and each.count]
         ended = {(each.wire_name, each.version) for each in own if each.state is State.FINISHED}
         ended -= {(each.wire_name, each.version) for each in own if each.state in IN_FLIGHT}
         if not ended:
@@ -145,7 +149,7 @@ class DrainScan:
         known = {(each.wire_name, each.version) for each in counts if each.state in IN_FLIGHT}
 
         def missed(found: Iterable[Job]) -> list[Count]:
-            own = (job for job in found if job.wire_name in self._names and job.state in IN_FLIGHT)
+            own = (j for j in found if self._is_drained(j.wire_name) and j.state in IN_FLIGHT)
             return tally(job for job in own if (job.wire_name, job.version) not in known)
 
         # During a long scan a job may enqueue its successor and end. The scan then has neither,

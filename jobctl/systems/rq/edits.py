@@ -1,6 +1,7 @@
 """Gives a job's record its new name, queue, due time or payload."""
 
 import hashlib
+import pickle
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +11,12 @@ from jobctl.backends.redis.key_dumps import to_plain
 from jobctl.errors import NotEditable
 from jobctl.formats import lossless_json, lossless_pickle
 from jobctl.formats.payload import VERSION_HEADER, inflate
+from jobctl.formats.pickled_objects import PickledObject
 from jobctl.model import Call, Edit, Job, Payload, Record, Unreadable
 from jobctl.systems.rq.archive_records import fields_of, position_of
 from jobctl.systems.rq.job_format import is_pickle, is_zipped
 from jobctl.systems.rq.keys import EDIT_FIELD
+from jobctl.systems.rq.method_names import MethodName, split_method_name, stored_method
 
 _DESCRIBED = 75  # characters of each argument, as in RQ's `get_call_string`
 
@@ -47,11 +50,16 @@ def _rewritten(record: Record, name: str | None, payload: Payload | None) -> dic
     """Return the hash fields that change when a job gets a new name or payload."""
     data, meta, description = fields_of(record, "data", "meta", "description")
     raw = _unzipped(data)
-    call = old_name, _, args, kwargs = _call(raw)
+    call = old_name, owner, args, kwargs = _call(raw)
     if payload:
         args, kwargs = type(args)(payload.call.args), dict(payload.call.kwargs)
-    name = name or old_name
-    written = _dumps(type(call)((name, None, args, kwargs)), raw)
+    # A class method's job stays one, unless its new name is a function's.
+    method = owner and (split_method_name(name) if name else stored_method(raw))
+    if method:
+        name, written = method.method, _pickled_method_call(method, args, kwargs, raw)
+    else:
+        name = name or old_name
+        written = _dumps(type(call)((name, None, args, kwargs)), raw)
     changes = {"data": written if raw is data else zlib.compress(written)}
     # A description that the producer gave is its own.
     if description and text(description).startswith(f"{old_name}(") and description[-1:] == b")":
@@ -82,10 +90,32 @@ def _unzipped(data: bytes | None) -> bytes:
 
 def _call(raw: bytes) -> Any:
     """Decode a job's data to its function path, instance, args and kwargs."""
-    match call := _loads(raw):
-        case [str(), None, tuple() | list(), dict()]:
+    call = lossless_pickle.loads(raw, spare_opaques=1) if stored_method(raw) else _loads(raw)
+    match call:
+        case [str(), None | PickledObject(is_instance=False), tuple() | list(), dict()]:
             return call
+        case [str(), PickledObject(), _, _]:
+            raise NotEditable("it calls a method of an instance that jobctl cannot write back")
     raise NotEditable("its data is not a function's path with its arguments")
+
+
+def _pickled_method_call(method: MethodName, args: Any, kwargs: Any, like: bytes) -> bytes:
+    """Pickle the call of a class method as RQ does, without importing the class."""
+    if not (str(method).isascii() and all(map(str.isidentifier, str(method).split(".")))):
+        raise NotEditable("jobctl writes a method's name only if it is an import path in ASCII")
+    data = lossless_pickle.dumps((None, None, args, kwargs), like)
+    # The two placeholders are replaced. The first frame would have the wrong length, and a pickle
+    # needs none. Neither new item is memoized, so the references in the rest still hold.
+    start = 11 if data[2:3] == pickle.FRAME else 2
+    name = method.method.encode()
+    return b"".join(
+        (
+            *(data[:2], pickle.MARK),
+            *(pickle.BINUNICODE, len(name).to_bytes(4, "little"), name),
+            *(pickle.GLOBAL, f"{method.module}\n{method.owner}\n".encode()),
+            data[start:].removeprefix(pickle.MARK + pickle.NONE + pickle.NONE),
+        )
+    )
 
 
 def _loads(raw: bytes) -> Any:

@@ -15,15 +15,17 @@ from jobctl.formats.payload import (
     load_json,
     version_of,
 )
+from jobctl.formats.pickled_objects import MethodCall, PickledObject, opaques_in
 from jobctl.formats.pickles import load_pickle
 from jobctl.formats.unicode import valid_unicode
 from jobctl.model import Body, Call, Unreadable, Verdict
 from jobctl.systems.rq.keys import JSON, PICKLE
+from jobctl.systems.rq.method_names import stored_method
 
 _NO_DATA = Unreadable(Verdict.UNDECODABLE, "the job has no data field")
 _NOT_A_CALL = Unreadable(Verdict.UNDECODABLE, "data is not a function path with its arguments")
 _FOREIGN = Unreadable(Verdict.UNCHECKED, "data is neither a pickle nor JSON")
-_METHOD = Unreadable(Verdict.UNCHECKED, "the handler is a method of a pickled object")
+_METHOD = Unreadable(Verdict.UNCHECKED, "it calls a method of an object whose class is not stored")
 _UNKNOWN_VERSION = 0
 _LEADING_PATH = re.compile(rb'\["([^"\\]+)"|\x80.\x95.{8}\(?\x8c.([\w.-]+)\x94', re.DOTALL)
 _CACHED_BYTES = 1024
@@ -43,8 +45,8 @@ def read_call(
     try:
         name, instance, args, kwargs = value
     except (TypeError, ValueError):
-        name, body = _not_a_call(value, raw)
-        return name, None, body, size, None
+        name, unread = _not_a_call(value, raw)
+        return name, None, unread, size, None
     if type(name) is not str or type(kwargs) is not dict or type(args) not in (tuple, list):
         return None, None, _NOT_A_CALL, size, None
     if not name.isascii():
@@ -56,13 +58,18 @@ def read_call(
         version = header or None
     else:
         version = version_of(call) if args or VERSION_KEY in kwargs else 1
-    return (
-        name,
-        version,
-        _METHOD if instance else call,
-        size,
-        PICKLE if is_pickle(raw) else JSON,
-    )
+    name, body = _method_call(name, instance, call, raw) if instance else (name, call)
+    return name, version, body, size, PICKLE if is_pickle(raw) else JSON
+
+
+def _method_call(name: str, instance: object, call: Call, raw: bytes) -> tuple[str, Body]:
+    """Return the wire name and the body of a job that calls the method `name` on `instance`."""
+    if not (method := stored_method(raw)):
+        return name, _METHOD
+    if not isinstance(instance, PickledObject):  # a type that jobctl rebuilds, such as a Decimal
+        return str(method), Unreadable(Verdict.UNCHECKED, "it calls a method of a plain value")
+    has_opaque = instance.is_instance or any(opaques_in((call.args, call.kwargs)))
+    return str(method), MethodCall(call.args, call.kwargs, None, has_opaque, owner=instance)
 
 
 def _not_a_call(value: object, raw: bytes) -> tuple[str | None, Unreadable]:
@@ -102,6 +109,8 @@ def deserialize(raw: bytes) -> tuple[Any, bool]:
 
 def _leading_path(raw: bytes) -> str | None:
     """Return the function path at the start of data that is too large or deep to decode."""
+    if method := stored_method(raw):
+        return str(method)
     found = _LEADING_PATH.match(raw)
     return text(found[1] or found[2]) if found else None
 

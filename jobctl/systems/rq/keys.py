@@ -16,6 +16,13 @@ WAITING_TOKEN = (*PARKED_TOKEN[1:], b"created_at", b"last_heartbeat")
 PICKLE, JSON = "pickle", "json"
 CALLBACK_MARK = "#"  # in the id of a callback, after that of its job
 _RUN_ID = re.compile(rb":[0-9a-f]{32}$")
+# The word after the prefix in each key of RQ, rq-scheduler and jobctl.
+_KINDS = frozenset(
+    b"""job results execution executions queue queues wip finished failed deferred ready scheduled
+    canceled worker workers suspended clean_registries clean_started_registry clean_groups group
+    groups rl rl-keys cron_job cron_jobs cron_scheduler cron_schedulers scheduler scheduler-lock
+    scheduler_lock scheduler_instance jobctl""".split()
+)
 
 
 class Keys:
@@ -33,6 +40,10 @@ class Keys:
     def of(self, *parts: bytes) -> bytes:
         """Return the key that is made of the prefix and these parts."""
         return self.prefix + b":".join(parts)
+
+    def is_known(self, key: bytes) -> bool:
+        """Return whether a key under the prefix is of a kind that jobctl knows."""
+        return key[len(self.prefix) :].partition(b":")[0] in _KINDS
 
     def relatives(self, job_id: bytes) -> tuple[bytes, bytes]:
         """Return the keys of the sets of a job's dependents and of its dependencies."""

@@ -1,8 +1,10 @@
 """A module or package of functions as a registry."""
 
 import inspect
+import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -11,6 +13,7 @@ from jobctl.common.supported_releases import RQ
 from jobctl.model import CheckResult
 from jobctl.registry import module_handlers
 from jobctl.registry.app_handlers import NO_HANDLER, Handler
+from jobctl.registry.dispatch_targets import class_handler, takes_self
 from jobctl.registry.django_project import is_installed
 from jobctl.registry.signatures import Signature
 
@@ -23,7 +26,7 @@ def claims(module: ModuleType) -> bool:
 class ModuleHandlers(module_handlers.ModuleHandlers):
     """Finds RQ's handlers in a module by their import paths."""
 
-    depth = 2  # a function in the module, or a static method of a class there
+    decorator = re.compile(rb"^\s*@[\w.]*job\b|\bjob as \w|= *(\w+\.)*job\(", re.MULTILINE)
 
     def __init__(self, *given: Any) -> None:
         super().__init__(*given)
@@ -32,7 +35,43 @@ class ModuleHandlers(module_handlers.ModuleHandlers):
 
     @staticmethod
     def handler(name: str, found: Any) -> Handler | CheckResult:
-        return Handler(name, partial(Signature.of, found)) if callable(found) else NO_HANDLER
+        if not callable(found):
+            return NO_HANDLER
+        handler = Handler(name, partial(Signature.of, found))
+        if isinstance(found, type):
+            return replace(class_handler(name, found), by_path=handler)
+        return handler
+
+    @classmethod
+    def in_module(cls, name: str, module: ModuleType, parts: list[str]) -> Handler | CheckResult:
+        """Return the handler for a function or a method. RQ imports none from a nested class."""
+        owner: Any = module
+        for part in parts[:-1]:
+            owner = getattr(owner, part, None)
+        is_method = isinstance(owner, type)
+        if owner is None or (len(parts) > 2 and not is_method):
+            return NO_HANDLER
+        found = getattr(owner, parts[-1], None)
+        if is_method and parts[-1] == "__call__" and not any(map(_defines_call, owner.__mro__)):
+            return NO_HANDLER  # what was found is the metaclass's, which makes an instance
+        handler = cls.resolved(name, found)
+        if is_method and isinstance(handler, Handler):
+            supplied = int(takes_self(owner, parts[-1]))
+            handler.on_instance = Handler(name, partial(Signature.of, found, supplied=supplied))
+            handler.defined_as = f"{owner.__module__}.{owner.__qualname__}.{parts[-1]}"
+            if len(parts) > 2:
+                handler.by_path = NO_HANDLER
+        return handler
+
+    @classmethod
+    def marked_names(cls, module: ModuleType) -> Iterator[str]:
+        """Yield the functions and static methods that a module decorates with `@job`."""
+        yield from super().marked_names(module)
+        for name, owner in list(vars(module).items()):
+            if issubclass(type(owner), type) and vars(owner).get("__module__") == module.__name__:
+                for method, value in vars(owner).items():
+                    if cls.is_marked(value.__func__ if type(value) is staticmethod else value):
+                        yield f"{module.__name__}.{name}.{method}"
 
     @staticmethod
     def is_marked(value: Any) -> bool:
@@ -50,3 +89,7 @@ class ModuleHandlers(module_handlers.ModuleHandlers):
         modules = module_handlers.walk(self._root)
         names = (f"{each.__name__}.{name}" for each in modules for name in vars(each))
         return self.listing([*recorded, *filter(self.would_list, names)])
+
+
+def _defines_call(kind: type) -> bool:
+    return "__call__" in vars(kind)

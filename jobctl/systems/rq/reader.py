@@ -44,6 +44,8 @@ from jobctl.systems.rq.keys import (
     rate_limit,
     read_time,
 )
+from jobctl.systems.rq.method_evidence import wider_names
+from jobctl.systems.rq.stuck_jobs import StuckJobs
 from jobctl.systems.rq.workers import WorkerSnapshot
 
 # A worker renews a running job's heartbeat every 30 seconds, for a lease of 90.
@@ -134,6 +136,7 @@ class Scan:
         self._wanted = {s for s in State if selection.states & _MAY_PROVE.get(s, {s})}
         self._accounted: Counter[bytes] = Counter()  # by registry: its entries that have a job
         self.indexes = Indexes(server, keys)
+        self._stuck_jobs = StuckJobs(server, keys, self.indexes)
         self.saw_repeats = False
 
     def jobs(self) -> Iterator[Job]:
@@ -221,6 +224,7 @@ class Scan:
         )
         scores, expiries = self._scores(rows), dict(zip(timed, ask_expiries(), strict=True))
         run_of, results = self._runs(rows), self._newest_results(rows)
+        stuck = self._stuck(rows)
         for job_id, row in rows.items():
             status, newest = row.status, None
             name, version, body, size, encoding = read_call(row.data, row.meta)
@@ -240,9 +244,22 @@ class Scan:
                 self._add_details(
                     job, job_id, row, scores.get(job_id), expiries.get(job_id, 0), newest
                 )
+                job.stuck = stuck.get(job_id)
             yield job
             if any(row.callbacks) and state is not State.FINISHED:
                 yield from _callbacks(job, row)
+
+    def _stuck(self, rows: dict[bytes, JobHash]) -> dict[bytes, str]:
+        """Return, by id, why each job that is stuck is so. A drain has no use for that."""
+        if not self._details or self._drained_names is not None:
+            return {}
+        deferred = [job_id for job_id, row in rows.items() if row.status == b"deferred"]
+        queued = {
+            job_id: row.origin
+            for job_id, row in rows.items()
+            if row.status == b"queued" and row.origin and row.enqueued_at
+        }
+        return self._stuck_jobs.among_deferred(deferred) | self._stuck_jobs.among_queued(queued)
 
     def _ids_needing_expiry(self, rows: dict[bytes, JobHash]) -> list[bytes]:
         """Return the jobs whose expiry is read. A drain uses only those of finished jobs."""
@@ -253,6 +270,8 @@ class Scan:
     def _needs_details(self, name: str | None, row: JobHash) -> bool:
         """Return False for a job of which a drain of other names needs only the count."""
         if self._drained_names is None or name in self._drained_names:
+            return True
+        if name and ("." not in name or not self._drained_names.isdisjoint(wider_names(name))):
             return True
         # These show how long finished jobs are kept, that jobs repeat, or a callback's time.
         return row.status == b"finished" or any((row.result_ttl, row.repeats_left, *row.callbacks))
@@ -323,6 +342,8 @@ class Scan:
         job.expires_at = _from_whole_seconds(expiry // 1000) if expiry > 0 else None
         if row.status == b"scheduled":
             job.due_at = from_seconds(score)
+        elif row.status == b"started":
+            job.started_at = read_time(row.started_at)
         elif row.status in PARKED_STATUSES:
             job.failed_at = None if row.was_cut_short else read_time(row.ended_at)
             if not job.failed_at:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from jobctl.backends.gaps import Gap, Unseen
 from jobctl.backends.redis import RedisServer, paging, text
 from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
 from jobctl.formats.unicode import valid_unicode
@@ -12,18 +13,41 @@ from jobctl.systems.rq.keys import Keys, from_seconds, read_time
 
 _CRON_SILENCE = 600  # seconds. A scheduler wakes at least once a minute
 _NOT_PUBLISHED = Unreadable(Verdict.UNCHECKED, "rq cron publishes only arguments that are JSON")
+_UNPUBLISHED = Gap(
+    Unseen.STORED_SCHEDULES,
+    "An `rq cron` is running that does not publish its definitions in a form that jobctl reads.",
+    "Look in its configuration, then add --ignore schedules.",
+)
+_UNREADABLE = Gap(
+    Unseen.STORED_SCHEDULES,
+    "The rq-scheduler package holds a job that may recur, and that jobctl cannot read.",
+    "Look at it with Scheduler.get_jobs, then add --ignore schedules.",
+)
 
 
 def read_schedules(server: RedisServer, keys: Keys) -> list[Schedule]:
-    return [*_of_rq_cron(server, keys), *_of_rq_scheduler(server, keys)]
+    return [*_of_rq_cron(server, keys), *filter(None, _of_rq_scheduler(server, keys))]
 
 
-def has_unpublished_cron(server: RedisServer, keys: Keys) -> bool:
+def schedule_gaps(server: RedisServer, keys: Keys) -> list[Gap]:
+    """Return a gap for each scheduler that has definitions which cannot be read."""
+    lists = [keys.of(b"cron_schedulers"), keys.of(b"scheduler", b"scheduled_jobs")]
+    has_cron, has_package = server.each("ZCARD", lists)
+    gaps = []
+    if has_cron and _has_unpublished_cron(server, keys):
+        gaps.append(_UNPUBLISHED)
+    if has_package and None in _of_rq_scheduler(server, keys):
+        gaps.append(_UNREADABLE)
+    return gaps
+
+
+def _has_unpublished_cron(server: RedisServer, keys: Keys) -> bool:
     """Return whether an `rq cron` runs that does not list its definitions, as in RQ 2.6."""
     beats = _scores(server, keys.of(b"cron_schedulers"))
     since = server.now().timestamp() - _CRON_SILENCE if beats else 0
     running = [keys.of(b"cron_scheduler", name) for name, at in beats.items() if float(at) > since]
-    return not all(server.each("HEXISTS", running, "cron_jobs"))
+    published = server.each("HGET", running, "cron_jobs")
+    return not all(stored and isinstance(load_json(stored), list) for stored in published)
 
 
 def _scores(server: RedisServer, key: bytes) -> dict[bytes, bytes]:
@@ -32,8 +56,8 @@ def _scores(server: RedisServer, key: bytes) -> dict[bytes, bytes]:
     return {member: score for pages in rounds for member, score in pages[key].items()}
 
 
-def _of_rq_scheduler(server: RedisServer, keys: Keys) -> Iterator[Schedule]:
-    """Yield the recurring jobs of rq-scheduler.
+def _of_rq_scheduler(server: RedisServer, keys: Keys) -> Iterator[Schedule | None]:
+    """Yield the recurring jobs of rq-scheduler, and None for each that cannot be read.
 
     It enqueues one job again and again, which between its runs looks finished.
     """
@@ -43,12 +67,17 @@ def _of_rq_scheduler(server: RedisServer, keys: Keys) -> Iterator[Schedule]:
             for key, row in zip(job_keys, rows, strict=True):
                 data, meta, origin = row or (None, None, None)
                 options = deserialize(meta)[0] if meta else None
-                if isinstance(options, dict) and (spec := _spec(options, "cron_string")):
+                if isinstance(options, Unreadable):
+                    yield None
+                elif isinstance(options, dict) and (spec := _spec(options, "cron_string")):
                     name, version, body, *_ = read_call(data, meta)
                     job_id, queue = text(key.removeprefix(keys.job)), text(origin or b"default")
                     next_at = from_seconds(due[key])
-                    if name:
-                        yield Schedule(job_id, name, version, queue, spec, next_at, body)
+                    yield (
+                        Schedule(job_id, name, version, queue, spec, next_at, body)
+                        if name
+                        else None
+                    )
 
 
 def _spec(options: dict[str, Any], cron_field: str) -> str | None:

@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import partial
 from os import fsdecode
 from typing import Any
 
-from jobctl.backends.gaps import Evidence
+from jobctl.backends.gaps import Evidence, Gap
 from jobctl.backends.liveness import Fleet
+from jobctl.backends.recent import Recent
 from jobctl.backends.redis import RedisServer, RedisStore, pairs, prefix_spellings, text
 from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.backends.redis.write_plan import WritePlan
@@ -31,8 +34,10 @@ from jobctl.systems.rq.indexes import Indexes
 from jobctl.systems.rq.keys import JSON, PICKLE, Keys, entry_time, host_id
 from jobctl.systems.rq.rate_limits import RateLimits
 from jobctl.systems.rq.reader import Scan
-from jobctl.systems.rq.schedules import read_schedules
-from jobctl.systems.rq.serializers import Serializers
+from jobctl.systems.rq.recent import read_recent
+from jobctl.systems.rq.relatives import read_relatives
+from jobctl.systems.rq.schedules import read_schedules, schedule_gaps
+from jobctl.systems.rq.serializers import Serializers, latest_failures
 from jobctl.systems.rq.workers import WorkerSnapshot
 
 _WITH_SCHEDULER = "Start a worker with --with-scheduler."
@@ -81,7 +86,8 @@ class RqStore(RedisStore):
         self.redis_guard_records = RedisGuardRecords(server, self._keys.prefix)
         setting = known_keys(options.table, ("serializer",), "[rq]").get("serializer")
         setting = None if setting is None else choice(setting, (PICKLE, JSON), "[rq] serializer")
-        self._serializers = Serializers(setting, self.fleet, options.app or {})
+        read_failures = partial(latest_failures, server, self._keys)
+        self._serializers = Serializers(setting, self.fleet, options.app or {}, read_failures)
         traits = Traits(
             system="rq",
             namespace=namespace,
@@ -96,6 +102,16 @@ class RqStore(RedisStore):
 
     def search(self, names: frozenset[str]) -> Evidence:
         return DrainScan(self.server, self._keys, names).evidence()
+
+    def store_gaps(self) -> list[Gap]:
+        return [*super().store_gaps(), *schedule_gaps(self.server, self._keys)]
+
+    def recent(self, since: datetime) -> Recent:
+        return read_recent(self.server, self._keys, since)
+
+    def unknown_keys(self) -> Iterator[bytes]:
+        found = self.server.keyspace.starting(self._keys.prefix)
+        return (key for key in found if not self._keys.is_known(key))
 
     def fleet(self) -> Fleet:
         return WorkerSnapshot(self.server, self._keys).fleet()
@@ -149,6 +165,7 @@ class RqStore(RedisStore):
         reply = self.server.call("HMGET", self._keys.job + host_id(job), *names) or ()
         details: dict[str, Any] = {n: text(v) for n, v in zip(names, reply, strict=False) if v}
         details["private"] = {n: details.pop(n) for n in _PRIVATE_FIELDS if n in details}
+        details |= read_relatives(self.server, self._keys, host_id(job))
         details["history"] = []
         results = self.server.call("XRANGE", self._keys.results + host_id(job), "-", "+")
         for entry_id, flat in results or ():

@@ -18,7 +18,7 @@ from rq.job import Job
 from jobctl.formats.guard_records import OTHER_NAMES
 from jobctl.guards.admission import log
 from jobctl.guards.counters import LONGEST_NAME
-from jobctl.systems.rq.guard.jobs import version_of_job
+from jobctl.systems.rq.guard.jobs import version_of_job, wire_name_of
 
 
 class Dequeue(NamedTuple):
@@ -32,7 +32,7 @@ class Dequeue(NamedTuple):
 def dequeue_of(job: Job) -> Dequeue | None:
     """Return what to count for a job, or None if RQ cannot unpack it and so will not run it."""
     try:
-        name, version = str(job.func_name), version_of_job(job)
+        name, version = wire_name_of(job), version_of_job(job)
     except DeserializationError:
         return None
     except Exception as error:

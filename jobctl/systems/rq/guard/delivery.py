@@ -23,6 +23,7 @@ from jobctl.registry.failures import FutureVersion, Undecodable
 from jobctl.systems.rq.guard.counting import Dequeue, dequeue_of
 from jobctl.systems.rq.guard.jobs import (
     call_of,
+    contract_name_of,
     execute_overrides,
     signature_of,
     stamp_of,
@@ -94,7 +95,7 @@ class Delivery:
         """Validate and upcast the job, then run it. This replaces the job's `_execute`."""
         self.count()  # in case a subclass has replaced `prepare_job_execution`
         job = self.job
-        name, call, version = str(job.func_name), call_of(job), version_of_job(job)
+        name, call, version = contract_name_of(job, self._gate), call_of(job), version_of_job(job)
         handler, missing = self._find_handler(name)
         # A job class with an `_execute` of its own may not need `func`.
         if missing and not execute_overrides(type(job)):
@@ -133,11 +134,14 @@ class Delivery:
         except Exception as error:
             missing = error
         if isinstance(missing, _PERMANENT_ERRORS) and (main := self._gate.main_name(name)) != name:
-            self.job._func_name = main  # in memory only, as with the arguments
+            stored = self.job._func_name
+            # In memory only, as with the arguments. A method can only become another of its class.
+            owner = "" if self.job.instance is None else f"{name.rpartition('.')[0]}."
+            self.job._func_name = main.removeprefix(owner)
             try:
                 return self.job.func, None
             except Exception as error:
-                self.job._func_name, missing = name, error
+                self.job._func_name, missing = stored, error
         return None, missing
 
     def _refuse_unroutable(self, error: Exception) -> NoReturn:

@@ -6,6 +6,7 @@ from django_rq.queues import DjangoRQ
 from rq.job import Job
 
 from jobctl.guards.admission import Gate
+from jobctl.systems.rq.guard.jobs import contract_name_of
 
 
 class EarlyValidation(DjangoRQ):
@@ -20,7 +21,9 @@ class EarlyValidation(DjangoRQ):
         self, func: Any, args: Any = None, kwargs: Any = None, *more: Any, **options: Any
     ) -> Any:
         # Without a description, RQ would call the __repr__ of each argument to make one.
-        name = Job.create(func, connection=self.connection, description="-").func_name
-        if self._gate.contract(str(name)):
+        job = Job.create(
+            func, connection=self.connection, description="-", serializer=self.serializer
+        )
+        if self._gate.has_registry and self._gate.contract(contract_name_of(job, self._gate)):
             self.create_job(func, args, kwargs, meta=options.get("meta"), description="-")
         return super().enqueue_call(func, args, kwargs, *more, **options)  # type: ignore[no-untyped-call]

@@ -23,6 +23,7 @@ from jobctl.systems.rq.guard.process_state import (
     stats_for,
 )
 from jobctl.systems.rq.keys import leased_id
+from jobctl.systems.rq.method_names import split_method_name
 from jobctl.systems.rq.module_registry import ModuleHandlers
 from jobctl.systems.rq.release_differences import encoding_of
 
@@ -82,7 +83,8 @@ def _app(named: Sequence[str], registries: Sequence[Registry]) -> App | None:
     roots = {name: import_module(name) for name in named}
     for contract in (each for registry in registries for each in registry.contracts()):
         for name in (contract.name, *contract.aliases):
-            module = name.rpartition(".")[0]
+            method = split_method_name(name)
+            module = method.module if method else name.rpartition(".")[0]
             with suppress(Exception):
                 if not hasattr(import_module(module), "__path__"):
                     roots[module] = sys.modules[module]

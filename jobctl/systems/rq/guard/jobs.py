@@ -1,4 +1,4 @@
-"""Reads the arguments, version and handler's signature of one of RQ's Job objects."""
+"""Reads the name, arguments, version and handler's signature of one of RQ's Job objects."""
 
 import inspect
 import sys
@@ -6,13 +6,32 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from rq.job import Job
+from rq.job import UNEVALUATED, Job
 
 from jobctl.formats.payload import VERSION_HEADER
 from jobctl.formats.pickles import load_pickle
-from jobctl.guards.admission import version_in
+from jobctl.guards.admission import Gate, version_in
 from jobctl.model import Call
 from jobctl.registry.signatures import Signature, overrides
+from jobctl.systems.rq.method_names import stored_method
+
+
+def wire_name_of(job: Job) -> str:
+    """Return a job's function path. For a method, that starts with the class in its data."""
+    name = str(job.func_name)
+    if job.instance is None:
+        return name
+    data: Any = job._data
+    if data is UNEVALUATED:
+        # Not `job.data`, which would keep these bytes though the producer may yet change the job.
+        data = job.serializer.dumps((name, job.instance, (), {}))
+    return str((isinstance(data, bytes) and stored_method(data)) or name)
+
+
+def contract_name_of(job: Job, gate: Gate) -> str:
+    """Return the name to look a job's contract up by. A method's may have its bare name."""
+    name, bare = wire_name_of(job), str(job.func_name)
+    return bare if name != bare and not gate.contract(name) and gate.contract(bare) else name
 
 
 def call_of(job: Job) -> Call:

@@ -17,7 +17,14 @@ from jobctl.registry.registry import Registry
 from jobctl.registry.signatures import Signature
 from jobctl.systems.rq import release_differences
 from jobctl.systems.rq.guard import delivery
-from jobctl.systems.rq.guard.jobs import call_of, signature_of, stamp_of, version_of_job
+from jobctl.systems.rq.guard.jobs import (
+    call_of,
+    contract_name_of,
+    signature_of,
+    stamp_of,
+    version_of_job,
+    wire_name_of,
+)
 from jobctl.systems.rq.guard.process_state import configured_gate, stats_for
 
 # On a job that is stamped and not yet counted. A retry passes through the same methods without it.
@@ -78,7 +85,9 @@ class Queue(rq.Queue):
         if self._gate.has_registry and given is not None and given == _stamp_of_running_job():
             # A handler or callback passes its own meta on, and that version is not this job's.
             job.meta = {key: value for key, value in job.meta.items() if key != VERSION_HEADER}
-        if self._gate.contract(name := str(job.func_name)):
+        if self._gate.has_registry and self._gate.contract(
+            name := contract_name_of(job, self._gate)
+        ):
             signature = signature_of(type(job), handler)
             version = self._gate.stamp(name, call_of(job), signature, stamp_of(job))
             job.meta = {**job.meta, VERSION_HEADER: version}
@@ -117,13 +126,13 @@ def _count_enqueue(connection: Any, job: Job) -> None:
     """Count a job that has been stored. If that cannot begin, its worker's count tells of it."""
     try:
         counters = stats_for(connection).counters
-        name, version = job.func_name, version_of_job(job)
+        name, version = wire_name_of(job), version_of_job(job)
     except BaseTimeoutException:  # of a job that enqueues
         raise
     except Exception as error:
         log.warning("The enqueue of job %s was not counted: %r", job.id, error)
         return
-    counters.enqueued(str(name), version)
+    counters.enqueued(name, version)
 
 
 def _stamp_of_running_job() -> object:
