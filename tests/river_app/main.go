@@ -157,6 +157,7 @@ func work(url, schema string, isPeriodic bool) {
 	handle(workers, func(*river.Job[failing]) (any, error) { return nil, errors.New("card 4242 was declined") })
 	handle(workers, func(*river.Job[panicking]) (any, error) { panic("out of stock") })
 	handle(workers, func(*river.Job[hanging]) (any, error) { <-stopped.Done(); return nil, nil })
+	handle(workers, payOut)
 	handleOrder[jobs.Order](workers)
 	handleOrder[jobs.OrderWithOptional](workers)
 	handleOrder[jobs.OrderWithRequired](workers)

@@ -19,6 +19,7 @@ from jobctl.backends.sql import doctor
 from jobctl.backends.sql.catalog import Table
 from jobctl.backends.sql.database import Database
 from jobctl.backends.sql.layout import Layout, state_case, waiting_case
+from jobctl.backends.sql.pruning import pruning_gaps
 from jobctl.backends.sql.store import SqlStore
 from jobctl.backends.sql.times import from_unix, unix_seconds
 from jobctl.backends.sql.workers import workers_of_running_jobs
@@ -44,11 +45,10 @@ _UNSEEN_SCHEDULES = Gap(
     "Periodic jobs are defined in code, and a rare one leaves no trace.",
     "If the code has none of this name, add --ignore schedules.",
 )
-_PRUNED = Gap(
-    Unseen.RECENT_ENQUEUES,
-    "No completed job is as old as the quiet period, so recent ones may have been pruned.",
-    "Keep them for longer, or add --ignore unseen.",
+_UNIQUE_INSERTS = Gap(
+    Unseen.RECENT_ENQUEUES, "An insert of a unique job that was skipped because it has a twin."
 )
+_NO_ATTEMPT_LEFT = "It has no attempt left, so no worker will take it. A requeue gives it one."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +64,7 @@ class Dialect:
     running: str
     blocked: str
     waits_while_available: bool  # for its due time
+    needs_attempt_left: bool  # a worker never takes a job that has used up its attempts
     # Columns.
     name: str
     meta: str
@@ -83,7 +84,8 @@ class Dialect:
     dead_reasons: Mapping[str, str]
     no_handler: str
     names_the_job: str  # a `no_handler` error is about the name that the job has now
-    undecodable: str
+    undecodable: str  # the error is one of decoding, which a handler might also have raised
+    is_before_handler: str  # such an error cannot have come from the handler
     # The table of the leader's lease, and its column of worker ids.
     leader: tuple[Table | None, str]
     more_tables: Sequence[Table | None]
@@ -137,6 +139,7 @@ class AttemptsStore(SqlStore):
             expiry_assumed=retention is None,
             sees_stalls=dialect.stalled is not None,
             retries_unrouted=True,
+            frees_stuck=dialect.needs_attempt_left,
             repairs=frozenset(Repair),
             refuses_writes=self._schema_problem or db.refuses_writes,
         )
@@ -171,13 +174,15 @@ class AttemptsStore(SqlStore):
         return [Schedule(name, name, None, inferred=True) for (name,) in rows]
 
     def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
+        standing = (_RESCUED, self.unseen_schedules, _UNIQUE_INSERTS)
+        return [*newer_schema(self._schema_problem), *standing, *self.pruning_gaps()]
+
+    def pruning_gaps(self) -> list[Gap]:
+        """Return the gaps that the deletion of completed jobs leaves in recent enqueues."""
         jobs = self.layout.table
         oldest = f"(SELECT min({self.dialect.completed}) FROM {jobs} WHERE state = 'completed')"
-        kept_since = f"coalesce({_instant(jobs, oldest)}, now())"
-        pruned = _PRUNED._replace(
-            until=from_unix(self.db.value(f"SELECT {self.db.unix(kept_since)}"))
-        )
-        return [*newer_schema(self._schema_problem), _RESCUED, self.unseen_schedules, pruned]
+        seconds = self.db.value(f"SELECT {self.db.unix(_instant(jobs, oldest))}")
+        return pruning_gaps(from_unix(seconds), self.now())
 
     def fleet(self) -> Fleet:
         # With no heartbeat, a running job does not show that its queue is still read.
@@ -186,7 +191,7 @@ class AttemptsStore(SqlStore):
         if if_readable_unlogged(self.db, table):
             is_current = f"{_instant(self.layout.table, 'expires_at')} > now()"
             for (leader,) in self.db.rows(f"SELECT {column} FROM {table} WHERE {is_current}"):
-                workers.setdefault(leader, Worker(leader, guarded=False))
+                workers[leader] = Worker(leader, guarded=False)  # its lease shows that it lives
         what = (
             f"{self.dialect.title} shows only its leader here, and the workers that have taken "
             "the running jobs, which may have gone since."
@@ -293,14 +298,18 @@ def _layout(db: Database, jobs: Table, dialect: Dialect) -> Layout:
     """Return the layout of a jobs table in this dialect."""
     columns, due_at = jobs.columns, _instant(jobs, "j.scheduled_at")
     is_running, is_discarded = f"j.state = '{dialect.running}'", "j.state = 'discarded'"
+    never_decoded = f"{dialect.undecodable} AND {dialect.is_before_handler}"
     failures = [
         *((test, reason, State.DEAD) for reason, test in dialect.dead_reasons.items()),
         (dialect.no_handler, "no-handler", State.QUARANTINED),
-        (dialect.undecodable, "undecodable", State.QUARANTINED),
+        (never_decoded, "undecodable", State.QUARANTINED),
+        (dialect.undecodable, "undecodable", State.DEAD),
         ("true", "exhausted", State.DEAD),
     ]
     reasons = " ".join(f"WHEN {test} THEN '{reason}'" for test, reason, _ in failures)
     available = waiting_case(f"{due_at} > now()", "j.attempt")
+    has_failed = "j.attempt > 0 AND j.state IN ('retryable', 'available')"
+    is_spent = "j.attempt >= j.max_attempts AND j.state IN ('available', 'scheduled', 'retryable')"
     roles = {"name": dialect.name, "queue": "queue", "due": "scheduled_at", "state": "state"}
     return Layout(
         table=jobs,
@@ -323,11 +332,14 @@ def _layout(db: Database, jobs: Table, dialect: Dialect) -> Layout:
         attempts="j.attempt",
         reason=f"CASE WHEN {is_discarded} THEN CASE {reasons} END END",
         error=last_error(jobs),
-        unrouted=f"""j.attempt > 0 AND j.state IN ('retryable', 'available')
-            AND {dialect.no_handler} AND {dialect.names_the_job}""",
+        unrouted=f"{has_failed} AND {dialect.no_handler} AND {dialect.names_the_job}",
+        undecodable=f"{has_failed} AND {dialect.undecodable}",
+        stuck=is_spent if dialect.needs_attempt_left else "false",
+        why_stuck=_NO_ATTEMPT_LEFT,
         stalled=f"{is_running} AND {dialect.stalled}" if dialect.stalled else "false",
         holder=f"CASE WHEN {is_running} THEN {dialect.holder} END",
         last_seen_at=f"CASE WHEN {is_running} THEN CAST({dialect.last_seen_at} AS timestamptz) END",
+        started_at=f"CASE WHEN {is_running} THEN {_instant(jobs, 'j.attempted_at')} END",
         due_at=due_at,
         failed_at=f"CASE WHEN {is_discarded} THEN {_instant(jobs, f'j.{dialect.discarded}')} END",
         enqueued_at=_instant(jobs, f"j.{dialect.created}"),

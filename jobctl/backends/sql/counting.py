@@ -40,8 +40,11 @@ def count_jobs(
 
 
 def _timed_query(db: Database, layout: Layout, keys: str, source: str) -> str:
-    """Return the count's query, with each group's first and last due and enqueue times."""
-    due = f"CAST({layout.due_at} AS timestamptz)" if db.is_postgres else layout.due_at
+    """Return the count's query, with each group's stuck jobs and its first and last times."""
+    due, started = (
+        f"CAST({at} AS timestamptz)" if db.is_postgres else at
+        for at in (layout.due_at, layout.started_at)
+    )
     measure = layout.key if layout.enqueued_in_order else layout.enqueued_at
     times = ["g.first_due", "g.last_due", "g.oldest", "g.newest"]
     if layout.enqueued_in_order:
@@ -49,9 +52,11 @@ def _timed_query(db: Database, layout: Layout, keys: str, source: str) -> str:
         times[2:] = [f"({lookup} WHERE {layout.key} = {end})" for end in times[2:]]
     return f"""
         SELECT g.name, g.stamp, g.state, g.queue, g.n, g.stalled, g.unrouted,
+               g.stuck, {db.unix("g.first_start")},
                {", ".join(map(db.unix, times))}
         FROM (
             SELECT {keys}, min({due}) AS first_due, max({due}) AS last_due,
+                   count(*) FILTER (WHERE {layout.stuck}) AS stuck, min({started}) AS first_start,
                    min({measure}) FILTER (WHERE {due} IS NULL) AS oldest, max({measure}) AS newest
             {source}
         ) g"""
@@ -65,7 +70,9 @@ def _count(row: Row) -> Count:
     count = Count(name, read_stamp(stamp), STATES[state], number, 0, stalled, queue)
     count.unrouted = unrouted if count.state is State.RETRYING else 0
     if timed:
-        first_due, count.last_due_at, oldest, count.last_enqueued_at = map(from_unix, timed)
+        count.stuck, first_start, *times = timed
+        count.running_since = from_unix(first_start)
+        first_due, count.last_due_at, oldest, count.last_enqueued_at = map(from_unix, times)
         count.waiting_since = earliest(first_due, oldest)
         count.untimed = count.waiting_since is None
     return count

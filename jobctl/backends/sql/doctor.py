@@ -39,8 +39,8 @@ def privileges(db: Database, *, read: Sequence[Table], requeue: Sequence[Need]) 
     """Return whether this role can read and requeue, with the grants that it lacks."""
     if not db.is_postgres:
         return [_file_access(db)]
-    to_read = _missing_grants(db, [(table, "SELECT") for table in read])
-    to_requeue = _missing_grants(db, requeue)
+    to_read = missing_grants(db, [(table, "SELECT") for table in read])
+    to_requeue = missing_grants(db, requeue)
     findings = [
         Finding("privileges", "problem", "This role cannot read the queue", " ".join(to_read))
         if to_read
@@ -77,7 +77,7 @@ def _role(db: Database) -> str:
     return str(db.value("SELECT quote_ident(current_user)"))
 
 
-def _missing_grants(db: Database, needs: Sequence[Need]) -> list[str]:
+def missing_grants(db: Database, needs: Sequence[Need]) -> list[str]:
     """Return a GRANT statement for each needed privilege that this role lacks."""
     grants = []
     for table, wanted in needs:

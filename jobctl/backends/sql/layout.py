@@ -37,9 +37,13 @@ class Layout:
     error: str = "NULL"
     stalled: str = "false"  # from the row alone, and subqueries
     unrouted: str = "false"  # its last attempt found no handler. It matters while it is retrying
+    undecodable: str = "false"  # likewise, its last attempt could not decode the payload
+    stuck: str = "false"  # it cannot run until someone acts. From the row alone, and subqueries
+    why_stuck: str = ""  # a sentence, not SQL
     holder: str = "NULL"
     # Instants, as `times` defines them.
     last_seen_at: str = "NULL"  # of a stalled job's holder, where that proves it silent
+    started_at: str = "NULL"  # null unless it is running. From the row alone, and subqueries
     due_at: str = "NULL"
     failed_at: str = "NULL"
     enqueued_at: str = "NULL"

@@ -148,6 +148,7 @@ class SqlStore(BaseStore):
             columns += (layout.attempts, layout.reason, layout.error, layout.token, layout.stalled)
             columns += map(db.unix, (layout.enqueued_at, layout.due_at, layout.failed_at))
             columns += (layout.holder, db.unix(layout.last_seen_at), layout.unrouted)
+            columns += (layout.undecodable, layout.stuck, db.unix(layout.started_at))
             columns += layout.extras
         source = f"FROM {layout.table} j {layout.joins if details else ''} WHERE {where}"
         rest = f"{', '.join(columns)} {source}"
@@ -166,9 +167,12 @@ class SqlStore(BaseStore):
         job.enqueued_at, job.due_at, job.failed_at = map(from_unix, row[13:16])
         job.stalled, job.holder = bool(stalled), row[16]
         job.silent_since = from_unix(row[17]) if stalled else None
-        self.add_details(job, row[19:])
-        if row[18] and job.state is State.RETRYING:
-            job.reason = Verdict.NO_HANDLER.value
+        is_unrouted, is_undecodable, is_stuck, started_at = row[18:22]
+        job.stuck = self.layout.why_stuck if is_stuck else None
+        job.started_at = from_unix(started_at)
+        self.add_details(job, row[22:])
+        if job.state is State.RETRYING and (is_unrouted or is_undecodable):
+            job.reason = (Verdict.NO_HANDLER if is_unrouted else Verdict.UNDECODABLE).value
         return job
 
     def recent(self, since: datetime) -> Recent:

@@ -1,6 +1,7 @@
 """BackWave's tables in each schema version, and what their rows mean."""
 
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 
 from jobctl.backends.sql import Database, Layout, Table, state_case, waiting_case
 from jobctl.errors import StoreError
@@ -118,6 +119,9 @@ class Schema:
             stalled=f"j.state = 2 AND {self.instant('j.lease_expiry')} < {db.now_sql}",
             holder="j.lease_owner",
             last_seen_at=self.instant("j.lease_expiry"),
+            stuck=self._is_stuck(),
+            why_stuck="It waits for a parent that has ended or is gone. Cancel it in BackWave.",
+            started_at=self.instant(self._started_at()),
             due_at=self.instant("j.due_time"),
             failed_at=f"CASE WHEN j.state IN (5, 6) THEN {self.instant('j.terminal_at')} END",
             enqueued_at=self.instant(self._enqueued_at()),
@@ -125,6 +129,31 @@ class Schema:
             extras=(db.unix(self.instant(self._retained_from())),),
             dependents={part: (table, "job_id") for part, table in parts.items() if table},
         )
+
+    @cached_property
+    def parent_links(self) -> Table | None:
+        """The table of the parents that each job still waits for, if this role may read it."""
+        table = self.get("job_parents")
+        return table if table and table.is_readable else None
+
+    def _is_stuck(self) -> str:
+        """Return SQL for whether a job awaits more parents than can still end.
+
+        BackWave never leaves a job so. It takes a parent that was changed or deleted by hand.
+        """
+        if not self.parent_links:
+            return "false"
+        unfinished = f"""SELECT count(*) FROM {self.parent_links} link
+            JOIN {self.jobs} parent ON parent.job_id = link.parent_id
+            WHERE link.child_id = j.job_id AND parent.terminal_at IS NULL"""
+        return f"j.state = 1 AND (j.parents_remaining < 1 OR j.parents_remaining > ({unfinished}))"
+
+    def _started_at(self) -> str:
+        """Return SQL for when a running job was leased, from its last such transition."""
+        if not self.transitions:
+            return "NULL"
+        leased = f"FROM {self.transitions} WHERE job_id = j.job_id AND state = 2"
+        return f"CASE WHEN j.state = 2 THEN (SELECT max(recorded_at) {leased}) END"
 
     def _enqueued_at(self) -> str:
         """Return SQL for when a job was enqueued, from its first transition."""

@@ -10,8 +10,9 @@ from jobctl.backends.gaps import Gap, Unseen, newer_schema
 from jobctl.backends.liveness import Fleet
 from jobctl.backends.shared_messages import paused_finding, paused_note
 from jobctl.backends.sql import Database, SqlStore, doctor
-from jobctl.backends.sql.layout import stored_ids
+from jobctl.backends.sql.layout import STATES, stored_ids
 from jobctl.backends.sql.payload_versions import body_sql
+from jobctl.backends.sql.pruning import pruning_gaps
 from jobctl.backends.sql.times import from_unix
 from jobctl.backends.sql.workers import workers_of_running_jobs
 from jobctl.backends.sql.write_plan import WritePlan
@@ -25,6 +26,8 @@ from jobctl.systems.backwave.schema import CODES, Schema, find_table, state_word
 _SIGNATURE = {"wire_name", "terminal_cause", "parents_remaining"}
 _VERSIONS = "schema_version"
 _DEFAULT_RETENTION = timedelta(days=14)
+_SUCCEEDED_KEPT = timedelta(hours=24)  # by default
+_MOST_RELATIVES = 1000
 _LOST_LEASE = re.compile(r"Lease (expired|relinquished) on attempt \d+ \(attempt ceiling reached")
 _NAMED_CHILDREN = 10
 _CANCELLED = (
@@ -95,7 +98,18 @@ class BackWaveStore(SqlStore):
         if self.db.rows(any_job) and not writes.has_history(self.db, self._schema):
             what = "Job history is off, so the store does not show when waiting jobs were enqueued."
             gaps.append(Gap(Unseen.RECENT_ENQUEUES, what))
-        return gaps
+        return gaps + pruning_gaps(self._oldest_success(), self.now(), _SUCCEEDED_KEPT)
+
+    def _oldest_success(self) -> datetime | None:
+        """Return when the oldest succeeded job ended. A workflow's members are kept for longer."""
+        ended = self.db.unix(self._schema.instant("terminal_at"))
+        return from_unix(
+            self.db.value(
+                f"""SELECT {ended} FROM {self._schema.jobs}
+                    WHERE state = 3 AND terminal_at IS NOT NULL AND workflow_id IS NULL
+                    ORDER BY terminal_at LIMIT 1"""
+            )
+        )
 
     def fleet(self) -> Fleet:
         what = "BackWave shows only the workers that hold a lease, and the queues of those jobs."
@@ -111,6 +125,8 @@ class BackWaveStore(SqlStore):
         record = self.dump([job]).get(job.id, {})
         return {
             **{name: record.get("row", {}).get(name) for name in ("schedule_id", "workflow_id")},
+            "parents": self._relatives(job, "child_id", "parent_id"),
+            "children": self._relatives(job, "parent_id", "child_id"),
             "history": [
                 {"at": from_unix(at), "event": state_word(state), "attempt": attempt}
                 for at, state, attempt, _ in history or ()
@@ -119,13 +135,35 @@ class BackWaveStore(SqlStore):
             "private": {"tags": [[tag["key"], tag["value"]] for tag in record.get("tags", ())]},
         }
 
+    def _relatives(self, job: Job, own: str, other: str) -> list[dict[str, Any]]:
+        """Return the jobs in the column `other` of the links that have this job in `own`."""
+        db, schema, layout = self.db, self._schema, self.layout
+        is_own = db.among(own, "ids")
+        links = []
+        if schema.parent_links:
+            links.append(f"SELECT {other} FROM {schema.parent_links} WHERE {is_own}")
+        if (edges := schema.get("workflow_edges")) and edges.is_readable:
+            workflow = f"SELECT workflow_id FROM {schema.jobs} j WHERE {self.id_filter}"
+            links.append(
+                f"SELECT {other} FROM {edges} WHERE workflow_id = ({workflow}) AND {is_own}"
+            )
+        if not links:
+            return []
+        rows = db.rows(
+            f"""SELECT {self.id_sql}, j.wire_name, {layout.state} FROM {schema.jobs} j
+                WHERE j.job_id IN ({" UNION ".join(links)})
+                ORDER BY j.sequence LIMIT {_MOST_RELATIVES}""",
+            ids=self.ids([job]),
+        )
+        return [{"id": key, "wire_name": name, "state": STATES[state]} for key, name, state in rows]
+
     def examine(self) -> list[Finding]:
         db, schema = self.db, self._schema
         read = ("jobs", "schema_version", "job_transitions", "job_tags", "schedules")
         read_to_plan = ("queue_limits", "workflow_edges")
         needs = {"jobs": "UPDATE", "job_transitions": "INSERT, DELETE", "operator_audit": "INSERT"}
         system = f"BackWave under the name {schema.name}, schema version {schema.version}"
-        return [
+        findings = [
             doctor.server(db),
             Finding(
                 "system",
@@ -142,6 +180,11 @@ class BackWaveStore(SqlStore):
                 db, schema.jobs, schema.jobs.columns["wire_name"], "a drain check"
             ),
         ]
+        if not schema.parent_links and (links := schema.get("job_parents")):
+            text = "This role cannot see which jobs wait for others, or are stuck"
+            grants = doctor.missing_grants(db, [(links, "SELECT")])
+            findings.append(Finding("privileges", "note", text, " ".join(grants)))
+        return findings
 
     @cached_property
     def _paused_queues(self) -> list[str]:

@@ -3,6 +3,7 @@
 from datetime import datetime, tzinfo
 
 from jobctl.backends.sql import Database, Layout, Table, state_case
+from jobctl.backends.sql.times import from_unix
 from jobctl.errors import StoreError
 from jobctl.model import State
 
@@ -59,6 +60,22 @@ class Schema:
             return f"j.{column}"
         return f"jobctl_instant(j.{column}, {self._db.literal(str(self._zone))})"
 
+    def kept_since(self) -> datetime | None:
+        """Return since when every queue has its successful jobs, or None if one has none.
+
+        Pruning takes each queue of each backend by itself, and by default only `default`.
+        """
+        successful = "status IN ('SUCCESSFUL', 'SUCCEEDED')"
+        rows = self._db.rows(
+            f"""SELECT queue_name, {self._db.unix(self._instant("oldest"))} FROM (
+                    SELECT queue_name, min(finished_at) FILTER (WHERE {successful}) AS oldest
+                    FROM {self.jobs} GROUP BY backend_name, queue_name) j"""
+        )
+        times = [oldest for _, oldest in rows]
+        if None in times or "default" not in dict(rows):
+            return None
+        return from_unix(max(times))
+
     def layout(self) -> Layout:
         db, columns = self._db, self.jobs.columns
         waiting, running, failed, finished = (f"j.status IN ({words})" for words in STATUSES)
@@ -90,6 +107,7 @@ class Schema:
             attempts=attempts if self._has_workers else "NULL",
             error=f"CASE WHEN {failed} THEN j.traceback END",
             holder=f"CASE WHEN {running} THEN {holder} END" if self._has_workers else "NULL",
+            started_at=f"CASE WHEN {running} THEN {self._instant('started_at')} END",
             due_at=due_at,
             failed_at=f"CASE WHEN {failed} THEN {self._instant('finished_at')} END",
             enqueued_at=self._instant("enqueued_at"),

@@ -12,6 +12,7 @@ from jobctl.backends.liveness import Fleet
 from jobctl.backends.sql import Database, SqlStore, doctor
 from jobctl.backends.sql.layout import Ids, stored_ids
 from jobctl.backends.sql.payloads import stored_bytes
+from jobctl.backends.sql.pruning import pruning_gaps
 from jobctl.backends.sql.workers import workers_of_running_jobs
 from jobctl.backends.sql.write_plan import WritePlan
 from jobctl.backends.store import Finding, Options, Store, Traits
@@ -38,6 +39,7 @@ from jobctl.model import (
 from jobctl.systems.django_tasks.schema import JOBS, STATUSES, Schema
 
 _DEFAULT_RETENTION = timedelta(days=14)  # of prune_db_task_results
+_USUALLY_KEPT = timedelta(days=1)  # it takes whole days
 _CLOCK_CHANGE = timedelta(hours=1)
 _LONGEST_QUEUE = 32
 _UUID_PARTS = ((1, 8), (9, 4), (13, 4), (17, 4), (21, 12))
@@ -154,7 +156,14 @@ class DjangoTasksStore(SqlStore):
 
     @cached_property
     def _stored_backends(self) -> list[str]:
-        rows = self.db.rows(f"SELECT DISTINCT backend_name FROM {self.layout.table}")
+        """The backends that have jobs. It steps through their index, where DISTINCT reads all."""
+        first = f"SELECT min(backend_name) FROM {self.layout.table}"
+        rows = self.db.rows(
+            f"""WITH RECURSIVE found (name) AS (
+                    {first} UNION ALL
+                    SELECT ({first} WHERE backend_name > name) FROM found WHERE name IS NOT NULL)
+                SELECT name FROM found WHERE name IS NOT NULL"""
+        )
         return [name for (name,) in rows]
 
     def _backend_problem(self, backend: str, queue: str | None) -> str | None:
@@ -166,7 +175,10 @@ class DjangoTasksStore(SqlStore):
 
     def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
         what = "Django Tasks has no schedules, so any that enqueues it is elsewhere."
-        return [*newer_schema(self._schema.schema_problem()), Gap(Unseen.SCHEDULES, what)]
+        gaps = [*newer_schema(self._schema.schema_problem()), Gap(Unseen.SCHEDULES, what)]
+        if self._retention:
+            gaps += pruning_gaps(self._schema.kept_since(), self.now(), _USUALLY_KEPT)
+        return gaps
 
     def fleet(self) -> Fleet:
         what = "Django Tasks shows only the workers that hold a job, and not whether they live."

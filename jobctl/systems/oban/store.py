@@ -17,15 +17,19 @@ from jobctl.backends.sql.attempts_store import (
     schemas_with,
 )
 from jobctl.backends.sql.catalog import POSTGRES_OID
+from jobctl.backends.sql.pruning import PRUNED
 from jobctl.backends.store import Options, Store
 from jobctl.common.option_values import stated_retention
 from jobctl.formats.tracebacks import read_traceback
-from jobctl.model import Job, Record, State, Worker
+from jobctl.model import Job, Record, State, Worker, WorkerState
 from jobctl.systems.oban.workers import Producers
 
 _JOBS = "oban_jobs"
 _NEWEST_IN_ELIXIR = 14
 _ELIXIR_ERROR = re.compile(r"\*\* \(([^)\n]+)\) (.*?)(?:\n    \S.*)?", re.DOTALL)
+_NO_CLAUSE = "** (FunctionClauseError) no function clause matching in "
+# Two frames in a row that are not Oban's: `perform/1` was called again, after it had begun.
+_CALLED_BY_THE_APP = r"(\n    \((?!oban[ )])[^\n]*\.exs?:[0-9]+: [^\n]*){2}"
 _UNSEEN_SCHEDULES = Gap(
     Unseen.SCHEDULES,
     "Cron is defined in code, and a rare entry leaves no trace.",
@@ -56,16 +60,11 @@ class ObanStore(AttemptsStore):
             return f"{found[1]}: {found[2].strip()}"
         return read_traceback(error)[-1].message
 
-    def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
-        gaps = super().drain_gaps(names)
+    def pruning_gaps(self) -> list[Gap]:
         if self.traits.expiry_assumed:
-            return gaps
+            return super().pruning_gaps()
         # One period holds for completed jobs too. None at all means that nothing is pruned.
-        pruned = [gap for gap in gaps if gap.unseen is Unseen.RECENT_ENQUEUES]
-        gaps = [gap for gap in gaps if gap not in pruned]
-        if self.retention:
-            gaps += (gap._replace(until=self.now() - self.retention) for gap in pruned)
-        return gaps
+        return [PRUNED._replace(until=self.now() - self.retention)] if self.retention else []
 
     def fleet(self) -> Fleet:
         if not self._producers:
@@ -74,7 +73,8 @@ class ObanStore(AttemptsStore):
         nodes = self._producers.nodes_without_heartbeat(self.layout.table)
         if not (others := nodes - {each.id for each in workers}):
             return Fleet(workers)
-        workers += [Worker(node, guarded=False) for node in sorted(filter(None, others))]
+        for node in sorted(filter(None, others)):
+            workers.append(Worker(node, state=WorkerState.UNKNOWN, guarded=False))
         return Fleet(workers, _MAY_BE_ELIXIR)
 
     def add_details(self, job: Job, extras: Sequence[Any]) -> None:
@@ -126,6 +126,7 @@ def _dialect(
     unresolved = db.literal("\noban.worker.WorkerResolutionError: ")
     in_elixir = db.literal(r"^\*\* \(RuntimeError\) (unknown worker|module is not a worker): ")
     at_the_call = db.literal(r"\n    result = func\(\*\*job\.args\)\n( +[~^]+\n)?TypeError: ")
+    no_clause = f"""starts_with({error}, {db.literal(_NO_CLAUSE)} || j.worker || '.perform/1')"""
     module, attribute = r"substring(j.worker, '^(.*)[.]')", "substring(j.worker, '[^.]*$')"
     names = (
         "'''' || j.worker || ''''",
@@ -143,6 +144,7 @@ def _dialect(
         running="executing",
         blocked="suspended",
         waits_while_available=False,
+        needs_attempt_left=True,
         name="worker",
         meta="meta",
         created="inserted_at",
@@ -159,7 +161,8 @@ def _dialect(
         dead_reasons={"crashed": f"{error} IS NULL"},  # the rescuer records no error
         no_handler=f"({has(unresolved)} OR {error} ~ {in_elixir})",
         names_the_job=f"({has(*names)} OR right({error}, length(j.worker) + 2) = ': ' || j.worker)",
-        undecodable=f"{error} ~ {at_the_call}",
+        undecodable=f"({error} ~ {at_the_call} OR {no_clause})",
+        is_before_handler=f"NOT ({no_clause} AND {error} ~ {db.literal(_CALLED_BY_THE_APP)})",
         leader=(leaders, "node"),
         more_tables=[table if is_python else leaders],
     )

@@ -121,11 +121,26 @@ def _last_deletion(db: Database, schema: Schema) -> datetime | None:
         return db.now()
     # The time of a `scheduled` event is the due time.
     then = f"SELECT at FROM {events} WHERE id > hole AND type <> 'scheduled' ORDER BY id LIMIT 1"
+    after_hole = db.value(
+        f"""SELECT {db.unix(f"coalesce(({then}), now())")} FROM (
+                SELECT hole FROM generate_series({first}, {top}) hole
+                WHERE NOT EXISTS ({recent} AND id = hole)
+                ORDER BY hole DESC OFFSET 1 LIMIT 1) holes"""
+    )
+    return _last_pruning(db, schema, first) if after_hole is None else from_unix(after_hole)
+
+
+def _last_pruning(db: Database, schema: Schema, before: int) -> datetime | None:
+    """Return when the oldest job that is kept succeeded, if events from before that are gone.
+
+    `remove_old_jobs` deletes the oldest, whose events have ids below `before` on a busy queue.
+    """
+    events = schema.events
     return from_unix(
         db.value(
-            f"""SELECT {db.unix(f"coalesce(({then}), now())")} FROM (
-                    SELECT hole FROM generate_series({first}, {top}) hole
-                    WHERE NOT EXISTS ({recent} AND id = hole)
-                    ORDER BY hole DESC OFFSET 1 LIMIT 1) holes"""
+            f"""SELECT {db.unix("at")} FROM (
+                    SELECT id, at FROM {events} WHERE type = 'succeeded' ORDER BY id LIMIT 1) oldest
+                WHERE {before} > 1
+                  AND (SELECT count(*) FROM {events} WHERE id <= oldest.id) < oldest.id - 1"""
         )
     )

@@ -78,6 +78,8 @@ class Schema:
             stalled=self.workers.stalled,
             holder=self.workers.holder,
             last_seen_at=self.workers.last_seen_at("e.started_at"),
+            started_at=f"""CASE WHEN {self.has_status({State.RUNNING})} THEN (
+                SELECT max(at) FROM {self.events} WHERE job_id = j.id AND type = 'started') END""",
             due_at="j.scheduled_at",
             failed_at="CASE WHEN j.status = 'failed' THEN e.failed_at END",
             enqueued_at="e.deferred_at",

@@ -21,6 +21,14 @@ _UNREAD_VERSION = (
 )
 _CANCEL_KEY = "cancel_attempted_at"  # in `metadata`
 _WAS_CANCELLED = "it was cancelled while it ran"
+# How the errors of encoding/json begin, and those of the times and bytes that it decodes.
+_DECODING_ERROR = (
+    "^(json: (cannot unmarshal|invalid use of ,string|invalid number literal)"
+    "|parsing time |Time[.]UnmarshalJSON: |illegal base64 data )"
+)
+_GO_FIELD = r"^json: cannot unmarshal .* into Go struct field "
+_GO_TYPE = _GO_FIELD + r"(\w*)[.]"
+_JSON_KEY = _GO_FIELD + r"\w*[.]([^. ]+)"
 
 
 class RiverStore(AttemptsStore):
@@ -85,6 +93,22 @@ def _version(db: Database, migrations: Table | None) -> int | None:
     return int(db.value(f"SELECT coalesce(max(version), 0) FROM {migrations} {main}"))
 
 
+def _is_about_own_args(db: Database, error: str) -> str:
+    """Return SQL for whether a decoding error names the job's own type, and a key of its `args`.
+
+    River stores the error of decoding `args` as it stores a handler's, with no trace or prefix. So
+    only this tells it from that of a handler which decodes, say, a response after doing its work.
+    """
+
+    def letters(name: str) -> str:
+        """SQL that makes `send_email` and `SendEmailArgs` the same."""
+        return f"regexp_replace(lower({name}), '[^a-z0-9]|(job)?(args)?$', '', 'g')"
+
+    go_type, key = (f"substring({error}, {db.literal(each)})" for each in (_GO_TYPE, _JSON_KEY))
+    own_name = letters("substring(j.kind, '[^./]*$')")
+    return f"{letters(go_type)} IN ({letters('j.kind')}, {own_name}) AND j.args ? {key}"
+
+
 def _dialect(db: Database, jobs: Table) -> Dialect:
     """Return River's column names, states and error texts."""
     migrations, queues, leader = (
@@ -100,6 +124,7 @@ def _dialect(db: Database, jobs: Table) -> Dialect:
         running="running",
         blocked="pending",
         waits_while_available=True,
+        needs_attempt_left=False,
         name="kind",
         meta="metadata",
         created="created_at",
@@ -117,7 +142,8 @@ def _dialect(db: Database, jobs: Table) -> Dialect:
         },
         no_handler=f"{error} LIKE 'job kind is not registered %'",
         names_the_job=f"right({error}, length(j.kind) + 2) = ': ' || j.kind",
-        undecodable=f"{error} LIKE 'json: cannot unmarshal %'",
+        undecodable=f"{error} ~ {db.literal(_DECODING_ERROR)}",
+        is_before_handler=_is_about_own_args(db, error),
         leader=(leader, "leader_id"),
         more_tables=(migrations, queues, leader),
     )

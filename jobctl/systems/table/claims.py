@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from jobctl.backends.sql import Column, Database, Table
 from jobctl.model import State
-from jobctl.systems.table.settings import TableSettings
+from jobctl.systems.table.settings import TableSettings, find_column
 from jobctl.systems.table.time_columns import TimeColumns
 
 _LIKE_A_LOCK = re.compile(
@@ -26,7 +26,8 @@ class Claims:
         columns: Mapping[str, Column],
         times: TimeColumns,
     ) -> None:
-        self._db, self._columns = db, columns
+        self._db, self._columns, self._times = db, columns, times
+        self.started_at = times.instant_of(self._start_column(table), "started_at")
         self.is_locked = is_set(columns["lock"]) if "lock" in columns else "false"
         # The instant that a claim rests on, and whether it has passed. Both are null without one.
         self.last_seen_at, self.has_lapsed = times.instant("lease_until"), "false"
@@ -43,6 +44,14 @@ class Claims:
         alike = (each for each in table.columns.values() if _LIKE_A_LOCK.fullmatch(each.name))
         named = (columns[role] for role in ("holder", "lease_until") if role in columns)
         self.possible_locks = [] if is_known else list(dict.fromkeys((*alike, *named)))
+
+    def _start_column(self, table: Table) -> Column | None:
+        """Return the column that has when a running job began: the mapped one, or a likely one."""
+        if "started_at" in self._columns:
+            return self._columns["started_at"]
+        likely = filter(None, (find_column(table, "started_at"), self._columns.get("lock")))
+        times = (each for each in likely if each.name.lower().endswith("_at"))
+        return next((each for each in times if self._times.can_read(each)), None)
 
     def release(self) -> dict[Column, str]:
         """Return the assignments that leave a row unclaimed, as a new one is."""

@@ -14,7 +14,7 @@ REQUIRED = ("id", "wire_name", "payload", "state")
 TIMES = ("enqueued_at", "due_at", "failed_at")
 ROLES = (*REQUIRED, "version", "queue", "attempts", *TIMES, "error", "reason")
 # How a worker claims a row. Applications mean many things by such names, so none is assumed.
-CLAIMS = ("lock", "holder", "lease_until", "heartbeat_at")
+CLAIMS = ("lock", "holder", "lease_until", "heartbeat_at", "started_at")
 
 _STATE_KEYS = {"done" if state is State.FINISHED else state.value: state for state in State}
 

@@ -21,6 +21,8 @@ from jobctl.backends.sql import (
 from jobctl.backends.sql.catalog import quote
 from jobctl.backends.sql.driver_errors import Violation
 from jobctl.backends.sql.layout import STATES
+from jobctl.backends.sql.pruning import pruning_gaps
+from jobctl.backends.sql.times import from_unix
 from jobctl.backends.sql.workers import workers_of_running_jobs
 from jobctl.backends.sql.write_plan import WritePlan
 from jobctl.backends.store import Finding, Options, Store, Traits
@@ -90,10 +92,12 @@ class TableStore(SqlStore):
             attempts=self._attempts(),
             reason=self._text("reason"),
             error=self._text("error"),
-            unrouted=self._unrouted(),
+            unrouted=self._last_failure_is("no_handler", "nohandler"),
+            undecodable=self._last_failure_is("undecodable"),
             stalled=f"{is_running} AND {claims.has_lapsed}" if claims.can_lapse else "false",
             holder=f"CASE WHEN {is_running} THEN nullif({self._text('holder')}, '') END",
             last_seen_at=claims.last_seen_at,
+            started_at=f"CASE WHEN {is_running} THEN {claims.started_at} END",
             extras=(f"{claims.last_seen_at} IS NULL",),
             due_at=times.instant("due_at"),
             failed_at=times.instant("failed_at"),
@@ -129,14 +133,10 @@ class TableStore(SqlStore):
         """Return SQL for a column as text. It is null if the table has no such column."""
         return f"CAST({self._columns.get(role, 'NULL')} AS text)"
 
-    def _unrouted(self) -> str:
-        """Return SQL for whether a job's last attempt found no handler."""
+    def _last_failure_is(self, *starts: str) -> str:
+        """Return SQL for whether a job has been tried, and its reason or error starts so."""
         said = [self._text(role) for role in ("reason", "error") if role in self._columns]
-        tests = [
-            f"lower({each}) LIKE '{start}%'"
-            for each in said
-            for start in ("no_handler", "nohandler")
-        ]
+        tests = [f"lower({each}) LIKE '{start}%'" for each in said for start in starts]
         return f"({self._attempts()} > 0 AND ({' OR '.join(tests)}))" if tests else "false"
 
     def _attempts(self) -> str:
@@ -312,12 +312,13 @@ class TableStore(SqlStore):
                     "Set enqueued_at under [table.columns], or add --ignore unseen.",
                 )
             ]
-        finished = (
-            f"SELECT 1 FROM {self.layout.table} j WHERE {self._state_in({State.FINISHED})} LIMIT 1"
-        )
+        finished = f"FROM {self.layout.table} j WHERE {self._state_in({State.FINISHED})}"
+        first = self.db.unix(f"min({self.layout.enqueued_at})")
+        if oldest := from_unix(self.db.value(f"SELECT {first} {finished}")):
+            return pruning_gaps(oldest, self.now())
         what = "The table holds no finished job, so one that has just run may have left no trace."
         step = "Keep finished rows for the quiet period, or add --ignore unseen."
-        return [] if self.db.rows(finished) else [Gap(Unseen.RECENT_ENQUEUES, what, step)]
+        return [Gap(Unseen.RECENT_ENQUEUES, what, step)]
 
     def fleet(self) -> Fleet:
         if "holder" not in self._columns:

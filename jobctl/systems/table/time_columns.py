@@ -41,7 +41,15 @@ class TimeColumns:
 
     def instant(self, role: str) -> str:
         """Return SQL for a column as an instant. It is null where the value is not a time."""
-        column = self._columns.get(role)
+        return self.instant_of(self._columns.get(role), role)
+
+    def can_read(self, column: Column) -> bool:
+        """Return whether a column's type is one that may hold a time."""
+        types = ("timestamptz", "timestamp", "date", *_NUMBERS, *_TEXTS)
+        return not self._db.is_postgres or column.type in types
+
+    def instant_of(self, column: Column | None, role: str) -> str:
+        """Return SQL for any column as an instant. `role` is the setting that an error names."""
         if not self._db.is_postgres:
             return f"jobctl_instant({_safe_for_python(column)})" if column else "NULL"
         if column is None:
