@@ -11,7 +11,6 @@ import celery
 from celery import Task, signals
 from pydantic import BaseModel, ValidationError
 
-from jobctl.common.redaction import remember
 from jobctl.common.supported_releases import CELERY
 from jobctl.formats.payload import VERSION_HEADER, version_of
 from jobctl.model import Call, Schedule
@@ -19,7 +18,13 @@ from jobctl.registry.app_handlers import App, Handler
 from jobctl.registry.failures import Undecodable
 from jobctl.registry.payload_validation import Model
 from jobctl.registry.signatures import Signature, overrides
-from jobctl.systems.celery.connection_settings import app_store_of
+from jobctl.systems.celery.beat_schedulers import unreadable_scheduler
+from jobctl.systems.celery.connection_settings import (
+    app_store_of,
+    redbeat_url,
+    redis_backend,
+    task_functions,
+)
 from jobctl.systems.celery.keys import AppConfig
 from jobctl.systems.celery.schedules import with_steps
 from jobctl.systems.celery.serializers import Serializers
@@ -41,8 +46,7 @@ def read(app: Any) -> App:
     # What a worker does as it starts: `imports`, `include` and autodiscovery.
     app.loader.import_default_modules()
     app.finalize()
-    scheduler = str(app.conf.beat_scheduler)
-    is_read = scheduler.startswith(("celery.", "redbeat.", "django"))
+    options, config = _settings_of(app)
     return replace(
         handlers_of(app),
         schedules=[
@@ -50,8 +54,8 @@ def read(app: Any) -> App:
             for key, entry in (app.conf.beat_schedule or {}).items()
             for each in with_steps(_schedule(key, entry), entry.get("options") or {})
         ],
-        options={"celery": _options(app.conf)},
-        native={"celery": AppConfig(Serializers(app.conf), None if is_read else scheduler)},
+        options={"celery": options},
+        native={"celery": config},
         app_store=app_store_of(app),
     )
 
@@ -66,18 +70,26 @@ def handlers_of(app: Any) -> App:
     )
 
 
-def _options(conf: Any) -> dict[str, Any]:
-    """Return the `[celery]` settings that the app's configuration implies."""
-    transport = conf.broker_transport_options or {}
+def _settings_of(app: Any) -> tuple[dict[str, Any], AppConfig]:
+    """Return the `[celery]` settings that the app implies, and what only the app can tell."""
+    transport = app.conf.broker_transport_options or {}
     options = {key: transport[key] for key in _TRANSPORT if key in transport}
     if "priority_steps" in options:
         options["priority_steps"] = list(options["priority_steps"])
-    for key in ("result_backend", "redbeat_redis_url"):
-        url = conf.get(key)
-        if isinstance(url, str) and url.startswith(("redis://", "rediss://")):
-            remember(url.rpartition("@")[0].partition("://")[2].partition(":")[2])
-            options[key] = url
-    return options
+    config = AppConfig(Serializers(app.conf), unreadable_scheduler(app), task_functions(app))
+    # The message of either error can quote a password.
+    try:
+        if backend := redis_backend(app):
+            options["result_backend"] = backend[0]
+            config = config._replace(result_prefix=backend[1])
+    except Exception:
+        config = config._replace(has_unfollowed_backend=True)
+    try:
+        if url := redbeat_url(app):
+            options["redbeat_redis_url"] = url
+    except Exception:
+        config = config._replace(has_unfollowed_redbeat=True)
+    return options, config
 
 
 def _schedule(key: str, entry: Mapping[str, Any]) -> Schedule:

@@ -1,32 +1,122 @@
-"""Works out from a Celery app where its broker is, and which Django tables it uses."""
+"""Works out from a Celery app where its broker, its results and its schedules are."""
 
+import inspect
+from collections import defaultdict
 from functools import partial
+from importlib import import_module
 from typing import Any
 
+from celery.app.backends import by_url
+from celery.backends.redis import RedisBackend
 from kombu.transport.redis import SentinelTransport, Transport
 from kombu.utils.url import url_to_parts
+from redis import SSLConnection
+from redis.connection import parse_url
 
 from jobctl.model import AppStore
 from jobctl.registry.connection_urls import NoStoreUrl, locate, redis_url
+from jobctl.registry.django_history import with_history
 from jobctl.registry.django_project import is_installed
-from jobctl.systems.celery.django_tables import read_dropped, read_periodic_tasks
+from jobctl.systems.celery.django_results import read_dropped, results_table
+from jobctl.systems.celery.django_schedules import read_periodic_tasks
+from jobctl.systems.celery.results import TaskFunctions
 
 
 def app_store_of(app: Any) -> AppStore:
     """Return where the app keeps its jobs, schedules and results."""
-    has_beat = is_installed("django_celery_beat")
-    backend = str(app.backend_cls or app.conf.result_backend)
-    has_results = is_installed("django_celery_results") and (
-        backend.startswith("django-db") or backend.endswith("DatabaseBackend")
-    )
-    return locate(
+    model = _results_model(app)
+    app_store = locate(
         "celery",
         partial(_broker_url, app),
         namespace=(app.conf.broker_transport_options or {}).get("global_keyprefix") or "",
         label=str(app.main or ""),
-        schedules=partial(read_periodic_tasks, app) if has_beat else None,
-        dropped=read_dropped if has_results else None,
+        schedules=partial(read_periodic_tasks, app) if is_installed("django_celery_beat") else None,
+        dropped=partial(read_dropped, model, partial(_load_functions, app)) if model else None,
     )
+    return with_history(app_store, results_table(model)) if model else app_store
+
+
+def task_functions(app: Any) -> TaskFunctions:
+    """Return the names of the app's tasks, by the name that Python gives each one's function."""
+    names = defaultdict(list)
+    for name, task in app.tasks.items():
+        function = inspect.unwrap(getattr(task, "_orig_run", task.run))
+        if not name.startswith("celery.") and hasattr(function, "__code__"):
+            names[function.__code__.co_qualname].append(name)
+    return {function: own[0] if len(own) == 1 else None for function, own in names.items()}
+
+
+def _load_functions(app: Any) -> TaskFunctions:
+    app.loader.import_default_modules()
+    return task_functions(app)
+
+
+def _backend_class(app: Any) -> Any:
+    """Return the class of the app's result backend, or `object` if it cannot be imported."""
+    try:
+        backend = by_url(app.backend_cls or app.conf.result_backend, app.loader)[0]
+    except Exception:
+        return object
+    return backend if isinstance(backend, type) else object
+
+
+def _results_model(app: Any) -> str | None:
+    """Return the label of the app's model of results, if it has django-celery-results' columns."""
+    if not is_installed("django_celery_results"):
+        return None
+    usual = import_module("django_celery_results.models").TaskResult
+    model = getattr(_backend_class(app), "TaskModel", None)
+    is_readable = isinstance(model, type) and issubclass(model, usual)
+    return model._meta.label if model and is_readable else None
+
+
+def redis_backend(app: Any) -> tuple[str, bytes] | None:
+    """Return the URL of the app's results and their key prefix, or None unless they are on Redis.
+
+    It raises whatever the app's settings make Celery raise.
+    """
+    if not issubclass(_backend_class(app), RedisBackend):
+        return None
+    backend = app.backend  # which does not connect until it is used
+    settings, options = backend.connparams, app.conf.result_backend_transport_options or {}
+    url = redis_url(
+        settings,
+        tls=_uses_tls(settings),
+        sentinels=[(each["host"], each["port"]) for each in settings.get("hosts", ())],
+        master_name=options.get("master_name"),
+        sentinel_settings=options.get("sentinel_kwargs"),
+    )
+    return url, backend.task_keyprefix.removesuffix(b"celery-task-meta-")
+
+
+def redbeat_url(app: Any) -> str | None:
+    """Return the URL of RedBeat's Redis, or None if it is the broker. Raises if it is malformed."""
+
+    def setting(name: str) -> Any:
+        return app.conf.first(name, name.upper())
+
+    if not (url := setting("redbeat_redis_url")):
+        return None
+    own_options = setting("redbeat_redis_options")
+    options = own_options or app.conf.broker_transport_options or {}
+    tls = setting("redbeat_redis_use_ssl") or app.conf.broker_use_ssl
+    tls = tls if isinstance(tls, dict) else {}
+    if url.startswith("redis-sentinel"):
+        return redis_url(
+            {**options, **tls},
+            tls=bool(tls),
+            sentinels=[options["sentinels"][0], *options["sentinels"][1:]],
+            master_name=options.get("service_name", "master"),
+            sentinel_settings=options.get("sentinel_kwargs"),
+        )
+    if url.startswith("redis-cluster"):
+        return redis_url({**options, **options["startup_nodes"][0]}, tls=bool(options.get("ssl")))
+    settings = {**tls, **(own_options or {}), **parse_url(url)}  # type: ignore[no-untyped-call]
+    return redis_url(settings, tls=_uses_tls(settings))
+
+
+def _uses_tls(settings: dict[str, Any]) -> bool:
+    return issubclass(settings.get("connection_class", object), SSLConnection)
 
 
 def _broker_url(app: Any) -> str:

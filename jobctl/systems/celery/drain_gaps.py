@@ -2,14 +2,19 @@
 
 from jobctl.backends.gaps import Gap, Unseen
 from jobctl.common.formatting import pluralize
-from jobctl.systems.celery.keys import AppConfig
+from jobctl.systems.celery.keys import Namespace
 from jobctl.systems.celery.reader import Scan
 
-_BEAT = Gap(
+BEAT_IN_CODE = Gap(
     Unseen.SCHEDULES,
     "Beat's schedule is in the application's code.",
     "Give the app as --registry, or add --ignore schedules.",
     is_in_code=True,
+)
+_UNFOLLOWED_REDBEAT = Gap(
+    Unseen.STORED_SCHEDULES,
+    "jobctl cannot follow the app's redbeat_redis_url, so RedBeat's entries were not read.",
+    "Set redbeat_redis_url under [celery], or add --ignore schedules.",
 )
 _UNOPENED_BODIES = Gap(
     Unseen.FOLLOW_UP_JOBS,
@@ -42,9 +47,12 @@ def message_gaps(scan: Scan) -> list[Gap]:
     return gaps
 
 
-def beat_gaps(config: AppConfig) -> list[Gap]:
-    """Return the gaps for beat's schedules, which the store does not hold."""
-    if scheduler := config.own_scheduler:
-        what = f"The entries of beat's scheduler, {scheduler}, cannot be read."
-        return [_BEAT, Gap(Unseen.SCHEDULES, what, "Check them, and add --ignore schedules.")]
-    return [_BEAT]
+def scheduler_gaps(space: Namespace) -> list[Gap]:
+    """Return a gap for each scheduler of the app whose stored entries cannot be read."""
+    config, gaps = space.app_config, []
+    if config.own_scheduler:
+        what = f"The entries of beat's scheduler, {config.own_scheduler}, cannot be read."
+        gaps.append(Gap(Unseen.STORED_SCHEDULES, what, "Check them, and add --ignore schedules."))
+    if config.has_unfollowed_redbeat and space.settings.redbeat_redis_url is None:
+        gaps.append(_UNFOLLOWED_REDBEAT)
+    return gaps

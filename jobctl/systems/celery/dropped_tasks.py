@@ -1,5 +1,6 @@
-"""Finds the tasks that workers dropped as unregistered, in a Redis result backend."""
+"""Finds the tasks that failed to route or decode, in a Redis result backend."""
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -8,15 +9,12 @@ from itertools import islice
 from jobctl.backends.counting import latest
 from jobctl.common.formatting import pluralize
 from jobctl.errors import JobctlError
-from jobctl.formats.payload import load_json
-from jobctl.formats.pickles import load_pickle
-from jobctl.formats.unicode import valid_unicode
-from jobctl.model import Dropped, Opaque, Unreadable
-from jobctl.systems.celery.canvas import mapping
-from jobctl.systems.celery.job_format import read_time
+from jobctl.model import Dropped
 from jobctl.systems.celery.keys import Namespace
+from jobctl.systems.celery.redis_results import MOST_RESULTS, RedisResults
+from jobctl.systems.celery.results import DROP_ERRORS, TaskFunctions, dropped_names, read_result
 
-_MOST_RESULTS = 200_000  # some 100 round trips
+_DROP_ERROR = re.compile("|".join(DROP_ERRORS).encode())
 _HEAD = 120  # bytes. A result can be huge, and the type of its error is near its start.
 _SHOWN_NAMES = 10
 _NO_BACKEND = "To count dropped tasks, set result_backend under [celery] to its Redis URL."
@@ -26,10 +24,13 @@ _NO_BACKEND = "To count dropped tasks, set result_backend under [celery] to its 
 class DroppedTasks:
     """The dropped tasks that the result backend shows. Its text is a sentence for the user."""
 
-    # When each task of a name was dropped. Only a result in JSON gives the name.
+    # When each task of a name was dropped. A result does not always give the name.
     drops: dict[str | None, list[datetime | None]] = field(
         default_factory=lambda: defaultdict(list)
     )
+    # The same tasks, by why they failed.
+    unregistered: Counter[str | None] = field(default_factory=Counter)
+    undecodable: Counter[str | None] = field(default_factory=Counter)
     # Why there may be more.
     shortfall: str | None = None
 
@@ -44,44 +45,53 @@ class DroppedTasks:
     def __str__(self) -> str:
         if not self.drops:
             return self.shortfall or "Results show no task dropped as unregistered."
-        numbers = Counter({name or "unreadable": len(at) for name, at in self.drops.items()})
-        names = ", ".join(f"{name} ({n:,})" for name, n in numbers.most_common(_SHOWN_NAMES))
-        seen = (
-            f"Results show {pluralize(numbers.total(), 'task')} dropped as unregistered: {names}."
-        )
-        return f"{seen} {self.shortfall or ''}".strip()
+        sentences = [
+            _describe(self.unregistered, "dropped as unregistered"),
+            _describe(self.undecodable, "whose arguments did not fit"),
+            self.shortfall,
+        ]
+        return " ".join(filter(None, sentences))
 
-    def add(self, stored: bytes) -> None:
-        """Record a stored result if it says that its task was not registered."""
-        meta = load_pickle(stored)[0] if stored.startswith(b"\x80") else load_json(stored)
-        if isinstance(meta, Unreadable) and b"FAILURE" in stored[:_HEAD]:
+    def add(self, stored: bytes, functions: TaskFunctions) -> None:
+        """Record a stored result if it says that its task failed to route or decode."""
+        if result := read_result("", stored):
+            numbers = self.unregistered if result.is_unregistered else self.undecodable
+            for name in dropped_names(result, functions):
+                self.drops[name].append(result.done_at)
+                numbers[name] += 1
+        elif b"FAILURE" in stored[:_HEAD] and b"NotRegistered" in stored[:_HEAD]:
+            # It has another serializer, or is too large to parse.
             self.drops[None].append(None)
-        # With a traceback, the task did run, and itself looked up an unknown name.
-        if mapping(meta).get("status") != "FAILURE" or meta.get("traceback"):
-            return
-        match meta.get("result"):
-            case {"exc_type": "NotRegistered", "exc_message": [name]}:
-                self.drops[valid_unicode(name)].append(read_time(meta.get("date_done")))
-            case Opaque("celery.exceptions.NotRegistered"):
-                self.drops[None].append(read_time(meta.get("date_done")))
+            self.unregistered[None] += 1
+
+
+def _describe(numbers: Counter[str | None], what: str) -> str | None:
+    """Return a sentence with the commonest names among these tasks, if there are any."""
+    if not numbers:
+        return None
+    commonest = numbers.most_common(_SHOWN_NAMES)
+    names = ", ".join(f"{name or 'unreadable'} ({number:,})" for name, number in commonest)
+    return f"Results show {pluralize(numbers.total(), 'task')} {what}: {names}."
 
 
 def read_dropped_tasks(space: Namespace) -> DroppedTasks:
     """Scan the result backend for dropped tasks. A failure to read it is a `shortfall`."""
     results = DroppedTasks(shortfall=None if space.settings.result_backend else _NO_BACKEND)
     try:
-        server, suspects = space.server_for("result_backend"), []
-        # The backend has a prefix of its own.
-        names = (key for key in server.keyspace.starting(b"") if b"celery-task-meta-" in key)
-        for keys, heads in server.stream("GETRANGE", islice(names, _MOST_RESULTS), 0, _HEAD - 1):
+        server, suspects, has_unreadable = space.server_for("result_backend"), [], False
+        names = RedisResults(space).keys()
+        for keys, heads in server.stream("GETRANGE", islice(names, MOST_RESULTS), 0, _HEAD - 1):
             results.shortfall = None
             pairs = zip(keys, heads, strict=True)
-            suspects += [key for key, head in pairs if b"NotRegistered" in (head or b"")]
+            suspects += [key for key, head in pairs if head and _DROP_ERROR.search(head)]
+            has_unreadable |= any(head and b"status" not in head for head in heads)
         if next(names, None):
             results.shortfall = "There are too many results to read them all."
+        elif has_unreadable:
+            results.shortfall = "Some results are compressed or encrypted, and cannot be read."
         for _, replies in server.stream("GET", suspects):
             for stored in filter(None, replies):
-                results.add(stored)
+                results.add(stored, space.app_config.task_functions)
     except JobctlError as error:
         results.shortfall = f"The result backend could not be read: {error}"
     return results

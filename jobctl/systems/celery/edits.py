@@ -24,6 +24,7 @@ from jobctl.systems.celery.job_format import (
     PICKLE,
     decode_tagged_values,
     is_envelope,
+    is_json_call,
     read_time,
     unpack_body,
 )
@@ -140,9 +141,14 @@ class MessageEditor:
         kind, data = self.envelope.get("content-type"), unpack_body(self.envelope)
         if isinstance(data, Unreadable):
             raise NotEditable(data.detail)
-        if kind not in (JSON, PICKLE) or (self._serializers and self._serializers.is_own(kind)):
-            raise NotEditable("its body is neither Celery's JSON nor a pickle")
         self._data = data
+        if self._has_own_serializer():
+            if not is_json_call(kind, data):
+                raise NotEditable("its body is neither Celery's JSON nor a pickle")
+            if not (self._serializers and self._serializers.is_own(str(kind))):
+                raise NotEditable("it has the app's own serializer, so give the app as --registry")
+            # What the serializer means by a tagged value is unknown, so each stays as it is.
+            return lossless_json.loads(data)
         if kind == PICKLE:
             return lossless_pickle.loads(data)
         content = lossless_json.loads(data)
@@ -155,10 +161,27 @@ class MessageEditor:
         except (ValueError, TypeError, AttributeError, ArithmeticError):
             raise NotEditable("a date, decimal or UUID in its body is malformed") from None
 
+    def _has_own_serializer(self) -> bool:
+        kind = self.envelope.get("content-type")
+        is_replaced = self._serializers is not None and self._serializers.is_own(str(kind))
+        return kind not in (JSON, PICKLE) or is_replaced
+
+    def _dump_for_own_serializer(self, content: Any) -> bytes:
+        """Return the body as plain JSON, having checked that the app's serializer reads it."""
+        assert self._serializers
+        data = lossless_json.dumps(content, _refuse_value).encode()
+        decoded = self._serializers.decode(self.envelope["content-type"], data)
+        if isinstance(decoded, Unreadable):
+            raise NotEditable(f"after this change, {decoded.detail}")
+        _call_in(decoded)
+        return data
+
     def _store(self, content: Any) -> None:
         """Encode the body into the envelope, with the serializer and compression that it had."""
         envelope = self.envelope
-        if envelope["content-type"] == PICKLE:
+        if self._has_own_serializer():
+            data = self._dump_for_own_serializer(content)
+        elif envelope["content-type"] == PICKLE:
             data = lossless_pickle.dumps(content, like=self._data)
         else:
             data = lossless_json.dumps(content, _tagged).encode()
@@ -190,6 +213,10 @@ def _new_repr(stored: object, old: Any, new: Any) -> str:
     else:
         shown = "(" + ", ".join("..." for _ in new) + ")"
     return shown if len(shown) <= _LONGEST_REPR else f"{shown[:_LONGEST_REPR]}..."
+
+
+def _refuse_value(value: object) -> dict[str, Any]:
+    raise NotEditable(f"only the app's own serializer can store a {type(value).__name__}")
 
 
 def _tagged(value: object) -> dict[str, Any]:

@@ -33,6 +33,7 @@ from jobctl.systems.celery.dead_letters import made_up_id
 from jobctl.systems.celery.inflight_records import MARK, ClaimMark, identity
 
 JSON, PICKLE = "application/json", "application/x-python-serialize"
+_RAW_TYPES = (None, "application/data", "application/text")  # which Kombu does not decode
 _SEQUENCES = (list, tuple)
 _SIGNATURE_MARK = SIGNATURE_MARK.encode()
 _NOT_AN_ENVELOPE = Unreadable(Verdict.UNDECODABLE, "the entry is not a Kombu message")
@@ -228,8 +229,27 @@ def _deserialize(
         return serializers.decode(kind, data), False
     if kind == PICKLE:
         return load_pickle(data, [_SIGNATURE])
-    if kind != JSON:
+    # Where the app is known, it has no decoder for this type, so its workers cannot read the body.
+    if kind != JSON and (serializers or not is_json_call(kind, data)):
         return replace(_OTHER_SERIALIZER, raw=data), False
+    value, has_opaque = parse_json(data)
+    if has_opaque and serializers:  # the app may have registered these types
+        return serializers.decode(kind, data), False
+    return value, has_opaque
+
+
+def is_json_call(kind: Any, data: bytes) -> bool:
+    """Return whether a body of the application's own content type is a task's call in JSON."""
+    if kind in _RAW_TYPES or not data.startswith((b"[", b"{")):
+        return False
+    match load_json(data):
+        case [list(), dict(), dict() | None] | {"task": str(), "args": list()}:
+            return True
+    return False
+
+
+def parse_json(data: bytes) -> tuple[Any, bool]:
+    """Parse JSON as Kombu does. Return the value, and whether it holds an Opaque."""
     value = load_json(data)
     if data.find(b'"__type__"') < 0:  # faster than `in`
         return value, False
@@ -243,8 +263,6 @@ def _deserialize(
         value = decode_tagged_values(value, stand_in)
     except (ValueError, TypeError, AttributeError, ArithmeticError):
         return _BAD_VALUE, False
-    if opaque and serializers:  # the app may have registered these types
-        return serializers.decode(kind, data), False
     return value, bool(opaque)
 
 

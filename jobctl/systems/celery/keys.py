@@ -35,6 +35,11 @@ class AppConfig(NamedTuple):
 
     serializers: BodyDecoder | None = None
     own_scheduler: str | None = None  # a class for beat whose entries jobctl cannot read
+    task_functions: Mapping[str, str | None] = {}  # wire names, by their function's name
+    result_prefix: bytes | None = None  # of the keys in a Redis result backend
+    # The app has settings for these from which jobctl can make no URL.
+    has_unfollowed_backend: bool = False
+    has_unfollowed_redbeat: bool = False
 
 
 @dataclass(frozen=True)
@@ -150,6 +155,10 @@ class Namespace:
         ]
         return sum(filter(None, self.server.each("SCARD", keys)))
 
+    def foreign_prefixes(self) -> tuple[bytes, ...]:
+        """Return the prefixes of the other apps in this database that this one's does not have."""
+        return tuple(each for each in self._declared if not self.prefix.startswith(each))
+
     def _own(self, keys: Iterable[bytes]) -> Iterator[bytes]:
         """Yield the keys under this prefix, except those under another app's longer one."""
         longer = tuple(each for each in self._declared if len(each) > len(self.prefix))
@@ -243,6 +252,17 @@ class Namespace:
             entries = self._replies("LINDEX", unknown - found, end)
             found.update(key for key, raw in entries if _is_task(raw))
         return found
+
+    def other_message_lists(self) -> set[bytes]:
+        """Return the lists that are not read as queues, but have a Kombu message at either end."""
+        known = {*self.bound_lists, *self.unbound_lists()}
+        unknown = {
+            key
+            for key in self._own(self.server.keyspace.lists())
+            if key not in known and not _NOT_FOR_TASKS.search(key)
+        }
+        ends = (self._replies("LINDEX", unknown, end) for end in (0, -1))
+        return {key for key, raw in chain(*ends) if is_envelope(load_json(raw))}
 
     @cached_property
     def unacked(self) -> list[bytes]:

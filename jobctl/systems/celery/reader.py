@@ -30,7 +30,7 @@ from jobctl.model import (
     Worker,
     WorkerState,
 )
-from jobctl.systems.celery.canvas import SIGNATURE_MARK, mapping
+from jobctl.systems.celery.canvas import SIGNATURE_MARK, CanvasStep, errbacks, mapping
 from jobctl.systems.celery.dead_letters import (
     ENQUEUED_AT,
     REQUEUED_AS,
@@ -64,6 +64,14 @@ class JobLocation(NamedTuple):
     list_key: bytes | None = None  # where a job in flight waits, or did
     is_redelivered: bool = False  # so an earlier worker may still have a copy
     followed_as: str = ""  # its field in the hash of unfinished requeued jobs
+
+
+class StepHost(NamedTuple):
+    """The job whose message holds a step. It is the `native` of that step."""
+
+    id: str
+    wire_name: str | None
+    state: State
 
 
 _NOT_STORED = JobLocation(None, b"", None)
@@ -425,7 +433,14 @@ class Scan:
             call.has_opaque = isinstance(body, Call) and body.has_opaque
             job.body = None if step.gets == "unknown" else call
             job.size = host.size  # any of which may be its arguments
+            if host.state in PARKED and step.gets != "unknown" and not _is_errback(step, message):
+                job.stuck = f"It follows job {host.id}, which is {host.state}."
             yield identity, job
+
+
+def _is_errback(step: CanvasStep, message: Message) -> bool:
+    """Return whether a step runs only if the message's task fails."""
+    return any(each.signature is step.signature for each in errbacks(message.links))
 
 
 def _may_hold_steps(message: Message) -> bool:
@@ -448,7 +463,9 @@ def _location(
 
 def _step(step: TaskSummary, host: Job) -> tuple[str, Job]:
     """Return the identity and the blocked Job of a step that waits for `host`."""
-    return f"{step.id} {step.name}", Job(*step, State.BLOCKED, "step", host_state=host.state)
+    job = Job(*step, State.BLOCKED, "step", host_state=host.state)
+    job.native = StepHost(host.id, host.wire_name, host.state)
+    return f"{step.id} {step.name}", job
 
 
 def _held_by(job: Job, worker: Worker) -> None:

@@ -32,7 +32,8 @@ class Serializers:
 
     def is_own(self, content_type: str) -> bool:
         """Return whether the type has a decoder other than Kombu's for JSON or pickles."""
-        return self._decoders.get(content_type) not in (None, json.loads, serialization.unpickle)
+        usual = {JSON: json.loads, PICKLE: serialization.unpickle}.get(content_type)
+        return self._decoders.get(content_type) not in (None, usual)
 
     def published(self) -> dict[str, list[str] | None]:
         """Return the fields that tell jobctl, in a worker's record, what it can decode."""

@@ -2,14 +2,16 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
+from itertools import chain
 from os import fsdecode, fsencode
 from typing import Any
 
 from jobctl.backends.counting import tally
-from jobctl.backends.gaps import Evidence, Gap, Unseen
+from jobctl.backends.gaps import Evidence, Gap, KeySearch, Unseen
 from jobctl.backends.liveness import Fleet
+from jobctl.backends.recent import Recent
 from jobctl.backends.redis import RedisServer, RedisStore
 from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.backends.redis.write_plan import WritePlan
@@ -43,8 +45,11 @@ from jobctl.systems.celery.edits import edited_record, payload_of
 from jobctl.systems.celery.inflight_records import VISIBILITY
 from jobctl.systems.celery.job_format import read_message
 from jobctl.systems.celery.keys import CelerySettings, Namespace, binding_keys
-from jobctl.systems.celery.reader import Scan, location_of
+from jobctl.systems.celery.other_lists import search_bodies
+from jobctl.systems.celery.reader import Scan, StepHost, location_of
+from jobctl.systems.celery.recent import FinishedJobs, backend_gaps, versioned_names
 from jobctl.systems.celery.redbeat import read_redbeat
+from jobctl.systems.celery.results import Result
 from jobctl.systems.celery.workers import WorkerSnapshot, fleet_with_task_names
 
 _INSTALL = "Add jobctl.guards.celery.install(app) to the application."
@@ -129,7 +134,27 @@ class CeleryStore(RedisStore):
         return self._known_workers
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
-        return Scan(self._space, self._workers(0), selection, details=details).jobs()
+        unfinished: Iterator[Job] = iter(())
+        if selection.states - {State.FINISHED}:
+            unfinished = Scan(self._space, self._workers(0), selection, details=details).jobs()
+        if State.FINISHED not in selection.states:
+            return unfinished
+        return chain(unfinished, self._finished().jobs(selection))
+
+    def _finished(self) -> FinishedJobs:
+        versioned = versioned_names(self.redis_guard_records, self._workers().guarded.values())
+        return FinishedJobs(self._space, self.app_store, versioned)
+
+    def recent(self, since: datetime) -> Recent:
+        is_counted = self._is_guarded() and not self._may_have_unguarded()
+        return self._finished().recent(since, is_counted=is_counted)
+
+    def unknown_keys(self) -> Iterable[bytes]:
+        return sorted(self._space.other_message_lists())
+
+    def search_unknown_keys(self, names: frozenset[str]) -> KeySearch:
+        stored, bodies = super().search_unknown_keys(names), search_bodies(self._space, names)
+        return KeySearch({**bodies.hits, **stored.hits}, stored.is_whole and bodies.is_whole)
 
     def search(self, names: frozenset[str]) -> Evidence:
         workers = self._workers(0)
@@ -152,7 +177,7 @@ class CeleryStore(RedisStore):
         is_live = self.app_store or scan.saw_job or workers.has_recent_worker()
         gaps = [] if is_live else [drain_gaps.NO_LIVE_QUEUE]
         gaps += worker_gaps + workers.guard_failures()
-        gaps += drain_gaps.message_gaps(scan) + drain_gaps.beat_gaps(self._space.app_config)
+        gaps += [*drain_gaps.message_gaps(scan), drain_gaps.BEAT_IN_CODE]
         if workers.has_unguarded or not self.redis_guard_records.last_worker():
             gaps.append(drain_gaps.ENQUEUES_NOT_COUNTED)
         return Evidence(counts, gaps)
@@ -273,6 +298,7 @@ class CeleryStore(RedisStore):
 
     def store_gaps(self) -> list[Gap]:
         gaps = super().store_gaps() + [gap for gap in self._workers().unseen_jobs() if gap.step]
+        gaps += drain_gaps.scheduler_gaps(self._space) + backend_gaps(self._space)
         if not self._is_guarded():
             what = "Without jobctl's guard, Celery keeps nothing of a task that fails."
             has_rows = self.app_store and self.app_store.dropped  # its results are not on Redis
@@ -282,7 +308,13 @@ class CeleryStore(RedisStore):
         return gaps
 
     def describe(self, job: Job) -> dict[str, Any]:
-        raw, details = location_of(job).message, {}
+        if isinstance(job.native, Result):
+            stored = {"worker": job.native.worker, "traceback": job.native.traceback}
+            return {name: value for name, value in stored.items() if value}
+        if isinstance(job.native, StepHost):
+            return {"parents": [job.native._asdict()]}
+        raw = location_of(job).message
+        details: dict[str, Any] = {}
         if job.state in PARKED and (record := self.server.call("HGET", self._space.parked, job.id)):
             failure, raw = read_parked(record)
             if failure and failure.traceback:
@@ -298,6 +330,11 @@ class CeleryStore(RedisStore):
         details |= {
             name: valid_unicode(value) for name, value in shown.items() if value is not None
         }
+        steps = [step.named(job.id, number) for number, step in enumerate(message.steps(), 1)]
+        if steps:
+            details["children"] = [
+                {"id": each.id, "wire_name": each.name, "state": State.BLOCKED} for each in steps
+            ]
         # argsrepr repeats the payload, and an application's own headers may too.
         return {**details, "private": {"headers": dict(message.headers)}}
 

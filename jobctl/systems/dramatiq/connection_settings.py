@@ -1,9 +1,13 @@
 """Reads the Redis URL and the namespace from a Dramatiq broker."""
 
+from importlib import import_module
 from typing import Any
 
 from jobctl.model import AppStore
 from jobctl.registry.connection_urls import NoStoreUrl, locate, redis_client_url
+from jobctl.registry.django_history import with_history
+from jobctl.registry.django_project import is_installed
+from jobctl.systems.dramatiq.recent import ADMIN_TABLE
 
 
 def app_store_of(broker: Any) -> AppStore:
@@ -18,4 +22,11 @@ def app_store_of(broker: Any) -> AppStore:
             )
         return redis_client_url(broker.client)
 
-    return locate("dramatiq", url, namespace=getattr(broker, "namespace", None))
+    app_store = locate("dramatiq", url, namespace=getattr(broker, "namespace", None))
+    classes = {kind.__name__ for each in broker.middleware for kind in type(each).__mro__}
+    if not (is_installed("django_dramatiq") and "AdminMiddleware" in classes):
+        return app_store
+    models = import_module("django_dramatiq.models")
+    # jobctl reads a model through `objects`, which this one lacks.
+    models.Task.objects = models.Task.tasks.db_manager(models.DATABASE_LABEL)
+    return with_history(app_store, ADMIN_TABLE)

@@ -7,13 +7,14 @@ from jobctl.backends.redis import text
 from jobctl.formats.guard_records import storable
 from jobctl.formats.payload import VERSION_HEADER, load_json, version_of
 from jobctl.formats.pickles import load_pickle
-from jobctl.model import Call, Job, SkipReason, State, Unreadable, Verdict
+from jobctl.model import PARKED, Call, Job, SkipReason, State, Unreadable, Verdict
 from jobctl.systems.dramatiq.broker_config import CALLBACKS
 
 PICKLE = b"\x80"
 _NESTED_MARK = "#"
 NESTING_OPTIONS = frozenset({"pipe_target", "group_completion_callbacks", *CALLBACKS})
 
+_RUN_ON_FAILURE = ("on_failure", "on_retry_exhausted")
 _FOREIGN = "the message is neither JSON nor a pickle"
 _GONE = Unreadable(Verdict.UNDECODABLE, "the dead letter has no message")
 _NOT_A_MESSAGE = Unreadable(Verdict.UNDECODABLE, "the message lacks Dramatiq's fields")
@@ -120,7 +121,21 @@ def nested_jobs(host: Job, fields: Fields) -> Iterator[Job]:
     for number, job in enumerate(_unnumbered_nested_jobs(host, fields), 1):
         job.id, job.native = f"{host.id}{_NESTED_MARK}{number}", host.native
         job.enqueued_at, job.host_state = host.enqueued_at, host.state
+        if host.state in PARKED and job.native_state not in _RUN_ON_FAILURE:
+            job.stuck = f"It follows job {host.id}, which is {host.state}."
         yield job
+
+
+def relatives(job: Job, fields: Fields) -> dict[str, list[dict[str, Any]]]:
+    """Return a step's `parents`, or a message's `children`. `fields` are the stored message's."""
+    if job.host_state:
+        host_id, name = job.id.rpartition(_NESTED_MARK)[0], storable(fields["actor_name"])
+        return {"parents": [{"id": host_id, "wire_name": name, "state": job.host_state}]}
+    children = [
+        {"id": each.id, "wire_name": each.wire_name, "state": each.state}
+        for each in nested_jobs(job, fields)
+    ]
+    return {"children": children} if children else {}
 
 
 def _unnumbered_nested_jobs(host: Job, fields: Fields) -> Iterator[Job]:

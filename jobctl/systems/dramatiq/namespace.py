@@ -42,6 +42,21 @@ class Namespace:
         own = (name for name in found if not name.startswith(tuple(inner)))
         self.queues.update(name[:-3] if name.endswith((DEAD, DELAYED)) else name for name in own)
 
+    def unknown_keys(self) -> list[bytes]:
+        """Return the namespace's keys that are neither Dramatiq's nor a guard's."""
+        self.scan_keys()
+        prefix = self.keys.prefix
+        names = [key[len(prefix) :] for key in self.server.keyspace.starting(prefix)]
+        inner = [
+            name.removesuffix(HEARTBEATS) for name in names if name.endswith(b":" + HEARTBEATS)
+        ]
+        starts, ends = (CLAIMS, b"jobctl:", *inner), (MESSAGES, DEAD, DELAYED, HEARTBEATS)
+        return [
+            prefix + name
+            for name in names
+            if not (name in self.queues or name.startswith(starts) or name.endswith(ends))
+        ]
+
     def _split_claims_key(self, key: bytes) -> tuple[bytes, bytes]:
         """Return the worker's id, and the queue or delay queue, that a set of claims is for."""
         worker, _, consumed = key[len(self.keys.prefix + CLAIMS) :].partition(b".")

@@ -1,7 +1,7 @@
 """The Store for Dramatiq on Redis."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import timedelta
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
 from itertools import chain
 from os import fsdecode
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from jobctl.backends.counting import tally
 from jobctl.backends.gaps import Evidence, Gap, Unseen
 from jobctl.backends.liveness import Fleet
+from jobctl.backends.recent import Recent
 from jobctl.backends.redis import RedisServer, RedisStore, prefix_spellings, text
 from jobctl.backends.redis.connection import Denied
 from jobctl.backends.redis.guard_records import RedisGuardRecords
@@ -32,14 +33,16 @@ from jobctl.model import (
     SkipReason,
     State,
 )
+from jobctl.registry.django_history import history_of
 from jobctl.systems.dramatiq import archive_records, claim_checks, edits, writes
 from jobctl.systems.dramatiq.broker_config import BrokerConfig, actors_leading_to
 from jobctl.systems.dramatiq.dead_letters import failure_record_of
 from jobctl.systems.dramatiq.drain_gaps import drain_gaps
-from jobctl.systems.dramatiq.job_format import location_of, parse_message
+from jobctl.systems.dramatiq.job_format import location_of, parse_message, relatives
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, READY, Keys
 from jobctl.systems.dramatiq.namespace import Namespace
 from jobctl.systems.dramatiq.reader import Scan
+from jobctl.systems.dramatiq.recent import read_recent
 from jobctl.systems.dramatiq.requeue_tracker import RequeueTracker
 from jobctl.systems.dramatiq.workers import WorkerSnapshot
 
@@ -100,7 +103,17 @@ class DramatiqStore(RedisStore):
         super().__init__(server, traits, self._keys.heartbeats, writes.REQUEUE_COMMANDS)
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
-        return Scan(self._space, selection, details=details).jobs()
+        unfinished = Scan(self._space, selection, details=details).jobs()
+        if State.FINISHED in selection.states and (table := history_of(self.app_store)):
+            return chain(unfinished, table.jobs(selection, self.now(), self.server.timeout))
+        return unfinished
+
+    def recent(self, since: datetime) -> Recent:
+        table = history_of(self.app_store)
+        return read_recent(table, since, self.now(), self.server.timeout) if table else Recent()
+
+    def unknown_keys(self) -> Iterable[bytes]:
+        return self._space.unknown_keys()
 
     def search(self, names: frozenset[str]) -> Evidence:
         hosts = {name: actors_leading_to(name, self._callbacks or {}) for name in names}
@@ -158,6 +171,8 @@ class DramatiqStore(RedisStore):
         return [*super().store_gaps(), Gap(Unseen.FAILURE_CAUSES, _NO_CAUSES, remedy)]
 
     def describe(self, job: Job) -> dict[str, Any]:
+        if job.state is State.FINISHED:
+            return {"traceback": job.native} if job.native else {}
         keys, (queue, part, redis_id) = self._keys, location_of(job).address
         raw, record = self.server.pipeline(
             [
@@ -178,6 +193,8 @@ class DramatiqStore(RedisStore):
         failure = failure_record_of(location_of(job).score, record) if part == DEAD else None
         if isinstance(stored := failure.traceback if failure else options.get("traceback"), str):
             details["traceback"] = storable(stored)
+        if isinstance(fields, dict):
+            details |= relatives(job, fields)
         return details
 
     def examine(self) -> list[Finding]:

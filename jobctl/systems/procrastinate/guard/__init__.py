@@ -74,7 +74,9 @@ def _guard_workers(app: Any, gate: Gate, registry: Registry | None, support: Sup
         return worker
 
     def guarded_copy(connector: Any) -> Any:
-        install(copy := with_connector(connector), registry)
+        copy = with_connector(connector)
+        if not hasattr(copy, "jobctl_registry"):  # as it has under procrastinate_auto
+            install(copy, registry)
         return copy
 
     app.perform_import_paths = perform_import_paths

@@ -1,0 +1,128 @@
+"""Reads the rows of django-celery-results: finished jobs, and the tasks that were dropped."""
+
+import ast
+import base64
+from collections import Counter
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from functools import cache
+from typing import Any
+
+from jobctl.formats.guard_records import storable
+from jobctl.formats.payload import load_json
+from jobctl.formats.pickles import load_pickle
+from jobctl.model import Call, Dropped, Job
+from jobctl.registry.django_history import HistoryTable
+from jobctl.registry.django_project import as_stored, aware, reading
+from jobctl.systems.celery.results import (
+    DROP_ERRORS,
+    ENDED,
+    Result,
+    TaskFunctions,
+    decode_error,
+    dropped_names,
+)
+
+_WHAT = "django-celery-results' rows"
+# A result can be huge, and the type of its error is near its start. Base64 can be cut here.
+_HEAD = 1000
+_MOST_FAILURES = 50_000
+# Celery shortens long arguments and escapes no backslash, and a producer may mask a value.
+_NOT_AS_SENT = ("...", "\\", "***")
+
+
+def results_table(model: str) -> HistoryTable:
+    """Describe the table of a model like TaskResult."""
+    finished = {"status__in": ENDED}
+    return HistoryTable(model, _WHAT, "task_id", "task_name", "date_done", finished, _read_jobs)
+
+
+def _read_jobs(rows: Any) -> list[Job]:
+    return [each.job() for each in _read_results(_with_head(rows))]
+
+
+def read_dropped(
+    model: str, load_functions: Callable[[], TaskFunctions], since: datetime
+) -> list[Dropped]:
+    """Count by name the tasks that have failed to route or decode since then."""
+    from django.db.models import Q
+
+    may_be_dropped = Q(content_encoding="binary")
+    for error in DROP_ERRORS:
+        may_be_dropped |= Q(head__contains=error)
+    functions = cache(load_functions)
+    numbers: Counter[str | None] = Counter()
+    last_at: dict[str | None, datetime | None] = {}
+    with reading(model, _WHAT) as rows:
+        failures = _with_head(rows.filter(status="FAILURE", date_done__gte=as_stored(since)))
+        newest = failures.filter(may_be_dropped).order_by("-date_done")[:_MOST_FAILURES]
+        for result in _read_results(newest):
+            for name in dropped_names(
+                result, functions() if result.error_type == "TypeError" else {}
+            ):
+                numbers[name] += 1
+                last_at.setdefault(name, result.done_at)
+    return [Dropped(name, number, last_at[name]) for name, number in numbers.items()]
+
+
+def _with_head(rows: Any) -> Any:
+    from django.db.models.functions import Left
+
+    return rows.annotate(head=Left("result", _HEAD)).defer("result", "meta")
+
+
+def _read_results(rows: Any) -> Iterator[Result]:
+    """Yield the result in each row of a queryset from `_with_head`."""
+    for row in rows.iterator():
+        head, args, kwargs = (
+            _stored_bytes(each, row.content_encoding)
+            for each in (row.head, row.task_args, row.task_kwargs)
+        )
+        error = decode_error(head) if row.status == "FAILURE" else (None, None)
+        yield Result(
+            row.task_id,
+            row.status,
+            aware(row.date_done),
+            row.task_name or None,
+            _call(_value_shown(args), _value_shown(kwargs)),
+            None,
+            row.worker,
+            *error,
+            storable(row.traceback) if row.traceback else None,
+        )
+
+
+def _stored_bytes(column: str | None, encoding: str) -> bytes:
+    """Return what the serializer wrote. It is empty where the column is empty or damaged."""
+    if encoding != "binary":
+        return (column or "").encode(errors="replace")
+    try:
+        return base64.b64decode(column or "")
+    except ValueError:
+        return b""
+
+
+def _value_shown(stored: bytes) -> Any:
+    """Return the value whose `repr` is stored, or None unless that shows it in full."""
+    shown = load_pickle(stored)[0] if stored.startswith(b"\x80") else load_json(stored)
+    if not isinstance(shown, str) or any(mark in shown for mark in _NOT_AS_SENT):
+        return None
+    try:
+        return _as_json(ast.literal_eval(shown))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return None
+
+
+def _as_json(value: Any) -> Any:
+    """Return a literal as JSON delivers it. Raise TypeError if JSON would change it further."""
+    if isinstance(value, list | tuple):
+        return [_as_json(each) for each in value]
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _as_json(each) for key, each in value.items()}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise TypeError(type(value).__name__)
+
+
+def _call(args: Any, kwargs: Any) -> Call | None:
+    return Call(args, kwargs) if isinstance(args, list) and isinstance(kwargs, dict) else None
