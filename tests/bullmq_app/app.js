@@ -1,4 +1,4 @@
-// BullMQ's own producers and workers, for the tests: one JSON request a line in, one answer out.
+// BullMQ's and Bull's own producers and workers: one JSON request a line in, one answer out.
 const fs = require("node:fs");
 const readline = require("node:readline");
 const { setTimeout: sleep } = require("node:timers/promises");
@@ -135,11 +135,46 @@ class Site {
   }
 }
 
+// Bull 4, which came before BullMQ.
+class BullSite {
+  constructor({ url, prefix }) {
+    this.create = (name) => quiet(new (require("bull"))(name, url, { prefix }));
+    this.queues = new Map();
+  }
+
+  async onQueue({ queue, method, words }) {
+    if (!this.queues.has(queue)) this.queues.set(queue, this.create(queue));
+    return (await this.queues.get(queue)[method](...words))?.id;
+  }
+
+  // A running worker with a handler for each of `names`. A job's data may say `fail` or `hang`.
+  async start({ queue, names }) {
+    this.worker = this.create(queue);
+    for (const name of names) {
+      this.worker.process(name, async ({ data }) => {
+        if (data.hang) await new Promise(() => {});
+        if (data.fail) throw new Error(data.fail);
+      });
+    }
+    await this.worker.isReady();
+  }
+
+  async stop() {
+    await this.worker?.close(true);
+    this.worker = null;
+  }
+
+  async close() {
+    await Promise.all([this.stop(), ...[...this.queues.values()].map((each) => each.close())]);
+  }
+}
+
 (async () => {
   for await (const line of readline.createInterface({ input: process.stdin })) {
     const { site, op, ...request } = JSON.parse(line);
     try {
-      if (!sites.has(site.id)) sites.set(site.id, new Site(site));
+      const Kind = site.release === "bull" ? BullSite : Site;
+      if (!sites.has(site.id)) sites.set(site.id, new Kind(site));
       const ok = await sites.get(site.id)[op](request);
       if (op === "close") sites.delete(site.id);
       console.log(JSON.stringify({ ok: ok ?? null }));

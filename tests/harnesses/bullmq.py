@@ -175,4 +175,34 @@ class BullMQ(Harness):
         return self.add(self.stranded, name, [{}], removeOnFail={"age": seconds})[0]
 
 
+class Bull:
+    """Bull 4's own producer and worker. jobctl only reads its queues, so it is no Harness."""
+
+    def __init__(self, url, prefix="bull", queue="legacy"):
+        self.native, self.client = Native(url, prefix, "bull"), redis.Redis.from_url(url)
+        self.queue, self.base = queue, f"{prefix}:{queue}:"
+
+    def close(self):
+        self.native("close")
+        self.client.close()
+
+    def on_queue(self, method, *words):
+        return self.native("onQueue", queue=self.queue, method=method, words=words)
+
+    def enqueue(self, name, payload, **options):
+        return f"{self.queue}:{self.on_queue('add', name, payload, options)}"
+
+    def size(self, index):
+        count = self.client.llen if index in LISTS else self.client.zcard
+        return count(self.base + index)
+
+    @contextmanager
+    def worker(self, *names):
+        self.native("start", queue=self.queue, names=names)
+        try:
+            yield
+        finally:
+            self.native("stop")
+
+
 HARNESSES = [BullMQ]

@@ -199,10 +199,11 @@ def test_a_restored_job_holds_its_deduplication_id_for_the_rest_of_its_time(queu
 
 
 @pytest.mark.parametrize("queue", [5], indirect=True)
-def test_an_older_repeatable_job_is_a_schedule_of_every_version(queue):
-    queue.on_queue("add", "mail", {}, {"repeat": {"pattern": "0 0 29 2 *"}})
+def test_an_older_repeatable_job_is_a_schedule_that_stays(queue):
+    queue.on_queue("add", "mail", {"_v": 7}, {"repeat": {"pattern": "0 0 29 2 *"}})
 
     assert drain(queue, "mail", "--version=7").code == 1
+    assert drain(queue, "mail", "--version=1").code == 0
     assert change("discard", "--state=scheduled")["skipped"] == {"protected": 1}
 
 

@@ -1,18 +1,17 @@
-"""Reads BullMQ's event streams for a drain: jobs that came and went, and what stays unseen."""
+"""Finds, for a drain, the BullMQ jobs that came and went, and what stays unseen."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple
 
 from jobctl.backends import liveness
-from jobctl.backends.counting import latest
+from jobctl.backends.counting import earliest, latest
 from jobctl.backends.gaps import Evidence, Gap, Unseen
-from jobctl.backends.redis import paging, pairs, server_info, text
-from jobctl.common.disk_collections import IdCounter
-from jobctl.formats.guard_records import from_milliseconds
+from jobctl.backends.redis import server_info, text
 from jobctl.model import Count, State
+from jobctl.systems.bullmq.bull_queues import BullHistory, read_histories
+from jobctl.systems.bullmq.events import QueueEvents, Stall
 from jobctl.systems.bullmq.keys import Namespace
+from jobctl.systems.bullmq.recent import sightings
 from jobctl.systems.bullmq.workers import fleet, is_listed
 
 _IN_USE_FOR = timedelta(days=1)
@@ -27,104 +26,105 @@ _TRIMMED = Gap(
     "A queue's events do not reach back over the quiet period.",
     "Shorten --quiet-for, raise the queue's streams.events.maxLen, or add --ignore unseen.",
 )
+_DELETED_BY_BULL = Gap(
+    Unseen.RECENT_ENQUEUES,
+    "A Bull queue has deleted jobs, and keeps no event to say when they came or what they were.",
+    "Stop its producers and add --wait, keep its completed jobs, or add --ignore unseen.",
+    is_enqueue=True,
+)
+_UNNAMED_DUPLICATE = Gap(
+    Unseen.RECENT_ENQUEUES,
+    "A producer has lately added a duplicate of a job that is gone, so its name is not known.",
+    "Shorten --quiet-for, or add --ignore unseen.",
+    is_enqueue=True,
+)
 _COPY = Gap(Unseen.RUNNING_JOBS, "Whether a worker that lost a stalled job is still running it.")
 _FROZEN = Gap(
     Unseen.RUNNING_JOBS,
     "A job was taken from a stalled worker, and one that is still connected has been idle since.",
     "Resume or stop it (see `jobctl workers`), or add --ignore unseen.",
 )
-_ENDS_A_RUN = (b"completed", b"failed", b"delayed", b"removed")
 
 
-class Stall(NamedTuple):
-    """A job was taken from a worker that had stopped renewing its lock."""
+class Counters:
+    """Remembers since when each queue's counter of ids has stood still, from poll to poll."""
 
-    at: datetime
-    started_at: datetime  # when that worker took the job, which shows that it was connected
+    def __init__(self) -> None:
+        self._seen: dict[bytes, tuple[int, datetime]] = {}
 
-
-class _Events:
-    """What the queues' event streams show about some wire names."""
-
-    def __init__(self, space: Namespace, names: frozenset[str], stored_ids: IdCounter) -> None:
-        self._space, self._names, self._stored_ids = space, names, stored_ids
-        self.newest: datetime | None = None
-        self.last_enqueued: dict[str, datetime | None] = {}  # by name, of jobs that are gone
-        self.queues_with_names: set[str] = set()
-        self.last_stalls: dict[str, Stall] = {}  # by queue
-        # These three go by a queue's key prefix.
-        self._oldest: dict[bytes, datetime | None] = {}
-        self._enqueues: Counter[bytes] = Counter()
-        self._started: dict[tuple[bytes, bytes | None], bytes] = {}  # with the id of a running job
-
-        bases = {base + b"events": base for base in space.queues}
-        # Read first, so that a job that is added meanwhile does not make a stream look trimmed.
-        self._issued = space.server.each("GET", [base + b"id" for base in space.queues])
-        for pages in paging.streams(space.server, bases):
-            self._note_gone(
-                [job for key, page in pages.items() for job in self._read_page(bases[key], page)]
-            )
-
-    def _read_page(self, base: bytes, page: Sequence[Any]) -> list[tuple[str, str, bytes]]:
-        """Note one page of events. Return the id, name and stamp of each job of the names."""
-        self._oldest.setdefault(base, _time(page[0][0]))
-        self.newest = latest(self.newest, _time(page[-1][0]))
-        added = []
-        for stamp, flat in page:
-            if flat[1] != b"added":
-                self._note_run(base, stamp, flat)
-                continue
-            self._enqueues[base] += 1
-            event = pairs(flat)
-            if (name := text(event.get(b"name", b""))) in self._names:
-                added.append((self._space.job_id(base + event.get(b"jobId", b"")), name, stamp))
-                self.queues_with_names.add(self._space.queues[base].name)
-        return added
-
-    def _note_run(self, base: bytes, stamp: bytes, flat: Sequence[bytes]) -> None:
-        """Note that a job's run began, ended or stalled."""
-        kind, job = flat[1], (base, flat[3] if len(flat) > 3 else None)
-        if kind == b"active":
-            self._started[job] = stamp
-        elif kind in _ENDS_A_RUN:
-            self._started.pop(job, None)
-        elif kind == b"stalled" and (at := _time(stamp)):
-            started_at = _time(self._started.pop(job, stamp)) or at
-            self.last_stalls[self._space.queues[base].name] = Stall(at, started_at)
-
-    def _note_gone(self, added: Sequence[tuple[str, str, bytes]]) -> None:
-        """Note when those of these jobs that are no longer stored were enqueued."""
-        kept = self._stored_ids.counts([job_id for job_id, _, _ in added])
-        for job_id, name, stamp in added:
-            if job_id not in kept:
-                self.last_enqueued[name] = latest(self.last_enqueued.get(name), _time(stamp))
-
-    def trimmed(self) -> list[datetime | None]:
-        """Return the time of the oldest event of each stream that has lost its start."""
-        # Every job counts in the key `id`, so a whole stream has as many enqueues.
-        return [
-            self._oldest.get(base)
-            for base, number in zip(self._space.queues, self._issued, strict=True)
-            if number and number.isdigit() and int(number) > self._enqueues[base]
-        ]
+    def still_since(self, base: bytes, issued: int, now: datetime) -> datetime:
+        """Return when this count was first seen. Nothing has been added to the queue since."""
+        if base not in self._seen or self._seen[base][0] != issued:
+            self._seen[base] = issued, now
+        return self._seen[base][1]
 
 
-def read_events(
-    space: Namespace, names: frozenset[str], stored: list[Count], seen_ids: IdCounter
+def find_traces(
+    space: Namespace,
+    events: Mapping[bytes, QueueEvents],
+    counters: Counters,
+    names: frozenset[str],
+    stored: list[Count],
 ) -> Evidence:
     """Return each name's last enqueue among the jobs that are gone, and what events do not show."""
-    events = _Events(space, names, seen_ids)
-    queues = events.queues_with_names | {each.queue for each in stored}
-    stalls = {queue: stall for queue, stall in events.last_stalls.items() if queue in queues}
-    trimmed, newest, last = events.trimmed(), events.newest, events.last_enqueued
-    is_in_use = (newest and space.server.now() - newest < _IN_USE_FOR) or fleet(space).workers
-    # An event has no version, so it counts against every version.
-    counts = [Count(name, None, State.FINISHED, last_enqueued_at=at) for name, at in last.items()]
+    histories, now = read_histories(space), space.server.now()
+    counts = [
+        Count(name, version, State.FINISHED, queue=queue, last_enqueued_at=at)
+        for name, version, queue, at in sightings(space, events, names=names)
+    ]
+    newest = latest(
+        *(own.newest for own in events.values()), *(h.newest for h in histories.values())
+    )
+    is_in_use = (newest and now - newest < _IN_USE_FOR) or fleet(space).workers
     gaps = [] if is_in_use else [_STALE]
-    gaps += _lost_job_gaps(space, stalls)
-    if trimmed:
-        gaps.append(_TRIMMED._replace(until=latest(*trimmed) if all(trimmed) else None))
+    gaps += _lost_job_gaps(space, _stalls(space, events, names, stored))
+    gaps += _enqueue_gaps(events, histories, counters, now)
     return Evidence(counts, gaps)
+
+
+def _enqueue_gaps(
+    events: Mapping[bytes, QueueEvents],
+    histories: Mapping[bytes, BullHistory],
+    counters: Counters,
+    now: datetime,
+) -> list[Gap]:
+    """Return a gap for each way in which enqueues are hidden, with the latest that it can hide."""
+    hidden: dict[Gap, list[datetime | None]] = {
+        _TRIMMED: [
+            earliest(own.oldest, counters.still_since(base, own.issued, now))
+            for base, own in events.items()
+            if own.is_trimmed
+        ],
+        _DELETED_BY_BULL: [
+            earliest(own.whole_since, counters.still_since(base, own.issued, now))
+            for base, own in histories.items()
+            if not own.is_whole
+        ],
+        _UNNAMED_DUPLICATE: [
+            event.at
+            for own in events.values()
+            for event in own.duplicated.values()
+            if not event.name
+        ],
+    }
+    return [gap._replace(until=latest(*times)) for gap, times in hidden.items() if times]
+
+
+def _stalls(
+    space: Namespace,
+    events: Mapping[bytes, QueueEvents],
+    names: frozenset[str],
+    stored: list[Count],
+) -> dict[str, Stall]:
+    """Return the last stall in each queue that has had a job of these names."""
+    with_jobs, found = {each.queue for each in stored}, {}
+    for base, own in events.items():
+        if not own.last_stall:
+            continue
+        queue, added = space.queues[base].name, [*own.added.values(), *own.added_earlier]
+        if queue in with_jobs or any(text(event.name or b"") in names for event in added):
+            found[queue] = own.last_stall
+    return found
 
 
 def _lost_job_gaps(space: Namespace, stalls: dict[str, Stall]) -> list[Gap]:
@@ -147,8 +147,3 @@ def _lost_job_gaps(space: Namespace, stalls: dict[str, Stall]) -> list[Gap]:
         if reason:
             return [liveness.may_be_paused("A worker that lost a stalled job", reason)]
     return [_COPY]
-
-
-def _time(stamp: bytes) -> datetime | None:
-    """Return the time in a stream entry's id."""
-    return from_milliseconds(stamp.partition(b"-")[0])

@@ -8,7 +8,8 @@ from jobctl.formats.payload import load_json
 from jobctl.model import Job
 from jobctl.systems.bullmq.keys import JobLocation
 
-BASIC_FIELDS = ("name", "data", "opts", "atm", "failedReason", "timestamp")
+# Bull and BullMQ 4 count attempts in `attemptsMade`, and later releases in `atm`.
+BASIC_FIELDS = ("name", "data", "opts", "atm", "attemptsMade", "failedReason", "timestamp")
 # A token is the digest of these.
 TOKEN_FIELDS = (*BASIC_FIELDS, "ats", "processedOn", "finishedOn")
 DETAIL_FIELDS = (*TOKEN_FIELDS, "pb", "deid", "rjk", "parentKey")

@@ -1,4 +1,4 @@
-"""Finds the queues of BullMQ 4 and earlier, whose workers count attempts and wake differently."""
+"""Finds the queues of Bull and of BullMQ 4 or earlier, whose workers count and wake differently."""
 
 import re
 
@@ -10,9 +10,10 @@ _OLD_MARKER = re.compile(rb"0:\d+")  # which stood in `wait`, in place of a job'
 
 
 def old_queues(space: Namespace) -> set[bytes]:
-    """Return the key prefix of each queue that BullMQ 4 or earlier uses."""
+    """Return the key prefix of each queue that Bull, or BullMQ 4 or earlier, uses."""
     stated = {base for base, queue in space.queues.items() if _OLD_RELEASE.match(queue.release)}
-    unstated = [base for base, queue in space.queues.items() if not queue.release]
+    stated |= {base for base, queue in space.queues.items() if queue.is_bull}
+    unstated = [b for b, queue in space.queues.items() if not (queue.release or queue.is_bull)]
     return stated | _old_by_their_jobs(space, unstated)
 
 

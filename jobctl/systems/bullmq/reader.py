@@ -13,6 +13,7 @@ from jobctl.formats.guard_records import from_milliseconds
 from jobctl.formats.payload import NOT_JSON, VERSION_HEADER, load_json, version_of
 from jobctl.model import Job, Selection, SkipReason, State, Unreadable, Verdict
 from jobctl.systems.bullmq.failures import dead_reason, quarantine_reason
+from jobctl.systems.bullmq.flows import find_stuck
 from jobctl.systems.bullmq.job_format import (
     BASIC_FIELDS,
     DETAIL_FIELDS,
@@ -32,6 +33,7 @@ from jobctl.systems.bullmq.keys import (
     PARENTS,
     PAUSED,
     PRIORITIZED,
+    QUEUE_KEYS,
     STATES,
     TICKS_PER_MS,
     WAIT,
@@ -43,7 +45,6 @@ from jobctl.systems.bullmq.retention import Retention
 # In the order of a job's life, so that only one which goes back can be missed.
 _STAGES = ((PARENTS, DELAYED, PRIORITIZED), (WAIT, PAUSED), (ACTIVE,), (FAILED, COMPLETED))
 _SORTED = (*_STAGES[0], *_STAGES[-1])
-_NEVER_JOBS = {*STATES, b"meta", b"id", b"events", b"marker", b"pc", b"repeat", b"stalled-check"}
 _GONE = Unreadable(Verdict.UNDECODABLE, "an index lists the job, but its hash is gone")
 _DAMAGED = Unreadable(Verdict.UNDECODABLE, "the job's hash or its options are damaged")
 
@@ -58,6 +59,7 @@ class Scan:
         self._details, self._retention = details, retention
         self._now = space.server.now() if details else None
         self._stalled: set[bytes] = set()
+        self._stuck: dict[bytes, str] = {}
         self.seen_ids = IdCounter()
 
     def jobs(self, selection: Selection) -> Iterator[Job]:
@@ -85,7 +87,7 @@ class Scan:
         for keys in batched(space.keys(), 10 * BATCH):
             seen_ids = self.seen_ids.counts([space.job_id(key) for key in keys])
             places = filter(None, (space.split(k) for k in keys if space.job_id(k) not in seen_ids))
-            others = [base + rest for base, rest in places if rest not in _NEVER_JOBS]
+            others = [base + rest for base, rest in places if rest not in QUEUE_KEYS]
             rows = self._server.each("HMGET", others, "name", "timestamp")
             yield from self.jobs_at(
                 key
@@ -127,6 +129,7 @@ class Scan:
                 locations = [found[each] for each in self.seen_ids.fresh(list(found))]
                 if stage[0] == ACTIVE:
                     self._find_stalled(locations)
+                self._find_stuck(locations)
                 yield from locations
 
     def _locate(self, keys: Sequence[bytes]) -> list[JobLocation]:
@@ -153,6 +156,7 @@ class Scan:
                 elif member.startswith(b"dn:"):
                     locations.append(JobLocation(base, member, FOLLOW_UP))
         self._find_stalled([each for each in locations if each.state_key == ACTIVE])
+        self._find_stuck(locations)
         return locations
 
     def _unindexed(
@@ -177,6 +181,13 @@ class Scan:
         active = {base + member for base, members in lists for member in members or ()}
         unlocked = (each.key for each, lock in zip(locations, replies, strict=False) if not lock)
         self._stalled |= active.intersection(unlocked)
+
+    def _find_stuck(self, locations: Sequence[JobLocation]) -> None:
+        """Note which of these jobs wait for a child that will not complete. It is a detail."""
+        if self._details:
+            parents = [each.key for each in locations if each.state_key == PARENTS]
+            stuck = find_stuck(self._space, parents)
+            self._stuck |= {key: stuck[key] for key in parents if key in stuck}
 
     def _rows(
         self, locations: Iterable[JobLocation], fields: Sequence[str]
@@ -224,7 +235,7 @@ class Scan:
 
     def _job(self, location: JobLocation, row: Sequence[Any]) -> Job:
         """Return the job for one row of hash fields."""
-        name, data, stored_options, attempts, error = row[:5]
+        name, data, stored_options, attempts, old_attempts, error = row[:6]
         state_key, options, key = location.state_key, options_of(stored_options), location.key
         body = _DAMAGED if options is None or name is None else data or b"{}"
         job = Job(
@@ -239,7 +250,7 @@ class Scan:
         )
         if error and state_key != COMPLETED:
             job.reason = quarantine_reason(error, name or b"")
-        if state_key == DELAYED and error is not None and read_number(attempts):
+        if state_key == DELAYED and error is not None and read_number(old_attempts or attempts):
             job.state = State.RETRYING
         elif state_key == FAILED and job.reason:
             job.state = State.QUARANTINED
@@ -257,7 +268,7 @@ class Scan:
         """Fill in the job's times, attempts, error, token and obstacle."""
         fields = dict(zip(DETAIL_FIELDS, row, strict=True))
         job.enqueued_at = from_milliseconds(fields["timestamp"])
-        job.attempts = int(read_number(fields["atm"]))
+        job.attempts = int(read_number(fields["attemptsMade"] or fields["atm"]))
         job.error = text(fields["failedReason"] or b"") or None
         job.token = hashlib.sha1(
             b"|".join([each or b"" for each in row[: len(TOKEN_FIELDS)]])
@@ -281,8 +292,11 @@ class Scan:
             due = from_milliseconds(created.timestamp() * 1000 + read_number(options.get("delay")))
             job.due_at = latest(due if due and due <= self._now else created, started)
         elif location.state_key == ACTIVE:
+            job.started_at = started
             job.holder = text(fields["pb"] or b"") or None
             job.silent_since = (started or created) if job.stalled else None
+        elif location.state_key == PARENTS:
+            job.stuck = self._stuck.pop(location.key, None)
         elif location.state_key == FAILED:
             job.failed_at = from_milliseconds(location.score)
             job.reason = job.reason or dead_reason(

@@ -1,37 +1,159 @@
-"""Reads BullMQ's job schedulers and older repeatable jobs."""
+"""Reads BullMQ's job schedulers, and the older repeatable jobs of BullMQ and Bull.
 
+Each has one stored run, and the worker that takes that run adds the next. So a schedule whose last
+run has ended will make no more, although BullMQ goes on listing it.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from itertools import chain
+from typing import Any, NamedTuple
 
 from jobctl.backends.redis import paging, text
 from jobctl.formats.guard_records import from_milliseconds
 from jobctl.formats.payload import VERSION_HEADER, version_of
 from jobctl.model import Schedule
-from jobctl.systems.bullmq.job_format import options_of
-from jobctl.systems.bullmq.keys import Namespace
+from jobctl.systems.bullmq.job_format import options_of, read_number
+from jobctl.systems.bullmq.keys import REPEAT, Namespace
+
+_FIELDS = ("name", "data", "opts", "pattern", "every", "ic", "limit", "endDate")
+_RUN_FIELDS = ("name", "data", "opts", "rjk", "finishedOn")
+_Fields = Mapping[str, Any]
+
+
+class _Entry(NamedTuple):
+    """A member of a queue's `repeat` set."""
+
+    base: bytes
+    member: bytes
+    due_ms: int  # of its latest run
 
 
 def read_schedules(space: Namespace) -> list[Schedule]:
-    """Return the schedules of every queue."""
-    queues = {base + b"repeat": each.name for base, each in space.queues.items()}
-    pages = chain.from_iterable(map(dict.items, paging.sorted_sets(space.server, queues)))
-    listed = sorted((key, *each) for key, page in pages for each in page.items())
-    keys = [key + b":" + member for key, member, _ in listed]
-    rows = space.server.each("HMGET", keys, "name", "data", "opts", "pattern", "every", "ic")
-    found = []
-    for (key, member, score), row in zip(listed, rows, strict=True):
-        name, data, options, pattern, every, is_scheduler = row or [None] * 6
-        # An older repeatable job has its data in its next run alone, and maybe no hash.
-        body = (data or b"{}") if is_scheduler else None
-        header = (options_of(options) or {}).get(VERSION_HEADER)
-        found.append(
-            Schedule(
-                f"{queues[key]}:{text(member)}",
-                text(name or member.partition(b":")[0]),
-                version_of(body, header=header) if body else None,
-                queues[key],
-                f"every {text(every)} ms" if every else pattern and text(pattern),
-                from_milliseconds(score),
-                body,
-            )
-        )
-    return found
+    """Return the schedules of every queue, but for those that are spent."""
+    server = space.server
+    rounds = paging.sorted_sets(server, [base + REPEAT for base in space.queues])
+    entries = sorted(
+        _Entry(key.removesuffix(REPEAT), member, int(read_number(score)))
+        for key, page in chain.from_iterable(map(dict.items, rounds))
+        for member, score in page.items()
+    )
+    rows = server.each("HMGET", [b"%brepeat:%b" % each[:2] for each in entries], *_FIELDS)
+    templates = {each: _named(_FIELDS, row) for each, row in zip(entries, rows, strict=True)}
+    runs = _latest_runs(space, templates)
+    spent = _spent(space, templates, runs)
+    return [
+        _schedule(space, each, templates[each], runs.get(each, {}))
+        for each in entries
+        if each not in spent
+    ]
+
+
+def _schedule(space: Namespace, entry: _Entry, template: _Fields, run: _Fields) -> Schedule:
+    """Return the Schedule of one entry. An older repeatable job has its data in its run alone."""
+    source = template if "ic" in template else run
+    body = source.get("data", b"{}") if source else None
+    header = (options_of(source.get("opts")) or {}).get(VERSION_HEADER)
+    terms = _terms(run) | {k: text(template[k]) for k in ("pattern", "every") if k in template}
+    spec = terms.get("pattern") or terms.get("cron")
+    if terms.get("every"):
+        spec = f"every {terms['every']} ms"
+    queue = space.queues[entry.base].name
+    return Schedule(
+        f"{queue}:{text(entry.member)}",
+        text(template.get("name") or run.get("name") or entry.member.partition(b":")[0]),
+        version_of(body, header=header) if body else None,
+        queue,
+        str(spec) if spec else None,
+        from_milliseconds(entry.due_ms),
+        body,
+    )
+
+
+def _latest_runs(space: Namespace, templates: Mapping[_Entry, _Fields]) -> dict[_Entry, _Fields]:
+    """Return the fields of each entry's latest run, where that is still stored."""
+    likely = [(each, key) for each in templates for key in _likely_run_keys(each)]
+    runs = dict(_read_runs(space, likely))
+    # An older repeatable job's id may be made with a digest that cannot be worked out here.
+    missing = defaultdict(list)
+    for each in templates.keys() - runs.keys():
+        if "ic" not in templates[each]:
+            missing[each.base, b"%d" % each.due_ms].append(each)
+    if missing:
+        every_key = space.keys()
+        places = filter(None, (space.split(key) for key in every_key if b":repeat:" in key))
+        others = [
+            (each, base + member)
+            for base, member in places
+            for each in missing.get((base, member.rpartition(b":")[2]), ())
+        ]
+        runs |= {each: run for each, run in _read_runs(space, others) if _is_run_of(each, run)}
+    return runs
+
+
+def _likely_run_keys(entry: _Entry) -> list[bytes]:
+    """Return the key that the entry's run has in BullMQ 5 and later, in BullMQ 4 and in Bull."""
+    name, _, rest = entry.member.partition(b":")
+    labels = [entry.member]
+    if rest:
+        start, digest = name + rest.partition(b":")[0], _md5(entry.member)
+        labels += [_md5(start + digest), _md5(start + b":" + digest)]
+    return [b"%brepeat:%b:%d" % (entry.base, label, entry.due_ms) for label in labels]
+
+
+def _read_runs(
+    space: Namespace, candidates: Sequence[tuple[_Entry, bytes]]
+) -> list[tuple[_Entry, _Fields]]:
+    """Return each entry with the fields at its key, unless there is no job there."""
+    batches = space.server.stream("HMGET", [key for _, key in candidates], *_RUN_FIELDS)
+    rows = chain.from_iterable(rows for _, rows in batches)
+    found = zip(candidates, rows, strict=True)
+    return [(entry, _named(_RUN_FIELDS, row)) for (entry, _), row in found if row and row[0]]
+
+
+def _is_run_of(entry: _Entry, run: _Fields) -> bool:
+    if key := run.get("rjk") or str(_terms(run).get("key", "")).encode(errors="replace"):
+        return key == entry.member
+    return entry.member.startswith(run["name"] + b":")
+
+
+def _spent(
+    space: Namespace, templates: Mapping[_Entry, _Fields], runs: Mapping[_Entry, _Fields]
+) -> set[_Entry]:
+    """Return the entries that had a `limit` or an `endDate`, and whose last run has ended."""
+    if not templates:
+        return set()
+    # A run that was due before the keys were listed would have been among them.
+    listed_at = space.server.now() - (space.server.keyspace.age or timedelta())
+    ended = []
+    for entry, template in templates.items():
+        run = runs.get(entry, {})
+        terms = {**_terms(run), **template}
+        may_end = "limit" in terms or "endDate" in terms
+        if run:
+            has_ended = may_end and "finishedOn" in run
+        else:  # an older repeatable job has its terms and its data in its run alone
+            is_past = entry.due_ms < listed_at.timestamp() * 1000
+            has_ended = is_past and (may_end or "ic" not in template)
+        if has_ended:
+            ended.append(entry)
+    # One whose run ended just now has moved on to its next.
+    scores = space.server.pipeline([("ZSCORE", e.base + REPEAT, e.member) for e in ended])
+    return {e for e, score in zip(ended, scores, strict=True) if read_number(score) == e.due_ms}
+
+
+def _terms(run: _Fields) -> dict[str, Any]:
+    """Return the `repeat` option of a run."""
+    terms = (options_of(run.get("opts")) or {}).get("repeat")
+    return terms if isinstance(terms, dict) else {}
+
+
+def _named(names: Sequence[str], row: Sequence[bytes | None] | None) -> _Fields:
+    """Return the fields of a row that have a value."""
+    return {name: value for name, value in zip(names, row or (), strict=False) if value}
+
+
+def _md5(value: bytes) -> bytes:
+    return hashlib.md5(value, usedforsecurity=False).hexdigest().encode()

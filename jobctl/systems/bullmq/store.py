@@ -1,15 +1,16 @@
-"""The Store for BullMQ."""
+"""The Store for BullMQ, which also reads the queues of Bull."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import cached_property
-from os import fsdecode
+from itertools import islice
 from typing import Any
 
 from jobctl.backends.counting import tally
 from jobctl.backends.gaps import Evidence, Gap, Unseen
 from jobctl.backends.liveness import Fleet
+from jobctl.backends.recent import Recent
 from jobctl.backends.redis import RedisServer, RedisStore, pairs, prefix_spellings, text
 from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.backends.shared_messages import paused_finding
@@ -31,16 +32,18 @@ from jobctl.model import (
     Selection,
     State,
 )
-from jobctl.systems.bullmq import archive_records, drain_gaps, edits, workers, writes
+from jobctl.systems.bullmq import archive_records, drain_gaps, edits, flows, recent, workers, writes
+from jobctl.systems.bullmq.events import QueueEvents, read_events
 from jobctl.systems.bullmq.job_format import location_of
-from jobctl.systems.bullmq.keys import EVENT_LIMIT, Namespace
+from jobctl.systems.bullmq.keys import Namespace, find_prefixes
 from jobctl.systems.bullmq.old_queues import old_queues
 from jobctl.systems.bullmq.reader import Scan
 from jobctl.systems.bullmq.retention import Retention
 from jobctl.systems.bullmq.schedules import read_schedules
 
 _NEWEST_RELEASE = 6
-_TOO_OLD = "These queues are in use by BullMQ 4 or earlier. Changes need BullMQ 5 or 6."
+_MOST_CHILDREN = 1000  # that `show` lists
+_TOO_OLD = "These queues are in use by Bull, or by BullMQ 4 or earlier. Changes need BullMQ 5 or 6."
 _UNROUTED = Gap(
     Unseen.UNROUTED_JOBS,
     "BullMQ gives a job of any name to its queue's processor, which may complete it unrun.",
@@ -52,12 +55,10 @@ _PRIVATE = {"options": b"opts", "deduplication_id": b"deid", "progress": b"progr
 
 
 def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
-    """Return the key prefixes that have BullMQ queues, or only the named one if it has any."""
+    """Return the key prefixes that have queues, or only the named one if it has any."""
     if namespace is not None:
         return [name for name in prefix_spellings(namespace) if Namespace(server, name).queues][:1]
-    metas = [key for key in server.keyspace.search(rb":meta$") if key.count(b":") > 1]
-    marked = zip(metas, server.each("HEXISTS", metas, EVENT_LIMIT), strict=True)
-    return sorted({fsdecode(key.rsplit(b":", 2)[0]) for key, is_queue in marked if is_queue})
+    return find_prefixes(server)
 
 
 def attach(server: RedisServer, namespace: str, options: Options) -> Store:
@@ -74,6 +75,8 @@ class BullMQStore(RedisStore):
         self._space, self._retention = Namespace(server, namespace), retention
         self._newer = _newer_release({each.release for each in self._space.queues.values()})
         self._rules = Retention(self._space, retention)
+        self._counters = drain_gaps.Counters()
+        self._events: dict[bytes, QueueEvents] | None = None  # as the last search read them
         old = old_queues(self._space)
         self._planner = writes.WritePlanner(self._space, old)
         refusal = server.refuses_writes(namespace, runs_on_cluster=True)
@@ -95,6 +98,7 @@ class BullMQStore(RedisStore):
     def renew(self) -> None:
         super().renew()
         self._space.find_queues()
+        self._events = None
         self._rules = Retention(self._space, self._retention)
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
@@ -104,7 +108,8 @@ class BullMQStore(RedisStore):
         scan = Scan(self._space, details=True)
         counts = tally(scan.jobs(Selection(names=names, states=frozenset(State))))
         counts += tally(scan.missed(names))
-        gone, gaps = drain_gaps.read_events(self._space, names, counts, scan.seen_ids)
+        self._events = events = read_events(self._space)
+        gone, gaps = drain_gaps.find_traces(self._space, events, self._counters, names, counts)
         if self._newer:
             gaps = [Gap(Unseen.QUEUES, self._newer, "Upgrade jobctl."), *gaps]
         return Evidence([*counts, *gone], gaps)
@@ -113,8 +118,16 @@ class BullMQStore(RedisStore):
         return workers.fleet(self._space)
 
     def dropped(self, since: datetime) -> list[Dropped] | None:
-        """Return None, for unknown: a worker's `removeOnFail` leaves no trace of a job."""
-        return None
+        return recent.dropped(self._space, self._events_since(since), since)
+
+    def recent(self, since: datetime) -> Recent:
+        return recent.read_recent(self._space, self._events_since(since), since)
+
+    def _events_since(self, since: datetime) -> dict[bytes, QueueEvents]:
+        return self._events or read_events(self._space, since)
+
+    def unknown_keys(self) -> Iterator[bytes]:
+        return self._space.unknown_keys()
 
     def schedules(self) -> list[Schedule]:
         return read_schedules(self._space)
@@ -128,7 +141,26 @@ class BullMQStore(RedisStore):
         details["private"] = {k: text(fields[f]) for k, f in _PRIVATE.items() if f in fields}
         if isinstance(stacks := load_json(fields.get(b"stacktrace", b"")), list) and stacks:
             details["traceback"] = storable(str(stacks[-1]))
-        return details
+        return details | self._relatives(location_of(job).key, fields.get(b"parentKey"))
+
+    def _relatives(self, key: bytes, parent: bytes | None) -> dict[str, Any]:
+        """Return a job's `parents` and `children`, for `describe`."""
+        space = self._space
+        children = dict(islice(flows.children_of(space, key), _MOST_CHILDREN))
+        parents = [parent] if parent else []
+        keys = [each for each in (*parents, *children) if each.startswith(space.prefix)]
+        stored = {job.id: job for job in Scan(space, details=False).jobs_at(keys)}
+
+        def relative(key: bytes) -> dict[str, Any]:
+            if not key.startswith(space.prefix):  # it is in another namespace, and was not read
+                return {"id": text(key), "wire_name": None, "state": None}
+            if job := stored.get(space.job_id(key)):
+                return {"id": job.id, "wire_name": job.wire_name, "state": job.state}
+            state = State.FINISHED if children.get(key) else "gone"
+            return {"id": space.job_id(key), "wire_name": None, "state": state}
+
+        found = {"parents": list(map(relative, parents)), "children": list(map(relative, children))}
+        return {name: each for name, each in found.items() if each}
 
     def examine(self) -> list[Finding]:
         if self._retention:

@@ -37,7 +37,8 @@ REQUEUE_COMMANDS = ("ZREM", "ZADD", "HDEL", "LPUSH", "RPUSH", "XADD", "INCR", "S
 _FRONT, _BACK = "RPUSH", "LPUSH"
 _USUAL_EVENT_LIMIT = 10_000
 _IN_OLD_QUEUE = Skip(
-    SkipReason.UNSUPPORTED, "its queue is in use by BullMQ 4 or earlier; changes need BullMQ 5 or 6"
+    SkipReason.UNSUPPORTED,
+    "its queue is in use by Bull, or by BullMQ 4 or earlier; changes need BullMQ 5 or 6",
 )
 
 # The parts of a write that rest on the queue's state at that moment. Each gives 1 if it can.

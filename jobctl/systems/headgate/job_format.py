@@ -26,6 +26,7 @@ NATIVE_STATES = {
 # These are ready once due, though the word changes only when a worker promotes them.
 DEFERRED = ("scheduled", "retryable")
 NATIVE_PARKED = [native for native, state in NATIVE_STATES.items() if state in PARKED]
+NATIVE_FINISHED = [native for native, state in NATIVE_STATES.items() if state is State.FINISHED]
 
 INTERNAL = "headgate:workflow"  # the start of its own kinds
 ENCRYPTED = b"HGEC\x01"
@@ -73,7 +74,8 @@ def untraced_success_gaps(minute_ms: int | None) -> list[Gap]:
     step = "Give jobs a retention_ms longer than the quiet period, or add --ignore unseen."
     if not minute_ms:
         return []
-    return [Gap(Unseen.RECENT_ENQUEUES, what, step, until=from_ms(minute_ms + MINUTE_MS))]
+    until = from_ms(minute_ms + MINUTE_MS)
+    return [Gap(Unseen.RECENT_ENQUEUES, what, step, until=until, is_enqueue=True)]
 
 
 def state_of(native: str, is_due: bool) -> State:

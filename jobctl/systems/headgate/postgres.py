@@ -21,6 +21,7 @@ from jobctl.errors import StoreError
 from jobctl.model import (
     PARKED,
     Call,
+    Count,
     Edit,
     Job,
     Payload,
@@ -29,7 +30,7 @@ from jobctl.model import (
     Selection,
     State,
 )
-from jobctl.systems.headgate import edits, job_format, obstacles, workers
+from jobctl.systems.headgate import edits, job_format, obstacles, workers, workflows
 from jobctl.systems.headgate.job_format import CRASHED, DEFERRED, ENCRYPTED, NATIVE_STATES, body_of
 
 NEWEST = 13
@@ -94,6 +95,7 @@ def _layout(table: Table) -> Layout:
         extras=(
             *("j.errors -> -1 ->> 'outcome'", "j.errors -> -1 ->> 'at_ms'"),
             *("coalesce(j.finalized_at_ms, 0)", "j.retention_ms", "j.fingerprint"),
+            "j.claimed_at_ms",
         ),
     )
 
@@ -139,13 +141,24 @@ class HeadgateStore(SqlStore):
         return f"j.state IN ({', '.join(wanted) or 'NULL'})"
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
-        for job in super().jobs(selection, details=details):
+        jobs = super().jobs(selection, details=details)
+        if details:
+            jobs = workflows.mark_stuck(self, jobs)
+        for job in jobs:
             if type(job.body) is bytes and job.body.startswith(ENCRYPTED):
                 job.body = body_of(job.body)
             yield job
 
+    def counts(self, selection: Selection, *, timed: bool = False) -> list[Count]:
+        counts = super().counts(selection, timed=timed)
+        if timed:
+            workflows.count_stuck(self, counts)
+        return counts
+
     def add_details(self, job: Job, extras: Sequence[Any]) -> None:
-        outcome, at_ms, finalized_ms, retention_ms, fingerprint = extras
+        outcome, at_ms, finalized_ms, retention_ms, fingerprint, claimed_ms = extras
+        if job.state is State.RUNNING:
+            job.started_at = job_format.from_ms(claimed_ms)
         if job.state in PARKED:
             job_format.add_parked_details(
                 job, outcome, at_ms, finalized_ms, retention_ms, fingerprint
@@ -201,8 +214,10 @@ class HeadgateStore(SqlStore):
         return [*super().store_gaps(), *job_format.STANDING_GAPS]
 
     def describe(self, job: Job) -> dict[str, Any]:
-        record = self.dump([job]).get(job.id)
-        return job_format.details({**record["row"], "tags": record["tags"]}) if record else {}
+        if not (record := self.dump([job]).get(job.id)):
+            return {}
+        details = job_format.details({**record["row"], "tags": record["tags"]})
+        return details | workflows.relatives(self, job)
 
     def examine(self) -> list[Finding]:
         db, table = self.db, self.layout.table

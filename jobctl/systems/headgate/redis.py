@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
 
 from jobctl.backends.gaps import Evidence, Gap, Unseen
 from jobctl.backends.liveness import Fleet
+from jobctl.backends.recent import Recent, sample_finished
 from jobctl.backends.redis import RedisServer, RedisStore, paging, pairs, prefix_spellings, text
 from jobctl.backends.redis.connection import Denied
+from jobctl.backends.redis.finished_sample import sample_keys
 from jobctl.backends.redis.key_dumps import dump_keys, to_plain
 from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.backends.shared_messages import paused_finding
@@ -31,9 +34,9 @@ from jobctl.model import (
     SkipReason,
     State,
 )
-from jobctl.systems.headgate import edits, job_format, obstacles, workers
+from jobctl.systems.headgate import edits, job_format, obstacles, workers, workflows
 from jobctl.systems.headgate.job_format import CRASHED, integer
-from jobctl.systems.headgate.redis_keys import Keys, find_prefixes, lists_queues
+from jobctl.systems.headgate.redis_keys import Keys, find_prefixes, lists_queues, unknown_keys
 from jobctl.systems.headgate.redis_reader import Scan
 from jobctl.systems.headgate.redis_writes import REQUEUE_COMMANDS, WritePlanner, fields_of, restore
 
@@ -69,7 +72,23 @@ class HeadgateStore(RedisStore):
         super().__init__(server, traits, self._keys.queues, REQUEUE_COMMANDS)
 
     def jobs(self, selection: Selection, *, details: bool = False) -> Iterator[Job]:
-        return Scan(self.server, self._keys, details=details).jobs(selection)
+        jobs = Scan(self.server, self._keys, details=details).jobs(selection)
+        return workflows.mark_stuck(self, jobs) if details else jobs
+
+    def recent(self, since: datetime) -> Recent:
+        server, keys = self.server, self._keys
+        indexes = {
+            keys.of("idx", queue, native): keys.jobs
+            for queue in paging.members(server, keys.queues)
+            for native in job_format.NATIVE_FINISHED
+        }
+        picked, gaps = sample_keys(server, indexes, ("kind", "enqueued_at_ms"), since)
+        ids = (text(key.removeprefix(keys.jobs)) for key in picked)
+        jobs = Scan(server, keys, details=True).named(ids)
+        return sample_finished(jobs, since, self.now())._replace(gaps=gaps)
+
+    def unknown_keys(self) -> Iterator[bytes]:
+        return unknown_keys(self.server, self._keys)
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         found = Scan(self.server, self._keys, details=False).named(job.id for job in jobs)
@@ -148,7 +167,8 @@ class HeadgateStore(RedisStore):
 
     def describe(self, job: Job) -> dict[str, Any]:
         fields = pairs(self.server.call("HGETALL", self._keys.job(job.id)))
-        return job_format.details({text(name): text(value) for name, value in fields.items()})
+        details = job_format.details({text(name): text(value) for name, value in fields.items()})
+        return details | workflows.relatives(self, job)
 
     def examine(self) -> list[Finding]:
         return super().examine() + [paused_finding(queue, "Headgate") for queue in self._paused]

@@ -1,13 +1,25 @@
 """Headgate's key names on Redis, and how to find the prefixes that it uses."""
 
 import re
+from collections.abc import Iterator
 from os import fsdecode, fsencode
 
 from jobctl.backends.redis import RedisServer, paging
+from jobctl.backends.redis.receipts import KEY as RECEIPT_KEY
 from jobctl.systems.headgate.job_format import NATIVE_STATES
 
 # Deleting a queue unlists it, so the indexes of its jobs may be all that is left.
 _IDENTIFYING_KEYS = f":(?:queues|schedules|idx:.*:(?:{'|'.join(NATIVE_STATES)}))$".encode()
+# The word after the prefix, in each kind of key that Headgate 0.1.10 writes.
+_KINDS = {
+    *(b"job", b"idx", b"queues", b"paused", b"enqueue", b"tag", b"ret", b"unique", b"uniquet"),
+    *(b"pending", b"pending-routes", b"avail", b"parts", b"metricparts", b"sched", b"lease"),
+    *(b"running", b"runningp", b"inflight", b"deficit", b"qserved", b"qweights", b"mem"),
+    *(b"rate", b"rate_classes", b"climits", b"climitq", b"hist", b"histp", b"op", b"ops"),
+    *(b"fpi", b"qjobs", b"qmeta", b"quarantine", b"worker", b"workers", b"duty"),
+    *(b"schedule", b"schedules", b"schedule-events", b"schedule-event-seq"),
+    *(b"durable-events", b"durable-event-seq", b"durable-event-idem"),
+}
 
 
 class Keys:
@@ -23,6 +35,14 @@ class Keys:
 
     def job(self, job_id: str) -> bytes:
         return self.jobs + job_id.encode(errors="replace")
+
+
+def unknown_keys(server: RedisServer, keys: Keys) -> Iterator[bytes]:
+    """Yield the keys under the prefix that are neither Headgate's nor jobctl's own."""
+    for key in server.keyspace.starting(keys.prefix):
+        rest = key[len(keys.prefix) :]
+        if rest.partition(b":")[0] not in _KINDS and not rest.startswith(RECEIPT_KEY):
+            yield key
 
 
 def find_prefixes(server: RedisServer) -> set[str]:

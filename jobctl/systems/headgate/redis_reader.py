@@ -31,7 +31,7 @@ _TO_SELECT = ("state", "queue", "kind")
 _LIGHT = (*_TO_SELECT, "schema_version", "scheduled_at_ms", "lease_expires_at_ms", "payload")
 _DETAILED = (
     *_LIGHT,
-    *("enqueued_at_ms", "claimed_by", "finalized_at_ms", "retention_ms"),
+    *("enqueued_at_ms", "claimed_by", "claimed_at_ms", "finalized_at_ms", "retention_ms"),
     *("attempt", "crash_attempt", "errors", "fence", "fingerprint"),
 )
 
@@ -119,6 +119,7 @@ class Scan:
         job.error = job_format.error_of(last)
         if job.state is State.RUNNING:
             job.holder = text(fields["claimed_by"] or b"") or None
+            job.started_at = from_ms(integer(fields["claimed_at_ms"]))
         if job.stalled:
             job.silent_since = from_ms(integer(fields["lease_expires_at_ms"]))
         job.token = text(b"|".join([fields[name] or b"" for name in TOKEN]))
