@@ -81,8 +81,6 @@ class Gap(NamedTuple):
     is_in_code: bool = False
     # For RECENT_ENQUEUES: the latest enqueue that it can hide. A quiet period since then closes it.
     until: datetime | None = None
-    # For RECENT_ENQUEUES with no `until`: the history is gone, but new enqueues leave a trace.
-    is_past: bool = False
     # For RECENT_ENQUEUES: `until` is an enqueue of unknown name, which no watching explains.
     is_enqueue: bool = False
 

@@ -101,34 +101,29 @@ class Watch:
     was_outrun: bool = False  # some history was lost between two reads
     last_enqueues: dict[Question, datetime | None] = field(default_factory=dict)
     _last_began: datetime | None = None
-    _missing_since: datetime | None = None
 
     def add_read(self, began: datetime, ended: datetime, gaps: Sequence[Gap]) -> None:
         """Note a read of the store, and the history that it lacked."""
         lost = [gap for gap in gaps if gap.unseen is Unseen.RECENT_ENQUEUES and not gap.is_enqueue]
-        if any(gap.is_past for gap in lost):
-            self._missing_since = self._missing_since or ended
-        else:
-            self._missing_since = None
-        until = latest(*(self._missing_since if g.is_past else g.until or ended for g in lost))
+        until = latest(*(gap.until or ended for gap in lost))
         if self._last_began is None:
             self.hidden_until = until
         elif until and until > self._last_began:
             self.hidden_until = latest(self.hidden_until, until)
-            self.was_outrun |= until != self._missing_since
+            self.was_outrun = True
         self._last_began = began
 
     def closes(self, gap: Gap, since: datetime) -> bool:
         """Return whether every enqueue since then has been seen, in spite of this gap."""
         if gap.until and gap.until <= since:
             return True
-        is_watchable = bool(gap.until or gap.is_past) and not gap.is_enqueue
+        is_watchable = bool(gap.until) and not gap.is_enqueue
         return is_watchable and not (self.hidden_until and self.hidden_until > since)
 
     def can_close(self, gap: Gap) -> bool:
         """Return whether more watching would close this gap. It cannot where no trace is left."""
         has_history = gap.until and self._last_began and gap.until < self._last_began
-        return bool(has_history or gap.is_past) and not (gap.is_enqueue or self.was_outrun)
+        return bool(has_history) and not (gap.is_enqueue or self.was_outrun)
 
 
 @dataclass

@@ -9,6 +9,7 @@ from jobctl.backends.gaps import KeySearch
 from jobctl.backends.recent import Recent
 from jobctl.backends.store import Store
 from jobctl.common.formatting import pluralize
+from jobctl.common.name_patterns import is_pattern
 from jobctl.model import UNFINISHED, Count, Schedule, Selection, State
 from jobctl.operations.drain_model import (
     SCHEDULES,
@@ -20,7 +21,7 @@ from jobctl.operations.drain_model import (
     Terms,
 )
 from jobctl.operations.drain_search import PayloadSearch
-from jobctl.operations.filters import is_pattern, select_payloads, select_schedules
+from jobctl.operations.filters import select_payloads, select_schedules
 from jobctl.operations.typo_suggestions import known_names, meant_instead, mistyped_queues
 from jobctl.registry.checker import Checker
 

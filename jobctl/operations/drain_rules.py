@@ -102,8 +102,9 @@ class StoreSnapshot:
         """Return the wire names to count. For a whole queue, that is every name in use."""
         if question.name:
             return self._with_aliases(question.name)
-        recent = self._recognition.recent
-        names = {*self._recognition.wire_names, *(each.wire_name for each in recent.sightings)}
+        found = self._recognition
+        traces = (found.schedules, found.recent.sightings)
+        names = found.wire_names | {each.wire_name for trace in traces for each in trace}
         # OTHER_NAMES stands for a name that has left no trace, so that its gaps count too.
         return frozenset([*filter(None, names), OTHER_NAMES])
 
@@ -129,14 +130,18 @@ class StoreSnapshot:
         states = UNFINISHED - self._terms.ignore
         selection = Selection(names, question.versions, states=states, where=question.where)
         matches = selection.admits_payload
+        all_counts, all_schedules = self._counts, self._schedules
+        if not question.name:
+            all_counts = self._counts_of_every_job()
+            all_schedules = self._recognition.schedules if self._schedules else []
         counts = [
-            _without_orphans(each)
-            for each in self._counts
+            each
+            for each in all_counts
             if matches(each.wire_name, each.version) and question.admits_queue(each.queue)
         ]
         schedules = [
             each
-            for each in self._schedules
+            for each in all_schedules
             if matches(each.wire_name, None if each.inferred else each.version)
             and question.admits_queue(each.queue)
         ]
@@ -149,6 +154,19 @@ class StoreSnapshot:
         self._watch.last_enqueues[question] = drain.last_enqueued_at
         drain.counts = over_queues(c for c in drain.counts if c.state in states and c.count)
         return drain
+
+    def _counts_of_every_job(self) -> list[Count]:
+        """Return counts that have each job once. A search by name may count one under two names."""
+        stored = map(_without_orphans, self._store.counts(Selection(), timed=True))
+        counts = [each for each in stored if each.count and each.state in UNFINISHED]
+        kinds = {(each.state, each.queue, each.version) for each in counts}
+        # The search also finds traces of finished jobs, and jobs that moved during a count.
+        counts += (
+            _without_orphans(each)
+            for each in self._counts
+            if (each.state, each.queue, each.version) not in kinds and each.wire_name != OTHER_NAMES
+        )
+        return counts
 
     def _enqueues_without_jobs(self, selection: Selection) -> Iterator[datetime | None]:
         """Yield the last enqueues by guards' counts and dropped jobs, which show no queue."""

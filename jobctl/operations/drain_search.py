@@ -7,7 +7,8 @@ from typing import Any
 from jobctl.formats import payload_paths
 from jobctl.formats.payload import call_payload, load_json
 from jobctl.formats.payload_paths import Path
-from jobctl.model import Body, Call, Job, Opaque, Schedule, Unreadable
+from jobctl.formats.pickled_objects import pickled_names
+from jobctl.model import Body, Call, Job, Schedule, Unreadable
 from jobctl.operations.drain_model import Mention, Question
 
 _FIELD = re.compile(r"[\w$-]{1,64}")  # any other key may be a value, and is not printed
@@ -53,6 +54,9 @@ class PayloadSearch:
             yield from self._search_value(fields, ())
             if fields is payload.kwargs:
                 yield from self._search_value(list(payload.args), ())
+            if payload.has_opaque:
+                for pickled in pickled_names(payload) or ():
+                    yield from ((name, (), pickled) for name in self._named_by(str(pickled)))
         else:
             yield from self._search_value(payload, ())
 
@@ -63,8 +67,6 @@ class PayloadSearch:
             if value.startswith(("{", "[")) and not path.count(""):
                 # JSON inside a string. The empty step marks a path that --where cannot follow.
                 yield from self._search_value(load_json(value), (*path, ""))
-        elif isinstance(value, Opaque):
-            yield from ((name, path, value) for name in self._named_by(value.type_name))
         elif isinstance(value, Mapping):
             for key, item in value.items():
                 yield from self._search_value(item, (*path, str(key)))

@@ -9,8 +9,9 @@ from itertools import zip_longest
 from jobctl.backends.counting import count_nameless
 from jobctl.backends.store import Store
 from jobctl.common.formatting import pluralize
+from jobctl.common.name_patterns import is_pattern, matching
 from jobctl.model import Count, Job, Selection, State, Verdict
-from jobctl.operations.filters import is_pattern, matching, select_schedules
+from jobctl.operations.filters import select_schedules
 from jobctl.operations.verdicts import check_jobs
 from jobctl.registry.checker import Checker
 
