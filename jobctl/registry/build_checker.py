@@ -39,12 +39,7 @@ def build_checker(
     `of_guards` are the registries that the apps' own guards were given.
     """
     given = [*registries, *of_guards]
-    contracts: dict[str, Contract] = {}
-    for registry in given:
-        _add_contracts(contracts, registry)
-    for folder in folders:
-        for name, contract in folder.contracts.items():
-            _add_name(contracts, name, contract)
+    contracts = _contracts_of(given, folders)
     # The code outranks a record of it.
     routing = apps or [each.app for each in recorded if each.app]
     for each in recorded:
@@ -63,6 +58,19 @@ def build_checker(
     return Checker(
         routing, contracts, None, caveats, is_guarded, main_names, has_schemas, has_code=bool(apps)
     )
+
+
+def _contracts_of(
+    registries: Sequence[Registry], folders: Sequence[SchemaFolder]
+) -> dict[str, Contract]:
+    """Return the contracts of these registries and folders, by name and alias."""
+    contracts: dict[str, Contract] = {}
+    for registry in registries:
+        _add_contracts(contracts, registry)
+    for folder in folders:
+        for name, contract in folder.contracts.items():
+            _add_name(contracts, name, contract)
+    return contracts
 
 
 def _routed_aliases(

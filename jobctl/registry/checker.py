@@ -198,7 +198,7 @@ class Checker:
         if not has_opaque:
             return rule
         only_binds = not (reads_values or (signature and signature.enforced))
-        return partial(self._pickled_calls.check, rule, only_binds=only_binds)  # type: ignore[arg-type]
+        return partial(self._pickled_calls.check, rule, only_binds=only_binds)
 
     def _rule_on_route(
         self, route: Handler | CheckResult | None, contract: "Contract | None", version: int | None

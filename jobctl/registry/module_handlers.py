@@ -17,11 +17,17 @@ from jobctl.registry.importing import import_application, is_library, submodules
 _JOB_MODULES = ("tasks", "jobs")
 
 
+def decorator_pattern(names: str) -> re.Pattern[bytes]:
+    """Return a pattern for source that applies or renames one of these decorators: "job|task"."""
+    uses = rf"^\s*@[\w.]*({names})\b|\b({names}) as \w|= *(\w+\.)*({names})\("
+    return re.compile(uses.encode(), re.MULTILINE)
+
+
 class ModuleHandlers(App):
     """The handlers in a module or package. A system's subclass says which values are handlers."""
 
     # It matches the source of a module that may make handlers with the system's decorator.
-    decorator: re.Pattern[bytes] | None = None
+    decorator = decorator_pattern("job|task")
 
     def __init__(self, root: ModuleType, caveats: Sequence[str], **rest: Any) -> None:
         super().__init__(modules=[root.__name__], caveats=caveats, **rest)
@@ -160,12 +166,11 @@ class DjangoHandlers(App):
         if urls := getattr(settings, "ROOT_URLCONF", None):
             import_application(urls)
         packages = {each for each in self._packages if not each.startswith("django.")}
-        if decorator := self._reader.decorator:
-            matching = {name for each in packages for name in _modules_matching(each, decorator)}
-            for name in sorted(matching):
-                # It may need an optional package. No worker could run its handlers either.
-                with suppress(RegistryError):
-                    import_application(name)
+        decorator = self._reader.decorator
+        for name in sorted({n for each in packages for n in _modules_matching(each, decorator)}):
+            # It may need an optional package. No worker could run its handlers either.
+            with suppress(RegistryError):
+                import_application(name)
         inside = tuple(f"{each}." for each in packages)
         for path, module in list(sys.modules.items()):
             if type(module) is ModuleType and f"{path}.".startswith(inside):

@@ -6,8 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import redis
+import rq
 
 from tests.support.command import installed
+from tests.support.servers import wait_for
 
 FILES = {
     "shop/__init__.py": "",
@@ -54,6 +57,18 @@ def test_the_manifest_has_each_decorated_function_though_nothing_imports_it():
     names = ("send_webhook", "_retry", "Reports.build")
     assert recorded.keys() == {f"shop.webhooks.{name}" for name in names}
     assert not Path("imported").exists()
+
+
+def test_the_guard_needs_only_a_flag_of_rqworker(redis_url):
+    with redis.Redis.from_url(redis_url) as client:
+        job = rq.Queue(connection=client).enqueue("shop.webhooks.send_webhook", invoice=1)
+        command = "-m django rqworker --burst --worker-class jobctl.guards.rq.Worker"
+        with subprocess.Popen([sys.executable, *command.split()]) as worker:
+            try:
+                wait_for(lambda: client.hexists(job.key, "jobctl_parking"), 120)
+            finally:
+                worker.kill()
+    assert installed("show", job.id, "--json").json["job"]["state"] == "quarantined"
 
 
 def test_a_pickled_model_is_looked_up_among_the_installed_ones():

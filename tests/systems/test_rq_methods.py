@@ -12,7 +12,8 @@ from rq.job import Job
 
 from jobctl.systems.rq.method_names import stored_method
 from tests.support.command import installed, jobctl
-from tests.support.rq_app import deploy, runs, work
+from tests.support.rq_app import deploy, runs, serving, work
+from tests.support.servers import wait_for
 
 GUARDED = ("--worker-class", "jobctl.guards.rq.Worker")
 JOBS = """
@@ -92,6 +93,14 @@ def test_a_method_is_named_with_its_class_and_judged_as_the_worker_would(client,
     assert verdicts() == {"ok": 3, "undecodable": 2}
     work(redis_url)
     assert runs() == ["Sync 1 False", "Sync 3 False", "send bob"]
+
+
+def test_a_guarded_workers_manifest_has_its_class_methods(client, redis_url):
+    enqueue("jobs.Sync.handle, 1", "jobs.Sync.handle, place=1")
+    with serving(redis_url, "idle", *GUARDED, "other", JOBCTL_REGISTRY="jobs"):
+        [key] = wait_for(lambda: client.keys("rq:jobctl:release:*"), 120)
+        Path("published.json").write_bytes(client.get(key))
+    assert verdicts("published.json") == {"ok": 1, "undecodable": 1}
 
 
 def test_a_class_that_is_gone_has_no_handler(client):

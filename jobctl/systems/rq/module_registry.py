@@ -1,7 +1,6 @@
 """A module or package of functions as a registry."""
 
 import inspect
-import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -26,7 +25,7 @@ def claims(module: ModuleType) -> bool:
 class ModuleHandlers(module_handlers.ModuleHandlers):
     """Finds RQ's handlers in a module by their import paths."""
 
-    decorator = re.compile(rb"^\s*@[\w.]*job\b|\bjob as \w|= *(\w+\.)*job\(", re.MULTILINE)
+    decorator = module_handlers.decorator_pattern("job")
 
     def __init__(self, *given: Any) -> None:
         super().__init__(*given)
@@ -51,7 +50,7 @@ class ModuleHandlers(module_handlers.ModuleHandlers):
         is_method = isinstance(owner, type)
         if owner is None or (len(parts) > 2 and not is_method):
             return NO_HANDLER
-        found = getattr(owner, parts[-1], None)
+        found: Any = getattr(owner, parts[-1], None)
         if is_method and parts[-1] == "__call__" and not any(map(_defines_call, owner.__mro__)):
             return NO_HANDLER  # what was found is the metaclass's, which makes an instance
         handler = cls.resolved(name, found)
@@ -67,11 +66,10 @@ class ModuleHandlers(module_handlers.ModuleHandlers):
     def marked_names(cls, module: ModuleType) -> Iterator[str]:
         """Yield the functions and static methods that a module decorates with `@job`."""
         yield from super().marked_names(module)
-        for name, owner in list(vars(module).items()):
-            if issubclass(type(owner), type) and vars(owner).get("__module__") == module.__name__:
-                for method, value in vars(owner).items():
-                    if cls.is_marked(value.__func__ if type(value) is staticmethod else value):
-                        yield f"{module.__name__}.{name}.{method}"
+        for path, owner in _classes(module):
+            for method, value in vars(owner).items():
+                if cls.is_marked(value.__func__ if type(value) is staticmethod else value):
+                    yield f"{path}.{method}"
 
     @staticmethod
     def is_marked(value: Any) -> bool:
@@ -85,10 +83,29 @@ class ModuleHandlers(module_handlers.ModuleHandlers):
         return getattr(value, "__module__", None) if is_function else None
 
     def importable(self, recorded: Iterable[str]) -> Sequence[Handler]:
-        """Return the listed handlers, and the functions that a module has only imported."""
-        modules = module_handlers.walk(self._root)
+        """Return the listed handlers, class methods, and what a module has only imported."""
+        modules = list(module_handlers.walk(self._root))
+        methods = (name for each in modules for name in _class_methods(each))
         names = (f"{each.__name__}.{name}" for each in modules for name in vars(each))
-        return self.listing([*recorded, *filter(self.would_list, names)])
+        return self.listing([*recorded, *methods, *filter(self.would_list, names)])
+
+
+def _classes(module: ModuleType) -> Iterator[tuple[str, type]]:
+    """Yield each class that a module defines, with its import path."""
+    for name, value in list(vars(module).items()):
+        # By type alone: looking into a lazy proxy would set it up.
+        if issubclass(type(value), type) and vars(value).get("__module__") == module.__name__:
+            yield f"{module.__name__}.{name}", value
+
+
+def _class_methods(module: ModuleType) -> Iterator[str]:
+    """Yield the public class methods of a module's classes, but for those of another package."""
+    package = module.__name__.partition(".")[0]
+    for path, owner in _classes(module):
+        own = (base for base in owner.__mro__ if base.__module__.partition(".")[0] == package)
+        for name, value in (each for base in own for each in vars(base).items()):
+            if type(value) is classmethod and not name.startswith("_"):
+                yield f"{path}.{name}"
 
 
 def _defines_call(kind: type) -> bool:
