@@ -60,7 +60,7 @@ def test_every_state_is_read_and_nothing_is_changed(redis_url, monkeypatch, pref
         }
         assert counts("--state=finished") == {("mail", 1, "finished"): 1}
         assert [(j["attempts"], j["reason"]) for j in listed("--state=dead")] == [(1, "exhausted")]
-        assert "unknown kind" not in jobctl("doctor").out
+        assert "unknown keys" not in jobctl("doctor").out
         refused = jobctl("requeue", "--state=dead", "--force", "--yes")
         assert (refused.code, "Bull" in refused.err) == (3, True)
         assert snapshot(bull.client).keys() == before.keys()

@@ -1,6 +1,6 @@
 """Reads BullMQ's flows: a job's parent and children, and the parents that wait in vain."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 
 from jobctl.backends.redis import Command, paging
@@ -74,7 +74,7 @@ def _child_reads(parent: bytes, child: bytes) -> list[Command]:
 def children_of(space: Namespace, key: bytes) -> Iterator[tuple[bytes, bool]]:
     """Yield the key of each of a job's children, and whether it has completed. Those come last."""
     server = space.server
-    unfinished = chain(
+    unfinished: Iterator[Mapping[bytes, Iterable[bytes]]] = chain(
         paging.sorted_sets(server, [key + b":unsuccessful"]),
         paging.hashes(server, [key + b":failed"]),
         paging.sets(server, [key + _WAITS_FOR]),

@@ -52,10 +52,11 @@ def read_schedules(space: Namespace) -> list[Schedule]:
 
 
 def _schedule(space: Namespace, entry: _Entry, template: _Fields, run: _Fields) -> Schedule:
-    """Return the Schedule of one entry. An older repeatable job has its data in its run alone."""
-    source = template if "ic" in template else run
-    body = source.get("data", b"{}") if source else None
-    header = (options_of(source.get("opts")) or {}).get(VERSION_HEADER)
+    """Return the Schedule of one entry. Without data of its own, it passes on that of its run."""
+    body = template.get("data") or run.get("data")
+    if not body and "ic" in template:  # it is a job scheduler
+        body = b"{}"
+    header = (options_of(template.get("opts") or run.get("opts")) or {}).get(VERSION_HEADER)
     terms = _terms(run) | {k: text(template[k]) for k in ("pattern", "every") if k in template}
     spec = terms.get("pattern") or terms.get("cron")
     if terms.get("every"):
@@ -122,21 +123,18 @@ def _is_run_of(entry: _Entry, run: _Fields) -> bool:
 def _spent(
     space: Namespace, templates: Mapping[_Entry, _Fields], runs: Mapping[_Entry, _Fields]
 ) -> set[_Entry]:
-    """Return the entries that had a `limit` or an `endDate`, and whose last run has ended."""
+    """Return the entries whose latest run has ended or is gone, and has added no other."""
     if not templates:
         return set()
     # A run that was due before the keys were listed would have been among them.
     listed_at = space.server.now() - (space.server.keyspace.age or timedelta())
     ended = []
     for entry, template in templates.items():
-        run = runs.get(entry, {})
-        terms = {**_terms(run), **template}
-        may_end = "limit" in terms or "endDate" in terms
-        if run:
-            has_ended = may_end and "finishedOn" in run
-        else:  # an older repeatable job has its terms and its data in its run alone
-            is_past = entry.due_ms < listed_at.timestamp() * 1000
-            has_ended = is_past and (may_end or "ic" not in template)
+        if run := runs.get(entry):
+            terms = {**_terms(run), **template}
+            has_ended = "finishedOn" in run and ("limit" in terms or "endDate" in terms)
+        else:
+            has_ended = entry.due_ms < listed_at.timestamp() * 1000
         if has_ended:
             ended.append(entry)
     # One whose run ended just now has moved on to its next.

@@ -88,6 +88,7 @@ def _layout(table: Table) -> Layout:
         error="nullif(j.errors -> -1 ->> 'error', '')",
         stalled=f"j.state = 'running' AND j.lease_expires_at_ms < (SELECT {_NOW_MS})",
         holder="CASE WHEN j.state = 'running' THEN j.claimed_by END",
+        started_at=_instant("CASE WHEN j.state = 'running' THEN j.claimed_at_ms END"),
         last_seen_at=_instant("j.lease_expires_at_ms"),
         due_at=_instant(f"least(greatest(j.scheduled_at_ms, 0), {job_format.LATEST_MS})"),
         failed_at=_instant("j.finalized_at_ms"),
@@ -95,7 +96,6 @@ def _layout(table: Table) -> Layout:
         extras=(
             *("j.errors -> -1 ->> 'outcome'", "j.errors -> -1 ->> 'at_ms'"),
             *("coalesce(j.finalized_at_ms, 0)", "j.retention_ms", "j.fingerprint"),
-            "j.claimed_at_ms",
         ),
     )
 
@@ -156,9 +156,7 @@ class HeadgateStore(SqlStore):
         return counts
 
     def add_details(self, job: Job, extras: Sequence[Any]) -> None:
-        outcome, at_ms, finalized_ms, retention_ms, fingerprint, claimed_ms = extras
-        if job.state is State.RUNNING:
-            job.started_at = job_format.from_ms(claimed_ms)
+        outcome, at_ms, finalized_ms, retention_ms, fingerprint = extras
         if job.state in PARKED:
             job_format.add_parked_details(
                 job, outcome, at_ms, finalized_ms, retention_ms, fingerprint
