@@ -267,6 +267,7 @@ class Schedule:
     body: Body = None
     # The store shows only that the name has recurred. Whether it still will is decided in code.
     inferred: bool = False
+    via: str | None = None  # the stored name, where `wire_name` is a dispatcher's inner name
 
     def is_copied_by(self, stored: "Schedule") -> bool:
         """Return whether `stored` is this definition, and will make the same job."""
@@ -297,6 +298,7 @@ class Count:
     last_enqueued_at: datetime | None = None
     stuck: int = 0
     running_since: datetime | None = None  # the earliest start among running jobs
+    via: str | None = None  # the stored name of some of them, where that is a dispatcher
 
 
 @dataclass(frozen=True, slots=True)

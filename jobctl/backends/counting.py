@@ -23,7 +23,9 @@ def tally(jobs: Iterable[Job], *, timed: bool = True) -> list[Count]:
     counts: dict[_Key, Count] = {}
     for job in jobs:
         key = (job.wire_name, job.version, job.state, job.queue)
-        count = counts.get(key) or counts.setdefault(key, Count(*key[:3], queue=job.queue))
+        count = counts.get(key) or counts.setdefault(
+            key, Count(*key[:3], queue=job.queue, via=job.via)
+        )
         count.count += 1
         count.orphans += job.obstacle is SkipReason.MISSING
         count.stalled += bool(job.stalled)

@@ -20,6 +20,7 @@ from typer.core import TyperCommand
 from jobctl.cli import options
 from jobctl.cli.output import plain
 from jobctl.cli.printer import Printer
+from jobctl.common.name_patterns import is_pattern
 from jobctl.common.option_values import choices
 from jobctl.common.redaction import redact
 from jobctl.common.times import moment
@@ -27,7 +28,7 @@ from jobctl.config.session import Session
 from jobctl.errors import JobctlError, UsageError
 from jobctl.formats import payload_paths
 from jobctl.model import UNFINISHED, Selection, State
-from jobctl.operations.filters import is_pattern, with_patterns
+from jobctl.operations.filters import with_patterns
 
 FailureReporter = Callable[[JobctlError, Printer], int]
 

@@ -9,6 +9,7 @@ from jobctl.cli import output
 from jobctl.cli.command_builder import reads_finished
 from jobctl.cli.options import Texts, flag
 from jobctl.cli.printer import Printer
+from jobctl.cli.renames import print_renames
 from jobctl.common.formatting import pluralize
 from jobctl.common.option_values import choices
 from jobctl.config.session import Session
@@ -16,6 +17,7 @@ from jobctl.model import Selection, Verdict
 from jobctl.operations.decode import Report, VerdictGroup, filter_warnings, open_gaps
 from jobctl.operations.decode import decode as decode_store
 from jobctl.operations.drain_model import SCHEDULES, UNSEEN, Terms
+from jobctl.operations.renames import renames_of
 
 _SHOWN = 50
 
@@ -55,9 +57,11 @@ def decode(
     ]
     doubts += filter_warnings(session.store, checkers[0], selection, reports[0])
     code = _exit_code(blocking, doubts)
+    renames = renames_of(session.store, checkers[0], reports[0].missing_names, selection=selection)
     if printer.wants_json:
         document = _document(reports[0]) | {"caveats": [*checkers[0].caveats, *unseen, *doubts]}
         document["unreadable"] = reports[0].unreadable.count
+        document["renames"] = renames
         printer.json(document | ({"rollback": _document(reports[1])} if rollback else {}))
         return code
     printer.heading()
@@ -72,7 +76,10 @@ def decode(
     for text in unseen:
         output.say(f"Not seen: {text}", "dim")
     printer.caveats()
-    _print_next(printer, selection, reports[0], blocking)
+    if len(renames) > 1 or (renames and not any(each.repair for each in blocking[0])):
+        print_renames(printer, renames, selection)
+    else:
+        _print_next(printer, selection, reports[0], blocking)
     return code
 
 

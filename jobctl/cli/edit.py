@@ -11,6 +11,7 @@ from jobctl.cli.export_discard_restore import Archive, new_file
 from jobctl.cli.options import DryRun, Limit, Text, Texts, Yes, flag
 from jobctl.cli.printer import Printer
 from jobctl.cli.requeue import Allow, Rate, conditions_of
+from jobctl.common.name_patterns import is_pattern
 from jobctl.common.option_values import per_second
 from jobctl.common.times import moment
 from jobctl.config.session import Session
@@ -20,7 +21,6 @@ from jobctl.formats.payload import VERSION_KEY
 from jobctl.model import Action, Edit, Selection
 from jobctl.operations.edit import EditJobs
 from jobctl.operations.edit_payload import Revision
-from jobctl.operations.filters import is_pattern
 
 _MEANT_AS_JSON = re.compile(r"""True|False|None|[\[{][\s\[{]*["'].*""", re.DOTALL)
 

@@ -5,17 +5,18 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from jobctl.cli import output
-from jobctl.cli.drain import QuietFor
+from jobctl.cli.drain import QuietFor, drain_terms
 from jobctl.cli.options import Text, Texts, flag
 from jobctl.cli.printer import Printer
-from jobctl.common.option_values import choices, duration, expand_path
+from jobctl.cli.renames import print_renames, print_renames_markdown, shortened
+from jobctl.common.option_values import choices, expand_path
 from jobctl.compat.fixtures import DEFAULT_FOLDER
 from jobctl.compat.manifest import DEFAULT_FILE
 from jobctl.config.session import Session
 from jobctl.errors import UsageError
 from jobctl.model import State, Verdict
-from jobctl.operations.drain_model import IGNORABLE, Terms, read_window
-from jobctl.operations.preflight import RECENT, Preflight, PreflightStep, StepFinding, exit_code
+from jobctl.operations.preflight import Preflight, PreflightStep, StepFinding, exit_code
+from jobctl.operations.renames import Rename
 
 # By exit code: the overall answer, the word for one step, and the colour.
 _ANSWERS = {
@@ -51,12 +52,7 @@ def preflight(
     """
     if markdown and printer.wants_json:
         raise UsageError("Give --markdown or --json, not both.")
-    words = (*IGNORABLE, RECENT)
-    terms = Terms(
-        ignore=choices(session.settings.ignore, words, "--ignore" if ignore else "ignore"),
-        quiet_for=duration(quiet_for, "--quiet-for"),
-        window=read_window(session.settings.tables["window"]),
-    )
+    terms = drain_terms(session, quiet_for, ignore, has_recent_step=True)
     allowed = choices(allow, list(Verdict), "--allow")
     file, folder = _existing(manifest, DEFAULT_FILE), _existing(fixtures, DEFAULT_FOLDER)
     session.leave_out_registry(file)
@@ -64,16 +60,18 @@ def preflight(
         raise UsageError(
             "@workers is what is deployed already. Give the new code, such as --registry app.jobs."
         )
-    gate = Preflight(session.required_checker(), lambda: session.store, terms, allowed)
+    checker, rules = session.required_checker(), session.settings.names
+    gate = Preflight(checker, lambda: session.store, terms, allowed, rules)
     steps = list(gate.steps(session.code, file, folder))
     code = exit_code(steps)
     if printer.wants_json:
         documents = list(map(_document, steps))
-        printer.json({"safe": None if code == 3 else not code, "steps": documents})
+        is_safe = None if code == 3 else not code
+        printer.json({"safe": is_safe, "steps": documents, "renames": gate.renames})
     elif markdown:
-        _print_markdown(steps, code)
+        _print_markdown(steps, code, gate.renames)
     else:
-        _print_steps(printer, steps, code)
+        _print_steps(printer, steps, code, gate.renames)
     return code
 
 
@@ -94,9 +92,10 @@ def _existing(named: str | None, default: str) -> Path:
     return expand_path(named or default)
 
 
-def _lines(step: PreflightStep) -> list[str]:
+def _lines(step: PreflightStep, renames: list[Rename]) -> list[str]:
     """Return a line for each of a step's first findings and notes, and one that counts the rest."""
-    lines = [*map(_line, step.findings), *(f"Note: {_line(each)}" for each in step.notes)]
+    findings = shortened(step, renames)
+    lines = [*map(_line, findings), *(f"Note: {_line(each)}" for each in step.notes)]
     if len(lines) > _SHOWN:
         lines[_SHOWN:] = [f"... and {len(lines) - _SHOWN:,} more. --json has them all."]
     return lines
@@ -107,7 +106,9 @@ def _line(finding: StepFinding) -> str:
     return f"{subject}: {finding.detail}" if subject else finding.detail
 
 
-def _print_steps(printer: Printer, steps: list[PreflightStep], code: int) -> None:
+def _print_steps(
+    printer: Printer, steps: list[PreflightStep], code: int, renames: list[Rename]
+) -> None:
     if printer.session.opened:
         printer.heading()
         output.say()
@@ -117,8 +118,9 @@ def _print_steps(printer: Printer, steps: list[PreflightStep], code: int) -> Non
     for step in steps:
         _, word, colour = _ANSWERS[step.exit]
         output.say(f"{word:13}{step.step}: {step.checked}", colour, indent=13)
-        for line in _lines(step):
+        for line in _lines(step, renames):
             output.say(f"{'':13}- {line}")
+    print_renames(printer, renames)
     if code:
         _suggest_next_step(printer, next(step for step in steps if step.exit == code))
 
@@ -137,14 +139,15 @@ def _suggest_next_step(printer: Printer, worst: PreflightStep) -> None:
             printer.next_step("decode" if worst.step == "decode" else "drain-status", *filters)
 
 
-def _print_markdown(steps: list[PreflightStep], code: int) -> None:
+def _print_markdown(steps: list[PreflightStep], code: int, renames: list[Rename]) -> None:
     print(f"### jobctl: {_ANSWERS[code][0]}\n\n| Step | Result | Checked |\n|---|---|---|")
     for step in steps:
         print(f"| {step.step} | {_ANSWERS[step.exit][1]} | {_escape(step.checked)} |")
     for step in (each for each in steps if each.findings or each.notes):
         print(f"\n**{step.step}**\n")
-        for line in _lines(step):
+        for line in _lines(step, renames):
             print(f"- {_escape(line)}")
+    print_renames_markdown(renames, _escape)
 
 
 def _escape(text: str) -> str:

@@ -64,6 +64,11 @@ class Report:
         """The findings that have parked jobs."""
         return [each for each in self.findings if each.parked]
 
+    @property
+    def missing_names(self) -> set[str | None]:
+        """The wire names that have no handler."""
+        return {each.wire_name for each in self.findings if each.verdict is Verdict.NO_HANDLER}
+
     def blocking_findings(
         self, *, with_parked: bool, allowed: Collection[Verdict]
     ) -> list[VerdictGroup]:
@@ -81,6 +86,7 @@ class Report:
     def add(self, jobs: Sequence[Job], check_results: list[CheckResult], *, schedule: bool) -> None:
         """Count a batch's verdicts, and group those that are not a plain `ok`."""
         self.matched.update(map(_name_and_queue, jobs))
+        self.matched.update((job.via, job.queue) for job in jobs if job.via)
         if schedule:
             self.schedules_checked += len(jobs)
         plain = check_results.count(OK)
@@ -158,6 +164,7 @@ def decode(
                     State.SCHEDULED,
                     "",
                     each.body,
+                    via=each.via,
                 )
                 for each in schedules
                 if not each.inferred

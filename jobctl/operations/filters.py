@@ -1,15 +1,16 @@
 """Reads a store through the filters, so that they mean the same on every system."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
-from fnmatch import fnmatchcase
 
 from jobctl.backends.counting import latest, over_queues, tally
+from jobctl.backends.dispatch import dispatchers_of
 from jobctl.backends.gaps import Answer, Gap
 from jobctl.backends.store import Store
 from jobctl.common.batches import job_batches
 from jobctl.common.formatting import pluralize
+from jobctl.common.name_patterns import is_pattern, matching
 from jobctl.errors import JobctlError
 from jobctl.formats import payload_paths
 from jobctl.formats.payload import call_payload, load_json
@@ -72,22 +73,13 @@ def with_patterns(
     counts = store.counts(Selection(states=UNFINISHED | selection.states))
     traces = (counts, schedules, dropped or [])
     known = {each.wire_name for trace in traces for each in trace if each.wire_name}
+    known.update(each.via for each in counts if each.via)
     # One that matches nothing stays, since no name at all would mean every job.
     found = (
         [n] if n in known or not is_pattern(n) else matching(n, known) or [n]
         for n in selection.names
     )
     return replace(selection, names=frozenset().union(*found))
-
-
-def is_pattern(name: str) -> bool:
-    return "*" in name or "?" in name
-
-
-def matching(pattern: str, names: Iterable[str]) -> list[str]:
-    """Return the names that match a pattern of `*` and `?`."""
-    # Brackets are common in names, and so stand for themselves.
-    return [name for name in names if fnmatchcase(name, pattern.replace("[", "[[]"))]
 
 
 def select_jobs(
@@ -150,8 +142,14 @@ def _admitted(store: Store, selection: Selection, *, details: bool) -> Iterator[
     states, queues = selection.states, selection.queues
     jobs = (job for job in store.jobs(selection, details=details) if job.state in states)
     if selection.names or selection.versions:
-        jobs = (job for job in jobs if selection.admits_payload(job.wire_name, job.version))
+        admits = selection.admits_payload
+        jobs = (job for job in jobs if admits(_selected_name(job, selection), job.version))
     return (job for job in jobs if job.queue in queues) if queues else jobs
+
+
+def _selected_name(item: Job | Count, selection: Selection) -> str | None:
+    """Return the name to filter by: a dispatcher's own if that is selected, or else the inner."""
+    return item.via if item.via and item.via in selection.names else item.wire_name
 
 
 def select_counts(
@@ -167,9 +165,13 @@ def select_counts(
         counts = tally(select_jobs(store, selection, on_unreadable))
     else:
         counts = store.counts(selection, timed=timed)
-    counts = counts if by_queue else over_queues(counts)
+    counts = [
+        each
+        for each in counts
+        if selection.admits(_selected_name(each, selection), each.version, each.state)
+    ]
     return sorted(
-        (each for each in counts if selection.admits(each.wire_name, each.version, each.state)),
+        counts if by_queue else over_queues(counts),
         key=lambda each: (each.wire_name or "", each.version or 0, list(State).index(each.state)),
     )
 
@@ -226,7 +228,7 @@ def select_schedules(
         schedules += [each for each in defined if not any(map(each.is_copied_by, schedules))]
     return [
         each
-        for each in schedules
+        for each in dispatchers_of(store).schedules(schedules, selection.names)
         if selection.admits_payload(each.wire_name, None if each.inferred else each.version)
         and (not selection.queues or each.queue is None or each.queue in selection.queues)
     ]

@@ -76,7 +76,7 @@ def count_document(count: Count) -> dict[str, Any]:
 
 
 def schedule_document(schedule: Schedule) -> dict[str, Any]:
-    fields = ("id", "wire_name", "version", "queue", "spec", "next_at", "inferred")
+    fields = ("id", "wire_name", "version", "queue", "spec", "next_at", "inferred", "via")
     return {name: getattr(schedule, name) for name in fields}
 
 

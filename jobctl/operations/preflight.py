@@ -1,6 +1,6 @@
 """Runs the checks of `jobctl preflight`: whether the stored jobs will survive a deploy."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,14 +9,16 @@ from typing import NamedTuple
 from jobctl.backends.gaps import Answer
 from jobctl.backends.store import Store
 from jobctl.common.formatting import format_duration, pluralize
+from jobctl.common.name_rules import NO_NAME_RULES, NameRules
 from jobctl.common.redaction import redact
+from jobctl.compat.deployed_changes import breaking_changes
 from jobctl.compat.fixtures import check_fixtures
 from jobctl.compat.manifest_diff import ManifestDiff, review
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import Job, Selection, Verdict
 from jobctl.operations.decode import VerdictGroup, decode, open_gaps
 from jobctl.operations.drain import drain_status
-from jobctl.operations.drain_model import UNSEEN, Drain, Question, Terms
+from jobctl.operations.drain_model import RECENT, UNSEEN, Drain, Question, Terms
 from jobctl.operations.recent import (
     HIDES_TRAFFIC,
     SHORTEST_PERIOD,
@@ -25,17 +27,17 @@ from jobctl.operations.recent import (
     check_sightings,
     read_recent,
 )
+from jobctl.operations.renames import Rename, renames_of
 from jobctl.operations.verdicts import check_jobs
 from jobctl.operations.worker_verdicts import WorkersChecker
 from jobctl.registry.checker import Checker
-
-RECENT = "recent"  # the name of the step, and the word of --ignore that leaves it out
 
 _NOTHING_TO_COMPARE = (
     "There is no manifest, and what the live workers run is not known, so a removed name would go "
     "unnoticed unless it was enqueued lately. "
 )
 _RECORD = "Run `jobctl manifest write` on the deployed code, and commit the file."
+_ACCEPT_CHANGE = "If no job is affected, run `jobctl manifest write` and commit the file."
 _ACCEPT = (
     "A decoder lists no names. Add a folder of JSON Schema files as a --registry, or drain each "
     f"name that you remove, and add --ignore {UNSEEN}."
@@ -80,6 +82,8 @@ class Preflight:
     open_store: Callable[[], Store]
     terms: Terms
     allowed: Collection[Verdict]
+    rules: NameRules = NO_NAME_RULES
+    renames: list[Rename] = field(default_factory=list)  # set by `steps`
 
     def steps(
         self, code: Checker | None, manifest: Path, fixtures: Path
@@ -96,12 +100,12 @@ class Preflight:
         name = "decode"
         try:
             store = self.open_store()
-            yield self._check_jobs(store)
+            yield self._check_jobs(store, reviewed)
             if RECENT not in self.terms.ignore:
                 name = RECENT
                 yield self._check_recent(store)
             name = "drain"
-            yield self._check_drains(store, reviewed)
+            yield self._check_drains(store, code, reviewed)
         except UsageError:
             raise
         except JobctlError as error:
@@ -115,17 +119,19 @@ class Preflight:
         findings = [
             StepFinding(_exit_code_for(each.verdict), f"{each.verdict}: {each.detail}", *each[:2])
             for each in problems
-            if each.verdict not in self.allowed
+            if each.verdict not in (*self.allowed, *self.rules.rules_for(each.wire_name).allow)
         ]
         return PreflightStep("fixtures", pluralize(checked, "fixture"), findings)
 
-    def _check_jobs(self, store: Store) -> PreflightStep:
+    def _check_jobs(self, store: Store, reviewed: ManifestDiff | None) -> PreflightStep:
         """Check that each unfinished job and each schedule decodes."""
         doubts, mentioned = open_gaps(store, Answer.PREFLIGHT, Selection(), self.terms)
         # The step `recent` reports the gaps that hide recent traffic.
         findings = [StepFinding(3, str(gap)) for gap in doubts if gap.unseen not in HIDES_TRAFFIC]
         notes = [StepFinding(0, gap.what) for gap in mentioned if gap.unseen not in HIDES_TRAFFIC]
         [report] = decode(store, [self.checker], Selection(), ignore=self.terms.ignore)
+        changes = reviewed.changes if reviewed else ()
+        self.renames = renames_of(store, self.checker, report.missing_names, changes)
         for each in report.blocking_findings(with_parked=False, allowed=self.allowed):
             amount = pluralize(each.count - each.parked, "schedule" if each.schedule else "job")
             findings.append(_finding(_exit_code_for(each.verdict), amount, each))
@@ -174,8 +180,13 @@ class Preflight:
         report = check_finished(store, self.checker, finished)
         return report.blocking_findings(with_parked=True, allowed=self.allowed)
 
-    def _check_drains(self, store: Store, reviewed: ManifestDiff | None) -> PreflightStep:
-        """Check that each name and version which this code drops has drained."""
+    def _check_drains(
+        self, store: Store, code: Checker | None, reviewed: ManifestDiff | None
+    ) -> PreflightStep:
+        """Check that each name and version which this code drops has drained.
+
+        With no manifest file, so must each name whose payloads it takes less of than the workers.
+        """
         deployed, findings = WorkersChecker(store), []
         recorded = reviewed.recorded if reviewed else None
         is_fleet_known = deployed.is_known and all(m.routes for m in deployed.manifests.values())
@@ -189,10 +200,16 @@ class Preflight:
             for version in manifest.jobs[owner].versions or [1]
         }
         questions = dict.fromkeys([*self._dropped(store, known), *self._still_sent(store, known)])
+        changed: dict[str, str] = {}
+        if code and not recorded:
+            changed = breaking_changes(code, deployed.manifests.values())
+        questions |= dict.fromkeys(Question(name, exact=True) for name in changed)
         drains = drain_status(store, self.checker, list(questions), self.terms)
-        findings += [_drain_finding(drain) for drain in drains if not drain.drained]
+        findings += [_drain_finding(drain, changed) for drain in drains if not drain.drained]
         dropped = "name or version" if len(questions) == 1 else "names or versions"
         checked = f"{len(questions):,} {dropped} that this code drops"
+        if changed:
+            checked += " or breaks"
         if self.terms.ignore:
             checked += f"; ignoring {', '.join(sorted(self.terms.ignore))}"
         return PreflightStep("drain", checked, findings)
@@ -250,10 +267,12 @@ def _describe_traffic(traffic: RecentTraffic, names: int, period: str) -> str:
     return text
 
 
-def _drain_finding(drain: Drain) -> StepFinding:
-    """Say why a name or version is not known to be drained."""
+def _drain_finding(drain: Drain, changed: Mapping[str, str]) -> StepFinding:
+    """Say why a name or version is not known to be drained, and what change makes that matter."""
     answer = "Not drained." if drain.reasons else "Cannot tell if it is drained."
     detail = " ".join([answer, *(drain.reasons or drain.doubts)])
+    if change := changed.get(drain.question.name or ""):
+        detail = f"Compared with the live workers, {change}. {detail} {_ACCEPT_CHANGE}"
     version = min(drain.question.versions, default=None)
     return StepFinding(drain.exit_code, detail, drain.question.name, version)
 
