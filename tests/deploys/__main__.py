@@ -61,7 +61,9 @@ def changes_for(label, asked):
 def import_jobctl():
     """Import it once, and not in each of the processes that are forked."""
     for module in pkgutil.walk_packages(jobctl.__path__, "jobctl."):
-        if "django" not in module.name and not module.name.endswith(("__main__", "testing")):
+        # Importing a module `*_auto` would guard every application.
+        has_effects = module.name.endswith(("__main__", "testing", "_auto"))
+        if "django" not in module.name and not has_effects:
             importlib.import_module(module.name)
     gc.freeze()
 
