@@ -97,6 +97,7 @@ def test_wait_blocks_until_the_drain_or_the_limit(queue):
 def test_wait_must_itself_see_the_quiet_period(queue):
     queue.add(State.READY, "other", emails(1))
     queue.work()
+    queue.sql(f"UPDATE {queue.table} SET enqueued_at = ?", from_now(days=-1).isoformat())
 
     assert jobctl("drain-status", "send-email").code == 0
     result = jobctl("drain-status", "send-email", "--wait", "0.3s")
