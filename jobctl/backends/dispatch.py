@@ -4,7 +4,7 @@ It wraps an adapter, which reads and writes stored names only.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -22,6 +22,7 @@ from jobctl.formats.guard_records import OTHER_NAMES
 from jobctl.model import (
     CheckResult,
     Count,
+    Dropped,
     Edit,
     Job,
     Payload,
@@ -158,7 +159,7 @@ class DispatchStore(_StoreWithRules):
         return replace(selection, names=names, where=())
 
     def _stored_names(self) -> frozenset[str]:
-        """Return the dispatchers' names, with each pattern replaced by the names that it matches."""
+        """Return the dispatchers' names, and the stored names that their patterns match."""
         if not self.dispatchers.has_patterns:
             return self.dispatchers.names
         counts = self._adapter.counts(Selection(states=_EVERY_STATE))
@@ -212,9 +213,10 @@ class DispatchStore(_StoreWithRules):
             (each.wire_name, each.last_enqueued_at) for each in adapter.guard_records.traffic()
         ]
         since = adapter.now() - _DROPPED_WITHIN
-        for read in filter(
-            None, [adapter.dropped, adapter.app_store and adapter.app_store.dropped]
-        ):
+        readers: list[Callable[[datetime], list[Dropped] | None]] = [adapter.dropped]
+        if adapter.app_store and adapter.app_store.dropped:
+            readers.append(adapter.app_store.dropped)
+        for read in readers:
             with suppress(JobctlError):  # a drain makes the same read, and reports that
                 times += ((each.wire_name or "", each.last_at) for each in read(since) or ())
         return [

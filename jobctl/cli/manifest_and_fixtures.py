@@ -1,7 +1,7 @@
 """The commands `jobctl manifest` and `jobctl fixtures`."""
 
 import shlex
-from os.path import commonprefix
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -209,8 +209,9 @@ def _as_pattern(names: list[str]) -> list[str]:
     """Return one pattern for many names, or else the few names themselves."""
     if len(names) <= _MOST_ACCEPT_FLAGS:
         return names
-    package, dot, _ = commonprefix(names).rpartition(".")
-    return [f"{package}{dot}*"]
+    packages = (name.split(".")[:-1] for name in names)
+    shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*packages, strict=False))
+    return [".".join([*(parts[0] for parts in shared), "*"])]
 
 
 def _name_count(reviewed: ManifestDiff) -> str:

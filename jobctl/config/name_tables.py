@@ -56,4 +56,4 @@ def _parse_verdicts(value: object, where: str) -> frozenset[Verdict]:
     words = value if isinstance(value, list) else [value]
     if not all(isinstance(word, str) for word in words):
         raise UsageError(f'{where} must be a list of verdicts, like ["unchecked"].')
-    return choices(words, _ALLOWABLE, where)
+    return choices(map(str, words), _ALLOWABLE, where)

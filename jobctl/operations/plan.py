@@ -33,6 +33,7 @@ from jobctl.model import (
     State,
 )
 from jobctl.operations.filters import (
+    UnreadablePayloads,
     gaps_in,
     select_counts,
     select_jobs,
@@ -250,7 +251,8 @@ def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
     plan.notes += unseen_stalls(store, selection)
     missing_ids, missing_names, found = set(selection.ids), set(selection.names), False
     missing_queues = set(selection.queues)
-    for job in select_jobs(store, selection):
+    unreadable = UnreadablePayloads()
+    for job in select_jobs(store, selection, unreadable.add):
         # An unreadable version counts against every version, but is not changed on a guess.
         if selection.versions and job.version is None:
             continue
@@ -274,6 +276,8 @@ def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
             )
     missing = replace(selection, names=frozenset(missing_names))
     _note_typos(store, missing, missing_queues, plan)
+    plan.notes += unreadable.doubts
+    plan.has_suspect_filter |= bool(unreadable.count)
     if is_parked and (missing_names or not (found or selection.ids)):
         _note_near_matches(store, missing, plan)
         plan.has_suspect_filter |= bool(
@@ -295,7 +299,7 @@ def _note_near_matches(store: Store, selection: Selection, plan: Plan) -> None:
     """Tell the plan of parked jobs that are in another state, or have a similar name."""
     parked = select_counts(store, replace(selection, names=frozenset(), states=PARKED))
     for each in parked:
-        named = not selection.names or each.wire_name in selection.names
+        named = not selection.names or bool({each.wire_name, each.via} & selection.names)
         if named and each.state not in selection.states:
             plan.in_other_states[each.wire_name, each.state] += each.count
     if selection.names and (number := count_nameless(parked, selection.states)):

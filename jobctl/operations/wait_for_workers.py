@@ -63,7 +63,8 @@ def await_workers(
     """Wait until the live workers can all take the selected jobs, or time is up."""
     deadline = time.monotonic() + limit.total_seconds()
     counts = select_counts(store, selection, by_queue=True)
-    kinds = [JobKind(each.queue, each.wire_name, each.version) for each in counts if each.wire_name]
+    named = (each for each in counts if each.wire_name)
+    kinds = [JobKind(each.queue, each.via or each.wire_name, each.version) for each in named]
     if code:  # no deploy of this code will take the jobs that it refuses itself
         check_results = check_jobs(store, code, [Job.bare(*kind[1:]) for kind in kinds])
         hopeful = (Verdict.OK, Verdict.UNCHECKED)

@@ -34,7 +34,7 @@ class WorkersChecker(Checker):
     def __init__(self, store: Store, code: Checker | None = None, *, may_ask: bool = False) -> None:
         """With `may_ask`, workers that would throw away a job are sent a message."""
         super().__init__(caveats=code.caveats if code else ())
-        self._store, self._code = store, code
+        self._store, self._own_code = store, code
         self._has_asked = may_ask and store.traits.drops_unrouted
         self.fleet = store.ask_workers() if self._has_asked else store.fleet()
         releases = sorted({each.release for each in self.fleet.live if each.release})
@@ -104,10 +104,10 @@ class WorkersChecker(Checker):
     @property
     def checkers(self) -> list[Checker]:
         """The code, if it is given, and each manifest that a live worker has published."""
-        return list(filter(None, [self._code, *self._checkers.values()]))
+        return list(filter(None, [self._own_code, *self._checkers.values()]))
 
     def check(self, jobs: Sequence[Job]) -> list[CheckResult]:
-        check_results = self._code.check(jobs) if self._code else [OK] * len(jobs)
+        check_results = self._own_code.check(jobs) if self._own_code else [OK] * len(jobs)
         places: dict[str | None, list[int]] = defaultdict(list)
         for at, job in enumerate(jobs):
             places[job.queue].append(at)
@@ -133,7 +133,7 @@ class WorkersChecker(Checker):
         for at, job in enumerate(jobs):
             # A worker publishes its own tasks, and seldom the names that a dispatcher calls.
             if job.via and checker.route(str(job.wire_name)) is NO_HANDLER:
-                check_results[at] = OK if self._code else _INNER_NAME
+                check_results[at] = OK if self._own_code else _INNER_NAME
         if checker.apps:
             return check_results
         return [
@@ -145,10 +145,10 @@ class WorkersChecker(Checker):
         return list(dict.fromkeys([wire_name, *names]))
 
     def schedules(self) -> Sequence[Schedule] | None:
-        return self._code.schedules() if self._code else None
+        return self._own_code.schedules() if self._own_code else None
 
     def has_schedules_of(self, wire_name: str) -> bool:
-        return bool(self._code and self._code.has_schedules_of(wire_name))
+        return bool(self._own_code and self._own_code.has_schedules_of(wire_name))
 
 
 def _parsed(text: str) -> manifest.Manifest | None:

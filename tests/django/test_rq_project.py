@@ -50,9 +50,10 @@ def test_handlers_are_anywhere_in_the_project_and_nothing_else_is_imported(proje
     assert "Zen of Python" not in result.text
 
     assert project.jobctl("manifest", "write").code == 0
-    assert list(json.loads((project.folder / "jobs.manifest.json").read_text())["jobs"]) == [
-        "shop.tasks.charge"
-    ]
+    recorded = json.loads((project.folder / "jobs.manifest.json").read_text())["jobs"]
+    assert set(recorded) == {*fine, "django.core.mail.mail_admins"}
+    assert not (project.folder / "wiped").exists()
+    assert project.jobctl("manifest", "check").code == 0
 
 
 def test_the_guards_registry_joins_the_projects_functions(project, redis_url):

@@ -15,6 +15,7 @@ from tests.harnesses.procrastinate import Procrastinate
 from tests.support import rq_app
 from tests.support.celery_app import CeleryApp
 from tests.support.command import installed, jobctl
+from tests.support.servers import wait_for
 
 OPS = """
 import json
@@ -320,3 +321,36 @@ def test_a_verdict_is_allowed_only_for_the_names_that_say_so(rq):
     assert (requeue["requeued"], requeue["skipped"]) == (1, {"unchecked": 1})
     edit = ("edit", "vendor.sync", "--set-arg", "full=true", "--yes")
     assert rq.judge(*edit)["edited"] == 1
+
+
+@pytest.mark.slow
+def test_a_guards_count_of_the_dispatcher_counts_against_each_inner_name(make):
+    with make(OnCelery) as app:
+        with Path("app.py").open("a") as source:
+            print("from jobctl.guards.celery import install\ninstall(app)", file=source)
+        app.app.python("run_job.delay('ops.Report', site='ams')")
+        app.work("report-ams")
+        drain = ("drain-status", "ops.Backup", "--ignore", "schedules")
+        assert "run_job was enqueued lately" in installed(*drain).text
+        assert installed(*drain).code == 3
+        wait_for(lambda: installed(*drain, "--quiet-for", "0").code == 0, what="the drain")
+
+        # The worker publishes only the dispatcher, and that is all that it needs.
+        app.app.python("run_job.apply_async(['ops.Backup'], {'device': 'a'}, countdown=3600)")
+        assert (
+            app.judge("decode", *(f"--registry={each}" for each in ("app:app", "ops", "@workers")))[
+                "checked"
+            ]
+            == 1
+        )
+        findings = app.judge("decode", "--registry", "@workers", code=3)["findings"]
+        assert rows(findings, "wire_name", "verdict") == [("ops.Backup", "unchecked")]
+
+
+def test_a_change_says_how_many_payloads_where_could_not_read(rq):
+    job = Queue(connection=rq.client).enqueue("core.run_job", class_path="ops.Backup")
+    rq.client.hset(job.key, "data", b"damaged")
+    result = jobctl(
+        "discard", "--where", "device=z", "--state", "ready", "--dry-run", "--registry", ""
+    )
+    assert "could not read the payload of 1 job" in result.text
