@@ -81,7 +81,8 @@ class Gap(NamedTuple):
     is_in_code: bool = False
     # For RECENT_ENQUEUES: the latest enqueue that it can hide. A quiet period since then closes it.
     until: datetime | None = None
-    # For RECENT_ENQUEUES: `until` is an enqueue of unknown name, which no watching explains.
+    # For RECENT_ENQUEUES: `until` is the time of a job that left no trace, and not the start of the
+    # history that the store keeps. `drain-status --wait` then cannot close the gap by watching.
     is_enqueue: bool = False
 
     def affects(self, answer: Answer) -> bool:
