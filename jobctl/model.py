@@ -297,6 +297,7 @@ class Count:
     last_due_at: datetime | None = None
     last_enqueued_at: datetime | None = None
     stuck: int = 0
+    undecodable: int = 0  # retrying, after an attempt that could not decode the payload
     running_since: datetime | None = None  # the earliest start among running jobs
     via: str | None = None  # the stored name of some of them, where that is a dispatcher
 

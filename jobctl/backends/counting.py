@@ -30,6 +30,7 @@ def tally(jobs: Iterable[Job], *, timed: bool = True) -> list[Count]:
         count.orphans += job.obstacle is SkipReason.MISSING
         count.stalled += bool(job.stalled)
         count.unrouted += job.state is State.RETRYING and job.reason == Verdict.NO_HANDLER
+        count.undecodable += job.state is State.RETRYING and job.reason == Verdict.UNDECODABLE
         count.stuck += bool(job.stuck)
         if job.started_at and job.state is State.RUNNING:
             count.running_since = earliest(count.running_since, job.started_at)
@@ -67,6 +68,7 @@ def merged(counts: Iterable[Count]) -> list[Count]:
             total.orphans += count.orphans
             total.stalled += count.stalled
             total.unrouted += count.unrouted
+            total.undecodable += count.undecodable
             total.stuck += count.stuck
             total.running_since = earliest(total.running_since, count.running_since)
             total.untimed |= count.untimed

@@ -71,7 +71,8 @@ def _offers(command: Any, words: list[str], start: str) -> Iterable[str]:
         return _values(last)
     if start.startswith("-"):
         return ["--help", *(name for each in options for name in each.opts if name[1] == "-")]
-    if any(each.metavar in ("NAME", "[NAME]...") for each in command.params if each not in options):
+    arguments = (each.metavar for each in command.params if each not in options)
+    if any(each in ("NAME", "[NAME]", "[NAME]...") for each in arguments):
         return _wire_names(command.make_context("", words, resilient_parsing=True).params)
     return ()
 

@@ -90,6 +90,11 @@ def _failed_recently(job: Job, now: datetime) -> bool:
     return job.state is not State.QUARANTINED and now - (job.failed_at or now) < RECENT
 
 
+def _died_undecodable(job: Job, now: datetime) -> bool:
+    """Return whether a job died in the last day of an error that decoding its payload gives."""
+    return job.reason == Verdict.UNDECODABLE and _failed_recently(job, now)
+
+
 METRICS: dict[str, Metric] = {
     "ready": _state_metric(State.READY),
     "scheduled": _state_metric(State.SCHEDULED),
@@ -197,6 +202,7 @@ METRICS: dict[str, Metric] = {
             "stranded_jobs",
             "Jobs that became dead or failed in the last day, and will not decode.",
         ),
+        parked_test=_died_undecodable,  # a registry's verdicts replace this count
     ),
     "evictable": Metric(
         text="the store may evict jobs when its memory is full",
@@ -297,10 +303,11 @@ def _add_verdicts(
         _add_stranded(found, store, checker, selection, report)
     else:
         found.partial.update(NEED_A_REGISTRY)
-    # Where no registry can say whether the handler is back, the last attempt does.
+    # Where no registry can say whether a job will run now, its last attempt does.
     for each in found.counts:
-        if each.unrouted and (not checker or values["unchecked"][each.wire_name]):
-            values["will-fail"][each.wire_name] += each.unrouted
+        failing = each.unrouted + each.undecodable
+        if failing and (not checker or values["unchecked"][each.wire_name]):
+            values["will-fail"][each.wire_name] += failing
 
 
 def _add_stranded(
@@ -310,6 +317,7 @@ def _add_stranded(
 
     Only the names that have a finding in `report` are read again, to learn when they failed.
     """
+    found.values["stranded"].clear()
     suspects = {each.wire_name for each in report.parked_findings}
     states = {State.DEAD, State.FAILED} & {each.state for each in found.counts}
     if not (suspects and states):
@@ -328,6 +336,8 @@ def _add_stranded(
                 found.values["stranded"][job.wire_name] += 1
             elif result.verdict is Verdict.UNCHECKED:
                 found.partial.add("stranded")
+                if _died_undecodable(job, found.as_of):
+                    found.values["stranded"][job.wire_name] += 1
 
 
 def _add_oldest_running(found: Measurements, store: Store) -> None:

@@ -6,8 +6,9 @@ import pytest
 
 from jobctl.backends.gaps import Gap, Unseen
 from jobctl.backends.liveness import Fleet
+from jobctl.backends.recent import SAMPLE_SIZE
 from jobctl.backends.sql.store import SqlStore
-from jobctl.model import State, Worker, WorkerState
+from jobctl.model import UNFINISHED, State, Worker, WorkerState
 from jobctl.operations.unserved_queues import queue_coverage
 from tests.contract.shortcuts import emails
 from tests.contract.test_recent import code, preflight
@@ -29,6 +30,23 @@ def test_an_older_finished_job_is_a_note_unless_the_quiet_period_reaches_it(queu
 
     assert (exit_code, [each["wire_name"] for each in steps["recent"]["notes"]]) == (0, ["gone"])
     assert preflight(*code(), "--quiet-for", "3h")[1]["recent"]["exit"] == 1
+
+
+def test_the_gates_read_only_a_sample_of_the_finished_jobs(queue, monkeypatch):
+    queue.seed(State.FINISHED, "send-email", {"to": "a"}, 3 * SAMPLE_SIZE)
+    asked, counts = set(), SqlStore.counts
+
+    def spy(store, selection, **options):
+        asked.update(selection.states)
+        return counts(store, selection, **options)
+
+    monkeypatch.setattr(SqlStore, "counts", spy)
+
+    exit_code, steps = preflight(*code())
+
+    assert (exit_code, jobctl("check", *code()).code) == (0, 0)
+    assert steps["recent"]["checked"].startswith(f"{SAMPLE_SIZE} finished jobs")
+    assert asked == UNFINISHED
 
 
 def test_a_verdict_on_a_finished_job_can_be_allowed(queue):

@@ -157,7 +157,7 @@ def test_a_user_with_no_home_is_asked_for_a_journal(queue, monkeypatch):
 
 
 def test_the_example_crontab_loads_its_settings_and_is_silent_when_all_is_well(queue, tmp_path):
-    queue.add(State.DEAD, "send-email", [{}])
+    queue.add(State.DEAD, "send-email", [{"to": "a@example.com"}])
     Path("app.py").write_text(REGISTRY)
     Path("jobctl.env").write_text(
         f"JOBCTL_URL={queue.url}\nJOBCTL_REGISTRY=app:registry\nJOBCTL_JOURNAL=journal\n"
