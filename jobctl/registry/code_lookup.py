@@ -5,10 +5,12 @@ A payload is data, so no name in it causes any other import.
 
 import sys
 from collections.abc import Collection
+from contextlib import suppress
 from enum import Enum, auto
 from importlib.util import find_spec
 from types import ModuleType
 
+from jobctl.errors import RegistryError
 from jobctl.formats.pickled_objects import PickledName
 from jobctl.registry.importing import import_application, submodules
 
@@ -17,7 +19,7 @@ class NotFound(Enum):
     """Why a look-up gave no value."""
 
     MISSING = auto()  # a worker would not find it either
-    NOT_IMPORTED = auto()  # it is in a module that jobctl does not import
+    NOT_IMPORTED = auto()  # it is in a module that jobctl does not import, or cannot
 
 
 class CodeLookup:
@@ -59,7 +61,11 @@ class CodeLookup:
             exists = last in submodules(parent)
         if not exists:
             return NotFound.MISSING
-        return import_application(name) if self._is_own(name) else NotFound.NOT_IMPORTED
+        if self._is_own(name):
+            # One job's module must not stop the verdicts on the others.
+            with suppress(RegistryError):
+                return import_application(name)
+        return NotFound.NOT_IMPORTED
 
     def _attribute(self, module: ModuleType | NotFound, parts: list[str]) -> object:
         """Return the value at a path of attributes in a module, or a NotFound."""

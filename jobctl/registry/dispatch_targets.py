@@ -12,6 +12,7 @@ from jobctl.registry.handler_decorators import ANY_KEYWORD
 if TYPE_CHECKING:  # it needs pydantic, which a command with no registry should not wait for
     from jobctl.registry.signatures import Signature
 
+_PASSING = (Verdict.OK, Verdict.LOSSY)
 _IMPORT_PATH = re.compile(r"[^\W\d]\w*([.:][^\W\d]\w*)+")
 
 
@@ -26,7 +27,9 @@ def doubt_dispatch(
 ) -> Any:
     """Apply `check`, but answer `unchecked` if the job's first argument is like an import path."""
     check_result = check(body)
-    if not (isinstance(body, Call) and check_result.verdict in (Verdict.OK, Verdict.LOSSY)):
+    # The result is bytes where the job is left to a decoder.
+    passes = isinstance(check_result, CheckResult) and check_result.verdict in _PASSING
+    if not (passes and isinstance(body, Call)):
         return check_result
     if body.args:
         path, first = "0", body.args[0]
