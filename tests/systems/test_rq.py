@@ -84,7 +84,7 @@ def test_what_cannot_be_read_is_unchecked_and_keeps_its_name(rq):
     assert (decode.code, decode.json["verdicts"]["unchecked"]) == (3, 4)
     assert {job["wire_name"] for job in listed().values()} == {
         "tasks.send",
-        "limit_denominator",
+        "fractions.Fraction.limit_denominator",
         None,
     }
 
