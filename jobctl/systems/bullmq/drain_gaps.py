@@ -24,7 +24,7 @@ _STALE = Gap(
 _TRIMMED = Gap(
     Unseen.RECENT_ENQUEUES,
     "A queue's events do not reach back over the quiet period.",
-    "Shorten --quiet-for, raise the queue's streams.events.maxLen, or add --ignore unseen.",
+    "Add --wait, raise the queue's streams.events.maxLen, or add --ignore unseen.",
 )
 _DELETED_BY_BULL = Gap(
     Unseen.RECENT_ENQUEUES,

@@ -36,6 +36,7 @@ _NO_TRACE = Gap(
     Unseen.RECENT_ENQUEUES,
     "Without the guard, a finished job leaves no trace for the quiet period.",
     f"{GUARD_ALL}, {_OR_IGNORE}",
+    is_enqueue=True,
 )
 
 

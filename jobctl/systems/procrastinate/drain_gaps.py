@@ -36,6 +36,7 @@ _DELETED = Gap(
     Unseen.RECENT_ENQUEUES,
     "Recent jobs have left no trace, as under --delete-jobs.",
     "Install the guard in workers and producers, or add --ignore unseen.",
+    is_enqueue=True,
 )
 
 

@@ -63,4 +63,4 @@ def _bare_name_gaps(names: frozenset[str], count: Count) -> Iterator[Gap]:
     elif count.last_enqueued_at:
         what = f"The method '{bare}' was enqueued lately, and its class was not recorded."
         step = "Give every worker and producer this release's guard, and wait out the quiet period."
-        yield Gap(Unseen.RECENT_ENQUEUES, what, step, until=count.last_enqueued_at)
+        yield Gap(Unseen.RECENT_ENQUEUES, what, step, until=count.last_enqueued_at, is_enqueue=True)
