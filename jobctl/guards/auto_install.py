@@ -6,11 +6,15 @@ import runpy
 import shutil
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
 from jobctl.guards.configured_registry import configured_registry
 from jobctl.registry.registry import Registry
+
+# A guard makes sample instances, to check its library's private names.
+_is_installing = ContextVar("jobctl_is_installing", default=False)
 
 
 def guard_every(kind: Any, install: Callable[[Any, Registry | None], None]) -> None:
@@ -21,8 +25,13 @@ def guard_every(kind: Any, install: Callable[[Any, Registry | None], None]) -> N
     registry, original = configured_registry(), kind.__init__
 
     def guard(instance: Any) -> None:
-        if not hasattr(instance, "jobctl_registry"):
+        if _is_installing.get() or hasattr(instance, "jobctl_registry"):
+            return
+        token = _is_installing.set(True)
+        try:
             install(instance, registry)
+        finally:
+            _is_installing.reset(token)
 
     @wraps(original)
     def initialize(instance: Any, *args: Any, **options: Any) -> None:

@@ -89,6 +89,7 @@ def _read_results(rows: Any) -> Iterator[Result]:
             row.worker,
             *error,
             storable(row.traceback) if row.traceback else None,
+            has_started=getattr(row, "date_started", None) is not None,
         )
 
 

@@ -41,11 +41,12 @@ class Result(NamedTuple):
     error_type: str | None = None
     error_text: str | None = None  # None unless the result is JSON
     traceback: str | None = None
+    has_started: bool = False  # recorded only by django-celery-results, with `task_track_started`
 
     @property
     def is_unregistered(self) -> bool:
         """Whether a worker had no such task. With a traceback, a task that ran raised the error."""
-        return self.error_type == "NotRegistered" and not self.traceback
+        return self.error_type == "NotRegistered" and not (self.traceback or self.has_started)
 
     @property
     def is_passed_on(self) -> bool:
