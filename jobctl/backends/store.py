@@ -201,6 +201,13 @@ class Store(Protocol):
         """Return the jobs that the queue threw away, or None if it may have and cannot tell."""
         return []
 
+    def deleted_failures(self, since: datetime) -> list[Dropped]:
+        """Count by name the jobs that failed with an error of their own, and were then deleted.
+
+        They are not among the `dropped` ones. Only a registry can say whether they had a handler.
+        """
+        return []
+
     def recent(self, since: datetime) -> Recent:
         """Return what the store keeps of the jobs that were enqueued since then, and have gone.
 

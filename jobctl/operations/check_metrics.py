@@ -8,6 +8,7 @@ from enum import IntEnum
 
 from jobctl.backends.counting import over_queues
 from jobctl.backends.gaps import Answer, Gap, Unseen
+from jobctl.backends.recent import Sighting
 from jobctl.backends.store import Store
 from jobctl.common.batches import job_batches
 from jobctl.model import (
@@ -30,6 +31,7 @@ from jobctl.operations.filters import (
     select_dropped,
     select_jobs,
 )
+from jobctl.operations.recent import RecentTraffic, check_sightings
 from jobctl.operations.unserved_queues import due_queues, queue_coverage
 from jobctl.operations.verdicts import check_jobs
 from jobctl.registry.checker import Checker
@@ -301,6 +303,7 @@ def _add_verdicts(
             if finding.verdict is not Verdict.UNCHECKED:
                 found.failing_parked += finding.parked
         _add_stranded(found, store, checker, selection, report)
+        _add_deleted_failures(found, store, checker, selection)
     else:
         found.partial.update(NEED_A_REGISTRY)
     # Where no registry can say whether a job will run now, its last attempt does.
@@ -338,6 +341,23 @@ def _add_stranded(
                 found.partial.add("stranded")
                 if _died_undecodable(job, found.as_of):
                     found.values["stranded"][job.wire_name] += 1
+
+
+def _add_deleted_failures(
+    found: Measurements, store: Store, checker: Checker, selection: Selection
+) -> None:
+    """Add to `dropped` the jobs that failed and were deleted, and whose name has no handler."""
+    numbers = {
+        name: number
+        for name, number, _ in store.deleted_failures(found.as_of - RECENT)
+        if name and (not selection.names or name in selection.names)
+    }
+    if not numbers:
+        return
+    sightings = [Sighting(name, None, None, found.as_of) for name in numbers]
+    for sighting, result in check_sightings(store, checker, RecentTraffic((), (), sightings, ())):
+        if result.verdict is Verdict.NO_HANDLER:
+            found.values["dropped"][sighting.wire_name] += numbers[sighting.wire_name]
 
 
 def _add_oldest_running(found: Measurements, store: Store) -> None:

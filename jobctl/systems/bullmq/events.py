@@ -44,6 +44,7 @@ class QueueEvents:
         self.added: dict[bytes, Event] = {}
         self.duplicated: dict[bytes, Event] = {}  # by the id of the job that was there first
         self.rejected: dict[bytes, Event] = {}  # it last failed to route or decode
+        self.failed: dict[bytes, Event] = {}  # it last failed with any other error
         # Of jobs that are gone, since a later job has taken their id.
         self.added_earlier: list[Event] = []
         self.rejected_earlier: list[Event] = []
@@ -99,6 +100,7 @@ class QueueEvents:
         """Note that a job's run began, ended or stalled."""
         if kind in _UNDOES_A_FAILURE:
             self.rejected.pop(member, None)
+            self.failed.pop(member, None)
         if kind == b"active":
             self._started[member] = stamp
         elif kind in _ENDS_A_RUN:
@@ -110,6 +112,8 @@ class QueueEvents:
         name = self._name_of(member) or unrouted_name(error)
         if quarantine_reason(error, name or b""):
             self.rejected[member] = Event(name, stamp)
+        elif name:
+            self.failed[member] = Event(name, stamp)
 
 
 def read_events(space: Namespace, since: datetime | None = None) -> dict[bytes, QueueEvents]:

@@ -75,14 +75,31 @@ def dropped(
     )
     lost = [event for _, event in _gone(space, rejected)]
     lost += [e for own in events.values() for e in own.rejected_earlier if _is_since(e, since)]
+    if lost or _shows_every_job(space, events, since):
+        return _count_by_name(lost)
+    return None
+
+
+def deleted_failures(
+    space: Namespace, events: Mapping[bytes, QueueEvents], since: datetime
+) -> list[Dropped]:
+    """Count by name the jobs that failed with any other error, and that `removeOnFail` deleted."""
+    failed = (
+        (base, member, event)
+        for base, own in events.items()
+        for member, event in own.failed.items()
+        if _is_since(event, since)
+    )
+    return _count_by_name(event for _, event in _gone(space, failed))
+
+
+def _count_by_name(events: Iterable[Event]) -> list[Dropped]:
     by_name: dict[str | None, Dropped] = {}
-    for event in lost:
+    for event in events:
         name = text(event.name) if event.name else None
         _, number, last_at = by_name.get(name, Dropped(name, 0, None))
         by_name[name] = Dropped(name, number + 1, latest(last_at, event.at))
-    if by_name or _shows_every_job(space, events, since):
-        return list(by_name.values())
-    return None
+    return list(by_name.values())
 
 
 def _shows_every_job(

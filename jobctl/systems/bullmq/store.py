@@ -77,6 +77,7 @@ class BullMQStore(RedisStore):
         self._rules = Retention(self._space, retention)
         self._counters = drain_gaps.Counters()
         self._events: dict[bytes, QueueEvents] | None = None  # as the last search read them
+        self._period: tuple[datetime, dict[bytes, QueueEvents]] | None = None
         old = old_queues(self._space)
         self._planner = writes.WritePlanner(self._space, old)
         refusal = server.refuses_writes(namespace, runs_on_cluster=True)
@@ -120,11 +121,19 @@ class BullMQStore(RedisStore):
     def dropped(self, since: datetime) -> list[Dropped] | None:
         return recent.dropped(self._space, self._events_since(since), since)
 
+    def deleted_failures(self, since: datetime) -> list[Dropped]:
+        return recent.deleted_failures(self._space, self._events_since(since), since)
+
     def recent(self, since: datetime) -> Recent:
         return recent.read_recent(self._space, self._events_since(since), since)
 
     def _events_since(self, since: datetime) -> dict[bytes, QueueEvents]:
-        return self._events or read_events(self._space, since)
+        """Return the events. Two questions in a row about one period share a read."""
+        if self._events:
+            return self._events
+        if not self._period or self._period[0] != since:
+            self._period = since, read_events(self._space, since)
+        return self._period[1]
 
     def unknown_keys(self) -> Iterator[bytes]:
         return self._space.unknown_keys()
