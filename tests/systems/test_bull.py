@@ -86,6 +86,16 @@ def test_jobs_and_a_cron_job_beside_bullmq_are_not_drained(bull, redis_url):
         assert (done["discarded"], done["skipped"]) == (1, {"unsupported": 1})
 
 
+@pytest.mark.parametrize("name", ["de", "mail:de"])
+def test_a_queue_of_any_name_is_found(redis_url, monkeypatch, name):
+    monkeypatch.setenv("JOBCTL_URL", redis_url)
+    with closing(Bull(redis_url, queue=name)) as bull:
+        bull.enqueue("mail", {}, debounce={"id": "id"})
+
+        assert [job["id"] for job in listed()] == [f"{name}:1"]
+        assert drain("other").code == 0
+
+
 def test_a_paused_queue_is_read_and_said_to_be_paused(bull):
     bull.enqueue("mail", {})
     bull.on_queue("pause")

@@ -259,7 +259,7 @@ def test_a_removed_job_still_breaks_the_quiet_period_until_events_are_trimmed(qu
     queue.client.xtrim(queue.key("default:events"), 1, approximate=False)
 
     result = jobctl("drain-status", "mail")
-    assert (result.code, "streams.events.maxLen" in result.text) == (3, True)
+    assert (result.code, "--wait" in result.text) == (3, True)
 
 
 def test_a_drain_cannot_be_told_while_a_stalled_worker_is_still_connected(queue):

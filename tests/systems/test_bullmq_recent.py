@@ -287,3 +287,19 @@ def test_a_key_of_no_known_kind_is_searched_and_listed(queue):
 
     assert "default:overflow" in jobctl("doctor").out
     assert jobctl("drain-status", "resize").code == 3
+
+
+def test_a_busy_healthy_queue_passes_though_its_events_are_trimmed(queue, tmp_path):
+    (folder := tmp_path / "schemas").mkdir()
+    (folder / "send-email.json").write_text('{"type": "object", "required": ["to"]}')
+    queue.client.hset(queue.key("default:meta"), "opts.maxLenEvents", 100)
+    queue.enqueue("send-email", emails(200), removeOnComplete=10)
+    queue.work()
+    assert jobctl("manifest", "write", f"--registry={folder}").code == 0
+
+    with queue.worker():
+        result = jobctl("preflight", f"--registry={folder}")
+        assert result.code == 0, result.out
+        assert jobctl("check", f"--registry={folder}").code == 0
+        assert jobctl("drain-status", "resize").code == 3
+        assert jobctl("drain-status", "resize", "--quiet-for=1s", "--wait=60s").code == 0

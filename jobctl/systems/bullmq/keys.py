@@ -162,8 +162,12 @@ def find_prefixes(server: RedisServer) -> list[str]:
 
 def _with_counter(found: Collection[bytes]) -> list[bytes]:
     """Return what precedes each key that is named like a counter, and is no deduplication id."""
-    counters = (key for key in found if key.endswith(b":" + ID_COUNTER) and b":de:" not in key)
-    return sorted(key.removesuffix(ID_COUNTER) for key in counters)
+    bases = {key.removesuffix(ID_COUNTER) for key in found if key.endswith(b":" + ID_COUNTER)}
+
+    def is_deduplication(base: bytes) -> bool:
+        return any(base[: mark.start()] in bases for mark in re.finditer(rb"(?<=:)de:", base))
+
+    return sorted(base for base in bases if not is_deduplication(base))
 
 
 def _counting(server: RedisServer, bases: list[bytes]) -> list[bytes]:
