@@ -85,6 +85,7 @@ def test_rivers_decoding_errors_are_quarantined_only_if_they_name_the_jobs_own_t
         *[("dead", "undecodable")] * 3,
         ("dead", "exhausted"),
     ]
+    assert (metric("will-fail"), metric("stranded")) == (4, 3)
     assert change("requeue")["requeued"] == 1
 
 
@@ -107,6 +108,7 @@ def test_elixirs_perform_that_has_no_clause_for_a_job_is_undecodable(elixir):
     )
 
     assert [reason for _, reason in explained(retrying)] == ["undecodable", "undecodable", None]
+    assert (metric("will-fail"), metric("stranded")) == (2, 1)
     assert explained(parked) == [
         ("quarantined", "undecodable"),
         ("dead", "undecodable"),
@@ -119,6 +121,7 @@ def test_a_table_whose_worker_retries_what_it_cannot_decode_says_so(point_at, po
     ids = table.add(State.RETRYING, "resize", [{}], error="Undecodable: no width")
 
     assert explained(ids) == [("retrying", "undecodable")]
+    assert metric("will-fail") == 1
 
 
 @pytest.mark.slow

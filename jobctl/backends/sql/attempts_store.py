@@ -121,6 +121,7 @@ class AttemptsStore(SqlStore):
         self, db: Database, jobs: Table, dialect: Dialect, retention: timedelta | None
     ) -> None:
         self.dialect = dialect
+        self._recurring_names: list[str] | None = None
         self.retention = dialect.retention if retention is None else retention
         known = {**_STATES, dialect.running: {State.RUNNING}, dialect.blocked: {State.BLOCKED}}
         labels = jobs.columns["state"].labels
@@ -166,12 +167,22 @@ class AttemptsStore(SqlStore):
             OR j.state = 'cancelled' AND j.{dialect.cancelled} >= {at})"""
 
     def schedules(self) -> list[Schedule]:
+        if self._recurring_names is None:
+            self._recurring_names = self._read_recurring_names()
+        return [Schedule(name, name, None, inferred=True) for name in self._recurring_names]
+
+    def _read_recurring_names(self) -> list[str]:
+        """Return the names of the periodic jobs. With no index on `meta`, this scans the table."""
         marked = self.db.literal(f'{{"{self.dialect.periodic}": true}}')
         rows = self.db.rows(
             f"SELECT DISTINCT {self.layout.wire_name} FROM {self.layout.table} j"
             f" WHERE j.{self.dialect.meta} @> {marked} ORDER BY 1"
         )
-        return [Schedule(name, name, None, inferred=True) for (name,) in rows]
+        return [name for (name,) in rows]
+
+    def renew(self) -> None:
+        super().renew()
+        self._recurring_names = None
 
     def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
         standing = (_RESCUED, self.unseen_schedules, _UNIQUE_INSERTS)

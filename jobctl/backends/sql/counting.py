@@ -33,8 +33,7 @@ def count_jobs(
     source = f"FROM {source or layout.table} j WHERE {where} GROUP BY 1, 2, 3, 4"
     query = _timed_query(db, layout, keys, source) if timed else f"SELECT {keys} {source}"
     with db.reading():
-        # The planner expects as many versions as payloads, and would sort the table to group it.
-        db.set_local(enable_sort="off")
+        db.group_by_hashing()
         # Many stamps mean "cannot be read".
         return merged(map(_count, db.rows(query, **parameters)))
 
@@ -52,10 +51,11 @@ def _timed_query(db: Database, layout: Layout, keys: str, source: str) -> str:
         times[2:] = [f"({lookup} WHERE {layout.key} = {end})" for end in times[2:]]
     return f"""
         SELECT g.name, g.stamp, g.state, g.queue, g.n, g.stalled, g.unrouted,
-               g.stuck, {db.unix("g.first_start")},
+               g.undecodable, g.stuck, {db.unix("g.first_start")},
                {", ".join(map(db.unix, times))}
         FROM (
             SELECT {keys}, min({due}) AS first_due, max({due}) AS last_due,
+                   count(*) FILTER (WHERE {layout.undecodable}) AS undecodable,
                    count(*) FILTER (WHERE {layout.stuck}) AS stuck, min({started}) AS first_start,
                    min({measure}) FILTER (WHERE {due} IS NULL) AS oldest, max({measure}) AS newest
             {source}
@@ -70,7 +70,8 @@ def _count(row: Row) -> Count:
     count = Count(name, read_stamp(stamp), STATES[state], number, 0, stalled, queue)
     count.unrouted = unrouted if count.state is State.RETRYING else 0
     if timed:
-        count.stuck, first_start, *times = timed
+        undecodable, count.stuck, first_start, *times = timed
+        count.undecodable = undecodable if count.state is State.RETRYING else 0
         count.running_since = from_unix(first_start)
         first_due, count.last_due_at, oldest, count.last_enqueued_at = map(from_unix, times)
         count.waiting_since = earliest(first_due, oldest)

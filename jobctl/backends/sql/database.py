@@ -170,6 +170,21 @@ class Database:
         rows = self.rows(sql, **parameters)
         return rows[0][0] if rows else None
 
+    def distinct(self, table: Table, expression: str) -> list[Any]:
+        """Return the values of an indexed column of `j`, with one look-up in its index for each.
+
+        DISTINCT would read every row.
+        """
+        first = f"SELECT min({expression}) FROM {table} j"
+        rows = self.rows(
+            f"""WITH RECURSIVE found (value) AS (
+                    {first} UNION ALL
+                    SELECT ({first} WHERE {expression} > found.value) FROM found
+                    WHERE value IS NOT NULL)
+                SELECT value FROM found WHERE value IS NOT NULL"""
+        )
+        return [value for (value,) in rows]
+
     def run_many(self, sql: str, parameters: Sequence[Mapping[str, Any]]) -> None:
         """Run a statement once for each set of parameters."""
         with self.reading() as connection, self._time_limited():
@@ -180,6 +195,19 @@ class Database:
         if self.is_postgres:
             calls = (f"set_config('{name}', :{name}, true)" for name in settings)
             self.rows(f"SELECT {', '.join(calls)}", **settings)
+
+    def group_by_hashing(self) -> None:
+        """Keep Postgres from sorting rows to group them, until the open transaction ends.
+
+        Its planner expects as many versions as payloads. It would sort the whole table, or read it
+        in the order of an index on names, which is ten times as slow as a scan.
+        """
+        if self.is_postgres:
+            # Through pg_settings, since the second is new in Postgres 13.
+            self.rows(
+                "SELECT set_config(name, 'off', true) FROM pg_settings"
+                " WHERE name IN ('enable_sort', 'enable_incremental_sort')"
+            )
 
     def reading(self) -> AbstractContextManager[sqlalchemy.Connection]:
         """Open a read-only snapshot, or join the transaction that is already open."""

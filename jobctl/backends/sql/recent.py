@@ -55,8 +55,7 @@ def _thinning_steps(
 ) -> dict[str, int]:
     """Return, for each large group, the number of its rows of which one is to be kept."""
     with db.reading():
-        # The planner expects as many groups as rows, and would sort the table to group it.
-        db.set_local(enable_sort="off")
+        db.group_by_hashing()
         query = f"""SELECT {group}, count(*) / {_KEPT_OF_A_GROUP} {source}
             GROUP BY 1 HAVING count(*) >= {2 * _KEPT_OF_A_GROUP}"""
         return dict(db.rows(query, **parameters))

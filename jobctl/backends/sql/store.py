@@ -178,10 +178,13 @@ class SqlStore(BaseStore):
     def recent(self, since: datetime) -> Recent:
         now, name = self.now(), self.layout.wire_name
         sample = self._read_finished(self._sample_ids(since))
-        is_other = f"NOT ({self.db.among(name, 'names')})"
-        sampled = storable({job.wire_name for job in sample if job.wire_name})
-        older = self._newest_ids(now - NEWEST_WITHIN, name, 1, is_other, names=sampled)
+        is_other, names = self.other_names_filter({job.wire_name or "" for job in sample})
+        older = self._newest_ids(now - NEWEST_WITHIN, name, 1, is_other, names=names)
         return sample_finished([*sample, *self._read_finished(older)], since, now)
+
+    def other_names_filter(self, names: set[str]) -> tuple[str, list[str]]:
+        """Return SQL for the jobs that have none of these names, and its parameter `names`."""
+        return f"NOT ({self.db.among(self.layout.wire_name, 'names')})", storable(names)
 
     def recent_filter(self, since: datetime) -> str:
         """Return SQL that holds for each finished job that was enqueued since then.

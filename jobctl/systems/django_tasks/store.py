@@ -156,15 +156,7 @@ class DjangoTasksStore(SqlStore):
 
     @cached_property
     def _stored_backends(self) -> list[str]:
-        """The backends that have jobs. It steps through their index, where DISTINCT reads all."""
-        first = f"SELECT min(backend_name) FROM {self.layout.table}"
-        rows = self.db.rows(
-            f"""WITH RECURSIVE found (name) AS (
-                    {first} UNION ALL
-                    SELECT ({first} WHERE backend_name > name) FROM found WHERE name IS NOT NULL)
-                SELECT name FROM found WHERE name IS NOT NULL"""
-        )
-        return [name for (name,) in rows]
+        return self.db.distinct(self.layout.table, "j.backend_name")
 
     def _backend_problem(self, backend: str, queue: str | None) -> str | None:
         """Return why the project's settings refuse this backend or queue, if they do."""

@@ -46,6 +46,11 @@ class RiverStore(AttemptsStore):
         rows = self.db.rows(f"SELECT name FROM {queues} WHERE paused_at IS NOT NULL ORDER BY 1")
         return [name for (name,) in rows]
 
+    def other_names_filter(self, names: set[str]) -> tuple[str, list[str]]:
+        # By naming the others, so that River's index of kinds passes over the busy ones.
+        kinds = self.db.distinct(self.layout.table, "j.kind")
+        return self.db.among("j.kind", "names"), [kind for kind in kinds if kind not in names]
+
     def plan_requeue(self, plan: WritePlan) -> None:
         """Also skip unique conflicts, and running jobs that River's rescuer would not run again."""
         super().plan_requeue(plan)
