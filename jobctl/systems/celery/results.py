@@ -16,11 +16,12 @@ from jobctl.systems.celery.job_format import parse_json, read_time
 
 ENDED = ("SUCCESS", "FAILURE", "REVOKED")
 # The types of error that a dropped task's result can have.
-DROP_ERRORS = ("NotRegistered", "TypeError", "ValidationError")
+DROP_ERRORS = ("NotRegistered", "TypeError", "ValidationError", "Undecodable", "FutureVersion")
 NO_ARGUMENTS = Unreadable(Verdict.UNCHECKED, "the result does not keep the arguments as sent")
 
 _CELERY_FILE = re.compile(r"(^|/)celery/(app/\w+|utils/\w+|local)\.py$")
 _VALIDATING_FILE = re.compile(r"(^|/)(inspect|pydantic/\w+)\.py$")
+_REGISTRY_FILE = re.compile(r"(^|/)jobctl/registry/registry\.py$")
 _WRAPPERS = frozenset({"__call__", "inner", "_inner", "wrapper", "wrapped"})
 
 # The wire name of each task, by the qualified name of its function. None if several share one.
@@ -123,6 +124,9 @@ def dropped_names(result: Result, functions: TaskFunctions) -> list[str | None]:
         return []
     raised = read_traceback(result.traceback or f"{result.error_type}: {result.error_text}")[-1]
     function = raised.message.removeprefix("TypeError: ").partition("()")[0]
+    if _did_not_decode(raised):
+        tasks = [functions[each.function] for each in raised.frames if each.function in functions]
+        return [result.name or next(iter(tasks), None)]
     if _did_not_bind(raised, function, result, functions) or _did_not_validate(raised):
         return [result.name or functions.get(function)]
     return []
@@ -154,6 +158,13 @@ def _did_not_validate(raised: ParsedException) -> bool:
     """Return whether a task with `pydantic=True` refused its arguments before it began."""
     frames = [each for each in raised.frames if not _is_celerys(each)]
     return bool(frames) and all(_VALIDATING_FILE.search(each.path) for each in frames)
+
+
+def _did_not_decode(raised: ParsedException) -> bool:
+    """Return whether a task gave its payload to `Registry.decode`, which refused it."""
+    return any(
+        each.function == "decode" and _REGISTRY_FILE.search(each.path) for each in raised.frames
+    )
 
 
 def _is_celerys(frame: Frame) -> bool:
