@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from jobctl.backends.counting import count_nameless, latest, over_queues
+from jobctl.backends.dispatch import dispatchers_of
 from jobctl.backends.gaps import Answer, Gap, Unseen
 from jobctl.backends.shared_messages import RECLAIMED
 from jobctl.backends.store import Store
@@ -192,6 +193,13 @@ class StoreSnapshot:
                 f"--where could not read {pluralize(where.unreadable, 'payload')}, which may "
                 f"match. Look with `jobctl list`, then add --ignore {UNREADABLE}."
             )
+        name_path = dispatchers_of(self._store).path_of(drain.question.name)
+        drain.doubts += [
+            f"`dispatch` takes {payload_paths.spelled(path)} out of the payload, as the wire name. "
+            "Ask about that name instead."
+            for path, _ in selection.where
+            if path == name_path
+        ]
         if not terms.is_exact(drain.question.name):
             drain.doubts += [
                 f"No payload has {payload_paths.spelled(path)}. If the path is right, add --exact."

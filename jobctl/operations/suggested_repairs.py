@@ -28,7 +28,8 @@ def for_verdict(store: Store, checker: Checker, job: Job, verdict: Verdict) -> W
         return None
     candidates: list[tuple[Words, Job]] = []
     with suppress(JobctlError):  # listing a package's functions imports all of it
-        if verdict is Verdict.NO_HANDLER and Repair.NAME in store.traits.repairs:
+        # --set-name would change the dispatcher, and not the name that it calls.
+        if verdict is Verdict.NO_HANDLER and Repair.NAME in store.traits.repairs and not job.via:
             candidates += _new_names(checker, job)
         if (
             verdict in (Verdict.LOSSY, Verdict.UNDECODABLE)

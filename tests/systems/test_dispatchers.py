@@ -258,6 +258,19 @@ def test_a_name_that_is_also_sent_directly_is_not_taken_with_the_dispatcher(rq):
     assert rq.names() == [("ops.Backup", None)]
 
 
+def test_a_drain_that_looks_for_the_inner_name_in_the_payload_is_no_yes(rq):
+    rq.configure('[names."core.run_job"]\ndispatch = "0"', dispatch=False)
+    rq.client.flushdb()
+    Queue(connection=rq.client).enqueue("core.run_job", "ops.Backup", "a")
+    drain = rq.read("drain-status", "core.run_job", "--where", "0=ops.Backup", *UNSEEN, code=3)
+    assert "Ask about that name instead" in drain["doubts"][0]
+
+
+def test_a_moved_inner_name_is_repaired_in_the_payload(rq):
+    rq.send("ops.old.Report", site="ams")
+    assert "--set-arg class_path=ops.Report" in installed("decode").text
+
+
 def test_a_pattern_can_name_the_dispatcher(rq):
     rq.configure('[names."core.run_*"]\ndispatch = "class_path"', dispatch=False)
     assert rq.names("ops.Report") == [("ops.Report", "core.run_job")]
