@@ -248,13 +248,9 @@ class Scan:
             body,
             len(data or b"") + len(error or b""),
         )
-        if error and state_key != COMPLETED:
-            job.reason = quarantine_reason(error, name or b"")
-        if state_key == DELAYED and error is not None and read_number(old_attempts or attempts):
-            job.state = State.RETRYING
-        elif state_key == FAILED and job.reason:
-            job.state = State.QUARANTINED
-        elif state_key == ACTIVE:
+        if error is not None and state_key != COMPLETED:
+            _add_failure(job, location, error, name or b"", old_attempts or attempts)
+        if state_key == ACTIVE:
             job.stalled = key in self._stalled
         elif state_key == FOLLOW_UP:
             job.host_state = State.RUNNING
@@ -309,6 +305,17 @@ def _location_reads(base: bytes, members: Sequence[bytes]) -> list[Command]:
     reads: list[Command] = [("ZMSCORE", base + state_key, *members) for state_key in _SORTED]
     reads += [("LRANGE", base + ACTIVE, 0, -1), ("EXISTS", base + PAUSED)]
     return reads + [("HMGET", base + each, "timestamp", "finishedOn") for each in members]
+
+
+def _add_failure(
+    job: Job, location: JobLocation, error: bytes, name: bytes, attempts: bytes | None
+) -> None:
+    """Set the reason and the state that follow from the job's last error."""
+    job.reason = quarantine_reason(error, name)
+    if location.state_key == DELAYED and read_number(attempts):
+        job.state = State.RETRYING
+    elif location.state_key == FAILED and job.reason:
+        job.state = State.QUARANTINED
 
 
 def _add_expiry(
