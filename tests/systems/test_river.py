@@ -89,7 +89,8 @@ def test_the_example_decoder_predicts_the_worker(river):
 def test_a_killed_workers_job_is_taken_back_only_by_its_id(river):
     ids = river.enqueue("hang", [{}, {}], max_attempts=1)
     with river.worker("periodic"):
-        wait_for(lambda: counts() == {("hang", 1, "running"): 2} and river.row(3)["finalized_at"])
+        wait_for(lambda: river.sql("SELECT id FROM river_job WHERE state = 'completed'"))
+        wait_for(lambda: counts() == {("hang", 1, "running"): 2})
         river.process.kill()
     river.native("cancel", id=int(ids[1]))
 

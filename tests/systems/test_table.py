@@ -337,6 +337,6 @@ def test_declared_columns_show_claims_holders_and_stalls(sql, role):
     fleet = jobctl("workers", "--json").json["workers"]
 
     assert {j["holder"]: j["stalled"] for j in running} == {"w1": False, "w2": True, "w3": None}
-    assert {w["id"]: w["state"] for w in fleet} == {"w1": "live", "w2": "silent", "w3": "live"}
+    assert {w["id"]: w["state"] for w in fleet} == {"w1": "live", "w2": "silent", "w3": "unknown"}
     assert jobctl("status", "--json").json["stalled"] == 1
     assert jobctl("list", "--state", "ready", "--json").json["total"] == 1
