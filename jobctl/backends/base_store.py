@@ -1,6 +1,6 @@
 """The base of `SqlStore` and `RedisStore`: it gathers an adapter's gaps in the right order."""
 
-from jobctl.backends.gaps import Evidence, Gap, KeySearch
+from jobctl.backends.gaps import Evidence, Gap
 from jobctl.backends.store import Store
 from jobctl.model import Selection, State
 
@@ -30,10 +30,6 @@ class BaseStore(Store):
         """
         counts = self.counts(Selection(names=names, states=frozenset(State)), timed=True)
         return Evidence(counts, self.drain_gaps(names))
-
-    def search_unknown_keys(self, names: frozenset[str]) -> KeySearch:
-        """Search for the names in what is under the system's prefix, and is not read as jobs."""
-        return KeySearch({})
 
     def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
         """Return a gap for each place that can hold or make such a job, and that was not read.

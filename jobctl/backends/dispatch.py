@@ -101,6 +101,13 @@ class DispatchStore(_StoreWithRules):
         counts += (each for each in inner if each.via and each.wire_name in inner_names)
         nameless = [*unread, *(each for each in inner if not each.via)]
         nameless += self._enqueues(stored_names)
+        return self._charge_nameless(stored, counts, nameless, inner_names)
+
+    @staticmethod
+    def _charge_nameless(
+        stored: Evidence, counts: list[Count], nameless: list[Count], inner_names: frozenset[str]
+    ) -> Evidence:
+        """Count the evidence whose inner name is unknown against each name that may be one."""
         # A name that the store shows only as a task of its own is not an inner name.
         seen_inside = {each.wire_name for each in counts if each.via}
         direct = {each.wire_name for each in stored.counts} - seen_inside

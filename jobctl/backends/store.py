@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from jobctl.backends.address import Address
 from jobctl.backends.counting import tally
-from jobctl.backends.gaps import Evidence, Gap
+from jobctl.backends.gaps import Evidence, Gap, KeySearch
 from jobctl.backends.liveness import Fleet
 from jobctl.backends.receipts import Receipts
 from jobctl.backends.recent import Recent, sample_finished
@@ -170,6 +170,10 @@ class Store(Protocol):
         the count of their every trace, and the gaps that the search met. The first call may wait
         a moment for a replica to catch up.
         """
+
+    def search_unknown_keys(self, names: frozenset[str]) -> KeySearch:
+        """Search for the names in what is under the system's prefix, and is not read as jobs."""
+        return KeySearch({})
 
     def fleet(self) -> Fleet:
         """Return the workers as they are now. What the user may not read is a gap, and no error."""

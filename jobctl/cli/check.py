@@ -191,13 +191,20 @@ def _print_status(printer: Printer, health: Health, policy: Policy, filters: Sel
     elif totals["unchecked"]:
         print(f"{checking.described('unchecked', totals['unchecked'])}.")
     worst = next((each.metric for each in problems if each.metric), None)
+    _print_next(printer, worst, health.measures, filters)
+
+
+def _print_next(
+    printer: Printer, worst: str | None, measures: Measurements, filters: Selection
+) -> None:
+    """Print the command to run about the worst metric, if any is past its limit."""
     repair = suggested_repairs.for_stalled(printer.session.store, *sorted(filters.names))
     if worst == "stalled" and repair:
         printer.repair(repair, filters)
     elif worst == "will-fail" and not printer.session.checker:
         printer.next_step("list", "--state", "retrying")
     elif worst == "stuck":
-        stuck = [each for each in health.measures.counts if each.stuck]
+        stuck = [each for each in measures.counts if each.stuck]
         names = sorted({each.wire_name for each in stuck if each.wire_name})
         states = ",".join(sorted({each.state for each in stuck}))
         printer.next_step("list", *names[:_STATUS_PROBLEMS], "--state", states)

@@ -20,7 +20,7 @@ from jobctl.config.session import Session
 from jobctl.errors import JobctlError, UsageError
 from jobctl.formats.text_files import replace_text
 from jobctl.operations.drain_model import Drain
-from jobctl.operations.manifest_and_fixtures import capture, names_in_store, undrained
+from jobctl.operations.manifest_and_fixture_reads import capture, names_in_store, undrained
 from jobctl.operations.verdicts import NEEDS_A_REGISTRY
 from jobctl.registry.checker import Checker
 from jobctl.registry.module_handlers import DjangoHandlers

@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import cast
 
-from jobctl.backends.base_store import BaseStore
 from jobctl.backends.gaps import KeySearch
 from jobctl.backends.recent import Recent
 from jobctl.backends.store import Store
@@ -136,8 +134,7 @@ class Recognition:
         """Doubt each name or queue that is found in a key which jobctl does not read as jobs."""
         if not drains or UNREADABLE in self._terms.ignore:
             return
-        store = cast(BaseStore, self._store)
-        search = store.search_unknown_keys(frozenset().union(*map(_subjects, drains)))
+        search = self._store.search_unknown_keys(frozenset().union(*map(_subjects, drains)))
         for drain in drains:
             self._doubt_unknown_keys(drain, search)
 

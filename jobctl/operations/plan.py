@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
+from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import orjson
 from jobctl.backends.counting import count_nameless
 from jobctl.backends.dispatch import dispatchers_of
 from jobctl.backends.gaps import Answer
+from jobctl.backends.liveness import active, may_still_be_paused
 from jobctl.backends.shared_messages import RECLAIMED
 from jobctl.backends.store import Store
 from jobctl.common.disk_collections import Spool
@@ -220,17 +222,51 @@ def note_schedules(store: Store, code: Checker | None, selection: Selection, pla
         )
 
 
+@dataclass
+class _TakeBackRule:
+    """Decides whether a running job may be taken from its worker."""
+
+    store: Store
+    selection: Selection
+    edit: Edit
+
+    def doubt(self, job: Job) -> str | None:
+        """Return why the job must stay with its worker, or None if it may be taken."""
+        if job.silent_since:
+            return None
+        is_chosen = bool(self.selection.ids) or self._is_abandoned(job)
+        if is_chosen and self.edit.is_forced:
+            return None
+        flags = "--force" if is_chosen else "--id and --force"
+        return f"nothing proves that its worker has gone; if it has, add {flags}"
+
+    def _is_abandoned(self, job: Job) -> bool:
+        """Return whether a job began before --until and over an hour ago, under no live worker."""
+        until, began = self.selection.until, job.started_at
+        if not (until and began and began <= until) or may_still_be_paused(began, self._now):
+            return False
+        return job.holder not in self._live_ids
+
+    @cached_property
+    def _now(self) -> datetime:
+        return self.store.now()
+
+    @cached_property
+    def _live_ids(self) -> set[str]:
+        return {worker.id for worker in active(self.store.fleet().workers)}
+
+
 def candidates(store: Store, selection: Selection, edit: Edit, plan: Plan) -> Iterator[Job]:
     """Yield the selected jobs that a change may touch, and skip the others in the plan."""
     if edit.takes_back:
         require(store, Repair.TAKE_BACK)
+    take_back = _TakeBackRule(store, selection, edit)
     for job in _selected(store, selection, plan):
         if job.host_state:
             detail = "it is a step inside another job, and changes only with that job"
             plan.skip(job.id, job.wire_name, Skip(SkipReason.UNSUPPORTED, detail))
-        elif edit.takes_back and not (job.silent_since or (edit.is_forced and selection.ids)):
-            detail = "nothing proves that its worker has gone; if it has, add --id and --force"
-            plan.skip(job.id, job.wire_name, Skip(SkipReason.CLAIMED, detail))
+        elif edit.takes_back and (doubt := take_back.doubt(job)):
+            plan.skip(job.id, job.wire_name, Skip(SkipReason.CLAIMED, doubt))
         elif job.state is State.RUNNING and not edit.takes_back:
             plan.skip(job.id, job.wire_name, Skip(SkipReason.CLAIMED, "a worker has taken it"))
         else:

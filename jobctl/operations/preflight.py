@@ -13,6 +13,7 @@ from jobctl.common.name_rules import NO_NAME_RULES, NameRules
 from jobctl.common.redaction import redact
 from jobctl.compat.deployed_changes import breaking_changes
 from jobctl.compat.fixtures import check_fixtures
+from jobctl.compat.manifest import Manifest
 from jobctl.compat.manifest_diff import ManifestDiff, review
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import Job, Selection, Verdict
@@ -193,12 +194,7 @@ class Preflight:
         if not (recorded or is_fleet_known or UNSEEN in self.terms.ignore):
             step = _RECORD if self.checker.apps or self.checker.contracts else _ACCEPT
             findings.append(StepFinding(3, _NOTHING_TO_COMPARE + step))
-        known = {
-            (name, version)
-            for manifest in filter(None, [recorded, *deployed.manifests.values()])
-            for name, owner in manifest.owners().items()
-            for version in manifest.jobs[owner].versions or [1]
-        }
+        known = _names_and_versions([recorded, *deployed.manifests.values()])
         questions = dict.fromkeys([*self._dropped(store, known), *self._still_sent(store, known)])
         changed: dict[str, str] = {}
         if code and not recorded:
@@ -294,3 +290,13 @@ def _manifest_step(reviewed: ManifestDiff, file: Path) -> PreflightStep:
 def _exit_code_for(verdict: object) -> int:
     """Return the exit code for a verdict that is not `ok`."""
     return 3 if verdict is Verdict.UNCHECKED else 1
+
+
+def _names_and_versions(manifests: Sequence[Manifest | None]) -> set[tuple[str, int]]:
+    """Return each wire name and version that any of these manifests can take."""
+    return {
+        (name, version)
+        for manifest in filter(None, manifests)
+        for name, owner in manifest.owners().items()
+        for version in manifest.jobs[owner].versions or [1]
+    }

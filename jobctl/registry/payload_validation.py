@@ -133,7 +133,10 @@ class Model:
         return dict(self.adapter.dump_python(decoded, **options))
 
     def _validate_as_json(self, payload: Any) -> Any:
-        """Validate strictly, but accept the JSON forms of dates, enums and the like."""
+        """Validate strictly, as JSON where the payload allows.
+
+        Try again laxly if the only errors are the JSON forms of dates, enums and the like.
+        """
         try:
             text = to_json(payload)
         except PydanticSerializationError:

@@ -192,7 +192,27 @@ def test_a_killed_river_client_is_unknown_and_its_jobs_are_warned_of(river):
     river.update(ids, "created_at = now() - interval '41 days'")
 
     assert_runs_for_days(40)
-    assert jobctl("requeue", "--stalled", "--until=1d", "--dry-run", "--force").code != 0
+    assert change("requeue", "--stalled", "--until=1d")["requeued"] == 2
+    assert [river.row(each)["state"] for each in ids] == ["available", "available", "running"]
+
+
+def test_no_job_is_taken_by_its_age_within_an_hour_or_from_a_live_client(river):
+    young, held, abandoned = river.add(State.RUNNING, "resize", [{}] * 3)
+    river.update([young], "attempted_at = now() - interval '10 minutes'")
+    river.update([held, abandoned], "attempted_at = now() - interval '2h'")
+    river.update([held], "attempted_by = '{leader}'")
+    river.sql("UPDATE river_job SET created_at = attempted_at")
+    river.sql(
+        "INSERT INTO river_leader (elected_at, expires_at, leader_id)"
+        " VALUES (now(), now() + interval '1h', 'leader')"
+    )
+
+    unforced = jobctl("discard", "--stalled", "--until=1m", "--yes", "--json").json
+    done = change("requeue", "--stalled", "--until=1m")
+
+    assert unforced["skipped"] == {"claimed": 3}
+    assert (done["requeued"], done["skipped"]) == (1, {"claimed": 2})
+    assert river.row(abandoned)["state"] == "available"
 
 
 def test_an_elixir_node_is_unknown_and_its_old_job_is_warned_of(elixir):

@@ -271,15 +271,24 @@ class SqlStore(BaseStore):
         return plan
 
     def plan_requeue(self, plan: WritePlan) -> None:
-        """Skip the jobs that cannot be requeued. An adapter calls this before its own checks."""
+        """In a write, lock the jobs to be requeued, and skip those changed since they were read.
+
+        An adapter calls this before its own checks.
+        """
         self._lock_unchanged(plan)
 
     def plan_delete(self, plan: WritePlan) -> None:
-        """Skip the jobs that cannot be deleted. An adapter calls this before its own checks."""
+        """In a write, lock the jobs to be deleted, and skip those changed since they were read.
+
+        An adapter calls this before its own checks.
+        """
         self._lock_unchanged(plan)
 
     def plan_replace(self, plan: WritePlan) -> None:
-        """Skip the jobs that cannot be edited. An adapter calls this before its own checks."""
+        """In a write, lock the jobs to be edited, and skip those changed since they were read.
+
+        An adapter calls this before its own checks.
+        """
         self._lock_unchanged(plan)
 
     def plan_restore(self, plan: WritePlan) -> None:

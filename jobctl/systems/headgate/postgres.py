@@ -30,7 +30,7 @@ from jobctl.model import (
     Selection,
     State,
 )
-from jobctl.systems.headgate import edits, job_format, obstacles, workers, workflows
+from jobctl.systems.headgate import edits, job_format, requeue_obstacles, workers, workflows
 from jobctl.systems.headgate.job_format import CRASHED, DEFERRED, ENCRYPTED, NATIVE_STATES, body_of
 
 NEWEST = 13
@@ -257,7 +257,7 @@ class HeadgateStore(SqlStore):
         query = f"SELECT fingerprint, array_agg(ulid) FROM {source} GROUP BY 1"
         return dict(self.db.rows(query, **parameters))
 
-    def _read_obstacles(self, jobs: Sequence[Job]) -> dict[str, obstacles.RequeueObstacles]:
+    def _read_obstacles(self, jobs: Sequence[Job]) -> dict[str, requeue_obstacles.RequeueObstacles]:
         """Return the facts of each job that is overdue, quarantined or has a unique key."""
         table = self.layout.table
         # As in the index of unique keys, so that it is used.
@@ -277,7 +277,7 @@ class HeadgateStore(SqlStore):
                 ) facts WHERE overdue OR blocked OR key IS NOT NULL""",
             ids=self.ids(jobs),
         )
-        return {job_id: obstacles.RequeueObstacles(*facts) for job_id, *facts in rows}
+        return {job_id: requeue_obstacles.RequeueObstacles(*facts) for job_id, *facts in rows}
 
     def plan_delete(self, plan: WritePlan) -> None:
         """Also skip the waiting jobs that may be part of a workflow."""
@@ -317,15 +317,15 @@ class HeadgateStore(SqlStore):
             return
         claimed = self._claimed if plan.is_dry_run else IdCounter()
         with self.db.reading():
-            skipped = obstacles.skips(jobs, self._read_obstacles(jobs), claimed)
-            bundles = obstacles.bundles(jobs)
+            skipped = requeue_obstacles.skips(jobs, self._read_obstacles(jobs), claimed)
+            bundles = requeue_obstacles.bundles(jobs)
             if plan.is_dry_run:
                 freed = self._waiting_with(sorted(bundles))
-                plan.notes += obstacles.requeue_notes(jobs, skipped, self._paused, freed)
+                plan.notes += requeue_obstacles.requeue_notes(jobs, skipped, self._paused, freed)
             elif bundles:
                 # A bundle moves whole or not at all, and may have changed since the dry run.
                 crashed = self._crashed("fingerprint = ANY(:names)", names=list(bundles))
-                skipped |= obstacles.incomplete_bundle_skips(bundles, crashed, skipped)
+                skipped |= requeue_obstacles.incomplete_bundle_skips(bundles, crashed, skipped)
         for job_id, reason in skipped.items():
             plan.skip([job_id], reason)
 
@@ -335,7 +335,7 @@ class HeadgateStore(SqlStore):
             return []
         rows = self.db.rows(
             f"SELECT ulid FROM {self.layout.table} WHERE state IN {_WAITING}"
-            f" AND fingerprint = ANY(:fingerprints) LIMIT {obstacles.NAMED_JOBS + 1}",
+            f" AND fingerprint = ANY(:fingerprints) LIMIT {requeue_obstacles.NAMED_JOBS + 1}",
             fingerprints=fingerprints,
         )
         return _first_column(rows)

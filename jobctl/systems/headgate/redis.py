@@ -34,7 +34,7 @@ from jobctl.model import (
     SkipReason,
     State,
 )
-from jobctl.systems.headgate import edits, job_format, obstacles, workers, workflows
+from jobctl.systems.headgate import edits, job_format, requeue_obstacles, workers, workflows
 from jobctl.systems.headgate.job_format import CRASHED, integer
 from jobctl.systems.headgate.redis_keys import Keys, find_prefixes, lists_queues, unknown_keys
 from jobctl.systems.headgate.redis_reader import Scan
@@ -202,10 +202,10 @@ class HeadgateStore(RedisStore):
     def _plan_requeue(self, jobs: Sequence[Job]) -> WritePlan:
         """Return the skips and notes of a requeue. `WritePlanner.requeue` finds the same skips."""
         skipped = WritePlanner(self.server, self._keys, jobs).skips(self._claimed)
-        live = [self._keys.of("fpi", name) for name in obstacles.bundles(jobs)]
-        samples = self.server.each("SRANDMEMBER", live, obstacles.NAMED_JOBS + 1)
+        live = [self._keys.of("fpi", name) for name in requeue_obstacles.bundles(jobs)]
+        samples = self.server.each("SRANDMEMBER", live, requeue_obstacles.NAMED_JOBS + 1)
         freed = sorted(text(job_id) for sample in samples for job_id in sample or ())
-        notes = obstacles.requeue_notes(jobs, skipped, self._paused, freed)
+        notes = requeue_obstacles.requeue_notes(jobs, skipped, self._paused, freed)
         return WritePlan(skips={job_id: Skip(why) for job_id, why in skipped.items()}, notes=notes)
 
     def _plan_discard(self, jobs: Sequence[Job]) -> WritePlan:

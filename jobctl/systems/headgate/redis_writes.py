@@ -15,7 +15,7 @@ from jobctl.common.batches import batched
 from jobctl.common.disk_collections import IdCounter
 from jobctl.formats.payload import load_json
 from jobctl.model import PARKED, Job, Record, Skip, SkipReason, State
-from jobctl.systems.headgate import edits, obstacles
+from jobctl.systems.headgate import edits, requeue_obstacles
 from jobctl.systems.headgate.job_format import CRASHED, DEFERRED, NATIVE_PARKED, integer
 from jobctl.systems.headgate.redis_keys import Keys
 from jobctl.systems.headgate.redis_reader import TOKEN, PayloadHash, payload_hash_of
@@ -71,17 +71,17 @@ class WritePlanner:
             lock = self._locks.get(job.id)
             if is_overdue or is_blocked or lock:
                 is_held = self._holders.get(job.id) not in (None, job.id.encode())
-                found[job.id] = obstacles.RequeueObstacles(
+                found[job.id] = requeue_obstacles.RequeueObstacles(
                     is_overdue, bool(is_blocked), lock, is_held
                 )
-        return obstacles.skips(self._jobs, found, claimed)
+        return requeue_obstacles.skips(self._jobs, found, claimed)
 
     def requeue(self) -> dict[str, SkipReason]:
         """Requeue the jobs, wake their queues' workers, and return the skips by id."""
         skipped = self.skips(IdCounter()) | self._damaged_counter_skips("entered")
-        bundles = obstacles.bundles(self._jobs)
+        bundles = requeue_obstacles.bundles(self._jobs)
         listed, crashed = self._listed_and_crashed(bundles)
-        skipped |= obstacles.incomplete_bundle_skips(bundles, crashed, skipped)
+        skipped |= requeue_obstacles.incomplete_bundle_skips(bundles, crashed, skipped)
         alone = [job for job in self._jobs if not (job.bundle or job.id in skipped)]
         steps = {step[0].id: step for step in batched(alone, _STEP)}
         refused = self._write({first: self._enqueue(step) for first, step in steps.items()})

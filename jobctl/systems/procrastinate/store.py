@@ -243,7 +243,10 @@ class ProcrastinateStore(SqlStore):
         self._note_take_back(plan)
 
     def plan_restore(self, plan: WritePlan) -> None:
-        """Also skip the waiting jobs whose queueing lock another job has taken since."""
+        """In a dry run, also skip the waiting jobs whose queueing lock another job has taken.
+
+        In a write, the table's unique index refuses them.
+        """
         super().plan_restore(plan)
         if plan.is_dry_run:
             waiting = (job for job in plan.remaining if job.state not in PARKED)

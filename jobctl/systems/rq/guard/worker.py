@@ -166,7 +166,10 @@ def _count_reported(worker: Guard, report: JobReport) -> Dequeue | None:
 
 
 def _count_if_unseen(worker: Guard, job: Job, report: JobReport) -> None:
-    """Count a job that ran past the guard, as when a subclass has replaced `perform_job`."""
+    """Count a dequeue with no name if a job bypassed the guard, so that every drain waits.
+
+    That happens where a subclass has replaced `perform_job`.
+    """
     if not report.was_seen:
         _count(worker, nameless_dequeue(job))
 
