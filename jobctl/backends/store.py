@@ -139,6 +139,7 @@ class Store(Protocol):
     # Set once it is open: what the application holds that may or may not be about this store.
     app_gaps: Sequence[Gap] = ()
     guard_records: GuardRecords = NoGuardRecords()
+    receipts: Receipts
     address: Address
 
     @property
@@ -248,15 +249,9 @@ class Store(Protocol):
 
         A stored job is changed only if its `token` still holds. One that comes back from its
         `record` must not be in the store. A job that a live worker holds is never touched.
+        It raises WriteRefused only if it has changed nothing.
         REPLACE goes by each `record` alone, which is from `revised`, or from an earlier `dump`.
         """
-
-    def receipts(self) -> Receipts:
-        """Return the store's receipts. `SqlStore` and `RedisStore` supply them."""
-
-    def writes_made(self) -> int:
-        """Return how many writes were made, where `apply` may be refused after its first."""
-        return 0
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         """Return the present state of each job by id. One that is left out has finished."""

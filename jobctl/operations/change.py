@@ -14,7 +14,7 @@ from typing import Protocol
 from jobctl.backends.receipts import Mark
 from jobctl.backends.store import Store
 from jobctl.common.batches import BATCH, read_ahead
-from jobctl.errors import JobctlError, StoreError, WriteRefused
+from jobctl.errors import JobctlError, WriteRefused
 from jobctl.model import Action, Edit, Job, SkipReason
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan
@@ -147,22 +147,19 @@ class ChangeRun:
 
     def finish(self, jobs: Sequence[Job], left: Mapping[str, SkipReason]) -> list[Job]:
         """Change the jobs of the batch that was begun, and journal the outcome."""
-        before = self.store.writes_made()
         try:
             with self._recording(jobs):
                 wanted = [job for job in jobs if job.id not in left]
                 skipped = {**left, **self.store.apply(wanted, self.edit)}
-        except JobctlError as error:
-            is_refusal = isinstance(error, WriteRefused)
-            if is_refusal and self.store.writes_made() == before:
-                self.outcome.skipped[SkipReason.REFUSED] += len(jobs)
-                self.journal.write_outcome(
-                    [], dict.fromkeys((job.id for job in jobs), SkipReason.REFUSED)
-                )
-                raise
+        except WriteRefused:
+            self.outcome.skipped[SkipReason.REFUSED] += len(jobs)
+            refused = dict.fromkeys((job.id for job in jobs), SkipReason.REFUSED)
+            self.journal.write_outcome([], refused)
+            raise
+        except JobctlError:
             # The store may have made part of it, or all of it and lost its reply.
             self.outcome.skipped[SkipReason.OUTCOME_UNKNOWN] += len(jobs)
-            raise (StoreError(str(error)) if is_refusal else error) from None
+            raise
         changed = [job for job in jobs if job.id not in skipped]
         self.outcome.changed += len(changed)
         self.outcome.skipped.update(skipped.values())
@@ -178,7 +175,7 @@ class ChangeRun:
         """Open the receipts of `jobs`, and return the id of each that the store keeps, by name."""
         names = {job.receipt.name for job in jobs if job.receipt}
         for name in names - self._receipt_ids.keys():
-            self._receipt_ids[name] = self.store.receipts().open(name, self._mark)
+            self._receipt_ids[name] = self.store.receipts.open(name, self._mark)
             if not self._receipt_ids[name]:
                 self.operator.tell(_NO_RECEIPT)
         return {name: found for name in names if (found := self._receipt_ids[name])}
@@ -187,7 +184,7 @@ class ChangeRun:
         """Return a context in which the store's writes to `jobs` also go to their receipts."""
         if not any(job.receipt for job in jobs):
             return nullcontext()
-        return self.store.receipts().recording(jobs, self._mark, self.journal.before_commit)
+        return self.store.receipts.recording(jobs, self._mark, self.journal.before_commit)
 
     def paced(
         self, per_second: float | None = None, most: Callable[[], int] = lambda: BATCH

@@ -116,7 +116,7 @@ class Restore:
             self._old_workers = plan_undo(store, batches, self.edit, conditions, plan, progress)
             return plan
         self.edit = Edit(Action.RESTORE, is_forced=self.force)
-        evidence = DiscardEvidence(store.receipts(), journal, self.path, first, marks[DELETED])
+        evidence = DiscardEvidence(store.receipts, journal, self.path, first, marks[DELETED])
         preconditions = Preconditions(store, self.conditions, plan, needs_verdicts=False)
         for jobs in self._discarded(batches, evidence, plan):
             # A job that goes back in flight must not reach a worker that would throw it away.

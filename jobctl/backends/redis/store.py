@@ -14,6 +14,7 @@ from jobctl.backends.redis.unknown_keys import list_keys, search_keys
 from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.backends.redis.writes import write
 from jobctl.backends.store import Finding, Memory, Preview, Traits
+from jobctl.errors import StoreError, WriteRefused
 from jobctl.formats.guard_records import NEARLY_FULL
 from jobctl.model import Dropped, Edit, Job, SkipReason
 
@@ -34,7 +35,7 @@ class RedisStore(BaseStore):
         namespace = fsencode(traits.namespace)
         # Some systems put a colon after the namespace, and some take it as the whole prefix.
         prefix = namespace + b":" if key.startswith(namespace + b":") else namespace
-        self._receipts = RedisReceipts(server, prefix, key)
+        self.receipts = RedisReceipts(server, prefix, key)
         if self.redis_guard_records:
             self.guard_records = self.redis_guard_records
 
@@ -44,12 +45,6 @@ class RedisStore(BaseStore):
     def renew(self) -> None:
         super().renew()
         self.server.keyspace.forget()
-
-    def receipts(self) -> RedisReceipts:
-        return self._receipts
-
-    def writes_made(self) -> int:
-        return self.server.scripts_run
 
     def dropped(self, since: datetime) -> list[Dropped] | None:
         return self.redis_guard_records.dropped(since) if self.redis_guard_records else []
@@ -94,6 +89,17 @@ class RedisStore(BaseStore):
         return Preview(plan.skips, plan.notes)
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
+        scripts_before = self.server.scripts_run
+        try:
+            return self.write_jobs(jobs, edit)
+        except WriteRefused as error:
+            if self.server.scripts_run == scripts_before:
+                raise
+            # An earlier script of this batch has run, so part of the change may be made.
+            raise StoreError(str(error)) from None
+
+    def write_jobs(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
+        """Run the planned writes. Extend this to do something before or after them."""
         plan = self.plan_writes(jobs, edit, is_preview=False)
         skipped = {job_id: skip.reason for job_id, skip in plan.skips.items()}
         return skipped | write(self.server, self._key, plan.writes, self.lua_steps)

@@ -68,11 +68,13 @@ class SqlStore(BaseStore):
     change by extending the steps of `plan_writes`, which the dry run and the write both call.
     """
 
+    receipts: SqlReceipts
+
     def __init__(self, db: Database, layout: Layout, traits: Traits) -> None:
         self.db, self.address = db, db.address
         self.layout = layout
         self.traits = traits
-        self._receipts = SqlReceipts(db)
+        self.receipts = SqlReceipts(db)
         self.id_sql = as_text(db, layout.id)
         # Whether `j` is one of the jobs in the parameter `ids`, which `self.ids` makes.
         self.id_filter = db.among(str(layout.id), "ids")
@@ -309,9 +311,6 @@ class SqlStore(BaseStore):
         plan = self.plan_writes(jobs, edit, is_dry_run=True)
         return Preview(plan.skips, plan.notes)
 
-    def receipts(self) -> SqlReceipts:
-        return self._receipts
-
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Skips:
         """Change the jobs in one transaction, and return the skips.
 
@@ -326,7 +325,7 @@ class SqlStore(BaseStore):
             try:
                 with self.db.writing(self.layout.table.schema):
                     left = self._write(part, edit)
-                    self._receipts.record([job.id for job in part if job.id not in left])
+                    self.receipts.record([job.id for job in part if job.id not in left])
                     written = left
                 skips |= written
             except Violation as violation:

@@ -216,9 +216,9 @@ class CeleryStore(RedisStore):
             plan.skips |= dict.fromkeys(present, Skip(SkipReason.PRESENT))
         return plan
 
-    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
+    def write_jobs(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
         """Make the change, and count the entries that each list has lost by it."""
-        skips = super().apply(jobs, edit)
+        skips = super().write_jobs(jobs, edit)
         for job in jobs:
             if job.id not in skips and (key := writes.list_left_by(self._space, job, edit)):
                 self._taken_out[key] += 1

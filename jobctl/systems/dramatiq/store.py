@@ -135,10 +135,10 @@ class DramatiqStore(RedisStore):
     def plan_writes(self, jobs: Sequence[Job], edit: Edit, *, is_preview: bool) -> WritePlan:
         return writes.WritePlanner(self._space, jobs, edit, is_preview=is_preview).plan()
 
-    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
+    def write_jobs(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
         if edit.to is Action.QUEUE:
             self._tracker.note_requeue(jobs)
-        skips = super().apply(jobs, edit)
+        skips = super().write_jobs(jobs, edit)
         writes.update_record_sizes(self._space, [job for job in jobs if job.id not in skips])
         return skips
 

@@ -191,11 +191,11 @@ class HeadgateStore(RedisStore):
         }[edit.to]
         return plan_action(jobs)
 
-    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
+    def write_jobs(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
         if edit.to is Action.QUEUE:
             # It moves many jobs in one write, and a bundle as a whole. A WritePlan cannot say so.
             return WritePlanner(self.server, self._keys, jobs).requeue()
-        skipped = super().apply(jobs, edit)
+        skipped = super().write_jobs(jobs, edit)
         # A discard also plans clean-up writes, which are no job's.
         return {job.id: skipped[job.id] for job in jobs if job.id in skipped}
 

@@ -132,8 +132,8 @@ class RqStore(RedisStore):
             self._rate_limits.require_access()
         return plan
 
-    def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
-        skips = super().apply(jobs, edit)
+    def write_jobs(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:
+        skips = super().write_jobs(jobs, edit)
         self._rate_limits.fill_free_slots()
         return skips
 
