@@ -15,6 +15,7 @@ class Answer(Enum):
     PARKED_LIST = auto()  # the parked jobs, for a list or a change
     CAUSES = auto()  # why each `failed` job failed
     RUNNING_COUNT = auto()  # how many jobs are running or stalled
+    STUCK_COUNT = auto()
     DRAIN = auto()
     DECODE = auto()
     PREFLIGHT = auto()
@@ -40,6 +41,7 @@ class Unseen(Enum):
     PARKED_JOBS = auto()  # the system keeps none
     UNROUTED_JOBS = auto()  # a job with no handler is never parked, so only a registry finds it
     FAILURE_CAUSES = auto()
+    DEPENDENCIES = auto()  # which jobs wait for which
 
 
 _EVERY_GATE = {
@@ -65,6 +67,7 @@ AFFECTED_ANSWERS: dict[Unseen, set[Answer]] = {
     Unseen.RECENT_ENQUEUES: {Answer.DRAIN},
     Unseen.PARKED_JOBS: {Answer.STATUS, Answer.PARKED_LIST, Answer.CHECK_WITHOUT_REGISTRY},
     Unseen.UNROUTED_JOBS: {Answer.CHECK_WITHOUT_REGISTRY},
+    Unseen.DEPENDENCIES: {Answer.STUCK_COUNT},
     Unseen.FAILURE_CAUSES: {Answer.CAUSES},
 }
 

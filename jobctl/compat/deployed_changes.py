@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
+from jobctl.common.stdout_redirect import stdout_to_stderr
 from jobctl.compat.manifest import Manifest, describe
 from jobctl.compat.manifest_diff import compare
 from jobctl.registry.checker import Checker
-from jobctl.registry.importing import stdout_to_stderr
 
 
 def breaking_changes(code: Checker, deployed: Collection[Manifest]) -> dict[str, str]:

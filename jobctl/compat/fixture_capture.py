@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
+from jobctl.common.stdout_redirect import stdout_to_stderr
 from jobctl.compat import fixtures
 from jobctl.compat.anonymize import Anonymizer
 from jobctl.errors import UsageError
@@ -18,7 +19,6 @@ from jobctl.model import Body, Call, CheckResult, Job, Unreadable, Verdict
 from jobctl.registry import schemas
 from jobctl.registry.checker import Checker
 from jobctl.registry.failures import literals, looks_like_field
-from jobctl.registry.importing import stdout_to_stderr
 from jobctl.registry.schemas import Schema
 from jobctl.registry.signatures import AWAITED, positional_arguments
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jobctl.common.name_patterns import matching
+from jobctl.common.stdout_redirect import stdout_to_stderr
 from jobctl.compat import manifest
 from jobctl.compat.manifest import Drift, JobRecord, Manifest, Parameters
 from jobctl.compat.renames import find_renames, function_paths
@@ -16,7 +17,6 @@ from jobctl.formats.text_files import read_text
 from jobctl.registry import schemas
 from jobctl.registry.checker import Checker
 from jobctl.registry.failures import quoted
-from jobctl.registry.importing import stdout_to_stderr
 from jobctl.registry.schema_documents import from_document, to_document
 from jobctl.registry.schemas import Schema
 

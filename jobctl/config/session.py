@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jobctl.backends.address import Address, parse_address
-from jobctl.backends.dispatch import with_name_rules
+from jobctl.backends.dispatch_store import with_name_rules
 from jobctl.backends.store import Options, Store
 from jobctl.config.settings import Settings, load_settings
 from jobctl.config.store_discovery import (

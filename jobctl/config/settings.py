@@ -10,7 +10,7 @@ from typing import Any
 
 from jobctl.common.name_rules import NameRules, Rules
 from jobctl.common.option_values import choice, duration, expand_path, known_keys, registry_specs
-from jobctl.config.name_tables import parse_names
+from jobctl.config.name_settings import parse_names
 from jobctl.errors import UsageError
 from jobctl.formats.text_files import read_text
 from jobctl.systems import SYSTEMS

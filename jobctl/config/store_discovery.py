@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from jobctl.backends.address import Address, parse_address, place_of
 from jobctl.backends.gaps import Gap, Unseen
 from jobctl.backends.store import Store
+from jobctl.common.django_database import within
 from jobctl.config.settings import Settings
 from jobctl.errors import RegistryError, UsageError
 from jobctl.model import AppStore
-from jobctl.registry.django_project import Installation, is_set_up, within
+from jobctl.registry.django_project import Installation, is_set_up
 from jobctl.registry.importing import DJANGO_SETTINGS, make_importable
 
 _OTHER_STORE = Gap(

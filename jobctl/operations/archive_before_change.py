@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 
-from jobctl.backends.dispatchers import with_stored_name
+from jobctl.backends.dispatch_conversion import with_stored_name
 from jobctl.errors import JobctlError, WriteRefused
 from jobctl.model import Job, Record, SkipReason
 from jobctl.operations.archive import KEPT, job_line, mark_line

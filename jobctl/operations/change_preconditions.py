@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
-from jobctl.backends.dispatchers import stored_name
+from jobctl.backends.dispatch_conversion import stored_name
 from jobctl.backends.store import Store
 from jobctl.errors import UsageError
 from jobctl.model import CheckResult, Job, Skip, SkipReason, Verdict

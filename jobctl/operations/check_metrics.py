@@ -393,6 +393,8 @@ def _add_counts(found: Measurements, store: Store) -> None:
             found.partial.add(OLDEST_READY)
     if gaps_in(store, Answer.RUNNING_COUNT):
         found.partial.add(State.RUNNING)
+    if gaps_in(store, Answer.STUCK_COUNT):
+        found.partial.add("stuck")
     if not sees_stalls(store):
         found.partial.add("stalled")
 

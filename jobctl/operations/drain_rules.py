@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from jobctl.backends.counting import count_nameless, latest, over_queues
-from jobctl.backends.dispatch import dispatchers_of
+from jobctl.backends.dispatch_store import dispatchers_of
 from jobctl.backends.gaps import Answer, Gap, Unseen
 from jobctl.backends.shared_messages import RECLAIMED
 from jobctl.backends.store import Store

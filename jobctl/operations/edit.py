@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from jobctl.backends.dispatch import dispatchers_of
-from jobctl.backends.dispatchers import stored_name
+from jobctl.backends.dispatch_conversion import stored_name
+from jobctl.backends.dispatch_store import dispatchers_of
 from jobctl.backends.store import Store
 from jobctl.common.batches import job_batches
 from jobctl.common.formatting import pluralize

@@ -8,6 +8,7 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
+from jobctl.common.stdout_redirect import stdout_to_stderr
 from jobctl.errors import NotEditable
 from jobctl.formats import payload_paths
 from jobctl.formats.payload import VERSION_KEY, call_payload
@@ -16,7 +17,6 @@ from jobctl.model import Call, Payload
 from jobctl.registry import call_binding
 from jobctl.registry.checker import Checker
 from jobctl.registry.failures import PayloadError, result_for_error
-from jobctl.registry.importing import stdout_to_stderr
 from jobctl.registry.schemas import json_type
 
 Locate = Callable[[Path], Place | None]

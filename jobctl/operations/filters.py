@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from jobctl.backends.counting import latest, over_queues, tally
-from jobctl.backends.dispatch import dispatchers_of
+from jobctl.backends.dispatch_store import dispatchers_of
 from jobctl.backends.gaps import Answer, Gap
 from jobctl.backends.store import Store
 from jobctl.common.batches import job_batches

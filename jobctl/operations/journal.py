@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import orjson
 
 from jobctl.backends.address import place_of
-from jobctl.backends.dispatchers import stored_name
+from jobctl.backends.dispatch_conversion import stored_name
 from jobctl.backends.receipts import Transaction
 from jobctl.common.disk_collections import IdCounter
 from jobctl.common.redaction import redact

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from jobctl.backends.dispatch import dispatchers_of
+from jobctl.backends.dispatch_store import dispatchers_of
 from jobctl.backends.recent import NEWEST_WITHIN
 from jobctl.backends.store import Store
 from jobctl.common.name_patterns import is_pattern

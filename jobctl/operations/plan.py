@@ -15,7 +15,7 @@ from typing import Any
 import orjson
 
 from jobctl.backends.counting import count_nameless
-from jobctl.backends.dispatch import dispatchers_of
+from jobctl.backends.dispatch_store import dispatchers_of
 from jobctl.backends.gaps import Answer
 from jobctl.backends.liveness import active, may_still_be_paused
 from jobctl.backends.shared_messages import RECLAIMED

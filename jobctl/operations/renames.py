@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from jobctl.backends.dispatch import dispatchers_of
+from jobctl.backends.dispatch_store import dispatchers_of
 from jobctl.backends.store import Store
 from jobctl.compat.manifest_diff import ManifestChange
 from jobctl.compat.renames import find_renames, function_paths

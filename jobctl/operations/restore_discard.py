@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from enum import Enum, auto
 from pathlib import Path
 
-from jobctl.backends.dispatchers import stored_name
+from jobctl.backends.dispatch_conversion import stored_name
 from jobctl.backends.receipts import IN_JOURNAL, Mark, ReceiptEntry, Receipts
 from jobctl.common.disk_collections import IdCounter
 from jobctl.model import PARKED, Job

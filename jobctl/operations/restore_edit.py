@@ -5,8 +5,8 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
-from jobctl.backends.dispatch import dispatchers_of
-from jobctl.backends.dispatchers import stored_name
+from jobctl.backends.dispatch_conversion import stored_name
+from jobctl.backends.dispatch_store import dispatchers_of
 from jobctl.backends.store import Store
 from jobctl.common.batches import job_batches
 from jobctl.common.disk_collections import Shelf

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from jobctl.backends.dispatch import dispatchers_of
+from jobctl.backends.dispatch_store import dispatchers_of
 from jobctl.backends.store import Store
 from jobctl.common.name_rules import NameRules
 from jobctl.formats.payload_paths import spelled

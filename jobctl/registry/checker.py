@@ -6,6 +6,7 @@ from enum import IntEnum, auto
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
+from jobctl.common.stdout_redirect import stdout_to_stderr
 from jobctl.errors import RegistryError
 from jobctl.formats.payload import stamped
 from jobctl.formats.pickled_objects import MethodCall
@@ -14,7 +15,6 @@ from jobctl.registry.app_handlers import NO_HANDLER, App, Handler
 from jobctl.registry.code_lookup import CodeLookup, NotFound
 from jobctl.registry.dispatch_targets import class_handler, doubt_dispatch, may_dispatch
 from jobctl.registry.failures import result_for_error
-from jobctl.registry.importing import stdout_to_stderr
 from jobctl.registry.pickled_calls import PickledCalls
 
 if TYPE_CHECKING:  # these need pydantic, which a command with no registry should not wait for

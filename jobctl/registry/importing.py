@@ -6,30 +6,15 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 
 from jobctl.common.redaction import redact
+from jobctl.common.stdout_redirect import stdout_to_stderr
 from jobctl.errors import JobctlError, RegistryError
 
 DJANGO_SETTINGS = "DJANGO_SETTINGS_MODULE"
-
-
-@contextmanager
-def stdout_to_stderr() -> Iterator[None]:
-    """Redirect standard output to standard error, for C extensions and child processes too."""
-    real = sys.__stdout__ or sys.stdout
-    real.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        real.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
 
 
 @contextmanager

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from jobctl.backends.dispatchers import Dispatchers
+from jobctl.backends.dispatch_conversion import Dispatchers
 from jobctl.common.name_rules import Rules
-from jobctl.config.name_tables import parse_names
+from jobctl.config.name_settings import parse_names
 from jobctl.config.settings import load_settings
 from jobctl.errors import UsageError
 from jobctl.model import Call, Job, Verdict

@@ -92,6 +92,13 @@ class BackWaveStore(SqlStore):
             for schedule_id, name, queue, spec, body in rows
         ]
 
+    def store_gaps(self) -> list[Gap]:
+        gaps = super().store_gaps()
+        if self._schema.get("job_parents") and not self._schema.parent_links:
+            what = "This role cannot see which jobs wait for others, or are stuck."
+            gaps.append(Gap(Unseen.DEPENDENCIES, what, "Grant it SELECT on job_parents."))
+        return gaps
+
     def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
         gaps = newer_schema(self._schema_problem)
         any_job = f"SELECT 1 FROM {self._schema.jobs} LIMIT 1"

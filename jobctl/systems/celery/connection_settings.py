@@ -13,13 +13,13 @@ from kombu.utils.url import url_to_parts
 from redis import SSLConnection
 from redis.connection import parse_url
 
+from jobctl.backends.django_history import with_history
 from jobctl.model import AppStore
 from jobctl.registry.connection_urls import NoStoreUrl, locate, redis_url
-from jobctl.registry.django_history import with_history
 from jobctl.registry.django_project import is_installed
 from jobctl.systems.celery.django_results import read_dropped, results_table
 from jobctl.systems.celery.django_schedules import read_periodic_tasks
-from jobctl.systems.celery.results import TaskFunctions
+from jobctl.systems.celery.result_format import TaskFunctions
 
 
 def app_store_of(app: Any) -> AppStore:
@@ -31,7 +31,7 @@ def app_store_of(app: Any) -> AppStore:
         namespace=(app.conf.broker_transport_options or {}).get("global_keyprefix") or "",
         label=str(app.main or ""),
         schedules=partial(read_periodic_tasks, app) if is_installed("django_celery_beat") else None,
-        dropped=partial(read_dropped, model, partial(_load_functions, app)) if model else None,
+        dropped=partial(read_dropped, model, partial(_load_task_functions, app)) if model else None,
     )
     return with_history(app_store, results_table(model)) if model else app_store
 
@@ -46,7 +46,7 @@ def task_functions(app: Any) -> TaskFunctions:
     return {function: own[0] if len(own) == 1 else None for function, own in names.items()}
 
 
-def _load_functions(app: Any) -> TaskFunctions:
+def _load_task_functions(app: Any) -> TaskFunctions:
     app.loader.import_default_modules()
     return task_functions(app)
 

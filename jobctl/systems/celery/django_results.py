@@ -8,13 +8,13 @@ from datetime import datetime
 from functools import cache
 from typing import Any
 
+from jobctl.backends.django_history import HistoryTable
+from jobctl.common.django_database import as_stored, aware, reading
 from jobctl.formats.guard_records import storable
 from jobctl.formats.payload import load_json
 from jobctl.formats.pickles import load_pickle
 from jobctl.model import Call, Dropped, Job
-from jobctl.registry.django_history import HistoryTable
-from jobctl.registry.django_project import as_stored, aware, reading
-from jobctl.systems.celery.results import (
+from jobctl.systems.celery.result_format import (
     DROP_ERRORS,
     ENDED,
     Result,

@@ -8,9 +8,9 @@ from typing import Any
 
 from kombu.utils.json import loads
 
+from jobctl.common.django_database import aware, reading
 from jobctl.formats.payload import VERSION_HEADER, version_of
 from jobctl.model import Call, Schedule, Unreadable, Verdict
-from jobctl.registry.django_project import aware, reading
 from jobctl.systems.celery.beat_schedulers import scheduler_of
 from jobctl.systems.celery.canvas import mapping
 from jobctl.systems.celery.schedules import with_steps

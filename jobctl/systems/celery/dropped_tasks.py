@@ -12,7 +12,12 @@ from jobctl.errors import JobctlError
 from jobctl.model import Dropped
 from jobctl.systems.celery.keys import Namespace
 from jobctl.systems.celery.redis_results import MOST_RESULTS, RedisResults
-from jobctl.systems.celery.results import DROP_ERRORS, TaskFunctions, dropped_names, read_result
+from jobctl.systems.celery.result_format import (
+    DROP_ERRORS,
+    TaskFunctions,
+    dropped_names,
+    read_result,
+)
 
 _DROP_ERROR = re.compile("|".join(DROP_ERRORS).encode())
 _HEAD = 120  # bytes. A result can be huge, and the type of its error is near its start.

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 
+from jobctl.backends.django_history import history_of, unread_history, wants_only_names
 from jobctl.backends.gaps import Gap, Unseen
 from jobctl.backends.recent import Recent, Sighting, sample_finished
 from jobctl.backends.store import GuardRecords
@@ -11,11 +12,10 @@ from jobctl.common.batches import BATCH, batched
 from jobctl.errors import JobctlError
 from jobctl.formats.payload import load_json
 from jobctl.model import AppStore, Job, Selection, Worker
-from jobctl.registry.django_history import history_of, unread_history, wants_only_names
 from jobctl.systems.celery.canvas import mapping
 from jobctl.systems.celery.keys import Namespace
 from jobctl.systems.celery.redis_results import MARK, RedisResults
-from jobctl.systems.celery.results import NO_ARGUMENTS
+from jobctl.systems.celery.result_format import NO_ARGUMENTS
 
 _SET_BACKEND = "Set result_backend under [celery] to a Redis URL that jobctl can read."
 _TOO_MANY = "The result backend holds too many results to read all the recent ones."

@@ -10,7 +10,7 @@ from jobctl.backends.redis import text
 from jobctl.common.batches import batched
 from jobctl.model import Job
 from jobctl.systems.celery.keys import Namespace
-from jobctl.systems.celery.results import Result, read_result
+from jobctl.systems.celery.result_format import Result, read_result
 
 MARK = b"celery-task-meta-"
 MOST_RESULTS = 200_000  # some 100 round trips

@@ -6,9 +6,9 @@ from kombu import serialization
 from kombu.exceptions import SerializerNotInstalled
 from kombu.utils import json
 
+from jobctl.common.stdout_redirect import stdout_to_stderr
 from jobctl.formats.pickle_class_blocker import ClassBlocked, classes_blocked
 from jobctl.model import Unreadable, Verdict
-from jobctl.registry.importing import stdout_to_stderr
 from jobctl.systems.celery.inflight_records import ACCEPTS, OWN_DECODERS
 from jobctl.systems.celery.job_format import JSON, PICKLE
 

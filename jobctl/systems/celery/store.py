@@ -49,7 +49,7 @@ from jobctl.systems.celery.other_lists import search_bodies
 from jobctl.systems.celery.reader import Scan, StepHost, location_of
 from jobctl.systems.celery.recent import FinishedJobs, backend_gaps, versioned_names
 from jobctl.systems.celery.redbeat import read_redbeat
-from jobctl.systems.celery.results import Result
+from jobctl.systems.celery.result_format import Result
 from jobctl.systems.celery.workers import WorkerSnapshot, fleet_with_task_names
 
 _INSTALL = "Add jobctl.guards.celery.install(app) to the application."

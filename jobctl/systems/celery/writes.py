@@ -30,7 +30,7 @@ from jobctl.systems.celery.dead_letters import (
 )
 from jobctl.systems.celery.edits import envelope_in
 from jobctl.systems.celery.inflight_records import MARK
-from jobctl.systems.celery.inflight_removal import InflightRemoval
+from jobctl.systems.celery.job_withdrawal import InflightRemoval
 from jobctl.systems.celery.keys import Namespace
 from jobctl.systems.celery.reader import location_of
 from jobctl.systems.celery.workers import WorkerSnapshot

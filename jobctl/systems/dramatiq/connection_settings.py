@@ -3,9 +3,9 @@
 from importlib import import_module
 from typing import Any
 
+from jobctl.backends.django_history import with_history
 from jobctl.model import AppStore
 from jobctl.registry.connection_urls import NoStoreUrl, locate, redis_client_url
-from jobctl.registry.django_history import with_history
 from jobctl.registry.django_project import is_installed
 from jobctl.systems.dramatiq.recent import ADMIN_TABLE
 

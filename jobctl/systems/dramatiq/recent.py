@@ -3,12 +3,12 @@
 from datetime import datetime
 from typing import Any
 
+from jobctl.backends.django_history import HistoryTable, unread_history
 from jobctl.backends.recent import Recent, Sighting, sample_finished
+from jobctl.common.django_database import aware
 from jobctl.errors import JobctlError
 from jobctl.formats.guard_records import storable
 from jobctl.model import Job, State, Unreadable
-from jobctl.registry.django_history import HistoryTable, unread_history
-from jobctl.registry.django_project import aware
 from jobctl.systems.dramatiq.job_format import make_job, make_unreadable_job, parse_message
 
 

@@ -7,6 +7,7 @@ from os import fsdecode
 from typing import Any
 
 from jobctl.backends.counting import tally
+from jobctl.backends.django_history import history_of
 from jobctl.backends.gaps import Evidence, Gap, Unseen
 from jobctl.backends.liveness import Fleet
 from jobctl.backends.recent import Recent
@@ -33,7 +34,6 @@ from jobctl.model import (
     SkipReason,
     State,
 )
-from jobctl.registry.django_history import history_of
 from jobctl.systems.dramatiq import archive_records, claim_checks, edits, writes
 from jobctl.systems.dramatiq.broker_config import BrokerConfig, actors_leading_to
 from jobctl.systems.dramatiq.dead_letters import failure_record_of

@@ -32,10 +32,10 @@ from jobctl.systems.rq import archive_records, edits, failures, release_differen
 from jobctl.systems.rq.drain_gaps import DrainScan
 from jobctl.systems.rq.indexes import Indexes
 from jobctl.systems.rq.keys import JSON, PICKLE, Keys, entry_time, host_id
+from jobctl.systems.rq.parents_and_children import read_relatives
 from jobctl.systems.rq.rate_limit_admission import RateLimits
 from jobctl.systems.rq.reader import Scan
 from jobctl.systems.rq.recent import read_recent
-from jobctl.systems.rq.relatives import read_relatives
 from jobctl.systems.rq.schedules import read_schedules, schedule_gaps
 from jobctl.systems.rq.serializers import Serializers, latest_failures
 from jobctl.systems.rq.workers import WorkerSnapshot

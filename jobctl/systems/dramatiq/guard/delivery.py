@@ -17,7 +17,7 @@ from jobctl.model import Call, Verdict
 from jobctl.registry.contract import Contract
 from jobctl.registry.signatures import Signature
 from jobctl.systems.dramatiq.guard.actor_lookup import Actors
-from jobctl.systems.dramatiq.guard.middleware import GuardMiddleware
+from jobctl.systems.dramatiq.guard.middleware_base import GuardMiddleware
 from jobctl.systems.dramatiq.guard.revoked_messages import RevocationCheck
 
 # The stored message that a worker thread is processing, and whether its actor is running. An

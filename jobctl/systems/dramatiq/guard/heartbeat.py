@@ -15,7 +15,7 @@ from jobctl.guards.redis_stats import GuardStats
 from jobctl.registry.app_handlers import App
 from jobctl.registry.registry import Registry
 from jobctl.systems.dramatiq.app_registry import callbacks_of, handlers_of, schedules_of
-from jobctl.systems.dramatiq.guard.middleware import GuardMiddleware
+from jobctl.systems.dramatiq.guard.middleware_base import GuardMiddleware
 from jobctl.systems.dramatiq.keys import DELAYED, PRODUCER, READY, RECALLED, Keys
 
 _GENERATED = re.compile(r"[0-9a-f-]{36}").fullmatch

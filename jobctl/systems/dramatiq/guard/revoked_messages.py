@@ -17,7 +17,7 @@ from dramatiq.middleware import Interrupt, SkipMessage
 from jobctl.guards import recording_failures
 from jobctl.guards.admission import log
 from jobctl.systems.dramatiq.guard.dead_letters import QueueScripts
-from jobctl.systems.dramatiq.guard.middleware import GuardMiddleware
+from jobctl.systems.dramatiq.guard.middleware_base import GuardMiddleware
 from jobctl.systems.dramatiq.guard.private_names import REDIS_ID
 
 # In place of a copy's Redis id, so that nothing that Dramatiq does with it reaches the store.

@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from typing import Any, cast
 
 from jobctl.backends.counting import latest, merged, tally
-from jobctl.backends.dispatchers import Dispatchers, with_stored_name
+from jobctl.backends.dispatch_conversion import Dispatchers, with_stored_name
 from jobctl.backends.gaps import Evidence, Gap, Unseen
 from jobctl.backends.recent import NEWEST_WITHIN, Recent, sample_finished
 from jobctl.backends.store import Preview, Store

@@ -9,8 +9,8 @@ from typing import Any
 from jobctl.backends.gaps import Gap, Unseen
 from jobctl.backends.recent import NEWEST_WITHIN, SAMPLE_SIZE
 from jobctl.common.batches import batched
+from jobctl.common.django_database import as_stored, reading, within
 from jobctl.model import AppStore, Job, Selection, State
-from jobctl.registry.django_project import as_stored, reading, within
 
 _PAGE = 500  # rows, and so also the most parameters of one query
 _OLDER_ROWS = 200_000  # how far back the newest job of each name is looked for
