@@ -176,6 +176,7 @@ def test_a_backwave_role_that_cannot_see_parents_is_told_the_grant(point_at, pos
     reader = ("--url", new_role(wave.sql, *grants))
 
     assert jobctl("check", *reader).code == jobctl("show", child, *reader).code == 0
+    assert jobctl("check", "--json", *reader).json["metrics"]["stuck"] is None
     assert "job_parents" in jobctl("doctor", *reader).text
 
 

@@ -94,9 +94,10 @@ class BackWaveStore(SqlStore):
 
     def store_gaps(self) -> list[Gap]:
         gaps = super().store_gaps()
-        if self._schema.get("job_parents") and not self._schema.parent_links:
+        if not self._schema.parent_links and (links := self._schema.get("job_parents")):
+            grants = doctor.missing_grants(self.db, [(links, "SELECT")])
             what = "This role cannot see which jobs wait for others, or are stuck."
-            gaps.append(Gap(Unseen.DEPENDENCIES, what, "Grant it SELECT on job_parents."))
+            gaps.append(Gap(Unseen.DEPENDENCIES, what, " ".join(grants)))
         return gaps
 
     def drain_gaps(self, names: frozenset[str]) -> list[Gap]:
@@ -187,10 +188,6 @@ class BackWaveStore(SqlStore):
                 db, schema.jobs, schema.jobs.columns["wire_name"], "a drain check"
             ),
         ]
-        if not schema.parent_links and (links := schema.get("job_parents")):
-            text = "This role cannot see which jobs wait for others, or are stuck"
-            grants = doctor.missing_grants(db, [(links, "SELECT")])
-            findings.append(Finding("privileges", "note", text, " ".join(grants)))
         return findings
 
     @cached_property
