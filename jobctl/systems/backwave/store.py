@@ -171,7 +171,7 @@ class BackWaveStore(SqlStore):
         read_to_plan = ("queue_limits", "workflow_edges")
         needs = {"jobs": "UPDATE", "job_transitions": "INSERT, DELETE", "operator_audit": "INSERT"}
         system = f"BackWave under the name {schema.name}, schema version {schema.version}"
-        findings = [
+        return [
             doctor.server(db),
             Finding(
                 "system",
@@ -188,7 +188,6 @@ class BackWaveStore(SqlStore):
                 db, schema.jobs, schema.jobs.columns["wire_name"], "a drain check"
             ),
         ]
-        return findings
 
     @cached_property
     def _paused_queues(self) -> list[str]:
