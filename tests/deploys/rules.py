@@ -41,7 +41,7 @@ def _wrong_yeses(outcome, system):
             continue
         if way == VOUCHED and not _shows_the_change(system):
             exemptions.append(NO_PAYLOAD)
-        elif way == VOUCHED and outcome.deploy.change == "insert-optional":
+        elif way == VOUCHED and not outcome.failed and system.settings.get("positional"):
             exemptions.append(NO_NAMES)
         else:
             wrong.append((f"preflight {way}", answer))

@@ -9,16 +9,13 @@ import pytest
 from tests.deploys import rules
 from tests.deploys.drawing import Deploy
 from tests.deploys.playing import MANIFEST, NO_MANIFEST, VOUCHED, Outcome
+from tests.deploys.systems import SETUPS
 from tests.histories.test_histories import TOOLCHAINS
 from tests.support.command import Result
 from tests.support.servers import ROOT
 
-LIBRARIES = ("celery", "rq", "dramatiq", "procrastinate")
-GROUPS = {
-    **{name: (name, f"{name}-guarded") for name in LIBRARIES},
-    **{name: (name,) for name in ("django-tasks", "bullmq", "river", "oban")},
-    "headgate": ("headgate-redis", "headgate-postgres"),
-}
+GROUPS = {name: [each for each in SETUPS if each.startswith(name)] for name in TOOLCHAINS}
+GROUPS["python"] = [each for each in SETUPS if not each.startswith(tuple(TOOLCHAINS))]
 
 
 def deploys(*words):
@@ -32,7 +29,7 @@ def deploys(*words):
 @pytest.mark.parametrize(
     ("changes", "rate"),
     [
-        (("move-handler", "rename-required"), "wrong yes in 0 of {} that broke a job"),
+        (("move-handler", "add-required"), "wrong yes in 0 of {} that broke a job"),
         (("add-optional", "add-handler"), "false alarm in 0 of {} harmless"),
     ],
     ids=["breaking", "harmless"],
