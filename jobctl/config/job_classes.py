@@ -1,13 +1,11 @@
 """Reads a module's job classes as handlers, for the names that a dispatcher calls."""
 
-import inspect
-from functools import partial
 from typing import Any
 
 from jobctl.model import CheckResult
 from jobctl.registry.app_handlers import NO_HANDLER, Handler
+from jobctl.registry.dispatch_targets import class_handler
 from jobctl.registry.module_handlers import ModuleHandlers
-from jobctl.registry.signatures import Signature
 
 
 class JobClasses(ModuleHandlers):
@@ -15,10 +13,7 @@ class JobClasses(ModuleHandlers):
 
     @staticmethod
     def handler(name: str, found: Any) -> Handler | CheckResult:
-        if not _is_job_class(found):
-            return NO_HANDLER
-        is_unbound = inspect.isfunction(inspect.getattr_static(found, "run", None))
-        return Handler(name, partial(Signature.of, found.run, supplied=int(is_unbound)))
+        return class_handler(name, found) if _is_job_class(found) else NO_HANDLER
 
     @staticmethod
     def defining(value: Any) -> str | None:

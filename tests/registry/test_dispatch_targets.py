@@ -43,7 +43,9 @@ class Plain: ...
 @pytest.fixture
 def load():
     Path("ops.py").write_text(OPS)
-    yield lambda spec: load_checker([spec], folder=Path.cwd(), timeout=5, systems=["celery"])
+    yield lambda spec, **more: load_checker(
+        [spec], folder=Path.cwd(), timeout=5, systems=["celery"], **more
+    )
     sys.modules.pop("ops", None)
 
 
@@ -84,7 +86,8 @@ def test_other_handlers_are_not_doubted_and_a_guard_runs_the_job(load):
     ],
 )
 def test_an_inner_class_is_judged_by_its_run_method(load, spec, name, kwargs, expected):
-    assert verdict(load(spec), name, via="ops.run_job", **kwargs) == expected
+    for checker in (load(spec), load(spec, has_dispatchers=True)):
+        assert verdict(checker, name, via="ops.run_job", **kwargs) == expected
 
 
 def test_a_manifest_judges_a_class_as_the_code_does(load):
