@@ -43,6 +43,11 @@ _ACCEPT = (
     "A decoder lists no names. Add a folder of JSON Schema files as a --registry, or drain each "
     f"name that you remove, and add --ignore {UNSEEN}."
 )
+_NO_INNER_NAMES = (
+    "No manifest lists the names that the dispatcher calls, so a removed one would go unnoticed. "
+    "Add their modules as a --registry, and run `jobctl manifest write` on the deployed code. If "
+    f"they are all tasks of the app, add --ignore {UNSEEN}."
+)
 
 
 class StepFinding(NamedTuple):
@@ -194,6 +199,8 @@ class Preflight:
         if not (recorded or is_fleet_known or UNSEEN in self.terms.ignore):
             step = _RECORD if self.checker.apps or self.checker.contracts else _ACCEPT
             findings.append(StepFinding(3, _NOTHING_TO_COMPARE + step))
+        elif code and code.has_code and self._may_lack_inner_names(recorded):
+            findings.append(StepFinding(3, _NO_INNER_NAMES))
         known = _names_and_versions([recorded, *deployed.manifests.values()])
         questions = dict.fromkeys([*self._dropped(store, known), *self._still_sent(store, known)])
         changed: dict[str, str] = {}
@@ -209,6 +216,15 @@ class Preflight:
         if self.terms.ignore:
             checked += f"; ignoring {', '.join(sorted(self.terms.ignore))}"
         return PreflightStep("drain", checked, findings)
+
+    def _may_lack_inner_names(self, recorded: Manifest | None) -> bool:
+        """Return whether a name that a dispatcher calls could go without a manifest showing it.
+
+        An app, and so a worker's manifest, lists only its tasks.
+        """
+        if UNSEEN in self.terms.ignore or not self.rules.names_with("dispatch"):
+            return False
+        return not (recorded and recorded.modules)
 
     def _dropped(self, store: Store, deployed: Collection[tuple[str, int]]) -> Iterator[Question]:
         """Yield a drain question for each deployed name or version that this code cannot take."""

@@ -307,6 +307,26 @@ def test_preflight_judges_the_finished_jobs_of_an_empty_queue(make, kind):
 
 
 @pytest.mark.slow
+def test_preflight_cannot_tell_by_a_manifest_that_lacks_the_inner_names(make):
+    with make(OnCelery) as app:
+        app.send("ops.Report", site="ams")
+        app.registries = ("app:app",)
+        app.configure()
+        app.judge("manifest", "write")
+        deploy(name="Archive")
+        steps = {step["step"]: step for step in app.judge("preflight", code=3)["steps"]}
+        assert "names that the dispatcher calls" in json.dumps(steps["drain"]["findings"])
+
+        deploy()
+        app.registries = ("app:app", "ops")
+        app.configure()
+        app.judge("manifest", "write")
+        assert app.judge("preflight")["safe"]
+        deploy(name="Archive")
+        app.judge("preflight", code=1)
+
+
+@pytest.mark.slow
 def test_a_schedule_in_code_counts_under_both_names(make):
     with make(OnCelery) as app:
         app.send("ops.Report", site="ams")
