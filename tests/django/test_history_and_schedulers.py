@@ -36,8 +36,8 @@ SCHEDULED_JOB = """
         enabled = models.BooleanField(default=True)
 """
 SCHEDULER = """
-    from celery.schedules import crontab
     from django_celery_beat.schedulers import DatabaseScheduler, ModelEntry
+    from django_celery_beat.tzcrontab import TzAwareCrontab
     from shop.models import ScheduledJob
 
     class Entry(ModelEntry):
@@ -45,7 +45,7 @@ SCHEDULER = """
             if model.job_class == "broken":
                 ScheduledJob.objects.filter(pk=model.pk).update(enabled=False)
             self.task, self.args, self.kwargs = "shop.tasks.run_job", [model.job_class], {}
-            self.options, self.schedule = {}, crontab(minute=0)
+            self.options, self.schedule = {}, TzAwareCrontab(minute=0)
 
     class Scheduler(DatabaseScheduler):
         Model, Entry = ScheduledJob, Entry
@@ -131,6 +131,8 @@ def test_a_schedulers_own_model_is_read_and_never_written(project, redis_url):
     project.execute(add % "ops.Backup")
     decoded = project.jobctl("decode", "--json")
     assert (decoded.code, decoded.json["schedules_checked"]) == (0, 1)
+    [schedule] = project.jobctl("status", "--json").json["schedules"]
+    assert schedule["spec"].startswith("<crontab: 0 * * * * (")
     project.write("shop/tasks.py", TASKS.replace("run_job", "run"))
     assert findings(project.jobctl("decode", "--json")) == {"shop.tasks.run_job": "no-handler"}
 

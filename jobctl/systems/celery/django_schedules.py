@@ -13,7 +13,7 @@ from jobctl.formats.payload import VERSION_HEADER, version_of
 from jobctl.model import Call, Schedule, Unreadable, Verdict
 from jobctl.systems.celery.beat_schedulers import scheduler_of
 from jobctl.systems.celery.canvas import mapping
-from jobctl.systems.celery.schedules import with_steps
+from jobctl.systems.celery.schedules import timing_text, with_steps
 
 _TIMINGS = ("interval", "crontab", "solar", "clocked")
 
@@ -146,6 +146,6 @@ def _entry_schedule(row: Any, entry: Any) -> Schedule:
         wire_name=str(entry.task),
         version=version_of(body, header=header),
         queue=entry.options.get("queue") or None,
-        spec=str(entry.schedule),
+        spec=timing_text(entry.schedule),
         body=body,
     )

@@ -8,6 +8,11 @@ from jobctl.model import Call, Schedule
 from jobctl.systems.celery.canvas import linked_steps, passed_steps
 
 
+def timing_text(schedule: object) -> str:
+    """Return how a schedule describes itself, on one line. django-celery-beat's takes several."""
+    return " ".join(str(schedule).split())
+
+
 def with_steps(own: Schedule, options: Mapping[str, Any]) -> list[Schedule]:
     """Return the schedule, and a copy of it for each of its steps under that step's name."""
     arguments = [own.body.args, own.body.kwargs] if isinstance(own.body, Call) else []
