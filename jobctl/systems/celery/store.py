@@ -52,7 +52,10 @@ from jobctl.systems.celery.redbeat import read_redbeat
 from jobctl.systems.celery.result_format import Result
 from jobctl.systems.celery.workers import WorkerSnapshot, fleet_with_task_names
 
-_INSTALL = "Add jobctl.guards.celery.install(app) to the application."
+_INSTALL = (
+    "Add jobctl.guards.celery.install(app) to the application, or start its workers with "
+    "--include jobctl.guards.celery_auto."
+)
 _SHOWN_FIELDS = ("root_id", "parent_id", "group", "origin", "expires")
 _SNAPSHOT_MAX_AGE = 2.0  # seconds for which several reads share a snapshot of the workers
 
