@@ -48,7 +48,7 @@ def test_the_answers_agree_with_the_worker(group, changes, rate):
 @pytest.mark.parametrize(
     ("source", "words", "fault"),
     [
-        ("recent", "rq --change=add-required --traffic=kept", f"preflight {VOUCHED}:"),
+        ("recent", "rq --change=move-handler --traffic=kept", f"preflight {VOUCHED}:"),
         ("dropped", "celery --change=remove-handler --traffic=backlog", "check:"),
     ],
 )

@@ -10,10 +10,6 @@ from tests.deploys.drawing import Field, order_fields
 from tests.deploys.systems.base import System
 from tests.support.workers import forking
 
-# Seconds that a worker has to stop in before it is killed, as a supervisor would kill it.
-# RQ sometimes waits a minute for its own pub/sub thread.
-_GRACE = 20
-
 _TYPES = {
     "text": "str",
     "number": "int",
@@ -147,7 +143,8 @@ class PythonSystem(System):
             yield
             if not is_last:
                 process.terminate()
-                process.join(_GRACE)
+                process.join(60)
+                assert process.exitcode is not None, "the old worker did not stop"
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
