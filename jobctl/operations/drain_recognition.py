@@ -142,7 +142,7 @@ class Recognition:
         if found := sorted(_subjects(drain) & search.hits.keys()):
             drain.doubts.insert(
                 0,
-                f"{found[0]} is in the key {search.hits[found[0]]}, which is of a kind that "
+                f"{found[0]} is in a key that matches {search.hits[found[0]]}, of a kind that "
                 f"jobctl does not know. If that key holds no job, add --ignore {UNREADABLE}.",
             )
         elif not search.is_whole:

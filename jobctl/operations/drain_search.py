@@ -11,7 +11,8 @@ from jobctl.formats.pickled_objects import pickled_names
 from jobctl.model import Body, Call, Job, Schedule, Unreadable
 from jobctl.operations.drain_model import Mention, Question
 
-_FIELD = re.compile(r"[\w$-]{1,64}")  # any other key may be a value, and is not printed
+# An index, or a key that looks like a field's name. Any other may be a value, and is not printed.
+_FIELD = re.compile(r"\d{1,3}|[A-Za-z_$][A-Za-z_$-]{0,39}\d{0,2}")
 
 
 class PayloadSearch:

@@ -141,3 +141,12 @@ def test_a_queue_is_not_quiet_after_any_enqueue_in_it(queue, history):
 @pytest.mark.parametrize("words", [[], ["--where", "a=1"], ["--queue", ""], ["x", "--where", "a"]])
 def test_a_drain_needs_a_name_or_a_queue(queue, words):
     assert jobctl("drain-status", *words).code == 2
+
+
+def test_a_key_that_may_be_a_value_is_not_printed_as_a_path(queue, history):
+    queue.add(State.READY, "app.run", [{"sk_9f8a7b6c5d": {"path": "app.backup"}}])
+
+    result = drain(queue, "app.backup")
+
+    assert result.code == 3
+    assert "app.run" in result.text and "sk_9f8a7b6c5d" not in result.text

@@ -64,15 +64,16 @@ def test_a_class_is_not_drained_over_its_method(rq):
 def test_a_name_in_an_unknown_key_is_not_drained(rq, tmp_path, settings):
     (tmp_path / "jobctl.toml").write_text(settings)
     rq.add(State.READY, "app.resize", [{}])
-    rq.client.rpush("rq:plugin:7:held", json.dumps({"task": "app.send"}))
+    rq.client.rpush("rq:plugin:ann@example.com:held", json.dumps({"task": "app.send"}))
 
     result = drain(rq, "app.send", "--exact")
 
     assert result.code == 3
-    assert "rq:plugin:7:held" in result.json["doubts"][0]
+    assert "rq:plugin:*," in result.json["doubts"][0]
+    assert "example.com" not in result.text + jobctl("doctor").text
     assert drain(rq, "app.send", "--ignore", "unreadable").code == 0
     assert drain(rq, "app.other").code == 0
-    assert "rq:plugin:*:held (1)" in json.dumps(jobctl("doctor", "--json").json["findings"])
+    assert "rq:plugin:* (1)" in json.dumps(jobctl("doctor", "--json").json["findings"])
 
 
 def test_keys_of_every_type_are_searched_within_limits(rq, monkeypatch):

@@ -20,7 +20,7 @@ MOST_BYTES = 64 << 20
 _LONGEST_STRING = 1 << 20
 _MOST_LISTED = 5
 _ZLIB_HEADER = b"\x78"
-_ID = re.compile(r"[^:]*\d[^:]*")  # a part of a key's name that has a digit
+_WORD = re.compile(r"[A-Za-z_{}.-]{1,40}")
 
 
 def search_keys(server: RedisServer, keys: Iterable[bytes], names: Iterable[str]) -> KeySearch:
@@ -38,11 +38,21 @@ def search_keys(server: RedisServer, keys: Iterable[bytes], names: Iterable[str]
             value = inflated
         for name, pattern in patterns.items():
             if name not in hits and pattern.search(value):
-                hits[name] = text(key)
+                hits[name] = key_pattern(key)
         size += len(value)
         if size > MOST_BYTES or number >= MOST_VALUES:
             return KeySearch(hits, is_whole=False)
     return KeySearch(hits, is_whole)
+
+
+def key_pattern(key: bytes) -> str:
+    """Return a key's name as a pattern that is safe to print, such as `rq:lock:*`.
+
+    Applications build key names from payload values, so only the prefix and the kind are kept.
+    """
+    parts = text(key).split(":", 2)
+    shown = [part if _WORD.fullmatch(part) else "*" for part in parts[:2]]
+    return ":".join([*shown, "*"] if len(parts) > 2 else shown)
 
 
 def _whole_word(name: str) -> re.Pattern[bytes]:
@@ -91,8 +101,8 @@ def _values(kind: bytes, page: Any) -> list[bytes]:
 
 
 def list_keys(keys: Iterable[bytes]) -> list[Finding]:
-    """Return `doctor`'s note on the keys, if there are any. Those that differ by an id are one."""
-    shapes = Counter(_ID.sub("*", text(key)) for key in keys)
+    """Return `doctor`'s note on the keys, if there are any. Those of one pattern are one."""
+    shapes = Counter(key_pattern(key) for key in keys)
     if not shapes:
         return []
     listed = [f"{shape} ({number:,})" for shape, number in shapes.most_common(_MOST_LISTED)]

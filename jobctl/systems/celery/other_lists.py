@@ -3,8 +3,8 @@
 import re
 
 from jobctl.backends.gaps import KeySearch
-from jobctl.backends.redis import text
 from jobctl.backends.redis.list_paging import read_lists
+from jobctl.backends.redis.unknown_keys import key_pattern
 from jobctl.formats.payload import load_json
 from jobctl.systems.celery.job_format import is_envelope, unpack_body
 from jobctl.systems.celery.keys import Namespace
@@ -23,7 +23,9 @@ def search_bodies(space: Namespace, names: frozenset[str]) -> KeySearch:
     for key, entries in read_lists(space.server, sorted(space.other_message_lists())):
         for envelope in filter(is_envelope, map(load_json, entries)):
             if isinstance(body := unpack_body(envelope), bytes):
-                hits |= {name: text(key) for name, each in patterns.items() if each.search(body)}
+                hits |= {
+                    name: key_pattern(key) for name, each in patterns.items() if each.search(body)
+                }
         size += sum(map(len, entries))
         if size > _MOST_BYTES:
             return KeySearch(hits, is_whole=False)
