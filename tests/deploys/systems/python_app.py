@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 from tests.deploys.drawing import Field, order_fields
 from tests.deploys.systems.base import System
+from tests.support.servers import wait_for
 from tests.support.workers import forking
 
 _TYPES = {
@@ -86,6 +87,9 @@ class PythonSystem(System):
         """Be a worker that runs one job at a time, until SIGTERM."""
         raise NotImplementedError
 
+    def has_stopped(self, process):
+        return process.exitcode is not None
+
     def write(self, release):
         package = release.folder / "sales"
         package.mkdir()
@@ -143,8 +147,7 @@ class PythonSystem(System):
             yield
             if not is_last:
                 process.terminate()
-                process.join(60)
-                assert process.exitcode is not None, "the old worker did not stop"
+                wait_for(lambda: self.has_stopped(process), what="the old worker to stop")
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

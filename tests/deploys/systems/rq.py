@@ -33,6 +33,11 @@ def task(name):
         worker = getattr(jobctl.guards.rq if self.guarded else rq, self.settings["worker"])
         worker(["default"], connection=redis.Redis.from_url(self.url)).work()
 
+    def has_stopped(self, process):
+        """Return whether it has signed off, after which RQ can take a minute to exit."""
+        with redis.Redis.from_url(self.url) as client:
+            return not client.exists("rq:workers", "rq:jobctl:workers")
+
     def is_busy(self):
         with redis.Redis.from_url(self.url) as client:
             return client.exists("rq:queue:default", "rq:wip:default")
