@@ -58,7 +58,9 @@ def arguments():
 def import_jobctl():
     """Once, and not in each of the processes that are forked."""
     for module in pkgutil.walk_packages(jobctl.__path__, "jobctl."):
-        if "django" not in module.name and not module.name.endswith(("__main__", "testing")):
+        if "django" not in module.name and not module.name.endswith(
+            ("__main__", "testing", "_auto")
+        ):
             importlib.import_module(module.name)
     gc.freeze()
 
