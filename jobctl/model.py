@@ -255,6 +255,14 @@ class Repair(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Queue:
+    """A queue that the store names."""
+
+    name: str
+    is_paused: bool | None = False  # None where the store does not show it
+
+
+@dataclass(frozen=True, slots=True)
 class Schedule:
     """A recurring definition that will make more jobs."""
 
@@ -381,6 +389,7 @@ class Selection:
     states: frozenset[State] = UNFINISHED
     ids: frozenset[str] = frozenset()
     causes: frozenset[str] = frozenset()
+    error: str | None = None  # text that the stored error contains, in any letter case
     since: datetime | None = None
     until: datetime | None = None
     stalled: bool = False

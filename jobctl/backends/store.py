@@ -25,6 +25,7 @@ from jobctl.model import (
     Edit,
     Job,
     Payload,
+    Queue,
     Record,
     Repair,
     Schedule,
@@ -70,6 +71,9 @@ class Traits:
     # A worker that has no handler for a job throws the job away, unless it is guarded.
     drops_unrouted: bool = False
     repairs: frozenset[Repair] = frozenset()
+    can_pause: bool = False  # the store holds each queue's pause
+    # Completes "To pause one, ...", where it does not.
+    how_to_pause: str = "stop the workers that read it"
     # Counts in a row that must be empty to prove a drain. 1 needs a snapshot, or a scan of
     # the jobs themselves that cannot miss one as it moves.
     drain_passes: int = 1
@@ -178,6 +182,20 @@ class Store(Protocol):
 
     def fleet(self) -> Fleet:
         """Return the workers as they are now. What the user may not read is a gap, and no error."""
+
+    def queues(self) -> list[Queue]:
+        """Return the queues that the store names apart from its jobs, and whether each is paused.
+
+        A queue that only jobs or workers name may be left out. `status` asks, so keep it cheap.
+        """
+        return []
+
+    def set_paused(self, queue: str, is_paused: bool) -> bool:
+        """Pause or resume a queue as the system's own command does, in one atomic step.
+
+        Return False if it already was so. Only a store with `Traits.can_pause` is asked.
+        """
+        raise NotImplementedError
 
     def ask_workers(self) -> Fleet:
         """Return the workers, having asked those with no guard which names they have.

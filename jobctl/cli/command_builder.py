@@ -263,6 +263,7 @@ def _selection(flags: Mapping[str, Any]) -> Selection:
         states=choices(flags["states"], list(State), "--state") or UNFINISHED,
         ids=ids,
         causes=frozenset(cause.strip().lower() for cause in flags["causes"] or ()),
+        error=flags["error"],
         since=since,
         until=until,
         stalled=flags["stalled"],

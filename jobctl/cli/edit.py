@@ -7,12 +7,11 @@ from typing import Annotated
 
 from jobctl.cli.change_dialog import run_change
 from jobctl.cli.command_builder import wire_name
-from jobctl.cli.export_discard_restore import Archive, new_file
-from jobctl.cli.options import DryRun, Limit, Text, Texts, Yes, flag
+from jobctl.cli.options import Archive, DryRun, Limit, Text, Texts, Yes, flag
 from jobctl.cli.printer import Printer
 from jobctl.cli.requeue import Allow, Rate, conditions_of
 from jobctl.common.name_patterns import is_pattern
-from jobctl.common.option_values import per_second
+from jobctl.common.option_values import new_file, per_second
 from jobctl.common.times import moment
 from jobctl.config.session import Session
 from jobctl.errors import UsageError

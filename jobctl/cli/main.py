@@ -38,9 +38,9 @@ COMMANDS: Commands = {
     "preflight": ("Say whether this code is safe to deploy.", "preflight:preflight"),
     "requeue": ("Put parked or stalled jobs back, once each.", "requeue:requeue"),
     "edit": ("Change the name, queue, due time or arguments of jobs.", "edit:edit"),
-    "export": ("Save jobs whole, as JSON lines.", "export_discard_restore:export"),
-    "discard": ("Delete or cancel jobs, after saving them.", "export_discard_restore:discard"),
-    "restore": ("Undo a discard or an edit.", "export_discard_restore:restore"),
+    "export": ("Save jobs whole, as JSON lines.", "export:export"),
+    "discard": ("Delete or cancel jobs, after saving them.", "discard:discard"),
+    "restore": ("Undo a discard or an edit.", "restore:restore"),
     "history": ("Show what jobctl has changed.", "history:history"),
     "check": ("Say whether all is well, for cron and monitoring.", "check:check"),
     "manifest": (

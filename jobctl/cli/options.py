@@ -25,6 +25,8 @@ Texts = list[str] | None
 Versions = Annotated[list[int] | None, flag("--version", "N", "Only this payload version.", min=1)]
 Limit = Annotated[int | None, flag("--limit", "N", "Take at most this many jobs.", min=1)]
 DryRun = Annotated[bool, flag("--dry-run", None, "Show the plan and change nothing.")]
+Archive = Annotated[Text, flag("--archive", "FILE", "Save the jobs here, not beside the journal.")]
+Note = Annotated[Text, flag("--note", "TEXT", "Why you make this change. history shows it.")]
 Yes = Annotated[bool, flag("--yes -y", None, "Do not ask. Needed where there is no terminal.")]
 
 
@@ -37,6 +39,9 @@ def filters(
     states: Annotated[Texts, flag("--state", "STATE", "Only this state.")] = None,
     ids: Annotated[Texts, flag("--id", "ID", "Only this job; - reads ids from stdin.")] = None,
     causes: Annotated[Texts, flag("--cause", "CAUSE", "Only jobs parked for this cause.")] = None,
+    error: Annotated[
+        Text, flag("--error", "TEXT", "Only jobs whose error contains this text.")
+    ] = None,
     since: Annotated[
         Text, flag("--since", "WHEN", "Parked, or else enqueued, since: 2h, 3d or a date.")
     ] = None,

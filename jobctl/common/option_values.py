@@ -116,3 +116,11 @@ def registry_specs(setting: str) -> tuple[list[str], str]:
     # A command may hold commas of its own, so it takes the rest of the line.
     others, marker, command = setting.partition("exec:")
     return [spec.strip() for spec in others.split(",")], marker + command
+
+
+def new_file(name: str) -> Path:
+    """Return the absolute path of a file to create, or raise UsageError if it exists."""
+    path = expand_path(name).absolute()
+    if path.exists():
+        raise UsageError(f"{path} exists, and is never overwritten. Name a new file.")
+    return path
