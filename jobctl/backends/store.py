@@ -15,7 +15,7 @@ from jobctl.backends.gaps import Evidence, Gap, KeySearch
 from jobctl.backends.liveness import Fleet
 from jobctl.backends.receipts import Receipts
 from jobctl.backends.recent import Recent, sample_finished
-from jobctl.errors import NotEditable
+from jobctl.errors import JobctlError, NotEditable
 from jobctl.model import (
     AppStore,
     Call,
@@ -195,7 +195,7 @@ class Store(Protocol):
 
         Return False if it already was so. Only a store with `Traits.can_pause` is asked.
         """
-        raise NotImplementedError
+        raise JobctlError(f"jobctl cannot pause {self.traits.system} queues.")
 
     def ask_workers(self) -> Fleet:
         """Return the workers, having asked those with no guard which names they have.
