@@ -12,12 +12,13 @@ from jobctl.cli.command_builder import report_failure
 from jobctl.cli.listing import print_groups
 from jobctl.cli.printer import Printer
 from jobctl.common.formatting import format_duration, pluralize
+from jobctl.common.redaction import redact
 from jobctl.config.session import Session
 from jobctl.errors import UsageError
 from jobctl.model import Selection
 from jobctl.operations.causes import error_type
 from jobctl.operations.change import Change, Outcome, make_change
-from jobctl.operations.journal import DONE
+from jobctl.operations.journal import DONE, LONGEST_NOTE
 from jobctl.operations.listing import CauseGroup
 from jobctl.operations.plan import Plan
 
@@ -40,9 +41,11 @@ def run_change(
     store, asks = session.store, not (dry_run or yes)
     # Only a restore's plan shows whether it has to ask.
     if asks and change.action != "restore":
-        _require_terminal()
+        require_terminal()
     terminal = Terminal(printer, change.action, dry_run, asks, selection)
-    outcome = make_change(change, store, session.settings.journal, terminal, dry_run=dry_run)
+    outcome = make_change(
+        change, store, session.settings.journal, terminal, dry_run=dry_run, note=note_of(printer)
+    )
     if change.edit.name and outcome.changed and not (dry_run or outcome.error):
         terminal.selection = replace(selection, names=frozenset([change.edit.name]))
     terminal.report(outcome)
@@ -51,7 +54,16 @@ def run_change(
     return outcome.exit_code
 
 
-def _require_terminal() -> None:
+def note_of(printer: Printer) -> str | None:
+    """Return the command's --note on one line, and without any secret that jobctl knows."""
+    note = redact(" ".join((printer.flags.get("note") or "").split()))
+    if len(note) > LONGEST_NOTE:
+        raise UsageError(f"--note takes up to {LONGEST_NOTE} characters. Link to the details.")
+    return note or None
+
+
+def require_terminal() -> None:
+    """Raise UsageError unless a person can be asked."""
     if not (sys.stdin and sys.stdin.isatty()):
         raise UsageError(
             "There is no terminal to ask on. See the plan with --dry-run, then add --yes."
@@ -78,7 +90,7 @@ class Terminal:
         asks = self.asks and plan.needs_consent and bool(plan.size)
         wants_json = self.printer.wants_json
         if asks:
-            _require_terminal()
+            require_terminal()
         is_watched = self.dry_run and sys.stdout.isatty() and self.action != "restore"
         if asks or not wants_json:
             with redirect_stdout(sys.stderr) if wants_json else nullcontext():

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from jobctl.cli.change_dialog import run_change
 from jobctl.cli.command_builder import wire_name
-from jobctl.cli.options import Archive, DryRun, Limit, Text, Texts, Yes, flag
+from jobctl.cli.options import Archive, DryRun, Limit, Note, Text, Texts, Yes, flag
 from jobctl.cli.printer import Printer
 from jobctl.cli.requeue import Allow, Rate, conditions_of
 from jobctl.common.name_patterns import is_pattern
@@ -39,6 +39,7 @@ def edit(
     upcast: Annotated[bool, flag("--upcast", None, "Upcast the payload, and store that.")] = False,
     dry_run: DryRun = False,
     yes: Yes = False,
+    note: Note = None,
     allow: Allow = None,
     force: Annotated[
         bool, flag("--force", None, "Edit jobs whatever their verdict, and unsafe ones.")

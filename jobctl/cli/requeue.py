@@ -5,7 +5,7 @@ from typing import Annotated
 
 from jobctl.cli import output
 from jobctl.cli.change_dialog import run_change
-from jobctl.cli.options import DryRun, Limit, Text, Texts, Yes, flag
+from jobctl.cli.options import DryRun, Limit, Note, Text, Texts, Yes, flag
 from jobctl.cli.printer import Printer
 from jobctl.common.option_values import choices, duration, per_second
 from jobctl.config.session import Session
@@ -43,6 +43,7 @@ def requeue(
     selection: Selection,
     dry_run: DryRun = False,
     yes: Yes = False,
+    note: Note = None,
     allow: Allow = None,
     force: Annotated[
         bool, flag("--force", None, "Move jobs whatever their verdict, and unsafe ones.")

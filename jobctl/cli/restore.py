@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 from jobctl.cli.change_dialog import run_change
-from jobctl.cli.options import DryRun, Yes, flag
+from jobctl.cli.options import DryRun, Note, Yes, flag
 from jobctl.cli.printer import Printer
 from jobctl.cli.requeue import Allow, conditions_of
 from jobctl.common.option_values import expand_path
@@ -24,6 +24,7 @@ def restore(
         bool, flag("--force", None, "Accept another address, jobs in doubt, and any verdict.")
     ] = False,
     yes: Yes = False,
+    note: Note = None,
 ) -> int:
     """The jobs come back as they were, and once only. Filters go by what the archive has saved.
     It shows the plan and asks before it undoes an edit, or puts discarded jobs back in flight. A

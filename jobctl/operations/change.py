@@ -21,6 +21,7 @@ from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
 
 STOPPED = "stopped"
+UNCHANGED = "unchanged"
 _SHORTEST_BATCH, _LONGEST_BATCH = 0.05, 1.5  # in seconds of a --rate
 _NO_RECEIPT = (
     "The store is full, or denies this user the key of a receipt. Without one, only the archive "
@@ -83,12 +84,18 @@ class Outcome:
 
 
 def make_change(
-    change: Change, store: Store, journal_file: Path, operator: Operator, *, dry_run: bool
+    change: Change,
+    store: Store,
+    journal_file: Path,
+    operator: Operator,
+    *,
+    dry_run: bool,
+    note: str | None = None,
 ) -> Outcome:
     """Plan a change, ask the operator, and carry it out unless it is a dry run."""
     if store.traits.refuses_writes and not dry_run:
         raise JobctlError(f"Nothing was changed. {store.traits.refuses_writes}")
-    journal = Journal(journal_file, store.source, change.action)
+    journal = Journal(journal_file, store.source, change.action, note)
     with operator.progress("Planning") as progress:
         plan = change.plan(store, journal, progress)
     for text in filter(None, [store.traits.refuses_writes, journal.file.warning]):
@@ -115,6 +122,31 @@ def make_change(
         if rest := outcome.selected - outcome.changed - outcome.skipped.total():
             outcome.skipped[STOPPED] += rest
     return outcome
+
+
+def change_queue(
+    store: Store,
+    journal_file: Path,
+    queue: str,
+    *,
+    is_paused: bool,
+    note: str | None,
+    tell: Callable[[str], None],
+) -> bool:
+    """Pause or resume a queue, and journal that. Return False if it already was so."""
+    action = "pause" if is_paused else "resume"
+    with closing(Journal(journal_file, store.source, action, note)) as journal:
+        journal.write_queue_intent(queue)
+        try:
+            has_changed = store.set_paused(queue, is_paused)
+        except WriteRefused:
+            journal.write_outcome([], {queue: SkipReason.REFUSED})
+            raise
+        if has_changed:
+            journal.write_outcome([queue], {})
+        else:
+            journal.write_outcome([], {queue: UNCHANGED})
+    return has_changed
 
 
 @dataclass

@@ -26,7 +26,15 @@ from jobctl.operations.jsonl_reader import LineReader
 from jobctl.operations.jsonl_writer import DurableLines
 
 FORMAT = 1
-DONE = {"requeue": "requeued", "discard": "discarded", "restore": "restored", "edit": "edited"}
+DONE = {
+    "requeue": "requeued",
+    "discard": "discarded",
+    "restore": "restored",
+    "edit": "edited",
+    "pause": "paused",
+    "resume": "resumed",
+}
+LONGEST_NOTE = 500
 # Runs that share a journal write their lines a little out of order.
 _DISORDER = timedelta(days=1)
 _MAX_UNKNOWN_KINDS = 10
@@ -43,10 +51,13 @@ Line: TypeAlias = dict[str, Any]
 class Journal:
     """Writes one run's lines: an intent before each batch, and an outcome after it."""
 
-    def __init__(self, path: Path, store: Mapping[str, str], action: str) -> None:
+    def __init__(
+        self, path: Path, store: Mapping[str, str], action: str, note: str | None = None
+    ) -> None:
         self.file = JournalFile(path)
         self.store = store
         self.action = action
+        self.note = note
         self.run = os.urandom(4).hex()
         self._lines: DurableLines | None = None
         self._batch = 0
@@ -59,9 +70,17 @@ class Journal:
         more: dict[str, object] = {"archive": str(archive)} if archive else {}
         if receipts:
             more["receipts"] = receipts
+        self._begin_batch({**more, "jobs": [_job_line(job) for job in jobs]})
+
+    def write_queue_intent(self, queue: str) -> None:
+        """Begin a change to a queue. Its outcome names the queue in place of a job's id."""
+        self._begin_batch({"queue": queue, "jobs": []})
+
+    def _begin_batch(self, content: Mapping[str, object]) -> None:
         self._batch += 1
         self._at = datetime.now(UTC)
-        self._write("intent", {**more, "jobs": [_job_line(job) for job in jobs]}, sync=True)
+        about = {"note": self.note} if self.note else {}
+        self._write("intent", {**about, **content}, sync=True)
 
     def before_commit(self, changed: Sequence[str], transaction: Transaction) -> None:
         """Record a SQL transaction of the current batch that is about to be committed."""
