@@ -42,6 +42,14 @@ COMMANDS: Commands = {
     "discard": ("Delete or cancel jobs, after saving them.", "discard:discard"),
     "restore": ("Undo a discard or an edit.", "restore:restore"),
     "history": ("Show what jobctl has changed.", "history:history"),
+    "journal": (
+        "Share the history of changes with your team.",
+        {
+            "init": ("Keep the history of changes in the store, for everyone.", "journal:init"),
+            "drop": ("Remove the shared history from the store.", "journal:drop"),
+        },
+    ),
+    "top": ("Watch jobs, queues and workers live, full screen.", "top:top"),
     "check": ("Say whether all is well, for cron and monitoring.", "check:check"),
     "manifest": (
         "Catch a change that breaks stored payloads.",
