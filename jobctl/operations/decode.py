@@ -11,7 +11,13 @@ from jobctl.backends.store import Store
 from jobctl.model import OK, CheckResult, Job, Selection, State, Verdict
 from jobctl.operations import suggested_repairs
 from jobctl.operations.drain_model import SCHEDULES, UNSEEN, Terms
-from jobctl.operations.filters import UnreadablePayloads, gaps_in, select_payloads, select_schedules
+from jobctl.operations.filters import (
+    UnreadablePayloads,
+    gaps_in,
+    is_about_single_jobs,
+    select_payloads,
+    select_schedules,
+)
 from jobctl.operations.progress import Progress, unwatched
 from jobctl.operations.typo_suggestions import mistyped
 from jobctl.operations.verdicts import check_jobs
@@ -175,8 +181,7 @@ def decode(
 
 
 def _takes_schedules(selection: Selection) -> bool:
-    of_jobs_alone = selection.ids or selection.causes or selection.stalled or selection.where
-    return State.SCHEDULED in selection.states and not of_jobs_alone
+    return State.SCHEDULED in selection.states and not is_about_single_jobs(selection)
 
 
 def open_gaps(
@@ -195,7 +200,7 @@ def filter_warnings(
 ) -> list[str]:
     """Return warnings that the filters may have missed the intended jobs."""
     found = [*mistyped(store, checker, selection, report.matched), *report.unreadable.doubts]
-    flags = {"--id": selection.ids, "--cause": selection.causes}
+    flags = {"--id": selection.ids, "--cause": selection.causes, "--error": selection.error}
     if (given := " and ".join(flag for flag in flags if flags[flag])) and not report.matched:
         found.append(f"No job matches {given}. `jobctl list` shows the jobs that are there.")
     return found

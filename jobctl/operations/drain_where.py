@@ -7,10 +7,10 @@ from datetime import datetime
 from jobctl.backends.counting import latest, tally
 from jobctl.backends.store import Store
 from jobctl.formats import payload_paths
-from jobctl.formats.payload import call_payload
-from jobctl.formats.payload_paths import ABSENT, Path
-from jobctl.model import Body, Call, Count, Job, Opaque, Schedule, Selection, SkipReason, State
+from jobctl.formats.payload_paths import Path
+from jobctl.model import Body, Count, Job, Schedule, Selection, SkipReason, State
 from jobctl.operations.filters import select_jobs
+from jobctl.operations.where_filter import may_have_path, passes_where
 
 
 class WhereFilter:
@@ -22,7 +22,7 @@ class WhereFilter:
         self._store, self._where, self._admits_queue = store, selection.where, admits_queue
         self._selection = replace(selection, where=())
         self.unreadable = 0  # unfinished jobs and schedules
-        self._has_read_any = False
+        self._has_payloads = False
         self._paths_found: set[Path] = set()
         self._blocked = 0  # how many blocked jobs were read, matching or not
 
@@ -30,7 +30,7 @@ class WhereFilter:
     def absent_paths(self) -> list[Path]:
         """The paths that no payload has, if there are payloads and all were read."""
         paths = (path for path, _ in self._where if path not in self._paths_found)
-        return list(paths) if self._has_read_any and not self.unreadable else []
+        return list(paths) if self._has_payloads and not self.unreadable else []
 
     def schedules(self, schedules: Iterable[Schedule]) -> list[Schedule]:
         """Return the schedules that match."""
@@ -95,22 +95,8 @@ class WhereFilter:
         """Return whether a body matches, or None if it cannot be read."""
         if body is None:
             return True
+        self._has_payloads = True
         if (call := payload_paths.as_call(body)) is None:
-            return None
-        self._has_read_any = True
-        results = [self._matches_at(call, path, value) for path, value in self._where]
-        if False in results:
-            return False
-        return None if None in results else True
-
-    def _matches_at(self, call: Call, path: Path, value: str) -> bool | None:
-        """Return whether the path has the value, or None if it leads into a pickled object."""
-        for length in range(1, len(path) + 1):
-            place = payload_paths.locate(call.args, call_payload(call), path[:length])
-            if not place or place.value is ABSENT:
-                return False
-            if isinstance(place.value, Opaque):
-                self._paths_found.add(path)
-                return None
-        self._paths_found.add(path)
-        return payload_paths.matches(call, path, value)
+            return passes_where(body, self._where)
+        self._paths_found.update(path for path, _ in self._where if may_have_path(call, path))
+        return passes_where(call, self._where)

@@ -1,5 +1,6 @@
 """Reads a store through the filters, so that they mean the same on every system."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -12,22 +13,18 @@ from jobctl.common.batches import job_batches
 from jobctl.common.formatting import pluralize
 from jobctl.common.name_patterns import is_pattern, matching
 from jobctl.errors import JobctlError
-from jobctl.formats import payload_paths
-from jobctl.formats.payload import call_payload, load_json
 from jobctl.model import (
     UNFINISHED,
-    Call,
     Count,
     Dropped,
     Job,
-    Opaque,
     Schedule,
     Selection,
     SkipReason,
     State,
-    Unreadable,
 )
 from jobctl.operations.causes import explain
+from jobctl.operations.where_filter import passes_where
 from jobctl.registry.checker import Checker
 
 # Called for each job that passes the other filters, and whose payload --where cannot read.
@@ -95,18 +92,16 @@ def select_jobs(
             continue
         if job.state is State.RUNNING and not (job.stalled or store.traits.sees_stalls):
             job.stalled = None
-        if passes_filters(job, selection):
+        if not passes_filters(job, but_for_payload):
+            continue
+        passes = passes_where(job.body, selection.where) if selection.where else True
+        if passes is False or not _has_cause(job, selection):
+            continue
+        if passes:
             if job.attempts and job.attempts.bit_length() > 63:
                 job.attempts = None  # damaged, and more than JSON output can hold
-            if _has_cause(job, selection):
-                yield job
-        elif (
-            on_unreadable
-            and selection.where
-            and _is_hidden_from_where(job, selection)
-            and passes_filters(job, but_for_payload)
-            and _has_cause(job, selection)
-        ):
+            yield job
+        elif on_unreadable and job.obstacle is not SkipReason.MISSING:
             on_unreadable(job)
 
 
@@ -114,27 +109,6 @@ def _has_cause(job: Job, selection: Selection) -> bool:
     """Fill in a job's cause, and return whether it passes --cause."""
     explain(job)
     return not selection.causes or job.cause in selection.causes
-
-
-def _is_hidden_from_where(job: Job, selection: Selection) -> bool:
-    """Return whether a job might pass --where if jobctl could read all of its payload."""
-    if job.obstacle is SkipReason.MISSING:
-        return False
-    if isinstance(job.body, bytes | str):
-        return isinstance(load_json(job.body), Unreadable)
-    if isinstance(job.body, Call) and job.body.has_opaque:
-        return all(
-            payload_paths.matches(job.body, path, value) or _meets_opaque(job.body, path)
-            for path, value in selection.where
-        )
-    return isinstance(job.body, Unreadable)
-
-
-def _meets_opaque(call: Call, path: tuple[str, ...]) -> bool:
-    """Return whether a path leads to or into a pickled object that jobctl does not rebuild."""
-    named = call_payload(call)
-    places = (payload_paths.locate(call.args, named, path[:n]) for n in range(1, len(path) + 1))
-    return any(place and isinstance(place.value, Opaque) for place in places)
 
 
 def _admitted(store: Store, selection: Selection, *, details: bool) -> Iterator[Job]:
@@ -260,8 +234,24 @@ def unseen_stalls(store: Store, selection: Selection) -> list[str]:
 
 
 def _needs_details(selection: Selection) -> bool:
-    period = selection.since or selection.until
-    return bool(selection.ids or selection.causes or selection.stalled or selection.where or period)
+    return is_about_single_jobs(selection) or bool(selection.since or selection.until)
+
+
+def is_about_single_jobs(selection: Selection) -> bool:
+    """Return whether a filter is given that only a job can pass, and no count or schedule."""
+    return any(
+        (selection.ids, selection.causes, selection.error, selection.stalled, selection.where)
+    )
+
+
+def passes_error(error: str | None, selection: Selection) -> bool:
+    """Return whether a stored error passes --error."""
+    return not selection.error or _comparable(selection.error) in _comparable(error or "")
+
+
+def _comparable(text: str) -> str:
+    """Return `text` without letter case, and with one space for each run, as lists show it."""
+    return re.sub(r"\s+", " ", text).casefold()
 
 
 def _counts_as_stalled(job: Job, selection: Selection) -> bool:
@@ -278,15 +268,15 @@ def _counts_as_stalled(job: Job, selection: Selection) -> bool:
 
 
 def passes_filters(job: Job, selection: Selection) -> bool:
-    """Return whether a job passes --id, --stalled, --where, --since and --until."""
+    """Return whether a job passes --id, --error, --stalled, --where, --since and --until."""
     if selection.ids and job.id not in selection.ids:
         return False
     if selection.stalled and not _counts_as_stalled(job, selection):
         return False
-    if selection.where:
-        call = payload_paths.as_call(job.body)
-        if not (call and all(payload_paths.matches(call, *each) for each in selection.where)):
-            return False
+    if not passes_error(job.error, selection):
+        return False
+    if selection.where and not passes_where(job.body, selection.where):
+        return False
     if not (selection.since or selection.until):
         return True
     at = job.failed_at or job.enqueued_at

@@ -1,7 +1,9 @@
-"""Suggests the names and queues that a mistyped filter may have meant."""
+"""Suggests what a filter that matched nothing may have meant."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 from itertools import zip_longest
@@ -10,14 +12,19 @@ from jobctl.backends.counting import count_nameless
 from jobctl.backends.store import Store
 from jobctl.common.formatting import pluralize
 from jobctl.common.name_patterns import is_pattern, matching
-from jobctl.model import Count, Job, Selection, State, Verdict
-from jobctl.operations.filters import select_schedules
+from jobctl.model import PARKED, Count, Job, Selection, State, Verdict
+from jobctl.operations.filters import select_counts, select_jobs, select_schedules
 from jobctl.operations.verdicts import check_jobs
 from jobctl.registry.checker import Checker
 
 _VERSION_SUFFIX = re.compile(r"(?:[-_.:@/ ][vV]?|(?<=[a-z])V)(\d+)$")
 _ALIKE = 0.8
 _EVERYTHING = Selection(states=frozenset(State))
+_MEANINGS = {
+    State.QUARANTINED: "failed before the handler was called",
+    State.DEAD: "failed, with no attempt left",
+    State.FAILED: "failed, with no recorded cause",
+}
 
 
 def known_names(store: Store, checker: Checker | None, counts: list[Count]) -> set[str | None]:
@@ -84,6 +91,52 @@ def empty_result_hints(store: Store, checker: Checker | None, selection: Selecti
     if number:
         hints.append(f"The name of {pluralize(number)} cannot be read. `jobctl list` shows them.")
     return hints
+
+
+def parked_in_other_states(store: Store, selection: Selection) -> Counter[State]:
+    """Count the parked jobs that only --state keeps out of a selection of parked jobs.
+
+    What a queue system calls failed is `dead` or `quarantined` here, if its cause is recorded.
+    """
+    found: Counter[State] = Counter()
+    if selection.states < PARKED:
+        for each in select_counts(store, replace(selection, states=PARKED - selection.states)):
+            found[each.state] += each.count
+    return +found
+
+
+def other_state_hints(found: Counter[State]) -> list[str]:
+    """Return a hint for each state that `parked_in_other_states` has found."""
+    return [
+        f"--state {state} has {pluralize(count)}: {_MEANINGS[state]}."
+        for state, count in found.most_common()
+    ]
+
+
+def unmatched_error(store: Store, selection: Selection) -> list[str]:
+    """Return a warning if --error is what leaves out the failed jobs of an empty selection.
+
+    It does not repeat the text, which may be private.
+    """
+    if not selection.error:
+        return []
+    has_unexplained = False
+    for job in select_jobs(store, replace(selection, error=None)):
+        if job.error:
+            return [
+                "The text of --error is in none of these jobs' errors. Lists mask an error's "
+                "values, so copy the text from `jobctl show ID`."
+            ]
+        has_unexplained |= job.state in PARKED
+    if has_unexplained:
+        return ["The store has no error for these jobs, so --error cannot match. Leave it out."]
+    return []
+
+
+def state_and_error_hints(store: Store, selection: Selection) -> list[str]:
+    """Return hints for an empty selection: another --state has jobs, or --error matches none."""
+    found = parked_in_other_states(store, selection)
+    return other_state_hints(found) or unmatched_error(store, selection)
 
 
 def _is_typo_for(typed: str, queue: str) -> bool:
