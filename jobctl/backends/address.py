@@ -142,6 +142,11 @@ def unknown_option(target: str, key: str, known: Collection[str]) -> UsageError:
     )
 
 
+def is_secret_key(key: str) -> bool:
+    """Return whether an option or a variable is named like a password."""
+    return bool(_SECRET_KEY.search(key))
+
+
 def _names_a_secret(text: str) -> bool:
     """Return whether `text` has a `key=value` whose key is that of a password or the like."""
     return any(map(_SECRET_KEY.search, _KEY.findall(text)))

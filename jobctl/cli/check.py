@@ -132,8 +132,10 @@ def _totals(health: Health) -> dict[str, int | None]:
     return {metric: health.measures.total(metric) for metric in METRICS} if health.measures else {}
 
 
-def _all_clear(measures: Measurements, totals: dict[str, int | None]) -> str:
+def all_clear(health: Health) -> str:
     """Return the summary of an OK result, which claims only what was checked."""
+    measures, totals = health.measures, _totals(health)
+    assert measures
     claims = [checking.described("in-flight", totals["in-flight"] or 0)]
     if totals["running"] is None:
         claims.append("running ones not seen")
@@ -180,7 +182,7 @@ def _print_status(printer: Printer, health: Health, policy: Policy, filters: Sel
     totals, problems = _totals(health), health.problems
     summary = "; ".join(each.text for each in problems[:_STATUS_PROBLEMS])
     if health.measures and not problems:
-        summary = _all_clear(health.measures, totals)
+        summary = all_clear(health)
     print(f"JOBCTL {health.level.name} - {_one_line(summary)}{_performance_data(totals, policy)}")
     if not health.measures:
         return

@@ -22,6 +22,7 @@ from jobctl.cli.output import plain
 from jobctl.cli.printer import Printer
 from jobctl.common.name_patterns import is_pattern
 from jobctl.common.option_values import choices
+from jobctl.common.program import program, started_as
 from jobctl.common.redaction import redact
 from jobctl.common.times import moment
 from jobctl.config.session import Session
@@ -55,7 +56,7 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
         session = Session(flags)
         printer = Printer(session, flags, name, spellings, context.obj)
         try:
-            with session:
+            with started_as(printer.program), session:
                 given = flags | {"session": session, "printer": printer}
                 if selects:
                     given["selection"] = given["filters"] = typed = _selection(flags)
@@ -111,7 +112,7 @@ def _check_states(name: str, function: Callable[..., int], selection: Selection)
     if State.FINISHED in selection.states and not hasattr(function, "reads_finished"):
         raise UsageError(
             f"{name} does not take finished jobs. Only status, list, decode and export do, "
-            "such as: jobctl list --state finished"
+            f"such as: {program()} list --state finished"
         )
 
 
@@ -237,6 +238,13 @@ def _ids(typed: options.Texts) -> frozenset[str]:
     return frozenset(ids)
 
 
+def _error_text(typed: options.Text) -> str | None:
+    """Return the text of --error, or raise UsageError if it is empty and would match every job."""
+    if typed is not None and not typed.strip():
+        raise UsageError("--error is empty. Is a shell variable unset?")
+    return typed and typed.strip("\ufeff\r\n")
+
+
 def _period(flags: Mapping[str, Any]) -> tuple[datetime | None, datetime | None]:
     """Parse --since and --until, and refuse a period that no job could fall in."""
     since, until = (
@@ -263,7 +271,7 @@ def _selection(flags: Mapping[str, Any]) -> Selection:
         states=choices(flags["states"], list(State), "--state") or UNFINISHED,
         ids=ids,
         causes=frozenset(cause.strip().lower() for cause in flags["causes"] or ()),
-        error=flags["error"],
+        error=_error_text(flags["error"]),
         since=since,
         until=until,
         stalled=flags["stalled"],

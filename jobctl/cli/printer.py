@@ -14,7 +14,7 @@ from jobctl.config.session import Session
 from jobctl.errors import UsageError
 from jobctl.model import Selection
 
-_CARRIED_FILTERS = ("versions", "queues", "causes", "since", "until", "where", "stalled")
+_CARRIED_FILTERS = ("versions", "queues", "causes", "error", "since", "until", "where", "stalled")
 
 
 @dataclass

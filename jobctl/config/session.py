@@ -15,9 +15,11 @@ from jobctl.config.settings import Settings, load_settings
 from jobctl.config.store_discovery import (
     Discovered,
     attach_app_store,
+    choose_django_settings,
     discover,
     is_at,
     narrowed,
+    no_store_error,
     other_stores,
     store_url,
 )
@@ -46,6 +48,7 @@ class Session(ExitStack):
 
     @cached_property
     def project(self) -> Discovered:
+        choose_django_settings(self.settings)
         return discover(self.settings)
 
     @cached_property
@@ -60,6 +63,8 @@ class Session(ExitStack):
     @cached_property
     def address(self) -> Address:
         settings = self.settings
+        if not (settings.has_url or self.app_stores):
+            raise no_store_error(settings)
         url = store_url(settings.url, self.app_stores)
         return parse_address(url, folder=settings.url_folder, password=settings.password)
 
@@ -121,10 +126,13 @@ class Session(ExitStack):
         from jobctl.config.registry_loader import load_checker
 
         settings = self.settings
+        if not folder.is_dir():
+            raise UsageError(f"The folder {folder} does not exist. Correct it in {settings.file}.")
+        choose_django_settings(settings)
         systems = [settings.system] if settings.system else list(SYSTEMS)
-        if settings.url and not settings.system:
+        if settings.has_url and not settings.system:
             with suppress(UsageError):  # a command that opens the store reports that
-                systems = systems_on(parse_address(settings.url).engine)
+                systems = systems_on(parse_address(settings.url or "").engine)
         checker = load_checker(
             list(sources),
             folder=folder,

@@ -5,12 +5,14 @@ import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jobctl.common.name_rules import NameRules, Rules
 from jobctl.common.option_values import choice, duration, expand_path, known_keys, registry_specs
 from jobctl.config.name_settings import parse_names
+from jobctl.config.url_variables import expand_variables
 from jobctl.errors import UsageError
 from jobctl.formats.text_files import read_text
 from jobctl.systems import SYSTEMS
@@ -19,6 +21,8 @@ _VALUES = (
     *("url", "system", "namespace", "registry", "journal", "timeout", "password_file"),
     *("ignore", "ask_workers"),
 )
+# These describe the application, and have no flag or variable that every command takes.
+_FILE_ONLY = ("folder", "manifest", "fixtures", "django_settings")
 _LISTS = ("registry", "ignore")
 _SWITCH = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
@@ -29,10 +33,30 @@ DEFAULT_TIMEOUT = "30s"
 
 
 @dataclass(frozen=True, repr=False)
+class SettingsFile:
+    """The settings file as it is written. With no file, it is empty."""
+
+    path: Path | None
+    top_level: Mapping[str, Any]
+    profiles: Mapping[str, Mapping[str, Any]]
+
+    def values(self, profile: str | None) -> dict[str, Any]:
+        """Return the top level's values, with the profile's applied over them."""
+        if profile is None:
+            return dict(self.top_level)
+        if profile not in self.profiles:
+            names = ", ".join(self.profiles) or "none"
+            known = f"{self.path} has: {names}" if self.path else "No jobctl.toml is here"
+            raise UsageError(f"There is no profile '{profile}'. {known}.")
+        return _merged(self.top_level, self.profiles[profile])
+
+
+@dataclass(frozen=True, repr=False)
 class Settings:
     """The settings of one command. A relative path is taken from the matching `_folder`."""
 
-    url: str | None
+    given_url: str | None  # by a flag or the environment
+    saved_url: str | None  # as the file has it, with its variables
     url_folder: Path
     password_file: Path | None
     system: str | None
@@ -47,6 +71,24 @@ class Settings:
     tables: Mapping[str, Mapping[str, Any]]
     names: NameRules
     file: Path | None
+    profile: str | None
+    profiles: tuple[str, ...]  # all that the file has
+    app_folder: Path | None
+    manifest: Path | None
+    fixtures: Path | None
+    django_settings: str | None
+
+    @property
+    def has_url(self) -> bool:
+        return bool(self.given_url or self.saved_url)
+
+    @cached_property
+    def url(self) -> str | None:
+        """The store's URL. Only a command that asks for it needs its variables to be set."""
+        if self.given_url or not self.saved_url:
+            return self.given_url
+        where = f"the profile {self.profile}" if self.profile else str(self.file)
+        return expand_variables(self.saved_url, os.environ, where)
 
     def rules_for(self, name: str | None) -> Rules:
         """Return what the `[names]` tables say about a wire name."""
@@ -72,16 +114,14 @@ class Settings:
         return read_text(self.password_file).strip("\r\n") if self.password_file else None
 
 
-def load_settings(flags: Mapping[str, Any]) -> Settings:
+def load_settings(
+    flags: Mapping[str, Any], environment: Mapping[str, str] = os.environ
+) -> Settings:
     """Merge the flags, the environment and the settings file. A flag that was not given is None."""
-    given = {key: _from_environment(key) for key in (*_VALUES, "config", "profile")}
-    given |= {key: flags[key] for key in given if flags.get(key) not in (None, [], (), False)}
-    for key in ("url", "config", "profile", "journal", "password_file"):
-        # Another store, or another journal, must not silently take this one's place.
-        if given[key] == "":
-            raise UsageError(f"--{key.replace('_', '-')} is empty. Is a shell variable unset?")
-    file, saved = _saved_settings(given["config"], given["profile"])
-    if given["url"] and saved.get("url", given["url"]) != given["url"]:
+    given = _given_values(flags, environment)
+    settings_file = find_settings_file(given)
+    file, saved = settings_file.path, settings_file.values(given["profile"])
+    if given["url"] and "url" in saved and not _is_same_url(saved["url"], given["url"]):
         if flags.get("profile") and not flags.get("url"):
             raise UsageError(
                 f"--profile {given['profile']} and JOBCTL_URL name different stores. "
@@ -91,10 +131,10 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
         saved.pop("password_file", None)
 
     def value(key: str) -> Any:
-        return saved.get(key) if given[key] is None else given[key]
+        return saved.get(key) if given.get(key) is None else given[key]
 
     def folder(key: str) -> Path:
-        return file.parent if file and given[key] is None else Path.cwd()
+        return file.parent if file and given.get(key) is None else Path.cwd()
 
     def path(key: str) -> Path | None:
         return folder(key) / expand_path(value(key)) if value(key) else None
@@ -107,15 +147,17 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
     timeout = duration(DEFAULT_TIMEOUT if value("timeout") is None else value("timeout"), "timeout")
     if not timeout:
         raise UsageError("timeout: give more than 0, such as 30s.")
+    app_folder = path("folder")
     return Settings(
-        url=value("url"),
+        given_url=given["url"],
+        saved_url=saved.get("url"),
         url_folder=folder("url"),
         password_file=path("password_file"),
         system=choice(value("system"), SYSTEMS, "system") if value("system") else None,
         namespace=value("namespace"),
         registry=texts("registry"),
         has_registry=value("registry") is not None,
-        registry_folder=folder("registry"),
+        registry_folder=app_folder if app_folder and not given["registry"] else folder("registry"),
         named_journal=path("journal"),
         timeout=timeout.total_seconds(),
         ignore=texts("ignore"),
@@ -123,31 +165,55 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
         tables={name: saved.get(name, {}) for name in _TABLES},
         names=parse_names(saved.get("names", {})),
         file=file,
+        profile=given["profile"],
+        profiles=tuple(settings_file.profiles),
+        app_folder=app_folder,
+        manifest=path("manifest"),
+        fixtures=path("fixtures"),
+        django_settings=saved.get("django_settings"),
     )
 
 
-def _from_environment(key: str) -> Any:
-    text = os.environ.get(f"JOBCTL_{key.upper()}", "").strip()
+def variable_for(key: str) -> str:
+    """Return the name of a setting's environment variable."""
+    return f"JOBCTL_{key.upper()}"
+
+
+def _given_values(flags: Mapping[str, Any], environment: Mapping[str, str]) -> dict[str, Any]:
+    """Return each setting's flag, or else its environment variable, or else None."""
+    given = {key: _from_environment(key, environment) for key in (*_VALUES, "config", "profile")}
+    given |= {key: flags[key] for key in given if flags.get(key) not in (None, [], (), False)}
+    for key in ("url", "config", "profile", "journal", "password_file"):
+        # Another store, or another journal, must not silently take this one's place.
+        if given[key] == "":
+            raise UsageError(f"--{key.replace('_', '-')} is empty. Is a shell variable unset?")
+    return given
+
+
+def _from_environment(key: str, environment: Mapping[str, str]) -> Any:
+    text = environment.get(variable_for(key), "").strip()
     if text and key == "registry":
         sources, decoder = registry_specs(text)
         return [*sources, decoder]
     return text or None
 
 
-def _saved_settings(named: str | None, profile: str | None) -> tuple[Path | None, dict[str, Any]]:
-    """Return the settings file and its values, with the profile's applied over them."""
-    file, table = _find_file(named)
-    saved = _checked(table, ("profiles",), str(file))
+def _is_same_url(saved: str, given: str) -> bool:
+    try:
+        return expand_variables(saved, os.environ, "the settings file") == given
+    except UsageError:
+        return False
+
+
+def find_settings_file(flags: Mapping[str, Any]) -> SettingsFile:
+    """Read the file that --config or JOBCTL_CONFIG names, or else the nearest one."""
+    file, table = _find_file(_given_values({"config": flags.get("config")}, os.environ)["config"])
+    top_level = _checked(table, ("profiles",), str(file))
     profiles = {
         name: _checked(each, (), f"[profiles.{name}] of {file}")
-        for name, each in saved.pop("profiles", {}).items()
+        for name, each in top_level.pop("profiles", {}).items()
     }
-    if profile is None:
-        return file, saved
-    if profile not in profiles:
-        known = f"{file} has: {', '.join(profiles) or 'none'}" if file else "No jobctl.toml is here"
-        raise UsageError(f"There is no profile '{profile}'. {known}.")
-    return file, _merged(saved, profiles[profile])
+    return SettingsFile(file, top_level, profiles)
 
 
 def _find_file(named: str | None) -> tuple[Path | None, object]:
@@ -178,9 +244,10 @@ def _own_table(file: Path) -> object:
 
 def _checked(table: object, more_tables: tuple[str, ...], where: str) -> dict[str, Any]:
     """Return a settings table, or raise UsageError for an unknown key or a wrong type."""
-    settings = dict(known_keys(table, (*_VALUES, *_TABLES, "names", *more_tables), where))
+    values = (*_VALUES, *_FILE_ONLY)
+    settings = dict(known_keys(table, (*values, *_TABLES, "names", *more_tables), where))
     for key, value in settings.items():
-        if key not in _VALUES:
+        if key not in values:
             if not isinstance(value, dict):
                 raise UsageError(f"'{key}' in {where} must be a table, written [{key}].")
         elif key not in ("timeout", "ask_workers"):

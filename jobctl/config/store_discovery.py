@@ -9,6 +9,7 @@ from jobctl.backends.address import Address, parse_address, place_of
 from jobctl.backends.gaps import Gap, Unseen
 from jobctl.backends.store import Store
 from jobctl.common.django_database import within
+from jobctl.common.program import program
 from jobctl.config.settings import Settings
 from jobctl.errors import RegistryError, UsageError
 from jobctl.model import AppStore
@@ -47,22 +48,43 @@ class Discovered:
         return named == set(specs) and len({app_store.system for app_store in self.app_stores}) == 1
 
 
+def choose_django_settings(settings: Settings) -> None:
+    """Put the file's `django_settings` in the environment, where Django looks for it.
+
+    The variable outranks the file, unless a profile is chosen. An empty value means no Django.
+    """
+    wanted, current = settings.django_settings, os.environ.get(DJANGO_SETTINGS, "")
+    if wanted is None or wanted == current or (current and not settings.profile):
+        return
+    if is_set_up():
+        raise UsageError(
+            f"{settings.file} asks for other Django settings than {current or 'those'}, which are "
+            "loaded already. Run jobctl itself, without manage.py."
+        )
+    if wanted:
+        os.environ[DJANGO_SETTINGS] = wanted
+    else:
+        del os.environ[DJANGO_SETTINGS]
+
+
 def discover(settings: Settings) -> Discovered:
     """Return the queues of the Django project, if there is one.
 
     A command that names both its store and its registry does not set Django up for this.
     """
     module = os.environ.get(DJANGO_SETTINGS)
-    if is_set_up() or (module and not settings.url):
+    if is_set_up() or (module and not settings.has_url):
         return _read_project(settings)
-    if not (module and settings.url) or settings.has_registry:
+    if not module or settings.has_registry:
         return Discovered()
+    if not (url := _known_url(settings)):
+        return _read_project(settings)
     skipped = f"The Django project {module} was not used as the registry"
     try:
         project = _read_project(settings)
     except RegistryError:
         return Discovered(skipped=f"{skipped}: it failed to load. Run without the URL to see why.")
-    address = parse_address(settings.url)
+    address = parse_address(url)
     if any(is_at(app_store, address) for app_store in project.app_stores):
         return project
     return Discovered(
@@ -90,15 +112,23 @@ def narrowed(app_stores: Sequence[AppStore], settings: Settings) -> list[AppStor
     app_stores = [
         app_store for app_store in app_stores if settings.system in (None, app_store.system)
     ]
-    if settings.url:
+    if url := _known_url(settings):
         app_stores = [
-            app_store for app_store in app_stores if is_at(app_store, parse_address(settings.url))
+            app_store for app_store in app_stores if is_at(app_store, parse_address(url))
         ] or app_stores
     if settings.namespace is not None:
         app_stores = [
             app_store for app_store in app_stores if app_store.namespace == settings.namespace
         ] or app_stores
     return app_stores
+
+
+def _known_url(settings: Settings) -> str | None:
+    """Return the URL, or None if a variable in it is unset. Opening the store reports that."""
+    try:
+        return settings.url
+    except UsageError:
+        return None
 
 
 def store_url(given: str | None, app_stores: Sequence[AppStore]) -> str:
@@ -110,11 +140,6 @@ def store_url(given: str | None, app_stores: Sequence[AppStore]) -> str:
                 if app_store.url and form(app_store) == given:
                     return app_store.url
         return given
-    if not app_stores:
-        raise UsageError(
-            "No store is named. Give --url, set JOBCTL_URL, or put url in a jobctl.toml. "
-            "To try jobctl with no server, run: jobctl demo"
-        )
     if (
         len(
             {
@@ -128,6 +153,23 @@ def store_url(given: str | None, app_stores: Sequence[AppStore]) -> str:
     if not app_stores[0].url:
         raise UsageError(app_stores[0].obstacle)
     return app_stores[0].url
+
+
+def no_store_error(settings: Settings) -> UsageError:
+    """Return the error for settings that name no store, with the profiles to choose from."""
+    if settings.profile:
+        return UsageError(
+            f"The profile {settings.profile} names no store. Give it a url in {settings.file}."
+        )
+    if settings.profiles:
+        choices = (f"--profile {shlex.quote(name)}" for name in settings.profiles)
+        opening = f"No store is named, but {settings.file} has profiles. Add one of:"
+        everything = "--all-profiles  # with status or check"
+        return UsageError("\n  ".join([opening, *choices, everything]))
+    return UsageError(
+        "No store is named. Give --url, set JOBCTL_URL, or put url in a jobctl.toml. "
+        f"To try jobctl with no server, run: {program()} demo"
+    )
 
 
 def is_at(app_store: AppStore, address: Address) -> bool:
