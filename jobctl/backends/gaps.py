@@ -16,6 +16,7 @@ class Answer(Enum):
     CAUSES = auto()  # why each `failed` job failed
     RUNNING_COUNT = auto()  # how many jobs are running or stalled
     STUCK_COUNT = auto()
+    PAUSED_LIST = auto()  # which queues are paused
     DRAIN = auto()
     DECODE = auto()
     PREFLIGHT = auto()
@@ -42,6 +43,7 @@ class Unseen(Enum):
     UNROUTED_JOBS = auto()  # a job with no handler is never parked, so only a registry finds it
     FAILURE_CAUSES = auto()
     DEPENDENCIES = auto()  # which jobs wait for which
+    PAUSES = auto()  # which queues are paused
 
 
 _EVERY_GATE = {
@@ -68,6 +70,7 @@ AFFECTED_ANSWERS: dict[Unseen, set[Answer]] = {
     Unseen.PARKED_JOBS: {Answer.STATUS, Answer.PARKED_LIST, Answer.CHECK_WITHOUT_REGISTRY},
     Unseen.UNROUTED_JOBS: {Answer.CHECK_WITHOUT_REGISTRY},
     Unseen.DEPENDENCIES: {Answer.STUCK_COUNT},
+    Unseen.PAUSES: {Answer.PAUSED_LIST},
     Unseen.FAILURE_CAUSES: {Answer.CAUSES},
 }
 

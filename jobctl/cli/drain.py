@@ -16,8 +16,11 @@ from jobctl.formats import payload_paths
 from jobctl.formats.text_files import read_text
 from jobctl.operations import drain as draining
 from jobctl.operations import suggested_repairs
+from jobctl.operations.drain_jobs import listing_words
 from jobctl.operations.drain_model import IGNORABLE, RECENT, Drain, Question, Terms, read_window
 from jobctl.operations.json_documents import count_document, schedule_document
+from jobctl.operations.trends import Trend, backlog, describe_backlog, pace_document
+from jobctl.operations.unserved_queues import how_to_resume, is_paused
 
 _ANSWERS = {0: ("Drained", "green"), 1: ("Not drained", "red"), 3: ("Cannot tell", "yellow")}
 
@@ -91,6 +94,7 @@ def drain_status(
     if exact:
         terms = replace(terms, is_exact=lambda _name: True)
     question = _question(name, versions, queues, where)
+    trend = Trend()
     if wait is None:
         [drain] = draining.drain_status(session.store, session.checker, [question], terms)
     else:
@@ -104,20 +108,33 @@ def drain_status(
                 question,
                 terms,
                 limit,
-                lambda so_far: show(f"Waiting. {(so_far.reasons or so_far.doubts)[0]}"),
+                lambda so_far: show(_progress(session, so_far, trend)),
             )
+        trend.add(backlog(drain.counts))
     if printer.wants_json:
-        _print_json(printer, drain)
+        _print_json(printer, drain, trend)
     else:
-        _print_answer(printer, drain)
+        _print_answer(printer, drain, trend)
         _print_next(session, printer, drain, terms)
     return drain.exit_code
 
 
-def _print_json(printer: Printer, drain: Drain) -> None:
+def _progress(session: Session, drain: Drain, trend: Trend) -> str:
+    """Add a read to the trend, and return the line that says what --wait is waiting for."""
+    trend.add(backlog(drain.counts))
+    parts = ["Waiting.", (drain.reasons or drain.doubts)[0]]
+    if drain.paused:
+        parts += [is_paused(drain.paused), how_to_resume(session.store.traits, drain.paused[0])]
+    elif pace := describe_backlog(trend):
+        parts.append(pace)
+    return " ".join(parts)
+
+
+def _print_json(printer: Printer, drain: Drain, trend: Trend) -> None:
     fields = (
         *("drained", "names", "in_flight", "parked", "last_due_at", "last_enqueued_at"),
         *("remove_after", "decided_by", "reasons", "doubts", "lookalikes", "cannot_see"),
+        "paused",
     )
     printer.json(
         {name: getattr(drain, name) for name in fields}
@@ -125,6 +142,7 @@ def _print_json(printer: Printer, drain: Drain) -> None:
             "counts": list(map(count_document, drain.counts)),
             "schedules": list(map(schedule_document, drain.schedules)),
             "ask_instead": drain.instead and drain.instead.words,
+            **pace_document(trend),
         }
     )
 
@@ -143,7 +161,7 @@ def _subject(drain: Drain) -> str:
     return " ".join(words)
 
 
-def _print_answer(printer: Printer, drain: Drain) -> None:
+def _print_answer(printer: Printer, drain: Drain, trend: Trend) -> None:
     answer, colour = _ANSWERS[drain.exit_code]
     printer.heading()
     output.say()
@@ -153,6 +171,9 @@ def _print_answer(printer: Printer, drain: Drain) -> None:
     if drain.counts:
         output.say()
         output.print_table(*count_table(drain.counts))
+    if pace := describe_backlog(trend):
+        output.say()
+        output.say(pace)
     print_schedules(drain.schedules)
     if not drain.drained and drain.remove_after and drain.remove_after > drain.as_of:
         output.say()
@@ -176,10 +197,12 @@ def _print_next(session: Session, printer: Printer, drain: Drain, terms: Terms) 
         printer.again(*drain.instead.words, without=("name", "versions", "queues", "where"))
     elif drain.lookalikes:
         printer.next_step("drain-status", drain.lookalikes[0], *flags)
+    elif drain.paused and backlog(drain.counts) and session.store.traits.can_pause:
+        printer.next_step("resume", drain.paused[0])
     elif repair := suggested_repairs.for_drain(session.store, session.code, drain):
         printer.next_step(*repair)
     elif drain.counts:
-        printer.next_step("list", *drain.names, *flags)
+        printer.next_step("list", *listing_words(session.store, drain))
     elif is_only_unquiet or (drain.drained is None and drain.wait_settles):
         printer.again("--wait", terms.suggested_wait, without=("wait",))
     else:

@@ -20,63 +20,105 @@ from jobctl.errors import JobctlError, UsageError
 # A name, its summary, and either "module:function" or more commands.
 Commands: TypeAlias = Mapping[str, tuple[str, "str | Commands"]]
 
-COMMANDS: Commands = {
-    "status": ("Count jobs per wire name, version and state.", "status:status"),
-    "list": ("List jobs, causes first.", "listing:list_all"),
-    "quarantine": (
-        "List jobs that never reached their handler.",
-        {"list": ("List jobs that never reached their handler.", "listing:list_quarantined")},
-    ),
-    "dead": (
-        "List jobs that ran and are out of attempts.",
-        {"list": ("List jobs that ran and are out of attempts.", "listing:list_dead")},
-    ),
-    "show": ("Show one job, its history and its verdict.", "show:show"),
-    "workers": ("Show the workers, and the queues that nobody reads.", "workers:workers"),
-    "decode": ("Say whether the stored jobs will work with this code.", "decode:decode"),
-    "drain-status": ("Say whether a handler or upcaster can be deleted.", "drain:drain_status"),
-    "preflight": ("Say whether this code is safe to deploy.", "preflight:preflight"),
-    "requeue": ("Put parked or stalled jobs back, once each.", "requeue:requeue"),
-    "edit": ("Change the name, queue, due time or arguments of jobs.", "edit:edit"),
-    "export": ("Save jobs whole, as JSON lines.", "export:export"),
-    "discard": ("Delete or cancel jobs, after saving them.", "discard:discard"),
-    "restore": ("Undo a discard or an edit.", "restore:restore"),
-    "history": ("Show what jobctl has changed.", "history:history"),
-    "journal": (
-        "Share the history of changes with your team.",
-        {
-            "init": ("Keep the history of changes in the store, for everyone.", "journal:init"),
-            "drop": ("Remove the shared history from the store.", "journal:drop"),
-        },
-    ),
-    "top": ("Watch jobs, queues and workers live, full screen.", "top:top"),
-    "check": ("Say whether all is well, for cron and monitoring.", "check:check"),
-    "manifest": (
-        "Catch a change that breaks stored payloads.",
-        {
-            "write": (
-                "Record each wire name and its schemas.",
-                "manifest_and_fixtures:manifest_write",
-            ),
-            "check": (
-                "Compare the code with the manifest.",
-                "manifest_and_fixtures:manifest_check",
-            ),
-        },
-    ),
-    "fixtures": (
-        "Keep samples of real payloads with the tests.",
-        {
-            "capture": (
-                "Save one payload of each shape.",
-                "manifest_and_fixtures:fixtures_capture",
-            ),
-            "check": ("Decode each saved payload.", "manifest_and_fixtures:fixtures_check"),
-        },
-    ),
-    "doctor": ("Check the set-up, and say how to fix it.", "doctor:doctor"),
-    "completion": ("Print a shell's completion script.", "completion_command:completion"),
-    "demo": ("Try jobctl on a sample queue, with no server.", "demo:demo"),
+# The commands, under the headings of the help.
+SECTIONS: Mapping[str, Commands] = {
+    "See what is going on": {
+        "status": ("Count jobs per wire name, version and state.", "status:status"),
+        "top": ("Watch jobs, queues and workers live, full screen.", "top:top"),
+        "queues": ("Show each queue, its jobs, and whether it is paused.", "queues:queues"),
+        "workers": ("Show the workers, and the queues that nobody reads.", "workers:workers"),
+        "check": ("Say whether all is well, for cron and monitoring.", "check:check"),
+    },
+    "Find out why jobs failed": {
+        "list": ("List jobs, causes first.", "listing:list_all"),
+        "quarantine": (
+            "List jobs that never reached their handler.",
+            {"list": ("List jobs that never reached their handler.", "listing:list_quarantined")},
+        ),
+        "dead": (
+            "List jobs that ran and are out of attempts.",
+            {"list": ("List jobs that ran and are out of attempts.", "listing:list_dead")},
+        ),
+        "show": ("Show one job, its history and its verdict.", "show:show"),
+        "export": ("Save jobs whole, as JSON lines.", "export:export"),
+    },
+    "Repair (each shows its plan first)": {
+        "requeue": ("Put parked or stalled jobs back, once each.", "requeue:requeue"),
+        "edit": ("Change the name, queue, due time or arguments of jobs.", "edit:edit"),
+        "discard": ("Delete or cancel jobs, after saving them.", "discard:discard"),
+        "restore": ("Undo a discard or an edit.", "restore:restore"),
+        "pause": ("Stop workers from taking a queue's jobs.", "pause:pause"),
+        "resume": ("Let workers take a paused queue's jobs again.", "pause:resume"),
+    },
+    "Deploy safely": {
+        "preflight": ("Say whether this code is safe to deploy.", "preflight:preflight"),
+        "decode": ("Say whether the stored jobs will work with this code.", "decode:decode"),
+        "drain-status": ("Say whether a handler or upcaster can be deleted.", "drain:drain_status"),
+        "manifest": (
+            "Catch a change that breaks stored payloads.",
+            {
+                "write": (
+                    "Record each wire name and its schemas.",
+                    "manifest_and_fixtures:manifest_write",
+                ),
+                "check": (
+                    "Compare the code with the manifest.",
+                    "manifest_and_fixtures:manifest_check",
+                ),
+            },
+        ),
+        "fixtures": (
+            "Keep samples of real payloads with the tests.",
+            {
+                "capture": (
+                    "Save one payload of each shape.",
+                    "manifest_and_fixtures:fixtures_capture",
+                ),
+                "check": ("Decode each saved payload.", "manifest_and_fixtures:fixtures_check"),
+            },
+        ),
+    },
+    "Keep track of changes": {
+        "history": ("Show what jobctl has changed.", "history:history"),
+        "journal": (
+            "Share the history with everyone who uses the store.",
+            {
+                "init": ("Make the shared journal, in the store itself.", "journal:journal_init"),
+                "drop": ("Remove the shared journal and its archives.", "journal:journal_drop"),
+            },
+        ),
+    },
+    "Set up": {
+        "demo": ("Try jobctl on a sample queue, with no server.", "demo:demo"),
+        "doctor": ("Check the set-up, and say how to fix it.", "doctor:doctor"),
+        "completion": ("Print a shell's completion script.", "completion_command:completion"),
+    },
+}
+COMMANDS: Commands = {name: entry for each in SECTIONS.values() for name, entry in each.items()}
+
+# Words that other tools use, under the command that does that job here.
+_OTHER_WORDS = {
+    "requeue": "retry rerun replay redrive reenqueue resend republish kick revive",
+    "restore": "undo revert rollback undelete import",
+    "discard": "delete remove rm del purge cancel clear clean flush empty kill revoke drop",
+    "list": "ls jobs tasks find search",
+    "dead list": "failed failures errors dlq dead-letters",
+    "quarantine list": "quarantined parked stranded",
+    "status": "stats info count counts summary overview",
+    "top": "watch monitor ui tui dashboard",
+    "show": "get inspect describe view job",
+    "edit": "move mv rename update reschedule promote",
+    "export": "dump backup save",
+    "pause": "suspend stop hold",
+    "resume": "unpause unsuspend continue start",
+    "workers": "ps consumers",
+    "history": "log logs audit",
+    "check": "health healthcheck",
+    "doctor": "ping init setup config",
+    "decode": "validate verify",
+    "drain-status": "drain drained",
+    "--help": "help",
+    "--version": "version",
 }
 
 
@@ -100,19 +142,42 @@ class CommandGroup:
         )
 
     def help(self, path: str) -> str:
+        is_root = self.table is COMMANDS
         width = max(map(len, self.table))
-        rows = "\n".join(f"  {name:{width}}  {entry[0]}" for name, entry in self.table.items())
-        text = f"Usage: {path} [OPTIONS] COMMAND ...\n\n  {self.summary}\n\nCommands:\n{rows}"
-        return f"{text}\n\n{_ROOT_HELP}" if self.table is COMMANDS else text
+        parts = [f"Usage: {path} [OPTIONS] COMMAND ...", f"  {self.summary}"]
+        for title, table in (SECTIONS if is_root else {"Commands": self.table}).items():
+            rows = (f"  {name:{width}}  {summary}" for name, (summary, _) in table.items())
+            parts.append("\n".join([f"{title}:", *rows]))
+        if is_root:
+            parts.append(_ROOT_HELP.format(program=path))
+        return "\n\n".join(parts)
+
+    def hint(self, typed: str, path: str) -> str:
+        """Return what to say to someone who typed a command that this group does not have."""
+        meanings = {name: name for name in self.table}
+        if self.table is COMMANDS:
+            meanings |= {w: name for name, words in _OTHER_WORDS.items() for w in words.split()}
+        if close := difflib.get_close_matches(typed.lower(), meanings, n=1):
+            return f"Did you mean '{meanings[close[0]]}'?"
+        return f"See: {path} --help"
 
 
 _ROOT_HELP = """\
+Words:
+  wire name     The name under which a job is stored, such as its task's name.
+  V             In tables, the version of a job's payload: 1 unless it says.
+  parked        A job that will not run again by itself. It is quarantined if
+                it never reached its handler, dead if it ran out of attempts,
+                and failed if the store does not say which.
+  registry      What tells jobctl which jobs your code can run: your app, a
+                module, a folder of schemas or a command. Give it as --registry.
+
 Options:
-  --version   Show jobctl's version and exit.
-  -h, --help  Show this message, or after a command its own, and exit.
+  --version     Show jobctl's version and exit.
+  -h, --help    Show this message, or after a command its own, and exit.
 
 Name the store with --url, JOBCTL_URL or a jobctl.toml.
-New here? Run: jobctl demo"""
+New here? Run: {program} demo"""
 
 
 def main(arguments: Sequence[str], program: str = "jobctl") -> int:
@@ -131,8 +196,7 @@ def main(arguments: Sequence[str], program: str = "jobctl") -> int:
         if at >= len(words):
             return _without_a_command(command, words, path)
         if (name := words.pop(at)) not in command.table:
-            close = difflib.get_close_matches(name, command.table, n=1)
-            hint = f"Did you mean '{close[0]}'?" if close else f"See: {path} --help"
+            hint = command.hint(name, path)
             print(f"jobctl: No such command {redact(name)!r}. {hint}", file=sys.stderr)
             return UsageError.exit_code
         command, path = command.load(name), f"{path} {name}"

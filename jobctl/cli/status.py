@@ -2,9 +2,9 @@
 
 import sys
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated
 
 from jobctl.backends.counting import over_queues
 from jobctl.backends.gaps import Answer
@@ -12,8 +12,10 @@ from jobctl.cli import output
 from jobctl.cli.command_builder import reads_finished
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
-from jobctl.common.formatting import pluralize
+from jobctl.cli.queues import print_waiting, resume_step
+from jobctl.common.formatting import format_duration, pluralize
 from jobctl.common.option_values import duration
+from jobctl.common.program import program
 from jobctl.config.session import Session
 from jobctl.model import IN_FLIGHT, PARKED, Count, Schedule, Selection, State, Traffic
 from jobctl.operations.filters import (
@@ -24,15 +26,24 @@ from jobctl.operations.filters import (
     select_schedules,
 )
 from jobctl.operations.json_documents import count_document, schedule_document
+from jobctl.operations.queues import note_on
+from jobctl.operations.trends import (
+    Trend,
+    Trends,
+    backlog,
+    describe_backlog,
+    format_rate,
+    pace_document,
+)
+from jobctl.operations.typo_suggestions import state_and_error_hints
 from jobctl.operations.unserved_queues import (
     QueueCoverage,
     due_queues,
-    nobody_reads,
+    how_to_resume,
+    is_paused,
+    paused_queues,
     queue_coverage,
 )
-
-_BARS = "▁▂▃▄▅▆▇█"
-_TREND_LENGTH = 8
 
 Key = tuple[str | None, int | None]
 
@@ -42,21 +53,31 @@ def status(
     session: Session,
     printer: Printer,
     selection: Selection,
-    watch: Annotated[bool, flag("--watch", None, "Keep counting, and show each trend.")] = False,
+    watch: Annotated[
+        bool, flag("--watch", None, "Keep counting, and show the rate and time left.")
+    ] = False,
     interval: Annotated[str, flag("--interval", "SPAN", "Time between counts (2s).")] = "2s",
 ) -> int:
-    """\b
+    """A wire name is the name under which a job is stored, and V is the version of its payload.
+    Parked jobs are those that will not run again by themselves. With --watch, RATE and EMPTY IN
+    are those of the ready and running jobs, over the last minute.
+
+    \b
     Example: jobctl status --url redis://localhost:6379/0
     """
     if watch:
         return _watch(session, printer, selection, duration(interval, "--interval").total_seconds())
     store = session.store
-    unseen = list(map(str, gaps_in(store, Answer.STATUS)))
+    is_about_parked = selection.states <= PARKED
+    unseen = [
+        str(gap) if is_about_parked else note_on(gap) for gap in gaps_in(store, Answer.STATUS)
+    ]
     unreadable = UnreadablePayloads()
     by_queue = select_counts(store, selection, unreadable.add, by_queue=True)
     unseen += unreadable.doubts
     counts, due = over_queues(by_queue), due_queues(by_queue)
-    served = queue_coverage(store.fleet(), due) if due else QueueCoverage([], [])
+    paused = paused_queues(store, selection.queues)
+    served = queue_coverage(store.fleet(), due, paused) if due else QueueCoverage([], [])
     stalled = sum(each.stalled for each in counts)
     schedules = select_schedules(store, session.checker, selection, unseen)
     traffic = [
@@ -73,6 +94,7 @@ def status(
                 "stalled": stalled or (0 if sees_stalls(store) else None),
                 "unrouted": sum(each.unrouted for each in counts),
                 "unserved": served.shown,
+                "paused": paused,
                 "unreadable": unreadable.count,
                 "cannot_see": unseen,
             }
@@ -86,40 +108,51 @@ def status(
     output.say(_totals(counts, selection))
     for text in unrouted_notes(counts):
         output.say(text, "red")
-    if served.unserved:
-        output.say(f"Jobs are due. {nobody_reads(served.unserved)}", "red")
+    print_waiting(store.traits, paused, served)
     print_schedules(schedules)
     _print_traffic(traffic)
+    if not counts:
+        unseen += state_and_error_hints(store, selection)
     if unseen:
         output.say()
     for text in unseen:
         output.note(text)
-    printer.next_step(*_next_step(session, counts), filters=selection if counts else None)
+    if step := resume_step(store.traits, served):
+        printer.next_step(*step)
+    else:
+        printer.next_step(*_next_step(session, counts), filters=selection if counts else None)
     return unreadable.exit_code
 
 
 def count_table(
-    counts: Sequence[Count], trends: Mapping[Key, str] | None = None
+    counts: Sequence[Count],
+    more_headers: Sequence[str] = (),
+    more: Mapping[Key, Sequence[object]] = {},
 ) -> tuple[list[str], list[list[object]]]:
-    """Return headers and rows: a row per wire name and version, and a column per state in use."""
-    rows: dict[Key, Counter[State]] = {key: Counter() for key in trends or ()}
+    """Return headers and rows: a row per wire name and version, and a column per state in use.
+
+    `more` has each row's cells under `more_headers`.
+    """
+    rows: dict[Key, Counter[State]] = {key: Counter() for key in more}
     for each in counts:
         rows.setdefault((each.wire_name, each.version), Counter())[each.state] += each.count
     states = [state for state in State if any(row[state] for row in rows.values())]
-    headers = ["WIRE NAME", "V", *(state.upper() for state in states)]
-    cells: list[list[object]] = [
-        [output.name_of(name), str(version or "?"), *(row[state] or None for state in states)]
-        for (name, version), row in rows.items()
+
+    def cells_of(key: Key, jobs: Iterable[object]) -> list[object]:
+        name, version = key
+        last = more.get(key, [None] * len(more_headers))
+        return [output.name_of(name), str(version or "?"), *jobs, *last]
+
+    headers = ["WIRE NAME", "V", *(state.upper() for state in states), *more_headers]
+    cells = [cells_of(key, (row[state] or None for state in states)) for key, row in rows.items()]
+    if output.fits(headers, cells):
+        return headers, cells
+    # Too many states for the screen: say them in words, which can wrap.
+    cells = [
+        cells_of(key, [", ".join(f"{row[state]:,} {state}" for state in states if row[state])])
+        for key, row in rows.items()
     ]
-    if trends:
-        headers.append("TREND")
-        cells = [[*row, trends[key]] for row, key in zip(cells, rows, strict=True)]
-    elif not output.fits(headers, cells):
-        # Too many states for the screen: say them in words, which can wrap.
-        headers = ["WIRE NAME", "V", "JOBS"]
-        for cell, row in zip(cells, rows.values(), strict=True):
-            cell[2:] = [", ".join(f"{row[state]:,} {state}" for state in states if row[state])]
-    return headers, cells
+    return ["WIRE NAME", "V", "JOBS", *more_headers], cells
 
 
 def unrouted_notes(counts: Sequence[Count]) -> list[str]:
@@ -129,7 +162,7 @@ def unrouted_notes(counts: Sequence[Count]) -> list[str]:
         return []
     number = pluralize(sum(each.unrouted for each in counts), "retrying job")
     which = ", ".join(names[:3]) + (", …" if len(names) > 3 else "")
-    return [f"{number} found no handler ({which}). See: jobctl list --state retrying"]
+    return [f"{number} found no handler ({which}). See: {program()} list --state retrying"]
 
 
 def print_schedules(schedules: Sequence[Schedule]) -> None:
@@ -156,11 +189,16 @@ def _print_traffic(traffic: Sequence[Traffic]) -> None:
             (
                 (
                     *(each.wire_name, str(each.version or "?")),
-                    *(each.enqueued, each.last_enqueued_at, each.dequeued, each.last_dequeued_at),
+                    *(_enqueued(each), each.last_enqueued_at, each.dequeued, each.last_dequeued_at),
                 )
                 for each in traffic
             ),
         )
+
+
+def _enqueued(traffic: Traffic) -> int | str:
+    """Return the count of enqueues. A producer with no guard shows only in a job's own time."""
+    return "not counted" if traffic.last_enqueued_at and not traffic.enqueued else traffic.enqueued
 
 
 def _totals(counts: Sequence[Count], selection: Selection) -> str:
@@ -200,8 +238,7 @@ def _watch(session: Session, printer: Printer, selection: Selection, interval: f
     from rich.live import Live
     from rich.text import Text
 
-    store = session.store
-    history: dict[Key, deque[int]] = defaultdict(lambda: deque(maxlen=_TREND_LENGTH))
+    store, history = session.store, _History()
     on_screen = sys.stdout.isatty() and not printer.wants_json
     if not printer.wants_json:
         printer.heading()
@@ -214,24 +251,32 @@ def _watch(session: Session, printer: Printer, selection: Selection, interval: f
             store.renew()
             unreadable = UnreadablePayloads()
             counts = select_counts(store, selection, unreadable.add)
-            sizes: Counter[Key] = Counter()
-            for each in counts:
-                sizes[each.wire_name, each.version] += each.count
-            for key in (*history, *(key for key in sizes if key not in history)):
-                history[key].append(sizes[key])
-            layout = count_table(counts, {key: _trend(seen) for key, seen in history.items()})
-            totals = " ".join([_totals(counts, selection), *unreadable.doubts])
-            footer = f"{time.strftime('%X')}  {totals} Ctrl-C ends."
+            history.add(counts)
+            paused = paused_queues(store, selection.queues)
             if printer.wants_json:
-                document: dict[str, Any] = {"counts": list(map(count_document, counts))}
-                document["unreadable"] = unreadable.count
                 schedules = select_schedules(store, session.checker, selection)
-                printer.json(document | {"schedules": list(map(schedule_document, schedules))})
-            elif on_screen:
-                live.update(Group(output.table(*layout), Text(footer, "dim")), refresh=True)
+                printer.json(
+                    {
+                        "counts": list(map(count_document, counts)),
+                        "unreadable": unreadable.count,
+                        "schedules": list(map(schedule_document, schedules)),
+                        "paused": paused,
+                        **pace_document(history.backlog),
+                    }
+                )
             else:
-                output.print_table(*layout)
-                output.say(footer)
+                footer = [time.strftime("%X"), _totals(counts, selection), *unreadable.doubts]
+                if pace := describe_backlog(history.backlog):
+                    footer.append(pace)
+                if paused:
+                    footer += [is_paused(paused), how_to_resume(store.traits, paused[0])]
+                layout, text = history.table(counts), " ".join([*footer, "Ctrl-C ends."])
+                if on_screen:
+                    view = Group(output.table(*layout), Text(output.plain(text), "dim"))
+                    live.update(view, refresh=True)
+                else:
+                    output.print_table(*layout)
+                    output.say(text)
             sys.stdout.flush()
             # Rest at least as long as the count took, to leave a struggling store half its time.
             time.sleep(max(interval, time.monotonic() - began))
@@ -239,8 +284,31 @@ def _watch(session: Session, printer: Printer, selection: Selection, interval: f
         return 0
 
 
-def _trend(sizes: Sequence[int]) -> str:
-    """Return a sparkline of `sizes`, and their net change."""
-    low, high = min(sizes), max(sizes)
-    bars = "".join(_BARS[(size - low) * (len(_BARS) - 1) // max(1, high - low)] for size in sizes)
-    return f"{bars} {sizes[-1] - sizes[0]:+,}"
+class _History:
+    """The latest counts of a watch."""
+
+    def __init__(self) -> None:
+        self.backlog = Trend()  # of all ready and running jobs
+        self._totals, self._backlogs = Trends[Key](), Trends[Key]()
+
+    def add(self, counts: Sequence[Count]) -> None:
+        totals, backlogs = Counter[Key](), Counter[Key]()
+        for each in counts:
+            totals[each.wire_name, each.version] += each.count
+            backlogs[each.wire_name, each.version] += backlog([each])
+        self._totals.add(totals)
+        self._backlogs.add(backlogs)
+        self.backlog.add(backlogs.total())
+
+    def table(self, counts: Sequence[Count]) -> tuple[list[str], list[list[object]]]:
+        """Return the table of counts, with each row's trend, rate and time until empty."""
+        more: dict[Key, list[object]] = {}
+        for key, total in self._totals.by_key.items():
+            pace = self._backlogs.of(key)
+            rate, left = pace.rate, pace.time_until_empty
+            more[key] = [
+                total.sparkline,
+                None if rate is None else format_rate(rate),
+                format_duration(left) if left else None,
+            ]
+        return count_table(counts, ("TREND", "RATE", "EMPTY IN"), more)

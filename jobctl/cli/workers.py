@@ -3,14 +3,16 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from jobctl.backends.store import NoGuardRecords
 from jobctl.cli import output
 from jobctl.cli.printer import Printer
+from jobctl.cli.queues import print_waiting, resume_step
 from jobctl.common.formatting import pluralize
 from jobctl.config.session import Session
 from jobctl.model import Selection, State, Worker, WorkerState
 from jobctl.operations.filters import select_counts
 from jobctl.operations.json_documents import worker_document
-from jobctl.operations.unserved_queues import due_queues, nobody_reads, queue_coverage
+from jobctl.operations.unserved_queues import due_queues, paused_queues, queue_coverage
 
 _ROWS = 50
 _QUEUES = 4
@@ -29,11 +31,18 @@ def workers(session: Session, printer: Printer) -> int:
     # Those that need attention come first.
     found = sorted(fleet.workers, key=lambda each: (each.state is WorkerState.LIVE, each.id))
     due = select_counts(store, Selection(states=frozenset({State.READY})), by_queue=True)
-    served = queue_coverage(fleet, due_queues(due))
+    paused = paused_queues(store)
+    served = queue_coverage(fleet, due_queues(due), paused)
     unseen = [str(fleet.gap)] if fleet.gap else []
     if printer.wants_json:
-        documents = list(map(worker_document, found))
-        printer.json({"workers": documents, "unserved": served.shown, "cannot_see": unseen})
+        printer.json(
+            {
+                "workers": list(map(worker_document, found)),
+                "unserved": served.shown,
+                "paused": paused,
+                "cannot_see": unseen,
+            }
+        )
         return 0
     printer.heading()
     output.say()
@@ -42,7 +51,7 @@ def workers(session: Session, printer: Printer) -> int:
     if found:
         at_least = "At least " if unseen else ""
         output.say(f"{at_least}{pluralize(len(found), 'worker')}: {tally}.", "bold")
-        _print_workers(found)
+        _print_workers(found, has_guard=not isinstance(store.guard_records, NoGuardRecords))
     else:
         output.say("Cannot tell which workers there are." if unseen else "No workers.", "bold")
     if states[WorkerState.UNKNOWN]:
@@ -51,13 +60,15 @@ def workers(session: Session, printer: Printer) -> int:
             "The store names each unknown worker, and has no heartbeat or connection to judge it "
             "by. It may have ended."
         )
-    if served.unserved:
+    if served.unserved or paused:
         output.say()
-        output.say(f"Jobs are due. {nobody_reads(served.unserved)}", "red")
+        print_waiting(store.traits, paused, served)
     for text in unseen:
         output.say()
         output.note(text)
-    if served.unserved:
+    if step := resume_step(store.traits, served):
+        printer.next_step(*step)
+    elif served.unserved:
         printer.next_step("list", "--state", State.READY, "--queue", served.unserved[0])
     elif states[WorkerState.SILENT]:
         printer.next_step("list", "--stalled")
@@ -68,7 +79,7 @@ def workers(session: Session, printer: Printer) -> int:
     return 0
 
 
-def _print_workers(found: Sequence[Worker]) -> None:
+def _print_workers(found: Sequence[Worker], *, has_guard: bool) -> None:
     shown = found[:_ROWS]
     columns: dict[str, list[object]] = {
         "WORKER": [each.id for each in shown],
@@ -83,6 +94,8 @@ def _print_workers(found: Sequence[Worker]) -> None:
         "HOST": [each.host for each in shown],
         "PID": [each.pid and str(each.pid) for each in shown],
     }
+    if not has_guard:
+        del columns["RELEASE"]
     output.say()
     output.print_columns(columns, spare=("STARTED", "PID", "HOST"))
     if len(found) > _ROWS:

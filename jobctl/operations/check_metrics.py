@@ -22,7 +22,7 @@ from jobctl.model import (
     Traffic,
     Verdict,
 )
-from jobctl.operations.decode import Report, decode
+from jobctl.operations.decode import Report, VerdictGroup, decode
 from jobctl.operations.filters import (
     UnreadablePayloads,
     gaps_in,
@@ -32,7 +32,7 @@ from jobctl.operations.filters import (
     select_jobs,
 )
 from jobctl.operations.recent import RecentTraffic, check_sightings
-from jobctl.operations.unserved_queues import due_queues, queue_coverage
+from jobctl.operations.unserved_queues import due_queues, paused_queues, queue_coverage
 from jobctl.operations.verdicts import check_jobs
 from jobctl.registry.checker import Checker
 
@@ -148,7 +148,7 @@ METRICS: dict[str, Metric] = {
         default=(Level.WARNING, 0),
         prometheus=(
             "unserved_jobs",
-            "Jobs due for 5 minutes in a queue that no live worker reads.",
+            "Jobs due in a paused queue, or for 5 minutes in one that no live worker reads.",
         ),
     ),
     "overdue": Metric(
@@ -243,8 +243,9 @@ class Measurements:
     # The metrics of which the store hides some or all, so that their values are lower bounds.
     partial: set[str] = field(default_factory=set)
     verdicts: Counter[Verdict] | None = None
+    findings: list[VerdictGroup] = field(default_factory=list)  # every verdict but `ok`
     shortage: str | None = None  # why guards cannot keep the jobs that they refuse
-    unserved: list[str] = field(default_factory=list)  # queues
+    unserved: list[str] = field(default_factory=list)  # queues, each marked if it is paused
     workers_gap: Gap | None = None  # why it is not known whether anybody takes the ready jobs
     failing_parked: int = 0  # parked jobs of any age that do not decode in full
     unreadable: UnreadablePayloads = field(default_factory=UnreadablePayloads)
@@ -294,7 +295,7 @@ def _add_verdicts(
     values = found.values
     if checker:
         [report] = decode(store, [checker], selection)
-        found.verdicts = report.verdicts
+        found.verdicts, found.findings = report.verdicts, report.findings
         if report.verdicts.keys() == {Verdict.UNCHECKED}:
             found.partial |= {"will-fail", "lossy"}
         for finding in report.findings:
@@ -417,23 +418,30 @@ def _count_matching(
 def _add_unserved(
     found: Measurements, store: Store, selection: Selection, counts: list[Count]
 ) -> None:
-    """Measure `unserved`: jobs that have been due for a while in a queue with no live worker."""
+    """Measure `unserved`: jobs due in a paused queue, or for a while in one with no live worker."""
     if not (queues := due_queues(counts)):
         return
     late = found.as_of - _GRACE
     fleet = store.fleet()
-    unserved, in_doubt = map(set, queue_coverage(fleet, queues))
+    unserved, in_doubt, paused = map(set, queue_coverage(fleet, queues, paused_queues(store)))
     ready = [each for each in counts if each.state is State.READY]
     # A job with no time on it cannot be shown to be fresh.
     old = [each for each in ready if each.untimed or _has_waited_since(each, late)]
     suspects = [each for each in old if each.queue in unserved]
-    found.unserved = sorted({str(each.queue) for each in suspects})
+    found.unserved = [f"{queue} is paused" for queue in sorted(paused)]
+    found.unserved += sorted({str(each.queue) for each in suspects})
     found.values["unserved"] = _count_matching(
         store, selection, suspects, lambda job: (job.due_at or job.enqueued_at or late) <= late
     )
+    # The grace is for workers that restart. A pause does not end by itself.
+    for each in ready:
+        if each.queue in paused:
+            found.values["unserved"][each.wire_name] += each.count
     if any(each.queue in in_doubt for each in ready):
         found.partial.add("unserved")
         found.workers_gap = fleet.gap
+    if gaps_in(store, Answer.PAUSED_LIST):
+        found.partial.add("unserved")
 
 
 def _add_mistimed(

@@ -8,6 +8,7 @@ from datetime import timedelta
 from jobctl.backends.store import Store
 from jobctl.common.formatting import format_duration
 from jobctl.errors import StoreDown
+from jobctl.operations.drain_jobs import add_paused_queues
 from jobctl.operations.drain_model import Drain, Question, Terms, Watch
 from jobctl.operations.drain_rules import StoreSnapshot
 from jobctl.registry.checker import Checker
@@ -44,6 +45,8 @@ def drain_status(
             earlier = answers.get(drain.question)
             if earlier is None or earlier.drained or not drain.drained:
                 answers[drain.question] = drain
+    for drain in answers.values():
+        add_paused_queues(store, drain)
     return [answers[each] for each in questions]
 
 

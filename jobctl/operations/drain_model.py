@@ -10,6 +10,7 @@ from jobctl.backends.counting import latest
 from jobctl.backends.gaps import Gap, Unseen
 from jobctl.common.formatting import format_duration
 from jobctl.common.option_values import duration, known_keys
+from jobctl.common.program import program
 from jobctl.formats import payload_paths
 from jobctl.model import IN_FLIGHT, PARKED, UNFINISHED, Count, Schedule, State
 
@@ -57,9 +58,14 @@ class Question:
     name: str | None
     versions: frozenset[int] = frozenset()
     # The name comes from a manifest or a store, so it is no typo and no queue's name.
-    exact: bool = False
+    is_known: bool = False
     queues: frozenset[str] = frozenset()
     where: tuple[tuple[payload_paths.Path, str], ...] = ()
+    exact: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("exact", "is_known"):
+            object.__setattr__(self, name, self.exact or self.is_known)
 
     @property
     def flags(self) -> list[str]:
@@ -76,7 +82,7 @@ class Question:
 
     def command(self, *more: str) -> str:
         """Return the command that asks this question, to quote in a sentence."""
-        return f"`jobctl drain-status {shlex.join([*self.words, *more])}`"
+        return f"`{program()} drain-status {shlex.join([*self.words, *more])}`"
 
     def admits_queue(self, queue: str | None) -> bool:
         """Return whether the question is about this queue. An unknown one is taken to match."""
@@ -140,6 +146,7 @@ class Drain:
     decided_by: str | None = None
     lookalikes: list[str] = field(default_factory=list)
     instead: Question | None = None  # what was probably meant, going by a mention of the name
+    paused: list[str] = field(default_factory=list)  # the paused queues in which its jobs wait
     wait_settles: bool = False  # watching for the quiet period would settle a doubt
     reasons: list[str] = field(default_factory=list)  # why not
     doubts: list[str] = field(default_factory=list)  # why it cannot be told

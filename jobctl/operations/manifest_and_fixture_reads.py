@@ -39,7 +39,7 @@ def undrained(
     """Return the dropped names and versions that are not known to be drained, on `terms`."""
     drops = [each for each in changes if each.drops]
     questions = [
-        Question(each.wire_name, frozenset([each.version] if each.version else ()), exact=True)
+        Question(each.wire_name, frozenset([each.version] if each.version else ()), is_known=True)
         for each in drops
     ]
     drains = drain_status(store, checker, questions, terms)

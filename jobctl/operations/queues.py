@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from jobctl.backends.counting import earliest
-from jobctl.backends.gaps import Answer
+from jobctl.backends.gaps import Answer, Gap, Unseen
 from jobctl.backends.liveness import Fleet
 from jobctl.backends.store import Store
 from jobctl.model import EVERY_QUEUE, UNFINISHED, Count, Selection, State, WorkerState
@@ -14,6 +14,7 @@ from jobctl.operations.filters import gaps_in
 from jobctl.operations.unserved_queues import QueueCoverage, due_queues, queue_coverage
 
 STATES = tuple(state for state in State if state in UNFINISHED)
+_ABOUT_SCHEDULES = (Unseen.SCHEDULES, Unseen.STORED_SCHEDULES)
 
 
 @dataclass(frozen=True)
@@ -64,20 +65,30 @@ def list_queues(
             by_queue[each.queue].append(each)
     pauses: dict[str | None, bool | None] = {each.name: each.is_paused for each in store.queues()}
     names = {*by_queue, *pauses, *queues_of_workers(fleet)}
-    hidden = _hidden_states(store)
+    hidden, unseen_pauses = _hidden_states(store), gaps_in(store, Answer.PAUSED_LIST)
     rows = [
         QueueRow(
             name,
-            pauses.get(name, False),
+            pauses.get(name, None if unseen_pauses else False),
             _live_workers(fleet, name),
             _counts_by_state(by_queue[name], hidden),
             _oldest_ready(by_queue[name]),
         )
         for name in sorted(names, key=lambda name: (name is None, name))
     ]
-    gaps = [*gaps_in(store, Answer.STATUS), *([fleet.gap] if fleet.gap else [])]
-    coverage = queue_coverage(fleet, due_queues(counts))
-    return QueueOverview(rows, coverage, list(dict.fromkeys(map(str, gaps))))
+    gaps = [*gaps_in(store, Answer.STATUS), *unseen_pauses, *([fleet.gap] if fleet.gap else [])]
+    notes = [note_on(gap) for gap in gaps if gap.unseen not in _ABOUT_SCHEDULES]
+    paused = [str(row.name) for row in rows if row.is_paused]
+    coverage = queue_coverage(fleet, due_queues(counts), paused)
+    return QueueOverview(rows, coverage, list(dict.fromkeys(notes)))
+
+
+def note_on(gap: Gap) -> str:
+    """Return a gap as a note under a count of all jobs.
+
+    A system that keeps no parked jobs hides none now, so the step to make it keep them is left out.
+    """
+    return gap.what if gap.unseen is Unseen.PARKED_JOBS else str(gap)
 
 
 def queues_of_workers(fleet: Fleet) -> set[str]:

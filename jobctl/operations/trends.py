@@ -44,6 +44,11 @@ class Trend:
         return not any(each.size for each in self._samples)
 
     @property
+    def latest(self) -> int:
+        """The last count, or zero if there is none."""
+        return self._samples[-1].size if self._samples else 0
+
+    @property
     def rate(self) -> float | None:
         """The net change per second, below zero if the count falls. None until two counts."""
         if len(self._samples) < 2:
@@ -109,8 +114,17 @@ def format_rate(per_second: float) -> str:
 
 def describe_backlog(trend: Trend) -> str | None:
     """Return a sentence on the pace of the ready and running jobs, or None if there is none."""
-    if trend.rate is None or trend.is_empty:
+    if trend.rate is None or not trend.latest:
         return None
     left = trend.time_until_empty
     ending = f", empty in about {format_duration(left)}" if left else ""
-    return f"Ready and running jobs: {format_rate(trend.rate)}{ending}."
+    return f"{trend.latest:,} ready or running, {format_rate(trend.rate)}{ending}."
+
+
+def pace_document(trend: Trend) -> dict[str, float | None]:
+    """Return the rate and the time until empty as JSON values."""
+    rate, left = trend.rate, trend.time_until_empty
+    return {
+        "rate_per_second": None if rate is None else round(rate, 3),
+        "seconds_until_empty": None if left is None else left.total_seconds(),
+    }

@@ -7,14 +7,12 @@ Such a system retries every failure alike, a missing handler too, and then calls
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
 from typing import Any
 
 import orjson
 
 from jobctl.backends.gaps import Gap, Unseen, newer_schema
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.shared_messages import paused_finding, paused_note
 from jobctl.backends.sql import doctor
 from jobctl.backends.sql.catalog import Table
 from jobctl.backends.sql.database import Database
@@ -89,6 +87,9 @@ class Dialect:
     # The table of the leader's lease, and its column of worker ids.
     leader: tuple[Table | None, str]
     more_tables: Sequence[Table | None]
+    # As in `Traits`.
+    can_pause: bool
+    how_to_pause: str
 
 
 def schemas_with(db: Database, table: str, namespace: str | None, *columns: str) -> list[str]:
@@ -142,6 +143,8 @@ class AttemptsStore(SqlStore):
             retries_unrouted=True,
             frees_stuck=dialect.needs_attempt_left,
             repairs=frozenset(Repair),
+            can_pause=dialect.can_pause,
+            how_to_pause=dialect.how_to_pause,
             refuses_writes=self._schema_problem or db.refuses_writes,
         )
         super().__init__(db, _layout(db, jobs, dialect), traits)
@@ -209,11 +212,6 @@ class AttemptsStore(SqlStore):
         )
         return Fleet(list(workers.values()), Gap(Unseen.WORKERS, what))
 
-    @cached_property
-    def paused_queues(self) -> Sequence[str]:
-        """The names of the paused queues, where the store shows them."""
-        return ()
-
     def describe(self, job: Job) -> dict[str, Any]:
         values = f"to_jsonb(j.errors), j.max_attempts, j.priority, j.tags, j.{self.dialect.meta}"
         found = self._select(f"jsonb_build_array({values})::text", self.ids([job]))
@@ -243,7 +241,7 @@ class AttemptsStore(SqlStore):
         db, jobs, dialect = self.db, self.layout.table, self.dialect
         system = f"{dialect.title} in the schema {jobs.schema}: {dialect.release}"
         read = [jobs, *filter(None, dialect.more_tables)]
-        findings = [
+        return [
             doctor.server(db),
             Finding(
                 "system",
@@ -253,15 +251,10 @@ class AttemptsStore(SqlStore):
             *doctor.privileges(db, read=read, requeue=[(jobs, "UPDATE")]),
             *doctor.missing_index(db, jobs, jobs.columns[dialect.name], "a drain check"),
         ]
-        return findings + [paused_finding(queue, dialect.title) for queue in self.paused_queues]
 
     def plan_requeue(self, plan: WritePlan) -> None:
         super().plan_requeue(plan)
-        if not plan.is_dry_run:
-            return
-        queues = {job.queue for job in plan.jobs}
-        plan.notes += [paused_note(queue) for queue in self.paused_queues if queue in queues]
-        if any(job.state is State.RUNNING for job in plan.jobs):
+        if plan.is_dry_run and any(job.state is State.RUNNING for job in plan.jobs):
             plan.notes.append(f"{self.dialect.title} cannot stop a worker that was only paused.")
 
     def requeue(self, plan: WritePlan) -> None:

@@ -8,8 +8,7 @@ from typing import Any
 
 from jobctl.backends.gaps import Gap, Unseen, newer_schema
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.shared_messages import paused_finding, paused_note
-from jobctl.backends.sql import Database, SqlStore, doctor
+from jobctl.backends.sql import Database, SqlStore, doctor, pauses
 from jobctl.backends.sql.layout import STATES, stored_ids
 from jobctl.backends.sql.payload_versions import body_sql
 from jobctl.backends.sql.pruning import pruning_gaps
@@ -19,7 +18,7 @@ from jobctl.backends.sql.write_plan import WritePlan
 from jobctl.backends.store import Finding, Options, Store, Traits
 from jobctl.common.option_values import stated_retention
 from jobctl.formats.payload import version_of
-from jobctl.model import PARKED, Job, Record, Repair, Schedule, SkipReason, State
+from jobctl.model import PARKED, Job, Queue, Record, Repair, Schedule, SkipReason, State
 from jobctl.systems.backwave import writes
 from jobctl.systems.backwave.schema import CODES, Schema, find_table, state_word
 
@@ -48,6 +47,7 @@ class BackWaveStore(SqlStore):
             runs_after_requeue="a fresh retry budget",
             can_reset_attempts=True,
             reclaims=True,
+            can_pause=True,
             repairs=frozenset({Repair.CANCEL}),
             expiry_assumed=retention is None,
             refuses_writes=self._schema_problem or db.refuses_writes,
@@ -93,7 +93,7 @@ class BackWaveStore(SqlStore):
         ]
 
     def store_gaps(self) -> list[Gap]:
-        gaps = super().store_gaps()
+        gaps = super().store_gaps() + pauses.unread_pauses(self._schema.get("queue_limits"))
         if not self._schema.parent_links and (links := self._schema.get("job_parents")):
             grants = doctor.missing_grants(self.db, [(links, "SELECT")])
             what = "This role cannot see which jobs wait for others, or are stuck."
@@ -183,25 +183,20 @@ class BackWaveStore(SqlStore):
                 read=list(filter(None, map(schema.get, (*read, *read_to_plan)))),
                 requeue=[(t, wanted) for name, wanted in needs.items() if (t := schema.get(name))],
             ),
-            *(paused_finding(queue, "BackWave") for queue in self._paused_queues),
             *doctor.missing_index(
                 db, schema.jobs, schema.jobs.columns["wire_name"], "a drain check"
             ),
         ]
 
-    @cached_property
-    def _paused_queues(self) -> list[str]:
-        limits = self._schema.get("queue_limits")
-        rows = self.db.rows(f"SELECT queue FROM {limits} WHERE paused ORDER BY 1") if limits else []
-        return [queue for (queue,) in rows]
+    def queues(self) -> list[Queue]:
+        return pauses.read_queues(self.db, self._schema.get("queue_limits"))
+
+    def set_paused(self, queue: str, is_paused: bool) -> bool:
+        return writes.set_paused(self.db, self._schema, queue, is_paused)
 
     def plan_requeue(self, plan: WritePlan) -> None:
         super().plan_requeue(plan)
-        if not plan.is_dry_run:
-            return
-        queues = {job.queue for job in plan.jobs}
-        plan.notes += [paused_note(queue) for queue in self._paused_queues if queue in queues]
-        if self._has_cancelled_children:
+        if plan.is_dry_run and self._has_cancelled_children:
             plan.notes += self._cancelled_children_notes(plan.jobs)
 
     @cached_property

@@ -1,17 +1,17 @@
-"""The writes of BackWave's operator requeue and cancel, for many jobs at once.
+"""The writes of BackWave's operator requeue, cancel and pause.
 
-Each is made in the open transaction, for jobs that are locked and known to be in the right state.
+A write to jobs is made in the open transaction, once they are locked and their state is checked.
 """
 
 from typing import Any
 
-from jobctl.backends.sql import Database
+from jobctl.backends.sql import Database, pauses
 from jobctl.backends.sql.layout import Ids
 from jobctl.errors import StoreError
 from jobctl.systems.backwave.schema import Schema
 
 _KEPT_TRANSITIONS = 64
-_CANCEL_ACTION, _REQUEUE_ACTION = 0, 1
+_CANCEL_ACTION, _REQUEUE_ACTION, _PAUSE_ACTION, _RESUME_ACTION = 0, 1, 3, 4
 _ACTOR = "jobctl"
 CANCELLED_HERE = f"j.state = 4 AND j.terminal_cause = '{_ACTOR}'"
 _WAITING_AGAIN = "state = 0, terminal_at = NULL, terminal_cause = NULL"
@@ -34,6 +34,25 @@ def cancel(db: Database, schema: Schema, ids: Ids) -> None:
 def uncancel(db: Database, schema: Schema, ids: Ids) -> None:
     """Undo `cancel`, which keeps the attempt and due time. It is audited as a requeue."""
     _wake(db, schema, _update_with_audit(db, schema, ids, _WAITING_AGAIN, _REQUEUE_ACTION))
+
+
+def set_paused(db: Database, schema: Schema, queue: str, is_paused: bool) -> bool:
+    """Pause or resume a queue in a transaction of its own, and return whether that changed it."""
+    limits, audit = schema["queue_limits"], schema["operator_audit"]
+    with pauses.pausing(db, [(limits, "SELECT, INSERT, UPDATE"), (audit, "INSERT")]):
+        if db.is_postgres:
+            # BackWave's own pause takes this lock on the queue.
+            db.rows("SELECT pg_advisory_xact_lock(hashtext(:queue))", queue=queue)
+        if not pauses.set_paused_column(db, limits, queue, is_paused):
+            return False
+        db.rows(
+            f"""INSERT INTO {audit} (actor, action, target, recorded_at)
+                VALUES ('{_ACTOR}', :action, :queue, :now)""",
+            action=_PAUSE_ACTION if is_paused else _RESUME_ACTION,
+            queue=queue,
+            now=schema.stored_time(db.now()),
+        )
+    return True
 
 
 def _update_with_audit(

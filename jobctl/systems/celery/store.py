@@ -29,6 +29,7 @@ from jobctl.model import (
     Edit,
     Job,
     Payload,
+    Queue,
     Record,
     Repair,
     Schedule,
@@ -52,6 +53,7 @@ from jobctl.systems.celery.redbeat import read_redbeat
 from jobctl.systems.celery.result_format import Result
 from jobctl.systems.celery.workers import WorkerSnapshot, fleet_with_task_names
 
+_HOW_TO_PAUSE = "run `celery -A APP control cancel_consumer QUEUE`, or the same with `add_consumer`"
 _INSTALL = (
     "Add jobctl.guards.celery.install(app) to the application, or start its workers with "
     "--include jobctl.guards.celery_auto."
@@ -115,6 +117,7 @@ class CeleryStore(RedisStore):
             redelivers_after=space.settings.visibility_timeout,
             drops_unrouted=True,
             repairs=frozenset(Repair),
+            how_to_pause=_HOW_TO_PAUSE,
             drain_passes=3,
             internal_names=("celery.",),
             refuses_writes=server.refuses_writes(namespace, runs_on_cluster=False),
@@ -187,6 +190,9 @@ class CeleryStore(RedisStore):
 
     def fleet(self) -> Fleet:
         return self._workers().fleet
+
+    def queues(self) -> list[Queue]:
+        return [Queue(name) for name in set(self._space.bound_lists.values())]
 
     def ask_workers(self) -> Fleet:
         return fleet_with_task_names(self._space, self.redis_guard_records)

@@ -18,6 +18,7 @@ from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.backends.store import Finding, Options, Store, Traits
 from jobctl.common.formatting import format_duration, pluralize
 from jobctl.common.option_values import duration, known_keys
+from jobctl.common.program import program
 from jobctl.errors import UsageError
 from jobctl.formats.guard_records import from_milliseconds, storable
 from jobctl.model import (
@@ -215,7 +216,10 @@ class DramatiqStore(RedisStore):
         space, snapshot = self._space, WorkerSnapshot(self._space)
         fleet = snapshot.fleet()
         if held := sum(len(space.claims(part, snapshot.is_silent)) for part in (READY, DELAYED)):
-            fix = "Dramatiq frees them on about one fetch in 1,000. Use jobctl requeue --stalled."
+            fix = (
+                f"Dramatiq frees them on about one fetch in 1,000. Use {program()} requeue "
+                "--stalled."
+            )
             yield Finding("queues", "problem", f"A silent worker holds {pluralize(held)}.", fix)
         if not fleet.gap and all(each.guarded for each in fleet.live):
             return

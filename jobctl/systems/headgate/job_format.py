@@ -59,6 +59,7 @@ def traits(namespace: str, refuses_writes: str | None) -> Traits:
         namespace,
         runs_after_requeue="the attempts that it had left, and at least one run",
         reclaims=True,
+        can_pause=True,
         repairs=frozenset({Repair.PAYLOAD, Repair.DUE, Repair.CANCEL}),
         internal_names=(INTERNAL,),
         refuses_writes=refuses_writes,

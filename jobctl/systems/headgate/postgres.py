@@ -8,8 +8,7 @@ from typing import Any
 
 from jobctl.backends.gaps import Gap, Unseen, newer_schema
 from jobctl.backends.liveness import Fleet
-from jobctl.backends.shared_messages import paused_finding
-from jobctl.backends.sql import Database, Layout, SqlStore, Table, doctor, state_case
+from jobctl.backends.sql import Database, Layout, SqlStore, Table, doctor, pauses, state_case
 from jobctl.backends.sql.driver_errors import damaged_record
 from jobctl.backends.sql.layout import Ids
 from jobctl.backends.sql.payloads import stored_bytes
@@ -25,6 +24,7 @@ from jobctl.model import (
     Edit,
     Job,
     Payload,
+    Queue,
     Record,
     Schedule,
     Selection,
@@ -209,7 +209,8 @@ class HeadgateStore(SqlStore):
         return workers.fleet_of(records, self.now())
 
     def store_gaps(self) -> list[Gap]:
-        return [*super().store_gaps(), *job_format.STANDING_GAPS]
+        unread = pauses.unread_pauses(self._find("queue_state"))
+        return [*super().store_gaps(), *job_format.STANDING_GAPS, *unread]
 
     def describe(self, job: Job) -> dict[str, Any]:
         if not (record := self.dump([job]).get(job.id)):
@@ -221,7 +222,7 @@ class HeadgateStore(SqlStore):
         db, table = self.db, self.layout.table
         version = f"schema version {self._version}" if self._version else "installed by hand"
         system = self._schema_problem or f"Headgate in the schema {self._schema}, {version}"
-        findings = [
+        return [
             doctor.server(db),
             Finding("system", "problem" if self._schema_problem else "ok", system),
             *doctor.privileges(
@@ -231,15 +232,15 @@ class HeadgateStore(SqlStore):
             ),
             *doctor.missing_index(db, table, table.columns["kind"], "a drain check"),
         ]
-        if not doctor.can_read(findings):
-            return findings
-        return findings + [paused_finding(queue, "Headgate") for queue in self._paused]
 
-    @cached_property
-    def _paused(self) -> list[str]:
-        """The names of the paused queues."""
-        query = f"SELECT queue FROM {self._table('queue_state')} WHERE paused ORDER BY 1"
-        return _first_column(self.db.rows(query))
+    def queues(self) -> list[Queue]:
+        return pauses.read_queues(self.db, self._find("queue_state"))
+
+    def set_paused(self, queue: str, is_paused: bool) -> bool:
+        """Make the write of set_queue_paused in Headgate 0.1.10, which notifies nobody."""
+        table = self._table("queue_state")
+        with pauses.pausing(self.db, [(table, "SELECT, INSERT, UPDATE")]):
+            return pauses.set_paused_column(self.db, table, queue, is_paused)
 
     def bundle(self, name: str) -> Iterator[Job]:
         if ids := frozenset(self._bundles.get(name, ())):
@@ -321,7 +322,7 @@ class HeadgateStore(SqlStore):
             bundles = requeue_obstacles.bundles(jobs)
             if plan.is_dry_run:
                 freed = self._waiting_with(sorted(bundles))
-                plan.notes += requeue_obstacles.requeue_notes(jobs, skipped, self._paused, freed)
+                plan.notes += requeue_obstacles.requeue_notes(jobs, skipped, freed)
             elif bundles:
                 # A bundle moves whole or not at all, and may have changed since the dry run.
                 crashed = self._crashed("fingerprint = ANY(:names)", names=list(bundles))

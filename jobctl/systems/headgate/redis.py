@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from jobctl.backends.gaps import Evidence, Gap, Unseen
@@ -14,12 +14,11 @@ from jobctl.backends.redis.connection import Denied
 from jobctl.backends.redis.finished_sample import sample_keys
 from jobctl.backends.redis.key_dumps import dump_keys, to_plain
 from jobctl.backends.redis.write_plan import WritePlan
-from jobctl.backends.shared_messages import paused_finding
-from jobctl.backends.store import Finding, Options, Store
+from jobctl.backends.store import Options, Store
 from jobctl.common.batches import BATCH, batched
 from jobctl.common.disk_collections import IdCounter
 from jobctl.common.option_values import known_keys
-from jobctl.errors import NotEditable
+from jobctl.errors import NotEditable, WriteRefused
 from jobctl.formats import lossless_json
 from jobctl.model import (
     Action,
@@ -27,6 +26,7 @@ from jobctl.model import (
     Edit,
     Job,
     Payload,
+    Queue,
     Record,
     Schedule,
     Selection,
@@ -41,6 +41,11 @@ from jobctl.systems.headgate.redis_reader import Scan
 from jobctl.systems.headgate.redis_writes import REQUEUE_COMMANDS, WritePlanner, fields_of, restore
 
 _SCHEDULE_FIELDS = ("kind", "queue", "spec", "next_run_ms", "paused", "payload")
+# KEYS[1]: the paused queues. ARGV: the set of all queues, SADD or SREM, and the queue.
+_SET_PAUSED = """
+redis.call('SADD', ARGV[1], ARGV[3])
+return redis.call(ARGV[2], KEYS[1], ARGV[3])
+"""
 
 
 def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
@@ -170,12 +175,18 @@ class HeadgateStore(RedisStore):
         details = job_format.details({text(name): text(value) for name, value in fields.items()})
         return details | workflows.relatives(self, job)
 
-    def examine(self) -> list[Finding]:
-        return super().examine() + [paused_finding(queue, "Headgate") for queue in self._paused]
+    def queues(self) -> list[Queue]:
+        listed, paused = self.server.each("SMEMBERS", [self._keys.queues, self._keys.of("paused")])
+        paused = set(paused or ())
+        return [Queue(text(name), name in paused) for name in paused.union(listed or ())]
 
-    @cached_property
-    def _paused(self) -> list[str]:
-        return sorted(map(text, paging.members(self.server, self._keys.of("paused"))))
+    def set_paused(self, queue: str, is_paused: bool) -> bool:
+        """Make the writes of set_queue_paused in Headgate 0.1.10."""
+        words = (self._keys.queues, "SADD" if is_paused else "SREM", queue)
+        try:
+            return bool(self.server.script(_SET_PAUSED, self._keys.of("paused"), words))
+        except Denied as error:
+            raise WriteRefused(str(error)) from None
 
     def bundle(self, name: str) -> Iterator[Job]:
         ids = sorted(map(text, paging.members(self.server, self._keys.of("qjobs", name))))
@@ -205,7 +216,7 @@ class HeadgateStore(RedisStore):
         live = [self._keys.of("fpi", name) for name in requeue_obstacles.bundles(jobs)]
         samples = self.server.each("SRANDMEMBER", live, requeue_obstacles.NAMED_JOBS + 1)
         freed = sorted(text(job_id) for sample in samples for job_id in sample or ())
-        notes = requeue_obstacles.requeue_notes(jobs, skipped, self._paused, freed)
+        notes = requeue_obstacles.requeue_notes(jobs, skipped, freed)
         return WritePlan(skips={job_id: Skip(why) for job_id, why in skipped.items()}, notes=notes)
 
     def _plan_discard(self, jobs: Sequence[Job]) -> WritePlan:

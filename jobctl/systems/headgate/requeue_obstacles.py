@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from jobctl.backends.shared_messages import paused_note
 from jobctl.common.disk_collections import IdCounter
 from jobctl.model import Job, SkipReason
 from jobctl.systems.headgate.job_format import CRASHED
@@ -68,12 +67,10 @@ def incomplete_bundle_skips(
 def requeue_notes(
     jobs: Sequence[Job],
     skipped: Mapping[str, SkipReason],
-    paused: Sequence[str],
     freed: Sequence[str],
 ) -> list[str]:
     """Return the notes that the plan of a requeue shows. The arguments are those of `preview`."""
-    queues = {job.queue for job in jobs}
-    notes = [paused_note(queue) for queue in paused if queue in queues]
+    notes = []
     if SkipReason.PROTECTED in skipped.values():
         notes.append(
             "A job that shares its fingerprint with a crashed one cannot run until that is "

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from datetime import timedelta
-from functools import cached_property
 from typing import Any
 
 from jobctl.backends.gaps import Gap, Unseen
@@ -21,7 +20,7 @@ from jobctl.backends.sql.pruning import PRUNED
 from jobctl.backends.store import Options, Store
 from jobctl.common.option_values import stated_retention
 from jobctl.formats.tracebacks import read_traceback
-from jobctl.model import Job, Record, State, Worker, WorkerState
+from jobctl.model import Job, Queue, Record, State, Worker, WorkerState
 from jobctl.systems.oban.workers import Producers
 
 _JOBS = "oban_jobs"
@@ -38,6 +37,9 @@ _UNSEEN_SCHEDULES = Gap(
 )
 _MAY_BE_ELIXIR = Gap(
     Unseen.WORKERS, "A node that may be Elixir's has taken jobs, and such nodes have no heartbeat."
+)
+_UNSEEN_PAUSES = Gap(
+    Unseen.PAUSES, "Each node keeps a queue's pause in its memory, and none shows it here."
 )
 
 
@@ -95,9 +97,12 @@ class ObanStore(AttemptsStore):
         super().renew()
         self._known_without_heartbeat = None
 
-    @cached_property
-    def paused_queues(self) -> Sequence[str]:
-        return self._producers.paused_queues() if self._producers else ()
+    def queues(self) -> list[Queue]:
+        return self._producers.queues() if self._producers else []
+
+    def store_gaps(self) -> list[Gap]:
+        gaps = super().store_gaps()
+        return gaps if self._producers else [*gaps, _UNSEEN_PAUSES]
 
     def has_unique_key(self, row: Record) -> bool:
         """Return whether the row has Oban Pro's unique key. Oban itself stores none."""
@@ -165,6 +170,9 @@ def _dialect(
         is_before_handler=f"NOT ({no_clause} AND {error} ~ {db.literal(_CALLED_BY_THE_APP)})",
         leader=(leaders, "node"),
         more_tables=[table if is_python else leaders],
+        # A pause is a signal to the nodes that run now, and each forgets it when it restarts.
+        can_pause=False,
+        how_to_pause="call Oban's pause_queue or resume_queue in the application",
     )
 
 

@@ -9,7 +9,7 @@ from itertools import groupby
 
 from jobctl.backends.sql import Database, Table
 from jobctl.backends.sql.times import from_unix
-from jobctl.model import Worker, WorkerState
+from jobctl.model import Queue, Worker, WorkerState
 
 # A row is renewed every 15 seconds, and the leader deletes it after this long.
 _LAPSED = "(now() AT TIME ZONE 'UTC' - interval '60 seconds')"
@@ -88,10 +88,10 @@ class Producers:
             workers.append(worker)
         return workers
 
-    def paused_queues(self) -> list[str]:
-        """Return the queues that every live node which reads them has paused."""
+    def queues(self) -> list[Queue]:
+        """Return the queues of the live nodes. One is paused if all its nodes have paused it."""
         rows = self._db.rows(
-            f"""SELECT queue FROM {self._table} WHERE updated_at >= {_LAPSED} AND NOT {_IS_STOPPING}
-                GROUP BY 1 HAVING bool_and({_IS_PAUSED}) ORDER BY 1"""
+            f"""SELECT queue, bool_and({_IS_PAUSED}) FROM {self._table}
+                WHERE updated_at >= {_LAPSED} AND NOT {_IS_STOPPING} GROUP BY 1"""
         )
-        return [queue for (queue,) in rows]
+        return [Queue(*row) for row in rows]

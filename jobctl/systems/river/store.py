@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
-from functools import cached_property
 
-from jobctl.backends.sql import Database, Table
+import orjson
+
+from jobctl.backends.gaps import Gap
+from jobctl.backends.sql import Database, Table, pauses
 from jobctl.backends.sql.attempts_store import AttemptsStore, Dialect, last_error, schemas_with
 from jobctl.backends.sql.catalog import quote
 from jobctl.backends.sql.unique_keys import PlannedKeys
 from jobctl.backends.sql.write_plan import WritePlan
 from jobctl.backends.store import Options, Store
 from jobctl.common.option_values import stated_retention
-from jobctl.model import Job, Record, SkipReason, State
+from jobctl.model import Job, Queue, Record, SkipReason, State
 
 _JOBS = "river_job"
 _NEWEST = 8
@@ -37,14 +39,40 @@ class RiverStore(AttemptsStore):
     def __init__(self, db: Database, jobs: Table, retention: timedelta | None) -> None:
         super().__init__(db, jobs, _dialect(db, jobs), retention)
         self._planned_keys = PlannedKeys()
+        self._queue_table = db.table(jobs.schema, "river_queue")
 
-    @cached_property
-    def paused_queues(self) -> Sequence[str]:
-        queues = self.db.table(self.traits.namespace, "river_queue")
-        if not (queues and queues.is_readable):
-            return ()
-        rows = self.db.rows(f"SELECT name FROM {queues} WHERE paused_at IS NOT NULL ORDER BY 1")
-        return [name for (name,) in rows]
+    def queues(self) -> list[Queue]:
+        return pauses.read_queues(self.db, self._queue_table, "name", "paused_at IS NOT NULL")
+
+    def store_gaps(self) -> list[Gap]:
+        return [*super().store_gaps(), *pauses.unread_pauses(self._queue_table)]
+
+    def set_paused(self, queue: str, is_paused: bool) -> bool:
+        """Make the write and the notification of QueuePause or QueueResume (0.51).
+
+        A queue that no client has started lately has no row. It gets one, which a client heeds.
+        """
+        db, table = self.db, self._queue_table
+        assert table  # by `can_pause`
+        was_paused = "paused_at IS NOT NULL"
+        needs = "SELECT, UPDATE"
+        statement = f"""UPDATE {table}
+            SET paused_at = CASE WHEN :is_paused THEN now() END, updated_at = now()
+            WHERE name = :queue AND ({was_paused}) <> :is_paused"""
+        if is_paused and table.is_readable and all(q.name != queue for q in self.queues()):
+            needs = "SELECT, INSERT, UPDATE"
+            statement = f"""INSERT INTO {table} AS known (name, paused_at, updated_at)
+                VALUES (:queue, now(), now()) ON CONFLICT (name) DO UPDATE
+                SET paused_at = now(), updated_at = now() WHERE NOT known.{was_paused}"""
+        event = {"action": "pause" if is_paused else "resume", "queue": queue}
+        with pauses.pausing(db, [(table, needs)]):
+            changed = db.rows(f"{statement} RETURNING 1", queue=queue, is_paused=is_paused)
+            db.rows(
+                "SELECT pg_notify(:channel, :event)",
+                channel=f"{table.schema}.river_control",
+                event=orjson.dumps(event).decode(),
+            )
+        return bool(changed)
 
     def other_names_filter(self, names: set[str]) -> tuple[str, list[str]]:
         # By naming the others, so that River's index of kinds passes over the busy ones.
@@ -151,6 +179,8 @@ def _dialect(db: Database, jobs: Table) -> Dialect:
         is_before_handler=_is_about_own_args(db, error),
         leader=(leader, "leader_id"),
         more_tables=(migrations, queues, leader),
+        can_pause=queues is not None,
+        how_to_pause="first run River's migrations, which add river_queue in version 4",
     )
 
 

@@ -21,6 +21,7 @@ from jobctl.model import (
     Edit,
     Job,
     Payload,
+    Queue,
     Record,
     Repair,
     Schedule,
@@ -93,6 +94,7 @@ class RqStore(RedisStore):
             namespace=namespace,
             runs_after_requeue="one run, plus any retries that it had left",
             repairs=frozenset(Repair),
+            how_to_pause="run `rq suspend` or `rq resume`, which act on every queue",
             refuses_writes=server.refuses_writes(namespace, runs_on_cluster=True),
         )
         super().__init__(server, traits, self._keys.queues, writes.REQUEUE_COMMANDS)
@@ -115,6 +117,11 @@ class RqStore(RedisStore):
 
     def fleet(self) -> Fleet:
         return WorkerSnapshot(self.server, self._keys).fleet()
+
+    def queues(self) -> list[Queue]:
+        """Return RQ's queues. `rq suspend` stops every worker, and so pauses them all."""
+        is_suspended = bool(self.server.call("EXISTS", self._keys.of(b"suspended")))
+        return [Queue(text(name), is_suspended) for name in Indexes(self.server, self._keys).queues]
 
     def objections(self, jobs: Sequence[Job]) -> Mapping[str, CheckResult]:
         return self._serializers.objections(jobs)
