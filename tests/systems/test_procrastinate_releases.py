@@ -186,3 +186,19 @@ def test_an_older_library_is_refused_in_one_sentence(use, oldest, pretended, mon
         "works with Procrastinate {}.{} and later, ".format(*oldest)
         + f"and this is Procrastinate {metadata.version('procrastinate')}."
     )
+
+
+@each_release
+def test_a_restore_keeps_the_request_to_abort_a_job(queue):
+    aborted, other = queue.defer(), queue.defer()
+    assert [*iter(queue.fetch, None)] == [aborted, other]
+    request = "status = 'aborting'" if queue.release < (3, 0) else "abort_requested = true"
+    queue.sql(f"UPDATE procrastinate_jobs SET {request} WHERE id = {aborted}")
+    words = ("--stalled", "--id", aborted, "--id", other, "--force", "--yes", "--json")
+    archive = jobctl("discard", *words).json["archive"]
+
+    assert "asked to abort" in " ".join(jobctl("restore", archive, "--dry-run").text.split())
+    assert jobctl("restore", archive, "--yes", "--json").json["restored"] == 2
+
+    assert queue.sql.column(f"SELECT id::text FROM procrastinate_jobs WHERE {request}") == [aborted]
+    assert [*iter(queue.fetch, None)] == [other]

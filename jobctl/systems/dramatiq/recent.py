@@ -1,7 +1,7 @@
 """Dramatiq's finished jobs. Redis keeps none, but django-dramatiq's AdminMiddleware does."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from jobctl.backends.django_history import HistoryTable, unread_history
 from jobctl.backends.recent import Recent, Sighting, sample_finished
@@ -12,19 +12,30 @@ from jobctl.model import Job, State, Unreadable
 from jobctl.systems.dramatiq.job_format import make_job, make_unreadable_job, parse_message
 
 
+class FailureDetails(NamedTuple):
+    """The `native` of a finished job that had failed."""
+
+    traceback: str
+
+
+def describe_finished(job: Job) -> dict[str, Any]:
+    """Return what `show` adds for a finished job."""
+    return job.native._asdict() if isinstance(job.native, FailureDetails) else {}
+
+
 def _read_jobs(rows: Any) -> list[Job]:
     return [_finished_job(row) for row in rows]
 
 
 def _finished_job(row: Any) -> Job:
-    """Convert a row of django-dramatiq's Task model. Its `native` is its traceback, if any."""
+    """Convert a row of django-dramatiq's Task model."""
     raw, job_id = bytes(row.message_data), str(row.pk).encode()
     parsed, has_opaque = parse_message(raw)
     common = (job_id, row.queue_name, State.FINISHED, row.status, len(raw))
     if isinstance(parsed, dict):
         job = make_job(parsed, *common, has_opaque)
         if isinstance(traceback := parsed["options"].get("traceback"), str):
-            job.native = storable(traceback)
+            job.native = FailureDetails(storable(traceback))
     else:
         job = make_unreadable_job(parsed, *common)
         job.wire_name = row.actor_name

@@ -8,8 +8,9 @@ from jobctl.backends.redis import RedisServer, paging
 from jobctl.backends.redis.receipts import KEY as RECEIPT_KEY
 from jobctl.systems.headgate.job_format import NATIVE_STATES
 
-# Deleting a queue unlists it, so the indexes of its jobs may be all that is left.
-_IDENTIFYING_KEYS = f":(?:queues|schedules|idx:.*:(?:{'|'.join(NATIVE_STATES)}))$".encode()
+# Deleting a queue unlists it, so the indexes of its jobs may be all that is left. Before the first
+# job, there are only workers.
+_IDENTIFYING_KEYS = f":(?:queues|workers|schedules|idx:.*:(?:{'|'.join(NATIVE_STATES)}))$".encode()
 # The word after the prefix, in each kind of key that Headgate 0.1.10 writes.
 _KINDS = {
     *(b"job", b"idx", b"queues", b"paused", b"enqueue", b"tag", b"ret", b"unique", b"uniquet"),
@@ -50,7 +51,7 @@ def find_prefixes(server: RedisServer) -> set[str]:
     found = set()
     for key in server.keyspace.search(_IDENTIFYING_KEYS):
         # A prefix and a queue's name may both hold colons, so every reading of a key is tried.
-        for mark in re.finditer(rb":(?=queues$|schedules$|idx:)", key):
+        for mark in re.finditer(rb":(?=queues$|workers$|schedules$|idx:)", key):
             prefix = fsdecode(key[: mark.start()])
             if prefix not in found and _confirms(server, Keys(prefix), key):
                 found.add(prefix)
@@ -61,6 +62,9 @@ def _confirms(server: RedisServer, keys: Keys, key: bytes) -> bool:
     """Return whether a key that is named like one of Headgate's also has its contents."""
     if key == keys.queues:
         return lists_queues(server, keys)
+    if key == keys.of("workers"):
+        records = [keys.of("worker", each) for each in paging.members(server, key)]
+        return any(server.each("HEXISTS", records, "heartbeat_at_ms"))
     kind, field = ("schedule", "on_missed") if key == keys.of("schedules") else ("job", "fence")
     ids = server.call("ZRANGE", key, -100, -1) or ()
     return any(server.each("HEXISTS", [keys.of(kind, each) for each in ids], field))

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from itertools import chain
+from os import fsdecode
 
 from jobctl.backends.redis import Command, RedisServer, paging, text
 from jobctl.common.batches import BATCH, batched
@@ -19,6 +20,21 @@ _REGISTRIES = {
     b"ready": State.BLOCKED,
     b"failed": State.FAILED,
 }
+
+
+def find_prefixes(server: RedisServer) -> list[str]:
+    """Search the database, and return every key prefix that RQ uses."""
+    found = server.keyspace.search(rb":(?:queues|workers)$")
+    prefixes = sorted({fsdecode(key).rpartition(":")[0] for key in found})
+    return [prefix for prefix in prefixes if is_in_use(server, prefix)]
+
+
+def is_in_use(server: RedisServer, prefix: str) -> bool:
+    """Return whether RQ lists a queue or a worker here. It lists a queue only at its first job."""
+    keys = Keys(prefix)
+    if Indexes(server, keys).queues:
+        return True
+    return any(each.startswith(keys.worker) for each in paging.members(server, keys.of(b"workers")))
 
 
 class Indexes:
