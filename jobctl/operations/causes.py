@@ -8,12 +8,14 @@ from jobctl.common.redaction import redact
 from jobctl.formats.payload import load_json
 from jobctl.model import PARKED, Body, Call, Job, Opaque, Unreadable, Verdict
 from jobctl.operations import payload_values_in_errors
+from jobctl.operations.error_details import Detail, details_of
 
 _READ = 2000  # characters of an error that are looked at
 _SHOWN = 200
 _SHORTEST_VALUE = 3
 _TELLING_PART = 8  # characters, as where an error cuts a value short
 _MOST_VALUES = 5000
+_MOST_DETAILS = 5
 
 _MASKS = re.compile(
     r"""
@@ -57,6 +59,7 @@ _KEY_LIKE = re.compile(
     r"^(?:[spr]k[_-]|gh[opsur]_|github_pat_|glpat-|xox[a-z]-|whsec_|eyJ|AKIA|ASIA|AIza|SG\.)"
     r"|_(?:live|test)_[A-Za-z]{8}|[a-z]{20}|[A-Z]{20}|[A-Za-z]\+<|>\+[A-Za-z]|<id>\.<id>\.|==$"
 )
+_MASKED_LIST = re.compile(r"\[ ?<value>$")  # all that masking leaves of zod's list of issues
 _CAMEL_CASE = re.compile(r"[a-z]*+(?:[A-Z]++[a-z]{2,}+|Id|By|Of|To|Is|In|On|No|Db)*+[A-Z]*+")
 
 
@@ -78,8 +81,44 @@ def explain(job: Job) -> None:
                 job, payload_values_in_errors.blank_out(error, shown), values
             )
         masked = masked and _without_quotes(masked, payload)
+    if job.error and may_quote:
+        details = details_of(job.error, job.body, values if is_whole else None)
+        masked, cause = _with_details(job, masked, cause, details, values)
     job.cause = cause if job.state in PARKED else None
     job.masked_error = masked
+
+
+def _with_details(
+    job: Job, masked: str | None, cause: str, details: list[Detail], values: list[str]
+) -> tuple[str | None, str]:
+    """Add to a masked error, and to its cause, the details that masking has hidden.
+
+    A cause that already tells its failure from others keeps its id.
+    """
+    if not (details and job.error):
+        return masked, cause
+    error = _without_values(job.error[:_READ], values, job.wire_name or "")
+    identified_by = _masked(job.wire_name, job.reason, error)[0]
+    if hidden := [each.text for each in details if not _says(identified_by, each)]:
+        cause = _digest((cause, *hidden[:_MOST_DETAILS]))
+    texts = [each.text for each in details if each.is_always_shown or not _says(masked, each)]
+    if not texts:
+        return masked, cause
+    if len(texts) > _MOST_DETAILS:
+        texts[_MOST_DETAILS:] = ["…"]
+    start = _MASKED_LIST.sub("", masked or "").strip()
+    if start == error_type(start):
+        start += ":"  # or it would no longer be recognised as a type
+    return f"{start} [{', '.join(texts)}]".strip(), cause
+
+
+def _says(masked: str | None, detail: Detail) -> bool:
+    """Return whether a masked error tells what a detail does."""
+    return all(payload_values_in_errors.has(masked or "", word) for word in detail.telling_words)
+
+
+def _digest(identity: tuple[str | None, ...]) -> str:
+    return hashlib.sha256(repr(identity).encode(errors="replace")).hexdigest()[:8]
 
 
 def _mask_and_identify(job: Job, error: str | None, values: list[str]) -> tuple[str | None, str]:
@@ -153,8 +192,7 @@ def _masked(name: str | None, reason: str | None, error: str | None) -> tuple[st
         error = _MASKS.sub(lambda found: _mask(found, kept), error)
         error = error if len(error) <= _SHOWN else error[: _SHOWN - 1] + "…"
     # Ids that happen to be all digits must not make a group of their own.
-    identity = repr((name, reason, error and re.sub("<(?:n|id|value|address)>", "*", error)))
-    return error, hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:8]
+    return error, _digest((name, reason, error and re.sub("<(?:n|id|value|address)>", "*", error)))
 
 
 def _mask(found: re.Match[str], kept: set[str]) -> str:
