@@ -38,6 +38,10 @@ class NoQueueFound(JobctlError):
 class NotEditable(Exception):
     """One job cannot be edited so. The text says why, and holds no payload value."""
 
+    def __init__(self, why: str, next_step: str | None = None) -> None:
+        super().__init__(why)
+        self.next_step = next_step  # as `Skip` has it
+
 
 class RegistryError(JobctlError):
     """A registry cannot be loaded, is inconsistent, or its decoder broke down."""

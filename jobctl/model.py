@@ -38,6 +38,16 @@ class Failure(NamedTuple):
 UNRECORDED = Failure(State.FAILED, None, None)
 
 
+class ErrorOrigin(NamedTuple):
+    """The innermost exception of a traceback, without its message, which may quote values."""
+
+    type_name: str
+    file: str  # without its folder
+    line: str
+    function: str
+    missing: str | None  # the module or class that could not be loaded
+
+
 class Verdict(StrEnum):
     """Whether the code can run a stored job."""
 
@@ -139,6 +149,26 @@ class Skip(NamedTuple):
 
     reason: SkipReason
     detail: str | None = None  # for the plan. It holds no payload value
+    # A sentence on what to do, where the usual step for the reason would not help.
+    # `{jobctl}` in it stands for the program's name.
+    next_step: str | None = None
+    flag: str | None = None  # with which the same command would take the job
+
+
+HELD_BACK = Skip(SkipReason.HELD_BACK, "it goes only together with a job that was skipped")
+
+
+def needs_cascade(detail: str) -> Skip:
+    """Return the skip of a job that a discard can take only with the jobs that are tied to it."""
+    return Skip(
+        SkipReason.PROTECTED, detail, "To take the jobs tied to it too, add --cascade.", "--cascade"
+    )
+
+
+def needs_schedules(detail: str) -> Skip:
+    """Return the skip of a job that a discard can take only with its schedule."""
+    step = "To remove its schedule too, give its name and add --schedules."
+    return Skip(SkipReason.PROTECTED, detail, step, "--schedules")
 
 
 # One job, whole, in the system's own terms and as plain JSON values. It is stored in archives.
@@ -150,6 +180,10 @@ class ReceiptSlot(NamedTuple):
 
     name: str  # of the receipt
     number: int | None  # the job's place in its archive. None in an archive that gives none
+
+
+# The `native_state` of a Job that stands for a stored schedule.
+SCHEDULE = "stored-schedule"
 
 
 @dataclass(slots=True)
@@ -185,7 +219,7 @@ class Job:
     token: str = ""
     # Whatever else the adapter needs to change the job without `body`, such as where it is.
     native: Any = None
-    # Parked jobs that share a bundle can only be requeued together.
+    # Jobs that share a bundle are changed together. A read sets it where a requeue needs that.
     bundle: str | None = None
 
     # Filled by operations, not by adapters: `error` with its values masked, and the id of that.
@@ -199,6 +233,7 @@ class Job:
     started_at: datetime | None = None  # a detail: when a running job's present attempt began
     # The stored name, where `wire_name` is taken from a dispatcher's payload.
     via: str | None = None
+    error_origin: ErrorOrigin | None = None  # a detail, where the store has a traceback
 
     @classmethod
     def bare(cls, wire_name: str | None, version: int | None, body: Body = None) -> "Job":
@@ -209,6 +244,18 @@ class Job:
     def is_in_parked_job(self) -> bool:
         """Whether the job is parked, or is a step inside a parked job."""
         return self.state in PARKED or self.host_state in PARKED
+
+    @property
+    def is_schedule(self) -> bool:
+        """Whether it stands for a stored schedule, which is discarded and restored as a job is."""
+        return self.native_state == SCHEDULE
+
+
+class Bundle(NamedTuple):
+    """Jobs that a change takes all together or not at all, such as a flow."""
+
+    jobs: Sequence[Job]  # in the order in which they can be restored
+    obstacle: Skip | None = None  # why it cannot be taken. Some of its jobs may then be left out
 
 
 class Action(Enum):
@@ -230,6 +277,8 @@ class Edit:
     takes_back: bool = False
     # The user gave --force: `unsafe` jobs are taken, and so is a stalled one with no such proof.
     is_forced: bool = False
+    # A discard was given bundles, and takes each of them whole or not at all.
+    has_bundles: bool = False
     # For `Store.revised`.
     name: str | None = None
     queue: str | None = None
@@ -276,6 +325,8 @@ class Schedule:
     # The store shows only that the name has recurred. Whether it still will is decided in code.
     inferred: bool = False
     via: str | None = None  # the stored name, where `wire_name` is a dispatcher's inner name
+    # What a discard takes to remove it, or None where jobctl cannot.
+    as_job: Job | None = field(default=None, compare=False)
 
     def is_copied_by(self, stored: "Schedule") -> bool:
         """Return whether `stored` is this definition, and will make the same job."""

@@ -20,6 +20,8 @@ from jobctl.common.name_rules import NO_NAME_RULES, NameRules
 from jobctl.errors import JobctlError
 from jobctl.formats.guard_records import OTHER_NAMES
 from jobctl.model import (
+    Action,
+    Bundle,
     CheckResult,
     Count,
     Dropped,
@@ -77,6 +79,10 @@ class DispatchStore(_StoreWithRules):
 
     def bundle(self, name: str) -> Iterator[Job]:
         return map(self.dispatchers.inner, self._adapter.bundle(name))
+
+    def bundles(self, jobs: Sequence[Job], action: Action) -> Iterator[Bundle]:
+        for bundle in self._adapter.bundles([with_stored_name(job) for job in jobs], action):
+            yield bundle._replace(jobs=[self.dispatchers.inner(job) for job in bundle.jobs])
 
     def counts(self, selection: Selection, *, timed: bool = False) -> list[Count]:
         stored = self._adapter.counts(self._widened(selection), timed=timed)

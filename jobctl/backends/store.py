@@ -4,7 +4,7 @@ An adapter translates and moves jobs. Filtering, masking, verdicts, plans and th
 its business. It raises only the errors of `jobctl.errors`, and a read never writes.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, Literal, NamedTuple, Protocol
@@ -15,9 +15,12 @@ from jobctl.backends.gaps import Evidence, Gap, KeySearch
 from jobctl.backends.liveness import Fleet
 from jobctl.backends.receipts import Receipts
 from jobctl.backends.recent import Recent, sample_finished
+from jobctl.backends.shared_journal import SharedJournalStorage
 from jobctl.errors import JobctlError, NotEditable
 from jobctl.model import (
+    Action,
     AppStore,
+    Bundle,
     Call,
     CheckResult,
     Count,
@@ -72,8 +75,12 @@ class Traits:
     drops_unrouted: bool = False
     repairs: frozenset[Repair] = frozenset()
     can_pause: bool = False  # the store holds each queue's pause
-    # Completes "To pause one, ...", where it does not.
-    how_to_pause: str = "stop the workers that read it"
+    # Completes "To pause or resume one, ...", where it does not.
+    how_to_pause: str = "stop or start the workers that read it"
+    can_only_pause: bool = False  # `refuses_writes` does not cover pausing and resuming
+    can_unschedule: bool = False  # a discard can remove each schedule that has an `as_job`
+    # Completes "To remove one, ...", for any other schedule.
+    how_to_unschedule: str = "remove it where it is defined"
     # Counts in a row that must be empty to prove a drain. 1 needs a snapshot, or a scan of
     # the jobs themselves that cannot miss one as it moves.
     drain_passes: int = 1
@@ -144,6 +151,7 @@ class Store(Protocol):
     app_gaps: Sequence[Gap] = ()
     guard_records: GuardRecords = NoGuardRecords()
     receipts: Receipts
+    shared_journal: SharedJournalStorage
     address: Address
 
     @property
@@ -254,6 +262,14 @@ class Store(Protocol):
     def bundle(self, name: str) -> Iterator[Job]:
         """Yield every job of a bundle, which is a group that can only be requeued together."""
         return iter(())
+
+    def bundles(self, jobs: Sequence[Job], action: Action) -> Iterable[Bundle]:
+        """Return each bundle that has one of these jobs, once. A job that is in none is left out.
+
+        A bundle holds all that must take the action together, read anew with details and with
+        `Job.bundle` set. For a discard that is a flow, or a schedule with its pending job.
+        """
+        return ()
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
         """Predict `apply`'s skips beyond each job's `obstacle`, by reading only.

@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from jobctl.cli.change_dialog import run_change
-from jobctl.cli.options import Archive, DryRun, Limit, Yes, flag
+from jobctl.cli.options import Archive, DryRun, Limit, Note, Yes, flag
 from jobctl.cli.printer import Printer
 from jobctl.common.option_values import new_file
 from jobctl.config.session import Session
@@ -24,6 +24,13 @@ def discard(
         bool,
         flag("--force", None, "Take unsafe jobs too. With --stalled and --id: its worker is gone."),
     ] = False,
+    cascade: Annotated[
+        bool, flag("--cascade", None, "Also take the jobs tied to these, such as their flow.")
+    ] = False,
+    schedules: Annotated[
+        bool, flag("--schedules", None, "Also remove the name's stored schedules.")
+    ] = False,
+    note: Note = None,
 ) -> int:
     """Takes quarantined jobs, unless --state, --id or --stalled names others. --state ready,
     scheduled, retrying or blocked cancels waiting jobs. It shows the plan and asks first. A job is
@@ -34,5 +41,6 @@ def discard(
     """
     taken = changeable(selection, cancels=True)
     edit = Edit(Action.DELETE, takes_back=taken.stalled, is_forced=force)
-    change = Discard(taken, edit, limit, new_file(archive) if archive else None, session.code)
+    file = new_file(archive) if archive else None
+    change = Discard(taken, edit, limit, file, session.code, cascade, schedules)
     return run_change(session, printer, change, selection, dry_run=dry_run, yes=yes)

@@ -53,6 +53,9 @@ def save_and_apply(
                 j for j in jobs if j.id not in records and j.obstacle is not SkipReason.MISSING
             ]
             left = {job.id: SkipReason.CHANGED for job in unsaved}
+            if run.edit.has_bundles:
+                broken = {job.bundle for job in unsaved if job.bundle}
+                left = {job.id: SkipReason.HELD_BACK for job in jobs if job.bundle in broken} | left
             try:
                 done = [job.id for job in run.finish(jobs, left)]
             except WriteRefused:

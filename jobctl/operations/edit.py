@@ -31,7 +31,7 @@ from jobctl.operations.edit_payload import Revision, digest
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan, candidates, note_schedules, require
 from jobctl.operations.progress import Progress
-from jobctl.operations.unserved_queues import nobody_reads, queue_coverage
+from jobctl.operations.unserved_queues import waiting_notes
 from jobctl.operations.upcasting import OldVersions
 from jobctl.operations.verdicts import ALLOWED_IN_A_CHANGE, check_jobs
 from jobctl.operations.wait_for_workers import OldWorkerWatch
@@ -75,8 +75,8 @@ class EditJobs:
         if plan.size:
             plan.notes += preconditions.caveats
             note_schedules(store, self.conditions.code, self.selection, plan)
-        if plan.size and edit.queue and queue_coverage(store.fleet(), [edit.queue]).unserved:
-            plan.note(nobody_reads([edit.queue]))
+        if plan.size and edit.queue:
+            plan.notes += waiting_notes(store, store.fleet(), [edit.queue])
         plan.archive = self.archive or archive_for(journal)
         return plan
 
@@ -103,7 +103,9 @@ class EditJobs:
                 "due_at": self.edit.due or job.due_at,
                 "payload": payload_digest(run.store, job.record),
             }
-            return saved_line(ORIGINAL, run.store.source, job, original, left=left)
+            return saved_line(
+                ORIGINAL, run.store.source, job, original, run=run.journal.run, left=left
+            )
 
         save_and_apply(run, self._batches(run), line, EDITED)
 
@@ -170,7 +172,11 @@ class _EditPlanner:
             try:
                 after = self._revised(job, records[job.id])
             except NotEditable as refusal:
-                plan.skip(job.id, job.wire_name, Skip(SkipReason.UNSUPPORTED, str(refusal)))
+                plan.skip(
+                    job.id,
+                    job.wire_name,
+                    Skip(SkipReason.UNSUPPORTED, str(refusal), refusal.next_step),
+                )
                 continue
             if not after:
                 self.unchanged += 1

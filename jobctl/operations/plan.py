@@ -4,7 +4,7 @@ The plan is fixed before the first write, so that a job that fails again is not 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from functools import cached_property
@@ -22,6 +22,7 @@ from jobctl.backends.shared_messages import RECLAIMED
 from jobctl.backends.store import Store
 from jobctl.common.disk_collections import Spool
 from jobctl.common.formatting import pluralize
+from jobctl.common.program import program
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import (
     IN_FLIGHT,
@@ -34,6 +35,7 @@ from jobctl.model import (
     SkipReason,
     State,
 )
+from jobctl.operations import next_steps
 from jobctl.operations.filters import (
     UnreadablePayloads,
     gaps_in,
@@ -43,10 +45,17 @@ from jobctl.operations.filters import (
     unseen_stalls,
 )
 from jobctl.operations.listing import Causes
-from jobctl.operations.typo_suggestions import empty_result_hints, lookalikes, mistyped
+from jobctl.operations.typo_suggestions import (
+    empty_result_hints,
+    lookalikes,
+    mistyped,
+    unmatched_error,
+)
 from jobctl.registry.checker import Checker
 
 _MOST_SKIPS = 200
+_NOT_PARKED = Skip(SkipReason.NOT_PARKED, "no parked job that the filters take has this id")
+_NOT_FOUND = Skip(SkipReason.NOT_FOUND, "no job that the filters take has this id")
 _as_row = attrgetter(*(each.name for each in fields(Job)))
 _TIMES = [at for at, each in enumerate(fields(Job)) if each.type == datetime | None]
 
@@ -85,6 +94,7 @@ class Skipped:
     why: str
     wire_name: str | None
     detail: str | None
+    next_step: str
     count: int = 0
     sample_ids: list[str] = field(default_factory=list)
 
@@ -107,12 +117,19 @@ class Plan:
         self.has_suspect_filter = False
         # Parked jobs that the filters would take, but for their state: by wire name and state.
         self.in_other_states: Counter[tuple[str | None, State]] = Counter()
+        self.schedules = 0  # of those taken
+        self.retry_with: tuple[str, ...] = ()  # flags that would take some of the skipped jobs
         self._skips: dict[tuple[str, str | None, str | None], Skipped] = {}
         self.batches = JobSpool()
 
     @property
     def size(self) -> int:
         return self.taken.total
+
+    @property
+    def summary(self) -> str:
+        """What is taken, such as `3 jobs and 1 schedule`."""
+        return jobs_and_schedules(self.size, self.schedules)
 
     @property
     def skips(self) -> list[Skipped]:
@@ -133,20 +150,21 @@ class Plan:
             skip = preview.skips.get(job.id)
             if skip is None:
                 taken.append(job)
-            elif skip.reason is not SkipReason.UNSAFE:
-                self.skip(job.id, job.wire_name, skip)
-            elif edit.is_forced:
+            elif skip.reason is SkipReason.UNSAFE and edit.is_forced:
                 self.note(f"--force takes a job although {skip.detail}.")
                 taken.append(job)
             else:
-                self.skip_unsafe(job, str(skip.detail))
+                self.skip(job.id, job.wire_name, skip)
         return taken
 
     def skip_unsafe(self, job: Job, reason: str) -> None:
         """Skip a job that the change would probably lose, double or give a wrong value."""
-        self.skip(
-            job.id, job.wire_name, Skip(SkipReason.UNSAFE, f"{reason}; --force takes it anyway")
-        )
+        self.skip(job.id, job.wire_name, Skip(SkipReason.UNSAFE, reason))
+
+    def skip_all(self, jobs: Iterable[Job], skip: Skip) -> None:
+        """Record that each of these jobs is left as it is, for the same reason."""
+        for job in jobs:
+            self.skip(job.id, job.wire_name, skip)
 
     def take(self, jobs: Sequence[Job]) -> None:
         """Add jobs to the change. Their bodies are dropped to save memory."""
@@ -154,18 +172,24 @@ class Plan:
             job.body = None
             self.taken.add(job)
             self.queues.add(job.queue)
-            if job.state not in PARKED:
+            if job.is_schedule:
+                self.schedules += 1
+            elif job.state not in PARKED:
                 self.in_flight[job.wire_name, job.state] += 1
         self.batches.append(jobs)
 
     def skip(self, job_id: str, name: str | None, skip: Skip) -> None:
         """Record that a job is left as it is, and why."""
-        why, detail = skip
+        why, detail, next_step, flag = skip
+        if flag and flag not in self.retry_with:
+            self.retry_with += (flag,)
         self.skipped[why] += 1
         key = (why, name, detail)
         if key not in self._skips and len(self._skips) >= _MOST_SKIPS:
-            key = (why, None, "others")
-        skipped = self._skips.get(key) or self._skips.setdefault(key, Skipped(*key))
+            key, next_step = (why, None, "others"), None
+        if key not in self._skips:
+            self._skips[key] = Skipped(*key, next_steps.for_skip(why, next_step))
+        skipped = self._skips[key]
         skipped.count += 1
         if len(skipped.sample_ids) < 5:
             skipped.sample_ids.append(job_id)
@@ -174,6 +198,13 @@ class Plan:
         """Add a note for the user, unless the plan has it already."""
         if text not in self.notes and len(self.notes) < _MOST_SKIPS:
             self.notes.append(text)
+
+
+def jobs_and_schedules(total: int, schedules: int) -> str:
+    """Return a phrase for `total` jobs, of which some stand for schedules."""
+    if not schedules:
+        return pluralize(total)
+    return f"{pluralize(total - schedules)} and {pluralize(schedules, 'schedule')}"
 
 
 def changeable(selection: Selection, *, cancels: bool = False) -> Selection:
@@ -197,7 +228,7 @@ def changeable(selection: Selection, *, cancels: bool = False) -> Selection:
     if (waiting := selection.states - PARKED) and not cancels:
         raise UsageError(
             f"--state {min(waiting)}: only parked jobs can be requeued. Give quarantined, dead or "
-            "failed. To run a waiting job now: jobctl edit --set-due now"
+            f"failed. To run a waiting job now: {program()} edit --set-due now"
         )
     return selection
 
@@ -217,9 +248,11 @@ def note_schedules(store: Store, code: Checker | None, selection: Selection, pla
     names = frozenset(name for name, _ in plan.in_flight if name) | selection.names
     found = select_schedules(store, code, Selection(names=names), plan.notes) if names else []
     for each in found[:10]:
-        plan.note(
-            f"The schedule {each.id} is not changed, and will make more {each.wire_name} jobs."
-        )
+        step = ""
+        if each.as_job and store.traits.can_unschedule:
+            step = f" `{program()} discard NAME --schedules` removes it."
+        makes = f"will make more {each.wire_name} jobs"
+        plan.note(f"The schedule {each.id} is not changed, and {makes}.{step}")
 
 
 @dataclass
@@ -298,18 +331,7 @@ def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
         missing_queues.discard(job.queue or "")
         yield job
     for job_id in sorted(missing_ids):
-        if is_parked:
-            plan.skip(
-                job_id,
-                None,
-                Skip(SkipReason.NOT_PARKED, "no parked job that the filters take has this id"),
-            )
-        else:
-            plan.skip(
-                job_id,
-                None,
-                Skip(SkipReason.NOT_FOUND, "no job that the filters take has this id"),
-            )
+        plan.skip(job_id, None, _NOT_PARKED if is_parked else _NOT_FOUND)
     missing = replace(selection, names=frozenset(missing_names))
     _note_typos(store, missing, missing_queues, plan)
     plan.notes += unreadable.doubts
@@ -317,8 +339,11 @@ def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
     if is_parked and (missing_names or not (found or selection.ids)):
         _note_near_matches(store, missing, plan)
         plan.has_suspect_filter |= bool(
-            plan.in_other_states and (selection.names or selection.causes)
+            plan.in_other_states and (selection.names or selection.causes or selection.error)
         )
+    if not (found or plan.in_other_states) and (doubts := unmatched_error(store, selection)):
+        plan.notes += doubts
+        plan.has_suspect_filter = True
 
 
 def _note_typos(store: Store, missing: Selection, missing_queues: set[str], plan: Plan) -> None:
@@ -342,7 +367,7 @@ def _note_near_matches(store: Store, selection: Selection, plan: Plan) -> None:
         plan.has_suspect_filter = True
         plan.note(
             f"The name of {pluralize(number, 'parked job')} cannot be read. "
-            "`jobctl list` shows them."
+            f"`{program()} list` shows them."
         )
     if selection.causes and not parked:
         plan.note(f"No parked job has the cause {' or '.join(sorted(selection.causes))}.")

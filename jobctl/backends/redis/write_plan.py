@@ -1,10 +1,10 @@
 """What a change will do to a batch of jobs on Redis. A dry run and the write share it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from jobctl.backends.redis.writes import Write
-from jobctl.model import Job, Skip, SkipReason
+from jobctl.model import HELD_BACK, Job, Skip, SkipReason
 
 
 @dataclass
@@ -25,3 +25,18 @@ class WritePlan:
             self.writes[job.id] = planned
         else:
             self.skips[job.id] = planned
+
+    def keep_bundles_whole(self, jobs: Sequence[Job]) -> None:
+        """Make the writes of each bundle go together, and skip them if one of its jobs is skipped.
+
+        The jobs of a bundle must be neighbours, and have been added in the order of their writes.
+        """
+        broken = {job.bundle for job in jobs if job.id in self.skips}
+        for job in jobs:
+            if not (job.bundle and job.id in self.writes):
+                continue
+            if job.bundle in broken:
+                del self.writes[job.id]
+                self.skips[job.id] = HELD_BACK
+            else:
+                self.writes[job.id] = self.writes[job.id]._replace(bundle=job.bundle)

@@ -1,11 +1,13 @@
 """Changes jobs atomically with one Lua script, which first checks that each is as it was read."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import orjson
@@ -20,6 +22,7 @@ from jobctl.model import SkipReason
 _CALL_BYTES = 1 << 20
 _CALL_WORDS = 8000
 _CALL_JOBS = 200  # a step does much for a few words
+_PART_JOBS = 100  # of a bundle, that are written in one atomic step
 _CALL_DEPTH = 3 << 30  # about the bytes of lists that Redis skips to reach the entries of one call
 _NODE = 8192  # it skips this many bytes, or one larger entry, at a step
 
@@ -70,10 +73,13 @@ function steps.receipt(key, field, offset, mark)
   return 1
 end
 """
-# ARGV, for each job: its shape, which is JSON for the lengths of its checks and of its commands,
-# and then their words. A check starts with the skip that it gives and the reply that it wants.
+# ARGV, for each job: its shape, which is JSON for the lengths of its checks and of its commands
+# and for its `together`, and then their words. A check starts with the skip that it gives and the
+# reply that it wants.
 # Returns for each job a Skip, or '' if it was written. An error after a write says HALFWAY.
-_WRITE = """
+_WRITE = (
+    f"local HELD_BACK = '{SkipReason.HELD_BACK}'"
+    + """
 local kinds = {HSET = 'hash', HDEL = 'hash', RPUSH = 'list', LPUSH = 'list', SADD = 'set',
   SREM = 'set', ZADD = 'zset', ZREM = 'zset'}
 local shapes, sound, results = {}, {}, {}
@@ -112,21 +118,56 @@ local function can_run(at, lengths)
   return true
 end
 
+local function shape_at(at)
+  shapes[ARGV[at]] = shapes[ARGV[at]] or cjson.decode(ARGV[at])
+  return unpack(shapes[ARGV[at]])
+end
+
+-- Checks the job at `at`, unless it has a skip. Returns its skip, and where its commands are.
+local function check_job(at, skip)
+  local checks, commands = shape_at(at)
+  at = at + 1
+  if asked[1] then asked = {} end
+  marking = nil
+  for _, length in ipairs(checks) do
+    skip = skip or check(at, at + length - 1)
+    at = at + length
+  end
+  return skip or not can_run(at, commands) and 'corrupt', at, commands
+end
+
+-- Checks `count` jobs without writing. Returns the place and the skip of the first that fails.
+local function first_skip(at, count)
+  local marked_before, place, skip, commands = marked, 0, false, nil
+  marked = {}
+  while place < count and not skip do
+    has_searched = false
+    skip, at, commands = check_job(at, false)
+    for _, length in ipairs(commands) do at = at + length end
+    place = place + 1
+  end
+  marked = marked_before
+  return place, skip
+end
+
 local has_written = false
 local is_done, failure = pcall(function()
-  local at = 1
+  local at, left, skipped_at, part_skip = 1, 0, 0, false
   while at <= #ARGV do
-    shapes[ARGV[at]] = shapes[ARGV[at]] or cjson.decode(ARGV[at])
-    local checks, commands, skip = shapes[ARGV[at]][1], shapes[ARGV[at]][2], false
-    at = at + 1
-    if asked[1] then asked = {} end
-    marking = nil
-    for _, length in ipairs(checks) do
-      skip = skip or check(at, at + length - 1)
-      at = at + length
+    local _, _, together = shape_at(at)
+    if together > 0 then
+      if has_searched then return end
+      left, skipped_at, part_skip = together, first_skip(at, together)
     end
+    local skip, commands = false, nil
+    if left > 0 then
+      -- Jobs that go together cannot be left for another call.
+      left, skipped_at, has_searched = left - 1, skipped_at - 1, false
+      skip = part_skip and (skipped_at == 0 and part_skip or HELD_BACK)
+    end
+    skip, at, commands = check_job(at, skip)
     if skip == LATER then return end
-    skip = skip or not can_run(at, commands) and 'corrupt'
+    part_skip = left > 0 and (part_skip or skip)
     for index = 1, skip and 0 or #asked do
       redis.call(unpack(asked[index]))
       has_written = true
@@ -147,6 +188,7 @@ if is_done then return results end
 local reason = type(failure) == 'table' and failure.err or tostring(failure)
 return {err = has_written and 'HALFWAY ' .. reason or reason}
 """
+)
 
 
 class Write(NamedTuple):
@@ -159,6 +201,10 @@ class Write(NamedTuple):
     commands: Sequence[Command]
     entry: list_removal.Entry | None = None  # for the check TAKE_OUT
     position: int | None = None  # about where a read met the entry, if that is too large to seek
+    # Neighbours with the same bundle are written in their order, and none after one is skipped.
+    # That is atomic for a small bundle, and for the last _PART_JOBS writes of a large one.
+    bundle: str | None = None
+    together: int = 0  # set by `write`: how many writes, from this one on, are one atomic step
 
 
 def expect(reply: Word, *command: Word, otherwise: SkipReason = SkipReason.CHANGED) -> Command:
@@ -194,9 +240,15 @@ def write(
     """
     script = PRELUDE + _STEPS + list_removal.STEPS + steps + _WRITE
     writes = _located(server, _with_extra_checks(writes))
-    planned, results = list(writes.values()), list[bytes]()
-    taken_out: Counter[bytes] = Counter()  # by list, since what lay behind them has moved up
-    while rest := planned[len(results) :][:_CALL_JOBS]:
+    planned, results = _in_parts(writes.values()), list[bytes]()
+    # The sorted positions of the entries that have left each list. What lay behind has moved up.
+    taken_out: defaultdict[bytes, list[int]] = defaultdict(list)
+    stopped: set[str] = set()  # the bundles in which a write was skipped
+    while len(results) < len(planned):
+        if planned[len(results)].bundle in stopped:
+            results.append(SkipReason.HELD_BACK.encode())
+            continue
+        rest = planned[len(results) : len(results) + _CALL_JOBS + _PART_JOBS]
         try:
             replies = server.script(script, key, _next_call(rest, taken_out))
         except StoreError as error:
@@ -204,43 +256,66 @@ def write(
                 raise
             raise WriteRefused(str(error)) from None
         results += replies
-        done = (each for each, why in zip(rest, replies, strict=False) if not why)
-        taken_out.update(w.entry[0] for w in done if w.entry and list_removal.TAKE_OUT in w.checks)
+        for each, why in zip(rest, replies, strict=False):
+            if why and each.bundle:
+                stopped.add(each.bundle)
+            elif not why and each.entry and list_removal.TAKE_OUT in each.checks:
+                insort(taken_out[each.entry[0]], each.position or 0)
     return {
         job_id: SkipReason(text(why)) for job_id, why in zip(writes, results, strict=True) if why
     }
 
 
+def _in_parts(writes: Iterable[Write]) -> list[Write]:
+    """Return the writes, with `together` set on the first of each atomic part of a bundle."""
+    planned: list[Write] = []
+    for bundle, neighbours in groupby(writes, attrgetter("bundle")):
+        own = list(neighbours)
+        if bundle:
+            for end in range(len(own), 0, -_PART_JOBS):
+                start = max(0, end - _PART_JOBS)
+                own[start] = own[start]._replace(together=end - start)
+        planned += own
+    return planned
+
+
 def _located(server: RedisServer, writes: Mapping[str, Write]) -> Mapping[str, Write]:
-    """Return the writes in the order of their lists, each with the position of its entry."""
+    """Return the writes with their entries' positions, and in that order but for a bundle's."""
     if not (entries := {job_id: each.entry for job_id, each in writes.items() if each.entry}):
         return writes
     found = {w.entry: w.position for w in writes.values() if w.entry and w.position is not None}
     found |= list_removal.locate(server, set(entries.values()) - found.keys())
-    located = {job_id: each for job_id, each in writes.items() if not each.entry}
+    # An id that is here already keeps its place when it is given its position.
+    located = {job_id: each for job_id, each in writes.items() if each.bundle or not each.entry}
     for job_id, entry in sorted(entries.items(), key=lambda e: (e[1][0], found.get(e[1], 0))):
         located[job_id] = writes[job_id]._replace(position=found.get(entry, 0))
     return located
 
 
-def _next_call(writes: Sequence[Write], taken_out: Counter[bytes]) -> list[Word]:
+def _next_call(writes: Sequence[Write], taken_out: Mapping[bytes, Sequence[int]]) -> list[Word]:
     """Return the script's arguments for as many of `writes` as fit in one call."""
     words: list[Word] = []
     weight = depth = 0
-    for checks, commands, entry, position in writes:
+    part_end, last_bundle = 0, None
+    for number, (checks, commands, entry, position, bundle, together) in enumerate(writes):
+        if number >= part_end:
+            is_full = len(words) >= _CALL_WORDS or weight >= _CALL_BYTES or depth >= _CALL_DEPTH
+            # A bundle's next part waits for the outcome of the last.
+            if is_full or number >= _CALL_JOBS or (bundle and bundle == last_bundle):
+                break
+            part_end, last_bundle = number + together, bundle
         if entry:
-            at = max(0, (position or 0) - taken_out[entry[0]])
+            at = (position or 0) - bisect_left(taken_out.get(entry[0], ()), position or 0)
+            at = max(0, at)
             checks = [expect(1, "entry", *entry, at), *checks]
             depth += at * min(len(entry[1]), _NODE)
         own = [*chain.from_iterable(checks), *chain.from_iterable(commands)]
-        words += (_shape(tuple(map(len, checks)), tuple(map(len, commands))), *own)
+        words += (_shape(tuple(map(len, checks)), tuple(map(len, commands)), together), *own)
         weight += sum([len(word) for word in own if type(word) is bytes])
-        if len(words) >= _CALL_WORDS or weight >= _CALL_BYTES or depth >= _CALL_DEPTH:
-            break
     return words
 
 
 @lru_cache(256)
-def _shape(*lengths: tuple[int, ...]) -> bytes:
-    """Return as JSON how many words each of a job's checks and commands has."""
-    return orjson.dumps(lengths)
+def _shape(checks: tuple[int, ...], commands: tuple[int, ...], together: int) -> bytes:
+    """Return as JSON how many words each of a job's checks and commands has, and `together`."""
+    return orjson.dumps((checks, commands, together))

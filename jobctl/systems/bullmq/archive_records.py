@@ -5,31 +5,39 @@ from collections.abc import Sequence
 from jobctl.backends.redis import text
 from jobctl.backends.redis.key_dumps import dump_keys, from_plain, to_plain
 from jobctl.model import Job, Record
-from jobctl.systems.bullmq.job_format import location_of
-from jobctl.systems.bullmq.keys import JobLocation, Namespace
+from jobctl.systems.bullmq.job_format import details_of, location_of
+from jobctl.systems.bullmq.keys import REPEAT, JobLocation, Namespace
 
 # What follows a job's key in each of its keys.
 SUFFIXES = ("", ":logs", ":dependencies", ":processed", ":failed", ":unsuccessful")
 
 
 def dump(space: Namespace, jobs: Sequence[Job]) -> dict[str, Record]:
-    """Return the record of each job whose hash still exists, by its id."""
-    locations: dict[str, JobLocation] = {job.id: location_of(job) for job in jobs}
-    keys = [each.key + suffix.encode() for each in locations.values() for suffix in SUFFIXES]
-    found = dump_keys(space.server, keys)
-    return {
-        job_id: {
+    """Return, by id, the record of each job whose hash still exists, and of each schedule."""
+    keys = [key for job in jobs for key in keys_of(location_of(job)).values()]
+    found, records = dump_keys(space.server, keys), {}
+    for job in jobs:
+        location, links = details_of(job)
+        # An older repeatable job has no hash.
+        if location.key not in found and not job.is_schedule:
+            continue
+        record: Record = {
             "queue": to_plain(location.base[len(space.prefix) : -1]),
             "id": to_plain(location.member),
             "index": location.state_key.decode(),
             "score": location.score and text(location.score),
-            "keys": {
-                s: found[key] for s in SUFFIXES if (key := location.key + s.encode()) in found
-            },
+            "keys": {s: found[key] for s, key in keys_of(location).items() if key in found},
         }
-        for job_id, location in locations.items()
-        if location.key in found
-    }
+        if links.in_bundle and links.in_bundle.needs:
+            record["needs"] = links.in_bundle.needs
+        records[job.id] = record
+    return records
+
+
+def keys_of(location: JobLocation) -> dict[str, bytes]:
+    """Return the keys that a job or a schedule may have, by their suffix."""
+    suffixes = SUFFIXES[:1] if location.state_key == REPEAT else SUFFIXES
+    return {suffix: location.key + suffix.encode() for suffix in suffixes}
 
 
 def location_in(space: Namespace, record: Record) -> JobLocation:

@@ -9,19 +9,29 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jobctl.backends.redis import Command, RedisServer, Write, expect
-from jobctl.model import Skip, SkipReason
-from jobctl.systems.bullmq.job_format import JobDetails, JobLinks
+from jobctl.model import Skip, SkipReason, needs_cascade, needs_schedules
+from jobctl.systems.bullmq.job_format import SCHEDULER, JobDetails, JobLinks
 from jobctl.systems.bullmq.keys import FAILED, PARENTS, JobLocation
 
 _LATEST = 2**53  # milliseconds; Redis would refuse an absurd time halfway through the write
 DUPLICATE = Skip(SkipReason.CONFLICT, "another job holds its deduplication id")
-_PROTECTIONS = {
-    "children": "it has unfinished or failed children; requeue those first, and let them finish",
-    "parent": "its parent has gone ahead without it; requeue it once the parent has ended",
-    "flow": "its flow would go on without it, or never end; remove the flow in BullMQ",
-    "follow-up": "a deduplicated job is to follow it, and would be lost",
-    "scheduler": "it is its job scheduler's next run; remove the scheduler in BullMQ",
-}
+_HAS_CHILDREN = Skip(
+    SkipReason.PROTECTED,
+    "it has unfinished or failed children",
+    "Requeue those first, and let them finish. `{jobctl} show ID` lists them.",
+)
+_PARENT_WENT_ON = Skip(
+    SkipReason.PROTECTED,
+    "its parent has gone ahead without it",
+    "Run this again once the parent has ended.",
+)
+_HAS_FOLLOW_UP = Skip(
+    SkipReason.PROTECTED,
+    "a deduplicated job is to follow it, and would be lost",
+    "Let it end, with `{jobctl} requeue --stalled` if it is stalled. The other job is made then.",
+)
+_IN_FLOW = needs_cascade("its flow would go on without it, or never end")
+_IS_NEXT_RUN = needs_schedules("it is its job scheduler's next run")
 
 
 class LinkRules(NamedTuple):
@@ -61,11 +71,13 @@ def is_claim(command: Command) -> bool:
 
 def _discard_reads(location: JobLocation, links: JobLinks) -> dict[str, Command]:
     base, key = location.base, location.key
-    reads: dict[str, Command] = {"children": ("EXISTS", key + b":dependencies")}
-    if links.parent:
+    reads: dict[str, Command] = {}
+    if not links.in_bundle:
+        reads["children"] = ("EXISTS", key + b":dependencies")
+    if links.parent and not links.in_bundle:
         reads["awaited"] = ("SISMEMBER", links.parent + b":dependencies", key)
         reads["fatal"] = ("ZSCORE", links.parent + b":unsuccessful", key)
-    if links.scheduler:
+    if links.scheduler and not (links.in_bundle and links.in_bundle.needs == SCHEDULER):
         reads["next run"] = ("ZSCORE", base + b"repeat", links.scheduler)
     if links.deduplication:
         reads["holder"] = ("GET", base + b"de:" + links.deduplication)
@@ -98,11 +110,11 @@ def _relink(location: JobLocation, links: JobLinks, facts: dict[str, Any]) -> li
     """Return the commands that give a returning job back its parent and deduplication id."""
     commands: list[Command] = []
     if facts.get("children"):
-        return _protected("children")
+        return _HAS_CHILDREN
     if links.parent and (facts.get("fatal") or facts.get("ignored")):
         # A parent that gains a dependency now would run, and then be unable to complete.
         if not (facts["parent waits"] or facts["parent ended"]):
-            return _protected("parent")
+            return _PARENT_WENT_ON
         commands += [
             ("ZREM", links.parent + b":unsuccessful", location.key),
             ("HDEL", links.parent + b":failed", location.key),
@@ -121,19 +133,16 @@ def _relink(location: JobLocation, links: JobLinks, facts: dict[str, Any]) -> li
 
 def _unlink(location: JobLocation, links: JobLinks, facts: dict[str, Any]) -> list[Command] | Skip:
     """Return the commands that free a discarded job's deduplication id, or why it must stay."""
-    if location.state_key == PARENTS or any(map(facts.get, ("children", "awaited", "fatal"))):
-        return _protected("flow")
+    is_parent = location.state_key == PARENTS or facts.get("children")
+    if (is_parent and not links.in_bundle) or facts.get("awaited") or facts.get("fatal"):
+        return _IN_FLOW
     if facts.get("next run") and location.member.endswith(b":%d" % float(facts["next run"])):
-        return _protected("scheduler")
+        return _IS_NEXT_RUN
     if not (links.deduplication and facts["holder"] == location.member):
         return []
     if facts["follow-up"]:
-        return _protected("follow-up")
+        return _HAS_FOLLOW_UP
     return [("DEL", location.base + b"de:" + links.deduplication)]
-
-
-def _protected(by: str) -> Skip:
-    return Skip(SkipReason.PROTECTED, _PROTECTIONS[by])
 
 
 REQUEUE = LinkRules(_requeue_reads, _relink, SkipReason.CONFLICT)

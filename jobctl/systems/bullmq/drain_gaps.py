@@ -7,6 +7,7 @@ from jobctl.backends import liveness
 from jobctl.backends.counting import earliest, latest
 from jobctl.backends.gaps import Evidence, Gap, Unseen
 from jobctl.backends.redis import server_info, text
+from jobctl.common.program import program
 from jobctl.model import Count, State
 from jobctl.systems.bullmq.bull_queues import BullHistory, read_histories
 from jobctl.systems.bullmq.events import QueueEvents, Stall
@@ -39,10 +40,8 @@ _UNNAMED_DUPLICATE = Gap(
     is_enqueue=True,
 )
 _COPY = Gap(Unseen.RUNNING_JOBS, "Whether a worker that lost a stalled job is still running it.")
-_FROZEN = Gap(
-    Unseen.RUNNING_JOBS,
-    "A job was taken from a stalled worker, and one that is still connected has been idle since.",
-    "Resume or stop it (see `jobctl workers`), or add --ignore unseen.",
+_FROZEN = (
+    "A job was taken from a stalled worker, and one that is still connected has been idle since."
 )
 
 
@@ -135,7 +134,8 @@ def _lost_job_gaps(space: Namespace, stalls: dict[str, Stall]) -> list[Gap]:
     for worker in found.workers:
         for queue in stalls.keys() & (worker.queues or ()):
             if worker.seen_at and worker.seen_at - _ROUNDING <= stalls[queue].at:
-                return [_FROZEN]
+                step = f"Resume or stop it (see `{program()} workers`), or add --ignore unseen."
+                return [Gap(Unseen.RUNNING_JOBS, _FROZEN, step)]
     now, node = space.server.now(), server_info.NodeStatus(space.server, space.prefix)
     # No connection of a frozen worker is open, so each stall stands for a silent worker.
     for stall in stalls.values():

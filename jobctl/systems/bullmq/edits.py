@@ -12,6 +12,11 @@ from jobctl.model import Call, Edit, Payload, Record
 from jobctl.systems.bullmq.archive_records import fields_of
 from jobctl.systems.bullmq.keys import DELAYED, FAILED, TICKS_PER_MS, WAIT
 
+_NEW_SCHEDULER = (
+    "Deploy a new upsertJobScheduler call, or remove the scheduler with "
+    "`{jobctl} discard NAME --schedules`."
+)
+
 
 def payload_of(record: Record) -> Call:
     """Return the record's `data`, read without loss."""
@@ -22,10 +27,10 @@ def revised(record: Record, edit: Edit, payload: Payload | None, now: datetime) 
     """Return a copy of the record with the edit applied, or raise NotEditable."""
     fields: dict[str, Any] = _complete_fields(record)
     if "rjk" in fields and (edit.name or edit.due):
-        raise NotEditable("a job scheduler gave it its name and due time; change that in BullMQ")
+        raise NotEditable("a job scheduler gave it its name and due time", _NEW_SCHEDULER)
     if "rjk" in fields and record["index"] != FAILED.decode():
         # Release 5 makes each run from the one before, unless the scheduler has data of its own.
-        raise NotEditable("its job scheduler may pass its data on; change that in BullMQ")
+        raise NotEditable("its job scheduler may pass its data on", _NEW_SCHEDULER)
     if edit.name:
         fields["name"] = edit.name.encode()
     if payload:

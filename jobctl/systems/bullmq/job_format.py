@@ -1,5 +1,7 @@
 """Parses the fields of a BullMQ job's hash."""
 
+import hashlib
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,6 +15,15 @@ BASIC_FIELDS = ("name", "data", "opts", "atm", "attemptsMade", "failedReason", "
 # A token is the digest of these.
 TOKEN_FIELDS = (*BASIC_FIELDS, "ats", "processedOn", "finishedOn")
 DETAIL_FIELDS = (*TOKEN_FIELDS, "pb", "deid", "rjk", "parentKey")
+PARENT, SCHEDULER = "parent", "scheduler"
+
+
+class BundlePlace(NamedTuple):
+    """A job's place in a flow, or beside its scheduler."""
+
+    turn: int  # the bundle's jobs are deleted from the lowest to the highest
+    awaited: int = 0  # how many children it waited for when the bundle was read
+    needs: str | None = None  # PARENT or SCHEDULER, which must be restored before it
 
 
 class JobLinks(NamedTuple):
@@ -23,6 +34,8 @@ class JobLinks(NamedTuple):
     throttled_until: int = 0  # where its deduplication id is held for a time, not until it ends
     scheduler: bytes | None = None
     parent: bytes | None = None
+    latest_run: bytes | None = None  # of a schedule: that job's key
+    in_bundle: BundlePlace | None = None  # set for a discard that takes its whole bundle
 
 
 class JobDetails(NamedTuple):
@@ -30,6 +43,11 @@ class JobDetails(NamedTuple):
 
     location: JobLocation
     links: JobLinks
+
+
+def token_of(row: Sequence[bytes | None]) -> str:
+    """Return the token of a hash, from a row that starts with its TOKEN_FIELDS."""
+    return hashlib.sha1(b"|".join([each or b"" for each in row[: len(TOKEN_FIELDS)]])).hexdigest()
 
 
 def details_of(job: Job) -> JobDetails:

@@ -32,6 +32,7 @@ STATES = {
 }
 TICKS_PER_MS = 4096  # in a delayed job's score
 EVENT_LIMIT = "opts.maxLenEvents"  # the one field that every BullMQ queue's `meta` has
+USUAL_EVENT_LIMIT = 10_000
 META, ID_COUNTER, EVENTS, REPEAT = b"meta", b"id", b"events", b"repeat"
 BULL_INDEXES = (*LISTS, DELAYED, FAILED, COMPLETED)
 _BULL_PAUSE, _STALL_CHECK = b"meta-paused", b"stalled-check"
@@ -61,6 +62,8 @@ class JobLocation(NamedTuple):
 
     @property
     def key(self) -> bytes:
+        if self.state_key == REPEAT:  # a schedule, whose hash is named after its index
+            return b"%b%b:%b" % (self.base, REPEAT, self.member)
         return self.base + self.member
 
 

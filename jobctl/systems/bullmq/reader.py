@@ -1,6 +1,5 @@
 """Scans BullMQ's jobs: the ids from each queue's indexes, and then their hashes."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, tee
 from typing import Any
@@ -17,11 +16,11 @@ from jobctl.systems.bullmq.flows import find_stuck
 from jobctl.systems.bullmq.job_format import (
     BASIC_FIELDS,
     DETAIL_FIELDS,
-    TOKEN_FIELDS,
     JobDetails,
     links_of,
     options_of,
     read_number,
+    token_of,
 )
 from jobctl.systems.bullmq.keys import (
     ACTIVE,
@@ -266,9 +265,7 @@ class Scan:
         job.enqueued_at = from_milliseconds(fields["timestamp"])
         job.attempts = int(read_number(fields["attemptsMade"] or fields["atm"]))
         job.error = text(fields["failedReason"] or b"") or None
-        job.token = hashlib.sha1(
-            b"|".join([each or b"" for each in row[: len(TOKEN_FIELDS)]])
-        ).hexdigest()
+        job.token = token_of(row)
         job.native = JobDetails(location, links_of(fields))
         if self._retention:
             _add_expiry(job, location, options, self._retention)

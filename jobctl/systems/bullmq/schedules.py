@@ -7,6 +7,7 @@ run has ended will make no more, although BullMQ goes on listing it.
 import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from itertools import chain
 from typing import Any, NamedTuple
@@ -14,11 +15,18 @@ from typing import Any, NamedTuple
 from jobctl.backends.redis import paging, text
 from jobctl.formats.guard_records import from_milliseconds
 from jobctl.formats.payload import VERSION_HEADER, version_of
-from jobctl.model import Schedule
-from jobctl.systems.bullmq.job_format import options_of, read_number
-from jobctl.systems.bullmq.keys import REPEAT, Namespace
+from jobctl.model import SCHEDULE, Job, Schedule, State
+from jobctl.systems.bullmq.job_format import (
+    TOKEN_FIELDS,
+    JobDetails,
+    JobLinks,
+    options_of,
+    read_number,
+    token_of,
+)
+from jobctl.systems.bullmq.keys import REPEAT, JobLocation, Namespace
 
-_FIELDS = ("name", "data", "opts", "pattern", "every", "ic", "limit", "endDate")
+_FIELDS = (*TOKEN_FIELDS, "pattern", "every", "ic", "limit", "endDate")
 _RUN_FIELDS = ("name", "data", "opts", "rjk", "finishedOn")
 _Fields = Mapping[str, Any]
 
@@ -62,7 +70,7 @@ def _schedule(space: Namespace, entry: _Entry, template: _Fields, run: _Fields) 
     if terms.get("every"):
         spec = f"every {terms['every']} ms"
     queue = space.queues[entry.base].name
-    return Schedule(
+    schedule = Schedule(
         f"{queue}:{text(entry.member)}",
         text(template.get("name") or run.get("name") or entry.member.partition(b":")[0]),
         version_of(body, header=header) if body else None,
@@ -71,6 +79,20 @@ def _schedule(space: Namespace, entry: _Entry, template: _Fields, run: _Fields) 
         from_milliseconds(entry.due_ms),
         body,
     )
+    location = JobLocation(entry.base, entry.member, REPEAT, b"%d" % entry.due_ms)
+    as_job = Job(
+        space.job_id(location.key),
+        schedule.wire_name,
+        schedule.version,
+        queue,
+        State.SCHEDULED,
+        SCHEDULE,
+        body,
+        due_at=schedule.next_at,
+        token=token_of([template.get(name) for name in TOKEN_FIELDS]),
+        native=JobDetails(location, JobLinks(latest_run=run.get("key"))),
+    )
+    return replace(schedule, as_job=as_job)
 
 
 def _latest_runs(space: Namespace, templates: Mapping[_Entry, _Fields]) -> dict[_Entry, _Fields]:
@@ -107,11 +129,15 @@ def _likely_run_keys(entry: _Entry) -> list[bytes]:
 def _read_runs(
     space: Namespace, candidates: Sequence[tuple[_Entry, bytes]]
 ) -> list[tuple[_Entry, _Fields]]:
-    """Return each entry with the fields at its key, unless there is no job there."""
+    """Return each entry with its `key` and the fields there, unless there is no such job."""
     batches = space.server.stream("HMGET", [key for _, key in candidates], *_RUN_FIELDS)
     rows = chain.from_iterable(rows for _, rows in batches)
     found = zip(candidates, rows, strict=True)
-    return [(entry, _named(_RUN_FIELDS, row)) for (entry, _), row in found if row and row[0]]
+    return [
+        (entry, {**_named(_RUN_FIELDS, row), "key": key})
+        for (entry, key), row in found
+        if row and row[0]
+    ]
 
 
 def _is_run_of(entry: _Entry, run: _Fields) -> bool:

@@ -1,10 +1,11 @@
 """The Store for BullMQ, which also reads the queues of Bull."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import cached_property
 from itertools import islice
+from os import fsencode
 from typing import Any
 
 from jobctl.backends.counting import tally
@@ -13,26 +14,39 @@ from jobctl.backends.liveness import Fleet
 from jobctl.backends.recent import Recent
 from jobctl.backends.redis import RedisServer, RedisStore, pairs, prefix_spellings, text
 from jobctl.backends.redis.write_plan import WritePlan
-from jobctl.backends.shared_messages import paused_finding
 from jobctl.backends.store import Finding, Options, Store, Traits
 from jobctl.common.formatting import format_duration
 from jobctl.common.option_values import stated_retention
-from jobctl.errors import JobctlError
+from jobctl.common.redaction import redact
+from jobctl.errors import JobctlError, WriteRefused
 from jobctl.formats.guard_records import storable
 from jobctl.formats.payload import load_json
 from jobctl.model import (
+    Action,
+    Bundle,
     Call,
     Dropped,
     Edit,
     Job,
     Payload,
+    Queue,
     Record,
     Repair,
     Schedule,
     Selection,
     State,
 )
-from jobctl.systems.bullmq import archive_records, drain_gaps, edits, flows, recent, workers, writes
+from jobctl.systems.bullmq import (
+    archive_records,
+    bundles,
+    drain_gaps,
+    edits,
+    flows,
+    pausing,
+    recent,
+    workers,
+    writes,
+)
 from jobctl.systems.bullmq.events import QueueEvents, read_events
 from jobctl.systems.bullmq.job_format import location_of
 from jobctl.systems.bullmq.keys import Namespace, find_prefixes
@@ -43,7 +57,11 @@ from jobctl.systems.bullmq.schedules import read_schedules
 
 _NEWEST_RELEASE = 6
 _MOST_CHILDREN = 1000  # that `show` lists
+_MOST_LOG_LINES, _LONGEST_LOG_LINE = 100, 2000
 _TOO_OLD = "These queues are in use by Bull, or by BullMQ 4 or earlier. Changes need BullMQ 5 or 6."
+_PAUSE_TOO_OLD = (
+    "This queue is in use by BullMQ 4 or earlier, so call its own queue.pause() or queue.resume()."
+)
 _UNROUTED = Gap(
     Unseen.UNROUTED_JOBS,
     "BullMQ gives a job of any name to its queue's processor, which may complete it unrun.",
@@ -78,11 +96,12 @@ class BullMQStore(RedisStore):
         self._counters = drain_gaps.Counters()
         self._events: dict[bytes, QueueEvents] | None = None  # as the last search read them
         self._period: tuple[datetime, dict[bytes, QueueEvents]] | None = None
-        old = old_queues(self._space)
+        self._old_queues = old = old_queues(self._space)
         self._planner = writes.WritePlanner(self._space, old)
         refusal = server.refuses_writes(namespace, runs_on_cluster=True)
-        if old and old == self._space.queues.keys():
-            refusal = refusal or _TOO_OLD
+        if self._newer:
+            refusal = refusal or f"{self._newer} Upgrade jobctl."
+        is_too_old = not refusal and bool(old) and old == self._space.queues.keys()
         traits = Traits(
             "bullmq",
             namespace,
@@ -91,7 +110,11 @@ class BullMQStore(RedisStore):
             reclaims=True,
             retries_unrouted=True,
             repairs=frozenset(Repair) - {Repair.QUEUE},
-            refuses_writes=refusal or (self._newer and f"{self._newer} Upgrade jobctl."),
+            can_pause=True,
+            can_only_pause=is_too_old,
+            can_unschedule=True,
+            how_to_unschedule="call the queue's removeJobScheduler or removeRepeatableByKey",
+            refuses_writes=_TOO_OLD if is_too_old else refusal,
         )
         key = min(self._space.queues, default=self._space.prefix) + b"meta"
         super().__init__(server, traits, key, writes.REQUEUE_COMMANDS)
@@ -117,6 +140,18 @@ class BullMQStore(RedisStore):
 
     def fleet(self) -> Fleet:
         return workers.fleet(self._space)
+
+    def queues(self) -> list[Queue]:
+        return [Queue(each.name, each.is_paused) for each in self._space.queues.values()]
+
+    def set_paused(self, queue: str, is_paused: bool) -> bool:
+        queues, base = self._space.queues, self._space.prefix + fsencode(queue) + b":"
+        # A queue that has no keys yet is taken to be like the others.
+        alike = [queues[base]] if base in queues else queues.values()
+        is_bull = all(each.is_bull for each in alike)
+        if base in self._old_queues and not is_bull:
+            raise WriteRefused(_PAUSE_TOO_OLD)
+        return pausing.set_paused(self.server, base, is_paused, is_bull=is_bull)
 
     def dropped(self, since: datetime) -> list[Dropped] | None:
         return recent.dropped(self._space, self._events_since(since), since)
@@ -145,12 +180,23 @@ class BullMQStore(RedisStore):
         return [*super().store_gaps(), _UNROUTED]
 
     def describe(self, job: Job) -> dict[str, Any]:
-        fields = pairs(self.server.call("HGETALL", location_of(job).key))
+        key = location_of(job).key
+        stored, lines, total = self.server.pipeline(
+            [
+                ("HGETALL", key),
+                ("LRANGE", key + b":logs", -_MOST_LOG_LINES, -1),
+                ("LLEN", key + b":logs"),
+            ]
+        )
+        fields = pairs(stored)
         details: dict[str, Any] = {k: text(fields[f]) for k, f in _SHOWN.items() if f in fields}
         details["private"] = {k: text(fields[f]) for k, f in _PRIVATE.items() if f in fields}
         if isinstance(stacks := load_json(fields.get(b"stacktrace", b"")), list) and stacks:
             details["traceback"] = storable(str(stacks[-1]))
-        return details | self._relatives(location_of(job).key, fields.get(b"parentKey"))
+        if lines:
+            details["log"] = [_log_line(line) for line in lines]
+            details["log_lines"] = total
+        return details | self._relatives(key, fields.get(b"parentKey"))
 
     def _relatives(self, key: bytes, parent: bytes | None) -> dict[str, Any]:
         """Return a job's `parents` and `children`, for `describe`."""
@@ -182,12 +228,14 @@ class BullMQStore(RedisStore):
             )
             fix = "If the workers' removeOnFail has an age, set retention under [bullmq]."
             kept = Finding("retention", "note", assumed, fix)
-        paused = (each.name for each in self._space.queues.values() if each.is_paused)
-        return [*super().examine(), kept, *(paused_finding(name, "BullMQ") for name in paused)]
+        return [*super().examine(), kept]
 
     def states(self, jobs: Sequence[Job]) -> Mapping[str, State]:
         found = Scan(self._space, details=False).jobs_at(location_of(job).key for job in jobs)
         return {job.id: job.state for job in found if job.state is not State.FINISHED}
+
+    def bundles(self, jobs: Sequence[Job], action: Action) -> Iterable[Bundle]:
+        return bundles.find(self._space, jobs) if action is Action.DELETE else ()
 
     def plan_writes(self, jobs: Sequence[Job], edit: Edit, *, is_preview: bool) -> WritePlan:
         return self._planner.plan(jobs, edit, is_preview=is_preview)
@@ -204,6 +252,13 @@ class BullMQStore(RedisStore):
     @cached_property
     def _planned_at(self) -> datetime:
         return self.now()
+
+
+def _log_line(stored: bytes) -> str:
+    """Return a line of `job.log()`, cut short if it is long."""
+    # Passwords go first, since the cut could take away what marks one.
+    line = redact(text(stored))
+    return line if len(line) <= _LONGEST_LOG_LINE else line[:_LONGEST_LOG_LINE] + "..."
 
 
 def _newer_release(releases: set[str]) -> str | None:

@@ -3,20 +3,23 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import groupby
+from typing import NamedTuple
 
 from jobctl.backends.redis import Command, Word, Write, expect
 from jobctl.backends.redis.key_dumps import key_commands
 from jobctl.backends.redis.list_removal import TAKE_OUT
 from jobctl.backends.redis.write_plan import WritePlan
-from jobctl.backends.shared_messages import paused_note
 from jobctl.common.disk_collections import IdCounter
 from jobctl.model import Action, Edit, Job, Record, Skip, SkipReason, Verdict
 from jobctl.systems.bullmq import dependencies
-from jobctl.systems.bullmq.archive_records import SUFFIXES, fields_of, location_in
+from jobctl.systems.bullmq.archive_records import SUFFIXES, fields_of, keys_of, location_in
 from jobctl.systems.bullmq.failures import UNROUTED
 from jobctl.systems.bullmq.job_format import (
+    SCHEDULER,
     TOKEN_FIELDS,
     JobDetails,
+    JobLinks,
     details_of,
     links_of,
     location_of,
@@ -27,18 +30,26 @@ from jobctl.systems.bullmq.keys import (
     EVENT_LIMIT,
     FAILED,
     LISTS,
+    PARENTS,
     PRIORITIZED,
+    REPEAT,
     TICKS_PER_MS,
+    USUAL_EVENT_LIMIT,
     JobLocation,
     Namespace,
 )
 
 REQUEUE_COMMANDS = ("ZREM", "ZADD", "HDEL", "LPUSH", "RPUSH", "XADD", "INCR", "SADD", "SET")
 _FRONT, _BACK = "RPUSH", "LPUSH"
-_USUAL_EVENT_LIMIT = 10_000
 _IN_OLD_QUEUE = Skip(
     SkipReason.UNSUPPORTED,
     "its queue is in use by Bull, or by BullMQ 4 or earlier; changes need BullMQ 5 or 6",
+    "Use that library's own job.retry(), job.remove() or queue.removeRepeatableByKey().",
+)
+_ALONE = Skip(
+    SkipReason.UNSAFE,
+    "the parent or scheduler that was discarded with it is not back",
+    "Restore that first, or with it. `{jobctl} history` lists the archives. Or add --force.",
 )
 
 # The parts of a write that rest on the queue's state at that moment. Each gives 1 if it can.
@@ -60,7 +71,7 @@ end
 
 function steps.announce(base, ...)
   local limit = string.match(setting(base, '{EVENT_LIMIT}') or '', '^%d%d?%d?%d?%d?%d?%d?%d?%d?$')
-  also('XADD', base .. 'events', 'MAXLEN', '~', limit or {_USUAL_EVENT_LIMIT}, '*', 'event', ...)
+  also('XADD', base .. 'events', 'MAXLEN', '~', limit or {USUAL_EVENT_LIMIT}, '*', 'event', ...)
   return holds(base .. 'events', 'stream') and 1
 end
 
@@ -108,7 +119,7 @@ function steps.reserve(base, id)
   local issued = tonumber(redis.call('GET', base .. 'id')) or 0
   if string.match(id, '^%d+$') and tonumber(id) > issued then also('SET', base .. 'id', id) end
   if not setting(base, '{EVENT_LIMIT}') then
-    also('HSET', base .. 'meta', '{EVENT_LIMIT}', {_USUAL_EVENT_LIMIT})
+    also('HSET', base .. 'meta', '{EVENT_LIMIT}', {USUAL_EVENT_LIMIT})
   end
   return 1
 end
@@ -121,6 +132,7 @@ class WritePlanner:
     def __init__(self, space: Namespace, old_queues: set[bytes]) -> None:
         self._space, self._old_queues = space, old_queues
         self._claimed = IdCounter()  # the deduplication ids that a dry run has given to a job
+        self._restored = IdCounter()  # the ids of the jobs that a dry run has put back
 
     def plan(self, jobs: Sequence[Job], edit: Edit, *, is_preview: bool) -> WritePlan:
         """Return each job's write or skip."""
@@ -133,26 +145,35 @@ class WritePlanner:
         plan = planners[edit.to](jobs, edit)
         if is_preview:
             self._skip_duplicates(plan)
+            if edit.to is Action.RESTORE:
+                self._skip_those_alone(jobs, plan)
         return plan
 
     def _plan_requeue(self, jobs: Sequence[Job], edit: Edit) -> WritePlan:
         rules = dependencies.UNCHANGED if edit.takes_back else dependencies.REQUEUE
-        plan = self._plan_each(jobs, details_of, rules, lambda job: _requeue(job, edit))
-        paused = {each.name for each in self._space.queues.values() if each.is_paused}
-        plan.notes += map(paused_note, sorted(paused.intersection(job.queue for job in jobs)))
-        return plan
+        return self._plan_each(jobs, details_of, rules, lambda job: _requeue(job, edit))
 
     def _plan_discard(self, jobs: Sequence[Job], edit: Edit) -> WritePlan:
-        return self._plan_each(jobs, details_of, dependencies.DISCARD, _discard)
+        in_turn = [job for _, own in groupby(jobs, _bundle_of) for job in sorted(own, key=_turn)]
+        plan = self._plan_each(in_turn, details_of, dependencies.DISCARD, _discard)
+        plan.keep_bundles_whole(in_turn)
+        return plan
 
     def _plan_restore(self, jobs: Sequence[Job], edit: Edit) -> WritePlan:
         def archived_details(job: Job) -> JobDetails:
             record = job.record or {}
-            return JobDetails(location_in(self._space, record), links_of(fields_of(record)))
+            links = JobLinks() if job.is_schedule else links_of(fields_of(record))
+            return JobDetails(location_in(self._space, record), links)
 
         def restore(job: Job) -> Write | Skip:
             record = job.record or {}
-            return _restore(location_in(self._space, record), record)
+            location = location_in(self._space, record)
+            if job.is_schedule:
+                return _restore_schedule(location, record)
+            write = _restore(location, record)
+            if isinstance(write, Write) and "needs" in record and not edit.is_forced:
+                return write._replace(checks=[*write.checks, _need_of(location, record).check])
+            return write
 
         return self._plan_each(jobs, archived_details, dependencies.RESTORE, restore)
 
@@ -196,6 +217,24 @@ class WritePlanner:
             plan.add(job, plan_job)
         return plan
 
+    def _skip_those_alone(self, jobs: Sequence[Job], plan: WritePlan) -> None:
+        """Skip each job whose parent or scheduler is neither in the store nor restored first."""
+        space, needs = self._space, {}
+        for job in jobs:
+            if job.id in plan.writes and job.record and "needs" in job.record:
+                with suppress(ValueError, TypeError, KeyError):
+                    needs[job.id] = _need_of(location_in(space, job.record), job.record)
+        replies = space.server.pipeline([need.read for need in needs.values()])
+        unmet = {job_id for job_id, reply in zip(needs, replies, strict=True) if not reply}
+        back = set(self._restored.counts([space.job_id(need.key) for need in needs.values()]))
+        for job_id in list(plan.writes):
+            if job_id in unmet and space.job_id(needs[job_id].key) not in back:
+                del plan.writes[job_id]
+                plan.skips[job_id] = _ALONE
+            else:
+                back.add(job_id)
+        self._restored.add(list(plan.writes))
+
     def _skip_duplicates(self, plan: WritePlan) -> None:
         """Skip each job that wants a deduplication id which an earlier job will have taken."""
         for job_id, write in list(plan.writes.items()):
@@ -232,18 +271,68 @@ def _requeue(job: Job, edit: Edit) -> Write:
 
 
 def _discard(job: Job) -> Write:
-    """Return the write that deletes a job's keys and its index entry."""
-    location = location_of(job)
-    keys = [location.key + suffix.encode() for suffix in SUFFIXES]
-    return _move_out(
-        job, [_event(location, "removed", "prev", location.state_key)], [("DEL", *keys)]
-    )
+    """Return the write that deletes the keys and the index entry of a job or a schedule.
+
+    A parent's sets of children stay as they are, so it never runs for lack of a deleted child.
+    """
+    location, links = details_of(job)
+    delete: Command = ("DEL", *keys_of(location).values())
+    if job.is_schedule:
+        return _move_out(job, [], [delete])
+    steps = [_event(location, "removed", "prev", location.state_key)]
+    if links.in_bundle:
+        steps.append(expect(links.in_bundle.awaited, "SCARD", location.key + b":dependencies"))
+    return _move_out(job, steps, [delete])
+
+
+def _bundle_of(job: Job) -> str | None:
+    return job.bundle
+
+
+def _turn(job: Job) -> int:
+    place = details_of(job).links.in_bundle
+    return place.turn if place else 0
+
+
+class _Need(NamedTuple):
+    """The parent or the scheduler that must be in the store before a job is restored."""
+
+    key: bytes
+    read: Command  # gives something if it is there
+    check: Command
+
+
+def _need_of(location: JobLocation, record: Record) -> _Need:
+    """Return what a record `needs`."""
+    fields = fields_of(record)
+    if record["needs"] == SCHEDULER:
+        # A scheduler goes on only from the run that is due at its score.
+        scheduler = JobLocation(location.base, fields["rjk"], REPEAT)
+        words = (location.base + REPEAT, scheduler.member)
+        due = int(location.member.rpartition(b":")[2])
+        check = expect(1, "scored", *words, due, otherwise=SkipReason.HELD_BACK)
+        return _Need(scheduler.key, ("ZSCORE", *words), check)
+    read = ("EXISTS", fields["parentKey"])
+    return _Need(fields["parentKey"], read, expect(1, *read, otherwise=SkipReason.HELD_BACK))
+
+
+def _restore_schedule(location: JobLocation, record: Record) -> Write | Skip:
+    """Return the write that stores an archived schedule again, unless the application has."""
+    if location.state_key != REPEAT or location.score is None:
+        return Skip(SkipReason.CORRUPT)
+    index = location.base + REPEAT
+    checks = [
+        expect(b"", "ZSCORE", index, location.member, otherwise=SkipReason.PRESENT),
+        _step("reserve", location.base, b""),
+    ]
+    template = key_commands(location.key, record["keys"][""]) if record["keys"] else []
+    return Write(checks, [*template, ("ZADD", index, location.score, location.member)])
 
 
 def _restore(location: JobLocation, record: Record) -> Write | Skip:
     """Return the write that stores an archived job again, in the index that it was in."""
     base, member, state_key = location.base, location.member, location.state_key
-    if "" not in record["keys"] or state_key not in (*LISTS, PRIORITIZED, DELAYED, FAILED):
+    if "" not in record["keys"] or state_key not in (*LISTS, PRIORITIZED, DELAYED, FAILED, PARENTS):
         return Skip(SkipReason.CORRUPT)
     checks = [
         expect(0, "EXISTS", location.key, otherwise=SkipReason.PRESENT),
