@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import quote, unquote
 
+from jobctl.backends.dotnet_connection_string import equivalent_url
 from jobctl.common import redaction
 from jobctl.errors import UsageError
 
@@ -78,6 +79,11 @@ def parse_address(text: str, *, folder: Path = Path(), password: str | None = No
     """Read a URL or a libpq string. A relative SQLite path is taken from `folder`."""
     for secret in (password, os.environ.get("PGPASSWORD")):
         redaction.remember(secret or "")
+    if url := equivalent_url(text):
+        password_note = " with the password in place of ***" if "@" in url else ""
+        raise UsageError(
+            f"The store's URL is a .NET connection string. Write it as {url}{password_note}"
+        )
     address = _parse(text.strip(), folder)
     if address.engine == "sqlite":
         return address

@@ -6,9 +6,7 @@ It returns the exit code. Its docstring is the help that follows the summary.
 """
 
 import inspect
-import os
 import sys
-import traceback
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import partial
@@ -17,13 +15,14 @@ from typing import Any, get_args
 import typer
 from typer.core import TyperCommand
 
+from jobctl.backends.dotnet_connection_string import equivalent_url
 from jobctl.cli import options
-from jobctl.cli.output import plain
+from jobctl.cli.failures import as_jobctl_error
+from jobctl.cli.failures import report_failure as report_failure
 from jobctl.cli.printer import Printer
 from jobctl.common.name_patterns import is_pattern
 from jobctl.common.option_values import choices
 from jobctl.common.program import program, started_as
-from jobctl.common.redaction import redact
 from jobctl.common.times import moment
 from jobctl.config.session import Session
 from jobctl.errors import JobctlError, UsageError
@@ -33,6 +32,7 @@ from jobctl.operations.filters import with_patterns
 
 FailureReporter = Callable[[JobctlError, Printer], int]
 
+_TAKE_ALL_PROFILES = ("status", "check")
 _SHARED = {
     group.__doc__: inspect.signature(group).parameters
     for group in (options.filters, options.settings)
@@ -46,6 +46,8 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
     wanted = [key for key in ("session", "printer", "selection", "filters") if own.pop(key, None)]
     selects = "selection" in wanted or "filters" in wanted
     shared = [*(_SHARED["Filters"].values() if selects else ()), *_SHARED["Settings"].values()]
+    if name in _TAKE_ALL_PROFILES:
+        shared += inspect.signature(options.all_profiles).parameters.values()
 
     def call(context: typer.Context, **flags: Any) -> None:
         spellings = {
@@ -57,20 +59,22 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
         printer = Printer(session, flags, name, spellings, context.obj)
         try:
             with started_as(printer.program), session:
-                given = flags | {"session": session, "printer": printer}
-                if selects:
-                    given["selection"] = given["filters"] = typed = _selection(flags)
-                    _check_states(name, function, typed)
-                    if "selection" in wanted and any(map(is_pattern, typed.names)):
-                        given["selection"] = with_patterns(session.store, session.code, typed)
-                code = function(**{key: given[key] for key in (*wanted, *own)})
+                filters = _selection(flags) if selects else Selection()
+                _check_states(name, function, filters)
+                run = partial(_call, function, filters)
+                if flags.get("all_profiles"):
+                    from jobctl.cli import all_profiles
+
+                    code = all_profiles.run(printer, run, filters)
+                else:
+                    code = run(printer)
                 sys.stdout.flush()
         except BrokenPipeError:
             code = 141
         except typer.Abort:
             raise
         except Exception as error:
-            code = fail(_as_jobctl_error(error), printer)
+            code = fail(as_jobctl_error(error), printer)
         raise typer.Exit(code)
 
     required = {key for key, each in own.items() if each.default is each.empty}
@@ -101,6 +105,16 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
     return command
 
 
+def _call(function: Callable[..., int], filters: Selection, printer: Printer) -> int:
+    """Call a command's function with the arguments that it asks for."""
+    session, wanted = printer.session, inspect.signature(function).parameters
+    given = {**printer.flags, "session": session, "printer": printer}
+    given["selection"] = given["filters"] = filters
+    if "selection" in wanted and any(map(is_pattern, filters.names)):
+        given["selection"] = with_patterns(session.store, session.code, filters)
+    return function(**{key: given[key] for key in wanted})
+
+
 def reads_finished(function: Callable[..., int]) -> Callable[..., int]:
     """Mark a command as one that takes `--state finished`. Every other command refuses it."""
     function.reads_finished = True  # type: ignore[attr-defined]
@@ -128,29 +142,6 @@ def _converted(parameter: Any, is_text: bool, ctx: Any, value: Any) -> Any:
     if not asks_for_help and (is_plain or value is None or isinstance(value, bool)):
         return value
     return type(parameter).process_value(parameter, ctx, value)
-
-
-def report_failure(error: JobctlError) -> int:
-    """Print an error without its secrets, and return its exit code."""
-    lines = redact(str(error)).splitlines()
-    print("jobctl: " + "\n".join(map(plain, lines)), file=sys.stderr)
-    return error.exit_code
-
-
-def _as_jobctl_error(error: Exception) -> JobctlError:
-    """Turn any exception into an error that is safe to print."""
-    if isinstance(error, JobctlError):
-        return error
-    if isinstance(error, OSError) and error.strerror:
-        return JobctlError(f"{error.strerror}{f': {error.filename}' if error.filename else ''}.")
-    # A crash's own message can quote a payload, so it is shown only when asked for.
-    if os.environ.get("JOBCTL_DEBUG"):
-        return JobctlError("".join(traceback.format_exception(error)))
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return JobctlError(
-        f"Unexpected {type(error).__name__} at {os.path.basename(place.filename)}:{place.lineno}. "
-        "This is a bug. JOBCTL_DEBUG=1 shows the traceback, which may hold payload values."
-    )
 
 
 class _Command(TyperCommand):
@@ -217,7 +208,7 @@ def _spelling(parameter: Any) -> str:
 
 def wire_name(text: str) -> str:
     """Return a typed wire name, or raise UsageError if it is empty or a URL."""
-    if "://" in text:
+    if "://" in text or equivalent_url(text):
         raise UsageError(
             "An argument looks like a URL, not a wire name. Give the store with --url."
         )

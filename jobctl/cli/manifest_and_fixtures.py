@@ -11,7 +11,9 @@ from jobctl.cli import output
 from jobctl.cli.drain import Ignore, QuietFor, drain_terms
 from jobctl.cli.options import Texts, flag
 from jobctl.cli.printer import Printer
+from jobctl.cli.renames import print_rename_table
 from jobctl.common.formatting import pluralize
+from jobctl.common.program import program
 from jobctl.compat.fixture_capture import FAILING
 from jobctl.compat.fixtures import DEFAULT_FOLDER, check_fixtures
 from jobctl.compat.manifest import DEFAULT_FILE
@@ -25,25 +27,25 @@ from jobctl.operations.verdicts import NEEDS_A_REGISTRY
 from jobctl.registry.checker import Checker
 from jobctl.registry.module_handlers import DjangoHandlers
 
-File = Annotated[Path, Argument(metavar="[FILE]", help=f"The manifest ({DEFAULT_FILE}).")]
-Folder = Annotated[Path, Argument(metavar="[DIR]", help=f"The fixtures ({DEFAULT_FOLDER}).")]
-_FILE, _FOLDER = Path(DEFAULT_FILE), Path(DEFAULT_FOLDER)
+File = Annotated[Path | None, Argument(metavar="[FILE]", help=f"The manifest ({DEFAULT_FILE}).")]
+Folder = Annotated[Path | None, Argument(metavar="[DIR]", help=f"The fixtures ({DEFAULT_FOLDER}).")]
 _MOST_ACCEPT_FLAGS = 3
 
 
-def manifest_check(session: Session, printer: Printer, file: File = _FILE) -> int:
+def manifest_check(session: Session, printer: Printer, file: File = None) -> int:
     """Needs no store, and never writes. Exits 1 if the code breaks payloads that the manifest
     records, or if the manifest is outdated.
 
     \b
     Example: jobctl manifest check --registry app.jobs:registry
     """
+    file = file or _manifest_of(session)
     reviewed = review(_code_registry(session, file), file)
     if printer.wants_json:
         printer.json(_review_json(file, reviewed))
     elif reviewed.recorded is None:
         output.say(f"{file} does not exist yet.", "bold yellow")
-        printer.next_step("manifest", "write", *_unless_default(file))
+        printer.next_step("manifest", "write", *_typed_path(printer))
     elif reviewed.changes:
         _print_changes(reviewed.changes)
         if reviewed.breaking:
@@ -51,7 +53,7 @@ def manifest_check(session: Session, printer: Printer, file: File = _FILE) -> in
         else:
             output.say(f"Nothing breaks, but {file} is outdated.", "bold yellow")
         command = "check" if reviewed.breaking else "write"
-        printer.next_step("manifest", command, *_unless_default(file))
+        printer.next_step("manifest", command, *_typed_path(printer))
     else:
         output.say(f"{file} is up to date: {_name_count(reviewed)}.", "bold green")
         printer.next_step("fixtures", "check")
@@ -61,7 +63,7 @@ def manifest_check(session: Session, printer: Printer, file: File = _FILE) -> in
 def manifest_write(
     session: Session,
     printer: Printer,
-    file: File = _FILE,
+    file: File = None,
     accept: Annotated[
         Texts, flag("--accept", "NAME", "Record the breaking changes of this name or pattern.")
     ] = None,
@@ -74,6 +76,7 @@ def manifest_write(
     \b
     Example: jobctl manifest write --registry app.jobs:registry
     """
+    file = file or _manifest_of(session)
     terms = drain_terms(session, quiet_for, ignore)
     checker = _code_registry(session, file)
     reviewed = review(checker, file, _stored_names(session, checker))
@@ -106,7 +109,7 @@ def manifest_write(
 def fixtures_capture(
     session: Session,
     printer: Printer,
-    folder: Folder = _FOLDER,
+    folder: Folder = None,
     raw: Annotated[bool, flag("--raw", None, "Keep the real values.")] = False,
 ) -> int:
     """Values, and keys that are data, are replaced with stand-ins that still decode. Files that
@@ -115,6 +118,7 @@ def fixtures_capture(
     \b
     Example: jobctl fixtures capture --registry app.jobs:registry
     """
+    folder = folder or _fixtures_of(session)
     with output.progress("Capturing") as progress:
         checker = session.code
         collected = capture(session.store, checker, folder, raw=raw, progress=progress)
@@ -143,18 +147,18 @@ def fixtures_capture(
         output.say(
             f"Saved {pluralize(len(collected.written), 'new fixture')}, with {values} values."
         )
-        printer.next_step("fixtures", "check", *_unless_default(folder))
+        printer.next_step("fixtures", "check", *_typed_path(printer))
     return int(any(why != FAILING for _, _, why in collected.skipped))
 
 
-def fixtures_check(session: Session, printer: Printer, folder: Folder = _FOLDER) -> int:
+def fixtures_check(session: Session, printer: Printer, folder: Folder = None) -> int:
     """Needs no store. Exits 1 if a fixture is not ok, or if a version that the registry reads has
     none, and 3 if some cannot be judged.
 
     \b
     Example: jobctl fixtures check --registry app.jobs:registry
     """
-    outcome = check_fixtures(session.required_checker(), folder)
+    outcome = check_fixtures(session.required_checker(), folder or _fixtures_of(session))
     code = 0
     if outcome.problems:
         code = 1 if outcome.breaking else 3
@@ -172,10 +176,18 @@ def fixtures_check(session: Session, printer: Printer, folder: Folder = _FOLDER)
     output.say(f"Checked {checked}: {result}.", "bold red" if code else "bold green")
     printer.caveats()
     if any(each.verdict == "missing" for each in outcome.problems):
-        printer.next_step("fixtures", "capture", *_unless_default(folder))
+        printer.next_step("fixtures", "capture", *_typed_path(printer))
     else:
         printer.next_step("manifest", "check")
     return code
+
+
+def _manifest_of(session: Session) -> Path:
+    return session.settings.manifest or session.settings.in_app_folder(DEFAULT_FILE)
+
+
+def _fixtures_of(session: Session) -> Path:
+    return session.settings.fixtures or session.settings.in_app_folder(DEFAULT_FOLDER)
 
 
 def _code_registry(session: Session, file: Path) -> Checker:
@@ -188,7 +200,7 @@ def _code_registry(session: Session, file: Path) -> Checker:
 
 def _stored_names(session: Session, checker: Checker) -> set[str]:
     """Return the store's wire names, where the code may have handlers that it does not list."""
-    has_store = session.settings.url or session.project.app_stores
+    has_store = session.settings.has_url or session.project.app_stores
     if not (
         has_store and any(app.modules or isinstance(app, DjangoHandlers) for app in checker.apps)
     ):
@@ -200,9 +212,9 @@ def _stored_names(session: Session, checker: Checker) -> set[str]:
         return set()
 
 
-def _unless_default(path: Path) -> list[Path]:
-    """Return the path as the argument of a suggested command, or nothing if it is the default."""
-    return [] if path in (_FILE, _FOLDER) else [path]
+def _typed_path(printer: Printer) -> list[Path]:
+    """Return this command's argument, if it has one, for a suggested command."""
+    return [path for key in ("file", "folder") if (path := printer.flags.get(key))]
 
 
 def _as_pattern(names: list[str]) -> list[str]:
@@ -230,6 +242,10 @@ def _review_json(file: Path, reviewed: ManifestDiff) -> dict[str, Any]:
 
 def _print_changes(changes: list[ManifestChange], *, written: bool = False) -> None:
     """Print each change with its fix. A breaking one that was `written` shows as accepted."""
+    renames = [(each.wire_name, each.renamed_to) for each in changes if each.renamed_to]
+    if renames:
+        _print_renames(renames, written)
+    changes = [each for each in changes if not each.renamed_to]
     for each in changes:
         if each.breaking and written:
             output.say(f"{'accepted':10}{each.wire_name}: {each.detail}", indent=10)
@@ -240,6 +256,20 @@ def _print_changes(changes: list[ManifestChange], *, written: bool = False) -> N
             output.say(f"{'':10}{each.fix}", "dim")
     if changes:
         output.say()
+
+
+def _print_renames(renames: list[tuple[str, str]], written: bool) -> None:
+    """Print the names that look renamed as one table, with their fix once."""
+    label, style = ("accepted", "") if written else ("breaking", "red")
+    finding = "that looks renamed" if len(renames) == 1 else "that look renamed"
+    text = f"{pluralize(len(renames), 'name')} {finding}. Stored jobs would have no handler."
+    output.say(f"{label:10}{text}", style, indent=10)
+    if not written:
+        drain = f"{program()} drain-status NAME"
+        output.say(f"{'':10}Keep each old name until `{drain}` says drained.", "dim")
+    output.say()
+    print_rename_table(renames)
+    output.say()
 
 
 def _print_written(
@@ -269,4 +299,4 @@ def _print_written(
     else:
         done = f"Wrote {file}" if reviewed.changes else f"{file} is up to date"
         output.say(f"{done}: {_name_count(reviewed)}.", "bold green")
-        printer.next_step("manifest", "check", *_unless_default(file))
+        printer.next_step("manifest", "check", *_typed_path(printer))

@@ -83,3 +83,11 @@ def settings(
     json: Annotated[bool, flag("--json", None, "Print JSON.")] = False,
 ) -> None:
     """Settings"""
+
+
+def all_profiles(
+    all_profiles: Annotated[
+        bool, flag("--all-profiles", None, "Run on each profile, and exit with the worst code.")
+    ] = False,
+) -> None:
+    """The flag of the commands that can read several stores at once."""

@@ -54,7 +54,9 @@ def preflight(
         raise UsageError("Give --markdown or --json, not both.")
     terms = drain_terms(session, quiet_for, ignore, has_recent_step=True)
     allowed = choices(allow, list(Verdict), "--allow")
-    file, folder = _existing(manifest, DEFAULT_FILE), _existing(fixtures, DEFAULT_FOLDER)
+    settings = session.settings
+    file = _existing(manifest, settings.manifest) or settings.in_app_folder(DEFAULT_FILE)
+    folder = _existing(fixtures, settings.fixtures) or settings.in_app_folder(DEFAULT_FOLDER)
     session.leave_out_registry(file)
     if session.checks_by_workers and not session.code:
         raise UsageError(
@@ -85,11 +87,13 @@ def _document(step: PreflightStep) -> dict[str, Any]:
     }
 
 
-def _existing(named: str | None, default: str) -> Path:
-    """Return the path that an option names, which must exist, or else the default."""
+def _existing(named: str | None, saved: Path | None) -> Path | None:
+    """Return the path that an option or else the settings file names. It must exist."""
+    if named is None and saved:
+        named = str(saved)
     if named is not None and not (named and expand_path(named).exists()):
         raise UsageError(f"'{named}' does not exist. Check the path.")
-    return expand_path(named or default)
+    return expand_path(named) if named else None
 
 
 def _lines(step: PreflightStep, renames: list[Rename]) -> list[str]:

@@ -54,29 +54,37 @@ class Printer:
                 output.say(caveat, "dim")
 
     def next_step(
-        self, *words: object, filters: Selection | None = None, label: str = "Next"
+        self, *words: object, filters: Selection | None = None, label: str = "Next", indent: int = 0
     ) -> None:
-        """Print a command to paste. It carries this run's settings, and its `filters`."""
+        """Print a command to paste. It carries this run's settings, and its `filters`.
+
+        With `indent` it goes right under the line before, and otherwise after an empty line.
+        """
         if filters and "names" in self.flags:
             words += (*sorted(filters.names), *_repeated("--id", sorted(filters.ids)))
             words += self._typed(*_CARRIED_FILTERS)
         given = {name: self.flags.get(name[2:].replace("-", "_")) for name in SETTINGS_WITH_A_VALUE}
         given["--ask-workers"] = self.flags.get("ask_workers")
-        output.say()
+        margin = " " * indent
+        if not indent:
+            output.say()
         if url := given["--url"]:
             given["--url"], left_out = self._without_secrets(url)
             if left_out and not self._has_offered:
                 output.say(
-                    f"The {left_out} is left out below. JOBCTL_URL saves retyping it.", "dim"
+                    f"{margin}The {left_out} is left out below. JOBCTL_URL saves retyping it.",
+                    "dim",
                 )
         self._has_offered = True
         words += tuple(word for name, value in given.items() for word in _repeated(name, value))
-        output.say(f"{label}: {self.program} {shlex.join(map(str, words))}", "bold", wrap=False)
+        command = f"{self.program} {shlex.join(map(str, words))}"
+        output.say(f"{margin}{label}: {command}", "bold", wrap=False)
 
-    def repair(self, words: Sequence[str], selection: Selection) -> None:
+    def repair(self, words: Sequence[str], selection: Selection, indent: int = 0) -> None:
         """Print a repair command to paste, with this run's filters added."""
         keys = (key for key in (*_CARRIED_FILTERS, "states") if self.spellings[key] not in words)
-        self.next_step(*words, *_repeated("--id", sorted(selection.ids)), *self._typed(*keys))
+        ids = _repeated("--id", sorted(selection.ids))
+        self.next_step(*words, *ids, *self._typed(*keys), indent=indent)
 
     def again(
         self, *words: object, without: Collection[str], selection: Selection | None = None

@@ -1,4 +1,4 @@
-"""Prints the table of renamed tasks, for `preflight` and `decode`."""
+"""Prints the table of renamed tasks, for `preflight`, `decode` and `manifest`."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from jobctl.cli import output
 from jobctl.cli.printer import Printer
 from jobctl.common.formatting import pluralize
+from jobctl.common.program import program
 from jobctl.model import Selection
 from jobctl.operations.preflight import PreflightStep, StepFinding
 from jobctl.operations.renames import Rename
@@ -22,18 +23,24 @@ def print_renames(
         return
     output.say()
     output.say(_TITLE, "bold")
-    rows = [(each.old, each.new, each.jobs) for each in renames]
-    if output.fits(_HEADERS, rows):
-        output.print_table(_HEADERS, rows)
-    else:
-        for old, new, jobs in rows:
-            output.say(old, wrap=False)
-            output.say(f"{'':2}-> {new} ({jobs:,} stored)", wrap=False)
+    print_rename_table([(each.old, each.new, each.jobs) for each in renames])
     for edit in filter(None, (each.edit for each in renames)):
         if selection:
             printer.repair(edit, selection)
         else:
             printer.next_step(*edit, label="Repair")
+
+
+def print_rename_table(rows: Sequence[tuple[str, str] | tuple[str, str, int]]) -> None:
+    """Print old and new names, with the number of stored jobs if the rows have it."""
+    headers = _HEADERS[: len(rows[0])]
+    if output.fits(headers, rows):
+        output.print_table(headers, rows)
+        return
+    for old, new, *jobs in rows:
+        stored = f" ({jobs[0]:,} stored)" if jobs else ""
+        output.say(old, wrap=False)
+        output.say(f"{'':2}-> {new}{stored}", wrap=False)
 
 
 def shortened(step: PreflightStep, renames: Sequence[Rename]) -> list[StepFinding]:
@@ -59,5 +66,5 @@ def print_renames_markdown(renames: Sequence[Rename], escape: Callable[[str], st
     if renames:
         print(f"\n{_TITLE}\n\n| Old name | New name | Jobs | Repair |\n|---|---|---|---|")
     for each in renames:
-        command = f"jobctl {shlex.join(each.edit)}" if each.edit else ""
+        command = f"{program()} {shlex.join(each.edit)}" if each.edit else ""
         print(f"| {escape(each.old)} | {escape(each.new)} | {each.jobs:,} | {escape(command)} |")

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveInt, ValidationError
 
+from jobctl.common.program import program
 from jobctl.compat.schema_validation import SchemaModel
 from jobctl.errors import JobctlError, UsageError
 from jobctl.formats.text_files import as_text
@@ -20,7 +21,6 @@ from jobctl.registry.schema_documents import from_document, to_document
 from jobctl.registry.signatures import Signature
 
 FORMAT = 1
-RESTORE = "Restore it from version control, or delete it and run `jobctl manifest write`."
 DEFAULT_FILE = "jobs.manifest.json"
 # Generous, because earlier releases wrote very large files for types that contain each other.
 MAX_FILE_BYTES = 512 * 1024 * 1024
@@ -161,18 +161,24 @@ class Manifest(_StrictModel):
         return {each: name for name, job in self.jobs.items() for each in (*job.aliases, name)}
 
 
+def how_to_restore() -> str:
+    """Return the advice for a manifest that cannot be read."""
+    return f"Restore it from version control, or delete it and run `{program()} manifest write`."
+
+
 def parse(text: str, path: Path, failure: type[JobctlError] = UsageError) -> Manifest:
     """Return the manifest in `text`, or raise `failure` with a message that names `path`."""
     try:
         return Manifest.model_validate(_load_json(text, path, failure))
     except MemoryError:
-        raise failure(f"{path} is too large for the memory that is free. {RESTORE}") from None
+        raise failure(
+            f"{path} is too large for the memory that is free. {how_to_restore()}"
+        ) from None
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "the top"
-        raise failure(
-            f"{path} is not a jobctl manifest (at {place}: {first['msg']}). {RESTORE}"
-        ) from None
+        problem = f"{path} is not a jobctl manifest (at {place}: {first['msg']})"
+        raise failure(f"{problem}. {how_to_restore()}") from None
 
 
 def _load_json(text: str, path: Path, failure: type[JobctlError]) -> Any:
@@ -180,7 +186,7 @@ def _load_json(text: str, path: Path, failure: type[JobctlError]) -> Any:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise failure(f"{path} is not valid JSON: {error}. {RESTORE}") from None
+        raise failure(f"{path} is not valid JSON: {error}. {how_to_restore()}") from None
     if isinstance(document, dict) and not {"$schema", "properties"}.isdisjoint(document):
         raise failure(
             f"{path} is a JSON Schema, not a manifest. Give its folder as the --registry."

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jobctl.common.name_patterns import matching
+from jobctl.common.program import program
 from jobctl.common.stdout_redirect import stdout_to_stderr
 from jobctl.compat import manifest
 from jobctl.compat.manifest import Drift, JobRecord, Manifest, Parameters
@@ -86,7 +87,8 @@ def review(checker: Checker, path: Path, stored_names: Collection[str] = ()) -> 
     try:
         return ManifestDiff(old, new, compare(old, new, checker))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UsageError(f"{path} holds a schema that is not valid. {manifest.RESTORE}") from error
+        advice = manifest.how_to_restore()
+        raise UsageError(f"{path} holds a schema that is not valid. {advice}") from error
 
 
 def compare(old: Manifest, new: Manifest, checker: Checker | None = None) -> list[ManifestChange]:
@@ -97,7 +99,8 @@ def compare(old: Manifest, new: Manifest, checker: Checker | None = None) -> lis
     moved = _renamed_names(old, new, checker)
     for name in sorted(gone):
         kind = "name" if was[name] == name else "alias"
-        fix = f"Keep it, as an alias if need be, until `jobctl drain-status {name}` says drained."
+        drain = f"{program()} drain-status {name}"
+        fix = f"Keep it, as an alias if need be, until `{drain}` says drained."
         fate = f"looks moved to '{moved[name]}'" if name in moved else "is removed"
         detail = f"the {kind} {fate}, so its stored jobs would have no handler"
         change = ManifestChange(name, True, detail, fix, readers_first=name in moved, drops=True)
@@ -261,7 +264,7 @@ def _version_changes(name: str, old: JobRecord, new: JobRecord) -> Iterator[Mani
     """Yield the versions that are no longer read, and those that are new."""
     was, now = set(old.versions or [1]), set(new.versions or [1])
     for version in sorted(was - now):
-        drain = f"`jobctl drain-status {name} --version {version}` says drained"
+        drain = f"`{program()} drain-status {name} --version {version}` says drained"
         keep = "Do not lower the version" if version > new.version else "Keep an upcaster from it"
         detail = f"version {version} can no longer be read"
         yield ManifestChange(
@@ -302,7 +305,7 @@ def _differences(
             yield from comparison.between(_as_object(old.handler), _as_object(new.handler))
             for name in sorted(set(new.handler.enforced) - set(old.handler.enforced)):
                 if name in old.handler.types:
-                    fix = "If stored payloads pass (`jobctl decode` tells), pass --accept."
+                    fix = f"If stored payloads pass (`{program()} decode` tells), pass --accept."
                     yield Difference(True, name, f"argument '{name}' is now validated", fix)
         else:
             yield from _handler_mismatches(old, new, old.handler, new.handler)

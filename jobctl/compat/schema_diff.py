@@ -7,6 +7,7 @@ from enum import IntEnum
 from operator import gt, lt
 from typing import NamedTuple, TypeAlias
 
+from jobctl.common.program import program
 from jobctl.registry import schemas
 from jobctl.registry.failures import listed, quoted
 from jobctl.registry.schemas import Schema, join
@@ -365,7 +366,8 @@ def _missing_tag(old: Schema, member: Schema, new: Schema) -> str | None:
 def _validator_changes(old: Schema, new: Schema, path: str) -> Iterator[Difference]:
     """Yield a difference if a validator is added, or one that converted values is removed."""
     was, now = old.get("x-validator"), new.get("x-validator")
-    fix = f"If stored payloads pass (`jobctl decode` tells), pass --accept. If not, {NEW_VERSION}."
+    decode = f"{program()} decode"
+    fix = f"If stored payloads pass (`{decode}` tells), pass --accept. If not, {NEW_VERSION}."
     if now and not was:
         yield Difference(
             True, path, f"{_subject(path)} gains a validator that may refuse values", fix
@@ -382,7 +384,7 @@ def _unclassified_changes(old: Schema, new: Schema, path: str) -> Iterator[Diffe
     for keyword in sorted(was.keys() | now.keys()):
         if was.get(keyword) != now.get(keyword):
             what = f"{_subject(path)} has a change to `{keyword}` that jobctl cannot classify"
-            fix = "If stored payloads pass (`jobctl decode` tells), pass --accept."
+            fix = f"If stored payloads pass (`{program()} decode` tells), pass --accept."
             yield Difference(True, path, what, fix)
 
 

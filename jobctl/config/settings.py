@@ -90,6 +90,10 @@ class Settings:
         where = f"the profile {self.profile}" if self.profile else str(self.file)
         return expand_variables(self.saved_url, os.environ, where)
 
+    def in_app_folder(self, name: str) -> Path:
+        """Return the usual place of a file such as the manifest: in `folder`, or else here."""
+        return (self.app_folder or Path()) / name
+
     def rules_for(self, name: str | None) -> Rules:
         """Return what the `[names]` tables say about a wire name."""
         return self.names.rules_for(name)

@@ -25,7 +25,8 @@ from jobctl.operations.filters import gaps_in, with_patterns
 from jobctl.operations.typo_suggestions import mistyped
 from jobctl.registry.checker import Checker
 
-_WORST_FIRST = (Level.CRITICAL, Level.UNKNOWN, Level.WARNING)
+# Not the order of the exit codes: what is known to be broken outranks what is not known.
+WORST_FIRST = (Level.CRITICAL, Level.UNKNOWN, Level.WARNING, Level.OK)
 _KEYS = {"warn": Level.WARNING, "crit": Level.CRITICAL}
 
 # The value above which a metric alerts, or None for never.
@@ -69,7 +70,11 @@ class Health:
     @property
     def level(self) -> Level:
         levels = {problem.level for problem in self.problems}
-        return next((level for level in _WORST_FIRST if level in levels), Level.OK)
+        return next((level for level in WORST_FIRST if level in levels), Level.OK)
+
+
+def worst_first(problems: Iterable[Problem]) -> list[Problem]:
+    return sorted(problems, key=lambda problem: WORST_FIRST.index(problem.level))
 
 
 def read_policy(table: object, flags: Mapping[str, Iterable[str]]) -> Policy:
@@ -151,7 +156,7 @@ def check(store: Store, checker: Checker | None, filters: Selection, policy: Pol
         for metric in sorted(unsettled)
     )
     health.problems += (Problem(Level.UNKNOWN, doubt) for doubt in doubts)
-    health.problems.sort(key=lambda problem: _WORST_FIRST.index(problem.level))
+    health.problems = worst_first(health.problems)
     return health
 
 

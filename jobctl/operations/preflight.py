@@ -10,6 +10,7 @@ from jobctl.backends.gaps import Answer
 from jobctl.backends.store import Store
 from jobctl.common.formatting import format_duration, pluralize
 from jobctl.common.name_rules import NO_NAME_RULES, NameRules
+from jobctl.common.program import program
 from jobctl.common.redaction import redact
 from jobctl.compat.deployed_changes import breaking_changes
 from jobctl.compat.fixtures import check_fixtures
@@ -37,15 +38,15 @@ _NOTHING_TO_COMPARE = (
     "There is no manifest, and what the live workers run is not known, so a removed name would go "
     "unnoticed unless it was enqueued lately. "
 )
-_RECORD = "Run `jobctl manifest write` on the deployed code, and commit the file."
-_ACCEPT_CHANGE = "If no job is affected, run `jobctl manifest write` and commit the file."
+_RECORD = "Run `{} manifest write` on the deployed code, and commit the file."
+_ACCEPT_CHANGE = "If no job is affected, run `{} manifest write` and commit the file."
 _ACCEPT = (
     "A decoder lists no names. Add a folder of JSON Schema files as a --registry, or drain each "
     f"name that you remove, and add --ignore {UNSEEN}."
 )
 _NO_INNER_NAMES = (
     "No manifest lists the names that the dispatcher calls, so a removed one would go unnoticed. "
-    "Add their modules as a --registry, and run `jobctl manifest write` on the deployed code. If "
+    "Add their modules as a --registry, and run `{} manifest write` on the deployed code. If "
     f"they are all tasks of the app, add --ignore {UNSEEN}."
 )
 
@@ -197,16 +198,17 @@ class Preflight:
         recorded = reviewed.recorded if reviewed else None
         is_fleet_known = deployed.is_known and all(m.routes for m in deployed.manifests.values())
         if not (recorded or is_fleet_known or UNSEEN in self.terms.ignore):
-            step = _RECORD if self.checker.apps or self.checker.contracts else _ACCEPT
+            lists_names = self.checker.apps or self.checker.contracts
+            step = _RECORD.format(program()) if lists_names else _ACCEPT
             findings.append(StepFinding(3, _NOTHING_TO_COMPARE + step))
         elif code and code.has_code and self._may_lack_inner_names(recorded):
-            findings.append(StepFinding(3, _NO_INNER_NAMES))
+            findings.append(StepFinding(3, _NO_INNER_NAMES.format(program())))
         known = _names_and_versions([recorded, *deployed.manifests.values()])
         questions = dict.fromkeys([*self._dropped(store, known), *self._still_sent(store, known)])
         changed: dict[str, str] = {}
         if code and not recorded:
             changed = breaking_changes(code, deployed.manifests.values())
-        questions |= dict.fromkeys(Question(name, exact=True) for name in changed)
+        questions |= dict.fromkeys(Question(name, is_known=True) for name in changed)
         drains = drain_status(store, self.checker, list(questions), self.terms)
         findings += [_drain_finding(drain, changed) for drain in drains if not drain.drained]
         dropped = "name or version" if len(questions) == 1 else "names or versions"
@@ -235,9 +237,9 @@ class Preflight:
                 continue
             # A name that this code may lack is as good as removed, unless it is drained.
             if verdict in (Verdict.NO_HANDLER, Verdict.UNCHECKED):
-                yield Question(job.id, exact=True)
+                yield Question(job.id, is_known=True)
             else:
-                yield Question(job.id, frozenset([job.version or 1]), exact=True)
+                yield Question(job.id, frozenset([job.version or 1]), is_known=True)
 
     def _still_sent(self, store: Store, known: Collection[tuple[str, int]]) -> Iterator[Question]:
         """Yield a drain question for each name or version that is in use and that this code lacks.
@@ -255,9 +257,9 @@ class Preflight:
         for job, check_result in zip(jobs, check_jobs(store, self.checker, jobs), strict=True):
             contract = self.checker.handler_and_contract(job.id)[1]
             if check_result.verdict is Verdict.NO_HANDLER:
-                yield Question(job.id, exact=True)
+                yield Question(job.id, is_known=True)
             elif contract and job.version not in contract.versions:
-                yield Question(job.id, frozenset([job.version or 1]), exact=True)
+                yield Question(job.id, frozenset([job.version or 1]), is_known=True)
 
 
 def _finding(code: int, subject: str, group: VerdictGroup) -> StepFinding:
@@ -284,7 +286,8 @@ def _drain_finding(drain: Drain, changed: Mapping[str, str]) -> StepFinding:
     answer = "Not drained." if drain.reasons else "Cannot tell if it is drained."
     detail = " ".join([answer, *(drain.reasons or drain.doubts)])
     if change := changed.get(drain.question.name or ""):
-        detail = f"Compared with the live workers, {change}. {detail} {_ACCEPT_CHANGE}"
+        advice = _ACCEPT_CHANGE.format(program())
+        detail = f"Compared with the live workers, {change}. {detail} {advice}"
     version = min(drain.question.versions, default=None)
     return StepFinding(drain.exit_code, detail, drain.question.name, version)
 
@@ -297,9 +300,8 @@ def _manifest_step(reviewed: ManifestDiff, file: Path) -> PreflightStep:
         if each.breaking
     ]
     if reviewed.changes and not findings:
-        findings = [
-            StepFinding(1, f"Nothing breaks, but {file} is outdated. Run `jobctl manifest write`.")
-        ]
+        advice = f"Run `{program()} manifest write`."
+        findings = [StepFinding(1, f"Nothing breaks, but {file} is outdated. {advice}")]
     return PreflightStep("manifest", str(file), findings)
 
 

@@ -17,24 +17,51 @@ from jobctl.operations.check_metrics import METRICS, Measurements
 Labels = TypeVar("Labels", bound=tuple[object, ...])
 
 
-def write_textfile(path: Path, health: Health, check: str) -> None:
-    """Replace `path` atomically. `check` labels every series, so that files can coexist."""
+def write_textfile(path: Path, healths: Health | Mapping[str, Health], check: str) -> None:
+    """Replace `path` atomically with one result, or with several by their profiles' names.
+
+    `check` labels every series, so that files can coexist.
+    """
+    if isinstance(healths, Health):
+        results = [_HealthMetrics(healths, {"check": check})]
+    else:
+        results = [
+            _HealthMetrics(health, {"check": check, "profile": name})
+            for name, health in healths.items()
+        ]
     # The exporter runs as another user, and cron's umask may hide the file from it.
     umask = os.umask(0o022)
     try:
-        write_to_textfile(str(path), _HealthCollector(health, check))
+        write_to_textfile(str(path), _JoinedCollector(results))
     finally:
         os.umask(umask)
 
 
-class _HealthCollector(Collector):
-    """Presents a check's result to the Prometheus client library."""
+class _JoinedCollector(Collector):
+    """Gives the Prometheus client library each metric once, with the samples of every result."""
 
-    def __init__(self, health: Health, check: str) -> None:
+    def __init__(self, results: Iterable["_HealthMetrics"]) -> None:
+        self._results = results
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for result in self._results:
+            for family in result.families():
+                if family.name in families:
+                    families[family.name].samples += family.samples
+                else:
+                    families[family.name] = family
+        return families.values()
+
+
+class _HealthMetrics:
+    """Turns one check's result into Prometheus metrics, which all have the given labels."""
+
+    def __init__(self, health: Health, labels: Mapping[str, str]) -> None:
         self._health = health
-        self._check = check
+        self._labels = labels
 
-    def collect(self) -> Iterator[Metric]:
+    def families(self) -> Iterator[Metric]:
         health, measures = self._health, self._health.measures
         for name, meaning, value in (
             ("success", "1 if the last check read the store to the end.", bool(measures)),
@@ -89,8 +116,8 @@ class _HealthCollector(Collector):
     ) -> Metric:
         """Return one Prometheus metric, with a sample for each of `rows`."""
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-        family = kind(f"jobctl_{name}", meaning, labels=["check", *labels])
+        family = kind(f"jobctl_{name}", meaning, labels=[*self._labels, *labels])
         for values, value in rows.items():
             texts = ("unknown" if each is None else str(each) for each in values)
-            family.add_metric([self._check, *texts], value)
+            family.add_metric([*self._labels.values(), *texts], value)
         return family

@@ -26,6 +26,11 @@ _OLDEST = (6, 2)
 _RESP2 = {"protocol": 2} if redis.VERSION >= (5,) else {}
 _RESHARDING = (exceptions.AskError, exceptions.TryAgainError)
 _UNAVAILABLE = ("BUSY", "MASTERDOWN", "CLUSTERDOWN")
+_UNTRUSTED_CERTIFICATE = (
+    "Use the name in its certificate. For a private CA, add ?ssl_ca_certs=FILE to the URL. For a "
+    "self-signed certificate, as on Heroku, add ?ssl_cert_reqs=none, which encrypts but does not "
+    "verify the server. After another option, write & for ?."
+)
 
 
 class Denied(StoreError):
@@ -179,7 +184,7 @@ class Connection:
         elif isinstance(error, redis.BusyLoadingError):
             advice = "Try again once it has."
         elif "CERTIFICATE_VERIFY_FAILED" in cause:
-            advice = "Use the name in its certificate. For a private CA, add ?ssl_ca_certs=FILE."
+            advice = _UNTRUSTED_CERTIFICATE
         elif "CERTIFICATE_REQUIRED" in cause:
             advice = "Add ssl_certfile=FILE and ssl_keyfile=FILE to the URL."
         else:

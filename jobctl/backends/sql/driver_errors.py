@@ -4,6 +4,7 @@ import re
 import sqlite3
 from typing import Any
 
+from jobctl.common.program import program
 from jobctl.common.redaction import redact
 from jobctl.errors import JobctlError, NoQueueFound, StoreDown, StoreError, UsageError
 from jobctl.model import SkipReason
@@ -105,7 +106,7 @@ def _from_postgres(error: Any, store: str, timeout: float) -> JobctlError:
             "Connect as the table's owner, or as a role with BYPASSRLS."
         )
     advice = {
-        "42501": "`jobctl doctor` prints the grants that this role lacks.",
+        "42501": f"`{program()} doctor` prints the grants that this role lacks.",
         "25006": "Connect to the primary, with a role that may write.",
         "55P03": "Another transaction holds a lock: run the command again once it has ended.",
         "40001": "Run the command again.",

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from jobctl.common.program import program
 from jobctl.errors import RegistryError
 from jobctl.registry.app_handlers import App, Handler
 
@@ -16,7 +17,8 @@ def read_names(text: str, path: Path) -> App:
         if not (arrow and name.strip()):
             raise RegistryError(
                 f"{path}, line {number}: expected 'wire-name => Payload.Type'. "
-                "Give a list of names in that form, or a file made by `jobctl manifest write`."
+                "Give a list of names in that form, or a file made by "
+                f"`{program()} manifest write`."
             )
         handlers.append(Handler(name.strip(), hidden="the registry lists only names"))
     if not handlers:

@@ -7,6 +7,7 @@ from functools import partial
 from jobctl.backends.redis import Command, Word, Write, expect
 from jobctl.backends.redis.key_dumps import from_plain
 from jobctl.backends.redis.write_plan import WritePlan
+from jobctl.common.program import program
 from jobctl.model import PARKED, Action, Edit, Job, Record, Skip, SkipReason, State
 from jobctl.systems.dramatiq import claim_checks
 from jobctl.systems.dramatiq.archive_records import address_in
@@ -18,7 +19,6 @@ REQUEUE_COMMANDS = ("HSET", "HDEL", "ZREM", "RPUSH")
 _PARTS = (READY, DELAYED, DEAD)
 
 _HELD = "a worker without this jobctl's guard holds it in memory; stop that worker, and try again"
-_STALLED = "a silent worker holds it; free it with `jobctl requeue --stalled`"
 _IN_GROUP = "the completion callbacks of its group would never run"
 _GUARDED_HOLDER = (
     "A guarded worker that was only paused will not start these jobs. It finishes one that it had "
@@ -120,9 +120,10 @@ class WritePlanner:
         guarded = {each.id for each in self._space.guard_records.workers()} if held else set()
         unguarded = [job for job in held if job.holder not in guarded]
         if not self._edit.takes_back:
+            stalled = f"a silent worker holds it; free it with `{program()} requeue --stalled`"
             for job in unguarded:
                 del plan.writes[job.id]
-                plan.skips[job.id] = Skip(SkipReason.CLAIMED, _STALLED if job.stalled else _HELD)
+                plan.skips[job.id] = Skip(SkipReason.CLAIMED, stalled if job.stalled else _HELD)
             return
         with_guard = len(held) - len(unguarded)
         if with_guard:

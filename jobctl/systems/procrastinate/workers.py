@@ -15,6 +15,7 @@ from jobctl.backends.sql import Database, Table
 from jobctl.backends.sql.database import Row
 from jobctl.backends.sql.layout import storable
 from jobctl.backends.sql.times import from_unix
+from jobctl.common.program import program
 from jobctl.formats import worker_records as records
 from jobctl.model import Schedule, Worker, WorkerState
 from jobctl.systems.procrastinate.guard_schema import RELEASES_TABLE, WORKERS_TABLE
@@ -22,9 +23,6 @@ from jobctl.systems.procrastinate.release_differences import Release
 
 _TOO_OLD = Gap(
     Unseen.WORKERS, "Procrastinate lists its workers only once every migration of 3.1 is applied."
-)
-_DENIED = Gap(
-    Unseen.WORKERS, "This role may not read the workers.", "`jobctl doctor` prints the grants."
 )
 
 
@@ -104,7 +102,10 @@ class Workers:
         """Return why there may be more workers than the tables show."""
         if not self._has_heartbeats:
             return _TOO_OLD
-        return _DENIED if self.table not in self._allowed or self._hides_records else None
+        if self.table in self._allowed and not self._hides_records:
+            return None
+        step = f"`{program()} doctor` prints the grants."
+        return Gap(Unseen.WORKERS, "This role may not read the workers.", step)
 
     def _rows(self, table: Table | None, columns: str) -> list[Row]:
         return self._db.rows(f"SELECT {columns} FROM {table}") if table in self._allowed else []

@@ -44,6 +44,20 @@ class TableSettings:
         needed = dict.fromkeys((*REQUIRED, *self.columns))
         return [self.columns.get(role, role) for role in needed if role not in found]
 
+    def missing_columns_error(self, table: Table) -> UsageError:
+        """Return the error for a table that lacks columns, with the ways to supply them."""
+        missing = self.missing_from(table)
+        message = (
+            f"The table '{table.name}' has no column {', '.join(missing)}. "
+            f"Map jobctl's names under [table.columns] to these: {', '.join(table.columns)}."
+        )
+        if self.columns.get("state", "state") in missing:
+            message += (
+                " If no column holds the state, as in Graphile Worker, make a view that computes "
+                'it. See "A table with no state column" in docs/systems/table.md.'
+            )
+        return UsageError(message)
+
 
 def find_column(table: Table, name: str) -> Column | None:
     """Return the column of this name, in any letter case if none matches exactly."""
