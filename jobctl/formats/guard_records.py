@@ -9,8 +9,9 @@ from typing import Any
 import orjson
 
 from jobctl.errors import StoreError
+from jobctl.formats.tracebacks import error_origin
 from jobctl.formats.unicode import valid_unicode
-from jobctl.model import Job, State
+from jobctl.model import ErrorOrigin, Job, State
 
 FORMAT = 1
 NEARLY_FULL = 0.9  # of maxmemory: past it, a guard keeps nothing more on Redis
@@ -71,6 +72,11 @@ class FailureRecord:
         message = "".join(tracebacks.format_exception_only(error)).strip()
         return cls(State.DEAD, reason, message, "".join(tracebacks.format_exception(error)))
 
+    @property
+    def origin(self) -> ErrorOrigin | None:
+        """The innermost exception of the traceback, if the record has one."""
+        return error_origin(self.traceback) if isinstance(self.traceback, str) else None
+
     def dump(self) -> bytes:
         return orjson.dumps(
             {
@@ -101,3 +107,4 @@ class FailureRecord:
         """Copy the state, reason, error and time of the failure onto `job`."""
         job.state, job.reason, job.error = self.state, self.reason, self.error
         job.failed_at = from_milliseconds(self.at)
+        job.error_origin = self.origin

@@ -5,6 +5,7 @@ from contextlib import suppress
 from datetime import date, time
 from decimal import Decimal
 from functools import lru_cache
+from traceback import format_exception
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -35,6 +36,7 @@ class Refusal(NamedTuple):
     reason: Verdict
     error: str
     may_pass: bool = False  # True if a later delivery or a newer worker may accept the job
+    traceback: str | None = None  # of a decoder that raised. Unlike `error`, it may quote values
 
     def delay(self, waited: float) -> float | None:
         """Return the seconds to postpone the job, or None to quarantine it.
@@ -47,11 +49,18 @@ class Refusal(NamedTuple):
 
     def failure_record(self, **native: Any) -> FailureRecord:
         """Return the record with which to quarantine the job."""
-        return FailureRecord(State.QUARANTINED, self.reason, self.error, native=native)
+        return FailureRecord(
+            State.QUARANTINED, self.reason, self.error, self.traceback, native=native
+        )
 
 
 NO_HANDLER = Refusal(Verdict.NO_HANDLER, "no handler has this name")
 CORRUPT = Refusal(Verdict.UNDECODABLE, "the message cannot be decoded")
+
+
+def corrupt_because(error: BaseException) -> Refusal:
+    """Return CORRUPT, with the traceback of the decoder's error."""
+    return CORRUPT._replace(traceback="".join(format_exception(error)))
 
 
 def version_in(call: Call, header: object = None) -> int | None:

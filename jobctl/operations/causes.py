@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from jobctl.common.redaction import redact
 from jobctl.formats.payload import load_json
-from jobctl.model import PARKED, Body, Call, Job, Opaque, Unreadable, Verdict
+from jobctl.model import PARKED, Body, Call, Job, Opaque, State, Unreadable, Verdict
 from jobctl.operations import payload_values_in_errors
 from jobctl.operations.error_details import Detail, details_of
 
@@ -71,7 +71,7 @@ def explain(job: Job) -> None:
     values, is_whole = _strings(job.body) if may_quote else ([], True)
     masked, cause = _mask_and_identify(job, error, values)
     if not is_whole:
-        masked = error_type(job.error)
+        masked, cause = _without_message(job, masked, cause)
     elif error and masked and values:
         payload = payload_values_in_errors.PayloadText(values, job.wire_name or "")
         # Only an error that still shows a value is masked again, so that other causes keep the
@@ -86,6 +86,26 @@ def explain(job: Job) -> None:
         masked, cause = _with_details(job, masked, cause, details, values)
     job.cause = cause if job.state in PARKED else None
     job.masked_error = masked
+
+
+def _without_message(job: Job, masked: str | None, cause: str) -> tuple[str | None, str]:
+    """Return an error's type and origin, and its cause, where there is no payload to mask it by."""
+    kind, origin = error_type(job.error), job.error_origin
+    if origin is None:
+        return kind, cause
+    place = f"{origin.file}:{origin.line} in {origin.function}"
+    if kind in (None, origin.type_name):
+        text = f"{origin.type_name}: raised at {place}"
+    else:
+        text = f"{kind}: from {origin.type_name} at {place}"
+    if origin.missing:
+        text += f", as {origin.missing} is missing"
+    # The line is no part of the id, since any deploy can move it.
+    if job.state is not State.QUARANTINED:
+        cause = _digest((cause, origin.type_name, origin.file, origin.function, origin.missing))
+    elif origin.missing and origin.missing.rpartition(".")[2] not in (masked or ""):
+        cause = _digest((cause, origin.missing))
+    return text, cause
 
 
 def _with_details(

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from jobctl.backends.redis import pairs, text
 from jobctl.formats.payload import inflate
-from jobctl.formats.tracebacks import Frame, ParsedException, read_traceback
-from jobctl.model import UNRECORDED, Failure, State, Verdict
+from jobctl.formats.tracebacks import Frame, ParsedException, error_origin, read_traceback
+from jobctl.model import UNRECORDED, ErrorOrigin, Failure, State, Verdict
 
 RESULT_TYPES = {
     b"1": "succeeded",
@@ -61,6 +61,18 @@ def of_last_run(result: list[bytes] | None, exc_info: bytes | None, *, cut_short
     if not cut_short or noted.reason in NO_TRACEBACK:
         return noted
     return newest if newest.reason in NO_TRACEBACK else UNRECORDED
+
+
+def origin_of_last_run(result: list[bytes] | None, exc_info: bytes | None) -> ErrorOrigin | None:
+    """Return where a job's last run raised, from its newest result or else from its hash."""
+    if not result:
+        return error_origin(unzipped(exc_info))
+    exc_string = pairs(result).get(b"exc_string")
+    is_small = len(exc_string or b"") < _CACHED_BYTES
+    return error_origin((_cached_traceback if is_small else stored_traceback)(exc_string))
+
+
+_cached_traceback = lru_cache(256)(stored_traceback)
 
 
 def _from_result(fields: list[bytes]) -> Failure:

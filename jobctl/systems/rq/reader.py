@@ -17,7 +17,6 @@ from jobctl.formats.guard_records import FailureRecord
 from jobctl.model import (
     PARKED,
     UNRECORDED,
-    Failure,
     Job,
     Selection,
     SkipReason,
@@ -357,23 +356,29 @@ class Scan:
 
 def _add_failure(job: Job, row: JobHash, newest: Any, *, is_indexed: bool) -> None:
     """Set a parked job's state, reason and error, and what would keep it from being requeued."""
-    job.state, job.reason, job.error = _failure(row, newest, is_indexed)
+    # RQ indexes a failure and records it in one step. Without the index entry, what is recorded
+    # may be an earlier run's, and is no evidence about this one.
+    if not is_indexed:
+        job.state, job.reason, job.error = UNRECORDED
+    elif record := _guard_record(row):
+        job.state, job.reason, job.error = record.state, record.reason, record.error
+        job.error_origin = record.origin
+    else:
+        result = newest and newest[1]
+        failure = failures.of_last_run(result, row.exc_info, cut_short=row.was_cut_short)
+        job.state, job.reason, job.error = failure
+        if job.error and job.reason not in failures.NO_TRACEBACK:
+            job.error_origin = failures.origin_of_last_run(result, row.exc_info)
     job.size += len(job.error or "")
     job.obstacle = _obstacle(job, row)
 
 
-def _failure(row: JobHash, newest: Any, is_indexed: bool) -> Failure:
-    """Return why a job is parked, from the guard's record or else from RQ's."""
-    # RQ indexes a failure and records it in one step. Without the index entry, what is recorded
-    # may be an earlier run's, and is no evidence about this one.
-    if not is_indexed:
-        return UNRECORDED
-    if row.jobctl_parking and (record := FailureRecord.load(row.jobctl_parking)):
-        # A guard's record may also be of an earlier failure.
-        times = [text(each or b"") for each in (row.enqueued_at, row.ended_at)]
-        if record.native.get("times") == times:
-            return Failure(record.state, record.reason, record.error)
-    return failures.of_last_run(newest and newest[1], row.exc_info, cut_short=row.was_cut_short)
+def _guard_record(row: JobHash) -> FailureRecord | None:
+    """Return the guard's record of why it parked the job, unless that is of an earlier failure."""
+    if not (row.jobctl_parking and (record := FailureRecord.load(row.jobctl_parking))):
+        return None
+    times = [text(each or b"") for each in (row.enqueued_at, row.ended_at)]
+    return record if record.native.get("times") == times else None
 
 
 def _result_ttl(row: JobHash, expiry: int) -> float | None:

@@ -19,7 +19,7 @@ from jobctl.formats.guard_records import FailureRecord
 from jobctl.formats.payload import VERSION_HEADER, version_of
 from jobctl.formats.unicode import valid_unicode
 from jobctl.guards import recording_failures
-from jobctl.guards.admission import CORRUPT, NO_HANDLER, Refusal, log, version_in
+from jobctl.guards.admission import CORRUPT, NO_HANDLER, Refusal, corrupt_because, log, version_in
 from jobctl.model import Call, State, Verdict
 from jobctl.registry.failures import Undecodable
 from jobctl.systems.celery.canvas import (
@@ -67,8 +67,10 @@ def _parse_message(message: Any) -> _Contents:
             fields = {**payload, **message.headers}
             payload = (payload.get("args", ()), payload.get("kwargs", {}), payload)
         args, kwargs, links = payload
+    except ContentDisallowed:
+        return _Contents(fields, _NOT_ACCEPTED)
     except Exception as error:
-        return _Contents(fields, _NOT_ACCEPTED if isinstance(error, ContentDisallowed) else CORRUPT)
+        return _Contents(fields, corrupt_because(error))
     is_call = isinstance(args, list | tuple) and isinstance(kwargs, dict)
     if is_call and fields.get("id") and isinstance(links or {}, dict):
         return _Contents(fields, Call(args, kwargs), links)
@@ -281,7 +283,8 @@ class Receiver:
     def _on_corrupt(self, message: Any, error: Exception) -> None:
         """Quarantine a message whose body cannot be decoded, or else leave it to Celery."""
         delivery = self._take_popped(message, _parse_message(message).name)
-        if not (delivery and self._quarantine_or_postpone(message, delivery, CORRUPT)):
+        refusal = corrupt_because(error)
+        if not (delivery and self._quarantine_or_postpone(message, delivery, refusal)):
             self._original_decode_error(message, error)
 
     def _on_invalid(self, body: Any, message: Any, error: Exception) -> None:

@@ -15,7 +15,7 @@ from rq.job import UNEVALUATED, Job
 from rq.timeouts import BaseTimeoutException
 
 from jobctl.formats.payload import VERSION_HEADER
-from jobctl.guards.admission import CORRUPT, Gate, Refusal, log
+from jobctl.guards.admission import CORRUPT, Gate, Refusal, corrupt_because, log
 from jobctl.guards.redis_stats import GuardStats
 from jobctl.guards.signature_errors import did_not_bind
 from jobctl.model import Verdict
@@ -89,7 +89,7 @@ class Delivery:
     def refuse_unreadable(self, error: DeserializationError) -> NoReturn:
         """Refuse a job that RQ cannot unpack."""
         detail = f"{CORRUPT.error}: {type(error.__cause__).__name__}"
-        self._refuse(CORRUPT._replace(error=detail), error)
+        self._refuse(corrupt_because(error)._replace(error=detail), error)
 
     def _admit_and_execute(self) -> Any:
         """Validate and upcast the job, then run it. This replaces the job's `_execute`."""
