@@ -44,7 +44,7 @@ class SharedJournalStorage(Protocol):
 
     place: str  # for a person, such as "the table public.jobctl_journal"
     # Whether `claiming` works. Where it does not, a receipt keeps a job from coming back twice.
-    joins_transactions = False
+    joins_transactions: bool = False
 
     def settings(self) -> bytes | None:
         """Return the stored settings, or None if there is no shared journal."""

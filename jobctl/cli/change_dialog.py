@@ -4,6 +4,7 @@ import sys
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from itertools import zip_longest
 
 import typer
 
@@ -15,12 +16,13 @@ from jobctl.common.formatting import format_duration, pluralize
 from jobctl.common.redaction import redact
 from jobctl.config.session import Session
 from jobctl.errors import UsageError
-from jobctl.model import Selection
+from jobctl.model import PARKED, Selection, SkipReason
+from jobctl.operations import next_steps
 from jobctl.operations.causes import error_type
 from jobctl.operations.change import Change, Outcome, make_change
 from jobctl.operations.journal import DONE, LONGEST_NOTE
 from jobctl.operations.listing import CauseGroup
-from jobctl.operations.plan import Plan
+from jobctl.operations.plan import Plan, jobs_and_schedules
 
 _KINDS = 20
 
@@ -96,7 +98,7 @@ class Terminal:
             with redirect_stdout(sys.stderr) if wants_json else nullcontext():
                 self._print_plan(plan, is_read_now=asks or is_watched)
         sys.stdout.flush()
-        question = f"\n{self.action.capitalize()} {pluralize(plan.size)}?"
+        question = f"\n{self.action.capitalize()} {plan.summary}?"
         return not asks or typer.confirm(question, err=True)
 
     def report(self, outcome: Outcome) -> None:
@@ -108,13 +110,19 @@ class Terminal:
         verdicts = [{"before": a, "after": b, "count": n} for (a, b), n in plan.verdicts.items()]
         own: dict[str, dict[str, object]] = {
             "requeue": {"bounced": outcome.bounced, "waiting": outcome.waiting},
-            "discard": {"archive": archive},
+            "discard": {"archive": archive, "schedules": outcome.schedules},
             "edit": {"archive": archive, "changes": plan.changes, "verdicts": verdicts},
-            "restore": {"changes": plan.changes, "verdicts": verdicts},
+            "restore": {
+                "changes": plan.changes,
+                "verdicts": verdicts,
+                "schedules": outcome.schedules,
+            },
         }
         self.printer.json(
             {
                 "dry_run": self.dry_run,
+                "run": outcome.run,
+                "shared": outcome.is_shared,
                 "selected": outcome.selected,
                 DONE[self.action]: outcome.changed,
                 "skipped": outcome.skipped,
@@ -122,7 +130,7 @@ class Terminal:
                 "stopped": outcome.stopped,
                 "groups": _for_a_log(plan),
                 "skips": plan.skips,
-                "notes": [*plan.notes, *_silence_note(plan)],
+                "notes": [*plan.notes, *_silence_note(plan), *_refusal_notes(outcome)],
             }
         )
         for text in filter(None, (outcome.stopped, *self._other_state_hints(plan))):
@@ -133,11 +141,11 @@ class Terminal:
         """Print the plan. Unless a person is there to read it, errors are cut to their type."""
         self.printer.heading()
         output.say()
-        output.say(f"Plan: {self.action} {pluralize(plan.size)}.", "bold")
+        output.say(f"Plan: {self.action} {plan.summary}.", "bold")
         print_groups(plan.taken.groups if is_read_now else _for_a_log(plan), with_state=True)
         if plan.in_flight:
             output.say()
-        no_cause = f"{'-' * 8}  " if plan.taken.groups else ""
+        no_cause = " " * 10 if plan.taken.groups else ""
         for (name, state), count in plan.in_flight.most_common(_KINDS):
             output.say(f"{no_cause}{pluralize(count)}  {output.name_of(name)}  {state}", wrap=False)
         if len(plan.in_flight) > _KINDS:
@@ -167,14 +175,15 @@ class Terminal:
         ]
 
     def _print_outcome(self, outcome: Outcome) -> None:
-        done = DONE[self.action]
+        done, changed = DONE[self.action], jobs_and_schedules(outcome.changed, outcome.schedules)
         output.say()
         if self.dry_run:
-            output.say(f"Dry run: {pluralize(outcome.changed)} would be {done}.", "bold")
+            output.say(f"Dry run: {changed} would be {done}.", "bold")
         else:
             skips = ", ".join(f"{count:,} {why}" for why, count in outcome.skipped.items())
             left = f" Skipped: {skips}." if skips else ""
-            output.say(f"{done.capitalize()} {pluralize(outcome.changed)}.{left}", "bold")
+            output.say(f"{done.capitalize()} {changed}.{left}", "bold")
+            _print_late_skips(outcome)
         if outcome.bounced:
             output.say(f"{pluralize(outcome.bounced)} came back, parked again.", "red")
         if outcome.waiting:
@@ -187,7 +196,8 @@ class Terminal:
         """Print how to undo the change, and the command to run next."""
         printer, plan = self.printer, outcome.plan
         if plan.archive and outcome.changed and not self.dry_run:
-            printer.next_step("restore", plan.archive, label="To undo")
+            undone = outcome.run if outcome.is_archive_shared else plan.archive
+            printer.next_step("restore", undone, label="To undo")
         has_values = printer.flags.get("set_arg")  # which do not belong in a log
         is_unfinished = (self.dry_run and plan.size) or outcome.error
         if is_unfinished and has_values:
@@ -198,26 +208,77 @@ class Terminal:
             # An archive is never written twice.
             spent = ("dry_run", "archive") if outcome.error else ("dry_run",)
             printer.again(without=spent, selection=self.selection)
-        elif plan.in_other_states and not (plan.size or has_values):
-            _, state = plan.in_other_states.most_common(1)[0][0]
-            words, without = ("--state", state, "--dry-run"), ("states", "yes", "dry_run")
-            printer.again(*words, without=without, selection=self.selection)
+        elif self.action == "edit" and outcome.changed and (states := _parked_states(plan)):
+            self._suggest_requeue(states)
+        elif (words := self._words_that_take_more(plan)) and not has_values:
+            replaced = ["yes", "dry_run", "states"] if "--state" in words else ["yes", "dry_run"]
+            if outcome.changed:
+                replaced.append("archive")
+            printer.again(*words, "--dry-run", without=replaced, selection=self.selection)
         elif plan.skips and plan.skips[0].wire_name and self.action != "restore":
             printer.next_step("show", plan.skips[0].sample_ids[0])
         else:
             printer.next_step("status", *sorted(self.selection.names))
 
+    def _suggest_requeue(self, states: str) -> None:
+        """Say that edited jobs stay parked, and print the requeue that takes them."""
+        output.say()
+        output.say("An edit leaves a parked job parked, so it runs only after a requeue.")
+        flags, selection = self.printer.flags, self.selection
+        # What selected the jobs may be what the edit has changed.
+        queues = [flags["set_queue"].strip()] if flags["set_queue"] else sorted(selection.queues)
+        filters = {"--queue": queues, "--id": sorted(selection.ids), "--cause": selection.causes}
+        words = [word for key, values in filters.items() for each in values for word in (key, each)]
+        self.printer.next_step(
+            "requeue", *sorted(selection.names), "--state", states, *words, "--dry-run"
+        )
+
+    def _words_that_take_more(self, plan: Plan) -> tuple[str, ...]:
+        """Return the flags with which this command would take jobs that it has left."""
+        if plan.retry_with:
+            return plan.retry_with
+        if plan.in_other_states and not plan.size:
+            _, state = plan.in_other_states.most_common(1)[0][0]
+            return "--state", state
+        why = plan.skips[0].why if plan.skips else None
+        if why in (SkipReason.LOSSY, SkipReason.UNCHECKED) and "allow" in self.printer.flags:
+            return "--allow", str(why)
+        return ()
+
+
+def _parked_states(plan: Plan) -> str:
+    """Return the parked states of the plan's jobs, as --state takes them."""
+    states = {job.state for jobs in plan.batches for job in jobs}
+    return ",".join(sorted(states & PARKED))
+
+
+def _refusal_notes(outcome: Outcome) -> list[str]:
+    return [f"Job {job_id} was refused: {why}" for why, job_id in outcome.refusals.items()]
+
+
+def _print_late_skips(outcome: Outcome) -> None:
+    """Print why the write skipped jobs that the plan had taken, and what to do about them."""
+    for text in _refusal_notes(outcome):
+        output.say(text)
+    for why in outcome.skipped - outcome.plan.skipped:
+        is_explained = why == SkipReason.UNSUPPORTED and outcome.refusals
+        if (step := next_steps.for_skip(why)) and not (is_explained or outcome.error):
+            output.say(f"{why:17} {step}", indent=18)
+
 
 def _print_skips(plan: Plan) -> None:
     output.say()
     output.say(f"Leave {pluralize(plan.skipped.total())}:", "bold")
-    for each in plan.skips:
+    skips = plan.skips
+    for each, following in zip_longest(skips, skips[1:]):
         more = ", ..." if each.count > 1 else ""
         subject = f"{each.wire_name}, " if each.wire_name else ""
         text = f"{each.why:17} {subject}{pluralize(each.count)} ({each.sample_ids[0]}{more})"
         output.say(text, indent=18)
         if each.detail:
-            output.say(f"{'':18}{each.detail}", "dim")
+            output.say(f"{'':18}{each.detail}", "dim", indent=18)
+        if each.next_step and not (following and following.next_step == each.next_step):
+            output.say(f"{'':18}{each.next_step}", indent=18)
 
 
 def _silence_note(plan: Plan) -> list[str]:

@@ -3,15 +3,22 @@
 import os
 from collections.abc import Iterator
 
+from jobctl.backends.gaps import Unseen
 from jobctl.backends.shared_messages import untested_findings
-from jobctl.backends.store import Finding
+from jobctl.backends.store import Finding, Store
 from jobctl.cli import output
+from jobctl.cli.journal import describe_limits
 from jobctl.cli.printer import Printer
+from jobctl.common.formatting import format_size, pluralize
+from jobctl.common.program import program
 from jobctl.common.redaction import redact
 from jobctl.config.session import Session
-from jobctl.errors import JobctlError, RegistryError, UsageError
+from jobctl.errors import JobctlError, RegistryError, StoreDown, UsageError
+from jobctl.operations.shared_journal import SharedJournal
+from jobctl.operations.unserved_queues import pause_findings
 
 _STYLES = {"ok": "", "note": "yellow", "problem": "red"}
+_COVERED_BY_A_REGISTRY = (Unseen.UNROUTED_JOBS, Unseen.FAILURE_CAUSES)
 
 
 def doctor(session: Session, printer: Printer) -> int:
@@ -88,9 +95,41 @@ def _examine_store(session: Session) -> Iterator[Finding]:
     yield Finding("connection", "ok", source["url"])
     yield Finding("system", "ok", f"{source['system']}, in the namespace '{source['namespace']}'.")
     yield from store.examine()
+    yield from pause_findings(store)
+    yield from _examine_shared_journal(store)
+    has_registry = session.code is not None or session.checks_by_workers
     for gap in store.evidence().gaps:
-        yield Finding("blind spot", "note", gap.what, gap.step or "")
+        if has_registry and gap.unseen in _COVERED_BY_A_REGISTRY:
+            yield Finding("blind spot", "ok", f"{gap.what} The registry's verdicts stand in.")
+        else:
+            yield Finding("blind spot", "note", gap.what, gap.step or "")
     fleet = store.fleet()
     yield from untested_findings(fleet.workers)
     if fleet.gap:
         yield Finding("workers", "note", fleet.gap.what, fleet.gap.step or "")
+
+
+def _examine_shared_journal(store: Store) -> Iterator[Finding]:
+    """Say whether there is a shared journal, how full it is, and what this user lacks for it."""
+    shared, topic = SharedJournal(store), "team"
+    storage = shared.storage
+    grants = "" if store.traits.refuses_writes else storage.missing_grants()
+    try:
+        limits = shared.limits
+        runs = storage.runs() if limits else []
+    except StoreDown:
+        raise
+    except JobctlError as error:
+        yield Finding(topic, "note", f"The shared journal cannot be read. {error}", grants)
+        return
+    if not limits:
+        needs = f" That needs: {grants}" if grants else ""
+        text = f"No shared journal. `{program()} journal init` makes {storage.place}.{needs}"
+        yield Finding(topic, "ok", text)
+        return
+    held = f"{pluralize(len(runs), 'run')} in {format_size(sum(run.size for run in runs))}"
+    text = f"The shared journal, {storage.place}, has {held}. {describe_limits(limits)}"
+    yield Finding(topic, "ok", text)
+    if grants:
+        text = "This user lacks some of what it takes to add to the shared journal and trim it."
+        yield Finding(topic, "note", text, grants)

@@ -48,17 +48,18 @@ def edit(
     rate: Rate = None,
     archive: Archive = None,
 ) -> int:
-    """Takes waiting and parked jobs, and needs a name, --id, --queue, --cause or --where. With a
-    new name or payload, a job must be ok by the registry. It shows the plan and asks first, and
-    saves the originals, so that restore can undo it.
+    """Takes waiting and parked jobs, and needs a name, --id, --queue, --cause, --error or --where.
+    With a new name or payload, a job must be ok by the registry. It shows the plan and asks first,
+    and saves the originals, so that restore can undo it.
 
     \b
     Example: jobctl edit old.send_email --set-name new.send_email --dry-run
     """
-    if not any(
-        (selection.names, selection.ids, selection.queues, selection.causes, selection.where)
-    ):
-        raise UsageError("Say which jobs to edit: a wire name, --id, --queue, --cause or --where.")
+    names_jobs = selection.names or selection.ids or selection.queues
+    if not (names_jobs or selection.causes or selection.error or selection.where):
+        raise UsageError(
+            "Say which jobs to edit: a wire name, --id, --queue, --cause, --error or --where."
+        )
     if selection.stalled:
         raise UsageError("A stalled job is still claimed. Run requeue --stalled, and then edit it.")
     if set_queue is not None and not set_queue.strip():

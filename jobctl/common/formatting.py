@@ -19,3 +19,8 @@ def format_duration(span: timedelta) -> str:
 def pluralize(number: int, noun: str = "job") -> str:
     """Return a number with its noun: `1 job`, `1,200 jobs`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def format_size(size: int) -> str:
+    """Return a number of bytes as `32 MB`, `1.5 MB` or `100 kB`."""
+    return f"{size / 1e6:,.1f} MB".replace(".0 ", " ") if size >= 1e6 else f"{size / 1e3:.0f} kB"

@@ -67,6 +67,16 @@ def per_second(value: str, name: str) -> float:
     return float(found[1]) / span.total_seconds()
 
 
+def byte_size(value: str, name: str) -> int:
+    """Parse `32MB`, `500 kB` or `1GiB` as bytes."""
+    from pydantic import ByteSize, TypeAdapter  # which is slow to load
+
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(value.strip()))
+    except ValueError:
+        raise UsageError(f"{name}: '{value}' is not a size. Write it like 32MB.") from None
+
+
 def expand_path(text: str) -> Path:
     """Return a path with its `~` expanded."""
     try:

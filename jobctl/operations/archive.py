@@ -18,6 +18,7 @@ from jobctl.operations.jsonl_reader import LineReader
 from jobctl.operations.progress import Progress, unwatched
 
 FORMAT = 1
+FORMAT_WITH_BUNDLES = 2  # its jobs depend on each other, and are restored in their order
 EXPORT = "export"
 SAVED = "saved"  # a job that discard was about to delete
 DELETED = "deleted"  # ids that it then did delete
@@ -97,13 +98,11 @@ def _checked(line: Any, size: int, path: Path) -> dict[str, Any] | None:
             f"{path} is an export. Its jobs stayed in the store and may have run since, so it "
             "cannot be restored. Give an archive that discard or edit wrote."
         )
-    if (
-        kind not in (SAVED, DELETED, ORIGINAL, EDITED, KEPT, RESTORED)
-        or line.get("format") != FORMAT
-    ):
+    kinds = (SAVED, DELETED, ORIGINAL, EDITED, KEPT, RESTORED)
+    if kind not in kinds or line.get("format") not in (FORMAT, FORMAT_WITH_BUNDLES):
         raise UsageError(
-            f"{path} is not an archive of format {FORMAT}. Give one that discard or edit wrote, "
-            "or upgrade jobctl."
+            f"{path} is not an archive of format {FORMAT} or {FORMAT_WITH_BUNDLES}. "
+            "Give one that discard or edit wrote, or upgrade jobctl."
         )
     shape = {
         SAVED: journal_and_archive_schemas.SavedLine,

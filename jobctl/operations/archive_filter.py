@@ -12,10 +12,11 @@ from jobctl.model import Call, Job, Record, Selection, Skip, SkipReason, Unreada
 from jobctl.operations.archive import ORIGINAL
 from jobctl.operations.filters import passes_filters
 from jobctl.operations.plan import Plan
+from jobctl.operations.where_filter import passes_where
 
 _FILTERED = (
     *("id", "wire_name", "version", "queue", "state", "native_state"),
-    *("cause", "enqueued_at", "failed_at", "stalled", "record"),
+    *("cause", "error", "enqueued_at", "failed_at", "stalled", "record"),
 )
 _UNREADABLE = "--where cannot read its payload; choose it with --id"
 
@@ -85,7 +86,8 @@ class ArchiveFilter:
         if not self._selection.where:
             return True
         payload = archived_payload(self._store, job.record or {})
-        if isinstance(payload, Unreadable):
+        inner = self.dispatchers.inner(replace(job, body=payload))
+        passes = passes_where(inner.body, self._selection.where)
+        if passes is None:
             self._plan.skip(job.id, job.wire_name, Skip(SkipReason.UNSUPPORTED, _UNREADABLE))
-            return False
-        return passes_filters(self.dispatchers.inner(replace(job, body=payload)), self._selection)
+        return bool(passes)

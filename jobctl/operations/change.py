@@ -19,9 +19,12 @@ from jobctl.model import Action, Edit, Job, SkipReason
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
+from jobctl.operations.shared_journal import SharedJournal
+from jobctl.operations.shared_journal_writer import SharedJournalWriter
 
 STOPPED = "stopped"
 UNCHANGED = "unchanged"
+_MOST_REFUSALS = 5
 _SHORTEST_BATCH, _LONGEST_BATCH = 0.05, 1.5  # in seconds of a --rate
 _NO_RECEIPT = (
     "The store is full, or denies this user the key of a receipt. Without one, only the archive "
@@ -64,11 +67,18 @@ class Outcome:
 
     plan: Plan
     changed: int = 0
+    schedules: int = 0  # of those changed
     skipped: Counter[str] = field(default_factory=Counter)
     bounced: int = 0
     waiting: int = 0  # requeued, and not yet run
     stopped: str | None = None  # why the rest was left
     error: JobctlError | None = None
+    refusals: dict[str, str] = field(
+        default_factory=dict
+    )  # the store's reasons, each with a job id
+    run: str | None = None  # its id, once it is in the journal
+    is_shared: bool = False  # the shared journal has it
+    is_archive_shared: bool = False
 
     @property
     def selected(self) -> int:
@@ -96,6 +106,7 @@ def make_change(
     if store.traits.refuses_writes and not dry_run:
         raise JobctlError(f"Nothing was changed. {store.traits.refuses_writes}")
     journal = Journal(journal_file, store.source, change.action, note)
+    writer = SharedJournalWriter(SharedJournal(store), journal, operator.tell)
     with operator.progress("Planning") as progress:
         plan = change.plan(store, journal, progress)
     for text in filter(None, [store.traits.refuses_writes, journal.file.warning]):
@@ -104,8 +115,10 @@ def make_change(
     if not operator.agrees_to(plan):
         outcome.skipped["declined"] = plan.size
     elif dry_run:
-        outcome.changed = plan.size
+        outcome.changed, outcome.schedules = plan.size, plan.schedules
     elif plan.size:
+        if plan.changes:
+            journal.about["changes"] = plan.changes
         with (
             closing(journal),
             _interruption() as interrupt,
@@ -119,6 +132,9 @@ def make_change(
                 outcome.stopped = str(stop)
             except JobctlError as error:
                 outcome.error = error
+            writer.finish(plan.archive)
+        outcome.run = journal.run if journal.has_begun else None
+        outcome.is_shared, outcome.is_archive_shared = writer.has_run, writer.has_archive
         if rest := outcome.selected - outcome.changed - outcome.skipped.total():
             outcome.skipped[STOPPED] += rest
     return outcome
@@ -136,6 +152,7 @@ def change_queue(
     """Pause or resume a queue, and journal that. Return False if it already was so."""
     action = "pause" if is_paused else "resume"
     with closing(Journal(journal_file, store.source, action, note)) as journal:
+        writer = SharedJournalWriter(SharedJournal(store), journal, tell)
         journal.write_queue_intent(queue)
         try:
             has_changed = store.set_paused(queue, is_paused)
@@ -146,6 +163,7 @@ def change_queue(
             journal.write_outcome([queue], {})
         else:
             journal.write_outcome([], {queue: UNCHANGED})
+        writer.finish(None)
     return has_changed
 
 
@@ -175,7 +193,7 @@ class ChangeRun:
 
     def begin(self, jobs: Sequence[Job], archive: Path | None) -> None:
         """Open a batch's receipts, and journal its intent."""
-        self.journal.write_intent(jobs, archive, self._open_receipts(jobs))
+        self.journal.write_intent(jobs, archive, self.open_receipts(jobs))
 
     def finish(self, jobs: Sequence[Job], left: Mapping[str, SkipReason]) -> list[Job]:
         """Change the jobs of the batch that was begun, and journal the outcome."""
@@ -194,16 +212,27 @@ class ChangeRun:
             raise
         changed = [job for job in jobs if job.id not in skipped]
         self.outcome.changed += len(changed)
+        self.outcome.schedules += sum(job.is_schedule for job in changed)
         self.outcome.skipped.update(skipped.values())
         self.journal.write_outcome([job.id for job in changed], skipped)
+        self._explain([job for job in jobs if skipped.get(job.id) is SkipReason.UNSUPPORTED])
         self.progress(len(jobs))
         return changed
+
+    def _explain(self, refused: Sequence[Job]) -> None:
+        """Ask the store why it refused jobs that the plan had taken, and keep a few reasons."""
+        if refused and len(self.outcome.refusals) < _MOST_REFUSALS:
+            for job_id, skip in self.store.preview(
+                refused[:_MOST_REFUSALS], self.edit
+            ).skips.items():
+                if skip.detail:
+                    self.outcome.refusals.setdefault(skip.detail, job_id)
 
     @property
     def _mark(self) -> Mark:
         return Mark.DISCARDED if self.edit.to is Action.DELETE else Mark.RESTORED
 
-    def _open_receipts(self, jobs: Sequence[Job]) -> dict[str, str]:
+    def open_receipts(self, jobs: Sequence[Job]) -> dict[str, str]:
         """Open the receipts of `jobs`, and return the id of each that the store keeps, by name."""
         names = {job.receipt.name for job in jobs if job.receipt}
         for name in names - self._receipt_ids.keys():

@@ -1,8 +1,8 @@
-"""Answers `history`: reads past changes back from the journal."""
+"""Answers `history`: reads past changes back from the local journal."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -10,25 +10,39 @@ from jobctl.common.disk_collections import Pending
 from jobctl.common.name_patterns import matching
 from jobctl.errors import JobctlError
 from jobctl.model import Selection
-from jobctl.operations.journal import DONE, JournalFile, Line
+from jobctl.operations.filters import passes_error
+from jobctl.operations.journal import UNKNOWN, JournalFile, Line, outcome_of
 
-UNKNOWN = "unknown"
 _MOST_RUNS = 250_000  # which take about 400 MB
-_OF_A_RUN = ("run", "at", "who", "action", "store", "archive")
+_OF_A_RUN = ("run", "at", "who", "action", "store", "archive", "note")
 
 
 @dataclass
 class PastRun:
-    """A summary of one command that changed jobs."""
+    """A summary of one command that changed jobs, or a queue."""
 
     run: str
     at: datetime
     who: str
     action: str
     store: dict[str, str]
-    archive: str | None
+    archive: str | None  # a path on the machine of `who`
+    note: str | None
     outcomes: dict[str, int] = field(default_factory=Counter)
     wire_names: list[str | None] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)  # what an edit changed
+    queue: str | None = None  # that was paused or resumed
+    undoes: str | None = None  # a run
+    undone_by: list[str] = field(default_factory=list)  # runs
+    local: bool = True  # this machine's journal has it
+    shared: bool = False  # the shared journal has it
+    archive_shared: bool = False
+
+    @classmethod
+    def from_line(cls, line: Mapping[str, Any]) -> "PastRun":
+        """Return the run of an intent, or of a summary in the shared journal, with no jobs yet."""
+        fields: dict[str, Any] = {key: line.get(key) for key in (*_OF_A_RUN, "queue", "undoes")}
+        return cls(**fields, changes=line.get("changes", []))
 
 
 class JournalBatch(NamedTuple):
@@ -52,12 +66,7 @@ def history(file: JournalFile, selection: Selection, limit: int | None) -> Histo
     found: dict[str, PastRun] = {}
     begun, start = set(), 0
     for start, intent, outcome in _batches_backwards(file, selection.since):  # noqa: B007
-        for change in _changes(intent, outcome, selection):
-            run = found.setdefault(change["run"], PastRun(*map(change.__getitem__, _OF_A_RUN)))
-            run.at = change["at"]
-            run.outcomes[change["outcome"]] += 1
-            if change["wire_name"] not in run.wire_names:
-                run.wire_names.append(change["wire_name"])
+        add_batch(found, intent, outcome, selection)
         if len(found) > _MOST_RUNS:
             raise JobctlError(
                 f"{file.path} has over {_MOST_RUNS:,} runs. Narrow them with --since or --limit."
@@ -70,6 +79,42 @@ def history(file: JournalFile, selection: Selection, limit: int | None) -> Histo
     ids = {run.run for run in runs}
     lines = (line for line in file.forwards(start, selection.since) if line["run"] in ids)
     return History(runs, len(found) > len(runs), changes(lines, selection))
+
+
+def add_batch(
+    found: dict[str, PastRun], intent: Line, outcome: Line | None, selection: Selection
+) -> None:
+    """Count what a batch did to the selected jobs, or to a selected queue, in its run."""
+    jobs = list(_changes(intent, outcome, selection))
+    outcomes = [job["outcome"] for job in jobs]
+    if "queue" in intent and _selects_queue(intent, selection):
+        outcomes.append(outcome_of(intent["queue"], outcome) if outcome else UNKNOWN)
+    if not outcomes:
+        return
+    if intent["run"] not in found:
+        found[intent["run"]] = PastRun.from_line(intent)
+    run = found[intent["run"]]
+    run.at = min(run.at, intent["at"])
+    run.outcomes = Counter(run.outcomes) + Counter(outcomes)
+    run.wire_names = list(dict.fromkeys([*run.wire_names, *(job["wire_name"] for job in jobs)]))
+
+
+def is_in_period(at: datetime, selection: Selection) -> bool:
+    return (selection.since or at) <= at <= (selection.until or at)
+
+
+def filters_jobs(selection: Selection) -> bool:
+    """Return whether a selection asks for more than a period."""
+    return replace(selection, since=None, until=None) != Selection()
+
+
+def _selects_queue(intent: Line, selection: Selection) -> bool:
+    """Return whether a change to a queue is selected. No filter on jobs but --queue takes it."""
+    return (
+        is_in_period(intent["at"], selection)
+        and not filters_jobs(replace(selection, queues=frozenset()))
+        and (not selection.queues or intent["queue"] in selection.queues)
+    )
 
 
 def _last(found: dict[str, PastRun], limit: int) -> list[PastRun]:
@@ -117,18 +162,19 @@ def changes(lines: Iterable[Line], selection: Selection) -> Iterator[dict[str, A
 
 def _changes(intent: Line, outcome: Line | None, selection: Selection) -> Iterator[dict[str, Any]]:
     """Yield the selected jobs of one batch, each with its outcome."""
-    if selection.until and intent["at"] > selection.until:
+    if not is_in_period(intent["at"], selection):
         return
-    run, done = {key: intent.get(key) for key in _OF_A_RUN}, DONE.get(intent["action"], "changed")
+    run = {key: intent.get(key) for key in _OF_A_RUN}
     asked = ((selection.ids, "id"), (selection.queues, "queue"), (selection.causes, "cause"))
     for job in intent["jobs"]:
         job["via"] = job["wire_name"] if "inner_name" in job else None
         job["wire_name"] = job.pop("inner_name", job["wire_name"])
         names = [name for name in (job["wire_name"], job["via"]) if name]
         wanted = next((each for each in selection.names if matching(each, names)), None)
-        if selection.admits(wanted, job["version"], job["state"]) and all(
-            not values or job[key] in values for values, key in asked
+        if (
+            selection.admits(wanted, job["version"], job["state"])
+            and all(not values or job[key] in values for values, key in asked)
+            and passes_error(job.get("error"), selection)
         ):
-            job["error"] = job.pop("masked_error")
-            result = outcome["skipped"].get(job["id"], done) if outcome else UNKNOWN
-            yield {**job, **run, "outcome": result}
+            job["error"] = job.pop("masked_error", None)  # the shared journal has none
+            yield {**job, **run, "outcome": outcome_of(job["id"], outcome) if outcome else UNKNOWN}

@@ -5,7 +5,7 @@ import getpass
 import os
 import re
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
@@ -34,6 +34,7 @@ DONE = {
     "pause": "paused",
     "resume": "resumed",
 }
+UNKNOWN = "unknown"  # the outcome of a batch that was cut off, or is still running
 LONGEST_NOTE = 500
 # Runs that share a journal write their lines a little out of order.
 _DISORDER = timedelta(days=1)
@@ -57,9 +58,16 @@ class Journal:
         self.file = JournalFile(path)
         self.store = store
         self.action = action
-        self.note = note
+        # What each intent says of the whole run. docs/formats.md has the keys.
+        self.about: dict[str, object] = {"note": note} if note else {}
+        # Gets each intent and outcome once it is in the file. Returns whether it has shared them.
+        self.share: Callable[[Line], bool] = lambda line: False
+        self._is_shared = False
+        # Gives the shared journal's outcomes of the requeues since about then.
+        self.shared_requeues: Callable[[datetime], Iterable[Line]] = lambda since: ()
         self.run = os.urandom(4).hex()
         self._lines: DurableLines | None = None
+        self.has_begun = False  # the file has a line of this run
         self._batch = 0
         self._at = datetime.now(UTC)
 
@@ -79,8 +87,7 @@ class Journal:
     def _begin_batch(self, content: Mapping[str, object]) -> None:
         self._batch += 1
         self._at = datetime.now(UTC)
-        about = {"note": self.note} if self.note else {}
-        self._write("intent", {**about, **content}, sync=True)
+        self._is_shared = self.share(self._write("intent", {**self.about, **content}, sync=True))
 
     def before_commit(self, changed: Sequence[str], transaction: Transaction) -> None:
         """Record a SQL transaction of the current batch that is about to be committed."""
@@ -88,8 +95,11 @@ class Journal:
 
     def write_outcome(self, changed: Sequence[str], skipped: Mapping[str, str]) -> None:
         """Record the outcome of the current batch."""
+        content: dict[str, object] = {"changed": changed, "skipped": dict(skipped)}
+        if self._is_shared:
+            content["shared"] = True
         # The next intent syncs this too. Lost in a power cut, it reads as "outcome unknown".
-        self._write("outcome", {"changed": changed, "skipped": dict(skipped)}, sync=False)
+        self.share(self._write("outcome", content, sync=False))
 
     def close(self) -> None:
         if self._lines:
@@ -100,15 +110,18 @@ class Journal:
         return _identity(store) == _identity(self.store)
 
     def requeues_since(self, since: datetime) -> IdCounter:
-        """Count how often each job of this store has been requeued since then."""
-        tally = IdCounter()
+        """Count how often each job of this store has been requeued since then, by anyone."""
+        tally, local_runs = IdCounter(), set()
         for _, line in self.file.backwards(since, intents=False):
-            is_requeue = (line["event"], line["action"]) == ("outcome", "requeue")
-            if is_requeue and self.is_about(line["store"]):
+            if _is_requeue(line) and self.is_about(line["store"]):
+                tally.add(line["changed"])
+                local_runs.add(line["run"])
+        for line in self.shared_requeues(since):
+            if _is_requeue(line) and line["at"] >= since and line["run"] not in local_runs:
                 tally.add(line["changed"])
         return tally
 
-    def _write(self, event: str, content: Mapping[str, object], *, sync: bool) -> None:
+    def _write(self, event: str, content: Mapping[str, object], *, sync: bool) -> Line:
         self._lines = self._lines or DurableLines(self.file.path)
         line = {
             "format": FORMAT,
@@ -122,6 +135,8 @@ class Journal:
             **content,
         }
         self._lines.append(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE), sync=sync)
+        self.has_begun = True
+        return line
 
 
 class JournalFile:
@@ -149,9 +164,12 @@ class JournalFile:
                     yield line
 
     def backwards(
-        self, since: datetime | None, *, intents: bool = True
+        self, since: datetime | None, *, intents: bool = True, containing: str = ""
     ) -> Iterator[tuple[int, Line]]:
-        """Yield each line with its offset, newest first. `intents=False` skips those long lines."""
+        """Yield each line with its offset, newest first.
+
+        To save parsing, `intents=False` skips those long lines, and `containing` any without it.
+        """
         with self._opened() as reader:
             for start, text in reader.backwards():
                 if _is_before(text, since):
@@ -159,7 +177,11 @@ class JournalFile:
                         return
                     continue
                 is_wanted = intents or not _KNOWN_INTENT.match(text)
-                if is_wanted and (line := self._parse(reader, text)):
+                if (
+                    is_wanted
+                    and containing.encode() in text
+                    and (line := self._parse(reader, text))
+                ):
                     yield start, line
 
     @contextmanager
@@ -192,6 +214,15 @@ class JournalFile:
         if (not shape or action not in DONE) and len(self._unknown_kinds) < _MAX_UNKNOWN_KINDS:
             self._unknown_kinds.add(f"{action} {event}"[:50])
         return journal_and_archive_schemas.checked(line, shape) if shape else None
+
+
+def outcome_of(subject: str, outcome: Line) -> str:
+    """Return what a batch did to a job or a queue: a word such as `requeued`, or why it did not."""
+    return str(outcome["skipped"].get(subject, DONE.get(outcome["action"], "changed")))
+
+
+def _is_requeue(line: Line) -> bool:
+    return (line["event"], line["action"]) == ("outcome", "requeue")
 
 
 def _is_before(text: bytes, since: datetime | None) -> bool:

@@ -19,7 +19,7 @@ from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
 from jobctl.operations.requeue_plan import TRIES_A_DAY, RequeuePlanner
-from jobctl.operations.unserved_queues import nobody_reads, queue_coverage
+from jobctl.operations.unserved_queues import how_to_resume, is_paused, paused_queues, waiting_notes
 from jobctl.operations.wait_for_workers import OldWorkerWatch
 
 _WATCH_EVERY = 0.5  # seconds
@@ -71,8 +71,8 @@ class Requeue:
                 plan.notes.append(f"Each job gets {runs}.")
             plan.notes += preconditions.caveats
             workers = preconditions.deployed if self.conditions.force else preconditions.asked
-            if unserved := queue_coverage(workers.fleet, plan.queues).unserved:
-                plan.note(f"{nobody_reads(unserved)} Its jobs will wait until one does.")
+            for text in waiting_notes(store, workers.fleet, plan.queues):
+                plan.note(text)
         return plan
 
     def carry_out(self, run: ChangeRun) -> None:
@@ -126,10 +126,12 @@ def _await_canaries(run: ChangeRun, canaries: list[Job], limit: timedelta) -> No
         if not passes_left:
             return
         if states and time.monotonic() >= deadline:
+            advice = "Check that one serves the queue, or raise --canary-wait."
+            if paused := paused_queues(run.store, {job.queue for job in canaries}):
+                advice = f"{is_paused(paused)} {how_to_resume(run.store.traits, paused[0])}"
             raise Stop(
                 f"Workers did not finish {pluralize(len(states), 'canary job')} in "
-                f"{format_duration(limit)}. Check that one serves the queue, "
-                "or raise --canary-wait."
+                f"{format_duration(limit)}. {advice}"
             )
         run.pause(0.2)
 

@@ -14,6 +14,7 @@ from jobctl.backends.store import Store
 from jobctl.common.batches import BATCH, job_batches
 from jobctl.common.disk_collections import IdCounter
 from jobctl.common.formatting import pluralize
+from jobctl.common.redaction import redact
 from jobctl.errors import JobctlError, UsageError
 from jobctl.model import (
     PARKED,
@@ -44,8 +45,11 @@ from jobctl.operations.journal_and_archive_schemas import JobShape
 from jobctl.operations.jsonl_writer import DurableLines
 from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
-from jobctl.operations.restore_discard import DiscardEvidence, DiscardStatus
+from jobctl.operations.restore_claim import RestoreClaim
+from jobctl.operations.restore_discard import Claims, DiscardEvidence, DiscardStatus
 from jobctl.operations.restore_edit import plan_undo
+from jobctl.operations.restore_source import ArchiveSource
+from jobctl.operations.shared_journal import SharedJournal
 from jobctl.operations.wait_for_workers import OldWorkerWatch
 from jobctl.registry.checker import Checker
 
@@ -61,6 +65,10 @@ _DOUBTS = {
     DiscardStatus.NOT_IN_JOURNAL: (
         "it was in flight, and this journal lacks its discard, so another copy of the archive may "
         "have been restored; if not, --force restores it"
+    ),
+    DiscardStatus.NO_LONGER_SHARED: (
+        "it was in flight, and the shared journal no longer has its discard, so someone else may "
+        "have restored it; if not, --force restores it"
     ),
     DiscardStatus.NOT_IN_RECEIPT: (
         "the store has lost its discard, as after a failover, so it may be there, or have run "
@@ -93,7 +101,7 @@ def sole_restore(archive: Path, journal: Path) -> Iterator[bool]:
 class Restore:
     """The change that puts back the jobs of an archive, as they were saved."""
 
-    path: Path
+    source: ArchiveSource
     is_alone: bool  # from `sole_restore`
     force: bool = False
     selection: Selection = field(default_factory=Selection)
@@ -102,6 +110,8 @@ class Restore:
     load_code: Callable[[], Checker | None] = lambda: None
     edit: Edit = RESTORE
     _old_workers: OldWorkerWatch | None = None  # set by `plan`
+    _other_address: dict[str, str] | None = None  # of the store, where the archive gives one
+    _claim: RestoreClaim | None = None  # likewise, where there is a shared journal
     action = "restore"
 
     def plan(self, store: Store, journal: Journal, progress: Progress) -> Plan:
@@ -109,6 +119,20 @@ class Restore:
         marks = {kind: IdCounter() for kind in (DELETED, EDITED, KEPT, RESTORED)}
         if not (first := self._read_marks(journal, marks, plan)):
             return plan
+        run = self.source.run or first.get("run")
+        if run:
+            journal.about["undoes"] = run
+        self._claim = self._read_claim(store, run or _derived_receipt_name(first), plan)
+        # A store that has the run in its own shared journal is the same one, at any address.
+        is_same_store = bool(self.source.run and self._claim and self._claim.is_complete)
+        if self._other_address and not (self.force or is_same_store):
+            raise UsageError(
+                f"The archive came from {self._other_address['url']}, namespace "
+                f"'{self._other_address['namespace']}'. "
+                "If this is the same queue at another address, add --force."
+            )
+        if self.source.is_shared:
+            plan.note(f"The archive is the shared journal's, of {run} by {self.source.made_by}.")
         batches = self._unrestored(first, marks, ArchiveFilter(store, self.selection, plan), plan)
         if first["kind"] == ORIGINAL:
             self.edit = Edit(Action.REPLACE, is_forced=self.force)
@@ -116,7 +140,9 @@ class Restore:
             self._old_workers = plan_undo(store, batches, self.edit, conditions, plan, progress)
             return plan
         self.edit = Edit(Action.RESTORE, is_forced=self.force)
-        evidence = DiscardEvidence(store.receipts, journal, self.path, first, marks[DELETED])
+        evidence = DiscardEvidence(
+            store.receipts, journal, self.path, first, marks[DELETED], self._claims(store)
+        )
         preconditions = Preconditions(store, self.conditions, plan, needs_verdicts=False)
         for jobs in self._discarded(batches, evidence, plan):
             # A job that goes back in flight must not reach a worker that would throw it away.
@@ -128,8 +154,35 @@ class Restore:
             plan.take(plan.preview(store, passing, self.edit))
             progress(len(jobs))
         self._old_workers = preconditions.watch()
-        plan.needs_consent = bool(plan.in_flight)
+        plan.needs_consent = bool(plan.in_flight or plan.schedules or self.source.is_shared)
         return plan
+
+    @property
+    def path(self) -> Path:
+        return self.source.path
+
+    def _read_claim(self, store: Store, run: str, plan: Plan) -> RestoreClaim | None:
+        """Return the shared journal's record of the run's restores, or None if there is none."""
+        shared = SharedJournal(store)
+        try:
+            return RestoreClaim(shared, run) if shared.limits else None
+        except JobctlError as error:
+            plan.note(self._without_claim(error))
+            return None
+
+    def _without_claim(self, error: JobctlError) -> str:
+        """Refuse to go on without a claim on the run. With --force, return a warning instead."""
+        problem = f"The run cannot be claimed in the shared journal. {redact(str(error))}"
+        if not self.force:
+            raise JobctlError(
+                f"{problem} If nobody else has restored it or will, add --force."
+            ) from None
+        return f"{problem} Tell the others that you have restored it."
+
+    def _claims(self, store: Store) -> Claims:
+        if not (self._claim and self._claim.is_complete):
+            return Claims.UNKNOWN
+        return Claims.EXACT if store.shared_journal.joins_transactions else Claims.AFTER_EACH_BATCH
 
     def _read_marks(
         self, journal: Journal, marks: dict[str, IdCounter], plan: Plan
@@ -147,7 +200,9 @@ class Restore:
                 marks[line["kind"]].add(line["ids"])
             else:
                 first = first or line
-                _require_same_store(line["store"], journal, self.force)
+                _require_same_system(line["store"], journal)
+                if not journal.is_about(line["store"]):
+                    self._other_address = line["store"]
                 if line["kind"] == SAVED and line["state"] not in PARKED and not self.is_alone:
                     raise JobctlError("Another restore is running. Run this one once it has ended.")
         if first is None and plan.skipped:
@@ -168,6 +223,8 @@ class Restore:
             by_id = {job.id: job for job in batch}
             ids = seen.fresh(list(by_id))
             kept, restored = marks[KEPT].counts(ids), marks[RESTORED].counts(ids)
+            if self._claim:
+                restored |= self._claim.restored.counts(ids)
             for job_id in restored.keys() - kept.keys():
                 plan.skip(job_id, by_id[job_id].wire_name, Skip(SkipReason.RESTORED))
             yield [by_id[each] for each in ids if each not in kept and each not in restored]
@@ -203,25 +260,49 @@ class Restore:
             plan.note(f"In doubt: {', '.join(named)}{more}. Choose among them with --id.")
 
     def carry_out(self, run: ChangeRun) -> None:
-        with closing(DurableLines(self.path)) as archive:
+        storage, claim = run.store.shared_journal, self._take_claim(run)
+        with ExitStack() as stack:
+            archive = stack.enter_context(closing(DurableLines(self.path)))
+            if claim and storage.joins_transactions:
+                run.journal.about["claimed"] = True
+                stack.enter_context(storage.claiming(claim))
             for jobs in run.paced():
                 if self._old_workers:
                     self._old_workers.check()
-                if restored := run.apply(jobs, archive=self.path):
-                    archive.append(mark_line(RESTORED, [job.id for job in restored]))
+                if claim and jobs[0].receipt and not run.open_receipts(jobs):
+                    self._without_claim(JobctlError("The store keeps no receipt for it."))
+                restored = run.apply(jobs, archive=None if self.source.is_shared else self.path)
+                if ids := [job.id for job in restored]:
+                    archive.append(mark_line(RESTORED, ids))
+                if claim and not storage.joins_transactions:
+                    claim = _added_to(claim, ids, run)
+
+    def _take_claim(self, run: ChangeRun) -> RestoreClaim | None:
+        """Return the claim to add the restored jobs to, or None to go on without one."""
+        try:
+            if self._claim:
+                self._claim.take()
+        except JobctlError as error:
+            run.operator.tell(self._without_claim(error))
+            return None
+        return self._claim
 
 
-def _require_same_store(source: dict[str, str], journal: Journal, force: bool) -> None:
-    """Raise UsageError if the archive is of another system or, unless forced, another address."""
+def _added_to(claim: RestoreClaim, ids: list[str], run: ChangeRun) -> RestoreClaim | None:
+    """Add restored jobs to the claim, and return it. If that fails, say so and return None."""
+    try:
+        claim.add(ids)
+    except JobctlError as error:
+        run.operator.tell(f"The shared journal lacks some restored jobs. {redact(str(error))}")
+        return None
+    return claim
+
+
+def _require_same_system(source: dict[str, str], journal: Journal) -> None:
     if source["system"] != journal.store["system"]:
         raise UsageError(
             f"The archive holds {source['system']} jobs, and this store is "
             f"{journal.store['system']}. Check --url."
-        )
-    if not (force or journal.is_about(source)):
-        raise UsageError(
-            f"The archive came from {source['url']}, namespace '{source['namespace']}'. "
-            "If this is the same queue at another address, add --force."
         )
 
 

@@ -28,6 +28,15 @@ class DiscardStatus(Enum):
     RESTORE_CUT_OFF = auto()
     NOT_IN_JOURNAL = auto()
     NOT_IN_RECEIPT = auto()
+    NO_LONGER_SHARED = auto()
+
+
+class Claims(Enum):
+    """How well the shared journal knows which jobs of the discard have been restored."""
+
+    UNKNOWN = auto()  # there is none, or it has not had the run from its start
+    AFTER_EACH_BATCH = auto()  # so it may lack the last batch of a restore that was cut off
+    EXACT = auto()  # each job is claimed in the transaction that restores it
 
 
 class _Fact(Enum):
@@ -45,14 +54,23 @@ class DiscardEvidence:
     """Combines the store's receipt, the journal and the archive's own marks."""
 
     def __init__(
-        self, receipts: Receipts, journal: Journal, archive: Path, first: Line, deleted: IdCounter
+        self,
+        receipts: Receipts,
+        journal: Journal,
+        archive: Path,
+        first: Line,
+        deleted: IdCounter,
+        claims: Claims,
     ) -> None:
         """`first` is the archive's first line, and `deleted` has the ids that it marks so."""
-        self._receipts, self._deleted = receipts, deleted
+        self._receipts, self._deleted, self._claims = receipts, deleted, claims
+        self._was_shared = False
         self._facts: dict[_Fact, IdCounter] = defaultdict(IdCounter)
         for batch in journal_batches(journal.file.forwards(since=first["at"] - _HEAD_START)):
             intent = batch.intent
             is_own = first.get("receipt") in intent.get("receipts", ())
+            if is_own and batch.outcome and batch.outcome.get("shared"):
+                self._was_shared = True
             if intent["at"] < first["at"] and not is_own:
                 continue
             # The archive may have been restored through another address.
@@ -68,7 +86,8 @@ class DiscardEvidence:
             facts[_Fact.DISCARDED].add([keys[each] for each in changed])
         if intent["action"] in ("restore", "requeue"):
             facts[_Fact.REVIVED].add([keys[each] for each in changed])
-        if intent["action"] == "restore":
+        is_settled = intent.get("claimed") and self._claims is Claims.EXACT
+        if intent["action"] == "restore" and not is_settled:
             facts[_Fact.CUT_OFF].add([keys[each] for each in unknown])
         for name, receipt_id in intent.get("receipts", {}).items():
             if intent["action"] == "discard":
@@ -104,11 +123,31 @@ class DiscardEvidence:
         for job, own in zip(jobs, keys, strict=True):
             facts = defaultdict(int, {fact: found[fact].get(own[fact], 0) for fact in found})
             facts[_Fact.DELETED_BY_THIS] += marked.get(job.id, 0)
-            yield _status(job, entries.get(job.id), facts)
+            yield _status(job, entries.get(job.id), facts) or self._status_of_deleted(
+                job, entries.get(job.id), facts
+            )
+
+    def _status_of_deleted(
+        self, job: Job, entry: ReceiptEntry | None, facts: dict[_Fact, int]
+    ) -> DiscardStatus:
+        """Return the status of a job that is known to have been deleted.
+
+        A job in flight needs more proof, since it may have been restored, run and left no trace.
+        """
+        if job.state in PARKED:
+            return DiscardStatus.DISCARDED
+        if not ((entry and entry.is_complete) or self._claims is Claims.EXACT):
+            if not facts[_Fact.DISCARDED]:
+                return DiscardStatus.NOT_IN_JOURNAL
+            if self._was_shared and self._claims is Claims.UNKNOWN:
+                return DiscardStatus.NO_LONGER_SHARED
+        if facts[_Fact.CUT_OFF] > facts[_Fact.COVERED]:
+            return DiscardStatus.RESTORE_CUT_OFF
+        return DiscardStatus.DISCARDED
 
 
-def _status(job: Job, entry: ReceiptEntry | None, facts: dict[_Fact, int]) -> DiscardStatus:
-    """Return what became of a saved job, by its receipt entry and the journal's facts."""
+def _status(job: Job, entry: ReceiptEntry | None, facts: dict[_Fact, int]) -> DiscardStatus | None:
+    """Return what became of a saved job, or None if it was deleted and is not known to be back."""
     mark, is_complete = (entry.mark, entry.is_complete) if entry else (None, False)
     is_unmarked = is_complete and mark is None
     was_deleted = mark or facts[_Fact.DELETED_BY_THIS]
@@ -120,23 +159,7 @@ def _status(job: Job, entry: ReceiptEntry | None, facts: dict[_Fact, int]) -> Di
         return DiscardStatus.NOT_IN_RECEIPT
     if not was_deleted:
         return DiscardStatus.DISCARD_CUT_OFF
-    return _status_of_deleted(job, is_complete, facts)
-
-
-def _status_of_deleted(
-    job: Job, has_complete_receipt: bool, facts: dict[_Fact, int]
-) -> DiscardStatus:
-    """Return the status of a job that is known to have been deleted.
-
-    A job in flight needs more proof, since it may have been restored, run and left no trace.
-    """
-    if job.state in PARKED:
-        return DiscardStatus.DISCARDED
-    if not (has_complete_receipt or facts[_Fact.DISCARDED]):
-        return DiscardStatus.NOT_IN_JOURNAL
-    if facts[_Fact.CUT_OFF] > facts[_Fact.COVERED]:
-        return DiscardStatus.RESTORE_CUT_OFF
-    return DiscardStatus.DISCARDED
+    return None
 
 
 def _keys_by_fact(job: Job, entry: ReceiptEntry | None) -> dict[_Fact, str]:

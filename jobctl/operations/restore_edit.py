@@ -89,7 +89,8 @@ class _UndoPlanner:
         passing = [
             job
             for job in jobs
-            if job.state in PARKED or self._passes(job, *undone[job.id], after.get(job.id))
+            if job.state in PARKED
+            or self._passes(job, originals[job.id], *undone[job.id], after.get(job.id))
         ]
         taken = self._plan.preview(self._store, passing, self._edit)
         for job in taken:
@@ -143,12 +144,16 @@ class _UndoPlanner:
         return after, {part for part, is_different in differs.items() if is_different}
 
     def _passes(
-        self, job: Job, after: Job, parts: set[str], check_result: CheckResult | None
+        self, job: Job, original: Job, after: Job, parts: set[str], check_result: CheckResult | None
     ) -> bool:
+        """Return whether the registry and the workers can take the job in its `after` form."""
+        # A job may always be postponed. One that is brought forward needs workers that can take it.
+        was_due, is_due = original.due_at, original.native["due_at"]
+        is_sooner = "due time" in parts and is_due and (was_due is None or was_due < is_due)
         return self.preconditions.passes(
             after,
             check_result,
-            is_for_workers=bool(parts - {"due time"}),
+            is_for_workers=bool(is_sooner or parts - {"due time"}),
             # A job that is taken out of one worker's memory may go to any other.
             is_delivered=bool(parts & {"wire name", "queue"}) or job.holder is not None,
             name=job.wire_name,

@@ -41,11 +41,14 @@ def examine_server(
     ]
 
 
-def memory_in_use(server: RedisServer, key: bytes) -> float:
-    """Return the share of maxmemory in use, or 0 if none is set or this user may not ask."""
+def memory_in_use(server: RedisServer, key: bytes, *, adding: int = 0) -> float:
+    """Return the share of maxmemory in use, or 0 if none is set or this user may not ask.
+
+    `adding` is a number of bytes that are counted as if they were stored.
+    """
     facts = _memory_info(server, key)
     limit = int(facts.get("maxmemory", 0))
-    return int(facts.get("used-memory", 0)) / limit if limit else 0
+    return (int(facts.get("used-memory", 0)) + adding) / limit if limit else 0
 
 
 def may_evict(server: RedisServer, key: bytes, *, jobs_expire: bool) -> bool | None:
@@ -91,12 +94,16 @@ def _privileges(
         return Finding("privileges", "note", f"Can read, but not requeue: {refusal}.")
     if server.nodes.first.version < (7,):
         return Finding("privileges", "note", "Can read. Only Redis 7 tells if a user can requeue.")
-    try:
-        denied = [text(name) for name in server.script(_DENIED, key, commands)]
-    except Denied:
-        denied = ["EVAL", *commands]
-    if not denied:
+    if not (denied := denied_commands(server, key, commands)):
         return Finding("privileges", "ok", "Can read and requeue.")
     grants = " ".join(f"+{name.lower()}" for name in denied)
     fix = f"To requeue, grant {grants} on the queue's keys."
     return Finding("privileges", "note", "Can read, but not requeue.", fix)
+
+
+def denied_commands(server: RedisServer, key: bytes, commands: Sequence[str]) -> list[str]:
+    """Return the commands that this user may not run on a key in a script. Redis 7 tells."""
+    try:
+        return [text(name) for name in server.script(_DENIED, key, commands)]
+    except Denied:
+        return list(dict.fromkeys(["EVAL", *commands]))

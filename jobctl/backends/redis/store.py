@@ -10,6 +10,7 @@ from jobctl.backends.redis.doctor import examine_server, may_evict, memory_in_us
 from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.backends.redis.receipts import RedisReceipts
 from jobctl.backends.redis.server import RedisServer
+from jobctl.backends.redis.shared_journal import RedisSharedJournal, is_journal_key
 from jobctl.backends.redis.unknown_keys import list_keys, search_keys
 from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.backends.redis.writes import write
@@ -36,6 +37,7 @@ class RedisStore(BaseStore):
         # Some systems put a colon after the namespace, and some take it as the whole prefix.
         prefix = namespace + b":" if key.startswith(namespace + b":") else namespace
         self.receipts = RedisReceipts(server, prefix, key)
+        self.shared_journal = RedisSharedJournal(server, prefix, key)
         if self.redis_guard_records:
             self.guard_records = self.redis_guard_records
 
@@ -65,7 +67,7 @@ class RedisStore(BaseStore):
     def examine(self) -> list[Finding]:
         refusal = self.traits.refuses_writes
         findings = examine_server(self.server, self._key, self._requeue_commands, refusal)
-        return findings + list_keys(self.unknown_keys())
+        return findings + list_keys(self._foreign_keys())
 
     def unknown_keys(self) -> Iterable[bytes]:
         """Return the keys under the system's own prefix that are of no kind which it knows.
@@ -74,8 +76,12 @@ class RedisStore(BaseStore):
         """
         return ()
 
+    def _foreign_keys(self) -> Iterable[bytes]:
+        """Return the unknown keys but for the shared journal's, which name jobs that are gone."""
+        return (key for key in self.unknown_keys() if not is_journal_key(key))
+
     def search_unknown_keys(self, names: frozenset[str]) -> KeySearch:
-        return search_keys(self.server, self.unknown_keys(), names)
+        return search_keys(self.server, self._foreign_keys(), names)
 
     def plan_writes(self, jobs: Sequence[Job], edit: Edit, *, is_preview: bool) -> WritePlan:
         """Decide each job's write or skip, by reading only.

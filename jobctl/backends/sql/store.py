@@ -21,6 +21,7 @@ from jobctl.backends.sql.receipts import SqlReceipts
 from jobctl.backends.sql.recent import newest_ids
 from jobctl.backends.sql.replica_lag import replica_gaps
 from jobctl.backends.sql.row_dumps import dump_rows, insert_rows, update_rows
+from jobctl.backends.sql.shared_journal import SqlSharedJournal
 from jobctl.backends.sql.times import from_unix
 from jobctl.backends.sql.write_plan import WritePlan
 from jobctl.backends.store import Preview, Traits
@@ -39,6 +40,7 @@ from jobctl.model import (
     Record,
     Repair,
     Selection,
+    Skip,
     SkipReason,
     State,
     Verdict,
@@ -69,12 +71,15 @@ class SqlStore(BaseStore):
     """
 
     receipts: SqlReceipts
+    shared_journal: SqlSharedJournal
 
     def __init__(self, db: Database, layout: Layout, traits: Traits) -> None:
         self.db, self.address = db, db.address
         self.layout = layout
         self.traits = traits
         self.receipts = SqlReceipts(db)
+        self.shared_journal = SqlSharedJournal(db, layout.table, traits.system)
+        self._refusals: dict[str, Skip] = {}  # what only a write could find, by job id
         self.id_sql = as_text(db, layout.id)
         # Whether `j` is one of the jobs in the parameter `ids`, which `self.ids` makes.
         self.id_filter = db.among(str(layout.id), "ids")
@@ -309,7 +314,8 @@ class SqlStore(BaseStore):
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
         plan = self.plan_writes(jobs, edit, is_dry_run=True)
-        return Preview(plan.skips, plan.notes)
+        refusals = {job.id: self._refusals[job.id] for job in jobs if job.id in self._refusals}
+        return Preview(plan.skips | refusals, plan.notes)
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Skips:
         """Change the jobs in one transaction, and return the skips.
@@ -324,7 +330,7 @@ class SqlStore(BaseStore):
             part, written = parts.pop(), None
             try:
                 with self.db.writing(self.layout.table.schema):
-                    left = self._write(part, edit)
+                    left = self._write_unclaimed(part, edit)
                     self.receipts.record([job.id for job in part if job.id not in left])
                     written = left
                 skips |= written
@@ -333,6 +339,8 @@ class SqlStore(BaseStore):
                     parts += (part[half:], part[:half])
                 else:
                     skips[part[0].id] = violation.skip
+                    if violation.skip is SkipReason.UNSUPPORTED:
+                        self._refusals[part[0].id] = Skip(violation.skip, str(violation))
             except StoreError as error:
                 if written is not None and isinstance(error, StoreDown):
                     raise  # only a commit that got no answer is in doubt
@@ -340,6 +348,16 @@ class SqlStore(BaseStore):
                 if len(skips) + len(rest) == len(jobs):
                     raise WriteRefused(str(error)) from None
                 return skips | rest
+        return skips
+
+    def _write_unclaimed(self, jobs: Sequence[Job], edit: Edit) -> Skips:
+        """Write the jobs, and in a restore claim them in the shared journal's same transaction."""
+        if not (claim := self.shared_journal.claim):
+            return self._write(jobs, edit)
+        skips = dict.fromkeys(claim.restored_among([job.id for job in jobs]), SkipReason.RESTORED)
+        if rest := [job for job in jobs if job.id not in skips]:
+            skips |= self._write(rest, edit)
+        claim.add([job.id for job in jobs if job.id not in skips])
         return skips
 
     def _write(self, jobs: Sequence[Job], edit: Edit) -> Skips:
@@ -408,16 +426,29 @@ class SqlStore(BaseStore):
         rows = [job.record.get("row") if job.record else None for job in jobs]
         if not all(isinstance(row, dict) and row.keys() >= set(names) for row in rows):
             raise damaged_record()
+        self._require_own_ids(jobs)
         try:
             values = [{name: row[name] for name in names} for row in rows if row]
             update_rows(self.db, layout.table, layout.id, values)
-        except BadValue:
+        except BadValue as error:
+            reason = str(error).removeprefix(self.address.public)
             raise Violation(
-                "A column does not take the new value.", SkipReason.UNSUPPORTED
+                f"a column does not take the new value: the database{reason}",
+                SkipReason.UNSUPPORTED,
             ) from None
         # A trigger can decline an update without an error.
         tokens = dict(self._select(layout.token, self.ids(jobs), layout.joins))
         plan.skip((job.id for job in jobs if tokens.get(job.id) == job.token), SkipReason.PROTECTED)
+
+    def _require_own_ids(self, jobs: Sequence[Job]) -> None:
+        """Refuse a record that has another job's id, since it would be written over that job."""
+        name = self.layout.id.name
+        ids = {job.id: self._row(job.record or {})[name] for job in jobs}
+        # An id that is not stored as its text, such as a blob, is compared with the stored one.
+        if unlike := [job for job in jobs if str(ids[job.id]) != job.id]:
+            stored = self.dump(unlike)
+            if any(self._row(stored.get(job.id, {})).get(name) != ids[job.id] for job in unlike):
+                raise damaged_record()
 
     @staticmethod
     def _row(record: Record) -> Record:
@@ -454,10 +485,14 @@ class SqlStore(BaseStore):
         plan.skip(self._select_ids(jobs), SkipReason.PROTECTED)
 
     def _restore(self, plan: WritePlan) -> None:
-        """Insert the plan's remaining jobs, and check that each is in its archived state."""
+        """Insert the plan's remaining jobs, and check that each has its archived name and state."""
         jobs = plan.remaining
         self.insert({job.id: job.record or {} for job in jobs})
-        states = dict(self._select(self.layout.state, self.ids(jobs)))
+        rows = self._select(f"{self.layout.state}, {self.layout.wire_name}", self.ids(jobs))
+        states = {job_id: state for job_id, state, _ in rows}
+        # The plan showed the archive's word for each job, which its record must bear out.
+        if {(job_id, name) for job_id, _, name in rows} != {(j.id, j.wire_name) for j in jobs}:
+            raise damaged_record()
         stalled = [job for job in jobs if job.state is State.RUNNING]
         if stalled and Repair.TAKE_BACK not in self.traits.repairs:
             raise damaged_record()
@@ -483,7 +518,9 @@ class SqlStore(BaseStore):
         """Insert the records of jobs that are known to be absent, in the open transaction."""
         db, layout = self.db, self.layout
         parts = [(layout.table, [record.get("row") for record in records.values()])]
-        for part, (table, _) in layout.dependents.items():
+        for part, (table, link) in layout.dependents.items():
+            if not all(self._owns_rows(each, part, link) for each in records.values()):
+                raise damaged_record()
             parts.append((table, [row for each in records.values() for row in each.get(part, ())]))
         for table, rows in parts:
             if not all(row and isinstance(row, dict) for row in rows):
@@ -492,6 +529,13 @@ class SqlStore(BaseStore):
                 insert_rows(db, table, cast("list[Record]", rows))
             except BadValue:
                 raise damaged_record() from None
+
+    def _owns_rows(self, record: Record, part: str, link: str) -> bool:
+        """Return whether each row in a part of a record belongs to the record's own job."""
+        own_id, rows = self._row(record).get(self.layout.id.name), record.get(part, [])
+        return isinstance(rows, list) and all(
+            isinstance(row, dict) and str(row.get(link)) == str(own_id) for row in rows
+        )
 
 
 def _is_same_stage(number: int | None, seen: State) -> bool:
