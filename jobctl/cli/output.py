@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from jobctl.operations.progress import Progress
 
-_COLOURS = {
+COLOURS = {
     **dict.fromkeys(("ok", "requeued", "restored", "live"), "green"),
     **dict.fromkeys(("lossy", "unchecked", "failed", "note", "unknown"), "yellow"),
     **dict.fromkeys(("quarantined", "dead", "problem", "silent", "stalled"), "red"),
@@ -87,7 +87,9 @@ def fits(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> bool:
 
 
 def _widths(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> list[int]:
-    return [max(len(_cell(each)) for each in column) for column in zip(headers, *rows, strict=True)]
+    return [
+        max(len(cell_text(each)) for each in column) for column in zip(headers, *rows, strict=True)
+    ]
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
@@ -105,7 +107,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
             no_wrap=width <= (_width() // 2 if header == "ID" else _SHORT_CELL),
         )
     for row in rows:
-        grid.add_row(*(Text(text, _COLOURS.get(text, "")) for text in map(_cell, row)))
+        grid.add_row(*(Text(text, COLOURS.get(text, "")) for text in map(cell_text, row)))
     return grid
 
 
@@ -126,7 +128,7 @@ def print_columns(columns: Mapping[str, Sequence[object]], *, spare: Sequence[st
     print_table(list(kept), zip(*kept.values(), strict=True))
 
 
-def _cell(value: object) -> str:
+def cell_text(value: object) -> str:
     if isinstance(value, datetime):
         return relative(value)
     if value is None:

@@ -195,7 +195,7 @@ def _replace(keys: Keys, job: Job) -> Write:
     record = job.record or {}
     queue, part, redis_id = address = address_in(record)
     if address != location_of(job).address:
-        checks, removal, entry, _ = _remove(keys, job)
+        checks, removal, entry, *_ = _remove(keys, job)
         commands = [*_store_commands(keys, record), *removal]
         return Write([_absent(keys, *address), *checks], commands, entry)
     checks = _unchanged(keys, job)
