@@ -18,6 +18,7 @@ from jobctl.operations.decode import Report, VerdictGroup, filter_warnings, open
 from jobctl.operations.decode import decode as decode_store
 from jobctl.operations.drain_model import SCHEDULES, UNSEEN, Terms
 from jobctl.operations.renames import renames_of
+from jobctl.operations.typo_suggestions import other_state_hints, parked_in_other_states
 
 _SHOWN = 50
 
@@ -57,9 +58,14 @@ def decode(
     ]
     doubts += filter_warnings(session.store, checkers[0], selection, reports[0])
     code = _exit_code(blocking, doubts)
+    hints = []
+    if not reports[0].matched:
+        hints = other_state_hints(parked_in_other_states(session.store, selection))
     renames = renames_of(session.store, checkers[0], reports[0].missing_names, selection=selection)
     if printer.wants_json:
-        document = _document(reports[0]) | {"caveats": [*checkers[0].caveats, *unseen, *doubts]}
+        document = _document(reports[0]) | {
+            "caveats": [*checkers[0].caveats, *unseen, *doubts, *hints]
+        }
         document["unreadable"] = reports[0].unreadable.count
         document["renames"] = renames
         printer.json(document | ({"rollback": _document(reports[1])} if rollback else {}))
@@ -75,6 +81,8 @@ def decode(
         output.say(f"Cannot tell. {doubt}", "yellow")
     for text in unseen:
         output.say(f"Not seen: {text}", "dim")
+    for hint in hints:
+        output.note(hint)
     printer.caveats()
     if len(renames) > 1 or (renames and not any(each.repair for each in blocking[0])):
         print_renames(printer, renames, selection)

@@ -15,6 +15,7 @@ from jobctl.model import Selection
 from jobctl.operations import archive as archives
 from jobctl.operations.filters import UnreadablePayloads
 from jobctl.operations.jsonl_writer import DurableLines
+from jobctl.operations.typo_suggestions import state_and_error_hints
 
 
 @reads_finished
@@ -48,6 +49,7 @@ def export(
         printer.json({"exported": total, "file": str(path), "unreadable": unreadable.count})
     else:
         output.note(f"Exported {pluralize(total)}{f' to {path}' if path else ''}.")
-        for doubt in unreadable.doubts:
-            output.note(doubt)
+        hints = [] if total else state_and_error_hints(store, selection)
+        for text in (*unreadable.doubts, *hints):
+            output.note(text)
     return unreadable.exit_code

@@ -8,10 +8,12 @@ from jobctl.backends.gaps import Answer
 from jobctl.backends.store import Store
 from jobctl.cli import output
 from jobctl.cli.command_builder import reads_finished
+from jobctl.cli.job_table import print_jobs
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
 from jobctl.cli.status import unrouted_notes
 from jobctl.common.formatting import pluralize
+from jobctl.common.program import program
 from jobctl.common.redaction import redact
 from jobctl.config.session import Session
 from jobctl.errors import JobctlError, UsageError
@@ -19,7 +21,12 @@ from jobctl.model import Selection, State, Verdict
 from jobctl.operations.check_metrics import RECENT
 from jobctl.operations.filters import gaps_in, select_dropped, unrouted, unseen_stalls
 from jobctl.operations.listing import CauseGroup, Listing, list_jobs
-from jobctl.operations.typo_suggestions import empty_result_hints
+from jobctl.operations.typo_suggestions import (
+    empty_result_hints,
+    other_state_hints,
+    parked_in_other_states,
+    unmatched_error,
+)
 
 _ROWS = 50
 _GROUPS = 20
@@ -65,7 +72,9 @@ def _list(
     """List the selected jobs, or those in the `only` state, and return the exit code."""
     if only:
         if only not in selection.states:
-            raise UsageError(f"This lists {only} jobs. For other states: jobctl list --state STATE")
+            raise UsageError(
+                f"This lists {only} jobs. For other states: {program()} list --state STATE"
+            )
         selection = replace(selection, states=frozenset({only}))
         if gaps := gaps_in(session.store, Answer.PARKED_LIST):
             raise JobctlError(str(gaps[0]))
@@ -80,7 +89,7 @@ def _list(
         )
     remedy = " ".join(map(str, gaps_in(session.store, Answer.CAUSES)))
     is_empty = not (listing.listed.total or listing.unexplained.total)
-    notes = empty_result_hints(session.store, None, selection) if is_empty else []
+    notes, other_state = _hints(session.store, selection) if is_empty else ([], None)
     notes += unseen_stalls(session.store, selection) + listing.unreadable.doubts
     if only is State.QUARANTINED:
         notes += unrouted_notes(unrouted(session.store, selection))
@@ -110,8 +119,19 @@ def _list(
     for text in notes:
         output.note(text)
     printer.caveats()
-    _print_next(printer, selection, listing, jobs)
+    if other_state:
+        printer.next_step("list", "--state", other_state, filters=selection)
+    else:
+        _print_next(printer, selection, listing, jobs)
     return listing.unreadable.exit_code
+
+
+def _hints(store: Store, selection: Selection) -> tuple[list[str], State | None]:
+    """Return hints on why a list is empty, and the state to list instead, if there is one."""
+    hints = empty_result_hints(store, None, selection)
+    if elsewhere := parked_in_other_states(store, selection):
+        return hints + other_state_hints(elsewhere), elsewhere.most_common(1)[0][0]
+    return hints + unmatched_error(store, selection), None
 
 
 def _dropped_notes(store: Store, selection: Selection) -> list[str]:
@@ -149,7 +169,7 @@ def print_groups(groups: Sequence[CauseGroup], *, with_state: bool = False) -> N
         output.say()
     for group in groups[:_GROUPS]:
         labels = [group.state if with_state or not group.reason else None, group.reason]
-        heading = [group.cause or "-" * 8, pluralize(group.count), output.name_of(group.wire_name)]
+        heading = [group.cause or " " * 8, pluralize(group.count), output.name_of(group.wire_name)]
         output.say("  ".join([*heading, ": ".join(filter(None, labels))]), wrap=False)
         if group.error:
             output.say(f"{'':10}{group.error}", "dim")
@@ -163,26 +183,10 @@ def print_groups(groups: Sequence[CauseGroup], *, with_state: bool = False) -> N
 def _print_jobs(jobs: Sequence[Mapping[str, Any]], total: int, *, with_state: bool) -> None:
     if not jobs:
         return
-    columns: dict[str, list[object]] = {
-        "ID": [job["id"] for job in jobs],
-        "WIRE NAME": [output.name_of(job["wire_name"]) for job in jobs],
-        "V": [str(job["version"] or "?") for job in jobs],
-        "STATE": [_state_of(job) for job in jobs if with_state],
-        "QUEUE": [job["queue"] for job in jobs],
-        "CAUSE": [job["cause"] or job["reason"] for job in jobs],
-        "WHEN": [job["failed_at"] or job["due_at"] or job["enqueued_at"] for job in jobs],
-        "VERDICT": [job.get("verdict") for job in jobs],
-    }
     output.say()
-    # An id that wraps cannot be copied, so a narrow screen loses other columns first.
-    output.print_columns(columns, spare=("QUEUE", "WHEN", "CAUSE", "V"))
+    print_jobs(jobs, with_state=with_state)
     if total > len(jobs):
         output.say(f"... and {total - len(jobs):,} more. Use --limit N, or --json for all.")
-
-
-def _state_of(job: Mapping[str, Any]) -> str:
-    """Return a job's state for the table, where `stalled` and `stuck` take its place."""
-    return next((word for word in ("stalled", "stuck") if job[word]), str(job["state"]))
 
 
 def _print_next(

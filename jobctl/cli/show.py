@@ -11,6 +11,7 @@ from jobctl.cli import output
 from jobctl.cli.command_builder import wire_name
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
+from jobctl.common.program import program
 from jobctl.config.session import Session
 from jobctl.errors import NotFound
 from jobctl.model import PARKED, Verdict
@@ -27,14 +28,18 @@ def show(
     ],
     payload: Annotated[bool, flag("--payload", None, "Show the payload's values too.")] = False,
 ) -> int:
-    """The error is shown whole, and may quote values.
+    """A finished job is found too, while the store keeps it. The error and the log are shown whole,
+    and may quote values.
 
     \b
     Example: jobctl show 1042 --payload
     """
     found = find_job(session.store, session.checker, wire_name(job_id.strip()))
     if not found:
-        raise NotFound(f"The store keeps no job with the id {job_id}. `jobctl list` shows the ids.")
+        raise NotFound(
+            f"The store keeps no job with the id {job_id}. It may have finished and been deleted. "
+            f"`{program()} list` shows the ids."
+        )
     job, check_result = found
     document = whole_job_document(job, check_result, session.store.describe(job), payload=payload)
     if job.expires_at:
@@ -97,7 +102,9 @@ def _print_block(key: str, value: Any) -> None:
         rows = ([event.get(name) for name in headers] for event in value)
         output.print_table([name.upper() for name in headers], rows)
         return
+    if key == "log":
+        value = "\n".join(map(str, value))
     is_text = isinstance(value, str) and key != "payload"
     text = value if is_text else output.json_text(value, orjson.OPT_INDENT_2)
-    for line in text.split("\n"):
+    for line in text.rstrip("\n").split("\n"):
         output.say(f"  {line}", wrap=False)

@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from jobctl.backends.gaps import Answer, Gap, Unseen
 from jobctl.backends.store import Store
+from jobctl.common.program import program
 from jobctl.model import OK, CheckResult, Job, Selection, State, Verdict
 from jobctl.operations import suggested_repairs
 from jobctl.operations.drain_model import SCHEDULES, UNSEEN, Terms
@@ -202,5 +203,5 @@ def filter_warnings(
     found = [*mistyped(store, checker, selection, report.matched), *report.unreadable.doubts]
     flags = {"--id": selection.ids, "--cause": selection.causes, "--error": selection.error}
     if (given := " and ".join(flag for flag in flags if flags[flag])) and not report.matched:
-        found.append(f"No job matches {given}. `jobctl list` shows the jobs that are there.")
+        found.append(f"No job matches {given}. `{program()} list` shows the jobs that are there.")
     return found

@@ -12,6 +12,7 @@ from jobctl.backends.store import Store
 from jobctl.common.batches import job_batches
 from jobctl.common.formatting import pluralize
 from jobctl.common.name_patterns import is_pattern, matching
+from jobctl.common.program import program
 from jobctl.errors import JobctlError
 from jobctl.model import (
     UNFINISHED,
@@ -230,7 +231,9 @@ def unseen_stalls(store: Store, selection: Selection) -> list[str]:
     """Return a warning if --stalled may miss jobs in this store, or else an empty list."""
     if not selection.stalled or selection.ids or sees_stalls(store):
         return []
-    return ["This store does not show every stalled job. Look with: jobctl list --state running"]
+    return [
+        f"This store does not show every stalled job. Look with: {program()} list --state running"
+    ]
 
 
 def _needs_details(selection: Selection) -> bool:

@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from jobctl.backends.store import Store
@@ -131,13 +131,9 @@ def find_job(
 ) -> tuple[Job, CheckResult | None] | None:
     """Return a job and its verdict, found by its id or by a prefix that no other id has.
 
-    A finished job is found only by its whole id, since there may be millions.
+    A finished job is not found by a prefix, since there may be millions.
     """
-    wanted = Selection(ids=frozenset({job_id}))
-    jobs = list(islice(select_jobs(store, wanted), 1))
-    if not jobs:
-        finished = replace(wanted, states=frozenset({State.FINISHED}))
-        jobs = list(islice(select_jobs(store, finished), 1))
+    jobs = _first_with_id(store, job_id) or _with_id_in_a_queue(store, job_id)
     if not jobs and len(job_id) >= _SHORTEST_PREFIX:
         # The start of a serial number is another job's whole id.
         others = (job for job in select_jobs(store, Selection()) if not job.id.isdecimal())
@@ -148,6 +144,23 @@ def find_job(
             f"Both {jobs[0].id} and {jobs[1].id} start with {job_id}. Give more of it."
         )
     return (jobs[0], next(iter(_check_results(store, checker, jobs)))) if jobs else None
+
+
+def _first_with_id(store: Store, job_id: str) -> list[Job]:
+    """Return the job that has this id, as a list of one, or an empty list."""
+    wanted = Selection(ids=frozenset({job_id}))
+    finished = replace(wanted, states=frozenset({State.FINISHED}))
+    return list(islice(chain(select_jobs(store, wanted), select_jobs(store, finished)), 1))
+
+
+def _with_id_in_a_queue(store: Store, own_id: str) -> list[Job]:
+    """Return the job whose id is `QUEUE:own_id`, as where each queue numbers its own jobs."""
+    ids = frozenset(f"{queue.name}:{own_id}" for queue in store.queues())
+    jobs = list(select_jobs(store, Selection(ids=ids, states=frozenset(State)))) if ids else []
+    if len(jobs) > 1:
+        found = ", ".join(sorted(job.id for job in jobs))
+        raise UsageError(f"Several queues have a job {own_id}. Give one of: {found}")
+    return jobs
 
 
 def _check_results(

@@ -12,6 +12,7 @@ from jobctl.backends.counting import count_nameless
 from jobctl.backends.store import Store
 from jobctl.common.formatting import pluralize
 from jobctl.common.name_patterns import is_pattern, matching
+from jobctl.common.program import program
 from jobctl.model import PARKED, Count, Job, Selection, State, Verdict
 from jobctl.operations.filters import select_counts, select_jobs, select_schedules
 from jobctl.operations.verdicts import check_jobs
@@ -89,7 +90,9 @@ def empty_result_hints(store: Store, checker: Checker | None, selection: Selecti
     number = count_nameless(store.counts(selection), selection.states) if selection.names else 0
     hints = list(mistyped(store, checker, selection))
     if number:
-        hints.append(f"The name of {pluralize(number)} cannot be read. `jobctl list` shows them.")
+        hints.append(
+            f"The name of {pluralize(number)} cannot be read. `{program()} list` shows them."
+        )
     return hints
 
 
@@ -125,7 +128,7 @@ def unmatched_error(store: Store, selection: Selection) -> list[str]:
         if job.error:
             return [
                 "The text of --error is in none of these jobs' errors. Lists mask an error's "
-                "values, so copy the text from `jobctl show ID`."
+                f"values, so copy the text from `{program()} show ID`."
             ]
         has_unexplained |= job.state in PARKED
     if has_unexplained:
