@@ -10,6 +10,7 @@ from typer import Argument
 
 from jobctl.cli import output
 from jobctl.cli.printer import Printer
+from jobctl.cli.top import has_textual, with_textual
 from jobctl.common.option_values import expand_path
 from jobctl.demo import make_demo
 from jobctl.errors import JobctlError
@@ -65,4 +66,7 @@ def demo(
     steps = (f"jobctl {words}" for words in commands)
     for line in (*unset, f"cd {shlex.quote(str(path))}", *steps):
         output.say(f"  {line}", wrap=False)
+    output.say()
+    output.say("Or, in that folder, watch it all live:", "bold")
+    output.say(f"  {'jobctl top' if has_textual() else with_textual('jobctl')}", wrap=False)
     return 0

@@ -29,8 +29,11 @@ OLDEST_PYTHON, NEWEST_PYTHON = "3.11", "3.14"
 CORE = "core"  # the quick tests that are about no one system
 _FOLDERS = ("systems", "guards", "differential", "django", "registry")
 _CORE_FOLDERS = ("cli", "registry", "formats", "guards", "connections")
-# Linters are not needed, hiredis is optional, and a row chooses the rest for itself.
-_NOT_TOOLS = {"import-linter", "mypy", "ruff", "types-python-dateutil", "uv", "hiredis", *RELEASES}
+# Linters are not needed, hiredis and Textual are optional, and a row chooses the rest for itself.
+_NOT_TOOLS = {
+    *("import-linter", "mypy", "ruff", "types-python-dateutil", "uv"),
+    *("hiredis", "textual", *RELEASES),
+}
 
 
 @dataclass(frozen=True)
