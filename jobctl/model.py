@@ -338,6 +338,14 @@ class Schedule:
         return own == copy
 
 
+def schedule_job(schedule: Schedule, job_id: str, native: Any, token: str = "") -> Job:
+    """Return the Job that stands for a stored schedule. No job of the store may have `job_id`."""
+    name, version, queue = schedule.wire_name, schedule.version, schedule.queue
+    job = Job(job_id, name, version, queue, State.SCHEDULED, SCHEDULE, schedule.body)
+    job.due_at, job.token, job.native = schedule.next_at, token, native
+    return job
+
+
 @dataclass(slots=True)
 class Count:
     """How many jobs share a wire name, version, state and queue."""
@@ -412,6 +420,15 @@ class Dropped(NamedTuple):
     wire_name: str | None
     number: int
     last_at: datetime | None
+
+
+class Losses(NamedTuple):
+    """The jobs that have left a store unfinished, by wire name."""
+
+    # Thrown away since they could not be routed or decoded. None if there may be some, unseen.
+    dropped: Sequence[Dropped] | None = ()
+    # Deleted after an error of their own. Only a registry can say whether they had a handler.
+    failed: Sequence[Dropped] = ()
 
 
 @dataclass(frozen=True, slots=True)

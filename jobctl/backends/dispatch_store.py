@@ -77,9 +77,6 @@ class DispatchStore(_StoreWithRules):
         stored = self._adapter.jobs(self._widened(selection), details=details)
         return map(self.dispatchers.inner, stored)
 
-    def bundle(self, name: str) -> Iterator[Job]:
-        return map(self.dispatchers.inner, self._adapter.bundle(name))
-
     def bundles(self, jobs: Sequence[Job], action: Action) -> Iterator[Bundle]:
         for bundle in self._adapter.bundles([with_stored_name(job) for job in jobs], action):
             yield bundle._replace(jobs=[self.dispatchers.inner(job) for job in bundle.jobs])
@@ -226,7 +223,9 @@ class DispatchStore(_StoreWithRules):
             (each.wire_name, each.last_enqueued_at) for each in adapter.guard_records.traffic()
         ]
         since = adapter.now() - _DROPPED_WITHIN
-        readers: list[Callable[[datetime], list[Dropped] | None]] = [adapter.dropped]
+        readers: list[Callable[[datetime], Sequence[Dropped] | None]] = [
+            lambda at: adapter.dropped(at).dropped
+        ]
         if adapter.app_store and adapter.app_store.dropped:
             readers.append(adapter.app_store.dropped)
         for read in readers:

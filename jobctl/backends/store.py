@@ -24,9 +24,9 @@ from jobctl.model import (
     Call,
     CheckResult,
     Count,
-    Dropped,
     Edit,
     Job,
+    Losses,
     Payload,
     Queue,
     Record,
@@ -228,16 +228,9 @@ class Store(Protocol):
         """Return the recurring definitions that the store holds."""
         return []
 
-    def dropped(self, since: datetime) -> list[Dropped] | None:
-        """Return the jobs that the queue threw away, or None if it may have and cannot tell."""
-        return []
-
-    def deleted_failures(self, since: datetime) -> list[Dropped]:
-        """Count by name the jobs that failed with an error of their own, and were then deleted.
-
-        They are not among the `dropped` ones. Only a registry can say whether they had a handler.
-        """
-        return []
+    def dropped(self, since: datetime) -> Losses:
+        """Return the jobs that the queue has thrown away since then."""
+        return Losses()
 
     def recent(self, since: datetime) -> Recent:
         """Return what the store keeps of the jobs that were enqueued since then, and have gone.
@@ -258,10 +251,6 @@ class Store(Protocol):
 
     def examine(self) -> list[Finding]:
         """Return `doctor`'s findings: the server, versions, privileges, queues and indexes."""
-
-    def bundle(self, name: str) -> Iterator[Job]:
-        """Yield every job of a bundle, which is a group that can only be requeued together."""
-        return iter(())
 
     def bundles(self, jobs: Sequence[Job], action: Action) -> Iterable[Bundle]:
         """Return each bundle that has one of these jobs, once. A job that is in none is left out.

@@ -20,13 +20,6 @@ from jobctl.operations.wait_for_workers import (
 from jobctl.operations.worker_verdicts import WorkersChecker
 from jobctl.registry.checker import Checker
 
-_HOW_TO_ALLOW: dict[str, str] = {
-    Verdict.UNCHECKED: "To take the unchecked jobs too, add --allow unchecked.",
-    SkipReason.OLD_WORKER: (
-        "Run this again once every worker has the new code. To move such jobs before that, add "
-        f"--allow {SkipReason.OLD_WORKER}."
-    ),
-}
 _NOT_ASKED = (
     "A worker without the guard throws away a task that it lacks. A dry run does not ask the "
     "workers. The real run will ask them, and skip a job as old-worker if one may lack its name."
@@ -114,8 +107,6 @@ class Preconditions:
         if not skip:
             return True
         self._plan.skip(job.id, name or job.wire_name, skip)
-        if skip.reason in _HOW_TO_ALLOW:
-            self._plan.note(_HOW_TO_ALLOW[skip.reason])
         return False
 
     def _worker_skip(self, kind: JobKind, is_for_workers: bool, is_delivered: bool) -> Skip | None:

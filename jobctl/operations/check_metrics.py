@@ -350,7 +350,7 @@ def _add_deleted_failures(
     """Add to `dropped` the jobs that failed and were deleted, and whose name has no handler."""
     numbers = {
         name: number
-        for name, number, _ in store.deleted_failures(found.as_of - RECENT)
+        for name, number, _ in store.dropped(found.as_of - RECENT).failed
         if name and (not selection.names or name in selection.names)
     }
     if not numbers:

@@ -10,16 +10,10 @@ from jobctl.common.disk_collections import IdCounter
 from jobctl.common.formatting import pluralize
 from jobctl.model import Action, Bundle, Edit, Job, Schedule, Selection, Skip, SkipReason, State
 from jobctl.operations.bundles import take_bundles
-from jobctl.operations.plan import Plan, candidates
+from jobctl.operations.plan import Plan, candidates, running_skip
 from jobctl.operations.progress import Progress
 
 _NAMED_IDS = 5
-_RUNNING = Skip(SkipReason.CLAIMED, "a worker has taken it")
-_STALLED = Skip(
-    SkipReason.CLAIMED,
-    "it is stalled, and its worker may only be paused",
-    "Take it back with `{jobctl} requeue --stalled --id ID`, and run this again.",
-)
 
 
 @dataclass
@@ -31,7 +25,7 @@ class DiscardPlanner:
     plan: Plan
     limit: int | None
     _selected: IdCounter = field(default_factory=IdCounter)
-    _in_bundles: IdCounter = field(default_factory=IdCounter)  # whether taken or skipped
+    _decided: IdCounter = field(default_factory=IdCounter)  # taken or skipped
 
     def add_schedules(self, schedules: Iterable[Schedule], selection: Selection) -> None:
         """Take or skip each of these schedules, with its pending job. Call this first."""
@@ -48,6 +42,7 @@ class DiscardPlanner:
         for jobs in job_batches(removable.values()):
             self._selected.add([job.id for job in jobs])
             self._add_bundles(self.store.bundles(jobs, Action.DELETE))
+            self._add_alone(self._undecided(jobs))
         for job in (job for jobs in self.plan.batches for job in jobs if job.is_schedule):
             spec = f" ({specs[job.id]})" if specs.get(job.id) else ""
             self.plan.note(f"The schedule {job.id}{spec} will make no more {job.wire_name} jobs.")
@@ -62,10 +57,11 @@ class DiscardPlanner:
             jobs = batch
             if self.edit.has_bundles:
                 self._selected.add([job.id for job in jobs])
-                jobs = self._not_in_bundles(jobs)
+                jobs = self._undecided(jobs)
             if cascades:
                 self._add_bundles(self.store.bundles(jobs, Action.DELETE))
-                jobs = self._not_in_bundles(jobs)
+                jobs = self._undecided(jobs)
+                self._decided.add([job.id for job in jobs])
             self._add_alone(jobs)
             progress(len(batch))
             if self.plan.size == self.limit:
@@ -88,9 +84,9 @@ class DiscardPlanner:
             what = pluralize(count, f"{state} {name or 'unnamed'} job")
             self.plan.note(f"Tied to the selection, and taken too: {what} in '{queue}' ({ids}).")
 
-    def _not_in_bundles(self, jobs: Sequence[Job]) -> list[Job]:
-        bundled = self._in_bundles.counts([job.id for job in jobs])
-        return [job for job in jobs if job.id not in bundled]
+    def _undecided(self, jobs: Sequence[Job]) -> list[Job]:
+        decided = self._decided.counts([job.id for job in jobs])
+        return [job for job in jobs if job.id not in decided]
 
     def _add_alone(self, jobs: Sequence[Job]) -> None:
         """Take or skip each of `jobs`. Under a limit, no more are looked at than could be taken."""
@@ -100,8 +96,11 @@ class DiscardPlanner:
             jobs = jobs[size:]
 
     def _add_bundles(self, found: Iterable[Bundle]) -> None:
-        bundles = list(found)
-        self._in_bundles.add([job.id for bundle in bundles for job in bundle.jobs])
+        bundles = []
+        for bundle in found:
+            # A job that waits for several may have come with an earlier batch.
+            fresh = set(self._decided.fresh([job.id for job in bundle.jobs]))
+            bundles.append(bundle._replace(jobs=[job for job in bundle.jobs if job.id in fresh]))
         take_bundles(self.plan, bundles, self._passing, self.limit)
 
     def _passing(self, jobs: Sequence[Job]) -> list[Job]:
@@ -111,7 +110,7 @@ class DiscardPlanner:
             if job.state is not State.RUNNING or (self.edit.takes_back and job.silent_since):
                 free.append(job)
             else:
-                self.plan.skip(job.id, job.wire_name, _STALLED if job.silent_since else _RUNNING)
+                self.plan.skip(job.id, job.wire_name, running_skip(self.store, job))
         return self.plan.preview(self.store, free, self.edit)
 
 

@@ -38,6 +38,7 @@ from jobctl.operations.wait_for_workers import OldWorkerWatch
 from jobctl.registry.checker import Checker
 
 _DATED = frozenset({State.READY, State.SCHEDULED, State.RETRYING})
+_NOT_DATED = "Add --state ready,scheduled,retrying. A parked job can be requeued first."
 
 
 @dataclass
@@ -232,7 +233,7 @@ class _EditPlanner:
         """
         edit, revision = self._change.edit, self._change.revision
         if edit.due and job.state not in _DATED:
-            raise NotEditable(f"a {job.state} job has no due time")
+            raise NotEditable(f"a {job.state} job has no due time", _NOT_DATED)
         stored = dispatchers_of(self._store).stored(job)
         name, payload = edit.name or stored.wire_name, None
         if revision:

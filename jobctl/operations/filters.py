@@ -164,7 +164,7 @@ def select_payloads(
 
 def select_dropped(store: Store, selection: Selection, since: datetime) -> list[Dropped] | None:
     """Count by name the jobs that the queue threw away. Return None if nothing records that."""
-    found = store.dropped(since)
+    found = store.dropped(since).dropped
     if store.app_store and store.app_store.dropped:
         found = [*(found or ()), *store.app_store.dropped(since)]
     if found is None:

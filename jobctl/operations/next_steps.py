@@ -1,7 +1,9 @@
-"""What to do about a job that a change has skipped: one step for each reason."""
+"""What to do about a job that a change has skipped, or about a repair that is refused."""
 
+from jobctl.backends.shared_messages import RECLAIMED
+from jobctl.backends.store import Traits
 from jobctl.common.program import program
-from jobctl.model import SkipReason
+from jobctl.model import Action, Repair, SkipReason
 
 _FOR_REASON: dict[str, str] = {
     SkipReason.CHANGED: "Run this again, to plan it as it is now.",
@@ -53,6 +55,31 @@ _FOR_REASON: dict[str, str] = {
     # No SkipReason: the jobs that a run did not reach.
     "stopped": "Run this again for the rest.",
 }
+# Where the usual step needs the job to be in the store, or is the very change that was skipped.
+_FROM_THE_ARCHIVE = "Enqueue it anew from the application. The archive has its payload."
+FOR_ACTION = {
+    (Action.RESTORE, SkipReason.EXPIRED): _FROM_THE_ARCHIVE,
+    (Action.RESTORE, SkipReason.CORRUPT): "Try another copy of the archive, or enqueue it anew.",
+    (Action.RESTORE, SkipReason.UNSUPPORTED): _FROM_THE_ARCHIVE,
+    (Action.DELETE, SkipReason.CORRUPT): "Delete it with the store's own client.",
+    (Action.DELETE, SkipReason.UNSUPPORTED): "Cancel it in the system itself, or let it run.",
+}
+_ENQUEUE_ANEW = "Save the jobs with `{jobctl} export`, and enqueue them anew from the application."
+_FOR_REFUSED_REPAIR = {
+    Repair.NAME: "Keep the old name as an alias of the handler until its jobs have run.",
+    Repair.QUEUE: "Run a worker for the old queue until its jobs have run.",
+    Repair.DUE: _ENQUEUE_ANEW,
+    Repair.PAYLOAD: "Have the handler take the old payload, as with an upcaster.",
+    Repair.CANCEL: "Cancel it in the system itself, or let it run.",
+    Repair.TAKE_BACK: "Let the system's own rescue of stalled jobs free it.",
+}
+
+
+def for_refusal(repair: Repair, traits: Traits) -> str:
+    """Return what to do instead of a repair that a system does not allow."""
+    if repair is Repair.TAKE_BACK and traits.reclaims:
+        return RECLAIMED
+    return _FOR_REFUSED_REPAIR[repair].replace("{jobctl}", program())
 
 
 def for_skip(reason: str, own_step: str | None = None) -> str:

@@ -35,8 +35,9 @@ def plan_pause(
             f"This {traits.system} store holds no pause for each queue, so to pause or resume "
             f"one, {traits.how_to_pause}."
         )
-    if traits.refuses_writes and not dry_run:
-        raise JobctlError(f"Nothing was changed. {traits.refuses_writes}")
+    refusal = None if traits.can_only_pause else traits.refuses_writes
+    if refusal and not dry_run:
+        raise JobctlError(f"Nothing was changed. {refusal}")
     if gaps := gaps_in(store, Answer.PAUSED_LIST):
         raise JobctlError(str(gaps[0]))
     if not queue.strip():
@@ -54,8 +55,8 @@ def plan_pause(
     notes = []
     if is_needed:
         notes = _pause_notes(counts) if is_paused else _resume_notes(store, queue)
-    if traits.refuses_writes:
-        notes.append(traits.refuses_writes)
+    if refusal:
+        notes.append(refusal)
     return PausePlan(queue, is_needed, {s: counts[s] for s in State if counts[s]}, notes)
 
 

@@ -17,8 +17,7 @@ import orjson
 from jobctl.backends.counting import count_nameless
 from jobctl.backends.dispatch_store import dispatchers_of
 from jobctl.backends.gaps import Answer
-from jobctl.backends.liveness import active, may_still_be_paused
-from jobctl.backends.shared_messages import RECLAIMED
+from jobctl.backends.liveness import Fleet, active, may_still_be_paused
 from jobctl.backends.store import Store
 from jobctl.common.disk_collections import Spool
 from jobctl.common.formatting import pluralize
@@ -56,6 +55,11 @@ from jobctl.registry.checker import Checker
 _MOST_SKIPS = 200
 _NOT_PARKED = Skip(SkipReason.NOT_PARKED, "no parked job that the filters take has this id")
 _NOT_FOUND = Skip(SkipReason.NOT_FOUND, "no job that the filters take has this id")
+_INSIDE_ANOTHER = Skip(
+    SkipReason.UNSUPPORTED,
+    "it is a step inside another job, and changes only with that job",
+    "Change the job that holds it, or let that run.",
+)
 _as_row = attrgetter(*(each.name for each in fields(Job)))
 _TIMES = [at for at, each in enumerate(fields(Job)) if each.type == datetime | None]
 
@@ -154,7 +158,8 @@ class Plan:
                 self.note(f"--force takes a job although {skip.detail}.")
                 taken.append(job)
             else:
-                self.skip(job.id, job.wire_name, skip)
+                step = skip.next_step or next_steps.FOR_ACTION.get((edit.to, skip.reason))
+                self.skip(job.id, job.wire_name, skip._replace(next_step=step))
         return taken
 
     def skip_unsafe(self, job: Job, reason: str) -> None:
@@ -237,9 +242,9 @@ def require(store: Store, *repairs: Repair) -> None:
     """Raise UsageError unless the queue system allows each of these repairs."""
     for repair in repairs:
         if repair not in store.traits.repairs:
-            advice = f" {RECLAIMED}" if repair is Repair.TAKE_BACK and store.traits.reclaims else ""
+            advice = next_steps.for_refusal(repair, store.traits)
             raise UsageError(
-                f"On {store.traits.system}, jobctl cannot {repair}. Nothing was changed.{advice}"
+                f"On {store.traits.system}, jobctl cannot {repair}. Nothing was changed. {advice}"
             )
 
 
@@ -263,7 +268,7 @@ class _TakeBackRule:
     selection: Selection
     edit: Edit
 
-    def doubt(self, job: Job) -> str | None:
+    def skip(self, job: Job) -> Skip | None:
         """Return why the job must stay with its worker, or None if it may be taken."""
         if job.silent_since:
             return None
@@ -271,14 +276,29 @@ class _TakeBackRule:
         if is_chosen and self.edit.is_forced:
             return None
         flags = "--force" if is_chosen else "--id and --force"
-        return f"nothing proves that its worker has gone; if it has, add {flags}"
+        step = f"If you know that it has, add {flags}."
+        if self._may_be_hidden(job):
+            step = f"{self._fleet.gap} Or if you know that it has gone, add {flags}."
+        return Skip(SkipReason.CLAIMED, "nothing proves that its worker has gone", step)
 
     def _is_abandoned(self, job: Job) -> bool:
         """Return whether a job began before --until and over an hour ago, under no live worker."""
         until, began = self.selection.until, job.started_at
         if not (until and began and began <= until) or may_still_be_paused(began, self._now):
             return False
-        return job.holder not in self._live_ids
+        return job.holder not in self._live_ids and not self._may_be_hidden(job)
+
+    def _may_be_hidden(self, job: Job) -> bool:
+        """Return whether the store may know that a job's worker lives, and has not shown it.
+
+        Where no worker can ever be judged, --until with --force is the user's word that it is gone.
+        """
+        has_unread = self.store.traits.sees_stalls and self._fleet.gap is not None
+        return has_unread and all(worker.id != job.holder for worker in self._fleet.workers)
+
+    @cached_property
+    def _fleet(self) -> Fleet:
+        return self.store.fleet()
 
     @cached_property
     def _now(self) -> datetime:
@@ -286,7 +306,17 @@ class _TakeBackRule:
 
     @cached_property
     def _live_ids(self) -> set[str]:
-        return {worker.id for worker in active(self.store.fleet().workers)}
+        return {worker.id for worker in active(self._fleet.workers)}
+
+
+def running_skip(store: Store, job: Job) -> Skip:
+    """Return the skip of a running job, in a change that does not take jobs back."""
+    if not job.stalled:
+        return Skip(SkipReason.CLAIMED, "a worker has taken it")
+    step = "Take it back with `{jobctl} requeue --stalled --id ID`, and run this again."
+    if Repair.TAKE_BACK not in store.traits.repairs:
+        step = next_steps.for_refusal(Repair.TAKE_BACK, store.traits)
+    return Skip(SkipReason.CLAIMED, "it is stalled: the worker that took it is silent", step)
 
 
 def candidates(store: Store, selection: Selection, edit: Edit, plan: Plan) -> Iterator[Job]:
@@ -296,12 +326,11 @@ def candidates(store: Store, selection: Selection, edit: Edit, plan: Plan) -> It
     take_back = _TakeBackRule(store, selection, edit)
     for job in _selected(store, selection, plan):
         if job.host_state:
-            detail = "it is a step inside another job, and changes only with that job"
-            plan.skip(job.id, job.wire_name, Skip(SkipReason.UNSUPPORTED, detail))
-        elif edit.takes_back and (doubt := take_back.doubt(job)):
-            plan.skip(job.id, job.wire_name, Skip(SkipReason.CLAIMED, doubt))
+            plan.skip(job.id, job.wire_name, _INSIDE_ANOTHER)
+        elif edit.takes_back and (skip := take_back.skip(job)):
+            plan.skip(job.id, job.wire_name, skip)
         elif job.state is State.RUNNING and not edit.takes_back:
-            plan.skip(job.id, job.wire_name, Skip(SkipReason.CLAIMED, "a worker has taken it"))
+            plan.skip(job.id, job.wire_name, running_skip(store, job))
         else:
             if edit.takes_back:
                 plan.note("A stalled job may have done part of its work, or all of it.")

@@ -6,11 +6,11 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
 from jobctl.backends.store import Store
-from jobctl.common.batches import BATCH, job_batches
+from jobctl.common.batches import job_batches
 from jobctl.common.disk_collections import IdCounter
 from jobctl.common.formatting import pluralize
-from jobctl.model import OK, Edit, Job, Selection, Skip, SkipReason
-from jobctl.operations.causes import explain
+from jobctl.model import OK, Action, Edit, Job, Selection, Skip, SkipReason
+from jobctl.operations.bundles import take_bundles
 from jobctl.operations.change_preconditions import Preconditions
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan, candidates
@@ -37,7 +37,7 @@ class RequeuePlanner:
         """Take or skip each selected job, until the limit is reached."""
         for batch in job_batches(candidates(self.store, selection, self.edit, self.plan)):
             self.consider([job for job in batch if job.bundle is None])
-            self.consider_bundles([job.bundle for job in batch if job.bundle])
+            self.consider_bundles(batch)
             progress(len(batch))
             if self.room == 0:
                 break
@@ -60,37 +60,16 @@ class RequeuePlanner:
             self.plan.take(self._passing(jobs[:size]))
             jobs = jobs[size:]
 
-    def consider_bundles(self, bundles: Sequence[str]) -> None:
-        """Take or skip each bundle whole, including its jobs that the filters did not name."""
-        batch: list[Job] = []
-        for bundle in self._bundles.fresh(bundles):
-            room = None if self.room is None else self.room - len(batch)
-            if room == 0:
-                break
-            batch += self._passing_bundle(bundle, room)
-            if len(batch) >= BATCH:
-                self.plan.take(batch)
-                batch = []
-        self.plan.take(batch)
-
-    def _passing_bundle(self, bundle: str, room: int | None) -> list[Job]:
-        """Return all of a bundle's jobs if they can all move, and otherwise skip them all."""
-        jobs = list(self.store.bundle(bundle))
-        for job in jobs:
-            explain(job)
-        passing = self._passing(jobs)
-        if len(passing) < len(jobs):
-            detail = "it moves only together with a job that was skipped"
-        elif room is not None and len(jobs) > room:
-            detail = "it moves only together with more jobs than --limit leaves room for"
-        else:
-            if len(jobs) > 1:
-                ids = ", ".join(job.id for job in jobs)
-                self.plan.note(f"These {pluralize(len(jobs))} can only move together: {ids}.")
-            return jobs
-        for job in passing:
-            self.plan.skip(job.id, job.wire_name, Skip(SkipReason.HELD_BACK, detail))
-        return []
+    def consider_bundles(self, jobs: Sequence[Job]) -> None:
+        """Take or skip each job's bundle whole, with its jobs that the filters did not name."""
+        names = set(self._bundles.fresh([job.bundle for job in jobs if job.bundle]))
+        if not names or self.room == 0:
+            return
+        found = self.store.bundles([job for job in jobs if job.bundle in names], Action.QUEUE)
+        for bundle in take_bundles(self.plan, found, self._passing, self.limit):
+            if len(bundle.jobs) > 1:
+                count, ids = pluralize(len(bundle.jobs)), ", ".join(job.id for job in bundle.jobs)
+                self.plan.note(f"These {count} can only move together: {ids}.")
 
     def _passing(self, jobs: Sequence[Job]) -> list[Job]:
         """Return the jobs that can be requeued, and skip the others in the plan."""
@@ -107,9 +86,7 @@ class RequeuePlanner:
             elif not self.preconditions.passes(job, check_result):
                 continue
             elif tries.get(job.id, 0) >= self.tries_a_day:
-                detail = (
-                    f"requeued {pluralize(tries[job.id], 'time')} in a day; --tries allows more"
-                )
+                detail = f"requeued {pluralize(tries[job.id], 'time')} in a day"
                 plan.skip(job.id, job.wire_name, Skip(SkipReason.KEEPS_FAILING, detail))
             else:
                 passing.append(job)

@@ -1,19 +1,37 @@
 """Suggests a command that would repair some jobs. Each suggestion is a dry run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 
 from jobctl.backends.store import Store
 from jobctl.errors import JobctlError
 from jobctl.formats import payload_paths
 from jobctl.formats.payload import VERSION_KEY, call_payload
-from jobctl.model import PARKED, Call, Job, Repair, State, Verdict
+from jobctl.model import (
+    IN_FLIGHT,
+    PARKED,
+    Action,
+    Call,
+    Edit,
+    Job,
+    Repair,
+    Selection,
+    SkipReason,
+    State,
+    Verdict,
+)
 from jobctl.operations.drain_model import Drain
+from jobctl.operations.filters import select_jobs
+from jobctl.operations.worker_verdicts import WorkersChecker
 from jobctl.registry.checker import Checker
 
 Words = tuple[str, ...]
 _MOST_CANDIDATES = 20
+_SAMPLED, _MOST_IDS = 200, 5
+# The jobs in other states will have run soon enough.
+_LINGERING = frozenset({State.SCHEDULED, State.RETRYING, *PARKED})
 
 
 def for_stalled(store: Store, *filters: str) -> Words | None:
@@ -77,15 +95,82 @@ def _new_keywords(checker: Checker, job: Job) -> Iterator[tuple[Words, Job]]:
 
 
 def for_drain(store: Store, checker: Checker | None, drain: Drain) -> Words | None:
-    """Return the command that would clear the jobs that hold up a drain, if there is one."""
-    name, versions, repairs = drain.question.name, drain.question.versions, store.traits.repairs
-    stored = sorted({str(each.wire_name) for each in drain.counts}) if name else []
-    flags = drain.question.flags
+    """Return the command that would clear what holds up a drain, if there is one."""
     if any(each.stalled for each in drain.counts):
-        return for_stalled(store, *stored, *flags)
-    # The rest will have run soon enough.
-    lingering = {State.SCHEDULED, State.RETRYING, *PARKED}
-    if not (name and checker and any(each.state in lingering for each in drain.counts)):
+        return _for_stalled_in(store, checker, drain)
+    if _has_removable_schedule(store, drain):
+        return _discard_with_ties(store, drain)
+    return _edit_for(store, checker, drain) or _discard_with_ties(store, drain)
+
+
+def _sample(
+    store: Store, drain: Drain, states: Iterable[State], *, stalled: bool = False
+) -> list[Job]:
+    """Return the first of a drain's jobs that are in these states."""
+    question = drain.question
+    selection = Selection(
+        frozenset(drain.names if question.name else ()),
+        question.versions,
+        question.queues,
+        frozenset(states),
+        stalled=stalled,
+        where=question.where,
+    )
+    return list(islice((j for j in select_jobs(store, selection) if not j.host_state), _SAMPLED))
+
+
+def _stored_names(drain: Drain) -> list[str]:
+    """Return the names that a drain has found, as the arguments of a repair."""
+    found = {each.wire_name for each in drain.counts} | {each.wire_name for each in drain.schedules}
+    return sorted(filter(None, found)) if drain.question.name else []
+
+
+def _for_stalled_in(store: Store, checker: Checker | None, drain: Drain) -> Words | None:
+    """Return the command that requeues a drain's stalled jobs, or clears those with no body."""
+    if not (requeue := for_stalled(store, *_stored_names(drain), *drain.question.flags)):
+        return None
+    jobs = _sample(store, drain, IN_FLIGHT, stalled=True)
+    skips = store.preview(jobs, Edit(Action.QUEUE, takes_back=True)).skips if jobs else {}
+    bodiless = [job_id for job_id, skip in skips.items() if skip.reason is SkipReason.MISSING]
+    if bodiless and len(bodiless) == len(jobs):
+        ids = (word for job_id in bodiless[:_MOST_IDS] for word in ("--id", job_id))
+        return ("discard", "--stalled", *ids, "--dry-run")
+    return requeue if checker else _without_verdicts(store, requeue)
+
+
+def _without_verdicts(store: Store, requeue: Words) -> Words | None:
+    """Return a requeue as it can be run with no registry, or None if it should not be."""
+    if WorkersChecker(store).manifests:
+        return requeue
+    # Unchecked, a job may reach a worker that throws it away. Elsewhere it is only parked again.
+    return None if store.traits.drops_unrouted else (*requeue, "--force")
+
+
+def _has_removable_schedule(store: Store, drain: Drain) -> bool:
+    is_by_name = bool(drain.question.name) and not drain.question.where
+    return is_by_name and store.traits.can_unschedule and any(s.as_job for s in drain.schedules)
+
+
+def _discard_with_ties(store: Store, drain: Drain) -> Words | None:
+    """Return the discard that takes a drain's schedules or flows too, if it has any."""
+    states = {each.state for each in drain.counts} - {State.RUNNING, State.FINISHED}
+    flags = ["--schedules"] if _has_removable_schedule(store, drain) else []
+    if flags or states & {*_LINGERING, State.BLOCKED}:
+        jobs = _sample(store, drain, states) if states else []
+        if any(store.bundles(jobs, Action.DELETE)):
+            flags.append("--cascade")
+    if not flags:
+        return None
+    if states:
+        flags += ["--state", ",".join(state for state in State if state in states)]
+    return ("discard", *_stored_names(drain), *drain.question.flags, *flags, "--dry-run")
+
+
+def _edit_for(store: Store, checker: Checker | None, drain: Drain) -> Words | None:
+    """Return the edit that would move a drain's jobs to the present name or version."""
+    name, versions, repairs = drain.question.name, drain.question.versions, store.traits.repairs
+    flags = drain.question.flags
+    if not (name and checker and any(each.state in _LINGERING for each in drain.counts)):
         return None
     handler, contract = checker.handler_and_contract(name)
     if (
@@ -94,7 +179,7 @@ def for_drain(store: Store, checker: Checker | None, drain: Drain) -> Words | No
         and versions <= contract.upcasters.keys()
         and Repair.PAYLOAD in repairs
     ):
-        return ("edit", *stored, *flags, "--upcast", "--dry-run")
+        return ("edit", *_stored_names(drain), *flags, "--upcast", "--dry-run")
     main = next((each.name for each in (contract, handler) if each), name)
     if main != name and not versions and Repair.NAME in repairs:
         return ("edit", name, *flags, "--set-name", main, "--dry-run")

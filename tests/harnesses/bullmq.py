@@ -43,7 +43,7 @@ class BullMQ(Harness):
     engine = "redis"
     states = frozenset(State) - {State.FAILED}
     features = frozenset(
-        {"corrupt", "orphan", "unique", "schedule", "expiry", "edit", "cancel", "stall"}
+        {"corrupt", "orphan", "unique", "schedule", "expiry", "edit", "cancel", "stall", "pause"}
     )
     has_few_repairs = True
 

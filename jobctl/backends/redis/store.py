@@ -17,7 +17,7 @@ from jobctl.backends.redis.writes import write
 from jobctl.backends.store import Finding, Memory, Preview, Traits
 from jobctl.errors import StoreError, WriteRefused
 from jobctl.formats.guard_records import NEARLY_FULL
-from jobctl.model import Dropped, Edit, Job, SkipReason
+from jobctl.model import Edit, Job, Losses, SkipReason
 
 
 class RedisStore(BaseStore):
@@ -48,8 +48,8 @@ class RedisStore(BaseStore):
         super().renew()
         self.server.keyspace.forget()
 
-    def dropped(self, since: datetime) -> list[Dropped] | None:
-        return self.redis_guard_records.dropped(since) if self.redis_guard_records else []
+    def dropped(self, since: datetime) -> Losses:
+        return Losses(self.redis_guard_records.dropped(since) if self.redis_guard_records else ())
 
     def memory(self) -> Memory:
         evicts = may_evict(self.server, self._key, jobs_expire=self.jobs_expire)

@@ -90,6 +90,7 @@ class Dialect:
     # As in `Traits`.
     can_pause: bool
     how_to_pause: str
+    how_to_unschedule: str
 
 
 def schemas_with(db: Database, table: str, namespace: str | None, *columns: str) -> list[str]:
@@ -145,6 +146,7 @@ class AttemptsStore(SqlStore):
             repairs=frozenset(Repair),
             can_pause=dialect.can_pause,
             how_to_pause=dialect.how_to_pause,
+            how_to_unschedule=dialect.how_to_unschedule,
             refuses_writes=self._schema_problem or db.refuses_writes,
         )
         super().__init__(db, _layout(db, jobs, dialect), traits)

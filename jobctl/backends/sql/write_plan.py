@@ -24,10 +24,16 @@ class WritePlan:
         """The jobs that have not been skipped."""
         return [job for job in self.jobs if job.id not in self.skips]
 
-    def skip(self, ids: Iterable[str], reason: SkipReason, detail: str | None = None) -> None:
+    def skip(
+        self,
+        ids: Iterable[str],
+        reason: SkipReason,
+        detail: str | None = None,
+        next_step: str | None = None,
+    ) -> None:
         """Leave these jobs as they are. The reason replaces any earlier one.
 
         The write ignores `unsafe`, since such a job reaches it only under --force.
         """
         if self.is_dry_run or reason is not SkipReason.UNSAFE:
-            self.skips.update(dict.fromkeys(ids, Skip(reason, detail)))
+            self.skips.update(dict.fromkeys(ids, Skip(reason, detail, next_step)))

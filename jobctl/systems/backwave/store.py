@@ -44,6 +44,7 @@ class BackWaveStore(SqlStore):
         traits = Traits(
             "backwave",
             schema.name,
+            how_to_unschedule="remove it through BackWave, in the application that defines it",
             runs_after_requeue="a fresh retry budget",
             can_reset_attempts=True,
             reclaims=True,
@@ -252,7 +253,7 @@ class BackWaveStore(SqlStore):
         super().plan_delete(plan)
         jobs = plan.remaining
         blocked = [job.id for job in jobs if job.state is State.BLOCKED]
-        plan.skip(blocked, SkipReason.PROTECTED, "it waits for other jobs")
+        plan.skip(blocked, SkipReason.PROTECTED, "it waits for other jobs", _CANCEL_THERE)
         if waiting := [job for job in jobs if job.state not in PARKED]:
             if self.db.is_postgres and not plan.is_dry_run:
                 # This lock keeps a new child from attaching meanwhile.
@@ -260,9 +261,10 @@ class BackWaveStore(SqlStore):
             edges = self._schema["job_parents"]
             is_parent = f"EXISTS (SELECT 1 FROM {edges} WHERE parent_id = j.job_id)"
             parents = self._select_ids(waiting, is_parent)
-            plan.skip(parents, SkipReason.PROTECTED, "other jobs wait for it")
+            plan.skip(parents, SkipReason.PROTECTED, "other jobs wait for it", _CANCEL_THERE)
         members = self._select_ids(jobs, "j.workflow_id IS NOT NULL")
-        plan.skip(members, SkipReason.PROTECTED, "BackWave keeps a workflow's jobs together")
+        why = "BackWave keeps a workflow's jobs together"
+        plan.skip(members, SkipReason.PROTECTED, why, _LEAVE_TO_RETENTION)
 
     def delete(self, plan: WritePlan) -> None:
         """Delete parked jobs, and cancel waiting ones so that BackWave's observers hear of it."""
@@ -288,6 +290,10 @@ class BackWaveStore(SqlStore):
         if cancelled:
             writes.uncancel(db, self._schema, stored_ids(db, column, cancelled))
         super().insert({key: record for key, record in records.items() if key not in cancelled})
+
+
+_CANCEL_THERE = "Cancel it with BackWave's own Cancel, which sees to the jobs that depend on it."
+_LEAVE_TO_RETENTION = "Cancel or requeue it in BackWave, whose retention removes an ended workflow."
 
 
 def detect(db: Database, namespace: str | None, options: Options) -> list[str]:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from jobctl.backends.redis import paging, text
 from jobctl.formats.guard_records import from_milliseconds
 from jobctl.formats.payload import VERSION_HEADER, version_of
-from jobctl.model import SCHEDULE, Job, Schedule, State
+from jobctl.model import Schedule, schedule_job
 from jobctl.systems.bullmq.job_format import (
     TOKEN_FIELDS,
     JobDetails,
@@ -80,19 +80,10 @@ def _schedule(space: Namespace, entry: _Entry, template: _Fields, run: _Fields) 
         body,
     )
     location = JobLocation(entry.base, entry.member, REPEAT, b"%d" % entry.due_ms)
-    as_job = Job(
-        space.job_id(location.key),
-        schedule.wire_name,
-        schedule.version,
-        queue,
-        State.SCHEDULED,
-        SCHEDULE,
-        body,
-        due_at=schedule.next_at,
-        token=token_of([template.get(name) for name in TOKEN_FIELDS]),
-        native=JobDetails(location, JobLinks(latest_run=run.get("key"))),
-    )
-    return replace(schedule, as_job=as_job)
+    details = JobDetails(location, JobLinks(latest_run=run.get("key")))
+    token = token_of([template.get(name) for name in TOKEN_FIELDS])
+    job_id = space.job_id(location.key)
+    return replace(schedule, as_job=schedule_job(schedule, job_id, details, token))
 
 
 def _latest_runs(space: Namespace, templates: Mapping[_Entry, _Fields]) -> dict[_Entry, _Fields]:

@@ -25,9 +25,9 @@ from jobctl.model import (
     Action,
     Bundle,
     Call,
-    Dropped,
     Edit,
     Job,
+    Losses,
     Payload,
     Queue,
     Record,
@@ -153,11 +153,11 @@ class BullMQStore(RedisStore):
             raise WriteRefused(_PAUSE_TOO_OLD)
         return pausing.set_paused(self.server, base, is_paused, is_bull=is_bull)
 
-    def dropped(self, since: datetime) -> list[Dropped] | None:
-        return recent.dropped(self._space, self._events_since(since), since)
-
-    def deleted_failures(self, since: datetime) -> list[Dropped]:
-        return recent.deleted_failures(self._space, self._events_since(since), since)
+    def dropped(self, since: datetime) -> Losses:
+        space, events = self._space, self._events_since(since)
+        return Losses(
+            recent.dropped(space, events, since), recent.deleted_failures(space, events, since)
+        )
 
     def recent(self, since: datetime) -> Recent:
         return recent.read_recent(self._space, self._events_since(since), since)

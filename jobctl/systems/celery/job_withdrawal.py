@@ -15,23 +15,36 @@ from jobctl.systems.celery.keys import Namespace
 from jobctl.systems.celery.reader import location_of
 from jobctl.systems.celery.workers import WorkerSnapshot
 
-_TO_FREE = "stop that worker, or give it the current guard, and run this again"
+_TO_FREE = "Stop that worker, or give it the current guard, and run this again."
+_IF_ENDED = "free the job with `{jobctl} requeue --stalled --id ID --force`, and run this again."
 
-
-_UNGUARDED = Skip(SkipReason.CLAIMED, f"a worker without the current guard holds it: {_TO_FREE}")
+_UNGUARDED = Skip(
+    SkipReason.CLAIMED,
+    "a worker without the current guard holds it",
+    "If that worker still runs, stop it cleanly, and it gives the job back. If it has died, "
+    + _IF_ENDED,
+)
+_OF_A_LOST_WORKER = Skip(
+    SkipReason.CLAIMED,
+    "the worker that took it has gone silent",
+    "Make sure that it has ended, " + _IF_ENDED,
+)
 _UNSEEN_COPY = Skip(
     SkipReason.CLAIMED,
-    f"it was delivered before, and a worker without the current guard may have a copy: {_TO_FREE}",
+    "it was delivered before, and a worker without the current guard may have a copy",
+    _TO_FREE,
 )
 _TAKEN = Skip(SkipReason.CLAIMED, "a worker has taken it")
 _AWAKE = Skip(SkipReason.CLAIMED, "its worker is no longer silent")
 _BODILESS = Skip(
     SkipReason.MISSING,
-    "Celery has acknowledged it, or given it to another worker, and its arguments are gone; "
-    "`discard --stalled` with its --id clears it",
+    "Celery has acknowledged it, or given it to another worker, and its arguments are gone",
+    "Clear it with `{jobctl} discard --stalled --id ID`, and if need be enqueue it anew.",
 )
 _IN_CHORD = Skip(
-    SkipReason.UNSUPPORTED, "it is a member of a chord, which would wait for it for ever"
+    SkipReason.UNSUPPORTED,
+    "it is a member of a chord, which would wait for it for ever",
+    "Let it run, or revoke it with `celery control revoke ID`, which fails the chord.",
 )
 
 
@@ -129,7 +142,7 @@ class InflightRemoval:
         if location.in_chord and edit.to is Action.DELETE:
             return _IN_CHORD
         if job.native_state != "queued" and job.holder not in self._workers.guarded:
-            return _UNGUARDED
+            return _OF_A_LOST_WORKER if job.stalled else _UNGUARDED
         if location.is_redelivered:
             fleet = self._workers.fleet
             if fleet.gap or not all(each.guarded for each in fleet.workers):

@@ -25,9 +25,9 @@ from jobctl.model import (
     PARKED,
     Action,
     Call,
-    Dropped,
     Edit,
     Job,
+    Losses,
     Payload,
     Queue,
     Record,
@@ -38,7 +38,7 @@ from jobctl.model import (
     SkipReason,
     State,
 )
-from jobctl.systems.celery import drain_gaps, writes
+from jobctl.systems.celery import drain_gaps, redbeat_writes, writes
 from jobctl.systems.celery.archive_records import dump_jobs
 from jobctl.systems.celery.dead_letters import read_parked
 from jobctl.systems.celery.dropped_tasks import DroppedTasks, read_dropped_tasks
@@ -53,6 +53,9 @@ from jobctl.systems.celery.redbeat import read_redbeat
 from jobctl.systems.celery.result_format import Result
 from jobctl.systems.celery.workers import WorkerSnapshot, fleet_with_task_names
 
+_HOW_TO_UNSCHEDULE = (
+    "take it out of beat_schedule, or delete it in Django's admin or with RedBeat's entry.delete()"
+)
 _HOW_TO_PAUSE = "run `celery -A APP control cancel_consumer QUEUE`, or the same with `add_consumer`"
 _INSTALL = (
     "Add jobctl.guards.celery.install(app) to the application, or start its workers with "
@@ -118,6 +121,8 @@ class CeleryStore(RedisStore):
             drops_unrouted=True,
             repairs=frozenset(Repair),
             how_to_pause=_HOW_TO_PAUSE,
+            can_unschedule=True,
+            how_to_unschedule=_HOW_TO_UNSCHEDULE,
             drain_passes=3,
             internal_names=("celery.",),
             refuses_writes=server.refuses_writes(namespace, runs_on_cluster=False),
@@ -198,6 +203,12 @@ class CeleryStore(RedisStore):
         return fleet_with_task_names(self._space, self.redis_guard_records)
 
     def plan_writes(self, jobs: Sequence[Job], edit: Edit, *, is_preview: bool) -> WritePlan:
+        plan = self._plan_jobs([j for j in jobs if not j.is_schedule], edit, is_preview=is_preview)
+        for schedule in (job for job in jobs if job.is_schedule):
+            plan.add(schedule, lambda each: redbeat_writes.plan(each, edit.to))
+        return plan
+
+    def _plan_jobs(self, jobs: Sequence[Job], edit: Edit, *, is_preview: bool) -> WritePlan:
         # A dry run would learn nothing from reading a parked job's record a second time.
         planned = [job for job in jobs if job.state not in PARKED] if is_preview else jobs
         if edit.to is Action.RESTORE:
@@ -234,7 +245,8 @@ class CeleryStore(RedisStore):
         return skips
 
     def dump(self, jobs: Sequence[Job]) -> Mapping[str, Record]:
-        return dump_jobs(self._space, jobs)
+        records = dump_jobs(self._space, [job for job in jobs if not job.is_schedule])
+        return records | redbeat_writes.dump(self.server, [job for job in jobs if job.is_schedule])
 
     def payload_of(self, record: Record) -> Call:
         return payload_of(self._space, record)
@@ -282,14 +294,16 @@ class CeleryStore(RedisStore):
         return states
 
     def schedules(self) -> list[Schedule]:
-        return read_redbeat(self._space.server_for("redbeat_redis_url"))
+        server = self._space.server_for("redbeat_redis_url")
+        # A write and its receipt are one atomic step, which cannot span two servers.
+        return read_redbeat(server, is_removable=server is self.server)
 
-    def dropped(self, since: datetime) -> list[Dropped] | None:
+    def dropped(self, since: datetime) -> Losses:
         results = self._results()
         found = [*self.redis_guard_records.dropped(since), *results.dropped(since)]
         if found or not results.shortfall:
-            return found
-        return [] if self._is_guarded() and not self._may_have_unguarded() else None
+            return Losses(found)
+        return Losses(() if self._is_guarded() and not self._may_have_unguarded() else None)
 
     def _may_have_unguarded(self) -> bool:
         workers = self._workers()

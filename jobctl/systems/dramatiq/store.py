@@ -95,6 +95,7 @@ class DramatiqStore(RedisStore):
         traits = Traits(
             system="dramatiq",
             namespace=namespace,
+            how_to_unschedule="take it out of the scheduler that sends it, such as periodiq",
             runs_after_requeue="one run, plus any retries that it had left",
             expiry_assumed=ttl is None,
             drain_passes=3,

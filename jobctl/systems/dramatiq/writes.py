@@ -7,7 +7,6 @@ from functools import partial
 from jobctl.backends.redis import Command, Word, Write, expect
 from jobctl.backends.redis.key_dumps import from_plain
 from jobctl.backends.redis.write_plan import WritePlan
-from jobctl.common.program import program
 from jobctl.model import PARKED, Action, Edit, Job, Record, Skip, SkipReason, State
 from jobctl.systems.dramatiq import claim_checks
 from jobctl.systems.dramatiq.archive_records import address_in
@@ -18,8 +17,21 @@ from jobctl.systems.dramatiq.namespace import Namespace
 REQUEUE_COMMANDS = ("HSET", "HDEL", "ZREM", "RPUSH")
 _PARTS = (READY, DELAYED, DEAD)
 
-_HELD = "a worker without this jobctl's guard holds it in memory; stop that worker, and try again"
-_IN_GROUP = "the completion callbacks of its group would never run"
+_HELD = Skip(
+    SkipReason.CLAIMED,
+    "a worker without this jobctl's guard holds it in memory",
+    "Stop that worker cleanly, and it gives the job back. Then run this again.",
+)
+_STALLED = Skip(
+    SkipReason.CLAIMED,
+    "a silent worker holds it",
+    "Free it with `{jobctl} requeue --stalled`, and run this again.",
+)
+_IN_GROUP = Skip(
+    SkipReason.UNSUPPORTED,
+    "the completion callbacks of its group would never run",
+    "Let it run. Once it is parked, it can be discarded.",
+)
 _GUARDED_HOLDER = (
     "A guarded worker that was only paused will not start these jobs. It finishes one that it had "
     "started, but sends no retry, next step or callback."
@@ -80,7 +92,7 @@ class WritePlanner:
     def _plan_discard(self) -> WritePlan:
         def discard(job: Job) -> Write | Skip:
             if job.state not in PARKED and location_of(job).is_in_group:
-                return Skip(SkipReason.UNSUPPORTED, _IN_GROUP)
+                return _IN_GROUP
             return _remove(self._keys, job, takes_back=self._edit.takes_back)
 
         plan = self._plan_stored_jobs(discard)
@@ -120,10 +132,9 @@ class WritePlanner:
         guarded = {each.id for each in self._space.guard_records.workers()} if held else set()
         unguarded = [job for job in held if job.holder not in guarded]
         if not self._edit.takes_back:
-            stalled = f"a silent worker holds it; free it with `{program()} requeue --stalled`"
             for job in unguarded:
                 del plan.writes[job.id]
-                plan.skips[job.id] = Skip(SkipReason.CLAIMED, stalled if job.stalled else _HELD)
+                plan.skips[job.id] = _STALLED if job.stalled else _HELD
             return
         with_guard = len(held) - len(unguarded)
         if with_guard:

@@ -10,7 +10,8 @@ from jobctl.model import PARKED, Call, Edit, Job, Record, Skip, SkipReason, Stat
 from jobctl.systems.headgate.job_format import DEFERRED, ENCRYPTED, INTERNAL, integer, to_ms
 
 _IS_AVAILABLE = "Headgate does not reschedule a job that is already available"
-_OF_A_WORKFLOW = "a workflow may be waiting for it; cancel it in Headgate"
+_OF_A_WORKFLOW = "a workflow may be waiting for it"
+_CANCEL_THERE = "Cancel it in Headgate's console, which lets its workflow see that."
 
 
 def read_call(payload: bytes) -> Call:
@@ -48,7 +49,7 @@ def discard_skips(jobs: Sequence[Job]) -> dict[str, Skip]:
     """Return a skip for each waiting job that may be part of a workflow."""
     waiting = (job for job in jobs if job.state not in PARKED)
     ids = [job.id for job in waiting if job.state is State.BLOCKED or _is_internal(job)]
-    return dict.fromkeys(ids, Skip(SkipReason.PROTECTED, _OF_A_WORKFLOW))
+    return dict.fromkeys(ids, Skip(SkipReason.PROTECTED, _OF_A_WORKFLOW, _CANCEL_THERE))
 
 
 def edit_skips(

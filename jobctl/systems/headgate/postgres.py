@@ -19,6 +19,8 @@ from jobctl.common.option_values import known_keys
 from jobctl.errors import StoreError
 from jobctl.model import (
     PARKED,
+    Action,
+    Bundle,
     Call,
     Count,
     Edit,
@@ -242,10 +244,11 @@ class HeadgateStore(SqlStore):
         with pauses.pausing(self.db, [(table, "SELECT, INSERT, UPDATE")]):
             return pauses.set_paused_column(self.db, table, queue, is_paused)
 
-    def bundle(self, name: str) -> Iterator[Job]:
-        if ids := frozenset(self._bundles.get(name, ())):
-            dead = self.jobs(Selection(ids=ids, states=frozenset({State.DEAD})), details=True)
-            yield from (job for job in dead if job.bundle == name)
+    def bundles(self, jobs: Sequence[Job], action: Action) -> Iterator[Bundle]:
+        for name in requeue_obstacles.bundles(jobs) if action is Action.QUEUE else ():
+            if ids := frozenset(self._bundles.get(name, ())):
+                dead = self.jobs(Selection(ids=ids, states=frozenset({State.DEAD})), details=True)
+                yield Bundle([job for job in dead if job.bundle == name])
 
     @cached_property
     def _bundles(self) -> dict[str, list[str]]:

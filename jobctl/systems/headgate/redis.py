@@ -22,6 +22,7 @@ from jobctl.errors import NotEditable, WriteRefused
 from jobctl.formats import lossless_json
 from jobctl.model import (
     Action,
+    Bundle,
     Call,
     Edit,
     Job,
@@ -188,10 +189,11 @@ class HeadgateStore(RedisStore):
         except Denied as error:
             raise WriteRefused(str(error)) from None
 
-    def bundle(self, name: str) -> Iterator[Job]:
-        ids = sorted(map(text, paging.members(self.server, self._keys.of("qjobs", name))))
-        found = Scan(self.server, self._keys, details=True).named(ids)
-        return (job for job in found if job.native_state == CRASHED)
+    def bundles(self, jobs: Sequence[Job], action: Action) -> Iterator[Bundle]:
+        for name in requeue_obstacles.bundles(jobs) if action is Action.QUEUE else ():
+            ids = sorted(map(text, paging.members(self.server, self._keys.of("qjobs", name))))
+            found = Scan(self.server, self._keys, details=True).named(ids)
+            yield Bundle([job for job in found if job.native_state == CRASHED])
 
     def plan_writes(self, jobs: Sequence[Job], edit: Edit, *, is_preview: bool) -> WritePlan:
         plan_action = {

@@ -172,6 +172,7 @@ def _dialect(
         more_tables=[table if is_python else leaders],
         # A pause is a signal to the nodes that run now, and each forgets it when it restarts.
         can_pause=False,
+        how_to_unschedule="take it out of the crontab or its worker's cron option, and deploy",
         how_to_pause="call Oban's pause_queue or resume_queue in the application",
     )
 

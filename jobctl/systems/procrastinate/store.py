@@ -67,7 +67,8 @@ _PAUSED_WORKER_GOES_ON = (
     "A worker with no guard looks silent while it shuts down, is paused or is blocked. If it goes "
     "on, nothing stops it from finishing or failing its job."
 )
-_ABORTED = "someone has asked to abort it; discard --stalled removes it"
+_ABORTED = "someone has asked to abort it"
+_TO_END_ABORTED = "Remove it with `{jobctl} discard --stalled --id ID`."
 _LOCKS_STAY = "Each job keeps its lock and its queueing lock."
 _HOLDS_UP = "A job that waits for its due time holds up those behind it with the same lock."
 _SAME_TICK = "the periodic task of the new name has made its own job for that time"
@@ -92,6 +93,7 @@ class ProcrastinateStore(SqlStore):
         traits = Traits(
             "procrastinate",
             schema.name,
+            how_to_unschedule="take away its @app.periodic decorator, and deploy",
             runs_after_requeue="one more run, plus any retries that it has not used up",
             can_reset_attempts=True,
             sees_stalls=schema.release.has_heartbeats,
@@ -233,7 +235,7 @@ class ProcrastinateStore(SqlStore):
             plan.skip(ids, SkipReason.CONFLICT)
         if not plan.is_dry_run:
             return
-        plan.skip(self._being_aborted(plan.jobs), SkipReason.PROTECTED, _ABORTED)
+        plan.skip(self._being_aborted(plan.jobs), SkipReason.PROTECTED, _ABORTED, _TO_END_ABORTED)
         if unique := [job for job in plan.remaining if _location(job).has_queueing_lock]:
             plan.skip(self._queueing_locks.of_stored(self.ids(unique)), SkipReason.CONFLICT)
         self._note_take_back(plan)

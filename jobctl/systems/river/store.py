@@ -23,6 +23,7 @@ _UNREAD_VERSION = (
 )
 _CANCEL_KEY = "cancel_attempted_at"  # in `metadata`
 _WAS_CANCELLED = "it was cancelled while it ran"
+_TO_END_CANCELLED = "Let River's rescuer end it as cancelled, or enqueue it anew if it is wanted."
 # How the errors of encoding/json begin, and those of the times and bytes that it decodes.
 _DECODING_ERROR = (
     "^(json: (cannot unmarshal|invalid use of ,string|invalid number literal)"
@@ -86,7 +87,7 @@ class RiverStore(AttemptsStore):
         if plan.is_dry_run:
             plan.skip(self._unique_conflicts(plan.jobs), SkipReason.CONFLICT)
         cancelled = self._select_ids(running, f"j.metadata ? '{_CANCEL_KEY}'")
-        plan.skip(cancelled, SkipReason.PROTECTED, _WAS_CANCELLED)
+        plan.skip(cancelled, SkipReason.PROTECTED, _WAS_CANCELLED, _TO_END_CANCELLED)
 
     def plan_restore(self, plan: WritePlan) -> None:
         """Also skip the jobs that were archived while running, with a cancel pending."""
@@ -94,7 +95,7 @@ class RiverStore(AttemptsStore):
         for job in plan.remaining:
             metadata = str(self._row(job.record or {}).get("metadata"))
             if job.state is State.RUNNING and f'"{_CANCEL_KEY}"' in metadata:
-                plan.skip([job.id], SkipReason.PROTECTED, _WAS_CANCELLED)
+                plan.skip([job.id], SkipReason.PROTECTED, _WAS_CANCELLED, _TO_END_CANCELLED)
 
     def _unique_conflicts(self, jobs: Sequence[Job]) -> list[str]:
         """Return the jobs whose unique key is held by a live job or an earlier one in the plan."""
@@ -180,6 +181,7 @@ def _dialect(db: Database, jobs: Table) -> Dialect:
         leader=(leader, "leader_id"),
         more_tables=(migrations, queues, leader),
         can_pause=queues is not None,
+        how_to_unschedule="take it out of the client's PeriodicJobs, and deploy",
         how_to_pause="first run River's migrations, which add river_queue in version 4",
     )
 

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from jobctl.backends.redis import Command, RedisServer, expect
 from jobctl.formats.worker_records import WORKERS_KEY
-from jobctl.model import PARKED, Action, Edit, Job, Skip, SkipReason, State
+from jobctl.model import PARKED, Action, Edit, Job, Skip, SkipReason, State, needs_cascade
 from jobctl.systems.rq.keys import Keys, location_of
 from jobctl.systems.rq.workers import WorkerSnapshot
 
@@ -23,6 +23,23 @@ _NO_FENCE = (
     "outcome over this change."
 )
 _CONNECTED = "The silent worker {} is still connected: it is paused, or has left a process behind."
+_HAS_DEPENDENTS = needs_cascade("other jobs wait for it")._replace(reason=SkipReason.UNSUPPORTED)
+_HAS_NEW_DEPENDENT = Skip(SkipReason.CHANGED, "a job that is not in its bundle waits for it")
+_OF_ANOTHER_SCHEDULER = Skip(
+    SkipReason.UNSUPPORTED,
+    "it belongs to a scheduler other than RQ's own, such as rq-scheduler",
+    "Change it there, as with rq-scheduler's cancel() or change_execution_time().",
+)
+_NOT_ENQUEUED = Skip(
+    SkipReason.UNSUPPORTED,
+    "its producer has not enqueued it yet",
+    "Run this again once it has, or discard it.",
+)
+_MAY_BE_MOVING = Skip(
+    SkipReason.CLAIMED,
+    "it is due, and a scheduler may be moving it",
+    "Run this again once it is ready.",
+)
 _ENDS_REPEATS = "The discard of a repeating job ends its repeats."
 
 
@@ -103,23 +120,18 @@ class Dependencies:
         for job, score in zip(jobs, scores, strict=True):
             at = location_of(job)
             if score or (at.status == b"scheduled" and not at.score):
-                why = "it belongs to a scheduler other than RQ's own, such as rq-scheduler"
-                self.skips[job.id] = Skip(SkipReason.UNSUPPORTED, why)
+                self.skips[job.id] = _OF_ANOTHER_SCHEDULER
             elif at.status == b"ready_to_enqueue":
                 self.skips[job.id] = Skip(SkipReason.CLAIMED, "a worker is putting it in its queue")
             elif job.native_state == "created" and self._edit.to is Action.REPLACE:
-                self.skips[job.id] = Skip(
-                    SkipReason.UNSUPPORTED,
-                    "its producer has not enqueued it yet",
-                )
+                self.skips[job.id] = _NOT_ENQUEUED
             elif at.status == b"scheduled" and float(at.score or 0) <= self._soon:
                 due.setdefault(keys.of(b"scheduler-lock", at.queue), []).append(job)
         for lock, is_held in zip(due, server.each("EXISTS", list(due)), strict=True):
             for job in due[lock]:
                 self._require(job, expect(0, "EXISTS", lock, otherwise=SkipReason.CLAIMED))
                 if is_held:
-                    why = "it is due, and a scheduler may be moving it; try again once it is ready"
-                    self.skips[job.id] = Skip(SkipReason.CLAIMED, why)
+                    self.skips[job.id] = _MAY_BE_MOVING
 
     def _add_dependents(self, jobs: Sequence[Job]) -> None:
         """Skip the jobs that other jobs wait for.
@@ -127,16 +139,21 @@ class Dependencies:
         Without their parent those would wait for ever, or run once their other parents end.
         """
         server, keys = self._server, self._keys
+        bundled = {job.id.encode() for job in self._jobs if job.bundle}
         sets = [keys.relatives(job.id.encode())[0] for job in jobs]
-        members = [some or [] for some in server.each("SRANDMEMBER", sets, _MOST_DEPENDENTS)]
+        reads: list[Command] = [
+            ("SMEMBERS", key) if job.bundle else ("SRANDMEMBER", key, _MOST_DEPENDENTS)
+            for job, key in zip(jobs, sets, strict=True)
+        ]
+        members = [some or [] for some in server.pipeline(reads)]
         # RQ leaves the id of a deleted or cancelled job in the set.
-        ids = list({each for some in members for each in some})
+        ids = list({each for some in members for each in some} - bundled)
         statuses = server.each("HGET", [keys.job + each for each in ids], "status")
         waiting = {
             each for each, status in zip(ids, statuses, strict=True) if status == b"deferred"
         }
         for job, key, some in zip(jobs, sets, members, strict=True):
             self._require(job, expect(len(some), "SCARD", key))
-            if len(some) == _MOST_DEPENDENTS or not waiting.isdisjoint(some):
-                why = "other jobs wait for it; discard those first, with --state blocked"
-                self.skips[job.id] = Skip(SkipReason.UNSUPPORTED, why)
+            is_sample = not job.bundle and len(some) == _MOST_DEPENDENTS
+            if is_sample or not waiting.isdisjoint(some):
+                self.skips[job.id] = _HAS_NEW_DEPENDENT if job.bundle else _HAS_DEPENDENTS

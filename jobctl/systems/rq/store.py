@@ -1,7 +1,7 @@
 """RQ behind the Store protocol."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from os import fsdecode
@@ -16,6 +16,8 @@ from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.backends.store import Finding, Options, Store, Traits
 from jobctl.common.option_values import choice, known_keys
 from jobctl.model import (
+    Action,
+    Bundle,
     Call,
     CheckResult,
     Edit,
@@ -29,7 +31,7 @@ from jobctl.model import (
     SkipReason,
     State,
 )
-from jobctl.systems.rq import archive_records, edits, failures, release_differences, writes
+from jobctl.systems.rq import archive_records, bundles, edits, failures, release_differences, writes
 from jobctl.systems.rq.drain_gaps import DrainScan
 from jobctl.systems.rq.indexes import Indexes
 from jobctl.systems.rq.keys import JSON, PICKLE, Keys, entry_time, host_id
@@ -95,6 +97,7 @@ class RqStore(RedisStore):
             runs_after_requeue="one run, plus any retries that it had left",
             repairs=frozenset(Repair),
             how_to_pause="run `rq suspend` or `rq resume`, which act on every queue",
+            how_to_unschedule="take it out of the `rq cron` file, or call rq-scheduler's cancel()",
             refuses_writes=server.refuses_writes(namespace, runs_on_cluster=True),
         )
         super().__init__(server, traits, self._keys.queues, writes.REQUEUE_COMMANDS)
@@ -125,6 +128,9 @@ class RqStore(RedisStore):
 
     def objections(self, jobs: Sequence[Job]) -> Mapping[str, CheckResult]:
         return self._serializers.objections(jobs)
+
+    def bundles(self, jobs: Sequence[Job], action: Action) -> Iterable[Bundle]:
+        return bundles.find(self.server, self._keys, jobs) if action is Action.DELETE else ()
 
     def plan_writes(self, jobs: Sequence[Job], edit: Edit, *, is_preview: bool) -> WritePlan:
         now = self.now()

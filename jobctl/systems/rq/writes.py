@@ -38,6 +38,11 @@ _NO_ERROR = zlib.compress(b"")
 _NOT_RUN = (b"started_at", b"", b"ended_at", b"", b"exc_info", _NO_ERROR)
 _EDITED = ("data", "description", "origin", EDIT_FIELD)
 _LONGEST_TTL = 12  # digits; Redis would refuse more halfway through the write
+_NOT_A_HASH = Skip(
+    SkipReason.CORRUPT,
+    "its key holds something other than a job",
+    "Look at the key rq:job:ID with redis-cli, and delete it there.",
+)
 
 
 # Checks of the guarded write, which ask for their own commands. Each gives 1 if it holds.
@@ -112,6 +117,7 @@ class WritePlanner:
         plan = WritePlan()
         for job in self._jobs:
             plan.add(job, self._plan_job)
+        plan.keep_bundles_whole(self._jobs)
         if self._is_preview:
             plan.skips = self._dependencies.unsafe_skips() | plan.skips
             plan.notes += self._dependencies.notes()
@@ -137,14 +143,16 @@ class WritePlanner:
         if job.obstacle is SkipReason.MISSING and at.status is None:
             return self._drop_entry(job, job_id)
         if job.native_state == "corrupt":
-            return Skip(SkipReason.CORRUPT)
+            return _NOT_A_HASH
         commands = self._leave(job_id, at)
         commands.append(("DEL", *keys.owned_by(job_id).values()))
         if at.group:
             commands.append(("SREM", keys.of(b"group", at.group), job_id))
         if at.status not in PARKED_STATUSES:
             commands += self._give_up_slot(job_id, at)
-            commands += [("SREM", key, job_id) for key in self._dependent_sets.get(job_id, ())]
+            # The set of a parent in its bundle goes with that parent, whose write checks its size.
+            sets = self._dependent_sets.get(job_id, ())
+            commands += [("SREM", key, job_id) for key in sets if key not in self._sets_in_bundles]
         if at.status == b"scheduled":  # as it is between its repeats
             commands.append(("ZREM", keys.of(b"finished", at.queue), job_id))
         return self._guarded(job, job_id, commands, leaves=True)
@@ -170,8 +178,8 @@ class WritePlanner:
         if stamp != stamp_in(meta):
             try:
                 fields["meta"] = stamped(meta, stamp, fields["data"]) or None
-            except NotEditable:
-                return Skip(SkipReason.UNSUPPORTED)
+            except NotEditable as refusal:
+                return Skip(SkipReason.UNSUPPORTED, str(refusal))
             checks.append(expect(meta or b"", "HGET", key, "meta"))
         written = [(name, value) for name, value in fields.items() if value is not None]
         commands: list[Command] = [("HSET", key, *(word for pair in written for word in pair))]
@@ -356,6 +364,11 @@ class WritePlanner:
         parents = self._server.each("SMEMBERS", [keys.relatives(each)[1] for each in ids])
         found = zip(ids, parents, strict=True)
         return {i: [keys.relatives(each)[0] for each in some or ()] for i, some in found}
+
+    @cached_property
+    def _sets_in_bundles(self) -> set[bytes]:
+        """The keys of the sets of dependents of the jobs that go with their bundles."""
+        return {self._keys.relatives(job.id.encode())[0] for job in self._jobs if job.bundle}
 
     @cached_property
     def _released_dependents(self) -> dict[str, list[Command]]:

@@ -259,7 +259,8 @@ class TableStore(SqlStore):
         for table, column, refers_to in self.layout.table.referrers:
             link = f"r.{quote(column)} = j.{quote(refers_to)}"
             referred = self._select_ids(jobs, f"EXISTS (SELECT 1 FROM {table} r WHERE {link})")
-            plan.skip(referred, SkipReason.PROTECTED, f"{table.name}.{column} refers to it")
+            step = f"Delete or change the rows of {table.name} that do, and run this again."
+            plan.skip(referred, SkipReason.PROTECTED, f"{table.name}.{column} refers to it", step)
         self._check_claims(plan)
 
     def _check_claims(self, plan: WritePlan) -> None:
@@ -270,11 +271,12 @@ class TableStore(SqlStore):
             plan.notes.append(_PAUSED_WORKER_GOES_ON)
         waiting = [job for job in plan.jobs if job.state in _WAITING]
         for column in reversed(self._claims.possible_locks):
-            detail = (
-                f"its {column.name} is set. If that marks a claim, name it as lock under "
-                "[table.columns]; if the state does, set running under [table.states]"
+            step = (
+                "If that marks a claim, name it as lock under [table.columns]; if the state does, "
+                "set running under [table.states]."
             )
-            plan.skip(self._select_ids(waiting, is_set(column)), SkipReason.CLAIMED, detail)
+            held = self._select_ids(waiting, is_set(column))
+            plan.skip(held, SkipReason.CLAIMED, f"its {column.name} is set", step)
 
     def revised(self, job: Job, record: Record, edit: Edit, payload: Payload | None) -> Record:
         was, row = record["row"], super().revised(job, record, edit, payload)["row"]
