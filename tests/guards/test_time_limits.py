@@ -5,12 +5,20 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import redis
 
-from jobctl.guards import redis_client
+from jobctl.guards import redis_client, time_limit
+from jobctl.guards.admission import NO_HANDLER
 from jobctl.guards.redis_client import GuardClient
+from jobctl.systems.celery.dead_letters import PARKED_KEY
+from jobctl.systems.celery.guard.broker_commands import PoppedMessage
+from jobctl.systems.celery.guard.dead_letters import DeadLetters, FailedJob
+from jobctl.systems.celery.guard.inflight_tracker import InflightJob, InflightTracker
+from tests.harnesses.celery import CeleryHarness
 from tests.support.servers import wait_for
 
 SETUP = """
@@ -44,6 +52,34 @@ def test_a_server_that_never_answers_does_not_hold_up_the_process(step):
 
         silent.settimeout(1)
         silent.accept()[0].close()  # the guard did try to write
+
+
+@pytest.mark.parametrize("has_waiting_job", [False, True])
+def test_a_celery_worker_exits_while_redis_hangs(has_waiting_job, redis_url, monkeypatch, caplog):
+    monkeypatch.setattr(time_limit, "LONGEST_WAIT", 0.2)
+    with closing(CeleryHarness(redis_url)) as queue:
+        tracker = InflightTracker(queue.broker, SimpleNamespace(hostname="w", app=queue.app))
+        dead_letters = DeadLetters(queue.broker, tracker)
+        # The end of a job, which waits for the next round trip.
+        ended = InflightJob("ended", b"", None, has_eta=False)
+        tracker.release_later(ended, [queue.broker.sweep_script()])
+        if has_waiting_job:
+            queue.client.set(PARKED_KEY, "no hash")
+            delivery = PoppedMessage(b"default", b"{}", "unparked", tag="tag")
+            dead_letters.keep(FailedJob(delivery, NO_HANDLER.failure_record(), list, False))
+        others = set(threading.enumerate())
+        queue.client.client_pause(120_000, all=False)
+        try:
+            dead_letters.close()
+            writers = set(threading.enumerate()) - others
+        finally:
+            queue.client.client_unpause()
+        for writer in writers:
+            writer.join()
+
+    assert len(writers) == 1
+    assert "Redis is not answering" in caplog.text
+    assert ("it may be lost" in caplog.text) == has_waiting_job
 
 
 def test_a_stuck_call_lets_others_through_on_one_more_connection(redis_url, monkeypatch):

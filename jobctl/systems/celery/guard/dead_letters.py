@@ -3,11 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import redis
 
 from jobctl.formats.guard_records import FailureRecord
+from jobctl.guards import time_limit
 from jobctl.guards.admission import log
 from jobctl.model import State
 from jobctl.systems.celery.guard.broker_commands import BrokerCommands, PoppedMessage
@@ -15,6 +17,7 @@ from jobctl.systems.celery.guard.inflight_tracker import InflightJob, InflightTr
 
 TRY_AGAIN_IN = 2.0  # seconds, after Redis has refused a write
 NEARLY_FULL = "Redis is nearly full"
+_NO_ANSWER = "Job %s of '%s' was not parked, since Redis is not answering: %s."
 _MOST_WAITING_BYTES = 64 << 20
 
 
@@ -122,17 +125,37 @@ class DeadLetters:
             self._waiting.append(job)
 
     def close(self) -> None:
-        """Park or put back the waiting jobs at exit, since the worker may have the only copy."""
-        self._park_waiting()
+        """Park or put back the waiting jobs at exit, since the worker may have the only copy.
+
+        Each job has a time limit of its own, so a slow Redis gets them all, and a hung one does
+        not keep the worker from exiting.
+        """
         while self._waiting:
             job = self._waiting.popleft()
-            try:
-                if not job.is_claimed:  # or else Celery delivers it again
-                    self.broker.put_back(job.delivery)
-                log.error("Job %s could not be parked, and goes back in line.", job.delivery.job_id)
-            except redis.RedisError as error:
-                self.count_as_lost(job.delivery, f"Redis did not take it back ({error!r})")
-        self.tracker.close()
+            if not _ends_in_time(partial(self._park_or_put_back, job)):
+                for each in (job, *self._waiting):
+                    outcome = (
+                        "Celery will deliver it again" if each.is_claimed else "it may be lost"
+                    )
+                    log.error(_NO_ANSWER, each.delivery.job_id, each.delivery.name, outcome)
+                return
+        if not _ends_in_time(self.tracker.close):
+            log.warning("This worker's jobs stay on record: Redis is not answering.")
+
+    def _park_or_put_back(self, job: FailedJob) -> None:
+        """Park a job, or else return it to its queue, or else count it as lost."""
+        if self._try_to_park(job):
+            return
+        try:
+            if not job.is_claimed:  # or else Celery delivers it again
+                self.broker.put_back(job.delivery)
+            log.error("Job %s could not be parked, and goes back in line.", job.delivery.job_id)
+        except redis.RedisError as error:
+            self.count_as_lost(job.delivery, f"Redis did not take it back ({error!r})")
+
+
+def _ends_in_time(work: Callable[[], None]) -> bool:
+    return time_limit.run_with_time_limit(work, time_limit.LONGEST_WAIT)
 
 
 @contextmanager
