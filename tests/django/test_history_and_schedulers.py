@@ -1,6 +1,8 @@
 """Finished jobs in a Django project's tables, and a beat scheduler with a model of its own."""
 
 import shutil
+from urllib.parse import urlsplit
+from uuid import uuid4
 
 import pytest
 
@@ -35,6 +37,44 @@ SCHEDULED_JOB = """
         job_class = models.CharField(max_length=100)
         enabled = models.BooleanField(default=True)
 """
+# As Nautobot's: no TaskResult, the task's id as its key, and JSON columns.
+JOB_RESULT = """
+    class Results(models.Manager):
+        def store_result(self, task_id, **values):
+            from django.utils.timezone import now
+
+            kept = {each.name: values.get(each.name) for each in self.model._meta.fields[1:]}
+            self.update_or_create(id=task_id, defaults=kept | {"date_done": now()})
+
+    class JobResult(models.Model):
+        id = models.UUIDField(primary_key=True)
+        task_name, worker, status, traceback = (models.TextField(null=True) for _ in range(4))
+        task_args, task_kwargs, result = (models.JSONField(null=True) for _ in range(3))
+        date_done = models.DateTimeField(null=True)
+        rows = Results()
+"""
+BACKENDS = """
+    from django_celery_results.backends import DatabaseBackend
+    from shop.models import JobResult, Order
+
+    class Readable(DatabaseBackend):
+        TaskModel = JobResult
+
+        def encode_content(self, data):
+            return "application/json", "utf-8", data
+
+        def _get_extended_properties(self, request, traceback):
+            is_secret = request.task.endswith("long_text")
+            return {
+                "task_name": request.task,
+                "task_args": [] if is_secret else request.args,
+                "task_kwargs": {} if is_secret else request.kwargs,
+                "worker": request.hostname,
+            }
+
+    class Unreadable(DatabaseBackend):
+        TaskModel = Order
+"""
 SCHEDULER = """
     from django_celery_beat.schedulers import DatabaseScheduler, ModelEntry
     from django_celery_beat.tzcrontab import TzAwareCrontab
@@ -57,7 +97,8 @@ def make(folder, url):
     project.write("config/celery.py", CELERY_APP)
     project.write("config/__init__.py", "from config.celery import app")
     project.write("shop/tasks.py", TASKS)
-    project.write("shop/models.py", SCHEDULED_JOB, "a")
+    project.write("shop/models.py", SCHEDULED_JOB + JOB_RESULT, "a")
+    project.write("shop/results.py", BACKENDS)
     return project
 
 
@@ -121,6 +162,41 @@ def test_results_are_recent_traffic_with_their_arguments_or_without(project):
 
     project.write("shop/tasks.py", TASKS.replace("amount", "cents").replace("long_text", "text"))
     assert broken_by_deploy(project) == ["shop.tasks.charge", "shop.tasks.long_text"]
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "postgres"])
+def test_results_in_a_model_of_the_applications_own_are_read(project, engine, request):
+    if engine == "postgres":
+        pytest.importorskip("psycopg", "3.1.8")  # which Django asks for
+        url = urlsplit(request.getfixturevalue("postgres_url"))
+        place = {"HOST": url.hostname, "PORT": url.port, "USER": url.username, "NAME": url.path[1:]}
+        project.set(DATABASES={"default": {"ENGINE": "django.db.backends.postgresql", **place}})
+        assert project.manage("migrate", "--run-syncdb").code == 0
+    project.set(CELERY_RESULT_BACKEND="shop.results:Readable")
+    job_id = str(uuid4())
+    charge = f"charge.apply_async(kwargs={{'amount': 5}}, task_id='{job_id}')"
+    run_all(project, [charge, "long_text.delay('secret')"])
+    assert broken_by_deploy(project) == []
+    assert project.jobctl("show", job_id, "--json").json["job"]["state"] == "finished"
+    assert "result_backend" not in project.jobctl("status").text
+
+    project.write("shop/tasks.py", TASKS.replace("amount", "cents").replace("long_text", "text"))
+    assert broken_by_deploy(project) == ["shop.tasks.charge", "shop.tasks.long_text"]
+
+    run_all(project, [UNFIT])
+    assert project.jobctl("check", "--json").json["metrics"]["dropped"] == 1
+
+
+def test_results_in_a_model_that_cannot_be_read_are_a_doubt(project, redis_url):
+    send(redis_url, "shop.tasks.charge", 1)
+    project.set(CELERY_RESULT_BACKEND="shop.results:Unreadable")
+    assert project.jobctl("manifest", "write").code == 0
+
+    result = project.jobctl("preflight")
+
+    assert (result.code, "shop.Order" in result.text) == (3, True), result.text
+    assert project.jobctl("preflight", "--ignore", "recent").code == 0
+    assert "result_backend" not in project.jobctl("status").text
 
 
 def test_a_schedulers_own_model_is_read_and_never_written(project, redis_url):

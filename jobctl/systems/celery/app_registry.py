@@ -21,9 +21,11 @@ from jobctl.registry.signatures import Signature, overrides
 from jobctl.systems.celery.beat_schedulers import unreadable_scheduler
 from jobctl.systems.celery.connection_settings import (
     app_store_of,
+    has_backend,
     redbeat_url,
     redis_backend,
     task_functions,
+    unreadable_results_model,
 )
 from jobctl.systems.celery.keys import AppConfig
 from jobctl.systems.celery.schedules import with_steps
@@ -82,6 +84,9 @@ def _settings_of(app: Any) -> tuple[dict[str, Any], AppConfig]:
         if backend := redis_backend(app):
             options["result_backend"] = backend[0]
             config = config._replace(result_prefix=backend[1])
+        else:
+            model = unreadable_results_model(app)
+            config = config._replace(has_other_backend=has_backend(app), unreadable_model=model)
     except Exception:
         config = config._replace(has_unfollowed_backend=True)
     try:

@@ -2,11 +2,12 @@
 
 import inspect
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from celery.app.backends import by_url
+from celery.backends.base import DisabledBackend
 from celery.backends.redis import RedisBackend
 from kombu.transport.redis import SentinelTransport, Transport
 from kombu.utils.url import url_to_parts
@@ -17,23 +18,25 @@ from jobctl.backends.django_history import with_history
 from jobctl.model import AppStore
 from jobctl.registry.connection_urls import NoStoreUrl, locate, redis_url
 from jobctl.registry.django_project import is_installed
-from jobctl.systems.celery.django_results import read_dropped, results_table
+from jobctl.systems.celery.django_results import is_readable, read_dropped, results_table
 from jobctl.systems.celery.django_schedules import read_periodic_tasks
 from jobctl.systems.celery.result_format import TaskFunctions
 
 
 def app_store_of(app: Any) -> AppStore:
     """Return where the app keeps its jobs, schedules and results."""
-    model = _results_model(app)
     app_store = locate(
         "celery",
         partial(_broker_url, app),
         namespace=(app.conf.broker_transport_options or {}).get("global_keyprefix") or "",
         label=str(app.main or ""),
         schedules=partial(read_periodic_tasks, app) if is_installed("django_celery_beat") else None,
-        dropped=partial(read_dropped, model, partial(_load_task_functions, app)) if model else None,
     )
-    return with_history(app_store, results_table(model)) if model else app_store
+    model = _results_model(app)
+    if not (model and is_readable(model)):
+        return app_store
+    dropped = partial(read_dropped, model._meta.label, partial(_load_task_functions, app))
+    return with_history(replace(app_store, dropped=dropped), results_table(model))
 
 
 def task_functions(app: Any) -> TaskFunctions:
@@ -60,14 +63,21 @@ def _backend_class(app: Any) -> Any:
     return backend if isinstance(backend, type) else object
 
 
-def _results_model(app: Any) -> str | None:
-    """Return the label of the app's model of results, if it has django-celery-results' columns."""
-    if not is_installed("django_celery_results"):
-        return None
-    usual = import_module("django_celery_results.models").TaskResult
+def has_backend(app: Any) -> bool:
+    """Return whether the app keeps results anywhere."""
+    return not issubclass(_backend_class(app), DisabledBackend)
+
+
+def _results_model(app: Any) -> Any:
+    """Return the Django model that the app's result backend writes to, or None."""
     model = getattr(_backend_class(app), "TaskModel", None)
-    is_readable = isinstance(model, type) and issubclass(model, usual)
-    return model._meta.label if model and is_readable else None
+    return model if hasattr(model, "_meta") else None
+
+
+def unreadable_results_model(app: Any) -> str | None:
+    """Return the label of the app's model of results, if it lacks a column that jobctl reads."""
+    model = _results_model(app)
+    return model._meta.label if model and not is_readable(model) else None
 
 
 def redis_backend(app: Any) -> tuple[str, bytes] | None:

@@ -1,4 +1,7 @@
-"""Reads the rows of django-celery-results: finished jobs, and the tasks that were dropped."""
+"""Reads the rows of django-celery-results: finished jobs, and the tasks that were dropped.
+
+An application may give that backend a model of its own, with JSON columns in place of text.
+"""
 
 import ast
 import base64
@@ -27,14 +30,35 @@ _WHAT = "django-celery-results' rows"
 # A result can be huge, and the type of its error is near its start. Base64 can be cut here.
 _HEAD = 1000
 _MOST_FAILURES = 50_000
+_MASK = "***"
 # Celery shortens long arguments and escapes no backslash, and a producer may mask a value.
-_NOT_AS_SENT = ("...", "\\", "***")
+_NOT_AS_SENT = ("...", "\\", _MASK)
+_REQUIRED_COLUMNS = (
+    *("status", "result", "traceback", "date_done"),
+    *("task_name", "task_args", "task_kwargs", "worker"),
+)
+_OPTIONAL_COLUMNS = ("content_encoding", "date_started")
 
 
-def results_table(model: str) -> HistoryTable:
+def is_readable(model: Any) -> bool:
+    """Return whether a model has the columns that django-celery-results writes a result to."""
+    return _column_names(model).issuperset(_REQUIRED_COLUMNS)
+
+
+def _column_names(model: Any) -> set[str]:
+    return {field.name for field in model._meta.concrete_fields}
+
+
+def _id_column(model: Any) -> str:
+    """Return the column of the task's id, which is the primary key unless it has its own."""
+    return "task_id" if "task_id" in _column_names(model) else str(model._meta.pk.name)
+
+
+def results_table(model: Any) -> HistoryTable:
     """Describe the table of a model like TaskResult."""
+    label, id_column = model._meta.label, _id_column(model)
     finished = {"status__in": ENDED}
-    return HistoryTable(model, _WHAT, "task_id", "task_name", "date_done", finished, _read_jobs)
+    return HistoryTable(label, _WHAT, id_column, "task_name", "date_done", finished, _read_jobs)
 
 
 def _read_jobs(rows: Any) -> list[Job]:
@@ -47,13 +71,15 @@ def read_dropped(
     """Count by name the tasks that have failed to route or decode since then."""
     from django.db.models import Q
 
-    may_be_dropped = Q(content_encoding="binary")
+    may_be_dropped = Q()
     for error in DROP_ERRORS:
         may_be_dropped |= Q(head__contains=error)
     functions = cache(load_functions)
     numbers: Counter[str | None] = Counter()
     last_at: dict[str | None, datetime | None] = {}
     with reading(model, _WHAT) as rows:
+        if "content_encoding" in _column_names(rows.model):
+            may_be_dropped |= Q(content_encoding="binary")
         failures = _with_head(rows.filter(status="FAILURE", date_done__gte=as_stored(since)))
         newest = failures.filter(may_be_dropped).order_by("-date_done")[:_MOST_FAILURES]
         for result in _read_results(newest):
@@ -66,34 +92,45 @@ def read_dropped(
 
 
 def _with_head(rows: Any) -> Any:
-    from django.db.models.functions import Left
+    """Add to a queryset the start of each result, as text."""
+    from django.db.models import TextField
+    from django.db.models.functions import Cast, Left
 
-    return rows.annotate(head=Left("result", _HEAD)).defer("result", "meta")
+    return rows.annotate(head=Left(Cast("result", TextField()), _HEAD))
 
 
 def _read_results(rows: Any) -> Iterator[Result]:
     """Yield the result in each row of a queryset from `_with_head`."""
-    for row in rows.iterator():
-        head, args, kwargs = (
-            _stored_bytes(each, row.content_encoding)
-            for each in (row.head, row.task_args, row.task_kwargs)
-        )
-        error = decode_error(head) if row.status == "FAILURE" else (None, None)
+    id_column = _id_column(rows.model)
+    columns = _column_names(rows.model) & {id_column, *_REQUIRED_COLUMNS, *_OPTIONAL_COLUMNS}
+    for row in rows.values("head", *sorted(columns - {"result"})).iterator():
+        encoding = row.get("content_encoding")
+        head = _stored_bytes(row["head"], encoding)
+        error = decode_error(head) if row["status"] == "FAILURE" else (None, None)
         yield Result(
-            row.task_id,
-            row.status,
-            aware(row.date_done),
-            row.task_name or None,
-            _call(_value_shown(args), _value_shown(kwargs)),
+            str(row[id_column]),
+            row["status"],
+            row["date_done"] and aware(row["date_done"]),
+            row["task_name"] or None,
+            _read_call(row["task_args"], row["task_kwargs"], encoding),
             None,
-            row.worker,
+            row["worker"],
             *error,
-            storable(row.traceback) if row.traceback else None,
-            has_started=getattr(row, "date_started", None) is not None,
+            storable(row["traceback"]) if row["traceback"] else None,
+            has_started=row.get("date_started") is not None,
         )
 
 
-def _stored_bytes(column: str | None, encoding: str) -> bytes:
+def _read_call(args: Any, kwargs: Any, encoding: str | None) -> Call | None:
+    """Return the arguments in a row's two columns, or None unless they show them as sent."""
+    if isinstance(args, str) and isinstance(kwargs, str):
+        args, kwargs = (_value_shown(_stored_bytes(each, encoding)) for each in (args, kwargs))
+    elif not (args or kwargs) or _MASK in repr([args, kwargs]):
+        return None  # a model with JSON columns leaves them empty to keep a job's values secret
+    return Call(args, kwargs) if isinstance(args, list) and isinstance(kwargs, dict) else None
+
+
+def _stored_bytes(column: str | None, encoding: str | None) -> bytes:
     """Return what the serializer wrote. It is empty where the column is empty or damaged."""
     if encoding != "binary":
         return (column or "").encode(errors="replace")
@@ -123,7 +160,3 @@ def _as_json(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     raise TypeError(type(value).__name__)
-
-
-def _call(args: Any, kwargs: Any) -> Call | None:
-    return Call(args, kwargs) if isinstance(args, list) and isinstance(kwargs, dict) else None

@@ -23,6 +23,7 @@ _DROP_ERROR = re.compile("|".join(DROP_ERRORS).encode())
 _HEAD = 120  # bytes. A result can be huge, and the type of its error is near its start.
 _SHOWN_NAMES = 10
 _NO_BACKEND = "To count dropped tasks, set result_backend under [celery] to its Redis URL."
+_OTHER_BACKEND = "Dropped tasks are not counted, since jobctl cannot read the app's result backend."
 
 
 @dataclass
@@ -81,7 +82,9 @@ def _describe(numbers: Counter[str | None], what: str) -> str | None:
 
 def read_dropped_tasks(space: Namespace) -> DroppedTasks:
     """Scan the result backend for dropped tasks. A failure to read it is a `shortfall`."""
-    results = DroppedTasks(shortfall=None if space.settings.result_backend else _NO_BACKEND)
+    results = DroppedTasks()
+    if not space.settings.result_backend:
+        results.shortfall = _OTHER_BACKEND if space.app_config.has_other_backend else _NO_BACKEND
     try:
         server, suspects, has_unreadable = space.server_for("result_backend"), [], False
         names = RedisResults(space).keys()

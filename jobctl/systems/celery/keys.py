@@ -40,6 +40,8 @@ class AppConfig(NamedTuple):
     # The app has settings for these from which jobctl can make no URL.
     has_unfollowed_backend: bool = False
     has_unfollowed_redbeat: bool = False
+    has_other_backend: bool = False  # it keeps results, and not on Redis
+    unreadable_model: str | None = None  # of its results, which lacks a column that jobctl reads
 
 
 @dataclass(frozen=True)

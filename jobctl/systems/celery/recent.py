@@ -52,12 +52,16 @@ class FinishedJobs:
     def recent(self, since: datetime, *, is_counted: bool) -> Recent:
         """Sample the results. `is_counted` says that guards count every name anyway."""
         server, now = self._space.server, self._space.server.now()
+        step = None if is_counted else "Install the guard, or add --ignore recent."
         if self._table:
             try:
                 recent = self._sample(self._table.sample(since, now, server.timeout), since, now)
                 return recent._replace(sightings=[*recent.sightings, *self._dropped_rows(since)])
             except JobctlError as error:
                 return Recent(gaps=[unread_history(error)])
+        if model := self._space.app_config.unreadable_model:
+            what = f"The results in {model} cannot be read: it lacks some of TaskResult's columns."
+            return Recent(gaps=[Gap(Unseen.STORED_RESULTS, what, step)])
         try:
             results = RedisResults(self._space)
             recent = self._sample(results.newest(since), since, now)
@@ -65,7 +69,6 @@ class FinishedJobs:
             return Recent(gaps=[_unread_backend(error)])
         if results.is_period_whole:
             return recent
-        step = None if is_counted else "Install the guard, or add --ignore recent."
         return recent._replace(gaps=[Gap(Unseen.STORED_RESULTS, _TOO_MANY, step)])
 
     def _dropped_rows(self, since: datetime) -> list[Sighting]:
