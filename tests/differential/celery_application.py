@@ -368,7 +368,10 @@ def await_quiet(client):
 def whose_connections(client, monitor):
     """A guard's has sent EVAL, which Kombu never does. Its last command can be any."""
     database = BROKER.rpartition("/")[2]
-    ports = [e["addr"].rpartition(":")[2] for e in client.client_list() if e["db"] == database]
+    # The server is shared with earlier tests, which may have left connections open.
+    newest_of_others = int(os.environ["SHOP_CONNECTIONS_AFTER"])
+    own = [each for each in client.client_list() if int(each["id"]) > newest_of_others]
+    ports = [each["addr"].rpartition(":")[2] for each in own if each["db"] == database]
     client.echo("counted" + database)
     of_guards = set()
     # The raw lines, since redis-py 4.6 misreads one that holds a script.

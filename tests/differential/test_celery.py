@@ -11,6 +11,7 @@ from pathlib import Path
 
 import celery
 import pytest
+import redis
 
 from tests.differential.compare import compare
 from tests.support.celery_app import CeleryApp
@@ -32,6 +33,8 @@ EXHAUSTED = [
 def start(stack, folder, server, database, pool):
     """A worker, and the program that drives it."""
     Path(folder).mkdir()
+    with redis.Redis.from_url(server.url(database)) as client:
+        newest_connection = client.client_id()
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
@@ -39,6 +42,7 @@ def start(stack, folder, server, database, pool):
         "SHOP_BROKER": server.url(database),
         "SHOP_RESULTS": server.url(database + 1),
         "SHOP_POOL": pool,
+        "SHOP_CONNECTIONS_AFTER": str(newest_connection),
         "SHOP_GUARDED": "1" if folder == "guarded" else "",
     }
     size = {"prefork": 2, "solo": 1}.get(pool, 20)
