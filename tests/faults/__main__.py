@@ -1,4 +1,4 @@
-"""The long run: `python -m tests.faults [--rounds N] [--seed N] [--repairs] [LABEL...]`."""
+"""The long run: `python -m tests.faults [--rounds N] [--repairs | --shared] [LABEL...]`."""
 
 import argparse
 import itertools
@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter
 from contextlib import ExitStack, closing
 
+from tests.faults import two_machines
 from tests.faults.cycling import drain_answers
 from tests.faults.repairs import repairs_of
 from tests.faults.rounds import ACTIONS, faults_of, play, servers
@@ -18,6 +19,7 @@ parser.add_argument("--rounds", type=int, default=100, help="for each store")
 parser.add_argument("--checks", type=int, default=1000, help="drain checks for each store")
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--repairs", action="store_true", help="edit, cancel and take back instead")
+parser.add_argument("--shared", action="store_true", help="undo from two machines instead")
 asked = parser.parse_args()
 logging.disable(logging.ERROR)  # a guard reports each job that it parks
 
@@ -29,9 +31,12 @@ with ExitStack() as stack:
             continue
         server = running.get(harness.engine)
         actions = repairs_of(harness) if asked.repairs else dict.fromkeys(ACTIONS)
+        faults = faults_of(harness)
+        if asked.shared:
+            faults, actions = [two_machines.FAULT], {two_machines.ACTION: two_machines.SharedUndo}
         if not actions:
             continue
-        cases = itertools.cycle(itertools.product(faults_of(harness), actions))
+        cases = itertools.cycle(itertools.product(faults, actions))
         for number, (fault, action) in enumerate(itertools.islice(cases, asked.rounds)):
             try:
                 seed = f"{asked.seed}-{number}"

@@ -90,14 +90,14 @@ class Round:
         with self._traffic():
             self._await_a_random_moment(run)
             run.kill()
-            code = _wait(run)
+            code = wait(run)
         assert code in (*self.clean_exits, -signal.SIGKILL), self._log()
         return self._has_work_left()
 
     def two_at_once(self):
         runs = [self._fork(), self._fork(self.dice.choice(self._rivals()))]
         with self._traffic():
-            codes = [_wait(run) for run in runs]
+            codes = [wait(run) for run in runs]
         assert set(codes) <= {0, 1} or "Another restore is running" in self._log(), self._log()
         return any(codes)
 
@@ -110,7 +110,7 @@ class Round:
         self.server.start()
         if isinstance(self.server, Redis):
             wait_for(self.server.has_loaded)
-        assert _wait(run) in (*self.clean_exits, 3), self._log()
+        assert wait(run) in (*self.clean_exits, 3), self._log()
         # The harness's own connection is dead too, and its first use finds that out.
         with suppress(Exception):
             self.queue.snapshot()
@@ -122,7 +122,7 @@ class Round:
         with Relay(self.server.port, self.dice.randrange(JOBS // _BATCH)) as relay:
             run = self._fork(url=self.queue.url.replace(f":{self.server.port}/", f":{relay.port}/"))
             with self._traffic():
-                code = _wait(run)
+                code = wait(run)
         assert relay.cut or not self.is_certain_to_write, self._log()
         assert code in ((3,) if relay.cut else self.clean_exits), self._log()
         # The relay stood for the network, and is no other address of the store.
@@ -136,7 +136,7 @@ class Round:
             file.write(b" " * _PADDING + b"\n")
         run = self._fork(room=self.journal.stat().st_size + self.dice.randrange(JOBS * 200))
         with self._traffic():
-            code = _wait(run)
+            code = wait(run)
         struck = "Cannot write" in self._log()
         assert struck or not self.is_certain_to_write, self._log()
         assert code in ((3,) if struck else self.clean_exits), self._log()
@@ -266,7 +266,7 @@ class Round:
         return sorted(self.folder.glob("discarded-*"))
 
 
-def _wait(run):
+def wait(run):
     run.join()
     return run.exitcode
 

@@ -8,7 +8,7 @@ import pytest
 import redis
 
 from jobctl.backends.sql.store import SqlStore
-from tests.faults import fuzz
+from tests.faults import fuzz, two_machines
 from tests.faults.cycling import drain_answers
 from tests.faults.repairs import repairs_of
 from tests.faults.rounds import ACTIONS, faults_of, play, servers
@@ -50,6 +50,13 @@ def test_no_fault_in_a_repair_loses_or_doubles_a_job(harness, action, running):
     fault = random.Random(seed).choice(faults_of(harness))
 
     play(harness, running.get(harness.engine), fault, action, seed, repairs_of(harness)[action])
+
+
+@each_harness
+def test_two_machines_undo_a_run_once_although_one_is_killed(harness, running):
+    fault, action, kind = two_machines.FAULT, two_machines.ACTION, two_machines.SharedUndo
+
+    play(harness, running.get(harness.engine), fault, action, harness.label, kind)
 
 
 def test_the_harness_notices_a_restore_that_stores_nothing(monkeypatch):
