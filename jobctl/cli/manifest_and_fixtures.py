@@ -90,7 +90,11 @@ def manifest_write(
     if written:
         replace_text(file, reviewed.updated.text())
     if allowed and drops and not session.settings.url:
-        output.note("No store is set, so whether the dropped jobs have drained was not checked.")
+        # The store in the application's own settings is often a developer's, which proves nothing.
+        output.note(
+            "Whether the dropped jobs have drained was not checked. For that, name the deployed "
+            "store with --url."
+        )
     if printer.wants_json:
         held = [
             {"wire_name": c.wire_name, "version": c.version, "reasons": [*d.reasons, *d.doubts]}

@@ -146,3 +146,13 @@ def test_the_workers_cannot_stand_for_the_new_code():
     result = jobctl("preflight", "--registry", "@workers")
 
     assert (result.code, "Give the new code" in result.text) == (2, True)
+
+
+def test_parked_jobs_that_fail_to_decode_are_not_counted_as_passed(queue, registry):
+    queue.add(State.QUARANTINED, "resize", [{}] * 20)
+
+    text = jobctl("preflight").text
+
+    assert "passed decode: no job in flight" in text
+    assert "20 parked jobs undecodable" in text
+    assert "20 jobs" not in text

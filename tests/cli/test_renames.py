@@ -64,7 +64,11 @@ def test_renames_are_one_table_with_an_edit_for_each_that_has_jobs(redis_url, mo
         assert text.count("Repair: jobctl edit") == 2
         assert f"edit {TASKS[1][0]} --set-name {TASKS[1][1]} --dry-run" in text
 
-        assert "add --accept 'talks.*'." in installed("manifest", "write").text
+        text = installed("manifest", "write").text
+        assert "add --accept 'talks.*'." in text
+        assert "breaking 4 names that look renamed." in text
+        assert all(f"{old} {new}" in text for old, new, _ in TASKS)
+        assert text.count("drain-status") == 1
         assert installed("manifest", "write", "--accept", "talks.event.*").code == 1
         assert installed("manifest", "write", "--accept", "talks.*").code == 0
 

@@ -1,5 +1,6 @@
 """Redis as companies run it, each set-up real and on loopback."""
 
+import re
 import socket
 import threading
 from contextlib import ExitStack, closing
@@ -83,6 +84,19 @@ def test_tls_with_a_private_ca_and_a_client_certificate(tmp_path):
         assert "Cannot reach" in refusal(f"rediss://127.0.0.1:{port}?ssl_ca_certs={ca}")
         assert count(f"{url}&ssl_cert_reqs=CERT_NONE") == 3
         assert_works(f"{url}&ssl_ca_certs={ca}")
+
+
+def test_the_hint_for_a_self_signed_certificate_works(tmp_path):
+    own, port, pem = trustme.CA(), free_port(), tmp_path / "self-signed.pem"
+    pem.write_bytes(own.private_key_pem.bytes() + own.cert_pem.bytes())
+    files = ("--tls-cert-file", pem, "--tls-key-file", pem, "--tls-auth-clients", "no")
+    with Redis("--tls-port", str(port), *files) as server:
+        strand(server.url())
+        url = f"rediss://127.0.0.1:{port}"
+
+        [option] = re.findall(r"\?ssl_cert_reqs=\w+", refusal(url))
+
+        assert_works(url + option)
 
 
 def test_a_unix_socket_a_database_and_a_password_file(tmp_path):
