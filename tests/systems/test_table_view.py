@@ -24,7 +24,7 @@ INSERT INTO work (handler_id, attempts, run_at, locked_at) VALUES
     (1, 0, now(), NULL), (1, 1, now() + '1h', NULL),
     (1, 2, now(), now()), (1, 2, now() + '1h', NULL);
 CREATE VIEW work_jobs AS
-SELECT id, handler_id, payload, attempts, max_attempts, run_at, locked_at,
+SELECT w.*,
     (SELECT name FROM handlers h WHERE h.id = w.handler_id) AS wire_name,
     CASE WHEN locked_at IS NOT NULL THEN 'running'
          WHEN attempts >= max_attempts THEN 'dead'

@@ -18,10 +18,18 @@ _SQLITE_TABLES = """
 POSTGRES_OID = """(
     SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE n.nspname = :schema AND c.relname = :name)"""
+# Postgres calls a view's column updatable although it shows a generated one, which takes no value.
+_SHOWS_GENERATED = """EXISTS (
+    SELECT 1 FROM pg_rewrite r
+    JOIN pg_depend used ON (used.classid, used.objid) = ('pg_rewrite'::regclass, r.oid)
+    JOIN pg_attribute source ON (source.attrelid, source.attnum) = (used.refobjid, used.refobjsubid)
+    WHERE r.ev_class = a.attrelid AND r.ev_type = '1'
+      AND source.attname = a.attname AND source.attgenerated <> '')"""
 _POSTGRES_COLUMNS = f"""
     SELECT a.attname, base.typname, a.attnotnull, pg_get_expr(d.adbin, d.adrelid),
            a.attgenerated <> '',
-           a.attgenerated = '' AND pg_column_is_updatable(a.attrelid, a.attnum, true),
+           a.attgenerated = '' AND pg_column_is_updatable(a.attrelid, a.attnum, true)
+               AND NOT {_SHOWS_GENERATED},
            ARRAY(SELECT enumlabel::text FROM pg_enum WHERE enumtypid = base.oid)
     FROM pg_attribute a
     JOIN pg_type t ON t.oid = a.atttypid
