@@ -43,13 +43,16 @@ from jobctl.systems.dramatiq.job_format import location_of, parse_message, relat
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, READY, Keys
 from jobctl.systems.dramatiq.namespace import Namespace
 from jobctl.systems.dramatiq.reader import Scan
-from jobctl.systems.dramatiq.recent import read_recent
+from jobctl.systems.dramatiq.recent import describe_finished, read_recent
 from jobctl.systems.dramatiq.requeue_tracker import RequeueTracker
 from jobctl.systems.dramatiq.workers import WorkerSnapshot
 
 _DEFAULT_TTL, _DEFAULT_TIMEOUT = timedelta(days=7), timedelta(seconds=60)
 _LONGEST_BARE_TTL = 366 * 86400  # seconds; more is likely to be milliseconds
-_INSTALL = "Call jobctl.guards.dramatiq.install(broker) in workers and producers."
+_INSTALL = (
+    "Call jobctl.guards.dramatiq.install(broker) in workers and producers, or add "
+    "jobctl.guards.dramatiq_auto to the modules that `dramatiq` is given."
+)
 _SHOWN_OPTIONS = ("max_retries", "max_age", "time_limit", "min_backoff", "max_backoff")
 _NO_CAUSES = "Dramatiq does not record why it gave up on a message that it never retried."
 
@@ -174,7 +177,7 @@ class DramatiqStore(RedisStore):
 
     def describe(self, job: Job) -> dict[str, Any]:
         if job.state is State.FINISHED:
-            return {"traceback": job.native} if job.native else {}
+            return describe_finished(job)
         keys, (queue, part, redis_id) = self._keys, location_of(job).address
         raw, record = self.server.pipeline(
             [

@@ -46,7 +46,10 @@ from jobctl.systems.procrastinate.recent import first_id_since
 from jobctl.systems.procrastinate.release_differences import CHANNELS
 from jobctl.systems.procrastinate.schema import JOBS, Schema
 
-_INSTALL = "Call jobctl.guards.procrastinate.install(app) in workers and producers."
+_INSTALL = (
+    "Call jobctl.guards.procrastinate.install(app) in workers and producers, or put "
+    "`python -m jobctl.guards.procrastinate_auto` before their commands."
+)
 _NO_RECORDS = Finding(
     "workers",
     "note",
@@ -57,7 +60,7 @@ _STANDING_GAPS = (
     Gap(
         Unseen.FAILURE_CAUSES,
         "Procrastinate does not record why a job failed.",
-        "Install jobctl.guards.procrastinate in the workers, or give --registry for a verdict.",
+        f"{_INSTALL} Or give --registry for a verdict.",
     ),
 )
 _PAUSED_WORKER_IS_STOPPED = (
@@ -69,6 +72,7 @@ _PAUSED_WORKER_GOES_ON = (
 )
 _ABORTED = "someone has asked to abort it"
 _TO_END_ABORTED = "Remove it with `{jobctl} discard --stalled --id ID`."
+_STAYS_STALLED = "A job that someone has asked to abort comes back stalled, and will not run."
 _LOCKS_STAY = "Each job keeps its lock and its queueing lock."
 _HOLDS_UP = "A job that waits for its due time holds up those behind it with the same lock."
 _SAME_TICK = "the periodic task of the new name has made its own job for that time"
@@ -251,9 +255,17 @@ class ProcrastinateStore(SqlStore):
         """
         super().plan_restore(plan)
         if plan.is_dry_run:
-            waiting = (job for job in plan.remaining if job.state not in PARKED)
-            rows = {job.id: self._row(job.record or {}) for job in waiting}
-            plan.skip(self._queueing_locks.of_archived(rows), SkipReason.CONFLICT)
+            unparked = (job for job in plan.remaining if job.state not in PARKED)
+            rows = {job.id: self._row(job.record or {}) for job in unparked}
+            waiting = {key: row for key, row in rows.items() if not _has_abort_request(row)}
+            plan.skip(self._queueing_locks.of_archived(waiting), SkipReason.CONFLICT)
+            if len(waiting) < len(rows):
+                plan.notes.append(_STAYS_STALLED)
+
+    def _requeue_restored(self, jobs: Sequence[Job]) -> None:
+        """Leave stalled the jobs that are being aborted, since a ready job cannot be."""
+        if others := [job for job in jobs if not _has_abort_request(self._row(job.record or {}))]:
+            super()._requeue_restored(others)
 
     def _note_take_back(self, plan: WritePlan) -> None:
         """Say what a worker that was only paused can still do to a job that is taken from it."""
@@ -363,6 +375,11 @@ class ProcrastinateStore(SqlStore):
         )
         if locked_by_newer_job(db, schema, ids, hold=True):
             raise Violation("A newer job runs with its lock.", SkipReason.CONFLICT)
+
+
+def _has_abort_request(row: Record) -> bool:
+    """Return whether someone has asked to abort the job of an archived row."""
+    return bool(row.get("abort_requested")) or row.get("status") == "aborting"
 
 
 def _without_lost_worker(record: Record, workers: set[int]) -> Record:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import partial
-from os import fsdecode
 from typing import Any
 
 from jobctl.backends.gaps import Evidence, Gap
@@ -33,7 +32,7 @@ from jobctl.model import (
 )
 from jobctl.systems.rq import archive_records, bundles, edits, failures, release_differences, writes
 from jobctl.systems.rq.drain_gaps import DrainScan
-from jobctl.systems.rq.indexes import Indexes
+from jobctl.systems.rq.indexes import Indexes, find_prefixes, is_in_use
 from jobctl.systems.rq.keys import JSON, PICKLE, Keys, entry_time, host_id
 from jobctl.systems.rq.parents_and_children import read_relatives
 from jobctl.systems.rq.rate_limit_admission import RateLimits
@@ -56,11 +55,8 @@ _PRIVATE_FIELDS = ("description", "rate_limit_key")
 def detect(server: RedisServer, namespace: str | None, options: Options) -> list[str]:
     """Return the key prefixes that hold RQ's queues: all of them, or the one that was named."""
     if namespace is None:
-        found = [fsdecode(key).rpartition(":")[0] for key in server.keyspace.search(rb":queues$")]
-        return [prefix for prefix in found if Indexes(server, Keys(prefix)).queues]
-    return [
-        prefix for prefix in prefix_spellings(namespace) if Indexes(server, Keys(prefix)).queues
-    ][:1]
+        return find_prefixes(server)
+    return [prefix for prefix in prefix_spellings(namespace) if is_in_use(server, prefix)][:1]
 
 
 def attach(server: RedisServer, namespace: str, options: Options) -> Store:
