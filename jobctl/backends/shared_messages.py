@@ -37,11 +37,3 @@ def untested_findings(workers: Iterable[Worker]) -> list[Finding]:
         for name, version in sorted(set(filter(None, running)))
         if name in LIBRARIES and LIBRARIES[name].is_untested(version)
     ]
-
-
-def paused_finding(queue: str, system: str) -> Finding:
-    return Finding("queues", "note", f"The queue '{queue}' is paused", f"Resume it in {system}.")
-
-
-def paused_note(queue: str) -> str:
-    return f"The queue '{queue}' is paused: its jobs will wait until it is resumed."

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated
 
 from jobctl.backends.counting import over_queues
@@ -46,6 +46,7 @@ from jobctl.operations.unserved_queues import (
 )
 
 Key = tuple[str | None, int | None]
+Table = tuple[list[str], list[list[object]]]  # headers and rows
 
 
 @reads_finished
@@ -128,7 +129,7 @@ def count_table(
     counts: Sequence[Count],
     more_headers: Sequence[str] = (),
     more: Mapping[Key, Sequence[object]] = {},
-) -> tuple[list[str], list[list[object]]]:
+) -> Table:
     """Return headers and rows: a row per wire name and version, and a column per state in use.
 
     `more` has each row's cells under `more_headers`.
@@ -234,17 +235,10 @@ def _next_step(session: Session, counts: Sequence[Count]) -> tuple[str, ...]:
 
 def _watch(session: Session, printer: Printer, selection: Selection, interval: float) -> int:
     """Count the jobs again and again, and show the trends, until Ctrl-C."""
-    from rich.console import Group
-    from rich.live import Live
-    from rich.text import Text
-
     store, history = session.store, _History()
-    on_screen = sys.stdout.isatty() and not printer.wants_json
     if not printer.wants_json:
         printer.heading()
-    live = Live(console=output.console(), auto_refresh=False)
-    if on_screen:
-        session.enter_context(live)
+    show = _show_in_place(session) if sys.stdout.isatty() and not printer.wants_json else _show
     try:
         while True:
             began = time.monotonic()
@@ -265,23 +259,39 @@ def _watch(session: Session, printer: Printer, selection: Selection, interval: f
                     }
                 )
             else:
-                footer = [time.strftime("%X"), _totals(counts, selection), *unreadable.doubts]
+                totals = [_totals(counts, selection), *unreadable.doubts, "Ctrl-C ends."]
+                footer = [f"{time.strftime('%X')}  {' '.join(totals)}"]
                 if pace := describe_backlog(history.backlog):
                     footer.append(pace)
                 if paused:
-                    footer += [is_paused(paused), how_to_resume(store.traits, paused[0])]
-                layout, text = history.table(counts), " ".join([*footer, "Ctrl-C ends."])
-                if on_screen:
-                    view = Group(output.table(*layout), Text(output.plain(text), "dim"))
-                    live.update(view, refresh=True)
-                else:
-                    output.print_table(*layout)
-                    output.say(text)
+                    footer.append(f"{is_paused(paused)} {how_to_resume(store.traits, paused[0])}")
+                show(history.table(counts), footer)
             sys.stdout.flush()
             # Rest at least as long as the count took, to leave a struggling store half its time.
             time.sleep(max(interval, time.monotonic() - began))
     except KeyboardInterrupt:
         return 0
+
+
+def _show(table: Table, footer: Sequence[str]) -> None:
+    output.print_table(*table)
+    for line in footer:
+        output.say(line)
+
+
+def _show_in_place(session: Session) -> Callable[[Table, Sequence[str]], None]:
+    """Return a function like `_show` that draws over what it drew last."""
+    from rich.console import Group
+    from rich.live import Live
+    from rich.text import Text
+
+    live = session.enter_context(Live(console=output.console(), auto_refresh=False))
+
+    def show(table: Table, footer: Sequence[str]) -> None:
+        lines = (Text(output.plain(line), "dim") for line in footer)
+        live.update(Group(output.table(*table), *lines), refresh=True)
+
+    return show
 
 
 class _History:
@@ -300,7 +310,7 @@ class _History:
         self._backlogs.add(backlogs)
         self.backlog.add(backlogs.total())
 
-    def table(self, counts: Sequence[Count]) -> tuple[list[str], list[list[object]]]:
+    def table(self, counts: Sequence[Count]) -> Table:
         """Return the table of counts, with each row's trend, rate and time until empty."""
         more: dict[Key, list[object]] = {}
         for key, total in self._totals.by_key.items():
@@ -311,4 +321,7 @@ class _History:
                 None if rate is None else format_rate(rate),
                 format_duration(left) if left else None,
             ]
-        return count_table(counts, ("TREND", "RATE", "EMPTY IN"), more)
+        headers = ("TREND", "RATE", "EMPTY IN")
+        if output.fits(*(table := count_table(counts, headers, more))):
+            return table
+        return count_table(counts, headers[1:], {key: cells[1:] for key, cells in more.items()})

@@ -61,11 +61,6 @@ class Question:
     is_known: bool = False
     queues: frozenset[str] = frozenset()
     where: tuple[tuple[payload_paths.Path, str], ...] = ()
-    exact: bool = False
-
-    def __post_init__(self) -> None:
-        for name in ("exact", "is_known"):
-            object.__setattr__(self, name, self.exact or self.is_known)
 
     @property
     def flags(self) -> list[str]:

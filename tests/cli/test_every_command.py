@@ -11,6 +11,7 @@ READS = {
     "quarantine list": 0,
     "dead list": 0,
     "workers": 0,
+    "queues": 0,
     "decode": 0,
     "drain-status send-email": 1,
     "export send-email": 0,

@@ -21,6 +21,8 @@ def test_help_is_an_answer_only_when_it_was_asked_for():
 
     assert (asked.code, bare.code, bare.out, bare.err) == (0, 2, "", asked.out)
     assert all(f"\n  {name} " in asked.out for name in COMMANDS)
+    assert max(map(len, asked.out.splitlines())) <= 80
+    assert all(f"\n  {word} " in asked.out for word in ("wire name", "V", "parked", "registry"))
     assert jobctl("--version").out.startswith("jobctl 0.")
 
 
@@ -28,6 +30,14 @@ def test_help_is_an_answer_only_when_it_was_asked_for():
     ("words", "message"),
     [
         ("stauts", "Did you mean 'status'?"),
+        ("retry", "Did you mean 'requeue'?"),
+        ("Replay send-email", "Did you mean 'requeue'?"),
+        ("undo", "Did you mean 'restore'?"),
+        ("purge", "Did you mean 'discard'?"),
+        ("ls", "Did you mean 'list'?"),
+        ("stats", "Did you mean 'status'?"),
+        ("failed", "Did you mean 'dead list'?"),
+        ("unpause", "Did you mean 'resume'?"),
         ("dead wake", "See: jobctl dead --help"),
         ("show", "Missing argument 'ID'. See: jobctl show --help"),
         ("show 1 2", "extra argument"),

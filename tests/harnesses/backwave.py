@@ -30,7 +30,7 @@ NO_HANDLER = "'no handler registered for wire name ''' || wire_name || ''''"
 class BackWave(SqlHarness):
     system = "backwave"
     states = frozenset(ROUTES)
-    features = frozenset({"corrupt", "schedule", "expiry", "cancel"})
+    features = frozenset({"corrupt", "schedule", "expiry", "cancel", "pause"})
 
     def __init__(self, url, namespace=None, version=5):
         name = namespace or "backwave"
@@ -135,6 +135,7 @@ class BackWave(SqlHarness):
 
     def work(self, *, fail=False):
         due = f"state = 0 AND due_time <= {self.time()}"
+        due += f" AND queue NOT IN (SELECT queue FROM {self.prefix}queue_limits WHERE paused)"
         worker = uuid.uuid4().hex
         self.change(due, self._lease(worker))
         taken = self.change(

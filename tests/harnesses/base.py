@@ -19,7 +19,8 @@ class Harness:
 
     Jobs are written by the queue's own library where it runs here. `features` names the optional
     methods that apply: "corrupt", "orphan", "unique", "deadline", "schedule", "expiry",
-    "stall". With "edit" it takes every flag of `edit`, and with "cancel" a discard of waiting jobs.
+    "stall", "pause". With "edit" it takes every flag of `edit`, and with "cancel" a discard of
+    waiting jobs.
     """
 
     label: str  # the id of its tests: "rq", "table-sqlite"

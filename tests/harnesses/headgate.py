@@ -35,7 +35,9 @@ def ms(moment):
 class Headgate(Harness):
     system = "headgate"
     states = frozenset(State) - {State.FAILED}
-    features = frozenset({"corrupt", "unique", "deadline", "schedule", "expiry", "edit", "cancel"})
+    features = frozenset(
+        {"corrupt", "unique", "deadline", "schedule", "expiry", "edit", "cancel", "pause"}
+    )
     has_few_repairs = True
 
     def __init__(self, url, namespace):

@@ -18,7 +18,7 @@ def built(name):
 
 class River(AttemptsHarness):
     label = system = "river"
-    features = frozenset({"unique", "expiry", "edit", "cancel"})
+    features = frozenset({"unique", "expiry", "edit", "cancel", "pause"})
     retention = timedelta(days=7)
     table = "river_job"
     running, blocked = "running", "pending"

@@ -386,11 +386,7 @@ def detect(db: Database, namespace: str | None, options: Options) -> list[str]:
     tables = _candidates(db, namespace, settings)
     found = [space for space, table in tables.items() if not settings.missing_from(table)]
     if tables and not found and not settings.is_default:
-        table = next(iter(tables.values()))
-        raise UsageError(
-            f"The table '{table.name}' has no column {', '.join(settings.missing_from(table))}. "
-            f"Map jobctl's names under [table.columns] to these: {', '.join(table.columns)}."
-        )
+        raise settings.missing_columns_error(next(iter(tables.values())))
     return found
 
 
