@@ -50,6 +50,6 @@ def export(
     else:
         output.note(f"Exported {pluralize(total)}{f' to {path}' if path else ''}.")
         hints = [] if total else state_and_error_hints(store, selection)
-        for text in (*unreadable.doubts, *hints):
-            output.note(text)
+        for note in (*unreadable.doubts, *hints):
+            output.note(note)
     return unreadable.exit_code

@@ -18,17 +18,18 @@ from jobctl.operations.field_names import ANY_STEP, is_common_name, shown_step
 _READ = 20_000  # characters. zod takes about 200 for each field
 
 _PHRASES = {str(status.value): status.phrase for status in HTTPStatus}
-_STATUS = re.compile(
+_THREE_DIGITS = re.compile(r"[1-5][0-9][0-9](?<![\w.-]...)(?![\w@-]|[.,][0-9])")
+_STATUS_LABEL = re.compile(
     r"""
-      (?i: status(?:[ _]?code)? | \bhttp(?:/\d(?:\.\d)?|[ _]?error|\ code)?
-         | (?:response|error)\ code | responded\ with
-         | indicate\ success | returned\ an\ error | error\ occurred )
-      ['"]?[ :=(,'"]{1,3} (?P<labelled>[1-5]\d\d) (?![\w@-]|[.,]\d)
-    | (?<![\w.-]) (?P<by_requests>[45]\d\d) \ (?:Client|Server)\ Error:
-    | ['"(] (?P<quoted>[1-5]\d\d) \ (?=[A-Z])
+    (?: status(?:[ _]?code)? | \bhttp(?:/\d(?:\.\d)?|[ _]?error|\ code)?
+      | (?:response|error)\ code | responded\ with
+      | indicate\ success | returned\ an\ error | error\ occurred )
+    ['"]?[ :=(,'"]{1,3}$
     """,
-    re.VERBOSE | re.ASCII,
+    re.VERBOSE | re.IGNORECASE,
 )
+_LONGEST_LABEL = 24
+_LABELS_OF_REQUESTS = (" Client Error:", " Server Error:")  # Python's, after the code
 # The atoms and the struct that an Elixir tuple starts with. Those further in may be data.
 _ELIXIR_TUPLE = re.compile(r"\{:[a-z_]+(?:, (?:\{?:[a-z_]+|[%#][A-Z][A-Za-z.]+)\b)*")
 _ELIXIR_TERM = re.compile(r":[a-z_]+|[%#][A-Za-z.]+")
@@ -48,13 +49,13 @@ _FIELD_PATTERNS = (
     r"missing field `(?P<declared>\w+)`",  # serde
     r"missing required properties,? including[a-z ]*: '?(?P<declared>\w+)",  # System.Text.Json
     r"unknown field [`\"](?P<found>\w+)[`\"]",  # Go and serde
-    r"\bPath: \$\.?(?P<found>\S+) \|",  # System.Text.Json
-    r"\bPath '(?P<found>[^'\s]+)', line",  # Json.NET
+    r"Path: \$\.?(?P<found>\S+) \|",  # System.Text.Json
+    r"Path '(?P<found>[^'\s]+)', line",  # Json.NET
     r"→ at (?P<found>\S+)",  # zod's prettifyError
     r"\(reading '(?P<found>\w+)'\)",  # JavaScript
 )
 _FIELDS = tuple(map(re.compile, _FIELD_PATTERNS))
-_PYDANTIC_HEADER = re.compile(r"\d+ validation errors? for .*\n")
+_PYDANTIC_HEADER = re.compile(r" validation errors? for .{0,500}\n")
 _PYDANTIC_ISSUE = re.compile(
     r"^(\S+)\n  .*(?:\[type=([a-z_]+), input_|\[type=([a-z_]+)\]$|\(type=([a-z]+_error[a-z_.]*))",
     re.MULTILINE,
@@ -123,10 +124,13 @@ def _parse(error: str) -> tuple[str | None, list[str], list[_Issue]]:
 
 def _status(error: str) -> str | None:
     """Return the first HTTP status code that is labelled as one, or has its own phrase after it."""
-    for found in _STATUS.finditer(error):
-        code = found["labelled"] or found["by_requests"] or found["quoted"]
-        has_phrase = code in _PHRASES and error.startswith(_PHRASES[code], found.end())
-        if has_phrase or not found["quoted"]:
+    for found in _THREE_DIGITS.finditer(error):
+        code, (start, end) = found[0], found.span()
+        before = error[max(0, start - _LONGEST_LABEL) : start]
+        if _STATUS_LABEL.search(before) or error.startswith(_LABELS_OF_REQUESTS, end):
+            return code
+        has_phrase = code in _PHRASES and error.startswith(f" {_PHRASES[code]}", end)
+        if has_phrase and before.endswith(("'", '"', "(")):
             return code
     return None
 
