@@ -8,6 +8,7 @@ from jobctl.backends.recent import Recent
 from jobctl.backends.store import Store
 from jobctl.common.formatting import pluralize
 from jobctl.common.name_patterns import is_pattern
+from jobctl.common.program import program
 from jobctl.model import UNFINISHED, Count, Schedule, Selection, State
 from jobctl.operations.drain_model import (
     SCHEDULES,
@@ -33,32 +34,63 @@ class Recognition:
         self._store, self._checker, self._terms = store, checker, terms
 
     @cached_property
-    def counts(self) -> list[Count]:
-        """The counts of all jobs, finished ones too."""
-        return self._store.counts(Selection(states=frozenset(State)))
-
-    @cached_property
     def schedules(self) -> list[Schedule]:
         """All the schedules that can be read."""
         return select_schedules(self._store, self._checker, Selection(), unread=[])
 
     @cached_property
+    def _unfinished_and_sample(self) -> tuple[list[Count], Recent]:
+        """The counts of the unfinished jobs, and a sample of the finished ones.
+
+        They are read in this order, so that a job which ends meanwhile is in one of them.
+        """
+        unfinished = self._store.counts(Selection())
+        return unfinished, self._store.recent(self._store.now() - self._terms.quiet_for)
+
+    @property
     def recent(self) -> Recent:
         """What came and went within the quiet period."""
-        quiet_for = self._terms.quiet_for
-        return self._store.recent(self._store.now() - quiet_for) if quiet_for else Recent()
+        return self._unfinished_and_sample[1] if self._terms.quiet_for else Recent()
 
     @cached_property
-    def wire_names(self) -> set[str | None]:
-        """Every wire name of a job, a schedule or a guard's count."""
-        return known_names(self._store, self._checker, self.counts)
+    def _traces(self) -> list[Count]:
+        """The names and queues in use. A store may keep too many finished jobs to count them."""
+        unfinished, sample = self._unfinished_and_sample
+        finished = {(each.wire_name, each.queue) for each in (*sample.jobs, *sample.older)}
+        finished |= {(each.wire_name, each.queue) for each in sample.sightings}
+        return unfinished + [Count(name, None, State.FINISHED, queue=q) for name, q in finished]
+
+    @cached_property
+    def _names_in_use(self) -> set[str | None]:
+        return known_names(self._store, self._checker, self._traces)
+
+    @cached_property
+    def all_wire_names(self) -> set[str | None]:
+        """Every wire name of a job, a schedule or a guard's count. It counts all finished jobs."""
+        counts = self._store.counts(Selection(states=frozenset(State)))
+        return known_names(self._store, self._checker, counts)
+
+    def undrained_names(self) -> set[str | None]:
+        """Return at least each wire name that has a job, a schedule or too recent an enqueue."""
+        # A window can reach further back than the sample, and a sample with a gap can miss a name.
+        if self._terms.window or self.recent.gaps:
+            return self.all_wire_names
+        return self._names_in_use
 
     @cached_property
     def _queues(self) -> set[str | None]:
-        """Every queue that a job, a schedule, an event or a worker names."""
-        traces = (self.counts, self.schedules, self.recent.sightings)
+        """The queues that the store lists, or that a trace, a schedule or a worker names."""
+        listed = (each.name for each in self._store.queues())
         read = (queue for each in self._store.fleet().workers for queue in each.queues or ())
-        return {*(each.queue for trace in traces for each in trace), *read}
+        traces = (self._traces, self.schedules)
+        return {*(each.queue for trace in traces for each in trace), *listed, *read}
+
+    def _untraced(self, queues: frozenset[str]) -> list[str]:
+        """Return the queues that have left no trace, even among jobs that the sample left out."""
+        if not (unseen := queues.difference(self._queues)):
+            return []
+        counts = self._store.counts(Selection(queues=unseen, states=frozenset(State)))
+        return sorted(unseen.difference(each.queue for each in counts))
 
     def check_names(self, drains: Sequence[Drain]) -> None:
         """Doubt each of these names, none of which has left a trace, if it is found elsewhere."""
@@ -67,7 +99,7 @@ class Recognition:
             return
         search = self._search_payloads({name for each in drains for name in each.names})
         for drain in drains:
-            if not drain.question.exact:
+            if not drain.question.is_known:
                 self._check_spelling(drain)
             found = (search.mentions[name] for name in drain.names if name in search.mentions)
             if mention := next(found, None) or self._as_queue(drain.question):
@@ -92,7 +124,7 @@ class Recognition:
         name = str(drain.question.name)
         if is_pattern(name):
             drain.doubts.append(_NO_PATTERNS)
-        drain.lookalikes = meant_instead(self._checker, name, self.wire_names)
+        drain.lookalikes = meant_instead(self._checker, name, self._names_in_use)
         if drain.lookalikes:
             drain.doubts.insert(
                 0,
@@ -105,7 +137,7 @@ class Recognition:
     def _as_queue(self, question: Question) -> Mention | None:
         """Return a mention if the name is a queue's, and is not known to be a wire name too."""
         name = str(question.name)
-        if question.exact or name not in self._queues:
+        if question.is_known or name not in self._queues:
             return None
         if self._checker and any(self._checker.handler_and_contract(name)):
             return None
@@ -118,11 +150,11 @@ class Recognition:
         question = drain.question
         if not question.queues or self._terms.is_exact(question.name):
             return
-        for queue in sorted(question.queues.difference(self._queues)):
+        for queue in self._untraced(question.queues):
             drain.cannot_see.append(f"Any trace of the queue {queue}, so check its spelling.")
-            for warning in mistyped_queues(self._store, frozenset([queue]), self.counts):
+            for warning in mistyped_queues(self._store, frozenset([queue]), self._traces):
                 drain.doubts.insert(0, f"{warning} If the queue is right, add --exact.")
-            if not question.name and queue in self.wire_names:
+            if not question.name and queue in self._names_in_use:
                 drain.instead = Question(queue)
                 drain.doubts.insert(
                     0,
@@ -150,8 +182,10 @@ class Recognition:
             if UNSEEN in self._terms.ignore:
                 drain.cannot_see.append(what)
             else:
-                step = f"`jobctl doctor` lists them. If they hold no job, add --ignore {UNSEEN}."
-                drain.doubts.append(f"{what} {step}")
+                drain.doubts.append(
+                    f"{what} `{program()} doctor` lists them. "
+                    f"If they hold no job, add --ignore {UNSEEN}."
+                )
 
 
 def _subjects(drain: Drain) -> frozenset[str]:
@@ -163,7 +197,7 @@ def _doubt_mention(drain: Drain, mention: Mention) -> None:
     """Put first a doubt that says where the name is, and what to ask instead."""
     # Only `drain-status` has the flag, and it is the one command that takes a typed name.
     otherwise = "add --exact"
-    if drain.question.exact:
+    if drain.question.is_known:
         otherwise = f'set exact = true under [names."{drain.question.name}"]'
     drain.instead = mention.question
     drain.doubts.insert(

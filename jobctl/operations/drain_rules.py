@@ -11,6 +11,7 @@ from jobctl.backends.gaps import Answer, Gap, Unseen
 from jobctl.backends.shared_messages import RECLAIMED
 from jobctl.backends.store import Store
 from jobctl.common.formatting import format_duration, pluralize
+from jobctl.common.program import program
 from jobctl.errors import JobctlError
 from jobctl.formats import payload_paths
 from jobctl.formats.guard_records import OTHER_NAMES
@@ -105,7 +106,7 @@ class StoreSnapshot:
             return self._with_aliases(question.name)
         found = self._recognition
         traces = (found.schedules, found.recent.sightings)
-        names = found.wire_names | {each.wire_name for trace in traces for each in trace}
+        names = found.all_wire_names | {each.wire_name for trace in traces for each in trace}
         # OTHER_NAMES stands for a name that has left no trace, so that its gaps count too.
         return frozenset([*filter(None, names), OTHER_NAMES])
 
@@ -122,7 +123,7 @@ class StoreSnapshot:
                 and getattr(checker.handler_and_contract(other)[0], "defined_as", None) == name
             )
 
-        stored = filter(None, self._recognition.wire_names) if leads_here(name) else ()
+        stored = filter(None, self._recognition.undrained_names()) if leads_here(name) else ()
         return frozenset([*checker.names_of(name), *filter(leads_here, stored)])
 
     def _collect(self, question: Question) -> Drain:
@@ -191,7 +192,7 @@ class StoreSnapshot:
         if where.unreadable and UNREADABLE not in terms.ignore:
             drain.doubts.append(
                 f"--where could not read {pluralize(where.unreadable, 'payload')}, which may "
-                f"match. Look with `jobctl list`, then add --ignore {UNREADABLE}."
+                f"match. Look with `{program()} list`, then add --ignore {UNREADABLE}."
             )
         name_path = dispatchers_of(self._store).path_of(drain.question.name)
         drain.doubts += [
@@ -269,7 +270,7 @@ class StoreSnapshot:
     def _watch_step(self, gap: Gap, question: Question) -> str:
         """Return the step for a gap in the store's history that --wait can close."""
         wait = self._terms.suggested_wait
-        if question.exact:  # asked by a command that cannot wait
+        if question.is_known:  # asked by a command that cannot wait
             return f"{question.command('--wait', wait)} watches for the quiet period. {gap.step}"
         step = f"Add --wait {wait} to watch for the quiet period."
         return step if self._terms.quiet_for <= _LONGEST_WATCH else f"{step} {gap.step}"
@@ -313,7 +314,7 @@ class StoreSnapshot:
         if number and drain.names and UNREADABLE not in ignore:
             drain.doubts.append(
                 f"The name of {pluralize(number)} cannot be read, and may be this one. "
-                f"Look with `jobctl list`, then add --ignore {UNREADABLE}."
+                f"Look with `{program()} list`, then add --ignore {UNREADABLE}."
             )
 
     def _has_trace(self, drain: Drain) -> bool:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from jobctl.model import State
 from tests.contract.shortcuts import drain, emails, needs
+from tests.support.stores import opened
 
 
 def test_a_name_inside_a_payload_is_not_drained(queue):
@@ -47,3 +48,23 @@ def test_a_queue_is_not_taken_for_a_wire_name(queue):
     assert drain(queue, "resize", "--queue", "email").code == 0
     assert drain(queue, "--queue", "emial").code == 3
     assert drain(queue, "--queue", "reports").code == 0
+
+
+@needs(State.FINISHED)
+def test_a_typo_is_found_without_counting_every_finished_job(queue, monkeypatch):
+    queue.add(State.FINISHED, "send-email", emails(3))
+    with opened(queue.url) as store:
+        adapter = type(store)
+    counts, counted = adapter.counts, []
+
+    def recording(store, selection, **options):
+        counted.append(selection)
+        return counts(store, selection, **options)
+
+    monkeypatch.setattr(adapter, "counts", recording)
+
+    result = drain(queue, "send-emial")
+
+    assert (result.code, "but has of send-email" in result.out) == (3, True), result.text
+    assert counted
+    assert not [each for each in counted if State.FINISHED in each.states and not each.names]
