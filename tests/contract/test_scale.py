@@ -17,6 +17,7 @@ from tests.contract.shortcuts import drain, emails, needs, requeue
 from tests.support.command import jobctl
 from tests.support.redis_keys import add_other_keys
 from tests.support.slow_link import SlowLink
+from tests.support.stores import opened
 
 QUEUES = 200
 A_FEW = 6
@@ -192,3 +193,15 @@ def test_a_journal_line_of_an_unknown_kind_is_reported(queue, journal, one_run, 
         result = jobctl(*words)
         assert result.code == 0
         assert re.search(r"does not know \([^)]*transmute", result.text), (words, result.text)
+
+
+def test_a_check_asks_for_the_workers_once(queue, registry, monkeypatch):
+    queue.add(State.READY, "send-email", emails(1))
+    with opened(queue.url) as store:
+        adapter = type(store)
+    fleet, calls = adapter.fleet, []
+    monkeypatch.setattr(adapter, "fleet", lambda store: calls.append(store) or fleet(store))
+
+    jobctl("check")
+
+    assert len(calls) == 1

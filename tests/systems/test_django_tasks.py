@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from jobctl.backends.sql import Database
 from jobctl.model import State
 from tests.contract.shortcuts import counts, drain, ids, listed
 from tests.django.project import Project, findings
@@ -290,3 +291,35 @@ def test_a_queue_that_the_settings_lack_is_no_place_for_a_job(sqlite_url, tmp_pa
     assert moved.json["skipped"] == {"undecodable": 1}
     assert project.jobctl("manifest", "check", "--json").json["breaking"]
     assert project.jobctl("manifest", "write", "--accept", "mail").code == 0
+
+
+def test_with_the_index_that_doctor_prints_a_check_reads_no_finished_job(postgres_url, monkeypatch):
+    def index_fixes():
+        findings = jobctl("doctor", "--json").json["findings"]
+        return [each["fix"] for each in findings if "unfinished" in each["text"]]
+
+    def explaining(db, sql, **parameters):
+        if JOBS in sql and "j.status NOT IN" in sql:
+            plans.append(str(rows(db, f"EXPLAIN {sql}", **parameters)))
+        return rows(db, sql, **parameters)
+
+    monkeypatch.setenv("JOBCTL_URL", postgres_url)
+    with closing(OnPostgres(postgres_url)) as queue, Sql(postgres_url) as sql:
+        queue.seed(State.FINISHED, "mail", {}, 5000)
+        for state in (State.READY, State.RUNNING, State.DEAD):
+            queue.add(state, "mail", [{}])
+        assert index_fixes() == []
+        make_large = f"UPDATE pg_class SET reltuples = 2e6 WHERE relname = '{JOBS}'"
+        sql(make_large)
+        [fix] = index_fixes()
+        sql(fix)
+        sql(make_large)
+        assert index_fixes() == []
+        sql("ANALYZE")
+
+    rows, plans = Database.rows, []
+    monkeypatch.setattr(Database, "rows", explaining)
+    jobctl("check")
+
+    assert plans
+    assert not [plan for plan in plans if "Seq Scan" in plan or "_pkey" in plan]

@@ -3,7 +3,9 @@
 from datetime import datetime, tzinfo
 
 from jobctl.backends.sql import Database, Layout, Table, state_case
+from jobctl.backends.sql.catalog import POSTGRES_OID, printable
 from jobctl.backends.sql.times import from_unix
+from jobctl.backends.store import Finding
 from jobctl.errors import StoreError
 from jobctl.model import State
 
@@ -12,14 +14,21 @@ JOBS = f"{APP}_dbtaskresult"
 NEWEST = 21  # migration
 
 # NEW is from before migration 0016, and SUCCEEDED from before 0018.
+_SUCCESSFUL = "'SUCCESSFUL', 'SUCCEEDED'"
 STATUSES = {
     "'READY', 'NEW'": {State.READY, State.SCHEDULED},
     "'RUNNING'": {State.RUNNING},
     "'FAILED'": {State.QUARANTINED, State.DEAD},
-    "'SUCCESSFUL', 'SUCCEEDED'": {State.FINISHED},
+    _SUCCESSFUL: {State.FINISHED},
 }
 # A job with no due time has the first instant of the year 9999, in the project's time zone.
 _UNDATED = "j.run_after BETWEEN '9998-12-31' AND '9999-01-02'"
+
+_LARGE = 100_000  # rows
+_UNINDEXED_ROWS = f"""
+    SELECT reltuples FROM pg_class c WHERE c.oid = {POSTGRES_OID} AND NOT EXISTS (
+        SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid
+        AND pg_get_expr(indpred, indrelid) ~ '<>.*SUCCESSFUL')"""
 
 # A handler can raise any class, so only the frames below the worker's show that it was not reached.
 _WORKER = ", in run_task"
@@ -65,7 +74,7 @@ class Schema:
 
         Pruning takes each queue of each backend by itself, and by default only `default`.
         """
-        successful = "status IN ('SUCCESSFUL', 'SUCCEEDED')"
+        successful = f"status IN ({_SUCCESSFUL})"
         rows = self._db.rows(
             f"""SELECT queue_name, {self._db.unix(self._instant("oldest"))} FROM (
                     SELECT queue_name, min(finished_at) FILTER (WHERE {successful}) AS oldest
@@ -75,6 +84,20 @@ class Schema:
         if None in times or "default" not in dict(rows):
             return None
         return from_unix(max(times))
+
+    def index_findings(self) -> list[Finding]:
+        """Return a note if every read of the unfinished jobs has to scan a large Postgres table.
+
+        Django's own indexes cover only the jobs that are ready.
+        """
+        if not self._db.is_postgres:
+            return []
+        rows = self._db.value(_UNINDEXED_ROWS, schema=self.jobs.schema, name=self.jobs.name)
+        if (rows or 0) < _LARGE:
+            return []
+        text = f"No index on unfinished jobs, so each read of them scans about {rows:,.0f} rows"
+        fix = f"CREATE INDEX CONCURRENTLY ON {self.jobs} (id) WHERE status NOT IN ({_SUCCESSFUL});"
+        return [Finding("index", "note", text, printable(fix))]
 
     def layout(self) -> Layout:
         db, columns = self._db, self.jobs.columns
