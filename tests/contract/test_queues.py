@@ -140,3 +140,12 @@ def test_a_worker_leaves_a_paused_queue_alone_until_it_is_resumed(queue):
         assert not runs()
         assert change("resume", "default")
         wait_for(lambda: len(runs()) == 2)
+
+
+@needs(State.RUNNING)
+def test_workers_speak_of_a_guard_only_on_a_system_that_has_one(queue):
+    if queue.system in ("celery", "rq", "dramatiq", "procrastinate"):
+        pytest.skip("it has a guard")
+    queue.add(State.RUNNING, "send-email", emails(1))
+
+    assert "no guard" not in jobctl("workers").text

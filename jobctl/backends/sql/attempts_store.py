@@ -216,10 +216,12 @@ class AttemptsStore(SqlStore):
 
     def describe(self, job: Job) -> dict[str, Any]:
         values = f"to_jsonb(j.errors), j.max_attempts, j.priority, j.tags, j.{self.dialect.meta}"
+        ended = f"coalesce(j.{self.dialect.completed}, j.{self.dialect.cancelled})"
+        values += f", {self.db.unix(_instant(self.layout.table, ended))}"
         found = self._select(f"jsonb_build_array({values})::text", self.ids([job]))
         if not found:
             return {}
-        errors, max_attempts, priority, tags, meta = orjson.loads(found[0][1])
+        errors, max_attempts, priority, tags, meta, ended_at = orjson.loads(found[0][1])
         errors = [e for e in errors if isinstance(e, dict)] if isinstance(errors, list) else []
         history = [
             {
@@ -232,6 +234,7 @@ class AttemptsStore(SqlStore):
         ]
         last = str(errors[-1].get("trace") or errors[-1].get("error")) if errors else None
         return {
+            **({"finished_at": from_unix(ended_at)} if job.state is State.FINISHED else {}),
             "max_attempts": max_attempts,
             "priority": priority,
             "history": history,

@@ -179,6 +179,7 @@ class DjangoTasksStore(SqlStore):
     def describe(self, job: Job) -> dict[str, Any]:
         row = self.dump([job]).get(job.id, {}).get("row", {})
         return {
+            **({"finished_at": row.get("finished_at")} if job.state is State.FINISHED else {}),
             "backend": row.get("backend_name"),
             **{name: row.get(name) for name in ("priority", "started_at")},
             "traceback": row.get("traceback") or None,

@@ -60,6 +60,7 @@ def traits(namespace: str, refuses_writes: str | None) -> Traits:
         runs_after_requeue="the attempts that it had left, and at least one run",
         reclaims=True,
         can_pause=True,
+        how_to_unschedule="remove it through Headgate, in the application that defines it",
         repairs=frozenset({Repair.PAYLOAD, Repair.DUE, Repair.CANCEL}),
         internal_names=(INTERNAL,),
         refuses_writes=refuses_writes,
@@ -159,8 +160,10 @@ def details(fields: Mapping[str, Any]) -> dict[str, Any]:
     def present(names: tuple[str, ...]) -> dict[str, Any]:
         return {n: fields[n] for n in names if fields.get(n) not in (None, "", "{}", "[]", [])}
 
+    ended = from_ms(integer(fields.get("finalized_at_ms")))
     return {
         **present(_SHOWN),
+        **({"finished_at": ended} if fields.get("state") in NATIVE_FINISHED else {}),
         "deadline": from_ms(integer(fields.get("deadline_ms")) or None),
         "history": [
             {

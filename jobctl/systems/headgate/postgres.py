@@ -163,6 +163,8 @@ class HeadgateStore(SqlStore):
             job_format.add_parked_details(
                 job, outcome, at_ms, finalized_ms, retention_ms, fingerprint
             )
+        else:
+            job.failed_at = None  # the same column says when a job succeeded
 
     def schedules(self) -> list[Schedule]:
         rows = self.db.rows(

@@ -18,7 +18,7 @@ from jobctl.backends.store import Options, Store
 from jobctl.common.batches import BATCH, batched
 from jobctl.common.disk_collections import IdCounter
 from jobctl.common.option_values import known_keys
-from jobctl.errors import NotEditable, WriteRefused
+from jobctl.errors import NotEditable, StoreDown, StoreError, WriteRefused
 from jobctl.formats import lossless_json
 from jobctl.model import (
     Action,
@@ -186,7 +186,9 @@ class HeadgateStore(RedisStore):
         words = (self._keys.queues, "SADD" if is_paused else "SREM", queue)
         try:
             return bool(self.server.script(_SET_PAUSED, self._keys.of("paused"), words))
-        except Denied as error:
+        except StoreDown:
+            raise  # the script may have run
+        except StoreError as error:
             raise WriteRefused(str(error)) from None
 
     def bundles(self, jobs: Sequence[Job], action: Action) -> Iterator[Bundle]:
