@@ -253,7 +253,10 @@ def _parked_states(plan: Plan) -> str:
 
 
 def _refusal_notes(outcome: Outcome) -> list[str]:
-    return [f"Job {job_id} was refused: {why}" for why, job_id in outcome.refusals.items()]
+    return [
+        f"Job {job_id} was refused: {str(skip.detail).rstrip('.')}. {skip.next_step or ''}".strip()
+        for skip, job_id in outcome.refusals.items()
+    ]
 
 
 def _print_late_skips(outcome: Outcome) -> None:
@@ -261,7 +264,7 @@ def _print_late_skips(outcome: Outcome) -> None:
     for text in _refusal_notes(outcome):
         output.say(text)
     for why in outcome.skipped - outcome.plan.skipped:
-        is_explained = why == SkipReason.UNSUPPORTED and outcome.refusals
+        is_explained = any(skip.reason == why for skip in outcome.refusals)
         if (step := next_steps.for_skip(why)) and not (is_explained or outcome.error):
             output.say(f"{why:17} {step}", indent=18)
 

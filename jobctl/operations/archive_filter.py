@@ -18,7 +18,14 @@ _FILTERED = (
     *("id", "wire_name", "version", "queue", "state", "native_state"),
     *("cause", "error", "enqueued_at", "failed_at", "stalled", "record"),
 )
-_UNREADABLE = "--where cannot read its payload; choose it with --id"
+_UNREADABLE = Skip(
+    SkipReason.UNSUPPORTED, "--where cannot read its payload", "Choose it with --id."
+)
+_NOT_FOUND = Skip(
+    SkipReason.NOT_FOUND,
+    "no job of the archive that the filters take has this id",
+    "See the archive's jobs with this command and --dry-run, without --id.",
+)
 
 
 def archived_payload(store: Store, record: Record) -> Call | Unreadable:
@@ -54,8 +61,7 @@ class ArchiveFilter:
                 has_found = True
                 yield line
         for job_id in sorted(missing_ids):
-            detail = "no job of the archive that the filters take has this id"
-            self._plan.skip(job_id, None, Skip(SkipReason.NOT_FOUND, detail))
+            self._plan.skip(job_id, None, _NOT_FOUND)
         if not has_found:
             self._plan.note("The filters take no job of this archive.")
             self._plan.has_suspect_filter = True
@@ -89,5 +95,5 @@ class ArchiveFilter:
         inner = self.dispatchers.inner(replace(job, body=payload))
         passes = passes_where(inner.body, self._selection.where)
         if passes is None:
-            self._plan.skip(job.id, job.wire_name, Skip(SkipReason.UNSUPPORTED, _UNREADABLE))
+            self._plan.skip(job.id, job.wire_name, _UNREADABLE)
         return bool(passes)

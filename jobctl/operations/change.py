@@ -15,7 +15,7 @@ from jobctl.backends.receipts import Mark
 from jobctl.backends.store import Store
 from jobctl.common.batches import BATCH, read_ahead
 from jobctl.errors import JobctlError, WriteRefused
-from jobctl.model import Action, Edit, Job, SkipReason
+from jobctl.model import Action, Edit, Job, Skip, SkipReason
 from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
@@ -25,6 +25,7 @@ from jobctl.operations.shared_journal_writer import SharedJournalWriter
 STOPPED = "stopped"
 UNCHANGED = "unchanged"
 _MOST_REFUSALS = 5
+_NEED_A_REASON = (SkipReason.UNSUPPORTED, SkipReason.PROTECTED)
 _SHORTEST_BATCH, _LONGEST_BATCH = 0.05, 1.5  # in seconds of a --rate
 _NO_RECEIPT = (
     "The store is full, or denies this user the key of a receipt. Without one, only the archive "
@@ -73,9 +74,8 @@ class Outcome:
     waiting: int = 0  # requeued, and not yet run
     stopped: str | None = None  # why the rest was left
     error: JobctlError | None = None
-    refusals: dict[str, str] = field(
-        default_factory=dict
-    )  # the store's reasons, each with a job id
+    # Why the write refused jobs that the plan had taken, each with one of their ids.
+    refusals: dict[Skip, str] = field(default_factory=dict)
     run: str | None = None  # its id, once it is in the journal
     is_shared: bool = False  # the shared journal has it
     is_archive_shared: bool = False
@@ -215,7 +215,7 @@ class ChangeRun:
         self.outcome.schedules += sum(job.is_schedule for job in changed)
         self.outcome.skipped.update(skipped.values())
         self.journal.write_outcome([job.id for job in changed], skipped)
-        self._explain([job for job in jobs if skipped.get(job.id) is SkipReason.UNSUPPORTED])
+        self._explain([job for job in jobs if skipped.get(job.id) in _NEED_A_REASON])
         self.progress(len(jobs))
         return changed
 
@@ -226,7 +226,7 @@ class ChangeRun:
                 refused[:_MOST_REFUSALS], self.edit
             ).skips.items():
                 if skip.detail:
-                    self.outcome.refusals.setdefault(skip.detail, job_id)
+                    self.outcome.refusals.setdefault(skip, job_id)
 
     @property
     def _mark(self) -> Mark:

@@ -55,26 +55,28 @@ from jobctl.registry.checker import Checker
 
 _ALSO_SAVED = ("native_state", "record", "size")
 _DOUBTS = {
-    DiscardStatus.DISCARD_CUT_OFF: (
-        "the discard was cut off, so they may have stayed and run since; if not, --force restores "
-        "them"
-    ),
+    DiscardStatus.DISCARD_CUT_OFF: "the discard was cut off, so they may have stayed and run since",
     DiscardStatus.RESTORE_CUT_OFF: (
-        "a restore of it was cut off, so it may be back, or have run since; if not, add --force"
+        "a restore of it was cut off, so it may be back, or have run since"
     ),
     DiscardStatus.NOT_IN_JOURNAL: (
         "it was in flight, and this journal lacks its discard, so another copy of the archive may "
-        "have been restored; if not, --force restores it"
+        "have been restored"
     ),
     DiscardStatus.NO_LONGER_SHARED: (
         "it was in flight, and the shared journal no longer has its discard, so someone else may "
-        "have restored it; if not, --force restores it"
+        "have restored it"
     ),
     DiscardStatus.NOT_IN_RECEIPT: (
-        "the store has lost its discard, as after a failover, so it may be there, or have run "
-        "since; if not, add --force"
+        "the store has lost its discard, as after a failover, so it may be there, or have run since"
     ),
 }
+_SETTLE_A_DOUBT = "Look with `{jobctl} show ID`. If it is gone and has not run, add --force."
+_DAMAGED_LINE = Skip(
+    SkipReason.CORRUPT,
+    "the line is damaged or cut short",
+    "Restore it from another copy of the archive. The other lines are not affected.",
+)
 
 
 @contextmanager
@@ -191,11 +193,7 @@ class Restore:
         first = None
         for number, line in read_archive(self.path):
             if line is None:
-                plan.skip(
-                    f"line {number}",
-                    None,
-                    Skip(SkipReason.CORRUPT, "the line is damaged or cut short"),
-                )
+                plan.skip(f"line {number}", None, _DAMAGED_LINE)
             elif line["kind"] in marks:
                 marks[line["kind"]].add(line["ids"])
             else:
@@ -249,9 +247,8 @@ class Restore:
                 elif status is DiscardStatus.DISCARDED or self.force:
                     taken.append(job)
                 else:
-                    plan.skip(
-                        job.id, job.wire_name, Skip(SkipReason.OUTCOME_UNKNOWN, _DOUBTS[status])
-                    )
+                    doubt = Skip(SkipReason.OUTCOME_UNKNOWN, _DOUBTS[status], _SETTLE_A_DOUBT)
+                    plan.skip(job.id, job.wire_name, doubt)
             yield taken
         if never_discarded:
             plan.note(f"The discard did not delete {pluralize(never_discarded)} that it had saved.")

@@ -33,7 +33,11 @@ from jobctl.operations.verdicts import ALLOWED_IN_A_CHANGE, check_jobs
 from jobctl.operations.wait_for_workers import OldWorkerWatch
 from jobctl.operations.worker_verdicts import WorkersChecker
 
-_MOVED_ON = "it has run, or has been changed, since the edit"
+_MOVED_ON = Skip(
+    SkipReason.CHANGED,
+    "it has run, or has been changed, since the edit",
+    "See it with `{jobctl} show ID`, and change it with `{jobctl} edit` if need be.",
+)
 _UNCHECKED = "Payloads and handlers were not checked."
 _JUDGED = frozenset({"wire name", "payload"})  # a queue or a due time needs no verdict
 _ROUNDING = timedelta(seconds=1)
@@ -63,7 +67,7 @@ def plan_undo(
         planner.consider([job for job in batch if job.id in was], was)
         progress(len(batch))
     for job in shelf:
-        plan.skip(job.id, job.wire_name, Skip(SkipReason.CHANGED, _MOVED_ON))
+        plan.skip(job.id, job.wire_name, _MOVED_ON)
     planner.describe()
     return planner.preconditions.watch()
 
@@ -122,7 +126,7 @@ class _UndoPlanner:
                 job.record = original.record
                 found.append(job)
             else:
-                self._plan.skip(job.id, job.wire_name, Skip(SkipReason.CHANGED, _MOVED_ON))
+                self._plan.skip(job.id, job.wire_name, _MOVED_ON)
         return found
 
     def _undone(self, job: Job, original: Job) -> tuple[Job, set[str]]:

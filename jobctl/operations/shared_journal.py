@@ -131,9 +131,11 @@ class SharedJournal:
         runs = sorted(self.storage.runs(), key=lambda run: (run.id in spare, run.at), reverse=True)
         size, removed = room, []
         for number, run in enumerate(runs):
-            size += run.size
+            # One run that is too large by itself does not push out the older ones.
+            is_oversized = run.size > self.limits.max_bytes
+            size += 0 if is_oversized else run.size
             fits = run.at >= oldest and size <= self.limits.max_bytes and number < MOST_RUNS
-            if not fits and run.id not in spare:
+            if (is_oversized or not fits) and run.id not in spare:
                 removed.append(run.id)
         self.storage.remove(removed)
 

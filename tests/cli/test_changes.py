@@ -216,7 +216,7 @@ def test_an_archive_of_another_store_or_a_newer_format_is_refused(queue):
     jobctl("discard", "--yes", "--archive", "saved.jsonl")
     text = Path("saved.jsonl").read_text()
     Path("moved.jsonl").write_text(text.replace("queue.db", "other.db"))
-    Path("newer.jsonl").write_text(text.replace('"format":1', '"format":2'))
+    Path("newer.jsonl").write_text(text.replace('"format":1', '"format":3'))
 
     assert "--force" in jobctl("restore", "moved.jsonl").err
     assert "upgrade jobctl" in jobctl("restore", "newer.jsonl").err

@@ -251,6 +251,9 @@ def test_a_guarded_fleet_judges_with_a_url_alone(rq):
         for due, skipped in (("now", {"old-worker": 1}), ("2d", {})):
             edit = jobctl("edit", "tasks.gone", "--set-due", due, "--dry-run", "--json")
             assert edit.json["skipped"] == skipped
+        postponed = jobctl("edit", "tasks.gone", "--set-due", "2d", "--yes", "--json").json
+        undone = jobctl("restore", postponed["run"], "--yes", "--json").json
+        assert undone["skipped"] == {"old-worker": 1}
 
         rq.add(State.QUARANTINED, "tasks.send", [{"to": "back"}])
         rq.add(State.QUARANTINED, "tasks.gone", [{}])

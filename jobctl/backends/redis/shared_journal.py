@@ -107,7 +107,8 @@ class RedisSharedJournal(SharedJournalStorage):
             for run, stored in pages.get(self._runs, {}).items():
                 if stored and run != _SETTINGS:
                     entry = _entry(stored)
-                    found.append(StoredRun(text(run), _number(entry, "at"), _number(entry, "size")))
+                    at, size = _number(entry, "at"), int(_number(entry, "size"))
+                    found.append(StoredRun(text(run), at, size))
             if len(found) > _MOST_RUNS:
                 break
         return found
@@ -138,7 +139,7 @@ class RedisSharedJournal(SharedJournalStorage):
             entries = self._server.call("HMGET", self._runs, *some) or ()
             for run, entry in zip(some, map(_entry, entries), strict=False):
                 for kind in kinds:
-                    count = min(_number(entry, kind), _MOST_PARTS)
+                    count = min(int(_number(entry, kind)), _MOST_PARTS)
                     yield from ((run, f"{run}:{kind}:{n}") for n in range(start, count))
 
     def remove(self, runs: Sequence[str]) -> None:
@@ -174,11 +175,13 @@ def _entry(stored: bytes | None) -> dict[str, Any]:
     return entry if isinstance(entry, dict) else {}
 
 
-def _number(entry: dict[str, Any], name: str) -> int:
+def _number(entry: dict[str, Any], name: str) -> float:
+    """Return a number of an entry, or 0 if it is missing or makes no sense."""
     try:
-        return max(0, int(float(entry[name])))
-    except (KeyError, TypeError, ValueError, OverflowError):
+        number = float(entry[name])
+    except (KeyError, TypeError, ValueError):
         return 0
+    return number if 0 <= number < 2**53 else 0
 
 
 def _pages(

@@ -50,7 +50,12 @@ Skips = dict[str, SkipReason]
 
 _MOST_IDS = 5000  # more than this are not sent as a filter
 _WAITING = IN_FLIGHT - {State.RUNNING}
-_ID_REUSED = "another job has its id; restore it once that one is gone"
+_ID_REUSED = "another job has its id"
+_DECLINED = Skip(
+    SkipReason.PROTECTED,
+    "a trigger declined the change",
+    "Ask the table's owner, or disable that trigger, and run this again.",
+)
 _RUNNING = STATES.index(State.RUNNING)
 _FINISHED = STATES.index(State.FINISHED)
 _ONLY_FINISHED = frozenset({State.FINISHED})
@@ -365,6 +370,7 @@ class SqlStore(BaseStore):
         plan = self.plan_writes(jobs, edit, is_dry_run=False)
         if plan.remaining:
             self._steps(edit).write(plan)
+        self._refusals |= {job_id: skip for job_id, skip in plan.skips.items() if skip == _DECLINED}
         return {job_id: skip.reason for job_id, skip in plan.skips.items()}
 
     def _present_ids(self, jobs: Sequence[Job]) -> list[str]:
@@ -438,7 +444,7 @@ class SqlStore(BaseStore):
             ) from None
         # A trigger can decline an update without an error.
         tokens = dict(self._select(layout.token, self.ids(jobs), layout.joins))
-        plan.skip((job.id for job in jobs if tokens.get(job.id) == job.token), SkipReason.PROTECTED)
+        plan.skips |= {job.id: _DECLINED for job in jobs if tokens.get(job.id) == job.token}
 
     def _require_own_ids(self, jobs: Sequence[Job]) -> None:
         """Refuse a record that has another job's id, since it would be written over that job."""
@@ -482,7 +488,7 @@ class SqlStore(BaseStore):
             db.rows(f"DELETE FROM {table} WHERE {db.among(quote(name), 'ids')}", ids=ids)
         db.rows(f"DELETE FROM {layout.table} WHERE {self.id_filter_for_writes}", ids=ids)
         # A trigger can decline a deletion without an error.
-        plan.skip(self._select_ids(jobs), SkipReason.PROTECTED)
+        plan.skips |= dict.fromkeys(self._select_ids(jobs), _DECLINED)
 
     def _restore(self, plan: WritePlan) -> None:
         """Insert the plan's remaining jobs, and check that each has its archived name and state."""
