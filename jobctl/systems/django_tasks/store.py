@@ -197,6 +197,7 @@ class DjangoTasksStore(SqlStore):
                 db, read=[jobs, *filter(None, [schema.migrations])], requeue=[(jobs, "UPDATE")]
             ),
             *doctor.missing_index(db, jobs, jobs.columns["task_path"], "a drain check"),
+            *schema.index_findings(),
         ]
 
     def plan_requeue(self, plan: WritePlan) -> None:

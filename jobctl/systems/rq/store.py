@@ -86,7 +86,10 @@ class RqStore(RedisStore):
         setting = known_keys(options.table, ("serializer",), "[rq]").get("serializer")
         setting = None if setting is None else choice(setting, (PICKLE, JSON), "[rq] serializer")
         read_failures = partial(latest_failures, server, self._keys)
-        self._serializers = Serializers(setting, self.fleet, options.app or {}, read_failures)
+        self._last_fleet: Fleet | None = None
+        self._serializers = Serializers(
+            setting, lambda: self._last_fleet or self.fleet(), options.app or {}, read_failures
+        )
         traits = Traits(
             system="rq",
             namespace=namespace,
@@ -115,7 +118,8 @@ class RqStore(RedisStore):
         return (key for key in found if not self._keys.is_known(key))
 
     def fleet(self) -> Fleet:
-        return WorkerSnapshot(self.server, self._keys).fleet()
+        self._last_fleet = WorkerSnapshot(self.server, self._keys).fleet()
+        return self._last_fleet
 
     def queues(self) -> list[Queue]:
         """Return RQ's queues. `rq suspend` stops every worker, and so pauses them all."""
