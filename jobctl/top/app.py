@@ -21,7 +21,6 @@ from jobctl.top.pages import Page, Request, Row, Topic, Words
 from jobctl.top.run_command import run_command
 
 _OF_THE_OVERVIEW = (Topic.NAMES, Topic.CHECK)
-_PAGED = (Topic.JOBS, Topic.HISTORY)
 
 
 class _Canvas(Widget):
@@ -183,7 +182,7 @@ class Top(App[None]):
     def _keep_filter(self, text: str) -> None:
         place = self._place
         place.text = text
-        if place.request.topic in _PAGED and text != place.request.text:
+        if place.request.topic is Topic.JOBS and text != place.request.text:
             # Only one page is here, so the reader has to filter the rest.
             place.request = replace(place.request, text=text, page=0)
 

@@ -53,7 +53,7 @@ def heading(overview: Feed, profile: str | None, width: int) -> list[Text]:
         return lines
     label = f"It was {page.level}:" if overview.is_old else f"{page.level}:"
     text = f"{label} {'; '.join(page.summary)}"
-    status = layout.paragraph(text, "", width, 3, "… (all in 6 Check)")
+    status = layout.paragraph(text, "", width, 3, "(all in 6 Check)")
     status[0].stylize(
         "bold" if overview.is_old else f"bold {LEVEL_STYLES[page.level]}", 0, len(label)
     )

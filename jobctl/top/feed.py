@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from jobctl.common.program import program
 from jobctl.errors import JobctlError
 from jobctl.top import reader
 from jobctl.top.launcher import Launcher
@@ -44,7 +45,7 @@ class ReaderProcess:
             length = int.from_bytes(await self._receive(reader.LENGTH_BYTES))
             answer: Page | Failure = pickle.loads(await self._receive(length))
         except (EOFError, OSError):
-            text = "The process that reads the store has ended. `jobctl check` may show why."
+            text = f"The process that reads the store has ended. `{program()} check` may show why."
             return Failure(text, JobctlError.exit_code)
         return answer
 

@@ -33,11 +33,11 @@ def wrap(text: str, width: int) -> list[str]:
     return [part for each in lines for part in chop_cells(each, width)]
 
 
-def paragraph(text: str, style: str, width: int, most: int, more: str = "…") -> list[Text]:
-    """Return at most so many lines of text. If it is longer, the last ends with `more`."""
+def paragraph(text: str, style: str, width: int, most: int, more: str = "") -> list[Text]:
+    """Return at most so many lines of text. If it is longer, the last ends with … and `more`."""
     lines = [line(each, style) for each in wrap(text[: width * (most + 1)], width)]
     if len(lines) > most:
-        lines[most - 1] = spread(lines[most - 1], Text(more, style), width)
+        lines[most - 1] = spread(lines[most - 1] + "…", Text(more, style), width)
     return lines[:most]
 
 

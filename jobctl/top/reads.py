@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Iterator
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import replace
 from itertools import islice
 
@@ -12,14 +12,19 @@ from jobctl.cli import output
 from jobctl.cli.printer import Printer
 from jobctl.cli.show import show
 from jobctl.common.batches import job_batches
+from jobctl.common.formatting import pluralize
+from jobctl.common.redaction import redact
 from jobctl.config.session import Session
-from jobctl.errors import NotFound
+from jobctl.errors import JobctlError, NotFound
 from jobctl.model import IN_FLIGHT, PARKED, CheckResult, Job, Selection, State, WorkerState
 from jobctl.operations.filters import gaps_in, select_jobs
+from jobctl.operations.history import PastRun
 from jobctl.operations.history import history as read_history
 from jobctl.operations.journal import JournalFile
 from jobctl.operations.listing import list_jobs
 from jobctl.operations.queues import list_queues
+from jobctl.operations.shared_history import SharedHistory
+from jobctl.operations.shared_journal import SharedJournal
 from jobctl.operations.unserved_queues import nobody_reads
 from jobctl.operations.verdicts import check_jobs
 from jobctl.top import row_commands
@@ -36,7 +41,7 @@ def causes(session: Session) -> Page:
     listing = list_jobs(store, checker, Selection(states=PARKED), limit=0)
     rows = []
     for group in listing.listed.groups:
-        error = ": ".join(filter(None, (group.reason, group.error)))[:_LONGEST_ERROR]
+        error = _why(group.reason, group.error)[:_LONGEST_ERROR]
         name = output.name_of(group.wire_name) if group.cause else None
         cells = [
             *map(cell, (group.cause, group.count, name)),
@@ -60,6 +65,13 @@ def causes(session: Session) -> Page:
     )
     gaps = [*gaps_in(store, Answer.PARKED_LIST), *gaps_in(store, Answer.CAUSES)]
     return Page(columns, rows, empty="The store shows no parked job.", notes=list(map(str, gaps)))
+
+
+def _why(reason: str | None, error: str | None) -> str:
+    """Return the reason and the masked error. Some errors start with their reason."""
+    if reason and error and not error.startswith(reason):
+        return f"{reason}: {error}"
+    return error or reason or ""
 
 
 def queues(session: Session) -> Page:
@@ -124,26 +136,42 @@ def workers(session: Session) -> Page:
 
 
 def history(session: Session, request: Request) -> Page:
-    file = JournalFile(session.settings.journal)
-    found = read_history(file, Selection(), (request.page + 1) * PAGE_SIZE)
-    rows = []
-    for run in found.runs[::-1][request.page * PAGE_SIZE :]:
-        outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in run.outcomes.items())
-        names = ", ".join(map(output.name_of, run.wire_names))
-        cells = list(map(cell, (run.at, run.action, outcomes, names, run.who)))
-        detail = f"Run {run.run} by {run.who}, on {run.store['system']} at {run.store['url']}"
-        commands = row_commands.for_run(run.run) if run.archive else {}
-        rows.append(Row(run.run, cells, detail, commands=commands))
+    """Return one page of the runs in the local journal and the shared one, newest first."""
+    file, limit = JournalFile(session.settings.journal), (request.page + 1) * PAGE_SIZE
+    found = read_history(file, Selection(), limit)
+    notes = [file.warning] if file.warning else []
+    try:
+        if (shared := SharedJournal(session.store)).limits:
+            found = SharedHistory(shared, Selection()).added_to(found, limit)
+        if shared.damaged:
+            notes.append(f"The shared journal has {pluralize(shared.damaged, 'damaged record')}.")
+    except JobctlError as error:
+        notes.append(f"Only the local journal is shown. {redact(str(error))}")
+    rows = list(map(_run_row, found.runs[::-1][request.page * PAGE_SIZE :]))
     columns = (
+        Column("RUN"),
         Column("WHEN"),
         Column("CHANGE"),
-        Column("OUTCOME", shortest=16),
-        Column("OF", shortest=16),
-        Column("WHO", shortest=10),
+        Column("OUTCOME", shortest=14),
+        Column("OF", shortest=14),
+        Column("WHO", shortest=8),
     )
-    notes = [file.warning] if file.warning else []
     empty = "No changes are recorded."
     return Page(columns, rows, empty=empty, notes=notes, has_more=found.has_earlier)
+
+
+def _run_row(run: PastRun) -> Row:
+    if run.queue is None:
+        outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in run.outcomes.items())
+        subject = ", ".join(map(output.name_of, run.wire_names))
+    else:
+        outcomes, subject = ", ".join(run.outcomes), f"the queue {run.queue}"
+    cells = list(map(cell, (run.run, run.at, run.action, outcomes, subject, run.who)))
+    undoes = run.undoes and f"undoes {run.undoes}"
+    facts = (run.note, undoes, *run.changes, f"{run.store['system']} at {run.store['url']}")
+    can_be_undone = run.archive and run.action != "restore"
+    commands = row_commands.for_run(run.run) if can_be_undone else {}
+    return Row(run.run, cells, " · ".join(filter(None, facts)), commands=commands)
 
 
 def jobs(session: Session, request: Request) -> Page:
@@ -190,7 +218,7 @@ def _job_row(job: Job, result: CheckResult | None) -> Row:
         cell(job.cause),
         known(job.failed_at or job.due_at or job.enqueued_at),
     ]
-    facts = (job.reason, job.masked_error, job.stuck, result.detail if result else None)
+    facts = (_why(job.reason, job.masked_error), job.stuck, result.detail if result else None)
     detail = " · ".join(filter(None, facts))[:_LONGEST_ERROR]
     opens = Request(Topic.JOB, f"job {job.id}", Selection(ids=frozenset([job.id])))
     return Row(job.id, cells, detail, opens, row_commands.for_job(job))
@@ -202,11 +230,11 @@ def job(session: Session, printer: Printer, request: Request) -> Page:
     os.environ["COLUMNS"] = str(request.width)
     os.environ.pop("FORCE_COLOR", None)
     printed = io.StringIO()
-    try:
-        with redirect_stdout(printed), redirect_stderr(printed):
+    # Once the job has gone, `show` would look for another whose id starts with this one.
+    if next(select_jobs(session.store, replace(request.selection, states=frozenset(State))), None):
+        with redirect_stdout(printed), redirect_stderr(printed), suppress(NotFound):
             show(session, printer, job_id, payload=request.with_payload)
-    except NotFound:
-        return Page(lines=[Cell("The store no longer keeps this job.")])
-    text = printed.getvalue()
-    notes = ["This is cut short. `jobctl show` prints it whole."] if len(text) > _MOST_TEXT else []
+    text = printed.getvalue() or "The store no longer keeps this job."
+    cut = f"This is cut short. `{printer.program} show` prints it whole."
+    notes = [cut] if len(text) > _MOST_TEXT else []
     return Page(lines=[Cell(line) for line in text[:_MOST_TEXT].splitlines()], notes=notes)

@@ -6,6 +6,7 @@ from jobctl.common.name_patterns import is_pattern
 from jobctl.common.redaction import redact
 from jobctl.model import PARKED, Count, Job, State
 from jobctl.operations.listing import CauseGroup
+from jobctl.operations.restore_source import run_id_in
 from jobctl.top.pages import Words
 
 Commands = dict[str, Words | str]
@@ -52,12 +53,12 @@ def for_job(job: Job) -> Commands:
         return dict.fromkeys(("requeue", "discard"), _CANNOT_BE_TYPED.format("id"))
     by_id = (f"--id={job.id}",) if job.id.startswith("-") else ("--id", job.id)
     which = ("--stalled",) if job.stalled else ("--state", job.state.value)
-    commands: Commands = {"discard": ("discard", *by_id, *which)}
+    commands: Commands = {}
     if job.stalled or job.state in PARKED:
         commands["requeue"] = ("requeue", *by_id, *which)
     elif job.stuck:
         commands["requeue"] = ("requeue", *by_id)
-    return commands
+    return commands | {"discard": ("discard", *by_id, *which)}
 
 
 def for_queue(name: str, is_paused: bool | None) -> Commands:
@@ -68,9 +69,9 @@ def for_queue(name: str, is_paused: bool | None) -> Commands:
 
 
 def for_run(run: str) -> Commands:
-    if not (run.isascii() and run.replace("-", "").isalnum()):  # else it may be read as a path
+    if run_id_in(run) != run:  # it would be read as a path
         return {"undo": _CANNOT_BE_TYPED.format("run's id")}
-    return {"undo": _with_argument("restore", run)}
+    return {"undo": ("restore", run)}
 
 
 def _with_argument(command: str, argument: str, options: Words = ()) -> Words:
