@@ -1,7 +1,7 @@
 """Parses one stored Dramatiq message into a job, and finds the jobs that are named inside it."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from jobctl.backends.redis import text
 from jobctl.formats.guard_records import storable
@@ -42,8 +42,7 @@ class JobLocation(NamedTuple):
 
 def location_of(job: Job) -> JobLocation:
     """Return the location of a job that was read with its details."""
-    location: JobLocation = job.native
-    return location
+    return cast(JobLocation, job.native)
 
 
 def parse_message(raw: bytes | None) -> tuple[Fields | Unreadable, bool]:

@@ -49,8 +49,7 @@ class PayloadHash(NamedTuple):
 
 def payload_hash_of(job: Job) -> PayloadHash | None:
     """Return the hash of a job's payload as it was read, if it was read with its details."""
-    found: PayloadHash | None = job.native
-    return found
+    return job.native if isinstance(job.native, PayloadHash) else None
 
 
 class Scan:

@@ -3,7 +3,7 @@
 import re
 from datetime import UTC, datetime
 from os import fsencode
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from jobctl.model import Job
 
@@ -73,8 +73,7 @@ class JobLocation(NamedTuple):
 
 def location_of(job: Job) -> JobLocation:
     """Return where a job is. The job must have been read from an RQ store."""
-    location: JobLocation = job.native
-    return location
+    return cast(JobLocation, job.native)
 
 
 def rate_limit(key: bytes | None, slots: bytes | None) -> tuple[bytes, bytes] | None:
