@@ -1,9 +1,9 @@
-# For `jobctl check --prometheus FILE`, run every five minutes.
+# For `jobctl check --prometheus FILE`, run every five minutes, with or without --all-profiles.
 groups:
   - name: jobctl
     rules:
       - alert: JobsQuarantined
-        expr: sum by (check, wire_name) (jobctl_jobs{state="quarantined"}) > 0
+        expr: sum by (check, profile, wire_name) (jobctl_jobs{state="quarantined"}) > 0
         labels: { severity: critical }
         annotations:
           summary: "{{ $value }} {{ $labels.wire_name }} jobs never reached their handler"
@@ -66,8 +66,8 @@ groups:
         expr: jobctl_unserved_jobs > 0
         labels: { severity: warning }
         annotations:
-          summary: "{{ $value }} {{ $labels.wire_name }} jobs are in a queue that nobody reads"
-          next: jobctl workers
+          summary: "{{ $value }} {{ $labels.wire_name }} jobs are in a queue that is paused, or that nobody reads"
+          next: jobctl queues
       - alert: JobsOverdue
         expr: jobctl_overdue_jobs > 0
         labels: { severity: warning }

@@ -1,5 +1,5 @@
 # Requeues whatever can run now, each hour. The journal counts each job's tries, so it must
-# outlive the pod.
+# outlive the pod. After `jobctl journal init` the store counts them, and an emptyDir will do.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

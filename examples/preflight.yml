@@ -1,4 +1,6 @@
 # A GitHub Actions job. It needs a runner that can reach the store, and read-only credentials.
+# Commit jobs.manifest.json first (`jobctl manifest write`). Install jobctl from your requirements
+# file with the line `jobctl @ git+URL`: the name alone is another project on PyPI.
 name: preflight
 on: pull_request
 jobs:
