@@ -65,6 +65,8 @@ class Traits:
     expiry_assumed: bool = False
     # False where nothing in the store shows that a running job's worker has gone.
     sees_stalls: bool = True
+    # Set where the store can show that a worker lives, and this user lacks this grant to see it.
+    grant_for_workers: str | None = None
     reclaims: bool = False  # any worker takes back a stalled job by itself
     frees_stuck: bool = False  # Action.QUEUE takes a stuck job too, and lets it run
     # A job that is due further ahead than this is delivered again meanwhile, and so runs twice.

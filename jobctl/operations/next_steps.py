@@ -28,8 +28,8 @@ _FOR_REASON: dict[str, str] = {
     SkipReason.UNSAFE: "If you accept that, add --force.",
     SkipReason.REFUSED: "Run `{jobctl} doctor`, fix what it finds, and run this again.",
     SkipReason.UNSUPPORTED: (
-        "Let it run as it is. Or save it with `{jobctl} export --id ID`, discard it, and enqueue it "
-        "anew from the application."
+        "Let it run as it is. Or save it with `{jobctl} export --id ID`, discard it, and enqueue "
+        "it anew from the application."
     ),
     SkipReason.NOT_PARKED: "See its state with `{jobctl} show ID`.",
     SkipReason.NOT_FOUND: "See its state with `{jobctl} show ID`, or the ids with `{jobctl} list`.",

@@ -17,7 +17,7 @@ import orjson
 from jobctl.backends.counting import count_nameless
 from jobctl.backends.dispatch_store import dispatchers_of
 from jobctl.backends.gaps import Answer
-from jobctl.backends.liveness import Fleet, active, may_still_be_paused
+from jobctl.backends.liveness import active, may_still_be_paused
 from jobctl.backends.store import Store
 from jobctl.common.disk_collections import Spool
 from jobctl.common.formatting import pluralize
@@ -60,6 +60,7 @@ _INSIDE_ANOTHER = Skip(
     "it is a step inside another job, and changes only with that job",
     "Change the job that holds it, or let that run.",
 )
+_ONLY_BY_FORCE = "Only --force says that a worker has gone. If it has not, it goes on with its job."
 _as_row = attrgetter(*(each.name for each in fields(Job)))
 _TIMES = [at for at, each in enumerate(fields(Job)) if each.type == datetime | None]
 
@@ -277,28 +278,19 @@ class _TakeBackRule:
             return None
         flags = "--force" if is_chosen else "--id and --force"
         step = f"If you know that it has, add {flags}."
-        if self._may_be_hidden(job):
-            step = f"{self._fleet.gap} Or if you know that it has gone, add {flags}."
+        if grant := self.store.traits.grant_for_workers:
+            step += f" To see whether it lives, this user needs {grant}."
         return Skip(SkipReason.CLAIMED, "nothing proves that its worker has gone", step)
 
     def _is_abandoned(self, job: Job) -> bool:
-        """Return whether a job began before --until and over an hour ago, under no live worker."""
+        """Return whether a job began before --until and over an hour ago, under no live worker.
+
+        Where this user may not read which workers live, that cannot be said of any job.
+        """
         until, began = self.selection.until, job.started_at
         if not (until and began and began <= until) or may_still_be_paused(began, self._now):
             return False
-        return job.holder not in self._live_ids and not self._may_be_hidden(job)
-
-    def _may_be_hidden(self, job: Job) -> bool:
-        """Return whether the store may know that a job's worker lives, and has not shown it.
-
-        Where no worker can ever be judged, --until with --force is the user's word that it is gone.
-        """
-        has_unread = self.store.traits.sees_stalls and self._fleet.gap is not None
-        return has_unread and all(worker.id != job.holder for worker in self._fleet.workers)
-
-    @cached_property
-    def _fleet(self) -> Fleet:
-        return self.store.fleet()
+        return job.holder not in self._live_ids and not self.store.traits.grant_for_workers
 
     @cached_property
     def _now(self) -> datetime:
@@ -306,7 +298,7 @@ class _TakeBackRule:
 
     @cached_property
     def _live_ids(self) -> set[str]:
-        return {worker.id for worker in active(self._fleet.workers)}
+        return {worker.id for worker in active(self.store.fleet().workers)}
 
 
 def running_skip(store: Store, job: Job) -> Skip:
@@ -335,6 +327,8 @@ def candidates(store: Store, selection: Selection, edit: Edit, plan: Plan) -> It
             if edit.takes_back:
                 plan.note("A stalled job may have done part of its work, or all of it.")
                 plan.silences.add(job.silent_since)
+                if not job.silent_since:
+                    plan.note(_ONLY_BY_FORCE)
             yield job
 
 

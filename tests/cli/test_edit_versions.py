@@ -53,7 +53,7 @@ def test_the_job_of_an_old_version_is_skipped(queue, charges):
 
     [skip] = done.json["skips"]
     assert (done.code, skip["why"], skip["sample_ids"]) == (1, "unsafe", [old])
-    assert "--version 1" in skip["detail"] and "--force" in skip["detail"]
+    assert "--version 1" in skip["detail"] and "--force" in skip["next_step"]
     assert dict(queue.work()) == {old: {"amount": 5}, new: {"amount": 900, "currency": "USD"}}
 
 

@@ -128,7 +128,7 @@ def test_what_a_worker_without_the_guard_holds_is_claimed(bare, runs, monkeypatc
 
     with working(bare):
         held(1)
-        assert "stop that worker" in change(*words)["skips"][0]["detail"]
+        assert "stop it cleanly" in change(*words)["skips"][0]["next_step"]
         assert change("discard", "--state=scheduled")["skipped"] == {"claimed": 1}
 
     def fetch(*_):

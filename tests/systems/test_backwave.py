@@ -245,7 +245,7 @@ def test_a_restored_handler_is_recovered_with_the_manifest(queue, tmp_path):
     manifest.write_text("charge => Shop.Jobs.Charge\r\nsend-email => Shop.Jobs.SendEmail\r\n")
     refused = jobctl(*recover).json
     assert refused["skipped"] == {"unchecked": 2}
-    assert "add --allow unchecked" in refused["notes"][0]
+    assert "add --allow unchecked" in refused["skips"][0]["next_step"]
     result = jobctl(*recover, "--allow", "unchecked")
     assert (result.code, result.json["requeued"]) == (0, 2)
     assert "no handler registered for wire name" in (tmp_path / "journal.jsonl").read_text()

@@ -108,13 +108,31 @@ def test_a_job_of_an_unknown_holder_or_with_an_unseen_copy_is_claimed(queue):
     queue.client.config_set("timeout", 300)  # so a worker need not have a connection
     try:
         assert change("edit", "a", "--set-due=now")["skipped"] == {"claimed": 2}
-        assert "stop that worker" in jobctl("discard", "a", "--state=scheduled", "--dry-run").text
+        steps = [each["next_step"] for each in change("discard", "a", "--state=scheduled")["skips"]]
+        assert any("If it has died" in step for step in steps)
+        assert not any("Stop that worker" in step for step in steps)
     finally:
         queue.client.config_set("timeout", 0)
 
     named = ("requeue", "--stalled", "--id", held["headers"]["id"], "--force")
     assert change(*named)["requeued"] == 1
     assert [job["native_state"] for job in listed()] == ["queued"] * 2
+
+
+def test_a_drain_suggests_only_what_can_be_done_for_a_stalled_job(queue):
+    message = queue.message("a", {})
+    queue.hold(message, queue.guarded_worker(from_now(minutes=-10)))
+
+    def suggested():
+        return (
+            jobctl("drain-status", "a", *queue.drain_flags).text.split("Next: jobctl ")[1].split()
+        )
+
+    assert suggested()[0] == "list"  # a requeue would need a registry
+    queue.acknowledge(message)
+    assert suggested()[:2] == ["discard", "--stalled"]
+    assert change(*suggested()[:-1])["discarded"] == 1
+    assert ids() == []
 
 
 def test_a_worker_that_wakes_after_the_plan_keeps_its_jobs(queue, monkeypatch):

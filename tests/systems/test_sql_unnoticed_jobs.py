@@ -209,8 +209,14 @@ def test_no_job_is_taken_by_its_age_within_an_hour_or_from_a_live_client(river):
     )
 
     unforced = jobctl("discard", "--stalled", "--until=1m", "--yes", "--json").json
+    grants = [
+        each.replace(", river_leader", "") for part in documented_grants("river") for each in part
+    ]
+    blind = change("requeue", "--stalled", "--until=1m", "--url", new_role(river.sql, *grants))
     done = change("requeue", "--stalled", "--until=1m")
 
+    assert blind["skipped"] == {"claimed": 3}
+    assert "SELECT on river_leader" in blind["skips"][0]["next_step"]
     assert unforced["skipped"] == {"claimed": 3}
     assert (done["requeued"], done["skipped"]) == (1, {"claimed": 2})
     assert river.row(abandoned)["state"] == "available"

@@ -86,6 +86,7 @@ class Dialect:
     is_before_handler: str  # such an error cannot have come from the handler
     # The table of the leader's lease, and its column of worker ids.
     leader: tuple[Table | None, str]
+    live_workers: Table | None  # the table that best shows which workers live
     more_tables: Sequence[Table | None]
     # As in `Traits`.
     can_pause: bool
@@ -112,6 +113,11 @@ def last_error(jobs: Table) -> str:
 def if_readable_unlogged(db: Database, table: Table | None) -> Table | None:
     """Return an unlogged table if it can be read here. A replica has no copy of it."""
     return table if table and not db.server.is_standby and table.is_readable else None
+
+
+def _missing_grant(table: Table | None) -> str | None:
+    """Return the grant that this role needs to read a table, or None if it needs none."""
+    return f"SELECT on {table.name}" if table and not table.is_readable else None
 
 
 class AttemptsStore(SqlStore):
@@ -141,6 +147,7 @@ class AttemptsStore(SqlStore):
             runs_after_requeue="one more run, plus any attempts that it has not used up",
             expiry_assumed=retention is None,
             sees_stalls=dialect.stalled is not None,
+            grant_for_workers=_missing_grant(dialect.live_workers),
             retries_unrouted=True,
             frees_stuck=dialect.needs_attempt_left,
             repairs=frozenset(Repair),

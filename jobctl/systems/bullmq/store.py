@@ -19,7 +19,7 @@ from jobctl.common.formatting import format_duration
 from jobctl.common.option_values import stated_retention
 from jobctl.common.redaction import redact
 from jobctl.errors import JobctlError, WriteRefused
-from jobctl.formats.guard_records import storable
+from jobctl.formats.guard_records import from_milliseconds, storable
 from jobctl.formats.payload import load_json
 from jobctl.model import (
     Action,
@@ -193,6 +193,8 @@ class BullMQStore(RedisStore):
         details["private"] = {k: text(fields[f]) for k, f in _PRIVATE.items() if f in fields}
         if isinstance(stacks := load_json(fields.get(b"stacktrace", b"")), list) and stacks:
             details["traceback"] = storable(str(stacks[-1]))
+        if job.state is State.FINISHED:
+            details["finished_at"] = from_milliseconds(fields.get(b"finishedOn"))
         if lines:
             details["log"] = [_log_line(line) for line in lines]
             details["log_lines"] = total

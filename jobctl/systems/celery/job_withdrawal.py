@@ -145,8 +145,10 @@ class InflightRemoval:
             return _OF_A_LOST_WORKER if job.stalled else _UNGUARDED
         if location.is_redelivered:
             fleet = self._workers.fleet
-            if fleet.gap or not all(each.guarded for each in fleet.workers):
+            if not all(each.guarded for each in fleet.workers):
                 return _UNSEEN_COPY
+            if fleet.gap:  # no such worker is known, so there is none to stop
+                return _UNSEEN_COPY._replace(next_step=f"{fleet.gap} Or let it run as it is.")
         return None
 
     def _can_be_withdrawn(self, job: Job, worker_id: str, record: bytes | None) -> bool:

@@ -20,7 +20,8 @@ _PARTS = (READY, DELAYED, DEAD)
 _HELD = Skip(
     SkipReason.CLAIMED,
     "a worker without this jobctl's guard holds it in memory",
-    "Stop that worker cleanly, and it gives the job back. Then run this again.",
+    "If that worker still runs, stop it cleanly, and it gives the job back. If it has died, wait "
+    "until the job is stalled. Then run this again.",
 )
 _STALLED = Skip(
     SkipReason.CLAIMED,

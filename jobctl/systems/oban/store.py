@@ -169,6 +169,7 @@ def _dialect(
         undecodable=f"({error} ~ {at_the_call} OR {no_clause})",
         is_before_handler=f"NOT ({no_clause} AND {error} ~ {db.literal(_CALLED_BY_THE_APP)})",
         leader=(leaders, "node"),
+        live_workers=table if is_python else leaders,
         more_tables=[table if is_python else leaders],
         # A pause is a signal to the nodes that run now, and each forgets it when it restarts.
         can_pause=False,

@@ -179,6 +179,7 @@ def _dialect(db: Database, jobs: Table) -> Dialect:
         undecodable=f"{error} ~ {db.literal(_DECODING_ERROR)}",
         is_before_handler=_is_about_own_args(db, error),
         leader=(leader, "leader_id"),
+        live_workers=leader,
         more_tables=(migrations, queues, leader),
         can_pause=queues is not None,
         how_to_unschedule="take it out of the client's PeriodicJobs, and deploy",
