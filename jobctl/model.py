@@ -218,7 +218,7 @@ class Job:
     # It differs once the job has been taken, parked again or edited, and a change is then refused.
     token: str = ""
     # Whatever else the adapter needs to change the job without `body`, such as where it is.
-    native: Any = None
+    native: object = None
     # Jobs that share a bundle are changed together. A read sets it where a requeue needs that.
     bundle: str | None = None
 
@@ -338,7 +338,7 @@ class Schedule:
         return own == copy
 
 
-def schedule_job(schedule: Schedule, job_id: str, native: Any, token: str = "") -> Job:
+def schedule_job(schedule: Schedule, job_id: str, native: object, token: str = "") -> Job:
     """Return the Job that stands for a stored schedule. No job of the store may have `job_id`."""
     name, version, queue = schedule.wire_name, schedule.version, schedule.queue
     job = Job(job_id, name, version, queue, State.SCHEDULED, SCHEDULE, schedule.body)
@@ -407,7 +407,8 @@ class Worker:
     guarded: bool | None = None
     release: str | None = None  # a short id of the manifest that it has published
     handlers: frozenset[str] | None = None  # the wire names that it has reported, with no manifest
-    native: Any = None  # what its guard has recorded for this system's own store
+    # What its guard has recorded. Each system parses that into its own `WorkerDetails`.
+    native: Mapping[str, object] = field(default_factory=dict)
 
     def reads(self, queue: str) -> bool | None:
         """Return whether the worker takes jobs from `queue`, or None if that is unknown."""

@@ -145,3 +145,12 @@ def test_another_programs_counter_is_no_queue(redis_url):
 
     assert jobctl("status", "--url", redis_url).code == 3
     assert jobctl("status", "--url", redis_url, "--namespace=shop").code == 3
+
+
+def test_a_worker_that_never_had_a_job_is_found(bull):
+    with bull.worker("mail"):
+        wait_for(lambda: jobctl("status").code == 0, what="the queue to be found")
+
+        assert jobctl("status", "--namespace", "bull", "--json").json["counts"] == []
+        [worker] = wait_for(lambda: jobctl("workers", "--json").json["workers"])
+        assert worker["queues"] == ["legacy"]

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from jobctl.formats.payload import load_json
 from jobctl.model import Job
@@ -52,8 +52,7 @@ def token_of(row: Sequence[bytes | None]) -> str:
 
 def details_of(job: Job) -> JobDetails:
     """Return the location and links of a job that was read with its details."""
-    details: JobDetails = job.native
-    return details
+    return cast(JobDetails, job.native)
 
 
 def location_of(job: Job) -> JobLocation:

@@ -96,6 +96,9 @@ class Namespace:
         for base in self._bull_bases(found):
             name, is_paused = text(base[len(self.prefix) : -1]), base + _BULL_PAUSE in found
             self.queues[base] = Queue(name, is_paused, "", is_bull=True)
+        if not self.queues:
+            for base in _with_worker(self.server, found):
+                self.queues[base] = Queue(text(base[len(self.prefix) : -1]), False, "")
         split = filter(None, (self.split(key) for key in sorted(found) if b":dn:" in key))
         self.follow_ups = [
             JobLocation(*each, FOLLOW_UP) for each in split if each[1].startswith(b"dn:")
@@ -155,12 +158,22 @@ def find_prefixes(server: RedisServer) -> list[str]:
     bases = {key.removesuffix(META) for key in marked}
     others = [base for base in _with_counter(found) if base not in bases]
     bases.update(_in_use(server, others, found))
-    prefixes = {base.rsplit(b":", 2)[0] for base in bases}
+    prefixes = {base.rsplit(b":", 2)[0] for base in bases or _with_worker(server, found)}
     if _counting(server, [base for base in others if base.startswith(_DEFAULT_PREFIX)]):
         # Bull allows colons in a queue's name, and its default prefix takes in all of those.
         prefixes -= {base.rsplit(b":", 2)[0] for base in others if base.startswith(_DEFAULT_PREFIX)}
         prefixes.add(_DEFAULT_PREFIX[:-1])
     return sorted(map(fsdecode, prefixes))
+
+
+def _with_worker(server: RedisServer, found: Collection[bytes]) -> list[bytes]:
+    """Return the bases that a worker has lately checked for stalled jobs.
+
+    Until its first job, a queue of Bull or BullMQ 4 has no other key.
+    """
+    keys = sorted(key for key in found if key.endswith(b":" + _STALL_CHECK))
+    times = zip(keys, server.each("GET", keys), strict=True)
+    return [key.removesuffix(_STALL_CHECK) for key, at in times if at and at.isdigit()]
 
 
 def _with_counter(found: Collection[bytes]) -> list[bytes]:

@@ -4,6 +4,7 @@ A record is {"index": its sorted set, "key": its hash's key, "score": its next r
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 from jobctl.backends.redis import RedisServer, Write, expect, text
 from jobctl.backends.redis.key_dumps import dump_keys, from_plain, key_commands, to_plain
@@ -13,7 +14,7 @@ from jobctl.systems.celery.redbeat import INDEX, Entry
 
 def dump(server: RedisServer, schedules: Sequence[Job]) -> dict[str, Record]:
     """Return the record of each schedule that is still stored, by its id."""
-    entries: dict[str, Entry] = {each.id: each.native for each in schedules}
+    entries = {each.id: cast(Entry, each.native) for each in schedules}
     found = dump_keys(server, [entry.key for entry in entries.values()])
     return {
         job_id: {
@@ -29,7 +30,9 @@ def dump(server: RedisServer, schedules: Sequence[Job]) -> dict[str, Record]:
 
 def plan(schedule: Job, action: Action) -> Write | Skip:
     """Return the write that discards or restores a schedule."""
-    return _restore(schedule.record or {}) if action is Action.RESTORE else _remove(schedule.native)
+    if action is Action.RESTORE:
+        return _restore(schedule.record or {})
+    return _remove(cast(Entry, schedule.native))
 
 
 def _remove(entry: Entry) -> Write:
