@@ -50,7 +50,7 @@ def heading(overview: Feed, profile: str | None, width: int) -> list[Text]:
     if overview.failure:
         return lines + _failure(overview, width)
     if not page:
-        return lines
+        return [*lines, Text("Checking every job. The other tabs need not wait for that.")]
     label = f"It was {page.level}:" if overview.is_old else f"{page.level}:"
     text = f"{label} {'; '.join(page.summary)}"
     status = layout.paragraph(text, "", width, 3, "(all in 6 Check)")

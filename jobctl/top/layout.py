@@ -57,7 +57,7 @@ def table(columns: Sequence[Column], rows: Sequence[Row], cursor: int, width: in
     for number, cells in enumerate(grid, start=-1):
         for at, size in widths.items():
             if columns[at].keeps_end and cells[at].cell_len > size:
-                cells[at].plain = "…" + cells[at].plain[1 - size :]
+                cells[at].plain = "…" + chop_cells(cells[at].plain[::-1], size - 1)[0][::-1]
             cells[at].truncate(size, overflow="ellipsis")
             cells[at].align("right" if columns[at].is_number else "left", size)
         joined = Text(">" if number == cursor else " ") + Text(_GAP).join(

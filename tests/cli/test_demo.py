@@ -28,6 +28,10 @@ def test_the_demo_covers_each_state_and_verdict(monkeypatch):
     assert jobctl("quarantine", "list", "--json").json["total"] == 6
 
 
+def test_the_demo_ends_by_offering_top():
+    assert jobctl("demo").out.splitlines()[-1].endswith(" jobctl top")
+
+
 def test_the_next_step_is_about_a_failure_before_a_doubt(monkeypatch):
     jobctl("demo", "--json")
     monkeypatch.chdir("jobctl-demo")

@@ -9,6 +9,7 @@ from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
 
+import psycopg
 import pytest
 from celery import Celery
 
@@ -16,9 +17,9 @@ from jobctl.model import State
 from tests.harnesses.celery import CeleryHarness
 from tests.harnesses.river import River
 from tests.harnesses.rq import RqHarness
-from tests.harnesses.table import TableOnSqlite
+from tests.harnesses.table import TableOnPostgres, TableOnSqlite
 from tests.support.command import jobctl
-from tests.support.servers import Redis
+from tests.support.servers import Redis, wait_for
 from tests.support.workers import forked_worker
 from tests.top.driving import descendants, is_running, piloted, top
 
@@ -297,3 +298,31 @@ async def test_what_the_store_hides_is_not_shown_as_zero(redis_url):
             await view.press("3")
             await view.shows(r"unread no \? 3 \? ")
     harness.close()
+
+
+@piloted
+async def test_a_page_that_stops_a_scan_midway_leaves_no_transaction_open(postgres_url):
+    table = TableOnPostgres(postgres_url)
+    table.seed(State.READY, "resize", {}, 20_000)
+    table.close()
+    busy = """SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()
+        AND pid <> pg_backend_pid() AND backend_type = 'client backend' AND state <> 'idle'"""
+
+    async with top(url=postgres_url, interval=600) as view:
+        await view.shows("resize")
+        await view.press("enter")
+        await view.shows("1 of 200")
+        with psycopg.connect(postgres_url, autocommit=True) as connection:
+            wait_for(lambda: connection.execute(busy).fetchone() == (0,))
+
+
+@piloted
+async def test_history_has_a_colleague_s_change_and_undoes_it(demo, tmp_path):
+    assert jobctl("journal", "init").code == 0
+    theirs = ("--journal", tmp_path / "theirs.jsonl", "--note", "bad batch")
+    assert jobctl("discard", "send-email", "--yes", *theirs).code == 0
+
+    async with top() as view:
+        await view.press("5")
+        await view.shows("6 discarded.*bad batch")
+        assert run(view.commands["undo"])["restored"] == 6
