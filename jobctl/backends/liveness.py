@@ -145,7 +145,7 @@ def _still_connected(worker: Worker) -> Gap:
 def resumed_worker_gaps(workers: Iterable[Worker]) -> list[Gap]:
     """Return a gap if a guarded worker is back from a silence, and has jobs from before it."""
     for worker in active(workers):
-        if (worker.native or {}).get(HAS_COPIES):
+        if worker.native.get(HAS_COPIES):
             what = f"The worker {worker.id} was silent, and may run jobs that were taken from it."
             return [Gap(Unseen.RUNNING_JOBS, what, "Let it finish them, or add --ignore unseen.")]
     return []

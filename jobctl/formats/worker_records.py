@@ -61,7 +61,7 @@ def doubt_of(worker: Worker, now: datetime) -> str | None:
     if not (worker.guarded and worker.seen_at):
         return None
     age = now - worker.seen_at
-    if (what := (worker.native or {}).get(DOUBT)) and age < DOUBT_LASTS:
+    if (what := worker.native.get(DOUBT)) and age < DOUBT_LASTS:
         return f"The guard of the worker {worker.id} failed to record {what}."
     # A guard that cannot write its record cannot tell of its other failures either.
     if worker.state is not WorkerState.SILENT and age > _LATE:
@@ -71,7 +71,7 @@ def doubt_of(worker: Worker, now: datetime) -> str | None:
 
 def library_of(worker: Worker) -> tuple[str, str] | None:
     """Return the name and version of the worker's queue library, if its guard has published it."""
-    match worker.native.get(LIBRARY) if isinstance(worker.native, dict) else None:
+    match worker.native.get(LIBRARY):
         case [str(name), str(version)]:
             return name, version
     return None

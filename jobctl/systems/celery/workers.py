@@ -72,7 +72,7 @@ class WorkerDetails:
     @classmethod
     def of(cls, worker: Worker) -> "WorkerDetails":
         """Read the details from a worker's record, whatever that holds."""
-        native = mapping(worker.native)
+        native = worker.native
         accepts, own, port = native.get(ACCEPTS), native.get(OWN_DECODERS), native.get("port")
         return cls(
             accepts if isinstance(accepts, list) else None,

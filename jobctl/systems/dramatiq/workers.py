@@ -40,7 +40,7 @@ class WorkerDetails:
     @classmethod
     def of(cls, worker: Worker) -> "WorkerDetails":
         """Read the details from a worker's record, with defaults for any that are damaged."""
-        native, poll, connection = worker.native or {}, _DEFAULT_POLL, None
+        native, poll, connection = worker.native, _DEFAULT_POLL, None
         match native.get("poll"):
             case int(milliseconds) | float(milliseconds) if 0 <= milliseconds < 2**31:
                 poll = timedelta(milliseconds=milliseconds)

@@ -31,8 +31,7 @@ class WorkerDetails:
 
     @classmethod
     def of(cls, worker: Worker) -> "WorkerDetails":
-        native = worker.native or {}
-        birth, serializer = native.get("birth"), native.get("serializer")
+        birth, serializer = worker.native.get("birth"), worker.native.get("serializer")
         return cls(
             birth if isinstance(birth, str) else None,
             serializer if isinstance(serializer, str) else None,
