@@ -228,6 +228,9 @@ class Terminal:
         # What selected the jobs may be what the edit has changed.
         queues = [flags["set_queue"].strip()] if flags["set_queue"] else sorted(selection.queues)
         filters = {"--queue": queues, "--id": sorted(selection.ids), "--cause": selection.causes}
+        filters |= {f"--{key}": [flags[key]] for key in ("error", "since", "until") if flags[key]}
+        if not any(flags[key] for key in ("set_arg", "rename_arg", "drop_arg", "upcast")):
+            filters |= {"--where": flags["where"] or (), "--version": flags["versions"] or ()}
         words = [word for key, values in filters.items() for each in values for word in (key, each)]
         self.printer.next_step(
             "requeue", *sorted(selection.names), "--state", states, *words, "--dry-run"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, cast
 
 from jobctl.backends.dispatch_conversion import stored_name
 from jobctl.backends.dispatch_store import dispatchers_of
@@ -59,7 +59,7 @@ def plan_undo(
     names: set[str] = set()
     for batch in originals:
         shelf.put({job.id: job for job in batch})
-        names.update(filter(None, (job.native["wire_name"] for job in batch)))
+        names.update(filter(None, (_left_by_edit(job)["wire_name"] for job in batch)))
     planner = _UndoPlanner(store, edit, conditions, plan)
     stored = select_jobs(store, Selection(names=frozenset(names))) if names else ()
     for batch in job_batches(stored):
@@ -140,8 +140,8 @@ class _UndoPlanner:
         differs = {
             "wire name": after.wire_name != job.wire_name,
             "queue": after.queue != job.queue,
-            "payload": was != original.native["payload"] or after.version != job.version,
-            "due time": original.due_at != original.native["due_at"],
+            "payload": was != _left_by_edit(original)["payload"] or after.version != job.version,
+            "due time": original.due_at != _left_by_edit(original)["due_at"],
         }
         if differs["payload"]:
             after.body = payload
@@ -152,7 +152,7 @@ class _UndoPlanner:
     ) -> bool:
         """Return whether the registry and the workers can take the job in its `after` form."""
         # A job may always be postponed. One that is brought forward needs workers that can take it.
-        was_due, is_due = original.due_at, original.native["due_at"]
+        was_due, is_due = original.due_at, _left_by_edit(original)["due_at"]
         is_sooner = "due time" in parts and is_due and (was_due is None or was_due < is_due)
         return self.preconditions.passes(
             after,
@@ -170,9 +170,14 @@ class _UndoPlanner:
         return {job.id: check_result for job, check_result in zip(jobs, check_results, strict=True)}
 
 
+def _left_by_edit(original: Job) -> dict[str, Any]:
+    """Return what the archive says that the edit left in the place of this original."""
+    return cast(dict[str, Any], original.native)
+
+
 def _is_as_left(store: Store, job: Job, record: Record, original: Job, now: datetime) -> bool:
     """Return whether a stored job is still exactly as the edit left it."""
-    left: dict[str, Any] = original.native
+    left = _left_by_edit(original)
     if job.state is State.READY or job.state in PARKED:
         # A job that has come due may no longer say when it was to.
         has_same_due_time = job.state in PARKED or not left["due_at"] or left["due_at"] <= now

@@ -14,8 +14,9 @@ def follow(result):
 
 
 def test_an_edit_of_dead_jobs_leads_to_their_requeue(queue, registry):
-    queue.add(State.DEAD, "old-name", emails(2))
-    changes = ("--set-name", "send-email", "--set-queue", "slow")
+    queue.add(State.DEAD, "old-name", emails(2), error="it is gone")
+    queue.add(State.DEAD, "send-email", emails(1), queue="slow", error="another")
+    changes = ("--set-name", "send-email", "--set-queue", "slow", "--error", "gone")
 
     done = jobctl("edit", "old-name", "--queue", "default", *changes, "--yes")
 

@@ -496,8 +496,9 @@ class SqlStore(BaseStore):
         self.insert({job.id: job.record or {} for job in jobs})
         rows = self._select(f"{self.layout.state}, {self.layout.wire_name}", self.ids(jobs))
         states = {job_id: state for job_id, state, _ in rows}
-        # The plan showed the archive's word for each job, which its record must bear out.
-        if {(job_id, name) for job_id, _, name in rows} != {(j.id, j.wire_name) for j in jobs}:
+        names = {job_id: name for job_id, _, name in rows}
+        # Where the plan has shown a job's name, its record must bear that out.
+        if any(job.wire_name not in (None, names.get(job.id)) for job in jobs):
             raise damaged_record()
         stalled = [job for job in jobs if job.state is State.RUNNING]
         if stalled and Repair.TAKE_BACK not in self.traits.repairs:
