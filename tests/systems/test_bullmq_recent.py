@@ -285,7 +285,9 @@ def test_a_key_of_no_known_kind_is_searched_and_listed(queue):
 
     queue.client.rpush(queue.key("default:overflow"), '{"name": "resize"}')
 
-    assert "default:overflow" in jobctl("doctor").out
+    # After the queue comes a job's id, which may be made of a payload value.
+    listed = jobctl("doctor").out
+    assert ("bull:default:* (1)" in listed, "overflow" in listed) == (True, False)
     assert jobctl("drain-status", "resize").code == 3
 
 
