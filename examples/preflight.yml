@@ -20,6 +20,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: npm ci && node schemas.js # or: go run ./cmd/schemas
+      # That file has only the line for jobctl.
       - run: python3 -m venv .venv && .venv/bin/pip install -r jobctl-requirements.txt
       - name: Will the stored jobs survive this code?
         env:
