@@ -27,7 +27,7 @@ def start_up(runner, report, rounds):
     def completing():
         run = runner.run(BIN / "jobctl", _JOBCTL_COMPLETE="jobctl re")
         offered = [line.split()[0] for line in run.output.splitlines()]
-        expect(offered, ["requeue", "restore"], "completion")
+        expect(sorted(offered), ["requeue", "restore", "resume"], "completion")
         return run
 
     def importing():
