@@ -75,7 +75,7 @@ def _patch(app: Any, registry: Registry | None, retention: Retention, support: S
 def _refusing_step(support: Support) -> type:
     """Return a step that keeps a worker from starting, and needs none of Celery's internals."""
 
-    class JobctlRefusal(bootsteps.CanvasStep):  # type: ignore[misc]
+    class JobctlRefusal(bootsteps.Step):  # type: ignore[misc]
         def __init__(self, *_: Any, **__: Any) -> None:
             support.require_for_worker()
 
