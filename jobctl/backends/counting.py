@@ -27,11 +27,8 @@ def tally(jobs: Iterable[Job], *, timed: bool = True) -> list[Count]:
             key, Count(*key[:3], queue=job.queue, via=job.via)
         )
         count.count += 1
-        count.orphans += job.obstacle is SkipReason.MISSING
-        count.stalled += bool(job.stalled)
-        count.unrouted += job.state is State.RETRYING and job.reason == Verdict.NO_HANDLER
-        count.undecodable += job.state is State.RETRYING and job.reason == Verdict.UNDECODABLE
-        count.stuck += bool(job.stuck)
+        if job.obstacle or job.stalled or job.stuck or job.reason:
+            _add_problems(count, job)
         if job.started_at and job.state is State.RUNNING:
             count.running_since = earliest(count.running_since, job.started_at)
         if since := job.due_at or job.enqueued_at:
@@ -43,6 +40,16 @@ def tally(jobs: Iterable[Job], *, timed: bool = True) -> list[Count]:
         if job.enqueued_at:
             count.last_enqueued_at = max(job.enqueued_at, count.last_enqueued_at or job.enqueued_at)
     return list(counts.values())
+
+
+def _add_problems(count: Count, job: Job) -> None:
+    """Add a job to its count's totals of orphans, and of stalled, stuck and failing jobs."""
+    count.orphans += job.obstacle is SkipReason.MISSING
+    count.stalled += bool(job.stalled)
+    count.stuck += bool(job.stuck)
+    if job.state is State.RETRYING:
+        count.unrouted += job.reason == Verdict.NO_HANDLER
+        count.undecodable += job.reason == Verdict.UNDECODABLE
 
 
 def _count(number: int, *kind: Any) -> Count:

@@ -6,7 +6,7 @@ from typing import Any
 from jobctl.backends.sql.catalog import Column
 from jobctl.backends.sql.database import Database, Row
 from jobctl.backends.sql.driver_errors import BadValue
-from jobctl.backends.sql.layout import Layout
+from jobctl.backends.sql.layout import Layout, as_text
 from jobctl.backends.sql.payload_versions import body_sql, stamp_sql
 from jobctl.common.batches import next_batch_size, read_ahead
 
@@ -26,6 +26,9 @@ def pages(
     """
     key, size = layout.key, _size_sql(db, layout.payload)
     is_listed = db.among(str(key), "large")
+    # The driver takes as long to build a UUID as to read all the rest of a row.
+    is_uuid = db.is_postgres and key.type == "uuid"
+    selected_key = as_text(db, key) if is_uuid else key
 
     def fetch(tail: str, *, left_out: str, parse: bool, is_long: bool, **values: Any) -> list[Row]:
         """Read one page. A row that meets `left_out` comes without its payload."""
@@ -38,7 +41,7 @@ def pages(
                 if is_long:
                     # A planner that expects few rows would scan and sort the rest each time.
                     db.set_local(enable_sort="off", max_parallel_workers_per_gather="0")
-                query = f"SELECT {key}, {body}, {stamp}, {rest} {tail}"
+                query = f"SELECT {selected_key}, {body}, {stamp}, {rest} {tail}"
                 return db.rows(query, **parameters, **values)
         except BadValue:
             if not parse:

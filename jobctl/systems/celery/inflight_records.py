@@ -54,9 +54,12 @@ class ClaimMark(NamedTuple):
 
     @classmethod
     def load(cls, stored: object) -> "ClaimMark | None":
-        match stored:
-            case [str(worker), float(claimed_at), str(list_key)]:
-                return cls(valid_unicode(worker), claimed_at, valid_unicode(list_key))
+        """Return the mark in a parsed JSON value, or None if it is damaged."""
+        if not isinstance(stored, (list, tuple)) or len(stored) != 3:
+            return None
+        worker, claimed_at, list_key = stored
+        if type(worker) is str and type(claimed_at) is float and type(list_key) is str:
+            return cls(valid_unicode(worker), claimed_at, valid_unicode(list_key))
         return None
 
 

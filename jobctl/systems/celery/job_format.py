@@ -121,7 +121,7 @@ def read_time(value: object) -> datetime | None:
     """Parse an ISO time, or return None. One with no offset is in UTC, as in Celery."""
     try:
         moment = datetime.fromisoformat(str(value))
-        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
         return None
 
