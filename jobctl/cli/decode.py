@@ -4,7 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any
 
-from jobctl.backends.gaps import Answer
+from jobctl.backends.gaps import Answer, Unseen
+from jobctl.backends.store import Store
 from jobctl.cli import output
 from jobctl.cli.command_builder import reads_finished
 from jobctl.cli.options import Texts, flag
@@ -17,6 +18,7 @@ from jobctl.model import Selection, Verdict
 from jobctl.operations.decode import Report, VerdictGroup, filter_warnings, open_gaps
 from jobctl.operations.decode import decode as decode_store
 from jobctl.operations.drain_model import SCHEDULES, UNSEEN, Terms
+from jobctl.operations.filters import gaps_in
 from jobctl.operations.renames import renames_of
 from jobctl.operations.typo_suggestions import other_state_hints, parked_in_other_states
 
@@ -58,9 +60,9 @@ def decode(
     ]
     doubts += filter_warnings(session.store, checkers[0], selection, reports[0])
     code = _exit_code(blocking, doubts)
-    hints = []
+    hints = _loss_warnings(session.store, blocking[0])
     if not reports[0].matched:
-        hints = other_state_hints(parked_in_other_states(session.store, selection))
+        hints += other_state_hints(parked_in_other_states(session.store, selection))
     renames = renames_of(session.store, checkers[0], reports[0].missing_names, selection=selection)
     if printer.wants_json:
         document = _document(reports[0]) | {
@@ -98,6 +100,18 @@ def _ignored(session: Session, flag_values: Texts) -> frozenset[str]:
         return choices(flag_values, known, "--ignore")
     words = ",".join(session.settings.ignore).lower().split(",")
     return frozenset(word.strip() for word in words).intersection(known)
+
+
+def _loss_warnings(store: Store, findings: Collection[VerdictGroup]) -> list[str]:
+    """Return a warning if workers would throw the failing jobs away rather than park them."""
+    failing = [each for each in findings if each.verdict is not Verdict.UNCHECKED]
+    if not (store.traits.drops_unrouted and any(not each.schedule for each in failing)):
+        return []
+    return [
+        f"Without jobctl's guard, a worker with this code will throw these jobs away. {gap.step}"
+        for gap in gaps_in(store, Answer.PARKED_LIST)
+        if gap.unseen is Unseen.PARKED_JOBS
+    ]
 
 
 def _print_next(

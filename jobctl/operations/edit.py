@@ -72,7 +72,7 @@ class EditJobs:
         self._old_workers = preconditions.watch()
         plan.changes = self._described()
         if planner.unchanged:
-            plan.note(f"This changes nothing in {pluralize(planner.unchanged)}.")
+            plan.note(f"Left out: {pluralize(planner.unchanged)} that this would not change.")
         if plan.size:
             plan.notes += preconditions.caveats
             note_schedules(store, self.conditions.code, self.selection, plan)

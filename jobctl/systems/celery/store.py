@@ -58,8 +58,8 @@ _HOW_TO_UNSCHEDULE = (
 )
 _HOW_TO_PAUSE = "run `celery -A APP control cancel_consumer QUEUE`, or the same with `add_consumer`"
 _INSTALL = (
-    "Add jobctl.guards.celery.install(app) to the application, or start its workers with "
-    "--include jobctl.guards.celery_auto."
+    "Start the workers with --include jobctl.guards.celery_auto, or in Django add that module to "
+    "INSTALLED_APPS and restart them."
 )
 _SHOWN_FIELDS = ("root_id", "parent_id", "group", "origin", "expires")
 _SNAPSHOT_MAX_AGE = 2.0  # seconds for which several reads share a snapshot of the workers
