@@ -24,7 +24,8 @@ def reading(label: str, what: str) -> Iterator[Any]:
     from django.apps import apps
     from django.db import connections
 
-    rows = apps.get_model(label)._default_manager.all()
+    model = apps.get_model(label)
+    rows = getattr(model, "objects", model._default_manager).all()
     database = connections[rows.db]
     remember(str(database.settings_dict["PASSWORD"] or ""))
     advice = f"Check Django's database '{rows.db}', and that its migrations have run."

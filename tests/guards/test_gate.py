@@ -196,6 +196,8 @@ def test_a_record_survives_any_text_and_a_newer_one_is_refused():
 def test_guards_import_nothing_of_the_command():
     source = (
         "import sys, jobctl.guards.dramatiq, jobctl.guards.procrastinate, jobctl.guards.rq\n"
+        "import celery, jobctl.guards.celery\n"
+        "jobctl.guards.celery.install(celery.Celery(broker='memory://'))\n"
         "print(sorted({'typer', 'rich', 'sqlalchemy', 'jobctl.backends'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", source], text=True).strip() == "[]"

@@ -18,37 +18,21 @@ from jobctl.registry.app_handlers import App, Handler
 from jobctl.registry.failures import Undecodable
 from jobctl.registry.payload_validation import Model
 from jobctl.registry.signatures import Signature, overrides
-from jobctl.systems.celery.beat_schedulers import unreadable_scheduler
-from jobctl.systems.celery.connection_settings import (
-    app_store_of,
-    has_backend,
-    redbeat_url,
-    redis_backend,
-    task_functions,
-    unreadable_results_model,
-)
-from jobctl.systems.celery.keys import AppConfig
 from jobctl.systems.celery.schedules import with_steps
-from jobctl.systems.celery.serializers import Serializers
 
 CLASSES = ("Celery",)
-_TRANSPORT = (
-    "global_keyprefix",
-    "priority_steps",
-    "sep",
-    "unacked_key",
-    "unacked_index_key",
-    "visibility_timeout",
-)
 
 
 def read(app: Any) -> App:
     """Load the app's tasks as a worker does, and return all that jobctl needs of it."""
+    # Not at the top: the guard imports this module, and must not load what reads a store.
+    from jobctl.systems.celery.connection_settings import app_store_of, settings_of
+
     CELERY.require(celery.__version__)
     # What a worker does as it starts: `imports`, `include` and autodiscovery.
     app.loader.import_default_modules()
     app.finalize()
-    options, config = _settings_of(app)
+    options, config = settings_of(app)
     return replace(
         handlers_of(app),
         schedules=[
@@ -70,31 +54,6 @@ def handlers_of(app: Any) -> App:
             for name, task in app.tasks.items()
         ]
     )
-
-
-def _settings_of(app: Any) -> tuple[dict[str, Any], AppConfig]:
-    """Return the `[celery]` settings that the app implies, and what only the app can tell."""
-    transport = app.conf.broker_transport_options or {}
-    options = {key: transport[key] for key in _TRANSPORT if key in transport}
-    if "priority_steps" in options:
-        options["priority_steps"] = list(options["priority_steps"])
-    config = AppConfig(Serializers(app.conf), unreadable_scheduler(app), task_functions(app))
-    # The message of either error can quote a password.
-    try:
-        if backend := redis_backend(app):
-            options["result_backend"] = backend[0]
-            config = config._replace(result_prefix=backend[1])
-        else:
-            model = unreadable_results_model(app)
-            config = config._replace(has_other_backend=has_backend(app), unreadable_model=model)
-    except Exception:
-        config = config._replace(has_unfollowed_backend=True)
-    try:
-        if url := redbeat_url(app):
-            options["redbeat_redis_url"] = url
-    except Exception:
-        config = config._replace(has_unfollowed_redbeat=True)
-    return options, config
 
 
 def _schedule(key: str, entry: Mapping[str, Any]) -> Schedule:

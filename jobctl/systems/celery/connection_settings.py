@@ -18,9 +18,21 @@ from jobctl.backends.django_history import with_history
 from jobctl.model import AppStore
 from jobctl.registry.connection_urls import NoStoreUrl, locate, redis_url
 from jobctl.registry.django_project import is_installed
+from jobctl.systems.celery.beat_schedulers import unreadable_scheduler
 from jobctl.systems.celery.django_results import is_readable, read_dropped, results_table
 from jobctl.systems.celery.django_schedules import read_periodic_tasks
+from jobctl.systems.celery.keys import AppConfig
 from jobctl.systems.celery.result_format import TaskFunctions
+from jobctl.systems.celery.serializers import Serializers
+
+_TRANSPORT = (
+    "global_keyprefix",
+    "priority_steps",
+    "sep",
+    "unacked_key",
+    "unacked_index_key",
+    "visibility_timeout",
+)
 
 
 def app_store_of(app: Any) -> AppStore:
@@ -37,6 +49,31 @@ def app_store_of(app: Any) -> AppStore:
         return app_store
     dropped = partial(read_dropped, model._meta.label, partial(_load_task_functions, app))
     return with_history(replace(app_store, dropped=dropped), results_table(model))
+
+
+def settings_of(app: Any) -> tuple[dict[str, Any], AppConfig]:
+    """Return the `[celery]` settings that the app implies, and what only the app can tell."""
+    transport = app.conf.broker_transport_options or {}
+    options = {key: transport[key] for key in _TRANSPORT if key in transport}
+    if "priority_steps" in options:
+        options["priority_steps"] = list(options["priority_steps"])
+    config = AppConfig(Serializers(app.conf), unreadable_scheduler(app), task_functions(app))
+    # The message of either error can quote a password.
+    try:
+        if backend := redis_backend(app):
+            options["result_backend"] = backend[0]
+            config = config._replace(result_prefix=backend[1])
+        else:
+            model = unreadable_results_model(app)
+            config = config._replace(has_other_backend=has_backend(app), unreadable_model=model)
+    except Exception:
+        config = config._replace(has_unfollowed_backend=True)
+    try:
+        if url := redbeat_url(app):
+            options["redbeat_redis_url"] = url
+    except Exception:
+        config = config._replace(has_unfollowed_redbeat=True)
+    return options, config
 
 
 def task_functions(app: Any) -> TaskFunctions:

@@ -8,8 +8,6 @@ from jobctl.common.supported_releases import DRAMATIQ
 from jobctl.model import Call, Schedule
 from jobctl.registry.app_handlers import App, Handler
 from jobctl.systems.dramatiq.broker_config import CALLBACKS, BrokerConfig, actors_leading_to
-from jobctl.systems.dramatiq.connection_settings import app_store_of
-from jobctl.systems.dramatiq.django_discovery import import_django_actors
 from jobctl.systems.dramatiq.signatures import stored_signature
 
 CLASSES = ("Broker",)
@@ -18,6 +16,10 @@ CLASSES = ("Broker",)
 def read(broker: Any) -> App:
     """Return the broker's handlers, schedules and settings."""
     import dramatiq
+
+    # Not at the top: the guard imports this module, and must not load what reads a store.
+    from jobctl.systems.dramatiq.connection_settings import app_store_of
+    from jobctl.systems.dramatiq.django_discovery import import_django_actors
 
     DRAMATIQ.require(dramatiq.__version__)
     import_django_actors()
