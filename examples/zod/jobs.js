@@ -1,4 +1,4 @@
-// An application's jobs. Its BullMQ worker runs `processor`, and schemas.js exports `payloads`.
+// An application's jobs. Its BullMQ worker runs `processor`, and schemas.js exports its types.
 const { z } = require("zod");
 
 const payloads = {
@@ -9,11 +9,15 @@ const payloads = {
   }),
 };
 
+const handlers = {
+  "send-email": async (email) => email, // Send it.
+};
+
 async function processor(job) {
-  if (!Object.hasOwn(payloads, job.name)) throw new Error(`no-handler: ${job.name}`);
+  if (!Object.hasOwn(handlers, job.name)) throw new Error(`no-handler: ${job.name}`);
   const parsed = payloads[job.name].safeParse(job.data);
   if (!parsed.success) throw new Error("undecodable: ZodError"); // jobctl knows these errors
-  return parsed.data; // Send it.
+  return handlers[job.name](parsed.data);
 }
 
-module.exports = { payloads, processor };
+module.exports = { handlers, payloads, processor };

@@ -32,6 +32,13 @@ ZOD_CHANGES = {
     "remove-enum-member": (', "high"', "", "undecodable"),
     "remove-handler": ('"send-email"', '"other"', "no-handler"),
 }
+KEEP_TYPE = {
+    "remove-handler-keep-type": (
+        'const handlers = {\n  "send-email"',
+        "payloads.other = z.object({});\nconst handlers = {\n  other",
+        "no-handler",
+    )
+}
 # The changes are in tests/river_app/jobs/changes.go.
 GO_CHANGES = {change: each[2] for change, each in ZOD_CHANGES.items()} | {"add-required": "ok"}
 
@@ -62,10 +69,10 @@ def outcome(stored, received):
     return "ok" if all(value in received.values() for value in stored.values()) else "lossy"
 
 
-@pytest.mark.parametrize("change", ZOD_CHANGES)
+@pytest.mark.parametrize("change", ZOD_CHANGES | KEEP_TYPE)
 def test_zod_schemas_predict_the_bullmq_worker(change, redis_url, monkeypatch):
     monkeypatch.setenv("JOBCTL_URL", redis_url)
-    old, new, expected = ZOD_CHANGES[change]
+    old, new, expected = (ZOD_CHANGES | KEEP_TYPE)[change]
     stored = {"to": "a@example.com", "subject": "Hello", "priority": "high"}
     shutil.copytree(EXAMPLES / "zod", ".", dirs_exist_ok=True)
     with closing(BullMQ(redis_url)) as bullmq:

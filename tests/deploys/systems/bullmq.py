@@ -35,7 +35,7 @@ async function processor({ name, data }) {
   fs.appendFileSync(log, `${JSON.stringify({ task: parsed.data })}\\n`);
 }
 
-module.exports = { payloads, processor };
+module.exports = { handlers: payloads, payloads, processor };
 """
 
 
