@@ -15,6 +15,7 @@ from jobctl.compat.manifest import DEFAULT_FILE
 from jobctl.config.session import Session
 from jobctl.errors import UsageError
 from jobctl.model import State, Verdict
+from jobctl.operations.drain_model import RECENT
 from jobctl.operations.preflight import Preflight, PreflightStep, StepFinding, exit_code
 from jobctl.operations.renames import Rename
 
@@ -25,6 +26,10 @@ _ANSWERS = {
     3: ("Cannot tell whether it is safe to deploy", "cannot tell", "yellow"),
 }
 _SHOWN = 30  # findings of each step
+_RECENT_ADVICE = (
+    "What was sent lately counts even if it has run, since its producers may send more. Change "
+    f"them first. If you have, run this again once that period is over, or add --ignore {RECENT}."
+)
 
 
 def preflight(
@@ -125,8 +130,13 @@ def _print_steps(
         for line in _lines(step, renames):
             output.say(f"{'':13}- {line}")
     print_renames(printer, renames)
-    if code:
-        _suggest_next_step(printer, next(step for step in steps if step.exit == code))
+    if not code:
+        return
+    worst = next(step for step in steps if step.exit == code)
+    if worst.step == RECENT and code == 1:
+        output.say()
+        output.say(_RECENT_ADVICE)
+    _suggest_next_step(printer, worst)
 
 
 def _suggest_next_step(printer: Printer, worst: PreflightStep) -> None:

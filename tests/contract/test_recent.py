@@ -98,6 +98,14 @@ def test_dropping_a_name_that_was_just_sent_is_not_safe(queue, registry_of):
     assert preflight(*registry_of("send-email"))[0] == 0
 
 
+def test_a_no_for_recent_traffic_says_how_to_get_past_it(queue):
+    finish(queue)
+
+    result = jobctl("preflight", *code("other"), "--quiet-for", "0", "--ignore", "unseen")
+
+    assert ("or add --ignore recent." in " ".join(result.out.split())) == queue.remembers_enqueues
+
+
 def test_renaming_a_field_that_was_just_sent_is_not_safe_until_ignored(queue):
     finish(queue)
     renamed = code(field="recipient")
