@@ -205,5 +205,7 @@ def _print_next(session: Session, printer: Printer, drain: Drain, terms: Terms) 
         printer.next_step("list", *listing_words(session.store, drain))
     elif is_only_unquiet or (drain.drained is None and drain.wait_settles):
         printer.again("--wait", terms.suggested_wait, without=("wait",))
+    elif drain.drained and session.checker:
+        printer.next_step("preflight", label="Once the code is deleted")
     else:
-        printer.next_step("decode" if drain.drained and session.checker else "status")
+        printer.next_step("status")

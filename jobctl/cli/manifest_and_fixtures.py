@@ -303,4 +303,6 @@ def _print_written(
     else:
         done = f"Wrote {file}" if reviewed.changes else f"{file} is up to date"
         output.say(f"{done}: {_name_count(reviewed)}.", "bold green")
+        if reviewed.changes:
+            output.say("Commit it with the code.")
         printer.next_step("manifest", "check", *_typed_path(printer))

@@ -142,7 +142,9 @@ def _print_steps(
 def _suggest_next_step(printer: Printer, worst: PreflightStep) -> None:
     """Print the command that shows more about the step that decided the answer."""
     named = [each for each in worst.findings if each.wire_name and each.exit == worst.exit]
-    if worst.step in ("manifest", "fixtures"):
+    if worst.step == "manifest" and not named:  # it is only outdated
+        printer.next_step("manifest", "write", *filter(None, [printer.flags["manifest"]]))
+    elif worst.step in ("manifest", "fixtures"):
         printer.next_step(worst.step, "check")
     elif named:
         name, version = named[0].wire_name, named[0].version

@@ -84,6 +84,20 @@ def test_a_removed_name_must_have_drained(queue):
     assert result.json["steps"][-1]["findings"][0]["wire_name"] == "tasks.send"
 
 
+def test_an_outdated_manifest_leads_to_the_command_that_writes_it(queue):
+    deploy("22", f"{BEFORE}\ndef added(): ...")
+
+    result = preflight()
+
+    assert (result.code, "Next: jobctl manifest write" in result.out) == (1, True)
+
+
+def test_a_drained_name_leads_to_the_check_of_its_deletion(queue):
+    result = jobctl("drain-status", "tasks.send", "--registry", "tasks", "--quiet-for", "0")
+
+    assert (result.code, "Once the code is deleted: jobctl preflight" in result.out) == (0, True)
+
+
 def test_a_store_that_is_gone_leaves_the_other_steps(tmp_path):
     result = preflight("--json", "--url", f"sqlite:///{tmp_path}/absent.db")
 

@@ -109,5 +109,6 @@ def test_a_gap_reaches_each_answer_that_depends_on_it(queue, monkeypatch, unseen
 def test_a_worker_in_an_unknown_state_neither_serves_its_queue_nor_leaves_it_unserved():
     fleet = Fleet([Worker("a", queues=("mail",), state=WorkerState.UNKNOWN)])
 
-    assert queue_coverage(fleet, ["mail", "other"]) == (["other"], ["mail"])
+    coverage = queue_coverage(fleet, ["mail", "other"])
+    assert (coverage.unserved, coverage.in_doubt) == (["other"], ["mail"])
     assert not fleet.is_known
