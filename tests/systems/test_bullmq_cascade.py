@@ -243,8 +243,20 @@ def test_a_scheduler_that_the_application_has_stored_again_gets_no_second_run(qu
     queue.on_queue("upsertJobScheduler", "mail", {"pattern": "0 0 1 7 *"}, {"name": "mail"})
     before = stored(queue)
 
-    assert change("restore", archive)["restored"] == 0
+    for flags in (["--dry-run"], [], ["--force"]):
+        outcome = change("restore", archive, *flags)
+        assert (outcome["restored"], outcome["skipped"]) == (0, {"already-present": 2})
     assert stored(queue) == before
+
+
+def test_no_child_comes_back_to_a_flow_that_the_application_has_made_again(queue):
+    add_flow(queue, node("report", "r", node("part", "old")))
+    archive = change("discard", "report", WAITING, "--cascade")["archive"]
+    add_flow(queue, node("report", "r", node("part", "new")))
+
+    for flags in (["--dry-run"], []):
+        assert change("restore", archive, *flags)["skipped"] == {"already-present": 1, "unsafe": 1}
+    assert run_all(queue) == ["default:new", "default:r"]
 
 
 def test_schedules_go_by_name_queue_and_version(queue):

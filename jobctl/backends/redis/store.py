@@ -17,7 +17,7 @@ from jobctl.backends.redis.writes import write
 from jobctl.backends.store import Finding, Memory, Preview, Traits
 from jobctl.errors import StoreError, WriteRefused
 from jobctl.formats.guard_records import NEARLY_FULL
-from jobctl.model import Edit, Job, Losses, SkipReason
+from jobctl.model import Action, Edit, Job, Losses, SkipReason
 
 
 class RedisStore(BaseStore):
@@ -92,6 +92,8 @@ class RedisStore(BaseStore):
 
     def preview(self, jobs: Sequence[Job], edit: Edit) -> Preview:
         plan = self.plan_writes(jobs, edit, is_preview=True)
+        if edit.to is Action.RESTORE:
+            plan.skip_present(self.server)
         return Preview(plan.skips, plan.notes)
 
     def apply(self, jobs: Sequence[Job], edit: Edit) -> Mapping[str, SkipReason]:

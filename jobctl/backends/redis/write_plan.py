@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from jobctl.backends.redis.server import RedisServer
 from jobctl.backends.redis.writes import Write
 from jobctl.model import HELD_BACK, Job, Skip, SkipReason
 
@@ -25,6 +26,23 @@ class WritePlan:
             self.writes[job.id] = planned
         else:
             self.skips[job.id] = planned
+
+    def skip_present(self, server: RedisServer) -> None:
+        """Skip each job that its write would find in the store, so that a restore's plan is true.
+
+        A check that gives PRESENT is a plain command, whose reply is 0 or none for an absent job.
+        """
+        reads = [
+            (job_id, tuple(read))
+            for job_id, write in self.writes.items()
+            for skip, _, *read in write.checks
+            if skip == SkipReason.PRESENT
+        ]
+        replies = server.pipeline([read for _, read in reads])
+        for (job_id, _), reply in zip(reads, replies, strict=True):
+            if reply:
+                self.writes.pop(job_id, None)
+                self.skips[job_id] = Skip(SkipReason.PRESENT)
 
     def keep_bundles_whole(self, jobs: Sequence[Job]) -> None:
         """Make the writes of each bundle go together, and skip them if one of its jobs is skipped.

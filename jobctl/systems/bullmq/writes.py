@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jobctl.backends.redis import Command, Word, Write, expect
 from jobctl.backends.redis.key_dumps import key_commands
@@ -51,6 +51,7 @@ _ALONE = Skip(
     "the parent or scheduler that was discarded with it is not back",
     "Restore that first, or with it. `{jobctl} history` lists the archives. Or add --force.",
 )
+_SUPERSEDED = Skip(SkipReason.PRESENT, "its scheduler is in the store, with another next run")
 
 # The parts of a write that rest on the queue's state at that moment. Each gives 1 if it can.
 STEPS = f"""
@@ -67,6 +68,12 @@ end
 
 function steps.scored(index, id, score)
   return holds(index, 'zset') and tonumber(redis.call('ZSCORE', index, id)) == tonumber(score) and 1
+end
+
+function steps.awaited(parent, key)
+  local is_awaited = redis.pcall('SISMEMBER', parent .. ':dependencies', key) == 1
+  return (is_awaited or type(redis.pcall('ZSCORE', parent .. ':unsuccessful', key)) == 'string')
+    and 1
 end
 
 function steps.announce(base, ...)
@@ -143,10 +150,13 @@ class WritePlanner:
             Action.REPLACE: self._plan_replace,
         }
         plan = planners[edit.to](jobs, edit)
-        if is_preview:
+        if is_preview and edit.to is Action.RESTORE:
+            # First, since a job that is not put back meets no other job's need.
+            plan.skip_present(self._space.server)
             self._skip_duplicates(plan)
-            if edit.to is Action.RESTORE:
-                self._skip_those_alone(jobs, plan)
+            self._skip_those_alone(jobs, plan)
+        elif is_preview:
+            self._skip_duplicates(plan)
         return plan
 
     def _plan_requeue(self, jobs: Sequence[Job], edit: Edit) -> WritePlan:
@@ -224,13 +234,14 @@ class WritePlanner:
             if job.id in plan.writes and job.record and "needs" in job.record:
                 with suppress(ValueError, TypeError, KeyError):
                     needs[job.id] = _need_of(location_in(space, job.record), job.record)
-        replies = space.server.pipeline([need.read for need in needs.values()])
-        unmet = {job_id for job_id, reply in zip(needs, replies, strict=True) if not reply}
+        replies = iter(space.server.pipeline([r for need in needs.values() for r in need.reads]))
+        found = {job_id: [next(replies) for _ in need.reads] for job_id, need in needs.items()}
         back = set(self._restored.counts([space.job_id(need.key) for need in needs.values()]))
         for job_id in list(plan.writes):
-            if job_id in unmet and space.job_id(needs[job_id].key) not in back:
+            need = needs.get(job_id)
+            if need and space.job_id(need.key) not in back and (skip := need.skip(found[job_id])):
                 del plan.writes[job_id]
-                plan.skips[job_id] = _ALONE
+                plan.skips[job_id] = skip
             else:
                 back.add(job_id)
         self._restored.add(list(plan.writes))
@@ -298,8 +309,15 @@ class _Need(NamedTuple):
     """The parent or the scheduler that must be in the store before a job is restored."""
 
     key: bytes
-    read: Command  # gives something if it is there
+    reads: list[Command]  # one of which gives something if it is there for this job
     check: Command
+    due: int | None = None  # the score that a scheduler must have
+
+    def skip(self, replies: Sequence[Any]) -> Skip | None:
+        """Return why the job cannot come back, given the replies to `reads`, or else None."""
+        if not any(replies):
+            return _ALONE
+        return None if self.due in (None, float(replies[0] or 0)) else _SUPERSEDED
 
 
 def _need_of(location: JobLocation, record: Record) -> _Need:
@@ -311,9 +329,14 @@ def _need_of(location: JobLocation, record: Record) -> _Need:
         words = (location.base + REPEAT, scheduler.member)
         due = int(location.member.rpartition(b":")[2])
         check = expect(1, "scored", *words, due, otherwise=SkipReason.HELD_BACK)
-        return _Need(scheduler.key, ("ZSCORE", *words), check)
-    read = ("EXISTS", fields["parentKey"])
-    return _Need(fields["parentKey"], read, expect(1, *read, otherwise=SkipReason.HELD_BACK))
+        return _Need(scheduler.key, [("ZSCORE", *words)], check, due)
+    # The application may have made another flow under the parent's id, with children of its own.
+    parent, key = fields["parentKey"], location.key
+    reads: list[Command] = [
+        ("SISMEMBER", parent + b":dependencies", key),
+        ("ZSCORE", parent + b":unsuccessful", key),
+    ]
+    return _Need(parent, reads, expect(1, "awaited", parent, key, otherwise=SkipReason.HELD_BACK))
 
 
 def _restore_schedule(location: JobLocation, record: Record) -> Write | Skip:
