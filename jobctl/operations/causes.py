@@ -121,7 +121,8 @@ def _with_details(
     identified_by = _masked(job.wire_name, job.reason, error)[0]
     if hidden := [each.text for each in details if not _says(identified_by, each)]:
         cause = _digest((cause, *hidden[:_MOST_DETAILS]))
-    texts = [each.text for each in details if each.is_always_shown or not _says(masked, each)]
+    shown = (each for each in details if not each.is_withheld)
+    texts = [each.text for each in shown if each.is_always_shown or not _says(masked, each)]
     if not texts:
         return masked, cause
     if len(texts) > _MOST_DETAILS:

@@ -66,12 +66,13 @@ _ZOD_CODE = re.compile(r"(?:invalid|too|not|unrecognized)_[a-z_]+|custom")
 
 
 class Detail(NamedTuple):
-    """One part of an error that is safe to show."""
+    """One part of an error that tells its failure from others."""
 
     text: str
     # If the masked error has all of these, it tells this failure from others without the detail.
     telling_words: tuple[str, ...]
     is_always_shown: bool = False
+    is_withheld: bool = False  # it tells causes apart, but may be a part of a value
 
 
 class _Issue(NamedTuple):
@@ -91,17 +92,27 @@ def details_of(error: str, body: Body, values: Sequence[str] | None) -> list[Det
         phrase = _PHRASES.get(status, status)
         details.append(Detail(f"status {status}", (phrase,), is_always_shown=True))
     if codes and values is not None:  # a code may have been made from a value
-        private = set(map(_letters, values))
-        safe = (c for c in codes if _letters(c) not in private or is_common_name(c.lstrip(":")))
-        details += (Detail(code, (code,)) for code in safe)
+        details += _code_details(codes, values)
     if issues:
         fields = call.kwargs if (call := as_call(body)) else {}
         details += sorted(_field_detail(issue, fields) for issue in issues)
     return list(dict.fromkeys(details))
 
 
+def _code_details(codes: Sequence[str], values: Sequence[str]) -> Iterator[Detail]:
+    """Yield each code that is not one of the payload's values."""
+    private = set(map(_letters, values))
+    for code in codes:
+        letters = _letters(code)
+        if is_common_name(code.lstrip(":")):
+            yield Detail(code, (code,))
+        elif letters not in private:
+            # Prose may have it by chance, which must not split a cause.
+            yield Detail(code, (code,), is_withheld=any(letters in each for each in private))
+
+
 def _letters(text: str) -> str:
-    return re.sub(r"[\W_]+", "", text[:100]).casefold()
+    return re.sub(r"[\W_]+", "", text).casefold()
 
 
 def _field_detail(issue: _Issue, fields: Collection[object]) -> Detail:

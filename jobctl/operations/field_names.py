@@ -22,12 +22,16 @@ _VOCABULARY = """
 """
 _COMMON_WORDS = frozenset(_VOCABULARY.split())
 _NAME = re.compile(r"[A-Za-z_]{1,40}\d{0,2}")
+# Of the names with a number, only these are fields. `user42` and `order7` are ids.
+_NUMBERED = re.compile(r"(?i).*(?:line|address|street)_?[1-4]")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 ANY_STEP = "*"
 
 
 def is_common_name(name: str) -> bool:
     """Return whether a name, such as `unitPrice` or `line1`, has only words common in fields."""
+    if name[-1:].isdigit() and not _NUMBERED.fullmatch(name):
+        return False
     words = [word.lower() for word in _WORD.findall(name)]
     return bool(_NAME.fullmatch(name) and words) and all(
         word in _COMMON_WORDS or word.removesuffix("s") in _COMMON_WORDS for word in words

@@ -161,6 +161,18 @@ def test_a_value_is_not_taken_for_a_code_or_a_field(template, one, other):
     assert job.cause == other_job.cause
 
 
+@pytest.mark.parametrize(
+    ("error", "payload", "private"),
+    [
+        ('Error: {"code":"summer_sale"}', {"url": "https://a.example/?c=summer_sale"}, "summer"),
+        ("failed with {:error, :john_smith}", {"text": f"{'Hi. ' * 50}John Smith"}, "john"),
+        ("Path: $.scores.user42 | LineNumber: 0", {"scores": {"user42": "x"}}, "42"),
+    ],
+)
+def test_a_part_of_a_value_or_a_numbered_key_is_not_shown(error, payload, private):
+    assert private not in explained(error, json.dumps(payload).encode()).masked_error
+
+
 def test_a_key_that_is_in_no_payload_is_not_shown_either():
     error = '[{"code": "too_big", "path": ["balances", "alice"], "message": "Too big"}]'
 
