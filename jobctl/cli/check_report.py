@@ -168,12 +168,14 @@ def _print_next(
     printer: Printer, metric: str, measures: Measurements, filters: Selection, indent: int = 0
 ) -> None:
     """Print the command to run about a metric that is past its limit."""
-    repair = suggested_repairs.for_stalled(printer.session.store, *sorted(filters.names))
-    if metric == "stalled" and repair:
+    session = printer.session
+    if metric == "stalled" and (
+        repair := suggested_repairs.for_stalled_among(session.store, session.checker, filters)
+    ):
         printer.repair(repair, filters, indent)
         return
     words = METRICS[metric].next_step
-    if metric == "will-fail" and not printer.session.checker:
+    if metric == "will-fail" and not session.checker:
         words = ("list", "--state", "retrying")
     elif metric == "stuck":
         stuck = [each for each in measures.counts if each.stuck]

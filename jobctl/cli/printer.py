@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from itertools import takewhile
 from typing import Any
 
 from jobctl.backends.address import parse_address
@@ -60,8 +61,12 @@ class Printer:
 
         With `indent` it goes right under the line before, and otherwise after an empty line.
         """
+        arguments = list(takewhile(lambda word: not str(word).startswith("--"), words))
+        last = [word for word in arguments if str(word).startswith("-")]
+        words = (*(word for word in arguments if word not in last), *words[len(arguments) :])
         if filters and "names" in self.flags:
-            words += (*sorted(filters.names), *_repeated("--id", sorted(filters.ids)))
+            last += sorted(name for name in filters.names if name.startswith("-"))
+            words += (*sorted(filters.names - {*last}), *_repeated("--id", sorted(filters.ids)))
             words += self._typed(*_CARRIED_FILTERS)
         given = {name: self.flags.get(name[2:].replace("-", "_")) for name in SETTINGS_WITH_A_VALUE}
         given["--ask-workers"] = self.flags.get("ask_workers")
@@ -77,6 +82,8 @@ class Printer:
                 )
         self._has_offered = True
         words += tuple(word for name, value in given.items() for word in _repeated(name, value))
+        # An id or a name that starts with a dash would be read as an option, such as -y.
+        words += ("--", *last) if last else ()
         command = f"{self.program} {shlex.join(map(str, words))}"
         output.say(f"{margin}{label}: {command}", "bold", wrap=False)
 

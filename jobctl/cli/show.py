@@ -53,7 +53,9 @@ def show(
     printer.caveats()
     is_ok = check_result is not None and check_result.verdict is Verdict.OK
     can_be_freed = bool(job.stuck) and session.store.traits.frees_stuck
-    if job.silent_since and (repair := suggested_repairs.for_stalled(session.store)):
+    if job.silent_since and (
+        repair := suggested_repairs.for_stalled(session.store, session.checker, by_id_or_age=True)
+    ):
         printer.next_step(*repair, "--id", job.id)
     elif job.stuck and (parked := _parked_relatives(document)):
         printer.next_step("show", parked[0])

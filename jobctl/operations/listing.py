@@ -4,6 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import chain, islice
 from typing import Any
 
@@ -87,13 +88,14 @@ def list_jobs(
     listing = Listing(Causes(), Causes(), [], Counter())
     apart = {State.FAILED} - selection.states if with_unexplained else set()
     tried: set[tuple[str | None, Verdict]] = set()
+    for_stalled = cache(partial(suggested_repairs.for_stalled_among, store, checker, selection))
 
     def listed() -> Iterator[tuple[Job, CheckResult | None]]:
         widened = replace(selection, states=selection.states | apart)
         for batch in job_batches(select_jobs(store, widened, listing.unreadable.add)):
             for job, check_result in zip(batch, _check_results(store, checker, batch), strict=True):
                 if job.stalled:
-                    listing.repair = suggested_repairs.for_stalled(store, *sorted(selection.names))
+                    listing.repair = for_stalled()
                 elif (
                     checker
                     and check_result

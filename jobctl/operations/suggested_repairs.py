@@ -34,10 +34,29 @@ _SAMPLED, _MOST_IDS = 200, 5
 _LINGERING = frozenset({State.SCHEDULED, State.RETRYING, *PARKED})
 
 
-def for_stalled(store: Store, *filters: str) -> Words | None:
-    """Return the command that requeues stalled jobs, or None if the system has none."""
-    can = Repair.TAKE_BACK in store.traits.repairs
-    return ("requeue", *filters, "--stalled", "--dry-run") if can else None
+def for_stalled(
+    store: Store, checker: Checker | None, *filters: str, by_id_or_age: bool = False
+) -> Words | None:
+    """Return the command that requeues stalled jobs, or None if the system has none.
+
+    `by_id_or_age` says that the caller will add --id or --until.
+    """
+    if Repair.TAKE_BACK not in store.traits.repairs:
+        return None
+    requeue = ("requeue", *filters, "--stalled", "--dry-run")
+    if checker or WorkersChecker(store).manifests:
+        return requeue
+    # Unchecked, a job may reach a worker that throws it away. And beside --id or --until, --force
+    # also takes jobs whose worker may be alive.
+    if store.traits.drops_unrouted or by_id_or_age:
+        return (*requeue, "--registry", "SOURCE")
+    return (*requeue, "--force")
+
+
+def for_stalled_among(store: Store, checker: Checker | None, selection: Selection) -> Words | None:
+    """Return that command for a selection's names. The caller adds its other filters."""
+    by_id_or_age = bool(selection.ids or selection.until)
+    return for_stalled(store, checker, *sorted(selection.names), by_id_or_age=by_id_or_age)
 
 
 def for_verdict(store: Store, checker: Checker, job: Job, verdict: Verdict) -> Words | None:
@@ -127,7 +146,7 @@ def _stored_names(drain: Drain) -> list[str]:
 
 def _for_stalled_in(store: Store, checker: Checker | None, drain: Drain) -> Words | None:
     """Return the command that requeues a drain's stalled jobs, or clears those with no body."""
-    if not (requeue := for_stalled(store, *_stored_names(drain), *drain.question.flags)):
+    if not (requeue := for_stalled(store, checker, *_stored_names(drain), *drain.question.flags)):
         return None
     jobs = _sample(store, drain, IN_FLIGHT, stalled=True)
     skips = store.preview(jobs, Edit(Action.QUEUE, takes_back=True)).skips if jobs else {}
@@ -135,15 +154,8 @@ def _for_stalled_in(store: Store, checker: Checker | None, drain: Drain) -> Word
     if bodiless and len(bodiless) == len(jobs):
         ids = (word for job_id in bodiless[:_MOST_IDS] for word in ("--id", job_id))
         return ("discard", "--stalled", *ids, "--dry-run")
-    return requeue if checker else _without_verdicts(store, requeue)
-
-
-def _without_verdicts(store: Store, requeue: Words) -> Words | None:
-    """Return a requeue as it can be run with no registry, or None if it should not be."""
-    if WorkersChecker(store).manifests:
-        return requeue
-    # Unchecked, a job may reach a worker that throws it away. Elsewhere it is only parked again.
-    return None if store.traits.drops_unrouted else (*requeue, "--force")
+    # A drain's step runs as it is printed. It is then `list`, which asks for the registry.
+    return None if "--registry" in requeue else requeue
 
 
 def _has_removable_schedule(store: Store, drain: Drain) -> bool:

@@ -65,7 +65,8 @@ def is_paused(queues: Sequence[str]) -> str:
 def how_to_resume(traits: Traits, queue: str) -> str:
     """Return a sentence with the command that resumes a queue."""
     if traits.can_pause:
-        return f"Run `{program()} resume {shlex.quote(queue)}`."
+        words = ("--", queue) if queue.startswith("-") else (queue,)
+        return f"Run `{program()} resume {shlex.join(words)}`."
     return f"To pause or resume, {traits.how_to_pause}."
 
 

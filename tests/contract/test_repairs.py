@@ -238,6 +238,21 @@ def test_a_silent_workers_jobs_are_shown_and_taken_back_once(queue):
     assert sorted(job_id for job_id, _ in queue.work()) == sorted(stalled)
 
 
+@needs("stall")
+def test_with_no_registry_the_step_for_a_stalled_job_runs_or_names_what_it_needs(
+    queue, monkeypatch
+):
+    [job_id] = queue.add_stalled("resize", [{"width": 1}])
+    monkeypatch.delenv("JOBCTL_REGISTRY")
+
+    for command in (["list"], ["list", "--id", job_id], ["show", job_id], ["check"]):
+        step = jobctl(*command).text.rpartition("Next: jobctl ")[2].split()
+        if step[0] != "requeue":  # `check` has a worse problem to report
+            continue
+        assert not {"--id", "--force"} <= set(step), "that would take a live worker's job too"
+        assert "SOURCE" in step or "Plan:" in jobctl(*step).text
+
+
 def test_show_takes_a_prefix_that_is_unique_and_no_serial_number(queue):
     job_id = queue.add(State.READY, "resize", [{"width": 1}])[0]
 

@@ -41,3 +41,15 @@ def test_a_long_id_stays_whole_and_pushes_no_column_out(queue, monkeypatch, widt
     assert table[0].split() == ["ID", "WIRE", "NAME", "VERSION", "STATE", "QUEUE", "CAUSE", "WHEN"]
     assert f"default:{LONG_ID}" in " ".join(table).split()
     assert max(map(len, table)) <= width
+
+
+def test_a_next_step_keeps_a_name_that_starts_with_a_dash_from_being_an_option(queue):
+    queue.add(State.DEAD, "-y", [{}], queue="-q")
+    queue.add(State.DEAD, "mail", [{}], queue="-q")
+
+    def step(*words):
+        return jobctl(*words).out.splitlines()[-1].partition(": jobctl ")[2].split()
+
+    discard = step("discard", "--state=dead", "--dry-run", "--", "-y")
+    assert jobctl(discard[0], "--yes", "--json", *discard[1:]).json["discarded"] == 1
+    assert step("pause", "--yes", "--", "-q") == ["resume", "--", "-q"]
