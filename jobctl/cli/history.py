@@ -92,6 +92,8 @@ def _with_shared(
     """Add the shared journal's runs, if a store is named and has one. Trouble is only reported."""
     try:
         store = _named_store(session)
+        if not store:
+            _report_no_store(session, local, state)
         if not (store and (shared := SharedJournal(store)).limits):
             return local
         reader = SharedHistory(shared, filters)
@@ -110,6 +112,16 @@ def _with_shared(
     if filters.error:
         state.report("The shared journal has no errors, so --error searches only the local one.")
     return found._replace(jobs=_until_trouble(found.jobs, state))
+
+
+def _report_no_store(session: Session, local: History, state: _SharedState) -> None:
+    """Say that no shared journal was read, where the user may well expect the team's runs."""
+    settings = session.settings
+    if settings.profiles and not settings.profile:
+        names = ", ".join(settings.profiles)
+        state.report(f"No shared journal was read. For a team's runs, add --profile: {names}.")
+    elif not local.runs:
+        state.report("No store is named, so no shared journal was read. Add --url to read one.")
 
 
 def _named_store(session: Session) -> Store | None:

@@ -317,6 +317,17 @@ def test_history_needs_no_store_and_says_when_it_is_down(queue, ana, monkeypatch
     assert ("Only the local journal" in down.err, local.err, unnamed.err) == (True, "", "")
 
 
+def test_history_says_when_it_has_read_no_store_that_a_team_may_share(queue, ana, ben, monkeypatch):
+    run = discard_new(queue, ana, emails(1)).json["run"]
+    monkeypatch.delenv("JOBCTL_URL")
+    assert "Add --url" in ben("history").err
+
+    config = Path("jobctl.toml").absolute()
+    config.write_text(f'[profiles.shop]\nurl = "{queue.url}"')
+    assert "add --profile: shop" in ana("history", "--config", config).err
+    assert run in ben("history", "--config", config, "--profile", "shop").out
+
+
 def test_filters_and_the_limit_cover_both_journals(queue, ana, ben):
     [first] = queue.add(State.DEAD, "resize", emails(1))
     runs = [ana.change("discard", "--state=dead")["run"]]
