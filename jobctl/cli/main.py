@@ -165,7 +165,7 @@ class CommandGroup:
 _ROOT_HELP = """\
 Words:
   wire name     The name under which a job is stored, such as its task's name.
-  V             In a table, the version of a job's payload. The first is 1.
+  version       That of a job's payload. Tables leave it out while all are 1.
   parked        A job that will not run again by itself. It is quarantined if
                 it never reached its handler, dead if it ran out of attempts,
                 and failed if the store does not say which.

@@ -47,6 +47,7 @@ from jobctl.operations.unserved_queues import (
 
 Key = tuple[str | None, int | None]
 Table = tuple[list[str], list[list[object]]]  # headers and rows
+_VERSION = "VERSION"
 
 
 @reads_finished
@@ -59,7 +60,7 @@ def status(
     ] = False,
     interval: Annotated[str, flag("--interval", "SPAN", "Time between counts (2s).")] = "2s",
 ) -> int:
-    """A wire name is the name under which a job is stored, and V is the version of its payload.
+    """A wire name is the name under which a job is stored, and VERSION is that of its payload.
     Parked jobs are those that will not run again by themselves. With --watch, RATE and EMPTY IN
     are those of the ready and running jobs, over the last minute.
 
@@ -144,16 +145,24 @@ def count_table(
         last = more.get(key, [None] * len(more_headers))
         return [output.name_of(name), str(version or "?"), *jobs, *last]
 
-    headers = ["WIRE NAME", "V", *(state.upper() for state in states), *more_headers]
+    headers = ["WIRE NAME", _VERSION, *(state.upper() for state in states), *more_headers]
     cells = [cells_of(key, (row[state] or None for state in states)) for key, row in rows.items()]
-    if output.fits(headers, cells):
-        return headers, cells
+    if output.fits(*(table := _without_first_versions(headers, cells))):
+        return table
     # Too many states for the screen: say them in words, which can wrap.
     cells = [
         cells_of(key, [", ".join(f"{row[state]:,} {state}" for state in states if row[state])])
         for key, row in rows.items()
     ]
-    return ["WIRE NAME", "V", "JOBS", *more_headers], cells
+    return _without_first_versions(["WIRE NAME", _VERSION, "JOBS", *more_headers], cells)
+
+
+def _without_first_versions(headers: list[str], rows: list[list[object]]) -> Table:
+    """Return a table without its column of versions if they are all 1, as lists are."""
+    at = headers.index(_VERSION)
+    if any(row[at] != "1" for row in rows):
+        return headers, rows
+    return headers[:at] + headers[at + 1 :], [row[:at] + row[at + 1 :] for row in rows]
 
 
 def unrouted_notes(counts: Sequence[Count]) -> list[str]:
@@ -169,32 +178,30 @@ def unrouted_notes(counts: Sequence[Count]) -> list[str]:
 def print_schedules(schedules: Sequence[Schedule]) -> None:
     if schedules:
         output.say()
-        output.print_table(
-            ("SCHEDULE", "WIRE NAME", "V", "RECURS", "NEXT"),
-            (
-                (
-                    *(each.id, each.wire_name, str(each.version or "?")),
-                    "has recurred; defined in code" if each.inferred else each.spec,
-                    each.next_at,
-                )
-                for each in schedules
-            ),
-        )
+        headers = ["SCHEDULE", "WIRE NAME", _VERSION, "RECURS", "NEXT"]
+        rows: list[list[object]] = [
+            [
+                *(each.id, each.wire_name, str(each.version or "?")),
+                "has recurred; defined in code" if each.inferred else each.spec,
+                each.next_at,
+            ]
+            for each in schedules
+        ]
+        output.print_table(*_without_first_versions(headers, rows))
 
 
 def _print_traffic(traffic: Sequence[Traffic]) -> None:
     if traffic:
         output.say()
-        output.print_table(
-            ("SEEN BY THE GUARD", "V", "ENQUEUED", "LAST", "DEQUEUED", "LAST"),
-            (
-                (
-                    *(each.wire_name, str(each.version or "?")),
-                    *(_enqueued(each), each.last_enqueued_at, each.dequeued, each.last_dequeued_at),
-                )
-                for each in traffic
-            ),
-        )
+        headers = ["SEEN BY THE GUARD", _VERSION, "ENQUEUED", "LAST", "DEQUEUED", "LAST"]
+        rows: list[list[object]] = [
+            [
+                *(each.wire_name, str(each.version or "?")),
+                *(_enqueued(each), each.last_enqueued_at, each.dequeued, each.last_dequeued_at),
+            ]
+            for each in traffic
+        ]
+        output.print_table(*_without_first_versions(headers, rows))
 
 
 def _enqueued(traffic: Traffic) -> int | str:

@@ -22,7 +22,9 @@ def test_help_is_an_answer_only_when_it_was_asked_for():
     assert (asked.code, bare.code, bare.out, bare.err) == (0, 2, "", asked.out)
     assert all(f"\n  {name} " in asked.out for name in COMMANDS)
     assert max(map(len, asked.out.splitlines())) <= 80
-    assert all(f"\n  {word} " in asked.out for word in ("wire name", "V", "parked", "registry"))
+    assert all(
+        f"\n  {word} " in asked.out for word in ("wire name", "version", "parked", "registry")
+    )
     assert jobctl("--version").out.startswith("jobctl 0.")
 
 
