@@ -76,7 +76,7 @@ class SharedJournalStorage(Protocol):
         return True
 
     def claiming(self, claim: Claim) -> AbstractContextManager[None]:
-        """Return a context in which each transaction of `Store.apply` heeds and adds to `claim`."""
+        """Return a context in which `Store.apply` skips jobs in `claim`, and adds restored ones."""
         return nullcontext()
 
     def grants(self) -> str:

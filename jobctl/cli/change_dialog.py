@@ -198,19 +198,13 @@ class Terminal:
         if plan.archive and outcome.changed and not self.dry_run:
             undone = outcome.run if outcome.is_archive_shared else plan.archive
             printer.next_step("restore", undone, label="To undo")
-        has_values = printer.flags.get("set_arg")  # which do not belong in a log
+        has_values = bool(printer.flags.get("set_arg"))  # which do not belong in a log
         is_unfinished = (self.dry_run and plan.size) or outcome.error
-        if is_unfinished and has_values:
-            output.say(
-                "Run it again without --dry-run." if self.dry_run else "Run it again.", "bold"
-            )
-        elif is_unfinished:
-            # An archive is never written twice.
-            spent = ("dry_run", "archive") if outcome.error else ("dry_run",)
-            printer.again(without=spent, selection=self.selection)
+        if is_unfinished:
+            self._suggest_same_command(outcome, has_values=has_values)
         elif self.action == "edit" and outcome.changed and (states := _parked_states(plan)):
             self._suggest_requeue(states)
-        elif (words := self._words_that_take_more(plan)) and not has_values:
+        elif (words := self._flags_that_take_more(plan)) and not has_values:
             replaced = ["yes", "dry_run", "states"] if "--state" in words else ["yes", "dry_run"]
             if outcome.changed:
                 replaced.append("archive")
@@ -219,6 +213,16 @@ class Terminal:
             printer.next_step("show", plan.skips[0].sample_ids[0])
         else:
             printer.next_step("status", *sorted(self.selection.names))
+
+    def _suggest_same_command(self, outcome: Outcome, *, has_values: bool) -> None:
+        """Print the command that follows a dry run, or that finishes a run which failed."""
+        if has_values:
+            text = "Run it again without --dry-run." if self.dry_run else "Run it again."
+            output.say(text, "bold")
+            return
+        # An archive is never written twice.
+        spent = ("dry_run", "archive") if outcome.error else ("dry_run",)
+        self.printer.again(without=spent, selection=self.selection)
 
     def _suggest_requeue(self, states: str) -> None:
         """Say that edited jobs stay parked, and print the requeue that takes them."""
@@ -236,7 +240,7 @@ class Terminal:
             "requeue", *sorted(selection.names), "--state", states, *words, "--dry-run"
         )
 
-    def _words_that_take_more(self, plan: Plan) -> tuple[str, ...]:
+    def _flags_that_take_more(self, plan: Plan) -> tuple[str, ...]:
         """Return the flags with which this command would take jobs that it has left."""
         if plan.retry_with:
             return plan.retry_with

@@ -17,8 +17,8 @@ from typer.core import TyperCommand
 
 from jobctl.backends.dotnet_connection_string import equivalent_url
 from jobctl.cli import options
-from jobctl.cli.failures import as_jobctl_error
-from jobctl.cli.failures import report_failure as report_failure
+from jobctl.cli.error_report import as_jobctl_error
+from jobctl.cli.error_report import report_failure as report_failure
 from jobctl.cli.printer import Printer
 from jobctl.common.name_patterns import is_pattern
 from jobctl.common.option_values import choices

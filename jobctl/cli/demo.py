@@ -10,7 +10,7 @@ from typer import Argument
 
 from jobctl.cli import output
 from jobctl.cli.printer import Printer
-from jobctl.cli.top import has_textual, with_textual
+from jobctl.cli.top import command_with_textual, has_textual
 from jobctl.common.option_values import expand_path
 from jobctl.demo import make_demo
 from jobctl.errors import JobctlError
@@ -68,5 +68,5 @@ def demo(
         output.say(f"  {line}", wrap=False)
     output.say()
     output.say("Or, in that folder, watch it all live:", "bold")
-    output.say(f"  {'jobctl top' if has_textual() else with_textual('jobctl')}", wrap=False)
+    output.say(f"  {'jobctl top' if has_textual() else command_with_textual('jobctl')}", wrap=False)
     return 0

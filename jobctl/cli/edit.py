@@ -55,13 +55,7 @@ def edit(
     \b
     Example: jobctl edit old.send_email --set-name new.send_email --dry-run
     """
-    names_jobs = selection.names or selection.ids or selection.queues
-    if not (names_jobs or selection.causes or selection.error or selection.where):
-        raise UsageError(
-            "Say which jobs to edit: a wire name, --id, --queue, --cause, --error or --where."
-        )
-    if selection.stalled:
-        raise UsageError("A stalled job is still claimed. Run requeue --stalled, and then edit it.")
+    _check_selection(selection)
     if set_queue is not None and not set_queue.strip():
         raise UsageError("--set-queue is empty. Is a shell variable unset?")
     revision = _revision(rename_arg or (), drop_arg or (), set_arg or (), upcast)
@@ -102,6 +96,17 @@ def edit(
         new_file(archive) if archive else None,
     )
     return run_change(session, printer, change, selection, dry_run=dry_run, yes=yes)
+
+
+def _check_selection(selection: Selection) -> None:
+    """Raise UsageError if the filters do not say which jobs to edit, or ask for stalled ones."""
+    names_jobs = selection.names or selection.ids or selection.queues
+    if not (names_jobs or selection.causes or selection.error or selection.where):
+        raise UsageError(
+            "Say which jobs to edit: a wire name, --id, --queue, --cause, --error or --where."
+        )
+    if selection.stalled:
+        raise UsageError("A stalled job is still claimed. Run requeue --stalled, and then edit it.")
 
 
 def _revision(

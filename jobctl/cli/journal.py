@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from jobctl.backends.store import Store
 from jobctl.cli import output
 from jobctl.cli.change_dialog import require_terminal
 from jobctl.cli.options import DryRun, Text, Yes, flag
@@ -14,7 +13,8 @@ from jobctl.cli.printer import Printer
 from jobctl.common.formatting import format_duration, format_size, pluralize
 from jobctl.common.option_values import byte_size, duration
 from jobctl.config.session import Session
-from jobctl.errors import JobctlError, UsageError
+from jobctl.errors import UsageError
+from jobctl.operations.change import require_writable
 from jobctl.operations.shared_journal import (
     LARGEST_SIZE,
     SMALLEST_SIZE,
@@ -43,7 +43,8 @@ def journal_init(
     Example: jobctl journal init --keep 14d
     """
     span, size = _parsed_limits(keep, max_size)
-    shared = SharedJournal(_writable(session.store))
+    require_writable(session.store)
+    shared = SharedJournal(session.store)
     try:
         before = shared.limits
     except DamagedSettings:
@@ -80,7 +81,9 @@ def journal_drop(
     \b
     Example: jobctl journal drop
     """
-    storage = session.store.shared_journal if dry_run else _writable(session.store).shared_journal
+    if not dry_run:
+        require_writable(session.store)
+    storage = session.store.shared_journal
     exists = storage.settings() is not None
     runs = storage.runs() if exists else []
     asks = exists and not (dry_run or yes)
@@ -130,9 +133,3 @@ def _parsed_limits(keep: Text, max_size: Text) -> tuple[timedelta | None, int | 
             f"{format_size(LARGEST_SIZE)}. Write it like 32MB."
         )
     return span, size
-
-
-def _writable(store: Store) -> Store:
-    if store.traits.refuses_writes:
-        raise JobctlError(f"Nothing was changed. {store.traits.refuses_writes}")
-    return store

@@ -21,7 +21,7 @@ from typing import Any, Generic, TypeVar
 
 import orjson
 
-from jobctl.cli.failures import as_jobctl_error
+from jobctl.cli.error_report import as_jobctl_error
 from jobctl.cli.printer import Printer
 from jobctl.common.program import started_as
 from jobctl.common.redaction import redact

@@ -5,7 +5,7 @@ import sys
 from importlib.metadata import PackageNotFoundError, version
 from typing import Annotated
 
-from jobctl.cli.failures import report_failure
+from jobctl.cli.error_report import report_failure
 from jobctl.cli.options import flag
 from jobctl.cli.printer import Printer
 from jobctl.common.option_values import duration
@@ -49,7 +49,7 @@ def top(
     if not has_textual():
         raise JobctlError(
             "top needs Textual, from the extra `top`. Add it for one command: "
-            f"{with_textual(printer.program)}"
+            f"{command_with_textual(printer.program)}"
         )
     from jobctl.top import app
 
@@ -75,7 +75,7 @@ def has_textual() -> bool:
         return False
 
 
-def with_textual(program: str) -> str:
+def command_with_textual(program: str) -> str:
     """Return the command that runs `top` with Textual, and leaves the environment as it is."""
     oldest = ".".join(map(str, _OLDEST_TEXTUAL))
     words = shlex.join(after_python(program))

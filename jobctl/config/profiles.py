@@ -1,4 +1,4 @@
-"""Lists the settings file's profiles, and keeps one profile's settings from reaching another."""
+"""Keeps one profile's settings from reaching another."""
 
 import os
 from collections.abc import Mapping
@@ -9,11 +9,6 @@ from jobctl.registry.importing import DJANGO_SETTINGS
 
 # The settings that name one store or one application.
 OF_ONE_PROFILE = ("url", "profile", "system", "namespace", "registry", "password_file")
-
-
-def profile_names(flags: Mapping[str, Any]) -> list[str]:
-    """Return the names of the profiles, in the file's order. Of `flags`, only `config` is read."""
-    return list(find_settings_file(flags).profiles)
 
 
 def ignored_variables() -> list[str]:

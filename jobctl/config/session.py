@@ -109,7 +109,7 @@ class Session(ExitStack):
 
     @cached_property
     def code(self) -> "Checker | None":
-        """The checker for all the registries but `@workers`."""
+        """The checker for all registries but `@workers`, or else for the Django project's."""
         specs, folder = self._specs, self.settings.registry_folder
         if not specs:
             # --registry "" asks for none.
@@ -118,7 +118,9 @@ class Session(ExitStack):
             return self.load_checker(found, folder) if found else None
         checker = self.load_checker(specs, folder)
         # JOBCTL_REGISTRY may be set for a guard, which leaves the handlers to the project.
-        if not (checker.apps or self._flags.get("registry")) and self.project.guards_with(specs):
+        if not (checker.apps or self._flags.get("registry")) and self.project.is_guarded_with(
+            specs
+        ):
             return self.load_checker(self.project.registries(), folder)
         return checker
 

@@ -42,8 +42,8 @@ class Discovered:
         found = {id(one): one for each in self.installations for one in each.registries}
         return list(found.values())
 
-    def guards_with(self, specs: Collection[str]) -> bool:
-        """Return whether `specs` are exactly the registries of the project's own guard."""
+    def is_guarded_with(self, specs: Collection[str]) -> bool:
+        """Return whether the project has one system, whose guard has exactly these registries."""
         named = {one for each in self.installations for one in each.registries if type(one) is str}
         return named == set(specs) and len({app_store.system for app_store in self.app_stores}) == 1
 

@@ -48,14 +48,7 @@ def save_and_apply(
             except JobctlError:
                 run.journal.write_outcome([], {job.id: STOPPED for job in jobs})
                 raise
-            # An index entry without a body has nothing to save.
-            unsaved = [
-                j for j in jobs if j.id not in records and j.obstacle is not SkipReason.MISSING
-            ]
-            left = {job.id: SkipReason.CHANGED for job in unsaved}
-            if run.edit.has_bundles:
-                broken = {job.bundle for job in unsaved if job.bundle}
-                left = {job.id: SkipReason.HELD_BACK for job in jobs if job.bundle in broken} | left
+            left = _unsaved_skips(jobs, records, has_bundles=run.edit.has_bundles)
             try:
                 done = [job.id for job in run.finish(jobs, left)]
             except WriteRefused:
@@ -63,3 +56,16 @@ def save_and_apply(
                 raise
             marks = {mark: done, KEPT: sorted({job.id for job in jobs}.difference(done))}
             archive.append(b"".join(mark_line(kind, ids) for kind, ids in marks.items() if ids))
+
+
+def _unsaved_skips(
+    jobs: list[Job], records: Mapping[str, Record], *, has_bundles: bool
+) -> dict[str, SkipReason]:
+    """Return, by id, the skips of the jobs that have no record and of the rest of their bundles."""
+    # An index entry without a body has nothing to save.
+    unsaved = [j for j in jobs if j.id not in records and j.obstacle is not SkipReason.MISSING]
+    changed = {job.id: SkipReason.CHANGED for job in unsaved}
+    if not has_bundles:
+        return changed
+    broken = {job.bundle for job in unsaved if job.bundle}
+    return {job.id: SkipReason.HELD_BACK for job in jobs if job.bundle in broken} | changed

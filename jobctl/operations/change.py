@@ -93,6 +93,12 @@ class Outcome:
         )
 
 
+def require_writable(store: Store) -> None:
+    """Raise JobctlError if the store refuses writes."""
+    if store.traits.refuses_writes:
+        raise JobctlError(f"Nothing was changed. {store.traits.refuses_writes}")
+
+
 def make_change(
     change: Change,
     store: Store,
@@ -103,8 +109,8 @@ def make_change(
     note: str | None = None,
 ) -> Outcome:
     """Plan a change, ask the operator, and carry it out unless it is a dry run."""
-    if store.traits.refuses_writes and not dry_run:
-        raise JobctlError(f"Nothing was changed. {store.traits.refuses_writes}")
+    if not dry_run:
+        require_writable(store)
     journal = Journal(journal_file, store.source, change.action, note)
     writer = SharedJournalWriter(SharedJournal(store), journal, operator.tell)
     with operator.progress("Planning") as progress:

@@ -337,9 +337,7 @@ def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
     is_parked = selection.states <= PARKED
     if is_parked and (gaps := gaps_in(store, Answer.PARKED_LIST)):
         raise JobctlError(str(gaps[0]))
-    for word, at in (("since", selection.since), ("until", selection.until)):
-        if at:
-            plan.note(f"--{word} is {at.astimezone():%A %Y-%m-%d %H:%M:%S %z}.")
+    _note_period(selection, plan)
     plan.notes += unseen_stalls(store, selection)
     missing_ids, missing_names, found = set(selection.ids), set(selection.names), False
     missing_queues = set(selection.queues)
@@ -367,6 +365,13 @@ def _selected(store: Store, selection: Selection, plan: Plan) -> Iterator[Job]:
     if not (found or plan.in_other_states) and (doubts := unmatched_error(store, selection)):
         plan.notes += doubts
         plan.has_suspect_filter = True
+
+
+def _note_period(selection: Selection, plan: Plan) -> None:
+    """Note the local times that --since and --until stand for."""
+    for word, at in (("since", selection.since), ("until", selection.until)):
+        if at:
+            plan.note(f"--{word} is {at.astimezone():%A %Y-%m-%d %H:%M:%S %z}.")
 
 
 def _note_typos(store: Store, missing: Selection, missing_queues: set[str], plan: Plan) -> None:

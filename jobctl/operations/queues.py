@@ -84,7 +84,7 @@ def list_queues(
 
 
 def note_on(gap: Gap) -> str:
-    """Return a gap as a note under a count of all jobs.
+    """Return a gap's text, to print under a count of all jobs.
 
     A system that keeps no parked jobs hides none now, so the step to make it keep them is left out.
     """

@@ -15,9 +15,7 @@ from jobctl.operations.history import (
     is_in_period,
     journal_batches,
 )
-from jobctl.operations.shared_journal import Document, SharedJournal
-
-_RUNS_PER_READ = 200
+from jobctl.operations.shared_journal import RUNS_PER_READ, Document, SharedJournal
 
 
 class SharedHistory:
@@ -32,7 +30,7 @@ class SharedHistory:
         found = {run.run: run for run in local.runs}
         shared_count = 0
         run_ids = self._shared.run_ids(self._selection.since)
-        for some in batched(run_ids, _RUNS_PER_READ):
+        for some in batched(run_ids, RUNS_PER_READ):
             summaries = list(self._shared.summaries(some))
             found |= self._selected([each for each in summaries if each["run"] not in found])
             for summary in summaries:

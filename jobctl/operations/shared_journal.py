@@ -27,7 +27,7 @@ LARGEST_ARCHIVE = 256_000_000  # bytes, before compression
 _ARCHIVE_CHUNK = LARGEST_PART // 2
 _LARGEST_INFLATED = 4 * LARGEST_PART
 _LARGEST_SUMMARY = 1 << 16  # inflated
-_RUNS_PER_READ = 200
+RUNS_PER_READ = 200
 
 Document: TypeAlias = dict[str, Any]
 
@@ -83,7 +83,7 @@ class SharedJournal:
 
     def summaries(self, runs: Sequence[str]) -> Iterator[Document]:
         """Yield the summary of each of these runs that has one, in the same order."""
-        for some in batched(runs, _RUNS_PER_READ):
+        for some in batched(runs, RUNS_PER_READ):
             found = dict(self._documents(some, Part.SUMMARY, _LARGEST_SUMMARY))
             for run in filter(found.__contains__, some):
                 if summary := self._valid(found[run], "SharedSummary"):

@@ -14,7 +14,7 @@ from textual.widget import Widget
 
 from jobctl.errors import UsageError
 from jobctl.top import drawing, keys, layout
-from jobctl.top.drawing import TABS, Place
+from jobctl.top.drawing import TABS, OpenPage
 from jobctl.top.feed import Feed
 from jobctl.top.launcher import Launcher
 from jobctl.top.pages import Page, Request, Row, Topic, Words
@@ -44,7 +44,7 @@ class Top(App[None]):
         self._is_read_only = is_read_only
         self._actions = keys.actions(is_read_only)
         self._canvas = _Canvas()
-        self._trail = [Place(Request(Topic.NAMES))]
+        self._trail = [OpenPage(Request(Topic.NAMES))]
         self._feed_tasks: list[asyncio.Task[None]] = []
         self._is_typing = False
         self._message = ""
@@ -91,13 +91,13 @@ class Top(App[None]):
     # What is on the screen
 
     @property
-    def _place(self) -> Place:
+    def _opened(self) -> OpenPage:
         return self._trail[-1]
 
     @property
     def _feed(self) -> Feed | None:
         """The feed of the page that is open."""
-        topic = self._place.request.topic
+        topic = self._opened.request.topic
         if topic is Topic.KEYS:
             return None
         return self.overview if topic in _OF_THE_OVERVIEW else self.detail
@@ -109,13 +109,13 @@ class Top(App[None]):
     @property
     def _row(self) -> Row | None:
         """The row that a key would act on."""
-        place, page = self._place, self._page
-        if place.request.topic is Topic.JOB:
-            return place.opened_from
-        if not (page and page.rows) or place.request.topic is Topic.CHECK:
+        opened, page = self._opened, self._page
+        if opened.request.topic is Topic.JOB:
+            return opened.opened_from
+        if not (page and page.rows) or opened.request.topic is Topic.CHECK:
             return None
-        rows = place.rows(page)
-        return rows[place.at] if rows else None
+        rows = opened.rows(page)
+        return rows[opened.at] if rows else None
 
     @property
     def _commands(self) -> Mapping[str, Words | str]:
@@ -128,22 +128,22 @@ class Top(App[None]):
         lines = drawing.heading(self.overview, self._launchers[0].profile, width)
         lines.append(drawing.tabs(self._trail, drawing.freshness(own) if own else Text(), width))
         footer = self._footer(width)
-        body = drawing.body(self._place, self._page, own, width, height - len(lines) - len(footer))
+        body = drawing.body(self._opened, self._page, own, width, height - len(lines) - len(footer))
         if self._feed and self._feed.is_old:
             body = [Text(line.plain, "dim") for line in body]
         return lines + body + footer
 
     def _footer(self, width: int) -> list[Text]:
-        place, row = self._place, self._row
+        opened, row = self._opened, self._row
         if self._is_typing:
-            return [layout.line(f"/{place.text}█")]
+            return [layout.line(f"/{opened.text}█")]
         if self._message:
             return layout.paragraph(self._message, "bold yellow", width, 2)
-        hints = [("Esc", f"clear /{layout.line(place.text)}")] if place.text else []
-        if len(self._trail) > 1 and not place.text:
+        hints = [("Esc", f"clear /{layout.line(opened.text)}")] if opened.text else []
+        if len(self._trail) > 1 and not opened.text:
             hints.append(("Esc", "back"))
-        if place.request.topic is Topic.JOB:
-            hints.append(("v", "hide payload" if place.request.with_payload else "show payload"))
+        if opened.request.topic is Topic.JOB:
+            hints.append(("v", "hide payload" if opened.request.with_payload else "show payload"))
         elif row and row.opens:
             hints.append(("Enter", "open"))
         hints += ((keys.CHANGE_KEYS[name], name) for name in self._commands)
@@ -161,83 +161,83 @@ class Top(App[None]):
         elif action := self._actions.get(event.key):
             await self.run_action(action)
         if self._feed:
-            self.detail.follow(self._place.request if self._feed is self.detail else None)
+            self.detail.follow(self._opened.request if self._feed is self.detail else None)
         self._canvas.refresh()
 
     def on_paste(self, event: events.Paste) -> None:
         if self._is_typing:
-            self._place.text += event.text.strip()
+            self._opened.text += event.text.strip()
 
     def _type(self, event: events.Key) -> None:
-        """Edit the filter. It is no Input, whose focus would come too late for fast typing."""
-        place = self._place
+        """Edit the filter. Textual's Input would get the focus too late for fast typing."""
+        opened = self._opened
         if event.key in ("enter", "escape"):
             self._is_typing = False
-            self._keep_filter(place.text if event.key == "enter" else "")
+            self._keep_filter(opened.text if event.key == "enter" else "")
         elif event.key == "backspace":
-            place.text = place.text[:-1]
+            opened.text = opened.text[:-1]
         elif event.is_printable:
-            place.text += event.character or ""
+            opened.text += event.character or ""
 
     def _keep_filter(self, text: str) -> None:
-        place = self._place
-        place.text = text
-        if place.request.topic is Topic.JOBS and text != place.request.text:
+        opened = self._opened
+        opened.text = text
+        if opened.request.topic is Topic.JOBS and text != opened.request.text:
             # Only one page is here, so the reader has to filter the rest.
-            place.request = replace(place.request, text=text, page=0)
+            opened.request = replace(opened.request, text=text, page=0)
 
     def action_filter(self) -> None:
         self._is_typing = True
 
     def action_move(self, steps: int) -> None:
-        self._place.move(steps)
+        self._opened.move(steps)
 
-    def action_leaf(self, screens: int) -> None:
-        self._place.move(screens * self._place.per_screen)
+    def action_move_screens(self, screens: int) -> None:
+        self._opened.move(screens * self._opened.per_screen)
 
     def action_jump(self, direction: int) -> None:
-        self._place.move(direction * sys.maxsize)
+        self._opened.move(direction * sys.maxsize)
 
     def action_page(self, step: int) -> None:
-        place, page = self._place, self._page
-        can_turn = bool(page and page.has_more) if step > 0 else place.request.page > 0
+        opened, page = self._opened, self._page
+        can_turn = bool(page and page.has_more) if step > 0 else opened.request.page > 0
         if can_turn:
-            place.request = replace(place.request, page=place.request.page + step)
-            place.move(-sys.maxsize)
+            opened.request = replace(opened.request, page=opened.request.page + step)
+            opened.move(-sys.maxsize)
 
     def action_tab(self, number: int) -> None:
-        self._trail = [Place(Request(TABS[number]))]
+        self._trail = [OpenPage(Request(TABS[number]))]
 
-    def action_turn(self, step: int) -> None:
+    def action_next_tab(self, step: int) -> None:
         self.action_tab((TABS.index(self._trail[0].request.topic) + step) % len(TABS))
 
     def action_open(self) -> None:
-        if (row := self._row) and row.opens and self._place.request.topic is not Topic.JOB:
-            self._trail.append(Place(replace(row.opens, width=self.size.width), row))
+        if (row := self._row) and row.opens and self._opened.request.topic is not Topic.JOB:
+            self._trail.append(OpenPage(replace(row.opens, width=self.size.width), row))
 
-    def action_leave(self) -> None:
-        if self._place.text:
+    def action_go_back(self) -> None:
+        if self._opened.text:
             self._keep_filter("")
         elif len(self._trail) > 1:
             self._trail.pop()
 
     def action_keys(self) -> None:
-        if self._place.request.topic is Topic.KEYS:
+        if self._opened.request.topic is Topic.KEYS:
             self._trail.pop()
         else:
-            self._trail.append(Place(Request(Topic.KEYS, "keys")))
+            self._trail.append(OpenPage(Request(Topic.KEYS, "keys")))
 
     def action_payload(self) -> None:
-        place = self._place
-        if place.request.topic is Topic.JOB:
-            place.request = replace(place.request, with_payload=not place.request.with_payload)
+        opened = self._opened
+        if opened.request.topic is Topic.JOB:
+            opened.request = replace(opened.request, with_payload=not opened.request.with_payload)
 
-    async def action_switch(self) -> None:
+    async def action_next_profile(self) -> None:
         if len(self._launchers) == 1:
             self._message = "The settings have no other profile."
             return
         self._launchers.append(self._launchers.pop(0))
-        self._trail = [Place(self._trail[0].request)]
+        self._trail = [OpenPage(self._trail[0].request)]
         await self.action_reload()
 
     async def action_reload(self) -> None:
@@ -250,7 +250,7 @@ class Top(App[None]):
         self._feed_tasks = [asyncio.create_task(self._run_feed(feed)) for feed in feeds]
 
     def action_change(self, key: str) -> None:
-        """Step aside, and run the row's command for this key."""
+        """Suspend the view, and run the row's command for this key."""
         offered = (words for name, words in self._commands.items() if keys.CHANGE_KEYS[name] == key)
         words = next(offered, f"{key} does nothing on this row. ? lists where it works.")
         if isinstance(words, str):

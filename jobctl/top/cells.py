@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from jobctl.cli import output
+from jobctl.cli import check_report, output
 from jobctl.model import Verdict
 from jobctl.top.pages import Cell
 
-LEVEL_STYLES = {"OK": "green", "WARNING": "yellow", "UNKNOWN": "yellow", "CRITICAL": "red"}
+LEVEL_STYLES = {level.name: style for level, style in check_report.STYLES.items()}
 UNKNOWN = Cell("?")
 
 

@@ -18,7 +18,7 @@ _DETAIL_LINES = 2
 
 
 @dataclass
-class Place:
+class OpenPage:
     """A page that the user has opened, and where they are on it."""
 
     request: Request
@@ -79,11 +79,11 @@ def _since(moment: float) -> str:
     return format_duration(timedelta(seconds=time.time() - moment))
 
 
-def tabs(trail: Sequence[Place], age: Text, width: int) -> Text:
+def tabs(trail: Sequence[OpenPage], age: Text, width: int) -> Text:
     """Return the line of tabs, or the way that led to the page if a row was opened."""
     current = trail[0].request.topic
     if len(trail) > 1:
-        titles = [current.capitalize(), *(place.request.title for place in trail[1:])]
+        titles = [current.capitalize(), *(opened.request.title for opened in trail[1:])]
         return layout.spread(layout.line(" > ".join(titles), "bold cyan"), age, width)
     text = Text()
     for number, topic in enumerate(TABS, start=1):
@@ -92,49 +92,51 @@ def tabs(trail: Sequence[Place], age: Text, width: int) -> Text:
     return layout.spread(text, age, width)
 
 
-def body(place: Place, page: Page | None, feed: Feed | None, width: int, height: int) -> list[Text]:
+def body(
+    opened: OpenPage, page: Page | None, feed: Feed | None, width: int, height: int
+) -> list[Text]:
     """Return exactly `height` lines for the page. `feed` is the page's own, if it has one."""
     above = _failure(feed, width) if feed else []
     below: list[Text] = []
     if page is None:
         lines = [Text("Reading…")] if feed and not above else []
     else:
-        is_table = bool(page.columns) and place.request.topic is not Topic.CHECK
-        if page.notes and place.request.topic is not Topic.CHECK:
+        is_table = bool(page.columns) and opened.request.topic is not Topic.CHECK
+        if page.notes and opened.request.topic is not Topic.CHECK:
             below = layout.paragraph(" ".join(page.notes), "yellow", width, 2)
         room = height - len(above) - len(below)
-        lines = (_table if is_table else _text)(place, page, width, room)
+        lines = (_table if is_table else _text)(opened, page, width, room)
     lines = above + lines
     lines += [Text()] * (height - len(lines) - len(below))
     return (lines + below)[: max(0, height)]
 
 
-def _text(place: Place, page: Page, width: int, height: int) -> list[Text]:
-    wanted = place.text.casefold()
+def _text(opened: OpenPage, page: Page, width: int, height: int) -> list[Text]:
+    wanted = opened.text.casefold()
     lines = layout.wrapped(tuple(c for c in page.lines if wanted in c.text.casefold()), width)
-    place.per_screen = size = max(1, height - 1)
-    place.at = max(0, min(place.at, len(lines) - size))
-    shown = [layout.line(*each) for each in lines[place.at : place.at + size]]
+    opened.per_screen = size = max(1, height - 1)
+    opened.at = max(0, min(opened.at, len(lines) - size))
+    shown = [layout.line(*each) for each in lines[opened.at : opened.at + size]]
     if len(lines) > size:
-        shown.append(Text(f"Lines {place.at + 1:,}-{place.at + size:,} of {len(lines):,}", "dim"))
+        shown.append(Text(f"Lines {opened.at + 1:,}-{opened.at + size:,} of {len(lines):,}", "dim"))
     return shown
 
 
-def _table(place: Place, page: Page, width: int, height: int) -> list[Text]:
+def _table(opened: OpenPage, page: Page, width: int, height: int) -> list[Text]:
     """Return the screenful of rows that has the cursor, and the details of the cursor's row."""
-    if not (rows := place.rows(page)):
-        return [layout.line("No row matches the filter." if place.text else page.empty)]
-    place.per_screen = size = max(1, height - 2 - _DETAIL_LINES)
-    first = place.at - place.at % size
-    lines = layout.table(page.columns, rows[first : first + size], place.at - first, width)
+    if not (rows := opened.rows(page)):
+        return [layout.line("No row matches the filter." if opened.text else page.empty)]
+    opened.per_screen = size = max(1, height - 2 - _DETAIL_LINES)
+    first = opened.at - opened.at % size
+    lines = layout.table(page.columns, rows[first : first + size], opened.at - first, width)
     lines += [Text()] * (size + 1 - len(lines))
-    position = f" {place.at + 1:,} of {len(rows):,}"
-    if page.has_more or place.request.page:
-        position += f" on page {place.request.page + 1}"
+    position = f" {opened.at + 1:,} of {len(rows):,}"
+    if page.has_more or opened.request.page:
+        position += f" on page {opened.request.page + 1}"
     if page.has_more:
         position += ", n for the next"
     lines.append(Text(f"{position} ".rjust(width, "─"), "dim"))
-    return lines + layout.paragraph(rows[place.at].detail, "", width, _DETAIL_LINES)
+    return lines + layout.paragraph(rows[opened.at].detail, "", width, _DETAIL_LINES)
 
 
 def key_hints(hints: Sequence[tuple[str, str]]) -> Text:

@@ -15,7 +15,7 @@ from jobctl.top.launcher import Launcher
 from jobctl.top.pages import Failure, Page, Request
 
 _LATE = 3.0  # seconds by which a read may overrun before the page counts as old
-_PATIENCE = 2.0  # seconds that a read which nobody wants any more gets to end
+_ABANDONED_READ_WAIT = 2.0  # seconds that a read which is no longer wanted gets to end
 _SLOWER_AFTER_FAILURE = 3
 
 
@@ -137,7 +137,7 @@ class Feed:
         try:
             await asyncio.wait([reading, unwanted], return_when=asyncio.FIRST_COMPLETED)
             # A new reader has to import the application again, so the old one gets a moment.
-            await asyncio.wait([reading], timeout=_PATIENCE)
+            await asyncio.wait([reading], timeout=_ABANDONED_READ_WAIT)
             return reading.result() if reading.done() else None
         finally:
             reading.cancel()

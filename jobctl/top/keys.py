@@ -15,20 +15,29 @@ class Key(NamedTuple):
 
 _TO_LOOK = (
     Key("↓ ↑  j k", "Move", {"down": "move(1)", "j": "move(1)", "up": "move(-1)", "k": "move(-1)"}),
-    Key("PgDn PgUp", "Move by a screen", {"pagedown": "leaf(1)", "pageup": "leaf(-1)"}),
+    Key(
+        "PgDn PgUp",
+        "Move by a screen",
+        {"pagedown": "move_screens(1)", "pageup": "move_screens(-1)"},
+    ),
     Key("Home End", "Go to the first or last row", {"home": "jump(-1)", "end": "jump(1)"}),
     Key("n b", "Next or previous page of jobs or history", {"n": "page(1)", "b": "page(-1)"}),
     Key(
         "→ ←  Tab  1-6",
         "Change tabs",
-        {"right": "turn(1)", "tab": "turn(1)", "left": "turn(-1)", "shift+tab": "turn(-1)"}
+        {
+            "right": "next_tab(1)",
+            "tab": "next_tab(1)",
+            "left": "next_tab(-1)",
+            "shift+tab": "next_tab(-1)",
+        }
         | {str(number + 1): f"tab({number})" for number in range(6)},
     ),
     Key("Enter", "Open a row's jobs, or a job", {"enter": "open"}),
-    Key("Esc", "Clear the filter, or go back", {"escape": "leave", "backspace": "leave"}),
+    Key("Esc", "Clear the filter, or go back", {"escape": "go_back", "backspace": "go_back"}),
     Key("/", "Filter by text. Enter keeps the filter", {"slash": "filter"}),
     Key("v", "Show or hide the payload's values, on an open job", {"v": "payload"}),
-    Key("s", "Switch to the next profile", {"s": "switch"}),
+    Key("s", "Switch to the next profile", {"s": "next_profile"}),
     Key("Ctrl-R", "Load the code and the settings again", {"ctrl+r": "reload"}),
     Key("?", "List the keys", {"question_mark": "keys"}),
     Key("q", "Quit", {"q": "quit"}),

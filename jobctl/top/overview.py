@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from jobctl.backends.gaps import Answer
 from jobctl.cli import output
-from jobctl.cli.check import all_clear
+from jobctl.cli.check_report import all_clear
 from jobctl.common.formatting import format_duration
 from jobctl.config.session import Session
 from jobctl.model import IN_FLIGHT, PARKED, UNFINISHED, Count, Selection, State, Verdict

@@ -45,7 +45,7 @@ def send(view: BufferedRWPair, message: Page | Failure) -> None:
 
 def serve(view: BufferedRWPair, session: Session, printer: Printer) -> None:
     """Answer requests until the view closes. An error ends this process, and another starts."""
-    from jobctl.top import reads
+    from jobctl.top import detail_pages
     from jobctl.top.overview import Overview
 
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
@@ -60,17 +60,17 @@ def serve(view: BufferedRWPair, session: Session, printer: Printer) -> None:
             case Topic.NAMES:
                 page = overview.read(session)
             case Topic.CAUSES:
-                page = reads.causes(session)
+                page = detail_pages.causes(session)
             case Topic.QUEUES:
-                page = reads.queues(session)
+                page = detail_pages.queues(session)
             case Topic.WORKERS:
-                page = reads.workers(session)
+                page = detail_pages.workers(session)
             case Topic.HISTORY:
-                page = reads.history(session, request)
+                page = detail_pages.history(session, request)
             case Topic.JOBS:
-                page = reads.jobs(session, request)
+                page = detail_pages.jobs(session, request)
             case _:
-                page = reads.job(session, printer, request)
+                page = detail_pages.job(session, printer, request)
         send(view, page)
         # This also closes a scan that a page left half read.
         gc.collect()

@@ -1,4 +1,4 @@
-"""Words the commands that a row offers. Each selects that row's jobs, and no others."""
+"""Builds the commands that a row offers. Each selects that row's jobs, and no others."""
 
 from collections.abc import Sequence
 

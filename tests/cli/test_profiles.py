@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from jobctl.config.profiles import profile_names
-from jobctl.config.settings import load_settings
+from jobctl.config.settings import find_settings_file, load_settings
 from jobctl.model import State
 from tests.harnesses.table import HARNESSES
 from tests.support.command import installed, jobctl
@@ -66,7 +65,7 @@ def test_with_no_top_level_url_the_error_lists_the_profiles():
 
     result = jobctl("status")
 
-    assert profile_names({}) == ["web", "back office"]
+    assert list(find_settings_file({}).profiles) == ["web", "back office"]
     assert result.code == 2
     assert "--profile web --profile 'back office' --all-profiles" in result.text
     assert "back office names no store" in jobctl("status", "--profile", "back office").text

@@ -17,8 +17,8 @@ from jobctl.guards.redis_stats import GuardStats
 from jobctl.systems.dramatiq import guard
 from jobctl.systems.dramatiq.guard import delivery, heartbeat, revoked_messages
 from jobctl.systems.dramatiq.guard.actor_lookup import Actors
-from jobctl.systems.dramatiq.guard.dead_letters import QueueScripts
 from jobctl.systems.dramatiq.guard.private_names import private_names
+from jobctl.systems.dramatiq.guard.queue_scripts import QueueScripts
 from tests.contract.shortcuts import listed
 from tests.guards.private_names import private_names_used_by
 from tests.support.command import jobctl

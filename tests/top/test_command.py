@@ -11,7 +11,7 @@ import pytest
 import redis
 
 from jobctl.cli.main import COMMANDS
-from jobctl.cli.top import with_textual
+from jobctl.cli.top import command_with_textual
 from jobctl.model import State
 from tests.django.project import Project
 from tests.harnesses.rq import RqHarness
@@ -45,7 +45,7 @@ def test_an_old_textual_gets_one_line_on_how_to_run_it():
 
     [line] = screen.raw.decode().splitlines()
     assert line.endswith("uv run --no-sync --with 'textual>=8.2' python -m jobctl top")
-    assert with_textual("./manage.py jobctl").endswith(" python ./manage.py jobctl top")
+    assert command_with_textual("./manage.py jobctl").endswith(" python ./manage.py jobctl top")
 
 
 def test_settings_that_name_no_store_end_it_with_the_usual_error():

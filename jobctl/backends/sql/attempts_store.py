@@ -255,11 +255,7 @@ class AttemptsStore(SqlStore):
         read = [jobs, *filter(None, dialect.more_tables)]
         return [
             doctor.server(db),
-            Finding(
-                "system",
-                "problem" if self._schema_problem else "ok",
-                self._schema_problem or system,
-            ),
+            doctor.system(system, self._schema_problem),
             *doctor.privileges(db, read=read, requeue=[(jobs, "UPDATE")]),
             *doctor.missing_index(db, jobs, jobs.columns[dialect.name], "a drain check"),
         ]

@@ -35,6 +35,11 @@ def server(db: Database) -> Finding:
     return Finding("server", "ok", text)
 
 
+def system(description: str, problem: str | None) -> Finding:
+    """Return the finding about the system's schema: its problem, or else its description."""
+    return Finding("system", "problem" if problem else "ok", problem or description)
+
+
 def privileges(db: Database, *, read: Sequence[Table], requeue: Sequence[Need]) -> list[Finding]:
     """Return whether this role can read and requeue, with the grants that it lacks."""
     if not db.is_postgres:

@@ -156,7 +156,7 @@ class Schema:
         return f"CASE WHEN j.state = 2 THEN (SELECT max(recorded_at) {leased}) END"
 
     def _enqueued_at(self) -> str:
-        """Return SQL for when a job was enqueued, from its first transition."""
+        """Return SQL for when a job was enqueued: its first transition, or else an upper bound."""
         # Without history, a job that has succeeded still shows that a producer was there by then.
         bound = "CASE WHEN j.state = 3 THEN j.due_time END"
         if not self.transitions:

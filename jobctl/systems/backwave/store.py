@@ -174,11 +174,7 @@ class BackWaveStore(SqlStore):
         system = f"BackWave under the name {schema.name}, schema version {schema.version}"
         return [
             doctor.server(db),
-            Finding(
-                "system",
-                "problem" if self._schema_problem else "ok",
-                self._schema_problem or system,
-            ),
+            doctor.system(system, self._schema_problem),
             *doctor.privileges(
                 db,
                 read=list(filter(None, map(schema.get, (*read, *read_to_plan)))),

@@ -1,4 +1,4 @@
-"""Pauses and resumes a queue, after `Queue.pause` and `Queue.resume` of BullMQ and of Bull."""
+"""Pauses and resumes a queue, as `Queue.pause` and `Queue.resume` do in BullMQ and Bull."""
 
 from jobctl.backends.redis import RedisServer
 from jobctl.backends.redis.writes import PRELUDE

@@ -1,4 +1,4 @@
-"""Dumps, removes and restores RedBeat's schedules, after `RedBeatSchedulerEntry.delete` and `save`.
+"""Dumps, removes and restores RedBeat's schedules, as `RedBeatSchedulerEntry` does.
 
 A record is {"index": its sorted set, "key": its hash's key, "score": its next run, "hash": a dump}.
 """

@@ -35,7 +35,7 @@ from jobctl.model import (
     SkipReason,
     State,
 )
-from jobctl.systems.dramatiq import archive_records, claim_checks, edits, writes
+from jobctl.systems.dramatiq import archive_records, claims, edits, writes
 from jobctl.systems.dramatiq.broker_config import BrokerConfig, actors_leading_to
 from jobctl.systems.dramatiq.dead_letters import failure_record_of
 from jobctl.systems.dramatiq.drain_gaps import drain_gaps
@@ -84,7 +84,7 @@ class DramatiqStore(RedisStore):
     """Reads and changes the jobs of one Dramatiq namespace."""
 
     redis_guard_records: RedisGuardRecords
-    lua_steps = claim_checks.STEPS
+    lua_steps = claims.STEPS
 
     def __init__(
         self, server: RedisServer, namespace: str, ttl: timedelta | None, app: BrokerConfig | None

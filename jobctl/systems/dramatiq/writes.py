@@ -8,7 +8,7 @@ from jobctl.backends.redis import Command, Word, Write, expect
 from jobctl.backends.redis.key_dumps import from_plain
 from jobctl.backends.redis.write_plan import WritePlan
 from jobctl.model import PARKED, Action, Edit, Job, Record, Skip, SkipReason, State
-from jobctl.systems.dramatiq import claim_checks
+from jobctl.systems.dramatiq import claims
 from jobctl.systems.dramatiq.archive_records import address_in
 from jobctl.systems.dramatiq.job_format import location_of
 from jobctl.systems.dramatiq.keys import DEAD, DELAYED, KEPT, READY, Keys
@@ -176,8 +176,8 @@ def _remove(keys: Keys, job: Job, *, takes_back: bool = False) -> Write:
         commands += [("ZREM", index, redis_id), ("HDEL", keys.failure_records(queue), redis_id)]
         return Write(checks, commands)
     if takes_back:
-        return Write([*checks, claim_checks.take_back(job)], commands)
-    return Write([*checks, claim_checks.free(job, stays=False)], commands, (index, redis_id))
+        return Write([*checks, claims.take_back(job)], commands)
+    return Write([*checks, claims.free(job, stays=False)], commands, (index, redis_id))
 
 
 def _requeue(keys: Keys, job: Job, message: bytes | None) -> Write | Skip:
@@ -198,7 +198,7 @@ def _requeue(keys: Keys, job: Job, message: bytes | None) -> Write | Skip:
 def _put_back(keys: Keys, job: Job) -> Write:
     """Return the write that moves a stalled job back to its queue, as Dramatiq itself does."""
     queue, part, redis_id = location_of(job).address
-    checks = [*_unchanged(keys, job), claim_checks.take_back(job)]
+    checks = [*_unchanged(keys, job), claims.take_back(job)]
     return Write(checks, [("RPUSH", keys.index(queue, part), redis_id)])
 
 
@@ -212,7 +212,7 @@ def _replace(keys: Keys, job: Job) -> Write:
         return Write([_absent(keys, *address), *checks], commands, entry)
     checks = _unchanged(keys, job)
     if part != DEAD:
-        checks.append(claim_checks.free(job, stays=True))
+        checks.append(claims.free(job, stays=True))
     message = from_plain(record["message"])
     return Write(checks, [("HSET", keys.messages(queue, part), redis_id, message)])
 

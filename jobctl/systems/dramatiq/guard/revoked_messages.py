@@ -16,9 +16,9 @@ from dramatiq.middleware import Interrupt, SkipMessage
 
 from jobctl.guards import recording_failures
 from jobctl.guards.admission import log
-from jobctl.systems.dramatiq.guard.dead_letters import QueueScripts
 from jobctl.systems.dramatiq.guard.middleware_base import GuardMiddleware
 from jobctl.systems.dramatiq.guard.private_names import REDIS_ID
+from jobctl.systems.dramatiq.guard.queue_scripts import QueueScripts
 
 # In place of a copy's Redis id, so that nothing that Dramatiq does with it reaches the store.
 _TAKEN = "jobctl:taken"

@@ -19,9 +19,9 @@ from jobctl.guards.redis_stats import GuardStats
 from jobctl.guards.signature_errors import did_not_bind
 from jobctl.model import State, Verdict
 from jobctl.systems.dramatiq.guard.actor_lookup import Actors
-from jobctl.systems.dramatiq.guard.dead_letters import Parked, QueueScripts
 from jobctl.systems.dramatiq.guard.delivery import count_delivery
 from jobctl.systems.dramatiq.guard.private_names import REDIS_ID
+from jobctl.systems.dramatiq.guard.queue_scripts import Parked, QueueScripts
 from jobctl.systems.dramatiq.guard.revoked_messages import RevocationCheck, is_taken
 from jobctl.systems.dramatiq.keys import DELAYED
 from jobctl.systems.dramatiq.signatures import handler_of

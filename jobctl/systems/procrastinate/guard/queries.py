@@ -23,7 +23,10 @@ WHERE oid = 'procrastinate_jobs'::regclass"""
 
 
 def _grants(*tables: str) -> str:
-    """Return SQL that copies the grants on the jobs to these tables, so no role needs a new one."""
+    """Return PL/pgSQL that lets each role with a grant on the jobs use these tables too.
+
+    INSERT on the jobs also gives SELECT and UPDATE here, and UPDATE gives all four privileges.
+    """
     return f"""
     FOR granted IN
         SELECT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role,

@@ -1,4 +1,4 @@
-"""The guard's scripts for one queue. Each moves a claimed message in one step, or not at all."""
+"""The guard's Lua scripts, which park, delay or re-enqueue a claimed message atomically."""
 
 from enum import IntEnum
 from typing import Any

@@ -1,4 +1,4 @@
-"""The checks that a write makes on a message and its holder, atomically with the change."""
+"""The Lua steps with which a write checks a worker's claim on a message, or ends that claim."""
 
 from jobctl.backends.redis import Command, expect
 from jobctl.formats.worker_records import WORKERS_KEY
