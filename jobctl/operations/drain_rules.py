@@ -26,7 +26,7 @@ from jobctl.operations.drain_model import (
     Terms,
     Watch,
 )
-from jobctl.operations.drain_recognition import Recognition
+from jobctl.operations.drain_name_checks import NameChecks
 from jobctl.operations.drain_where import WhereFilter
 from jobctl.operations.filters import select_dropped, select_schedules
 from jobctl.registry.checker import Checker
@@ -57,7 +57,7 @@ class StoreSnapshot:
         watch: Watch,
     ) -> None:
         self._store, self._checker, self._terms, self._watch = store, checker, terms, watch
-        self._recognition = Recognition(store, checker, terms)
+        self._name_checks = NameChecks(store, checker, terms)
         started = time.monotonic()
         store.evidence()  # a replica gets its moment to catch up before anything is read
         self._names = {question: self._names_of(question) for question in questions}
@@ -83,10 +83,10 @@ class StoreSnapshot:
         drains = list(map(self._apply_rules, self._names))
         # The searches read the whole store, so they are left out where the answer is already no.
         undecided = [each for each in drains if not each.reasons]
-        self._recognition.check_unknown_keys(undecided)
-        self._recognition.check_names([each for each in undecided if not self._has_trace(each)])
+        self._name_checks.check_unknown_keys(undecided)
+        self._name_checks.check_names([each for each in undecided if not self._has_trace(each)])
         for drain in undecided:
-            self._recognition.check_queues(drain)
+            self._name_checks.check_queues(drain)
         return drains
 
     def _apply_rules(self, question: Question) -> Drain:
@@ -104,7 +104,7 @@ class StoreSnapshot:
         """Return the wire names to count. For a whole queue, that is every name in use."""
         if question.name:
             return self._with_aliases(question.name)
-        found = self._recognition
+        found = self._name_checks
         traces = (found.schedules, found.recent.sightings)
         names = found.all_wire_names | {each.wire_name for trace in traces for each in trace}
         # OTHER_NAMES stands for a name that has left no trace, so that its gaps count too.
@@ -123,7 +123,7 @@ class StoreSnapshot:
                 and getattr(checker.handler_and_contract(other)[0], "defined_as", None) == name
             )
 
-        stored = filter(None, self._recognition.undrained_names()) if leads_here(name) else ()
+        stored = filter(None, self._name_checks.undrained_names()) if leads_here(name) else ()
         return frozenset([*checker.names_of(name), *filter(leads_here, stored)])
 
     def _collect(self, question: Question) -> Drain:
@@ -135,7 +135,7 @@ class StoreSnapshot:
         all_counts, all_schedules = self._counts, self._schedules
         if not question.name:
             all_counts = self._counts_of_every_job()
-            all_schedules = self._recognition.schedules if self._schedules else []
+            all_schedules = self._name_checks.schedules if self._schedules else []
         counts = [
             each
             for each in all_counts

@@ -1,4 +1,4 @@
-"""The last rules of a drain, which doubt a yes to a question that may be the wrong one."""
+"""Doubts "drained" if the name or queue may be mistyped, or is found elsewhere in the store."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -27,7 +27,7 @@ from jobctl.registry.checker import Checker
 _NO_PATTERNS = "A drain takes no pattern. Ask about each name, or add --exact if this is one."
 
 
-class Recognition:
+class NameChecks:
     """Looks for names and queues all over the store. Each read is made once, and only if needed."""
 
     def __init__(self, store: Store, checker: Checker | None, terms: Terms) -> None:
