@@ -59,6 +59,8 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
+    # An earlier test's password would be blanked out of this one's output.
+    monkeypatch.setattr("jobctl.common.redaction._known", set())
     # Most tests have no worker to wait for.
     monkeypatch.setattr("jobctl.operations.requeue.SHORTEST_WATCH", 0)
     yield
