@@ -1,15 +1,14 @@
 """What the commands that change the store share: the plan, the question and the report."""
 
 import sys
-from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import zip_longest
-
-import typer
 
 from jobctl.cli import output
 from jobctl.cli.command_builder import report_failure
+from jobctl.cli.consent import confirm, require_terminal
 from jobctl.cli.listing import print_groups
 from jobctl.cli.printer import Printer
 from jobctl.common.formatting import format_duration, pluralize
@@ -64,14 +63,6 @@ def note_of(printer: Printer) -> str | None:
     return note or None
 
 
-def require_terminal() -> None:
-    """Raise UsageError unless a person can be asked."""
-    if not (sys.stdin and sys.stdin.isatty()):
-        raise UsageError(
-            "There is no terminal to ask on. See the plan with --dry-run, then add --yes."
-        )
-
-
 @dataclass
 class Terminal:
     """Shows a change's plan, asks for consent, and reports the outcome."""
@@ -90,16 +81,10 @@ class Terminal:
     def agrees_to(self, plan: Plan) -> bool:
         """Print the plan, ask if that is needed, and return whether to go on."""
         asks = self.asks and plan.needs_consent and bool(plan.size)
-        wants_json = self.printer.wants_json
-        if asks:
-            require_terminal()
         is_watched = self.dry_run and sys.stdout.isatty() and self.action != "restore"
-        if asks or not wants_json:
-            with redirect_stdout(sys.stderr) if wants_json else nullcontext():
-                self._print_plan(plan, is_read_now=asks or is_watched)
-        sys.stdout.flush()
-        question = f"\n{self.action.capitalize()} {plan.summary}?"
-        return not asks or typer.confirm(question, err=True)
+        print_plan = partial(self._print_plan, plan, is_read_now=asks or is_watched)
+        question = f"{self.action.capitalize()} {plan.summary}?"
+        return confirm(self.printer, print_plan, question, asks=asks)
 
     def report(self, outcome: Outcome) -> None:
         """Print the outcome, as text or as JSON."""

@@ -58,7 +58,7 @@ def build_command(name: str, summary: str, function: Callable[..., int]) -> Type
         session = Session(flags)
         printer = Printer(session, flags, name, spellings, context.obj)
         try:
-            with started_as(printer.program), session:
+            with started_as(printer.program_with_profile), session:
                 filters = _selection(flags) if selects else Selection()
                 _check_states(name, function, filters)
                 run = partial(_call, function, filters)

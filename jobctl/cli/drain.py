@@ -16,11 +16,11 @@ from jobctl.formats import payload_paths
 from jobctl.formats.text_files import read_text
 from jobctl.operations import drain as draining
 from jobctl.operations import suggested_repairs
-from jobctl.operations.drain_jobs import listing_words
+from jobctl.operations.drain_blockers import list_arguments
 from jobctl.operations.drain_model import IGNORABLE, RECENT, Drain, Question, Terms, read_window
 from jobctl.operations.json_documents import count_document, schedule_document
 from jobctl.operations.trends import Trend, backlog, describe_backlog, pace_document
-from jobctl.operations.unserved_queues import how_to_resume, is_paused
+from jobctl.operations.unserved_queues import describe_paused, how_to_resume
 
 _ANSWERS = {0: ("Drained", "green"), 1: ("Not drained", "red"), 3: ("Cannot tell", "yellow")}
 
@@ -124,7 +124,10 @@ def _progress(session: Session, drain: Drain, trend: Trend) -> str:
     trend.add(backlog(drain.counts))
     parts = ["Waiting.", (drain.reasons or drain.doubts)[0]]
     if drain.paused:
-        parts += [is_paused(drain.paused), how_to_resume(session.store.traits, drain.paused[0])]
+        parts += [
+            describe_paused(drain.paused),
+            how_to_resume(session.store.traits, drain.paused[0]),
+        ]
     elif pace := describe_backlog(trend):
         parts.append(pace)
     return " ".join(parts)
@@ -202,7 +205,7 @@ def _print_next(session: Session, printer: Printer, drain: Drain, terms: Terms) 
     elif repair := suggested_repairs.for_drain(session.store, session.code, drain):
         printer.next_step(*repair)
     elif drain.counts:
-        printer.next_step("list", *listing_words(session.store, drain))
+        printer.next_step("list", *list_arguments(session.store, drain))
     elif is_only_unquiet or (drain.drained is None and drain.wait_settles):
         printer.again("--wait", terms.suggested_wait, without=("wait",))
     elif drain.drained and session.checker:

@@ -1,13 +1,10 @@
 """`jobctl journal init` and `jobctl journal drop`."""
 
-import sys
 from datetime import timedelta
 from typing import Annotated
 
-import typer
-
 from jobctl.cli import output
-from jobctl.cli.change_dialog import require_terminal
+from jobctl.cli.consent import confirm
 from jobctl.cli.options import DryRun, Text, Yes, flag
 from jobctl.cli.printer import Printer
 from jobctl.common.formatting import format_duration, format_size, pluralize
@@ -87,20 +84,16 @@ def journal_drop(
     exists = storage.settings() is not None
     runs = storage.runs() if exists else []
     asks = exists and not (dry_run or yes)
-    if asks:
-        require_terminal()
-    if not printer.wants_json:
+
+    def print_plan() -> None:
         printer.heading()
         output.say()
-    if exists and (asks or not printer.wants_json):
-        held = f"{pluralize(len(runs), 'run')} in {format_size(sum(run.size for run in runs))}"
-        for text in (
-            f"Plan: remove the shared journal from {storage.place}, with {held}.",
-            "- A run can then be seen and undone only where it was made.",
-        ):
-            output.say(text, stderr=printer.wants_json)
-    sys.stdout.flush()
-    is_declined = asks and not typer.confirm("\nRemove it, for everyone?", err=True)
+        if exists:
+            held = f"{pluralize(len(runs), 'run')} in {format_size(sum(run.size for run in runs))}"
+            output.say(f"Plan: remove the shared journal from {storage.place}, with {held}.")
+            output.say("- A run can then be seen and undone only where it was made.")
+
+    is_declined = not confirm(printer, print_plan, "Remove it, for everyone?", asks=asks)
     is_dropped = exists and not (dry_run or is_declined)
     if is_dropped:
         storage.drop()

@@ -1,13 +1,11 @@
 """`jobctl pause` and `jobctl resume`."""
 
-import sys
-from contextlib import nullcontext, redirect_stdout
+from functools import partial
 from typing import Annotated
 
-import typer
-
 from jobctl.cli import output
-from jobctl.cli.change_dialog import note_of, require_terminal
+from jobctl.cli.change_dialog import note_of
+from jobctl.cli.consent import confirm
 from jobctl.cli.options import DryRun, Note, Yes, argument, flag
 from jobctl.cli.printer import Printer
 from jobctl.config.session import Session
@@ -69,14 +67,9 @@ def _run(
     store, note, is_paused = session.store, note_of(printer), action == "pause"
     plan = plan_pause(store, queue, is_paused=is_paused, dry_run=dry_run, force=force)
     asks = plan.is_needed and not (dry_run or yes)
-    if asks:
-        require_terminal()
-    if asks or not printer.wants_json:
-        with redirect_stdout(sys.stderr) if printer.wants_json else nullcontext():
-            _print_plan(printer, action, plan)
-    sys.stdout.flush()
-    question = f"\n{action.capitalize()} the queue '{output.plain(queue)}'?"
-    is_declined = asks and not typer.confirm(question, err=True)
+    print_plan = partial(_print_plan, printer, action, plan)
+    question = f"{action.capitalize()} the queue '{output.plain(queue)}'?"
+    is_declined = not confirm(printer, print_plan, question, asks=asks)
     has_changed = plan.is_needed and not is_declined
     if has_changed and not dry_run:
         journal = session.settings.journal

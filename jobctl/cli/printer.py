@@ -34,6 +34,12 @@ class Printer:
     def wants_json(self) -> bool:
         return bool(self.flags.get("json"))
 
+    @property
+    def program_with_profile(self) -> str:
+        """The start of a command inside a sentence, which must reach the same store."""
+        typed = (_repeated(f"--{key}", self.flags.get(key)) for key in ("config", "profile"))
+        return " ".join([self.program, *(shlex.join(words) for words in typed if words)])
+
     def json(self, document: Mapping[str, Any]) -> None:
         """Print a command's answer as JSON. `store` is null if the command opened none."""
         store = self.session.opened

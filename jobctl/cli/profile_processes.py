@@ -220,7 +220,7 @@ def _run(request: _Request) -> ProfileResult[Any]:
     )
     result: ProfileResult[Any] = ProfileResult()
     try:
-        with started_as(request.program), session, redirect_stdout(text):
+        with started_as(printer.program_with_profile), session, redirect_stdout(text):
             if request.sets_up_django:
                 with loading_django():
                     pass

@@ -11,8 +11,8 @@ from jobctl.model import State
 from jobctl.operations.queues import STATES, QueueRow, list_queues
 from jobctl.operations.unserved_queues import (
     QueueCoverage,
+    describe_paused,
     how_to_resume,
-    is_paused,
     nobody_reads,
 )
 
@@ -60,7 +60,7 @@ def print_waiting(traits: Traits, paused: Sequence[str], coverage: QueueCoverage
     if paused:
         due = " Jobs are due there." if coverage.paused else ""
         step = how_to_resume(traits, (coverage.paused or paused)[0])
-        output.say(f"{is_paused(paused)}{due} {step}", "red" if due else "yellow")
+        output.say(f"{describe_paused(paused)}{due} {step}", "red" if due else "yellow")
     if coverage.unserved:
         output.say(f"Jobs are due. {nobody_reads(coverage.unserved)}", "red")
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 from jobctl.backends.store import Store
 from jobctl.common.formatting import format_duration
 from jobctl.errors import StoreDown
-from jobctl.operations.drain_jobs import add_paused_queues
+from jobctl.operations.drain_blockers import add_paused_queues
 from jobctl.operations.drain_model import Drain, Question, Terms, Watch
 from jobctl.operations.drain_rules import StoreSnapshot
 from jobctl.registry.checker import Checker

@@ -15,7 +15,7 @@ from jobctl.formats.payload_paths import as_call
 from jobctl.model import Body
 from jobctl.operations.field_names import ANY_STEP, is_common_name, shown_step
 
-_READ = 20_000  # characters. zod takes about 200 for each field
+_MOST_READ = 20_000  # characters. zod takes about 200 for each field
 
 _PHRASES = {str(status.value): status.phrase for status in HTTPStatus}
 _THREE_DIGITS = re.compile(r"[1-5][0-9][0-9](?<![\w.-]...)(?![\w@-]|[.,][0-9])")
@@ -86,7 +86,7 @@ class _Issue(NamedTuple):
 
 def details_of(error: str, body: Body, values: Sequence[str] | None) -> list[Detail]:
     """Return an error's details. `values` are the payload's texts, or None if some are unread."""
-    status, codes, issues = _parse(error[:_READ])
+    status, codes, issues = _parse(error[:_MOST_READ])
     details = []
     if status:
         phrase = _PHRASES.get(status, status)

@@ -19,7 +19,12 @@ from jobctl.operations.journal import Journal
 from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
 from jobctl.operations.requeue_plan import TRIES_A_DAY, RequeuePlanner
-from jobctl.operations.unserved_queues import how_to_resume, is_paused, paused_queues, waiting_notes
+from jobctl.operations.unserved_queues import (
+    describe_paused,
+    how_to_resume,
+    paused_queues,
+    waiting_notes,
+)
 from jobctl.operations.wait_for_workers import OldWorkerWatch
 
 _WATCH_EVERY = 0.5  # seconds
@@ -128,7 +133,7 @@ def _await_canaries(run: ChangeRun, canaries: list[Job], limit: timedelta) -> No
         if states and time.monotonic() >= deadline:
             advice = "Check that one serves the queue, or raise --canary-wait."
             if paused := paused_queues(run.store, {job.queue for job in canaries}):
-                advice = f"{is_paused(paused)} {how_to_resume(run.store.traits, paused[0])}"
+                advice = f"{describe_paused(paused)} {how_to_resume(run.store.traits, paused[0])}"
             raise Stop(
                 f"Workers did not finish {pluralize(len(states), 'canary job')} in "
                 f"{format_duration(limit)}. {advice}"

@@ -57,7 +57,7 @@ def nobody_reads(queues: Sequence[str]) -> str:
     return f"No live worker reads the {_named(queues)}."
 
 
-def is_paused(queues: Sequence[str]) -> str:
+def describe_paused(queues: Sequence[str]) -> str:
     """Return a sentence that names the paused queues."""
     return f"The {_named(queues)} {'are' if len(queues) > 1 else 'is'} paused."
 
@@ -75,7 +75,7 @@ def waiting_notes(store: Store, fleet: Fleet, queues: Iterable[str | None]) -> l
     coverage, notes = queue_coverage(fleet, queues, paused_queues(store)), []
     if paused := coverage.paused:
         step = how_to_resume(store.traits, paused[0])
-        notes.append(f"{is_paused(paused)} These jobs will wait until it is resumed. {step}")
+        notes.append(f"{describe_paused(paused)} These jobs will wait until it is resumed. {step}")
     if coverage.unserved:
         notes.append(f"{nobody_reads(coverage.unserved)} Its jobs will wait until one does.")
     return notes
@@ -84,7 +84,7 @@ def waiting_notes(store: Store, fleet: Fleet, queues: Iterable[str | None]) -> l
 def pause_findings(store: Store) -> list[Finding]:
     """Return `doctor`'s note on each paused queue."""
     return [
-        Finding("queues", "note", is_paused([queue]), how_to_resume(store.traits, queue))
+        Finding("queues", "note", describe_paused([queue]), how_to_resume(store.traits, queue))
         for queue in paused_queues(store)
     ]
 

@@ -244,3 +244,11 @@ def test_a_flag_for_one_profile_is_refused(flag):
 def test_no_profile_is_not_ok(queue):
     assert jobctl("check", "--all-profiles").code == 3
     assert jobctl("status", "--all-profiles").code == 2
+
+
+def test_a_command_inside_a_sentence_keeps_the_typed_profile(service):
+    service("billing")
+    service("mail")
+
+    assert "`jobctl --profile mail list` shows" in jobctl("show", "999", "--profile", "mail").text
+    assert "mail-job" in jobctl("--profile", "mail", "list").out

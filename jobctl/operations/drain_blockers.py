@@ -7,10 +7,10 @@ from jobctl.backends.store import Store
 from jobctl.model import IN_FLIGHT, Count, Selection
 from jobctl.operations.drain_model import Drain
 from jobctl.operations.filters import select_counts
-from jobctl.operations.unserved_queues import how_to_resume, is_paused, paused_queues
+from jobctl.operations.unserved_queues import describe_paused, how_to_resume, paused_queues
 
 
-def listing_words(store: Store, drain: Drain) -> list[str]:
+def list_arguments(store: Store, drain: Drain) -> list[str]:
     """Return the arguments with which `list` shows the jobs that the drain has counted."""
     flags = drain.question.flags
     if not drain.names:
@@ -29,7 +29,7 @@ def add_paused_queues(store: Store, drain: Drain) -> None:
     drain.paused = sorted({str(each.queue) for each in counts if each.state in IN_FLIGHT})
     if drain.paused:
         drain.reasons.append(
-            f"{is_paused(drain.paused)} {how_to_resume(store.traits, drain.paused[0])}"
+            f"{describe_paused(drain.paused)} {how_to_resume(store.traits, drain.paused[0])}"
         )
 
 
