@@ -117,7 +117,7 @@ def test_watch_shows_each_trend_until_ctrl_c(queue):
         watch.send_signal(signal.SIGINT)
         watch.communicate()
 
-    assert (watch.returncode, line.split()[:3]) == (0, ["send-email", "1", "3"])
+    assert (watch.returncode, line.split()[:2]) == (0, ["send-email", "3"])
 
 
 def test_a_missing_job_is_exit_1(queue):
