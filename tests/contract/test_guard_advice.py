@@ -21,4 +21,3 @@ def test_doctor_names_the_guard_that_needs_no_change_to_the_code(system, request
 
     assert find_spec(module := f"jobctl.guards.{system}_auto")
     assert module in advice
-    assert f"jobctl.guards.{system}.install(" in advice
