@@ -14,7 +14,7 @@ from jobctl.errors import UsageError
 from jobctl.guards import admission
 from jobctl.guards.dramatiq import install
 from jobctl.systems.dramatiq.app_registry import read
-from jobctl.systems.dramatiq.guard import dead_letters, worker
+from jobctl.systems.dramatiq.guard import queue_scripts, worker
 from jobctl.systems.dramatiq.keys import KEPT
 from tests.contract.shortcuts import listed
 from tests.support.command import jobctl
@@ -180,7 +180,7 @@ def test_records_of_dead_jobs_stay_within_their_size_and_a_discard_makes_room(
     def fail():
         raise KeyError("x" * 10_000)
 
-    monkeypatch.setattr(dead_letters, "DEAD_RECORD_BYTES", 50_000)
+    monkeypatch.setattr(queue_scripts, "DEAD_RECORD_BYTES", 50_000)
     monkeypatch.setattr(worker, "_SWEEP_EVERY", 0)
     doomed = dramatiq.actor(fail, broker=broker, max_retries=0)
 

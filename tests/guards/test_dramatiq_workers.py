@@ -85,6 +85,7 @@ def test_a_guarded_fleet_is_known_beside_its_producers_and_leaves_no_record(clie
     with working(broker):
         wait_for(lambda: client.zscore(HEARTBEATS, broker.broker_id))
         shown = jobctl("workers", "--json").json
+        wait_for(has_published)
         assert fleet().is_known
 
     [worker] = shown["workers"]
@@ -98,6 +99,7 @@ def test_a_process_without_the_guard_is_a_gap_until_it_is_seen_not_to_poll(clien
     bare = new_broker(is_guarded=False)
 
     with working(new_broker(is_guarded=True)):
+        wait_for(has_published)
         with working(bare):
             wait_for(lambda: client.zscore(HEARTBEATS, bare.broker_id))
             assert (len(fleet().workers), fleet().is_known) == (1, False)
