@@ -92,6 +92,8 @@ class Repair(Round):
         """A worker that holds jobs in its memory, and has no guard, must give them up first."""
         # One that takes a delayed job between the plan and the change leaves it for a rerun.
         for _ in range(5):
+            if self.runs is not list:
+                self._settle()  # a Celery job that a worker has just popped is in no key to select
             if "changed" not in (skipped := self._run(*words)["skipped"]):
                 break
         if "claimed" in skipped:
