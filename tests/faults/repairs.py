@@ -40,6 +40,9 @@ class Repair(Round):
         return ["--url", url or self.queue.url, "--journal", str(self.journal)]
 
     def _run(self, *words):
+        if words[0] != "discard":
+            # Just after a restart, jobctl rightly doubts that it sees every Celery worker.
+            words += ("--allow", "old-worker")
         result = jobctl(*words, "--yes", "--json", *self._where())
         assert result.code in (0, 1), result.text
         assert self.queue.engine == "sqlite" or "outcome-unknown" not in result.json["skipped"]
