@@ -10,6 +10,7 @@ import redis
 import rq
 
 from tests.support.command import installed
+from tests.support.rq_app import needs_guard
 from tests.support.servers import wait_for
 
 FILES = {
@@ -59,6 +60,7 @@ def test_the_manifest_has_each_decorated_function_though_nothing_imports_it():
     assert not Path("imported").exists()
 
 
+@needs_guard
 def test_the_guard_needs_only_a_flag_of_rqworker(redis_url):
     with redis.Redis.from_url(redis_url) as client:
         job = rq.Queue(connection=client).enqueue("shop.webhooks.send_webhook", invoice=1)

@@ -282,7 +282,10 @@ def test_a_cancelled_statement_frees_its_connection(db, new_app):
 
     asyncio.run(cancel(new_app()))
 
-    assert (sleepers(), rows(db)) == (0, [("plain", "todo")])
+    assert rows(db) == [("plain", "todo")]
+    # An earlier psycopg closes the connection, and leaves the statement to the server.
+    if tuple(map(int, psycopg.__version__.split(".")[:2])) >= (3, 2):
+        wait_for(lambda: not sleepers(), what="the statement to be cancelled")
 
 
 def test_every_private_name_is_listed_and_checked_at_install(new_app, monkeypatch):

@@ -16,6 +16,7 @@ from tests.support.servers import wait_for
 
 RQ = str(Path(sys.executable).with_name("rq"))
 RELEASE = tuple(int(part) for part in VERSION.split(".")[:2])
+needs_guard = pytest.mark.skipif(RELEASE < (2, 3), reason="the guard needs RQ 2.3")
 
 PRELUDE = """
 def record(*what):

@@ -92,8 +92,8 @@ for key, immutable in (("step", False), ("short-step", True)):
     assert site.ask("check").json["status"] == "UNKNOWN"
     check = site.ask_with_app("check").json
     assert check["status"] == "CRITICAL"
-    # A step that cannot be sent fails its parent too, and both results have that error.
-    lost = len(verdicts) - len(fine) + 1
+    # A step that cannot be sent fails its parent. Newer releases give the step that error too.
+    lost = len(verdicts) - len(fine) + results.exists("celery-task-meta-short-step")
     assert [(each["metric"], each["value"]) for each in check["problems"]] == [("dropped", lost)]
     assert "set result_backend" in site.ask("quarantine", "list").text
     listing = site.ask_with_app("quarantine", "list")

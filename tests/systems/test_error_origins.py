@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.celery_app import CeleryApp
 from tests.support.command import jobctl
-from tests.support.rq_app import work
+from tests.support.rq_app import needs_guard, work
 from tests.support.servers import wait_for
 
 pytestmark = pytest.mark.slow
@@ -71,7 +71,9 @@ def assert_origins_are_listed(url, file):
     assert re.search("ModuleNotFoundError.* as moved is missing$", no_module)
 
 
-@pytest.mark.parametrize("worker", ["rq.Worker", "jobctl.guards.rq.Worker"])
+@pytest.mark.parametrize(
+    "worker", ["rq.Worker", pytest.param("jobctl.guards.rq.Worker", marks=needs_guard)]
+)
 def test_rq(redis_url, worker):
     Path("tasks.py").write_text(HANDLERS)
     enqueue = f"""{JOBS}

@@ -12,7 +12,7 @@ from rq.job import Job
 
 from jobctl.systems.rq.method_names import stored_method
 from tests.support.command import installed, jobctl
-from tests.support.rq_app import deploy, runs, serving, work
+from tests.support.rq_app import deploy, needs_guard, runs, serving, work
 from tests.support.servers import wait_for
 
 GUARDED = ("--worker-class", "jobctl.guards.rq.Worker")
@@ -51,7 +51,7 @@ def client(redis_url, monkeypatch):
 
 def enqueue(*calls, queue="rq.Queue"):
     script = (
-        "import os, redis, rq, jobs, jobctl.guards.rq\n"
+        f"import os, redis, jobs, {queue.removesuffix('.Queue')}\n"
         f"queue = {queue}(connection=redis.Redis.from_url(os.environ['JOBCTL_URL']))\n"
     )
     script += "\n".join(f"queue.enqueue({call})" for call in calls)
@@ -95,6 +95,7 @@ def test_a_method_is_named_with_its_class_and_judged_as_the_worker_would(client,
     assert runs() == ["Sync 1 False", "Sync 3 False", "send bob"]
 
 
+@needs_guard
 def test_a_guarded_workers_manifest_has_its_class_methods(client, redis_url):
     enqueue("jobs.Sync.handle, 1", "jobs.Sync.handle, place=1")
     with serving(redis_url, "idle", *GUARDED, "other", JOBCTL_REGISTRY="jobs"):
@@ -118,6 +119,7 @@ def test_a_method_holds_up_the_drain_of_its_class_and_of_its_bare_name(client, r
     assert jobctl("drain-status", name, "--quiet-for", "0").code == 0
 
 
+@needs_guard
 def test_a_guard_that_is_set_up_by_a_flag_alone_counts_under_the_same_name(client, redis_url):
     enqueue("jobs.Sync.handle, 1, result_ttl=0", "jobs.Mailer().send, 'ann', result_ttl=0")
     enqueue("jobs.Sync.Part.handle, 2, result_ttl=0", queue="jobctl.guards.rq.Queue")
@@ -132,6 +134,7 @@ def test_a_guard_that_is_set_up_by_a_flag_alone_counts_under_the_same_name(clien
     assert jobctl("drain-status", "jobs.notify", "--quiet-for", "1m").code == 0
 
 
+@needs_guard
 def test_an_earlier_guards_count_of_the_bare_name_is_heeded(client, redis_url):
     enqueue("jobs.notify, None, 'hello', result_ttl=0")
     work(redis_url, *GUARDED)
@@ -152,6 +155,7 @@ def test_a_method_whose_class_is_not_stored_puts_the_drain_in_doubt(client):
 
 
 @pytest.mark.parametrize("name", ["jobs.Sync.handle", "handle"])
+@needs_guard
 def test_a_guard_upcasts_by_a_contract_under_either_name(client, redis_url, name):
     enqueue("jobs.Sync.handle, place=7")
     contract = f"""

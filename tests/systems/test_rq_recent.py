@@ -11,7 +11,7 @@ from jobctl.model import Selection
 from jobctl.systems.rq import recent
 from tests.harnesses.rq import RqHarness
 from tests.support.command import jobctl
-from tests.support.rq_app import deploy, work
+from tests.support.rq_app import deploy, needs_guard, work
 from tests.support.stores import opened
 
 TASKS = "def send(to): ...\ndef rare(): ...\ndef fail():\n    raise ValueError\n"
@@ -85,6 +85,7 @@ def test_a_queued_job_that_no_list_holds_is_stuck(rq):
     assert jobctl("check").code == 1
 
 
+@needs_guard
 def test_no_key_of_rq_or_its_guard_is_unknown(rq):
     first = rq.queue().enqueue("tasks.fail")
     rq.queue().enqueue("tasks.rare", depends_on=first)

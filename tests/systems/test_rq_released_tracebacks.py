@@ -4,7 +4,7 @@ import pytest
 
 from jobctl.model import State
 from jobctl.systems.rq.failures import from_traceback
-from tests.support.rq_app import RELEASE
+from tests.support.rq_app import needs_guard
 
 # The first release's guard wrote these on a nearly full Redis. Only the directories are shortened.
 NO_HANDLER = """\
@@ -66,7 +66,7 @@ def test_a_refusal_by_the_first_release_is_recognised(stored, reason):
     assert (failure.state, failure.reason) == (State.QUARANTINED, reason)
 
 
-@pytest.mark.skipif(RELEASE < (2, 3), reason="the guard needs RQ 2.3")
+@needs_guard
 @pytest.mark.parametrize("name", ["_refuse", "_refuse_unroutable"])
 def test_the_guard_keeps_the_names_that_the_first_release_looks_for(name):
     from jobctl.systems.rq.guard.delivery import Delivery
