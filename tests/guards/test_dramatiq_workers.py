@@ -98,7 +98,8 @@ def test_a_guarded_fleet_is_known_beside_its_producers_and_leaves_no_record(clie
 def test_a_process_without_the_guard_is_a_gap_until_it_is_seen_not_to_poll(client, new_broker):
     bare = new_broker(is_guarded=False)
 
-    with working(new_broker(is_guarded=True)):
+    with working(guarded := new_broker(is_guarded=True)):
+        wait_for(lambda: client.zscore(HEARTBEATS, guarded.broker_id))
         wait_for(has_published)
         with working(bare):
             wait_for(lambda: client.zscore(HEARTBEATS, bare.broker_id))

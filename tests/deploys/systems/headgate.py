@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 from tests.deploys.drawing import CHANGES
 from tests.deploys.systems.base import System
-from tests.support.headgate import Native, app
+from tests.support.headgate import Native, Yielding, app
 
 _DAY = 86_400_000  # milliseconds
 
@@ -15,6 +15,7 @@ class HeadgateOnRedis(System):
 
     name = "headgate-redis"
     namespace = "headgate"
+    producer = Native
     changes = tuple(each for each in CHANGES if each != "insert-optional")
 
     def write(self, release):
@@ -23,7 +24,7 @@ class HeadgateOnRedis(System):
     def enqueue(self, release, jobs):
         common = {"queue": "default", "version": 1, "max_attempts": 3}
         common["retention_ms"] = 0 if self.deletes else _DAY
-        with closing(Native(self.url, self.namespace)) as native:
+        with closing(self.producer(self.url, self.namespace)) as native:
             for number, (name, payload) in enumerate(jobs):
                 own = {"id": f"{self.batches}-{number}", "kind": name}
                 native("enqueue", jobs=[common | own | {"payload": json.dumps(payload)}])
@@ -43,6 +44,7 @@ class HeadgateOnPostgres(HeadgateOnRedis):
     name = "headgate-postgres"
     engine = "postgres"
     namespace = ""
+    producer = Yielding
 
     @classmethod
     def migrate(cls, url):
