@@ -20,7 +20,7 @@ from jobctl.operations.drain_blockers import list_arguments
 from jobctl.operations.drain_model import IGNORABLE, RECENT, Drain, Question, Terms, read_window
 from jobctl.operations.json_documents import count_document, schedule_document
 from jobctl.operations.trends import Trend, backlog, describe_backlog, pace_document
-from jobctl.operations.unserved_queues import describe_paused, how_to_resume
+from jobctl.operations.unserved_queues import pause_advice
 
 _ANSWERS = {0: ("Drained", "green"), 1: ("Not drained", "red"), 3: ("Cannot tell", "yellow")}
 
@@ -124,10 +124,7 @@ def _progress(session: Session, drain: Drain, trend: Trend) -> str:
     trend.add(backlog(drain.counts))
     parts = ["Waiting.", (drain.reasons or drain.doubts)[0]]
     if drain.paused:
-        parts += [
-            describe_paused(drain.paused),
-            how_to_resume(session.store.traits, drain.paused[0]),
-        ]
+        parts.append(pause_advice(session.store.traits, drain.paused))
     elif pace := describe_backlog(trend):
         parts.append(pace)
     return " ".join(parts)

@@ -38,9 +38,8 @@ from jobctl.operations.trends import (
 from jobctl.operations.typo_suggestions import state_and_error_hints
 from jobctl.operations.unserved_queues import (
     QueueCoverage,
-    describe_paused,
     due_queues,
-    how_to_resume,
+    pause_advice,
     paused_queues,
     queue_coverage,
 )
@@ -271,9 +270,7 @@ def _watch(session: Session, printer: Printer, selection: Selection, interval: f
                 if pace := describe_backlog(history.backlog):
                     footer.append(pace)
                 if paused:
-                    footer.append(
-                        f"{describe_paused(paused)} {how_to_resume(store.traits, paused[0])}"
-                    )
+                    footer.append(pause_advice(store.traits, paused))
                 show(history.table(counts), footer)
             sys.stdout.flush()
             # Rest at least as long as the count took, to leave a struggling store half its time.

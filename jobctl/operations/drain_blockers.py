@@ -7,7 +7,7 @@ from jobctl.backends.store import Store
 from jobctl.model import IN_FLIGHT, Count, Selection
 from jobctl.operations.drain_model import Drain
 from jobctl.operations.filters import select_counts
-from jobctl.operations.unserved_queues import describe_paused, how_to_resume, paused_queues
+from jobctl.operations.unserved_queues import pause_advice, paused_queues
 
 
 def list_arguments(store: Store, drain: Drain) -> list[str]:
@@ -28,9 +28,7 @@ def add_paused_queues(store: Store, drain: Drain) -> None:
     counts = _counted_jobs(store, drain, frozenset(paused))
     drain.paused = sorted({str(each.queue) for each in counts if each.state in IN_FLIGHT})
     if drain.paused:
-        drain.reasons.append(
-            f"{describe_paused(drain.paused)} {how_to_resume(store.traits, drain.paused[0])}"
-        )
+        drain.reasons.append(pause_advice(store.traits, drain.paused))
 
 
 def _counted_jobs(store: Store, drain: Drain, queues: frozenset[str] = frozenset()) -> list[Count]:

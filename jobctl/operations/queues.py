@@ -9,7 +9,7 @@ from jobctl.backends.counting import earliest
 from jobctl.backends.gaps import Answer, Gap, Unseen
 from jobctl.backends.liveness import Fleet
 from jobctl.backends.store import Store
-from jobctl.model import EVERY_QUEUE, UNFINISHED, Count, Selection, State, WorkerState
+from jobctl.model import EVERY_QUEUE, PARKED, UNFINISHED, Count, Selection, State, WorkerState
 from jobctl.operations.filters import gaps_in
 from jobctl.operations.unserved_queues import QueueCoverage, due_queues, queue_coverage
 
@@ -102,7 +102,7 @@ def _hidden_states(store: Store) -> set[State]:
     if gaps_in(store, Answer.RUNNING_COUNT):
         hidden.add(State.RUNNING)
     if gaps_in(store, Answer.PARKED_LIST):
-        hidden |= {State.QUARANTINED, State.DEAD, State.FAILED}
+        hidden |= PARKED
     return hidden
 
 

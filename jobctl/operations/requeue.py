@@ -20,8 +20,7 @@ from jobctl.operations.plan import Plan
 from jobctl.operations.progress import Progress
 from jobctl.operations.requeue_plan import TRIES_A_DAY, RequeuePlanner
 from jobctl.operations.unserved_queues import (
-    describe_paused,
-    how_to_resume,
+    pause_advice,
     paused_queues,
     waiting_notes,
 )
@@ -133,7 +132,7 @@ def _await_canaries(run: ChangeRun, canaries: list[Job], limit: timedelta) -> No
         if states and time.monotonic() >= deadline:
             advice = "Check that one serves the queue, or raise --canary-wait."
             if paused := paused_queues(run.store, {job.queue for job in canaries}):
-                advice = f"{describe_paused(paused)} {how_to_resume(run.store.traits, paused[0])}"
+                advice = pause_advice(run.store.traits, paused)
             raise Stop(
                 f"Workers did not finish {pluralize(len(states), 'canary job')} in "
                 f"{format_duration(limit)}. {advice}"

@@ -70,6 +70,11 @@ def how_to_resume(traits: Traits, queue: str) -> str:
     return f"To pause or resume, {traits.how_to_pause}."
 
 
+def pause_advice(traits: Traits, queues: Sequence[str]) -> str:
+    """Return sentences that name the paused queues, and say how to resume the first."""
+    return f"{describe_paused(queues)} {how_to_resume(traits, queues[0])}"
+
+
 def waiting_notes(store: Store, fleet: Fleet, queues: Iterable[str | None]) -> list[str]:
     """Return a plan's notes on why jobs that it puts in these queues will not run yet."""
     coverage, notes = queue_coverage(fleet, queues, paused_queues(store)), []
