@@ -25,8 +25,22 @@ def confirm(printer: Printer, print_plan: Callable[[], None], question: str, *, 
     """
     if asks:
         require_terminal()
+        _discard_typed_keys()
     if asks or not printer.wants_json:
         with redirect_stdout(sys.stderr) if printer.wants_json else nullcontext():
             print_plan()
     sys.stdout.flush()
     return not asks or typer.confirm(f"\n{question}", err=True)
+
+
+def _discard_typed_keys() -> None:
+    """Drop the terminal's unread input, since a key typed before the plan is no answer to it."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        while msvcrt.kbhit():
+            msvcrt.getwch()
+    else:
+        import termios
+
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)

@@ -1,8 +1,6 @@
 """The question, the pace and the files of requeue, discard and restore."""
 
 import json
-import os
-import pty
 import shlex
 import shutil
 import signal
@@ -15,7 +13,7 @@ import pytest
 from jobctl.backends.sql import SqlStore
 from jobctl.model import State
 from tests.contract.shortcuts import emails, ids, parked_ids, requeue, worker
-from tests.support.command import JOBCTL, jobctl
+from tests.support.command import JOBCTL, answered, jobctl
 from tests.support.servers import wait_for
 
 RELEASED = Path(__file__).with_name("released")
@@ -50,17 +48,23 @@ def test_wrong_usage_changes_nothing(queue, words, message):
 @pytest.mark.parametrize(("answer", "code", "left"), [("y", 0, 0), ("n", 1, 2), ("", 1, 2)])
 def test_on_a_terminal_it_shows_the_plan_and_asks(queue, answer, code, left):
     queue.add(State.QUARANTINED, "send-email", emails(2))
-    keyboard, terminal = pty.openpty()
-    os.write(keyboard, f"{answer}\n".encode())
 
-    words = [JOBCTL, "requeue", "--force", "--json"]
-    done = subprocess.run(words, stdin=terminal, capture_output=True, text=True)
-    os.close(keyboard)
-    os.close(terminal)
+    result = answered(answer, "requeue", "--force", "--json")
 
-    assert done.stderr.index("Plan: requeue 2 jobs") < done.stderr.index("Requeue 2 jobs?")
-    assert (done.returncode, len(parked_ids())) == (code, left)
-    assert json.loads(done.stdout)["requeued"] == 2 - left
+    assert result.err.index("Plan: requeue 2 jobs") < result.err.index("Requeue 2 jobs?")
+    assert (result.code, len(parked_ids())) == (code, left)
+    assert result.json["requeued"] == 2 - left
+
+
+@pytest.mark.parametrize(
+    ("early", "answer", "left"), [("y\n", "n", 2), ("y", "", 2), ("\n", "y", 0)]
+)
+def test_keys_typed_before_the_plan_do_not_answer_its_question(queue, early, answer, left):
+    queue.add(State.QUARANTINED, "send-email", emails(2))
+
+    answered(answer, "requeue", "--force", typed_early=early)
+
+    assert len(parked_ids()) == left
 
 
 def test_the_next_command_can_be_pasted(queue, monkeypatch):

@@ -2,8 +2,6 @@
 
 import json
 import os
-import pty
-import subprocess
 import zlib
 from contextlib import closing
 from pathlib import Path
@@ -13,7 +11,7 @@ import pytest
 from jobctl.model import State
 from tests.contract.shortcuts import emails, ids
 from tests.harnesses import all_harnesses
-from tests.support.command import JOBCTL, jobctl
+from tests.support.command import answered, jobctl
 from tests.support.machines import Machine
 from tests.support.servers import free_port
 from tests.support.sql import new_role
@@ -358,14 +356,8 @@ def test_a_pause_is_shared_with_its_note(queue, ana, ben):
 def test_drop_asks(queue, answer, code):
     assert jobctl("journal", "drop").code == 2
     assert jobctl("journal", "drop", "--dry-run").code == 0
-    keyboard, terminal = pty.openpty()
-    os.write(keyboard, f"{answer}\n".encode())
 
-    done = subprocess.run([JOBCTL, "journal", "drop"], stdin=terminal, capture_output=True)
-    os.close(keyboard)
-    os.close(terminal)
-
-    assert done.returncode == code
+    assert answered(answer, "journal", "drop").code == code
     assert jobctl("journal", "init", "--json").json["created"] == (answer == "y")
 
 

@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+import pty
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -46,3 +48,19 @@ def installed(*arguments, stdin="", **options):
     words = [JOBCTL, *map(str, arguments)]
     done = subprocess.run(words, input=stdin, capture_output=True, text=True, **options)
     return Result(done.returncode, done.stdout, done.stderr)
+
+
+def answered(answer, *arguments, typed_early=""):
+    """Run the installed command with a keyboard, and type the answer once it has asked."""
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, typed_early.encode())
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([JOBCTL, *arguments], stdin=terminal, **pipes) as process:
+        asked = b""
+        while b"[y/N]" not in asked and (chunk := os.read(process.stderr.fileno(), 4096)):
+            asked += chunk
+        os.write(keyboard, f"{answer}\n".encode())
+        out, err = process.communicate()
+    os.close(keyboard)
+    os.close(terminal)
+    return Result(process.returncode, out.decode(), (asked + err).decode())
