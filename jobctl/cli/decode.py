@@ -13,6 +13,7 @@ from jobctl.cli.printer import Printer
 from jobctl.cli.renames import print_renames
 from jobctl.common.formatting import pluralize
 from jobctl.common.option_values import choices
+from jobctl.common.program import program
 from jobctl.config.session import Session
 from jobctl.model import Selection, Verdict
 from jobctl.operations.decode import Report, VerdictGroup, filter_warnings, open_gaps
@@ -107,11 +108,13 @@ def _loss_warnings(store: Store, findings: Collection[VerdictGroup]) -> list[str
     failing = [each for each in findings if each.verdict is not Verdict.UNCHECKED]
     if not (store.traits.drops_unrouted and any(not each.schedule for each in failing)):
         return []
-    return [
-        f"Without jobctl's guard, a worker with this code will throw these jobs away. {gap.step}"
-        for gap in gaps_in(store, Answer.PARKED_LIST)
-        if gap.unseen is Unseen.PARKED_JOBS
-    ]
+    warning = "Without jobctl's guard, a worker with this code will throw these jobs away."
+    for gap in gaps_in(store, Answer.PARKED_LIST):
+        if gap.unseen is Unseen.PARKED_JOBS:
+            return [f"{warning} {gap.step}"]
+    if all(each.guarded for each in store.fleet().live):
+        return []
+    return [f"{warning} `{program()} workers` shows which workers may lack it."]
 
 
 def _print_next(
