@@ -32,6 +32,8 @@ _RAW_IN_JSON = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _UNLIMITED = 10_000
 _SHORT_CELL = 14
 
+Columns = dict[str, list[object]]  # a table's cells under each header
+
 
 def plain(value: object) -> str:
     """Return `value` as one line, with its control characters escaped."""
@@ -112,20 +114,34 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for line in table_lines(headers, rows):
+        print(line)
+
+
+def table_lines(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    """Return the lines of a table as it is printed, with no spaces at their ends."""
     screen = console()
     with screen.capture() as captured:
         screen.print(table(headers, rows))
-    for line in captured.get().splitlines():
-        print(line.rstrip())
+    return [line.rstrip() for line in captured.get().splitlines()]
 
 
-def print_columns(columns: Mapping[str, Sequence[object]], *, spare: Sequence[str]) -> None:
-    """Print a table without its empty columns. Drop the `spare` ones in turn until it fits."""
-    kept = {header: cells for header, cells in columns.items() if any(cells)}
+def as_rows(columns: Columns) -> tuple[list[str], list[tuple[object, ...]]]:
+    """Return the headers and the rows of a table that is given by its columns."""
+    return list(columns), list(zip(*columns.values(), strict=True))
+
+
+def without_empty(columns: Columns) -> Columns:
+    return {header: cells for header, cells in columns.items() if any(cells)}
+
+
+def narrowed(columns: Columns, spare: Sequence[str]) -> Columns:
+    """Return the columns, less as many of the `spare` ones, in turn, as it takes to fit."""
+    kept = dict(columns)
     for header in spare:
-        if not fits(list(kept), list(zip(*kept.values(), strict=True))):
+        if not fits(*as_rows(kept)):
             kept.pop(header, None)
-    print_table(list(kept), zip(*kept.values(), strict=True))
+    return kept
 
 
 def cell_text(value: object) -> str:
@@ -153,6 +169,13 @@ def when(at: datetime) -> str:
 
 def name_of(wire_name: str | None) -> str:
     return "(unreadable)" if wire_name is None else wire_name
+
+
+def state_of(state: str, stalled: bool | None, stuck: str | None) -> str:
+    """Return a job's state for a table, where `stalled` or `stuck` takes its place."""
+    if stalled:
+        return "stalled"
+    return "stuck" if stuck else str(state)
 
 
 def version_of(version: int | None) -> str:

@@ -74,14 +74,14 @@ def _print_table(rows: Sequence[QueueRow]) -> None:
     """Print a column for each state in use. On a narrow screen, name the rarer states in words."""
     states = [s for s in STATES if s in _ALWAYS_SHOWN or any(row.counts[s] for row in rows)]
     columns = _columns(rows, states)
-    if not output.fits(list(columns), list(zip(*columns.values(), strict=True))):
+    if not output.fits(*output.as_rows(columns)):
         columns = _columns(rows, _ALWAYS_SHOWN)
         columns["OTHER JOBS"] = [_other_jobs(row) for row in rows]
-    output.print_table(list(columns), zip(*columns.values(), strict=True))
+    output.print_table(*output.as_rows(columns))
 
 
-def _columns(rows: Sequence[QueueRow], states: Sequence[State]) -> dict[str, list[object]]:
-    columns: dict[str, list[object]] = {"QUEUE": [row.name or "(unknown)" for row in rows]}
+def _columns(rows: Sequence[QueueRow], states: Sequence[State]) -> output.Columns:
+    columns: output.Columns = {"QUEUE": [row.name or "(unknown)" for row in rows]}
     if any(row.is_paused is not False for row in rows):
         words = {True: "yes", False: "no", None: "?"}
         columns["PAUSED"] = [words[row.is_paused] for row in rows]

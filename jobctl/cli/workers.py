@@ -81,7 +81,7 @@ def workers(session: Session, printer: Printer) -> int:
 
 def _print_workers(found: Sequence[Worker], *, has_guard: bool) -> None:
     shown = found[:_ROWS]
-    columns: dict[str, list[object]] = {
+    columns: output.Columns = {
         "WORKER": [each.id for each in shown],
         "STATE": [each.state for each in shown],
         "QUEUES": [_queues(each.queues) for each in shown],
@@ -97,7 +97,8 @@ def _print_workers(found: Sequence[Worker], *, has_guard: bool) -> None:
     if not has_guard:
         del columns["RELEASE"]
     output.say()
-    output.print_columns(columns, spare=("STARTED", "PID", "HOST"))
+    columns = output.narrowed(output.without_empty(columns), ("STARTED", "PID", "HOST"))
+    output.print_table(*output.as_rows(columns))
     if len(found) > _ROWS:
         output.say(f"... and {len(found) - _ROWS:,} more. --json has them all.")
 

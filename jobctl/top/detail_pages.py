@@ -208,7 +208,7 @@ def _job_rows(session: Session, request: Request) -> Iterator[Row]:
 
 
 def _job_row(job: Job, result: CheckResult | None) -> Row:
-    state = "stalled" if job.stalled else "stuck" if job.stuck else job.state
+    state = output.state_of(job.state, job.stalled, job.stuck)
     cells = [
         cell(job.id),
         cell(output.name_of(job.wire_name)),
