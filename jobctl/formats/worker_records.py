@@ -18,6 +18,8 @@ HAS_COPIES = "has_copies"
 DOUBT = "doubt"
 # In `native`: the name and the version of its queue library.
 LIBRARY = "library"
+# In `native`: its manifest is still being built, so its lack of a release says nothing yet.
+BUILDING = "building"
 
 DOUBT_LASTS = timedelta(hours=1)  # after the last sign of the process that had it
 DOUBT_STEP = "See that worker's log and ask again, or add --ignore unseen."
@@ -67,6 +69,11 @@ def doubt_of(worker: Worker, now: datetime) -> str | None:
     if worker.state is not WorkerState.SILENT and age > _LATE:
         return f"The guard of the worker {worker.id} has missed its last heartbeats."
     return None
+
+
+def is_building_manifest(worker: Worker) -> bool:
+    """Return whether the worker has just started, and is yet to publish its manifest."""
+    return bool(worker.native.get(BUILDING))
 
 
 def library_of(worker: Worker) -> tuple[str, str] | None:

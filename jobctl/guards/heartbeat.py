@@ -11,7 +11,15 @@ from typing import Any, Protocol
 import orjson
 
 from jobctl.formats.guard_records import storable
-from jobctl.formats.worker_records import BEAT, DOUBT, FORMAT, HAS_COPIES, LIBRARY, SILENCE
+from jobctl.formats.worker_records import (
+    BEAT,
+    BUILDING,
+    DOUBT,
+    FORMAT,
+    HAS_COPIES,
+    LIBRARY,
+    SILENCE,
+)
 from jobctl.guards import recording_failures, time_limit
 from jobctl.guards.admission import log
 from jobctl.guards.manifest_builder import PendingManifest, manifest_of
@@ -184,7 +192,12 @@ class Heartbeat:
     def _post(self) -> None:
         """Write the record, and the manifest again if the store has lost it."""
         began, doubt = time.time(), recording_failures.current()
-        shared = {HAS_COPIES: self._has_copies(), DOUBT: doubt, LIBRARY: self._library}
+        shared = {
+            HAS_COPIES: self._has_copies(),
+            DOUBT: doubt,
+            LIBRARY: self._library,
+            BUILDING: self._manifest and self._manifest.is_building,
+        }
         record = {
             "format": FORMAT,
             "host": storable(socket.gethostname()),

@@ -55,6 +55,11 @@ class Preconditions:
         self.checker = conditions.code
         if conditions.by_workers or (not self.checker and self.deployed.manifests):
             self.checker = self.deployed
+        if not self.checker and self.deployed.starting:
+            raise UsageError(
+                "The guarded workers have just started, and have not published their manifests "
+                "yet. Try again in a moment, or give your code with --registry."
+            )
         if not self.checker:
             raise UsageError(f"{NEEDS_A_REGISTRY} Or add --force to go on unchecked.")
 

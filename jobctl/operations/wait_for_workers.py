@@ -42,6 +42,9 @@ def worker_skip(deployed: WorkersChecker, kind: JobKind, *, needs_workers: bool)
         return Skip(SkipReason.OLD_WORKER, reason)
     if not needs_workers:
         return None
+    for worker in deployed.starting:
+        if kind.queue is None or worker.reads(kind.queue):
+            return Skip(SkipReason.OLD_WORKER, f"{worker.id} has not published its manifest yet")
     # Where no worker publishes, being live is all that any can show.
     publishing = [deployed.publishes(each) for each in deployed.readers(kind.queue)]
     if any(publishing) and (deployed.fleet.gap or not all(publishing)):

@@ -8,6 +8,7 @@ from pathlib import Path
 from jobctl.backends.store import Store
 from jobctl.compat import manifest
 from jobctl.errors import JobctlError
+from jobctl.formats.worker_records import is_building_manifest
 from jobctl.model import OK, CheckResult, Job, Schedule, Verdict, Worker
 from jobctl.registry.app_handlers import NO_HANDLER
 from jobctl.registry.build_checker import build_checker
@@ -47,6 +48,7 @@ class WorkersChecker(Checker):
         # A large fleet has few kinds of worker.
         kinds = {(each.queues, each.release, each.handlers): each for each in self.fleet.live}
         self._kinds, self._internal = list(kinds.values()), store.traits.internal_names
+        self.starting = list(filter(is_building_manifest, self.fleet.live))
         self.readers = cache(self._readers)
         self.lacking = cache(self._lacking)
         self.dropping = cache(self._dropping)

@@ -21,7 +21,7 @@ from jobctl.guards.dramatiq import install
 from tests.contract.shortcuts import listed
 from tests.guards.deployment import BIN
 from tests.support.command import jobctl
-from tests.support.dramatiq_app import message, parked, usual_middleware, working
+from tests.support.dramatiq_app import has_published, message, parked, usual_middleware, working
 from tests.support.servers import wait_for
 
 pytestmark = pytest.mark.slow
@@ -86,6 +86,7 @@ def test_changes_reach_the_delayed_messages_of_a_guarded_worker(broker, runs, cl
 
     with working(broker) as worker:
         held(7)
+        wait_for(has_published)
         edit("edited", "--set-arg=to=new")
         edit("moved", "--set-queue=other")
         cancel("cancelled")

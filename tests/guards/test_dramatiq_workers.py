@@ -13,14 +13,20 @@ import redis
 from dramatiq.brokers.redis import RedisBroker
 
 from jobctl.formats import worker_records as records
-from jobctl.guards import heartbeat
+from jobctl.guards import heartbeat, manifest_builder
 from jobctl.guards.dramatiq import install
 from tests.contract.shortcuts import listed
 from tests.guards.dramatiq_site import DramatiqSite
 from tests.support.command import installed, jobctl
-from tests.support.dramatiq_app import message, parked, usual_middleware, working
+from tests.support.dramatiq_app import (
+    fleet,
+    has_published,
+    message,
+    parked,
+    usual_middleware,
+    working,
+)
 from tests.support.servers import wait_for
-from tests.support.stores import opened
 
 pytestmark = pytest.mark.slow
 HEARTBEATS, RECORDS = "dramatiq:__heartbeats__", "dramatiq:jobctl:workers"
@@ -63,15 +69,6 @@ def registry(name, actors):
 def age_heartbeats(client, seconds):
     for broker_id in client.zrange(HEARTBEATS, 0, -1):
         client.zincrby(HEARTBEATS, -1000 * seconds, broker_id)
-
-
-def fleet():
-    with opened(os.environ["JOBCTL_URL"]) as store:
-        return store.fleet()
-
-
-def has_published():
-    return [each for each in fleet().workers if each.release]
 
 
 def drain(name, *words):
@@ -155,6 +152,7 @@ def test_callbacks_that_are_set_on_actors_block_a_drain(client, new_broker):
 
     assert (codes(*app), codes()) == ([1, 1, 0], [3, 3, 3])
     with working(broker):
+        wait_for(has_published)
         assert codes() == codes(*registry("upcoming", {"charge": {}})) == [3, 3, 0]
 
 
@@ -238,6 +236,29 @@ def test_a_worker_needs_no_more_than_its_privileges(client, new_broker, redis_ur
 
     assert plan.json["skipped"] == {"old-worker": 1}
     assert client.hkeys(RECORDS) == [b"holding"]
+
+
+def test_a_requeue_waits_for_the_manifest_of_a_worker_that_has_just_started(
+    new_broker, monkeypatch
+):
+    with working(old := new_broker(is_guarded=True)):
+        old.enqueue(message("invoice"))
+        parked(1)
+    describe = manifest_builder.manifest.describe
+    monkeypatch.setattr(
+        manifest_builder.manifest,
+        "describe",
+        lambda checker: wait_for(Path("go").exists) and describe(checker),
+    )
+    requeue, code = ("requeue", "--yes", "--json"), registry("new", {"invoice": {}})
+
+    with working(new_broker(is_guarded=True, actors={"invoice": {}})):
+        refused = jobctl(*requeue)
+        assert (refused.code, "have just started" in refused.text) == (2, True)
+        assert jobctl(*requeue, *code, "--wait=1s").json["skipped"] == {"old-worker": 1}
+
+        threading.Timer(1, Path("go").absolute().touch).start()
+        assert jobctl(*requeue, "--wait=60s").json["requeued"] == 1
 
 
 def test_a_deploy_is_gated_by_its_workers_and_a_silent_one_stalls(redis_url, tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ import redis
 from jobctl.backends.address import parse_address
 from jobctl.backends.redis.guard_records import RedisGuardRecords
 from jobctl.backends.redis.server import RedisServer
-from jobctl.formats.worker_records import doubt_of
+from jobctl.formats.worker_records import doubt_of, is_building_manifest
 from jobctl.guards import manifest_builder, recording_failures
 from jobctl.guards.counters import Counters
 from jobctl.guards.heartbeat import Heartbeat
@@ -132,12 +132,13 @@ def test_a_worker_starts_before_its_manifest_is_ready_and_publishes_it_later(sit
         wait_for(Path("go").exists)
 
     site.start(manifest_of(read_app, [contracts]))
-    assert site.worker.release is None
+    assert (site.worker.release, is_building_manifest(site.worker)) == (None, True)
     Path("go").touch()
 
     wait_for(lambda: site.worker.release)
     [text] = site.reader.manifests([site.worker.release]).values()
     assert "handlers.mail" in text
+    assert not is_building_manifest(site.worker)
 
 
 def test_a_worker_that_exits_ends_the_process_that_builds_its_manifest(site):
@@ -173,7 +174,7 @@ def test_a_manifest_past_a_limit_is_left_out(site, contracts, monkeypatch, name,
 
     site.start(manifest)
 
-    wait_for(lambda: not manifest.is_building)
+    wait_for(lambda: not is_building_manifest(site.worker))
     assert (manifest.text, site.worker.release, site.doubt()) == (None, None, None)
 
 

@@ -1,5 +1,6 @@
 """Real Dramatiq workers, as threads of the test's own process."""
 
+import os
 from contextlib import contextmanager
 
 from dramatiq import Message, Worker
@@ -7,6 +8,7 @@ from dramatiq.middleware import default_middleware
 
 from tests.contract.shortcuts import listed
 from tests.support.servers import wait_for
+from tests.support.stores import opened
 
 
 def usual_middleware():
@@ -24,6 +26,16 @@ def working(broker):
     finally:
         worker.stop()
         broker.middleware = middleware
+
+
+def fleet():
+    with opened(os.environ["JOBCTL_URL"]) as store:
+        return store.fleet()
+
+
+def has_published():
+    """A guarded worker takes jobs before it has a manifest, so wait for this where one is used."""
+    return any(each.release for each in fleet().workers)
 
 
 def quick_retries(count):
