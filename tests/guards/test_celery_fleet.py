@@ -192,7 +192,8 @@ def test_a_change_reaches_jobs_that_wait_in_a_workers_memory(site, pool):
     )
     site.start("--without-mingle", f"--pool={pool}")
     wait_for(lambda: site.client.hlen("unacked") == 1 and site.jobs("--state=quarantined"))
-    due = from_now(seconds=4)
+    await_manifest(site)
+    due = from_now(seconds=8)
     with closing(CeleryHarness(site.url)) as producer:
         for key in ("edited", "cancelled", "last"):
             eta = due + timedelta(seconds=key == "last")
