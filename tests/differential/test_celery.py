@@ -195,4 +195,6 @@ def test_a_guarded_worker_stops_as_a_bare_one_does(pool, how, seed, redis_server
             del seen["unfinished"], seen["lost"]
             if pool == "threads":  # Celery's handler itself raises if a task is running then
                 del seen["exit code"]
-    assert guarded == bare
+    assert guarded.pop("exit code", None) == bare.pop("exit code", None)
+    # A bare Celery 5.3 can itself lose the message that it is claiming when the signal comes.
+    assert {what: harm for what, harm in guarded.items() if harm and harm != bare[what]} == {}
