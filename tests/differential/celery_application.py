@@ -145,6 +145,7 @@ def end(self, how):
     if how == "requeue" and is_first(self.request.id):
         raise Reject("later", requeue=True)
     if how == "die" and is_first(self.request.id):
+        time.sleep(0.5)  # or the pool may not have read its acceptance, and would run it again
         os.kill(os.getpid(), signal.SIGKILL)
     if how == "hang" and is_first(self.request.id):
         time.sleep(300)

@@ -80,7 +80,7 @@ def end(self, key, how):
     record(key)
     if how == "die" or (how == "die-once" and not pathlib.Path(key).exists()):
         pathlib.Path(key).touch()
-        os.kill(os.getpid(), signal.SIGKILL)
+        crash()
     if how == "hang":
         time.sleep(100)
     if how == "retry":

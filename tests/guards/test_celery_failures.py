@@ -376,7 +376,7 @@ task(name="falls_back", base=FallingBack)(fail_unless_fallback)
 @celery.signals.task_postrun.connect
 def after(task_id, **_):
     if task_id == "dies":
-        os.kill(os.getpid(), signal.SIGKILL)
+        crash()
     if task_id == "hangs":
         time.sleep(100)
 """

@@ -41,7 +41,7 @@ task(name="late", acks_late=True)(fail_when_released)
 def die(key, times):
     record(key)
     if pathlib.Path("runs.log").read_text().count(key) <= times:
-        os.kill(os.getpid(), signal.SIGKILL)
+        crash()
     record(f"survived {{times}}")
 """
 QUIET = ("--without-mingle", "--without-gossip", "--without-heartbeat")

@@ -31,6 +31,11 @@ def record(key, **more):
         log.write(json.dumps(dict(key=key, **more)) + "\\n")
 
 
+def crash():
+    time.sleep(0.5)  # the pool runs a task again if it dies before its acceptance has been read
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 @task(name="note")
 def note(*args, key):
     record(key, args=args)
