@@ -74,15 +74,21 @@ def await_workers(
         kinds = [
             kind for kind, got in zip(kinds, check_results, strict=True) if got.verdict in hopeful
         ]
+    # A worker is seen a moment before its guard's first record, so one clear look is not enough.
+    clear_looks = 0
     while kinds and time.monotonic() < deadline:
         try:
             deployed = WorkersChecker(store, may_ask=may_ask)
             skips = (worker_skip(deployed, kind, needs_workers=True) for kind in kinds)
-            if not (first := next(filter(None, skips), None)):
-                break
-            report(f"Waiting: {str(first.detail).rstrip('.')}.")
+            first = next(filter(None, skips), None)
+            clear_looks = 0 if first else clear_looks + 1
+            if first:
+                report(f"Waiting: {str(first.detail).rstrip('.')}.")
         except StoreDown as error:  # a deploy may restart the store
+            clear_looks = 0
             report(f"Waiting. {error}")
+        if clear_looks == 2:
+            break
         time.sleep(max(0, min(_POLL, deadline - time.monotonic())))
         store.renew()
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 import uuid
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -151,6 +152,27 @@ def test_a_requeue_waits_for_workers_that_can_take_the_job(queue, monkeypatch):
     with forked(lambda: sys.modules["shop"].app.run_worker(**OPTIONS)):
         assert jobctl("requeue", "--wait=30s", "--registry=shop:app", "--yes").code == 0
         wait_for(lambda: not listed("--id", job_id))
+
+
+def test_a_requeue_waits_past_the_moment_in_which_a_guarded_worker_has_no_record(
+    queue, monkeypatch
+):
+    queue.defer("new", [{"to": 1}])
+    monkeypatch.setitem(sys.modules, "shop", SimpleNamespace(app=new_app(queue, names=["new"])))
+    with serving(new_app(queue)):
+        wait_for(lambda: listed("--state", "quarantined"))
+        queue.sql("CREATE TABLE written AS SELECT * FROM jobctl_workers")
+    queue.sql("DELETE FROM jobctl_workers")
+    queue.sql("UPDATE procrastinate_workers SET last_heartbeat = now()")
+
+    def write_record(_):
+        queue.sql("DELETE FROM jobctl_workers; INSERT INTO jobctl_workers SELECT * FROM written")
+
+    pauses = SimpleNamespace(monotonic=time.monotonic, sleep=write_record)
+    monkeypatch.setattr("jobctl.operations.wait_for_workers.time", pauses)
+    result = jobctl("requeue", "--wait=2s", "--registry=shop:app", "--yes", "--json")
+
+    assert result.json["skipped"] == {"old-worker": 1}
 
 
 def test_a_job_is_stalled_only_once_the_guard_is_silent_too(queue):
