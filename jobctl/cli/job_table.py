@@ -28,12 +28,15 @@ def print_jobs(jobs: Sequence[Mapping[str, Any]], *, with_state: bool) -> None:
 def _columns(jobs: Sequence[Mapping[str, Any]], with_state: bool) -> output.Columns:
     """Return the cells under each header, without the columns that say nothing."""
     has_versions = any(job["version"] != 1 for job in jobs)
-    states = [output.state_of(job["state"], job["stalled"], job["stuck"]) for job in jobs]
     columns: output.Columns = {
         "ID": [job["id"] for job in jobs],
         "WIRE NAME": [output.name_of(job["wire_name"]) for job in jobs],
         "VERSION": [str(job["version"] or "?") for job in jobs if has_versions],
-        "STATE": [*states] if with_state else [],
+        "STATE": [
+            output.state_of(job["state"], job["stalled"], job["stuck"])
+            for job in jobs
+            if with_state
+        ],
         "QUEUE": [job["queue"] for job in jobs],
         "CAUSE": [job["cause"] or job["reason"] for job in jobs],
         "WHEN": [job["failed_at"] or job["due_at"] or job["enqueued_at"] for job in jobs],
