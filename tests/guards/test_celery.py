@@ -260,10 +260,7 @@ celery.Celery(broker=app.conf.broker_url, task_protocol=1).send_task("new", kwar
     )
     site.start()
     # Until the new worker has said which names it has, a requeue takes it for an old one.
-    wait_for(
-        lambda: any(each["release"] for each in site.ask("workers").json["workers"]),
-        what="the new worker's manifest",
-    )
+    site.await_manifest()
 
     assert site.ask_with_app("requeue", "new", "--yes").json["requeued"] == 3
     site.await_runs("after-link", "body", "one")

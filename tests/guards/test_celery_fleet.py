@@ -49,14 +49,6 @@ def drained(site, name):
     return site.ask("drain-status", name, *words).json["drained"]
 
 
-def await_manifest(site):
-    """The manifest is stored a moment before the worker's record names it."""
-    wait_for(
-        lambda: any(each["release"] for each in site.ask("workers").json["workers"]),
-        what="a worker's release",
-    )
-
-
 def fleet(url):
     return jobctl("workers", "--url", url, "--json").json
 
@@ -67,7 +59,7 @@ def test_a_running_task_and_its_chain_are_seen_until_the_worker_has_left(site, r
     site.await_runs("hunter2")
     wait_for(lambda: not site.client.exists("unacked"), what="the task to be acknowledged")
 
-    await_manifest(site)
+    site.await_manifest()
     found = fleet(reader)
     [own] = found["workers"]
     assert (own["pid"], own["queues"], own["guarded"]) == (worker.pid, ["celery"], True)
@@ -145,7 +137,7 @@ def test_a_paused_worker_may_have_been_sent_a_job(site):
 def test_an_unguarded_worker_beside_a_guarded_one_is_noticed(site, reader):
     site.start("--without-mingle")
     wait_for(lambda: site.client.exists(worker_records.WORKERS_KEY, MAILBOXES) == 2)
-    await_manifest(site)
+    site.await_manifest()
     site.write("")
     bare = site.start("--without-mingle")
     wait_for(lambda: site.client.info("clients")["blocked_clients"] == 2)
@@ -192,7 +184,7 @@ def test_a_change_reaches_jobs_that_wait_in_a_workers_memory(site, pool):
     )
     site.start("--without-mingle", f"--pool={pool}")
     wait_for(lambda: site.client.hlen("unacked") == 1 and site.jobs("--state=quarantined"))
-    await_manifest(site)
+    site.await_manifest()
     due = from_now(seconds=8)
     with closing(CeleryHarness(site.url)) as producer:
         for key in ("edited", "cancelled", "last"):
@@ -249,7 +241,7 @@ def test_workers_tell_how_they_read_a_body(site, decoder, as_json):
     site.write(f"from kombu.serialization import register\n{decoder}\n{GUARDED}")
     worker = site.start("--without-mingle", "--pool=solo")
     wait_for(lambda: b'"celery"' in b"".join(site.client.hvals(worker_records.WORKERS_KEY)))
-    await_manifest(site)
+    site.await_manifest()
     os.killpg(worker.pid, signal.SIGKILL)  # its record stays fresh for a while
     wait_for(lambda: all(each["cmd"] != "brpop" for each in site.client.client_list()))
     site.write(GUARDED)

@@ -98,6 +98,13 @@ class CeleryApp:
     def await_runs(self, *keys):
         wait_for(lambda: all(map(self.runs, keys)), what=f"runs of {keys}")
 
+    def await_manifest(self):
+        """The manifest is stored a moment before the worker's record names it."""
+        wait_for(
+            lambda: any(each["release"] for each in self.ask("workers").json["workers"]),
+            what="a worker's release",
+        )
+
     def ask(self, *words):
         return jobctl(*words, "--url", self.url, "--json")
 
